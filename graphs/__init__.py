@@ -1,0 +1,24 @@
+"""Attribution graphs and QK terms as data. Nothing here imports torch."""
+
+from graphs.graph import Graph, NotStoredError, load
+from graphs.influence import Scores
+from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, Prediction
+from graphs.tables import Provenance
+from graphs.terms import Component, Term, TermMatrix
+
+__all__ = [
+    "Component",
+    "Edge",
+    "Graph",
+    "HeadEffect",
+    "HeadLoading",
+    "Info",
+    "Node",
+    "NotStoredError",
+    "Prediction",
+    "Provenance",
+    "Scores",
+    "Term",
+    "TermMatrix",
+    "load",
+]

@@ -1,0 +1,173 @@
+"""The graph file: HDF5, one compressed dataset a column. docs/file-formats.md is its specification."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import h5py
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from graphs.atomic import write_atomically
+from graphs.names import Head, Kind, Triple
+from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
+from graphs.terms import Component, TermMatrix
+
+FORMAT = "qktrace-graph"
+FORMAT_VERSION = 1
+
+Table = TypeVar("Table", Tokens, Nodes, Edges, HeadEffects)
+_TRIPLE = ("layer", "head", "query", "key")
+
+
+def write(data: GraphData, path: Path) -> None:
+    # Built in memory, so that a full disk is an ordinary error and not one inside the HDF5 library.
+    image = io.BytesIO()
+    with h5py.File(image, "w", libver=("v110", "v110")) as file:
+        file.attrs["format"], file.attrs["format_version"] = np.bytes_(FORMAT), FORMAT_VERSION
+        _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
+        _put(file, "spellings", {"token": list(data.spellings)})
+        spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
+        _put_ragged(file, "spellings/bytes", spellings)
+        for name in ("predictions", "targets", "against", "nodes", "edges", "head_effects"):
+            _put(file, name, vars(getattr(data, name)))
+        _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
+        _put_matrices(file, data.matrices)
+    write_atomically(path, image.getbuffer())
+
+
+def read(path: Path) -> GraphData:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}: give a graph that `qktrace trace` wrote")
+    foreign = f"{path} is not a qktrace graph: give a file that `qktrace trace` wrote"
+    if not h5py.is_hdf5(path):
+        raise ValueError(foreign)
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            is_ours = np.array_equal(file.attrs.get("format"), np.bytes_(FORMAT))
+            version = int(file.attrs["format_version"]) if is_ours else None
+            if version == FORMAT_VERSION:
+                return _checked(_get_graph(file))
+    except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, MemoryError) as error:
+        raise ValueError(f"{path} is damaged ({error}): restore it, or trace the prompt again") from error
+    if version is None:
+        raise ValueError(foreign)
+    raise ValueError(
+        f"{path} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
+        "upgrade qktrace"
+    )
+
+
+def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
+    for name, column in columns.items():
+        array = np.asarray(column)
+        if array.dtype.kind == "U":
+            array = np.strings.encode(array, "utf-8")
+        filters = {"compression": "gzip", "shuffle": True, "fletcher32": True} if array.size else {}
+        file.create_dataset(f"{group}/{name}", data=array, **filters)
+
+
+def _get(file: h5py.File, name: str) -> NDArray[Any]:
+    array = file[name][()]
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+
+def _put_ragged(file: h5py.File, group: str, rows: Sequence[NDArray[Any]]) -> None:
+    data = np.concatenate([row.ravel() for row in rows]) if rows else np.empty(0)
+    _put(file, group, {"data": data, "offsets": np.cumsum([0, *(row.size for row in rows)])})
+
+
+def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
+    data = _get(file, f"{group}/data")
+    return [data[start:end] for start, end in pairwise(_get(file, f"{group}/offsets"))]
+
+
+def _put_matrices(file: h5py.File, matrices: Mapping[Triple, TermMatrix]) -> None:
+    triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
+    _put(file, "qk", dict(zip(_TRIPLE, triples.T, strict=True)))
+    for field in ("values", "score_row", "attention_row"):
+        _put_ragged(file, f"qk/{field}", [getattr(matrix, field) for matrix in matrices.values()])
+    rows: dict[Component, int] = {}
+    for side in ("queries", "keys"):
+        indices = [[rows.setdefault(c, len(rows)) for c in getattr(m, side)] for m in matrices.values()]
+        _put_ragged(file, f"qk/{side}", [np.array(row, dtype=np.int32) for row in indices])
+    _put(file, "qk/components", {f.name: [getattr(c, f.name) for c in rows] for f in fields(Component)})
+
+
+def _get_matrices(file: h5py.File) -> dict[Triple, TermMatrix]:
+    columns = (_get(file, f"qk/components/{field.name}").tolist() for field in fields(Component))
+    components = [Component(*row) for row in zip(*columns, strict=True)]
+    triples = (_get(file, f"qk/{name}").tolist() for name in _TRIPLE)
+    ragged = ("queries", "keys", "values", "score_row", "attention_row")
+    matrices = {}
+    for layer, number, query, key, rows, keys, values, scores, attention in zip(
+        *triples, *(_get_ragged(file, f"qk/{name}") for name in ragged), strict=True
+    ):
+        if not 0 <= key <= query == len(scores) - 1 == len(attention) - 1:
+            raise ValueError("a term matrix does not fit its attention row")
+        head = Head(layer, number)
+        matrices[Triple(head, query, key)] = TermMatrix(
+            head=str(head),
+            query=query,
+            key=key,
+            queries=tuple(components[i] for i in rows),
+            keys=tuple(components[i] for i in keys),
+            values=values.reshape(len(rows), len(keys)),
+            score_row=scores,
+            attention_row=attention,
+        )
+    return matrices
+
+
+def _get_table(file: h5py.File, group: str, table: type[Table]) -> Table:
+    columns = {field.name: _get(file, f"{group}/{field.name}") for field in fields(table)}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise ValueError(f"the columns of {group} differ in length")
+    return table(**columns)
+
+
+def _get_graph(file: h5py.File) -> GraphData:
+    spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
+    return GraphData(
+        provenance=Provenance(**json.loads(_get(file, "provenance")[0])),
+        token_ids=_get(file, "token_ids").tolist(),
+        spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
+        predictions=_get_table(file, "predictions", Tokens),
+        targets=_get_table(file, "targets", Tokens),
+        against=_get_table(file, "against", Tokens),
+        nodes=_get_table(file, "nodes", Nodes),
+        edges=_get_table(file, "edges", Edges),
+        head_effects=_get_table(file, "head_effects", HeadEffects),
+        matrices=_get_matrices(file),
+    )
+
+
+def _checked(data: GraphData) -> GraphData:
+    """Checksums find damaged bytes. This finds tables that do not fit one another."""
+    nodes, edges, made = data.nodes, data.edges, data.provenance
+    ranges = {
+        "an edge's source": (edges.source, len(nodes)),
+        "an edge's target": (edges.target, len(nodes)),
+        "a node's kind": (nodes.kind, len(Kind)),
+        "a node's layer": (nodes.layer, made.n_layers + 2),
+        "a node's position": (nodes.position, len(data.token_ids)),
+        "a head's query": (data.head_effects.query, len(data.token_ids)),
+        "a head's key": (data.head_effects.key, len(data.token_ids)),
+    }
+    for what, (values, end) in ranges.items():
+        if ((values < 0) | (values >= end)).any():
+            raise ValueError(f"{what} is out of range")
+    widths = (edges.heads.shape[1], edges.heads_direct.shape[1], nodes.dropped_abs.shape[1])
+    if widths != (made.n_heads, made.n_heads, N_SOURCE_KINDS):
+        raise ValueError("a table has the wrong number of columns")
+    if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
+        raise ValueError("the logit nodes are not the targets")
+    mentioned = {*data.token_ids, *data.predictions.token, *data.targets.token, *data.against.token}
+    if not mentioned <= data.spellings.keys():
+        raise ValueError("a token has no spelling")
+    return data

@@ -1,0 +1,74 @@
+"""Influence, replacement and completeness, as in "Circuit Tracing" (Ameisen et al., 2025)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.names import Kind
+from graphs.tables import N_SOURCE_KINDS, Edges, Floats, GraphData, Nodes
+
+_EMBEDDINGS = [Kind.TOKEN, Kind.POSITION]
+_COUNTED = [*_EMBEDDINGS, Kind.FEATURE, Kind.ERROR]  # bias and sink are reported apart
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Influence ends in embeddings, errors or pruned nodes: the first three add up to 1."""
+
+    replacement: float  # the share of influence that reaches the embeddings through features alone
+    error: float  # the share that ends in error nodes
+    pruned: float  # the share that ends in nodes that were not kept
+    completeness: float  # incoming weight from kept features and embeddings, weighted by influence
+    bias: float  # incoming weight from biases, as a share of all, weighted by influence
+    sink: float  # the same for the sink
+
+
+def kept_incoming(nodes: Nodes, edges: Edges) -> Floats:
+    """Node x source kind: the absolute weight of the edges in the graph."""
+    cell = edges.target.astype(np.int64) * N_SOURCE_KINDS + nodes.kind[edges.source]
+    totals = np.bincount(cell, np.abs(edges.weight), minlength=len(nodes) * N_SOURCE_KINDS)
+    return totals.astype(float).reshape(len(nodes), N_SOURCE_KINDS)
+
+
+def share(part: Floats, whole: Floats) -> Floats:
+    return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
+
+
+def influence(data: GraphData) -> Floats:
+    """`w (N + N^2 + ...)` for every node, in one sweep down the layers. A logit keeps its own `w`."""
+    nodes, edges = data.nodes, data.edges
+    incoming = (kept_incoming(nodes, edges) + nodes.dropped_abs)[:, _COUNTED].sum(1)
+    normalised = share(np.abs(edges.weight), incoming[edges.target])
+    flows = np.isin(nodes.kind[edges.source], _COUNTED) & (nodes.kind[edges.target] != Kind.ERROR)
+    result = np.zeros(len(nodes))
+    result[nodes.kind == Kind.LOGIT] = data.targets.probability
+    into_layer = nodes.layer[edges.target]
+    for layer in np.unique(into_layer)[::-1]:
+        chosen = flows & (into_layer == layer)
+        passed = result[edges.target[chosen]] * normalised[chosen]
+        result += np.bincount(edges.source[chosen], passed, minlength=len(nodes))
+    return result
+
+
+def scores(data: GraphData, influence: Floats) -> Scores:
+    nodes = data.nodes
+    kept = kept_incoming(nodes, data.edges)
+    incoming = kept + nodes.dropped_abs
+    counted = incoming[:, _COUNTED].sum(1)
+    passing = np.where(np.isin(nodes.kind, [Kind.FEATURE, Kind.LOGIT]), influence, 0.0)
+
+    def weighted(part: Floats, whole: Floats) -> float:
+        return float(passing @ share(part, whole))
+
+    embedded = weighted(kept[:, _EMBEDDINGS].sum(1), counted)
+    error = weighted(kept[:, Kind.ERROR], counted)
+    pruned = weighted(nodes.dropped_abs[:, _COUNTED].sum(1), counted)
+    ended, passed = (embedded + error + pruned) or 1.0, float(passing.sum()) or 1.0
+    return Scores(
+        replacement=embedded / ended,
+        error=error / ended,
+        pruned=pruned / ended,
+        completeness=weighted(kept[:, [*_EMBEDDINGS, Kind.FEATURE]].sum(1), counted) / passed,
+        bias=weighted(incoming[:, Kind.BIAS], incoming.sum(1)) / passed,
+        sink=weighted(incoming[:, Kind.SINK], incoming.sum(1)) / passed,
+    )

@@ -1,0 +1,79 @@
+"""What a graph's queries return, one record a row."""
+
+from dataclasses import dataclass
+
+from graphs.influence import Scores
+from graphs.tables import Provenance
+
+
+@dataclass(frozen=True)
+class Prediction:
+    token: str
+    token_id: int
+    probability: float
+
+
+@dataclass(frozen=True)
+class Node:
+    """For a target, `incoming weights + dropped + constant = value`. Other nodes have zeros there."""
+
+    name: str
+    kind: str  # token, position, feature, error, bias, sink or logit
+    layer: int
+    position: int
+    label: str
+    activation: float  # 1 for all but features
+    effect: float  # the target's gradient in the unmodified model, dotted with the component
+    frozen_effect: float  # the same with attention patterns and norm denominators frozen
+    influence: float
+    value: float  # what the node's reading vector finds in the forward pass
+    constant: float  # what the block's biases and its MLP's linearisation add to that
+    dropped: float  # incoming weight from nodes that were not kept
+    dropped_abs: float
+
+
+@dataclass(frozen=True)
+class Edge:
+    """`weight = residual + mlp + sum(heads.values())`."""
+
+    source: str
+    target: str
+    weight: float
+    residual: float
+    mlp: float
+    heads: dict[str, float]  # all that passes through each head, on through the MLP too
+    heads_direct: dict[str, float]  # the QK paper's head loading: without the path through the MLP
+
+
+@dataclass(frozen=True)
+class HeadEffect:
+    head: str
+    query: int
+    key: int
+    attention: float
+    effect: float  # attention times the target's gradient with respect to it
+
+
+@dataclass(frozen=True)
+class HeadLoading:
+    """One head's loadings on all of a graph's edges from position `key` to position `query`."""
+
+    head: str
+    query: int
+    key: int
+    size: float  # the sum of their absolute values
+    importance: float  # each as a share of its target's input, times the size of that target's effect
+
+
+@dataclass(frozen=True)
+class Info:
+    token_ids: list[int]
+    tokens: list[str]
+    predictions: list[Prediction]
+    targets: list[Prediction]
+    against: Prediction | None  # the token whose logit is subtracted from the targets'; None for the mean
+    nodes: int
+    edges: int
+    term_matrices: int
+    scores: Scores
+    provenance: Provenance

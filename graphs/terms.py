@@ -1,0 +1,147 @@
+"""QK terms: a pre-softmax score as a matrix of query-side against key-side components."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphs.names import Extent, Kind, NodeName, Triple
+
+Versus = int | Literal["rest"] | None
+
+
+@dataclass(frozen=True)
+class Component:
+    """A row or a column of a term matrix."""
+
+    name: str
+    label: str
+    activation: float  # 1 for all but features
+
+    @property
+    def kind(self) -> str:
+        return NodeName.parse(self.name).kind.word
+
+
+@dataclass(frozen=True)
+class Term:
+    """One entry of a term matrix. In a marginal, the side that was summed over is `None`."""
+
+    query: Component | None
+    key: Component | None
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class TermMatrix:
+    """Why one head gave one key its score. `values` adds up to `score`, or in a contrast to `gap`."""
+
+    head: str
+    query: int
+    key: int
+    queries: tuple[Component, ...]
+    keys: tuple[Component, ...]
+    values: NDArray[np.float64]  # queries x keys
+    score_row: NDArray[np.float64]  # the forward pass's scores for keys 0..query, not a sum of terms
+    attention_row: NDArray[np.float64]
+    versus: Versus = None  # in a contrast, what was subtracted
+
+    @property
+    def score(self) -> float:
+        return float(self.score_row[self.key])
+
+    @property
+    def attention(self) -> float:
+        return float(self.attention_row[self.key])
+
+    @property
+    def sink_gap(self) -> float:
+        """The score less that of the sink, which has no features and takes most of the spare attention."""
+        return self.score - float(self.score_row[0])
+
+    @property
+    def gap(self) -> float | None:
+        """In a contrast, the score less the rival's."""
+        if self.versus is None:
+            return None
+        rivals, weights = _rivals(self, self.versus)
+        return self.score - float(weights @ self.score_row[rivals])
+
+    def marginal(self, side: Literal["query", "key"]) -> NDArray[np.float64]:
+        """Each component of one side against the whole of the other, in the order of `queries` or `keys`."""
+        if side not in ("query", "key"):
+            raise ValueError(f"a term matrix has no {side!r} marginal: choose query or key")
+        return self.values.sum(axis=1 if side == "query" else 0)
+
+    def terms(self, top: int | None = None, *, marginal: Literal["query", "key"] | None = None) -> list[Term]:
+        """The terms, or one side's marginals, largest in size first."""
+        values = self.values.ravel() if marginal is None else self.marginal(marginal)
+        order = largest(values, top)
+        if marginal == "query":
+            return [Term(self.queries[i], None, float(values[i])) for i in order]
+        if marginal == "key":
+            return [Term(None, self.keys[i], float(values[i])) for i in order]
+        width = len(self.keys)
+        return [Term(self.queries[i // width], self.keys[i % width], float(values[i])) for i in order]
+
+    def shares(self) -> dict[str, float]:
+        """How the terms' absolute sizes divide. A term counts under the first of these that it has."""
+        rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
+        sizes, shares = np.abs(self.values), {}
+        total = sizes.sum() or 1.0
+        for kind in (Kind.ERROR, Kind.SINK, Kind.BIAS):
+            has_it = (rows == kind.word)[:, None] | (columns == kind.word)
+            shares[kind.word] = float(sizes[has_it].sum() / total)
+            sizes[has_it] = 0
+        return {**shares, "features": float(sizes.sum() / total)}  # in layer 0, the embeddings
+
+
+def largest(values: NDArray[np.floating], top: int | None) -> NDArray[np.intp]:
+    """The indices of the `top` values of largest size, or of all."""
+    if top is not None and top < 0:
+        raise ValueError(f"top is {top}: ask for zero or more rows")
+    return np.argsort(-np.abs(values), kind="stable")[:top]
+
+
+def select_terms(
+    extent: Extent, find: Callable[[Triple], TermMatrix], head: str, query: int, key: int, versus: Versus
+) -> TermMatrix:
+    """The matrix or the contrast that a user asked for, from whatever can `find` single matrices."""
+    triple = extent.triple(head, query, key)
+    if versus is None:
+        return find(triple)
+    if isinstance(versus, str):
+        if versus != "rest":
+            raise ValueError(f"versus is {versus!r}: give a position, or 'rest'")
+        if not set(range(1, triple.query + 1)) - {triple.key}:
+            raise ValueError(f"query {triple.query} sees no other key but the sink: use 0 in place of rest")
+    elif (versus := extent.triple(head, query, versus).key) == triple.key:
+        raise ValueError(f"key {triple.key} cannot be its own rival: choose another position, or 'rest'")
+    matrix = find(triple)
+    rivals, weights = _rivals(matrix, versus)
+    others = [find(triple._replace(key=rival)) for rival in rivals]
+    return replace(_contrast(matrix, others, weights), versus=versus)
+
+
+def _rivals(matrix: TermMatrix, versus: int | str) -> tuple[list[int], NDArray[np.float64]]:
+    """The rival keys and their weights. The rest are weighted by the softmax among themselves."""
+    if isinstance(versus, int):
+        return [versus], np.ones(1)
+    rivals = [key for key in range(1, matrix.query + 1) if key != matrix.key]
+    weights = np.exp(matrix.score_row[rivals] - matrix.score_row[rivals].max())
+    return rivals, weights / weights.sum()
+
+
+def _contrast(matrix: TermMatrix, rivals: Sequence[TermMatrix], weights: NDArray[np.float64]) -> TermMatrix:
+    """Columns are matched by feature. One that the key lacks is named at the weightiest rival with it."""
+    components: dict[NodeName, Component] = {}
+    columns: dict[NodeName, NDArray[np.float64]] = {}
+    subtracted = sorted(zip(-weights, rivals, strict=True), key=lambda pair: pair[0])
+    for weight, part in [(1.0, matrix), *subtracted]:
+        for component, column in zip(part.keys, part.values.T, strict=True):
+            anywhere = replace(NodeName.parse(component.name), position=-1)
+            components.setdefault(anywhere, component)
+            columns[anywhere] = columns.get(anywhere, 0.0) + weight * column
+    return replace(matrix, keys=tuple(components.values()), values=np.stack(list(columns.values()), axis=1))
