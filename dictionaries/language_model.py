@@ -1,0 +1,54 @@
+"""What this package needs from a model."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+# Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L.
+Reader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
+
+
+class LanguageModel(Protocol):
+    @property
+    def name(self) -> str:
+        """What the model can be loaded by."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of its weights."""
+
+    @property
+    def n_layers(self) -> int: ...
+
+    @property
+    def d_model(self) -> int: ...
+
+    @property
+    def centred(self) -> bool:
+        """Whether residuals come with their mean over d_model taken away."""
+
+    @property
+    def context(self) -> int:
+        """The most positions that it takes."""
+
+    @property
+    def bos(self) -> int: ...
+
+    @property
+    def n_tokens(self) -> int:
+        """Token ids below this stand for text."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, without BOS."""
+
+    def reader(self, batch: int, length: int) -> Reader:
+        """A fresh reader for `batch` sequences of at most `length` tokens."""
+
+    def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
+        """Next-token logits from x_L."""

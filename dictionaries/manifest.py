@@ -1,0 +1,106 @@
+"""manifest.json: what a dictionary folder is for, how it was made and how good it is."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+FORMAT = "qktrace-dictionaries"
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    fingerprint: str
+    n_layers: int
+    d_model: int
+
+
+@dataclass(frozen=True)
+class Convention:
+    centred: bool  # the dictionaries take residuals less their mean over d_model
+    scaling: Literal["none"]  # whitening is folded into the weights, so there is nothing more to apply
+
+
+@dataclass(frozen=True)
+class Corpus:
+    source: Literal["sampled", "text"]
+    files: tuple[str, ...]
+    tokens: int  # trained on, without BOS and focus tokens
+    held_out_tokens: int
+    focus: tuple[str, ...]  # prompts whose tokens were given extra contexts
+    focus_tokens: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    width: int  # features in a layer
+    k: int  # features active at a position
+    context: int  # the length of a training sequence, BOS included
+    seed: int
+    epochs: int
+    batch: int  # tokens in a step
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class LayerQuality:
+    """Measured on held-out text, without position 0."""
+
+    layer: int
+    variance_explained: float  # about the mean
+    l0: float  # active features a position
+    dead: float  # the share of features that never fired on the held-out text
+    variance: float  # the mean squared distance of a residual from the mean
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Literal["sae"]
+    fingerprint: str  # of the dictionaries' own weights
+    model: ModelRecord
+    convention: Convention
+    corpus: Corpus
+    settings: Settings
+    quality: tuple[LayerQuality, ...]
+
+
+def hook_name(layer: int, n_layers: int) -> str:
+    """sae_lens's name for x_layer."""
+    return f"blocks.{layer}.hook_resid_pre" if layer < n_layers else f"blocks.{layer - 1}.hook_resid_post"
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
+    (folder / FILE_NAME).write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        problem = f"has no {FILE_NAME}" if folder.exists() else "does not exist"
+        raise FileNotFoundError(f"dictionary folder {folder} {problem}: give one that `qktrace train` wrote")
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}): restore it, or train again") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a qktrace manifest: give a folder that `qktrace train` wrote")
+    if (version := document.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
+            "upgrade qktrace"
+        )
+    try:
+        manifest = TypeAdapter(Manifest).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{path} is damaged ({field}: {first['msg']}): restore it, or train again") from None
+    if len(manifest.quality) != manifest.model.n_layers:
+        raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
+    return manifest
