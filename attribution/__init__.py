@@ -1,0 +1,35 @@
+"""From a model and its dictionaries to attribution graphs, QK terms and steering.
+
+Names load on first use, so that the commands that only read a file never import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attribution.run import LayerEdges, Run
+    from attribution.steering.results import AttentionChange, SteeredRun, Sweep
+    from attribution.tracer import Tracer
+    from attribution.training import train
+    from attribution.walkthrough import Demo, demo
+
+__all__ = ["AttentionChange", "Demo", "LayerEdges", "Run", "SteeredRun", "Sweep", "Tracer", "demo", "train"]
+
+_MODULES = {
+    "run": ("LayerEdges", "Run"),
+    "steering.results": ("AttentionChange", "SteeredRun", "Sweep"),
+    "tracer": ("Tracer",),
+    "training": ("train",),
+    "walkthrough": ("Demo", "demo"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

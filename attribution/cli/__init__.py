@@ -1,0 +1,59 @@
+"""The `qktrace` command. torch is imported inside the commands that need it, never here."""
+
+import io
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from attribution.cli import computing, reading
+from graphs.tokens import printable
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    click.echo(f"warning: {printable(str(message))}", err=True)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of the work, not of the alphabet."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """The packages refuse bad input with a ValueError or an OSError that names cause and remedy."""
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except (ValueError, OSError) as error:
+                if ctx.params["debug"] or isinstance(error, BrokenPipeError):
+                    raise
+                click.echo(f"error: {printable(str(error))}", err=True)
+                ctx.exit(2)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        computing.demo,
+        computing.train,
+        computing.trace,
+        reading.info,
+        reading.edges,
+        reading.heads,
+        reading.qk,
+        computing.steer,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
+)
+@click.version_option(package_name="qktrace")
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+def main(debug: bool) -> None:
+    """Attribution graphs that explain attention.
+
+    Train dictionaries, trace a prompt, see which heads carry its edges and why they look where they
+    do, then test that by steering. Positions count from 0, which is BOS, and may be negative.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every token's script

@@ -1,0 +1,200 @@
+"""Results as text for a person."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from attribution.cli.output import heading, say, signed, table
+from attribution.steering.results import Sweep
+from graphs import Component, Edge, Graph, HeadEffect, Prediction, Term, TermMatrix
+from graphs.tokens import quote
+
+if TYPE_CHECKING:
+    from dictionaries import Manifest
+
+_SHOWN_TOKENS = 60
+_SHOWN_HEADS = 3
+
+
+def place(tokens: Sequence[str], position: int) -> str:
+    return f"{position} {quote(tokens[position])}"
+
+
+def _listed(predictions: Sequence[Prediction]) -> str:
+    return ", ".join(f"{quote(p.token)} {p.probability:.3f}" for p in predictions)
+
+
+def _described(name: str, label: str, kind: str) -> str:
+    return name if label == kind else f"{name} {label}"
+
+
+def focus_notice(focus: Sequence[str]) -> str:
+    if not focus:
+        return "none"
+    prompts = "; ".join(map(quote, focus))
+    return f"training included sampled contexts around the tokens of {prompts}, never that text itself"
+
+
+def quality(manifest: "Manifest") -> None:
+    corpus, settings = manifest.corpus, manifest.settings
+    source = "sampled from the model" if corpus.source == "sampled" else f"of {', '.join(corpus.files)}"
+    extra = f", and {corpus.focus_tokens:,} focus tokens" if corpus.focus else ""
+    say(f"TopK SAEs for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
+    say(f"Trained on {corpus.tokens:,} tokens {source}{extra}")
+    say(f"Focus: {focus_notice(corpus.focus)}")
+    heading(f"Quality on {corpus.held_out_tokens:,} held-out tokens")
+    table(
+        [">layer", ">variance explained", ">L0", ">never fired"],
+        [(q.layer, f"{q.variance_explained:.3f}", f"{q.l0:.1f}", f"{q.dead:.1%}") for q in manifest.quality],
+    )
+
+
+def prompt(graph: Graph) -> None:
+    tokens = graph.tokens
+    places = [f"{position}:{quote(token)}" for position, token in enumerate(tokens)]
+    if len(places) > _SHOWN_TOKENS:
+        half = _SHOWN_TOKENS // 2
+        places[half:-half] = [f"... {len(places) - 2 * half} more (--json lists them) ..."]
+    say(f"Tokens        {' '.join(places)}")
+    say(f"Predictions   {_listed(graph.predictions[:5])}")
+
+
+def info(graph: Graph) -> None:
+    found, made, scores = graph.info(), graph.provenance, graph.scores
+    baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
+    targets = ", ".join(f"logit:{t.token_id} {quote(t.token)} {t.probability:.3f}" for t in found.targets)
+    covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
+    explained = made.variance_explained
+    say(f"Model         {made.model} ({made.dtype})")
+    say(f"Dictionaries  {made.dictionaries}")
+    say(f"Focus         {focus_notice(made.focus)}{covered}")
+    prompt(graph)
+    say(f"Targets       {targets}; less {baseline}")
+    say(
+        f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
+        f"({made.reading} reading), {found.term_matrices} QK term matrices"
+    )
+    say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
+    for message in made.warnings:
+        say(f"Warning       {message}")
+    heading("What the graph leaves unexplained")
+    table(
+        ["score", ">share", "meaning"],
+        [
+            (
+                "replacement",
+                f"{scores.replacement:.1%}",
+                "of influence reaches the embeddings through features",
+            ),
+            ("error", f"{scores.error:.1%}", "ends in error nodes"),
+            ("pruned", f"{scores.pruned:.1%}", "ends in nodes that were not kept"),
+            (
+                "completeness",
+                f"{scores.completeness:.1%}",
+                "of incoming weight is from kept features and embeddings",
+            ),
+            ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
+            ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
+        ],
+    )
+
+
+def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
+    tokens = graph.tokens
+
+    def end(name: str) -> tuple[str, str]:
+        node = graph.node(name)
+        return _described(node.name, node.label, node.kind), quote(tokens[node.position])
+
+    def loadings(edge: Edge) -> str:
+        ranked = sorted(edge.heads.items(), key=lambda item: (item[0] != head, -abs(item[1])))
+        shown = [f"{name} {signed(value)}" for name, value in ranked[:_SHOWN_HEADS] if value]
+        others = sum(value for _, value in ranked[_SHOWN_HEADS:])
+        return ", ".join(shown + ([f"others {signed(others)}"] if others else []))
+
+    if not found:
+        say("No edge of the graph matches.")
+        return
+    table(
+        ["source", "at", "target", "at", ">weight", ">residual", ">mlp", "head loadings"],
+        [
+            (*end(e.source), *end(e.target), *map(signed, (e.weight, e.residual, e.mlp)), loadings(e))
+            for e in found
+        ],
+    )
+
+
+def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
+    tokens = graph.tokens
+    table(
+        ["head", "query", "key", ">attention", ">effect"],
+        [
+            (h.head, place(tokens, h.query), place(tokens, h.key), f"{h.attention:.3f}", signed(h.effect))
+            for h in found
+        ],
+    )
+
+
+def term_table(
+    terms: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None = None
+) -> None:
+    def side(component: Component | None) -> list[str]:
+        return [] if component is None else [_described(component.name, component.label, component.kind)]
+
+    rows = [(signed(term.value), *side(term.query), *side(term.key)) for term in terms]
+    columns = [f"{name} side" for name in ("query", "key") if marginal in (None, name)]
+    table(
+        [">term" if marginal is None else ">marginal", *columns], [*rows, (signed(remainder), "all others")]
+    )
+
+
+def term_summary(graph: Graph, matrix: TermMatrix) -> None:
+    tokens = graph.tokens
+    say(
+        f"Head {matrix.head}, query {place(tokens, matrix.query)}, key {place(tokens, matrix.key)}: "
+        f"attention {matrix.attention:.3f}, score {signed(matrix.score)} "
+        f"({signed(matrix.sink_gap)} from the sink's)"
+    )
+    if matrix.gap is not None:
+        rival = f"key {place(tokens, matrix.versus)}" if isinstance(matrix.versus, int) else "the other keys"
+        say(f"Terms less those of {rival}: they add up to the gap of {signed(matrix.gap)}")
+    shares = matrix.shares()
+    pairs = "embedding x embedding" if matrix.head.startswith("0.") else "feature x feature"
+    others = ", ".join(
+        f"{shares[kind]:.0%} with {kind}" for kind in ("bias", "error", "sink") if shares[kind]
+    )
+    say(f"By absolute size the terms are {shares['features']:.0%} {pairs}, {others}")
+
+
+def sweep(graph: Graph, result: Sweep) -> None:
+    tokens = graph.tokens
+    where = (
+        "the residual stream"
+        if result.side == "residual"
+        else f"the {result.side}s of {', '.join(result.heads)}"
+    )
+    frozen = ", with other heads' patterns frozen" if result.freeze_others else ""
+    for node in result.nodes:
+        say(f"Scaling {_described(node.name, node.label, node.kind)} in {where}{frozen}")
+    say(f"The control is the median of {len(result.runs[0].controls)} random directions of the same norm")
+    table(
+        [">scale", f">p({quote(result.target.token)})", ">control", "top predictions"],
+        [
+            (f"{r.scale:g}", f"{r.probability:.3f}", f"{r.control:.3f}", _listed(r.top[:3]))
+            for r in result.runs
+        ],
+    )
+    if result.heads:
+        heading("Attention")
+        by_pair = zip(*(run.attention for run in result.runs), strict=True)
+        table(
+            ["head", "query", "key", ">before", *(f">scale {run.scale:g}" for run in result.runs)],
+            [
+                (
+                    changes[0].head,
+                    place(tokens, changes[0].query),
+                    place(tokens, changes[0].key),
+                    *(f"{value:.3f}" for value in (changes[0].before, *(change.after for change in changes))),
+                )
+                for changes in by_pair
+            ],
+        )

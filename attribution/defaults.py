@@ -1,0 +1,8 @@
+"""Defaults that the Python API and the commands share. `--help` shows them without importing torch."""
+
+MAX_NODES = 1000
+SCALES = (1.0, 0.0, -1.0, -2.0)
+TOKENS = 130_000
+K = 32
+DEMO_MODEL = "distilbert/distilgpt2"
+DEMO_PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"

@@ -1,0 +1,1 @@
+"""The mathematics of docs/method.md, written once for every model family."""

@@ -1,0 +1,121 @@
+"""The components of one layer: vectors that add up, position by position, to its residual."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from dictionaries.decomposition import Decomposition
+from graphs.names import Kind, NodeName
+
+_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Components:
+    """Component `i` is `activation[i] * directions[row[i]]`, at `position[i]`.
+
+    A feature that is active at many positions has one direction, so a linear map of all components
+    costs only as much as the distinct features.
+    """
+
+    layer: int
+    kind: Int[Tensor, "n"]
+    position: Int[Tensor, "n"]  # ascending
+    index: Int[Tensor, "n"]  # a feature's number; otherwise -1
+    activation: Float[Tensor, "n"]
+    row: Int[Tensor, "n"]
+    directions: Float[Tensor, "row d_model"]
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def __getitem__(self, chosen: Bool[Tensor, "n"] | Int[Tensor, "chosen"] | slice) -> "Components":
+        used, row = self.row[chosen].unique(return_inverse=True)
+        columns = (self.kind, self.position, self.index, self.activation)
+        kind, position, index, activation = (column[chosen] for column in columns)
+        return Components(self.layer, kind, position, index, activation, row, self.directions[used])
+
+    @property
+    def is_target(self) -> Bool[Tensor, "n"]:
+        """Edges lead into features and errors, never into a bias or the sink."""
+        return (self.kind == Kind.FEATURE) | (self.kind == Kind.ERROR)
+
+    @property
+    def in_stream(self) -> Bool[Tensor, "n"]:
+        """False for a zero vector, such as the bias in layer 0 and at the sink."""
+        return (self.directions != 0).any(1)[self.row]
+
+    def at(self, position: int) -> "Components":
+        return self[self.position == position]
+
+    def vectors(self, span: slice = slice(None)) -> Float[Tensor, "n d_model"]:
+        return self.directions[self.row[span]] * self.activation[span, None]
+
+    def dot(self, by_position: Float[Tensor, "position d_model"]) -> Float[Tensor, "n"]:
+        """Each component dotted with its position's vector."""
+        spans = (slice(start, start + _CHUNK) for start in range(0, max(len(self), 1), _CHUNK))
+        return torch.cat([(self.vectors(span) * by_position[self.position[span]]).sum(1) for span in spans])
+
+    def names(self) -> list[NodeName]:
+        columns = (self.kind.tolist(), self.position.tolist(), self.index.tolist())
+        return [NodeName(Kind(k), self.layer, p, i) for k, p, i in zip(*columns, strict=True)]
+
+
+def embedding_components(
+    token: Float[Tensor, "position d_model"], position: Float[Tensor, "position d_model"] | None
+) -> Components:
+    """Layer 0, which needs no dictionary."""
+    sink = token[0] if position is None else token[0] + position[0]
+    parts = [_at_each_position(0, Kind.TOKEN, token[1:])]
+    if position is not None:
+        parts.append(_at_each_position(0, Kind.POSITION, position[1:]))
+    return _with_sink_and_bias(parts, sink, torch.zeros_like(sink), len(token))
+
+
+def dictionary_components(layer: int, sink: Float[Tensor, "d_model"], rest: Decomposition) -> Components:
+    """A later layer, from the residual at position 0 and the decomposition of all the others."""
+    features = Components(
+        layer=layer,
+        kind=torch.full_like(rest.row, Kind.FEATURE),
+        position=rest.position + 1,
+        index=rest.feature[rest.row],
+        activation=rest.activation,
+        row=rest.row,
+        directions=rest.decoder,
+    )
+    errors = _at_each_position(layer, Kind.ERROR, rest.error)
+    return _with_sink_and_bias([features, errors], sink, rest.bias, len(errors) + 1)
+
+
+def _at_each_position(
+    layer: int, kind: Kind, vectors: Float[Tensor, "n d_model"], first: int = 1
+) -> Components:
+    row = torch.arange(len(vectors), device=vectors.device)
+    kinds, index = torch.full_like(row, kind), torch.full_like(row, -1)
+    return Components(layer, kinds, row + first, index, vectors.new_ones(len(row)), row, vectors)
+
+
+def _with_sink_and_bias(
+    parts: list[Components], sink: Float[Tensor, "d_model"], bias: Float[Tensor, "d_model"], n_positions: int
+) -> Components:
+    layer = parts[0].layer
+    biases = _at_each_position(layer, Kind.BIAS, bias.expand(n_positions, -1), first=0)
+    # The sink's bias is zero in the stream. It is there for the attention biases to join in QK terms.
+    biases = replace(biases, row=biases.row.clamp(max=1), directions=torch.stack([bias * 0, bias]))
+    parts = [_at_each_position(layer, Kind.SINK, sink[None], first=0), *parts, biases]
+    rows, offset = [], 0
+    for part in parts:
+        rows.append(part.row + offset)
+        offset += len(part.directions)
+    position, order = torch.cat([part.position for part in parts]).sort(stable=True)
+    return Components(
+        layer=layer,
+        kind=torch.cat([part.kind for part in parts])[order],
+        position=position,
+        index=torch.cat([part.index for part in parts])[order],
+        activation=torch.cat([part.activation for part in parts])[order],
+        row=torch.cat(rows)[order],
+        directions=torch.cat([part.directions for part in parts]),
+    )

@@ -1,0 +1,160 @@
+"""From a hub name, a folder or a transformers object to a checked `Model`."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from attribution.models import gpt2, gpt_neox, llama
+from attribution.models.devices import choose_device, choose_dtype
+from attribution.models.forward import run_blocks
+from attribution.models.layers import Transformer
+from attribution.models.model import Model
+from attribution.models.modules import weights
+from attribution.models.vocabulary import Vocabulary
+
+ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+
+ADAPTERS: dict[str, Callable[[Any], Transformer]] = {
+    "gpt2": gpt2.adapt,
+    "gpt_neox": gpt_neox.adapt,
+    "llama": llama.adapt,
+}
+
+# Rounding alone parts two float32 passes by up to about 1e-3 in Pythia, whose scores reach 1e5.
+_MISMATCH_LIMIT = 1e-2
+_FINGERPRINT_SAMPLE = 2**16
+
+
+def load_model(
+    source: ModelSource,
+    *,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Model:
+    """A model object is used where it is and as it is; `device` and `dtype` may only confirm that."""
+    if isinstance(source, str | os.PathLike):
+        name = _absolute_if_folder(os.fspath(source))
+        module = _read(name, choose_device(device), choose_dtype(dtype))
+    else:
+        module, name = source, _absolute_if_folder(getattr(source, "name_or_path", ""))
+        _check_object(module, device, dtype)
+    if tokenizer is None:
+        if not name:
+            raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
+        with _explained(name):
+            tokenizer = AutoTokenizer.from_pretrained(name)
+    model = Model(
+        name=name,
+        fingerprint=_fingerprint(module),
+        transformer=ADAPTERS[module.config.model_type](module),
+        vocabulary=Vocabulary(tokenizer, module.config),
+        context=module.config.max_position_embeddings,
+    )
+    _check_adapter(model, module)
+    return model
+
+
+def _absolute_if_folder(name: str) -> str:
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = " ".join(str(error).split())
+        raise ValueError(
+            f"cannot load model {name}: give a Hugging Face name that this machine can reach, or a folder "
+            f"with config.json, safetensors weights and a tokenizer. transformers said: {reason}"
+        ) from error
+
+
+def _check_family(name: str, family: str) -> None:
+    if family not in ADAPTERS:
+        raise ValueError(
+            f"{name} is of the {family} family, which qktrace does not support: "
+            f"choose a model of one of {', '.join(ADAPTERS)}"
+        )
+
+
+def _read(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    with _explained(name):
+        config, _ = PreTrainedConfig.get_config_dict(name)
+        if "model_type" not in config:
+            raise ValueError("it has no config.json that names a model_type")
+    _check_family(name, config["model_type"])  # before any weights are downloaded
+    with _explained(name):
+        module, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}: give a whole causal language model"
+        )
+    return module.to(device)
+
+
+def _check_object(module: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
+    kind = type(module).__name__
+    if not isinstance(module, PreTrainedModel):
+        raise ValueError(f"a {kind} is not a transformers model: give a hub name, a folder or such a model")
+    _check_family(kind, module.config.model_type)
+    if module.get_output_embeddings() is None:
+        raise ValueError(f"a {kind} has no unembedding: load it with AutoModelForCausalLM")
+    found = weights(next(module.parameters())[:1])
+    if device not in (None, "auto") and torch.empty(0, device=choose_device(device)).device != found.device:
+        raise ValueError(f"the model object is on {found.device}, not {device}: move it with .to() first")
+    if dtype is not None and choose_dtype(dtype) != found.dtype:
+        raise ValueError(f"the model object is {module.dtype}, not {dtype}: cast it with .to() first")
+
+
+def _fingerprint(module: PreTrainedModel) -> str:
+    """A hash of evenly spaced entries of every weight, rounded so that upcasting does not change it."""
+    digest = hashlib.sha256()
+    for parameter in module.parameters():
+        flat = parameter.detach().flatten()
+        # An odd stride does not fall into step with the columns of a matrix.
+        sample = flat[:: len(flat) // _FINGERPRINT_SAMPLE | 1].cpu().float().bfloat16()
+        digest.update(repr(tuple(parameter.shape)).encode())
+        digest.update(sample.contiguous().view(torch.int16).numpy().astype("<i2").tobytes())
+    return digest.hexdigest()[:32]
+
+
+@torch.no_grad()
+def _check_adapter(model: Model, module: PreTrainedModel) -> None:
+    """Refuse a model whose own forward pass is not the one that the adapter describes."""
+    length = min(12, model.context)
+    tokens = torch.randint(model.n_tokens, (length,), generator=torch.Generator().manual_seed(0))
+    tokens[0] = model.bos
+    tokens = tokens.to(model.device)
+    embedded = model.transformer.embed(tokens, torch.arange(length, device=model.device))
+    ours = model.logits(run_blocks(model.transformer, embedded)[-1].output)
+
+    modes = [(part, part.training) for part in module.modules()]
+    upcast = {name: weights(parameter) for name, parameter in module.named_parameters()}
+    try:
+        module.eval()
+        theirs = torch.func.functional_call(module, upcast, (tokens[None],), {"use_cache": False}).logits[0]
+    finally:
+        for part, training in modes:
+            part.training = training
+
+    name = model.name or type(module).__name__
+    if not theirs.isfinite().all():
+        raise ValueError(f"{name} gives NaN or infinite logits: its weights are damaged, so fetch it again")
+    ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (ours, theirs))
+    mismatch = float((ours - theirs).norm() / theirs.norm())
+    if not mismatch <= _MISMATCH_LIMIT:
+        raise ValueError(
+            f"{name} does not compute what the {module.config.model_type} adapter describes (their logits "
+            f"differ by {mismatch:.1%}): remove any hooks or changed modules from it"
+        )

@@ -1,0 +1,77 @@
+"""Text to token ids, and token ids to the bytes that they stand for."""
+
+import re
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from graphs.tokens import quote, token_text
+
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, config: Any) -> None:
+        self._tokenizer = tokenizer
+        self.size: int = config.vocab_size
+        self.n_spelled = min(self.size, len(tokenizer))  # a model may pad its embedding past the tokenizer
+        candidates = (tokenizer.bos_token_id, config.bos_token_id, tokenizer.eos_token_id)
+        usable = [token for token in candidates if isinstance(token, int) and 0 <= token < self.size]
+        if not usable:
+            raise ValueError(
+                "the tokenizer has no BOS or EOS token to start a prompt with: set its bos_token"
+            )
+        self.bos = usable[0]
+        self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._byte_level = "ByteLevel" in repr(decoder)
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, with nothing added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text is not valid Unicode at character {error.start}: give it as UTF-8"
+            ) from None
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's own bytes. Decoding it alone would lose a leading space or half a character."""
+        if token in self._added:
+            return self._added[token].encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token) if token < self.n_spelled else None
+        if piece is None:
+            return f"<unused {token}>".encode()
+        if self._byte_level:
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def text_of(self, token: int) -> str:
+        return token_text(self.bytes_of(token))
+
+    def checked(self, token: int) -> int:
+        if not 0 <= token < self.size:
+            raise ValueError(f"token id {token} does not exist: the model has ids 0-{self.size - 1}")
+        return token
+
+    def single(self, token: str | int) -> int:
+        """The id of text that is exactly one token. Nothing is guessed: `Sally` is not ` Sally`."""
+        if not isinstance(token, str):
+            return self.checked(int(token))
+        pieces = self.encode(token)
+        # SentencePiece adds a space of its own, so look for the token that is spelled as asked.
+        for candidate in (pieces, self.encode(token.removeprefix(" ")), pieces[1:]):
+            if len(candidate) == 1 and self.text_of(candidate[0]) == token:
+                return self.checked(candidate[0])
+        if len(pieces) == 1:
+            return self.checked(pieces[0])
+        if not pieces:
+            raise ValueError(f"target {quote(token)} has no tokens: give exactly one")
+        listed = ", ".join(quote(self.text_of(piece)) for piece in pieces)
+        spaced = f" {token}"
+        remedy = f"{quote(spaced)} is one token" if len(self.encode(spaced)) == 1 else "choose one of them"
+        raise ValueError(f"target {quote(token)} is {len(pieces)} tokens ({listed}), not one: {remedy}")
