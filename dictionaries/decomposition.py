@@ -23,7 +23,9 @@ class Decomposition:
 
 @torch.no_grad()
 def centre_weights(sae: SAE) -> None:
-    """Make every vector that the SAE reads or writes add up to zero over d_model."""
+    """Make every vector that the SAE reads or writes add up to zero. Centred inputs encode as before."""
+    if sae.cfg.apply_b_dec_to_input:
+        sae.b_enc -= sae.b_dec.mean() * sae.W_enc.sum(0)
     for weight, d_model_axis in ((sae.W_enc, 0), (sae.W_dec, 1), (sae.b_dec, 0)):
         weight -= weight.mean(d_model_axis, keepdim=True)
 

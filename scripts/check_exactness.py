@@ -1,0 +1,138 @@
+"""How closely qktrace's sums match a real model in float32.
+
+    python scripts/check_exactness.py DICTIONARIES [DICTIONARIES ...]
+
+The right-hand sides come from Hugging Face's own forward pass, with eager attention. Each error but
+the last is relative to the sum of the sizes of what was added up, and is the worst over the prompt.
+"""
+
+import argparse
+import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+import attribution
+
+PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
+
+
+@dataclass(frozen=True)
+class Errors:
+    components: float  # a position's components against its residual
+    parts: float  # an edge's residual, MLP and head parts against its weight
+    conservation: float  # a target's edges and constant against its reading of the residual
+    scores: float  # QK terms against the score
+    attention: float  # the softmax of the terms' sums against the pattern: an absolute difference
+
+
+LIMITS = Errors(1e-5, 1e-5, 1e-5, 1e-5, 0.01)
+
+
+def reference(
+    name: str, token_ids: list[int]
+) -> tuple[list[Tensor], list[Tensor], tuple[Tensor, ...], Tensor]:
+    """The model's residuals x_0..x_L, scores, patterns and last logits."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    eager = sys.modules[type(model).__module__].eager_attention_forward
+    stream: list[Tensor] = []
+    scores: list[Tensor] = []
+    patterns: list[Tensor] = []
+
+    def recording(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, scaling: float, **more: Any
+    ) -> Any:
+        shared = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+        scores.append((query @ shared.mT * scaling)[0])
+        mask = torch.full_like(scores[-1][0], -torch.inf).triu(1)
+        output, pattern = eager(module, query, key, value, mask, scaling=scaling, **more)
+        patterns.append(pattern[0])
+        return output, pattern
+
+    AttentionInterface.register("recording", recording)
+    model.set_attn_implementation("recording")
+    blocks = [module for module in model.modules() if hasattr(module, "mlp")]
+    final_norm = [module for module in model.modules() if "Norm" in type(module).__name__][-1]
+    with ExitStack() as hooks, torch.no_grad():
+        for module in [*blocks, final_norm]:
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda _, x: stream.append(x[0][0].double()))
+            )
+        logits = model(torch.tensor([token_ids])).logits[0, -1].double()
+    if isinstance(final_norm, torch.nn.LayerNorm):
+        stream = [x - x.mean(-1, keepdim=True) for x in stream]
+    return stream, scores, tuple(patterns), logits
+
+
+def gap(addends: Any, total: Any) -> float:
+    """How far the addends, along the first axis, are from their total, relative to their sizes."""
+    addends = np.asarray(addends, dtype=np.float64)
+    return float(np.linalg.norm(addends.sum(0) - np.asarray(total)) / np.linalg.norm(np.abs(addends).sum(0)))
+
+
+def measure(folder: Path, prompt: str = PROMPT, max_nodes: int | None = None) -> Errors:
+    tracer = attribution.Tracer.load(folder, device="cpu")
+    graph, run = tracer.trace(prompt, max_nodes=max_nodes), tracer.run(prompt)
+    stream, scores, patterns, logits = reference(graph.provenance.model, graph.token_ids)
+    positions = range(len(graph.token_ids))
+
+    vectors: dict[str, Tensor] = {}
+    components = []
+    for layer, x in enumerate(stream):
+        vectors |= (own := run.components(layer))
+        components += [
+            gap([v.numpy() for n, v in own.items() if n.endswith(f"@{p}")], x[p]) for p in positions
+        ]
+
+    incoming, parts = defaultdict(list), []
+    for edge in graph.edges():
+        incoming[edge.target].append(edge.weight)
+        parts.append((edge.residual + edge.mlp + sum(edge.heads.values()) - edge.weight, edge.target))
+    sizes = {target: float(np.abs(weights).sum()) for target, weights in incoming.items()}
+    conservation = []
+    for node in (node for node in graph.nodes() if node.kind in ("feature", "error", "logit")):
+        if node.kind == "logit":
+            value = logits[int(node.name.removeprefix("logit:"))] - logits.mean()
+        else:
+            value = vectors[node.name].double() @ stream[node.layer][node.position]
+        sizes[node.name] = sizes.get(node.name, 0.0) + node.dropped_abs + abs(node.constant)
+        total = sum(incoming[node.name]) + node.dropped + node.constant
+        conservation.append(abs(total - float(value)) / sizes[node.name])
+
+    score_gaps, attention = [], []
+    for layer, (own_scores, pattern) in enumerate(zip(scores, patterns, strict=True)):
+        for head, query in np.ndindex(len(pattern), len(positions)):
+            row = [run.qk(f"{layer}.{head}", query, key).values for key in range(query + 1)]
+            score_gaps += [gap(terms.ravel(), own_scores[head, query, key]) for key, terms in enumerate(row)]
+            rebuilt = torch.tensor([terms.sum() for terms in row]).softmax(0)
+            attention.append(float((rebuilt - pattern[head, query, : query + 1]).abs().max()))
+    worst_part = max(abs(miss) / sizes[target] for miss, target in parts)
+    return Errors(max(components), worst_part, max(conservation), max(score_gaps), max(attention))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("dictionaries", type=Path, nargs="+")
+    parser.add_argument("--prompt", default=PROMPT)
+    options = parser.parse_args()
+    print("".join(f"{name:>14}" for name in vars(LIMITS)))
+    passed = True
+    for folder in options.dictionaries:
+        errors = astuple(measure(folder, options.prompt))
+        print("".join(f"{error:14.1e}" for error in errors), "", folder, flush=True)
+        passed &= all(error <= limit for error, limit in zip(errors, astuple(LIMITS), strict=True))
+    if not passed:
+        raise SystemExit(f"an error is over its limit: {LIMITS}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""The commands, as a user types them."""
+
+import json
+import shlex
+from dataclasses import asdict
+from functools import partial
+
+import pytest
+import tiny
+from click.testing import CliRunner
+
+import attribution
+import graphs
+from attribution import defaults, walkthrough
+from attribution.cli import main
+
+
+@pytest.fixture
+def qktrace(gpt2, tmp_path, monkeypatch):
+    """Runs a command in a folder with `model`, `dicts` and `g.h5`, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").symlink_to(gpt2.model)
+    (tmp_path / "dicts").symlink_to(gpt2.dictionaries)
+    gpt2.graph.save("g.h5")
+
+    def run(command, code=0):
+        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        if code:
+            assert not result.stdout
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in command else result.stdout
+
+    return run
+
+
+def test_train_then_trace_discloses_the_focus(qktrace):
+    report = qktrace("train model --out new --tokens 600 --width 40 --k 3 --context 16 --focus 'a dog'")
+    assert "40 features a layer, 3 active" in report
+    for layer in attribution.Tracer.load("new").dictionaries.manifest.quality:
+        assert f"{layer.variance_explained:.3f}" in report
+    for output in (
+        report,
+        qktrace("trace 'the cat' --dictionaries new --out new.h5"),
+        qktrace("info new.h5"),
+    ):
+        assert 'around the tokens of "a dog"' in output
+
+
+def test_trace_prints_what_info_does(qktrace, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes(f"{tiny.PROMPT}\r\n".encode("utf-16"))
+    traced = qktrace(
+        "trace --prompt-file prompt.txt --dictionaries dicts --out new.h5 --target ' dog' --against ' cat' "
+        "--max-nodes 50 --json"
+    )
+    assert traced == qktrace("info new.h5 --json")
+    assert "".join(traced["tokens"]) == "<s>" + tiny.PROMPT
+    assert (traced["nodes"], traced["edges"]) == (50, len(graphs.load("new.h5").edges()))
+    assert (traced["targets"][0]["token"], traced["against"]["token"]) == (" dog", " cat")
+    assert {"token", "probability"} <= traced["predictions"][0].keys()
+    assert {"replacement", "completeness"} <= traced["scores"].keys()
+
+
+def test_edges_and_heads_print_what_python_returns(qktrace, gpt2):
+    edges = gpt2.graph.edges(head="1.2", cross_position=True, top=4)
+    assert qktrace("edges g.h5 --head 1.2 --cross-position --top 4 --json") == [asdict(e) for e in edges]
+    rows = qktrace("edges g.h5 --head 1.2 --cross-position --top 4").splitlines()[2:]
+    for row, edge in zip(rows, edges, strict=True):
+        assert edge.source in row and gpt2.graph.node(edge.target).label in row
+        assert float(row.split(" 1.2 ")[1].split(",")[0]) == pytest.approx(edge.heads["1.2"], rel=0.01)
+    assert qktrace("heads g.h5 --top 3 --json") == [asdict(h) for h in gpt2.graph.heads(3)]
+    first = gpt2.graph.heads(1)[0]
+    assert f'{first.key} "{gpt2.graph.tokens[first.key]}"' in qktrace("heads g.h5 --top 1")
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--marginal key", "--marginal query", "--versus rest", "--versus -1"]
+)
+def test_qk_terms_and_remainder_add_up(qktrace, gpt2, options):
+    command = f"qk g.h5 --head 1.2 --query -1 --key 3 --top 5 {options}"
+    found = qktrace(f"{command} --json")
+    assert found["score"] == pytest.approx(float(gpt2.oracle.clean.scores[1][2, 8, 3]))
+    total = sum(term["value"] for term in found["terms"]) + found["remainder"]
+    assert total == pytest.approx(found["gap"] if "versus" in options else found["score"])
+    assert len(found["terms"]) == 5
+    assert (found["terms"][0]["key"] or found["terms"][0]["query"]) in qktrace(command)
+
+
+def test_qk_computes_what_the_file_lacks(qktrace, gpt2):
+    assert ("2.1", 4, 0) not in gpt2.graph.stored_qk()
+    found = qktrace("qk g.h5 --head 2.1 --query 4 --key 0 --json")
+    assert found["attention"] == pytest.approx(float(gpt2.oracle.clean.patterns[2][1, 4, 0]))
+
+
+def test_steer_prints_what_python_returns(qktrace, gpt2):
+    nodes = [gpt2.feature(1, 4), gpt2.feature(1, 5)]
+    command = f"steer g.h5 --side key --node {nodes[0]} --node {nodes[1]} --heads 1.1,1.2"
+    command += " --scale=1,0,-2 --freeze-others"
+    expected = gpt2.tracer.steer(
+        gpt2.graph, nodes, side="key", heads="1.1,1.2", scales=[1, 0, -2], freeze_others=True
+    )
+    assert qktrace(f"{command} --json") == asdict(expected)
+    table = qktrace(command)
+    assert all(f"{change.after:.3f}" in table for change in expected.runs[2].attention)
+
+
+def test_the_demo_finds_its_heads_by_running_and_reuses_its_dictionaries(qktrace, monkeypatch, tmp_path):
+    monkeypatch.setattr(defaults, "DEMO_PROMPT", tiny.PROMPT)
+    monkeypatch.setattr(walkthrough, "train", partial(attribution.train, **tiny.TRAINING))
+    first, second = (qktrace("demo --model model --out demo") for _ in range(2))
+    assert second == first.replace("just trained", "trained earlier") != first
+    assert f'around the tokens of "{tiny.PROMPT}"' in second
+
+    result = attribution.demo("model", "demo")
+    best, saved = result.heads[0], graphs.load(result.graph_path)
+    assert best == next(h for h in saved.heads() if (h.query, h.key) == (8, best.key) and h.effect > 0)
+    marginals = result.terms[0].terms(marginal="key")
+    strongest = max((t for t in marginals if t.key.kind in ("feature", "token")), key=lambda t: t.value)
+    assert result.sweep.nodes == [strongest.key]
+    assert f"Scaling {strongest.key.name}" in second
+    for suggestion in second.splitlines()[-2:]:
+        assert best.head in qktrace(suggestion.removeprefix("qktrace "))
+
+
+def test_hostile_tokens_stay_text(qktrace):
+    output = qktrace("trace '\x1b[2J[b]\r' --dictionaries dicts --out odd.h5") + qktrace(
+        "edges odd.h5 --top 999"
+    )
+    assert r'1:"\x1b" 2:"["' in output
+    assert not {"\x1b", "\r"} & set(output)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("info missing.h5", "missing.h5 does not exist"),
+        ("info dicts/manifest.json", "not a qktrace graph"),
+        ("edges g.h5 --source sally", "not a node name"),
+        ("edges g.h5 --head 12.3", "head 12.3 does not exist"),
+        ("heads g.h5 --top -1", "--top"),
+        ("qk g.h5 --head 1.1 --query 2 --key 5", "comes after"),
+        ("qk g.h5 --head 1.1 --query 5 --key 2 --versus all", "neither a whole number nor 'rest'"),
+        ("trace --dictionaries dicts --out x.h5", "either a PROMPT or --prompt-file"),
+        ("trace --prompt-file nothing.txt --dictionaries dicts --out x.h5", "nothing.txt does not exist"),
+        ("trace the --dictionaries model --out x.h5", "has no manifest.json"),
+        ("trace the --dictionaries dicts --out dicts", "not a regular file"),
+        ("trace the --dictionaries dicts --out g.h5/x.h5", "is a file"),
+        ("trace the --dictionaries dicts --out g.h5 --target dog", "not one"),
+        ("trace the --dictionaries dicts --out g.h5 --device gpu", "device 'gpu' cannot be used"),
+        ("train model --out dicts", "already exists"),
+        ("train model --out new --text nothing.txt", "nothing.txt does not exist"),
+        ("steer g.h5 --side key --node L1:error@3 --scale=1,x", "not a list of numbers"),
+        ("steer g.h5 --side key --node L1:error@3 --heads 2.1", "none of them was chosen"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_and_loses_nothing(qktrace, tmp_path, command, message):
+    before = (sorted(tmp_path.iterdir()), (tmp_path / "g.h5").read_bytes())
+    assert message in qktrace(command, code=2)
+    assert (sorted(tmp_path.iterdir()), (tmp_path / "g.h5").read_bytes()) == before

@@ -1,0 +1,130 @@
+"""Opening a dictionary folder, and refusing the wrong one."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from sae_lens import TopKSAE, TopKSAEConfig
+
+from attribution import Tracer
+from dictionaries import Dictionaries
+from dictionaries.decomposition import decompose, encoder_readings
+
+
+@pytest.fixture
+def folder(gpt2, tmp_path):
+    return shutil.copytree(gpt2.dictionaries, tmp_path / "dicts")
+
+
+def rewrite(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("rescaled", [False, True])
+@torch.no_grad()
+def test_features_and_bias_add_up_to_what_the_sae_decodes(rescaled):
+    sae = TopKSAE(TopKSAEConfig(d_in=8, d_sae=20, k=3, rescale_acts_by_decoder_norm=rescaled))
+    for parameter in sae.parameters():
+        parameter.normal_(generator=torch.Generator().manual_seed(parameter.numel()))
+    x = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
+    parts = decompose(sae, x)
+    rebuilt = parts.bias.expand(5, 8).index_add(
+        0, parts.position, parts.activation[:, None] * parts.decoder[parts.row]
+    )
+    torch.testing.assert_close(rebuilt, sae.decode(sae.encode(x)))
+    torch.testing.assert_close(rebuilt + parts.error, x)
+    rows, offsets = encoder_readings(sae, parts.feature[parts.row])
+    torch.testing.assert_close((rows * x[parts.position]).sum(1) + offsets, parts.activation)
+
+
+def test_the_recorded_centring_is_applied(setups):
+    x = torch.randn(4, tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
+    for family, centred in (("gpt2", True), ("llama", False)):
+        dictionaries = Dictionaries.load(setups(family).dictionaries)
+        plain, shifted = (dictionaries.decompose(1, x + shift).error for shift in (0, 5))
+        assert (
+            torch.allclose(plain, shifted, atol=1e-4) == centred == dictionaries.manifest.convention.centred
+        )
+
+
+def test_another_model_is_refused_by_fingerprint(gpt2):
+    with pytest.raises(ValueError, match=r"was trained on .* with weights \w+, and this model has weights"):
+        Tracer.load(gpt2.dictionaries, model=tiny.model("gpt2", seed=1), tokenizer=tiny.tokenizer())
+
+
+def test_an_sae_for_another_layer_is_refused(folder):
+    shutil.copytree(folder / "layer_1", folder / "layer_2", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"blocks.1.hook_resid_pre, and layer 2 is blocks.2.hook_resid_pre"):
+        Dictionaries.load(folder)
+
+
+def test_changed_weights_are_refused(folder):
+    path = folder / "layer_2" / "sae_weights.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="not the ones that its manifest describes"):
+        Dictionaries.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "manifest.json",
+        "layer_1/cfg.json",
+        "layer_2/sae_weights.safetensors",
+        "layer_3/top_tokens.safetensors",
+    ],
+)
+def test_a_truncated_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    with pytest.raises(ValueError, match=name.split("/")[0]):
+        Dictionaries.load(folder)
+    (folder / name).unlink()
+    with pytest.raises((ValueError, FileNotFoundError), match=name.split("/")[0]):
+        Dictionaries.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format": "other"}, "not a qktrace manifest"),
+        ({"settings": {}}, "damaged .settings.width"),
+        ({"quality": []}, "one row a layer"),
+    ],
+)
+def test_a_bad_manifest(folder, change, message):
+    rewrite(folder, lambda manifest: manifest.update(change))
+    with pytest.raises(ValueError, match=message):
+        Dictionaries.load(folder)
+
+
+def test_a_prompt_longer_than_the_training_context_warns_with_both_lengths(gpt2):
+    with pytest.warns(UserWarning, match="has 21 tokens.*contexts of 16") as caught:
+        graph = gpt2.tracer.trace([5, 6] * 10)
+    assert graph.provenance.warnings == [str(warning.message) for warning in caught]
+    assert gpt2.graph.provenance.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("quality", "message"),
+    [({"variance_explained": 0.99}, "variance explained"), ({"l0": 20}, "active features")],
+)
+def test_a_prompt_unlike_the_held_out_text_warns(folder, quality, message):
+    rewrite(folder, lambda manifest: manifest["quality"][1].update(quality))
+    with pytest.warns(UserWarning, match=f"{message} is far from .* in layer 2"):
+        Tracer.load(folder).trace(tiny.PROMPT)
+
+
+def test_a_graph_finds_its_dictionaries_and_refuses_others(gpt2, setups, folder):
+    graph = Tracer.load(folder).trace(tiny.PROMPT)
+    assert Tracer.for_graph(graph).dictionaries.path == folder
+    moved = folder.rename(folder.with_name("moved"))
+    with pytest.raises(FileNotFoundError, match="no longer at"):
+        Tracer.for_graph(graph)
+    assert Tracer.for_graph(graph, dictionaries=moved).dictionaries.path == moved
+    with pytest.raises(ValueError, match="whose features are others"):
+        setups("llama").tracer.qk(graph, "1.1", 3, 2)

@@ -1,0 +1,144 @@
+"""Saving, loading and querying a graph."""
+
+import errno
+import json
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+import graphs
+from graphs.names import NodeName
+from graphs.tokens import quote
+
+
+@pytest.fixture
+def saved(gpt2, tmp_path):
+    gpt2.graph.save(tmp_path / "graph.h5")
+    return tmp_path / "graph.h5"
+
+
+@pytest.mark.parametrize("prompt", ["the cat saw a dog", "the"])
+def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
+    graph = gpt2.tracer.trace(prompt, against=" cat")
+    graph.save(tmp_path / "new" / "graph.h5")
+    loaded = graphs.load(tmp_path / "new" / "graph.h5")
+    for question in ("info", "nodes", "edges", "heads", "loadings", "stored_qk"):
+        assert getattr(loaded, question)() == getattr(graph, question)()
+    for triple in graph.stored_qk():
+        np.testing.assert_equal(vars(loaded.qk(*triple)), vars(graph.qk(*triple)))
+
+
+def test_plain_h5py_reads_it_as_documented(gpt2, saved):
+    with h5py.File(saved) as file:
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 1)
+        assert json.loads(file["provenance"][0])["model"] == str(gpt2.model)
+        names, edges, qk = file["nodes/name"][:], file["edges"], file["qk"]
+        i, strongest = np.abs(edges["weight"]).argmax(), gpt2.graph.edges(top=1)[0]
+        assert [names[edges[end][i]].decode() for end in ("source", "target")] == [
+            strongest.source,
+            strongest.target,
+        ]
+        assert edges["heads"].compression == "gzip"
+
+        def ragged(name, i):
+            return qk[name]["data"][slice(*qk[name]["offsets"][i : i + 2])]
+
+        matrix = gpt2.graph.qk(f"{qk['layer'][3]}.{qk['head'][3]}", qk["query"][3], qk["key"][3])
+        assert [n.decode() for n in qk["components/name"][:][ragged("keys", 3)]] == [
+            c.name for c in matrix.keys
+        ]
+        np.testing.assert_equal(ragged("values", 3).reshape(matrix.values.shape), matrix.values)
+
+
+def test_odd_tokens_survive_and_are_shown_escaped(gpt2, tmp_path):
+    gpt2.tracer.trace("\xe9\0\x1b[", target="\0").save(tmp_path / "graph.h5")
+    graph = graphs.load(tmp_path / "graph.h5")
+    assert graph.tokens == ["<s>", r"\xc3", r"\xa9", "\0", "\x1b", "["]
+    assert [graph.node(f"L0:token@{p}").label for p in (1, 3, 4)] == [r'"\xc3"', r'"\x00"', r'"\x1b"']
+    assert quote('a "b"\n') == r'"a \"b\"\n"'
+
+
+def test_saving_over_an_open_file_harms_neither(gpt2, saved):
+    with h5py.File(saved) as reader:
+        gpt2.tracer.trace("the cat").save(saved)
+        assert reader["token_ids"][:].tolist() == gpt2.graph.token_ids
+    assert graphs.load(saved).tokens == ["<s>", "the", " cat"]
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file(gpt2, saved, monkeypatch, failure):
+    def fail(descriptor):
+        raise failure
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(type(failure)):
+        gpt2.tracer.trace("the cat").save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_file_that_is_no_graph_is_refused(tmp_path):
+    (tmp_path / "text.h5").write_text("hello")
+    h5py.File(tmp_path / "other.h5", "w").close()
+    for name in ("text.h5", "other.h5"):
+        with pytest.raises(ValueError, match="not a qktrace graph"):
+            graphs.load(tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        graphs.load(tmp_path / "missing.h5")
+
+
+def test_a_newer_format_is_refused(saved):
+    with h5py.File(saved, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        graphs.load(saved)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "dangling", "missing"])
+def test_a_damaged_file_is_refused(saved, damage):
+    with h5py.File(saved, "r+") as file:
+        offset = file["edges/weight"].id.get_chunk_info(0).byte_offset + 50
+        if damage == "dangling":
+            file["edges/source"][0] = 10**6
+        if damage == "missing":
+            del file["nodes/effect"]
+    content = bytearray(saved.read_bytes())
+    content[offset] ^= damage == "flipped"
+    saved.write_bytes(content[: len(content) // 2] if damage == "truncated" else content)
+    with pytest.raises(ValueError, match="is damaged"):
+        graphs.load(saved)
+
+
+def test_networkx_has_every_node_and_edge(gpt2):
+    network, graph = gpt2.graph.to_networkx(), gpt2.graph
+    assert {name: data["effect"] for name, data in network.nodes(data=True)} == {
+        n.name: n.effect for n in graph.nodes()
+    }
+    found = {(s, t): (data["weight"], data["heads"]) for s, t, data in network.edges(data=True)}
+    assert found == {(e.source, e.target): (e.weight, e.heads) for e in graph.edges()}
+
+
+def test_edge_filters(gpt2):
+    graph, everything = gpt2.graph, gpt2.graph.edges()
+    assert [abs(e.weight) for e in everything] == sorted((abs(e.weight) for e in everything), reverse=True)
+    assert graph.edges(source="L1:error@-1") == [e for e in everything if e.source == "L1:error@8"]
+    into = [e for e in everything if e.target == "L2:error@5" and not e.source.endswith("@5")]
+    assert graph.edges(target="L2:error@5", cross_position=True, top=7) == into[:7]
+    loaded = sorted((e for e in everything if e.heads.get("1.3")), key=lambda e: -abs(e.heads["1.3"]))
+    assert graph.edges(head="1.3") == loaded
+    with pytest.raises(ValueError, match="not in this graph"):
+        graph.edges(source="L3:error@2")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["L5:f732@6", "L5:error@6", "L5:bias@6", "L5:sink@0", "L0:token@6", "L0:position@6", "logit:25737"],
+)
+def test_node_names_round_trip(name):
+    assert str(NodeName.parse(name)) == name
+    for broken in (name + "x", " " + name, name.replace(":", ";")):
+        with pytest.raises(ValueError, match="not a node name"):
+            NodeName.parse(broken)

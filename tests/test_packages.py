@@ -1,0 +1,74 @@
+"""What imports what, and that an installed copy is whole."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import attribution
+import dictionaries
+import graphs
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ("attribution", "dictionaries", "graphs")
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli import main; main()"
+
+
+def imported_by(folder):
+    found = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                found.add(node.module)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("package", "banned"),
+    [("graphs", {"attribution", "dictionaries", "torch"}), ("dictionaries", {"attribution", "graphs"})],
+)
+def test_the_lower_packages_stand_alone(package, banned):
+    found = {name.split(".")[0] for name in imported_by(package)}
+    assert package in found
+    assert not found & banned
+
+
+def test_scripts_use_the_public_api():
+    ours = {name for name in imported_by("scripts") if name.split(".")[0] in PACKAGES}
+    assert {"attribution"} <= ours <= set(PACKAGES)
+
+
+@pytest.mark.parametrize("package", [attribution, dictionaries, graphs])
+def test_every_exported_name_is_a_class_or_a_function(package):
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+
+
+@pytest.mark.parametrize("command", ["--help", "train --help", "info", "edges", "heads", "qk"])
+def test_help_and_reading_a_file_need_no_torch(gpt2, tmp_path, command):
+    gpt2.graph.save(tmp_path / "g.h5")
+    arguments = command.split() if "help" in command else [command, "g.h5"]
+    if command == "qk":
+        arguments += "--head {} --query {} --key {}".format(*gpt2.graph.stored_qk()[0]).split()
+    result = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, *arguments], cwd=tmp_path, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout
+
+
+def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "dicts")
+    )
+    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info" not in name}
+    files = (path for package in PACKAGES for path in (ROOT / package).rglob("*"))
+    assert packed == {path.relative_to(ROOT).as_posix() for path in files if path.suffix in (".py", ".typed")}

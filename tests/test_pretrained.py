@@ -1,0 +1,25 @@
+"""The sums on real models in float32. They hold for any dictionaries, so these are barely trained."""
+
+import check_exactness
+import pytest
+
+import attribution
+
+pytestmark = pytest.mark.pretrained
+
+
+@pytest.mark.filterwarnings("ignore:on this prompt")
+@pytest.mark.parametrize(
+    "model",
+    [
+        "distilbert/distilgpt2",
+        "openai-community/gpt2",
+        "EleutherAI/pythia-70m-deduped",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+)
+def test_sums_hold_in_float32(model, tmp_path):
+    attribution.train(model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu")
+    errors = check_exactness.measure(tmp_path / "dicts")
+    for name, limit in vars(check_exactness.LIMITS).items():
+        assert 0 < getattr(errors, name) <= limit, name
