@@ -41,6 +41,7 @@ class Run:
         components = self._run.components(layer)
         return dict(zip(map(str, components.names()), components.vectors(), strict=True))
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def edges(self, layer: int) -> LayerEdges:
         """The weights of all edges from `layer` to `layer + 1`, as one matrix."""

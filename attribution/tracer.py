@@ -1,5 +1,6 @@
 """A model with its dictionaries: it traces prompts, expands scores and steers."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Sequence
@@ -22,6 +23,9 @@ from dictionaries import Dictionaries
 from dictionaries.manifest import read_manifest
 from graphs import Graph, TermMatrix
 from graphs.terms import Versus
+from graphs.tokens import quote
+
+_RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 
 
 class Tracer:
@@ -108,6 +112,7 @@ class Tracer:
             warnings.warn(message, stacklevel=4)
         return graph
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def run(self, prompt: str | Sequence[int]) -> Run:
         """One forward pass, for its components, its unpruned edges and any number of QK terms."""
@@ -115,8 +120,7 @@ class Tracer:
 
     def qk(self, graph: Graph, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
         """As `Graph.qk`, for any head and positions of the graph's prompt, stored or not."""
-        self._check_graph(graph)
-        return self.run(graph.token_ids).qk(head, query, key, versus=versus)
+        return Run(self._rerun(graph)).qk(head, query, key, versus=versus)
 
     @torch.no_grad()
     def steer(
@@ -135,12 +139,22 @@ class Tracer:
         stream does. `"auto"` takes the heads that carry the graph's edges at each node's layer and
         position. `freeze_others` holds every other head's pattern at that of the clean pass.
         """
+        return sweep(self._rerun(graph), graph, nodes, side, heads, scales, freeze_others)
+
+    def _rerun(self, graph: Graph) -> Activations:
+        """The graph's forward pass again. Fingerprints cover weights; this finds a changed config."""
         self._check_graph(graph)
         run = Activations(self._model, self._dictionaries, graph.token_ids)
-        return sweep(run, graph, nodes, side, heads, scales, freeze_others)
+        for before in graph.predictions:
+            now = float(run.probabilities[before.token_id])
+            if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
+                raise ValueError(
+                    f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "
+                    f"has {before.probability:.3g}: use the model as it was, or trace the prompt again"
+                )
+        return run
 
     def _check_graph(self, graph: Graph) -> None:
-        """Dictionaries fit one model, so this settles the model too."""
         theirs, ours = graph.provenance.dictionaries_fingerprint, self._dictionaries.manifest.fingerprint
         if theirs != ours:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +10,16 @@ import torch
 from platformdirs import user_cache_path
 
 from attribution import defaults
+from attribution.steering.edits import CARRYING_SHARE
 from attribution.steering.results import Sweep
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
-from graphs import Graph, HeadEffect, TermMatrix
+from graphs import Graph, HeadLoading, TermMatrix
 from graphs.atomic import check_writable
+from graphs.names import NodeName
 
-_MOST_HEADS = 5
+_MOST_HEADS = 8
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,9 @@ class Demo:
     trained: bool  # false if the dictionaries were already there
     graph: Graph
     graph_path: Path
-    heads: list[HeadEffect]  # those that carry the prediction to the last position, strongest first
+    heads: list[HeadLoading]  # those that carry the prediction to the last position, strongest first
     terms: list[TermMatrix]  # one for each of `heads`
-    sweep: Sweep  # of the key feature with the largest marginal in the first of them
+    sweep: Sweep  # of the top key feature of each of their layers, in those heads
 
 
 def demo(
@@ -54,23 +57,31 @@ def demo(
     heads = _carrying_heads(graph)
     run = tracer.run(graph.token_ids)
     terms = [run.qk(found.head, found.query, found.key) for found in heads]
-    layer = heads[0].head.split(".")[0]
-    same_layer = [found.head for found in heads if found.head.split(".")[0] == layer]
-    sweep = tracer.steer(graph, _top_key_feature(terms[0]), side="key", heads=same_layer)
+    nodes = _top_key_features(heads, terms)
+    sweep = tracer.steer(graph, nodes, side="key", heads=[found.head for found in heads])
     return Demo(tracer.dictionaries.manifest, trained, graph, graph_path, heads, terms, sweep)
 
 
-def _carrying_heads(graph: Graph) -> list[HeadEffect]:
-    """The heads that help the target most from the one position that helps it most."""
+def _carrying_heads(graph: Graph) -> list[HeadLoading]:
+    """The heads that load most on the edges into the last position, from the key that sends it most."""
     last = len(graph.token_ids) - 1
-    helping = [found for found in graph.heads() if found.query == last and found.effect > 0]
-    if not helping:
-        raise ValueError("no head of this model helps its prediction on the demo's prompt: try another model")
-    key = max(range(last), key=lambda key: sum(found.effect for found in helping if found.key == key))
-    return [found for found in helping if found.key == key][:_MOST_HEADS]
+    arriving = [found for found in graph.loadings() if found.query == last]
+    key = max(range(last), key=lambda key: sum(found.importance for found in arriving if found.key == key))
+    heads = [found for found in arriving if found.key == key][:_MOST_HEADS]
+    if not heads:
+        raise ValueError("no edge of this model's graph leads into the last position: try another model")
+    return [found for found in heads if found.importance >= CARRYING_SHARE * heads[0].importance]
 
 
-def _top_key_feature(matrix: TermMatrix) -> str:
-    """In layer 0 there are no features, and the token's embedding stands in."""
-    marginals = zip(matrix.marginal("key"), matrix.keys, strict=True)
-    return max((value, key.name) for value, key in marginals if key.kind in ("feature", "token"))[1]
+def _top_key_features(heads: list[HeadLoading], terms: list[TermMatrix]) -> list[str]:
+    """For each layer, the feature that adds most to its heads' scores, with heads weighted by importance.
+
+    A feature belongs to one layer, and heads in the others make up for an edit to that layer alone.
+    In layer 0 the token's embedding stands in for a feature.
+    """
+    layers: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for found, matrix in zip(heads, terms, strict=True):
+        for key, marginal in zip(matrix.keys, matrix.marginal("key"), strict=True):
+            if key.kind in ("feature", "token"):
+                layers[NodeName.parse(key.name).layer][key.name] += found.importance * marginal
+    return [max(totals, key=totals.__getitem__) for _, totals in sorted(layers.items())]

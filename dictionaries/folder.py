@@ -66,8 +66,8 @@ class Dictionaries:
         if model.fingerprint != trained.fingerprint:
             raise ValueError(
                 f"{self.path} was trained on {trained.name or 'a model'} with weights {trained.fingerprint}, "
-                f"and {model.name or 'this model'} has weights {model.fingerprint}: use that model, or train "
-                "dictionaries for this one"
+                f"and {model.name or 'this model'} has weights {model.fingerprint}: use the same weights "
+                "(a cast to float16 changes them), or train dictionaries for these"
             )
         if model.centred != self.manifest.convention.centred:
             raise ValueError(f"{self.path} records another centring than its model's norms use: train again")

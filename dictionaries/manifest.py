@@ -95,6 +95,8 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
             "upgrade qktrace"
         )
+    if (kind := document.get("kind", "sae")) != "sae":
+        raise ValueError(f"{folder} holds dictionaries of kind {kind}, unknown to this qktrace: upgrade it")
     try:
         manifest = TypeAdapter(Manifest).validate_python(document)
     except ValidationError as error:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -47,6 +48,10 @@ def check_destination(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FileExistsError(
             f"{out} already exists and is left as it is: choose another folder, or remove it"
+        )
+    if blocking := [parent for parent in out.parents if parent.is_file()]:
+        raise NotADirectoryError(
+            f"{out} cannot be made, because {blocking[0]} is a file: choose another path"
         )
 
 
@@ -114,6 +119,15 @@ def _settings(model: LanguageModel, plan: Plan) -> Settings:
         raise ValueError(f"{plan.tokens} tokens are too few to train on: ask for at least {_MIN_TOKENS}")
     if not 0 <= plan.seed < 2**63:
         raise ValueError(f"seed {plan.seed} is out of range: choose 0 to 2**63 - 1")
+    # Two float32 matrices a layer, each with Adam's two moments.
+    needed = 2 * 3 * 4 * width * model.d_model * model.n_layers
+    on_gpu = model.device.type == "cuda"
+    free = torch.cuda.mem_get_info(model.device)[0] if on_gpu else psutil.virtual_memory().available
+    if needed > free:
+        raise ValueError(
+            f"training {model.n_layers} dictionaries of width {width:,} needs {needed / 1e9:,.1f} GB, and "
+            f"{model.device} has {free / 1e9:,.1f} GB free: choose a smaller width"
+        )
     return Settings(width, plan.k, context, plan.seed, epochs=3, batch=512, learning_rate=2e-3)
 
 

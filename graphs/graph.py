@@ -63,6 +63,11 @@ class Graph:
         """The next tokens that the graph explains."""
         return self._predictions(self._data.targets)
 
+    @property
+    def against(self) -> Prediction | None:
+        """The token whose logit is subtracted from the targets', or None where that is the mean."""
+        return next(iter(self._predictions(self._data.against)), None)
+
     @cached_property
     def scores(self) -> Scores:
         return scores(self._data, self._influence)
@@ -74,7 +79,7 @@ class Graph:
             tokens=self.tokens,
             predictions=self.predictions,
             targets=self.targets,
-            against=next(iter(self._predictions(data.against)), None),
+            against=self.against,
             nodes=len(data.nodes),
             edges=len(data.edges),
             term_matrices=len(data.matrices),

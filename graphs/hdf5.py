@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import h5py
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from graphs.atomic import write_atomically
 from graphs.names import Head, Kind, Triple
@@ -32,7 +32,7 @@ def write(data: GraphData, path: Path) -> None:
         _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
         _put(file, "spellings", {"token": list(data.spellings)})
         spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
-        _put_ragged(file, "spellings/bytes", spellings)
+        _put_ragged(file, "spellings/bytes", spellings, np.uint8)
         for name in ("predictions", "targets", "against", "nodes", "edges", "head_effects"):
             _put(file, name, vars(getattr(data, name)))
         _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
@@ -49,8 +49,7 @@ def read(path: Path) -> GraphData:
         raise ValueError(foreign)
     try:
         with h5py.File(path, "r", locking=False) as file:
-            is_ours = np.array_equal(file.attrs.get("format"), np.bytes_(FORMAT))
-            version = int(file.attrs["format_version"]) if is_ours else None
+            version = int(file.attrs["format_version"]) if _is_ours(file) else None
             if version == FORMAT_VERSION:
                 return _checked(_get_graph(file))
     except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, MemoryError) as error:
@@ -61,6 +60,21 @@ def read(path: Path) -> GraphData:
         f"{path} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
         "upgrade qktrace"
     )
+
+
+def holds_something_else(path: Path) -> bool:
+    """Whether `path` is a file with content, and not a graph of any version."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return False
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return not _is_ours(file)
+    except OSError:
+        return not h5py.is_hdf5(path)  # a graph that was cut short may be replaced
+
+
+def _is_ours(file: h5py.File) -> bool:
+    return np.array_equal(file.attrs.get("format"), np.bytes_(FORMAT))
 
 
 def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
@@ -77,9 +91,9 @@ def _get(file: h5py.File, name: str) -> NDArray[Any]:
     return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
-def _put_ragged(file: h5py.File, group: str, rows: Sequence[NDArray[Any]]) -> None:
-    data = np.concatenate([row.ravel() for row in rows]) if rows else np.empty(0)
-    _put(file, group, {"data": data, "offsets": np.cumsum([0, *(row.size for row in rows)])})
+def _put_ragged(file: h5py.File, group: str, rows: Sequence[ArrayLike], dtype: DTypeLike) -> None:
+    data = np.concatenate([np.empty(0, dtype), *(np.asarray(row, dtype).ravel() for row in rows)])
+    _put(file, group, {"data": data, "offsets": np.cumsum([0, *map(np.size, rows)])})
 
 
 def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
@@ -91,12 +105,13 @@ def _put_matrices(file: h5py.File, matrices: Mapping[Triple, TermMatrix]) -> Non
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
     _put(file, "qk", dict(zip(_TRIPLE, triples.T, strict=True)))
     for field in ("values", "score_row", "attention_row"):
-        _put_ragged(file, f"qk/{field}", [getattr(matrix, field) for matrix in matrices.values()])
+        _put_ragged(file, f"qk/{field}", [getattr(matrix, field) for matrix in matrices.values()], np.float64)
     rows: dict[Component, int] = {}
     for side in ("queries", "keys"):
         indices = [[rows.setdefault(c, len(rows)) for c in getattr(m, side)] for m in matrices.values()]
-        _put_ragged(file, f"qk/{side}", [np.array(row, dtype=np.int32) for row in indices])
-    _put(file, "qk/components", {f.name: [getattr(c, f.name) for c in rows] for f in fields(Component)})
+        _put_ragged(file, f"qk/{side}", indices, np.int32)
+    columns = {f.name: np.array([getattr(c, f.name) for c in rows], dtype=f.type) for f in fields(Component)}
+    _put(file, "qk/components", columns)
 
 
 def _get_matrices(file: h5py.File) -> dict[Triple, TermMatrix]:
@@ -133,8 +148,9 @@ def _get_table(file: h5py.File, group: str, table: type[Table]) -> Table:
 
 def _get_graph(file: h5py.File) -> GraphData:
     spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
+    made = json.loads(_get(file, "provenance")[0])
     return GraphData(
-        provenance=Provenance(**json.loads(_get(file, "provenance")[0])),
+        provenance=Provenance(**{field.name: made[field.name] for field in fields(Provenance)}),
         token_ids=_get(file, "token_ids").tolist(),
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
         predictions=_get_table(file, "predictions", Tokens),

@@ -71,7 +71,7 @@ class Info:
     tokens: list[str]
     predictions: list[Prediction]
     targets: list[Prediction]
-    against: Prediction | None  # the token whose logit is subtracted from the targets'; None for the mean
+    against: Prediction | None
     nodes: int
     edges: int
     term_matrices: int

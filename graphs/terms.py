@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from graphs.names import Extent, Kind, NodeName, Triple
 
 Versus = int | Literal["rest"] | None
+HeldBy = Literal["key", "rivals", "both"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Term:
     query: Component | None
     key: Component | None
     value: float
+    held_by: HeldBy | None = None  # in a contrast, which keys have the key-side component
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,7 @@ class TermMatrix:
     score_row: NDArray[np.float64]  # the forward pass's scores for keys 0..query, not a sum of terms
     attention_row: NDArray[np.float64]
     versus: Versus = None  # in a contrast, what was subtracted
+    held_by: tuple[HeldBy, ...] = ()  # in a contrast, one for each of `keys`
 
     @property
     def score(self) -> float:
@@ -81,10 +84,14 @@ class TermMatrix:
         order = largest(values, top)
         if marginal == "query":
             return [Term(self.queries[i], None, float(values[i])) for i in order]
-        if marginal == "key":
-            return [Term(None, self.keys[i], float(values[i])) for i in order]
         width = len(self.keys)
-        return [Term(self.queries[i // width], self.keys[i % width], float(values[i])) for i in order]
+        held_by = self.held_by or (None,) * width
+        if marginal == "key":
+            return [Term(None, self.keys[i], float(values[i]), held_by[i]) for i in order]
+        return [
+            Term(self.queries[i // width], self.keys[i % width], float(values[i]), held_by[i % width])
+            for i in order
+        ]
 
     def shares(self) -> dict[str, float]:
         """How the terms' absolute sizes divide. A term counts under the first of these that it has."""
@@ -135,13 +142,18 @@ def _rivals(matrix: TermMatrix, versus: int | str) -> tuple[list[int], NDArray[n
 
 
 def _contrast(matrix: TermMatrix, rivals: Sequence[TermMatrix], weights: NDArray[np.float64]) -> TermMatrix:
-    """Columns are matched by feature. One that the key lacks is named at the weightiest rival with it."""
-    components: dict[NodeName, Component] = {}
-    columns: dict[NodeName, NDArray[np.float64]] = {}
+    """Columns are matched by feature or token. One that the key lacks is named at the weightiest rival."""
+    components: dict[tuple[NodeName, str], Component] = {}
+    columns: dict[tuple[NodeName, str], NDArray[np.float64]] = {}
+    held_by: dict[tuple[NodeName, str], HeldBy] = {}
     subtracted = sorted(zip(-weights, rivals, strict=True), key=lambda pair: pair[0])
     for weight, part in [(1.0, matrix), *subtracted]:
+        holder: HeldBy = "key" if part is matrix else "rivals"
         for component, column in zip(part.keys, part.values.T, strict=True):
-            anywhere = replace(NodeName.parse(component.name), position=-1)
-            components.setdefault(anywhere, component)
-            columns[anywhere] = columns.get(anywhere, 0.0) + weight * column
-    return replace(matrix, keys=tuple(components.values()), values=np.stack(list(columns.values()), axis=1))
+            # Only its label tells one token's embedding from another's.
+            identity = replace(NodeName.parse(component.name), position=-1), component.label
+            components.setdefault(identity, component)
+            columns[identity] = columns.get(identity, 0.0) + weight * column
+            held_by[identity] = holder if held_by.get(identity, holder) == holder else "both"
+    values = np.stack(list(columns.values()), axis=1)
+    return replace(matrix, keys=tuple(components.values()), values=values, held_by=tuple(held_by.values()))

@@ -4,8 +4,9 @@
 
 Both sides start from the same components and end with the same matrices, one a block. The baseline
 is the usual method: Hugging Face's block with its attention pattern and norm denominators detached,
-and one vectorised backward pass for each batch of targets. Without --dictionaries, small ones are
-trained for GPT-2 small and cached; the timings depend on k, and hardly on the dictionaries' quality.
+and one vectorised backward pass for each batch of targets. Without --dictionaries, the first
+run trains and caches some for GPT-2 small. A feature that is active at several positions saves the closed
+form some work, so the number of distinct targets is printed too.
 """
 
 import argparse
@@ -102,7 +103,7 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
     if options.dictionaries is None and not folder.exists():
-        attribution.train(MODEL, folder, tokens=8000, k=32, device=options.device)
+        attribution.train(MODEL, folder, tokens=60_000, k=32, device=options.device)
 
     tracer = attribution.Tracer.load(folder, device=options.device)
     manifest, run = tracer.dictionaries.manifest, tracer.run(options.prompt)
@@ -141,8 +142,11 @@ def main() -> None:
 
     print(f"{manifest.model.name}, k={manifest.settings.k}, {len(run.token_ids)} tokens, float32")
     print(f"{device}, {platform.machine()}, {os.cpu_count()} cores; medians of {options.repeats} rounds")
+    distinct = len(
+        {name if "error" in name else name.split("@")[0] for layer in ours for name in layer.targets}
+    )
     n_edges = sum(int(layer.weights.count_nonzero()) for layer in ours)
-    print(f"{sum(len(layer.targets) for layer in ours):,} targets, {n_edges:,} edges")
+    print(f"{sum(len(layer.targets) for layer in ours):,} targets ({distinct:,} distinct), {n_edges:,} edges")
     print(f"largest difference between the methods: {difference:.1e} of a block's largest edge")
     for name, value in zip(work, seconds, strict=True):
         print(f"{name:32}{value:8.2f} s")

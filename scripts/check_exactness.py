@@ -27,13 +27,14 @@ PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 @dataclass(frozen=True)
 class Errors:
     components: float  # a position's components against its residual
-    parts: float  # an edge's residual, MLP and head parts against its weight
-    conservation: float  # a target's edges and constant against its reading of the residual
+    conservation: (
+        float  # the parts of a target's edges, and its constant, against its reading of the residual
+    )
     scores: float  # QK terms against the score
     attention: float  # the softmax of the terms' sums against the pattern: an absolute difference
 
 
-LIMITS = Errors(1e-5, 1e-5, 1e-5, 1e-5, 0.01)
+LIMITS = Errors(1e-5, 1e-5, 1e-5, 0.01)
 
 
 def reference(
@@ -77,9 +78,9 @@ def gap(addends: Any, total: Any) -> float:
     return float(np.linalg.norm(addends.sum(0) - np.asarray(total)) / np.linalg.norm(np.abs(addends).sum(0)))
 
 
-def measure(folder: Path, prompt: str = PROMPT, max_nodes: int | None = None) -> Errors:
+def measure(folder: Path, prompt: str = PROMPT) -> Errors:
     tracer = attribution.Tracer.load(folder, device="cpu")
-    graph, run = tracer.trace(prompt, max_nodes=max_nodes), tracer.run(prompt)
+    graph, run = tracer.trace(prompt, max_nodes=None), tracer.run(prompt)
     stream, scores, patterns, logits = reference(graph.provenance.model, graph.token_ids)
     positions = range(len(graph.token_ids))
 
@@ -91,20 +92,16 @@ def measure(folder: Path, prompt: str = PROMPT, max_nodes: int | None = None) ->
             gap([v.numpy() for n, v in own.items() if n.endswith(f"@{p}")], x[p]) for p in positions
         ]
 
-    incoming, parts = defaultdict(list), []
+    incoming = defaultdict(list)
     for edge in graph.edges():
-        incoming[edge.target].append(edge.weight)
-        parts.append((edge.residual + edge.mlp + sum(edge.heads.values()) - edge.weight, edge.target))
-    sizes = {target: float(np.abs(weights).sum()) for target, weights in incoming.items()}
+        incoming[edge.target].append(edge.residual + edge.mlp + sum(edge.heads.values()))
     conservation = []
     for node in (node for node in graph.nodes() if node.kind in ("feature", "error", "logit")):
         if node.kind == "logit":
             value = logits[int(node.name.removeprefix("logit:"))] - logits.mean()
         else:
             value = vectors[node.name].double() @ stream[node.layer][node.position]
-        sizes[node.name] = sizes.get(node.name, 0.0) + node.dropped_abs + abs(node.constant)
-        total = sum(incoming[node.name]) + node.dropped + node.constant
-        conservation.append(abs(total - float(value)) / sizes[node.name])
+        conservation.append(gap([*incoming[node.name], node.dropped, node.constant], value))
 
     score_gaps, attention = [], []
     for layer, (own_scores, pattern) in enumerate(zip(scores, patterns, strict=True)):
@@ -113,8 +110,8 @@ def measure(folder: Path, prompt: str = PROMPT, max_nodes: int | None = None) ->
             score_gaps += [gap(terms.ravel(), own_scores[head, query, key]) for key, terms in enumerate(row)]
             rebuilt = torch.tensor([terms.sum() for terms in row]).softmax(0)
             attention.append(float((rebuilt - pattern[head, query, : query + 1]).abs().max()))
-    worst_part = max(abs(miss) / sizes[target] for miss, target in parts)
-    return Errors(max(components), worst_part, max(conservation), max(score_gaps), max(attention))
+    # numpy's maximum, unlike Python's, does not pass over a NaN.
+    return Errors(*(float(np.max(errors)) for errors in (components, conservation, score_gaps, attention)))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections import Counter
 from dataclasses import asdict
 from functools import partial
 
@@ -44,7 +45,7 @@ def test_train_then_trace_discloses_the_focus(qktrace):
         qktrace("trace 'the cat' --dictionaries new --out new.h5"),
         qktrace("info new.h5"),
     ):
-        assert 'around the tokens of "a dog"' in output
+        assert 'around each token of "a dog"' in output
 
 
 def test_trace_prints_what_info_does(qktrace, tmp_path):
@@ -104,20 +105,47 @@ def test_steer_prints_what_python_returns(qktrace, gpt2):
     assert all(f"{change.after:.3f}" in table for change in expected.runs[2].attention)
 
 
+def test_steer_says_exactly_what_it_did(qktrace, gpt2):
+    unlikely = int(gpt2.oracle.clean.logits.argmin())
+    gpt2.tracer.trace(tiny.PROMPT, target=unlikely, against=" cat").save("rare.h5")
+    command = (
+        "steer rare.h5 --side query --node L1:error@8 --node L2:error@8 --heads 1.1,2.0,2.3 --freeze-others"
+    )
+    lines = qktrace(command).splitlines()
+    assert lines[:3] == [
+        "Scaling L1:error@8 on the query side of 1.1",
+        "Scaling L2:error@8 on the query side of 2.0, 2.3",
+        "All heads but 1.1, 2.0, 2.3 keep their clean patterns",
+    ]
+    logits, (scale, probability, _, logit) = gpt2.oracle.clean.logits, map(float, lines[6].split()[:4])
+    assert (scale, probability) == pytest.approx((1, float(logits.softmax(0)[unlikely])), rel=0.05)
+    assert logit == pytest.approx(float(logits[unlikely] - logits[gpt2.graph.token_ids[2]]), abs=0.005)
+
+
+def test_trace_replaces_an_older_graph(qktrace):
+    assert qktrace("trace the --dictionaries dicts --out g.h5 --json")["tokens"] == graphs.load("g.h5").tokens
+
+
 def test_the_demo_finds_its_heads_by_running_and_reuses_its_dictionaries(qktrace, monkeypatch, tmp_path):
     monkeypatch.setattr(defaults, "DEMO_PROMPT", tiny.PROMPT)
     monkeypatch.setattr(walkthrough, "train", partial(attribution.train, **tiny.TRAINING))
     first, second = (qktrace("demo --model model --out demo") for _ in range(2))
     assert second == first.replace("just trained", "trained earlier") != first
-    assert f'around the tokens of "{tiny.PROMPT}"' in second
+    assert f'around each token of "{tiny.PROMPT}"' in second
 
     result = attribution.demo("model", "demo")
     best, saved = result.heads[0], graphs.load(result.graph_path)
-    assert best == next(h for h in saved.heads() if (h.query, h.key) == (8, best.key) and h.effect > 0)
-    marginals = result.terms[0].terms(marginal="key")
-    strongest = max((t for t in marginals if t.key.kind in ("feature", "token")), key=lambda t: t.value)
-    assert result.sweep.nodes == [strongest.key]
-    assert f"Scaling {strongest.key.name}" in second
+    carrying = [row for row in saved.loadings() if (row.query, row.key) == (8, best.key)]
+    assert result.heads == carrying[: len(result.heads)]
+    assert result.sweep.heads == [row.head for row in result.heads]
+    for node in result.sweep.nodes:
+        totals = Counter()
+        for row, matrix in zip(result.heads, result.terms, strict=True):
+            if node in matrix.keys:
+                for term in matrix.terms():
+                    totals[term.key] += row.importance * term.value
+        assert node == next(key for key, _ in totals.most_common() if key.kind in ("feature", "token"))
+        assert f"Scaling {node.name}" in second
     for suggestion in second.splitlines()[-2:]:
         assert best.head in qktrace(suggestion.removeprefix("qktrace "))
 
@@ -147,6 +175,9 @@ def test_hostile_tokens_stay_text(qktrace):
         ("trace the --dictionaries dicts --out g.h5/x.h5", "is a file"),
         ("trace the --dictionaries dicts --out g.h5 --target dog", "not one"),
         ("trace the --dictionaries dicts --out g.h5 --device gpu", "device 'gpu' cannot be used"),
+        ("trace the --dictionaries dicts --out dicts/manifest.json", "is not a graph, and is left"),
+        ("train model --out g.h5/new", "g.h5 is a file"),
+        ("train model --out new --width 99999999999", "choose a smaller width"),
         ("train model --out dicts", "already exists"),
         ("train model --out new --text nothing.txt", "nothing.txt does not exist"),
         ("steer g.h5 --side key --node L1:error@3 --scale=1,x", "not a list of numbers"),

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from sae_lens import TopKSAE, TopKSAEConfig
+from transformers import AutoModelForCausalLM
 
 from attribution import Tracer
 from dictionaries import Dictionaries
@@ -56,6 +57,12 @@ def test_another_model_is_refused_by_fingerprint(gpt2):
         Tracer.load(gpt2.dictionaries, model=tiny.model("gpt2", seed=1), tokenizer=tiny.tokenizer())
 
 
+def test_the_same_weights_under_another_config_do_not_pass_for_a_graphs_model(gpt2):
+    model = AutoModelForCausalLM.from_pretrained(gpt2.model, scale_attn_weights=False)
+    with pytest.raises(ValueError, match="the model now gives"):
+        Tracer.for_graph(gpt2.graph, model=model).steer(gpt2.graph, "L1:error@3", side="residual")
+
+
 def test_an_sae_for_another_layer_is_refused(folder):
     shutil.copytree(folder / "layer_1", folder / "layer_2", dirs_exist_ok=True)
     with pytest.raises(ValueError, match=r"blocks.1.hook_resid_pre, and layer 2 is blocks.2.hook_resid_pre"):
@@ -91,6 +98,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
     ("change", "message"),
     [
         ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"kind": "transcoder"}, "kind transcoder.*upgrade"),
         ({"format": "other"}, "not a qktrace manifest"),
         ({"settings": {}}, "damaged .settings.width"),
         ({"quality": []}, "one row a layer"),

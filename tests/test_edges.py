@@ -69,11 +69,6 @@ def test_residual_and_mlp_parts_are_what_is_left_without_heads(each, layer):
     assert [e.mlp for e in edges] == close([weight(oracle, mlp, e.source, e.target) for e in edges])
 
 
-def test_parts_add_up_to_the_weight(each):
-    edges = each.graph.edges()
-    assert [e.residual + e.mlp + sum(e.heads.values()) for e in edges] == close([e.weight for e in edges])
-
-
 def incoming(graph):
     totals = defaultdict(float)
     for edge in graph.edges():

@@ -8,7 +8,7 @@ import torch
 
 def weighted_target(graph, logits):
     weights = torch.tensor([t.probability for t in graph.targets], dtype=torch.float64)
-    return weights / weights.sum() @ (logits[[t.token_id for t in graph.targets]] - logits.mean())
+    return weights @ (logits[[t.token_id for t in graph.targets]] - logits.mean())
 
 
 @pytest.mark.parametrize("field", ["effect", "frozen_effect"])
@@ -19,6 +19,13 @@ def test_effect_is_the_gradient_dotted_with_the_component(each, field):
     nodes = [node for node in each.graph.nodes() if node.kind != "logit"]
     expected = [float(gradients[n.layer][n.position] @ oracle.components[n.name]) for n in nodes]
     assert [getattr(node, field) for node in nodes] == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_single_targets_effects_are_in_its_own_units(gpt2):
+    target = gpt2.graph.targets[0]
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=target.token_id)
+    edges = graph.edges(target=f"logit:{target.token_id}")
+    assert [graph.node(e.source).frozen_effect for e in edges] == pytest.approx([e.weight for e in edges])
 
 
 def test_head_effects_are_attention_times_its_gradient(each):

@@ -78,7 +78,9 @@ def test_a_bfloat16_model_is_traced_in_float32(gpt2):
 
 def test_tracing_works_under_inference_mode(gpt2):
     with torch.inference_mode():
-        graph = Tracer.load(gpt2.dictionaries, dtype="float64").trace(tiny.PROMPT)
+        tracer = Tracer.load(gpt2.dictionaries, dtype="float64")
+        graph, edges = tracer.trace(tiny.PROMPT), tracer.run(tiny.PROMPT).edges(1)
+    assert torch.equal(edges.weights, gpt2.tracer.run(tiny.PROMPT).edges(1).weights)
     assert graph.heads(5) == gpt2.tracer.trace(tiny.PROMPT).heads(5)
 
 

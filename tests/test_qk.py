@@ -93,6 +93,34 @@ def test_a_contrast_matches_terms_by_feature(gpt2):
     assert columns(run.qk("1.0", 8, 2, versus=7)) == pytest.approx(expected)
 
 
+def test_a_contrast_keeps_different_tokens_apart(gpt2):
+    run = gpt2.tracer.run(tiny.PROMPT)
+
+    def marginals(key, versus=None):
+        terms = run.qk("0.1", 8, key, versus=versus).terms(marginal="key")
+        return {t.key.name: (pytest.approx(t.value), t.held_by) for t in terms}
+
+    contrast, cat, dog = marginals(2, versus=5), marginals(2)["L0:token@2"], marginals(5)["L0:token@5"]
+    assert contrast["L0:token@2"] == (cat[0].expected, "key")
+    assert contrast["L0:token@5"] == (-dog[0].expected, "rivals")
+    assert marginals(2, versus=8)["L0:token@2"][1] == contrast["L0:position@2"][1] == "both"
+
+
+def test_importance_weighs_each_loading_by_its_targets_effect(gpt2):
+    graph, expected = gpt2.tracer.trace(tiny.PROMPT, max_nodes=80), {}
+    for node in graph.nodes():
+        edges = graph.edges(target=node.name)
+        whole = sum(abs(edge.weight) for edge in edges) + node.dropped_abs
+        for edge in edges:
+            if 0 < (key := graph.node(edge.source).position) < node.position:
+                for head, loading in edge.heads.items():
+                    triple = head, node.position, key
+                    expected[triple] = expected.get(triple, 0) + abs(node.effect * loading) / whole
+    found = {(row.head, row.query, row.key): row.importance for row in graph.loadings()}
+    assert found == pytest.approx(expected)
+    assert list(found.values()) == sorted(found.values(), reverse=True)
+
+
 def test_the_graph_stores_the_heads_that_carry_its_edges_and_their_rivals(each):
     graph = each.graph
     carried = {}

@@ -146,6 +146,13 @@ def test_scaling_an_inactive_feature_says_where_it_is_active(gpt2):
         gpt2.tracer.steer(gpt2.graph, f"{feature}@1", side="key", heads="1.1")
 
 
+@pytest.mark.parametrize(("node", "side"), [("L3:error@4", "residual"), ("L2:error@4", "query")])
+def test_an_edit_with_no_path_to_the_prediction_warns(gpt2, node, side):
+    with pytest.warns(UserWarning, match="cannot change the prediction"):
+        result = gpt2.tracer.steer(gpt2.graph, node, side=side, heads="2.1", scales=[-5])
+    assert result.runs[0].probability == pytest.approx(result.target.probability)
+
+
 def test_a_head_with_no_node_in_its_layer_is_only_watched(gpt2):
     with pytest.warns(UserWarning, match="0.1, 2.1: watched, not edited"):
         result = gpt2.tracer.steer(

@@ -15,10 +15,11 @@ from attribution.cli.output import heading, print_json, say
 from attribution.cli.reading import show_info
 from attribution.steering.results import Side
 from graphs.atomic import check_writable
+from graphs.hdf5 import holds_something_else
 from graphs.tokens import quote
 
-_DEMO_HEADS = 2
-_DEMO_TERMS = 6
+_DEMO_HEADS = 3
+_DEMO_TERMS = 5
 
 
 @click.command()
@@ -42,8 +43,10 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
         f"{scores.error:.0%} ends in errors, {scores.pruned:.0%} in pruned nodes"
     )
 
-    heading(f"3. The heads that carry {quote(graph.tokens[first.key])} forward")
-    reports.heads(graph, result.heads)
+    heading(
+        f"3. The heads that carry {quote(graph.tokens[first.key])} forward, by their loadings on the edges"
+    )
+    reports.loadings(graph, result.heads, result.terms)
 
     heading("4. Why they look there: their largest QK terms")
     for matrix in result.terms[:_DEMO_HEADS]:
@@ -52,7 +55,7 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
         reports.term_table(terms[:_DEMO_TERMS], sum(term.value for term in terms[_DEMO_TERMS:]))
         say()
 
-    say("5. The test: steer the top key feature", "bold")
+    say("5. The test: steer the top key feature in each of their layers", "bold")
     reports.sweep(graph, result.sweep)
 
     path = shlex.quote(str(result.graph_path))
@@ -121,9 +124,9 @@ def trace(
     if (prompt is None) == (prompt_file is None):
         raise click.UsageError("give either a PROMPT or --prompt-file")
     check_writable(out)
+    if holds_something_else(out):
+        raise FileExistsError(f"{out} is not a graph, and is left as it is: choose another name for --out")
     if prompt_file is not None:
-        if out.exists() and prompt_file.exists() and out.samefile(prompt_file):
-            raise ValueError(f"--out {out} would replace the prompt file: choose another name")
         from dictionaries.text_files import read_prompt
 
         prompt = read_prompt(prompt_file)

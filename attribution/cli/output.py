@@ -66,5 +66,12 @@ def signed(value: float) -> str:
     return f"{value:+.{next((d for d in range(5) if size >= 10 ** (2 - d)), 5)}f}"
 
 
+def chance(probability: float) -> str:
+    """At least two significant digits, however small."""
+    if probability < 1e-3:
+        return f"{probability:.1e}"
+    return f"{probability:.3f}" if probability >= 0.01 else f"{probability:.4f}"
+
+
 def print_json(document: Any) -> None:
     click.echo(json.dumps(document, default=asdict, allow_nan=False))

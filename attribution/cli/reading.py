@@ -116,6 +116,7 @@ def _terms_document(matrix: graphs.TermMatrix, listed: list[graphs.Term], remain
             "value": term.value,
             "query_label": term.query and term.query.label,
             "key_label": term.key and term.key.label,
+            "held_by": term.held_by,
         }
         for term in listed
     ]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from attribution.cli.output import heading, say, signed, table
+from attribution.cli.output import chance, heading, say, signed, table
 from attribution.steering.results import Sweep
-from graphs import Component, Edge, Graph, HeadEffect, Prediction, Term, TermMatrix
+from graphs import Component, Edge, Graph, HeadEffect, HeadLoading, Prediction, Term, TermMatrix
+from graphs.names import NodeName
 from graphs.tokens import quote
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def place(tokens: Sequence[str], position: int) -> str:
 
 
 def _listed(predictions: Sequence[Prediction]) -> str:
-    return ", ".join(f"{quote(p.token)} {p.probability:.3f}" for p in predictions)
+    return ", ".join(f"{quote(p.token)} {chance(p.probability)}" for p in predictions)
 
 
 def _described(name: str, label: str, kind: str) -> str:
@@ -31,7 +32,10 @@ def focus_notice(focus: Sequence[str]) -> str:
     if not focus:
         return "none"
     prompts = "; ".join(map(quote, focus))
-    return f"training included sampled contexts around the tokens of {prompts}, never that text itself"
+    return (
+        f"contexts sampled around each token of {prompts} were added to training, and count in labels; "
+        "none of them holds that text"
+    )
 
 
 def quality(manifest: "Manifest") -> None:
@@ -61,7 +65,7 @@ def prompt(graph: Graph) -> None:
 def info(graph: Graph) -> None:
     found, made, scores = graph.info(), graph.provenance, graph.scores
     baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
-    targets = ", ".join(f"logit:{t.token_id} {quote(t.token)} {t.probability:.3f}" for t in found.targets)
+    targets = ", ".join(f"logit:{t.token_id} {quote(t.token)} {chance(t.probability)}" for t in found.targets)
     covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
     explained = made.variance_explained
     say(f"Model         {made.model} ({made.dtype})")
@@ -134,14 +138,33 @@ def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
     )
 
 
+def loadings(graph: Graph, found: Sequence[HeadLoading], terms: Sequence[TermMatrix]) -> None:
+    tokens = graph.tokens
+    table(
+        ["head", "query", "key", ">attention", ">importance"],
+        [
+            (
+                row.head,
+                place(tokens, row.query),
+                place(tokens, row.key),
+                f"{matrix.attention:.3f}",
+                f"{row.importance:.2f}",
+            )
+            for row, matrix in zip(found, terms, strict=True)
+        ],
+    )
+
+
 def term_table(
     terms: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None = None
 ) -> None:
     def side(component: Component | None) -> list[str]:
         return [] if component is None else [_described(component.name, component.label, component.kind)]
 
-    rows = [(signed(term.value), *side(term.query), *side(term.key)) for term in terms]
+    rows = [(signed(t.value), *side(t.query), *side(t.key), *filter(None, [t.held_by])) for t in terms]
     columns = [f"{name} side" for name in ("query", "key") if marginal in (None, name)]
+    if any(term.held_by for term in terms):
+        columns.append("held by")
     table(
         [">term" if marginal is None else ">marginal", *columns], [*rows, (signed(remainder), "all others")]
     )
@@ -165,21 +188,30 @@ def term_summary(graph: Graph, matrix: TermMatrix) -> None:
     say(f"By absolute size the terms are {shares['features']:.0%} {pairs}, {others}")
 
 
+def _edits(result: Sweep) -> None:
+    """Each node goes only to the heads of its own layer."""
+    for node in result.nodes:
+        layer = NodeName.parse(node.name).layer
+        own = ", ".join(head for head in result.heads if head.startswith(f"{layer}."))
+        where = (
+            "in the residual stream" if result.side == "residual" else f"on the {result.side} side of {own}"
+        )
+        say(f"Scaling {_described(node.name, node.label, node.kind)} {where}")
+    if result.freeze_others:
+        but = f" but {', '.join(result.heads)}" if result.heads else ""
+        say(f"All heads{but} keep their clean patterns")
+
+
 def sweep(graph: Graph, result: Sweep) -> None:
     tokens = graph.tokens
-    where = (
-        "the residual stream"
-        if result.side == "residual"
-        else f"the {result.side}s of {', '.join(result.heads)}"
-    )
-    frozen = ", with other heads' patterns frozen" if result.freeze_others else ""
-    for node in result.nodes:
-        say(f"Scaling {_described(node.name, node.label, node.kind)} in {where}{frozen}")
+    _edits(result)
     say(f"The control is the median of {len(result.runs[0].controls)} random directions of the same norm")
+    target, against = quote(result.target.token), graph.against
+    logit = "logit" if against is None else f"logit less {quote(against.token)}"
     table(
-        [">scale", f">p({quote(result.target.token)})", ">control", "top predictions"],
+        [">scale", f">p({target})", ">control", f">{logit}", "top predictions"],
         [
-            (f"{r.scale:g}", f"{r.probability:.3f}", f"{r.control:.3f}", _listed(r.top[:3]))
+            (f"{r.scale:g}", chance(r.probability), chance(r.control), f"{r.logit:+.2f}", _listed(r.top[:3]))
             for r in result.runs
         ],
     )

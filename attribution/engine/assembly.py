@@ -84,13 +84,15 @@ def connect(
         # Attention can underflow to zero, and leave a chosen node with no edge.
         mask = masks[layer] & (weights != 0).any(1)
         _account(nodes[-1], target_rows, incoming, weights[~mask], everything.kind[~mask])
-        kept, weights = everything[mask], weights[mask]
+        kept = everything[mask]
 
-        source, target = weights.nonzero(as_tuple=True)
+        source, target = weights[mask].nonzero(as_tuple=True)
         first_source = first_target + len(nodes[-1])
         parts = {name: to_numpy(part) for name, part in vars(incoming.parts(kept, source, target)).items()}
         ends = first_source + to_numpy(source), first_target + target_rows[to_numpy(target)]
-        edges.append(Edges(*ends, weight=to_numpy(weights[source, target]), **parts))
+        # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
+        weight = parts["residual"] + parts["mlp"] + parts["heads"].sum(1)
+        edges.append(Edges(*ends, weight=weight, **parts))
 
         effects = (to_numpy(kept.dot(gradient[layer])) for gradient in (gradients.stream, gradients.frozen))
         nodes.append(_nodes(run, kept.names(), to_numpy(kept.activation), *effects))

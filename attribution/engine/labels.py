@@ -5,7 +5,7 @@ from graphs.names import Kind, NodeName
 from graphs.tokens import quote
 
 _MOST_TOKENS = 3
-_SMALLEST_SHARE = 0.05  # for any token but the first
+_SMALLEST_RATIO = 0.2  # of the first token's share
 
 
 def label(run: Activations, node: NodeName) -> str:
@@ -14,7 +14,7 @@ def label(run: Activations, node: NodeName) -> str:
     match node.kind:
         case Kind.FEATURE:
             top = run.dictionaries.top_tokens(node.layer, node.index)[:_MOST_TOKENS]
-            shown = top[:1] + [(token, share) for token, share in top[1:] if share >= _SMALLEST_SHARE]
+            shown = [(token, share) for token, share in top if share >= _SMALLEST_RATIO * top[0][1]]
             words = [f"{quote(text_of(token))} {share:.0%}" for token, share in shown]
             return ", ".join(words) or "never fired in training"
         case Kind.TOKEN:

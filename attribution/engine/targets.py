@@ -22,7 +22,7 @@ class Logits:
 
     token: Int[Tensor, "target"]
     against: Int[Tensor, "0_or_1"]
-    weight: Float[Tensor, "target"]  # in the one number whose gradient gives effects; they add up to 1
+    weight: Float[Tensor, "target"]  # in the sum whose gradient gives effects
     unembedding: Float[Tensor, "target d_model"]
     bias: Float[Tensor, "target"]
 
@@ -53,8 +53,7 @@ def choose_logits(run: Activations, target: Token | Sequence[Token] | None, agai
     return Logits(
         token=token,
         against=token.new_tensor([] if rival is None else [rival]),
-        # From the logits, because the probability of an unlikely target can round to zero.
-        weight=run.logits[token].softmax(0),
+        weight=probabilities[token] if len(tokens) > 1 else probabilities.new_ones(1),
         unembedding=weight[:, token].T - baseline[0],
         bias=bias[token] - baseline[1],
     )

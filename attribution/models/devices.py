@@ -22,8 +22,10 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device)
 
 
-def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
     if name not in _DTYPES:
         raise ValueError(f"dtype {name} is not one that the engine works in: choose float32 or float64")
+    if name == "float64" and device.type == "mps":
+        raise ValueError("MPS has no float64: choose the device cpu")
     return _DTYPES[name]

@@ -109,7 +109,8 @@ class Rotation:
     def __call__(
         self, x: Float[Tensor, "... n head d_head"], positions: Int[Tensor, "n"]
     ) -> Float[Tensor, "... n head d_head"]:
-        cos, sin = (table[positions, None].to(x) for table in (self.cos, self.sin))
+        # Two steps, because MPS cannot move a tensor and make it float64 in one.
+        cos, sin = (table[positions, None].to(x.device).to(x.dtype) for table in (self.cos, self.sin))
         turned, rest = x.split([cos.shape[-1], x.shape[-1] - cos.shape[-1]], dim=-1)
         return torch.cat([turned * cos + self.quarter_turn(turned) * sin, rest], dim=-1)
 

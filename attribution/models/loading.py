@@ -1,6 +1,5 @@
 """From a hub name, a folder or a transformers object to a checked `Model`."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, 
 
 from attribution.models import gpt2, gpt_neox, llama
 from attribution.models.devices import choose_device, choose_dtype
+from attribution.models.fingerprint import fingerprint
 from attribution.models.forward import run_blocks
 from attribution.models.layers import Transformer
 from attribution.models.model import Model
@@ -29,7 +29,6 @@ ADAPTERS: dict[str, Callable[[Any], Transformer]] = {
 
 # Rounding alone parts two float32 passes by up to about 1e-3 in Pythia, whose scores reach 1e5.
 _MISMATCH_LIMIT = 1e-2
-_FINGERPRINT_SAMPLE = 2**16
 
 
 def load_model(
@@ -42,7 +41,8 @@ def load_model(
     """A model object is used where it is and as it is; `device` and `dtype` may only confirm that."""
     if isinstance(source, str | os.PathLike):
         name = _absolute_if_folder(os.fspath(source))
-        module = _read(name, choose_device(device), choose_dtype(dtype))
+        chosen = choose_device(device)
+        module = _read(name, chosen, choose_dtype(dtype, chosen))
     else:
         module, name = source, _absolute_if_folder(getattr(source, "name_or_path", ""))
         _check_object(module, device, dtype)
@@ -51,10 +51,11 @@ def load_model(
             raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
         with _explained(name):
             tokenizer = AutoTokenizer.from_pretrained(name)
+    transformer = ADAPTERS[module.config.model_type](module)
     model = Model(
         name=name,
-        fingerprint=_fingerprint(module),
-        transformer=ADAPTERS[module.config.model_type](module),
+        fingerprint=fingerprint(transformer),
+        transformer=transformer,
         vocabulary=Vocabulary(tokenizer, module.config),
         context=module.config.max_position_embeddings,
     )
@@ -113,20 +114,8 @@ def _check_object(module: Any, device: str | torch.device | None, dtype: str | t
     found = weights(next(module.parameters())[:1])
     if device not in (None, "auto") and torch.empty(0, device=choose_device(device)).device != found.device:
         raise ValueError(f"the model object is on {found.device}, not {device}: move it with .to() first")
-    if dtype is not None and choose_dtype(dtype) != found.dtype:
+    if dtype is not None and choose_dtype(dtype, found.device) != found.dtype:
         raise ValueError(f"the model object is {module.dtype}, not {dtype}: cast it with .to() first")
-
-
-def _fingerprint(module: PreTrainedModel) -> str:
-    """A hash of evenly spaced entries of every weight, rounded so that upcasting does not change it."""
-    digest = hashlib.sha256()
-    for parameter in module.parameters():
-        flat = parameter.detach().flatten()
-        # An odd stride does not fall into step with the columns of a matrix.
-        sample = flat[:: len(flat) // _FINGERPRINT_SAMPLE | 1].cpu().float().bfloat16()
-        digest.update(repr(tuple(parameter.shape)).encode())
-        digest.update(sample.contiguous().view(torch.int16).numpy().astype("<i2").tobytes())
-    return digest.hexdigest()[:32]
 
 
 @torch.no_grad()

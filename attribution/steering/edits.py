@@ -14,7 +14,7 @@ from attribution.steering.results import Side
 from graphs import Graph
 from graphs.names import Head, Kind, NodeName
 
-_AUTO_SHARE = 0.2  # of the importance of the layer's first head
+CARRYING_SHARE = 0.2  # a head carries an edge if it has this share of the first head's importance
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,17 @@ def choose_heads(
     return chosen
 
 
+def warn_of_dead_ends(run: Activations, edits: Sequence[Edit], side: Side) -> None:
+    """A flat sweep would read as a finding, where the edit simply has no path to the last position."""
+    for node in (edit.node for edit in edits):
+        blocks_that_can_move_it = run.model.n_layers - node.layer - (side == "query")
+        if node.position < len(run.token_ids) - 1 and blocks_that_can_move_it == 0:
+            warnings.warn(
+                f"{node} cannot change the prediction: no later head can carry the edit to the last position",
+                stacklevel=2,
+            )
+
+
 def _loaded_heads(run: Activations, graph: Graph, node: NodeName, side: Side) -> list[Head]:
     """The heads of the node's layer that carry the graph's edges into or out of its position."""
     importance: dict[Head, float] = defaultdict(float)
@@ -87,7 +98,7 @@ def _loaded_heads(run: Activations, graph: Graph, node: NodeName, side: Side) ->
             f"no edge of the graph has position {node.position} on the {side} side "
             f"in layer {node.layer}, so no heads can be chosen for {node}: name them"
         )
-    return [head for head, value in importance.items() if value >= _AUTO_SHARE * max(importance.values())]
+    return [head for head, value in importance.items() if value >= CARRYING_SHARE * max(importance.values())]
 
 
 def control_vectors(run: Activations, edits: Sequence[Edit], seed: int) -> Float[Tensor, "edit d_model"]:

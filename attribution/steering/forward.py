@@ -24,7 +24,7 @@ class Intervention:
 
 @dataclass(frozen=True)
 class Outcome:
-    probabilities: Float[Tensor, "batch vocabulary"]
+    logits: Float[Tensor, "batch vocabulary"]
     scores: dict[Head, Float[Tensor, "batch query key"]]  # of the chosen heads
 
 
@@ -55,7 +55,7 @@ def run_edited(run: Activations, plan: Intervention, added: Float[Tensor, "batch
         if plan.freeze_others:
             pattern = torch.where(chosen, pattern, run.passes[layer].pattern)
         x = finish(block, x, inputs, pattern).output
-    return Outcome(transformer.logits(x[:, -1]).softmax(-1), watched)
+    return Outcome(transformer.logits(x[:, -1]), watched)
 
 
 def _edit_side(

@@ -25,6 +25,7 @@ class SteeredRun:
     probability: float  # of the graph's first target
     control: float  # the median of `controls`
     controls: list[float]  # that probability with random dictionary directions of the same norm
+    logit: float  # that target's, less the mean or the graph's `against`
     top: list[Prediction]
     attention: list[AttentionChange]
 

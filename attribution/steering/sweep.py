@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attribution.engine.activations import Activations
 from attribution.engine.labels import label
-from attribution.steering.edits import choose_heads, control_vectors, find_edit
+from attribution.steering.edits import choose_heads, control_vectors, find_edit, warn_of_dead_ends
 from attribution.steering.forward import Intervention, Outcome, run_edited
 from attribution.steering.results import AttentionChange, Side, SteeredRun, Sweep
 from graphs import Component, Graph, Prediction
@@ -41,6 +41,7 @@ def sweep(
     if not edits:
         raise ValueError("there is no node to steer: give one or more")
     chosen = choose_heads(run, graph, edits, side, heads)
+    warn_of_dead_ends(run, edits, side)
     plan = Intervention([edit.node for edit in edits], side, chosen, freeze_others)
 
     target = graph.targets[0].token_id
@@ -48,12 +49,13 @@ def sweep(
     steered = _joined(list(_batches(run, plan, factors * torch.stack([edit.vector for edit in edits]))))
     directions = torch.stack([control_vectors(run, edits, seed) for seed in range(N_CONTROLS)])
     control_runs = _batches(run, plan, (factors[:, None] * directions).flatten(0, 1))
-    controls = torch.cat([part.probabilities[:, target].clone() for part in control_runs]).view(
-        -1, N_CONTROLS
-    )
-    if not (steered.probabilities.isfinite().all() and controls.isfinite().all()):
+    controls = torch.cat([part.logits.softmax(-1)[:, target].clone() for part in control_runs])
+    controls = controls.view(len(scales), N_CONTROLS)
+    if not (steered.logits.isfinite().all() and controls.isfinite().all()):
         raise ValueError(f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales")
 
+    against = graph.against
+    baseline = steered.logits.mean(-1) if against is None else steered.logits[:, against.token_id]
     changes = [_attention_changes(run, plan, head, steered.scores[head]) for head in chosen]
     runs = [
         SteeredRun(
@@ -61,12 +63,13 @@ def sweep(
             probability=float(probabilities[target]),
             control=statistics.median(controls[i].tolist()),
             controls=controls[i].tolist(),
+            logit=float(steered.logits[i, target] - baseline[i]),
             top=[
                 _prediction(run, probabilities, token) for token in probabilities.topk(_TOP).indices.tolist()
             ],
             attention=[change for head in changes for change in head[i]],
         )
-        for i, (scale, probabilities) in enumerate(zip(scales, steered.probabilities, strict=True))
+        for i, (scale, probabilities) in enumerate(zip(scales, steered.logits.softmax(-1), strict=True))
     ]
     return Sweep(
         side=side,
@@ -91,7 +94,7 @@ def _batches(
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:
     scores = {head: torch.cat([part.scores[head] for part in outcomes]) for head in outcomes[0].scores}
-    return Outcome(torch.cat([part.probabilities for part in outcomes]), scores)
+    return Outcome(torch.cat([part.logits for part in outcomes]), scores)
 
 
 def _attention_changes(
