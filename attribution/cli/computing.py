@@ -22,6 +22,10 @@ _DEMO_HEADS = 3
 _DEMO_TERMS = 5
 
 
+def _has_bias(term: graphs.Term) -> bool:
+    return any(side is not None and side.kind == "bias" for side in (term.query, term.key))
+
+
 @click.command()
 @click.option("--model", default=defaults.DEMO_MODEL, help="A Hugging Face name or a folder.")
 @click.option(
@@ -48,11 +52,15 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
     )
     reports.loadings(graph, result.heads, result.terms)
 
-    heading("4. Why they look there: their largest QK terms")
+    heading("4. Why they look there: their largest QK terms without a bias")
     for matrix in result.terms[:_DEMO_HEADS]:
         reports.term_summary(graph, matrix)
-        terms = matrix.terms()
-        reports.term_table(terms[:_DEMO_TERMS], sum(term.value for term in terms[_DEMO_TERMS:]))
+        terms = [term for term in matrix.terms() if not _has_bias(term)]
+        unlisted = {
+            "all others": sum(term.value for term in terms[_DEMO_TERMS:]),
+            "all terms with a bias": sum(term.value for term in matrix.terms() if _has_bias(term)),
+        }
+        reports.term_table(terms[:_DEMO_TERMS], unlisted)
         say()
 
     say("5. The test: steer the top key feature in each of their layers", "bold")

@@ -10,6 +10,8 @@ from attribution.cli import options, reports
 from attribution.cli.output import print_json, say
 from graphs.terms import Versus
 
+_MOSTLY_BIAS = 0.8
+
 
 def show_info(graph: graphs.Graph, as_json: bool) -> None:
     if as_json:
@@ -104,7 +106,10 @@ def qk(
     else:
         reports.term_summary(graph, matrix)
         say()
-        reports.term_table(listed, remainder, marginal)
+        reports.term_table(listed, {"all others": remainder}, marginal)
+        if versus is None and matrix.shares()["bias"] > _MOSTLY_BIAS:
+            say()
+            say("Softmax ignores what all keys share, which is most of this: --versus rest takes it away.")
 
 
 def _terms_document(matrix: graphs.TermMatrix, listed: list[graphs.Term], remainder: float) -> dict[str, Any]:

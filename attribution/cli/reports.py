@@ -1,6 +1,6 @@
 """Results as text for a person."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from attribution.cli.output import chance, heading, say, signed, table
@@ -156,7 +156,7 @@ def loadings(graph: Graph, found: Sequence[HeadLoading], terms: Sequence[TermMat
 
 
 def term_table(
-    terms: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None = None
+    terms: Sequence[Term], unlisted: Mapping[str, float], marginal: Literal["query", "key"] | None = None
 ) -> None:
     def side(component: Component | None) -> list[str]:
         return [] if component is None else [_described(component.name, component.label, component.kind)]
@@ -166,7 +166,8 @@ def term_table(
     if any(term.held_by for term in terms):
         columns.append("held by")
     table(
-        [">term" if marginal is None else ">marginal", *columns], [*rows, (signed(remainder), "all others")]
+        [">term" if marginal is None else ">marginal", *columns],
+        [*rows, *((signed(value), what) for what, value in unlisted.items())],
     )
 
 

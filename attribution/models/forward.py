@@ -1,4 +1,8 @@
-"""The forward pass, in three steps a block, so that sampling and steering can step in between."""
+"""The forward pass, in three steps a block, so that sampling and steering can step in between.
+
+It does transformers' operations in transformers' order. Pythia's scores reach 1e5, so a change in the
+last bit of a query moves its attention in the third digit, and the pass would no longer be the model's.
+"""
 
 from dataclasses import dataclass
 
@@ -33,10 +37,8 @@ class BlockPass:
 def project(
     block: Block, x: Float[Tensor, "... n d_model"], rotate: Rotate, positions: Int[Tensor, "n"]
 ) -> HeadInputs:
-    attention, normed = block.attention, block.attention_norm(x)
-    query = rotate(attention.split(attention.query(normed)), positions)
-    key = rotate(attention.split(attention.key(normed)), positions)
-    value = attention.split(attention.value(normed))
+    query, key, value = block.attention.project(block.attention_norm(x))
+    query, key = rotate(query, positions), rotate(key, positions)
     return HeadInputs(query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3))
 
 
@@ -62,11 +64,13 @@ def finish(
     heads: HeadInputs,
     pattern: Float[Tensor, "... head n key"],
 ) -> BlockPass:
-    attended = x + block.attention.output((pattern @ heads.value).transpose(-2, -3).flatten(-2))
-    mlp_input = x if block.parallel else attended
+    attended = block.attention.output((pattern @ heads.value).transpose(-2, -3).flatten(-2))
+    mlp_input = x if block.parallel else x + attended
     normed = block.mlp_norm(mlp_input)
     pre = tuple(linear(normed) for linear in block.mlp.inputs)
-    return BlockPass(x, heads, pattern, mlp_input, pre, attended + block.mlp.down(block.mlp.hidden(*pre)))
+    computed = block.mlp.down(block.mlp.hidden(*pre))
+    output = computed + attended + x if block.parallel else mlp_input + computed
+    return BlockPass(x, heads, pattern, mlp_input, pre, output)
 
 
 def run_blocks(transformer: Transformer, x: Float[Tensor, "... position d_model"]) -> list[BlockPass]:

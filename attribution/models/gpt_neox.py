@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from transformers.models.gpt_neox.modeling_gpt_neox import rotate_half
 
 from attribution.models.layers import Attention, Block, Linear, Mlp, Transformer
@@ -22,12 +23,17 @@ def adapt(model: Any) -> Transformer:
 
 def _block(block: Any, n_heads: int) -> Block:
     attention, fused = block.attention, linear(block.attention.query_key_value)
-    # The fused projection runs head by head: query, key and value of head 0, then those of head 1.
-    weight, bias = (x.unflatten(-1, (n_heads, 3, -1)) for x in (fused.weight, fused.bias))
-    query, key, value = (Linear(weight[:, :, i].flatten(1), bias[:, i].flatten()) for i in range(3))
+
+    def apart(projected: Tensor) -> list[Tensor]:
+        """The fused projection runs head by head: query, key and value of head 0, then those of head 1."""
+        return [part.flatten(-2) for part in projected.unflatten(-1, (n_heads, 3, -1)).unbind(-2)]
+
+    query, key, value = map(Linear, apart(fused.weight), apart(fused.bias))
     return Block(
         attention_norm=layer_norm(block.input_layernorm),
-        attention=Attention(query, key, value, linear(attention.dense), n_heads, attention.scaling),
+        attention=Attention(
+            query, key, value, linear(attention.dense), n_heads, attention.scaling, lambda x: apart(fused(x))
+        ),
         mlp_norm=layer_norm(block.post_attention_layernorm),
         mlp=Mlp((linear(block.mlp.dense_h_to_4h),), block.mlp.act, linear(block.mlp.dense_4h_to_h)),
         parallel=block.use_parallel_residual,

@@ -1,6 +1,6 @@
 """The parts of a transformer, as plain weights. An adapter fills them in; the engine knows nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +25,7 @@ class Norm:
     """LayerNorm or RMSNorm. With its denominator frozen it is `linear(x) / denominator + bias`."""
 
     gain: Float[Tensor, "d_model"]
-    bias: Float[Tensor, "d_model"]
+    bias: Float[Tensor, "d_model"]  # zeros in an RMSNorm
     eps: float
     centres: bool  # LayerNorm takes away the mean over d_model; RMSNorm does not
 
@@ -43,7 +43,9 @@ class Norm:
         return self.centre(reading * self.gain)
 
     def __call__(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
-        return self.linear(x) / self.denominator(x) + self.bias
+        if self.centres:
+            return torch.nn.functional.layer_norm(x, self.gain.shape, self.gain, self.bias, self.eps)
+        return self.gain * (x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt())
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,20 @@ class Attention:
     output: Linear
     n_heads: int
     scale: float  # what q . k is multiplied by
+    fused: Callable[[Tensor], Sequence[Tensor]] | None = (
+        None  # all three projections, if the model fuses them
+    )
 
     @property
     def d_head(self) -> int:
         return self.query.weight.shape[1] // self.n_heads
+
+    def project(self, normed: Float[Tensor, "... d_model"]) -> list[Float[Tensor, "... head d_head"]]:
+        """Queries, keys and values, before any rotation."""
+        separate = (self.query, self.key, self.value)
+        return list(
+            map(self.split, self.fused(normed) if self.fused else (linear(normed) for linear in separate))
+        )
 
     def projection(self, side: Projection) -> Linear:
         return {"query": self.query, "key": self.key, "value": self.value}[side]

@@ -27,7 +27,7 @@ ADAPTERS: dict[str, Callable[[Any], Transformer]] = {
     "llama": llama.adapt,
 }
 
-# Rounding alone parts two float32 passes by up to about 1e-3 in Pythia, whose scores reach 1e5.
+# Another attention kernel's rounding alone moves Pythia's logits by up to about 1e-3.
 _MISMATCH_LIMIT = 1e-2
 
 
