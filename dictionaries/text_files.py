@@ -1,6 +1,8 @@
 """Text files as people save them: any byte order mark, any line ending."""
 
 import codecs
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -57,8 +59,21 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def read_prompt(path: Path) -> str:
-    """A prompt file's text, less the one final newline that editors add."""
-    return "".join(_lines(path)).removesuffix("\n")
+    """A prompt file's text, less the one final newline that editors add.
+
+    Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
+    """
+    text = "".join(_lines(path)).removesuffix("\n")
+    hidden = {
+        "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
+        "a no-break space": "\N{NO-BREAK SPACE}" in text,
+        "an accent stored apart from its letter": not unicodedata.is_normalized("NFC", text),
+    }
+    if found := [what for what, present in hidden.items() if present]:
+        warnings.warn(
+            f"{path} has {' and '.join(found)}, which changes its tokens: it is traced as it is", stacklevel=2
+        )
+    return text
 
 
 def _passages(path: Path) -> Iterator[str]:
@@ -66,7 +81,7 @@ def _passages(path: Path) -> Iterator[str]:
     passage = ""
     for line in _lines(path):
         if line := line.rstrip():
-            passage += line + "\n"
+            passage += unicodedata.normalize("NFC", line) + "\n"
         if len(passage) >= _PASSAGE_CHARACTERS:
             yield passage
             passage = ""

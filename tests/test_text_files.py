@@ -17,7 +17,7 @@ SAVED = {
     "utf-16 without a mark": TEXT.encode("utf-16-le"),
     "utf-32": TEXT.encode("utf-32"),
 }
-BLANK_LINES = ("\n" + TEXT.replace("\n", " \n \n\n") + "\n\n").encode()
+UNTIDY = ("\n" + TEXT.replace("\n", " \n \n\n").replace("\xe9", "e\u0301") + "\n\n").encode()
 
 
 @pytest.fixture
@@ -35,14 +35,19 @@ def test_a_prompt_file_reads_as_the_clean_one(tmp_path, form):
     assert read_prompt(written(tmp_path, SAVED[form])) == TEXT
 
 
-def test_only_one_final_newline_is_dropped_from_a_prompt(tmp_path):
-    assert read_prompt(written(tmp_path, b"Q:\n\nA: \n\n")) == "Q:\n\nA: \n"
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [("Q:\n\nA:\n", "white space"), ("a \nb", "white space"), ("a\xa0b", "no-break"), ("e\u0301", "accent")],
+)
+def test_a_prompt_keeps_what_an_editor_hides_and_warns(tmp_path, prompt, message):
+    with pytest.warns(UserWarning, match=message):
+        assert read_prompt(written(tmp_path, f"{prompt}\n".encode())) == prompt
 
 
-@pytest.mark.parametrize("form", [*SAVED, "blank lines"])
+@pytest.mark.parametrize("form", [*SAVED, "untidy"])
 def test_a_corpus_gives_the_tokens_of_the_clean_one(tmp_path, model, form, monkeypatch):
     monkeypatch.setattr(text_files, "_PASSAGE_CHARACTERS", 10)
-    sequences = read_sequences(model, [written(tmp_path, SAVED.get(form, BLANK_LINES))], 4, 100)
+    sequences = read_sequences(model, [written(tmp_path, SAVED.get(form, UNTIDY))], 4, 100)
     lines = [token for line in TEXT.split("\n") for token in model.encode(line + "\n")]
     assert sequences[:, 0].tolist() == [model.bos] * (len(lines) // 3)
     assert sequences[:, 1:].flatten().tolist() == lines[: len(lines) // 3 * 3]
