@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--dictionaries", type=Path)
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--device")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
     if options.dictionaries is None and not folder.exists():
