@@ -2,8 +2,11 @@
 
     python scripts/check_exactness.py DICTIONARIES [DICTIONARIES ...]
 
-The right-hand sides come from Hugging Face's own forward pass, with eager attention. Each error but
-the last is relative to the sum of the sizes of what was added up, and is the worst over the prompt.
+The right-hand sides come from Hugging Face's own forward pass, with eager attention. Each figure is the
+worst over the prompt, and the first three are relative to the sum of the sizes of what was added up.
+
+Without biases, a score in layer 0 or at the sink is one term. Nothing is added up there, and where the
+score is near zero the model's own float32 dot product has lost its leading digits. Those are listed apart.
 """
 
 import argparse
@@ -31,10 +34,11 @@ class Errors:
         float  # the parts of a target's edges, and its constant, against its reading of the residual
     )
     scores: float  # QK terms against the score
+    lone_terms: float  # a score's only term against it: relative, or absolute if the term is below 1
     attention: float  # the softmax of the terms' sums against the pattern: an absolute difference
 
 
-LIMITS = Errors(1e-5, 1e-5, 1e-5, 0.01)
+LIMITS = Errors(1e-5, 1e-5, 1e-5, 1e-5, 0.01)
 
 
 def reference(
@@ -103,15 +107,19 @@ def measure(folder: Path, prompt: str = PROMPT) -> Errors:
             value = vectors[node.name].double() @ stream[node.layer][node.position]
         conservation.append(gap([*incoming[node.name], node.dropped, node.constant], value))
 
-    score_gaps, attention = [], []
+    sums, lone, attention = [], [0.0], []
     for layer, (own_scores, pattern) in enumerate(zip(scores, patterns, strict=True)):
         for head, query in np.ndindex(len(pattern), len(positions)):
             row = [run.qk(f"{layer}.{head}", query, key).values for key in range(query + 1)]
-            score_gaps += [gap(terms.ravel(), own_scores[head, query, key]) for key, terms in enumerate(row)]
+            for terms, score in zip(row, own_scores[head, query].tolist(), strict=False):
+                if np.count_nonzero(terms) > 1:
+                    sums.append(gap(terms.ravel(), score))
+                else:
+                    lone.append(abs(terms.sum() - score) / max(abs(terms.sum()), 1))
             rebuilt = torch.tensor([terms.sum() for terms in row]).softmax(0)
             attention.append(float((rebuilt - pattern[head, query, : query + 1]).abs().max()))
     # numpy's maximum, unlike Python's, does not pass over a NaN.
-    return Errors(*(float(np.max(errors)) for errors in (components, conservation, score_gaps, attention)))
+    return Errors(*(float(np.max(errors)) for errors in (components, conservation, sums, lone, attention)))
 
 
 def main() -> None:

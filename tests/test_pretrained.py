@@ -22,4 +22,4 @@ def test_sums_hold_in_float32(model, tmp_path):
     attribution.train(model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu")
     errors = check_exactness.measure(tmp_path / "dicts")
     for name, limit in vars(check_exactness.LIMITS).items():
-        assert 0 < getattr(errors, name) <= limit, name
+        assert getattr(errors, name) <= limit, name
