@@ -2,12 +2,14 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from platformdirs import user_cache_path
+from tqdm import tqdm
 
 from attribution import defaults
 from attribution.steering.edits import CARRYING_SHARE
@@ -15,6 +17,7 @@ from attribution.steering.results import Sweep
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
+from dictionaries.manifest import FILE_NAME
 from graphs import Graph, HeadLoading, TermMatrix
 from graphs.atomic import check_writable
 from graphs.names import NodeName
@@ -45,7 +48,8 @@ def demo(
     )
     dictionaries, graph_path = folder / "dictionaries", folder / "sally.h5"
     check_writable(graph_path)
-    if trained := not dictionaries.exists():
+    if trained := not (dictionaries / FILE_NAME).exists():
+        tqdm.write(f"Training dictionaries for {model}, once. They are kept in {dictionaries}", sys.stderr)
         train(model, dictionaries, focus=defaults.DEMO_PROMPT, device=device)
     tracer = Tracer.load(dictionaries, model=model, device=device)
 
