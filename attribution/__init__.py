@@ -7,19 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attribution.features import Features
     from attribution.run import LayerEdges, Run
     from attribution.steering.results import AttentionChange, SteeredRun, Sweep
     from attribution.tracer import Tracer
-    from attribution.training import train
+    from attribution.training import adapt, train
     from attribution.walkthrough import Demo, demo
 
-__all__ = ["AttentionChange", "Demo", "LayerEdges", "Run", "SteeredRun", "Sweep", "Tracer", "demo", "train"]
+__all__ = [
+    "AttentionChange",
+    "Demo",
+    "Features",
+    "LayerEdges",
+    "Run",
+    "SteeredRun",
+    "Sweep",
+    "Tracer",
+    "adapt",
+    "demo",
+    "train",
+]
 
 _MODULES = {
+    "features": ("Features",),
     "run": ("LayerEdges", "Run"),
     "steering.results": ("AttentionChange", "SteeredRun", "Sweep"),
     "tracer": ("Tracer",),
-    "training": ("train",),
+    "training": ("adapt", "train"),
     "walkthrough": ("Demo", "demo"),
 }
 

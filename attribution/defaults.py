@@ -2,7 +2,12 @@
 
 MAX_NODES = 1000
 SCALES = (1.0, 0.0, -1.0, -2.0)
-TOKENS = 130_000
+PRESET = "quick"
+CACHE_GB = 16.0
+ADAPTATION_TOKENS = 4000
+EVALUATION_TOKENS = 25_000
+LOSS_TOKENS = 1000
+SCAN_TOKENS = 50_000
 K = 32
 DEMO_MODEL = "distilbert/distilgpt2"
 DEMO_PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"

@@ -1,4 +1,4 @@
-"""Training dictionaries for a Hugging Face model."""
+"""Training and adapting dictionaries for a Hugging Face model."""
 
 import os
 from collections.abc import Sequence
@@ -8,42 +8,96 @@ from typing import Any
 import torch
 
 from attribution import defaults
-from attribution.models.loading import ModelSource, load_model
+from attribution.models.loading import ModelSource, load_model, named_model
+from attribution.models.model import Model
 from dictionaries import Manifest
-from dictionaries.training import Plan, check_destination, train_dictionaries
-
-PathLike = str | os.PathLike[str]
+from dictionaries.collection import check_model
+from dictionaries.corpus.sources import Paths, Sources
+from dictionaries.manifest import Architecture, Kind, read_manifest
+from dictionaries.training.adapting import adapt_dictionaries
+from dictionaries.training.plan import Request, check_amounts
+from dictionaries.training.run import train_dictionaries
+from dictionaries.training.team import local_device
+from dictionaries.training.workspace import check_destination
 
 
 @torch.inference_mode(False)
 def train(
     model: ModelSource,
-    out: PathLike,
+    out: str | os.PathLike[str],
     *,
-    text: PathLike | Sequence[PathLike] = (),
+    kind: Kind = "sae",
+    preset: str = defaults.PRESET,
+    architecture: Architecture = "sparse-topk",
+    text: Paths = (),
+    dataset: str | os.PathLike[str] | None = None,
+    split: str = "train",
+    text_field: str = "text",
     focus: str | Sequence[str] = (),
-    tokens: int = defaults.TOKENS,
+    tokens: int | None = None,
     width: int | None = None,
     k: int = defaults.K,
     context: int | None = None,
     seed: int = 0,
+    cache_gb: float = defaults.CACHE_GB,
+    overwrite: bool = False,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
 ) -> Manifest:
-    """Train a TopK SAE for each layer of `model`, and save them in the new folder `out`.
+    """Train an SAE for each layer of `model`, or one crosscoder, and save them in the new folder `out`.
 
-    The corpus is `tokens` tokens of the `text` files, or without any, of the model's own samples, in
-    sequences of `context` tokens. `focus` prompts add sampled contexts around their tokens. `width` is
-    the number of features in a layer, by default 4 x d_model, and `k` of them are active at a position.
+    The corpus is `tokens` tokens of `text` and `dataset`, or without either, of the model's own samples,
+    in sequences of `context` tokens. `focus` prompts add sampled contexts around their tokens. `width`
+    features are born in each layer, and `k` of them are active at a position. `preset` decides whatever
+    is `None`. A run that was killed resumes when it is called again in the same way.
     """
-    plan = Plan(
-        text=tuple(map(Path, [text] if isinstance(text, str | os.PathLike) else text)),
-        focus=(focus,) if isinstance(focus, str) else tuple(focus),
-        tokens=tokens,
-        width=width,
-        k=k,
-        context=context,
-        seed=seed,
+    sources = Sources.of(text, dataset, split, text_field)
+    request = Request(
+        kind, preset, architecture, sources, _prompts(focus), tokens, width, k, context, seed, cache_gb
     )
-    check_destination(Path(out))  # before a model is downloaded
-    return train_dictionaries(load_model(model, tokenizer=tokenizer, device=device), Path(out), plan)
+    request.check()
+    check_destination(Path(out), overwrite)  # before a model is downloaded
+    return train_dictionaries(_load(model, tokenizer, device), Path(out), request, overwrite)
+
+
+@torch.inference_mode(False)
+def adapt(
+    dictionaries: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    focus: str | Sequence[str],
+    tokens: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    model: ModelSource | None = None,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+) -> Manifest:
+    """Copy a folder that `train` wrote to `out`, with new features for the tokens of the `focus` prompts.
+
+    They are trained on `tokens` sampled tokens. The old features, and their labels, stay as they are.
+    """
+    source, tokens = Path(dictionaries).resolve(), defaults.ADAPTATION_TOKENS if tokens is None else tokens
+    manifest = read_manifest(source)
+    if not _prompts(focus):
+        raise ValueError("there is nothing to adapt to: give the prompt that you mean to trace (--focus)")
+    if source.is_relative_to(Path(out).resolve()):
+        raise ValueError(
+            f"{out} holds the dictionaries to adapt, which are never changed: choose a new folder"
+        )
+    check_amounts(tokens, seed)
+    check_destination(Path(out), overwrite)
+    loaded = _load(
+        named_model(manifest.model.name, str(source)) if model is None else model, tokenizer, device
+    )
+    check_model(manifest.model, str(source), loaded)
+    return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite)
+
+
+def _prompts(focus: str | Sequence[str]) -> tuple[str, ...]:
+    return (focus,) if isinstance(focus, str) else tuple(focus)
+
+
+def _load(model: ModelSource, tokenizer: Any, device: str | torch.device | None) -> Model:
+    is_named = isinstance(model, str | os.PathLike)
+    return load_model(model, tokenizer=tokenizer, device=local_device(device) if is_named else device)

@@ -17,7 +17,7 @@ from attribution.steering.results import Sweep
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
-from dictionaries.manifest import FILE_NAME
+from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Graph, HeadLoading, TermMatrix
 from graphs.atomic import check_writable
 from graphs.names import NodeName
@@ -63,7 +63,7 @@ def demo(
     terms = [run.qk(found.head, found.query, found.key) for found in heads]
     nodes = _top_key_features(heads, terms)
     sweep = tracer.steer(graph, nodes, side="key", heads=[found.head for found in heads])
-    return Demo(tracer.dictionaries.manifest, trained, graph, graph_path, heads, terms, sweep)
+    return Demo(read_manifest(dictionaries), trained, graph, graph_path, heads, terms, sweep)
 
 
 def _carrying_heads(graph: Graph) -> list[HeadLoading]:

@@ -1,59 +1,83 @@
 """Residuals as exact sums of components: all that the engine asks of any kind of dictionary."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
-from sae_lens import SAE
 from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from dictionaries.layers import Layer, centre
 
 
 @dataclass(frozen=True)
 class Decomposition:
-    """`x[p] = sum_i activation_i * decoder[row_i] + bias + error[p]`, over the i with `position_i = p`."""
+    """`x[p] = sum_i activation_i * decoder[row_i] + bias[p] + error[p]`, over the i with `position_i = p`.
+
+    In a layer with no dictionary the error is all of `x`.
+    """
 
     position: Int[Tensor, "active"]  # ascending
-    row: Int[Tensor, "active"]
+    born: Int[Tensor, "active"]  # the layer that the feature belongs to
+    feature: Int[Tensor, "active"]
     activation: Float[Tensor, "active"]
-    feature: Int[Tensor, "row"]  # each feature that is active anywhere has one row
-    decoder: Float[Tensor, "row d_model"]
-    bias: Float[Tensor, "d_model"]
+    row: Int[Tensor, "active"]
+    decoder: Float[Tensor, "row d_model"]  # a feature that is active at many positions has one row
+    bias: Float[Tensor, "1_or_position d_model"]
     error: Float[Tensor, "position d_model"]
 
 
-@torch.no_grad()
-def centre_weights(sae: SAE) -> None:
-    """Make every vector that the SAE reads or writes add up to zero. Centred inputs encode as before."""
-    if sae.cfg.apply_b_dec_to_input:
-        sae.b_enc -= sae.b_dec.mean() * sae.W_enc.sum(0)
-    for weight, d_model_axis in ((sae.W_enc, 0), (sae.W_dec, 1), (sae.b_dec, 0)):
-        weight -= weight.mean(d_model_axis, keepdim=True)
+@dataclass(frozen=True)
+class _Active:
+    """The features born in one layer that fire."""
+
+    layer: Layer
+    position: Int[Tensor, "active"]
+    feature: Int[Tensor, "active"]
+    activation: Float[Tensor, "active"]
+    scale: Float[Tensor, "position"] | None
+
+    def decoders(self, layer: int) -> tuple[Float[Tensor, "row d_model"], Int[Tensor, "active"]]:
+        if self.scale is None:
+            distinct, row = self.feature.unique(return_inverse=True)
+            return self.layer.decoder(distinct, layer), row
+        scaled = self.layer.decoder(self.feature, layer) * self.scale[self.position, None]
+        return scaled, torch.arange(len(scaled), device=scaled.device)
 
 
-def decoder_vectors(sae: SAE, features: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
-    """What one unit of each feature adds to the reconstruction."""
-    rows = sae.W_dec[features]
-    rescaled = getattr(sae.cfg, "rescale_acts_by_decoder_norm", False)
-    return torch.nn.functional.normalize(rows, dim=-1) if rescaled else rows
+def decompose(
+    layers: Mapping[int, Layer], stream: Sequence[Float[Tensor, "position d_model"]], centred: bool
+) -> Iterator[Decomposition]:
+    """Split each of x_1..x_L, as the model has them. With `centred`, every part and their sum is centred."""
+    alive: list[_Active] = []
+    for layer, x in enumerate(stream, 1):
+        alive = [active for active in alive if layer in active.layer.reach]
+        bias = torch.zeros_like(x[:1])
+        if (own := layers.get(layer)) is not None:
+            dense, bias = own.encode(x), own.bias(x)
+            position, feature = dense.nonzero(as_tuple=True)
+            alive.append(_Active(own, position, feature, dense[position, feature], own.scale(x)))
+        yield _assemble(layer, alive, x, bias, centred)
 
 
-def encoder_readings(
-    sae: SAE, features: Int[Tensor, "n"]
-) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
-    """Rows and offsets with `pre_activation = row . x + offset`."""
-    rows, offsets = sae.W_enc.T[features], sae.b_enc[features]
-    if sae.cfg.apply_b_dec_to_input:
-        offsets = offsets - rows @ sae.b_dec
-    if getattr(sae.cfg, "rescale_acts_by_decoder_norm", False):
-        norms = sae.W_dec[features].norm(dim=-1)
-        return rows * norms[:, None], offsets * norms
-    return rows, offsets
-
-
-def decompose(sae: SAE, x: Float[Tensor, "position d_model"]) -> Decomposition:
-    dense = sae.encode(x)
-    position, active = dense.nonzero(as_tuple=True)
-    feature, row = active.unique(return_inverse=True)
-    decoder = decoder_vectors(sae, feature)
-    error = x - sae.b_dec - dense[:, feature] @ decoder
-    return Decomposition(position, row, dense[position, active], feature, decoder, sae.b_dec, error)
+def _assemble(layer: int, alive: Sequence[_Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:
+    none = torch.empty(0, dtype=torch.long, device=x.device)
+    columns, decoders = [(none, none, none, x[:0, 0], none)], [x[:0]]
+    for active in alive:
+        decoder, row = active.decoders(layer)
+        born = torch.full_like(row, active.layer.reach[0])
+        columns.append(
+            (active.position, born, active.feature, active.activation, row + sum(map(len, decoders)))
+        )
+        decoders.append(decoder)
+    joined, decoder = [torch.cat(column) for column in zip(*columns, strict=True)], torch.cat(decoders)
+    order = joined[0].argsort(stable=True)
+    position, born, feature, activation, row = (column[order] for column in joined)
+    if centred:
+        x, decoder, bias = centre(x), centre(decoder), centre(bias)
+    error = x - bias
+    if len(row):
+        starts = torch.searchsorted(position, torch.arange(len(x), device=x.device))
+        error -= embedding_bag(row, decoder, starts, per_sample_weights=activation, mode="sum")
+    return Decomposition(position, born, feature, activation, row, decoder, bias, error)

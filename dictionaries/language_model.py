@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-# Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L.
+# Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
 Reader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
 
 
@@ -28,7 +28,7 @@ class LanguageModel(Protocol):
 
     @property
     def centred(self) -> bool:
-        """Whether residuals come with their mean over d_model taken away."""
+        """Whether the model is blind to a residual's mean over d_model."""
 
     @property
     def context(self) -> int:
@@ -47,8 +47,16 @@ class LanguageModel(Protocol):
     def encode(self, text: str) -> list[int]:
         """Token ids, without BOS."""
 
+    def spelling(self, token: int) -> bytes: ...
+
     def reader(self, batch: int, length: int) -> Reader:
         """A fresh reader for `batch` sequences of at most `length` tokens."""
 
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         """Next-token logits from x_L."""
+
+    def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
+        """What directions add to the logits through the final norm, if its denominator is 1."""
+
+    def run_from(self, layer: int, x: Float[Tensor, "batch n d_model"]) -> Float[Tensor, "batch n d_model"]:
+        """x_L of whole sequences, with `x` in place of x_layer."""

@@ -3,13 +3,16 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 FORMAT = "qktrace-dictionaries"
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
+
+Kind = Literal["sae", "crosscoder"]
+Architecture = Literal["sparse-topk", "topk", "batchtopk", "jumprelu"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Convention:
 @dataclass(frozen=True)
 class Corpus:
     source: Literal["sampled", "text"]
-    files: tuple[str, ...]
+    files: tuple[str, ...]  # the names of the files, folders and data sets
     tokens: int  # trained on, without BOS and focus tokens
     held_out_tokens: int
     focus: tuple[str, ...]  # prompts whose tokens were given extra contexts
@@ -38,8 +41,9 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Settings:
-    width: int  # features in a layer
-    k: int  # features active at a position
+    architecture: Architecture
+    width: int  # features born in a layer
+    k: int  # of those, the number active at a position; on average for batchtopk and jumprelu
     context: int  # the length of a training sequence, BOS included
     seed: int
     epochs: int
@@ -53,20 +57,30 @@ class LayerQuality:
 
     layer: int
     variance_explained: float  # about the mean
-    l0: float  # active features a position
-    dead: float  # the share of features that never fired on the held-out text
+    l0: float  # active features a position, those born in earlier layers included
+    dead: float  # the share of the features born here that never fired on the held-out text
     variance: float  # the mean squared distance of a residual from the mean
 
 
 @dataclass(frozen=True)
+class Adaptation:
+    """Features were added to other dictionaries, whose own features are unchanged."""
+
+    fingerprint: str  # of those dictionaries
+    width: int  # theirs: features from this number on are new
+    focus: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
-    kind: Literal["sae"]
+    kind: Kind
     fingerprint: str  # of the dictionaries' own weights
     model: ModelRecord
     convention: Convention
     corpus: Corpus
     settings: Settings
     quality: tuple[LayerQuality, ...]
+    adaptations: tuple[Adaptation, ...] = ()  # oldest first
 
 
 def hook_name(layer: int, n_layers: int) -> str:
@@ -95,7 +109,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
             "upgrade qktrace"
         )
-    if (kind := document.get("kind", "sae")) != "sae":
+    if (kind := document.get("kind", "sae")) not in get_args(Kind):
         raise ValueError(f"{folder} holds dictionaries of kind {kind}, unknown to this qktrace: upgrade it")
     try:
         manifest = TypeAdapter(Manifest).validate_python(document)

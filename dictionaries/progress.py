@@ -1,16 +1,12 @@
 """Progress bars, on stderr."""
 
 import sys
-from typing import Any
 
 from tqdm.auto import tqdm
 
 
-def style() -> dict[str, Any]:
+def progress(description: str, total: int, shown: bool = True) -> tqdm:
     """A log file gets a line now and then; a terminal or a notebook gets a moving bar."""
     is_log = not sys.stderr.isatty() and "ipykernel" not in sys.modules
-    return {"unit": " tokens", "unit_scale": True, "smoothing": 0.05, "mininterval": 20 if is_log else 0.2}
-
-
-def progress(description: str, total: int) -> tqdm:
-    return tqdm(desc=description, total=total, **style())
+    style = {"unit": " tokens", "unit_scale": True, "smoothing": 0.05, "mininterval": 20 if is_log else 0.2}
+    return tqdm(desc=description, total=total, disable=not (shown and total), **style)  # type: ignore[call-overload]

@@ -1,5 +1,6 @@
 """Attribution graphs and QK terms as data. Nothing here imports torch."""
 
+from graphs.features import Example, Feature, TokenValue
 from graphs.graph import Graph, NotStoredError, load
 from graphs.influence import Scores
 from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, Prediction
@@ -9,6 +10,8 @@ from graphs.terms import Component, Term, TermMatrix
 __all__ = [
     "Component",
     "Edge",
+    "Example",
+    "Feature",
     "Graph",
     "HeadEffect",
     "HeadLoading",
@@ -20,5 +23,6 @@ __all__ = [
     "Scores",
     "Term",
     "TermMatrix",
+    "TokenValue",
     "load",
 ]

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphs import hdf5
+from graphs.features import Feature
 from graphs.influence import Scores, influence, scores
 from graphs.loadings import sum_loadings
-from graphs.names import Extent, Head, Kind, Triple
+from graphs.names import Extent, Head, Kind, NodeName, Triple
 from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, Prediction
 from graphs.tables import Floats, GraphData, Provenance, Tokens
 from graphs.terms import TermMatrix, Versus, largest, select_terms
@@ -93,6 +94,14 @@ class Graph:
     def nodes(self, top: int | None = None) -> list[Node]:
         """The nodes, by size of effect."""
         return [self._node(i) for i in largest(self._data.nodes.effect, top)]
+
+    def feature(self, name: str) -> Feature:
+        """The label and examples of a feature in the graph or its term matrices: `L5:f732`, or a node."""
+        node, table = NodeName.parse(name if "@" in name else f"{name}@0"), self._data.features
+        rows = np.flatnonzero((table.layer == node.layer) & (table.index == node.index))
+        if not len(rows):
+            raise ValueError(f"this graph has no examples of {name}: look it up in the dictionaries")
+        return table.feature(int(rows[0]), lambda token: token_text(self._data.spellings[token]))
 
     def edges(
         self,

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from graphs.atomic import write_atomically
+from graphs.features import FeatureTable
 from graphs.names import Head, Kind, Triple
 from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
 from graphs.terms import Component, TermMatrix
@@ -20,7 +21,7 @@ from graphs.terms import Component, TermMatrix
 FORMAT = "qktrace-graph"
 FORMAT_VERSION = 1
 
-Table = TypeVar("Table", Tokens, Nodes, Edges, HeadEffects)
+Table = TypeVar("Table", Tokens, Nodes, Edges, HeadEffects, FeatureTable)
 _TRIPLE = ("layer", "head", "query", "key")
 
 
@@ -33,7 +34,7 @@ def write(data: GraphData, path: Path) -> None:
         _put(file, "spellings", {"token": list(data.spellings)})
         spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
         _put_ragged(file, "spellings/bytes", spellings, np.uint8)
-        for name in ("predictions", "targets", "against", "nodes", "edges", "head_effects"):
+        for name in ("predictions", "targets", "against", "nodes", "edges", "head_effects", "features"):
             _put(file, name, vars(getattr(data, name)))
         _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
         _put_matrices(file, data.matrices)
@@ -160,6 +161,7 @@ def _get_graph(file: h5py.File) -> GraphData:
         edges=_get_table(file, "edges", Edges),
         head_effects=_get_table(file, "head_effects", HeadEffects),
         matrices=_get_matrices(file),
+        features=_get_table(file, "features", FeatureTable),
     )
 
 
@@ -184,6 +186,6 @@ def _checked(data: GraphData) -> GraphData:
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
         raise ValueError("the logit nodes are not the targets")
     mentioned = {*data.token_ids, *data.predictions.token, *data.targets.token, *data.against.token}
-    if not mentioned <= data.spellings.keys():
+    if not mentioned.union(data.features.tokens()) <= data.spellings.keys():
         raise ValueError("a token has no spelling")
     return data

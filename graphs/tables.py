@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from graphs.features import FeatureTable
 from graphs.names import Kind, NodeName, Triple
 from graphs.terms import TermMatrix
 
@@ -24,14 +25,17 @@ class Provenance:
     n_layers: int
     n_heads: int
     dtype: str
-    dictionaries: str  # the folder
+    dictionaries: str  # the folder, or the release; empty for SAE objects
+    dictionaries_kind: str  # sae or crosscoder
     dictionaries_fingerprint: str
     focus: list[str]  # the prompts that the dictionaries were focused on
     focused_share: float  # of this prompt's tokens, those that are in a focus prompt
     reading: str
     max_nodes: int | None
     n_candidates: int  # the nodes that the graph would have without a budget
-    variance_explained: list[float]  # on this prompt, for layers 1..L
+    undecomposed: list[int]  # the layers with no dictionary, where the error is the whole residual
+    variance_explained: list[float | None]  # on this prompt, for layers 1..L
+    added_to_older: list[float]  # with a crosscoder, the share of blocks 1..L-1's output that is in no edge
     warnings: list[str]
 
 
@@ -108,3 +112,4 @@ class GraphData:
     edges: Edges
     head_effects: HeadEffects
     matrices: dict[Triple, TermMatrix]
+    features: FeatureTable  # those of the nodes and of the matrices

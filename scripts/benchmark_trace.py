@@ -103,10 +103,12 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
     if options.dictionaries is None and not folder.exists():
-        attribution.train(MODEL, folder, tokens=60_000, k=32, device=options.device)
+        attribution.train(MODEL, folder, k=32, device=options.device)
 
     tracer = attribution.Tracer.load(folder, device=options.device)
     manifest, run = tracer.dictionaries.manifest, tracer.run(options.prompt)
+    if manifest is None:
+        raise SystemExit(f"{folder} has no manifest: give dictionaries that `qktrace train` wrote")
     layers = range(manifest.model.n_layers)
     ours = [run.edges(layer) for layer in layers]
     sources = [stacked(run, layer, ours[layer].sources) for layer in layers]

@@ -91,7 +91,7 @@ def measure(folder: Path, prompt: str = PROMPT) -> Errors:
     vectors: dict[str, Tensor] = {}
     components = []
     for layer, x in enumerate(stream):
-        vectors |= (own := run.components(layer))
+        vectors = (own := run.components(layer)) | vectors  # a feature reads by its first decoder
         components += [
             gap([v.numpy() for n, v in own.items() if n.endswith(f"@{p}")], x[p]) for p in positions
         ]

@@ -7,6 +7,7 @@ import tiny
 from oracle import Oracle
 
 import attribution
+from dictionaries.corpus.cache import write_shard
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Setup:
     """A tiny model on disk with its dictionaries, traced in float64."""
 
     family: str
+    kind: str
     model: Path
     dictionaries: Path
 
@@ -41,25 +43,51 @@ class Setup:
 def setups(tmp_path_factory):
     made = {}
 
-    def get(family):
-        if family not in made:
+    def get(family, kind="sae"):
+        if (family, kind) not in made:
             folder = tmp_path_factory.mktemp(family)
             tiny.model(family).save_pretrained(folder / "model")
             tiny.tokenizer().save_pretrained(folder / "model")
-            attribution.train(folder / "model", folder / "dicts", device="cpu", **tiny.TRAINING)
-            made[family] = Setup(family, folder / "model", folder / "dicts")
-        return made[family]
+            attribution.train(folder / "model", folder / "dicts", kind=kind, device="cpu", **tiny.TRAINING)
+            made[family, kind] = Setup(family, kind, folder / "model", folder / "dicts")
+        return made[family, kind]
 
     return get
 
 
-@pytest.fixture(params=tiny.CONFIGS)
+@pytest.fixture(params=[*tiny.CONFIGS, "gpt2 crosscoder", "neox crosscoder", "llama crosscoder"])
 def each(request, setups):
-    """Every family in turn."""
-    return setups(request.param)
+    """Every family in turn, and both kinds of dictionary."""
+    return setups(*request.param.split())
+
+
+@pytest.fixture
+def crosscoder(setups):
+    return setups("gpt2", "crosscoder")
+
+
+@pytest.fixture(autouse=True)
+def own_cache_folder(tmp_path_factory, monkeypatch):
+    """Examples of published SAEs go to the user's cache folder, which tests must leave alone."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("dictionaries.collection.user_cache_path", lambda name: folder)
 
 
 @pytest.fixture
 def gpt2(setups):
     """One family, for what does not depend on the family."""
     return setups("gpt2")
+
+
+@pytest.fixture
+def cached(monkeypatch):
+    """Every batch that goes into a cache of residuals, and whether it is of focus contexts."""
+    seen = []
+
+    def recording(path, batches, focus=False):
+        batches = list(batches)
+        seen.extend((batch, focus) for batch in batches)
+        write_shard(path, batches, focus)
+
+    monkeypatch.setattr("dictionaries.corpus.shards.write_shard", recording)
+    return seen

@@ -3,11 +3,13 @@
 Nothing here imports qktrace.
 """
 
+import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from sae_lens import SAE
+from safetensors.torch import load_file
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 
@@ -32,8 +34,61 @@ def _attention(module, query, key, value, mask, scaling, **_):
 AttentionInterface.register("oracle", _attention)
 
 
+class StockSaes:
+    """Whatever sae_lens's own `encode` and `decode` make of a residual."""
+
+    def __init__(self, saes, centred_input):
+        self.saes, self.centred_input = saes, centred_input
+
+    def activations(self, born, x):
+        return self.saes[born].encode(x[None] - self.centred_input * x.mean())[0]
+
+    def parts(self, layer, stream):
+        """The features and the bias in one position's x_layer, given all of its residuals."""
+        if layer not in self.saes:
+            return {"bias": 0 * stream[layer]}
+
+        def decoded(keep):
+            # Encoded anew each time: an SAE that normalises its input uses up what it noted there.
+            return self.saes[layer].decode(self.activations(layer, stream[layer])[None] * keep)[0]
+
+        numbers, active = torch.arange(self.saes[layer].cfg.d_sae), self.activations(layer, stream[layer])
+        found = {(layer, i): decoded(numbers == i) - decoded(0) for i in active.nonzero()[:, 0].tolist()}
+        return {**found, "bias": decoded(0)}
+
+    def encoder_row(self, born, feature):
+        return self.saes[born].W_enc[:, feature]
+
+
+class PlainCrosscoder:
+    """A crosscoder's weights, read as docs/file-formats.md describes them."""
+
+    def __init__(self, folder, centred_input):
+        self.weights = {name: w.double() for name, w in load_file(folder / "sae_weights.safetensors").items()}
+        self.k, self.centred_input = json.loads((folder / "cfg.json").read_text())["k"], centred_input
+        layers = range(1, len(self.weights["b_dec"]) + 1)
+        pairs = [(born, layer) for layer in layers for born in layers if born <= layer]
+        self.decoders = dict(zip(pairs, self.weights["W_dec"], strict=True))
+
+    def activations(self, born, x):
+        W_enc, b_enc, b_dec = (self.weights[name][born - 1] for name in ("W_enc", "b_enc", "b_dec"))
+        pre = (x - self.centred_input * x.mean() - b_dec) @ W_enc + b_enc
+        return pre.relu() * (pre >= pre.sort().values[-self.k])
+
+    def parts(self, layer, stream):
+        found = {"bias": self.weights["b_dec"][layer - 1]}
+        for born in range(1, layer + 1):
+            for i, a in enumerate(self.activations(born, stream[born])):
+                found |= {(born, i): a * self.decoders[born, layer][i]} if a else {}
+        return found
+
+    def encoder_row(self, born, feature):
+        return self.weights["W_enc"][born - 1, :, feature]
+
+
 class Oracle:
-    def __init__(self, model_folder, dictionary_folder, token_ids):
+    def __init__(self, model_folder, dictionaries, token_ids):
+        """`dictionaries` is a folder that qktrace trained, or `StockSaes`."""
         self.model = AutoModelForCausalLM.from_pretrained(
             model_folder, dtype=torch.float64, attn_implementation="oracle"
         ).requires_grad_(False)
@@ -43,18 +98,22 @@ class Oracle:
         self.attentions = [m for m in modules if type(m).__name__.endswith("Attention")]
         self.blocks = [m for m in modules if hasattr(m, "mlp")]
         self.centred = isinstance(self.norms[0], torch.nn.LayerNorm)
-        self.saes = {
-            layer: SAE.load_from_disk(dictionary_folder / f"layer_{layer}", dtype="float64").requires_grad_(
-                False
-            )
-            for layer in range(1, len(self.blocks) + 1)
-        }
-        for sae in self.saes.values():
-            for weight in (sae.W_enc.T, sae.W_dec, sae.b_dec):
-                weight.copy_(self.centre(weight))
+        if isinstance(dictionaries, StockSaes):
+            self.dictionaries = dictionaries
+        elif (dictionaries / "crosscoder").exists():
+            self.dictionaries = PlainCrosscoder(dictionaries / "crosscoder", self.centred)
+        else:
+            folders = {layer: dictionaries / f"layer_{layer}" for layer in range(1, len(self.blocks) + 1)}
+            saes = {
+                i: SAE.load_from_disk(path, dtype="float64").requires_grad_(False)
+                for i, path in folders.items()
+            }
+            self.dictionaries = StockSaes(saes, self.centred)
         self.clean = self.run()
+        self.by_layer = {layer: self._components(layer) for layer in self.clean.stream}
+        # Each as it is in the layer of its name.
         self.components = {
-            name: v for layer in self.clean.stream for name, v in self._components(layer).items()
+            n: v for layer, own in self.by_layer.items() for n, v in own.items() if layer_of(n) == layer
         }
         self._jacobians = {
             block.mlp: torch.vmap(torch.func.jacrev(block.mlp))(self.clean.inputs[block.mlp][0])
@@ -74,19 +133,17 @@ class Oracle:
                 if hasattr(self.model.base_model, "wpe"):
                     found[f"L0:position@{p}"] = self.centre(self.model.base_model.wpe.weight[p])
                 continue
-            sae = self.saes[layer]
-            active = sae.encode(x[p])
-            bias = sae.decode(torch.zeros_like(active))
-            for i in active.nonzero()[:, 0].tolist():
-                alone = active * (torch.arange(len(active)) == i)
-                found[f"L{layer}:f{i}@{p}"] = sae.decode(alone) - bias
-            found[f"L{layer}:bias@{p}"], found[f"L{layer}:error@{p}"] = bias, x[p] - sae.decode(active)
+            parts = self.dictionaries.parts(layer, {i: own[p] for i, own in self.clean.stream.items()})
+            for key, vector in parts.items():
+                name = f"L{layer}:bias@{p}" if key == "bias" else f"L{key[0]}:f{key[1]}@{p}"
+                found[name] = self.centre(vector)
+            found[f"L{layer}:error@{p}"] = x[p] - self.centre(sum(parts.values()))
         return found
 
-    def placed(self, name):
-        """A component as a change to its layer's whole stream."""
+    def placed(self, name, layer=None):
+        """A component as a change to the whole stream of `layer`, by default its own."""
         change = torch.zeros_like(self.clean.stream[0])
-        change[position_of(name)] = self.components[name]
+        change[position_of(name)] = (self.components if layer is None else self.by_layer[layer])[name]
         return change
 
     def run(

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from collections import Counter
 from dataclasses import asdict
 from functools import partial
@@ -46,6 +47,59 @@ def test_train_then_trace_discloses_the_focus(qktrace):
         qktrace("info new.h5"),
     ):
         assert 'around each token of "a dog"' in output
+
+
+def test_trace_suggests_a_focus_that_runs_as_printed(qktrace, gpt2, tmp_path):
+    shutil.copytree(gpt2.dictionaries, tmp_path / "my dicts")
+
+    def notes(folder):
+        return (
+            CliRunner().invoke(main, ["trace", "a cat's", "--dictionaries", folder, "--out", "x.h5"]).stderr
+        )
+
+    assert "features from number 64 on are new" in qktrace(
+        notes("my dicts").splitlines()[-1].removeprefix("qktrace ")
+    )
+    assert "--from" not in notes("my dicts-focused")
+
+
+def test_evaluate_prints_what_python_returns(qktrace, gpt2):
+    expected = attribution.Tracer.load(gpt2.dictionaries).evaluate()
+    assert qktrace("evaluate dicts --json") == asdict(expected)
+    assert f"{expected.layers[1].loss_recovered:.1%}" in qktrace("evaluate dicts")
+
+
+def test_features_shows_labels_imports_and_searches(qktrace, gpt2, tmp_path):
+    shutil.copytree(gpt2.dictionaries, tmp_path / "mine")
+    feature = gpt2.graph.feature(node := gpt2.feature(2, 8))
+    assert (
+        qktrace(f"features mine {node} --json")
+        == qktrace(f"features g.h5 {node} --json")
+        == [asdict(feature)]
+    )
+    card, top = qktrace(f"features mine {node}"), feature.examples[0]
+    assert feature.label in card and f"|{top.activations[top.peak]:.1f}]" in card
+    (tmp_path / "labels.csv").write_text("name,label\nL1:f1,zebra one\n")
+    qktrace("features mine --import labels.csv")
+    assert qktrace(f"features mine {node} --label 'zebra two' --json") == {
+        "L1:f1": "zebra one",
+        feature.name: "zebra two",
+    }
+    assert [row.split()[0] for row in qktrace("features mine --search ZEBRA").splitlines()[2:]] == [
+        "L1:f1",
+        feature.name,
+    ]
+
+
+def test_the_output_says_what_is_in_no_feature_and_no_edge(qktrace, crosscoder):
+    assert "No dictionary in layers 1, 3" in qktrace(
+        "trace 'the cat' --dictionaries dicts/layer_2 --out one.h5"
+    )
+    assert "Layer 1 has no dictionary" in qktrace("qk one.h5 --head 1.0 --query 2 --key 1")
+    crosscoder.graph.save("crosscoder.h5")
+    assert f"older features: {crosscoder.graph.provenance.added_to_older[0]:.0%}" in qktrace(
+        "info crosscoder.h5"
+    )
 
 
 def test_trace_prints_what_info_does(qktrace, tmp_path):
@@ -179,6 +233,15 @@ def test_hostile_tokens_stay_text(qktrace):
         ("train model --out g.h5/new", "g.h5 is a file"),
         ("train model --out new --width 99999999999", "choose a smaller width"),
         ("train model --out dicts", "already exists"),
+        ("train --out new", "give a MODEL"),
+        ("train --from dicts --out new", "nothing to adapt to"),
+        ("train --from dicts --focus a --out new --width 99", "leave out --width"),
+        ("evaluate nothing", "nothing does not exist"),
+        ("features dicts L1:error@3", "not a feature's name"),
+        ("features dicts L4:f1", "L4:f1 does not exist"),
+        ("features dicts --label mine", "needs the names"),
+        ("features dicts --scan", "only published SAEs"),
+        ("features g.h5 --search cat", "only shows features by name"),
         ("train model --out new --text nothing.txt", "nothing.txt does not exist"),
         ("steer g.h5 --side key --node L1:error@3 --scale=1,x", "not a list of numbers"),
         ("steer g.h5 --side key --node L1:error@3 --heads 2.1", "none of them was chosen"),

@@ -5,13 +5,10 @@ import shutil
 
 import pytest
 import tiny
-import torch
-from sae_lens import TopKSAE, TopKSAEConfig
 from transformers import AutoModelForCausalLM
 
 from attribution import Tracer
 from dictionaries import Dictionaries
-from dictionaries.decomposition import decompose, encoder_readings
 
 
 @pytest.fixture
@@ -19,37 +16,15 @@ def folder(gpt2, tmp_path):
     return shutil.copytree(gpt2.dictionaries, tmp_path / "dicts")
 
 
+def use(folder):
+    tracer = Tracer.load(folder)
+    return tracer.trace(tiny.PROMPT), tracer.evaluate()
+
+
 def rewrite(folder, change):
     manifest = json.loads((folder / "manifest.json").read_text())
     change(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-@pytest.mark.parametrize("rescaled", [False, True])
-@torch.no_grad()
-def test_features_and_bias_add_up_to_what_the_sae_decodes(rescaled):
-    sae = TopKSAE(TopKSAEConfig(d_in=8, d_sae=20, k=3, rescale_acts_by_decoder_norm=rescaled))
-    for parameter in sae.parameters():
-        parameter.normal_(generator=torch.Generator().manual_seed(parameter.numel()))
-    x = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
-    parts = decompose(sae, x)
-    rebuilt = parts.bias.expand(5, 8).index_add(
-        0, parts.position, parts.activation[:, None] * parts.decoder[parts.row]
-    )
-    torch.testing.assert_close(rebuilt, sae.decode(sae.encode(x)))
-    torch.testing.assert_close(rebuilt + parts.error, x)
-    rows, offsets = encoder_readings(sae, parts.feature[parts.row])
-    torch.testing.assert_close((rows * x[parts.position]).sum(1) + offsets, parts.activation)
-
-
-def test_the_recorded_centring_is_applied(setups):
-    x = torch.randn(4, tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
-    for family, centred in (("gpt2", True), ("llama", False)):
-        dictionaries = Dictionaries.load(setups(family).dictionaries)
-        plain, shifted = (dictionaries.decompose(1, x + shift).error for shift in (0, 5))
-        assert (
-            torch.allclose(plain, shifted, atol=1e-4) == centred == dictionaries.manifest.convention.centred
-        )
 
 
 def test_another_model_is_refused_by_fingerprint(gpt2):
@@ -82,16 +57,18 @@ def test_changed_weights_are_refused(folder):
         "manifest.json",
         "layer_1/cfg.json",
         "layer_2/sae_weights.safetensors",
-        "layer_3/top_tokens.safetensors",
+        "features/layer_3.safetensors",
+        "features/vocabulary.safetensors",
+        "text.safetensors",
     ],
 )
 def test_a_truncated_or_missing_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:100])
     with pytest.raises(ValueError, match=name.split("/")[0]):
-        Dictionaries.load(folder)
+        use(folder)
     (folder / name).unlink()
     with pytest.raises((ValueError, FileNotFoundError), match=name.split("/")[0]):
-        Dictionaries.load(folder)
+        use(folder)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +77,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
         ({"format_version": 2}, "format version 2.*upgrade"),
         ({"kind": "transcoder"}, "kind transcoder.*upgrade"),
         ({"format": "other"}, "not a qktrace manifest"),
-        ({"settings": {}}, "damaged .settings.width"),
+        ({"settings": {}}, "damaged .settings.architecture"),
         ({"quality": []}, "one row a layer"),
     ],
 )
@@ -129,10 +106,10 @@ def test_a_prompt_unlike_the_held_out_text_warns(folder, quality, message):
 
 def test_a_graph_finds_its_dictionaries_and_refuses_others(gpt2, setups, folder):
     graph = Tracer.load(folder).trace(tiny.PROMPT)
-    assert Tracer.for_graph(graph).dictionaries.path == folder
+    assert Tracer.for_graph(graph).dictionaries.source == str(folder)
     moved = folder.rename(folder.with_name("moved"))
     with pytest.raises(FileNotFoundError, match="no longer at"):
         Tracer.for_graph(graph)
-    assert Tracer.for_graph(graph, dictionaries=moved).dictionaries.path == moved
+    assert Tracer.for_graph(graph, dictionaries=moved).dictionaries.source == str(moved)
     with pytest.raises(ValueError, match="whose features are others"):
         setups("llama").tracer.qk(graph, "1.1", 3, 2)

@@ -22,19 +22,24 @@ def through(graph, layer):
 
 def weight(oracle, jacobian, source, target, reading=None):
     reading = oracle.components[target] if reading is None else reading
-    return float(reading @ jacobian[position_of(target), :, position_of(source)] @ oracle.components[source])
+    vector = oracle.by_layer[layer_of(target) - 1][source]
+    return float(reading @ jacobian[position_of(target), :, position_of(source)] @ vector)
 
 
 def test_components_are_those_of_stock_sae_lens(each):
     run = each.tracer.run(tiny.PROMPT)
-    found = {name: v for layer in range(tiny.N_LAYERS + 1) for name, v in run.components(layer).items()}
-    torch.testing.assert_close(found, each.oracle.components)
+    found = {layer: run.components(layer) for layer in range(tiny.N_LAYERS + 1)}
+    torch.testing.assert_close(found, each.oracle.by_layer)
 
 
 @pytest.mark.parametrize("layer", BLOCKS)
 def test_every_edge_equals_autograd(each, layer):
     jacobian = each.oracle.jacobian(layer)
     dense = each.tracer.run(tiny.PROMPT).edges(layer)
+    assert set(dense.sources) == each.oracle.by_layer[layer].keys()
+    assert set(dense.targets) == {
+        name for name in each.oracle.components if name.startswith((f"L{layer + 1}:f", f"L{layer + 1}:error"))
+    }
     expected = {(s, t): weight(each.oracle, jacobian, s, t) for s in dense.sources for t in dense.targets}
     assert dense.weights.flatten().tolist() == close(list(expected.values()))
 
@@ -96,11 +101,19 @@ def test_encoder_reading_adds_up_to_the_pre_activation(each):
     totals, jacobian = incoming(graph), oracle.jacobian(1)
     for node in (node for node in graph.nodes() if node.kind == "feature"):
         index = int(node.name.split(":f")[1].split("@")[0])
-        sae, x = oracle.saes[node.layer], oracle.centre(oracle.clean.stream[node.layer][node.position])
-        assert totals[node.name] + node.constant == close(float(sae.encode(x)[index]))
+        activations = oracle.dictionaries.activations(
+            node.layer, oracle.clean.stream[node.layer][node.position]
+        )
+        assert totals[node.name] + node.constant == close(float(activations[index]))
         if node.layer == 2:
             edge = graph.edges(target=node.name, top=1)[0]
-            expected = weight(oracle, jacobian, edge.source, edge.target, sae.W_enc[:, index])
+            expected = weight(
+                oracle,
+                jacobian,
+                edge.source,
+                edge.target,
+                oracle.centre(oracle.dictionaries.encoder_row(2, index)),
+            )
             assert edge.weight == close(expected)
 
 
@@ -112,7 +125,9 @@ def test_logit_edges_come_through_the_frozen_final_norm(each, against):
         return float(logits[5] - (logits.mean() if against is None else logits[against]))
 
     edges, x = graph.edges(target="logit:5"), oracle.clean.stream[tiny.N_LAYERS]
-    moved = [target(oracle.frozen(tiny.N_LAYERS, x + oracle.placed(e.source)).logits) for e in edges]
+    moved = [
+        target(oracle.frozen(tiny.N_LAYERS, x + oracle.placed(e.source, tiny.N_LAYERS)).logits) for e in edges
+    ]
     value, node = target(oracle.clean.logits), graph.node("logit:5")
     assert [e.weight for e in edges] == close([after - value for after in moved])
     assert sum(e.weight for e in edges) + node.constant == close(value)
@@ -130,4 +145,19 @@ def test_paths_go_on_through_errors_but_not_through_bias_or_sink(each):
         "bias",
         "sink",
     } | learned
-    assert all(layer_of(e.source) + 1 == each.graph.node(e.target).layer for e in edges)
+    hops = {each.graph.node(e.target).layer - layer_of(e.source) for e in edges}
+    assert hops == ({1, 2, 3} if each.kind == "crosscoder" else {1})
+
+
+def test_what_blocks_add_to_older_features_is_reported(crosscoder, gpt2):
+    oracle, expected = crosscoder.oracle, []
+    for layer in range(1, tiny.N_LAYERS):
+        below, above = oracle.by_layer[layer], oracle.by_layer[layer + 1]
+        older = sum(
+            oracle.placed(name, layer + 1) - oracle.placed(name, layer) for name in below if ":f" in name
+        )
+        written = oracle.centre(oracle.clean.stream[layer + 1] - oracle.clean.stream[layer])[1:]
+        written = written - (above[f"L{layer + 1}:bias@1"] - below[f"L{layer}:bias@1"])
+        expected.append(float((older[1:] * written).sum() / written.square().sum()))
+    assert crosscoder.graph.provenance.added_to_older == close(expected)
+    assert gpt2.graph.provenance.added_to_older == []

@@ -18,7 +18,7 @@ def test_reading_piece_by_piece_gives_the_models_residuals(each):
     model, oracle = load_model(each.model, dtype="float64", device="cpu"), each.oracle
     reader = model.reader(1, oracle.ids.shape[1])
     found = torch.cat([reader(piece) for piece in oracle.ids.split([3, 1, 1, 4], dim=1)], dim=1)[0]
-    expected = torch.stack([oracle.centre(oracle.clean.stream[i + 1]) for i in range(tiny.N_LAYERS)], dim=1)
+    expected = torch.stack([oracle.clean.stream[i + 1] for i in range(tiny.N_LAYERS)], dim=1)
     torch.testing.assert_close(found, expected)
 
 

@@ -50,10 +50,26 @@ def test_a_strong_node_brings_its_way_up_with_it():
         position=np.array([3, 2, 3, 3, 3, 3]),
         effect=np.array([-9.0, 5.0, 4.0, 0.1, 0.3, 0.2]),
         is_target=np.array([False, True, False, True, True, True]),
+        persists=np.zeros(6, dtype=bool),
     )
     # Node 1 comes too early to receive node 0's edge, and node 2 receives none.
     assert np.flatnonzero(choose_nodes(candidates, 3)).tolist() == [0, 3, 4]
     assert np.flatnonzero(choose_nodes(candidates, 2)).tolist() == [1, 4]
+
+
+def test_a_persisting_feature_needs_no_chain_of_nodes_above_it():
+    candidates = Candidates(
+        layer=np.array([1, 1, 2, 3]),
+        position=np.array([5, 2, 5, 5]),
+        effect=np.array([9.0, 8.0, 0.1, 7.0]),
+        is_target=np.ones(4, dtype=bool),
+        persists=np.ones(4, dtype=bool),
+    )
+    # The logits read node 0 themselves. Node 1 is at another position, and needs a target.
+    assert np.flatnonzero(choose_nodes(candidates, 1)).tolist() == [0]
+    assert np.flatnonzero(choose_nodes(candidates, 2)).tolist() == [0, 3]
+    candidates.effect[3] = 8.5
+    assert np.flatnonzero(choose_nodes(candidates, 3)).tolist() == [0, 1, 3]
 
 
 def test_a_budget_with_no_room_is_refused(gpt2):

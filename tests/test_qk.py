@@ -41,7 +41,9 @@ def test_each_term_matches_finite_differences(each, layer, head, query, key):
 
     def steps(component):
         """A bias term is the bias in the stream plus all that is there without it: nothing comes off."""
-        return [(1, oracle.placed(component.name))] + ([] if component.kind == "bias" else [(-1, zero)])
+        return [(1, oracle.placed(component.name, layer))] + (
+            [] if component.kind == "bias" else [(-1, zero)]
+        )
 
     expected = [
         [sum(a * b * score(x + y) for a, x in steps(row) for b, y in steps(column)) for column in matrix.keys]

@@ -7,7 +7,6 @@ import tiny
 import torch
 from oracle import layer_of
 
-from attribution.engine.activations import Activations
 from attribution.steering import sweep
 from attribution.steering.edits import control_vectors, find_edit
 
@@ -62,13 +61,20 @@ def test_edits_in_two_layers_equal_hooks_on_the_model(each, side, freeze_others)
     oracle, position = each.oracle, 8 if side == "query" else 5
     nodes = [each.feature(1, 3), each.feature(1, position), each.feature(2, position)]
     heads = [(1, 0), (1, 2), (2, 2)]
+
+    def edited_in(layer):
+        """A crosscoder's feature is edited once in the stream, but in every layer's heads."""
+        if side == "residual":
+            return [node for node in nodes if layer_of(node) == layer]
+        return [node for node in nodes if node in oracle.by_layer[layer]]
+
     names = [f"{layer}.{head}" for layer, head in heads]
     result = each.tracer.steer(
         each.graph, nodes, side=side, heads=names, scales=[-2, 0.5], freeze_others=freeze_others
     )
     for run in result.runs:
         changes = {
-            layer: (run.scale - 1) * sum(oracle.placed(node) for node in nodes if layer_of(node) == layer)
+            layer: (run.scale - 1) * sum(oracle.placed(node, layer) for node in edited_in(layer))
             for layer in (1, 2)
         }
         seen = edited(oracle, changes, side, heads, freeze_others)
@@ -84,6 +90,17 @@ def test_edits_in_two_layers_equal_hooks_on_the_model(each, side, freeze_others)
             assert [change.before, change.after] == pytest.approx(expected)
 
 
+def test_a_crosscoders_feature_is_steered_in_later_heads_by_their_layers_decoder(crosscoder):
+    node, graph, tracer = crosscoder.feature(1, 4), crosscoder.graph, crosscoder.tracer
+    for change in tracer.steer(graph, node, side="key", heads="2.1", scales=[-2]).runs[0].attention:
+        marginals = tracer.qk(graph, "2.1", change.query, 4).terms(marginal="key")
+        marginal = next(term.value for term in marginals if term.key.name == node)
+        assert change.score_after - change.score_before == pytest.approx(-3 * marginal)
+        assert abs(marginal) > 1e-4
+    with pytest.raises(ValueError, match="heads of layer 2 and later"):
+        tracer.steer(graph, crosscoder.feature(2, 4), side="key", heads="1.1")
+
+
 @pytest.mark.parametrize("node", ["L0:token@3", "L2:error@5", "L3:error@-1"])
 def test_errors_and_embeddings_can_be_steered(gpt2, node):
     result = gpt2.tracer.steer(gpt2.graph, node, side="residual", scales=[0])
@@ -95,12 +112,12 @@ def test_errors_and_embeddings_can_be_steered(gpt2, node):
 def test_the_control_is_other_dictionary_directions_of_the_same_norm(gpt2):
     node, oracle = gpt2.feature(1, 4), gpt2.oracle
     result = gpt2.tracer.steer(gpt2.graph, node, side="key", heads="1.1", scales=[0, -2])
-    clean = Activations(gpt2.tracer._model, gpt2.tracer.dictionaries, gpt2.graph.token_ids)
+    clean = gpt2.tracer._pass(gpt2.graph.token_ids)
     expected = []
     for seed in range(8):
         (vector,) = control_vectors(clean, [find_edit(clean, node)], seed)
         assert float(vector.norm()) == pytest.approx(float(oracle.components[node].norm()))
-        cosines = torch.cosine_similarity(oracle.saes[1].W_dec, vector)
+        cosines = torch.cosine_similarity(oracle.dictionaries.saes[1].W_dec, vector)
         assert float(cosines.max()) == pytest.approx(1)
         assert f"L1:f{cosines.argmax()}@4" != node
         change = torch.zeros_like(oracle.clean.stream[1]).index_copy(0, torch.tensor([4]), -3 * vector[None])

@@ -1,10 +1,15 @@
 """Corpus and prompt files as people save them."""
 
+import json
+from itertools import islice
+
+import datasets
 import pytest
+import torch
 
 from attribution.models.loading import load_model
-from dictionaries import text_files
-from dictionaries.text_files import read_prompt, read_sequences
+from dictionaries.corpus import sources
+from dictionaries.corpus.text_files import read_prompt
 
 TEXT = "the cat saw a caf\xe9\n  and the dog \u2192 did not\nthe end of it"
 SAVED = {
@@ -23,6 +28,11 @@ UNTIDY = ("\n" + TEXT.replace("\n", " \n \n\n").replace("\xe9", "e\u0301") + "\n
 @pytest.fixture
 def model(gpt2):
     return load_model(gpt2.model)
+
+
+def read_sequences(model, text, length, limit, dataset=None, split="train", field="text"):
+    found = sources.Sources.of(text, dataset, split, field).sequences(model, length)
+    return torch.tensor(list(islice(found, limit)))
 
 
 def written(folder, content, name="text.txt"):
@@ -46,7 +56,7 @@ def test_a_prompt_keeps_what_an_editor_hides_and_warns(tmp_path, prompt, message
 
 @pytest.mark.parametrize("form", [*SAVED, "untidy"])
 def test_a_corpus_gives_the_tokens_of_the_clean_one(tmp_path, model, form, monkeypatch):
-    monkeypatch.setattr(text_files, "_PASSAGE_CHARACTERS", 10)
+    monkeypatch.setattr(sources, "_PASSAGE_CHARACTERS", 20)
     sequences = read_sequences(model, [written(tmp_path, SAVED.get(form, UNTIDY))], 4, 100)
     lines = [token for line in TEXT.split("\n") for token in model.encode(line + "\n")]
     assert sequences[:, 0].tolist() == [model.bos] * (len(lines) // 3)
@@ -72,3 +82,95 @@ def test_every_file_has_its_turn(tmp_path, model):
 def test_what_is_not_text_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read_prompt(written(tmp_path, content))
+
+
+def records(field="text"):
+    return "".join(json.dumps({"id": 1, field: line}) + "\n" for line in TEXT.split("\n"))
+
+
+@pytest.fixture
+def clean(tmp_path, model):
+    return read_sequences(model, written(tmp_path, TEXT.encode(), "clean"), 4, 100).tolist()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        records().encode(),
+        ("\n" + records().replace("\n", "\r\n\r\n") + '{"text": null}').encode("utf-16"),
+        json.dumps({"text": TEXT.replace("\n", " \r\n\r\n")}, ensure_ascii=False).encode("utf-8-sig"),
+        json.dumps(TEXT).encode(),
+    ],
+    ids=["plain", "windows", "one record", "bare strings"],
+)
+def test_json_lines_give_the_tokens_of_the_plain_text(tmp_path, model, clean, content):
+    assert read_sequences(model, written(tmp_path, content, "a.JSONL"), 4, 100).tolist() == clean
+
+
+def test_a_folder_is_its_text_files_end_to_end(tmp_path, model, clean):
+    (folder := tmp_path / "corpus" / "b").mkdir(parents=True)
+    first, second, third = TEXT.split("\n")
+    written(folder.parent, first.encode(), "a.txt")
+    written(folder, second.encode("utf-16"), "a.md")
+    written(folder.parent, json.dumps({"text": third}).encode(), "c.jsonl")
+    written(folder, b"\0\1", "._a.txt")
+    written(folder, b"\0\1", "photo.png")
+    with pytest.warns(UserWarning, match="1 files .* not read, such as photo.png"):
+        assert read_sequences(model, folder.parent, 4, 100).tolist() == clean
+
+
+@pytest.mark.parametrize("form", ["saved", "parquet", "repository"])
+def test_a_data_set_gives_the_tokens_of_the_plain_text(tmp_path, model, clean, form, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    rows, path = datasets.Dataset.from_dict({"body": TEXT.split("\n")}), tmp_path / "data"
+    if form == "saved":
+        datasets.DatasetDict({"train": rows.select([0]), "test": rows}).save_to_disk(path)
+    elif form == "parquet":
+        rows.to_parquet(path := path.with_suffix(".parquet"))
+    else:
+        rows.select([0]).to_parquet(path / "train.parquet")
+        rows.to_parquet(path / "test.parquet")
+    assert read_sequences(model, [], 4, 100, path, "test", "body").tolist() == clean
+    with pytest.raises(ValueError, match="has no field 'text', only 'body'"):
+        read_sequences(model, [], 4, 100, path)
+    if form != "parquet":
+        with pytest.raises(ValueError, match="has the splits train, test, and no dev"):
+            read_sequences(model, [], 4, 100, path, "dev", "body")
+
+
+def test_a_named_data_set_is_streamed_only_as_far_as_needed(model, monkeypatch):
+    calls = []
+
+    def endless():
+        while True:
+            yield {"text": TEXT}
+
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or {"train": endless()}
+    )
+    assert len(read_sequences(model, [], 4, 50, "someone/corpus:small")) == 50
+    assert calls == [(("someone/corpus", "small"), {"streaming": True})]
+
+
+def test_one_long_line_is_tokenised_in_pieces_with_the_same_result(tmp_path, model, monkeypatch):
+    line, sizes, encode = "the cat saw a dog and " * 50 + "the", [], type(model).encode
+    whole = model.encode(line + "\n")
+    monkeypatch.setattr(sources, "_PASSAGE_CHARACTERS", 20)
+    monkeypatch.setattr(
+        type(model), "encode", lambda self, text: sizes.append(len(text)) or encode(self, text)
+    )
+    assert read_sequences(model, written(tmp_path, line.encode()), 2, 999)[:, 1].tolist() == whole
+    assert max(sizes) <= 40
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
+        (records("body"), "line 1 has no field 'text', only 'id', 'body'"),
+        ('{"text": [1, 2]}', "line 1 holds a list"),
+    ],
+)
+def test_bad_json_lines_are_refused_by_line(tmp_path, model, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_sequences(model, written(tmp_path, content.encode(), "a.jsonl"), 4, 100)

@@ -1,7 +1,6 @@
-"""Training: the sparse step, the corpus, the focus, the quality table and the labels."""
+"""Training: the sparse step, the corpus, the focus and the quality table."""
 
 import json
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -14,23 +13,18 @@ from transformers import AutoModelForCausalLM
 
 import attribution
 from attribution.models.loading import load_model
-from dictionaries import Dictionaries, cache, fitting, sampling, top_tokens, training
-from dictionaries.quality import unseen_positions
-from dictionaries.sparse_topk import SparseTopKTrainingSAE
+from dictionaries import Dictionaries, SparseTopKTrainingSAE
+from dictionaries.architectures.crosscoder import CrosscoderTrainingConfig, TrainingCrosscoder
+from dictionaries.corpus import cache, sampling
+from dictionaries.corpus.held_out import hold_out
+from dictionaries.layers import centre
+from dictionaries.training import fitting, trainer
 
 QUIET = tqdm(disable=True)
 
 
 def train(setup, out, **settings):
     return attribution.train(setup.model, out, device="cpu", **{**tiny.TRAINING, **settings})
-
-
-@pytest.fixture
-def cached(monkeypatch):
-    """Every batch that training puts in its cache."""
-    batches, append = [], cache.ResidualCache.append
-    monkeypatch.setattr(cache.ResidualCache, "append", lambda self, b: (batches.append(b), append(self, b)))
-    return batches
 
 
 def last_residuals(setup, sequences):
@@ -41,10 +35,13 @@ def last_residuals(setup, sequences):
     return x - x.mean(-1, keepdim=True)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"rescale_acts_by_decoder_norm": False, "apply_b_dec_to_input": False}]
+)
 @pytest.mark.parametrize("n_dead", [0, 3, 20])
-def test_the_sparse_step_has_stock_sae_lens_loss_and_gradients(n_dead):
+def test_the_sparse_step_has_stock_sae_lens_loss_and_gradients(n_dead, options):
     torch.manual_seed(0)
-    config = TopKTrainingSAEConfig(d_in=12, d_sae=40, k=15, dtype="float64")
+    config = TopKTrainingSAEConfig(d_in=12, d_sae=40, k=15, dtype="float64", **options)
     stock, sparse = TopKTrainingSAE(config), SparseTopKTrainingSAE(config)
     for parameter in stock.parameters():
         parameter.data.normal_()
@@ -58,23 +55,111 @@ def test_the_sparse_step_has_stock_sae_lens_loss_and_gradients(n_dead):
     torch.testing.assert_close(found[1], found[0])
 
 
-def test_the_saved_dictionary_reconstructs_as_the_one_in_training(gpt2, tmp_path, monkeypatch):
-    """Whitening and decoder norms are folded into the weights only after the last step."""
-    x = last_residuals(gpt2, torch.arange(16)[None])[0, 1:]
-    during, finish_step = [], fitting._Trainer._update_pbar
+def test_the_crosscoders_step_has_the_loss_and_gradients_of_its_dense_definition():
+    torch.manual_seed(0)
+    coder = TrainingCrosscoder(CrosscoderTrainingConfig(d_in=18, d_sae=30, n_layers=3, k=4, dtype="float64"))
+    for parameter in coder.parameters():
+        parameter.data.normal_()
+    x = torch.randn(40, 18, dtype=torch.float64)
+    output = coder.training_forward_pass(TrainStepInput(x, {}, None, 0, False))
+    active = coder.encode(x)
+    torch.testing.assert_close((output.feature_acts, output.sae_out), (active, coder.decode(active)))
+    errors = [(x - coder.decode(active * (torch.arange(30) < 10 * (j + 1)))).view(40, 3, 6) for j in range(3)]
+    dense = sum(
+        errors[j][:, layer].square().sum(1).mean() * share(j, layer)
+        for layer in range(3)
+        for j in range(layer + 1)
+    )
+    torch.testing.assert_close(output.loss, dense)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, coder.parameters()) for loss in (output.loss, dense))
+    )
 
-    @torch.no_grad()
-    def reconstruct(self, *arguments):
-        last = list(self.trainers.values())[-1]
-        during.append(last.activation_scaler.unscale(last.sae(last.activation_scaler.scale(x))))
-        finish_step(self, *arguments)
 
-    monkeypatch.setattr(fitting._Trainer, "_update_pbar", reconstruct)
-    train(gpt2, tmp_path / "dicts")
-    sae = SAE.load_from_disk(tmp_path / "dicts" / "layer_3")
-    assert (sae.cfg.architecture(), sae.cfg.k, sae.cfg.d_sae) == ("topk", tiny.K, tiny.WIDTH)
-    torch.testing.assert_close(sae(x), gpt2.oracle.centre(during[-1]), atol=1e-4, rtol=1e-5)
-    assert not torch.allclose(during[0], during[-1], atol=1e-2)
+def share(born, layer):
+    return 1 / (layer + 1)
+
+
+def test_a_crosscoders_features_read_one_layer_and_never_write_below_it(crosscoder):
+    coder = SAE.load_from_disk(crosscoder.dictionaries / "crosscoder")
+    x = torch.randn(3 * tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
+    reads = torch.autograd.functional.jacobian(coder.encode, x).view(3, tiny.WIDTH, 3, -1).abs().sum((1, 3))
+    writes = torch.autograd.functional.jacobian(coder.decode, coder.encode(x)).view(3, -1, 3, tiny.WIDTH)
+    assert torch.equal(reads > 0, torch.eye(3) > 0)
+    assert torch.equal(writes.abs().sum((1, 3)) > 0, torch.ones(3, 3).tril() > 0)
+
+
+@pytest.mark.parametrize("told", [True, False])
+@pytest.mark.parametrize("kind", ["sae", "crosscoder"])
+def test_dead_features_are_revived(kind, told):
+    """They start out unable to win, so only the auxiliary loss can move them."""
+    torch.manual_seed(0)
+    shared = {"d_in": 16, "d_sae": 32, "k": 2}
+    sae = SparseTopKTrainingSAE(TopKTrainingSAEConfig(**shared))
+    if kind == "crosscoder":
+        sae = TrainingCrosscoder(CrosscoderTrainingConfig(**shared, n_layers=2))
+    sae.W_enc.data.normal_(std=0.3), sae.W_dec.data.normal_(std=0.3)
+    dead = torch.arange(32) % 2 == 0
+    sae.b_enc.data.view(-1)[dead] = -6
+    x, optimiser = torch.randn(200, 16), torch.optim.Adam(sae.parameters(), lr=0.03)
+    assert not sae.encode(x)[:, dead].any()
+    for _ in range(300):
+        optimiser.zero_grad()
+        silent = ~sae.encode(x).bool().any(0) if told else None
+        sae.training_forward_pass(TrainStepInput(x, {}, silent, 0, False)).loss.backward()
+        optimiser.step()
+    revived = int(sae.encode(x)[:, dead].any(0).sum())
+    assert revived >= 6 if told else revived == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "saved_as"),
+    [
+        ("sae", "sparse-topk", "topk"),
+        ("sae", "topk", "topk"),
+        ("sae", "jumprelu", "jumprelu"),
+        ("sae", "batchtopk", "jumprelu"),
+        ("crosscoder", "sparse-topk", "weakly_causal_crosscoder"),
+    ],
+)
+def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
+    gpt2, tmp_path, monkeypatch, kind, architecture, saved_as
+):
+    """Whitening, decoder norms and thresholds are folded into the weights only after the last step."""
+    seen, whiten, step = {}, fitting.Whitening.__call__, trainer.TeamTrainer.step
+
+    def whitened(self, x):
+        seen.update(x=x.transpose(0, 1).flatten(1), whitening=self)
+        return whiten(self, x)
+
+    def stepped(self, batch):
+        output = step(self, batch)
+        if architecture == "batchtopk":
+            pre = self.sae.encode_with_hidden_pre(batch)[1]
+            seen["rebuilt"] = self.sae.decode(pre * (pre > self.sae.topk_threshold))
+        else:
+            seen["rebuilt"] = self.sae(batch)
+        return output
+
+    monkeypatch.setattr(fitting.Whitening, "__call__", whitened)
+    monkeypatch.setattr(trainer.TeamTrainer, "step", stepped)
+    manifest = train(gpt2, tmp_path / "dicts", kind=kind, architecture=architecture, tokens=6000)
+    sae = SAE.load_from_disk(tmp_path / "dicts" / ("layer_3" if kind == "sae" else "crosscoder"))
+    assert (sae.cfg.architecture(), manifest.settings.architecture) == (saved_as, architecture)
+    by_layer = seen["rebuilt"].unflatten(1, (-1, tiny.D_MODEL)).transpose(0, 1)
+    expected = centre(whiten(seen["whitening"].reversed(), by_layer)).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(sae(seen["x"]), expected, atol=1e-3, rtol=1e-4)
+    assert manifest.quality[0].l0 == pytest.approx(tiny.K, rel=0.4)
+
+
+def test_the_sparse_and_the_stock_step_train_to_the_same_quality(gpt2, tmp_path):
+    stock, sparse = (
+        train(gpt2, tmp_path / "dicts", architecture="topk"),
+        Dictionaries.load(gpt2.dictionaries).manifest,
+    )
+    assert [q.variance_explained for q in sparse.quality] == pytest.approx(
+        [q.variance_explained for q in stock.quality], abs=1e-3
+    )
 
 
 def test_more_tokens_give_better_dictionaries(gpt2, tmp_path):
@@ -96,9 +181,8 @@ def test_the_seed_decides_the_result_and_the_global_generator_is_left_alone(gpt2
 
 def test_samples_follow_the_models_distribution_and_carry_their_residuals(gpt2):
     model = load_model(gpt2.model, device="cpu")
-    batches = list(sampling.sample(model, 6000, 3, torch.Generator().manual_seed(0), QUIET))
-    sequences = torch.cat([batch.sequences for batch in batches])
-    residuals = torch.cat([batch.residuals for batch in batches])
+    batch = sampling.sample(model, 6000, 3, torch.Generator().manual_seed(0), QUIET)
+    sequences, residuals = batch.sequences, centre(batch.residuals)
     torch.testing.assert_close(
         residuals[:, :, -1], last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4
     )
@@ -111,9 +195,9 @@ def test_samples_follow_the_models_distribution_and_carry_their_residuals(gpt2):
 
 def test_focus_adds_contexts_around_each_token_and_is_disclosed(gpt2, tmp_path, cached):
     manifest = train(gpt2, tmp_path / "dicts", focus=tiny.PROMPT)
-    contexts = [batch for batch in cached if batch.residuals.shape[1] == 5]
-    assert {int(token) for batch in contexts for token in batch.tokens[:, 0]} == set(gpt2.graph.token_ids[1:])
-    assert manifest.corpus.focus_tokens == sum(batch.tokens.numel() for batch in contexts)
+    contexts = [row for batch, focus in cached if focus for row in batch.sequences]
+    assert {int(row[-5]) for row in contexts} == set(gpt2.graph.token_ids[1:])
+    assert manifest.corpus.focus_tokens == 5 * len(contexts)
     assert json.loads((tmp_path / "dicts" / "manifest.json").read_text())["corpus"]["focus"] == [tiny.PROMPT]
     made = attribution.Tracer.load(tmp_path / "dicts").trace("the cat!?").provenance
     assert (made.focus, made.focused_share) == ([tiny.PROMPT], 0.5)
@@ -124,7 +208,7 @@ def test_focus_never_holds_the_prompt_even_where_it_arises_by_chance(gpt2):
     corpus = torch.tensor([[0, 7, 7, 7, 9, 9, 7, 7, 9, 9]])
     kept = [
         row
-        for b in sampling.sample_focus(model, [[7, 9]], corpus, 600, generator, QUIET)
+        for b in sampling.sample_focus(model, [[7, 9]], torch.tensor([7, 9] * 300), corpus, generator, QUIET)
         for row in b.sequences
     ]
     assert 0 < len(kept) < 600
@@ -136,7 +220,7 @@ def test_quality_is_about_the_mean_on_held_out_text_without_the_sink(gpt2, tmp_p
     (tmp_path / "corpus.txt").write_text(text := "".join(map(chr, letters)) + "\n")
     manifest = train(gpt2, tmp_path / "dicts", text=tmp_path / "corpus.txt")
     sequences = torch.nn.functional.pad(torch.tensor(tiny.tokenizer()(text).input_ids).view(110, 15), (1, 0))
-    assert torch.equal(torch.cat([batch.sequences for batch in cached]), sequences[:100])
+    assert torch.equal(torch.cat([batch.sequences for batch, _ in cached]), sequences[:100])
 
     prefixes = {tuple(row[:n]) for row in sequences[:100].tolist() for n in range(1, 17)}
     new = torch.tensor(
@@ -153,26 +237,8 @@ def test_quality_is_about_the_mean_on_held_out_text_without_the_sink(gpt2, tmp_p
 
 
 def test_a_position_whose_prefix_was_trained_on_is_not_held_out():
-    unseen = unseen_positions(torch.tensor([[0, 1, 2, 3], [0, 5, 2, 4]]), torch.tensor([[0, 1, 2, 4]]))
+    unseen = hold_out(torch.tensor([[0, 1, 2, 3], [0, 5, 2, 4]]), [torch.tensor([[0, 1, 2, 4]])]).unseen
     assert unseen.tolist() == [[False, False, True], [True, True, True]]
-
-
-def test_labels_are_the_tokens_with_most_activation(gpt2, tmp_path, cached, monkeypatch):
-    monkeypatch.setattr(top_tokens, "_CHUNK", 7)  # so that a token's rows span chunks
-    train(gpt2, tmp_path / "dicts")
-    tokens = torch.cat([batch.tokens.flatten() for batch in cached]).tolist()
-    x = torch.cat([batch.residuals[:, :, 1].flatten(0, 1) for batch in cached]).bfloat16().float()
-    activations = SAE.load_from_disk(tmp_path / "dicts" / "layer_2").encode(x)
-    tracer = attribution.Tracer.load(tmp_path / "dicts")
-    node = next(n for n in tracer.trace(tiny.PROMPT).nodes() if (n.kind, n.layer) == ("feature", 2))
-    for feature, column in enumerate(activations.T.tolist()):
-        shares = defaultdict(float)
-        for token, value in zip(tokens, column, strict=True):
-            shares[token] += value / (sum(column) or 1) if value else 0
-        expected = {token: shares[token] for token in sorted(shares, key=shares.get)[-5:] if shares[token]}
-        assert dict(tracer.dictionaries.top_tokens(2, feature)) == pytest.approx(expected, rel=1e-3)
-        if node.name.startswith(f"L2:f{feature}@"):
-            assert f'" {max(expected.values()):.0%}' in node.label
 
 
 @pytest.mark.parametrize(
@@ -184,6 +250,9 @@ def test_labels_are_the_tokens_with_most_activation(gpt2, tmp_path, cached, monk
         ({"context": 49}, "choose 8 to 48"),
         ({"focus": ""}, "has no tokens"),
         ({"seed": -1}, "seed -1"),
+        ({"preset": "slow"}, "choose one of quick, standard, full"),
+        ({"kind": "crosscoder", "architecture": "jumprelu"}, "a crosscoder cannot be jumprelu"),
+        ({"cache_gb": 0}, "above 0"),
     ],
 )
 def test_bad_settings(gpt2, tmp_path, settings, message):
@@ -201,6 +270,7 @@ def test_a_corpus_that_cannot_serve_is_refused(gpt2, tmp_path, text, message):
     (tmp_path / "corpus.txt").write_text(text)
     with pytest.raises(ValueError, match=message):
         train(gpt2, tmp_path / "dicts", text=[tmp_path / "corpus.txt"])
+    assert [path.name for path in tmp_path.iterdir()] == ["corpus.txt"]
 
 
 def test_a_corpus_shorter_than_asked_is_used_whole_and_says_so(gpt2, tmp_path):
@@ -210,24 +280,7 @@ def test_a_corpus_shorter_than_asked_is_used_whole_and_says_so(gpt2, tmp_path):
     assert (manifest.corpus.files, manifest.corpus.tokens) == (("corpus.txt",), 990)
 
 
-def test_an_existing_folder_is_left_alone(gpt2, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match="already exists"):
-        train(gpt2, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
-
-
-def test_an_interrupted_run_leaves_nothing(gpt2, tmp_path, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(training, "write_manifest", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        train(gpt2, tmp_path / "dicts")
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_disk_too_small_for_the_residuals_is_refused_first(gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
-    with pytest.raises(ValueError, match=r"need 19.2 GB.*1.0 GB free"):
+    with pytest.raises(ValueError, match=r"need 16.0 GB.*1.0 GB free"):
         train(gpt2, tmp_path / "dicts", tokens=10**8)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from attribution.cli import computing, reading
+from attribution.cli import computing, features, reading, training
 from graphs.tokens import printable
 
 
@@ -37,7 +37,9 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         computing.demo,
-        computing.train,
+        training.train,
+        training.evaluate,
+        features.features,
         computing.trace,
         reading.info,
         reading.edges,

@@ -1,4 +1,4 @@
-"""Commands that run the model."""
+"""Commands that run the model on a prompt."""
 
 import shlex
 import warnings
@@ -10,16 +10,17 @@ import click
 import attribution
 import graphs
 from attribution import defaults
-from attribution.cli import options, reports
+from attribution.cli import dictionary_reports, options, reports
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reading import show_info
 from attribution.steering.results import Side
 from graphs.atomic import check_writable
 from graphs.hdf5 import holds_something_else
-from graphs.tokens import quote
+from graphs.tokens import printable, quote
 
 _DEMO_HEADS = 3
 _DEMO_TERMS = 5
+_SHOWN_PROMPT = 300  # characters
 
 
 def _has_bias(term: graphs.Term) -> bool:
@@ -37,7 +38,7 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
     result = attribution.demo(model, out, device=device)
     graph, first = result.graph, result.heads[0]
     say(f"1. Dictionaries ({'just trained' if result.trained else 'trained earlier'})", "bold")
-    reports.quality(result.manifest)
+    dictionary_reports.quality(result.manifest)
 
     heading("2. The graph")
     reports.prompt(graph)
@@ -73,35 +74,14 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
 
 
 @click.command()
-@click.argument("model")
-@click.option("--out", type=options.PATH, required=True, help="A new folder for the dictionaries.")
-@click.option("--text", type=options.PATH, multiple=True, help="A text file to train on. Repeats.")
-@click.option("--focus", metavar="PROMPT", multiple=True, help="Add contexts around its tokens. Repeats.")
-@click.option("--tokens", type=int, default=defaults.TOKENS, help="How many tokens to train on.")
-@click.option("--width", type=int, help="Features in a layer.  [default: 4 x d_model]")
-@click.option("--k", type=int, default=defaults.K, help="Features active at a position.")
-@click.option("--context", type=int, help="Tokens in a training sequence.  [default: 64]")
-@click.option("--seed", type=int, default=0, help="Decides the samples and the first weights.")
-@options.device
-@options.as_json
-def train(model: str, out: Path, as_json: bool, **settings: Any) -> None:
-    """Train a TopK SAE for each layer of MODEL, a Hugging Face name or a folder.
-
-    Without --text, the model samples its own corpus.
-    """
-    manifest = attribution.train(model, out, **settings)
-    if as_json:
-        print_json(manifest)
-    else:
-        reports.quality(manifest)
-        say()
-        say(f"Saved in {out}")
-
-
-@click.command()
 @click.argument("prompt", required=False)
 @click.option("--prompt-file", type=options.PATH, help="Read the prompt from a file, less one final newline.")
-@click.option("--dictionaries", type=options.PATH, required=True, help="A folder that `train` wrote.")
+@click.option(
+    "--dictionaries",
+    metavar="DIR|RELEASE",
+    required=True,
+    help="A folder of dictionaries, or a sae_lens release.",
+)
 @click.option("--out", type=options.PATH, required=True, help="The graph's file, such as sally.h5.")
 @click.option(
     "--target", metavar="TOKEN", multiple=True, help='Such as " Sally". Repeats.  [default: the likeliest]'
@@ -135,7 +115,7 @@ def trace(
     if holds_something_else(out):
         raise FileExistsError(f"{out} is not a graph, and is left as it is: choose another name for --out")
     if prompt_file is not None:
-        from dictionaries.text_files import read_prompt
+        from dictionaries.corpus.text_files import read_prompt
 
         prompt = read_prompt(prompt_file)
     budget = max_nodes if isinstance(max_nodes, int) else None
@@ -151,6 +131,20 @@ def trace(
     if not as_json:
         say()
         say(f"Saved as {out}")
+    if tracer.dictionaries.manifest is not None:
+        _suggest_focus(graph, prompt or "")
+
+
+def _suggest_focus(graph: graphs.Graph, prompt: str) -> None:
+    made, scores = graph.provenance, graph.scores
+    if scores.error > scores.replacement and made.focused_share < 1:
+        source, out = shlex.quote(made.dictionaries), shlex.quote(f"{made.dictionaries}-focused")
+        shown = shlex.quote(prompt) if prompt.isprintable() and len(prompt) <= _SHOWN_PROMPT else "PROMPT"
+        click.echo(
+            "\nMore of this graph ends in errors than in embeddings. Features for its tokens may help:",
+            err=True,
+        )
+        click.echo(printable(f"qktrace train --from {source} --focus {shown} --out {out}"), err=True)
 
 
 @click.command()
@@ -175,7 +169,7 @@ def trace(
 @options.device
 @options.as_json
 def steer(
-    path: Path, dictionaries: Path | None, model: str | None, device: str | None, as_json: bool, **edit: Any
+    path: Path, dictionaries: str | None, model: str | None, device: str | None, as_json: bool, **edit: Any
 ) -> None:
     """Scale features inside chosen heads, beside a random control."""
     graph = graphs.load(path)

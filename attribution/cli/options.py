@@ -15,8 +15,22 @@ device = click.option(
 )
 moved_model = click.option("--model", help="Where the model is, if not under the name that was recorded.")
 moved_dictionaries = click.option(
-    "--dictionaries", type=PATH, help="Where the graph's dictionaries are, if they have moved."
+    "--dictionaries", metavar="DIR|RELEASE", help="Where the graph's dictionaries are, if they have moved."
 )
+
+
+def corpus(command: Any) -> Any:
+    options = [
+        click.option(
+            "--text", type=PATH, multiple=True, help="A text or JSON Lines file, or a folder. Repeats."
+        ),
+        click.option("--dataset", metavar="NAME[:CONFIG]", help="A Hugging Face data set, by name or path."),
+        click.option("--split", default="train", help="The data set's split."),
+        click.option("--text-field", default="text", help="The field of a record or a row with the text."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def top(default: int, what: str) -> Callable[[Any], Any]:

@@ -1,16 +1,14 @@
-"""Results as text for a person."""
+"""Graphs, terms and sweeps as text for a person."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from attribution.cli.dictionary_reports import focus_notice
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.steering.results import Sweep
 from graphs import Component, Edge, Graph, HeadEffect, HeadLoading, Prediction, Term, TermMatrix
 from graphs.names import NodeName
 from graphs.tokens import quote
-
-if TYPE_CHECKING:
-    from dictionaries import Manifest
 
 _SHOWN_TOKENS = 60
 _SHOWN_HEADS = 3
@@ -28,30 +26,6 @@ def _described(name: str, label: str, kind: str) -> str:
     return name if label == kind else f"{name} {label}"
 
 
-def focus_notice(focus: Sequence[str]) -> str:
-    if not focus:
-        return "none"
-    prompts = "; ".join(map(quote, focus))
-    return (
-        f"contexts sampled around each token of {prompts} were added to training, and count in labels; "
-        "none of them holds that text"
-    )
-
-
-def quality(manifest: "Manifest") -> None:
-    corpus, settings = manifest.corpus, manifest.settings
-    source = "sampled from the model" if corpus.source == "sampled" else f"of {', '.join(corpus.files)}"
-    extra = f", and {corpus.focus_tokens:,} focus tokens" if corpus.focus else ""
-    say(f"TopK SAEs for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
-    say(f"Trained on {corpus.tokens:,} tokens {source}{extra}")
-    say(f"Focus: {focus_notice(corpus.focus)}")
-    heading(f"Quality on {corpus.held_out_tokens:,} held-out tokens")
-    table(
-        [">layer", ">variance explained", ">L0", ">never fired"],
-        [(q.layer, f"{q.variance_explained:.3f}", f"{q.l0:.1f}", f"{q.dead:.1%}") for q in manifest.quality],
-    )
-
-
 def prompt(graph: Graph) -> None:
     tokens = graph.tokens
     places = [f"{position}:{quote(token)}" for position, token in enumerate(tokens)]
@@ -67,9 +41,9 @@ def info(graph: Graph) -> None:
     baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
     targets = ", ".join(f"logit:{t.token_id} {quote(t.token)} {chance(t.probability)}" for t in found.targets)
     covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
-    explained = made.variance_explained
+    explained = [value for value in made.variance_explained if value is not None]
     say(f"Model         {made.model} ({made.dtype})")
-    say(f"Dictionaries  {made.dictionaries}")
+    say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({made.dictionaries_kind})")
     say(f"Focus         {focus_notice(made.focus)}{covered}")
     prompt(graph)
     say(f"Targets       {targets}; less {baseline}")
@@ -77,7 +51,16 @@ def info(graph: Graph) -> None:
         f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
         f"({made.reading} reading), {found.term_matrices} QK term matrices"
     )
-    say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
+    if explained:
+        say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
+    if made.undecomposed:
+        layers = ", ".join(map(str, made.undecomposed))
+        say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
+    if made.added_to_older:
+        shares = ", ".join(f"{share:.0%}" for share in made.added_to_older)
+        say(
+            f"In no edge    what blocks 1-{len(made.added_to_older)} add to older features: {shares} of their output"
+        )
     for message in made.warnings:
         say(f"Warning       {message}")
     heading("What the graph leaves unexplained")
@@ -187,13 +170,17 @@ def term_summary(graph: Graph, matrix: TermMatrix) -> None:
         f"{shares[kind]:.0%} with {kind}" for kind in ("bias", "error", "sink") if shares[kind]
     )
     say(f"By absolute size the terms are {shares['features']:.0%} {pairs}, {others}")
+    if (layer := int(matrix.head.split(".")[0])) in graph.provenance.undecomposed:
+        say(f"Layer {layer} has no dictionary, so its residual is not split into features")
 
 
-def _edits(result: Sweep) -> None:
-    """Each node goes only to the heads of its own layer."""
+def _edits(graph: Graph, result: Sweep) -> None:
+    """Each node goes to the heads of its own layer, and a crosscoder's feature to later ones too."""
     for node in result.nodes:
         layer = NodeName.parse(node.name).layer
-        own = ", ".join(head for head in result.heads if head.startswith(f"{layer}."))
+        persists = node.kind == "feature" and graph.provenance.dictionaries_kind == "crosscoder"
+        reach = range(layer, graph.provenance.n_layers if persists else layer + 1)
+        own = ", ".join(head for head in result.heads if int(head.split(".")[0]) in reach)
         where = (
             "in the residual stream" if result.side == "residual" else f"on the {result.side} side of {own}"
         )
@@ -205,7 +192,7 @@ def _edits(result: Sweep) -> None:
 
 def sweep(graph: Graph, result: Sweep) -> None:
     tokens = graph.tokens
-    _edits(result)
+    _edits(graph, result)
     say(f"The control is the median of {len(result.runs[0].controls)} random directions of the same norm")
     target, against = quote(result.target.token), graph.against
     logit = "logit" if against is None else f"logit less {quote(against.token)}"

@@ -7,11 +7,12 @@ from typing import TypeVar
 import numpy as np
 import psutil
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.activations import Activations
 from attribution.engine.arrays import to_numpy
+from attribution.engine.components import Components
 from attribution.engine.edges import Incoming, IntoComponents, IntoLogits, Reading
 from attribution.engine.effects import Gradients
 from attribution.engine.frozen import FrozenBlock
@@ -19,7 +20,7 @@ from attribution.engine.labels import label
 from attribution.engine.targets import Logits, logit_values
 from graphs.names import Kind, NodeName
 from graphs.pruning import Candidates, choose_nodes
-from graphs.tables import N_SOURCE_KINDS, Edges, Floats, Nodes
+from graphs.tables import N_SOURCE_KINDS, Edges, Floats, Ints, Nodes
 
 Table = TypeVar("Table", Candidates, Nodes, Edges)
 
@@ -29,9 +30,8 @@ _COPIES = 3  # of the edge table, at the peak of building and saving it
 def eligible(run: Activations, layer: int) -> Bool[Tensor, "component"]:
     """The components that could be nodes. The logits read only the last position of x_L."""
     components = run.components(layer)
-    if layer < run.model.n_layers:
-        return components.in_stream
-    return components.in_stream & (components.position == run.positions[-1])
+    can_be_read = (components.position == run.positions[-1]) | (layer < run.model.n_layers)
+    return components.in_stream & components.is_native & can_be_read
 
 
 def choose(run: Activations, gradients: Gradients, budget: int | None) -> list[Bool[Tensor, "component"]]:
@@ -42,7 +42,8 @@ def choose(run: Activations, gradients: Gradients, budget: int | None) -> list[B
         for layer, mask in enumerate(masks):
             all_ = run.components(layer)
             effect = all_.dot(gradients.stream[layer])
-            columns = (torch.full_like(all_.position, layer), all_.position, effect, all_.is_target)
+            persists = (all_.kind == Kind.FEATURE) & (run.dictionaries.kind == "crosscoder")
+            columns = (all_.born, all_.position, effect, all_.is_target, persists)
             layers.append(Candidates(*(to_numpy(column[mask]) for column in columns)))
         kept = torch.from_numpy(choose_nodes(_stack(layers), budget)).to(run.model.device)
         by_layer = kept.split([len(layer.layer) for layer in layers])
@@ -51,10 +52,15 @@ def choose(run: Activations, gradients: Gradients, budget: int | None) -> list[B
     return masks
 
 
+def _keys(run: Activations, masks: Sequence[Bool[Tensor, "component"]]) -> Int[Tensor, "node"]:
+    return torch.cat([run.components(layer).keys[mask] for layer, mask in enumerate(masks)])
+
+
 def _check_size(run: Activations, masks: Sequence[Bool[Tensor, "component"]]) -> None:
-    n_edges = 0
+    n_edges, chosen = 0, _keys(run, masks)
     for layer in range(run.model.n_layers):
-        sources, above = run.components(layer).position[masks[layer]], run.components(layer + 1)
+        below, above = run.components(layer), run.components(layer + 1)
+        sources = below.position[torch.isin(below.keys, chosen)]
         targets = above.position[masks[layer + 1] & above.is_target]
         n_edges += int(torch.searchsorted(sources, targets, right=True).sum())
     needed = _COPIES * n_edges * (2 * run.model.n_heads + 5) * run.model.dtype.itemsize
@@ -74,33 +80,49 @@ def connect(
     reading: Reading,
 ) -> tuple[Nodes, Edges]:
     """The kept nodes, logits first and then layer by layer downwards, and every edge among them."""
-    incoming: Incoming = IntoLogits(run, logits)
-    nodes, edges = [_logit_nodes(run, logits)], []
+    incoming: Incoming | None = IntoLogits(run, logits)
+    chosen, nodes = _keys(run, masks), [_logit_nodes(run, logits)]
     target_rows = np.arange(len(logits.token), dtype=np.int32)  # in nodes[-1]
-    first_target = 0  # the row of nodes[-1] in the whole table
+    node_keys, source_keys, edges = [torch.full_like(logits.token, -1)], [], []
     for layer in range(run.model.n_layers, -1, -1):
         everything = run.components(layer)
-        weights = incoming.weights(everything)
-        # Attention can underflow to zero, and leave a chosen node with no edge.
-        mask = masks[layer] & (weights != 0).any(1)
-        _account(nodes[-1], target_rows, incoming, weights[~mask], everything.kind[~mask])
-        kept = everything[mask]
+        if incoming is not None:
+            weights = incoming.weights(everything)
+            # Attention can underflow to zero, and leave a chosen node with no edge.
+            mask = torch.isin(everything.keys, chosen) & (weights != 0).any(1)
+            _account(nodes[-1], target_rows, incoming, weights[~mask], everything.kind[~mask])
+            first_target = sum(map(len, nodes[:-1]))
+            edges.append(_edges(incoming, everything[mask], weights[mask], first_target + target_rows))
+            source_keys.append(everything.keys[mask])
 
-        source, target = weights[mask].nonzero(as_tuple=True)
-        first_source = first_target + len(nodes[-1])
-        parts = {name: to_numpy(part) for name, part in vars(incoming.parts(kept, source, target)).items()}
-        ends = first_source + to_numpy(source), first_target + target_rows[to_numpy(target)]
-        # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
-        weight = parts["residual"] + parts["mlp"] + parts["heads"].sum(1)
-        edges.append(Edges(*ends, weight=weight, **parts))
-
+        kept = everything[masks[layer] & torch.isin(everything.keys, torch.cat(source_keys))]
         effects = (to_numpy(kept.dot(gradient[layer])) for gradient in (gradients.stream, gradients.frozen))
         nodes.append(_nodes(run, kept.names(), to_numpy(kept.activation), *effects))
-        if not kept.is_target.any():
-            break
-        incoming = IntoComponents(run, blocks[layer - 1], kept[kept.is_target], reading)
-        target_rows, first_target = to_numpy(kept.is_target.nonzero()[:, 0]), first_source
-    return _stack(nodes), _stack(edges)
+        node_keys.append(kept.keys)
+        target_rows = to_numpy(kept.is_target.nonzero()[:, 0])
+        incoming = (
+            IntoComponents(run, blocks[layer - 1], kept[kept.is_target], reading)
+            if len(target_rows)
+            else None
+        )
+
+    # A source may have been born far below its edge, so its row is known only now.
+    keys, rows = torch.cat(node_keys).sort()
+    found = (to_numpy(rows[torch.searchsorted(keys, own)]) for own in source_keys)
+    return _stack(nodes), _stack(
+        [replace(e, source=own[e.source]) for e, own in zip(edges, found, strict=True)]
+    )
+
+
+def _edges(
+    incoming: Incoming, sources: Components, weights: Float[Tensor, "source target"], targets: Ints
+) -> Edges:
+    """Their sources count among `sources`, and their targets are taken from `targets`."""
+    source, target = weights.nonzero(as_tuple=True)
+    parts = {name: to_numpy(part) for name, part in vars(incoming.parts(sources, source, target)).items()}
+    # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
+    weight = parts["residual"] + parts["mlp"] + parts["heads"].sum(1)
+    return Edges(to_numpy(source), targets[to_numpy(target)], weight=weight, **parts)
 
 
 def _account(

@@ -22,6 +22,7 @@ class Components:
 
     layer: int
     kind: Int[Tensor, "n"]
+    born: Int[Tensor, "n"]  # the layer that names it: earlier than `layer` only for a crosscoder's feature
     position: Int[Tensor, "n"]  # ascending
     index: Int[Tensor, "n"]  # a feature's number; otherwise -1
     activation: Float[Tensor, "n"]
@@ -33,14 +34,23 @@ class Components:
 
     def __getitem__(self, chosen: Bool[Tensor, "n"] | Int[Tensor, "chosen"] | slice) -> "Components":
         used, row = self.row[chosen].unique(return_inverse=True)
-        columns = (self.kind, self.position, self.index, self.activation)
-        kind, position, index, activation = (column[chosen] for column in columns)
-        return Components(self.layer, kind, position, index, activation, row, self.directions[used])
+        columns = (self.kind, self.born, self.position, self.index, self.activation)
+        kind, born, position, index, activation = (column[chosen] for column in columns)
+        return Components(self.layer, kind, born, position, index, activation, row, self.directions[used])
+
+    @property
+    def keys(self) -> Int[Tensor, "n"]:
+        """One number for each node, the same in every layer that it is a component of."""
+        return (self.born * 2**20 + self.position) * 2**32 + self.kind + len(Kind) * self.index.clamp(min=0)
+
+    @property
+    def is_native(self) -> Bool[Tensor, "n"]:
+        return self.born == self.layer
 
     @property
     def is_target(self) -> Bool[Tensor, "n"]:
-        """Edges lead into features and errors, never into a bias or the sink."""
-        return (self.kind == Kind.FEATURE) | (self.kind == Kind.ERROR)
+        """Edges lead into errors, and into features where they are born; never into a bias or the sink."""
+        return ((self.kind == Kind.FEATURE) & self.is_native) | (self.kind == Kind.ERROR)
 
     @property
     def in_stream(self) -> Bool[Tensor, "n"]:
@@ -55,12 +65,21 @@ class Components:
 
     def dot(self, by_position: Float[Tensor, "position d_model"]) -> Float[Tensor, "n"]:
         """Each component dotted with its position's vector."""
-        spans = (slice(start, start + _CHUNK) for start in range(0, max(len(self), 1), _CHUNK))
+        spans = self._spans()
         return torch.cat([(self.vectors(span) * by_position[self.position[span]]).sum(1) for span in spans])
 
+    def total(self, n_positions: int) -> Float[Tensor, "position d_model"]:
+        result = self.directions.new_zeros(n_positions, self.directions.shape[1])
+        for span in self._spans():
+            result.index_add_(0, self.position[span], self.vectors(span))
+        return result
+
+    def _spans(self) -> list[slice]:
+        return [slice(start, start + _CHUNK) for start in range(0, max(len(self), 1), _CHUNK)]
+
     def names(self) -> list[NodeName]:
-        columns = (self.kind.tolist(), self.position.tolist(), self.index.tolist())
-        return [NodeName(Kind(k), self.layer, p, i) for k, p, i in zip(*columns, strict=True)]
+        columns = (self.kind.tolist(), self.born.tolist(), self.position.tolist(), self.index.tolist())
+        return [NodeName(Kind(kind), *rest) for kind, *rest in zip(*columns, strict=True)]
 
 
 def embedding_components(
@@ -71,7 +90,7 @@ def embedding_components(
     parts = [_at_each_position(0, Kind.TOKEN, token[1:])]
     if position is not None:
         parts.append(_at_each_position(0, Kind.POSITION, position[1:]))
-    return _with_sink_and_bias(parts, sink, torch.zeros_like(sink), len(token))
+    return _with_sink_and_bias(parts, sink, torch.zeros_like(sink)[None], len(token))
 
 
 def dictionary_components(layer: int, sink: Float[Tensor, "d_model"], rest: Decomposition) -> Components:
@@ -79,8 +98,9 @@ def dictionary_components(layer: int, sink: Float[Tensor, "d_model"], rest: Deco
     features = Components(
         layer=layer,
         kind=torch.full_like(rest.row, Kind.FEATURE),
+        born=rest.born,
         position=rest.position + 1,
-        index=rest.feature[rest.row],
+        index=rest.feature,
         activation=rest.activation,
         row=rest.row,
         directions=rest.decoder,
@@ -93,17 +113,20 @@ def _at_each_position(
     layer: int, kind: Kind, vectors: Float[Tensor, "n d_model"], first: int = 1
 ) -> Components:
     row = torch.arange(len(vectors), device=vectors.device)
-    kinds, index = torch.full_like(row, kind), torch.full_like(row, -1)
-    return Components(layer, kinds, row + first, index, vectors.new_ones(len(row)), row, vectors)
+    kinds, born, index = (torch.full_like(row, value) for value in (kind, layer, -1))
+    return Components(layer, kinds, born, row + first, index, vectors.new_ones(len(row)), row, vectors)
 
 
 def _with_sink_and_bias(
-    parts: list[Components], sink: Float[Tensor, "d_model"], bias: Float[Tensor, "d_model"], n_positions: int
+    parts: list[Components],
+    sink: Float[Tensor, "d_model"],
+    bias: Float[Tensor, "1_or_n d_model"],
+    n_positions: int,
 ) -> Components:
     layer = parts[0].layer
-    biases = _at_each_position(layer, Kind.BIAS, bias.expand(n_positions, -1), first=0)
+    biases = _at_each_position(layer, Kind.BIAS, sink.expand(n_positions, -1), first=0)
     # The sink's bias is zero in the stream. It is there for the attention biases to join in QK terms.
-    biases = replace(biases, row=biases.row.clamp(max=1), directions=torch.stack([bias * 0, bias]))
+    biases = replace(biases, row=biases.row.clamp(max=len(bias)), directions=torch.cat([bias[:1] * 0, bias]))
     parts = [_at_each_position(layer, Kind.SINK, sink[None], first=0), *parts, biases]
     rows, offset = [], 0
     for part in parts:
@@ -113,6 +136,7 @@ def _with_sink_and_bias(
     return Components(
         layer=layer,
         kind=torch.cat([part.kind for part in parts])[order],
+        born=torch.cat([part.born for part in parts])[order],
         position=position,
         index=torch.cat([part.index for part in parts])[order],
         activation=torch.cat([part.activation for part in parts])[order],

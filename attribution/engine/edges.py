@@ -35,14 +35,13 @@ class IntoComponents:
 
     def __init__(self, run: Activations, block: FrozenBlock, targets: Components, reading: Reading) -> None:
         self._offset = torch.zeros_like(targets.activation)
-        if reading == "encoder":
-            is_feature = targets.kind == Kind.FEATURE
-            rows, self._offset[is_feature] = run.dictionaries.encoder(
-                targets.layer, targets.index[is_feature]
+        if reading == "encoder" and (is_feature := targets.kind == Kind.FEATURE).any():
+            features, directions = targets[is_feature], targets.vectors()
+            directions[is_feature], self._offset[is_feature] = _encoders(run, features)
+            row = torch.arange(len(targets), device=directions.device)
+            targets = replace(
+                targets, directions=directions, row=row, activation=torch.ones_like(self._offset)
             )
-            directions = targets.directions.clone()
-            directions[targets.row[is_feature]] = rows
-            targets = replace(targets, directions=directions, activation=torch.ones_like(self._offset))
         self._run, self._block, self._targets = run, block, targets
         self._readings = block.read(targets)
 
@@ -57,6 +56,17 @@ class IntoComponents:
 
     def value(self) -> Float[Tensor, "target"]:
         return self._targets.dot(self._run.residual(self._targets.layer)) + self._offset
+
+
+def _encoders(
+    run: Activations, features: Components
+) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
+    """Rows and offsets that give the pre-activations from the layer's components."""
+    x = run.stream[features.layer].detach()[features.position]
+    rows, offsets = run.dictionaries.layers[features.layer].encoder(features.index, x)
+    centred = run.model.transformer.final_norm.centre(rows)
+    # An SAE of raw residuals may read their mean. The model cannot, so it is in no component.
+    return centred, offsets + (rows - centred).sum(1) * x.mean(1)
 
 
 class IntoLogits:

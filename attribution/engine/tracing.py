@@ -2,27 +2,28 @@
 
 import importlib.metadata
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 from typing import get_args
 
 import numpy as np
 
-from attribution.engine import assembly
+from attribution.engine import assembly, fit
 from attribution.engine.activations import Activations
 from attribution.engine.arrays import to_numpy
 from attribution.engine.edges import Reading
 from attribution.engine.effects import backward, head_effects
-from attribution.engine.fit import fit_warnings, focused_share, variance_explained
 from attribution.engine.frozen import FrozenBlock
 from attribution.engine.qk import QKTerms
 from attribution.engine.targets import Logits, Token, choose_logits
 from graphs import Graph, Provenance, TermMatrix
 from graphs.loadings import sum_loadings
-from graphs.names import Head, Triple
+from graphs.names import Head, Kind, NodeName, Triple
 from graphs.tables import Edges, GraphData, HeadEffects, Nodes, Tokens
 
 _PREDICTIONS = 10
 _STORED_TRIPLES = 24  # from each of three rankings
 _STORED_RIVALS = 2
+_STORED_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer of them are stored
 
 
 def trace(
@@ -47,6 +48,9 @@ def trace(
     nodes, edges = assembly.connect(run, blocks, logits, gradients, masks, reading)
     heads = head_effects(run, gradients)
 
+    matrices = _stored_matrices(run, nodes, edges, heads)
+    features, spellings = run.labeller.extract(_features(nodes, matrices))
+
     likeliest = run.probabilities.topk(min(_PREDICTIONS, len(run.probabilities))).indices
     mentioned = {*run.token_ids, *likeliest.tolist(), *logits.token.tolist(), *logits.against.tolist()}
     predictions, targets, rival = (
@@ -57,16 +61,24 @@ def trace(
         GraphData(
             provenance=_provenance(run, logits, max_nodes, reading),
             token_ids=run.token_ids,
-            spellings={token: run.model.vocabulary.bytes_of(token) for token in sorted(mentioned)},
+            spellings=spellings
+            | {token: run.model.vocabulary.bytes_of(token) for token in sorted(mentioned)},
             predictions=predictions,
             targets=targets,
             against=rival,
             nodes=nodes,
             edges=edges,
             head_effects=heads,
-            matrices=_stored_matrices(run, nodes, edges, heads),
+            matrices=matrices,
+            features=features,
         )
     )
+
+
+def _features(nodes: Nodes, matrices: dict[Triple, TermMatrix]) -> set[tuple[int, int]]:
+    sides = {component.name for matrix in matrices.values() for component in (*matrix.queries, *matrix.keys)}
+    names = [*map(nodes.name, range(len(nodes))), *map(NodeName.parse, sides)]
+    return {(name.layer, name.index) for name in names if name.kind == Kind.FEATURE}
 
 
 def _stored_matrices(
@@ -75,15 +87,18 @@ def _stored_matrices(
     """For the triples that the edges load on most, or that have most effect, and for their rival keys."""
     loadings = sum_loadings(nodes, edges)
     columns = (c[:_STORED_TRIPLES].tolist() for c in (heads.layer, heads.head, heads.query, heads.key))
-    triples = [
-        *loadings.strongest(loadings.importance, _STORED_TRIPLES),
-        *loadings.strongest(loadings.size, _STORED_TRIPLES),
-        *(Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)),
-    ]
+    rankings = (
+        loadings.strongest(loadings.importance, _STORED_TRIPLES),
+        loadings.strongest(loadings.size, _STORED_TRIPLES),
+        [Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)],
+    )
     terms = QKTerms(run)
-    matrices = {triple: terms.matrix(triple) for triple in dict.fromkeys(triples)}
-    for triple, matrix in list(matrices.items()):
-        by_score = np.argsort(-matrix.score_row, kind="stable").tolist()
+    matrices: dict[Triple, TermMatrix] = {}
+    for triple in dict.fromkeys(filter(None, chain(*zip_longest(*rankings)))):
+        if sum(matrix.values.size for matrix in matrices.values()) >= _STORED_TERMS:
+            break
+        matrices[triple] = matrices.get(triple) or terms.matrix(triple)
+        by_score = np.argsort(-matrices[triple].score_row, kind="stable").tolist()
         for key in [key for key in by_score if key not in (0, triple.key)][:_STORED_RIVALS]:
             if (rival := triple._replace(key=key)) not in matrices:
                 matrices[rival] = terms.matrix(rival)
@@ -91,7 +106,7 @@ def _stored_matrices(
 
 
 def _provenance(run: Activations, logits: Logits, max_nodes: int | None, reading: Reading) -> Provenance:
-    model, manifest, explained = run.model, run.dictionaries.manifest, variance_explained(run)
+    model, dictionaries, explained = run.model, run.dictionaries, fit.variance_explained(run)
     n_components = sum(int(assembly.eligible(run, layer).sum()) for layer in range(model.n_layers + 1))
     return Provenance(
         qktrace_version=importlib.metadata.version("qktrace"),
@@ -100,13 +115,16 @@ def _provenance(run: Activations, logits: Logits, max_nodes: int | None, reading
         n_layers=model.n_layers,
         n_heads=model.n_heads,
         dtype=str(model.dtype).removeprefix("torch."),
-        dictionaries=str(run.dictionaries.path),
-        dictionaries_fingerprint=manifest.fingerprint,
-        focus=list(manifest.corpus.focus),
-        focused_share=focused_share(run),
+        dictionaries=dictionaries.source,
+        dictionaries_kind=dictionaries.kind,
+        dictionaries_fingerprint=dictionaries.fingerprint,
+        focus=fit.focus(run),
+        focused_share=fit.focused_share(run),
         reading=reading,
         max_nodes=max_nodes,
         n_candidates=n_components + len(logits.token),
+        undecomposed=[layer for layer in range(1, model.n_layers + 1) if layer not in dictionaries.layers],
         variance_explained=explained,
-        warnings=fit_warnings(run, explained),
+        added_to_older=fit.added_to_older(run),
+        warnings=fit.fit_warnings(run, explained),
     )

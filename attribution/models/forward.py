@@ -4,6 +4,7 @@ It does transformers' operations in transformers' order. Pythia's scores reach 1
 last bit of a query moves its attention in the third digit, and the pass would no longer be the model's.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -73,16 +74,16 @@ def finish(
     return BlockPass(x, heads, pattern, mlp_input, pre, output)
 
 
-def run_blocks(transformer: Transformer, x: Float[Tensor, "... position d_model"]) -> list[BlockPass]:
-    """Every block's pass, from the embeddings."""
+def each_block(
+    transformer: Transformer, x: Float[Tensor, "... position d_model"], first: int = 0
+) -> Iterator[BlockPass]:
+    """The passes of the blocks from `first` on, whose input is `x`."""
     positions = torch.arange(x.shape[-2], device=x.device)
     rotate = transformer.rotation(len(positions))
-    passes = []
-    for block in transformer.blocks:
+    for block in transformer.blocks[first:]:
         heads = project(block, x, rotate, positions)
-        passes.append(finish(block, x, heads, attend(block, heads)))
-        x = passes[-1].output
-    return passes
+        yield (done := finish(block, x, heads, attend(block, heads)))
+        x = done.output
 
 
 class CachedReader:
@@ -100,7 +101,7 @@ class CachedReader:
         self._read = 0
 
     def __call__(self, tokens: Int[Tensor, "batch n"]) -> Float[Tensor, "batch n layer d_model"]:
-        """The residuals x_1..x_L of the next `n` tokens, centred if the model cannot see their mean."""
+        """The residuals x_1..x_L of the next `n` tokens."""
         start, self._read = self._read, self._read + tokens.shape[1]
         positions = torch.arange(start, self._read, device=tokens.device)
         x = self._transformer.embed(tokens, positions)
@@ -111,5 +112,5 @@ class CachedReader:
             keys[:, :, start:], values[:, :, start:] = new.key, new.value
             heads = HeadInputs(new.query, keys, values)
             x = finish(block, x, heads, attend(block, heads)).output
-            residuals.append(self._transformer.final_norm.centre(x))
+            residuals.append(x)
         return torch.stack(residuals, dim=2)

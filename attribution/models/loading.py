@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, 
 from attribution.models import gpt2, gpt_neox, llama
 from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.fingerprint import fingerprint
-from attribution.models.forward import run_blocks
 from attribution.models.layers import Transformer
 from attribution.models.model import Model
 from attribution.models.modules import weights
@@ -61,6 +60,15 @@ def load_model(
     )
     _check_adapter(model, module)
     return model
+
+
+def named_model(name: str, dictionaries: str) -> str:
+    """The model that dictionaries name, for a caller who has given none."""
+    if not name:
+        raise ValueError(
+            f"{dictionaries or 'the SAEs'}: no model is named there, so give one (--model, model=)"
+        )
+    return name
 
 
 def _absolute_if_folder(name: str) -> str:
@@ -126,7 +134,7 @@ def _check_adapter(model: Model, module: PreTrainedModel) -> None:
     tokens[0] = model.bos
     tokens = tokens.to(model.device)
     embedded = model.transformer.embed(tokens, torch.arange(length, device=model.device))
-    ours = model.logits(run_blocks(model.transformer, embedded)[-1].output)
+    ours = model.logits(model.run_from(0, embedded))
 
     modes = [(part, part.training) for part in module.modules()]
     upcast = {name: weights(parameter) for name, parameter in module.named_parameters()}

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.models.forward import CachedReader
+from attribution.models.forward import CachedReader, each_block
 from attribution.models.layers import Transformer
 from attribution.models.vocabulary import Vocabulary
 
@@ -62,11 +62,22 @@ class Model:
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
 
+    def spelling(self, token: int) -> bytes:
+        return self.vocabulary.bytes_of(token)
+
     def reader(self, batch: int, length: int) -> CachedReader:
         return CachedReader(self.transformer, batch, length)
 
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.transformer.logits(last)
+
+    def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
+        return self.transformer.final_norm.linear(directions) @ self.transformer.unembedding.weight
+
+    def run_from(self, layer: int, x: Float[Tensor, "... n d_model"]) -> Float[Tensor, "... n d_model"]:
+        for done in each_block(self.transformer, x, layer):
+            x = done.output
+        return x
 
     def prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
         """The prompt's token ids behind exactly one BOS."""

@@ -3,13 +3,14 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.activations import Activations
+from attribution.engine.components import Components
 from attribution.steering.results import Side
 from graphs import Graph
 from graphs.names import Head, Kind, NodeName
@@ -22,25 +23,37 @@ class Edit:
     """A component of the clean run. Scaling it by `s` adds `(s - 1) * vector`, so errors stay as they are."""
 
     node: NodeName
+    layer: int  # whose residual it is a component of: for a crosscoder's feature, any from its birth on
     activation: float
     vector: Float[Tensor, "d_model"]
 
 
+def _alike(run: Activations, node: NodeName, layer: int) -> Components:
+    """The node's feature, or its kind of component, at every position."""
+    all_ = run.components(layer)
+    return all_[(all_.kind == node.kind) & (all_.index == node.index) & (all_.born == node.layer)]
+
+
+def _reach(run: Activations, node: NodeName) -> range:
+    is_feature = node.kind == Kind.FEATURE
+    return run.dictionaries.layers[node.layer].reach if is_feature else range(node.layer, node.layer + 1)
+
+
 def find_edit(run: Activations, name: str) -> Edit:
+    """In the layer of the node's name."""
     node = run.extent.node(name)
     if node.kind in (Kind.BIAS, Kind.SINK, Kind.LOGIT):
         raise ValueError(f"{name} cannot be steered: choose a feature, an error or an embedding")
-    components = run.components(node.layer)
-    alike = components[(components.kind == node.kind) & (components.index == node.index)]
+    alike = _alike(run, node, node.layer)
     if len(found := alike.at(node.position)):
-        return Edit(node, float(found.activation[0]), found.vectors()[0])
+        return Edit(node, node.layer, float(found.activation[0]), found.vectors()[0])
     if len(alike):
         places = ", ".join(map(str, alike.position[:10].tolist()))
         raise ValueError(f"{name} is not active, so scaling it would do nothing: it is active at {places}")
-    if node.kind != Kind.FEATURE or node.layer == 0:
+    if node.kind != Kind.FEATURE or node.layer not in run.dictionaries.layers:
         raise ValueError(f"{name} does not exist: layer {node.layer} has no {node.kind.word} components")
-    if node.index >= (width := run.dictionaries.manifest.settings.width):
-        raise ValueError(f"{name} does not exist: a layer has features 0-{width - 1}")
+    if node.index >= (width := run.dictionaries.layers[node.layer].width):
+        raise ValueError(f"{name} does not exist: its layer has features 0-{width - 1}")
     raise ValueError(
         f"{name} is not active anywhere in this prompt, so scaling it would do nothing: "
         "choose a feature from the graph or from a term matrix"
@@ -65,20 +78,37 @@ def choose_heads(
     chosen = list(dict.fromkeys(run.extent.head(name) for name in names))
     if side != "residual":
         for node in (edit.node for edit in edits):
-            if all(head.layer != node.layer for head in chosen):
+            if all(head.layer not in _reach(run, node) for head in chosen):
+                later = " and later" if len(_reach(run, node)) > 1 else ""
                 raise ValueError(
-                    f"{node} is read by the heads of layer {node.layer}, and none of them was chosen: "
+                    f"{node} is read by the heads of layer {node.layer}{later}, and none of them was chosen: "
                     f"add one, such as {Head(node.layer, 0)}"
                 )
-        if idle := [str(head) for head in chosen if all(head.layer != edit.node.layer for edit in edits)]:
+        read = {layer for edit in edits for layer in _reach(run, edit.node)}
+        if idle := [str(head) for head in chosen if head.layer not in read]:
             warnings.warn(f"no node is in the layer of {', '.join(idle)}: watched, not edited", stacklevel=2)
     return chosen
 
 
+def place_edits(run: Activations, edits: Sequence[Edit], side: Side, heads: Sequence[Head]) -> list[Edit]:
+    """A side edit is made in each chosen layer that has the node, by that layer's decoder.
+
+    A residual edit is made once, at birth, and the model carries it on.
+    """
+    if side == "residual":
+        return list(edits)
+    return [
+        replace(edit, layer=layer, vector=_alike(run, edit.node, layer).at(edit.node.position).vectors()[0])
+        for edit in edits
+        for layer in _reach(run, edit.node)
+        if any(head.layer == layer for head in heads)
+    ]
+
+
 def warn_of_dead_ends(run: Activations, edits: Sequence[Edit], side: Side) -> None:
     """A flat sweep would read as a finding, where the edit simply has no path to the last position."""
-    for node in (edit.node for edit in edits):
-        blocks_that_can_move_it = run.model.n_layers - node.layer - (side == "query")
+    for node, layer in {edit.node: edit.layer for edit in reversed(edits)}.items():
+        blocks_that_can_move_it = run.model.n_layers - layer - (side == "query")
         if node.position < len(run.token_ids) - 1 and blocks_that_can_move_it == 0:
             warnings.warn(
                 f"{node} cannot change the prediction: no later head can carry the edit to the last position",
@@ -87,11 +117,13 @@ def warn_of_dead_ends(run: Activations, edits: Sequence[Edit], side: Side) -> No
 
 
 def _loaded_heads(run: Activations, graph: Graph, node: NodeName, side: Side) -> list[Head]:
-    """The heads of the node's layer that carry the graph's edges into or out of its position."""
+    """The heads that read the node, and carry the graph's edges into or out of its position."""
     importance: dict[Head, float] = defaultdict(float)
     for loading in graph.loadings():
         head = run.extent.head(loading.head)
-        if head.layer == node.layer and node.position == (loading.query if side == "query" else loading.key):
+        if head.layer in _reach(run, node) and node.position == (
+            loading.query if side == "query" else loading.key
+        ):
             importance[head] += loading.importance
     if not importance:
         raise ValueError(
@@ -102,17 +134,22 @@ def _loaded_heads(run: Activations, graph: Graph, node: NodeName, side: Side) ->
 
 
 def control_vectors(run: Activations, edits: Sequence[Edit], seed: int) -> Float[Tensor, "edit d_model"]:
-    """For each edit, another direction of its layer's dictionary with the same norm."""
-    generator, model = torch.Generator().manual_seed(seed), run.model
+    """For each edit, another direction of its dictionary with the same norm: one feature for each node."""
+    generator, model, layers = torch.Generator().manual_seed(seed), run.model, run.dictionaries.layers
+    drawn: dict[NodeName, int] = {}
     vectors = []
     for edit in edits:
         node = edit.node
         if node.layer == 0:  # its dictionary is the vocabulary
-            token = _draw(model.n_tokens, run.token_ids[node.position], generator)
-            direction = model.transformer.final_norm.centre(model.transformer.token_embedding[token])
+            direction = model.transformer.token_embedding[
+                _draw(model.n_tokens, run.token_ids[node.position], generator)
+            ]
+        elif node.layer not in layers:
+            direction = torch.randn(model.d_model, generator=generator).to(edit.vector)
         else:
-            feature = _draw(run.dictionaries.manifest.settings.width, node.index, generator)
-            direction = run.dictionaries.decoder(node.layer, torch.tensor(feature, device=model.device))
+            feature = drawn.setdefault(node, _draw(layers[node.layer].width, node.index, generator))
+            direction = layers[node.layer].decoder(torch.tensor(feature, device=model.device), edit.layer)
+        direction = model.transformer.final_norm.centre(direction)
         vectors.append(torch.nn.functional.normalize(direction, dim=0) * edit.vector.norm())
     return torch.stack(vectors)
 

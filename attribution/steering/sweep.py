@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import get_args
 
 import torch
@@ -11,7 +12,13 @@ from torch import Tensor
 
 from attribution.engine.activations import Activations
 from attribution.engine.labels import label
-from attribution.steering.edits import choose_heads, control_vectors, find_edit, warn_of_dead_ends
+from attribution.steering.edits import (
+    choose_heads,
+    control_vectors,
+    find_edit,
+    place_edits,
+    warn_of_dead_ends,
+)
 from attribution.steering.forward import Intervention, Outcome, run_edited
 from attribution.steering.results import AttentionChange, Side, SteeredRun, Sweep
 from graphs import Component, Graph, Prediction
@@ -37,12 +44,13 @@ def sweep(
     if not scales or not all(map(math.isfinite, scales)):
         raise ValueError(f"the scales are {scales}: give one or more finite numbers")
     found = (find_edit(run, name) for name in ([nodes] if isinstance(nodes, str) else nodes))
-    edits = list({edit.node: edit for edit in found}.values())
-    if not edits:
+    named = list({edit.node: edit for edit in found}.values())
+    if not named:
         raise ValueError("there is no node to steer: give one or more")
-    chosen = choose_heads(run, graph, edits, side, heads)
+    chosen = choose_heads(run, graph, named, side, heads)
+    edits = place_edits(run, named, side, chosen)
     warn_of_dead_ends(run, edits, side)
-    plan = Intervention([edit.node for edit in edits], side, chosen, freeze_others)
+    plan = Intervention([replace(edit.node, layer=edit.layer) for edit in edits], side, chosen, freeze_others)
 
     target = graph.targets[0].token_id
     factors = torch.tensor(scales, dtype=run.model.dtype, device=run.model.device)[:, None, None] - 1
@@ -73,7 +81,7 @@ def sweep(
     ]
     return Sweep(
         side=side,
-        nodes=[Component(str(edit.node), label(run, edit.node), edit.activation) for edit in edits],
+        nodes=[Component(str(edit.node), label(run, edit.node), edit.activation) for edit in named],
         heads=[str(head) for head in chosen],
         freeze_others=freeze_others,
         target=_prediction(run, run.probabilities, target),

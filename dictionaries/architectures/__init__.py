@@ -1,0 +1,1 @@
+"""The sae_lens architectures that qktrace adds."""

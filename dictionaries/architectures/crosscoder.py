@@ -1,0 +1,144 @@
+"""The weakly causal crosscoder, as a sae_lens architecture.
+
+A feature born in layer `j` reads `x_j`, and has a decoder for each of layers `j..L`. To sae_lens the input
+is all L residuals end to end, and the features are those of all birth layers end to end.
+Layers count from 0 in this file: index 0 is x_1.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from sae_lens import SAE, SAEConfig, TrainingSAE, TrainingSAEConfig, register_sae_class
+from sae_lens import register_sae_training_class as register_training_class
+from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
+from torch import Tensor, nn
+
+from dictionaries.architectures.sparse_step import decode, select
+
+ARCHITECTURE = "weakly_causal_crosscoder"
+
+
+def pair(born: Any, layer: Any) -> Any:
+    """Where `W_dec` has the decoders from one birth layer to one layer: layer by layer, oldest first."""
+    return layer * (layer + 1) // 2 + born
+
+
+@dataclass
+class CrosscoderConfig(SAEConfig):
+    """`d_in` is `n_layers * d_model`, and `d_sae` is `n_layers * width`."""
+
+    n_layers: int = 1
+    k: int = 32  # of the features born in one layer
+
+    @classmethod
+    def architecture(cls) -> str:
+        return ARCHITECTURE
+
+
+@dataclass
+class CrosscoderTrainingConfig(TrainingSAEConfig, CrosscoderConfig):
+    @classmethod
+    def architecture(cls) -> str:
+        return ARCHITECTURE
+
+
+class Crosscoder(SAE):
+    def initialize_weights(self) -> None:
+        n = self.cfg.n_layers
+        width, d_model = self.cfg.d_sae // n, self.cfg.d_in // n
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+        self.W_enc = nn.Parameter(zeros(n, d_model, width))
+        self.b_enc = nn.Parameter(zeros(n, width))
+        self.W_dec = nn.Parameter(zeros(pair(0, n), width, d_model))
+        self.b_dec = nn.Parameter(zeros(n, d_model))
+
+    def encode_layer(self, born: int, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... width"]:
+        pre = (x - self.b_dec[born]) @ self.W_enc[born] + self.b_enc[born]
+        top, features = pre.topk(self.cfg.k, sorted=False)
+        return torch.zeros_like(pre).scatter(-1, features, top.relu())
+
+    def encode(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_sae"]:
+        layers = x.unflatten(-1, self.b_dec.shape).unbind(-2)
+        return torch.cat([self.encode_layer(born, own) for born, own in enumerate(layers)], dim=-1)
+
+    def decode(self, feature_acts: Float[Tensor, "... d_sae"]) -> Float[Tensor, "... d_in"]:
+        tables = (table.flatten(0, 1) for table in self.W_dec.split(list(range(1, self.cfg.n_layers + 1))))
+        layers = [feature_acts[..., : len(table)] @ table for table in tables]
+        return torch.cat(layers, dim=-1) + self.b_dec.flatten()
+
+    @torch.no_grad()
+    def fold_activation_whitening(
+        self,
+        mean: Float[Tensor, "layer d_model"],
+        whitening_matrix: Float[Tensor, "layer d_model d_model"],
+        unwhitening_matrix: Float[Tensor, "layer d_model d_model"],
+    ) -> None:
+        """Each layer has a whitening of its own. One that mixed layers would let a feature read ahead."""
+        for layer, (forth, back) in enumerate(zip(whitening_matrix, unwhitening_matrix, strict=True)):
+            self.W_enc[layer] = forth @ self.W_enc[layer].to(forth)
+            self.b_dec[layer] = self.b_dec[layer].to(back) @ back + mean[layer]
+            for decoders in self.W_dec[pair(0, layer) : pair(0, layer + 1)]:
+                decoders.copy_(decoders.to(back) @ back)
+
+
+class TrainingCrosscoder(Crosscoder, TrainingSAE):
+    """Its loss is `sum_l mean_j |x_l - what features born up to j make of it|^2`, over `j <= l`.
+
+    With the full reconstruction alone, a feature born later can take over a part of an older one at no
+    cost. Here the older one is asked to rebuild later layers unaided, and leaves only what is new.
+    """
+
+    def initialize_weights(self) -> None:
+        Crosscoder.initialize_weights(self)
+        self.W_enc.data = self.W_enc.data.mT.contiguous().mT
+
+    def get_coefficients(self) -> dict[str, float]:
+        return {}
+
+    def encode_with_hidden_pre(self, x: Float[Tensor, "... d_in"]) -> tuple[Tensor, Tensor]:
+        pre = torch.einsum("...ld,ldf->...lf", x.unflatten(-1, self.b_dec.shape) - self.b_dec, self.W_enc)
+        return self.encode(x), (pre + self.b_enc).flatten(-2)
+
+    def calculate_aux_loss(self, step_input: TrainStepInput, *_: Tensor, **__: Tensor) -> dict[str, Tensor]:
+        losses = self.training_forward_pass(step_input).losses
+        return {name: loss for name, loss in losses.items() if name != "mse_loss"}
+
+    def training_forward_pass(self, step_input: TrainStepInput) -> TrainStepOutput:
+        n, width = self.b_enc.shape
+        x = step_input.sae_in.unflatten(1, self.b_dec.shape).transpose(0, 1)
+        chosen = select(
+            x, self.W_enc.mT, self.b_enc, self.b_dec, None, self.cfg.k, step_input.dead_neuron_mask
+        )
+
+        layer, born = torch.tril_indices(n, n).to(x.device)
+        rows = (chosen.features[born] + (pair(born, layer) * width)[:, None, None]).flatten(0, 1)
+        dead = pair(chosen.dead // width, chosen.dead // width) * width + chosen.dead % width
+        values = chosen.values.index_select(0, born).flatten(0, 1)
+        written, dead_decoders = decode(self.W_dec.flatten(0, 1), rows, values, dead)
+        by_layer = written.view(len(born), *x.shape[1:]).split(list(range(1, n + 1)))
+        nested = [own - b - parts.cumsum(0) for own, b, parts in zip(x, self.b_dec, by_layer, strict=True)]
+        mse = torch.stack([_nested(errors) for errors in nested]).sum()
+
+        error = torch.stack([errors[-1].detach() for errors in nested])
+        revival = chosen.revival_loss(error, dead_decoders)
+        flat = [part.transpose(0, 1).flatten(1) for part in (x - error, chosen.activations(), chosen.scores)]
+        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": revival}
+        return TrainStepOutput(step_input.sae_in, *flat, mse + revival, losses)
+
+
+import os
+
+
+def _nested(error):
+    each = error.square().sum(-1).mean(-1)
+    w = float(os.environ.get("NEST", 1))
+    return w * each.mean() + (1 - w) * each[-1]
+
+
+register_sae_class(ARCHITECTURE, Crosscoder, CrosscoderConfig)
+register_training_class(ARCHITECTURE, TrainingCrosscoder, CrosscoderTrainingConfig)

@@ -1,0 +1,135 @@
+"""A TopK training step that touches only the active features, for any number of layers at once.
+
+The stock step makes six dense products with a width x d_model matrix. Only the first, which finds the
+top k, has to be dense; the others are sums over k rows. After that, the cost is in passes over memory,
+so each weight's gradient is written once, with the dead features' part added in place.
+
+Features are numbered through all layers: feature `i` of layer `j` is `j * width + i`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+
+def _sum_by_row(
+    vectors: Float[Tensor, "n d"], rows: Int[Tensor, "n k"], weights: Float[Tensor, "n k"], n_rows: int
+) -> Float[Tensor, "row d"]:
+    """For each row, the weighted sum of the vectors that chose it."""
+    ordered, order = rows.flatten().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(n_rows, device=rows.device))
+    chosen, weights = order // rows.shape[1], weights.detach().flatten()[order]
+    return embedding_bag(
+        chosen, vectors.detach().contiguous(), starts, per_sample_weights=weights, mode="sum"
+    )
+
+
+class _Read(torch.autograd.Function):
+    """Gives `products`, which are `table[rows] . x`, a gradient to the table. Also returns its dead rows."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, products: Tensor, rows: Tensor, x: Tensor, dead: Tensor) -> Any:
+        ctx.save_for_backward(table, rows, x, dead)
+        return products.clone(), table[dead]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        table, rows, x, dead = ctx.saved_tensors
+        return (
+            _sum_by_row(x, rows, grads[0], len(table)).index_add_(0, dead, grads[1]),
+            grads[0],
+            None,
+            None,
+            None,
+        )
+
+
+class _Written(torch.autograd.Function):
+    """The same for `sums`, which are `sum_k weights[k] table[rows[k]]`."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, sums: Tensor, rows: Tensor, weights: Tensor, dead: Tensor) -> Any:
+        ctx.save_for_backward(table, rows, weights, dead)
+        return sums.clone(), table[dead]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        table, rows, weights, dead = ctx.saved_tensors
+        summed = _sum_by_row(grads[0], rows, weights, len(table))
+        return summed.index_add_(0, dead, grads[1]), grads[0], None, None, None
+
+
+def decode(
+    table: Float[Tensor, "row d"],
+    rows: Int[Tensor, "n k"],
+    weights: Float[Tensor, "n k"],
+    dead: Int[Tensor, "dead"],
+) -> tuple[Float[Tensor, "n d"], Float[Tensor, "dead d"]]:
+    """Weighted sums of the table's rows, and its `dead` rows."""
+    sums = embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
+    return _Written.apply(table, sums, rows, weights.detach(), dead)
+
+
+@dataclass(frozen=True)
+class Selection:
+    values: Float[Tensor, "layer batch k"]  # what the winners' decoder rows are multiplied by
+    features: Int[Tensor, "layer batch k"]  # counted within their layer
+    scores: Float[Tensor, "layer batch width"]  # what all features competed by, without gradients
+    dead: Int[Tensor, "dead"]
+    _inputs: Float[Tensor, "layer batch d_model"]
+    _dead_encoders: Float[Tensor, "dead d_model"]
+    _dead_biases: Float[Tensor, "dead"]
+
+    def activations(self) -> Float[Tensor, "layer batch width"]:
+        top = self.scores.gather(2, self.features).relu()
+        return torch.zeros_like(self.scores).scatter_(2, self.features, top)
+
+    def revival_loss(
+        self, errors: Float[Tensor, "layer batch d_model"], dead_decoders: Float[Tensor, "dead d_model"]
+    ) -> Float[Tensor, ""]:
+        """sae_lens's auxiliary loss, in which each layer's dead features rebuild its error."""
+        loss, width, k_aux = errors.new_zeros(()), self.scores.shape[2], errors.shape[2] // 2
+        for layer in (self.dead // width).unique().tolist():
+            own = self.dead // width == layer
+            pre = self._inputs[layer] @ self._dead_encoders[own].T + self._dead_biases[own]
+            if pre.shape[1] > k_aux:
+                chosen = self.scores[layer][:, self.dead[own] % width].topk(k_aux, sorted=False).indices
+                pre = pre * torch.zeros_like(pre).scatter_(1, chosen, 1.0)
+            missed = pre @ dead_decoders[own] - errors[layer].detach()
+            loss = loss + min(pre.shape[1] / k_aux, 1.0) * missed.square().sum(-1).mean()
+        return loss
+
+
+def select(
+    x: Float[Tensor, "layer batch d_model"],
+    encoders: Float[Tensor, "layer width d_model"],
+    b_enc: Float[Tensor, "layer width"],
+    b_dec: Float[Tensor, "layer d_model"],
+    norms: Float[Tensor, "layer width"] | None,
+    k: int,
+    is_dead: Bool[Tensor, "feature"] | None,
+) -> Selection:
+    """Each layer's top k by `(encoders . (x - b_dec) + b_enc) * norms`. Contiguous `encoders` are fastest.
+
+    Stock sae_lens multiplies by the decoder norm and divides by it again, so no gradient goes to `norms`.
+    """
+    inputs, (n_layers, width) = x - b_dec[:, None], b_enc.shape
+    dead = b_enc.new_empty(0, dtype=torch.long) if is_dead is None else is_dead.nonzero()[:, 0]
+    with torch.no_grad():
+        scores = (inputs @ encoders.mT).add_(b_enc[:, None])
+        top, features = (scores if norms is None else scores.mul_(norms[:, None])).topk(k, sorted=False)
+        rows = (features + width * torch.arange(n_layers, device=x.device)[:, None, None]).flatten(0, 1)
+        top = top.flatten(0, 1) if norms is None else top.flatten(0, 1) / norms.flatten()[rows]
+    # Both biases reach a pre-activation as one offset a feature. Only its gradient is wanted here.
+    offsets = (b_enc - (encoders.detach() @ b_dec[..., None])[..., 0]).flatten()
+    offsets = (offsets - offsets.detach()).index_select(0, rows.flatten()).view_as(top)
+    pre, dead_encoders = _Read.apply(
+        encoders.flatten(0, 1), top + offsets, rows, inputs.detach().flatten(0, 1), dead
+    )
+    return Selection(
+        pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, b_enc.flatten()[dead]
+    )

@@ -1,0 +1,160 @@
+"""One model's dictionaries, wherever they came from."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Float
+from platformdirs import user_cache_path
+from sae_lens import SAE
+from torch import Tensor
+
+from dictionaries import folder
+from dictionaries.decomposition import Decomposition, decompose
+from dictionaries.features.store import FeatureStore, own_store
+from dictionaries.language_model import LanguageModel
+from dictionaries.layers import Layer, SaeLayer, own_layers
+from dictionaries.manifest import FILE_NAME, Kind, Manifest, ModelRecord, read_manifest
+from dictionaries.published import loading, sites
+
+Source: TypeAlias = str | os.PathLike[str] | SAE | Iterable[SAE]
+
+_PUBLISHED_LENGTH = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Dictionaries:
+    """Layer `l`, in 1..L, is the input of block `l`; L is the last block's output."""
+
+    source: str  # a folder's absolute path or a release's name; empty for SAE objects
+    fingerprint: str
+    manifest: Manifest | None  # None for SAEs that qktrace did not train
+    _model: ModelRecord
+    _saes: Sequence[SAE]
+    _layers: Mapping[int, Layer]
+
+    @classmethod
+    @torch.inference_mode(False)
+    def load(cls, source: Source) -> "Dictionaries":
+        """From a folder of qktrace's, sae_lens's or sparsify's, a sae_lens release's name, or SAE objects."""
+        if not isinstance(source, str | os.PathLike):
+            saes = [source] if isinstance(source, SAE) else source
+            return cls._published(
+                "", loading.from_objects(saes.values() if isinstance(saes, Mapping) else saes)
+            )
+        name, path = os.fspath(source), Path(source).resolve()
+        if not path.is_dir():
+            if loading.is_release(name):
+                return cls._published(name, loading.from_release(name))
+            similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
+            raise FileNotFoundError(
+                f"dictionary folder {name} does not exist: give one, or the name of a sae_lens release{similar}"
+            )
+        # A folder of ours that has lost its manifest must not pass for published SAEs, and hide its focus.
+        if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
+            return cls._published(str(path), loading.from_folder(path))
+        manifest = read_manifest(path)
+        saes = [sae.requires_grad_(False) for sae in folder.read_saes(path, manifest)]
+        layers = own_layers(saes, manifest.convention.centred)
+        return cls(str(path), manifest.fingerprint, manifest, manifest.model, saes, layers)
+
+    @classmethod
+    def _published(cls, source: str, found: Iterator[loading.Named]) -> "Dictionaries":
+        saes = loading.by_layer(found, source or "the list")
+        layers = {i: SaeLayer(i, sae.requires_grad_(False), sites.is_centred(sae)) for i, sae in saes.items()}
+        model = sites.model_of(saes, source or "the list")
+        return cls(source, loading.fingerprint(saes), None, model, list(saes.values()), layers)
+
+    @property
+    def kind(self) -> Kind:
+        return "sae" if self.manifest is None else self.manifest.kind
+
+    @property
+    def model_name(self) -> str:
+        """What their model loads by. It is empty if they do not say."""
+        return self._model.name
+
+    @property
+    def layers(self) -> list[int]:
+        """Those that have a dictionary."""
+        return list(self._layers)
+
+
+@dataclass(frozen=True, eq=False)
+class Attached:
+    """Dictionaries that have been checked against a model, on its device. This is what the engine uses."""
+
+    source: str
+    fingerprint: str
+    manifest: Manifest | None
+    kind: Kind
+    model: LanguageModel
+    layers: Mapping[int, Layer]
+    features: FeatureStore
+    context: int | None  # the length of the training sequences, if it is known
+    l0: Mapping[int, float]  # the active features to expect, in the layers for which that is known
+
+    @property
+    def length(self) -> int:
+        """Of the sequences that they are measured on. Published SAEs' whole contexts would be slow."""
+        own = self.manifest is not None and self.manifest.settings.context
+        return own or min(_PUBLISHED_LENGTH, self.context or _PUBLISHED_LENGTH, self.model.context)
+
+    def decompose(self, stream: Sequence[Float[Tensor, "position d_model"]]) -> Iterator[Decomposition]:
+        return decompose(self.layers, stream, self.model.centred)
+
+
+def feature_store(dictionaries: Dictionaries) -> FeatureStore:
+    """Published SAEs are not ours to write beside, so their examples and labels go to the cache folder."""
+    if dictionaries.manifest is not None:
+        return own_store(Path(dictionaries.source), dictionaries.manifest)
+    home = user_cache_path("qktrace") / "published" / dictionaries.fingerprint
+    return FeatureStore(
+        home, {layer: own.width for layer, own in dictionaries._layers.items()}, required=False
+    )
+
+
+def attach(dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype) -> Attached:
+    source, manifest = dictionaries.source or "the list", dictionaries.manifest
+    check_model(dictionaries._model, source, model)
+    if manifest is not None and model.centred != manifest.convention.centred:
+        raise ValueError(f"{source} records another centring than its model's norms use: train again")
+    for sae in dictionaries._saes:
+        sae.to(device=model.device, dtype=dtype)
+    layers, metadata = dictionaries._layers, [sae.cfg.metadata for sae in dictionaries._saes]
+    if manifest is not None:
+        l0 = {quality.layer: quality.l0 for quality in manifest.quality}
+    else:
+        l0 = {layer: own.l0 for layer, own in zip(layers, metadata, strict=True) if own.l0}
+        if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to
+            layers = {i: SaeLayer(i, sae, False) for i, sae in zip(layers, dictionaries._saes, strict=True)}
+    context = min((own.context_size for own in metadata if own.context_size), default=None)
+    identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
+    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0)
+
+
+def check_model(trained: ModelRecord, source: str, model: LanguageModel) -> None:
+    """Refuse any model but the one that dictionaries were trained on, as far as that can be told."""
+    name = model.name or "this model"
+    if trained.fingerprint and model.fingerprint != trained.fingerprint:
+        raise ValueError(
+            f"{source} was trained on {trained.name or 'a model'} with weights {trained.fingerprint}, "
+            f"and {name} has weights {model.fingerprint}: use the same weights "
+            "(a cast to float16 changes them), or train dictionaries for these"
+        )
+    if trained.d_model != model.d_model or trained.n_layers > model.n_layers:
+        raise ValueError(
+            f"{source} has SAEs of size {trained.d_model} up to layer {trained.n_layers}, and {name} has "
+            f"residuals of size {model.d_model} up to layer {model.n_layers}: use the model that they are for"
+        )
+    named = trained.name and model.name and not trained.fingerprint
+    if named and Path(trained.name).name.lower() != Path(model.name).name.lower():
+        warnings.warn(
+            f"{source} is for {trained.name}, and has no fingerprint to tell whether {name} is that model: "
+            "check with `qktrace evaluate`",
+            stacklevel=2,
+        )

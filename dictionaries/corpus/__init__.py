@@ -1,0 +1,1 @@
+"""From text, or from the model itself, to residuals on disk."""

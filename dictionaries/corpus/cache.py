@@ -1,0 +1,87 @@
+"""Residuals on disk, in shards, so that one pass of the model feeds every layer and every epoch."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from pathlib import Path
+
+import torch
+from jaxtyping import Float, Int
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch
+from dictionaries.disk import replacing
+from dictionaries.language_model import LanguageModel
+
+# bfloat16 has float32's range, and its rounding is far below any dictionary's error.
+STORED = torch.bfloat16
+
+
+class Role(IntEnum):
+    CORPUS = 0
+    FOCUS = 1  # a focus token, or one sampled after it
+    PREFIX = 2  # corpus text again, before a focus token
+
+
+def token_bytes(model: LanguageModel) -> int:
+    return model.n_layers * model.d_model * STORED.itemsize
+
+
+def check_space(folder: Path, model: LanguageModel, tokens: int, remedy: str, more: int = 0) -> None:
+    """Refuse to start if the residuals of `tokens`, and `more` bytes, would fill the disk."""
+    needed, free = tokens * token_bytes(model) + more, shutil.disk_usage(folder).free
+    if needed > free:
+        raise ValueError(
+            f"with the residuals of {tokens:,} tokens on disk, this will need {needed / 1e9:,.1f} GB while it "
+            f"runs, and {folder.parent} has {free / 1e9:,.1f} GB free: {remedy}"
+        )
+
+
+def write_shard(path: Path, batches: Iterable[Batch], focus: bool = False) -> None:
+    """One row for each token after BOS, sequence by sequence."""
+    parts = []
+    for batch in batches:
+        tokens = batch.sequences[:, 1:]
+        role = torch.full_like(tokens, Role.PREFIX if focus else Role.CORPUS)
+        role[:, -FOCUS_TOKENS:] = Role.FOCUS if focus else Role.CORPUS
+        position = torch.arange(1, tokens.shape[1] + 1).expand_as(tokens)
+        columns = {"token": tokens, "previous": batch.sequences[:, :-1], "position": position, "role": role}
+        columns |= {f"x_{i}": x.to("cpu", STORED) for i, x in enumerate(batch.residuals.unbind(2), 1)}
+        parts.append({name: column.flatten(0, 1) for name, column in columns.items()})
+    with replacing(path) as partial:
+        save_file({name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}, partial)
+
+
+class ResidualCache:
+    """The rows of some shards, end to end. Only one shard is mapped into memory at a time."""
+
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self._shards = shards
+        self._starts = torch.tensor([0, *(len(_column(shard, "role")) for shard in shards)]).cumsum(0)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def column(self, name: str) -> Int[Tensor, "row"]:
+        """`token`, `previous`, `position` or `role`."""
+        return torch.cat([_column(shard, name).clone() for shard in self._shards])
+
+    def read(self, layers: Sequence[int], rows: Int[Tensor, "n"]) -> Float[Tensor, "layer n d_model"]:
+        """In bfloat16, on the CPU."""
+        home = torch.searchsorted(self._starts, rows, right=True) - 1
+        found = None
+        for shard in home.unique().tolist():
+            places = (home == shard).nonzero()[:, 0]
+            for i, layer in enumerate(layers):
+                x = _column(self._shards[shard], f"x_{layer}")
+                found = x.new_empty(len(layers), len(rows), x.shape[1]) if found is None else found
+                found[i, places] = x.index_select(0, rows[places] - self._starts[shard])
+        assert found is not None
+        return found
+
+
+def _column(shard: Path, name: str) -> Tensor:
+    with safe_open(shard, "pt") as file:
+        return file.get_tensor(name)

@@ -1,0 +1,118 @@
+"""How well dictionaries rebuild held-out text, and how much of the model's loss that recovers."""
+
+import warnings
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from dictionaries import seeds
+from dictionaries.collection import Attached
+from dictionaries.corpus import sampling
+from dictionaries.corpus.held_out import HeldOut, hold_out
+from dictionaries.corpus.shards import check_enough, n_sequences, split_evenly
+from dictionaries.corpus.sources import Sources
+from dictionaries.folder import read_text
+from dictionaries.language_model import LanguageModel
+from dictionaries.progress import progress
+from dictionaries.quality import tally_text
+
+_LOGIT_ROWS = 128
+
+
+@dataclass(frozen=True)
+class LayerEvaluation:
+    layer: int
+    variance_explained: float  # about the mean, without position 0
+    l0: float  # active features a position
+    dead: float  # the share of the features born here that never fired on this text
+    loss: float  # the next-token loss in nats, with this layer's reconstruction spliced in
+    ablated_loss: float  # the same with the layer's mean residual
+    loss_recovered: float  # (ablated_loss - loss) / (ablated_loss - clean_loss)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    text: str  # what was measured on
+    tokens: int
+    loss_tokens: int  # the first of those, on which the losses were measured
+    clean_loss: float
+    layers: list[LayerEvaluation]  # those that have a dictionary
+
+
+def _text(attached: Attached, sources: Sources, tokens: int) -> tuple[HeldOut, str]:
+    """The text to measure on, and a few words for it."""
+    model, manifest, length = attached.model, attached.manifest, attached.length
+    if manifest is not None and not sources.names:
+        return read_text(Path(attached.source))[0].first(tokens), "the text held out in training"
+    if manifest is not None and (trained := sorted(set(sources.names) & set(manifest.corpus.files))):
+        warnings.warn(
+            f"{trained[0]} has the name of a training text: if it is that, this flatters", stacklevel=2
+        )
+    n = n_sequences(tokens, length)
+    if sources.names:
+        found = list(islice(sources.sequences(model, length), n))
+        check_enough(sources, len(found), 1, length)
+        return hold_out(torch.tensor(found), []), ", ".join(sources.names)
+    generator = seeds.generator(0, "evaluation")
+    with progress("Sampling", n * (length - 1)) as bar:
+        spans = split_evenly(range(n), sampling.batch_size(model, length))
+        samples = [sampling.sample(model, len(span), length, generator, bar).sequences for span in spans]
+    return hold_out(torch.cat(samples), []), "the model's own samples"
+
+
+@torch.no_grad()
+def evaluate(attached: Attached, sources: Sources, tokens: int, loss_tokens: int) -> Evaluation:
+    """One layer is replaced at a time. Position 0 has no dictionary, and keeps its own residual."""
+    if min(tokens, loss_tokens) < 1:
+        raise ValueError(
+            f"{min(tokens, loss_tokens)} tokens cannot be measured on: ask for some hundreds or more"
+        )
+    model, layers, (text, name) = attached.model, attached.layers, _text(attached, sources, tokens)
+    tally, spliced = tally_text(model, layers, text), text.first(loss_tokens)
+    if not spliced.unseen[:, :-1].any():
+        raise ValueError(f"the first {loss_tokens} held-out tokens were all trained on too: ask for more")
+    clean, losses = 0.0, {layer: [0.0, 0.0] for layer in layers}
+    with progress("Splicing", spliced.unseen.numel() * len(layers)) as bar:
+        for sequences, unseen in spliced.pieces():
+            sequences, counted = sequences.to(model.device), unseen[:, :-1].to(model.device)
+            stream = model.reader(*sequences.shape)(sequences).unbind(2)
+            clean += _summed_loss(model, stream[-1], sequences, counted)
+            decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream])
+            for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
+                if layer not in layers:
+                    continue
+                rebuilt = x[:, 1:] - parts.error.view_as(x[:, 1:])
+                for i, rest in enumerate(
+                    (rebuilt, tally.mean(layer).to(x.dtype).to(x.device).expand_as(rebuilt))
+                ):
+                    last = model.run_from(layer, torch.cat([x[:, :1], rest], dim=1))
+                    losses[layer][i] += _summed_loss(model, last, sequences, counted)
+                bar.update(unseen.numel())
+
+    n, rows = int(spliced.unseen[:, :-1].sum()), []
+    for layer, (loss, ablated) in losses.items():
+        found, recovered = tally.quality(layer), (ablated - loss) / (ablated - clean)
+        rows.append(
+            LayerEvaluation(
+                layer, found.variance_explained, found.l0, found.dead, loss / n, ablated / n, recovered
+            )
+        )
+    return Evaluation(name, tally.n, n, clean / n, rows)
+
+
+def _summed_loss(
+    model: LanguageModel,
+    last: Float[Tensor, "batch length d_model"],
+    sequences: Int[Tensor, "batch length"],
+    counted: Bool[Tensor, "batch length-2"],
+) -> float:
+    """Over the predictions made after position 0."""
+    rows, answers = last[:, 1:-1][counted].split(_LOGIT_ROWS), sequences[:, 2:][counted].split(_LOGIT_ROWS)
+    return sum(
+        float(torch.nn.functional.cross_entropy(model.logits(x), answer, reduction="sum"))
+        for x, answer in zip(rows, answers, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""What each feature fires on and writes, and the labels that users give."""

@@ -1,0 +1,110 @@
+"""The files that describe features, and the user's labels. Nothing here imports torch."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from dictionaries.disk import replacing
+from dictionaries.manifest import Manifest
+
+Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
+FeatureId = tuple[int, int]  # a layer, and a number in it
+
+_NAME = re.compile(r"L(\d+):f(\d+)(?:@-?\d+)?", re.ASCII)
+
+
+def feature_name(layer: int, index: int) -> str:
+    return f"L{layer}:f{index}"
+
+
+def parse_feature(name: str) -> FeatureId:
+    """A node's name will do: its position is ignored."""
+    if (match := _NAME.fullmatch(name.strip())) is None:
+        raise ValueError(f"{name!r} is not a feature's name: write one like L5:f732")
+    return int(match[1]), int(match[2])
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    home: Path
+    widths: Mapping[int, int]  # by layer
+    required: bool  # descriptions are part of a folder that qktrace trained, so their absence is damage
+
+    @property
+    def described(self) -> bool:
+        return self.required or self._file("vocabulary").is_file()
+
+    def checked(self, layer: int, index: int) -> FeatureId:
+        name = feature_name(layer, index)
+        if layer not in self.widths:
+            raise ValueError(f"{name} does not exist: there are features in layers {list(self.widths)}")
+        if not 0 <= index < self.widths[layer]:
+            raise ValueError(f"{name} does not exist: layer {layer} has features 0-{self.widths[layer] - 1}")
+        return layer, index
+
+    def columns(self, layer: int) -> Columns:
+        found = self._read(f"layer_{layer}")
+        if {len(column) for column in found.values()} != {self.widths[layer]}:
+            raise ValueError(f"{self._file(f'layer_{layer}')} is for other dictionaries: restore the folder")
+        return found
+
+    def spellings(self) -> list[bytes]:
+        """Of every token, by id."""
+        found = self._read("vocabulary")
+        data, ends = found["data"].tobytes(), found["offsets"].tolist()
+        return [data[start:end] for start, end in pairwise(ends)]
+
+    def write_columns(self, layer: int, columns: Columns) -> None:
+        with replacing(self._file(f"layer_{layer}")) as partial:
+            save_file({name: np.ascontiguousarray(column) for name, column in columns.items()}, partial)
+
+    def write_spellings(self, spellings: Sequence[bytes]) -> None:
+        """This comes last, and marks the descriptions as complete."""
+        data, offsets = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
+        with replacing(self._file("vocabulary")) as partial:
+            save_file({"data": data, "offsets": offsets}, partial)
+
+    def labels(self) -> dict[FeatureId, str]:
+        if not (path := self.home / "labels.json").exists():
+            return {}
+        try:
+            return {
+                parse_feature(name): label.strip() for name, label in json.loads(path.read_bytes()).items()
+            }
+        except (ValueError, AttributeError) as error:
+            raise ValueError(f"{path} is damaged ({error}): mend it, or move it away") from None
+
+    def update_labels(self, changes: Mapping[FeatureId, str]) -> None:
+        """An empty label takes the user's away. Either all changes are made, or none."""
+        changes = {self.checked(*feature): " ".join(label.split()) for feature, label in changes.items()}
+        self.home.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.home / ".labels.lock"), replacing(self.home / "labels.json") as partial:
+            merged = sorted((self.labels() | changes).items())
+            document = {feature_name(*feature): label for feature, label in merged if label}
+            partial.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    def _file(self, name: str) -> Path:
+        return self.home / "features" / f"{name}.safetensors"
+
+    def _read(self, name: str) -> Columns:
+        try:
+            with safe_open(self._file(name), "np") as file:
+                return {key: file.get_tensor(key) for key in list(file.keys())}
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"{self._file(name)} cannot be read ({error}): restore the folder") from error
+
+
+def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
+    return FeatureStore(
+        folder, dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width), required=True
+    )

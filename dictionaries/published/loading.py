@@ -1,0 +1,178 @@
+"""Published SAEs from a sae_lens release, a folder or objects, each checked and given its layer."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from sae_lens import SAE, TrainingSAE
+from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+from sae_lens.training.activation_scaler import ActivationScaler
+
+from dictionaries.decomposition import decompose
+from dictionaries.folder import UNREADABLE
+from dictionaries.layers import SaeLayer
+from dictionaries.published import sparsify
+from dictionaries.published.sites import is_centred, layer_of
+
+Named = tuple[str, SAE]
+
+_COMPUTES = (
+    "architecture",
+    "k",
+    "apply_b_dec_to_input",
+    "normalize_activations",
+    "rescale_acts_by_decoder_norm",
+)
+
+
+def is_release(name: str) -> bool:
+    return name.partition(":")[0] in get_pretrained_saes_directory()
+
+
+def similar_releases(name: str) -> list[str]:
+    return get_close_matches(name.partition(":")[0], get_pretrained_saes_directory(), cutoff=0.75)
+
+
+def from_release(name: str) -> Iterator[Named]:
+    """`RELEASE`, or `RELEASE:PATTERN,...` for those of its SAEs whose ids match a shell pattern."""
+    release, _, patterns = name.partition(":")
+    listed = get_pretrained_saes_directory()[release]
+    ids = [i for i in listed.saes_map if any(fnmatchcase(i, p or "*") for p in patterns.split(","))]
+    if not ids:
+        raise ValueError(
+            f"no SAE of {release} has an id like {patterns}: its ids are like {next(iter(listed.saes_map))}"
+        )
+    for sae_id in ids:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # `is_centred` applies them
+                sae = SAE.from_pretrained(release, sae_id)
+        except Exception as error:  # each release has a loader of its own, and the hub has its errors
+            raise ValueError(
+                f"cannot load {sae_id} of {release}: check that this machine can reach {listed.repo_id} on "
+                f"Hugging Face, or give a folder with the SAEs. The reason: {' '.join(str(error).split())}"
+            ) from error
+        sae.cfg.metadata.l0 = sae.cfg.metadata.l0 or listed.expected_l0[sae_id] or None
+        yield f"{release}:{sae_id}", sae
+
+
+def from_folder(folder: Path) -> Iterator[Named]:
+    """Every SAE in the folder or below it."""
+    files = [file for name in (SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS) for file in sorted(folder.rglob(name))]
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} has no manifest.json, and no SAE that sae_lens or sparsify saved: give a folder with "
+            "those, or one that `qktrace train` wrote"
+        )
+    for file in files:
+        try:
+            read = sparsify.read_sparsify if file.name == sparsify.WEIGHTS else _read_sae_lens
+            yield str(file.parent), read(file.parent)
+        except UNREADABLE as error:
+            raise ValueError(
+                f"{file.parent} cannot be read ({error}): leave it out, or restore it"
+            ) from error
+
+
+def _read_sae_lens(folder: Path) -> SAE:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
+        sae = SAE.load_from_disk(folder, dtype="float32")
+    # A checkpoint keeps its normalisation beside its weights.
+    if (path := folder / ACTIVATION_SCALER_CFG_FILENAME).is_file():
+        scaler = ActivationScaler()
+        scaler.load(path)
+        if scaler.scaling_factor is not None:
+            sae.fold_activation_norm_scaling_factor(scaler.scaling_factor)
+        if (whitening := scaler.whitening) is not None:
+            sae.fold_activation_whitening(whitening.mean, whitening.matrix, whitening.inverse_matrix)
+    return sae
+
+
+def from_objects(saes: Iterable[SAE]) -> Iterator[Named]:
+    """Copies, so that the caller's objects are left as they are."""
+    for i, sae in enumerate(saes):
+        if not isinstance(sae, SAE):
+            raise ValueError(
+                f"a {type(sae).__name__} is not a sae_lens SAE: give SAEs, a folder or a release"
+            )
+        yield f"SAE {i}", for_inference(sae)
+
+
+@torch.no_grad()
+def for_inference(sae: SAE) -> SAE:
+    """A copy on the CPU, in float32. An SAE in training is converted as sae_lens would save it."""
+    state = {name: value.to("cpu", torch.float32, copy=True) for name, value in sae.state_dict().items()}
+    config = sae.cfg.to_dict()
+    if isinstance(sae, TrainingSAE):
+        config = sae.cfg.get_inference_sae_cfg_dict()
+        state = {name: value.to(sae.device) for name, value in state.items()}
+        sae.process_state_dict_for_saving_inference(state)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
+        copy = SAE.from_dict({**config, "device": "meta"})
+    copy.load_state_dict({name: value.contiguous() for name, value in state.items()}, assign=True)
+    return copy.to(device="cpu", dtype=torch.float32).requires_grad_(False)
+
+
+def by_layer(found: Iterable[Named], source: str) -> dict[int, SAE]:
+    """An SAE of the embeddings is passed over: layer 0 needs none."""
+    placed: dict[int, Named] = {}
+    for name, sae in found:
+        layer = layer_of(sae.cfg.metadata.hook_name, name)
+        if layer in placed:
+            raise ValueError(
+                f"{placed[layer][0]} and {name} are both for layer {layer}: give one SAE a layer "
+                "(for a release, choose among its ids as RELEASE:PATTERN)"
+            )
+        if layer > 0:
+            _check(sae, layer, name)
+            placed[layer] = name, sae
+    if not placed:
+        raise ValueError(
+            f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
+        )
+    return {layer: placed[layer][1] for layer in sorted(placed)}
+
+
+@torch.no_grad()
+def _check(sae: SAE, layer: int, name: str) -> None:
+    """Features and a bias must add up to what the SAE itself decodes."""
+    refusal = f"{name} is a {sae.cfg.architecture()}, which does not rebuild its input by a linear decoder"
+    if sae.cfg.metadata.hook_name_out or "transcoder" in sae.cfg.architecture():
+        raise ValueError(f"{refusal}: choose an SAE")
+    if not all(weight.isfinite().all() for weight in sae.parameters()):
+        raise ValueError(f"{name} has NaN or infinite weights: fetch it again")
+    x = 1 + 3 * torch.randn(8, sae.cfg.d_in, generator=torch.Generator().manual_seed(0))
+    try:
+        (parts,) = decompose({1: SaeLayer(1, sae, False)}, [x], centred=False)
+        theirs = sae.decode(sae.encode(x))
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(f"{refusal}: choose another architecture") from error
+    if not (x - parts.error - theirs).norm() <= 1e-3 * (theirs.norm() + x.norm()):
+        raise ValueError(f"{refusal}: choose another architecture")
+    if sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
+        warnings.warn(
+            f"{name} was trained on scaled residuals, and comes without the scale. It is used as it is, as "
+            f"sae_lens would: check layer {layer} with `qktrace evaluate`",
+            stacklevel=2,
+        )
+
+
+def fingerprint(saes: dict[int, SAE]) -> str:
+    """A hash of what the SAEs compute. Graphs store it, so what is hashed here must never change."""
+    digest = hashlib.sha256()
+    for layer, sae in saes.items():
+        config = sae.cfg.to_dict()
+        digest.update(
+            json.dumps([layer, is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]).encode()
+        )
+        for _, weight in sorted(sae.state_dict().items()):
+            digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,123 @@
+"""Adapting dictionaries to a prompt, by adding features for what they miss around its tokens.
+
+The old features are frozen. A few thousand tokens cannot improve them, only make them forget, and this
+way their numbers, examples and labels stay true.
+"""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from sae_lens import SAE, TrainingSAE
+from torch import Tensor
+
+from dictionaries import folder, seeds
+from dictionaries.corpus import sampling
+from dictionaries.corpus.cache import ResidualCache, Role, check_space
+from dictionaries.corpus.shards import Shards, count_contexts, focus_shards, focus_tokens
+from dictionaries.features.store import own_store
+from dictionaries.language_model import LanguageModel
+from dictionaries.manifest import Adaptation, Manifest, read_manifest
+from dictionaries.progress import progress
+from dictionaries.published.loading import for_inference
+from dictionaries.training import starts
+from dictionaries.training.fitting import Fitting
+from dictionaries.training.plan import check_memory, weight_bytes
+from dictionaries.training.recipe import Recipe
+from dictionaries.training.results import Origin, write_folder
+from dictionaries.training.team import joined
+from dictionaries.training.whitening import Whitening
+from dictionaries.training.workspace import workspace
+
+_FEATURES_A_TOKEN = 6  # new features in a layer, for each distinct token of the prompts
+_EPOCHS = 2
+_MEASURED_TOKENS = 2000
+
+
+@torch.no_grad()
+def adapt_dictionaries(
+    model: LanguageModel,
+    source: Path,
+    out: Path,
+    focus: tuple[str, ...],
+    tokens: int,
+    seed: int,
+    overwrite: bool,
+) -> Manifest:
+    """The caller has checked that `source` is for this model."""
+    old, prompts = read_manifest(source), focus_tokens(model, focus)
+    saes, (held_out, openings) = folder.read_saes(source, old), folder.read_text(source)
+    n_contexts = tokens // sampling.FOCUS_TOKENS
+    added = _FEATURES_A_TOKEN * count_contexts(prompts, 1, n_contexts)
+    settings = replace(old.settings, width=old.settings.width + added)
+    check_memory(model, old.kind, settings.width)
+    identity = {"source": old.fingerprint, "focus": focus, "tokens": tokens, "seed": seed}
+    with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
+        shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
+        if team.leads and space.plan() is None:
+            rows = n_contexts * (sampling.FOCUS_PREFIX // 2 + sampling.FOCUS_TOKENS)
+            check_space(
+                space.folder,
+                model,
+                rows,
+                "free some space",
+                4 * weight_bytes(model, old.kind, settings.width),
+            )
+            space.save_plan({})
+        mine = [span for span in spans[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
+        with progress("Sampling", sum(map(len, mine)) * sampling.FOCUS_TOKENS, shown=team.leads) as bar:
+            for span in mine:
+                shards.make_focus(span, prompts, openings, bar)
+        team.wait()
+        # The prefixes are trained on too: they teach the new features to be silent on other text.
+        cache = ResidualCache([shards.path(span, focus=True) for span in spans])
+        is_focus = cache.column("role") == Role.FOCUS
+        in_training = replace(settings, seed=seed, batch=512, learning_rate=2e-3)
+        steps = range(_EPOCHS * max(1, len(cache) // in_training.batch))
+        recipe = Recipe(model, old.kind, in_training, len(steps), frozen=old.settings.width)
+        fitting = Fitting(recipe, space.folder / "checkpoints", team)
+        start = partial(_start, fitting, dict(zip(fitting.parts.values(), saes, strict=True)), cache)
+        fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")
+        if team.leads:
+            adapted = list(fitting.results())
+            for before, after in zip(saes, adapted, strict=True):
+                starts.copy_features(before, after)  # whitening there and back has rounded them
+            measured = held_out.first(_MEASURED_TOKENS)
+            corpus = replace(
+                old.corpus,
+                held_out_tokens=int(measured.unseen.sum()),
+                focus=tuple(dict.fromkeys(old.corpus.focus + focus)),
+                focus_tokens=old.corpus.focus_tokens + int(is_focus.sum()),
+            )
+            history = (*old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus))
+            result = space.fresh_result()
+            origin = Origin(corpus, cache, held_out, measured, openings, own_store(source, old), history)
+            write_folder(result, replace(recipe, settings=settings), adapted, origin)
+            space.publish(result, overwrite)
+    return read_manifest(space.out)
+
+
+def _start(
+    fitting: Fitting,
+    old: dict[range, SAE],
+    cache: ResidualCache,
+    sae: TrainingSAE,
+    layers: range,
+    whitening: Whitening,
+    examples: Float[Tensor, "layer n d_model"],
+) -> None:
+    whitened = for_inference(old[layers])
+    whitening.reversed().fold_into(whitened)
+    for weight in sae.parameters():
+        weight.zero_()
+    starts.copy_features(whitened, sae)
+    is_focus = cache.column("role") == Role.FOCUS
+    # A prompt's token and the one after it are what the prompt's own residuals are most like.
+    near = is_focus & ~is_focus.roll(2)
+    wanted, others = (
+        whitening(fitting.residuals(cache, layers, rows.nonzero()[:, 0])) for rows in (near, ~near)
+    )
+    generator = seeds.generator(fitting.recipe.settings.seed, "start", layers[0])
+    starts.from_errors(sae, fitting.recipe.frozen, others, wanted, generator)

@@ -1,0 +1,131 @@
+"""Training one dictionary on the residuals that are on disk, from its checkpoint to its checkpoint."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+import torch
+from jaxtyping import Float, Int
+from sae_lens import SAE, TrainingSAE
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from dictionaries import folder, seeds
+from dictionaries.corpus.cache import ResidualCache
+from dictionaries.layers import centre
+from dictionaries.progress import progress
+from dictionaries.training.checkpoints import Checkpoint
+from dictionaries.training.recipe import Recipe
+from dictionaries.training.team import Team
+from dictionaries.training.whitening import Whitening, half_whitening
+
+CHECKPOINT_SECONDS = 60.0
+_WHITENING_ROWS = 8192
+_BLOCK_BYTES = 2**25  # read from disk at a time
+
+# Gives a blank dictionary of these layers its first weights, from their whitening and whitened examples.
+Start = Callable[[TrainingSAE, range, Whitening, Float[Tensor, "layer n d_model"]], None]
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Layers are trained one after another, so only one optimiser is ever in memory."""
+
+    recipe: Recipe
+    home: Path
+    team: Team
+
+    @property
+    def parts(self) -> dict[str, range]:
+        return folder.parts(self.recipe.kind, self.recipe.model.n_layers)
+
+    def checkpoint(self, layers: range) -> Checkpoint:
+        return Checkpoint(self.home / f"{layers[0]}.safetensors")
+
+    def steps_done(self) -> int:
+        """By every dictionary."""
+        return min(self.checkpoint(layers).step() for layers in self.parts.values())
+
+    def residuals(
+        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], device: torch.device | str = "cpu"
+    ) -> Float[Tensor, "layer n d_model"]:
+        return self._prepared(cache.read(layers, rows).to(device))
+
+    def fit(
+        self, cache: ResidualCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str
+    ) -> None:
+        """Take every dictionary to the end of `steps`, on shuffled passes over `rows`."""
+        batch = self.recipe.settings.batch
+        left = sum(max(0, steps.stop - self.checkpoint(layers).step()) for layers in self.parts.values())
+        self.team.wait()
+        with progress(title, left * batch, shown=self.team.leads) as bar:
+            for layers in self.parts.values():
+                if self.team.leads and not self.checkpoint(layers).path.exists():
+                    self._begin(cache, layers, rows, start)
+                self.team.wait()
+                if self.checkpoint(layers).step() < steps.stop:
+                    self._train(cache, layers, rows, steps, bar)
+                self.team.wait()
+
+    def results(self) -> Iterator[SAE]:
+        for layers in self.parts.values():
+            sae = self.recipe.blank(layers)
+            yield self.recipe.finished(sae, self.checkpoint(layers).load(sae))
+
+    def _prepared(self, stored: Tensor) -> Tensor:
+        return centre(stored.float()) if self.recipe.model.centred else stored.float()
+
+    def _begin(self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], start: Start) -> None:
+        generator = seeds.generator(self.recipe.settings.seed, "whitening")
+        drawn = rows[torch.randperm(len(rows), generator=generator)[:_WHITENING_ROWS]]
+        examples = self.residuals(cache, layers, drawn)
+        if not examples.isfinite().all():
+            raise ValueError("the model gives NaN or infinite residuals on this text: check its weights")
+        sae, whitening = self.recipe.blank(layers), half_whitening(examples)
+        start(sae, layers, whitening, whitening(examples))
+        self.checkpoint(layers).save(sae, whitening)
+
+    def _train(
+        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], steps: range, bar: tqdm
+    ) -> None:
+        checkpoint, sae = self.checkpoint(layers), self.recipe.blank(layers)
+        whitening = checkpoint.load(sae)
+        trainer = self.recipe.trainer(sae, self.team)
+        checkpoint.restore(trainer)
+        done, whiten = trainer.n_training_steps, whitening.to(sae.device)
+        chosen = islice(self._order(rows, layers, steps.start), done - steps.start, len(steps))
+        saved = time.monotonic()
+        for x in self._batches(cache, layers, chosen):
+            with torch.enable_grad():
+                loss = trainer.step(whiten(x).transpose(0, 1).flatten(1)).loss
+            bar.update(self.recipe.settings.batch)
+            due = trainer.n_training_steps == steps.stop or time.monotonic() - saved >= CHECKPOINT_SECONDS
+            if due and self.team.leads:
+                if not loss.isfinite():
+                    raise ValueError(
+                        f"training diverged in layer {layers[0]}: try another seed, or other text"
+                    )
+                checkpoint.save(sae, whitening, trainer)
+                saved = time.monotonic()
+
+    def _order(self, rows: Int[Tensor, "n"], layers: range, first_step: int) -> Iterator[Int[Tensor, "own"]]:
+        """This process's part of each batch. The batches are the same however many processes there are."""
+        settings = self.recipe.settings
+        rows = rows.repeat(-(-settings.batch // len(rows)))
+        for epoch in count():
+            generator = seeds.generator(settings.seed, "order", layers[0], first_step, epoch)
+            order = torch.randperm(len(rows), generator=generator)[
+                : len(rows) // settings.batch * settings.batch
+            ]
+            yield from rows[order].view(-1, settings.batch)[:, self.team.rank :: self.team.size]
+
+    def _batches(
+        self, cache: ResidualCache, layers: range, chosen: Iterator[Int[Tensor, "own"]]
+    ) -> Iterator[Float[Tensor, "layer own d_model"]]:
+        model = self.recipe.model
+        at_once = max(1, _BLOCK_BYTES // (2 * len(layers) * model.d_model * self.recipe.settings.batch))
+        while block := list(islice(chosen, at_once)):
+            stored = cache.read(layers, torch.cat(block)).to(model.device)
+            yield from map(self._prepared, stored.chunk(len(block), dim=1))

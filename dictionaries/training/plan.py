@@ -1,0 +1,162 @@
+"""What the user asks for, checked, and laid out in shards and rounds."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import psutil
+import torch
+
+from dictionaries.corpus import sampling
+from dictionaries.corpus.cache import check_space, token_bytes
+from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
+from dictionaries.corpus.sources import Sources
+from dictionaries.language_model import LanguageModel
+from dictionaries.manifest import Architecture, Kind, Settings
+from dictionaries.presets import PRESETS
+
+MIN_CONTEXT = 8
+_CONTEXTS_A_TOKEN = 150
+_FOCUS_SHARE = 0.12  # at most this many focus tokens for each corpus token
+
+
+@dataclass(frozen=True)
+class Request:
+    """`None` leaves the choice to the preset."""
+
+    kind: Kind
+    preset: str
+    architecture: Architecture
+    sources: Sources
+    focus: tuple[str, ...]
+    tokens: int | None
+    width: int | None
+    k: int
+    context: int | None
+    seed: int
+    cache_gb: float
+
+    def check(self) -> None:
+        """All that can be refused before a model is downloaded."""
+        options = {"kind": get_args(Kind), "preset": PRESETS, "architecture": get_args(Architecture)}
+        for name, choices in options.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} is {value!r}: choose one of {', '.join(choices)}")
+        if self.kind == "crosscoder" and self.architecture != "sparse-topk":
+            raise ValueError(
+                f"a crosscoder cannot be {self.architecture}: leave the architecture at sparse-topk"
+            )
+        if not 0 < self.cache_gb < math.inf:
+            raise ValueError(f"a cache of {self.cache_gb} GB cannot be used: give a size above 0")
+        check_amounts(self.n_tokens, self.seed)
+
+    @property
+    def n_tokens(self) -> int:
+        return PRESETS[self.preset].tokens if self.tokens is None else self.tokens
+
+    def settings(self, model: LanguageModel) -> Settings:
+        preset, k = PRESETS[self.preset], self.k
+        width = preset.expansion * model.d_model if self.width is None else self.width
+        context = min(preset.context, model.context) if self.context is None else self.context
+        if not 1 <= k <= width:
+            raise ValueError(f"k is {k} and the width is {width}: choose a k from 1 to the width")
+        if not MIN_CONTEXT <= context <= model.context:
+            raise ValueError(
+                f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
+            )
+        check_memory(model, self.kind, width)
+        return Settings(
+            self.architecture, width, k, context, self.seed, preset.epochs, preset.batch, preset.learning_rate
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a run to resume, besides its model and settings."""
+        sources = self.sources
+        text = [f"{path.resolve()} ({path.stat().st_size} bytes)" for path in sources.paths if path.is_file()]
+        text += [str(path.resolve()) for path in sources.paths if path.is_dir()]
+        chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
+        return {"kind": self.kind, "tokens": self.n_tokens, "focus": self.focus, "text": text, **chosen}
+
+
+def check_amounts(tokens: int, seed: int) -> None:
+    if tokens < MIN_TOKENS:
+        raise ValueError(f"{tokens} tokens are too few to train on: ask for at least {MIN_TOKENS}")
+    if not 0 <= seed < 2**63:
+        raise ValueError(f"seed {seed} is out of range: choose 0 to 2**63 - 1")
+
+
+def weight_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
+    """Of all layers' dictionaries."""
+    n = model.n_layers
+    return 4 * width * model.d_model * (n + (n * (n + 1) // 2 if kind == "crosscoder" else n))
+
+
+def check_memory(model: LanguageModel, kind: Kind, width: int) -> None:
+    # In training there are gradients, two of Adam's moments and a copy to save; at the end, all layers.
+    whole = weight_bytes(model, kind, width)
+    needed = max(whole, 6 * (whole if kind == "crosscoder" else whole // model.n_layers))
+    on_gpu = model.device.type == "cuda"
+    free = torch.cuda.mem_get_info(model.device)[0] if on_gpu else psutil.virtual_memory().available
+    if needed > free:
+        raise ValueError(
+            f"dictionaries of width {width:,} for {model.n_layers} layers need {needed / 1e9:,.1f} GB, and "
+            f"{model.device} has {free / 1e9:,.1f} GB free: choose a smaller width"
+        )
+
+
+@dataclass(frozen=True)
+class Round:
+    """As much of the corpus as the cache holds. Every dictionary is trained on it before it is deleted."""
+
+    shards: list[range]  # of the corpus's sequences
+    contexts: range  # of the focus contexts
+    steps: range
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Decided once and saved, so that a resumed run cuts its corpus in the same places."""
+
+    n_trained: int  # sequences
+    n_held_out: int  # the sequences after those
+    n_contexts: int
+    shard: int  # the most sequences in one
+    round: int  # the most shards in one
+
+    def rounds(self, settings: Settings) -> list[Round]:
+        shards = split_evenly(range(self.n_trained), self.shard)
+        rounds, step = [], 0
+        for group in split_evenly(range(len(shards)), self.round):
+            own = shards[group.start : group.stop]
+            contexts = range(*(self.n_contexts * i // len(shards) for i in (group.start, group.stop)))
+            tokens = sum(map(len, own)) * (settings.context - 1) + len(contexts) * sampling.FOCUS_TOKENS
+            n_steps = settings.epochs * max(1, tokens // settings.batch)
+            rounds.append(Round(own, contexts, range(step, step := step + n_steps)))
+        return rounds
+
+
+def make_plan(request: Request, settings: Settings, shards: Shards, prompts: list[list[int]]) -> Plan:
+    """Any text is tokenised here, because only then is its size known."""
+    model, length, tokens = shards.model, settings.context, request.n_tokens
+    n_trained = n_sequences(tokens, length)
+    n_held_out = n_sequences(min(PRESETS[request.preset].held_out_tokens, tokens / 10), length)
+    wanted = n_trained + n_held_out
+    if request.sources.names and (found := shards.store_text(request.sources, wanted, spare=1)) < wanted:
+        n_held_out = max(1, min(n_held_out, found // 11))
+        n_trained = found - n_held_out
+        warnings.warn(
+            f"the text has {n_trained * (length - 1):,} tokens to train on, short of {tokens:,}", stacklevel=2
+        )
+    tokens = n_trained * (length - 1)
+    n_contexts = count_contexts(
+        prompts, _CONTEXTS_A_TOKEN, round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
+    )
+    rows = tokens + n_contexts * (sampling.FOCUS_PREFIX // 2 + sampling.FOCUS_TOKENS)
+    fits = max(1, int(request.cache_gb * 1e9 / token_bytes(model) * n_trained / rows))  # sequences
+    shard = min(fits, sampling.batch_size(model, length))
+    # A checkpoint is three times its weights, and the result is one more.
+    checkpoints = 4 * weight_bytes(model, request.kind, settings.width)
+    remedy = "lower --cache-gb or the width, or train into a folder on another disk"
+    check_space(shards.folder, model, min(rows, rows * fits // n_trained), remedy, checkpoints)
+    return Plan(n_trained, n_held_out, n_contexts, shard, fits // shard)

@@ -1,0 +1,121 @@
+"""From a run's settings to sae_lens objects, and back to dictionaries that are ready to use."""
+
+from dataclasses import dataclass
+
+import sae_lens
+import torch
+from sae_lens import SAE, TrainingSAE
+from sae_lens.config import SAETrainerConfig
+from sae_lens.saes.sae import SAEMetadata
+
+from dictionaries.architectures.crosscoder import (
+    Crosscoder,
+    CrosscoderTrainingConfig,
+    TrainingCrosscoder,
+    pair,
+)
+from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
+from dictionaries.language_model import LanguageModel
+from dictionaries.manifest import Kind, Settings, hook_name
+from dictionaries.published.loading import for_inference
+from dictionaries.training.team import Team
+from dictionaries.training.trainer import TeamTrainer
+from dictionaries.training.whitening import Whitening
+
+# The axis of each weight that runs over features. It is the same in an SAE and in a crosscoder.
+FEATURE_AXES = {"W_enc": -1, "b_enc": -1, "threshold": -1, "W_dec": -2}
+
+_JUMP_BANDWIDTH = 0.5  # whitened pre-activations are about 1 in size
+_DEAD_RARITY = 256  # a feature is revived once it has been silent this many times longer than is usual
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: LanguageModel
+    kind: Kind
+    settings: Settings
+    n_steps: int
+    frozen: int = 0  # in an adaptation, the features that are there already and do not change
+
+    def blank(self, layers: range) -> TrainingSAE:
+        """On the CPU, with weights that are yet to be filled in."""
+        model, settings = self.model, self.settings
+        metadata = SAEMetadata(
+            model_name=model.name,
+            model_fingerprint=model.fingerprint,
+            context_size=settings.context,
+            prepend_bos=True,
+            seqpos_slice=[1, None],
+            centred=model.centred,
+        )
+        n, k = len(layers), settings.k
+        shared = {"d_in": n * model.d_model, "d_sae": n * settings.width, "metadata": metadata}
+        if self.kind == "crosscoder":
+            return TrainingCrosscoder(CrosscoderTrainingConfig(**shared, n_layers=n, k=k))  # type: ignore[call-arg]
+        metadata.hook_name = hook_name(layers[0], model.n_layers)
+        # Saved features have their decoder's norm folded in, and must go on competing as they did.
+        top_k = {**shared, "k": k, "rescale_acts_by_decoder_norm": not self.frozen}
+        with torch.random.fork_rng(devices=[]):  # sae_lens draws weights of its own from the global generator
+            match settings.architecture:
+                case "sparse-topk":
+                    return SparseTopKTrainingSAE(sae_lens.TopKTrainingSAEConfig(**top_k))
+                case "topk":
+                    return sae_lens.TopKTrainingSAE(sae_lens.TopKTrainingSAEConfig(**top_k))
+                case "batchtopk" if not self.frozen:
+                    rate = min(1.0, max(0.01, 20 / self.n_steps))  # its threshold must settle within the run
+                    config = sae_lens.BatchTopKTrainingSAEConfig(**top_k, topk_threshold_lr=rate)
+                    return sae_lens.BatchTopKTrainingSAE(config)
+            # A BatchTopK SAE is saved as a JumpReLU one, so it is adapted as one too.
+            config = sae_lens.JumpReLUTrainingSAEConfig(
+                **shared,
+                jumprelu_sparsity_loss_mode="quadratic",
+                target_l0=k,
+                jumprelu_bandwidth=_JUMP_BANDWIDTH,
+                jumprelu_ste_to_input=True,
+                l0_coefficient=0.0 if self.frozen else 1.0,
+            )
+            return sae_lens.JumpReLUTrainingSAE(config)
+
+    def trainer(self, sae: TrainingSAE, team: Team) -> TeamTrainer:
+        settings, n_steps = self.settings, self.n_steps
+        silence = _DEAD_RARITY * settings.width // (settings.k * settings.batch)
+        config = SAETrainerConfig(
+            total_training_samples=n_steps * settings.batch,
+            train_batch_size_samples=settings.batch,
+            lr=settings.learning_rate,
+            lr_end=0.0,
+            lr_warm_up_steps=n_steps // 20,
+            lr_decay_steps=n_steps // 2,
+            dead_feature_window=n_steps if self.frozen else max(1, min(n_steps // 5, silence), n_steps // 50),
+            device=str(self.model.device),
+        )
+        for name, parameter in sae.to(self.model.device).named_parameters() if self.frozen else ():
+            if name in FEATURE_AXES:
+                old = torch.arange(self.frozen, device=parameter.device)
+                parameter.register_hook(
+                    lambda grad, axis=FEATURE_AXES[name], old=old: grad.index_fill(axis, old, 0)
+                )
+            else:
+                parameter.register_hook(torch.zeros_like)
+        return TeamTrainer(team, config, sae.to(self.model.device), iter(()))
+
+    @torch.no_grad()
+    def finished(self, trained: TrainingSAE, whitening: Whitening) -> SAE:
+        """On the CPU. It takes residuals as they come, and centres them itself if the model does."""
+        whitening.fold_into(trained)
+        sae = for_inference(trained)
+        if self.model.centred:
+            # Training never sees the all-ones direction, so whatever the weights hold along it is noise.
+            mean = sae.b_dec.mean(-1, keepdim=True)
+            sae.b_enc -= mean * sae.W_enc.sum(-2)
+            for weight, d_model_axis in ((sae.W_enc, -2), (sae.W_dec, -1), (sae.b_dec, -1)):
+                weight -= weight.mean(d_model_axis, keepdim=True)
+        return sae
+
+
+def own_weights(sae: SAE) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For each birth layer, views of its encoder rows, its encoder bias and its decoders to itself."""
+    if not isinstance(sae, Crosscoder):
+        return [(sae.W_enc.data.T, sae.b_enc.data, sae.W_dec.data)]
+    layers = range(sae.cfg.n_layers)
+    return [(sae.W_enc.data[j].T, sae.b_enc.data[j], sae.W_dec.data[pair(j, j)]) for j in layers]

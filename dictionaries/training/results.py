@@ -1,0 +1,56 @@
+"""The end of a run: its dictionaries are saved, described and measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxtyping import Int
+from sae_lens import SAE
+from torch import Tensor
+
+from dictionaries import folder
+from dictionaries.corpus.cache import ResidualCache
+from dictionaries.corpus.held_out import HeldOut
+from dictionaries.features.description import describe
+from dictionaries.features.store import FeatureStore
+from dictionaries.layers import own_layers
+from dictionaries.manifest import Adaptation, Convention, Corpus, Manifest, ModelRecord, write_manifest
+from dictionaries.quality import tally_text
+from dictionaries.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What dictionaries were made from."""
+
+    corpus: Corpus  # its `held_out_tokens` are those of `measured`
+    cache: ResidualCache  # where examples are found
+    held_out: HeldOut
+    measured: HeldOut  # the part of it on which the manifest's quality is taken
+    openings: Int[Tensor, "sequence length"]
+    earlier: FeatureStore | None = None
+    adaptations: tuple[Adaptation, ...] = ()
+
+
+def write_folder(home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin) -> None:
+    model, names = recipe.model, list(folder.parts(recipe.kind, recipe.model.n_layers))
+    for name, sae in zip(names, saes, strict=True):
+        sae.save_model(home / name)
+    folder.write_text(home, origin.held_out, origin.openings)
+    layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
+    store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
+    describe(model, layers, origin.cache, store, origin.earlier)
+    if origin.earlier is not None and (labels := origin.earlier.labels()):
+        store.update_labels(labels)
+    tally = tally_text(model, layers, origin.measured)
+    manifest = Manifest(
+        kind=recipe.kind,
+        fingerprint=folder.fingerprint(home, names),
+        model=ModelRecord(model.name, model.fingerprint, model.n_layers, model.d_model),
+        convention=Convention(model.centred, "none"),
+        corpus=origin.corpus,
+        settings=recipe.settings,
+        quality=tuple(map(tally.quality, layers)),
+        adaptations=origin.adaptations,
+    )
+    write_manifest(manifest, home)

@@ -1,0 +1,143 @@
+"""A whole training run. At any moment it can be killed, and goes on from what is in its workspace."""
+
+from dataclasses import asdict
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from jaxtyping import Float, Int
+from sae_lens import TrainingSAE
+from torch import Tensor
+
+from dictionaries import seeds
+from dictionaries.corpus import sampling
+from dictionaries.corpus.cache import ResidualCache, Role
+from dictionaries.corpus.held_out import HeldOut, hold_out
+from dictionaries.corpus.shards import Shards, focus_shards, focus_tokens, split_evenly
+from dictionaries.features.description import tokens_to_scan
+from dictionaries.language_model import LanguageModel
+from dictionaries.manifest import Corpus, Manifest, read_manifest
+from dictionaries.progress import progress
+from dictionaries.training import starts
+from dictionaries.training.fitting import Fitting
+from dictionaries.training.plan import Plan, Request, Round, make_plan
+from dictionaries.training.recipe import Recipe
+from dictionaries.training.results import Origin, write_folder
+from dictionaries.training.team import Team, joined
+from dictionaries.training.whitening import Whitening
+from dictionaries.training.workspace import workspace
+
+_OPENINGS = 1024  # sequences whose starts serve as the prefixes of focus contexts
+
+
+@torch.no_grad()
+def train_dictionaries(
+    model: LanguageModel, out: Path, request: Request, overwrite: bool = False
+) -> Manifest:
+    """`out` appears whole, at the end. Under torchrun, every process calls this."""
+    settings, prompts = request.settings(model), focus_tokens(model, request.focus)
+    identity = {"model": model.fingerprint, **request.identity(), **asdict(settings)}
+    with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
+        shards = Shards(model, space.folder, settings.context, settings.seed)
+        if team.leads and space.plan() is None:
+            plan = make_plan(request, settings, shards, prompts)
+            if request.sources.names:  # so that text with nothing to hold out is refused before any work
+                _held_out(shards, plan, is_text=True)
+            space.save_plan(asdict(plan))
+        team.wait()
+        plan = Plan(**(space.plan() or {}))
+        rounds = plan.rounds(settings)
+        fitting = Fitting(
+            Recipe(model, request.kind, settings, rounds[-1].steps.stop), space.folder / "checkpoints", team
+        )
+        done = fitting.steps_done()
+        for number, current in enumerate(rounds, 1):
+            title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
+            if done < current.steps.stop:
+                verb = "Reading" if request.sources.names else "Sampling"
+                cache = _fill(shards, current, prompts, team, verb + title)
+                rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
+                fitting.fit(cache, rows, current.steps, partial(_start, fitting), f"Training{title}")
+            if team.leads and current is not rounds[-1]:
+                for span in current.shards:
+                    shards.path(span).unlink(missing_ok=True)
+        if team.leads:
+            result = space.fresh_result()
+            write_folder(
+                result,
+                fitting.recipe,
+                list(fitting.results()),
+                _origin(request, shards, plan, rounds, settings.width),
+            )
+            space.publish(result, overwrite)
+    return read_manifest(space.out)
+
+
+def _fill(shards: Shards, current: Round, prompts: list[list[int]], team: Team, title: str) -> ResidualCache:
+    """The processes share out the shards that are not on disk yet."""
+    focus = focus_shards(current.contexts)
+    mine = [span for span in current.shards[team.rank :: team.size] if not shards.path(span).exists()]
+    my_focus = [span for span in focus[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
+    total = sum(map(len, mine)) * (shards.length - 1) + sum(map(len, my_focus)) * sampling.FOCUS_TOKENS
+    with progress(title, total, shown=team.leads) as bar:
+        for span in mine:
+            shards.make(span, bar)
+        team.wait()
+        for span in my_focus:
+            shards.make_focus(span, prompts, _openings(shards, current), bar)
+    team.wait()
+    return ResidualCache(
+        [*map(shards.path, current.shards), *(shards.path(span, focus=True) for span in focus)]
+    )
+
+
+def _openings(shards: Shards, current: Round) -> Int[Tensor, "sequence length"]:
+    enough = current.shards[: -(-_OPENINGS // len(current.shards[0]))]
+    longest = sampling.FOCUS_PREFIX + sampling.FOCUS_TOKENS
+    return torch.cat([shards.sequences(span) for span in enough])[:_OPENINGS, :longest]
+
+
+def _start(
+    fitting: Fitting,
+    sae: TrainingSAE,
+    layers: range,
+    whitening: Whitening,
+    examples: Float[Tensor, "layer n d_model"],
+) -> None:
+    settings = fitting.recipe.settings
+    if layers[0] == 1:
+        starts.from_examples(sae, examples, settings.k, seeds.generator(settings.seed, "start"))
+    else:
+        starts.from_neighbour(sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae))
+
+
+def _held_out(shards: Shards, plan: Plan, is_text: bool) -> HeldOut:
+    span = range(plan.n_trained, plan.n_trained + plan.n_held_out)
+    if is_text:
+        sequences = shards.text(span)
+    else:
+        with progress("Sampling held-out text", len(span) * (shards.length - 1)) as bar:
+            parts = split_evenly(span, plan.shard)
+            sequences = torch.cat([batch.sequences for part in parts for batch in shards.batches(part, bar)])
+    return hold_out(sequences, map(shards.sequences, split_evenly(range(plan.n_trained), plan.shard)))
+
+
+def _origin(request: Request, shards: Shards, plan: Plan, rounds: list[Round], width: int) -> Origin:
+    """Examples come from the first shards of the last round, and from all focus contexts."""
+    names, last, per_sequence = request.sources.names, rounds[-1], shards.length - 1
+    before = accumulate((len(span) * per_sequence for span in last.shards), initial=0)
+    scanned = [
+        shards.path(span) for span, n in zip(last.shards, before, strict=False) if n < tokens_to_scan(width)
+    ]
+    focus = [shards.path(span, focus=True) for each in rounds for span in focus_shards(each.contexts)]
+    cache, held_out = ResidualCache(scanned + focus), _held_out(shards, plan, bool(names))
+    corpus = Corpus(
+        source="text" if names else "sampled",
+        files=names,
+        tokens=plan.n_trained * per_sequence,
+        held_out_tokens=int(held_out.unseen.sum()),
+        focus=request.focus,
+        focus_tokens=int((cache.column("role") == Role.FOCUS).sum()),
+    )
+    return Origin(corpus, cache, held_out, held_out, _openings(shards, rounds[0]))

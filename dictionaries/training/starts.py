@@ -1,0 +1,90 @@
+"""First weights. All of them are for whitened residuals."""
+
+import torch
+from jaxtyping import Float
+from sae_lens import SAE, TrainingSAE
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from dictionaries.training.recipe import FEATURE_AXES, own_weights
+from dictionaries.training.whitening import Whitening
+
+_LEAN = 0.5
+_ENCODER_NORM = 0.6
+_CLUSTER_ROUNDS = 8
+_RIDGE = 0.02
+
+
+@torch.no_grad()
+def from_examples(
+    sae: TrainingSAE, examples: Float[Tensor, "layer n d_model"], k: int, generator: torch.Generator
+) -> None:
+    """Directions lean towards real residuals. All the way there, they start out alike and many die."""
+    for (encoder, _, decoder), x in zip(own_weights(sae), examples, strict=True):
+        noise = normalize(torch.randn(decoder.shape, generator=generator))
+        leaned = x[torch.randint(len(x), (len(decoder),), generator=generator)]
+        decoder.copy_(normalize(noise + _LEAN * normalize(leaned)))
+        encoder.copy_(_ENCODER_NORM * decoder)
+        if hasattr(sae, "threshold"):
+            sae.threshold.fill_((x[:1024] @ encoder.T).topk(k).values[:, -1].mean().relu())
+
+
+@torch.no_grad()
+def from_neighbour(sae: TrainingSAE, whitening: Whitening, theirs: Whitening) -> None:
+    """`sae` holds the weights of the layer below, whose features mostly go on. Turn them to our axes."""
+    turn = (normalize(theirs.matrix[0], dim=0).T @ normalize(whitening.matrix[0], dim=0)).float()
+    sae.W_enc.copy_(turn.T @ sae.W_enc)
+    sae.W_dec.copy_(sae.W_dec @ turn)
+    sae.b_dec.copy_(sae.b_dec @ turn)
+    sae.fold_W_dec_norm()
+
+
+@torch.no_grad()
+def copy_features(source: SAE, wider: SAE) -> None:
+    """The first features of `wider`, and its bias, become those of `source`."""
+    for name, weight in source.named_parameters():
+        own = wider.get_parameter(name)
+        axis = FEATURE_AXES.get(name, 0)
+        own.narrow(axis, 0, weight.shape[axis]).copy_(weight)
+
+
+@torch.no_grad()
+def from_errors(
+    sae: TrainingSAE,
+    first_new: int,
+    others: Float[Tensor, "layer n d_model"],
+    wanted: Float[Tensor, "layer m d_model"],
+    generator: torch.Generator,
+) -> None:
+    """New features are clusters of what the old ones miss on `wanted`, read off by ridge regression.
+
+    The new weights must be zero. `others` are residuals on which the new features should stay silent.
+    """
+    errors = wanted - sae(wanted.transpose(0, 1).flatten(1)).unflatten(1, (len(wanted), -1)).transpose(0, 1)
+    for (encoder, bias, decoder), error, own, other, b_dec in zip(
+        own_weights(sae), errors, wanted, others, sae.b_dec.view(len(wanted), -1), strict=True
+    ):
+        directions, amounts = _clusters(error, len(decoder) - first_new, generator)
+        x = torch.cat([own, other]) - b_dec
+        mean, target = x.mean(0), amounts.sum(0) / len(x)
+        covariance = (x - mean).T @ (x - mean) + _RIDGE * len(x) * torch.eye(x.shape[1])
+        rows = torch.linalg.solve(covariance, (x[: len(own)] - mean).T @ amounts).T
+        # Regression shrinks towards the mean, so each row is scaled to be right on its own cluster.
+        predicted = (x[: len(own)] - mean) @ rows.T + target
+        gain = (predicted * amounts).sum(0) / (predicted.square() * (amounts != 0)).sum(0).clamp(min=1e-12)
+        decoder[first_new:], encoder[first_new:] = directions, gain[:, None] * rows
+        bias[first_new:] = gain * (target - rows @ mean)
+    if hasattr(sae, "threshold"):
+        sae.threshold[first_new:] = sae.threshold[:first_new].median()
+
+
+def _clusters(
+    errors: Float[Tensor, "m d_model"], n: int, generator: torch.Generator
+) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "m n"]]:
+    """Spherical k-means: unit directions, and how much of its own direction each error has."""
+    directions = normalize(errors[torch.randperm(max(len(errors), n), generator=generator)[:n] % len(errors)])
+    for _ in range(_CLUSTER_ROUNDS):
+        best, cluster = (errors @ directions.T).max(1, keepdim=True)
+        amounts = errors.new_zeros(len(errors), n).scatter_(1, cluster, best)
+        directions = normalize(amounts.T @ errors + 1e-6 * directions)
+    return directions, amounts

@@ -1,0 +1,45 @@
+"""The space that dictionaries are trained in."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from sae_lens import SAE
+from torch import Tensor
+
+from dictionaries.architectures.crosscoder import Crosscoder
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """`z = (x - mean) @ matrix` and `x = z @ inverse + mean`, for each layer. In float64, on the CPU."""
+
+    mean: Float[Tensor, "layer d_model"]
+    matrix: Float[Tensor, "layer d_model d_model"]
+    inverse: Float[Tensor, "layer d_model d_model"]
+
+    def to(self, device: torch.device) -> "Whitening":
+        return Whitening(*(part.float().to(device) for part in vars(self).values()))
+
+    def __call__(self, x: Float[Tensor, "layer n d_model"]) -> Float[Tensor, "layer n d_model"]:
+        return (x - self.mean.to(x)[:, None]) @ self.matrix.to(x)
+
+    def reversed(self) -> "Whitening":
+        return Whitening(-(self.mean[:, None] @ self.matrix)[:, 0], self.inverse, self.matrix)
+
+    def fold_into(self, sae: SAE) -> None:
+        """An SAE of whitened residuals becomes one of residuals as they come."""
+        parts = vars(self).values()
+        sae.fold_activation_whitening(*(part if isinstance(sae, Crosscoder) else part[0] for part in parts))
+
+
+def half_whitening(residuals: Float[Tensor, "layer n d_model"]) -> Whitening:
+    """Covariance to the power -1/4, scaled to unit variance a coordinate.
+
+    A few directions hold most of a residual's variance, and a raw loss spends the dictionary on them.
+    Whitening in full would spend it on the faintest directions instead.
+    """
+    variances, axes = torch.linalg.eigh(torch.stack([x.double().T.cov() for x in residuals]))
+    variances = variances.maximum(1e-4 * variances.mean(1, keepdim=True)).clamp(min=1e-12)
+    gains = (variances**-0.25 / variances.sqrt().mean(1, keepdim=True).sqrt())[:, None]
+    return Whitening(residuals.mean(1).double(), axes * gains, (axes / gains).mT.contiguous())

@@ -1,0 +1,62 @@
+"""Adapting dictionaries to a prompt."""
+
+import pytest
+import tiny
+import torch
+
+import attribution
+from attribution import Features, Tracer
+from dictionaries import Dictionaries
+
+
+def squared_error(folder):
+    run = Tracer.load(folder).run(tiny.PROMPT)
+    parts = (run.components(layer).items() for layer in range(1, tiny.N_LAYERS + 1))
+    return sum(float(v.square().sum()) for layer in parts for name, v in layer if "error" in name)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.*")}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"kind": "crosscoder"}, {"architecture": "batchtopk"}, {"architecture": "jumprelu"}]
+)
+def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt2, tmp_path, options):
+    old, new = tmp_path / "old", tmp_path / "new"
+    before = attribution.train(gpt2.model, old, **{**tiny.TRAINING, "tokens": 15_000}, **options)
+    Features.load(old).set_labels({"L2:f5": "mine"})
+    files = contents(old)
+    after = attribution.adapt(old, new, focus=tiny.PROMPT)
+    assert contents(old) == files
+    assert squared_error(new) < 0.95 * squared_error(old)
+    for was, now in zip(before.quality, after.quality, strict=True):
+        assert now.variance_explained > was.variance_explained - 0.01
+
+    assert (after.corpus.focus, after.adaptations[0].fingerprint) == ((tiny.PROMPT,), before.fingerprint)
+    assert after.settings.width > after.adaptations[0].width == tiny.WIDTH
+    kept, x = torch.arange(tiny.WIDTH), torch.zeros(tiny.WIDTH, tiny.D_MODEL)
+    for was, now in zip(*(Dictionaries.load(path)._layers.values() for path in (old, new)), strict=True):
+        assert torch.equal(was.decoder(kept, was.reach[-1]), now.decoder(kept, was.reach[-1]))
+        torch.testing.assert_close(was.encoder(kept, x), now.encoder(kept, x))
+    features = Features.load(new)
+    assert features.get("L2:f5") == Features.load(old).get("L2:f5")
+    added = [features.get(f"L1:f{i}") for i in range(tiny.WIDTH, after.settings.width)]
+    assert {feature.fires_on[0].token for feature in added if feature.fires_on} >= {" cat", " dog"}
+
+
+def test_adapting_twice_discloses_both_prompts(gpt2, tmp_path):
+    attribution.adapt(gpt2.dictionaries, tmp_path / "once", focus="a dog", tokens=500)
+    twice = attribution.adapt(tmp_path / "once", tmp_path / "twice", focus="the cat", tokens=500)
+    assert [step.focus for step in twice.adaptations] == [("a dog",), ("the cat",)]
+    assert Tracer.load(tmp_path / "twice").trace("the").provenance.focus == ["a dog", "the cat"]
+
+
+def test_what_cannot_be_adapted(gpt2, setups, tmp_path):
+    with pytest.raises(ValueError, match="nothing to adapt to"):
+        attribution.adapt(gpt2.dictionaries, tmp_path / "new", focus=[])
+    with pytest.raises(ValueError, match="never changed"):
+        attribution.adapt(gpt2.dictionaries, gpt2.dictionaries, focus="a", overwrite=True)
+    with pytest.raises(ValueError, match="use the same weights"):
+        attribution.adapt(gpt2.dictionaries, tmp_path / "new", focus="a", model=setups("llama").model)
+    assert not list(tmp_path.iterdir())

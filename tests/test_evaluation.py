@@ -1,0 +1,58 @@
+"""`evaluate` against hooks on the Hugging Face model."""
+
+import pytest
+import tiny
+import torch
+from oracle import Oracle
+
+from attribution import Tracer
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gpt2", "sae"), ("llama", "sae"), ("gpt2", "crosscoder")])
+def test_every_figure_on_the_users_text(setups, tmp_path, family, kind):
+    setup = setups(family, kind)
+    (tmp_path / "mine.txt").write_text(text := "Some TEXT, 123; that the cat saw! And more of it here.\n")
+    found = setup.tracer.evaluate(text=tmp_path / "mine.txt", tokens=30, loss_tokens=15)
+    ids = tiny.tokenizer()(text).input_ids
+    oracles = [Oracle(setup.model, setup.dictionaries, [0, *ids[start : start + 15]]) for start in (0, 15)]
+    first = oracles[0]
+
+    def loss(layer=0, change=lambda x: x):
+        last = first.run({layer: change}).stream[tiny.N_LAYERS]
+        logits = first.model.get_output_embeddings()(first.norms[-1](last))
+        return float(torch.nn.functional.cross_entropy(logits[1:-1], first.ids[0, 2:]))
+
+    def named(oracle, layer, part):
+        return {name: v for name, v in oracle.by_layer[layer].items() if part in name}
+
+    assert (found.text, found.tokens, found.loss_tokens) == ("mine.txt", 30, 14)
+    assert found.clean_loss == pytest.approx(loss(), rel=1e-5)
+    assert [row.layer for row in found.layers] == [1, 2, 3]
+    for layer, row in enumerate(found.layers, 1):
+        x = torch.cat([o.centre(o.clean.stream[layer][1:]) for o in oracles])
+        errors = torch.stack([v for o in oracles for v in named(o, layer, "error").values()])
+        features = [name.split("@")[0] for o in oracles for name in named(o, layer, ":f")]
+        assert row.variance_explained == pytest.approx(
+            float(1 - errors.square().sum() / (x - x.mean(0)).square().sum())
+        )
+        born_here = {name for name in features if name.startswith(f"L{layer}:")}
+        assert (row.l0, row.dead) == pytest.approx((len(features) / 30, 1 - len(born_here) / tiny.WIDTH))
+        spliced = loss(layer, lambda own, e=errors[:15]: torch.cat([own[:1], own[1:] - e]))
+        ablated = loss(layer, lambda own, x=x: torch.cat([own[:1], x.mean(0).expand(15, -1)]))
+        assert (row.loss, row.ablated_loss) == pytest.approx((spliced, ablated), rel=1e-5)
+        assert row.loss_recovered == pytest.approx((ablated - spliced) / (ablated - loss()), rel=1e-3)
+
+
+def test_by_default_it_repeats_the_table_of_training(gpt2):
+    found, manifest = Tracer.load(gpt2.dictionaries).evaluate(), gpt2.tracer.dictionaries.manifest
+    assert found.tokens == manifest.corpus.held_out_tokens
+    for row, quality in zip(found.layers, manifest.quality, strict=True):
+        assert (row.variance_explained, row.dead) == pytest.approx((quality.variance_explained, quality.dead))
+
+
+def test_too_little_text_is_refused(gpt2, tmp_path):
+    (tmp_path / "short.txt").write_text("the cat")
+    with pytest.raises(ValueError, match="at least 15 tokens"):
+        gpt2.tracer.evaluate(text=tmp_path / "short.txt")
+    with pytest.raises(ValueError, match="0 tokens cannot be measured on"):
+        gpt2.tracer.evaluate(loss_tokens=0)

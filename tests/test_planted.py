@@ -1,0 +1,88 @@
+"""Whole training runs on residuals that are sums of known features."""
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from dictionaries import Dictionaries
+from dictionaries.corpus.sources import Sources
+from dictionaries.training.plan import Request
+from dictionaries.training.run import train_dictionaries
+
+N_LAYERS, D_MODEL, VOCABULARY = 3, 48, 4000
+PASSING, LASTING = 12, 12  # planted in each layer: there alone, and from there on
+
+
+class Planted:
+    """Stands in for a model. A token's residuals hold two of the features born in each layer."""
+
+    name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
+    bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
+
+    def __init__(self):
+        generator, n = torch.Generator().manual_seed(0), PASSING + LASTING
+        chosen = torch.rand(N_LAYERS, VOCABULARY, n, generator=generator).topk(2).indices
+        sizes = 1 + torch.rand(chosen.shape, generator=generator)
+        self.activations = torch.zeros(N_LAYERS, VOCABULARY, n).scatter(
+            2, chosen, sizes
+        )  # born, token, feature
+        # A lasting feature turns a little from layer to layer.
+        steps = normalize(torch.randn(N_LAYERS, N_LAYERS, n, D_MODEL, generator=generator), dim=-1)
+        self.directions = normalize(steps[:, :1] + 0.3 * steps.cumsum(1), dim=-1)  # born, layer, feature
+        born, layer, feature = torch.meshgrid(*map(torch.arange, self.directions.shape[:3]), indexing="ij")
+        self.present = (born == layer) | ((born < layer) & (feature >= PASSING))
+        self.residuals = torch.einsum(
+            "btf,blfd->tld", self.activations, self.directions * self.present[..., None]
+        )
+
+    def reader(self, batch, length):
+        return lambda tokens: self.residuals[tokens]
+
+    def logits(self, last):
+        return torch.zeros(*last.shape[:-1], VOCABULARY)
+
+    def direct_logits(self, directions):
+        return self.logits(directions)
+
+    def spelling(self, token):
+        return b"%d" % token
+
+
+def trained(model, folder, kind, width, k):
+    request = Request(kind, "quick", "sparse-topk", Sources(), (), 200_000, width, k, 16, 0, 1.0)
+    train_dictionaries(model, folder / "dicts", request)
+    layers = Dictionaries.load(folder / "dicts")._layers
+    return layers, [own.encode(model.residuals[:, layer - 1]) for layer, own in layers.items()]
+
+
+def correlations(planted, latents):
+    return normalize(planted - planted.mean(0), dim=0).T @ normalize(latents - latents.mean(0), dim=0)
+
+
+def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
+    model = Planted()
+    layers, latents = trained(model, tmp_path, "sae", width=96, k=6)
+    for born, layer in torch.triu_indices(N_LAYERS, N_LAYERS).T.tolist():
+        there = model.present[born, layer]
+        best, latent = correlations(model.activations[born][:, there], latents[layer]).max(1)
+        decoders = layers[layer + 1].decoder(latent, layer + 1)
+        cosines = torch.cosine_similarity(decoders, model.directions[born, layer][there])
+        assert ((best > 0.9) & (cosines > 0.9)).double().mean() >= 0.9
+
+
+def test_a_crosscoder_gives_a_lasting_feature_one_latent(tmp_path):
+    model, width = Planted(), 48
+    layers, latents = trained(model, tmp_path, "crosscoder", width, k=2)
+    for born in range(N_LAYERS):
+        alike = correlations(model.activations[born], torch.cat(latents, dim=1))
+        best, latent = alike.max(1)
+        found = (best > 0.9) & (latent // width == born)
+        assert found.double().mean() >= 0.9
+        assert (alike[found, (born + 1) * width :] < 0.5).all()  # no later layer has it again
+        own = layers[born + 1].decoder(latent[found] % width, born + 1)
+        for layer in range(born, N_LAYERS):
+            decoders = layers[born + 1].decoder(latent[found] % width, layer + 1) / own.norm(
+                dim=1, keepdim=True
+            )
+            expected = (model.directions * model.present[..., None])[born, layer][found]
+            assert (decoders - expected).norm(dim=1).max() == pytest.approx(0, abs=0.25)

@@ -1,0 +1,183 @@
+"""Killed runs, existing folders, rounds and several processes."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import attribution
+from dictionaries import Dictionaries
+from dictionaries.corpus.shards import Shards
+from dictionaries.training import fitting, results, trainer
+
+# Three rounds of two shards or so, with focus contexts in each.
+SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": "cpu"}
+
+
+def fail_at(monkeypatch, owner, name, call):
+    """Interrupts that call, counted from 1, and returns the list that counts them."""
+    calls, original = [], getattr(owner, name)
+
+    def counted(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("options", "owner", "name", "call"),
+    [
+        ({}, Shards, "make", 2),
+        ({}, trainer.TeamTrainer, "step", 5),
+        ({}, trainer.TeamTrainer, "step", 50),
+        ({"kind": "crosscoder"}, trainer.TeamTrainer, "step", 17),
+        ({"architecture": "batchtopk"}, trainer.TeamTrainer, "step", 17),
+        ({}, results, "write_manifest", 1),
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
+    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        needed = fail_at(patch, owner, name, None)
+        whole = attribution.train(gpt2.model, tmp_path / "whole", **SETTINGS, **options)
+    calls = fail_at(monkeypatch, owner, name, call)
+    with pytest.raises(KeyboardInterrupt):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, **options)
+    assert not (tmp_path / "dicts").exists()
+    assert attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, **options) == whole
+    assert len(calls) == len(needed) + 1  # nothing was done twice
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dicts", "whole"]
+
+
+def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, tmp_path, monkeypatch, cached):
+    sizes, fit = [], fitting.Fitting.fit
+
+    def measured(self, *arguments):
+        shards = (tmp_path / "dicts.partial" / "residuals").iterdir()
+        sizes.append(
+            sum(x.nbytes for path in shards for name, x in load_file(path).items() if name[0] == "x")
+        )
+        fit(self, *arguments)
+
+    monkeypatch.setattr(fitting.Fitting, "fit", measured)
+    manifest = attribution.train(
+        gpt2.model, tmp_path / "dicts", **{**SETTINGS, "tokens": 30_000, "focus": ()}
+    )
+    assert len(sizes) >= 10 and max(sizes) <= 600_000
+    sequences = torch.cat([batch.sequences for batch, _ in cached])
+    assert len(sequences.unique(dim=0)) * 15 == manifest.corpus.tokens == 30_000
+
+
+def test_another_unfinished_run_is_kept_unless_overwritten(gpt2, tmp_path, monkeypatch):
+    fail_at(monkeypatch, trainer.TeamTrainer, "step", 3)
+    with pytest.raises(KeyboardInterrupt):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
+    before = sorted(tmp_path.rglob("*.safetensors"))
+    with pytest.raises(FileExistsError, match="unfinished run whose seed is 0, not 1"):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, seed=1)
+    assert sorted(tmp_path.rglob("*.safetensors")) == before
+    again = attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, seed=1, overwrite=True)
+    assert again == attribution.train(gpt2.model, tmp_path / "fresh", **SETTINGS, seed=1)
+
+
+def test_two_runs_cannot_share_a_destination(gpt2, tmp_path, monkeypatch):
+    def second(*arguments):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
+
+    monkeypatch.setattr(fitting.Fitting, "fit", second)
+    with pytest.raises(FileExistsError, match="another run is training"):
+        second()
+    assert list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["dicts", "dicts.partial"])
+def test_a_folder_of_other_things_is_never_replaced(gpt2, tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="choose another folder"):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, overwrite=True)
+    assert [path.name for path in sorted(tmp_path.rglob("*"))] == [name, "notes.txt"]
+
+
+def test_dictionaries_are_replaced_only_when_asked_and_only_at_the_end(gpt2, tmp_path, monkeypatch):
+    first = attribution.train(gpt2.model, out := tmp_path / "dicts", **SETTINGS)
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        attribution.train(gpt2.model, out, **SETTINGS, seed=1)
+    fail_at(monkeypatch, results, "write_manifest", 1)
+    with pytest.raises(KeyboardInterrupt):
+        attribution.train(gpt2.model, out, **SETTINGS, seed=1, overwrite=True)
+    assert Dictionaries.load(out).manifest == first
+    second = attribution.train(gpt2.model, out, **SETTINGS, seed=1, overwrite=True)
+    assert Dictionaries.load(out).manifest == second != first
+
+
+# The command itself, but with a checkpoint at every step, and with rank 1 killed at the step in DIE_AT.
+WORKER = """
+import os, signal
+from attribution.cli import main
+from dictionaries.training import fitting, trainer
+
+fitting.CHECKPOINT_SECONDS, step, steps = 0, trainer.TeamTrainer.step, []
+
+def counted(self, batch):
+    steps.append(len(batch))
+    if os.environ["RANK"] == "1" and len(steps) == int(os.environ["DIE_AT"]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return step(self, batch)
+
+trainer.TeamTrainer.step = counted
+main(standalone_mode=False)
+with open(f"steps_{os.environ['RANK']}", "w") as file:
+    print(steps, file=file)
+"""
+
+
+def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, monkeypatch):
+    (tmp_path / "worker.py").write_text(WORKER)
+
+    def torchrun(die_at):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+        ]
+        command += [f"--master-port={port}", "worker.py", "train", gpt2.model, "--out=dicts"]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        env = {**os.environ, "DIE_AT": str(die_at), "GLOO_SOCKET_IFNAME": loopback}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+
+    steps = fail_at(monkeypatch, trainer.TeamTrainer, "step", None)
+    alone = attribution.train(gpt2.model, tmp_path / "alone", **SETTINGS)
+    killed = torchrun(die_at=45)
+    assert killed.returncode != 0 and not (tmp_path / "dicts").exists()
+    resumed = torchrun(die_at=0)
+    assert resumed.returncode == 0, resumed.stderr
+    assert "Resuming" in resumed.stderr and resumed.stdout.count("Saved in") == 1
+    # The leader may have been stopped while it saved the last step that both took.
+    taken = [(tmp_path / f"steps_{rank}").read_text() for rank in (0, 1)]
+    assert taken in [[f"{[256] * (len(steps) - done)}\n"] * 2 for done in (43, 44)]
+
+    together = Dictionaries.load(tmp_path / "dicts").manifest
+    assert together.corpus == alone.corpus
+    weights = [
+        load_file(tmp_path / run / "layer_1" / "sae_weights.safetensors") for run in ("alone", "dicts")
+    ]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+    assert [q.variance_explained for q in together.quality] == pytest.approx(
+        [q.variance_explained for q in alone.quality], abs=2e-3
+    )
