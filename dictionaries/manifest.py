@@ -49,6 +49,7 @@ class Settings:
     epochs: int
     batch: int  # tokens in a step
     learning_rate: float
+    decay: float  # weight decay x learning rate x steps: how many times over the weights forget
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ class Preset:
     epochs: int
     batch: int
     learning_rate: float
+    decay: float  # see `Settings`
 
 
 PRESETS = {
-    "quick": Preset(64_000, 4_000, 4, 64, epochs=3, batch=512, learning_rate=2e-3),
-    "standard": Preset(350_000, 24_000, 4, 64, epochs=2, batch=512, learning_rate=2e-3),
-    "full": Preset(30_000_000, 250_000, 16, 256, epochs=1, batch=4096, learning_rate=5e-4),
+    "quick": Preset(50_000, 4_000, 3, 64, epochs=3, batch=512, learning_rate=2e-3, decay=1.5),
+    "standard": Preset(270_000, 27_000, 8, 64, epochs=2, batch=512, learning_rate=2e-3, decay=2.0),
+    "full": Preset(30_000_000, 250_000, 16, 256, epochs=1, batch=4096, learning_rate=5e-4, decay=0.0),
 }

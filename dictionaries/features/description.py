@@ -18,15 +18,15 @@ N_TOKENS = 5  # in each list of tokens
 N_TOP = 5  # examples, each from another sequence
 QUANTILES = (0.75, 0.5, 0.25)  # of the feature's nonzero activations, with one example each
 BEFORE, AFTER = 12, 3  # an example's tokens around its peak
-_CHUNK = 2048
+_CHUNK = 1024
 _LOGIT_CHUNK = 128
 
 Ints = NDArray[np.int64]
 
 
 def tokens_to_scan(width: int) -> int:
-    """Enough for a feature of average density to fire about a thousand times."""
-    return min(500_000, max(30_000, 30 * width))
+    """Enough for a feature of average density to fire some hundreds of times."""
+    return min(500_000, max(30_000, 10 * width))
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def adapt_dictionaries(
         # The prefixes are trained on too: they teach the new features to be silent on other text.
         cache = ResidualCache([shards.path(span, focus=True) for span in spans])
         is_focus = cache.column("role") == Role.FOCUS
-        in_training = replace(settings, seed=seed, batch=512, learning_rate=2e-3)
+        in_training = replace(settings, seed=seed, batch=512, learning_rate=2e-3, decay=0.0)
         steps = range(_EPOCHS * max(1, len(cache) // in_training.batch))
         recipe = Recipe(model, old.kind, in_training, len(steps), frozen=old.settings.width)
         fitting = Fitting(recipe, space.folder / "checkpoints", team)

@@ -19,7 +19,7 @@ from dictionaries.progress import progress
 from dictionaries.training.checkpoints import Checkpoint
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.team import Team
-from dictionaries.training.whitening import Whitening, half_whitening
+from dictionaries.training.whitening import Whitening, partial_whitening
 
 CHECKPOINT_SECONDS = 60.0
 _WHITENING_ROWS = 8192
@@ -83,7 +83,7 @@ class Fitting:
         examples = self.residuals(cache, layers, drawn)
         if not examples.isfinite().all():
             raise ValueError("the model gives NaN or infinite residuals on this text: check its weights")
-        sae, whitening = self.recipe.blank(layers), half_whitening(examples)
+        sae, whitening = self.recipe.blank(layers), partial_whitening(examples)
         start(sae, layers, whitening, whitening(examples))
         self.checkpoint(layers).save(sae, whitening)
 

@@ -66,9 +66,8 @@ class Request:
                 f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
             )
         check_memory(model, self.kind, width)
-        return Settings(
-            self.architecture, width, k, context, self.seed, preset.epochs, preset.batch, preset.learning_rate
-        )
+        schedule = preset.epochs, preset.batch, preset.learning_rate, preset.decay
+        return Settings(self.architecture, width, k, context, self.seed, *schedule)
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to resume, besides its model and settings."""

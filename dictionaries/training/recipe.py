@@ -26,7 +26,8 @@ from dictionaries.training.whitening import Whitening
 FEATURE_AXES = {"W_enc": -1, "b_enc": -1, "threshold": -1, "W_dec": -2}
 
 _JUMP_BANDWIDTH = 0.5  # whitened pre-activations are about 1 in size
-_DEAD_RARITY = 256  # a feature is revived once it has been silent this many times longer than is usual
+_MOST_WEIGHT_DECAY = 2.0  # a short run could not learn against more
+_DEAD_RARITY = 128  # a feature is revived once it has been silent this many times longer than is usual
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,10 @@ class Recipe:
                 )
             else:
                 parameter.register_hook(torch.zeros_like)
-        return TeamTrainer(team, config, sae.to(self.model.device), iter(()))
+        trainer = TeamTrainer(team, config, sae, iter(()))
+        decay = min(_MOST_WEIGHT_DECAY, settings.decay / (settings.learning_rate * n_steps))
+        trainer.optimizer.param_groups[0].update(weight_decay=decay, decoupled_weight_decay=True)
+        return trainer
 
     @torch.no_grad()
     def finished(self, trained: TrainingSAE, whitening: Whitening) -> SAE:

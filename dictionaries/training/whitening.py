@@ -9,6 +9,8 @@ from torch import Tensor
 
 from dictionaries.architectures.crosscoder import Crosscoder
 
+_POWER = 1 / 8
+
 
 @dataclass(frozen=True)
 class Whitening:
@@ -33,13 +35,13 @@ class Whitening:
         sae.fold_activation_whitening(*(part if isinstance(sae, Crosscoder) else part[0] for part in parts))
 
 
-def half_whitening(residuals: Float[Tensor, "layer n d_model"]) -> Whitening:
-    """Covariance to the power -1/4, scaled to unit variance a coordinate.
+def partial_whitening(residuals: Float[Tensor, "layer n d_model"]) -> Whitening:
+    """Covariance to the power -1/8, scaled to unit variance a coordinate.
 
     A few directions hold most of a residual's variance, and a raw loss spends the dictionary on them.
     Whitening in full would spend it on the faintest directions instead.
     """
     variances, axes = torch.linalg.eigh(torch.stack([x.double().T.cov() for x in residuals]))
     variances = variances.maximum(1e-4 * variances.mean(1, keepdim=True)).clamp(min=1e-12)
-    gains = (variances**-0.25 / variances.sqrt().mean(1, keepdim=True).sqrt())[:, None]
+    gains = (variances**-_POWER / (variances ** (1 - 2 * _POWER)).mean(1, keepdim=True).sqrt())[:, None]
     return Whitening(residuals.mean(1).double(), axes * gains, (axes / gains).mT.contiguous())
