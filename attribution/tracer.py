@@ -67,7 +67,7 @@ class Tracer:
         cls,
         graph: Graph,
         *,
-        dictionaries: Source | None = None,
+        dictionaries: "Source | None" = None,
         model: ModelSource | None = None,
         tokenizer: Any = None,
         device: str | torch.device | None = None,
@@ -112,12 +112,13 @@ class Tracer:
         dataset: str | os.PathLike[str] | None = None,
         split: str = "train",
         text_field: str = "text",
-        tokens: int = defaults.EVALUATION_TOKENS,
+        tokens: int | None = None,
         loss_tokens: int = defaults.LOSS_TOKENS,
     ) -> Evaluation:
         """Each layer's quality on at most `tokens` tokens, and its spliced loss on the first `loss_tokens`.
 
         Without `text` or `dataset`, that is the text held out in training, or else the model's own samples.
+        By default all of the held-out text is used, and 25,000 tokens of any other.
         """
         return evaluate(self._attached, Sources.of(text, dataset, split, text_field), tokens, loss_tokens)
 
@@ -130,7 +131,7 @@ class Tracer:
         text_field: str = "text",
         tokens: int = defaults.SCAN_TOKENS,
     ) -> None:
-        """Find examples and labels for published SAEs, in that text or the model's own, and cache them."""
+        """Find examples and labels for published SAEs, in that text or the model's own, and keep them."""
         scan(self._attached, Sources.of(text, dataset, split, text_field), tokens)
         self._features = Features(self._attached.features)
 
@@ -206,6 +207,6 @@ class Tracer:
         theirs, ours = graph.provenance.dictionaries_fingerprint, self._dictionaries.fingerprint
         if theirs != ours:
             raise ValueError(
-                f"the graph was traced with dictionaries {theirs}, and {self._dictionaries.source or 'the list'} holds "
-                f"{ours}, whose features are others: use the graph's own, or trace the prompt again"
+                f"the graph was traced with dictionaries {theirs}, and these are {ours}, whose features are "
+                "others: use the graph's own, or trace the prompt again"
             )

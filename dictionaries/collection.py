@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 from jaxtyping import Float
-from platformdirs import user_cache_path
+from platformdirs import user_data_path
 from sae_lens import SAE
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from dictionaries.layers import Layer, SaeLayer, own_layers
 from dictionaries.manifest import FILE_NAME, Kind, Manifest, ModelRecord, read_manifest
 from dictionaries.published import loading, sites
 
-Source: TypeAlias = str | os.PathLike[str] | SAE | Iterable[SAE]
+Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
 
 _PUBLISHED_LENGTH = 128
 
@@ -40,7 +40,11 @@ class Dictionaries:
     @classmethod
     @torch.inference_mode(False)
     def load(cls, source: Source) -> "Dictionaries":
-        """From a folder of qktrace's, sae_lens's or sparsify's, a sae_lens release's name, or SAE objects."""
+        """From a folder (qktrace's, sae_lens's or sparsify's), a release's name, or objects to copy."""
+        if isinstance(source, Dictionaries):
+            if source.manifest is None:
+                return cls._published(source.source, loading.from_objects(source._saes))
+            return cls._own(source.source, source.manifest, list(map(loading.for_inference, source._saes)))
         if not isinstance(source, str | os.PathLike):
             saes = [source] if isinstance(source, SAE) else source
             return cls._published(
@@ -52,15 +56,18 @@ class Dictionaries:
                 return cls._published(name, loading.from_release(name))
             similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
             raise FileNotFoundError(
-                f"dictionary folder {name} does not exist: give one, or the name of a sae_lens release{similar}"
+                f"dictionary folder {name} does not exist: give one, or a sae_lens release{similar}"
             )
-        # A folder of ours that has lost its manifest must not pass for published SAEs, and hide its focus.
+        # A folder of ours that has lost its manifest must not pass for published SAEs.
         if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
             return cls._published(str(path), loading.from_folder(path))
         manifest = read_manifest(path)
-        saes = [sae.requires_grad_(False) for sae in folder.read_saes(path, manifest)]
-        layers = own_layers(saes, manifest.convention.centred)
-        return cls(str(path), manifest.fingerprint, manifest, manifest.model, saes, layers)
+        return cls._own(str(path), manifest, folder.read_saes(path, manifest))
+
+    @classmethod
+    def _own(cls, source: str, manifest: Manifest, saes: list[SAE]) -> "Dictionaries":
+        layers = own_layers([sae.requires_grad_(False) for sae in saes], manifest.convention.centred)
+        return cls(source, manifest.fingerprint, manifest, manifest.model, saes, layers)
 
     @classmethod
     def _published(cls, source: str, found: Iterator[loading.Named]) -> "Dictionaries":
@@ -109,10 +116,10 @@ class Attached:
 
 
 def feature_store(dictionaries: Dictionaries) -> FeatureStore:
-    """Published SAEs are not ours to write beside, so their examples and labels go to the cache folder."""
+    """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
-    home = user_cache_path("qktrace") / "published" / dictionaries.fingerprint
+    home = user_data_path("qktrace") / "published" / dictionaries.fingerprint
     return FeatureStore(
         home, {layer: own.width for layer, own in dictionaries._layers.items()}, required=False
     )

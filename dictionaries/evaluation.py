@@ -20,6 +20,7 @@ from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from dictionaries.quality import tally_text
 
+_TOKENS = 25_000
 _LOGIT_ROWS = 128
 
 
@@ -43,20 +44,20 @@ class Evaluation:
     layers: list[LayerEvaluation]  # those that have a dictionary
 
 
-def _text(attached: Attached, sources: Sources, tokens: int) -> tuple[HeldOut, str]:
+def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[HeldOut, str]:
     """The text to measure on, and a few words for it."""
     model, manifest, length = attached.model, attached.manifest, attached.length
-    if manifest is not None and not sources.names:
-        return read_text(Path(attached.source))[0].first(tokens), "the text held out in training"
-    if manifest is not None and (trained := sorted(set(sources.names) & set(manifest.corpus.files))):
-        warnings.warn(
-            f"{trained[0]} has the name of a training text: if it is that, this flatters", stacklevel=2
-        )
-    n = n_sequences(tokens, length)
+    held_out, openings = (None, None) if manifest is None else read_text(Path(attached.source))
+    if held_out is not None and not sources.names:
+        return held_out if tokens is None else held_out.first(tokens), "the text held out in training"
+    n = n_sequences(tokens or _TOKENS, length)
     if sources.names:
-        found = list(islice(sources.sequences(model, length), n))
+        found, name = list(islice(sources.sequences(model, length), n)), ", ".join(sources.names)
         check_enough(sources, len(found), 1, length)
-        return hold_out(torch.tensor(found), []), ", ".join(sources.names)
+        starts = set() if openings is None else set(map(tuple, openings.tolist()))
+        if openings is not None and any(tuple(row[: openings.shape[1]]) in starts for row in found):
+            warnings.warn(f"{name} has passages that were trained on, so these figures flatter", stacklevel=2)
+        return hold_out(torch.tensor(found), []), name
     generator = seeds.generator(0, "evaluation")
     with progress("Sampling", n * (length - 1)) as bar:
         spans = split_evenly(range(n), sampling.batch_size(model, length))
@@ -65,12 +66,10 @@ def _text(attached: Attached, sources: Sources, tokens: int) -> tuple[HeldOut, s
 
 
 @torch.no_grad()
-def evaluate(attached: Attached, sources: Sources, tokens: int, loss_tokens: int) -> Evaluation:
+def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_tokens: int) -> Evaluation:
     """One layer is replaced at a time. Position 0 has no dictionary, and keeps its own residual."""
-    if min(tokens, loss_tokens) < 1:
-        raise ValueError(
-            f"{min(tokens, loss_tokens)} tokens cannot be measured on: ask for some hundreds or more"
-        )
+    if (fewest := loss_tokens if tokens is None else min(tokens, loss_tokens)) < 1:
+        raise ValueError(f"{fewest} tokens cannot be measured on: ask for some hundreds or more")
     model, layers, (text, name) = attached.model, attached.layers, _text(attached, sources, tokens)
     tally, spliced = tally_text(model, layers, text), text.first(loss_tokens)
     if not spliced.unseen[:, :-1].any():

@@ -70,6 +70,8 @@ class Adaptation:
     fingerprint: str  # of those dictionaries
     width: int  # theirs: features from this number on are new
     focus: tuple[str, ...]
+    tokens: int  # the focus tokens that were asked for
+    seed: int
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,8 @@ _SHOWN_TOKENS = 3
 _SHOWN_RATIO = 0.2  # of the first token's share
 _TELLING_SHARE = 0.25
 _STRONG_SHARE = 0.5
-_NARROW_SPREAD = 4.0  # positions
+_NARROW_SPREAD = 0.22  # of the spread of all positions
+_RARE = 12  # firings: with no more, any three tokens hold a telling share
 _MATCHING_SHARE = 0.02
 
 
@@ -42,6 +44,7 @@ class Feature:
     name: str  # such as L5:f732
     label: str  # the user's if there is one, and otherwise the automatic one
     automatic_label: str
+    firings: int  # in the text that it was described from
     density: float  # the share of tokens that it fires on
     fires_on: list[TokenValue]  # with their shares of its summed activation
     fires_after: list[TokenValue]  # the same for the token before
@@ -57,6 +60,7 @@ class FeatureTable:
     layer: Ints
     index: Ints
     label: NDArray[np.str_]  # the user's, or empty
+    firings: Ints
     density: Floats
     position_mean: Floats
     position_spread: Floats
@@ -76,7 +80,7 @@ class FeatureTable:
 
     @classmethod
     def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":
-        none = [np.empty(0, np.int32)]
+        none: list[Any] = [np.empty(0, np.int32)]
         return cls(
             *(np.concatenate([getattr(t, field.name) for t in tables] or none) for field in fields(cls))
         )
@@ -91,8 +95,8 @@ class FeatureTable:
 
     def automatic_label(self, i: int, spell: Spell) -> str:
         """By the token that it fires on or the one before, else by position, else by what it promotes."""
-        if self.density[i] == 0:
-            return f"{AUTOMATIC}never fired"
+        if (firings := self.firings[i]) <= _RARE:
+            return f"{AUTOMATIC}rare, fired {'once' if firings == 1 else f'{firings} times'}"
         on, on_share = _commonest(self.on_tokens[i], self.on_shares[i], spell)
         after, after_share = _commonest(self.after_tokens[i], self.after_shares[i], spell)
         if min(on_share, after_share) >= _STRONG_SHARE:
@@ -114,6 +118,7 @@ class FeatureTable:
             name=f"L{self.layer[i]}:f{self.index[i]}",
             label=str(self.label[i]) or automatic,
             automatic_label=automatic,
+            firings=int(self.firings[i]),
             density=float(self.density[i]),
             fires_on=valued(self.on_tokens, self.on_shares),
             fires_after=valued(self.after_tokens, self.after_shares),
@@ -123,7 +128,7 @@ class FeatureTable:
         )
 
     def relevance(self, text: str, tokens: Sequence[int]) -> Floats:
-        """To a search for `text`, which `tokens` match. A user's label counts most, a promoted token least."""
+        """To a search for `text`, which `tokens` match. A user's label counts most, a logit least."""
         if not text:
             return (self.label != "") + self.density * self.on_shares[:, 0] ** 4
         on, after = (
@@ -133,7 +138,8 @@ class FeatureTable:
         labelled = np.array(
             [text.casefold() in label.casefold() for label in self.label.tolist()], dtype=bool
         )
-        return 3.0 * labelled + on + after + 0.01 * np.isin(self.promoted_tokens, tokens).sum(1)
+        trust = self.firings / (self.firings + _RARE)
+        return 3.0 * labelled + trust * (on + after + 0.01 * np.isin(self.promoted_tokens, tokens).sum(1))
 
     def _example(self, i: int, j: int, spell: Spell) -> Example:
         shown = self.example_tokens[i, j] >= 0

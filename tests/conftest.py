@@ -67,10 +67,10 @@ def crosscoder(setups):
 
 
 @pytest.fixture(autouse=True)
-def own_cache_folder(tmp_path_factory, monkeypatch):
-    """Examples of published SAEs go to the user's cache folder, which tests must leave alone."""
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("dictionaries.collection.user_cache_path", lambda name: folder)
+def own_data_folder(tmp_path_factory, monkeypatch):
+    """Examples of published SAEs go to the user's data folder, which tests must leave alone."""
+    folder = tmp_path_factory.mktemp("data")
+    monkeypatch.setattr("dictionaries.collection.user_data_path", lambda name: folder)
 
 
 @pytest.fixture

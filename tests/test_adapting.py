@@ -7,12 +7,13 @@ import torch
 import attribution
 from attribution import Features, Tracer
 from dictionaries import Dictionaries
+from dictionaries.training import trainer
 
 
-def squared_error(folder):
+def squared_errors(folder):
     run = Tracer.load(folder).run(tiny.PROMPT)
     parts = (run.components(layer).items() for layer in range(1, tiny.N_LAYERS + 1))
-    return sum(float(v.square().sum()) for layer in parts for name, v in layer if "error" in name)
+    return [sum(float(v.square().sum()) for name, v in layer if "error" in name) for layer in parts]
 
 
 def contents(folder):
@@ -24,12 +25,17 @@ def contents(folder):
 )
 def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt2, tmp_path, options):
     old, new = tmp_path / "old", tmp_path / "new"
-    before = attribution.train(gpt2.model, old, **{**tiny.TRAINING, "tokens": 15_000}, **options)
+    digits = torch.randint(10, (17_000,), generator=torch.Generator().manual_seed(0))
+    (tmp_path / "digits.txt").write_text("".join(map(str, digits.tolist())))  # none of the prompt's tokens
+    settings = {**tiny.TRAINING, "tokens": 15_000, "text": tmp_path / "digits.txt"}
+    before = attribution.train(gpt2.model, old, **settings, **options)
     Features.load(old).set_labels({"L2:f5": "mine"})
     files = contents(old)
     after = attribution.adapt(old, new, focus=tiny.PROMPT)
     assert contents(old) == files
-    assert squared_error(new) < 0.95 * squared_error(old)
+    # Past its first layer, a random model's residual hardly depends on the token.
+    errors = squared_errors(new), squared_errors(old)
+    assert errors[0][0] < 0.98 * errors[1][0] and sum(errors[0]) < sum(errors[1])
     for was, now in zip(before.quality, after.quality, strict=True):
         assert now.variance_explained > was.variance_explained - 0.01
 
@@ -43,6 +49,23 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     assert features.get("L2:f5") == Features.load(old).get("L2:f5")
     added = [features.get(f"L1:f{i}") for i in range(tiny.WIDTH, after.settings.width)]
     assert {feature.fires_on[0].token for feature in added if feature.fires_on} >= {" cat", " dog"}
+
+
+def test_the_new_features_are_trained_beside_old_ones_that_do_not_move(gpt2, tmp_path, monkeypatch):
+    """The old weights are copied back at the end, which would hide it if they had."""
+    moved, step = [], trainer.TeamTrainer.step
+
+    def watched(self, batch):
+        before = [self.sae.W_dec.detach().clone(), self.sae.W_enc.detach().T.clone()]
+        output = step(self, batch)
+        moved.extend(
+            (was != now).any(1) for was, now in zip(before, [self.sae.W_dec, self.sae.W_enc.T], strict=True)
+        )
+        return output
+
+    monkeypatch.setattr(trainer.TeamTrainer, "step", watched)
+    attribution.adapt(gpt2.dictionaries, tmp_path / "new", focus=tiny.PROMPT)
+    assert not torch.stack(moved)[:, : tiny.WIDTH].any() and torch.stack(moved)[:, tiny.WIDTH :].any()
 
 
 def test_adapting_twice_discloses_both_prompts(gpt2, tmp_path):

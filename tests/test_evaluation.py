@@ -5,6 +5,7 @@ import tiny
 import torch
 from oracle import Oracle
 
+import attribution
 from attribution import Tracer
 
 
@@ -48,6 +49,14 @@ def test_by_default_it_repeats_the_table_of_training(gpt2):
     assert found.tokens == manifest.corpus.held_out_tokens
     for row, quality in zip(found.layers, manifest.quality, strict=True):
         assert (row.variance_explained, row.dead) == pytest.approx((quality.variance_explained, quality.dead))
+
+
+def test_training_text_is_recognised_under_another_name(gpt2, tmp_path):
+    for name in ("train.txt", "copy.txt"):
+        (tmp_path / name).write_text(" ".join(map(str, range(900))))
+    attribution.train(gpt2.model, tmp_path / "dicts", text=tmp_path / "train.txt", **tiny.TRAINING)
+    with pytest.warns(UserWarning, match="has passages that were trained on"):
+        Tracer.load(tmp_path / "dicts").evaluate(text=tmp_path / "copy.txt")
 
 
 def test_too_little_text_is_refused(gpt2, tmp_path):

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
-import torch
 from sae_lens import SAE
 from transformers import AutoModelForCausalLM
 
@@ -43,7 +42,7 @@ def test_descriptions_are_what_stock_sae_lens_finds_in_the_corpus(gpt2, tmp_path
             for p in range(first, len(ids))
         ]
         fired = sorted((entry for entry in counted if entry[0]), reverse=True)
-        assert feature.density == pytest.approx(len(fired) / len(counted))
+        assert (feature.firings, feature.density) == pytest.approx((len(fired), len(fired) / len(counted)))
         for found, back in ((feature.fires_on, 0), (feature.fires_after, 1)):
             shares = Counter()
             for value, i, p in fired:
@@ -52,27 +51,36 @@ def test_descriptions_are_what_stock_sae_lens_finds_in_the_corpus(gpt2, tmp_path
                 dict(shares.most_common(5)), rel=1e-4
             )
 
+        # Sequences that open alike tie, so an example is checked by its size and then looked up.
         best = {}
-        for entry in fired:
-            best.setdefault(entry[1], entry)
-        top = list(best.values())[:5]
-        lower = [fired[int(len(fired) * share)] for share in (0.25, 0.5, 0.75) if fired]
-        for example, (_, i, p) in zip(feature.examples, dict.fromkeys(top + lower), strict=True):
-            ids, active, first = rows[i]
-            window = range(max(1, p - 12), min(len(ids), p + 4))
-            assert example.tokens == [spell(ids[q]) for q in window]
-            assert example.activations == pytest.approx(
-                [float(active[q - 1, index]) for q in window], abs=1e-4
+        for value, i, _ in fired:
+            best.setdefault(i, value)
+        top = [e.activations[e.peak] for e in feature.examples if e.quantile == 1]
+        assert top == pytest.approx(list(best.values())[:5])
+        assert len(fired) < 100 or [e.quantile for e in feature.examples[5:]] == [0.75, 0.5, 0.25]
+        for example in feature.examples:
+            peak = pytest.approx(example.activations[example.peak], abs=1e-5)
+            assert example.quantile == 1 or fired[int(len(fired) * (1 - example.quantile))][0] == peak
+            windows = [
+                (*rows[i], p, range(max(1, p - 12), min(len(rows[i][0]), p + 4)))
+                for value, i, p in fired
+                if value == peak
+            ]
+            assert any(
+                (example.tokens, example.focus) == ([spell(ids[q]) for q in window], first > 1)
+                and example.activations
+                == pytest.approx([float(active[q - 1, index]) for q in window], abs=1e-4)
+                and window[example.peak] == p
+                for ids, active, first, p, window in windows
             )
-            assert (window[example.peak], example.focus) == (p, first > 1)
-        assert [e.quantile for e in feature.examples[: len(top)]] == [1] * len(top)
 
 
 @pytest.mark.parametrize("kind", ["sae", "crosscoder"])
 def test_promoted_and_suppressed_logits(setups, kind):
     setup = setups("gpt2", kind)
     name, model = setup.feature(2, 8), AutoModelForCausalLM.from_pretrained(setup.model).double()
-    direction = setup.oracle.by_layer[3 if kind == "crosscoder" else 2][name]
+    own = [layer[name] for layer in setup.oracle.by_layer.values() if name in layer]
+    direction = [vector for vector in own if vector.norm() >= own[0].norm() / 2][-1]
     logits = model.lm_head(model.transformer.ln_f.weight * direction / direction.norm())[
         : len(tiny.tokenizer())
     ].detach()
@@ -87,20 +95,24 @@ def test_promoted_and_suppressed_logits(setups, kind):
 @pytest.mark.parametrize(
     ("on", "after", "spread", "label"),
     [
-        ([0.9, 0.05], [0.1, 0.1], 9, 'auto: on "Aunt" 90%'),
-        ([0.05, 0.04], [0.4, 0.3], 9, 'auto: after "Mr" "Mrs" 70%'),
-        ([0.9, 0.05], [0.6, 0.01], 9, 'auto: on "Aunt" 90%, after "Mr" 60%'),
-        ([0.05, 0.04], [0.1, 0.1], 1, "auto: near position 7"),
-        ([0.05, 0.04], [0.1, 0.1], 9, 'auto: varied tokens, promotes "Uncle"'),
+        ([0.9, 0.05], [0.1, 0.1], 0.9, 'auto: on "Aunt" 90%'),
+        ([0.05, 0.04], [0.4, 0.3], 0.9, 'auto: after "Mr" "Mrs" 70%'),
+        ([0.9, 0.05], [0.6, 0.01], 0.9, 'auto: on "Aunt" 90%, after "Mr" 60%'),
+        ([0.05, 0.04], [0.1, 0.1], 0.1, "auto: near position 7"),
+        ([0.05, 0.04], [0.1, 0.1], 0.9, 'auto: varied tokens, promotes "Uncle"'),
     ],
 )
 def test_automatic_labels_tell_firing_on_a_token_from_following_one(gpt2, on, after, spread, label):
     columns = {"on_tokens": [0, 1], "on_shares": on, "after_tokens": [2, 3], "after_shares": after}
-    columns |= {"position_spread": spread, "position_mean": 7.2, "promoted_tokens": [1]}
+    columns |= {"position_spread": spread, "position_mean": 7.2, "firings": 99, "promoted_tokens": [1]}
     table = replace(
         gpt2.graph._data.features[np.array([0])], **{name: np.array([x]) for name, x in columns.items()}
     )
-    assert table.automatic_label(0, ["Aunt", "Uncle", "Mr", "Mrs"].__getitem__) == label
+    spell = ["Aunt", "Uncle", "Mr", "Mrs"].__getitem__
+    assert table.automatic_label(0, spell) == label
+    rare = replace(table, firings=np.array([2]))
+    assert rare.automatic_label(0, spell) == "auto: rare, fired 2 times"
+    assert rare.relevance("aunt", [0]) < table.relevance("aunt", [0]) / 5
 
 
 def test_a_graph_carries_labels_and_examples_without_its_dictionaries(gpt2, folder, tmp_path):
@@ -135,10 +147,15 @@ def test_search_ranks_by_the_share_on_and_after_a_token(gpt2, tmp_path):
     attribution.train(gpt2.model, tmp_path / "dicts", **tiny.TRAINING, focus=" dog")
     features = Features.load(tmp_path / "dicts")
     everything = [features.get(f"L{layer}:f{i}") for layer in (1, 2, 3) for i in range(tiny.WIDTH)]
-    best = max(
-        everything, key=lambda f: sum(t.value for t in f.fires_on + f.fires_after if t.token == " dog")
-    )
-    assert features.search("DOG", top=3)[0] == best
+
+    def score(f):
+        return (
+            sum(t.value for t in f.fires_on + f.fires_after if t.token == " dog")
+            * f.firings
+            / (f.firings + 12)
+        )
+
+    assert features.search("DOG", top=3)[0] == max(everything, key=score)
     assert features.search("zebra") == []
 
 
@@ -150,7 +167,8 @@ LABELS = {"L1:f2": "caf\xe9, or tea", "L3:f40": "=1+1"}
     [
         json.dumps(LABELS).encode("utf-16"),
         json.dumps([{"name": f"{name}@3", "label": label} for name, label in LABELS.items()]).encode(),
-        b'{"layer": 1, "index": 2, "description": "caf\\u00e9, or tea"}\n\n{"feature": "L3:f40", "label": "=1+1"}',
+        b'{"layer": 1, "index": 2, "description": "caf\\u00e9, or tea"}\n\n'
+        b'{"feature": "L3:f40", "label": "=1+1"}',
         'name,label\r\nL1:f2,"caf\xe9, or tea"\r\nL2:f1,\r\n,\r\nL3:f40,=1+1'.encode("utf-8-sig"),
         "My labels\n\nLayer;Feature;Label;Notes\n1;2,0;caf\xe9, or tea;\n3;40; =1+1 ;x\n".encode(),
         "label\tfeature\ncaf\xe9, or tea\tL1:f2\n=1+1\tL3:f40\n".encode("utf-16"),

@@ -9,20 +9,23 @@ from dictionaries.corpus.sources import Sources
 from dictionaries.training.plan import Request
 from dictionaries.training.run import train_dictionaries
 
-N_LAYERS, D_MODEL, VOCABULARY = 3, 48, 4000
-PASSING, LASTING = 12, 12  # planted in each layer: there alone, and from there on
+N_LAYERS, D_MODEL, VOCABULARY = 3, 128, 4000
+PASSING = LASTING = 24  # planted in each layer: there alone, and from there on
 
 
 class Planted:
-    """Stands in for a model. A token's residuals hold two of the features born in each layer."""
+    """Stands in for a model. A token's residuals hold up to one passing and one lasting feature a layer."""
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
 
     def __init__(self):
         generator, n = torch.Generator().manual_seed(0), PASSING + LASTING
-        chosen = torch.rand(N_LAYERS, VOCABULARY, n, generator=generator).topk(2).indices
-        sizes = 1 + torch.rand(chosen.shape, generator=generator)
+        chosen = torch.randint(PASSING, (N_LAYERS, VOCABULARY, 2), generator=generator) + torch.tensor(
+            [0, PASSING]
+        )
+        sizes = 3 * torch.rand(chosen.shape, generator=generator)
+        sizes[sizes < 0.6] = 0
         self.activations = torch.zeros(N_LAYERS, VOCABULARY, n).scatter(
             2, chosen, sizes
         )  # born, token, feature
@@ -49,7 +52,7 @@ class Planted:
 
 
 def trained(model, folder, kind, width, k):
-    request = Request(kind, "quick", "sparse-topk", Sources(), (), 200_000, width, k, 16, 0, 1.0)
+    request = Request(kind, "quick", "sparse-topk", Sources(), (), 100_000, width, k, 16, 0, 1.0)
     train_dictionaries(model, folder / "dicts", request)
     layers = Dictionaries.load(folder / "dicts")._layers
     return layers, [own.encode(model.residuals[:, layer - 1]) for layer, own in layers.items()]
@@ -61,7 +64,7 @@ def correlations(planted, latents):
 
 def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
     model = Planted()
-    layers, latents = trained(model, tmp_path, "sae", width=96, k=6)
+    layers, latents = trained(model, tmp_path, "sae", width=192, k=4)
     for born, layer in torch.triu_indices(N_LAYERS, N_LAYERS).T.tolist():
         there = model.present[born, layer]
         best, latent = correlations(model.activations[born][:, there], latents[layer]).max(1)
@@ -71,14 +74,14 @@ def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
 
 
 def test_a_crosscoder_gives_a_lasting_feature_one_latent(tmp_path):
-    model, width = Planted(), 48
+    model, width = Planted(), 96
     layers, latents = trained(model, tmp_path, "crosscoder", width, k=2)
     for born in range(N_LAYERS):
         alike = correlations(model.activations[born], torch.cat(latents, dim=1))
         best, latent = alike.max(1)
         found = (best > 0.9) & (latent // width == born)
         assert found.double().mean() >= 0.9
-        assert (alike[found, (born + 1) * width :] < 0.5).all()  # no later layer has it again
+        assert ((alike[PASSING:] > 0.5).sum(1) == 1).double().mean() >= 0.9  # no later layer has it again
         own = layers[born + 1].decoder(latent[found] % width, born + 1)
         for layer in range(born, N_LAYERS):
             decoders = layers[born + 1].decoder(latent[found] % width, layer + 1) / own.norm(

@@ -225,8 +225,10 @@ def test_an_sae_in_training_is_used_as_sae_lens_would_save_it(gpt2, tmp_path):
     sae = sae_lens.BatchTopKTrainingSAE(sae_lens.BatchTopKTrainingSAEConfig(32, 12, k=3, metadata=metadata))
     sae.topk_threshold += 0.01
     from_object = Tracer.load({"any": sae})
-    sae.save_inference_model(tmp_path)
-    torch.testing.assert_close(components(from_object), components(Tracer.load(tmp_path)))
+    sae.save_inference_model(tmp_path / "final")
+    sae.save_model(tmp_path / "checkpoint")
+    for source in (tmp_path / "final", tmp_path / "checkpoint", from_object.dictionaries):
+        torch.testing.assert_close(components(from_object), components(Tracer.load(source)))
 
 
 def test_one_layer_of_our_own_folder_keeps_its_centring_and_its_models_fingerprint(gpt2, setups):
@@ -234,6 +236,9 @@ def test_one_layer_of_our_own_folder_keeps_its_centring_and_its_models_fingerpri
     torch.testing.assert_close(components(alone, [2])[2], gpt2.oracle.by_layer[2])
     with pytest.raises(ValueError, match="use the same weights"):
         Tracer.load(gpt2.dictionaries / "layer_2", model=setups("llama").model)
+    with pytest.raises(ValueError, match="give their own folder"):
+        Tracer.load(gpt2.dictionaries.parent)
+    assert Tracer.load(gpt2.tracer.dictionaries).dictionaries.manifest == gpt2.tracer.dictionaries.manifest
 
 
 def test_published_saes_are_evaluated_scanned_and_labelled(gpt2, tmp_path):

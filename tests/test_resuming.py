@@ -58,6 +58,25 @@ def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dicts", "whole"]
 
 
+def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
+    whole = attribution.adapt(gpt2.dictionaries, tmp_path / "whole", focus="a dog")
+    fail_at(monkeypatch, trainer.TeamTrainer, "step", 25)
+    with pytest.raises(KeyboardInterrupt):
+        attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog")
+    assert attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog") == whole
+
+
+@pytest.mark.parametrize("part", ["checkpoints", "residuals", "sequences"])
+def test_a_damaged_workspace_says_how_to_start_again(gpt2, tmp_path, monkeypatch, part):
+    fail_at(monkeypatch, trainer.TeamTrainer, "step", 3)
+    with pytest.raises(KeyboardInterrupt):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
+    for path in (tmp_path / "dicts.partial" / part).iterdir():
+        path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(ValueError, match=r"delete .*dicts.partial"):
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
+
+
 def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, tmp_path, monkeypatch, cached):
     sizes, fit = [], fitting.Fitting.fit
 

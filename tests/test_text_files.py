@@ -1,5 +1,6 @@
 """Corpus and prompt files as people save them."""
 
+import gzip
 import json
 from itertools import islice
 
@@ -138,6 +139,14 @@ def test_a_data_set_gives_the_tokens_of_the_plain_text(tmp_path, model, clean, f
             read_sequences(model, [], 4, 100, path, "dev", "body")
 
 
+def test_a_compressed_data_file_is_read_as_what_it_holds(tmp_path, model, clean, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    path = written(tmp_path, gzip.compress(records().encode()), "part.00.json.gz")
+    assert read_sequences(model, [], 4, 100, path).tolist() == clean
+    with pytest.raises(ValueError, match="its name must end in"):
+        read_sequences(model, [], 4, 100, written(tmp_path, b"a\tb", "rows.tsv"))
+
+
 def test_a_named_data_set_is_streamed_only_as_far_as_needed(model, monkeypatch):
     calls = []
 
@@ -169,6 +178,7 @@ def test_one_long_line_is_tokenised_in_pieces_with_the_same_result(tmp_path, mod
         ('{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         (records("body"), "line 1 has no field 'text', only 'id', 'body'"),
         ('{"text": [1, 2]}', "line 1 holds a list"),
+        (r'{"text": "a \ud83d"}', "line 1 has half of an escaped character"),
     ],
 )
 def test_bad_json_lines_are_refused_by_line(tmp_path, model, content, message):

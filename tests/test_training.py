@@ -64,20 +64,11 @@ def test_the_crosscoders_step_has_the_loss_and_gradients_of_its_dense_definition
     output = coder.training_forward_pass(TrainStepInput(x, {}, None, 0, False))
     active = coder.encode(x)
     torch.testing.assert_close((output.feature_acts, output.sae_out), (active, coder.decode(active)))
-    errors = [(x - coder.decode(active * (torch.arange(30) < 10 * (j + 1)))).view(40, 3, 6) for j in range(3)]
-    dense = sum(
-        errors[j][:, layer].square().sum(1).mean() * share(j, layer)
-        for layer in range(3)
-        for j in range(layer + 1)
-    )
+    dense = (x - coder.decode(active)).square().sum(1).mean()
     torch.testing.assert_close(output.loss, dense)
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, coder.parameters()) for loss in (output.loss, dense))
     )
-
-
-def share(born, layer):
-    return 1 / (layer + 1)
 
 
 def test_a_crosscoders_features_read_one_layer_and_never_write_below_it(crosscoder):

@@ -2,6 +2,7 @@
 
 import shlex
 import warnings
+from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
@@ -138,7 +139,11 @@ def trace(
 def _suggest_focus(graph: graphs.Graph, prompt: str) -> None:
     made, scores = graph.provenance, graph.scores
     if scores.error > scores.replacement and made.focused_share < 1:
-        source, out = shlex.quote(made.dictionaries), shlex.quote(f"{made.dictionaries}-focused")
+        names = (f"{made.dictionaries}-focused{n if n > 1 else ''}" for n in count(1))
+        source, out = (
+            shlex.quote(made.dictionaries),
+            shlex.quote(next(n for n in names if not Path(n).exists())),
+        )
         shown = shlex.quote(prompt) if prompt.isprintable() and len(prompt) <= _SHOWN_PROMPT else "PROMPT"
         click.echo(
             "\nMore of this graph ends in errors than in embeddings. Features for its tokens may help:",

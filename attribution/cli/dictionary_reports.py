@@ -36,9 +36,7 @@ def quality(manifest: "Manifest") -> None:
     say(f"Trained on {corpus.tokens:,} tokens {source}{extra}")
     say(f"Focus: {focus_notice(corpus.focus)}")
     if manifest.adaptations:
-        say(
-            f"Adapted: features from number {manifest.adaptations[-1].width} on are new, and the others unchanged"
-        )
+        say(f"Adapted: features from number {manifest.adaptations[-1].width} on are new; no other changed")
     heading(f"Quality on {corpus.held_out_tokens:,} held-out tokens")
     table(
         [">layer", ">variance explained", ">L0", ">never fired"],
@@ -106,7 +104,7 @@ def feature_cards(features: Sequence[Feature]) -> None:
         say(f"{feature.name}  {feature.label}", "bold")
         if feature.label != feature.automatic_label:
             say(f"Otherwise   {feature.automatic_label}")
-        say(f"Density     {_density(feature)} of tokens")
+        say(f"Density     {_density(feature)} of tokens ({feature.firings:,} firings)")
         say(f"Fires on    {listed(feature.fires_on, '.0%')}")
         say(f"After       {listed(feature.fires_after, '.0%')}")
         say(f"Promotes    {listed(feature.promotes, '+.2f')}")

@@ -15,7 +15,7 @@ from attribution.cli.output import print_json, say
 @click.command()
 @click.argument("dictionaries")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-@click.option("--search", metavar="TEXT", help="List features by their labels and their tokens.")
+@click.option("--search", metavar="TEXT", help="List features by their tokens, or by your labels.")
 @options.top(20, "features")
 @click.option("--label", metavar="TEXT", help='Give the named features this label. "" removes it.')
 @click.option("--import", "imported", type=options.PATH, help="Set the labels in a JSON or CSV file.")

@@ -57,10 +57,8 @@ def info(graph: Graph) -> None:
         layers = ", ".join(map(str, made.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
     if made.added_to_older:
-        shares = ", ".join(f"{share:.0%}" for share in made.added_to_older)
-        say(
-            f"In no edge    what blocks 1-{len(made.added_to_older)} add to older features: {shares} of their output"
-        )
+        shares, last = ", ".join(f"{share:.0%}" for share in made.added_to_older), made.n_layers - 1
+        say(f"In no edge    the share of blocks 1-{last}'s output that goes to older features: {shares}")
     for message in made.warnings:
         say(f"Warning       {message}")
     heading("What the graph leaves unexplained")

@@ -81,7 +81,7 @@ def train(
 @click.command()
 @click.argument("dictionaries")
 @options.corpus
-@click.option("--tokens", type=int, default=defaults.EVALUATION_TOKENS, help="The most tokens to measure on.")
+@click.option("--tokens", type=int, help="The most to measure on.  [default: all held out, or 25000]")
 @click.option(
     "--loss-tokens", type=int, default=defaults.LOSS_TOKENS, help="How many of them for the losses."
 )

@@ -87,11 +87,7 @@ class Crosscoder(SAE):
 
 
 class TrainingCrosscoder(Crosscoder, TrainingSAE):
-    """Its loss is `sum_l mean_j |x_l - what features born up to j make of it|^2`, over `j <= l`.
-
-    With the full reconstruction alone, a feature born later can take over a part of an older one at no
-    cost. Here the older one is asked to rebuild later layers unaided, and leaves only what is new.
-    """
+    """Its loss is the squared error summed over layers. A dead feature is revived in its own layer."""
 
     def initialize_weights(self) -> None:
         Crosscoder.initialize_weights(self)
@@ -121,23 +117,11 @@ class TrainingCrosscoder(Crosscoder, TrainingSAE):
         values = chosen.values.index_select(0, born).flatten(0, 1)
         written, dead_decoders = decode(self.W_dec.flatten(0, 1), rows, values, dead)
         by_layer = written.view(len(born), *x.shape[1:]).split(list(range(1, n + 1)))
-        nested = [own - b - parts.cumsum(0) for own, b, parts in zip(x, self.b_dec, by_layer, strict=True)]
-        mse = torch.stack([_nested(errors) for errors in nested]).sum()
-
-        error = torch.stack([errors[-1].detach() for errors in nested])
-        revival = chosen.revival_loss(error, dead_decoders)
+        error = x - self.b_dec[:, None] - torch.stack([parts.sum(0) for parts in by_layer])
+        mse, revival = error.square().sum((0, 2)).mean(), chosen.revival_loss(error, dead_decoders)
         flat = [part.transpose(0, 1).flatten(1) for part in (x - error, chosen.activations(), chosen.scores)]
         losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": revival}
         return TrainStepOutput(step_input.sae_in, *flat, mse + revival, losses)
-
-
-import os
-
-
-def _nested(error):
-    each = error.square().sum(-1).mean(-1)
-    w = float(os.environ.get("NEST", 1))
-    return w * each.mean() + (1 - w) * each[-1]
 
 
 register_sae_class(ARCHITECTURE, Crosscoder, CrosscoderConfig)

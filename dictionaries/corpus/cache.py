@@ -34,8 +34,8 @@ def check_space(folder: Path, model: LanguageModel, tokens: int, remedy: str, mo
     needed, free = tokens * token_bytes(model) + more, shutil.disk_usage(folder).free
     if needed > free:
         raise ValueError(
-            f"with the residuals of {tokens:,} tokens on disk, this will need {needed / 1e9:,.1f} GB while it "
-            f"runs, and {folder.parent} has {free / 1e9:,.1f} GB free: {remedy}"
+            f"with the residuals of {tokens:,} tokens on disk, this will need {needed / 1e9:,.1f} GB, "
+            f"and {folder.parent} has {free / 1e9:,.1f} GB free: {remedy}"
         )
 
 

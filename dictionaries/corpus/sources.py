@@ -21,7 +21,8 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _IN_FOLDERS = (".txt", ".text", ".md", ".rst", *_JSON_LINES)
 _PASSAGE_CHARACTERS = 2**14
 _OPEN_FILES = 64
-_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".json": "json", ".jsonl": "json"}
+_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
+_BUILDERS |= dict.fromkeys((".json", *_JSON_LINES), "json")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Sources:
 
     def _texts(self, files: Sequence[Path]) -> Iterator[str]:
         for path in files:
-            if path.suffix.lower() not in _JSON_LINES:
+            if path.suffix.lower() not in (".json", *_JSON_LINES):
                 yield from read_lines(path)
                 continue
             for number, line in enumerate(read_lines(path), 1):
@@ -84,20 +85,29 @@ class Sources:
                 f"{where} holds a {type(record).__name__} where text should be: name a field with text "
                 "(--text-field)"
             )
+        if record and re.search(r"[\ud800-\udfff]", record):
+            raise ValueError(f"{where} has half of an escaped character, such as \\ud83d: mend or remove it")
         return record or ""
 
 
+def _visible(folder: Path) -> list[Path]:
+    found = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return [file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts)]
+
+
+def text_files(path: Path) -> list[Path]:
+    """The file itself, or those that a folder gives."""
+    return (
+        [file for file in _visible(path) if file.suffix.lower() in _IN_FOLDERS] if path.is_dir() else [path]
+    )
+
+
 def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    found = [file for file in sorted(path.rglob("*")) if file.is_file()]
-    found = [file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts)]
-    texts = [file for file in found if file.suffix.lower() in _IN_FOLDERS]
-    if not texts:
+    if not (texts := text_files(path)):
         raise ValueError(
             f"{path} has no {', '.join(_IN_FOLDERS)} files: name any other text files one by one"
         )
-    if others := sorted(set(found) - set(texts)):
+    if path.is_dir() and (others := sorted(set(_visible(path)) - set(texts))):
         warnings.warn(
             f"{len(others)} files in {path} are not read, such as {others[0].name}: a folder gives only its "
             f"{', '.join(_IN_FOLDERS)} files",
@@ -110,7 +120,9 @@ def _record(line: str, where: str) -> Any:
     try:
         return json.loads(line, strict=False)
     except ValueError as error:
-        raise ValueError(f"{where} is not JSON ({error}): put one whole record on each line") from None
+        raise ValueError(
+            f"{where} is not JSON ({error}): put one whole record on each line, or use --dataset"
+        ) from None
 
 
 def _stream(name: str, split: str) -> Iterator[Any]:
@@ -122,7 +134,13 @@ def _stream(name: str, split: str) -> Iterator[Any]:
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             found = datasets.load_from_disk(source)
         elif path.is_file():
-            builder = _BUILDERS.get(path.suffix.lower(), "text")
+            # The last suffix may be that of a compression, which datasets undoes.
+            known = [
+                _BUILDERS[suffix.lower()] for suffix in path.suffixes[-2:] if suffix.lower() in _BUILDERS
+            ]
+            if not known:
+                raise ValueError(f"its name must end in one of {', '.join(_BUILDERS)}, compressed or not")
+            builder = known[-1]
             found = datasets.load_dataset(builder, data_files=source, split="train", streaming=True)
         else:
             found = datasets.load_dataset(source, config or None, streaming=True)

@@ -96,7 +96,7 @@ def _top_tokens(
 ) -> tuple[Ints, NDArray[np.floating]]:
     """For each feature, the tokens with most of its summed activation, and their shares of it."""
     pairs, group = np.unique((feature << 32) + token, return_inverse=True)
-    sums = np.bincount(group, size, len(pairs))
+    sums = np.bincount(group, size, len(pairs)).astype(np.float64)
     shares = sums / np.bincount(feature, size, width)[pairs >> 32]
     chosen = _pick(*_ranked(pairs >> 32, sums, width), np.arange(N_TOKENS))
     return np.append(pairs & 0xFFFFFFFF, -1)[chosen], np.append(shares, 0)[chosen]
@@ -109,9 +109,10 @@ def _statistics(firings: _Firings, text: _Text, width: int) -> Columns:
     position = np.bincount(feature, size * text.position[row], width) / total
     spread = np.bincount(feature, size * (text.position[row] - position[feature]) ** 2, width) / total
     columns = {
+        "firings": np.bincount(feature, minlength=width),
         "density": np.bincount(feature, minlength=width) / max(1, (text.role != Role.PREFIX).sum()),
         "position_mean": position,
-        "position_spread": np.sqrt(spread),
+        "position_spread": np.sqrt(spread) / text.position[text.role != Role.PREFIX].std(),
     }
     for name, tokens in (("on", text.token), ("after", text.previous)):
         columns[f"{name}_tokens"], columns[f"{name}_shares"] = _top_tokens(feature, tokens[row], size, width)
@@ -150,10 +151,12 @@ def _examples(firings: _Firings, text: _Text, peaks: Ints, width: int) -> Column
 
 
 def _logits(model: LanguageModel, layer: Layer, features: range) -> Columns:
-    """By the feature's last decoder, at unit norm, less the mean logit."""
+    """At unit norm, less the mean logit. Of a crosscoder's decoders, the last that has not faded is used."""
     found = []
     for chunk in torch.tensor(features, device=model.device).split(_LOGIT_CHUNK):
-        directions = layer.decoder(chunk, layer.reach[-1])
+        directions = first = layer.decoder(chunk, layer.reach[0])
+        for later in (layer.decoder(chunk, later) for later in layer.reach[1:]):
+            directions = later.where((later.norm(dim=1) >= first.norm(dim=1) / 2)[:, None], directions)
         directions = torch.nn.functional.normalize(centre(directions) if model.centred else directions, dim=1)
         logits = model.direct_logits(directions)[:, : model.n_tokens]
         mean = logits.mean(1, keepdim=True)

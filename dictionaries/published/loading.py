@@ -4,18 +4,20 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 from sae_lens import SAE, TrainingSAE
-from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
 from dictionaries.decomposition import decompose
-from dictionaries.folder import UNREADABLE
+from dictionaries.folder import TEXT_FILE, UNREADABLE
 from dictionaries.layers import SaeLayer
 from dictionaries.published import sparsify
 from dictionaries.published.sites import is_centred, layer_of
@@ -29,6 +31,14 @@ _COMPUTES = (
     "normalize_activations",
     "rescale_acts_by_decoder_norm",
 )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """sae_lens warns that an SAE's model must be loaded with options. `is_centred` applies them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
+        yield
 
 
 def is_release(name: str) -> bool:
@@ -50,8 +60,7 @@ def from_release(name: str) -> Iterator[Named]:
         )
     for sae_id in ids:
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # `is_centred` applies them
+            with _quietly():
                 sae = SAE.from_pretrained(release, sae_id)
         except Exception as error:  # each release has a loader of its own, and the hub has its errors
             raise ValueError(
@@ -65,6 +74,11 @@ def from_release(name: str) -> Iterator[Named]:
 def from_folder(folder: Path) -> Iterator[Named]:
     """Every SAE in the folder or below it."""
     files = [file for name in (SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS) for file in sorted(folder.rglob(name))]
+    # Read as published SAEs, they would lose their labels and hide their focus.
+    if ours := sorted(folder.rglob(TEXT_FILE)):
+        raise ValueError(
+            f"{folder} has dictionaries of qktrace's inside it: give their own folder, {ours[0].parent}"
+        )
     if not files:
         raise FileNotFoundError(
             f"{folder} has no manifest.json, and no SAE that sae_lens or sparsify saved: give a folder with "
@@ -81,9 +95,10 @@ def from_folder(folder: Path) -> Iterator[Named]:
 
 
 def _read_sae_lens(folder: Path) -> SAE:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
-        sae = SAE.load_from_disk(folder, dtype="float32")
+    with _quietly():
+        architecture = json.loads((folder / SAE_CFG_FILENAME).read_bytes()).get("architecture", "standard")
+        only_trains = architecture in SAE_TRAINING_CLASS_REGISTRY.keys() - SAE_CLASS_REGISTRY.keys()
+        sae = (TrainingSAE if only_trains else SAE).load_from_disk(folder, dtype="float32")
     # A checkpoint keeps its normalisation beside its weights.
     if (path := folder / ACTIVATION_SCALER_CFG_FILENAME).is_file():
         scaler = ActivationScaler()
@@ -92,7 +107,7 @@ def _read_sae_lens(folder: Path) -> SAE:
             sae.fold_activation_norm_scaling_factor(scaler.scaling_factor)
         if (whitening := scaler.whitening) is not None:
             sae.fold_activation_whitening(whitening.mean, whitening.matrix, whitening.inverse_matrix)
-    return sae
+    return for_inference(sae) if only_trains else sae
 
 
 def from_objects(saes: Iterable[SAE]) -> Iterator[Named]:
@@ -114,8 +129,7 @@ def for_inference(sae: SAE) -> SAE:
         config = sae.cfg.get_inference_sae_cfg_dict()
         state = {name: value.to(sae.device) for name, value in state.items()}
         sae.process_state_dict_for_saving_inference(state)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
+    with _quietly():
         copy = SAE.from_dict({**config, "device": "meta"})
     copy.load_state_dict({name: value.contiguous() for name, value in state.items()}, assign=True)
     return copy.to(device="cpu", dtype=torch.float32).requires_grad_(False)

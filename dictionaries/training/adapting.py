@@ -24,7 +24,7 @@ from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
 from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
-from dictionaries.training.plan import check_memory, weight_bytes
+from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import Origin, write_folder
 from dictionaries.training.team import joined
@@ -32,7 +32,7 @@ from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 
 _FEATURES_A_TOKEN = 6  # new features in a layer, for each distinct token of the prompts
-_EPOCHS = 2
+_BATCH = 512
 _MEASURED_TOKENS = 2000
 
 
@@ -52,7 +52,7 @@ def adapt_dictionaries(
     n_contexts = tokens // sampling.FOCUS_TOKENS
     added = _FEATURES_A_TOKEN * count_contexts(prompts, 1, n_contexts)
     settings = replace(old.settings, width=old.settings.width + added)
-    check_memory(model, old.kind, settings.width)
+    check_memory(model, old.kind, settings.width, _BATCH)
     identity = {"source": old.fingerprint, "focus": focus, "tokens": tokens, "seed": seed}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
@@ -63,7 +63,7 @@ def adapt_dictionaries(
                 model,
                 rows,
                 "free some space",
-                4 * weight_bytes(model, old.kind, settings.width),
+                checkpoint_bytes(model, old.kind, settings.width),
             )
             space.save_plan({})
         mine = [span for span in spans[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
@@ -74,8 +74,8 @@ def adapt_dictionaries(
         # The prefixes are trained on too: they teach the new features to be silent on other text.
         cache = ResidualCache([shards.path(span, focus=True) for span in spans])
         is_focus = cache.column("role") == Role.FOCUS
-        in_training = replace(settings, seed=seed, batch=512, learning_rate=2e-3, decay=0.0)
-        steps = range(_EPOCHS * max(1, len(cache) // in_training.batch))
+        in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
+        steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
         recipe = Recipe(model, old.kind, in_training, len(steps), frozen=old.settings.width)
         fitting = Fitting(recipe, space.folder / "checkpoints", team)
         start = partial(_start, fitting, dict(zip(fitting.parts.values(), saes, strict=True)), cache)
@@ -91,7 +91,7 @@ def adapt_dictionaries(
                 focus=tuple(dict.fromkeys(old.corpus.focus + focus)),
                 focus_tokens=old.corpus.focus_tokens + int(is_focus.sum()),
             )
-            history = (*old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus))
+            history = (*old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed))
             result = space.fresh_result()
             origin = Origin(corpus, cache, held_out, measured, openings, own_store(source, old), history)
             write_folder(result, replace(recipe, settings=settings), adapted, origin)

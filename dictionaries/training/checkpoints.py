@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from sae_lens import TrainingSAE
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -64,9 +64,6 @@ class Checkpoint:
                 trainer.lr_scheduler.step()
 
     def _read(self, prefix: str) -> dict[str, Tensor]:
-        try:
-            with safe_open(self.path, "pt") as file:
-                names = [name for name in list(file.keys()) if name.startswith(prefix)]
-                return {name.split("/")[-1]: file.get_tensor(name).clone() for name in names}
-        except SafetensorError as error:
-            raise ValueError(f"{self.path} is damaged ({error}): start again with --overwrite") from error
+        with safe_open(self.path, "pt") as file:
+            names = [name for name in list(file.keys()) if name.startswith(prefix)]
+            return {name.split("/")[-1]: file.get_tensor(name).clone() for name in names}

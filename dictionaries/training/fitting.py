@@ -44,9 +44,8 @@ class Fitting:
     def checkpoint(self, layers: range) -> Checkpoint:
         return Checkpoint(self.home / f"{layers[0]}.safetensors")
 
-    def steps_done(self) -> int:
-        """By every dictionary."""
-        return min(self.checkpoint(layers).step() for layers in self.parts.values())
+    def steps_done(self) -> dict[range, int]:
+        return {layers: self.team.told(self.checkpoint(layers).step) for layers in self.parts.values()}
 
     def residuals(
         self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], device: torch.device | str = "cpu"
@@ -57,16 +56,13 @@ class Fitting:
         self, cache: ResidualCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str
     ) -> None:
         """Take every dictionary to the end of `steps`, on shuffled passes over `rows`."""
-        batch = self.recipe.settings.batch
-        left = sum(max(0, steps.stop - self.checkpoint(layers).step()) for layers in self.parts.values())
-        self.team.wait()
-        with progress(title, left * batch, shown=self.team.leads) as bar:
-            for layers in self.parts.values():
+        left = {layers: steps.stop - done for layers, done in self.steps_done().items() if done < steps.stop}
+        with progress(title, sum(left.values()) * self.recipe.settings.batch, shown=self.team.leads) as bar:
+            for layers in left:
                 if self.team.leads and not self.checkpoint(layers).path.exists():
                     self._begin(cache, layers, rows, start)
                 self.team.wait()
-                if self.checkpoint(layers).step() < steps.stop:
-                    self._train(cache, layers, rows, steps, bar)
+                self._train(cache, layers, rows, steps, bar)
                 self.team.wait()
 
     def results(self) -> Iterator[SAE]:

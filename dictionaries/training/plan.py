@@ -11,7 +11,7 @@ import torch
 from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
-from dictionaries.corpus.sources import Sources
+from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Architecture, Kind, Settings
 from dictionaries.presets import PRESETS
@@ -65,17 +65,26 @@ class Request:
             raise ValueError(
                 f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
             )
-        check_memory(model, self.kind, width)
+        check_memory(model, self.kind, width, preset.batch)
         schedule = preset.epochs, preset.batch, preset.learning_rate, preset.decay
         return Settings(self.architecture, width, k, context, self.seed, *schedule)
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to resume, besides its model and settings."""
         sources = self.sources
-        text = [f"{path.resolve()} ({path.stat().st_size} bytes)" for path in sources.paths if path.is_file()]
-        text += [str(path.resolve()) for path in sources.paths if path.is_dir()]
+        sizes = ([file.stat().st_size for file in text_files(path)] for path in sources.paths)
+        text = [
+            f"{path.resolve()} ({sum(own)} bytes)" for path, own in zip(sources.paths, sizes, strict=True)
+        ]
         chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
-        return {"kind": self.kind, "tokens": self.n_tokens, "focus": self.focus, "text": text, **chosen}
+        return {
+            "kind": self.kind,
+            "tokens": self.n_tokens,
+            "focus": self.focus,
+            "text": text,
+            "cache_gb": self.cache_gb,
+            **chosen,
+        }
 
 
 def check_amounts(tokens: int, seed: int) -> None:
@@ -85,23 +94,31 @@ def check_amounts(tokens: int, seed: int) -> None:
         raise ValueError(f"seed {seed} is out of range: choose 0 to 2**63 - 1")
 
 
-def weight_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
+def _weight_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
     """Of all layers' dictionaries."""
     n = model.n_layers
     return 4 * width * model.d_model * (n + (n * (n + 1) // 2 if kind == "crosscoder" else n))
 
 
-def check_memory(model: LanguageModel, kind: Kind, width: int) -> None:
-    # In training there are gradients, two of Adam's moments and a copy to save; at the end, all layers.
-    whole = weight_bytes(model, kind, width)
-    needed = max(whole, 6 * (whole if kind == "crosscoder" else whole // model.n_layers))
-    on_gpu = model.device.type == "cuda"
-    free = torch.cuda.mem_get_info(model.device)[0] if on_gpu else psutil.virtual_memory().available
-    if needed > free:
-        raise ValueError(
-            f"dictionaries of width {width:,} for {model.n_layers} layers need {needed / 1e9:,.1f} GB, and "
-            f"{model.device} has {free / 1e9:,.1f} GB free: choose a smaller width"
-        )
+def checkpoint_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
+    """A checkpoint is three times its weights, and the next is written beside it. The result is one more."""
+    return (6 if kind == "crosscoder" else 4) * _weight_bytes(model, kind, width)
+
+
+def check_memory(model: LanguageModel, kind: Kind, width: int, batch: int) -> None:
+    whole, at_once = _weight_bytes(model, kind, width), model.n_layers if kind == "crosscoder" else 1
+    own = whole * at_once // model.n_layers
+    # In training: gradients, two of Adam's moments, a copy to save, and a few arrays of batch x features.
+    in_training = 6 * own + 5 * 4 * batch * at_once * width
+    needs = {"cpu": (max(whole, 3 * own), psutil.virtual_memory().available)}
+    free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else needs["cpu"][1]
+    needs[str(model.device)] = max(whole, in_training), free
+    for device, (needed, free) in needs.items():
+        if needed > free:
+            raise ValueError(
+                f"dictionaries of width {width:,} for {model.n_layers} layers need {needed / 1e9:,.1f} GB, "
+                f"and {device} has {free / 1e9:,.1f} GB free: choose a smaller width"
+            )
 
 
 @dataclass(frozen=True)
@@ -154,8 +171,7 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
     rows = tokens + n_contexts * (sampling.FOCUS_PREFIX // 2 + sampling.FOCUS_TOKENS)
     fits = max(1, int(request.cache_gb * 1e9 / token_bytes(model) * n_trained / rows))  # sequences
     shard = min(fits, sampling.batch_size(model, length))
-    # A checkpoint is three times its weights, and the result is one more.
-    checkpoints = 4 * weight_bytes(model, request.kind, settings.width)
+    checkpoints = checkpoint_bytes(model, request.kind, settings.width)
     remedy = "lower --cache-gb or the width, or train into a folder on another disk"
     check_space(shards.folder, model, min(rows, rows * fits // n_trained), remedy, checkpoints)
     return Plan(n_trained, n_held_out, n_contexts, shard, fits // shard)

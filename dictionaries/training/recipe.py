@@ -52,7 +52,7 @@ class Recipe:
         n, k = len(layers), settings.k
         shared = {"d_in": n * model.d_model, "d_sae": n * settings.width, "metadata": metadata}
         if self.kind == "crosscoder":
-            return TrainingCrosscoder(CrosscoderTrainingConfig(**shared, n_layers=n, k=k))  # type: ignore[call-arg]
+            return TrainingCrosscoder(CrosscoderTrainingConfig(**shared, n_layers=n, k=k))
         metadata.hook_name = hook_name(layers[0], model.n_layers)
         # Saved features have their decoder's norm folded in, and must go on competing as they did.
         top_k = {**shared, "k": k, "rescale_acts_by_decoder_norm": not self.frozen}

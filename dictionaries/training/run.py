@@ -51,7 +51,7 @@ def train_dictionaries(
         fitting = Fitting(
             Recipe(model, request.kind, settings, rounds[-1].steps.stop), space.folder / "checkpoints", team
         )
-        done = fitting.steps_done()
+        done = min(fitting.steps_done().values())
         for number, current in enumerate(rounds, 1):
             title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
             if done < current.steps.stop:

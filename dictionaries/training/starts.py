@@ -66,14 +66,18 @@ def from_errors(
     ):
         directions, amounts = _clusters(error, len(decoder) - first_new, generator)
         x = torch.cat([own, other]) - b_dec
-        mean, target = x.mean(0), amounts.sum(0) / len(x)
-        covariance = (x - mean).T @ (x - mean) + _RIDGE * len(x) * torch.eye(x.shape[1])
-        rows = torch.linalg.solve(covariance, (x[: len(own)] - mean).T @ amounts).T
-        # Regression shrinks towards the mean, so each row is scaled to be right on its own cluster.
-        predicted = (x[: len(own)] - mean) @ rows.T + target
-        gain = (predicted * amounts).sum(0) / (predicted.square() * (amounts != 0)).sum(0).clamp(min=1e-12)
-        decoder[first_new:], encoder[first_new:] = directions, gain[:, None] * rows
-        bias[first_new:] = gain * (target - rows @ mean)
+        centred = x - x.mean(0)
+        covariance = centred.T @ centred + _RIDGE * len(x) * torch.eye(x.shape[1])
+        rows = torch.linalg.solve(covariance, centred[: len(own)].T @ amounts).T
+        # Each fires on about twice as many rows as its cluster has, by as much as lowers their error most.
+        scores, members = x @ rows.T, (amounts != 0).sum(0)
+        floor = scores.sort(0, descending=True).values.gather(0, (2 * members).clamp(max=len(x) - 1)[None])[0]
+        active = (scores - floor).relu()
+        gain = (active[: len(own)] * (error @ directions.T)).sum(0) / active.square().sum(0).clamp(min=1e-12)
+        # Features compete by activation, so the new ones take the old ones' unit.
+        unit = decoder[:first_new].norm(dim=1).median()
+        decoder[first_new:] = unit * directions
+        encoder[first_new:], bias[first_new:] = gain[:, None] * rows / unit, -gain * floor / unit
     if hasattr(sae, "threshold"):
         sae.threshold[first_new:] = sae.threshold[:first_new].median()
 

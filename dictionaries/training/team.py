@@ -19,6 +19,7 @@ _PATIENCE = timedelta(hours=24)
 class Team:
     rank: int = 0
     size: int = 1
+    patient: Any = None  # a second group, on gloo, for waits that would time the first one out
 
     @property
     def leads(self) -> bool:
@@ -26,7 +27,13 @@ class Team:
         return self.rank == 0
 
     def wait(self) -> None:
-        self._together(dist.barrier)
+        self._together(dist.barrier, self.patient)
+
+    def told(self, find: Callable[[], int]) -> int:
+        """What the leader finds. A network file system could show the others something older."""
+        value = torch.tensor(find() if self.leads else 0)
+        self._together(dist.broadcast, value, 0, self.patient)
+        return int(value)
 
     def add(self, tensor: Tensor) -> None:
         """Sum in place. The tensor may be stored transposed, as long as it is on every process."""
@@ -53,18 +60,22 @@ def local_device(device: str | torch.device | None) -> str | torch.device | None
     return f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() or str(device) == "cuda" else "cpu"
 
 
+def _team() -> Team:
+    return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
 @contextmanager
 def joined(device: torch.device) -> Iterator[Team]:
-    """A process group that the caller has made is used, and left as it is."""
+    """A process group that the caller has made is used, and left open."""
     if dist.is_available() and dist.is_initialized():
-        yield Team(dist.get_rank(), dist.get_world_size())
+        yield _team()
     elif "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team()
     else:
         if on_gpu := device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("nccl" if on_gpu else "gloo")
         try:
-            yield Team(dist.get_rank(), dist.get_world_size())
+            yield _team()
         finally:
             dist.destroy_process_group()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
 from dictionaries.disk import flush, replacing
@@ -62,6 +63,7 @@ class Workspace:
         try:
             check_destination(self.out, overwrite)
             if self.out.exists() and any(self.out.iterdir()):
+                shutil.rmtree(self.folder / "replaced", ignore_errors=True)
                 self.out.replace(self.folder / "replaced")
             result.replace(self.out)
         except OSError as error:
@@ -128,6 +130,10 @@ def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, team: Team
             try:
                 yield space
                 keep = False
+            except SafetensorError as error:
+                raise ValueError(
+                    f"the run's files are damaged ({error}): delete {folder}, and start again"
+                ) from error
             except BaseException:
                 if keep := space.plan() is not None:
                     tqdm.write(f"The work so far is in {folder}: the same command resumes it.", sys.stderr)
