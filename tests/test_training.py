@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
-from sae_lens import SAE, TopKTrainingSAE, TopKTrainingSAEConfig
+from sae_lens import SAE, SAETrainer, TopKTrainingSAE, TopKTrainingSAEConfig
+from sae_lens.config import SAETrainerConfig
 from sae_lens.saes.sae import TrainStepInput
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
 import attribution
 from attribution.models.loading import load_model
-from dictionaries import Dictionaries, SparseTopKTrainingSAE
+from dictionaries import Dictionaries, FusedSAETrainer, SparseTopKTrainingSAE
 from dictionaries.architectures.crosscoder import CrosscoderTrainingConfig, TrainingCrosscoder
 from dictionaries.corpus import cache, sampling
 from dictionaries.corpus.held_out import hold_out
@@ -53,6 +54,21 @@ def test_the_sparse_step_has_stock_sae_lens_loss_and_gradients(n_dead, options):
         output.loss.backward()
         found.append((output.loss, output.feature_acts, {name: p.grad for name, p in sae.named_parameters()}))
     torch.testing.assert_close(found[1], found[0])
+
+
+def test_the_exported_classes_take_the_place_of_stock_ones(tmp_path):
+    x = torch.randn(30, 64, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    saved = []
+    for kind, trainer_kind in ((TopKTrainingSAE, SAETrainer), (SparseTopKTrainingSAE, FusedSAETrainer)):
+        torch.manual_seed(0)
+        options = {"dtype": "float64", "normalize_activations": "expected_average_only_in"}
+        schedule = SAETrainerConfig(
+            25 * 64, 64, lr=0.01, lr_end=0.0, dead_feature_window=1, n_batches_for_norm_estimate=5
+        )
+        sae = trainer_kind(schedule, kind(TopKTrainingSAEConfig(12, 200, k=2, **options)), iter(3 * x)).fit()
+        sae.save_inference_model(tmp_path / kind.__name__)
+        saved.append(SAE.load_from_disk(tmp_path / kind.__name__).state_dict())
+    torch.testing.assert_close(*saved, atol=1e-6, rtol=1e-6)
 
 
 def test_the_crosscoders_step_has_the_loss_and_gradients_of_its_dense_definition():

@@ -28,39 +28,27 @@ def _sum_by_row(
     )
 
 
-class _Read(torch.autograd.Function):
-    """Gives `products`, which are `table[rows] . x`, a gradient to the table. Also returns its dead rows."""
+class _Gathered(torch.autograd.Function):
+    """Gives a table its gradient from `result`, which was made of its `rows`. Also returns its dead rows.
+
+    A table that `reads` gave the products `table[rows] . other`; one that writes, the sums of
+    `other * table[rows]`. Either gradient is an outer product of `other` and the result's, summed by row.
+    """
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, products: Tensor, rows: Tensor, x: Tensor, dead: Tensor) -> Any:
-        ctx.save_for_backward(table, rows, x, dead)
-        return products.clone(), table[dead]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        table, rows, x, dead = ctx.saved_tensors
-        return (
-            _sum_by_row(x, rows, grads[0], len(table)).index_add_(0, dead, grads[1]),
-            grads[0],
-            None,
-            None,
-            None,
-        )
-
-
-class _Written(torch.autograd.Function):
-    """The same for `sums`, which are `sum_k weights[k] table[rows[k]]`."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, sums: Tensor, rows: Tensor, weights: Tensor, dead: Tensor) -> Any:
-        ctx.save_for_backward(table, rows, weights, dead)
-        return sums.clone(), table[dead]
+    def forward(
+        ctx: Any, table: Tensor, result: Tensor, rows: Tensor, other: Tensor, dead: Tensor, reads: bool
+    ) -> Any:
+        ctx.save_for_backward(rows, other, dead)
+        ctx.reads, ctx.n_rows = reads, len(table)
+        return result.clone(), table[dead]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        table, rows, weights, dead = ctx.saved_tensors
-        summed = _sum_by_row(grads[0], rows, weights, len(table))
-        return summed.index_add_(0, dead, grads[1]), grads[0], None, None, None
+        (rows, other, dead), (grad, grad_dead) = ctx.saved_tensors, grads
+        vectors, weights = (other, grad) if ctx.reads else (grad, other)
+        summed = _sum_by_row(vectors, rows, weights, ctx.n_rows).index_add_(0, dead, grad_dead)
+        return summed, grad, None, None, None, None
 
 
 def decode(
@@ -71,7 +59,7 @@ def decode(
 ) -> tuple[Float[Tensor, "n d"], Float[Tensor, "dead d"]]:
     """Weighted sums of the table's rows, and its `dead` rows."""
     sums = embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
-    return _Written.apply(table, sums, rows, weights.detach(), dead)
+    return _Gathered.apply(table, sums, rows, weights.detach(), dead, False)
 
 
 @dataclass(frozen=True)
@@ -127,8 +115,8 @@ def select(
     # Both biases reach a pre-activation as one offset a feature. Only its gradient is wanted here.
     offsets = (b_enc - (encoders.detach() @ b_dec[..., None])[..., 0]).flatten()
     offsets = (offsets - offsets.detach()).index_select(0, rows.flatten()).view_as(top)
-    pre, dead_encoders = _Read.apply(
-        encoders.flatten(0, 1), top + offsets, rows, inputs.detach().flatten(0, 1), dead
+    pre, dead_encoders = _Gathered.apply(
+        encoders.flatten(0, 1), top + offsets, rows, inputs.detach().flatten(0, 1), dead, True
     )
     return Selection(
         pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, b_enc.flatten()[dead]
