@@ -32,7 +32,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default="EleutherAI/pythia-70m-deduped")
     parser.add_argument("--tokens", type=int, default=256 * 63)
-    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--text", type=Path, action="append", default=[])
     options = parser.parse_args()
     peaks = []

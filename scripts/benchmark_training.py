@@ -103,7 +103,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--widths", type=int, nargs="+", default=[4096, 16384])
-    parser.add_argument("--tokens", type=int, default=65_536)
+    parser.add_argument("--tokens", type=int, default=49_152)
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
