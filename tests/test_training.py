@@ -39,15 +39,15 @@ def last_residuals(setup, sequences):
 @pytest.mark.parametrize(
     "options", [{}, {"rescale_acts_by_decoder_norm": False, "apply_b_dec_to_input": False}]
 )
-@pytest.mark.parametrize("n_dead", [0, 3, 20])
+@pytest.mark.parametrize("n_dead", [0, 3, 20, 70])
 def test_the_sparse_step_has_stock_sae_lens_loss_and_gradients(n_dead, options):
     torch.manual_seed(0)
-    config = TopKTrainingSAEConfig(d_in=12, d_sae=40, k=15, dtype="float64", **options)
+    config = TopKTrainingSAEConfig(d_in=12, d_sae=80, k=15, dtype="float64", **options)
     stock, sparse = TopKTrainingSAE(config), SparseTopKTrainingSAE(config)
     for parameter in stock.parameters():
         parameter.data.normal_()
     sparse.load_state_dict(stock.state_dict())
-    step = TrainStepInput(torch.randn(50, 12, dtype=torch.float64), {}, torch.randperm(40) < n_dead, 0, False)
+    step = TrainStepInput(torch.randn(50, 12, dtype=torch.float64), {}, torch.randperm(80) < n_dead, 0, False)
     found = []
     for sae in (stock, sparse):
         output = sae.training_forward_pass(step)

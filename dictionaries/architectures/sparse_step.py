@@ -15,6 +15,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+_SPARSE_REVIVAL = 8  # with fewer dead features than this many times those chosen, dense products are faster
+
 
 def _sum_by_row(
     vectors: Float[Tensor, "n d"], rows: Int[Tensor, "n k"], weights: Float[Tensor, "n k"], n_rows: int
@@ -41,7 +43,7 @@ class _Gathered(torch.autograd.Function):
     ) -> Any:
         ctx.save_for_backward(rows, other, dead)
         ctx.reads, ctx.n_rows = reads, len(table)
-        return result.clone(), table[dead]
+        return result.clone(), table.index_select(0, dead)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -62,15 +64,29 @@ def decode(
     return _Gathered.apply(table, sums, rows, weights.detach(), dead, False)
 
 
+def _read(
+    encoders: Float[Tensor, "row d"],
+    offsets: Float[Tensor, "row"],
+    x: Float[Tensor, "n d"],
+    rows: Int[Tensor, "n k"],
+    found: Float[Tensor, "n k"],
+    dead: Int[Tensor, "dead"],
+) -> tuple[Float[Tensor, "n k"], Float[Tensor, "dead d"]]:
+    """The pre-activations that were `found` at `rows`, with their gradients, and the `dead` encoders."""
+    pre = found + offsets.index_select(0, rows.flatten()).view_as(found)
+    return _Gathered.apply(encoders, pre, rows, x, dead, True)
+
+
 @dataclass(frozen=True)
 class Selection:
     values: Float[Tensor, "layer batch k"]  # what the winners' decoder rows are multiplied by
     features: Int[Tensor, "layer batch k"]  # counted within their layer
     scores: Float[Tensor, "layer batch width"]  # what all features competed by, without gradients
-    dead: Int[Tensor, "dead"]
+    dead: Int[Tensor, "dead"]  # ascending
     _inputs: Float[Tensor, "layer batch d_model"]
     _dead_encoders: Float[Tensor, "dead d_model"]
-    _dead_biases: Float[Tensor, "dead"]
+    _offsets: Float[Tensor, "feature"]
+    _norms: Float[Tensor, "feature"]
 
     def activations(self) -> Float[Tensor, "layer batch width"]:
         top = self.scores.gather(2, self.features).relu()
@@ -79,17 +95,30 @@ class Selection:
     def revival_loss(
         self, errors: Float[Tensor, "layer batch d_model"], dead_decoders: Float[Tensor, "dead d_model"]
     ) -> Float[Tensor, ""]:
-        """sae_lens's auxiliary loss, in which each layer's dead features rebuild its error."""
-        loss, width, k_aux = errors.new_zeros(()), self.scores.shape[2], errors.shape[2] // 2
-        for layer in (self.dead // width).unique().tolist():
-            own = self.dead // width == layer
-            pre = self._inputs[layer] @ self._dead_encoders[own].T + self._dead_biases[own]
-            if pre.shape[1] > k_aux:
-                chosen = self.scores[layer][:, self.dead[own] % width].topk(k_aux, sorted=False).indices
-                pre = pre * torch.zeros_like(pre).scatter_(1, chosen, 1.0)
-            missed = pre @ dead_decoders[own] - errors[layer].detach()
-            loss = loss + min(pre.shape[1] / k_aux, 1.0) * missed.square().sum(-1).mean()
+        """sae_lens's auxiliary loss, in which the top half-d_model of a layer's dead rebuild its error."""
+        loss, k_aux = errors.new_zeros(()), errors.shape[2] // 2
+        counts = (self.dead // self.scores.shape[2]).bincount(minlength=len(errors)).tolist()
+        tables = (self.dead, self._dead_encoders, dead_decoders)
+        for layer, own in enumerate(
+            zip(*(t.split(counts) if len(counts) > 1 else [t] for t in tables), strict=True)
+        ):
+            if counts[layer]:
+                missed = self._rebuilt(layer, k_aux, *own) - errors[layer].detach()
+                loss = loss + min(counts[layer] / k_aux, 1.0) * missed.square().sum(-1).mean()
         return loss
+
+    def _rebuilt(self, layer: int, k: int, dead: Tensor, encoders: Tensor, decoders: Tensor) -> Tensor:
+        scores = self.scores[layer].index_select(1, dead % self.scores.shape[2])
+        x, offsets, norms = self._inputs[layer], self._offsets[dead], self._norms[dead]
+        if len(dead) > _SPARSE_REVIVAL * k:
+            top, rows = scores.topk(k, sorted=False)
+            pre = _read(encoders, offsets, x, rows, top / norms[rows], dead[:0])[0]
+            return decode(decoders, rows, pre, dead[:0])[0]
+        products = x @ encoders.T
+        pre = scores / norms + offsets + (products - products.detach())
+        if len(dead) > k:
+            pre = pre * torch.zeros_like(pre).scatter_(1, scores.topk(k, sorted=False).indices, 1.0)
+        return pre @ decoders
 
 
 def select(
@@ -105,19 +134,19 @@ def select(
 
     Stock sae_lens multiplies by the decoder norm and divides by it again, so no gradient goes to `norms`.
     """
-    inputs, (n_layers, width) = x - b_dec[:, None], b_enc.shape
+    n_layers, width = b_enc.shape
     dead = b_enc.new_empty(0, dtype=torch.long) if is_dead is None else is_dead.nonzero()[:, 0]
     with torch.no_grad():
+        inputs = x - b_dec[:, None]
         scores = (inputs @ encoders.mT).add_(b_enc[:, None])
         top, features = (scores if norms is None else scores.mul_(norms[:, None])).topk(k, sorted=False)
         rows = (features + width * torch.arange(n_layers, device=x.device)[:, None, None]).flatten(0, 1)
-        top = top.flatten(0, 1) if norms is None else top.flatten(0, 1) / norms.flatten()[rows]
-    # Both biases reach a pre-activation as one offset a feature. Only its gradient is wanted here.
+        norms = (torch.ones_like(b_enc) if norms is None else norms).flatten()
+    # Both biases reach a pre-activation as one offset a feature. These are zero, and carry its gradient.
     offsets = (b_enc - (encoders.detach() @ b_dec[..., None])[..., 0]).flatten()
-    offsets = (offsets - offsets.detach()).index_select(0, rows.flatten()).view_as(top)
-    pre, dead_encoders = _Gathered.apply(
-        encoders.flatten(0, 1), top + offsets, rows, inputs.detach().flatten(0, 1), dead, True
-    )
+    offsets = offsets - offsets.detach()
+    found = top.flatten(0, 1) / norms[rows]
+    pre, dead_encoders = _read(encoders.flatten(0, 1), offsets, inputs.flatten(0, 1), rows, found, dead)
     return Selection(
-        pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, b_enc.flatten()[dead]
+        pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, offsets, norms
     )
