@@ -60,7 +60,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch
 
 def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
     whole = attribution.adapt(gpt2.dictionaries, tmp_path / "whole", focus="a dog")
-    fail_at(monkeypatch, trainer.TeamTrainer, "step", 25)
+    fail_at(monkeypatch, trainer.TeamTrainer, "step", 20)
     with pytest.raises(KeyboardInterrupt):
         attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog")
     assert attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog") == whole
