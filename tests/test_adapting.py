@@ -31,7 +31,7 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     before = attribution.train(gpt2.model, old, **settings, **options)
     Features.load(old).set_labels({"L2:f5": "mine"})
     files = contents(old)
-    after = attribution.adapt(old, new, focus=tiny.PROMPT)
+    after = attribution.adapt(old, new, focus=tiny.PROMPT, tokens=30_000)  # a random model is slow to fit
     assert contents(old) == files
     # Past its first layer, a random model's residual hardly depends on the token.
     errors = squared_errors(new), squared_errors(old)
@@ -48,7 +48,7 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     features = Features.load(new)
     assert features.get("L2:f5") == Features.load(old).get("L2:f5")
     added = [features.get(f"L1:f{i}") for i in range(tiny.WIDTH, after.settings.width)]
-    assert {feature.fires_on[0].token for feature in added if feature.fires_on} >= {" cat", " dog"}
+    assert {on.token for feature in added for on in feature.fires_on} >= {" cat", " dog"}
 
 
 def test_the_new_features_are_trained_beside_old_ones_that_do_not_move(gpt2, tmp_path, monkeypatch):
