@@ -12,6 +12,7 @@ from dictionaries.language_model import LanguageModel
 
 FOCUS_TOKENS = 5  # in a context: one of a prompt's, and those sampled after it
 FOCUS_PREFIX = 24  # the longest prefix before them, BOS included
+MEAN_FOCUS_LENGTH = FOCUS_PREFIX // 2 + FOCUS_TOKENS  # the rows that a context takes on disk
 _FOCUS_BATCH = 96  # a batch shares one prefix length, so small batches spread a token over positions
 _BATCH_BYTES = 2**31
 _READ_TOKENS = 2048

@@ -57,7 +57,7 @@ def adapt_dictionaries(
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
         if team.leads and space.plan() is None:
-            rows = n_contexts * (sampling.FOCUS_PREFIX // 2 + sampling.FOCUS_TOKENS)
+            rows = n_contexts * sampling.MEAN_FOCUS_LENGTH
             check_space(
                 space.folder,
                 model,

@@ -48,9 +48,9 @@ class Fitting:
         return {layers: self.team.told(self.checkpoint(layers).step) for layers in self.parts.values()}
 
     def residuals(
-        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], device: torch.device | str = "cpu"
+        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"]
     ) -> Float[Tensor, "layer n d_model"]:
-        return self._prepared(cache.read(layers, rows).to(device))
+        return self._prepared(cache.read(layers, rows))
 
     def fit(
         self, cache: ResidualCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str

@@ -168,7 +168,7 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
     n_contexts = count_contexts(
         prompts, _CONTEXTS_A_TOKEN, round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
     )
-    rows = tokens + n_contexts * (sampling.FOCUS_PREFIX // 2 + sampling.FOCUS_TOKENS)
+    rows = tokens + n_contexts * sampling.MEAN_FOCUS_LENGTH
     fits = max(1, int(request.cache_gb * 1e9 / token_bytes(model) * n_trained / rows))  # sequences
     shard = min(fits, sampling.batch_size(model, length))
     checkpoints = checkpoint_bytes(model, request.kind, settings.width)
