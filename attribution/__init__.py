@@ -7,33 +7,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attribution.batch import TracedPrompt
     from attribution.features import Features
     from attribution.run import LayerEdges, Run
     from attribution.steering.results import AttentionChange, SteeredRun, Sweep
+    from attribution.targets import AttentionScore, Direction
     from attribution.tracer import Tracer
     from attribution.training import adapt, train
+    from attribution.verification.results import Ablation, Agreement, Check, Verification
     from attribution.walkthrough import Demo, demo
 
 __all__ = [
+    "Ablation",
+    "Agreement",
     "AttentionChange",
+    "AttentionScore",
+    "Check",
     "Demo",
+    "Direction",
     "Features",
     "LayerEdges",
     "Run",
     "SteeredRun",
     "Sweep",
+    "TracedPrompt",
     "Tracer",
+    "Verification",
     "adapt",
     "demo",
     "train",
 ]
 
 _MODULES = {
+    "batch": ("TracedPrompt",),
     "features": ("Features",),
     "run": ("LayerEdges", "Run"),
     "steering.results": ("AttentionChange", "SteeredRun", "Sweep"),
+    "targets": ("AttentionScore", "Direction"),
     "tracer": ("Tracer",),
     "training": ("adapt", "train"),
+    "verification.results": ("Ablation", "Agreement", "Check", "Verification"),
     "walkthrough": ("Demo", "demo"),
 }
 

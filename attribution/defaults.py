@@ -1,6 +1,10 @@
 """Defaults that the Python API and the commands share. `--help` shows them without importing torch."""
 
 MAX_NODES = 1000
+EXPAND_INPUTS = 20
+ABLATIONS = 250
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 SCALES = (1.0, 0.0, -1.0, -2.0)
 PRESET = "quick"
 CACHE_GB = 16.0

@@ -1,16 +1,25 @@
-"""One prompt's forward pass, open to inspection without a graph."""
+"""One prompt's forward pass, which answers any number of questions about it."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution import defaults
 from attribution.engine.activations import Activations
-from attribution.engine.edges import IntoComponents
-from attribution.engine.frozen import FrozenBlock
+from attribution.engine.edges import into_components
+from attribution.engine.effects import Effects, find_effects
+from attribution.engine.expansion import Expansion
+from attribution.engine.objective import Objective, make_objective
 from attribution.engine.qk import QKTerms
-from graphs import TermMatrix
+from attribution.engine.request import Request, check_reading, make_request, request_of
+from attribution.engine.tracing import trace
+from attribution.targets import Reading, Target, Token
+from graphs import Graph, TermMatrix
+from graphs.graph import data_of
 from graphs.terms import Versus, select_terms
 
 
@@ -24,11 +33,12 @@ class LayerEdges:
 
 
 class Run:
-    """Get one from `Tracer.run`. It answers any number of questions from one pass of the model."""
+    """Get one from `Tracer.run`. It keeps the forward pass, and the backward pass of its latest target."""
 
     def __init__(self, activations: Activations) -> None:
         self._run = activations
         self._terms = QKTerms(activations)
+        self._latest: tuple[object, Effects] | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -39,24 +49,76 @@ class Run:
         """The vectors of a layer by name. Those at one position add up to its residual."""
         self._check(layer, self._run.model.n_layers, "residual layers")
         components = self._run.components(layer)
+        n_bytes = len(components) * components.directions[0].nbytes
+        self._run.make_room(
+            n_bytes, f"the {len(components):,} vectors of layer {layer}", "shorten the prompt"
+        )
         return dict(zip(map(str, components.names()), components.vectors(), strict=True))
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def edges(self, layer: int) -> LayerEdges:
+    def edges(self, layer: int, *, reading: Reading = "decoder") -> LayerEdges:
         """The weights of all edges from `layer` to `layer + 1`, as one matrix."""
         run = self._run
         self._check(layer, run.model.n_layers - 1, "blocks")
+        check_reading(reading)
         sources, above = run.components(layer), run.components(layer + 1)
         targets = above[above.is_target]
-        block = FrozenBlock(run.model.transformer.blocks[layer], run.passes[layer])
-        weights = IntoComponents(run, block, targets, "decoder").weights(sources)
+        what = f"a matrix of {len(sources):,} x {len(targets):,} edges"
+        run.make_room(
+            2 * len(sources) * len(targets) * run.model.dtype.itemsize, what, "trace with max_nodes"
+        )
+        weights = torch.cat(
+            [piece.weights() for piece in into_components(run, sources, targets, reading)], dim=1
+        )
         return LayerEdges(list(map(str, sources.names())), list(map(str, targets.names())), weights)
 
     @torch.no_grad()
     def qk(self, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
         """The QK terms of any head and positions, or with `versus` their contrast with other keys'."""
         return select_terms(self._run.extent, self._terms.matrix, head, query, key, versus)
+
+    def trace(
+        self,
+        *,
+        target: Target = None,
+        against: Token | None = None,
+        position: int | None = None,
+        max_nodes: int | None = defaults.MAX_NODES,
+        reading: Reading = "decoder",
+    ) -> Graph:
+        """As `Tracer.trace`."""
+        run = self._run
+        request = make_request(
+            run.model, run.dictionaries, run.token_ids, target, against, position, max_nodes, reading
+        )
+        with torch.inference_mode(False), torch.no_grad():
+            graph = trace(run, request, *self._explain(request))
+        for message in graph.provenance.warnings:
+            warnings.warn(message, stacklevel=2)
+        return graph
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
+        """As `Tracer.expand`, for a graph of this prompt. Only the new nodes' edges are computed."""
+        run, data = self._run, data_of(graph)
+        if (data.token_ids, data.provenance.dictionaries_fingerprint) != (
+            run.token_ids,
+            run.dictionaries.fingerprint,
+        ):
+            raise ValueError("the graph is of another prompt or other dictionaries: use Tracer.run(graph)")
+        request = request_of(data)
+        expansion = Expansion(run, *self._explain(request), data, request.reading)
+        return Graph(expansion.of([nodes] if isinstance(nodes, str) else list(nodes), top))
+
+    def _explain(self, request: Request) -> tuple[Objective, Effects]:
+        objective = make_objective(self._run, request)
+        same = objective.outputs, request.against, request.direction.tolist(), request.reading
+        if self._latest is None or self._latest[0] != same:
+            self._latest = None  # so that two backward passes are never held
+            self._latest = same, find_effects(self._run, objective)
+        return objective, self._latest[1]
 
     def _check(self, layer: int, last: int, what: str) -> None:
         if not 0 <= layer <= last:

@@ -2,30 +2,37 @@
 
 import math
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from attribution import defaults
+from attribution.batch import TracedPrompt, trace_entries
+from attribution.engine import memory
 from attribution.engine.activations import Activations
-from attribution.engine.edges import Reading
-from attribution.engine.targets import Token
-from attribution.engine.tracing import trace
+from attribution.engine.assembly import FEWER_NODES
+from attribution.engine.request import check_reading, make_request
 from attribution.features import Features
-from attribution.models.loading import ModelSource, load_model, named_model
-from attribution.models.model import Model
+from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
+from attribution.models.model import Model, Prompt
+from attribution.prompt_files import Chat, Entry, read_entries
 from attribution.run import Run
 from attribution.steering.results import Side, Sweep
 from attribution.steering.sweep import sweep
+from attribution.targets import Reading, Target, Token
+from attribution.verification.results import Verification
+from attribution.verification.verify import verify
 from dictionaries.collection import Dictionaries, Source, attach
 from dictionaries.corpus.sources import Paths, Sources
 from dictionaries.evaluation import Evaluation, evaluate
 from dictionaries.features.scanning import scan
 from dictionaries.published.loading import is_release
 from graphs import Graph, TermMatrix
+from graphs.atomic import check_writable
+from graphs.graph import data_of
 from graphs.terms import Versus
 from graphs.tokens import quote
 
@@ -35,8 +42,8 @@ _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 class Tracer:
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
 
-    def __init__(self, model: Model, dictionaries: Dictionaries) -> None:
-        self._model, self._dictionaries = model, dictionaries
+    def __init__(self, model: Model, dictionaries: Dictionaries, memory_gb: float | None = None) -> None:
+        self._model, self._dictionaries, self._memory_gb = model, dictionaries, memory_gb
         self._attached = attach(dictionaries, model, model.dtype)
         self._features = Features(self._attached.features)
 
@@ -50,17 +57,23 @@ class Tracer:
         tokenizer: Any = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        device_map: DeviceMap = None,
+        memory_gb: float | None = None,
     ) -> "Tracer":
         """Load dictionaries and the model that they name.
 
         `dictionaries` is a folder that `train`, sae_lens or sparsify wrote, the name of a sae_lens release
         (`RELEASE:PATTERN` for some of its ids), or one or more sae_lens SAEs, which are copied.
         `model` is a hub name, a folder or a transformers model in its place, with the same weights.
-        `device` is the first of CUDA, MPS and the CPU unless given, and `dtype` is float32 or float64.
+        `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
+        `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
+        `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
         """
+        memory.check_memory_gb(memory_gb)
         found = Dictionaries.load(dictionaries)
         source = named_model(found.model_name, found.source) if model is None else model
-        return cls(load_model(source, tokenizer=tokenizer, device=device, dtype=dtype), found)
+        loaded = load_model(source, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
+        return cls(loaded, found, memory_gb)
 
     @classmethod
     def for_graph(
@@ -71,6 +84,8 @@ class Tracer:
         model: ModelSource | None = None,
         tokenizer: Any = None,
         device: str | torch.device | None = None,
+        device_map: DeviceMap = None,
+        memory_gb: float | None = None,
     ) -> "Tracer":
         """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
         made = graph.provenance
@@ -86,13 +101,15 @@ class Tracer:
                 "(--dictionaries)"
             )
         source = (made.model or None) if model is None else model
-        dtype = made.dtype if isinstance(source, str | os.PathLike | None) else None
+        dtype = made.weights_dtype if isinstance(source, str | os.PathLike | None) else None
         tracer = cls.load(
             made.dictionaries if dictionaries is None else dictionaries,
             model=source,
             tokenizer=tokenizer,
             device=device,
             dtype=dtype,
+            device_map=device_map,
+            memory_gb=memory_gb,
         )
         tracer._check_graph(graph)
         return tracer
@@ -135,38 +152,99 @@ class Tracer:
         scan(self._attached, Sources.of(text, dataset, split, text_field), tokens)
         self._features = Features(self._attached.features)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def trace(
         self,
-        prompt: str | Sequence[int],
+        prompt: Prompt,
         *,
-        target: Token | Sequence[Token] | None = None,
+        target: Target = None,
         against: Token | None = None,
+        position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
         reading: Reading = "decoder",
     ) -> Graph:
-        """The attribution graph of the token after `prompt`, which is text or token ids.
+        """The attribution graph of `prompt`: text, token ids, or a chat's messages.
 
-        `target` is one or more tokens, as text or ids; by default the likeliest. Each logit is taken
-        less that of `against`, or less the mean. `max_nodes=None` keeps every node that reaches a logit.
+        `target` is one or more next tokens, as text or ids; by default the likeliest. Each logit is taken
+        less that of `against`, or less the mean, at `position`, by default the last. It may instead be the
+        name of a feature or an error, a `Direction` or an `AttentionScore`.
+        `max_nodes=None` keeps every node that has a path to the target.
         With `reading="encoder"`, a feature's edges add up to its pre-activation.
         """
-        run = self._pass(self._model.prompt_ids(prompt), differentiable=True)
-        graph = trace(run, target, against, max_nodes, reading)
-        for message in graph.provenance.warnings:
-            warnings.warn(message, stacklevel=4)
-        return graph
+        model, ids = self._model, self._model.prompt_ids(prompt)
+        request = make_request(model, self._attached, ids, target, against, position, max_nodes, reading)
+        n_edges = memory.expected_edges(self._attached, model.extent(len(ids)), request.outputs, max_nodes)
+        what = f"a graph of about {n_edges:,.0f} edges"
+        self._budget(ids).require(memory.edge_bytes(model, n_edges), what, FEWER_NODES)
+        return self.run(ids).trace(
+            target=target, against=against, position=position, max_nodes=max_nodes, reading=reading
+        )
+
+    def trace_prompts(
+        self,
+        prompts: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        target: Target = None,
+        against: Token | None = None,
+        position: int | None = None,
+        max_nodes: int | None = defaults.MAX_NODES,
+        reading: Reading = "decoder",
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
+        overwrite: bool = False,
+    ) -> list[TracedPrompt]:
+        """Save a graph in the folder `out` for each line of a text or JSON Lines file.
+
+        A graph that is already there is reused, and a bad line is reported and passed over. Under torchrun
+        the processes share the lines. A line's own target takes the place of `target` and `against`.
+        With `chat`, `system` or `prefill`, each text is a user's message.
+        """
+        check_reading(reading)
+        check_writable(Path(out) / "graph.h5")
+        is_chat = chat or system is not None or prefill is not None
+        entries = read_entries(Path(prompts), Chat(system, prefill) if is_chat else None)
+
+        def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
+            shared = {
+                "target": target,
+                "against": None if "target" in entry.target else against,
+                "position": position,
+            }
+            asked: dict[str, Any] = {**shared, **entry.target, "max_nodes": max_nodes, "reading": reading}
+            request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
+            return request.digest(self._model, self._attached), partial(
+                self.trace, request.token_ids, **asked
+            )
+
+        return trace_entries(entries, Path(out), prepare, overwrite, self._model.device)
+
+    def run(self, prompt: Prompt | Graph) -> Run:
+        """One forward pass of a prompt, or of a graph's, for many traces, expansions and QK terms."""
+        return Run(
+            self._rerun(prompt) if isinstance(prompt, Graph) else self._pass(self._model.prompt_ids(prompt))
+        )
+
+    def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
+        """The graph with each node's `top` strongest missing inputs, and all their edges to its nodes.
+
+        A node may be an error, and need not be in the graph. For many expansions, use `Run.expand`.
+        """
+        return self.run(graph).expand(graph, nodes, top=top)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def run(self, prompt: str | Sequence[int]) -> Run:
-        """One forward pass, for its components, its unpruned edges and any number of QK terms."""
-        return Run(self._pass(self._model.prompt_ids(prompt)))
+    def verify(self, graph: Graph, *, ablations: int = defaults.ABLATIONS, seed: int = 0) -> Verification:
+        """Check the graph's sums against the model, and its effects and edges against real ablations.
+
+        `ablations` is the size of each of three draws: active features, kept nodes, and sources of edges.
+        """
+        self._check_graph(graph)
+        return verify(self._pass(graph.token_ids), data_of(graph), ablations, seed)
 
     def qk(self, graph: Graph, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
         """As `Graph.qk`, for any head and positions of the graph's prompt, stored or not."""
-        return Run(self._rerun(graph)).qk(head, query, key, versus=versus)
+        return self.run(graph).qk(head, query, key, versus=versus)
 
     @torch.no_grad()
     def steer(
@@ -187,15 +265,20 @@ class Tracer:
         """
         return sweep(self._rerun(graph), graph, nodes, side, heads, scales, freeze_others)
 
-    def _pass(self, token_ids: Sequence[int], differentiable: bool = False) -> Activations:
-        return Activations(self._model, self._attached, self._features, token_ids, differentiable)
+    def _budget(self, token_ids: Sequence[int]) -> memory.Budget:
+        return memory.plan(self._model, self._attached, len(token_ids), self._memory_gb)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _pass(self, token_ids: Sequence[int]) -> Activations:
+        return Activations(self._model, self._attached, self._features, token_ids, self._budget(token_ids))
 
     def _rerun(self, graph: Graph) -> Activations:
         """The graph's forward pass again. Fingerprints cover weights; this finds a changed config."""
         self._check_graph(graph)
         run = self._pass(graph.token_ids)
         for before in graph.predictions:
-            now = float(run.probabilities[before.token_id])
+            now = float(run.probabilities(graph.provenance.position)[before.token_id])
             if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
                 raise ValueError(
                     f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attribution import defaults
-from attribution.models.loading import ModelSource, load_model, named_model
+from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model
 from dictionaries import Manifest
 from dictionaries.collection import check_model
@@ -43,6 +43,8 @@ def train(
     overwrite: bool = False,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    device_map: DeviceMap = None,
 ) -> Manifest:
     """Train an SAE for each layer of `model`, or one crosscoder, and save them in the new folder `out`.
 
@@ -57,7 +59,9 @@ def train(
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
-    return train_dictionaries(_load(model, tokenizer, device), Path(out), request, overwrite)
+    return train_dictionaries(
+        _load(model, tokenizer, device, dtype, device_map), Path(out), request, overwrite
+    )
 
 
 @torch.inference_mode(False)
@@ -72,6 +76,8 @@ def adapt(
     model: ModelSource | None = None,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    device_map: DeviceMap = None,
 ) -> Manifest:
     """Copy a folder that `train` wrote to `out`, with new features for the tokens of the `focus` prompts.
 
@@ -88,7 +94,11 @@ def adapt(
     check_amounts(tokens, seed)
     check_destination(Path(out), overwrite)
     loaded = _load(
-        named_model(manifest.model.name, str(source)) if model is None else model, tokenizer, device
+        named_model(manifest.model.name, str(source)) if model is None else model,
+        tokenizer,
+        device,
+        dtype,
+        device_map,
     )
     check_model(manifest.model, str(source), loaded)
     return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite)
@@ -98,6 +108,13 @@ def _prompts(focus: str | Sequence[str]) -> tuple[str, ...]:
     return (focus,) if isinstance(focus, str) else tuple(focus)
 
 
-def _load(model: ModelSource, tokenizer: Any, device: str | torch.device | None) -> Model:
-    is_named = isinstance(model, str | os.PathLike)
-    return load_model(model, tokenizer=tokenizer, device=local_device(device) if is_named else device)
+def _load(
+    model: ModelSource,
+    tokenizer: Any,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    device_map: DeviceMap,
+) -> Model:
+    if isinstance(model, str | os.PathLike) and device_map is None:
+        device = local_device(device)
+    return load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)

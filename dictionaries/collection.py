@@ -147,11 +147,12 @@ def attach(dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype)
 def check_model(trained: ModelRecord, source: str, model: LanguageModel) -> None:
     """Refuse any model but the one that dictionaries were trained on, as far as that can be told."""
     name = model.name or "this model"
-    if trained.fingerprint and model.fingerprint != trained.fingerprint:
+    ours = {model.fingerprint, model.float16_fingerprint}
+    if trained.fingerprint and not ours & {trained.fingerprint, trained.float16_fingerprint}:
         raise ValueError(
             f"{source} was trained on {trained.name or 'a model'} with weights {trained.fingerprint}, "
-            f"and {name} has weights {model.fingerprint}: use the same weights "
-            "(a cast to float16 changes them), or train dictionaries for these"
+            f"and {name} has weights {model.fingerprint}: use the same weights, "
+            "or train dictionaries for these"
         )
     if trained.d_model != model.d_model or trained.n_layers > model.n_layers:
         raise ValueError(

@@ -10,6 +10,8 @@ from torch.nn.functional import embedding_bag
 
 from dictionaries.layers import Layer, centre
 
+_ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
+
 
 @dataclass(frozen=True)
 class Decomposition:
@@ -55,10 +57,19 @@ def decompose(
         alive = [active for active in alive if layer in active.layer.reach]
         bias = torch.zeros_like(x[:1])
         if (own := layers.get(layer)) is not None:
-            dense, bias = own.encode(x), own.bias(x)
-            position, feature = dense.nonzero(as_tuple=True)
-            alive.append(_Active(own, position, feature, dense[position, feature], own.scale(x)))
+            bias = own.bias(x)
+            alive.append(_encode(own, x))
         yield _assemble(layer, alive, x, bias, centred)
+
+
+def _encode(layer: Layer, x: Float[Tensor, "position d_model"]) -> _Active:
+    step, pieces = max(1, _ENCODED_CELLS // layer.width), []
+    for first in range(0, max(len(x), 1), step):
+        dense = layer.encode(x[first : first + step])
+        position, feature = dense.nonzero(as_tuple=True)
+        pieces.append((position + first, feature, dense[position, feature]))
+    position, feature, activation = (torch.cat(column) for column in zip(*pieces, strict=True))
+    return _Active(layer, position, feature, activation, layer.scale(x))
 
 
 def _assemble(layer: int, alive: Sequence[_Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:

@@ -21,6 +21,10 @@ class LanguageModel(Protocol):
         """A hash of its weights."""
 
     @property
+    def float16_fingerprint(self) -> str:
+        """The hash that they would have after a cast to float16."""
+
+    @property
     def n_layers(self) -> int: ...
 
     @property

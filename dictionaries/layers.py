@@ -30,6 +30,10 @@ class Layer(Protocol):
     def reach(self) -> range:
         """The layers that these features have decoders for. The first is where they are born."""
 
+    @property
+    def has_encoder(self) -> bool:
+        """Whether a pre-activation is linear in `x`, as `encoder` needs."""
+
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]: ...
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]: ...
@@ -58,6 +62,10 @@ class SaeLayer:
     @property
     def reach(self) -> range:
         return range(self.layer, self.layer + 1)
+
+    @property
+    def has_encoder(self) -> bool:
+        return hasattr(self.sae, "b_enc") or self.sae.cfg.architecture() == "gated"
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         return self.sae.encode(self.input(x))
@@ -90,7 +98,7 @@ class SaeLayer:
         sae, rows = self.sae, self.sae.W_enc.T[features]
         if sae.cfg.architecture() == "gated":
             rows, offsets = rows * sae.r_mag[features, None].exp(), sae.b_mag[features]
-        elif hasattr(sae, "b_enc"):
+        elif self.has_encoder:
             offsets = sae.b_enc[features]
         else:
             raise ValueError(
@@ -120,6 +128,7 @@ class CrosscoderLayer:
     layer: int
     sae: Crosscoder
     centred: bool
+    has_encoder = True
 
     @property
     def width(self) -> int:

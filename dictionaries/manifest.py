@@ -21,6 +21,7 @@ class ModelRecord:
     fingerprint: str
     n_layers: int
     d_model: int
+    float16_fingerprint: str = ""  # that of the same weights after a cast to float16
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,25 @@
 """An attribution graph, and the questions that it answers without the model."""
 
 import os
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphs import hdf5
+from graphs import hdf5, supernodes
+from graphs.coverage import dropped, layer_shares
+from graphs.edge_lists import EdgeList
 from graphs.features import Feature
 from graphs.influence import Scores, influence, scores
 from graphs.loadings import sum_loadings
-from graphs.names import Extent, Head, Kind, NodeName, Triple
-from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, Prediction
+from graphs.lookup import Lookup
+from graphs.names import Head, Kind, NodeName, Triple
+from graphs.paths import strongest_paths
+from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, NodePath, Prediction, Supernode
+from graphs.subgraphs import pruned
 from graphs.tables import Floats, GraphData, Provenance, Tokens
 from graphs.terms import TermMatrix, Versus, largest, select_terms
 from graphs.tokens import token_text
@@ -27,12 +33,14 @@ class NotStoredError(LookupError):
 
 
 class Graph:
-    """Get one from `Tracer.trace` or `graphs.load`. Positions may be negative, as in Python."""
+    """Get one from `Tracer.trace` or `graphs.load`. It never changes: pruning and grouping give a new one.
+
+    Positions may be negative, as in Python.
+    """
 
     def __init__(self, data: GraphData) -> None:
-        self._data = data
-        made = data.provenance
-        self._extent = Extent(made.model, made.n_layers, made.n_heads, len(data.token_ids))
+        self._data, self._extent, self._lookup = data, data.extent, Lookup(data)
+        self._edges = EdgeList(data, self._lookup)
 
     def __repr__(self) -> str:
         data = self._data
@@ -56,18 +64,23 @@ class Graph:
 
     @property
     def predictions(self) -> list[Prediction]:
-        """The model's likeliest next tokens."""
+        """The model's likeliest tokens after `provenance.position`, which by default is the last."""
         return self._predictions(self._data.predictions)
 
     @property
     def targets(self) -> list[Prediction]:
-        """The next tokens that the graph explains."""
+        """The next tokens that the graph explains. There are none if its outputs are not logits."""
         return self._predictions(self._data.targets)
 
     @property
     def against(self) -> Prediction | None:
         """The token whose logit is subtracted from the targets', or None where that is the mean."""
         return next(iter(self._predictions(self._data.against)), None)
+
+    @property
+    def outputs(self) -> list[Node]:
+        """What the graph explains: logits, a feature, an error, a direction or the sides of a score."""
+        return [self._node(i) for i in range(self._data.n_outputs)]
 
     @cached_property
     def scores(self) -> Scores:
@@ -81,15 +94,19 @@ class Graph:
             predictions=self.predictions,
             targets=self.targets,
             against=self.against,
+            outputs=self.outputs,
             nodes=len(data.nodes),
             edges=len(data.edges),
             term_matrices=len(data.matrices),
+            supernodes=len(data.supernodes),
             scores=self.scores,
+            layers=layer_shares(data),
+            dropped=dropped(data),
             provenance=data.provenance,
         )
 
     def node(self, name: str) -> Node:
-        return self._node(self._row(name))
+        return self._node(self._lookup.row(name))
 
     def nodes(self, top: int | None = None) -> list[Node]:
         """The nodes, by size of effect."""
@@ -110,23 +127,46 @@ class Graph:
         target: str | None = None,
         head: str | None = None,
         cross_position: bool = False,
+        grouped: bool = False,
         top: int | None = None,
     ) -> list[Edge]:
-        """Edges by size of weight, or with `head`, those that it loads on by size of its loading."""
-        nodes, edges = self._data.nodes, self._data.edges
-        chosen, sizes = np.ones(len(edges), dtype=bool), edges.weight
-        if source is not None:
-            chosen &= edges.source == self._row(source)
-        if target is not None:
-            chosen &= edges.target == self._row(target)
-        if cross_position:
-            chosen &= nodes.position[edges.source] != nodes.position[edges.target]
-        if head is not None:
-            layer, number = self._extent.head(head)
-            sizes = edges.heads[:, number]
-            chosen &= (nodes.layer[edges.target] == layer + 1) & (sizes != 0)
-        rows = np.flatnonzero(chosen)
-        return [self._edge(i) for i in rows[largest(sizes[rows], top)]]
+        """Edges by size of weight, or with `head`, those that it loads on by size of its loading.
+
+        `source` and `target` name a node or a supernode. With `grouped`, the edges between two supernodes,
+        or a supernode and a node, add up to one, and those within a supernode are left out.
+        """
+        return self._edges.select(source, target, head, cross_position, grouped, top)
+
+    def paths(self, source: str | None = None, target: str | None = None, top: int = 10) -> list[NodePath]:
+        """The strongest paths between two nodes or supernodes; by default from any token to any output."""
+        data, lookup = self._data, self._lookup
+        starts = np.flatnonzero(data.nodes.kind == Kind.TOKEN) if source is None else lookup.rows(source)
+        ends = np.arange(data.n_outputs) if target is None else lookup.rows(target)
+        weights = data.output_weights if target is None and len(data.targets.token) > 1 else 1.0
+        found = []
+        for rows, strength, share in strongest_paths(data, starts, ends, weights, top):
+            edges = list(map(self._edges.record, rows))
+            found.append(NodePath([edges[0].source, *(e.target for e in edges)], edges, strength, share))
+        return found
+
+    def prune(self, max_nodes: int | None = None, *, max_edges: int | None = None) -> "Graph":
+        """A smaller graph. What goes is added to its targets' `dropped`, so every sum still holds."""
+        return Graph(pruned(self._data, max_nodes, max_edges))
+
+    def group(self, groups: Mapping[str, Sequence[str]]) -> "Graph":
+        """The graph with these supernodes, each a name and its nodes. An empty list removes a supernode."""
+        return Graph(replace(self._data, supernodes=supernodes.by_hand(self._data, self._lookup, groups)))
+
+    def auto_group(self, similarity: float = supernodes.SIMILARITY) -> "Graph":
+        """The graph with a supernode for each direction that one position carries through several layers.
+
+        Nodes are joined where their vectors' cosine is at least `similarity`. Earlier supernodes stay.
+        """
+        return Graph(replace(self._data, supernodes=supernodes.automatic(self._data, similarity)))
+
+    def supernodes(self) -> list[Supernode]:
+        """By size of effect."""
+        return supernodes.records(self._data, self._lookup)
 
     def heads(self, top: int | None = None) -> list[HeadEffect]:
         """Where heads look, by size of effect. The sink and self-attention are left out."""
@@ -166,7 +206,7 @@ class Graph:
         for node in map(self._node, range(len(self._data.nodes))):
             attributes = dict(vars(node))
             result.add_node(attributes.pop("name"), **attributes)
-        for edge in map(self._edge, range(len(self._data.edges))):
+        for edge in map(self._edges.record, range(len(self._data.edges))):
             attributes = dict(vars(edge))
             result.add_edge(attributes.pop("source"), attributes.pop("target"), **attributes)
         return result
@@ -178,26 +218,6 @@ class Graph:
     @cached_property
     def _influence(self) -> Floats:
         return influence(self._data)
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return [str(self._data.nodes.name(i)) for i in range(len(self._data.nodes))]
-
-    @cached_property
-    def _rows(self) -> dict[str, int]:
-        return {name: i for i, name in enumerate(self._names)}
-
-    def _row(self, name: str) -> int:
-        node = self._extent.node(name)
-        if (row := self._rows.get(str(node))) is not None:
-            return row
-        if node.kind == Kind.LOGIT:
-            logits = ", ".join(f"logit:{token}" for token in self._data.targets.token)
-            raise ValueError(f"{name} is not in this graph, which explains {logits}: trace with that target")
-        raise ValueError(
-            f"{name} is not in this graph: it is not active on this prompt, or it was pruned "
-            "(then trace with more nodes)"
-        )
 
     def _stored(self, triple: Triple) -> TermMatrix:
         if triple not in self._data.matrices:
@@ -216,7 +236,7 @@ class Graph:
     def _node(self, i: int) -> Node:
         nodes = self._data.nodes
         return Node(
-            name=self._names[i],
+            name=self._lookup.names[i],
             kind=Kind(nodes.kind[i]).word,
             layer=int(nodes.layer[i]),
             position=int(nodes.position[i]),
@@ -229,26 +249,13 @@ class Graph:
             constant=float(nodes.constant[i]),
             dropped=float(nodes.dropped[i]),
             dropped_abs=float(nodes.dropped_abs[i].sum()),
+            supernode=self._lookup.supernode_of.get(i),
         )
 
-    @cached_property
-    def _head_names(self) -> list[list[str]]:
-        """For each layer of targets, the heads of the block below. Embeddings and logits have none."""
-        layers, heads = range(self._extent.n_layers), range(self._extent.n_heads)
-        return [[], *([str(Head(layer, head)) for head in heads] for layer in layers), []]
 
-    def _edge(self, i: int) -> Edge:
-        edges = self._data.edges
-        heads = self._head_names[self._data.nodes.layer[edges.target[i]]]
-        return Edge(
-            source=self._names[edges.source[i]],
-            target=self._names[edges.target[i]],
-            weight=float(edges.weight[i]),
-            residual=float(edges.residual[i]),
-            mlp=float(edges.mlp[i]),
-            heads=dict(zip(heads, edges.heads[i].tolist(), strict=False)),
-            heads_direct=dict(zip(heads, edges.heads_direct[i].tolist(), strict=False)),
-        )
+def data_of(graph: Graph) -> GraphData:
+    """For the engine, which expands and verifies graphs."""
+    return graph._data
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from itertools import pairwise
 from pathlib import Path
@@ -15,13 +15,25 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from graphs.atomic import write_atomically
 from graphs.features import FeatureTable
 from graphs.names import Head, Kind, Triple
-from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
+from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Likenesses, Nodes, Provenance, Tokens
 from graphs.terms import Component, TermMatrix
 
 FORMAT = "qktrace-graph"
 FORMAT_VERSION = 1
 
-Table = TypeVar("Table", Tokens, Nodes, Edges, HeadEffects, FeatureTable)
+Read = TypeVar("Read")
+
+_TABLES = {
+    "predictions": Tokens,
+    "targets": Tokens,
+    "against": Tokens,
+    "nodes": Nodes,
+    "edges": Edges,
+    "likenesses": Likenesses,
+    "head_effects": HeadEffects,
+    "features": FeatureTable,
+}
+_ARRAYS = ("direction", "output_weights", "effect_sizes")
 _TRIPLE = ("layer", "head", "query", "key")
 
 
@@ -34,14 +46,25 @@ def write(data: GraphData, path: Path) -> None:
         _put(file, "spellings", {"token": list(data.spellings)})
         spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
         _put_ragged(file, "spellings/bytes", spellings, np.uint8)
-        for name in ("predictions", "targets", "against", "nodes", "edges", "head_effects", "features"):
+        for name in _TABLES:
             _put(file, name, vars(getattr(data, name)))
+        _put(file, "", {name: getattr(data, name) for name in _ARRAYS})
+        _put(file, "supernodes", {"name": np.array(list(data.supernodes), dtype=np.str_)})
+        _put_ragged(file, "supernodes/nodes", list(data.supernodes.values()), np.int32)
         _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
         _put_matrices(file, data.matrices)
     write_atomically(path, image.getbuffer())
 
 
 def read(path: Path) -> GraphData:
+    return _read(path, lambda file: _checked(_get_graph(file)))
+
+
+def read_provenance(path: Path) -> Provenance:
+    return _read(path, _get_provenance)
+
+
+def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}: give a graph that `qktrace trace` wrote")
@@ -52,7 +75,7 @@ def read(path: Path) -> GraphData:
         with h5py.File(path, "r", locking=False) as file:
             version = int(file.attrs["format_version"]) if _is_ours(file) else None
             if version == FORMAT_VERSION:
-                return _checked(_get_graph(file))
+                return get(file)
     except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, MemoryError) as error:
         raise ValueError(f"{path} is damaged ({error}): restore it, or trace the prompt again") from error
     if version is None:
@@ -105,6 +128,7 @@ def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
 def _put_matrices(file: h5py.File, matrices: Mapping[Triple, TermMatrix]) -> None:
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
     _put(file, "qk", dict(zip(_TRIPLE, triples.T, strict=True)))
+    _put(file, "qk", {"soft_cap": np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)})
     for field in ("values", "score_row", "attention_row"):
         _put_ragged(file, f"qk/{field}", [getattr(matrix, field) for matrix in matrices.values()], np.float64)
     rows: dict[Component, int] = {}
@@ -118,10 +142,10 @@ def _put_matrices(file: h5py.File, matrices: Mapping[Triple, TermMatrix]) -> Non
 def _get_matrices(file: h5py.File) -> dict[Triple, TermMatrix]:
     columns = (_get(file, f"qk/components/{field.name}").tolist() for field in fields(Component))
     components = [Component(*row) for row in zip(*columns, strict=True)]
-    triples = (_get(file, f"qk/{name}").tolist() for name in _TRIPLE)
+    triples = (_get(file, f"qk/{name}").tolist() for name in (*_TRIPLE, "soft_cap"))
     ragged = ("queries", "keys", "values", "score_row", "attention_row")
     matrices = {}
-    for layer, number, query, key, rows, keys, values, scores, attention in zip(
+    for layer, number, query, key, cap, rows, keys, values, scores, attention in zip(
         *triples, *(_get_ragged(file, f"qk/{name}") for name in ragged), strict=True
     ):
         if not 0 <= key <= query == len(scores) - 1 == len(attention) - 1:
@@ -136,32 +160,35 @@ def _get_matrices(file: h5py.File) -> dict[Triple, TermMatrix]:
             values=values.reshape(len(rows), len(keys)),
             score_row=scores,
             attention_row=attention,
+            soft_cap=cap or None,
         )
     return matrices
 
 
-def _get_table(file: h5py.File, group: str, table: type[Table]) -> Table:
+def _get_table(file: h5py.File, group: str, table: Any) -> Any:
     columns = {field.name: _get(file, f"{group}/{field.name}") for field in fields(table)}
     if len({len(column) for column in columns.values()}) > 1:
         raise ValueError(f"the columns of {group} differ in length")
     return table(**columns)
 
 
+def _get_provenance(file: h5py.File) -> Provenance:
+    made = json.loads(_get(file, "provenance")[0])
+    return Provenance(**{field.name: made[field.name] for field in fields(Provenance)})
+
+
 def _get_graph(file: h5py.File) -> GraphData:
     spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
-    made = json.loads(_get(file, "provenance")[0])
+    members = (rows.tolist() for rows in _get_ragged(file, "supernodes/nodes"))
+    tables = {name: _get_table(file, name, table) for name, table in _TABLES.items()}
+    tables |= {name: _get(file, name) for name in _ARRAYS}
     return GraphData(
-        provenance=Provenance(**{field.name: made[field.name] for field in fields(Provenance)}),
+        provenance=_get_provenance(file),
         token_ids=_get(file, "token_ids").tolist(),
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
-        predictions=_get_table(file, "predictions", Tokens),
-        targets=_get_table(file, "targets", Tokens),
-        against=_get_table(file, "against", Tokens),
-        nodes=_get_table(file, "nodes", Nodes),
-        edges=_get_table(file, "edges", Edges),
-        head_effects=_get_table(file, "head_effects", HeadEffects),
+        supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
         matrices=_get_matrices(file),
-        features=_get_table(file, "features", FeatureTable),
+        **tables,
     )
 
 
@@ -171,6 +198,13 @@ def _checked(data: GraphData) -> GraphData:
     ranges = {
         "an edge's source": (edges.source, len(nodes)),
         "an edge's target": (edges.target, len(nodes)),
+        "a supernode's node": (
+            np.array([row for rows in data.supernodes.values() for row in rows]),
+            len(nodes),
+        ),
+        "a likeness's node": (np.append(data.likenesses.first, data.likenesses.second), len(nodes)),
+        "the predictions' position": (np.array([made.position]), len(data.token_ids)),
+        "the last output": (np.array([data.n_outputs - 1]), len(nodes)),
         "a node's kind": (nodes.kind, len(Kind)),
         "a node's layer": (nodes.layer, made.n_layers + 2),
         "a node's position": (nodes.position, len(data.token_ids)),
@@ -183,6 +217,8 @@ def _checked(data: GraphData) -> GraphData:
     widths = (edges.heads.shape[1], edges.heads_direct.shape[1], nodes.dropped_abs.shape[1])
     if widths != (made.n_heads, made.n_heads, N_SOURCE_KINDS):
         raise ValueError("a table has the wrong number of columns")
+    if data.effect_sizes.shape != (made.n_layers + 1, N_SOURCE_KINDS) or len(made.windows) != made.n_layers:
+        raise ValueError("a table has the wrong number of layers")
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
         raise ValueError("the logit nodes are not the targets")
     mentioned = {*data.token_ids, *data.predictions.token, *data.targets.token, *data.against.token}

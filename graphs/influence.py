@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphs.names import Kind
 from graphs.tables import N_SOURCE_KINDS, Edges, Floats, GraphData, Nodes
@@ -24,24 +25,34 @@ class Scores:
 
 
 def kept_incoming(nodes: Nodes, edges: Edges) -> Floats:
-    """Node x source kind: the absolute weight of the edges in the graph."""
+    """Node x source kind: the absolute weight of these edges."""
     cell = edges.target.astype(np.int64) * N_SOURCE_KINDS + nodes.kind[edges.source]
     totals = np.bincount(cell, np.abs(edges.weight), minlength=len(nodes) * N_SOURCE_KINDS)
     return totals.astype(float).reshape(len(nodes), N_SOURCE_KINDS)
+
+
+def all_incoming(nodes: Nodes, edges: Edges) -> Floats:
+    """Each node's absolute incoming weight, kept or dropped."""
+    return (kept_incoming(nodes, edges) + nodes.dropped_abs).sum(1)
 
 
 def share(part: Floats, whole: Floats) -> Floats:
     return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
 
 
+def _passes_on(data: GraphData) -> NDArray[np.bool_]:
+    """Influence goes on through features. An error absorbs it, unless it is what the graph explains."""
+    return (data.nodes.kind == Kind.FEATURE) | (np.arange(len(data.nodes)) < data.n_outputs)
+
+
 def influence(data: GraphData) -> Floats:
-    """`w (N + N^2 + ...)` for every node, in one sweep down the layers. A logit keeps its own `w`."""
+    """`w (N + N^2 + ...)` for every node, in one sweep down the layers. An output keeps its own `w`."""
     nodes, edges = data.nodes, data.edges
     incoming = (kept_incoming(nodes, edges) + nodes.dropped_abs)[:, _COUNTED].sum(1)
     normalised = share(np.abs(edges.weight), incoming[edges.target])
-    flows = np.isin(nodes.kind[edges.source], _COUNTED) & (nodes.kind[edges.target] != Kind.ERROR)
+    flows = np.isin(nodes.kind[edges.source], _COUNTED) & _passes_on(data)[edges.target]
     result = np.zeros(len(nodes))
-    result[nodes.kind == Kind.LOGIT] = data.targets.probability
+    result[: data.n_outputs] = data.output_weights
     into_layer = nodes.layer[edges.target]
     for layer in np.unique(into_layer)[::-1]:
         chosen = flows & (into_layer == layer)
@@ -55,7 +66,7 @@ def scores(data: GraphData, influence: Floats) -> Scores:
     kept = kept_incoming(nodes, data.edges)
     incoming = kept + nodes.dropped_abs
     counted = incoming[:, _COUNTED].sum(1)
-    passing = np.where(np.isin(nodes.kind, [Kind.FEATURE, Kind.LOGIT]), influence, 0.0)
+    passing = np.where(_passes_on(data), influence, 0.0)
 
     def weighted(part: Floats, whole: Floats) -> float:
         return float(passing @ share(part, whole))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphs.influence import kept_incoming, share
+from graphs.influence import all_incoming, share
 from graphs.names import Head, Kind, Triple
 from graphs.tables import Edges, Floats, Ints, Nodes
 from graphs.terms import largest
@@ -38,7 +38,7 @@ def sum_loadings(nodes: Nodes, edges: Edges) -> Loadings:
     columns = (nodes.layer[target] - 1, nodes.position[target], nodes.position[source])
     shape = (nodes.layer.max() + 1, nodes.position.max() + 1, nodes.position.max() + 1)
     places, group = np.unique(np.ravel_multi_index(columns, shape), return_inverse=True)
-    worth = share(np.abs(nodes.effect), (kept_incoming(nodes, edges) + nodes.dropped_abs).sum(1))
+    worth = share(np.abs(nodes.effect), all_incoming(nodes, edges))
 
     def summed(values: Floats) -> Floats:
         return np.stack([np.bincount(group, column, len(places)) for column in values.T], axis=1)

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,14 +18,22 @@ class Kind(IntEnum):
     BIAS = 4
     SINK = 5
     LOGIT = 6
+    DIRECTION = 7
+    QUERY = 8  # one side of an attention score
+    KEY = 9
 
     @property
     def word(self) -> str:
-        return self.name.lower()
+        return self._name_.lower()
 
+
+# These are no components. They read one layer directly, and count as the layer above it.
+READOUTS = (Kind.LOGIT, Kind.DIRECTION, Kind.QUERY, Kind.KEY)
 
 _COMPONENT = re.compile(r"L(\d+):(?:f(\d+)|(token|position|error|bias|sink))@(-?\d+)", re.ASCII)
 _LOGIT = re.compile(r"logit:(\d+)", re.ASCII)
+_DIRECTION = re.compile(r"direction:(\d+)@(-?\d+)", re.ASCII)
+_SIDE = re.compile(r"(query|key):(\d+)\.(\d+)@(-?\d+)", re.ASCII)
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 
 
@@ -33,26 +42,39 @@ class NodeName:
     kind: Kind
     layer: int = -1  # a logit's name has no layer and no position
     position: int = -1
-    index: int = -1  # a feature's number, or a logit's token id
+    index: int = -1  # a feature's number, a logit's token id, or the number of a score's head
 
     def __str__(self) -> str:
         if self.kind == Kind.LOGIT:
             return f"logit:{self.index}"
+        if self.kind in READOUTS:
+            head = "" if self.kind == Kind.DIRECTION else f".{self.index}"
+            return f"{self.kind.word}:{self.layer - 1}{head}@{self.position}"
         what = f"f{self.index}" if self.kind == Kind.FEATURE else self.kind.word
         return f"L{self.layer}:{what}@{self.position}"
 
     @classmethod
     def parse(cls, name: str) -> "NodeName":
+        if (node := cls.match(name)) is None:
+            raise ValueError(
+                f"{name!r} is not a node name: write one like L5:f732@6, L5:error@6, L5:bias@6, L5:sink@0, "
+                "L0:token@6, L0:position@6, logit:25737 or key:5.5@6"
+            )
+        return node
+
+    @classmethod
+    def match(cls, name: str) -> "NodeName | None":
+        if match := _DIRECTION.fullmatch(name):
+            return cls(Kind.DIRECTION, int(match[1]) + 1, int(match[2]))
+        if match := _SIDE.fullmatch(name):
+            return cls(Kind[match[1].upper()], int(match[2]) + 1, int(match[4]), int(match[3]))
         if match := _LOGIT.fullmatch(name):
             return cls(Kind.LOGIT, index=int(match[1]))
         if match := _COMPONENT.fullmatch(name):
             layer, feature, word, position = match.groups()
             kind = Kind.FEATURE if word is None else Kind[word.upper()]
             return cls(kind, int(layer), int(position), -1 if feature is None else int(feature))
-        raise ValueError(
-            f"{name!r} is not a node name: write one like L5:f732@6, L5:error@6, L5:bias@6, L5:sink@0, "
-            "L0:token@6, L0:position@6 or logit:25737"
-        )
+        return None
 
 
 class Head(NamedTuple):
@@ -79,6 +101,11 @@ class Extent:
     n_layers: int
     n_heads: int
     n_positions: int
+    windows: Sequence[int | None]  # by block: how many keys a query sees, if not all
+
+    def keys(self, layer: int, query: int) -> range:
+        """The positions that a query sees in a block."""
+        return range(max(0, query + 1 - (self.windows[layer] or self.n_positions)), query + 1)
 
     def head(self, name: str) -> Head:
         # As a float, 3.10 would be head 3.1.
@@ -104,10 +131,11 @@ class Extent:
 
     def triple(self, head: str, query: int, key: int) -> Triple:
         triple = Triple(self.head(head), self.position(query), self.position(key))
-        if triple.key > triple.query:
+        if triple.key not in (seen := self.keys(triple.head.layer, triple.query)):
+            where = "comes after" if triple.key > triple.query else f"is outside head {head}'s window at"
             raise ValueError(
-                f"key {triple.key} comes after query {triple.query}, so it is masked and has no score: "
-                f"choose a key from 0 to {triple.query}"
+                f"key {triple.key} {where} query {triple.query}, so it is masked and has no score: "
+                f"choose a key from {seen[0]} to {seen[-1]}"
             )
         return triple
 
@@ -115,7 +143,7 @@ class Extent:
         node = NodeName.parse(name)
         if node.kind == Kind.LOGIT:
             return node
-        if node.layer > self.n_layers:
+        if node.layer > self.n_layers + (node.kind in READOUTS):
             raise ValueError(
                 f"node {name} does not exist: {self.model or 'the model'} has residual layers "
                 f"0-{self.n_layers}"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from graphs.coverage import Dropped, LayerShare
 from graphs.influence import Scores
 from graphs.tables import Provenance
 
@@ -18,7 +19,7 @@ class Node:
     """For a target, `incoming weights + dropped + constant = value`. Other nodes have zeros there."""
 
     name: str
-    kind: str  # token, position, feature, error, bias, sink or logit
+    kind: str  # token, position, feature, error, bias, sink, logit, direction, query or key
     layer: int
     position: int
     label: str
@@ -30,6 +31,7 @@ class Node:
     constant: float  # what the block's biases and its MLP's linearisation add to that
     dropped: float  # incoming weight from nodes that were not kept
     dropped_abs: float
+    supernode: str | None  # the one that it belongs to
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,22 @@ class Edge:
     mlp: float
     heads: dict[str, float]  # all that passes through each head, on through the MLP too
     heads_direct: dict[str, float]  # the QK paper's head loading: without the path through the MLP
+
+
+@dataclass(frozen=True)
+class NodePath:
+    nodes: list[str]
+    edges: list[Edge]
+    strength: float  # the product of each edge's weight over its target's absolute input
+    share: float  # of the absolute strength of all the graph's paths between the two ends
+
+
+@dataclass(frozen=True)
+class Supernode:
+    name: str
+    nodes: list[str]
+    effect: float  # its nodes' summed effect, in the layer where that is largest in size
+    internal: float  # the summed weight of the edges among its nodes
 
 
 @dataclass(frozen=True)
@@ -72,8 +90,12 @@ class Info:
     predictions: list[Prediction]
     targets: list[Prediction]
     against: Prediction | None
+    outputs: list[Node]
     nodes: int
     edges: int
     term_matrices: int
+    supernodes: int
     scores: Scores
+    layers: list[LayerShare]
+    dropped: Dropped
     provenance: Provenance

@@ -1,12 +1,14 @@
 """A graph's data, column by column, as its file holds it. docs/file-formats.md describes each column."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphs.features import FeatureTable
-from graphs.names import Kind, NodeName, Triple
+from graphs.names import Extent, Kind, NodeName, Triple
 from graphs.terms import TermMatrix
 
 Ints = NDArray[np.integer]
@@ -24,12 +26,16 @@ class Provenance:
     model_fingerprint: str
     n_layers: int
     n_heads: int
-    dtype: str
+    windows: list[int | None]  # by block: how many keys a query sees, if not all
+    dtype: str  # of the engine's numbers
+    weights_dtype: str  # that the model's weights were held in
     dictionaries: str  # the folder, or the release; empty for SAE objects
     dictionaries_kind: str  # sae or crosscoder
     dictionaries_fingerprint: str
     focus: list[str]  # the prompts that the dictionaries were focused on
     focused_share: float  # of this prompt's tokens, those that are in a focus prompt
+    request: str  # a hash of the prompt, the target and the settings that were asked for
+    position: int  # whose next token the predictions are for
     reading: str
     max_nodes: int | None
     n_candidates: int  # the nodes that the graph would have without a budget
@@ -37,6 +43,7 @@ class Provenance:
     variance_explained: list[float | None]  # on this prompt, for layers 1..L
     added_to_older: list[float]  # with a crosscoder, the share of blocks 1..L-1's output that is in no edge
     warnings: list[str]
+    revisions: list[str]  # how the graph has been pruned or expanded since it was traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +56,12 @@ class Tokens:
 
 @dataclass(frozen=True, eq=False)
 class Nodes:
+    """The outputs, which are what the graph explains, stand first."""
+
     kind: Ints
-    layer: Ints  # L + 1 for a logit
+    layer: Ints  # for a logit, a direction or a side of a score, one more than the layer that it reads
     position: Ints
-    index: Ints  # a feature's number or a logit's token id; otherwise -1
+    index: Ints  # a feature's number, a logit's token id or a score's head; otherwise -1
     label: NDArray[np.str_]
     activation: Floats
     effect: Floats
@@ -74,7 +83,7 @@ class Nodes:
 
 @dataclass(frozen=True, eq=False)
 class Edges:
-    """An edge goes through the block just below its target. An edge into a logit is all residual."""
+    """An edge goes through the block just below its target. An edge into a readout is all residual."""
 
     source: Ints  # rows of Nodes
     target: Ints
@@ -101,15 +110,60 @@ class HeadEffects:
 
 
 @dataclass(frozen=True, eq=False)
+class Likenesses:
+    """Nodes of one kind at one position, in different layers, whose vectors are alike."""
+
+    first: Ints  # rows of Nodes
+    second: Ints
+    cosine: Floats
+
+
+@dataclass(frozen=True, eq=False)
 class GraphData:
     provenance: Provenance
     token_ids: list[int]
     spellings: dict[int, bytes]  # of every token that the graph mentions
     predictions: Tokens
-    targets: Tokens
+    targets: Tokens  # no rows if the outputs are not logits
     against: Tokens  # one row, or none where the mean logit is subtracted
+    direction: Floats  # the user's vector, if that is the output
+    output_weights: Floats  # where influence starts: one for each of the first nodes
     nodes: Nodes
     edges: Edges
+    effect_sizes: Floats  # layer x source kind: the absolute effects of all candidates, kept or not
+    likenesses: Likenesses
+    supernodes: dict[str, list[int]]  # rows of Nodes
     head_effects: HeadEffects
     matrices: dict[Triple, TermMatrix]
     features: FeatureTable  # those of the nodes and of the matrices
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.output_weights)
+
+    @property
+    def extent(self) -> Extent:
+        made = self.provenance
+        return Extent(made.model, made.n_layers, made.n_heads, len(self.token_ids), made.windows)
+
+
+def shown_features(nodes: Nodes, matrices: Iterable[TermMatrix]) -> set[tuple[int, int]]:
+    """The layer and number of each feature that a graph has to carry a description of."""
+    sides = {side.name for matrix in matrices for side in (*matrix.queries, *matrix.keys)}
+    is_feature = nodes.kind == Kind.FEATURE
+    return {
+        (name.layer, name.index) for name in map(NodeName.parse, sides) if name.kind == Kind.FEATURE
+    }.union(zip(nodes.layer[is_feature].tolist(), nodes.index[is_feature].tolist(), strict=True))
+
+
+Table = TypeVar("Table", bound=Any)
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    """Tables of one kind, end to end."""
+    names = (field.name for field in fields(tables[0]))
+    return replace(tables[0], **{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
+
+
+def taken(table: Table, rows: Ints | NDArray[np.bool_]) -> Table:
+    return replace(table, **{field.name: getattr(table, field.name)[rows] for field in fields(table)})

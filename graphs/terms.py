@@ -46,8 +46,10 @@ class TermMatrix:
     queries: tuple[Component, ...]
     keys: tuple[Component, ...]
     values: NDArray[np.float64]  # queries x keys
-    score_row: NDArray[np.float64]  # the forward pass's scores for keys 0..query, not a sum of terms
+    # The forward pass's scores for keys 0..query, not sums of terms: before any cap, and -inf where masked.
+    score_row: NDArray[np.float64]
     attention_row: NDArray[np.float64]
+    soft_cap: float | None = None
     versus: Versus = None  # in a contrast, what was subtracted
     held_by: tuple[HeldBy, ...] = ()  # in a contrast, one for each of `keys`
 
@@ -56,13 +58,18 @@ class TermMatrix:
         return float(self.score_row[self.key])
 
     @property
+    def capped_score(self) -> float:
+        """What the softmax gets: the score after the model's soft cap, if it has one."""
+        return float(_capped(self.score_row[self.key], self.soft_cap))
+
+    @property
     def attention(self) -> float:
         return float(self.attention_row[self.key])
 
     @property
-    def sink_gap(self) -> float:
-        """The score less that of the sink, which has no features and takes most of the spare attention."""
-        return self.score - float(self.score_row[0])
+    def sink_gap(self) -> float | None:
+        """The score less that of the sink, which takes most of the spare attention if it is in the window."""
+        return self.score - float(self.score_row[0]) if np.isfinite(self.score_row[0]) else None
 
     @property
     def gap(self) -> float | None:
@@ -105,6 +112,17 @@ class TermMatrix:
         return {**shares, "features": float(sizes.sum() / total)}  # in layer 0, the embeddings
 
 
+def _capped(scores: NDArray[np.float64], cap: float | None) -> NDArray[np.float64]:
+    return scores if cap is None else cap * np.tanh(scores / cap)
+
+
+def softmax(scores: NDArray[np.float64], cap: float | None) -> NDArray[np.float64]:
+    """Attention from scores as a matrix holds them, along the last axis."""
+    capped = np.where(np.isfinite(scores), _capped(scores, cap), -np.inf)
+    weights = np.exp(capped - capped.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def largest(values: NDArray[np.floating], top: int | None) -> NDArray[np.intp]:
     """The indices of the `top` values of largest size, or of all."""
     if top is not None and top < 0:
@@ -122,7 +140,7 @@ def select_terms(
     if isinstance(versus, str):
         if versus != "rest":
             raise ValueError(f"versus is {versus!r}: give a position, or 'rest'")
-        if not set(range(1, triple.query + 1)) - {triple.key}:
+        if not set(extent.keys(triple.head.layer, triple.query)) - {0, triple.key}:
             raise ValueError(f"query {triple.query} sees no other key but the sink: use 0 in place of rest")
     elif (versus := extent.triple(head, query, versus).key) == triple.key:
         raise ValueError(f"key {triple.key} cannot be its own rival: choose another position, or 'rest'")
@@ -136,9 +154,10 @@ def _rivals(matrix: TermMatrix, versus: int | str) -> tuple[list[int], NDArray[n
     """The rival keys and their weights. The rest are weighted by the softmax among themselves."""
     if isinstance(versus, int):
         return [versus], np.ones(1)
-    rivals = [key for key in range(1, matrix.query + 1) if key != matrix.key]
-    weights = np.exp(matrix.score_row[rivals] - matrix.score_row[rivals].max())
-    return rivals, weights / weights.sum()
+    rivals = [
+        key for key in np.flatnonzero(np.isfinite(matrix.score_row)).tolist() if key not in (0, matrix.key)
+    ]
+    return rivals, softmax(matrix.score_row[rivals], matrix.soft_cap)
 
 
 def _contrast(matrix: TermMatrix, rivals: Sequence[TermMatrix], weights: NDArray[np.float64]) -> TermMatrix:

@@ -55,7 +55,7 @@ def setups(tmp_path_factory):
     return get
 
 
-@pytest.fixture(params=[*tiny.CONFIGS, "gpt2 crosscoder", "neox crosscoder", "llama crosscoder"])
+@pytest.fixture(params=[*tiny.CONFIGS, "gpt2 crosscoder", "neox crosscoder", "gemma3 crosscoder"])
 def each(request, setups):
     """Every family in turn, and both kinds of dictionary."""
     return setups(*request.param.split())

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from sae_lens import SAE
 from safetensors.torch import load_file
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.masking_utils import eager_mask
 
 
 @dataclass
@@ -21,17 +22,23 @@ class Pass:
     heads: dict = field(default_factory=dict)  # {"query": [head, position, d_head], "key": ..., "value": ...}
     scores: dict = field(default_factory=dict)
     patterns: dict = field(default_factory=dict)
+    visible: dict = field(default_factory=dict)  # [query, key]
     inputs: dict = field(default_factory=dict)  # by module: the input of each norm and MLP
-    logits: torch.Tensor = None
+    logits: torch.Tensor = None  # at the last position, as the model gives them
+    uncapped: torch.Tensor = None  # at every position, before any soft cap
 
 
-def _attention(module, query, key, value, mask, scaling, **_):
+def _attention(module, query, key, value, mask, scaling, softcap=None, **_):
+    """The mask and the soft cap are those that the model's own forward pass hands to its kernel."""
     groups = query.shape[1] // key.shape[1]
     key, value = (x.repeat_interleave(groups, 1) for x in (key, value))
-    return module.oracle({"query": query[0], "key": key[0], "value": value[0]}, scaling), None
+    return module.oracle(
+        {"query": query[0], "key": key[0], "value": value[0]}, scaling, mask[0, 0] == 0, softcap
+    ), None
 
 
 AttentionInterface.register("oracle", _attention)
+AttentionMaskInterface.register("oracle", eager_mask)
 
 
 class StockSaes:
@@ -128,7 +135,7 @@ class Oracle:
         found = {f"L{layer}:sink@0": x[0], f"L{layer}:bias@0": 0 * x[0]}
         for p in range(1, len(x)):
             if layer == 0:
-                found[f"L0:token@{p}"] = self.centre(self.model.get_input_embeddings().weight[self.ids[0, p]])
+                found[f"L0:token@{p}"] = self.centre(self.model.get_input_embeddings()(self.ids[0, p]))
                 found[f"L0:bias@{p}"] = 0 * x[0]
                 if hasattr(self.model.base_model, "wpe"):
                     found[f"L0:position@{p}"] = self.centre(self.model.base_model.wpe.weight[p])
@@ -171,11 +178,11 @@ class Oracle:
             return hook
 
         def at_attention(layer):
-            def attend(inputs, scaling):
+            def attend(inputs, scaling, visible, cap):
                 seen.heads[layer] = inputs = (heads or {}).get(layer, lambda x: x)(inputs)
                 scores = seen.scores[layer] = scaling * inputs["query"] @ inputs["key"].mT
-                causal = torch.ones_like(scores[0], dtype=torch.bool).tril()
-                live = scores.where(causal, -torch.inf).softmax(-1)
+                seen.visible[layer] = visible
+                live = (cap * (scores / cap).tanh() if cap else scores).where(visible, -torch.inf).softmax(-1)
                 rows = [
                     self.clean.patterns[layer][h] if frozen_patterns(layer, h) else live[h]
                     for h in range(len(live))
@@ -190,9 +197,10 @@ class Oracle:
             # Written out in float64 either way, because Llama's own norm drops to float32.
             seen.inputs[norm] = arguments[0]
             held = (norms_of or seen).inputs[norm]
-            eps = norm.eps if self.centred else norm.variance_epsilon
+            eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+            gain = norm.weight + ("Gemma" in type(norm).__name__)
             denominator = (self.centre(held).square().mean(-1, keepdim=True) + eps).sqrt()
-            return self.centre(arguments[0]) / denominator * norm.weight + getattr(norm, "bias", 0)
+            return self.centre(arguments[0]) / denominator * gain + getattr(norm, "bias", 0)
 
         def at_mlp(module, arguments, output):
             seen.inputs[module] = arguments[0]
@@ -210,6 +218,10 @@ class Oracle:
                 hooks.enter_context(block.mlp.register_forward_hook(at_mlp))
             for norm in self.norms:
                 hooks.enter_context(norm.register_forward_hook(at_norm))
+            unembedding = self.model.get_output_embeddings()
+            hooks.enter_context(
+                unembedding.register_forward_hook(lambda _, x, y: setattr(seen, "uncapped", y[0]))
+            )
             seen.logits = self.model(self.ids, use_cache=False).logits[0, -1]
         return seen
 

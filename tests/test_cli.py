@@ -222,7 +222,7 @@ def test_hostile_tokens_stay_text(qktrace):
         ("heads g.h5 --top -1", "--top"),
         ("qk g.h5 --head 1.1 --query 2 --key 5", "comes after"),
         ("qk g.h5 --head 1.1 --query 5 --key 2 --versus all", "neither a whole number nor 'rest'"),
-        ("trace --dictionaries dicts --out x.h5", "either a PROMPT or --prompt-file"),
+        ("trace --dictionaries dicts --out x.h5", "one of a PROMPT, --prompt-file"),
         ("trace --prompt-file nothing.txt --dictionaries dicts --out x.h5", "nothing.txt does not exist"),
         ("trace the --dictionaries model --out x.h5", "has no manifest.json"),
         ("trace the --dictionaries dicts --out dicts", "not a regular file"),

@@ -43,11 +43,11 @@ def test_every_edge_equals_autograd(each, layer):
     expected = {(s, t): weight(each.oracle, jacobian, s, t) for s in dense.sources for t in dense.targets}
     assert dense.weights.flatten().tolist() == close(list(expected.values()))
 
-    last = len(each.graph.token_ids) - 1
+    reaching = {len(each.graph.token_ids) - 1}
+    for later in range(tiny.N_LAYERS - 1, layer, -1):
+        reaching = set(each.oracle.clean.visible[later][list(reaching)].nonzero()[:, 1].tolist())
     reach_a_logit = {
-        (s, t): value
-        for (s, t), value in expected.items()
-        if value != 0 and (layer + 1 < tiny.N_LAYERS or position_of(t) == last)
+        (s, t): value for (s, t), value in expected.items() if value and position_of(t) in reaching
     }
     assert {(e.source, e.target): e.weight for e in through(each.graph, layer)} == close(reach_a_logit)
 
@@ -121,14 +121,13 @@ def test_encoder_reading_adds_up_to_the_pre_activation(each):
 def test_logit_edges_come_through_the_frozen_final_norm(each, against):
     graph, oracle = each.tracer.trace(tiny.PROMPT, target=5, against=against), each.oracle
 
-    def target(logits):
+    def target(seen):
+        logits = seen.uncapped[-1]
         return float(logits[5] - (logits.mean() if against is None else logits[against]))
 
     edges, x = graph.edges(target="logit:5"), oracle.clean.stream[tiny.N_LAYERS]
-    moved = [
-        target(oracle.frozen(tiny.N_LAYERS, x + oracle.placed(e.source, tiny.N_LAYERS)).logits) for e in edges
-    ]
-    value, node = target(oracle.clean.logits), graph.node("logit:5")
+    moved = [target(oracle.frozen(tiny.N_LAYERS, x + oracle.placed(e.source, tiny.N_LAYERS))) for e in edges]
+    value, node = target(oracle.clean), graph.node("logit:5")
     assert [e.weight for e in edges] == close([after - value for after in moved])
     assert sum(e.weight for e in edges) + node.constant == close(value)
     assert node.value == close(value)

@@ -15,7 +15,9 @@ def weighted_target(graph, logits):
 def test_effect_is_the_gradient_dotted_with_the_component(each, field):
     oracle, x = each.oracle, each.oracle.clean.stream[0].clone().requires_grad_()
     seen = oracle.run({0: lambda _: x}) if field == "effect" else oracle.frozen(0, x)
-    gradients = torch.autograd.grad(weighted_target(each.graph, seen.logits), list(seen.stream.values()))
+    gradients = torch.autograd.grad(
+        weighted_target(each.graph, seen.uncapped[-1]), list(seen.stream.values())
+    )
     nodes = [node for node in each.graph.nodes() if node.kind != "logit"]
     expected = [float(gradients[n.layer][n.position] @ oracle.components[n.name]) for n in nodes]
     assert [getattr(node, field) for node in nodes] == pytest.approx(expected, abs=1e-9)
@@ -31,13 +33,16 @@ def test_a_single_targets_effects_are_in_its_own_units(gpt2):
 def test_head_effects_are_attention_times_its_gradient(each):
     x = each.oracle.clean.stream[0].clone().requires_grad_()
     seen = each.oracle.run({0: lambda _: x})
-    gradients = torch.autograd.grad(weighted_target(each.graph, seen.logits), list(seen.patterns.values()))
+    gradients = torch.autograd.grad(
+        weighted_target(each.graph, seen.uncapped[-1]), list(seen.patterns.values())
+    )
     cells = {
         (f"{layer}.{head}", query, key): (layer, (head, query, key))
         for layer in range(tiny.N_LAYERS)
         for head in range(tiny.N_HEADS)
         for query in range(len(x))
         for key in range(1, query)
+        if seen.patterns[layer][head, query, key] * gradients[layer][head, query, key]
     }
     found = each.graph.heads()
     assert sorted((h.head, h.query, h.key) for h in found) == sorted(cells)

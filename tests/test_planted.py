@@ -17,6 +17,7 @@ class Planted:
     """Stands in for a model. A token's residuals hold up to one passing and one lasting feature a layer."""
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
+    float16_fingerprint = "0"
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
 
     def __init__(self):

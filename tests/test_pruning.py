@@ -1,14 +1,18 @@
 """The node budget."""
 
-from types import SimpleNamespace
-
 import networkx
 import numpy as np
-import psutil
 import pytest
 import tiny
 
+from graphs.names import Extent, Kind, NodeName
 from graphs.pruning import Candidates, choose_nodes
+
+
+def chosen(candidates, budget, window=None):
+    top, last = candidates.layer.max(), candidates.position.max()
+    extent = Extent("", top, 1, last + 1, [window] * top)
+    return choose_nodes(candidates, budget, extent, [NodeName(Kind.LOGIT, top + 1, last)])
 
 
 def traced(setup, max_nodes):
@@ -53,8 +57,8 @@ def test_a_strong_node_brings_its_way_up_with_it():
         persists=np.zeros(6, dtype=bool),
     )
     # Node 1 comes too early to receive node 0's edge, and node 2 receives none.
-    assert np.flatnonzero(choose_nodes(candidates, 3)).tolist() == [0, 3, 4]
-    assert np.flatnonzero(choose_nodes(candidates, 2)).tolist() == [1, 4]
+    assert np.flatnonzero(chosen(candidates, 3)).tolist() == [0, 3, 4]
+    assert np.flatnonzero(chosen(candidates, 2)).tolist() == [1, 4]
 
 
 def test_a_persisting_feature_needs_no_chain_of_nodes_above_it():
@@ -66,19 +70,12 @@ def test_a_persisting_feature_needs_no_chain_of_nodes_above_it():
         persists=np.ones(4, dtype=bool),
     )
     # The logits read node 0 themselves. Node 1 is at another position, and needs a target.
-    assert np.flatnonzero(choose_nodes(candidates, 1)).tolist() == [0]
-    assert np.flatnonzero(choose_nodes(candidates, 2)).tolist() == [0, 3]
+    assert np.flatnonzero(chosen(candidates, 1)).tolist() == [0]
+    assert np.flatnonzero(chosen(candidates, 2)).tolist() == [0, 3]
     candidates.effect[3] = 8.5
-    assert np.flatnonzero(choose_nodes(candidates, 3)).tolist() == [0, 1, 3]
+    assert np.flatnonzero(chosen(candidates, 3)).tolist() == [0, 1, 3]
 
 
 def test_a_budget_with_no_room_is_refused(gpt2):
     with pytest.raises(ValueError, match=r"max_nodes is 3.*at least 4"):
         traced(gpt2, 3)
-
-
-def test_a_graph_that_cannot_fit_is_refused_with_the_estimate(gpt2, monkeypatch):
-    n_edges = sum(not edge.target.startswith("logit") for edge in gpt2.graph.edges())
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10_000))
-    with pytest.raises(ValueError, match=f"{n_edges:,} edges and need about .* lower max_nodes"):
-        traced(gpt2, None)

@@ -17,20 +17,24 @@ def test_terms_add_up_to_the_models_own_scores(each):
     patterns = stock(each.oracle.ids, output_attentions=True).attentions
     for layer, head in HEADS:
         for query in range(len(run.token_ids)):
-            row = [run.qk(f"{layer}.{head}", query, key) for key in range(query + 1)]
+            keys = clean.visible[layer][query].nonzero()[:, 0].tolist()
+            row = [run.qk(f"{layer}.{head}", query, key) for key in keys]
             sums, expected = (
                 [m.values.sum() for m in row],
-                clean.scores[layer][head, query, : query + 1].tolist(),
+                clean.scores[layer][head, query, keys].tolist(),
             )
             assert sums == pytest.approx(expected, abs=1e-9)
             assert [m.score for m in row] == pytest.approx(expected, abs=1e-9)
             # Stock NeoX and Llama take their softmax in float32.
-            attention = pytest.approx(patterns[layer][0, head, query, : query + 1].tolist(), abs=1e-5)
-            assert torch.tensor(sums).softmax(0).tolist() == attention
+            attention = pytest.approx(patterns[layer][0, head, query, keys].tolist(), abs=1e-5)
+            cap = row[0].soft_cap
+            capped = cap * np.tanh(np.array(sums) / cap) if cap else sums
+            assert torch.tensor(capped).softmax(0).tolist() == attention
+            assert [m.capped_score for m in row] == pytest.approx(capped)
             assert [m.attention for m in row] == attention
 
 
-@pytest.mark.parametrize(("layer", "head", "query", "key"), [(0, 1, 5, 2), (1, 3, 8, 3), (2, 2, 6, 0)])
+@pytest.mark.parametrize(("layer", "head", "query", "key"), [(0, 1, 5, 2), (1, 3, 8, 3), (2, 2, 5, 0)])
 def test_each_term_matches_finite_differences(each, layer, head, query, key):
     """With denominators frozen the score is bilinear, so differences of any step are exact."""
     oracle, matrix = each.oracle, each.tracer.qk(each.graph, f"{layer}.{head}", query, key)
@@ -73,14 +77,14 @@ def test_terms_are_listed_by_size_under_their_own_names(gpt2):
 
 @pytest.mark.parametrize("versus", [5, 0, "rest"])
 def test_a_contrast_adds_up_to_the_score_gap(each, versus):
-    contrast, scores = (
-        each.tracer.qk(each.graph, "1.2", 7, 2, versus=versus),
-        each.oracle.clean.scores[1][2, 7],
-    )
-    rivals = scores[[1, 3, 4, 5, 6, 7] if versus == "rest" else [versus]]
-    gap = float(scores[2] - rivals.softmax(0) @ rivals)
+    clean, query = each.oracle.clean, 7 if versus else 5
+    contrast, scores = each.tracer.qk(each.graph, "1.2", query, 2, versus=versus), clean.scores[1][2, query]
+    rivals = [1, 3, 4, 5, 6, 7] if versus == "rest" else [versus]
+    attention = clean.patterns[1][2, query, rivals]
+    gap = float(scores[2] - attention @ scores[rivals] / attention.sum())
     assert (contrast.values.sum(), contrast.gap) == pytest.approx((gap, gap))
-    assert contrast.sink_gap == pytest.approx(float(scores[2] - scores[0]))
+    sink_gap = pytest.approx(float(scores[2] - scores[0])) if clean.visible[1][query, 0] else None
+    assert contrast.sink_gap == sink_gap
 
 
 def test_a_contrast_matches_terms_by_feature(gpt2):

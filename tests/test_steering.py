@@ -137,7 +137,7 @@ def test_a_sweep_in_small_batches_gives_the_same(gpt2, monkeypatch):
         ]
 
     whole = numbers()
-    monkeypatch.setattr(sweep, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(sweep, "batch_size", lambda run: 1)
     assert numbers() == pytest.approx(whole)
 
 

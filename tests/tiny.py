@@ -2,12 +2,24 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    Gemma2Config,
+    Gemma3TextConfig,
+    GPT2Config,
+    GPTNeoXConfig,
+    LlamaConfig,
+    MistralConfig,
+    PreTrainedTokenizerFast,
+    Qwen2Config,
+    Qwen3Config,
+)
 
 PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
 N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48
 WIDTH, K = 64, 4
+WINDOW = 6  # the prompt has 9 tokens
 TRAINING = {"tokens": 1500, "width": WIDTH, "k": K, "context": 16}
 
 _SHARED = {
@@ -21,6 +33,29 @@ _SHARED = {
 }
 _NEOX = {**_SHARED, "intermediate_size": 40, "rotary_pct": 0.5}
 _LLAMA = {**_SHARED, "intermediate_size": 40, "num_key_value_heads": 2}
+_WINDOWED = {**_LLAMA, "sliding_window": WINDOW}
+_QWEN = {**_WINDOWED, "use_sliding_window": True}
+_GEMMA = {
+    **_WINDOWED,
+    "head_dim": 12,
+    "query_pre_attn_scalar": 5,
+    "attn_logit_softcapping": 3.0,
+    "pad_token_id": 0,
+}
+_ROPE = {"rope_theta": 100.0, "factor": 4.0}
+GEMMA3 = {
+    **_GEMMA,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {"rope_type": "linear", **_ROPE},
+    },
+}
+_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 12}
+CHAT_TEMPLATE = (
+    "<s>{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+    "[{{ m.role[0] }}]{{ m.content | trim }};{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
+)
 CONFIGS = {
     "gpt2": lambda: GPT2Config(**_SHARED, n_inner=40, scale_attn_by_inverse_layer_idx=True),
     "neox": lambda: GPTNeoXConfig(**_NEOX),
@@ -33,6 +68,13 @@ CONFIGS = {
         mlp_bias=True,
         rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0},
     ),
+    "mistral": lambda: MistralConfig(
+        **_WINDOWED, head_dim=10, rope_parameters={"rope_type": "llama3", **_ROPE, **_LLAMA3_ROPE}
+    ),
+    "qwen2": lambda: Qwen2Config(**_QWEN, max_window_layers=2),
+    "qwen3": lambda: Qwen3Config(**_QWEN, max_window_layers=1, head_dim=12, attention_bias=True),
+    "gemma2": lambda: Gemma2Config(**_GEMMA, final_logit_softcapping=4.0, attention_bias=True),
+    "gemma3": lambda: Gemma3TextConfig(**GEMMA3),
 }
 
 
@@ -48,7 +90,9 @@ def tokenizer():
         show_progress=False,
     )
     inner.train_from_iterator([PROMPT], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="<s>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="<s>", chat_template=CHAT_TEMPLATE
+    )
 
 
 @torch.no_grad()
@@ -61,5 +105,5 @@ def model(family, seed=0):
         elif name.endswith("bias"):
             parameter.normal_(std=0.3)
         else:
-            parameter.uniform_(0.5, 1.5)
+            parameter.uniform_(0.5, 1.5).sub_(int(family.startswith("gemma")))  # which stores its gain less 1
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from attribution.cli import computing, features, reading, training
+from attribution.cli import computing, editing, features, reading, tracing, training
 from graphs.tokens import printable
 
 
@@ -40,12 +40,17 @@ class _Commands(click.Group):
         training.train,
         training.evaluate,
         features.features,
-        computing.trace,
+        tracing.trace,
         reading.info,
         reading.edges,
+        reading.paths,
         reading.heads,
         reading.qk,
         computing.steer,
+        tracing.expand,
+        editing.prune,
+        editing.group,
+        tracing.verify,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )

@@ -1,10 +1,13 @@
 """Arguments and options that several commands share."""
 
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
+
+from attribution.defaults import DEVICE_MAPS, DTYPES
 
 PATH = click.Path(path_type=Path)
 
@@ -17,20 +20,33 @@ moved_model = click.option("--model", help="Where the model is, if not under the
 moved_dictionaries = click.option(
     "--dictionaries", metavar="DIR|RELEASE", help="Where the graph's dictionaries are, if they have moved."
 )
+device_map = click.option(
+    "--device-map", type=click.Choice(DEVICE_MAPS), help="Spread the model over devices, with accelerate."
+)
+dtype = click.option(
+    "--dtype",
+    type=click.Choice(DTYPES),
+    default="float32",
+    help="Of the weights. Halves are upcast a layer at a time.",
+)
+memory = click.option(
+    "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
+)
+new_graph = click.option("--out", type=PATH, help="Save the result here. It may be GRAPH itself.")
 
 
-def corpus(command: Any) -> Any:
-    options = [
-        click.option(
-            "--text", type=PATH, multiple=True, help="A text or JSON Lines file, or a folder. Repeats."
-        ),
-        click.option("--dataset", metavar="NAME[:CONFIG]", help="A Hugging Face data set, by name or path."),
-        click.option("--split", default="train", help="The data set's split."),
-        click.option("--text-field", default="text", help="The field of a record or a row with the text."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+placement = together(device, device_map)
+reloading = together(moved_dictionaries, moved_model, placement, memory)
+corpus = together(
+    click.option("--text", type=PATH, multiple=True, help="A text or JSON Lines file, or a folder. Repeats."),
+    click.option("--dataset", metavar="NAME[:CONFIG]", help="A Hugging Face data set, by name or path."),
+    click.option("--split", default="train", help="The data set's split."),
+    click.option("--text-field", default="text", help="The field of a record or a row with the text."),
+)
 
 
 def top(default: int, what: str) -> Callable[[Any], Any]:

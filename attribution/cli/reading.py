@@ -6,7 +6,7 @@ from typing import Any, Literal
 import click
 
 import graphs
-from attribution.cli import options, reports
+from attribution.cli import graph_reports, options, reports
 from attribution.cli.output import print_json, say
 from graphs.terms import Versus
 
@@ -17,7 +17,7 @@ def show_info(graph: graphs.Graph, as_json: bool) -> None:
     if as_json:
         print_json(graph.info())
     else:
-        reports.info(graph)
+        graph_reports.info(graph)
 
 
 @click.command()
@@ -30,10 +30,11 @@ def info(path: Path, as_json: bool) -> None:
 
 @click.command()
 @options.graph_file
-@click.option("--source", metavar="NAME", help="Only edges out of this node, such as L3:f732@6.")
+@click.option("--source", metavar="NAME", help="Only edges out of this node or supernode, such as L3:f732@6.")
 @click.option("--target", metavar="NAME", help="Only edges into this node, such as logit:25737.")
 @click.option("--head", metavar="L.H", help="Only edges that this head loads on, by size of its loading.")
 @click.option("--cross-position", is_flag=True, help="Only edges between two positions.")
+@click.option("--grouped", is_flag=True, help="Add up the edges of each supernode.")
 @options.top(20, "edges")
 @options.as_json
 def edges(path: Path, as_json: bool, **filters: Any) -> None:
@@ -43,7 +44,26 @@ def edges(path: Path, as_json: bool, **filters: Any) -> None:
     if as_json:
         print_json(found)
     else:
-        reports.edges(graph, found, filters["head"])
+        graph_reports.edges(graph, found, filters["head"])
+
+
+@click.command()
+@options.graph_file
+@click.option("--source", metavar="NAME", help="A node or a supernode.  [default: any token]")
+@click.option("--target", metavar="NAME", help="A node or a supernode.  [default: any output]")
+@options.top(5, "paths")
+@options.as_json
+def paths(path: Path, source: str | None, target: str | None, top: int, as_json: bool) -> None:
+    """List the strongest paths between two nodes.
+
+    A path's strength is the product of its edges, each as a share of its target's absolute input.
+    """
+    graph = graphs.load(path)
+    found = graph.paths(source, target, top)
+    if as_json:
+        print_json(found)
+    else:
+        graph_reports.paths(graph, found)
 
 
 @click.command()
@@ -72,9 +92,7 @@ def heads(path: Path, top: int, as_json: bool) -> None:
 )
 @click.option("--marginal", type=click.Choice(["query", "key"]), help="List one side, summed over the other.")
 @options.top(15, "terms")
-@options.moved_dictionaries
-@options.moved_model
-@options.device
+@options.reloading
 @options.as_json
 def qk(
     path: Path,
@@ -113,7 +131,18 @@ def qk(
 
 
 def _terms_document(matrix: graphs.TermMatrix, listed: list[graphs.Term], remainder: float) -> dict[str, Any]:
-    facts = ("head", "query", "key", "score", "attention", "sink_gap", "versus", "gap")
+    facts = (
+        "head",
+        "query",
+        "key",
+        "score",
+        "soft_cap",
+        "capped_score",
+        "attention",
+        "sink_gap",
+        "versus",
+        "gap",
+    )
     terms = [
         {
             "query": term.query and term.query.name,

@@ -1,111 +1,25 @@
-"""Graphs, terms and sweeps as text for a person."""
+"""Heads, terms and sweeps as text for a person."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from attribution.cli.dictionary_reports import focus_notice
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.steering.results import Sweep
-from graphs import Component, Edge, Graph, HeadEffect, HeadLoading, Prediction, Term, TermMatrix
+from graphs import Component, Graph, HeadEffect, HeadLoading, Prediction, Term, TermMatrix
 from graphs.names import NodeName
 from graphs.tokens import quote
-
-_SHOWN_TOKENS = 60
-_SHOWN_HEADS = 3
 
 
 def place(tokens: Sequence[str], position: int) -> str:
     return f"{position} {quote(tokens[position])}"
 
 
-def _listed(predictions: Sequence[Prediction]) -> str:
+def listed(predictions: Sequence[Prediction]) -> str:
     return ", ".join(f"{quote(p.token)} {chance(p.probability)}" for p in predictions)
 
 
-def _described(name: str, label: str, kind: str) -> str:
+def described(name: str, label: str, kind: str) -> str:
     return name if label == kind else f"{name} {label}"
-
-
-def prompt(graph: Graph) -> None:
-    tokens = graph.tokens
-    places = [f"{position}:{quote(token)}" for position, token in enumerate(tokens)]
-    if len(places) > _SHOWN_TOKENS:
-        half = _SHOWN_TOKENS // 2
-        places[half:-half] = [f"... {len(places) - 2 * half} more (--json lists them) ..."]
-    say(f"Tokens        {' '.join(places)}")
-    say(f"Predictions   {_listed(graph.predictions[:5])}")
-
-
-def info(graph: Graph) -> None:
-    found, made, scores = graph.info(), graph.provenance, graph.scores
-    baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
-    targets = ", ".join(f"logit:{t.token_id} {quote(t.token)} {chance(t.probability)}" for t in found.targets)
-    covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
-    explained = [value for value in made.variance_explained if value is not None]
-    say(f"Model         {made.model} ({made.dtype})")
-    say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({made.dictionaries_kind})")
-    say(f"Focus         {focus_notice(made.focus)}{covered}")
-    prompt(graph)
-    say(f"Targets       {targets}; less {baseline}")
-    say(
-        f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
-        f"({made.reading} reading), {found.term_matrices} QK term matrices"
-    )
-    if explained:
-        say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
-    if made.undecomposed:
-        layers = ", ".join(map(str, made.undecomposed))
-        say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
-    if made.added_to_older:
-        shares, last = ", ".join(f"{share:.0%}" for share in made.added_to_older), made.n_layers - 1
-        say(f"In no edge    the share of blocks 1-{last}'s output that goes to older features: {shares}")
-    for message in made.warnings:
-        say(f"Warning       {message}")
-    heading("What the graph leaves unexplained")
-    table(
-        ["score", ">share", "meaning"],
-        [
-            (
-                "replacement",
-                f"{scores.replacement:.1%}",
-                "of influence reaches the embeddings through features",
-            ),
-            ("error", f"{scores.error:.1%}", "ends in error nodes"),
-            ("pruned", f"{scores.pruned:.1%}", "ends in nodes that were not kept"),
-            (
-                "completeness",
-                f"{scores.completeness:.1%}",
-                "of incoming weight is from kept features and embeddings",
-            ),
-            ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
-            ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
-        ],
-    )
-
-
-def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
-    tokens = graph.tokens
-
-    def end(name: str) -> tuple[str, str]:
-        node = graph.node(name)
-        return _described(node.name, node.label, node.kind), quote(tokens[node.position])
-
-    def loadings(edge: Edge) -> str:
-        ranked = sorted(edge.heads.items(), key=lambda item: (item[0] != head, -abs(item[1])))
-        shown = [f"{name} {signed(value)}" for name, value in ranked[:_SHOWN_HEADS] if value]
-        others = sum(value for _, value in ranked[_SHOWN_HEADS:])
-        return ", ".join(shown + ([f"others {signed(others)}"] if others else []))
-
-    if not found:
-        say("No edge of the graph matches.")
-        return
-    table(
-        ["source", "at", "target", "at", ">weight", ">residual", ">mlp", "head loadings"],
-        [
-            (*end(e.source), *end(e.target), *map(signed, (e.weight, e.residual, e.mlp)), loadings(e))
-            for e in found
-        ],
-    )
 
 
 def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
@@ -140,7 +54,7 @@ def term_table(
     terms: Sequence[Term], unlisted: Mapping[str, float], marginal: Literal["query", "key"] | None = None
 ) -> None:
     def side(component: Component | None) -> list[str]:
-        return [] if component is None else [_described(component.name, component.label, component.kind)]
+        return [] if component is None else [described(component.name, component.label, component.kind)]
 
     rows = [(signed(t.value), *side(t.query), *side(t.key), *filter(None, [t.held_by])) for t in terms]
     columns = [f"{name} side" for name in ("query", "key") if marginal in (None, name)]
@@ -154,10 +68,16 @@ def term_table(
 
 def term_summary(graph: Graph, matrix: TermMatrix) -> None:
     tokens = graph.tokens
+    notes = [] if matrix.soft_cap is None else [f"{signed(matrix.capped_score)} after the soft cap"]
+    notes.append(
+        "the sink is outside the window"
+        if matrix.sink_gap is None
+        else f"{signed(matrix.sink_gap)} from the sink's"
+    )
     say(
         f"Head {matrix.head}, query {place(tokens, matrix.query)}, key {place(tokens, matrix.key)}: "
         f"attention {matrix.attention:.3f}, score {signed(matrix.score)} "
-        f"({signed(matrix.sink_gap)} from the sink's)"
+        f"({'; '.join(notes)})"
     )
     if matrix.gap is not None:
         rival = f"key {place(tokens, matrix.versus)}" if isinstance(matrix.versus, int) else "the other keys"
@@ -182,7 +102,7 @@ def _edits(graph: Graph, result: Sweep) -> None:
         where = (
             "in the residual stream" if result.side == "residual" else f"on the {result.side} side of {own}"
         )
-        say(f"Scaling {_described(node.name, node.label, node.kind)} {where}")
+        say(f"Scaling {described(node.name, node.label, node.kind)} {where}")
     if result.freeze_others:
         but = f" but {', '.join(result.heads)}" if result.heads else ""
         say(f"All heads{but} keep their clean patterns")
@@ -197,7 +117,7 @@ def sweep(graph: Graph, result: Sweep) -> None:
     table(
         [">scale", f">p({target})", ">control", f">{logit}", "top predictions"],
         [
-            (f"{r.scale:g}", chance(r.probability), chance(r.control), f"{r.logit:+.2f}", _listed(r.top[:3]))
+            (f"{r.scale:g}", chance(r.probability), chance(r.control), f"{r.logit:+.2f}", listed(r.top[:3]))
             for r in result.runs
         ],
     )

@@ -14,7 +14,7 @@ from attribution.cli.output import print_json, say
 from dictionaries.manifest import Architecture, Kind
 from dictionaries.presets import PRESETS
 
-_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device")
+_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype")
 _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.items())
 
 
@@ -45,7 +45,8 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
     "--cache-gb", type=float, default=defaults.CACHE_GB, help="Disk space for residuals while it runs."
 )
 @click.option("--overwrite", is_flag=True, help="Replace dictionaries, or another unfinished run, at --out.")
-@options.device
+@options.placement
+@options.dtype
 @options.as_json
 @click.pass_context
 def train(
@@ -86,14 +87,16 @@ def train(
     "--loss-tokens", type=int, default=defaults.LOSS_TOKENS, help="How many of them for the losses."
 )
 @options.moved_model
-@options.device
+@options.placement
+@options.dtype
 @options.as_json
-def evaluate(dictionaries: str, model: str | None, device: str | None, as_json: bool, **text: Any) -> None:
+def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
     """Measure how well DICTIONARIES, a folder or a sae_lens release, rebuild each layer.
 
     Without --text or --dataset, the text is what training held out, or else the model's own samples.
     """
-    result = attribution.Tracer.load(dictionaries, model=model, device=device).evaluate(**text)
+    loading = {name: text.pop(name) for name in ("model", "device", "device_map", "dtype")}
+    result = attribution.Tracer.load(dictionaries, **loading).evaluate(**text)
     if as_json:
         print_json(result)
     else:

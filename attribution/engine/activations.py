@@ -1,64 +1,89 @@
 """One prompt's forward pass, and its residuals as components."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine.components import Components, dictionary_components, embedding_components
+from attribution.engine.memory import Budget
 from attribution.features import Features, Labeller
-from attribution.models.forward import each_block, masked_scores
+from attribution.models.attention import TILE_QUERIES, Tile, tiles
+from attribution.models.forward import BlockPass, each_block, run_block
 from attribution.models.model import Model
 from dictionaries.collection import Attached
-from graphs.names import Extent, Head
 
 
 class Activations:
-    """With `differentiable`, the pass keeps autograd's record for one backward pass."""
-
     def __init__(
         self,
         model: Model,
         dictionaries: Attached,
         features: Features,
         token_ids: Sequence[int],
-        differentiable: bool = False,
+        budget: Budget,
     ) -> None:
         self.model, self.dictionaries, self.token_ids = model, dictionaries, list(token_ids)
-        self.extent = Extent(model.name, model.n_layers, model.n_heads, len(token_ids))
+        self.extent, self.budget = model.extent(len(token_ids)), budget
         self.positions = torch.arange(len(token_ids), device=model.device)
-        self.rotate = model.transformer.rotation(len(token_ids))
-        self._tokens = torch.tensor(token_ids, device=model.device)
+        self.tokens = torch.tensor(token_ids, device=model.device)
         self.labeller = Labeller(features)
         self._components: list[Components] = []
-        with torch.set_grad_enabled(differentiable):
-            embedded = model.transformer.embed(self._tokens, self.positions).requires_grad_(differentiable)
-            self.passes = list(each_block(model.transformer, embedded))
+        self._probabilities: dict[int, Tensor] = {}
+        self._passes: dict[int, BlockPass] = {}
+        keeps_passes = budget.fits(budget.passes)
         # x_0..x_L as the model has them: not centred.
-        self.stream: list[Float[Tensor, "position d_model"]] = [embedded, *(p.output for p in self.passes)]
-        self._decomposed = dictionaries.decompose([x.detach()[1:] for x in self.stream[1:]])
+        self.stream = [model.transformer.embed(self.tokens, self.positions)]
+        for layer, done in enumerate(each_block(model.transformer, self.stream[0])):
+            self.stream.append(done.output)
+            if keeps_passes:
+                self._passes[layer] = done
+        self._decomposed = dictionaries.decompose([x[1:] for x in self.stream[1:]])
         if not self.stream[-1].isfinite().all():
             raise ValueError("the model gives NaN or infinite values on this prompt: check its weights")
 
-    @cached_property
-    def logits(self) -> Float[Tensor, "vocabulary"]:
-        """Of the next token."""
-        return self.model.logits(self.stream[-1][-1].detach())
+    def block_pass(self, layer: int) -> BlockPass:
+        if layer not in self._passes:
+            self._passes.clear()
+            self._passes[layer] = run_block(self.model.transformer.blocks[layer], self.stream[layer])
+        return self._passes[layer]
 
-    @cached_property
-    def probabilities(self) -> Float[Tensor, "vocabulary"]:
-        return self.logits.softmax(-1)
+    def make_room(self, n_bytes: float, what: str, remedy: str) -> None:
+        """Let go of the blocks' passes if that makes room for a result of this size, or else refuse it."""
+        self.budget.require(n_bytes, what, remedy)
+        if not self.budget.fits(n_bytes + self.budget.passes):
+            self._passes.clear()
 
-    def scores(self, head: Head) -> Float[Tensor, "query key"]:
-        """One head's pre-softmax scores. The whole product rounds as the pass did; one row would not."""
-        block, inputs = self.model.transformer.blocks[head.layer], self.passes[head.layer].heads
-        return masked_scores(block, inputs.query[head.number], inputs.key[head.number]).detach()
+    def probabilities(self, position: int) -> Float[Tensor, "vocabulary"]:
+        """Of the token after `position`."""
+        if position not in self._probabilities:
+            self._probabilities[position] = self.model.logits(self.stream[-1][position]).softmax(-1)
+        return self._probabilities[position]
+
+    def tiles_with(self, layer: int, queries: Int[Tensor, "n"]) -> Iterator[tuple[Tile, Tensor, Tensor]]:
+        """Each tile that has some of these queries, with their places in `queries` and in the tile."""
+        all_ = tiles(self.model.transformer.blocks[layer].attention, self.block_pass(layer).heads)
+        for number in (queries // TILE_QUERIES).unique().tolist():
+            own = (queries // TILE_QUERIES == number).nonzero()[:, 0]
+            yield all_[number], own, queries[own] % TILE_QUERIES
+
+    def pattern_rows(self, layer: int, queries: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
+        rows = self.stream[0].new_zeros(self.model.n_heads, len(queries), len(self.token_ids))
+        for tile, own, places in self.tiles_with(layer, queries):
+            rows[:, own, tile.keys] = tile.pattern()[:, places]
+        return rows
+
+    def score_rows(self, layer: int, queries: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
+        """Before any soft cap. A whole tile's product rounds as the pass did; one row's would not."""
+        rows = self.stream[0].new_full((self.model.n_heads, len(queries), len(self.token_ids)), -torch.inf)
+        for tile, own, places in self.tiles_with(layer, queries):
+            rows[:, own, tile.keys] = tile.masked(tile.scores())[:, places]
+        return rows
 
     def residual(self, layer: int) -> Float[Tensor, "position d_model"]:
         """x_layer, centred if the model cannot see its mean."""
-        return self.model.transformer.final_norm.centre(self.stream[layer].detach())
+        return self.model.transformer.final_norm.centre(self.stream[layer])
 
     def components(self, layer: int) -> Components:
         """Layers are decomposed in order, as far as they are asked for."""
@@ -67,9 +92,9 @@ class Activations:
         return self._components[layer]
 
     def _decompose(self, layer: int) -> Components:
-        if layer > 0:
-            return dictionary_components(layer, self.residual(layer)[0], next(self._decomposed))
         transformer = self.model.transformer
         centre, learned = transformer.final_norm.centre, transformer.position_embedding
+        if layer > 0:
+            return dictionary_components(layer, centre(self.stream[layer][0]), next(self._decomposed))
         position = None if learned is None else centre(learned[self.positions])
-        return embedding_components(centre(transformer.token_embedding[self._tokens]), position)
+        return embedding_components(centre(transformer.embedding(self.tokens)), position)

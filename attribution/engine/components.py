@@ -1,6 +1,7 @@
 """The components of one layer: vectors that add up, position by position, to its residual."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -9,7 +10,13 @@ from torch import Tensor
 from dictionaries.decomposition import Decomposition
 from graphs.names import Kind, NodeName
 
-_CHUNK = 2048
+_CHUNK = 512
+_KINDS = tuple(Kind)
+
+
+def node_keys(kind: Tensor, layer: Tensor, position: Tensor, index: Tensor) -> Int[Tensor, "n"]:
+    """One number for each node's name."""
+    return (layer * 2**20 + position) * 2**32 + kind + len(Kind) * index.clamp(min=0)
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,10 @@ class Components:
         kind, born, position, index, activation = (column[chosen] for column in columns)
         return Components(self.layer, kind, born, position, index, activation, row, self.directions[used])
 
-    @property
+    @cached_property
     def keys(self) -> Int[Tensor, "n"]:
-        """One number for each node, the same in every layer that it is a component of."""
-        return (self.born * 2**20 + self.position) * 2**32 + self.kind + len(Kind) * self.index.clamp(min=0)
+        """The same in every layer that a node is a component of."""
+        return node_keys(self.kind, self.born, self.position, self.index)
 
     @property
     def is_native(self) -> Bool[Tensor, "n"]:
@@ -58,15 +65,25 @@ class Components:
         return (self.directions != 0).any(1)[self.row]
 
     def at(self, position: int) -> "Components":
-        return self[self.position == position]
+        return self[self.span(position)]
+
+    def span(self, position: int) -> slice:
+        return slice(
+            *torch.searchsorted(self.position, self.row.new_tensor([position, position + 1])).tolist()
+        )
 
     def vectors(self, span: slice = slice(None)) -> Float[Tensor, "n d_model"]:
-        return self.directions[self.row[span]] * self.activation[span, None]
+        return self.directions.index_select(0, self.row[span]).mul_(self.activation[span, None])
 
     def dot(self, by_position: Float[Tensor, "position d_model"]) -> Float[Tensor, "n"]:
         """Each component dotted with its position's vector."""
-        spans = self._spans()
-        return torch.cat([(self.vectors(span) * by_position[self.position[span]]).sum(1) for span in spans])
+        products = (
+            self.directions.index_select(0, self.row[span]).mul_(
+                by_position.index_select(0, self.position[span])
+            )
+            for span in self._spans()
+        )
+        return torch.cat([product.sum(1) for product in products]) * self.activation
 
     def total(self, n_positions: int) -> Float[Tensor, "position d_model"]:
         result = self.directions.new_zeros(n_positions, self.directions.shape[1])
@@ -77,9 +94,15 @@ class Components:
     def _spans(self) -> list[slice]:
         return [slice(start, start + _CHUNK) for start in range(0, max(len(self), 1), _CHUNK)]
 
-    def names(self) -> list[NodeName]:
-        columns = (self.kind.tolist(), self.born.tolist(), self.position.tolist(), self.index.tolist())
-        return [NodeName(Kind(kind), *rest) for kind, *rest in zip(*columns, strict=True)]
+    def names(self, span: slice = slice(None)) -> list[NodeName]:
+        columns = (column[span].tolist() for column in (self.kind, self.born, self.position, self.index))
+        return [NodeName(_KINDS[kind], *rest) for kind, *rest in zip(*columns, strict=True)]
+
+
+def lone_feature(node: NodeName, decoder: Float[Tensor, "1 d_model"]) -> Components:
+    """A feature that is not active."""
+    alone = _at_each_position(node.layer, Kind.FEATURE, decoder, node.position)
+    return replace(alone, index=torch.full_like(alone.index, node.index), activation=alone.activation * 0)
 
 
 def embedding_components(

@@ -1,55 +1,46 @@
-"""The edges into one layer of targets, through a block or through the final norm."""
+"""The edges into one layer of targets, through a block or into readouts, in pieces that fit in memory."""
 
-from dataclasses import replace
-from typing import Literal, Protocol
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.activations import Activations
+from attribution.engine.arrays import to_numpy
 from attribution.engine.components import Components
 from attribution.engine.frozen import FrozenBlock, Parts
-from attribution.engine.targets import Logits, frozen_readings, logit_values
-from graphs.names import Kind
-
-Reading = Literal["decoder", "encoder"]
+from attribution.engine.objective import Objective
+from attribution.engine.readings import reading_vectors
+from attribution.targets import Reading
+from graphs.tables import N_SOURCE_KINDS, Edges, Floats, stacked
 
 
 class Incoming(Protocol):
-    """Conservation: `weights(all sources).sum(0) + constant() = value()`."""
+    """Conservation: with all of a layer as sources, `weights().sum(0) + constant() = value()`."""
 
-    def weights(self, sources: Components) -> Float[Tensor, "source target"]: ...
+    def weights(self) -> Float[Tensor, "source target"]: ...
 
-    def parts(
-        self, sources: Components, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]
-    ) -> Parts: ...
+    def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts: ...
 
     def constant(self) -> Float[Tensor, "target"]: ...
 
     def value(self) -> Float[Tensor, "target"]: ...
 
 
-class IntoComponents:
-    """Into features and errors. An error has no encoder, so it is always read by its own vector."""
-
+class _IntoComponents:
     def __init__(self, run: Activations, block: FrozenBlock, targets: Components, reading: Reading) -> None:
-        self._offset = torch.zeros_like(targets.activation)
-        if reading == "encoder" and (is_feature := targets.kind == Kind.FEATURE).any():
-            features, directions = targets[is_feature], targets.vectors()
-            directions[is_feature], self._offset[is_feature] = _encoders(run, features)
-            row = torch.arange(len(targets), device=directions.device)
-            targets = replace(
-                targets, directions=directions, row=row, activation=torch.ones_like(self._offset)
-            )
-        self._run, self._block, self._targets = run, block, targets
-        self._readings = block.read(targets)
+        self._run, self._block = run, block
+        self._targets, self._offset = reading_vectors(run, targets, reading)
+        self._readings = block.read(self._targets)
 
-    def weights(self, sources: Components) -> Float[Tensor, "source target"]:
-        return self._block.weights(self._readings, sources)
+    def weights(self) -> Float[Tensor, "source target"]:
+        return self._block.weights(self._readings)
 
-    def parts(self, sources: Components, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
-        return self._block.parts(self._readings, sources, source, target)
+    def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
+        return self._block.parts(self._readings, source, target)
 
     def constant(self) -> Float[Tensor, "target"]:
         return self._block.constant(self._readings) + self._offset
@@ -58,35 +49,79 @@ class IntoComponents:
         return self._targets.dot(self._run.residual(self._targets.layer)) + self._offset
 
 
-def _encoders(
-    run: Activations, features: Components
-) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
-    """Rows and offsets that give the pre-activations from the layer's components."""
-    x = run.stream[features.layer].detach()[features.position]
-    rows, offsets = run.dictionaries.layers[features.layer].encoder(features.index, x)
-    centred = run.model.transformer.final_norm.centre(rows)
-    # An SAE of raw residuals may read their mean. The model cannot, so it is in no component.
-    return centred, offsets + (rows - centred).sum(1) * x.mean(1)
+class _IntoReadouts:
+    """No block lies between a layer and what reads it out, so these edges are all residual."""
 
+    def __init__(self, objective: Objective, sources: Components, n_heads: int) -> None:
+        self._objective, self._n_heads = objective, n_heads
+        weights = (sources.directions @ objective.readings.T)[sources.row] * sources.activation[:, None]
+        self._weights = torch.where(sources.position[:, None] == objective.position, weights, 0.0)
 
-class IntoLogits:
-    """No block lies between x_L and a logit, so these edges are all residual."""
+    def weights(self) -> Float[Tensor, "source target"]:
+        return self._weights
 
-    def __init__(self, run: Activations, logits: Logits) -> None:
-        self._run, self._logits = run, logits
-        self._readings = frozen_readings(run, logits)
-
-    def weights(self, sources: Components) -> Float[Tensor, "source target"]:
-        weights = (sources.directions @ self._readings.T)[sources.row] * sources.activation[:, None]
-        return torch.where(sources.position[:, None] == self._run.positions[-1], weights, 0.0)
-
-    def parts(self, sources: Components, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
-        residual = self.weights(sources)[source, target]
-        heads = residual.new_zeros(len(residual), self._run.model.n_heads)
+    def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
+        residual = self._weights[source, target]
+        heads = residual.new_zeros(len(residual), self._n_heads)
         return Parts(residual, torch.zeros_like(residual), heads, heads)
 
     def constant(self) -> Float[Tensor, "target"]:
-        return self._logits.unembedding @ self._run.model.transformer.final_norm.bias + self._logits.bias
+        return self._objective.constant
 
     def value(self) -> Float[Tensor, "target"]:
-        return logit_values(self._run, self._logits)
+        return self._objective.value
+
+
+def into_components(
+    run: Activations, sources: Components, targets: Components, reading: Reading
+) -> Iterator[Incoming]:
+    """Into features and errors of the next layer, as many at a time as the memory budget allows."""
+    model, block = run.model, FrozenBlock(run, sources)
+    one_target = (
+        (model.n_heads + 4) * len(sources)
+        + 3 * model.n_heads * len(run.token_ids)
+        + 4 * model.transformer.blocks.sizes.mlp_pre
+        + 8 * model.d_model
+    )
+    step = max(1, run.budget.chunk // (one_target * model.dtype.itemsize))
+    for start in range(0, len(targets), step):
+        yield _IntoComponents(run, block, targets[start : start + step], reading)
+
+
+def into_outputs(
+    run: Activations, sources: Components, objective: Objective, reading: Reading
+) -> Iterable[Incoming]:
+    if objective.component is None:
+        return [_IntoReadouts(objective, sources, run.model.n_heads)]
+    return into_components(run, sources, objective.component, reading)
+
+
+@dataclass(frozen=True, eq=False)
+class Accounts:
+    """For each target, its value and all of that which no kept edge shows."""
+
+    value: Floats
+    constant: Floats
+    dropped: Floats
+    dropped_abs: Floats  # target x source kind
+
+
+def link(
+    pieces: Iterable[Incoming], sources: Components, kept: Bool[Tensor, "source"]
+) -> tuple[Edges, Accounts]:
+    """The edges from the kept sources. Their ends count among `sources`, and among the pieces' targets."""
+    rows, edges, accounts, first = kept.nonzero()[:, 0], [], [], 0
+    lost_by_kind = (torch.nn.functional.one_hot(sources.kind, N_SOURCE_KINDS).T * ~kept).to(
+        sources.directions
+    )
+    for piece in pieces:
+        weights = piece.weights()
+        source, target = weights[rows].nonzero(as_tuple=True)
+        parts = {name: to_numpy(part) for name, part in vars(piece.parts(rows[source], target)).items()}
+        # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
+        weight = parts["residual"] + parts["mlp"] + parts["heads"].sum(1)
+        edges.append(Edges(to_numpy(rows[source]), to_numpy(target + first), weight=weight, **parts))
+        lost = (lost_by_kind @ weights).sum(0), (lost_by_kind @ weights.abs()).T
+        accounts.append(Accounts(*map(to_numpy, (piece.value(), piece.constant(), *lost))))
+        first += weights.shape[1]
+    return stacked(edges), stacked(accounts)

@@ -2,56 +2,83 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.activations import Activations
 from attribution.engine.arrays import to_numpy
-from attribution.engine.frozen import FrozenBlock
-from attribution.engine.targets import Logits, frozen_readings, logit_values
+from attribution.engine.backward import pull_back
+from attribution.engine.components import Components
+from attribution.engine.objective import Objective
+from attribution.models.attention import Tile
 from graphs.tables import HeadEffects
-from graphs.terms import largest
 
 MOST_HEAD_EFFECTS = 20_000
 
 
 @dataclass(frozen=True)
-class Gradients:
-    """Of the weighted sum of the target logits."""
+class Effects:
+    """By layer, up to the one that the target reads. Later layers have no effect on it."""
 
-    stream: Sequence[Float[Tensor, "position d_model"]]  # by x_0..x_L, in the unmodified model
-    frozen: Sequence[Float[Tensor, "position d_model"]]  # the same, with patterns and norms frozen
-    patterns: Sequence[Float[Tensor, "head query key"]]
+    components: Sequence[Float[Tensor, "component"]]  # in the unmodified model
+    frozen_gradients: Sequence[Float[Tensor, "position d_model"]]  # with patterns and norms frozen
+    heads: HeadEffects
+
+    def of(self, run: Activations, layer: int) -> Float[Tensor, "component"]:
+        reached = layer < len(self.components)
+        return self.components[layer] if reached else torch.zeros_like(run.components(layer).activation)
+
+    def frozen(self, components: Components) -> Float[Tensor, "n"]:
+        if components.layer < len(self.frozen_gradients):
+            return components.dot(self.frozen_gradients[components.layer])
+        return torch.zeros_like(components.activation)
 
 
-def backward(run: Activations, blocks: Sequence[FrozenBlock], logits: Logits) -> Gradients:
+class _StrongestTriples:
+    """Those that are largest in `A dT/dA`, without the sink and self-attention, gathered tile by tile."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._places = torch.empty(0, 4, dtype=torch.long, device=like.device)  # layer, head, query, key
+        self._values = like.new_empty(0, 2)  # attention, effect
+        self._least = 0.0
+
+    def add(self, layer: int, tile: Tile, pattern: Tensor, effect: Float[Tensor, "head query key"]) -> None:
+        effect.diagonal(tile.queries.start - tile.keys.start, 1, 2).zero_()
+        if tile.keys.start == 0:
+            effect[:, :, 0] = 0
+        # Few rows have anything that is large enough, and finding those takes only one pass over the tile.
+        least, most = effect.aminmax(dim=-1)
+        head, query = (torch.maximum(-least, most) > self._least).nonzero(as_tuple=True)
+        row, key = (effect[head, query].abs() > self._least).nonzero(as_tuple=True)
+        cell = head[row], query[row], key
+        places = (torch.full_like(key, layer), cell[0], cell[1] + tile.queries.start, key + tile.keys.start)
+        self._places = torch.cat([self._places, torch.stack(places, dim=1)])
+        self._values = torch.cat([self._values, torch.stack([pattern[cell], effect[cell]], dim=1)])
+        if len(self._values) > 2 * MOST_HEAD_EFFECTS:
+            sizes, top = self._values[:, 1].abs().topk(MOST_HEAD_EFFECTS, sorted=False)
+            self._places, self._values, self._least = self._places[top], self._values[top], float(sizes.min())
+
+    def table(self) -> HeadEffects:
+        top = self._values[:, 1].abs().argsort(descending=True, stable=True)[:MOST_HEAD_EFFECTS]
+        return HeadEffects(*to_numpy(self._places[top].T), *to_numpy(self._values[top].T))
+
+
+def find_effects(run: Activations, objective: Objective) -> Effects:
     with torch.enable_grad():
-        target = logits.weight @ logit_values(run, logits)
-    gradients = torch.autograd.grad(target, [*run.stream, *(block.pattern for block in run.passes)])
-
-    frozen = [torch.zeros_like(gradients[0])]
-    frozen[0][-1] = logits.weight @ frozen_readings(run, logits)
-    for block in reversed(blocks):
-        frozen.insert(0, block.pull_back(frozen[0]))
-    return Gradients(gradients[: len(run.stream)], frozen, gradients[len(run.stream) :])
-
-
-def head_effects(run: Activations, gradients: Gradients) -> HeadEffects:
-    """The triples that are largest in `A dT/dA`, without the sink and self-attention."""
-    n = len(run.token_ids) - 1
-    query, key = (torch.tril_indices(n, n, offset=-1) + 1).to(run.model.device)
-    layers = []
-    for layer, (block, gradient) in enumerate(zip(run.passes, gradients.patterns, strict=True)):
-        attention = block.pattern[:, query, key].flatten()
-        effect = attention * gradient[:, query, key].flatten()
-        top = effect.abs().topk(min(MOST_HEAD_EFFECTS, len(effect))).indices
-        head, pair = top // max(len(query), 1), top % max(len(query), 1)
-        layers.append(
-            (torch.full_like(top, layer), head, query[pair], key[pair], attention[top], effect[top])
-        )
-    columns = [np.concatenate([to_numpy(part) for part in column]) for column in zip(*layers, strict=True)]
-    order = largest(columns[-1], MOST_HEAD_EFFECTS)
-    return HeadEffects(*(column[order] for column in columns))
+        x = run.stream[objective.layer].detach().requires_grad_()
+        (real,) = torch.autograd.grad(objective.total(x), x)
+    frozen = torch.zeros_like(real).index_add_(
+        0, objective.position, objective.weight[:, None] * objective.readings
+    )
+    gradients, triples = torch.stack([real, frozen]), _StrongestTriples(real)
+    components, frozen_gradients = [], []
+    for layer in range(objective.layer, -1, -1):
+        if layer < objective.layer:
+            block = run.model.transformer.blocks[layer]
+            gradients = pull_back(block, run.block_pass(layer), gradients, partial(triples.add, layer))
+        components.append(run.components(layer).dot(gradients[0]))
+        frozen_gradients.append(gradients[1].clone())
+    return Effects(components[::-1], frozen_gradients[::-1], triples.table())

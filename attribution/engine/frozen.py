@@ -5,14 +5,17 @@ forward through the norm and W_V as another, and the edges are products of the t
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from attribution.engine.activations import Activations
 from attribution.engine.components import Components
-from attribution.models.forward import BlockPass
-from attribution.models.layers import Block, Mlp
+from attribution.models.layers import Mlp, Norm
+
+_CACHED_CELLS = 2**18  # of the edge matrix at a time, so that the heads add up in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Readings:
     residual: Float[Tensor, "target d_model"]  # the reading itself
     mlp: Float[Tensor, "target d_model"]  # of the MLP's input, before its norm
     heads: Float[Tensor, "target head d_head"]  # of each head's mixed value
+    gates: Float[Tensor, "head key target"]  # attention over the norm's denominator at the key
 
 
 @dataclass(frozen=True)
@@ -42,110 +46,125 @@ def mlp_slopes(mlp: Mlp, pre: tuple[Tensor, ...]) -> tuple[Float[Tensor, "positi
         return torch.autograd.grad(mlp.hidden(*leaves).sum(), leaves)
 
 
+def _read_through(
+    norm: Norm | None, x: Float[Tensor, "position d_model"], reading: Tensor, position: Int[Tensor, "n"]
+) -> Float[Tensor, "n d_model"]:
+    """A reading of a frozen norm's output, as one of its input `x`."""
+    return reading if norm is None else norm.transposed(reading).div_(norm.denominator(x)[position])
+
+
 class FrozenBlock:
-    def __init__(self, block: Block, at: BlockPass) -> None:
-        self._block = block
-        self._pattern = at.pattern.detach()
-        self._pre = tuple(x.detach() for x in at.mlp_pre)
-        self._slopes = mlp_slopes(block.mlp, self._pre)
-        self._attention_denominator = block.attention_norm.denominator(at.input.detach())
-        self._mlp_denominator = block.mlp_norm.denominator(at.mlp_input.detach())
+    """From some components of a block's input to any targets in its output."""
+
+    def __init__(self, run: Activations, sources: Components) -> None:
+        self._run, self._sources = run, sources
+        self._block, self._at = run.model.transformer.blocks[sources.layer], run.block_pass(sources.layer)
 
     def read(self, targets: Components) -> Readings:
         """Each target reads the block's output, at its position, by its own vector."""
-        neurons = (targets.directions @ self._block.mlp.down.weight.T)[targets.row]
-        mlp = self._through_mlp(neurons, targets.position) * targets.activation[:, None]
-        residual = targets.vectors()
-        heads = self._through_output(self._after_attention(residual, mlp))
-        return Readings(targets.position, residual, mlp, heads)
-
-    def weights(self, readings: Readings, sources: Components) -> Float[Tensor, "source target"]:
-        """Every edge from `sources` to the targets. It is zero where the source comes later."""
-        values = self._values(sources.directions)
-        gates = self._gates(readings)
-        weights = values.new_zeros(len(sources), len(readings.position))
-        for head in range(values.shape[1]):
-            moved = values[:, head] @ readings.heads[:, head].T
-            weights.addcmul_(
-                moved.index_select(0, sources.row), gates[head].index_select(0, sources.position)
+        block, at, position = self._block, self._at, targets.position
+        positions, place = position.unique_consecutive(return_inverse=True)
+        directions, size = targets.directions, targets.activation[:, None]
+        if (post_norm := block.mlp_post_norm) is not None:
+            directions, size = (
+                post_norm.transposed(directions),
+                size / post_norm.denominator(at.computed)[position],
             )
-        weights *= sources.activation[:, None]
+        neurons = (directions @ block.mlp.down.weight.T).index_select(0, targets.row)
+        slopes = mlp_slopes(block.mlp, tuple(pre[positions] for pre in at.mlp_pre))
+        first, *others = (
+            slope.index_select(0, place).mul_(neurons) @ linear.weight.T
+            for linear, slope in zip(block.mlp.inputs, slopes, strict=True)
+        )
+        mlp = _read_through(block.mlp_norm, at.mlp_input, sum(others, first), position).mul_(size)
+
+        residual = targets.vectors()
+        heads = self._through_output(self._after_attention(residual, mlp), position)
+        pattern = self._run.pattern_rows(self._sources.layer, positions).mT
+        gates = (pattern / block.attention_norm.denominator(at.input))[:, :, place]
+        return Readings(position, residual, mlp, heads, gates.contiguous())
+
+    def weights(self, readings: Readings) -> Float[Tensor, "source target"]:
+        """Every edge into the targets. It is zero where the target's position does not see the source's."""
+        sources, n_targets = self._sources, len(readings.position)
+        moved = self._values @ readings.heads.permute(1, 2, 0)  # head x row x target
+        weights = moved.new_zeros(len(sources), n_targets)
+        first, last = (self._run.extent.keys(sources.layer, int(readings.position[i])) for i in (0, -1))
+        start, stop = torch.searchsorted(
+            sources.position, sources.row.new_tensor([first.start, last.stop])
+        ).tolist()
+        step = max(1, _CACHED_CELLS // n_targets)
+        for span in (slice(i, min(i + step, stop)) for i in range(start, stop, step)):
+            piece, row, position = weights[span], sources.row[span], sources.position[span]
+            for own, gates in zip(moved, readings.gates, strict=True):
+                piece.addcmul_(own.index_select(0, row), gates.index_select(0, position))
+            piece *= sources.activation[span, None]
 
         in_place = readings.residual + readings.mlp
         for own_sources, own_targets in _same_position(sources.position, readings.position):
             weights[own_sources, own_targets] += sources.vectors(own_sources) @ in_place[own_targets].T
         return weights
 
-    def parts(
-        self,
-        readings: Readings,
-        sources: Components,
-        source: Int[Tensor, "edge"],
-        target: Int[Tensor, "edge"],
-    ) -> Parts:
-        """The parts of the edges `sources[source[i]] -> readings[target[i]]`."""
-        row, position, activation = sources.row[source], sources.position[source], sources.activation[source]
-        values = self._values(sources.directions).transpose(0, 1)
-        gate = (self._gates(readings)[:, position, target] * activation).T
+    def parts(self, readings: Readings, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
+        """The parts of the edges from the sources at `source` to the targets at `target`."""
+        sources, n_targets = self._sources, len(readings.position)
+        used, row = sources.row[source].unique(return_inverse=True)
+        position, activation, cell = (
+            sources.position[source],
+            sources.activation[source],
+            row * n_targets + target,
+        )
+        values, directions = self._values[:, used], sources.directions[used]
+        gate = readings.gates.flatten(1).index_select(1, position * n_targets + target).mul_(activation)
+        in_place = activation * (position == readings.position[target])
 
         def by_head(reading: Float[Tensor, "target head d_head"]) -> Float[Tensor, "edge head"]:
-            return (values @ reading.permute(1, 2, 0))[:, row, target].T * gate
+            return (values @ reading.permute(1, 2, 0)).flatten(1).index_select(1, cell).mul_(gate).T
 
-        def in_place(reading: Float[Tensor, "target d_model"]) -> Float[Tensor, "edge"]:
-            products = (sources.directions @ reading.T)[row, target] * activation
-            return torch.where(position == readings.position[target], products, 0.0)
-
+        residual, mlp = (
+            (directions @ r.T).flatten()[cell] * in_place for r in (readings.residual, readings.mlp)
+        )
         heads = by_head(readings.heads)
-        direct = heads if self._block.parallel else by_head(self._through_output(readings.residual))
-        return Parts(in_place(readings.residual), in_place(readings.mlp), heads, direct)
+        if self._block.parallel:
+            return Parts(residual, mlp, heads, heads)
+        return Parts(
+            residual, mlp, heads, by_head(self._through_output(readings.residual, readings.position))
+        )
 
     def constant(self, readings: Readings) -> Float[Tensor, "target"]:
         """What the targets read when the block's input is zero. It uses nothing of the block's output."""
-        attention, mlp = self._block.attention, self._block.mlp
+        block, at, position = self._block, self._at, readings.position
+        attention, mlp = block.attention, block.mlp
         # A row of the pattern adds up to 1, so the values' bias comes through whole.
-        value = attention.split(attention.value(self._block.attention_norm.bias))
-        from_attention = self._after_attention(readings.residual, readings.mlp) @ attention.output(
-            value.flatten()
-        )
+        value = attention.split(attention.value(block.attention_norm.bias))
+        reading = self._after_attention(readings.residual, readings.mlp)
+        from_heads = _read_through(
+            block.attention_post_norm, at.attended, reading, position
+        ) @ attention.output(value.flatten())
         # Each neuron's tangent, followed back to where the MLP's norm gives out only its bias.
-        positions, place = readings.position.unique(return_inverse=True)
-        neurons = mlp.hidden(*(pre[positions] for pre in self._pre))
-        for linear, pre, slope in zip(mlp.inputs, self._pre, self._slopes, strict=True):
-            neurons = neurons - slope[positions] * (pre[positions] - linear(self._block.mlp_norm.bias))
-        return from_attention + (readings.residual * mlp.down(neurons)[place]).sum(1)
+        positions, place = position.unique_consecutive(return_inverse=True)
+        pre = tuple(own[positions] for own in at.mlp_pre)
+        neurons = mlp.hidden(*pre)
+        for linear, own, slope in zip(mlp.inputs, pre, mlp_slopes(mlp, pre), strict=True):
+            neurons = neurons - slope * (own - linear(block.mlp_norm.bias))
+        reading = _read_through(block.mlp_post_norm, at.computed, readings.residual, position)
+        return from_heads + (reading * mlp.down(neurons)[place]).sum(1)
 
-    def pull_back(self, gradient: Float[Tensor, "position d_model"]) -> Float[Tensor, "position d_model"]:
-        """A gradient at the block's output as one at its input."""
-        attention = self._block.attention
-        mlp = self._through_mlp(gradient @ self._block.mlp.down.weight.T, slice(None))
-        heads = self._through_output(self._after_attention(gradient, mlp))
-        by_key = torch.einsum("hqk,qhe->khe", self._pattern, heads)
-        n_shared = attention.value.weight.shape[1] // attention.d_head
-        normed = by_key.unflatten(1, (n_shared, -1)).sum(2).flatten(1) @ attention.value.weight.T
-        return gradient + mlp + self._block.attention_norm.transposed(normed) / self._attention_denominator
-
-    def _through_mlp(
-        self, neurons: Float[Tensor, "n d_mlp"], position: Int[Tensor, "n"] | slice
-    ) -> Float[Tensor, "n d_model"]:
-        pairs = zip(self._block.mlp.inputs, self._slopes, strict=True)
-        first, *others = ((slope[position] * neurons) @ linear.weight.T for linear, slope in pairs)
-        return self._block.mlp_norm.transposed(sum(others, first)) / self._mlp_denominator[position]
+    @cached_property
+    def _values(self) -> Float[Tensor, "head row d_head"]:
+        """Before the norm's denominator, which depends on the position and is in the gates."""
+        norm, attention = self._block.attention_norm, self._block.attention
+        return attention.split(norm.linear(self._sources.directions) @ attention.value.weight).transpose(0, 1)
 
     def _after_attention(self, residual: Tensor, mlp: Tensor) -> Float[Tensor, "n d_model"]:
-        """The reading of what attention writes. In a sequential block the MLP reads that too."""
+        """The reading of what attention adds. In a sequential block the MLP reads that too."""
         return residual if self._block.parallel else residual + mlp
 
-    def _through_output(self, reading: Float[Tensor, "n d_model"]) -> Float[Tensor, "n head d_head"]:
-        attention = self._block.attention
-        return attention.split(reading @ attention.output.weight.T)
-
-    def _values(self, directions: Float[Tensor, "row d_model"]) -> Float[Tensor, "row head d_head"]:
-        """Values before the norm's denominator, which depends on the position and is in `_gates`."""
-        attention = self._block.attention
-        return attention.split(self._block.attention_norm.linear(directions) @ attention.value.weight)
-
-    def _gates(self, readings: Readings) -> Float[Tensor, "head key target"]:
-        return (self._pattern[:, readings.position].mT / self._attention_denominator).contiguous()
+    def _through_output(
+        self, reading: Float[Tensor, "n d_model"], position: Int[Tensor, "n"]
+    ) -> Float[Tensor, "n head d_head"]:
+        reading = _read_through(self._block.attention_post_norm, self._at.attended, reading, position)
+        return self._block.attention.split(reading @ self._block.attention.output.weight.T)
 
 
 def _same_position(

@@ -14,6 +14,8 @@ def label(run: Activations, node: NodeName) -> str:
             return quote(text_of(run.token_ids[node.position]))
         case Kind.LOGIT:
             return quote(text_of(node.index))
+        case Kind.QUERY | Kind.KEY:
+            return f"{node.kind.word} side of the score"
         case Kind.ERROR if node.layer not in run.dictionaries.layers:
             return "the whole residual: no dictionary"
     return node.kind.word

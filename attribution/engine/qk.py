@@ -4,16 +4,23 @@ Terms are worked out in float64, on the CPU, whatever the model uses. Pythia's l
 while the differences that matter are below 10, and a matrix is too small for this to cost anything.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
+import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attribution.engine.activations import Activations
-from attribution.engine.components import Components
 from attribution.engine.labels import label
+from attribution.models.forward import normed
+from attribution.models.layers import Block
 from graphs import Component, TermMatrix
 from graphs.names import Head, Kind, Triple
+
+Side = Literal["query", "key"]
 
 
 def score_terms(
@@ -24,56 +31,103 @@ def score_terms(
 
 
 def _exact(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().double()
+    return tensor.cpu().double()
+
+
+def head_input(
+    block: Block, head: Head, side: Side, x: Float[Tensor, "... position d_model"], position: int
+) -> Float[Tensor, "... d_head"]:
+    """One head's query or key at one position, with nothing frozen."""
+    attention = block.attention
+    projected = attention.head_projection(side, head.number)(block.attention_norm(x[..., position, :]))
+    unrotated = normed(attention.head_norm(side), projected)[..., None, None, :]
+    return attention.rotation(x.shape[-2])(unrotated, torch.tensor([position], device=x.device))[..., 0, 0, :]
+
+
+class FrozenSide:
+    """One head's query or key at one position, as `linear(x) + bias`: the norms' denominators are frozen."""
+
+    def __init__(self, run: Activations, head: Head, side: Side, position: int) -> None:
+        block = run.model.transformer.blocks[head.layer]
+        self._norm, self._x = block.attention_norm, _exact(run.stream[head.layer][position])
+        self._position, self._rotation = (
+            run.positions[position, None],
+            block.attention.rotation(len(run.positions)),
+        )
+        projection = block.attention.head_projection(side, head.number)
+        self._weight = _exact(projection.weight)
+        self._gain = _exact(self._norm.gain) / self._norm.denominator(self._x)
+        bias = _exact(self._norm.bias) @ self._weight + _exact(projection.bias)
+        self._head_gain: Tensor | float = 1.0
+        if (head_norm := block.attention.head_norm(side)) is not None:
+            self._head_gain = _exact(head_norm.gain) / head_norm.denominator(self._project(self._x) + bias)
+        self.bias = self._finish(bias)
+
+    @property
+    def whole(self) -> Float[Tensor, "d_head"]:
+        return self.linear(self._x) + self.bias
+
+    def linear(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_head"]:
+        return self._finish(self._project(x))
+
+    def reading(self, other: Float[Tensor, "d_head"]) -> Float[Tensor, "d_model"]:
+        """The transpose of `linear`."""
+        unrotated = self._rotation.transposed()(other[None, None], self._position)[0, 0]
+        return self._norm.centre(self._gain * (self._weight @ (unrotated * self._head_gain)))
+
+    def _project(self, x: Tensor) -> Tensor:
+        return (self._norm.centre(x) * self._gain) @ self._weight
+
+    def _finish(self, projected: Tensor) -> Tensor:
+        return self._rotation((projected * self._head_gain)[..., None, None, :], self._position)[..., 0, 0, :]
 
 
 class QKTerms:
-    """Term matrices for one prompt. Many share a position or a row of scores, so those are kept."""
+    """Term matrices for one prompt. Many share a side or a row of scores, so a layer's are kept."""
 
     def __init__(self, run: Activations) -> None:
-        self._run = run
-        self._sides: dict[tuple[int, int], tuple[Components, tuple[Component, ...]]] = {}
-        self._score_rows: dict[tuple[Head, int], Tensor] = {}
+        self._run, self._layer = run, -1
+        self._components: dict[int, tuple[Tensor, int, tuple[Component, ...]]] = {}
+        self._sides: dict[tuple[int, Side, int], Tensor] = {}
+        self._rows: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
 
     def matrix(self, triple: Triple) -> TermMatrix:
         head, query, key = triple
-        scale = self._run.model.transformer.blocks[head.layer].attention.scale
-        values = score_terms(self._project(head, "query", query), self._project(head, "key", key), scale)
+        self.prepare(head.layer, [query])
+        attention = self._run.model.transformer.blocks[head.layer].attention
+        values = score_terms(self._side(head, "query", query), self._side(head, "key", key), attention.scale)
+        scores, pattern = (rows[head.number, : query + 1].copy() for rows in self._rows[query])
+        queries, keys = self._at(query)[2], self._at(key)[2]
         return TermMatrix(
-            head=str(head),
-            query=query,
-            key=key,
-            queries=self._side(head.layer, query)[1],
-            keys=self._side(head.layer, key)[1],
-            values=values.numpy(),
-            score_row=self._score_row(head, query).numpy(),
-            attention_row=_exact(
-                self._run.passes[head.layer].pattern[head.number, query, : query + 1]
-            ).numpy(),
+            str(head), query, key, queries, keys, values.numpy(), scores, pattern, attention.soft_cap
         )
 
-    def _side(self, layer: int, position: int) -> tuple[Components, tuple[Component, ...]]:
-        if (layer, position) not in self._sides:
-            found = self._run.components(layer).at(position)
-            pairs = zip(found.names(), found.activation.tolist(), strict=True)
+    def prepare(self, layer: int, queries: Iterable[int]) -> None:
+        """Find these queries' scores and attention together, which is faster than one by one."""
+        if layer != self._layer:
+            self._layer, self._components, self._sides, self._rows = layer, {}, {}, {}
+        if new := sorted(set(queries) - self._rows.keys()):
+            scores, patterns = (
+                _exact(rows(layer, self._run.positions[new])).transpose(0, 1).numpy()
+                for rows in (self._run.score_rows, self._run.pattern_rows)
+            )
+            self._rows.update(zip(new, zip(scores, patterns, strict=True), strict=True))
+
+    def _at(self, position: int) -> tuple[Float[Tensor, "component d_model"], int, tuple[Component, ...]]:
+        """The components' vectors, the row of the bias, and their records."""
+        if position not in self._components:
+            all_ = self._run.components(self._layer)
+            names = all_.names(span := all_.span(position))
+            pairs = zip(names, all_.activation[span].tolist(), strict=True)
             records = tuple(Component(str(name), label(self._run, name), a) for name, a in pairs)
-            self._sides[layer, position] = found, records
-        return self._sides[layer, position]
+            bias = [name.kind for name in names].index(Kind.BIAS)
+            self._components[position] = _exact(all_.vectors(span)), bias, records
+        return self._components[position]
 
-    def _project(
-        self, head: Head, side: Literal["query", "key"], position: int
-    ) -> Float[Tensor, "component d_head"]:
-        """Each component through the frozen norm, the head's projection and the position's rotation."""
-        run = self._run
-        block, components = run.model.transformer.blocks[head.layer], self._side(head.layer, position)[0]
-        norm, projection = block.attention_norm, block.attention.head_projection(side, head.number)
-        weight = _exact(projection.weight)
-        denominator = norm.denominator(_exact(run.stream[head.layer][position]))
-        projected = (norm.centre(_exact(components.vectors())) * _exact(norm.gain) / denominator) @ weight
-        projected[components.kind.cpu() == Kind.BIAS] += _exact(norm.bias) @ weight + _exact(projection.bias)
-        return run.rotate(projected[:, None], components.position)[:, 0]
-
-    def _score_row(self, head: Head, query: int) -> Float[Tensor, "key"]:
-        if (head, query) not in self._score_rows:
-            self._score_rows[head, query] = _exact(self._run.scores(head)[query, : query + 1].clone())
-        return self._score_rows[head, query]
+    def _side(self, head: Head, side: Side, position: int) -> Float[Tensor, "component d_head"]:
+        """Each component through the frozen norms, the head's projection and the position's rotation."""
+        if (head.number, side, position) not in self._sides:
+            (vectors, bias, _), frozen = self._at(position), FrozenSide(self._run, head, side, position)
+            projected = self._sides[head.number, side, position] = frozen.linear(vectors)
+            projected[bias] += frozen.bias
+        return self._sides[head.number, side, position]

@@ -2,7 +2,7 @@
 
 import torch
 
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+from attribution.defaults import DTYPES
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -24,8 +24,8 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 
 def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ValueError(f"dtype {name} is not one that the engine works in: choose float32 or float64")
+    if name not in DTYPES:
+        raise ValueError(f"dtype {name} is not one that weights can have: choose {', '.join(DTYPES)}")
     if name == "float64" and device.type == "mps":
         raise ValueError("MPS has no float64: choose the device cpu")
-    return _DTYPES[name]
+    return getattr(torch, name)

@@ -6,20 +6,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attribution.models.layers import Transformer
+from attribution.models.transformer import Transformer
 
 _SAMPLES_AN_AXIS = 256
 
 
 def _weights(transformer: Transformer) -> Iterator[Tensor]:
     """In an order of our own, which does not depend on how transformers lays out its modules."""
-    yield transformer.token_embedding
+    yield transformer.embedding.table
     if transformer.position_embedding is not None:
         yield transformer.position_embedding
     for block in transformer.blocks:
         attention, mlp = block.attention, block.mlp
-        for norm in (block.attention_norm, block.mlp_norm):
-            yield from (norm.gain, norm.bias)
+        optional = attention.query_norm, attention.key_norm, block.attention_post_norm, block.mlp_post_norm
+        for norm in filter(None, (block.attention_norm, block.mlp_norm, *optional)):
+            yield from (norm.weight, norm.bias)
         for linear in (
             attention.query,
             attention.key,
@@ -29,15 +30,19 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
             mlp.down,
         ):
             yield from (linear.weight, linear.bias)
-    yield from (transformer.final_norm.gain, transformer.final_norm.bias, transformer.unembedding.weight)
+    yield from (transformer.final_norm.weight, transformer.final_norm.bias, transformer.unembedding.table.T)
 
 
-def fingerprint(transformer: Transformer) -> str:
-    """A hash of an even grid of every weight, rounded so that float32 and bfloat16 copies agree."""
-    digest = hashlib.sha256()
+def fingerprints(transformer: Transformer) -> tuple[str, str]:
+    """Hashes of an even grid of every weight, rounded so that float32 and bfloat16 copies agree.
+
+    A cast to float16 on the way rounds a few entries differently, so the second is that of such a copy.
+    """
+    digests = {torch.float32: hashlib.sha256(), torch.float16: hashlib.sha256()}
     for weight in _weights(transformer):
         grid = weight[tuple(slice(None, None, max(1, size // _SAMPLES_AN_AXIS)) for size in weight.shape)]
-        bits = grid.cpu().float().bfloat16().contiguous().view(torch.int16)
-        digest.update(repr(tuple(weight.shape)).encode())
-        digest.update(bits.numpy().astype("<i2").tobytes())
-    return digest.hexdigest()[:32]
+        for dtype, digest in digests.items():
+            bits = grid.cpu().float().to(dtype).bfloat16().contiguous().view(torch.int16)
+            digest.update(repr(tuple(weight.shape)).encode())
+            digest.update(bits.numpy().astype("<i2").tobytes())
+    return digests[torch.float32].hexdigest()[:32], digests[torch.float16].hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""The forward pass, in three steps a block, so that sampling and steering can step in between.
+"""The forward pass, in two steps a block, so that sampling and steering can step in between.
 
 It does transformers' operations in transformers' order. Pythia's scores reach 1e5, so a change in the
 last bit of a query moves its attention in the third digit, and the pass would no longer be the model's.
@@ -11,16 +11,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.models.layers import Block, Rotate, Transformer
-
-
-@dataclass(frozen=True)
-class HeadInputs:
-    """What each query head sees. Queries and keys are already rotated."""
-
-    query: Float[Tensor, "... head position d_head"]
-    key: Float[Tensor, "... head position d_head"]
-    value: Float[Tensor, "... head position d_head"]
+from attribution.models.attention import HeadInputs, attend
+from attribution.models.layers import Block, Norm
+from attribution.models.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -29,60 +22,52 @@ class BlockPass:
 
     input: Float[Tensor, "... position d_model"]
     heads: HeadInputs
-    pattern: Float[Tensor, "... head query key"]
+    attended: Float[Tensor, "... position d_model"]  # what attention writes, before any post-norm
     mlp_input: Float[Tensor, "... position d_model"]  # before the MLP's norm
     mlp_pre: tuple[Float[Tensor, "... position d_mlp"], ...]
+    computed: Float[Tensor, "... position d_model"]  # what the MLP writes, before any post-norm
     output: Float[Tensor, "... position d_model"]
 
 
+def normed(norm: Norm | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x)
+
+
 def project(
-    block: Block, x: Float[Tensor, "... n d_model"], rotate: Rotate, positions: Int[Tensor, "n"]
+    block: Block, x: Float[Tensor, "... n d_model"], positions: Int[Tensor, "n"], length: int
 ) -> HeadInputs:
-    query, key, value = block.attention.project(block.attention_norm(x))
-    query, key = rotate(query, positions), rotate(key, positions)
-    return HeadInputs(query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3))
+    """`x` is at `positions` of a sequence of `length` tokens."""
+    attention, rotate = block.attention, block.attention.rotation(length)
+    query, key, value = attention.project(block.attention_norm(x))
+    unnormed = {} if attention.query_norm is attention.key_norm is None else {"query": query, "key": key}
+    query = rotate(normed(attention.query_norm, query), positions)
+    key = rotate(normed(attention.key_norm, key), positions)
+    return HeadInputs(query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3), unnormed)
 
 
-def masked_scores(
-    block: Block, query: Float[Tensor, "... query d_head"], key: Float[Tensor, "... key d_head"]
-) -> Float[Tensor, "... query key"]:
-    """Pre-softmax scores. The queries are the last positions of the keys, some of which may be cached."""
-    scores = query @ key.mT * block.attention.scale
-    n_queries, n_keys = scores.shape[-2:]
-    future = torch.ones(n_queries, n_keys, dtype=torch.bool, device=scores.device).triu(
-        n_keys - n_queries + 1
-    )
-    return scores.masked_fill(future, -torch.inf)
-
-
-def attend(block: Block, heads: HeadInputs) -> Float[Tensor, "... head query key"]:
-    return masked_scores(block, heads.query, heads.key).softmax(-1)
-
-
-def finish(
-    block: Block,
-    x: Float[Tensor, "... n d_model"],
-    heads: HeadInputs,
-    pattern: Float[Tensor, "... head n key"],
-) -> BlockPass:
-    attended = block.attention.output((pattern @ heads.value).transpose(-2, -3).flatten(-2))
-    mlp_input = x if block.parallel else x + attended
-    normed = block.mlp_norm(mlp_input)
-    pre = tuple(linear(normed) for linear in block.mlp.inputs)
+def finish(block: Block, x: Float[Tensor, "... n d_model"], heads: HeadInputs) -> BlockPass:
+    attended = block.attention.output(attend(block.attention, heads).flatten(-2))
+    from_heads = normed(block.attention_post_norm, attended)
+    mlp_input = x if block.parallel else x + from_heads
+    mlp_normed = block.mlp_norm(mlp_input)
+    pre = tuple(linear(mlp_normed) for linear in block.mlp.inputs)
     computed = block.mlp.down(block.mlp.hidden(*pre))
-    output = computed + attended + x if block.parallel else mlp_input + computed
-    return BlockPass(x, heads, pattern, mlp_input, pre, output)
+    from_mlp = normed(block.mlp_post_norm, computed)
+    output = from_mlp + from_heads + x if block.parallel else mlp_input + from_mlp
+    return BlockPass(x, heads, attended, mlp_input, pre, computed, output)
+
+
+def run_block(block: Block, x: Float[Tensor, "... position d_model"]) -> BlockPass:
+    length = x.shape[-2]
+    return finish(block, x, project(block, x, torch.arange(length, device=x.device), length))
 
 
 def each_block(
     transformer: Transformer, x: Float[Tensor, "... position d_model"], first: int = 0
 ) -> Iterator[BlockPass]:
     """The passes of the blocks from `first` on, whose input is `x`."""
-    positions = torch.arange(x.shape[-2], device=x.device)
-    rotate = transformer.rotation(len(positions))
-    for block in transformer.blocks[first:]:
-        heads = project(block, x, rotate, positions)
-        yield (done := finish(block, x, heads, attend(block, heads)))
+    for layer in range(first, len(transformer.blocks)):
+        yield (done := run_block(transformer.blocks[layer], x))
         x = done.output
 
 
@@ -90,13 +75,10 @@ class CachedReader:
     """Reads a batch of sequences piece by piece, keeping the keys and values of what it has read."""
 
     def __init__(self, transformer: Transformer, batch: int, length: int) -> None:
-        self._transformer = transformer
-        self._rotate = transformer.rotation(length)
+        self._transformer, self._length, sizes = transformer, length, transformer.blocks.sizes
         self._cache = [
-            transformer.token_embedding.new_empty(
-                2, batch, block.attention.n_heads, length, block.attention.d_head
-            )
-            for block in transformer.blocks
+            transformer.final_norm.weight.new_empty(2, batch, sizes.n_heads, length, sizes.d_head)
+            for _ in range(len(transformer.blocks))
         ]
         self._read = 0
 
@@ -107,10 +89,9 @@ class CachedReader:
         x = self._transformer.embed(tokens, positions)
         residuals = []
         for block, cache in zip(self._transformer.blocks, self._cache, strict=True):
-            new = project(block, x, self._rotate, positions)
+            new = project(block, x, positions, self._length)
             keys, values = cache[:, :, :, : self._read]
             keys[:, :, start:], values[:, :, start:] = new.key, new.value
-            heads = HeadInputs(new.query, keys, values)
-            x = finish(block, x, heads, attend(block, heads)).output
+            x = finish(block, x, HeadInputs(new.query, keys, values)).output
             residuals.append(x)
         return torch.stack(residuals, dim=2)

@@ -2,36 +2,40 @@
 
 from typing import Any
 
-from attribution.models.layers import Attention, Block, Linear, Mlp, Transformer, no_rotation
-from attribution.models.modules import layer_norm, linear, weights
+from attribution.models.layers import Attention, Block, Linear, Mlp
+from attribution.models.modules import Reader
+from attribution.models.transformer import Transformer
 
 
-def adapt(model: Any) -> Transformer:
+def adapt(model: Any, read: Reader) -> Transformer:
     body = model.transformer
+
+    def conv1d(module: Any) -> Linear:
+        """GPT-2's Conv1D is a linear map whose weight is already d_in x d_out."""
+        return Linear(read.weights(module), read.weights(module, "bias"))
+
+    def block(module: Any) -> Block:
+        heads, fused = module.attn, conv1d(module.attn.c_attn)
+        query, key, value = map(Linear, fused.weight.chunk(3, dim=1), fused.bias.chunk(3))
+        return Block(
+            attention_norm=read.layer_norm(module.ln_1),
+            attention=Attention(
+                query,
+                key,
+                value,
+                conv1d(heads.c_proj),
+                heads.num_heads,
+                heads.scaling,
+                fused=lambda x: fused(x).chunk(3, dim=-1),
+            ),
+            mlp_norm=read.layer_norm(module.ln_2),
+            mlp=Mlp((conv1d(module.mlp.c_fc),), module.mlp.act, conv1d(module.mlp.c_proj)),
+        )
+
     return Transformer(
-        token_embedding=weights(body.wte.weight),
-        position_embedding=weights(body.wpe.weight),
-        rotation=no_rotation,
-        blocks=tuple(_block(block) for block in body.h),
-        final_norm=layer_norm(body.ln_f),
-        unembedding=linear(model.get_output_embeddings()),
-    )
-
-
-def _conv1d(module: Any) -> Linear:
-    """GPT-2's Conv1D is a linear map whose weight is already d_in x d_out."""
-    return Linear(weights(module.weight), weights(module.bias))
-
-
-def _block(block: Any) -> Block:
-    attention, fused = block.attn, _conv1d(block.attn.c_attn)
-    query, key, value = map(Linear, fused.weight.chunk(3, dim=1), fused.bias.chunk(3))
-    return Block(
-        attention_norm=layer_norm(block.ln_1),
-        attention=Attention(
-            query, key, value, _conv1d(attention.c_proj), attention.num_heads, attention.scaling
-        ),
-        mlp_norm=layer_norm(block.ln_2),
-        mlp=Mlp((_conv1d(block.mlp.c_fc),), block.mlp.act, _conv1d(block.mlp.c_proj)),
-        parallel=False,
+        embedding=read.embedding(model),
+        position_embedding=read.weights(body.wpe),
+        blocks=read.blocks(body.h, block),
+        final_norm=read.layer_norm(body.ln_f),
+        unembedding=read.unembedding(model),
     )

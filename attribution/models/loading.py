@@ -1,7 +1,7 @@
 """From a hub name, a folder or a transformers object to a checked `Model`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,23 +10,31 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from attribution.models import gpt2, gpt_neox, llama
+from attribution.models import gemma, gpt2, gpt_neox, llama
 from attribution.models.devices import choose_device, choose_dtype
-from attribution.models.fingerprint import fingerprint
-from attribution.models.layers import Transformer
+from attribution.models.fingerprint import fingerprints
 from attribution.models.model import Model
-from attribution.models.modules import weights
+from attribution.models.modules import Reader, working_device
+from attribution.models.reference import reference_pass
+from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
 
-ADAPTERS: dict[str, Callable[[Any], Transformer]] = {
+ADAPTERS: dict[str, Callable[[Any, Reader], Transformer]] = {
     "gpt2": gpt2.adapt,
     "gpt_neox": gpt_neox.adapt,
     "llama": llama.adapt,
+    "mistral": llama.adapt_mistral,
+    "qwen2": llama.adapt_qwen2,
+    "qwen3": llama.adapt_qwen3,
+    "gemma2": gemma.adapt_gemma2,
+    "gemma3": gemma.adapt_gemma3,
+    "gemma3_text": gemma.adapt_gemma3,
 }
 
-# Another attention kernel's rounding alone moves Pythia's logits by up to about 1e-3.
+# Another order of rounding alone moves Pythia's logits by up to about 1e-3.
 _MISMATCH_LIMIT = 1e-2
 
 
@@ -36,29 +44,32 @@ def load_model(
     tokenizer: Any = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    device_map: DeviceMap = None,
 ) -> Model:
     """A model object is used where it is and as it is; `device` and `dtype` may only confirm that."""
+    if device_map is not None and device not in (None, "auto"):
+        raise ValueError(f"both the device {device} and a device map are given: leave one out")
     if isinstance(source, str | os.PathLike):
         name = _absolute_if_folder(os.fspath(source))
         chosen = choose_device(device)
-        module = _read(name, chosen, choose_dtype(dtype, chosen))
+        module = _read(name, choose_dtype(dtype, chosen), device_map)
+        module = module.to(chosen) if device_map is None else module
     else:
         module, name = source, _absolute_if_folder(getattr(source, "name_or_path", ""))
-        _check_object(module, device, dtype)
+        _check_object(module, device, dtype, device_map)
     if tokenizer is None:
         if not name:
             raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
         with _explained(name):
             tokenizer = AutoTokenizer.from_pretrained(name)
-    transformer = ADAPTERS[module.config.model_type](module)
+    _check_weights(name or type(module).__name__, module)
+    transformer = ADAPTERS[module.config.model_type](module, Reader(working_device(module)))
+    config = module.config.get_text_config()
+    vocabulary = Vocabulary(tokenizer, config)
     model = Model(
-        name=name,
-        fingerprint=fingerprint(transformer),
-        transformer=transformer,
-        vocabulary=Vocabulary(tokenizer, module.config),
-        context=module.config.max_position_embeddings,
+        name, *fingerprints(transformer), module, transformer, vocabulary, config.max_position_embeddings
     )
-    _check_adapter(model, module)
+    _check_adapter(model)
     return model
 
 
@@ -95,7 +106,7 @@ def _check_family(name: str, family: str) -> None:
         )
 
 
-def _read(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
     with _explained(name):
         config, _ = PreTrainedConfig.get_config_dict(name)
         if "model_type" not in config:
@@ -103,55 +114,57 @@ def _read(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedMode
     _check_family(name, config["model_type"])  # before any weights are downloaded
     with _explained(name):
         module, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, output_loading_info=True
+            name, dtype=dtype, device_map=device_map, use_safetensors=True, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}: give a whole causal language model"
         )
-    return module.to(device)
+    return module
 
 
-def _check_object(module: Any, device: str | torch.device | None, dtype: str | torch.dtype | None) -> None:
+def _check_object(
+    module: Any, device: str | torch.device | None, dtype: str | torch.dtype | None, device_map: DeviceMap
+) -> None:
     kind = type(module).__name__
     if not isinstance(module, PreTrainedModel):
         raise ValueError(f"a {kind} is not a transformers model: give a hub name, a folder or such a model")
     _check_family(kind, module.config.model_type)
     if module.get_output_embeddings() is None:
         raise ValueError(f"a {kind} has no unembedding: load it with AutoModelForCausalLM")
-    found = weights(next(module.parameters())[:1])
-    if device not in (None, "auto") and torch.empty(0, device=choose_device(device)).device != found.device:
-        raise ValueError(f"the model object is on {found.device}, not {device}: move it with .to() first")
-    if dtype is not None and choose_dtype(dtype, found.device) != found.dtype:
+    if device_map is not None:
+        raise ValueError("a model object stays where it is: give device_map= to from_pretrained instead")
+    found = working_device(module)
+    if found.type == "meta":
+        raise ValueError(f"the {kind} has no weights, only their shapes: load it with from_pretrained")
+    if device not in (None, "auto") and torch.empty(0, device=choose_device(device)).device != found:
+        raise ValueError(f"the model object is on {found}, not {device}: move it with .to() first")
+    if dtype is not None and choose_dtype(dtype, found) not in (module.dtype, working_dtype(module.dtype)):
         raise ValueError(f"the model object is {module.dtype}, not {dtype}: cast it with .to() first")
 
 
+def _check_weights(name: str, module: PreTrainedModel) -> None:
+    if getattr(module.config, "quantization_config", None) is not None:
+        raise ValueError(f"{name} is quantised, so its weights cannot be read: load a checkpoint that is not")
+
+
 @torch.no_grad()
-def _check_adapter(model: Model, module: PreTrainedModel) -> None:
+def _check_adapter(model: Model) -> None:
     """Refuse a model whose own forward pass is not the one that the adapter describes."""
     length = min(12, model.context)
     tokens = torch.randint(model.n_tokens, (length,), generator=torch.Generator().manual_seed(0))
     tokens[0] = model.bos
-    tokens = tokens.to(model.device)
-    embedded = model.transformer.embed(tokens, torch.arange(length, device=model.device))
-    ours = model.logits(model.run_from(0, embedded))
+    tokens, positions = tokens.to(model.device), torch.arange(length, device=model.device)
+    ours = model.logits(model.run_from(0, model.transformer.embed(tokens, positions)))
+    theirs = reference_pass(model, tokens, positions).logits
 
-    modes = [(part, part.training) for part in module.modules()]
-    upcast = {name: weights(parameter) for name, parameter in module.named_parameters()}
-    try:
-        module.eval()
-        theirs = torch.func.functional_call(module, upcast, (tokens[None],), {"use_cache": False}).logits[0]
-    finally:
-        for part, training in modes:
-            part.training = training
-
-    name = model.name or type(module).__name__
+    name = model.name or type(model.module).__name__
     if not theirs.isfinite().all():
         raise ValueError(f"{name} gives NaN or infinite logits: its weights are damaged, so fetch it again")
     ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (ours, theirs))
     mismatch = float((ours - theirs).norm() / theirs.norm())
     if not mismatch <= _MISMATCH_LIMIT:
         raise ValueError(
-            f"{name} does not compute what the {module.config.model_type} adapter describes (their logits "
-            f"differ by {mismatch:.1%}): remove any hooks or changed modules from it"
+            f"{name} does not compute what the {model.module.config.model_type} adapter describes (their "
+            f"logits differ by {mismatch:.1%}): remove any hooks or changed modules from it"
         )

@@ -1,16 +1,20 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.models.forward import CachedReader, each_block
-from attribution.models.layers import Transformer
+from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
+from graphs.names import Extent
+
+# Text, token ids, or a chat's messages, each with a role and a content.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Model:
 
     name: str  # a hub name or an absolute path; empty for an object that was never saved
     fingerprint: str
+    float16_fingerprint: str
+    module: Any  # the transformers model, which only checks run
     transformer: Transformer
     vocabulary: Vocabulary
     context: int  # the most positions that the model takes
@@ -29,11 +35,11 @@ class Model:
 
     @property
     def n_heads(self) -> int:
-        return self.transformer.blocks[0].attention.n_heads
+        return self.transformer.blocks.sizes.n_heads
 
     @property
     def d_model(self) -> int:
-        return self.transformer.token_embedding.shape[1]
+        return self.transformer.embedding.table.shape[1]
 
     @property
     def centred(self) -> bool:
@@ -41,11 +47,12 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self.transformer.token_embedding.device
+        return self.transformer.final_norm.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.transformer.token_embedding.dtype
+        """What the engine works in, which is never half precision."""
+        return self.transformer.final_norm.weight.dtype
 
     @property
     def bos(self) -> int:
@@ -55,9 +62,8 @@ class Model:
     def n_tokens(self) -> int:
         return self.vocabulary.n_spelled
 
-    @cached_property
-    def mean_unembedding(self) -> Float[Tensor, "d_model"]:
-        return self.transformer.unembedding.weight.mean(1)
+    def extent(self, n_positions: int) -> Extent:
+        return Extent(self.name, self.n_layers, self.n_heads, n_positions, self.transformer.blocks.windows)
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
@@ -72,17 +78,21 @@ class Model:
         return self.transformer.logits(last)
 
     def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
-        return self.transformer.final_norm.linear(directions) @ self.transformer.unembedding.weight
+        return self.transformer.unembedding.linear(self.transformer.final_norm.linear(directions))
 
     def run_from(self, layer: int, x: Float[Tensor, "... n d_model"]) -> Float[Tensor, "... n d_model"]:
         for done in each_block(self.transformer, x, layer):
             x = done.output
         return x
 
-    def prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt's token ids behind exactly one BOS."""
-        ids = self.encode(prompt) if isinstance(prompt, str) else [int(token) for token in prompt]
-        ids = [self.vocabulary.checked(token) for token in ids]
+        items: Sequence[Any] = prompt
+        if isinstance(prompt, str):
+            items = self.encode(prompt)
+        elif any(isinstance(item, Mapping) for item in items):
+            items = self.encode(self.vocabulary.chat_text(items))
+        ids = [self.vocabulary.checked(token) for token in items]
         while ids and ids[0] == self.bos:
             del ids[0]
         if not ids:

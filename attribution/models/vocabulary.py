@@ -1,8 +1,11 @@
 """Text to token ids, and token ids to the bytes that they stand for."""
 
+import operator
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from graphs.tokens import quote, token_text
@@ -37,6 +40,32 @@ class Vocabulary:
             ) from None
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """The chat up to the assistant's turn. A last message of the assistant's is the start of that turn.
+
+        It is added after the template, which would close the turn and might trim its spaces.
+        """
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise ValueError(f"{message!r} is not a message: give each a role and a content, as text")
+        if not self._tokenizer.chat_template:
+            raise ValueError("the model's tokenizer has no chat template: give the prompt as plain text")
+        turns = [dict(message) for message in messages]
+        prefill = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
+        if not turns:
+            raise ValueError("the chat has only the assistant's answer: put a user's message before it")
+        try:
+            return (
+                self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+                + prefill
+            )
+        except TemplateError as error:
+            raise ValueError(
+                f"the model's chat template refuses these messages ({error}): change their roles"
+            ) from error
+
     def bytes_of(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space or half a character."""
         if token in self._added:
@@ -53,7 +82,11 @@ class Vocabulary:
     def text_of(self, token: int) -> str:
         return token_text(self.bytes_of(token))
 
-    def checked(self, token: int) -> int:
+    def checked(self, token: Any) -> int:
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise ValueError(f"{token!r} is not a token id: give a whole number") from None
         if not 0 <= token < self.size:
             raise ValueError(f"token id {token} does not exist: the model has ids 0-{self.size - 1}")
         return token
@@ -61,7 +94,7 @@ class Vocabulary:
     def single(self, token: str | int) -> int:
         """The id of text that is exactly one token. Nothing is guessed: `Sally` is not ` Sally`."""
         if not isinstance(token, str):
-            return self.checked(int(token))
+            return self.checked(token)
         pieces = self.encode(token)
         # SentencePiece adds a space of its own, so look for the token that is spelled as asked.
         for candidate in (pieces, self.encode(token.removeprefix(" ")), pieces[1:]):

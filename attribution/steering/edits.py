@@ -10,10 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.activations import Activations
-from attribution.engine.components import Components
+from attribution.engine.finding import at_every_position, find_component
 from attribution.steering.results import Side
 from graphs import Graph
-from graphs.names import Head, Kind, NodeName
+from graphs.names import READOUTS, Head, Kind, NodeName
 
 CARRYING_SHARE = 0.2  # a head carries an edge if it has this share of the first head's importance
 
@@ -28,12 +28,6 @@ class Edit:
     vector: Float[Tensor, "d_model"]
 
 
-def _alike(run: Activations, node: NodeName, layer: int) -> Components:
-    """The node's feature, or its kind of component, at every position."""
-    all_ = run.components(layer)
-    return all_[(all_.kind == node.kind) & (all_.index == node.index) & (all_.born == node.layer)]
-
-
 def _reach(run: Activations, node: NodeName) -> range:
     is_feature = node.kind == Kind.FEATURE
     return run.dictionaries.layers[node.layer].reach if is_feature else range(node.layer, node.layer + 1)
@@ -42,22 +36,10 @@ def _reach(run: Activations, node: NodeName) -> range:
 def find_edit(run: Activations, name: str) -> Edit:
     """In the layer of the node's name."""
     node = run.extent.node(name)
-    if node.kind in (Kind.BIAS, Kind.SINK, Kind.LOGIT):
+    if node.kind in (Kind.BIAS, Kind.SINK, *READOUTS):
         raise ValueError(f"{name} cannot be steered: choose a feature, an error or an embedding")
-    alike = _alike(run, node, node.layer)
-    if len(found := alike.at(node.position)):
-        return Edit(node, node.layer, float(found.activation[0]), found.vectors()[0])
-    if len(alike):
-        places = ", ".join(map(str, alike.position[:10].tolist()))
-        raise ValueError(f"{name} is not active, so scaling it would do nothing: it is active at {places}")
-    if node.kind != Kind.FEATURE or node.layer not in run.dictionaries.layers:
-        raise ValueError(f"{name} does not exist: layer {node.layer} has no {node.kind.word} components")
-    if node.index >= (width := run.dictionaries.layers[node.layer].width):
-        raise ValueError(f"{name} does not exist: its layer has features 0-{width - 1}")
-    raise ValueError(
-        f"{name} is not active anywhere in this prompt, so scaling it would do nothing: "
-        "choose a feature from the graph or from a term matrix"
-    )
+    found = find_component(run, node, "scaling it would do nothing")
+    return Edit(node, node.layer, float(found.activation[0]), found.vectors()[0])
 
 
 def choose_heads(
@@ -98,20 +80,24 @@ def place_edits(run: Activations, edits: Sequence[Edit], side: Side, heads: Sequ
     if side == "residual":
         return list(edits)
     return [
-        replace(edit, layer=layer, vector=_alike(run, edit.node, layer).at(edit.node.position).vectors()[0])
+        replace(
+            edit,
+            layer=layer,
+            vector=at_every_position(run, edit.node, layer).at(edit.node.position).vectors()[0],
+        )
         for edit in edits
         for layer in _reach(run, edit.node)
         if any(head.layer == layer for head in heads)
     ]
 
 
-def warn_of_dead_ends(run: Activations, edits: Sequence[Edit], side: Side) -> None:
-    """A flat sweep would read as a finding, where the edit simply has no path to the last position."""
+def warn_of_dead_ends(run: Activations, edits: Sequence[Edit], side: Side, position: int) -> None:
+    """A flat sweep would read as a finding, where the edit simply has no path to the prediction."""
     for node, layer in {edit.node: edit.layer for edit in reversed(edits)}.items():
         blocks_that_can_move_it = run.model.n_layers - layer - (side == "query")
-        if node.position < len(run.token_ids) - 1 and blocks_that_can_move_it == 0:
+        if node.position > position or (node.position < position and blocks_that_can_move_it == 0):
             warnings.warn(
-                f"{node} cannot change the prediction: no later head can carry the edit to the last position",
+                f"{node} cannot change the prediction: no later head can carry it to position {position}",
                 stacklevel=2,
             )
 
@@ -141,9 +127,9 @@ def control_vectors(run: Activations, edits: Sequence[Edit], seed: int) -> Float
     for edit in edits:
         node = edit.node
         if node.layer == 0:  # its dictionary is the vocabulary
-            direction = model.transformer.token_embedding[
+            direction = model.transformer.embedding(
                 _draw(model.n_tokens, run.token_ids[node.position], generator)
-            ]
+            )
         elif node.layer not in layers:
             direction = torch.randn(model.d_model, generator=generator).to(edit.vector)
         else:

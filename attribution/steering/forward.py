@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.activations import Activations
-from attribution.models.forward import HeadInputs, finish, masked_scores, project
+from attribution.models.attention import HeadInputs
+from attribution.models.forward import finish, project
 from attribution.models.layers import Block, Projection
 from attribution.steering.results import Side
 from graphs.names import Head, NodeName
@@ -20,12 +21,13 @@ class Intervention:
     side: Side
     heads: Sequence[Head]
     freeze_others: bool
+    position: int  # of the prediction
 
 
 @dataclass(frozen=True)
 class Outcome:
-    logits: Float[Tensor, "batch vocabulary"]
-    scores: dict[Head, Float[Tensor, "batch query key"]]  # of the chosen heads
+    logits: Float[Tensor, "batch vocabulary"]  # before any soft cap
+    watched: dict[Head, Float[Tensor, "batch 2 position d_head"]]  # the chosen heads' queries and keys
 
 
 def run_edited(run: Activations, plan: Intervention, added: Float[Tensor, "batch edit d_model"]) -> Outcome:
@@ -37,7 +39,11 @@ def run_edited(run: Activations, plan: Intervention, added: Float[Tensor, "batch
     for i, node in enumerate(plan.nodes):
         deltas[node.layer][:, node.position] += added[:, i]
 
-    watched = {h: run.scores(h).expand(len(added), -1, -1) for h in plan.heads if h.layer < first}
+    watched = {
+        head: own_inputs(run.block_pass(head.layer).heads, head).expand(len(added), -1, -1, -1)
+        for head in plan.heads
+        if head.layer < first
+    }
     for layer in range(first, len(transformer.blocks) + 1):
         if plan.side == "residual" and layer in deltas:
             x = x + deltas[layer]
@@ -46,16 +52,21 @@ def run_edited(run: Activations, plan: Intervention, added: Float[Tensor, "batch
         block, own = transformer.blocks[layer], [head for head in plan.heads if head.layer == layer]
         chosen = torch.zeros(run.model.n_heads, 1, 1, dtype=torch.bool, device=x.device)
         chosen[[head.number for head in own]] = True
-        inputs = project(block, x, run.rotate, run.positions)
+        inputs = project(block, x, run.positions, len(run.positions))
         if plan.side != "residual" and layer in deltas:
             inputs = _edit_side(run, block, inputs, plan.side, x, deltas[layer], chosen)
-        scores = masked_scores(block, inputs.query, inputs.key)
-        watched |= {head: scores[:, head.number].clone() for head in own}
-        pattern = scores.softmax(-1)
-        if plan.freeze_others:
-            pattern = torch.where(chosen, pattern, run.passes[layer].pattern)
-        x = finish(block, x, inputs, pattern).output
-    return Outcome(transformer.logits(x[:, -1]), watched)
+        watched |= {head: own_inputs(inputs, head) for head in own}
+        if plan.freeze_others:  # clean queries and keys give the clean pattern
+            clean = run.block_pass(layer).heads
+            inputs = replace(
+                inputs, query=inputs.query.where(chosen, clean.query), key=inputs.key.where(chosen, clean.key)
+            )
+        x = finish(block, x, inputs).output
+    return Outcome(transformer.uncapped_logits(x[:, plan.position]), watched)
+
+
+def own_inputs(inputs: HeadInputs, head: Head) -> Float[Tensor, "... 2 position d_head"]:
+    return torch.stack([side[..., head.number, :, :] for side in (inputs.query, inputs.key)], dim=-3)
 
 
 def _edit_side(
@@ -67,9 +78,11 @@ def _edit_side(
     delta: Float[Tensor, "batch position d_model"],
     chosen: Tensor,
 ) -> HeadInputs:
-    """The denominator is that of the unedited `x`, so a score moves by exactly the edit's own terms."""
+    """The denominators are those of the unedited `x`, so a score moves by exactly the edit's own terms."""
     norm, attention = block.attention_norm, block.attention
     change = attention.split(norm.linear(delta) / norm.denominator(x) @ attention.projection(side).weight)
+    if (head_norm := attention.head_norm(side)) is not None:
+        change = head_norm.linear(change) / head_norm.denominator(inputs.unnormed[side])
     if side != "value":
-        change = run.rotate(change, run.positions)
+        change = attention.rotation(len(run.positions))(change, run.positions)
     return replace(inputs, **{side: getattr(inputs, side) + chosen * change.transpose(-2, -3)})

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from attribution.engine.activations import Activations
 from attribution.engine.labels import label
+from attribution.engine.rerun import batch_size
+from attribution.models.attention import HeadInputs, tiles
+from attribution.models.layers import soft_capped
 from attribution.steering.edits import (
     choose_heads,
     control_vectors,
@@ -19,14 +22,13 @@ from attribution.steering.edits import (
     place_edits,
     warn_of_dead_ends,
 )
-from attribution.steering.forward import Intervention, Outcome, run_edited
+from attribution.steering.forward import Intervention, Outcome, own_inputs, run_edited
 from attribution.steering.results import AttentionChange, Side, SteeredRun, Sweep
 from graphs import Component, Graph, Prediction
 from graphs.names import Head
 
 N_CONTROLS = 8
 _TOP = 5
-_BATCH_BYTES = 2**28
 
 
 def sweep(
@@ -49,22 +51,27 @@ def sweep(
         raise ValueError("there is no node to steer: give one or more")
     chosen = choose_heads(run, graph, named, side, heads)
     edits = place_edits(run, named, side, chosen)
-    warn_of_dead_ends(run, edits, side)
-    plan = Intervention([replace(edit.node, layer=edit.layer) for edit in edits], side, chosen, freeze_others)
+    position, cap = graph.provenance.position, run.model.transformer.unembedding.soft_cap
+    warn_of_dead_ends(run, edits, side, position)
+    plan = Intervention(
+        [replace(edit.node, layer=edit.layer) for edit in edits], side, chosen, freeze_others, position
+    )
 
-    target = graph.targets[0].token_id
+    target = (graph.targets or graph.predictions)[0].token_id
     factors = torch.tensor(scales, dtype=run.model.dtype, device=run.model.device)[:, None, None] - 1
     steered = _joined(list(_batches(run, plan, factors * torch.stack([edit.vector for edit in edits]))))
     directions = torch.stack([control_vectors(run, edits, seed) for seed in range(N_CONTROLS)])
     control_runs = _batches(run, plan, (factors[:, None] * directions).flatten(0, 1))
-    controls = torch.cat([part.logits.softmax(-1)[:, target].clone() for part in control_runs])
+    controls = torch.cat(
+        [soft_capped(part.logits, cap).softmax(-1)[:, target].clone() for part in control_runs]
+    )
     controls = controls.view(len(scales), N_CONTROLS)
     if not (steered.logits.isfinite().all() and controls.isfinite().all()):
         raise ValueError(f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales")
 
     against = graph.against
     baseline = steered.logits.mean(-1) if against is None else steered.logits[:, against.token_id]
-    changes = [_attention_changes(run, plan, head, steered.scores[head]) for head in chosen]
+    changes = [_attention_changes(run, plan, head, steered.watched[head]) for head in chosen]
     runs = [
         SteeredRun(
             scale=scale,
@@ -77,14 +84,16 @@ def sweep(
             ],
             attention=[change for head in changes for change in head[i]],
         )
-        for i, (scale, probabilities) in enumerate(zip(scales, steered.logits.softmax(-1), strict=True))
+        for i, (scale, probabilities) in enumerate(
+            zip(scales, soft_capped(steered.logits, cap).softmax(-1), strict=True)
+        )
     ]
     return Sweep(
         side=side,
         nodes=[Component(str(edit.node), label(run, edit.node), edit.activation) for edit in named],
         heads=[str(head) for head in chosen],
         freeze_others=freeze_others,
-        target=_prediction(run, run.probabilities, target),
+        target=_prediction(run, run.probabilities(position), target),
         runs=runs,
     )
 
@@ -96,25 +105,37 @@ def _prediction(run: Activations, probabilities: Float[Tensor, "vocabulary"], to
 def _batches(
     run: Activations, plan: Intervention, added: Float[Tensor, "run edit d_model"]
 ) -> Iterable[Outcome]:
-    largest = max(run.passes[0].pattern.nbytes, run.passes[0].mlp_pre[0].nbytes, run.probabilities.nbytes)
-    return (run_edited(run, plan, batch) for batch in added.split(max(1, _BATCH_BYTES // (4 * largest))))
+    return (run_edited(run, plan, batch) for batch in added.split(batch_size(run)))
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:
-    scores = {head: torch.cat([part.scores[head] for part in outcomes]) for head in outcomes[0].scores}
-    return Outcome(torch.cat([part.logits for part in outcomes]), scores)
+    watched = {head: torch.cat([part.watched[head] for part in outcomes]) for head in outcomes[0].watched}
+    return Outcome(torch.cat([part.logits for part in outcomes]), watched)
+
+
+def _scores_and_pattern(
+    run: Activations, head: Head, inputs: Float[Tensor, "... 2 position d_head"]
+) -> tuple[Float[Tensor, "... query key"], Float[Tensor, "... query key"]]:
+    query, key = inputs.unbind(-3)
+    scores, pattern = query.new_zeros(2, *query.shape[:-1], len(run.token_ids))
+    for tile in tiles(run.model.transformer.blocks[head.layer].attention, HeadInputs(query, key, key)):
+        scores[..., tile.queries, tile.keys], pattern[..., tile.queries, tile.keys] = (
+            tile.scores(),
+            tile.pattern(),
+        )
+    return scores, pattern
 
 
 def _attention_changes(
-    run: Activations, plan: Intervention, head: Head, scores: Float[Tensor, "scale query key"]
+    run: Activations, plan: Intervention, head: Head, inputs: Float[Tensor, "scale 2 position d_head"]
 ) -> list[list[AttentionChange]]:
     """For each scale, the head's attention at a few pairs, the same for all scales.
 
     For each edited position they are the pair that had most attention and the pair that changed most,
     among those with the position on the edited side, leaving out the sink and self-attention.
     """
-    clean = run.scores(head)
-    before, after = clean.softmax(-1), scores.softmax(-1)
+    clean, before = _scores_and_pattern(run, head, own_inputs(run.block_pass(head.layer).heads, head))
+    scores, after = _scores_and_pattern(run, head, inputs)
     moved = (after - before).abs().amax(0)
     nodes = [node for node in plan.nodes if node.layer == head.layer] or plan.nodes
     pairs: set[tuple[int, int]] = set()
@@ -122,6 +143,7 @@ def _attention_changes(
         as_query = [(position, key) for key in range(1, position)]
         as_key = [(query, position) for query in range(position + 1, len(before))]
         options = {"query": as_query, "residual": as_query + as_key}.get(plan.side, as_key)
+        options = [(query, key) for query, key in options if key in run.extent.keys(head.layer, query)]
         options = options or [(position, position)]
         queries, keys = map(list, zip(*options, strict=True))
         pairs.add(options[int(before[queries, keys].argmax())])

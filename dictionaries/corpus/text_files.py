@@ -29,8 +29,11 @@ def _encoding(path: Path) -> str:
     return "utf-8"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines, each ending in a plain newline if it ended at all."""
+def read_lines(path: Path, lenient: bool = False) -> Iterator[str]:
+    """The file's lines, each ending in a plain newline if it ended at all.
+
+    With `lenient`, a line with a NUL or with undecodable bytes is the caller's to refuse.
+    """
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}: give a text file")
@@ -39,8 +42,7 @@ def read_lines(path: Path) -> Iterator[str]:
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
             for number, line in enumerate(file, 1):
-                line.encode()
-                if "\0" in line:
+                if not lenient and b"\0" in line.encode():
                     raise ValueError(f"{path} has a NUL byte on line {number}: give a plain text file")
                 # Files joined with `cat` carry their marks along.
                 yield line.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
@@ -50,19 +52,22 @@ def read_lines(path: Path) -> Iterator[str]:
             raise ValueError(f"{path} is not valid {encoding.upper()}: save it as UTF-8") from None
 
 
+def hidden_characters(text: str) -> str:
+    """In words, what the text has that an editor does not show and a tokenizer does."""
+    hidden = {
+        "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
+        "a no-break space": "\N{NO-BREAK SPACE}" in text,
+        "an accent stored apart from its letter": not unicodedata.is_normalized("NFC", text),
+    }
+    return " and ".join(what for what, present in hidden.items() if present)
+
+
 def read_prompt(path: Path) -> str:
     """A prompt file's text, less the one final newline that editors add.
 
     Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
     """
     text = "".join(read_lines(path)).removesuffix("\n")
-    hidden = {
-        "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
-        "a no-break space": "\N{NO-BREAK SPACE}" in text,
-        "an accent stored apart from its letter": not unicodedata.is_normalized("NFC", text),
-    }
-    if found := [what for what, present in hidden.items() if present]:
-        warnings.warn(
-            f"{path} has {' and '.join(found)}, which changes its tokens: it is traced as it is", stacklevel=2
-        )
+    if found := hidden_characters(text):
+        warnings.warn(f"{path} has {found}, which changes its tokens: it is traced as it is", stacklevel=2)
     return text

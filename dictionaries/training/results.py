@@ -46,7 +46,9 @@ def write_folder(home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin
     manifest = Manifest(
         kind=recipe.kind,
         fingerprint=folder.fingerprint(home, names),
-        model=ModelRecord(model.name, model.fingerprint, model.n_layers, model.d_model),
+        model=ModelRecord(
+            model.name, model.fingerprint, model.n_layers, model.d_model, model.float16_fingerprint
+        ),
         convention=Convention(model.centred, "none"),
         corpus=origin.corpus,
         settings=recipe.settings,

@@ -1,4 +1,4 @@
-"""The processes that train together under torchrun. Alone, a process is a team of one."""
+"""The processes that work together under torchrun. Alone, a process is a team of one."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -34,6 +34,12 @@ class Team:
         value = torch.tensor(find() if self.leads else 0)
         self._together(dist.broadcast, value, 0, self.patient)
         return int(value)
+
+    def gathered(self, own: Any) -> list[Any]:
+        """Every process's `own`, by rank."""
+        found = [own] * self.size
+        self._together(dist.all_gather_object, found, own, self.patient)
+        return found
 
     def add(self, tensor: Tensor) -> None:
         """Sum in place. The tensor may be stored transposed, as long as it is on every process."""

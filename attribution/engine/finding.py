@@ -1,0 +1,31 @@
+"""From a node's name to the component of one prompt that it stands for."""
+
+from attribution.engine.activations import Activations
+from attribution.engine.components import Components
+from attribution.engine.request import check_feature
+from graphs.names import Kind, NodeName
+
+_SHOWN_PLACES = 10
+
+
+def at_every_position(run: Activations, node: NodeName, layer: int) -> Components:
+    """The node's feature, or its kind of component, in `layer`."""
+    all_ = run.components(layer)
+    return all_[(all_.kind == node.kind) & (all_.index == node.index) & (all_.born == node.layer)]
+
+
+def find_component(run: Activations, node: NodeName, so: str) -> Components:
+    """In the layer of its name. `so` tells the user what follows from a feature not being active."""
+    check_feature(run.dictionaries, node)
+    alike = at_every_position(run, node, node.layer)
+    if len(found := alike.at(node.position)):
+        return found
+    if len(alike):
+        places = ", ".join(map(str, alike.position[:_SHOWN_PLACES].tolist()))
+        raise ValueError(f"{node} is not active, so {so}: it is active at {places}")
+    if node.kind != Kind.FEATURE:
+        raise ValueError(f"{node} does not exist: layer {node.layer} has no {node.kind.word} components")
+    raise ValueError(
+        f"{node} is not active anywhere in this prompt, so {so}: choose a feature from the graph or from a "
+        "term matrix"
+    )

@@ -1,0 +1,122 @@
+"""What a prompt will take in memory, worked out before any of it is run.
+
+The model's and the dictionaries' weights are already loaded, and are not counted.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+
+from attribution.models.attention import TILE_QUERIES
+from attribution.models.model import Model
+from dictionaries.collection import Attached
+from graphs.names import Extent, NodeName
+from graphs.pruning import reaching
+
+_MOST_CHUNK_BYTES = 2**28  # larger chunks are no faster
+_CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
+_COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
+_EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
+_USUAL_L0 = 32.0  # for SAEs that do not say
+
+
+def _gigabytes(n_bytes: float) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e9:.2g} GB"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes."""
+
+    total: int
+    given: bool  # by the user; otherwise it is what is free
+    base: int  # the residuals, their components and gradients, and the work on one block
+    passes: int  # every block's pass. Where these do not fit, each is run again when it is needed
+
+    @property
+    def chunk(self) -> int:
+        """For one piece of a product that is worked out in pieces."""
+        return min(_MOST_CHUNK_BYTES, int(_CHUNK_SHARE * (self.total - self.base)))
+
+    def fits(self, n_bytes: float) -> bool:
+        return self._with(n_bytes) <= self.total
+
+    def require(self, n_bytes: float, what: str, remedy: str) -> None:
+        if not self.fits(n_bytes):
+            limit = f"{_gigabytes(self.total)} of memory is free: {remedy}"
+            if self.given:
+                limit = f"the budget is {_gigabytes(self.total)}: {remedy}, or raise memory_gb (--memory-gb)"
+            raise ValueError(f"{what} would need about {_gigabytes(self._with(n_bytes))}, and {limit}")
+
+    def _with(self, n_bytes: float) -> float:
+        return self.base + min(n_bytes + _MOST_CHUNK_BYTES, n_bytes / (1 - _CHUNK_SHARE))
+
+
+def check_memory_gb(memory_gb: float | None) -> None:
+    if memory_gb is not None and not 0 < memory_gb < math.inf:
+        raise ValueError(f"memory_gb is {memory_gb}: give a positive number of gigabytes")
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _born(dictionaries: Attached, n_layers: int) -> list[float]:
+    """For layers 0..L, how many new features to expect at a position."""
+    l0 = [dictionaries.l0.get(i, _USUAL_L0) if i in dictionaries.layers else 0 for i in range(n_layers + 1)]
+    return np.diff(l0, prepend=0).clip(0).tolist() if dictionaries.kind == "crosscoder" else l0
+
+
+def _by_layer(dictionaries: Attached, born: Sequence[float]) -> list[float]:
+    """For each layer, the sum over the layers whose features are components of it."""
+    return np.cumsum(born).tolist() if dictionaries.kind == "crosscoder" else list(born)
+
+
+def plan(model: Model, dictionaries: Attached, n: int, memory_gb: float | None) -> Budget:
+    """The budget for a prompt of `n` tokens. It refuses one that cannot fit."""
+    sizes, d_model, born = model.transformer.blocks.sizes, model.d_model, _born(dictionaries, model.n_layers)
+    d_heads, probe = sizes.n_heads * sizes.d_head, model.transformer.final_norm.weight[None]
+    distinct = [n * l0 for l0 in born]
+    for layer, own in dictionaries.layers.items():
+        if own.scale(probe) is None:  # or else each position scales its decoders
+            distinct[layer] = min(distinct[layer], own.width)
+    rows = [n + own for own in _by_layer(dictionaries, distinct)]
+
+    held = (2 * n * len(rows) + sum(rows)) * d_model
+    one_pass = n * (3 * d_model + 5 * d_heads + sizes.mlp_pre)
+    backward = n * (12 * d_model + 8 * d_heads + 6 * sizes.mlp_pre + 6 * sizes.n_heads * min(n, TILE_QUERIES))
+    sources = 3 * max(rows) * max(d_model, d_heads)
+    components = n * sum(own + 3 for own in _by_layer(dictionaries, born))
+    base = model.dtype.itemsize * (held + one_pass + max(backward, sources))
+    budget = Budget(
+        total=_free_bytes(model.device) if memory_gb is None else int(memory_gb * 1e9),
+        given=memory_gb is not None,
+        base=int(base + 2 * sizes.copied_bytes + _COMPONENT_BYTES * components),
+        passes=model.dtype.itemsize * one_pass * model.n_layers,
+    )
+    budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
+    return budget
+
+
+def edge_bytes(model: Model, n_edges: float) -> float:
+    return _EDGE_COPIES * n_edges * (2 * model.n_heads + 5) * model.dtype.itemsize
+
+
+def expected_edges(
+    dictionaries: Attached, extent: Extent, outputs: Sequence[NodeName], max_nodes: int | None
+) -> float:
+    """From the usual number of active features. With a budget it is too low: kept nodes bunch together."""
+    born, places = _born(dictionaries, extent.n_layers), reaching(extent, outputs)
+    sources, n_edges = _by_layer(dictionaries, born), 0.0
+    for layer in range(len(places) - 1):
+        seen = np.minimum(np.flatnonzero(places[layer + 1]), extent.windows[layer] or extent.n_positions)
+        n_edges += float(seen.sum()) * (sources[layer] + 2) * (born[layer + 1] + 1)
+    n_nodes = sum(int(own.sum()) * (l0 + 2) for own, l0 in zip(places, born, strict=False))
+    return n_edges * (1.0 if max_nodes is None else min(1.0, max_nodes / n_nodes)) ** 2

@@ -1,0 +1,148 @@
+"""Files of many prompts: one a line, as plain text or as JSON."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from attribution.models.model import Prompt
+from attribution.targets import chat, score_if_given
+from dictionaries.corpus.text_files import hidden_characters, read_lines
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_PROMPT_KEYS = ("prompt", "text", "token_ids", "messages")
+_NAME = re.compile(r"\w[\w .,+=@-]{0,99}")
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    prompt: str | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None
+    messages: list[dict[str, str]] | None = None
+    system: str | None = None
+    prefill: str | None = None
+    name: str | int | None = None
+    target: str | int | list[str | int] | None = None
+    against: str | int | None = None
+    position: int | None = None
+    head: str | None = None
+    query: int | None = None
+    key: int | None = None
+    versus: int | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What makes a text the user's message of a chat."""
+
+    system: str | None = None
+    prefill: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    line: int
+    name: str  # of its graph's file, without the suffix
+    prompt: Prompt
+    target: dict[str, Any]  # those of `target`, `against` and `position` that the line gives
+    problem: str | None = None
+
+
+def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
+    """Without a name of its own, a graph is numbered by its prompt. Blank lines do not count."""
+    lines = [
+        (n, line.removesuffix("\n"))
+        for n, line in enumerate(read_lines(path, lenient=True), 1)
+        if line.strip()
+    ]
+    if not lines:
+        raise ValueError(f"{path} has no prompts: put one on each line")
+    if path.suffix.lower() == ".json" and lines[0][1].strip() in ("[", "{"):
+        raise ValueError(f"{path} is one JSON document: put one whole record on each line (JSON Lines)")
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or any(_is_record(text) for _, text in lines[:2])
+    entries, first_lines, ignored = [], dict[str, int](), set[str]()
+    for count, (number, text) in enumerate(lines, 1):
+        name = f"{count:05}"
+        try:
+            if re.search(r"[\0\ud800-\udfff]", text):
+                raise ValueError("it has a NUL, or bytes that are not text: save the file as UTF-8")
+            record = _parsed(text) if is_json else _Record(prompt=text)
+            ignored.update(record.model_extra or ())
+            name = _name(record, name)
+            # Some file systems ignore case.
+            if (first := first_lines.setdefault(name.casefold(), number)) != number:
+                raise ValueError(f"line {first} has the name {name} too: give each prompt its own")
+            entries.append(Entry(number, name, _prompt(record, as_chat), dict(_target(record))))
+        except ValueError as error:
+            entries.append(Entry(number, name, "", {}, str(error)))
+    if ignored:
+        known = ", ".join(_Record.model_fields)
+        warnings.warn(f"{path}: {', '.join(sorted(ignored))} is not used. The keys are {known}", stacklevel=2)
+    if not is_json and (odd := next((own for own in lines if hidden_characters(own[1])), None)):
+        warnings.warn(
+            f"{path} has {hidden_characters(odd[1])}, first on line {odd[0]}, which changes its tokens: "
+            "it is traced as it is",
+            stacklevel=2,
+        )
+    return entries
+
+
+def _is_record(line: str) -> bool:
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and not record.keys().isdisjoint(_PROMPT_KEYS)
+
+
+def _parsed(line: str) -> _Record:
+    try:
+        value = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error}): put one whole record on each line") from None
+    if not isinstance(value, dict | str):
+        raise ValueError('it is not a record: write one like {"prompt": "..."}')
+    try:
+        return _Record.model_validate(value if isinstance(value, dict) else {"prompt": value})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"its {first['loc'][0]} cannot be used: {first['msg'].lower()}") from None
+
+
+def _name(record: _Record, otherwise: str) -> str:
+    name = otherwise if record.name is None else str(record.name).removesuffix(".h5")
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a file: use up to 100 letters, digits, spaces and .,+=@-_")
+    return name
+
+
+def _prompt(record: _Record, as_chat: Chat | None) -> Prompt:
+    given = [value for key in _PROMPT_KEYS if (value := getattr(record, key)) is not None]
+    if len(given) != 1:
+        raise ValueError(f"it has {len(given)} prompts: give one, as {' or '.join(_PROMPT_KEYS)}")
+    has_chat_keys = record.system is not None or record.prefill is not None
+    if not isinstance(given[0], str) and has_chat_keys:
+        raise ValueError("system and prefill go with a prompt that is text: leave them out")
+    if not isinstance(given[0], str) or (as_chat is None and not has_chat_keys):
+        return given[0]
+    shared = as_chat or Chat()
+    return chat(
+        given[0],
+        shared.system if record.system is None else record.system,
+        shared.prefill if record.prefill is None else record.prefill,
+    )
+
+
+def _target(record: _Record) -> Iterator[tuple[str, Any]]:
+    score = score_if_given(record.head, record.query, record.key, record.versus)
+    if score is not None and record.target is not None:
+        raise ValueError("it has both a target and a score to trace: leave one out")
+    found = {"target": score or record.target, "against": record.against, "position": record.position}
+    return ((key, value) for key, value in found.items() if value is not None)
