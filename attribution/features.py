@@ -16,7 +16,7 @@ from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Feature
 from graphs.features import FeatureTable
 from graphs.terms import largest
-from graphs.tokens import printable, token_text
+from graphs.tokens import printable, quote, token_text
 
 if TYPE_CHECKING:
     from dictionaries.collection import Source
@@ -88,8 +88,13 @@ class Features:
                 "Tracer.scan_features"
             )
         index = np.arange(self._store.widths[layer], dtype=np.int32)
-        own = {feature: label for (born, feature), label in labels.items() if born == layer}
-        label = np.array([own.get(i, "") for i in range(len(index))], dtype=np.str_)
+        own = {
+            feature: label
+            for (born, feature), label in labels.items()
+            if born == layer and feature < len(index)
+        }
+        label = np.zeros(len(index), dtype=f"U{max([1, *map(len, own.values())])}")
+        label[list(own)] = list(own.values())
         try:
             return FeatureTable(np.full_like(index, layer), index, label, **self._columns(layer))
         except TypeError as error:
@@ -105,14 +110,13 @@ class Labeller:
         self._features, self._own = features, features._store.labels()
         self._described = features._store.described
         self._table = cache(lambda layer: features._table(layer, self._own))
+        self._quoted = cache(lambda token: quote(features._spell(token)))
         self.label = cache(self._label)
 
     def _label(self, layer: int, index: int) -> str:
         if (own := self._own.get((layer, index))) is not None:
             return printable(own)
-        return (
-            self._table(layer).automatic_label(index, self._features._spell) if self._described else "feature"
-        )
+        return self._table(layer).automatic_label(index, self._quoted) if self._described else "feature"
 
     def extract(self, features: Iterable[FeatureId]) -> tuple[FeatureTable, dict[int, bytes]]:
         """What a graph carries of these features, and the spellings of the tokens in it."""

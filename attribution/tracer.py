@@ -172,7 +172,7 @@ class Tracer:
         """
         model, ids = self._model, self._model.prompt_ids(prompt)
         request = make_request(model, self._attached, ids, target, against, position, max_nodes, reading)
-        n_edges = memory.expected_edges(self._attached, model.extent(len(ids)), request.outputs, max_nodes)
+        n_edges = memory.expected_edges(model, self._attached, len(ids), request.outputs, max_nodes)
         what = f"a graph of about {n_edges:,.0f} edges"
         self._budget(ids).require(memory.edge_bytes(model, n_edges), what, FEWER_NODES)
         return self.run(ids).trace(

@@ -93,19 +93,19 @@ class FeatureTable:
         columns = (column.ravel() for name, column in vars(self).items() if name.endswith("_tokens"))
         return [token for token in np.unique(np.concatenate(list(columns))).tolist() if token >= 0]
 
-    def automatic_label(self, i: int, spell: Spell) -> str:
+    def automatic_label(self, i: int, quoted: Spell) -> str:
         """By the token that it fires on or the one before, else by position, else by what it promotes."""
-        if (firings := self.firings[i]) <= _RARE:
+        if (firings := int(self.firings[i])) <= _RARE:
             return f"{AUTOMATIC}rare, fired {'once' if firings == 1 else f'{firings} times'}"
-        on, on_share = _commonest(self.on_tokens[i], self.on_shares[i], spell)
-        after, after_share = _commonest(self.after_tokens[i], self.after_shares[i], spell)
+        on, on_share = _commonest(self.on_tokens[i], self.on_shares[i], quoted)
+        after, after_share = _commonest(self.after_tokens[i], self.after_shares[i], quoted)
         if min(on_share, after_share) >= _STRONG_SHARE:
             return f"{AUTOMATIC}on {on}, after {after}"
         if max(on_share, after_share) >= _TELLING_SHARE:
             return f"{AUTOMATIC}on {on}" if on_share >= after_share else f"{AUTOMATIC}after {after}"
         if self.position_spread[i] <= _NARROW_SPREAD:
             return f"{AUTOMATIC}near position {self.position_mean[i]:.0f}"
-        promoted = " ".join(quote(spell(token)) for token in self.promoted_tokens[i, :_SHOWN_TOKENS].tolist())
+        promoted = " ".join(map(quoted, self.promoted_tokens[i, :_SHOWN_TOKENS].tolist()))
         return f"{AUTOMATIC}varied tokens, promotes {promoted}"
 
     def feature(self, i: int, spell: Spell) -> Feature:
@@ -113,7 +113,7 @@ class FeatureTable:
             pairs = zip(tokens[i].tolist(), values[i].tolist(), strict=True)
             return [TokenValue(spell(token), token, value) for token, value in pairs if token >= 0]
 
-        automatic = self.automatic_label(i, spell)
+        automatic = self.automatic_label(i, lambda token: quote(spell(token)))
         return Feature(
             name=f"L{self.layer[i]}:f{self.index[i]}",
             label=str(self.label[i]) or automatic,
@@ -152,9 +152,9 @@ class FeatureTable:
         )
 
 
-def _commonest(tokens: Ints, shares: Floats, spell: Spell) -> tuple[str, float]:
+def _commonest(tokens: Ints, shares: Floats, quoted: Spell) -> tuple[str, float]:
     """The first few tokens with their joint share, as text, and that share."""
     sizes = shares[:_SHOWN_TOKENS].tolist()
     sizes = [size for size in sizes if size >= _SHOWN_RATIO * sizes[0]]
-    words = " ".join(quote(spell(token)) for token in tokens[: len(sizes)].tolist())
+    words = " ".join(map(quoted, tokens[: len(sizes)].tolist()))
     return f"{words} {sum(sizes):.0%}", sum(sizes)

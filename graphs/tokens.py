@@ -8,6 +8,8 @@ def token_text(token: bytes) -> str:
 
 def printable(text: str) -> str:
     """The text with every character that a terminal would act on, or hide, spelled out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -1,159 +1,204 @@
-"""Every edge of a prompt: qktrace's closed form against batched autograd, in one run.
+"""What a trace costs, and how well its effects predict ablations, each as a ratio from one run.
 
-    python scripts/benchmark_trace.py [--dictionaries DIR]
+    python scripts/benchmark_trace.py [--dictionaries DIR] [--only cost|memory|edges|autograd|ablations]...
 
-Both sides start from the same components and end with the same matrices, one a block. The baseline
-is the usual method: Hugging Face's block with its attention pattern and norm denominators detached,
-and one vectorised backward pass for each batch of targets. Without --dictionaries, the first
-run trains and caches some for GPT-2 small. A feature that is active at several positions saves the closed
-form some work, so the number of distinct targets is printed too.
+cost       A default trace against one plain forward pass of transformers' model, and the size of its file.
+           Each round takes a new stretch of text, so that nothing can be left over from the last.
+memory     The peak of a new process that loads the model, then traces and saves the longest prompt.
+edges      Every edge of a short prompt against the rate of a large matrix product. Only the operations of
+           matrix products that really run are counted, so work that the engine avoids earns it nothing.
+autograd   The same edges against batched autograd.
+ablations  `Tracer.verify` on varied prompts.
 """
 
 import argparse
-import os
-import platform
+import multiprocessing
+import resource
 import statistics
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
+import psutil
+import timing
 import torch
-from platformdirs import user_cache_path
-from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM
+from autograd_baseline import Baseline
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
 
-MODEL = "openai-community/gpt2"
-PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
+LENGTHS = (15, 100, 1000)
+TIGHT_BUDGET_GB = 0.8
 TOLERANCE = 1e-4  # of a block's largest edge
+PRODUCT_SIZE = 3072
+VARIED_PROMPTS = (
+    timing.PROMPT,
+    "When Mary and John went to the store, John gave a drink to",
+    "The Eiffel Tower stands in the middle of the city of",
+    "The war lasted from the year 1732 to the year 17",
+    "The keys to the old wooden cabinet in the hall",
+    "def area(width, height):\n    return width *",
+    "Monday, Tuesday, Wednesday, Thursday,",
+    "The nurse looked at the chart again, and said that",
+    "Shares fell sharply on Friday after the company cut its full-year",
+    '"I never want to see you again," she said, and slammed the',
+    "Je ne sais pas pourquoi il est parti sans dire un",
+    "Water is made of two elements, hydrogen and",
+)
 
 
-def frozen_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-    scores = query.detach() @ key.detach().mT * scaling
-    pattern = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf).softmax(-1)
-    return (pattern @ value).transpose(1, 2), None
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.folder, self.device, self.repeats = timing.dictionaries(options), options.device, options.repeats
+        self.tracer = attribution.Tracer.load(self.folder, device=self.device)
+        if (manifest := self.tracer.dictionaries.manifest) is None:
+            raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
+        self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
+        print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")
+        # Prose that every machine has: the language reference that comes with Python.
+        text = options.text.read_text() if options.text else " ".join(topics["specialnames"].split())
+        self.text_ids = AutoTokenizer.from_pretrained(self.model)(text, verbose=False)["input_ids"]
+        self.bos = self.tracer.run("a").token_ids[0]
+
+    def prompts(self, length: int) -> Iterator[list[int]]:
+        for start in range(0, len(self.text_ids) - length, length):
+            yield [self.bos, *self.text_ids[start : start + length - 1]]
+        raise SystemExit(f"the text is too short for {self.repeats + 1} prompts of {length} tokens")
+
+    def cost(self) -> None:
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype="float32").to(self.device)
+
+        @torch.no_grad()
+        def forward(prompts: Iterator[list[int]]) -> None:
+            model(torch.tensor([next(prompts)], device=self.device), use_cache=False)
+
+        def trace(prompts: Iterator[list[int]], graphs: list[Any]) -> None:
+            graphs.append(self.tracer.trace(next(prompts)))
+
+        for length in LENGTHS:
+            graphs: list[Any] = []
+            work = partial(forward, self.prompts(length)), partial(trace, self.prompts(length), graphs)
+            plain, traced = timing.in_turns(work, self.repeats)
+            print(
+                f"{length:5,} tokens: forward {statistics.median(plain):.2f} s, trace "
+                f"{statistics.median(traced):.2f} s, which is {timing.ratio(traced, plain)} passes; "
+                f"largest file {max(map(file_bytes, graphs)) / 1e6:.1f} MB"
+            )
+
+    def memory(self) -> None:
+        for budget in (None, TIGHT_BUDGET_GB):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                loaded, peak = process.submit(
+                    peak_memory, self.folder, next(self.prompts(LENGTHS[-1])), budget
+                ).result()
+            print(
+                f"{LENGTHS[-1]:,} tokens on the CPU, memory_gb={budget}: peak {peak / 1e9:.2f} GB, "
+                f"{(peak - loaded) / 1e9:.2f} GB above the loaded model"
+            )
+
+    def edges(self) -> None:
+        run, square = (
+            self.tracer.run(timing.PROMPT),
+            torch.randn(PRODUCT_SIZE, PRODUCT_SIZE, device=self.device),
+        )
+        work = {
+            "every edge": lambda: [run.edges(layer) for layer in self.layers],
+            "a whole unpruned trace, with each edge's parts": lambda: self.tracer.trace(
+                timing.PROMPT, max_nodes=None
+            ),
+        }
+        n_edges = sum(int(run.edges(layer).weights.count_nonzero()) for layer in self.layers)
+        product, *seconds = timing.in_turns([lambda: square @ square, *work.values()], 2 * self.repeats)
+        machine = [2 * PRODUCT_SIZE**3 / own for own in product]
+        print(
+            f"{len(run.token_ids)} tokens, {n_edges:,} edges; "
+            f"the product runs at {statistics.median(machine) / 1e9:.0f} GFLOP/s"
+        )
+        for (name, each), own in zip(work.items(), seconds, strict=True):
+            with torch.profiler.profile(with_flops=True) as profile:
+                each()
+            flops = sum(event.flops for event in profile.key_averages() if event.key.endswith("mm"))
+            rates = [flops / time for time in own]
+            print(
+                f"{name}: {flops / 1e9:.1f} GFLOP in {statistics.median(own):.2f} s, "
+                f"{timing.ratio(rates, machine, '.0%')} of that rate"
+            )
+
+    def autograd(self) -> None:
+        run = self.tracer.run(timing.PROMPT)
+        ours = [run.edges(layer) for layer in self.layers]
+        baseline = Baseline(self.model, run, ours)
+        batch = min(
+            (16, 32, 64, 128, 256),
+            key=lambda size: timing.timed(partial(baseline.edges, self.layers[-1], size)),
+        )
+        difference = max(
+            float((baseline.edges(layer, batch) - own.weights).abs().max() / own.weights.abs().max())
+            for layer, own in enumerate(ours)
+        )
+        if not difference < TOLERANCE:
+            raise SystemExit(f"the two methods differ by {difference:.1e} of a block's largest edge")
+        closed, usual = timing.in_turns(
+            [
+                lambda: [run.edges(i) for i in self.layers],
+                lambda: [baseline.edges(i, batch) for i in self.layers],
+            ],
+            self.repeats,
+        )
+        print(
+            f"closed form {statistics.median(closed):.2f} s; autograd at its best batch, {batch}, "
+            f"{statistics.median(usual):.2f} s: {timing.ratio(usual, closed)} times as long. They differ by "
+            f"{difference:.1e} of a block's largest edge"
+        )
+
+    def ablations(self) -> None:
+        results = [self.tracer.verify(self.tracer.trace(prompt)) for prompt in VARIED_PROMPTS]
+        print(f"Spearman correlations over {len(results)} prompts, as mean (least): of sizes, and signed")
+        for rows in zip(*([*result.nodes, *result.edges] for result in results), strict=True):
+            columns = ([getattr(row, name) for row in rows] for name in ("spearman_of_sizes", "spearman"))
+            figures = (f"{statistics.mean(own):.3f} ({min(own):.3f})" for own in columns if None not in own)
+            print(f"{rows[0].predictor:15}{rows[0].over:26}{min(row.count for row in rows):6,}  ", *figures)
+        if not all(result.passed for result in results):
+            raise SystemExit("a graph's sums do not hold")
 
 
-def frozen_norm(norm: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    is_layer_norm = isinstance(norm, torch.nn.LayerNorm)
-    x = inputs[0] - inputs[0].mean(-1, keepdim=True) if is_layer_norm else inputs[0]
-    variance = x.detach().square().mean(-1, keepdim=True)
-    gain = norm.weight * (variance + (norm.eps if is_layer_norm else norm.variance_epsilon)).rsqrt()
-    return x * gain + norm.bias if is_layer_norm else x * gain
+def file_bytes(graph: Any) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(path := Path(folder) / "graph.h5")
+        return path.stat().st_size
 
 
-def frozen_pass(model: Any, token_ids: list[int]) -> list[tuple[Tensor, Tensor]]:
-    """Each block's input and output, joined by autograd."""
-    ends: list[tuple[Tensor, Tensor]] = []
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if "Norm" in type(module).__name__:
-                hooks.enter_context(module.register_forward_hook(frozen_norm))
-            elif hasattr(module, "mlp"):
-                hooks.enter_context(module.register_forward_hook(lambda _, i, o: ends.append((i[0], o))))
-        embedded = model.get_input_embeddings()(torch.tensor([token_ids], device=model.device))
-        model.base_model(inputs_embeds=embedded.requires_grad_(), use_cache=False)
-    return ends
-
-
-def stacked(run: attribution.Run, layer: int, names: list[str]) -> tuple[Tensor, Tensor]:
-    """The named components' vectors and positions."""
-    components = run.components(layer)
-    vectors = torch.stack([components[name] for name in names])
-    return vectors, torch.tensor([int(name.split("@")[1]) for name in names], device=vectors.device)
-
-
-def autograd_edges(
-    ends: tuple[Tensor, Tensor], sources: tuple[Tensor, Tensor], targets: tuple[Tensor, Tensor], batch: int
-) -> Tensor:
-    x, y = ends
-    by_position = [sources[0][sources[1] == position] for position in range(x.shape[1])]
-    columns = []
-    for readings, positions in zip(targets[0].split(batch), targets[1].split(batch), strict=True):
-        seeds = y.new_zeros(len(readings), *y.shape)
-        seeds[torch.arange(len(readings)), 0, positions] = readings
-        gradients = torch.vmap(lambda seed: torch.autograd.grad(y, x, seed, retain_graph=True)[0])(seeds)
-        columns.append(torch.cat([own @ gradients[:, 0, p].T for p, own in enumerate(by_position)]))
-    return torch.cat(columns, dim=1)
-
-
-def timed(work: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
-    work()
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start
+def peak_memory(folder: Path, prompt: list[int], budget: float | None) -> tuple[int, int]:
+    warnings.simplefilter("ignore", UserWarning)
+    tracer = attribution.Tracer.load(folder, device="cpu", memory_gb=budget)
+    tracer.trace(
+        prompt[:2], max_nodes=20
+    )  # weights are mapped from their files, and count once they are read
+    loaded = psutil.Process().memory_info().rss
+    file_bytes(tracer.trace(prompt))
+    if sys.platform == "darwin":
+        return loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux hands a parent's ru_maxrss on to its child.
+    return loaded, 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--dictionaries", type=Path)
-    parser.add_argument("--prompt", default=PROMPT)
-    parser.add_argument("--device")
-    parser.add_argument("--repeats", type=int, default=5)
+    sections = ("cost", "memory", "edges", "autograd", "ablations")
+    parser = timing.parser(__doc__)
+    parser.add_argument("--only", choices=sections, action="append")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to cut the prompts from")
     options = parser.parse_args()
-    folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
-    if options.dictionaries is None and not folder.exists():
-        attribution.train(MODEL, folder, k=32, device=options.device)
-
-    tracer = attribution.Tracer.load(folder, device=options.device)
-    manifest, run = tracer.dictionaries.manifest, tracer.run(options.prompt)
-    if manifest is None:
-        raise SystemExit(f"{folder} has no manifest: give dictionaries that `qktrace train` wrote")
-    layers = range(manifest.model.n_layers)
-    ours = [run.edges(layer) for layer in layers]
-    sources = [stacked(run, layer, ours[layer].sources) for layer in layers]
-    targets = [stacked(run, layer + 1, ours[layer].targets) for layer in layers]
-    device = ours[0].weights.device
-
-    AttentionInterface.register("frozen", frozen_attention)
-    model = AutoModelForCausalLM.from_pretrained(
-        manifest.model.name, dtype="float32", attn_implementation="frozen"
-    )
-    ends = frozen_pass(model.to(device).requires_grad_(False), run.token_ids)
-
-    def baseline(layer: int, batch: int) -> Tensor:
-        return autograd_edges(ends[layer], sources[layer], targets[layer], batch)
-
-    # The baseline gets its best batch size, and the two sides take turns so that drift hits both.
-    trials = {size: timed(partial(baseline, layers[-1], size), device) for size in (16, 32, 64, 128, 256)}
-    batch = min(trials, key=trials.__getitem__)
-    difference = max(
-        float((baseline(layer, batch) - ours[layer].weights).abs().max() / ours[layer].weights.abs().max())
-        for layer in layers
-    )
-    if not difference < TOLERANCE:
-        raise SystemExit(f"the two methods differ by {difference:.1e} of a block's largest edge")
-    work: dict[str, Callable[[], object]] = {
-        "closed form": lambda: [run.edges(layer) for layer in layers],
-        f"autograd, {batch} targets a batch": lambda: [baseline(layer, batch) for layer in layers],
-        "a whole default trace": lambda: tracer.trace(options.prompt),
-        "a whole unpruned trace": lambda: tracer.trace(options.prompt, max_nodes=None),
-    }
-    rounds = [[timed(each, device) for each in work.values()] for _ in range(options.repeats)]
-    seconds = [statistics.median(column) for column in zip(*rounds, strict=True)]
-
-    print(f"{manifest.model.name}, k={manifest.settings.k}, {len(run.token_ids)} tokens, float32")
-    print(f"{device}, {platform.machine()}, {os.cpu_count()} cores; medians of {options.repeats} rounds")
-    distinct = len(
-        {name if "error" in name else name.split("@")[0] for layer in ours for name in layer.targets}
-    )
-    n_edges = sum(int(layer.weights.count_nonzero()) for layer in ours)
-    print(f"{sum(len(layer.targets) for layer in ours):,} targets ({distinct:,} distinct), {n_edges:,} edges")
-    print(f"largest difference between the methods: {difference:.1e} of a block's largest edge")
-    for name, value in zip(work, seconds, strict=True):
-        print(f"{name:32}{value:8.2f} s")
-    ratios = ", ".join(f"{times[1] / times[0]:.1f}" for times in rounds)
-    print(f"closed form is {seconds[1] / seconds[0]:.1f} times faster (by round: {ratios})")
+    warnings.simplefilter("ignore", UserWarning)  # long prompts pass the dictionaries' training context
+    bench = Bench(options)
+    for section in options.only or sections:
+        print(f"\n{section}", flush=True)
+        getattr(bench, section)()
 
 
 if __name__ == "__main__":

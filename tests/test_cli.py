@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import asdict
 from functools import partial
 
+import h5py
+import numpy as np
 import pytest
 import tiny
 from click.testing import CliRunner
@@ -176,6 +178,69 @@ def test_steer_says_exactly_what_it_did(qktrace, gpt2):
     assert logit == pytest.approx(float(logits[unlikely] - logits[gpt2.graph.token_ids[2]]), abs=0.005)
 
 
+def test_trace_takes_every_kind_of_prompt_and_target(qktrace, gpt2, tmp_path):
+    def traced(options):
+        assert "Targets" in qktrace(f"trace {options} --dictionaries dicts --out x.h5 --max-nodes 20")
+        return qktrace("info x.h5 --json")
+
+    assert traced("--token-ids '[0, 5, 6]' --dtype bfloat16 --device-map auto")["token_ids"] == [0, 5, 6]
+    assert "".join(traced("cat --chat")["tokens"]) == "<s>[u]cat;[a]"
+    assert "".join(traced("cat --system a --prefill the")["tokens"]) == "<s>[s]a;[u]cat;[a]the"
+    np.save("d.npy", vector := np.arange(32.0))
+    (tmp_path / "d.json").write_text(json.dumps(vector.tolist()))
+    value = float(gpt2.oracle.centre(gpt2.oracle.clean.stream[2][3]).numpy() @ vector)
+    for options, name in (
+        ("--target logit:7 --position 2", "logit:7"),
+        ("--target L2:error@-1", "L2:error@8"),
+        ("--head 2.1 --query -1 --key 3 --versus 4", "key:2.1@4"),
+        *((f"--direction d.{suffix} --layer 2 --position 3", "direction:2@3") for suffix in ("npy", "json")),
+    ):
+        assert (output := traced(f"'{tiny.PROMPT}' {options}")["outputs"][-1])["name"] == name
+    assert output["value"] == pytest.approx(value, rel=1e-4)
+
+
+def test_trace_reports_a_file_of_prompts(qktrace, tmp_path):
+    (tmp_path / "p.txt").write_text("the cat\na dog\n")
+    command = "trace --prompts p.txt --dictionaries dicts --out many"
+    assert "2 traced, 0 reused, 0 failed" in qktrace(command)
+    assert [(r["path"], r["status"]) for r in qktrace(f"{command} --json")][1] == ("many/00002.h5", "reused")
+
+
+def test_prune_group_paths_and_expand_print_and_save_what_python_returns(qktrace, gpt2):
+    pruned = gpt2.graph.prune(40, max_edges=150)
+    assert "Not saved" in qktrace("prune g.h5 --max-nodes 40")
+    assert qktrace("prune g.h5 --max-nodes 40 --max-edges 150 --out s.h5 --json") == asdict(pruned.info())
+    report = qktrace("info s.h5")
+    assert "pruned to 40 nodes and 150 edges" in report and f"{pruned.info().layers[2].error:.0%}" in report
+
+    grouped = gpt2.graph.group({"a=b": ["L1:error@2", "L2:error@2"]}).auto_group()
+    found = qktrace("group g.h5 --set a=b=L1:error@2,L2:error@2 --auto --out g.h5 --json")
+    assert found["supernodes"] == [asdict(supernode) for supernode in grouped.supernodes()]
+    assert grouped.supernodes()[0].name in qktrace("group g.h5")
+    edges = grouped.edges(source="a=b", grouped=True, top=20)
+    assert qktrace("edges g.h5 --source a=b --grouped --json") == [asdict(edge) for edge in edges]
+    assert edges[0].target in qktrace("edges g.h5 --source a=b --grouped")
+    paths = grouped.paths("a=b", top=5)
+    assert qktrace("paths g.h5 --source a=b --json") == [asdict(path) for path in paths]
+    assert all(name in qktrace("paths g.h5 --source a=b") for name in paths[0].nodes)
+
+    expanded = gpt2.tracer.expand(pruned, "L2:error@5", top=4)
+    found = qktrace("expand s.h5 L2:error@5 --top 4 --out e.h5 --json")
+    assert graphs.load("e.h5").nodes() == expanded.nodes()
+    assert found["inputs"]["L2:error@5"] == [asdict(e) for e in expanded.edges(target="L2:error@5", top=4)]
+    assert f"Added {len(found['added'])} nodes" in qktrace("expand s.h5 L2:error@5 --top 4")
+
+
+def test_verify_prints_what_python_returns_and_exits_1_on_a_wrong_sum(qktrace, gpt2):
+    expected = gpt2.tracer.verify(gpt2.graph, ablations=20, seed=3)
+    assert qktrace("verify g.h5 --ablations 20 --seed 3 --json") == asdict(expected)
+    assert f"{expected.edges[-1].pearson:.2f}" in qktrace("verify g.h5 --ablations 20 --seed 3")
+    with h5py.File("g.h5", "r+") as file:
+        file["nodes/constant"][5] += 100
+    result = CliRunner().invoke(main, ["verify", "g.h5", "--ablations", "0"])
+    assert (result.exit_code, result.stdout.count("FAILS")) == (1, 1)
+
+
 def test_trace_replaces_an_older_graph(qktrace):
     assert qktrace("trace the --dictionaries dicts --out g.h5 --json")["tokens"] == graphs.load("g.h5").tokens
 
@@ -230,6 +295,18 @@ def test_hostile_tokens_stay_text(qktrace):
         ("trace the --dictionaries dicts --out g.h5 --target dog", "not one"),
         ("trace the --dictionaries dicts --out g.h5 --device gpu", "device 'gpu' cannot be used"),
         ("trace the --dictionaries dicts --out dicts/manifest.json", "is not a graph, and is left"),
+        ("trace --token-ids 1,x --dictionaries dicts --out x.h5", "give whole numbers"),
+        ("trace the --dictionaries dicts --out x.h5 --head 1.1", "give all three"),
+        ("trace the --dictionaries dicts --out x.h5 --layer 1", "go together"),
+        ("trace the --dictionaries dicts --out x.h5 --layer 1 --direction g.h5", "holds no direction"),
+        ("trace the --dictionaries dicts --out x.h5 --memory-gb 1e-6", "would need about"),
+        ("trace --prompts nothing.txt --dictionaries dicts --out many", "nothing.txt is not a file"),
+        ("trace --prompts dicts/manifest.json --dictionaries dicts --out many", "one JSON document"),
+        ("prune g.h5 --out g.h5", "give --max-nodes"),
+        ("prune g.h5 --max-nodes 2 --out g.h5", "at least 4"),
+        ("group g.h5 --set cats --out g.h5", "NAME=NODE"),
+        ("paths g.h5 --target key:1.1@3", "which explains logit:"),
+        ("expand g.h5 L0:token@2 --out g.h5", "has no inputs"),
         ("train model --out g.h5/new", "g.h5 is a file"),
         ("train model --out new --width 99999999999", "choose a smaller width"),
         ("train model --out dicts", "already exists"),

@@ -68,7 +68,7 @@ def test_the_users_model_is_left_as_found(each):
     assert graph.predictions[0].probability == pytest.approx(each.graph.predictions[0].probability, rel=1e-3)
 
 
-def test_a_bfloat16_model_is_traced_in_float32(gpt2):
+def test_a_bfloat16_object_is_traced_in_float32_and_left_as_it_is(gpt2):
     model = AutoModelForCausalLM.from_pretrained(gpt2.model, dtype=torch.bfloat16)
     graph = Tracer.load(gpt2.dictionaries, model=model).trace(tiny.PROMPT)
     assert (graph.provenance.dtype, model.dtype) == ("float32", torch.bfloat16)

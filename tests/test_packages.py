@@ -49,7 +49,9 @@ def test_every_exported_name_is_a_class_or_a_function(package):
     assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
 
 
-@pytest.mark.parametrize("command", ["--help", "train --help", "info", "edges", "heads", "qk", "features"])
+@pytest.mark.parametrize(
+    "command", ["--help", "train --help", "info", "edges", "paths", "heads", "qk", "group", "features"]
+)
 def test_help_and_reading_a_file_need_no_torch(gpt2, tmp_path, command):
     gpt2.graph.save(tmp_path / "g.h5")
     arguments = command.split() if "help" in command else [command, "g.h5"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from attribution.engine.components import Components, dictionary_components, embedding_components
 from attribution.engine.memory import Budget
 from attribution.features import Features, Labeller
-from attribution.models.attention import TILE_QUERIES, Tile, tiles
+from attribution.models.attention import Tile, tiles
 from attribution.models.forward import BlockPass, each_block, run_block
 from attribution.models.model import Model
 from dictionaries.collection import Attached
@@ -63,10 +63,10 @@ class Activations:
 
     def tiles_with(self, layer: int, queries: Int[Tensor, "n"]) -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile that has some of these queries, with their places in `queries` and in the tile."""
-        all_ = tiles(self.model.transformer.blocks[layer].attention, self.block_pass(layer).heads)
-        for number in (queries // TILE_QUERIES).unique().tolist():
-            own = (queries // TILE_QUERIES == number).nonzero()[:, 0]
-            yield all_[number], own, queries[own] % TILE_QUERIES
+        for tile in tiles(self.model.transformer.blocks[layer].attention, self.block_pass(layer).heads):
+            own = ((queries >= tile.queries.start) & (queries < tile.queries.stop)).nonzero()[:, 0]
+            if len(own):
+                yield tile, own, queries[own] - tile.queries.start
 
     def pattern_rows(self, layer: int, queries: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
         rows = self.stream[0].new_zeros(self.model.n_heads, len(queries), len(self.token_ids))

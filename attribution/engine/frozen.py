@@ -24,6 +24,9 @@ class Readings:
 
     position: Int[Tensor, "target"]  # ascending
     residual: Float[Tensor, "target d_model"]  # the reading itself
+    size: Float[Tensor, "target"]
+    neurons: Float[Tensor, "target d_mlp"]  # times `size`, the reading of the MLP's neurons
+    slopes: tuple[Float[Tensor, "distinct_position d_mlp"], ...]
     mlp: Float[Tensor, "target d_model"]  # of the MLP's input, before its norm
     heads: Float[Tensor, "target head d_head"]  # of each head's mixed value
     gates: Float[Tensor, "head key target"]  # attention over the norm's denominator at the key
@@ -82,7 +85,7 @@ class FrozenBlock:
         heads = self._through_output(self._after_attention(residual, mlp), position)
         pattern = self._run.pattern_rows(self._sources.layer, positions).mT
         gates = (pattern / block.attention_norm.denominator(at.input))[:, :, place]
-        return Readings(position, residual, mlp, heads, gates.contiguous())
+        return Readings(position, residual, size[:, 0], neurons, slopes, mlp, heads, gates.contiguous())
 
     def weights(self, readings: Readings) -> Float[Tensor, "source target"]:
         """Every edge into the targets. It is zero where the target's position does not see the source's."""
@@ -134,21 +137,21 @@ class FrozenBlock:
     def constant(self, readings: Readings) -> Float[Tensor, "target"]:
         """What the targets read when the block's input is zero. It uses nothing of the block's output."""
         block, at, position = self._block, self._at, readings.position
-        attention, mlp = block.attention, block.mlp
-        # A row of the pattern adds up to 1, so the values' bias comes through whole.
-        value = attention.split(attention.value(block.attention_norm.bias))
         reading = self._after_attention(readings.residual, readings.mlp)
-        from_heads = _read_through(
-            block.attention_post_norm, at.attended, reading, position
-        ) @ attention.output(value.flatten())
+        from_heads = (
+            _read_through(block.attention_post_norm, at.attended, reading, position) @ block.attended_at_zero
+        )
         # Each neuron's tangent, followed back to where the MLP's norm gives out only its bias.
         positions, place = position.unique_consecutive(return_inverse=True)
         pre = tuple(own[positions] for own in at.mlp_pre)
-        neurons = mlp.hidden(*pre)
-        for linear, own, slope in zip(mlp.inputs, pre, mlp_slopes(mlp, pre), strict=True):
-            neurons = neurons - slope * (own - linear(block.mlp_norm.bias))
-        reading = _read_through(block.mlp_post_norm, at.computed, readings.residual, position)
-        return from_heads + (reading * mlp.down(neurons)[place]).sum(1)
+        neurons = block.mlp.hidden(*pre)
+        for own, at_zero, slope in zip(pre, block.mlp_pre_at_zero, readings.slopes, strict=True):
+            neurons = neurons - slope * (own - at_zero)
+        from_neurons = neurons.index_select(0, place).mul_(readings.neurons).sum(1) * readings.size
+        from_bias = (
+            _read_through(block.mlp_post_norm, at.computed, readings.residual, position) @ block.mlp.down.bias
+        )
+        return from_heads + from_neurons + from_bias
 
     @cached_property
     def _values(self) -> Float[Tensor, "head row d_head"]:

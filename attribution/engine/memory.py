@@ -14,7 +14,7 @@ import torch
 from attribution.models.attention import TILE_QUERIES
 from attribution.models.model import Model
 from dictionaries.collection import Attached
-from graphs.names import Extent, NodeName
+from graphs.names import NodeName
 from graphs.pruning import reaching
 
 _MOST_CHUNK_BYTES = 2**28  # larger chunks are no faster
@@ -110,13 +110,15 @@ def edge_bytes(model: Model, n_edges: float) -> float:
 
 
 def expected_edges(
-    dictionaries: Attached, extent: Extent, outputs: Sequence[NodeName], max_nodes: int | None
+    model: Model, dictionaries: Attached, n: int, outputs: Sequence[NodeName], max_nodes: int | None
 ) -> float:
     """From the usual number of active features. With a budget it is too low: kept nodes bunch together."""
-    born, places = _born(dictionaries, extent.n_layers), reaching(extent, outputs)
-    sources, n_edges = _by_layer(dictionaries, born), 0.0
+    extent, born = model.extent(n), _born(dictionaries, model.n_layers)
+    places, n_edges = reaching(extent, outputs), 0.0
+    sources = [l0 + 2 for l0 in _by_layer(dictionaries, born)]  # with the error and the bias
+    sources[0] = 1 + (model.transformer.position_embedding is not None)
     for layer in range(len(places) - 1):
-        seen = np.minimum(np.flatnonzero(places[layer + 1]), extent.windows[layer] or extent.n_positions)
-        n_edges += float(seen.sum()) * (sources[layer] + 2) * (born[layer + 1] + 1)
+        seen = np.minimum(np.flatnonzero(places[layer + 1]), extent.windows[layer] or n)
+        n_edges += float(seen.sum()) * sources[layer] * (born[layer + 1] + 1)
     n_nodes = sum(int(own.sum()) * (l0 + 2) for own, l0 in zip(places, born, strict=False))
     return n_edges * (1.0 if max_nodes is None else min(1.0, max_nodes / n_nodes)) ** 2

@@ -114,13 +114,17 @@ def _score(run: Activations, outputs: tuple[NodeName, ...]) -> Objective:
         rivalry = sum(s * head_input(block, head, "key", stream, k) for s, k in zip(signs, keys, strict=True))
         return scale * (head_input(block, head, "query", stream, query) * rivalry).sum(-1)
 
-    sides = [FrozenSide(run, head, "query", query), *(FrozenSide(run, head, "key", key) for key in keys)]
-    facing = [sign * sides[0].whole for sign in signs]
-    facing.insert(
-        0, torch.stack([sign * side.whole for sign, side in zip(signs, sides[1:], strict=True)]).sum(0)
+    queries, own_keys = FrozenSide(run, head, "query"), FrozenSide(run, head, "key")
+    places = [(queries, query), *((own_keys, key) for key in keys)]
+    (whole_query, *whole_keys), biases = zip(
+        *(side.whole(position) for side, position in places), strict=True
     )
-    readings = torch.stack([side.reading(scale * other) for side, other in zip(sides, facing, strict=True)])
-    constant = torch.stack([scale * side.bias @ other for side, other in zip(sides, facing, strict=True)])
+    rivalry = torch.stack([sign * key for sign, key in zip(signs, whole_keys, strict=True)]).sum(0)
+    facing = scale * torch.stack(
+        [rivalry, *(sign * whole_query for sign in signs)]
+    )  # what each is dotted with
+    readings = torch.stack([side.reading(other, p) for (side, p), other in zip(places, facing, strict=True)])
+    constant = (torch.stack(biases) * facing).sum(1)
     scores = run.score_rows(head.layer, run.positions[query, None])[head.number, 0, keys] * x.new_tensor(
         signs
     )

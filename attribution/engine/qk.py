@@ -45,41 +45,49 @@ def head_input(
 
 
 class FrozenSide:
-    """One head's query or key at one position, as `linear(x) + bias`: the norms' denominators are frozen."""
+    """One head's queries or keys, as `linear(x) + bias` at each position: denominators are frozen."""
 
-    def __init__(self, run: Activations, head: Head, side: Side, position: int) -> None:
+    def __init__(self, run: Activations, head: Head, side: Side) -> None:
         block = run.model.transformer.blocks[head.layer]
-        self._norm, self._x = block.attention_norm, _exact(run.stream[head.layer][position])
-        self._position, self._rotation = (
-            run.positions[position, None],
-            block.attention.rotation(len(run.positions)),
+        norm, projection = block.attention_norm, block.attention.head_projection(side, head.number)
+        self._norm, self._head_norm, self._stream = (
+            norm,
+            block.attention.head_norm(side),
+            run.stream[head.layer],
         )
-        projection = block.attention.head_projection(side, head.number)
-        self._weight = _exact(projection.weight)
-        self._gain = _exact(self._norm.gain) / self._norm.denominator(self._x)
-        bias = _exact(self._norm.bias) @ self._weight + _exact(projection.bias)
-        self._head_gain: Tensor | float = 1.0
-        if (head_norm := block.attention.head_norm(side)) is not None:
-            self._head_gain = _exact(head_norm.gain) / head_norm.denominator(self._project(self._x) + bias)
-        self.bias = self._finish(bias)
+        self._positions, self._rotation = run.positions, block.attention.rotation(len(run.positions))
+        weight = _exact(projection.weight)
+        self._bias = _exact(norm.bias) @ weight + _exact(projection.bias)
+        self._weight = norm.centre(weight.T * _exact(norm.gain)).T
 
-    @property
-    def whole(self) -> Float[Tensor, "d_head"]:
-        return self.linear(self._x) + self.bias
+    def project(
+        self, vectors: Float[Tensor, "n d_model"], position: int
+    ) -> tuple[Float[Tensor, "n d_head"], Float[Tensor, "d_head"]]:
+        """`linear(vectors)`, and the bias."""
+        denominator, gain = self._frozen(position)
+        stacked = torch.cat([vectors @ self._weight / denominator, self._bias[None]]) * gain
+        rotated = self._rotation(stacked[:, None, None], self._positions[position, None])[:, 0, 0]
+        return rotated[:-1], rotated[-1]
 
-    def linear(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_head"]:
-        return self._finish(self._project(x))
+    def whole(self, position: int) -> tuple[Float[Tensor, "d_head"], Float[Tensor, "d_head"]]:
+        """The query or the key itself, and the bias in it."""
+        linear, bias = self.project(_exact(self._stream[position, None]), position)
+        return linear[0] + bias, bias
 
-    def reading(self, other: Float[Tensor, "d_head"]) -> Float[Tensor, "d_model"]:
+    def reading(self, other: Float[Tensor, "d_head"], position: int) -> Float[Tensor, "d_model"]:
         """The transpose of `linear`."""
-        unrotated = self._rotation.transposed()(other[None, None], self._position)[0, 0]
-        return self._norm.centre(self._gain * (self._weight @ (unrotated * self._head_gain)))
+        denominator, gain = self._frozen(position)
+        unrotated = self._rotation.transposed()(other[None, None], self._positions[position, None])[0, 0]
+        return self._weight @ (unrotated * gain) / denominator
 
-    def _project(self, x: Tensor) -> Tensor:
-        return (self._norm.centre(x) * self._gain) @ self._weight
-
-    def _finish(self, projected: Tensor) -> Tensor:
-        return self._rotation((projected * self._head_gain)[..., None, None, :], self._position)[..., 0, 0, :]
+    def _frozen(self, position: int) -> tuple[Tensor, Tensor | float]:
+        """The norm's denominator, and the QK-norm's gain over its own."""
+        x = _exact(self._stream[position])
+        denominator = self._norm.denominator(x)
+        if self._head_norm is None:
+            return denominator, 1.0
+        unnormed = x @ self._weight / denominator + self._bias
+        return denominator, _exact(self._head_norm.gain) / self._head_norm.denominator(unnormed)
 
 
 class QKTerms:
@@ -88,6 +96,7 @@ class QKTerms:
     def __init__(self, run: Activations) -> None:
         self._run, self._layer = run, -1
         self._components: dict[int, tuple[Tensor, int, tuple[Component, ...]]] = {}
+        self._frozen: dict[tuple[int, Side], FrozenSide] = {}
         self._sides: dict[tuple[int, Side, int], Tensor] = {}
         self._rows: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
 
@@ -105,7 +114,7 @@ class QKTerms:
     def prepare(self, layer: int, queries: Iterable[int]) -> None:
         """Find these queries' scores and attention together, which is faster than one by one."""
         if layer != self._layer:
-            self._layer, self._components, self._sides, self._rows = layer, {}, {}, {}
+            self._layer, self._components, self._frozen, self._sides, self._rows = layer, {}, {}, {}, {}
         if new := sorted(set(queries) - self._rows.keys()):
             scores, patterns = (
                 _exact(rows(layer, self._run.positions[new])).transpose(0, 1).numpy()
@@ -127,7 +136,10 @@ class QKTerms:
     def _side(self, head: Head, side: Side, position: int) -> Float[Tensor, "component d_head"]:
         """Each component through the frozen norms, the head's projection and the position's rotation."""
         if (head.number, side, position) not in self._sides:
-            (vectors, bias, _), frozen = self._at(position), FrozenSide(self._run, head, side, position)
-            projected = self._sides[head.number, side, position] = frozen.linear(vectors)
-            projected[bias] += frozen.bias
+            if (head.number, side) not in self._frozen:
+                self._frozen[head.number, side] = FrozenSide(self._run, head, side)
+            vectors, bias_row, _ = self._at(position)
+            projected, bias = self._frozen[head.number, side].project(vectors, position)
+            projected[bias_row] += bias
+            self._sides[head.number, side, position] = projected
         return self._sides[head.number, side, position]

@@ -159,3 +159,14 @@ class Block:
     parallel: bool = False  # the MLP reads the block's input, not the stream after attention
     attention_post_norm: Norm | None = None  # an RMSNorm of what attention writes, before it is added
     mlp_post_norm: Norm | None = None
+
+    @cached_property
+    def attended_at_zero(self) -> Float[Tensor, "d_model"]:
+        """What attention writes for a zero input: a pattern's row adds up to 1, and passes the bias on."""
+        return self.attention.output(
+            self.attention.split(self.attention.value(self.attention_norm.bias)).flatten()
+        )
+
+    @cached_property
+    def mlp_pre_at_zero(self) -> tuple[Float[Tensor, "d_mlp"], ...]:
+        return tuple(linear(self.mlp_norm.bias) for linear in self.mlp.inputs)

@@ -1,0 +1,76 @@
+"""Tiles, chunks and the memory budget change what a trace takes, and never what it finds."""
+
+import re
+from dataclasses import astuple, replace
+
+import numpy as np
+import pytest
+import tiny
+from comparing import assert_same_graph
+
+from attribution import Tracer
+from attribution.engine import effects, frozen, memory
+from attribution.models import attention
+
+PROMPT = " ".join([tiny.PROMPT] * 3)
+
+
+def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
+    expected = each.tracer.trace(PROMPT, max_nodes=150)
+    roomy = each.tracer._budget(expected.token_ids)
+    monkeypatch.setattr(attention, "TILE_QUERIES", 4)
+    monkeypatch.setattr(frozen, "_CACHED_CELLS", 7)
+    monkeypatch.setattr(effects, "MOST_HEAD_EFFECTS", 30)
+    monkeypatch.setattr("dictionaries.decomposition._ENCODED_CELLS", 5 * tiny.WIDTH)
+    monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)
+    monkeypatch.setattr(each.tracer, "_budget", lambda ids: replace(roomy, passes=roomy.total))
+    run = each.tracer.run(PROMPT)
+    graph = run.trace(max_nodes=150)
+    assert len(run._run._passes) == 1
+    assert_same_graph(graph, expected)
+    assert [astuple(row) for row in graph.heads()] == [
+        pytest.approx(astuple(row)) for row in expected.heads(30)
+    ]
+    assert graph.stored_qk() == expected.stored_qk()
+    for triple in graph.stored_qk():
+        np.testing.assert_allclose(graph.qk(*triple).score_row, expected.qk(*triple).score_row, atol=1e-9)
+    assert each.tracer.verify(graph, ablations=5).passed
+
+
+def limited(setup, memory_gb):
+    return Tracer.load(setup.dictionaries, dtype="float64", memory_gb=memory_gb)
+
+
+def test_a_request_that_cannot_fit_is_refused_before_the_model_runs_with_an_estimate_that_does(
+    each, monkeypatch
+):
+    tracer, full = limited(each, 0.001), each.tracer.trace(PROMPT, max_nodes=None)
+    assert tracer.trace(PROMPT, max_nodes=30).info().nodes == 30
+    monkeypatch.setattr(tracer, "_pass", None)
+    with pytest.raises(ValueError, match=r"budget is 0.001 GB: lower max_nodes .*--memory-gb") as error:
+        tracer.trace(PROMPT, max_nodes=None)
+    n_edges, needed = re.search(
+        r"about ([\d,]+) edges would need about ([\d.]+) GB", str(error.value)
+    ).groups()
+    assert int(n_edges.replace(",", "")) == pytest.approx(full.info().edges, rel=0.2)
+    assert limited(each, 1.2 * float(needed)).trace(PROMPT, max_nodes=None).info().edges == full.info().edges
+
+
+def test_edges_are_counted_exactly_before_any_is_computed(setups):
+    setup = setups("gemma2")
+    n_edges = sum(
+        not e.target.startswith("logit") for e in setup.tracer.trace(PROMPT, max_nodes=None).edges()
+    )
+    with pytest.raises(ValueError, match=f"a graph of {n_edges:,} edges would need"):
+        limited(setup, 0.002).run(PROMPT).trace(max_nodes=None)
+
+
+def test_a_prompt_or_a_matrix_that_cannot_fit_is_refused(gpt2, monkeypatch):
+    with pytest.raises(ValueError, match=r"a prompt of 2\d tokens would need about .* shorten it"):
+        limited(gpt2, 1e-5).run(PROMPT)
+    base = gpt2.tracer._budget(gpt2.tracer.run(PROMPT).token_ids).base
+    monkeypatch.setattr(memory, "_free_bytes", lambda device: base + 1000)
+    with pytest.raises(ValueError, match=r"a matrix of .* of memory is free"):
+        gpt2.tracer.run(PROMPT).edges(1)
+    with pytest.raises(ValueError, match="positive number"):
+        limited(gpt2, 0)
