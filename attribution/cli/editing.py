@@ -90,17 +90,17 @@ def group(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Group nodes into supernodes, and list those with the edges between them."""
+    """Group nodes into supernodes, and list them with their edges between positions."""
     check_destination(out)
     graph = graphs.load(path).group(_groups(assignments))
     graph = graph.auto_group(similarity) if auto else graph
-    supernodes, edges = graph.supernodes(), graph.edges(grouped=True, top=top)
+    supernodes, edges = graph.supernodes(), graph.edges(grouped=True, cross_position=True, top=top)
 
     def report() -> None:
         graph_reports.supernodes(graph, supernodes, top)
         if supernodes:
             heading("The largest edges between positions, added up")
-            graph_reports.edges(graph, graph.edges(grouped=True, cross_position=True, top=top), None)
+            graph_reports.edges(graph, edges, None)
 
     if as_json or assignments or auto or out:
         save_or_say_how(graph, out, {"supernodes": supernodes, "edges": edges} if as_json else None, report)
