@@ -26,7 +26,7 @@ Prepare = Callable[[Entry], tuple[str, Callable[[], Graph]]]
 class TracedPrompt:
     line: int
     path: Path
-    status: Literal["traced", "reused", "failed"]  # reused: an earlier run had saved this very graph
+    status: Literal["traced", "reused", "failed"]  # reused: an earlier run had traced this very request
     error: str | None
     warnings: list[str]
 
@@ -57,7 +57,8 @@ def _trace(entry: Entry, path: Path, prepare: Prepare, overwrite: bool) -> Trace
             raise ValueError(f"{path} is not a graph, and is left as it is: move it, or rename the prompt")
         if path.exists() and path.stat().st_size and not overwrite:
             if (made := read_provenance(path)).request == request:
-                return TracedPrompt(entry.line, path, "reused", None, made.warnings)
+                since = [f"since it was traced, it was {revision}" for revision in made.revisions]
+                return TracedPrompt(entry.line, path, "reused", None, [*since, *made.warnings])
             raise ValueError(
                 f"{path} is of another prompt, target or settings, and is left as it is: choose another "
                 "folder, or replace it (--overwrite)"

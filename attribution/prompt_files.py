@@ -127,17 +127,21 @@ def _prompt(record: _Record, as_chat: Chat | None) -> Prompt:
     given = [value for key in _PROMPT_KEYS if (value := getattr(record, key)) is not None]
     if len(given) != 1:
         raise ValueError(f"it has {len(given)} prompts: give one, as {' or '.join(_PROMPT_KEYS)}")
-    has_chat_keys = record.system is not None or record.prefill is not None
-    if not isinstance(given[0], str) and has_chat_keys:
-        raise ValueError("system and prefill go with a prompt that is text: leave them out")
-    if not isinstance(given[0], str) or (as_chat is None and not has_chat_keys):
-        return given[0]
     shared = as_chat or Chat()
-    return chat(
-        given[0],
-        shared.system if record.system is None else record.system,
-        shared.prefill if record.prefill is None else record.prefill,
-    )
+    system = shared.system if record.system is None else record.system
+    prefill = shared.prefill if record.prefill is None else record.prefill
+    if record.messages:  # a system message or an answer of its own stays
+        roles = [message.get("role") for message in record.messages]
+        before = [] if system is None or "system" in roles else [{"role": "system", "content": system}]
+        after = (
+            [] if prefill is None or roles[-1] == "assistant" else [{"role": "assistant", "content": prefill}]
+        )
+        return [*before, *record.messages, *after]
+    if system is None and prefill is None and (as_chat is None or not isinstance(given[0], str)):
+        return given[0]
+    if not isinstance(given[0], str):
+        raise ValueError("system and prefill go with a prompt that is text or messages: leave them out")
+    return chat(given[0], system, prefill)
 
 
 def _target(record: _Record) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from attribution.batch import TracedPrompt, trace_entries
 from attribution.engine import memory
 from attribution.engine.activations import Activations
 from attribution.engine.assembly import FEWER_NODES
-from attribution.engine.request import check_reading, make_request
+from attribution.engine.request import check_reading, has_own_position, make_request
 from attribution.features import Features
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
@@ -209,7 +209,7 @@ class Tracer:
             shared = {
                 "target": target,
                 "against": None if "target" in entry.target else against,
-                "position": position,
+                "position": None if has_own_position(entry.target.get("target")) else position,
             }
             asked: dict[str, Any] = {**shared, **entry.target, "max_nodes": max_nodes, "reading": reading}
             request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)

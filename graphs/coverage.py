@@ -11,7 +11,7 @@ from graphs.tables import GraphData
 
 @dataclass(frozen=True)
 class LayerShare:
-    """Over all of a layer's components, kept or not. The four shares after `effect` add up to 1."""
+    """Over all components named by a layer, kept or not. The four shares after `effect` add up to 1."""
 
     layer: int
     effect: float  # the sum of their absolute effects

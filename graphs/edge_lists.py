@@ -28,10 +28,12 @@ class EdgeList:
     ) -> list[Edge]:
         nodes, edges = self._data.nodes, self._data.edges
         chosen, sizes = np.ones(len(edges), dtype=bool), edges.weight
-        if source is not None:
-            chosen &= np.isin(edges.source, self._lookup.rows(source))
-        if target is not None:
-            chosen &= np.isin(edges.target, self._lookup.rows(target))
+        for ends, name in ((edges.source, source), (edges.target, target)):
+            if name is not None:
+                own = self._lookup.rows(name)
+                if grouped:  # a member stands for its supernode, under whose name the sum is given
+                    own = self._lookup.rows(self._lookup.supernode_of.get(own[0], name))
+                chosen &= np.isin(ends, own)
         if cross_position:
             chosen &= nodes.position[edges.source] != nodes.position[edges.target]
         if head is not None:

@@ -27,6 +27,17 @@ def test_an_expanded_graph_is_the_part_of_the_full_one_with_its_nodes(each, targ
     assert len(graph.provenance.revisions) == 4
 
 
+def test_expanding_brings_back_the_strongest_edges_that_were_pruned(gpt2):
+    run = gpt2.tracer.run(tiny.PROMPT)
+    full, graph = run.trace(max_nodes=None), run.trace(max_nodes=80).prune(max_edges=90)
+    for node in (n.name for n in graph.nodes(25) if n.kind in ("feature", "error", "logit")):
+        expanded = run.expand(graph, node, top=4)
+        assert [e.source for e in expanded.edges(target=node, top=4)] == [
+            e.source for e in full.edges(target=node, top=4)
+        ]
+    assert gpt2.tracer.verify(expanded, ablations=0).passed
+
+
 def test_expanding_repeats_neither_pass_nor_any_old_edge(gpt2, monkeypatch):
     run, computed = gpt2.tracer.run(tiny.PROMPT), []
     graph = run.trace(max_nodes=40)
@@ -46,19 +57,18 @@ def test_expanding_repeats_neither_pass_nor_any_old_edge(gpt2, monkeypatch):
 def test_a_saved_graph_expands_and_keeps_its_supernodes_and_descriptions(gpt2, tmp_path):
     graph = gpt2.tracer.trace(tiny.PROMPT, max_nodes=20)
     graph.group({"top": [node.name for node in graph.nodes(3)]}).save(tmp_path / "g.h5")
-    gpt2.tracer.expand(graphs.load(tmp_path / "g.h5"), ["L3:error@2", "L2:error@-1"]).save(tmp_path / "g.h5")
+    gpt2.tracer.expand(graphs.load(tmp_path / "g.h5"), ["L2:error@2", "L2:error@-1"]).save(tmp_path / "g.h5")
     expanded = graphs.load(tmp_path / "g.h5")
     assert expanded.supernodes()[0].nodes == [node.name for node in graph.nodes(3)]
-    assert expanded.node("L3:error@2").effect == 0
     assert all(expanded.feature(n.name).label == n.label for n in expanded.nodes() if n.kind == "feature")
     assert gpt2.tracer.verify(expanded, ablations=0).passed
-    assert "L3:error@2" not in names(expanded.prune(30))
 
 
 @pytest.mark.parametrize(
     ("node", "message"),
     [
         ("L0:token@3", "has no inputs"),
+        ("L3:error@2", "no path to what this graph explains"),
         ("L1:f99@3", "features 0-63"),
         ("logit:299", "which explains"),
         ([], "nothing"),

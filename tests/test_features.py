@@ -108,7 +108,7 @@ def test_automatic_labels_tell_firing_on_a_token_from_following_one(gpt2, on, af
     table = replace(
         gpt2.graph._data.features[np.array([0])], **{name: np.array([x]) for name, x in columns.items()}
     )
-    spell = ["Aunt", "Uncle", "Mr", "Mrs"].__getitem__
+    spell = ['"Aunt"', '"Uncle"', '"Mr"', '"Mrs"'].__getitem__
     assert table.automatic_label(0, spell) == label
     rare = replace(table, firings=np.array([2]))
     assert rare.automatic_label(0, spell) == "auto: rare, fired 2 times"

@@ -1,11 +1,13 @@
 """Tiles, chunks and the memory budget change what a trace takes, and never what it finds."""
 
 import re
+import sys
 from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from comparing import assert_same_graph
 
 from attribution import Tracer
@@ -74,3 +76,12 @@ def test_a_prompt_or_a_matrix_that_cannot_fit_is_refused(gpt2, monkeypatch):
         gpt2.tracer.run(PROMPT).edges(1)
     with pytest.raises(ValueError, match="positive number"):
         limited(gpt2, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+def test_free_memory_is_within_a_containers_limit_and_shared_among_ranks(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("9000000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000000\nfile 7000000\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert memory._free_bytes(torch.device("cpu")) == 4_000_000

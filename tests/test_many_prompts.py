@@ -88,6 +88,25 @@ def test_records_carry_their_own_names_prompts_and_targets(trace):
     assert [node.name for node in score.outputs] == ["query:1.1@8", "key:1.1@2"]
 
 
+def test_shared_options_reach_messages_and_leave_a_scores_position_alone(trace):
+    user = {"role": "user", "content": "a"}
+    records = [
+        {"messages": [user]},
+        {"messages": [user, {"role": "assistant", "content": "the"}]},
+        {"prompt": "a", "head": "1.1", "query": 4, "key": 2},
+        {"token_ids": [5, 6, 7]},
+    ]
+    *traced, ids = trace("\n".join(map(json.dumps, records)), "p.jsonl", prefill=" dog", position=3)
+    assert [text_of(result.path) for result in traced] == ["[u]a;[a] dog", "[u]a;[a]the", "[u]a;[a] dog"]
+    assert "text or messages" in ids.error
+
+
+def test_a_reused_graph_says_that_it_was_pruned(trace):
+    (first,) = trace("the cat")
+    graphs.load(first.path).prune(20).save(first.path)
+    assert trace("the cat")[0].warnings[0] == "since it was traced, it was pruned to 20 nodes"
+
+
 def test_a_bad_line_is_reported_and_the_rest_are_traced(trace, tmp_path, capsys):
     bad = {
         b'{"prompt": "the': "not JSON",

@@ -69,6 +69,7 @@ def test_a_supernodes_edges_and_head_loadings_add_up(setup, tmp_path):
             expected[edge.source, edge.target]
         )
         assert edge.residual + edge.mlp + sum(edge.heads.values()) == pytest.approx(edge.weight)
+    assert graph.edges(source="L0:token@2", grouped=True) == graph.edges(source="early", grouped=True)
     (between,) = graph.edges(source="early", target="l\xe4te", head="1.2", grouped=True)
     assert between in found and {"0.0", "1.3"} <= between.heads.keys()
 

@@ -10,6 +10,8 @@ from scipy.stats import spearmanr
 import graphs
 from attribution import AttentionScore, Tracer
 
+NODES, EDGES = "nodes are as traced again", "edges are as traced again"
+
 
 @pytest.mark.parametrize("is_score", [False, True])
 def test_ablations_are_those_of_the_real_model(each, is_score):
@@ -79,8 +81,10 @@ def test_edges_of_both_readings_are_compared_with_one_real_block(gpt2):
 @pytest.mark.parametrize(
     ("column", "failing"),
     [
-        ("edges/weight", {"edges add up to their target", "parts add up to their edge"}),
-        ("edges/heads", {"parts add up to their edge"}),
+        ("edges/weight", {"edges add up to their target", "parts add up to their edge", EDGES}),
+        ("edges/heads", {"parts add up to their edge", EDGES}),
+        ("edges/heads_direct", {EDGES}),
+        *((f"nodes/{column}", {NODES}) for column in ("effect", "frozen_effect", "value", "activation")),
         ("nodes/constant", {"edges add up to their target"}),
         ("qk/values/data", {"QK terms add up to the score", "QK terms give the attention"}),
         ("predictions/probability", {"predictions"}),
@@ -93,6 +97,34 @@ def test_a_graph_with_wrong_numbers_fails(gpt2, tmp_path, column, failing):
     result = gpt2.tracer.verify(graphs.load(tmp_path / "g.h5"), ablations=0)
     assert not result.passed
     assert {check.name for check in result.sums if not check.passed} == failing
+
+
+@pytest.mark.parametrize(
+    "fault", ["NaN", "zero", "sources shuffled", "heads reversed", "a small target negated"]
+)
+def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, fault):
+    likeliest = gpt2.graph.predictions[0].token_id
+    rarest = int(gpt2.oracle.clean.logits.argmin())
+    gpt2.tracer.trace(tiny.PROMPT, target=[likeliest, rarest], max_nodes=60).save(tmp_path / "g.h5")
+    with h5py.File(tmp_path / "g.h5", "r+") as file:
+        edges, target = file["edges"], file["edges/target"][...]
+        parts = [edges[name] for name in ("weight", "residual", "mlp", "heads", "heads_direct")]
+        if fault in ("NaN", "zero"):
+            for column in [*parts, *(file["nodes"][name] for name in ("constant", "dropped", "dropped_abs"))]:
+                column[...] = np.nan if fault == "NaN" else 0
+        elif fault == "sources shuffled":
+            source = edges["source"][...]
+            source[target == 0] = source[target == 0][::-1]
+            edges["source"][...] = source
+        elif fault == "heads reversed":
+            edges["heads"][...] = edges["heads"][...][:, ::-1]
+        else:
+            for column in parts[:2]:
+                column[...] = np.where(target == 1, -1, 1) * column[...]
+    result = gpt2.tracer.verify(graphs.load(tmp_path / "g.h5"), ablations=0)
+    failed = {check.name for check in result.sums if not check.passed}
+    assert EDGES in failed
+    assert ("edges add up to their target" in failed) == (not fault.endswith(("shuffled", "reversed")))
 
 
 def test_a_model_that_the_engine_misreads_only_on_long_prompts_fails(setups):

@@ -73,7 +73,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
 def heads(path: Path, top: int, as_json: bool) -> None:
     """List where heads look, by size of effect on the target.
 
-    Attention to the sink and to the query's own position is left out.
+    Attention to the sink and to the query's own position is left out. A graph holds the largest 20,000.
     """
     graph = graphs.load(path)
     if as_json:

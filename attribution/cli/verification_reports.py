@@ -18,7 +18,7 @@ def _agreements(first: str, second: str, rows: Sequence[Agreement]) -> None:
 
 
 def verification(result: Verification) -> None:
-    say("The graph's sums, against the model's own forward pass", "bold")
+    say("The graph's sums against the model's own forward pass, and its numbers against a new trace", "bold")
     table(
         ["check", ">count", ">worst", ">limit", "result"],
         [

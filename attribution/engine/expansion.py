@@ -20,6 +20,7 @@ from attribution.targets import Reading
 from graphs.influence import kept_incoming
 from graphs.lookup import Lookup
 from graphs.names import READOUTS
+from graphs.pruning import reaching
 from graphs.tables import Edges, GraphData, Ints, Nodes, shown_features, stacked, taken
 
 
@@ -35,9 +36,10 @@ class Expansion:
             reading,
         )
         self._keys = keys_of(run, data.nodes)
+        self._restored: dict[int, Edges] = {}  # by target: edges between old nodes that pruning had taken
 
     def of(self, names: Sequence[str], top: int) -> GraphData:
-        """With the named nodes, and the `top` strongest inputs of each that the graph lacks."""
+        """With the named nodes, and the `top` strongest inputs of each that it has no edge from."""
         if top < 1 or not names:
             raise ValueError("there is nothing to expand: give a node, and ask for one or more of its inputs")
         run, data = self._run, self._data
@@ -53,7 +55,7 @@ class Expansion:
         most = len(data.edges) + 2 * len(wanted) * int(np.bincount(nodes.layer).max())
         run.make_room(edge_bytes(run.model, most), f"a graph of up to {most:,} edges", "lower top (--top)")
 
-        edges = stacked([data.edges, *self._new_edges(nodes)])
+        edges = stacked([data.edges, *self._restored.values(), *self._new_edges(nodes)])
         self._keep_accounts(nodes, taken(edges, np.arange(len(data.edges), len(edges))))
         features, spellings = run.labeller.extract(shown_features(nodes, data.matrices.values()))
         revision = f"expanded {', '.join(names)} by {len(nodes) - len(data.nodes):,} nodes"
@@ -69,18 +71,34 @@ class Expansion:
 
     def _missing(self, name: str, top: int) -> Int[Tensor, "n"]:
         run, lookup, node = self._run, Lookup(self._data), self._run.extent.node(name)
-        if node.kind in READOUTS or lookup.row_of.get(str(node)) == 0:
-            own, column = self._keys[:0], lookup.row(name)
+        row = lookup.row(name) if node.kind in READOUTS else lookup.row_of.get(str(node))
+        if row is not None and row < self._data.n_outputs:
+            own, column = self._keys[:0], row
             sources = run.components(self._objective.outputs[0].layer - 1)
             pieces = into_outputs(run, sources, self._objective, self._reading)
         else:
             target = find_component(run, node, "it has no inputs")
             if not target.is_target.all():
                 raise ValueError(f"{name} has no inputs: choose a feature, an error or one of the outputs")
+            places = reaching(run.extent, self._objective.outputs)
+            if node.layer >= len(places) or not places[node.layer, node.position]:
+                raise ValueError(
+                    f"{name} has no path to what this graph explains: trace the prompt with it as the target"
+                )
             own, column, sources = target.keys, 0, run.components(node.layer - 1)
             pieces = into_components(run, sources, target, self._reading)
-        sizes = next(iter(pieces)).weights()[:, column].abs() * ~torch.isin(sources.keys, self._keys)
-        return torch.cat([own, sources.keys[sizes.topk(min(top, int(sizes.count_nonzero()))).indices]])
+        piece, edges = next(iter(pieces)), self._data.edges
+        present = self._keys if row is None else self._keys[edges.source[edges.target == row]]
+        sizes = piece.weights()[:, column].abs() * ~torch.isin(sources.keys, present)
+        wanted = sources.keys[sizes.topk(min(top, int(sizes.count_nonzero()))).indices]
+        if row is not None:
+            found, _ = link(
+                [piece], sources, torch.isin(sources.keys, wanted[torch.isin(wanted, self._keys)])
+            )
+            found = taken(found, found.target == column)
+            source = rows_of(self._keys, sources.keys)[found.source]
+            self._restored[row] = replace(found, source=source, target=np.full_like(source, row))
+        return torch.cat([own, wanted])
 
     def _new_edges(self, nodes: Nodes) -> Iterator[Edges]:
         """From the new nodes into the old ones, and from all nodes into the new ones."""

@@ -4,8 +4,10 @@ The model's and the dictionaries' weights are already loaded, and are not counte
 """
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -22,6 +24,7 @@ _CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
 _COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
 _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
 _USUAL_L0 = 32.0  # for SAEs that do not say
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _gigabytes(n_bytes: float) -> str:
@@ -61,9 +64,25 @@ def check_memory_gb(memory_gb: float | None) -> None:
         raise ValueError(f"memory_gb is {memory_gb}: give a positive number of gigabytes")
 
 
+def _container_headroom() -> float:
+    """Under a cgroup's limit, psutil still reports the host's memory. File caches can be given up."""
+    try:
+        own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+        groups = (_CGROUPS / part / "memory.max" for part in (Path(own), *Path(own).parents))
+        limited = [path for path in groups if path.exists() and path.read_text().strip() != "max"]
+        used = (path.with_name("memory.stat").read_text().split() for path in limited)
+        return min(
+            int(path.read_text()) - int(stat[stat.index("anon") + 1])
+            for path, stat in zip(limited, used, strict=True)
+        )
+    except (OSError, ValueError):  # another system, or no limit
+        return math.inf
+
+
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        free = min(psutil.virtual_memory().available, _container_headroom())
+        return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 

@@ -66,7 +66,7 @@ def make_request(
         else list(target)
     )
     rival = None if against is None else _token(model, against)
-    if not (others := [own for own in given if _is_no_token(own)]):
+    if not (others := [own for own in given if has_own_position(own) or isinstance(own, Direction)]):
         outputs = tuple(NodeName(Kind.LOGIT, model.n_layers + 1, at, t) for t in _tokens(model, given, rival))
     elif len(given) > 1:
         raise ValueError("only tokens can be traced together: give a node, a direction or a score alone")
@@ -96,9 +96,10 @@ def request_of(data: GraphData) -> Request:
     return Request(data.token_ids, outputs, against, data.direction, made.position, reading, made.max_nodes)
 
 
-def _is_no_token(target: object) -> bool:
+def has_own_position(target: object) -> bool:
+    """A score or a component has."""
     node = NodeName.match(target) if isinstance(target, str) else None
-    return isinstance(target, AttentionScore | Direction) or (node is not None and node.kind != Kind.LOGIT)
+    return isinstance(target, AttentionScore) or (node is not None and node.kind != Kind.LOGIT)
 
 
 def _token(model: Model, token: Token) -> int:

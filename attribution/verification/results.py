@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Check:
-    """One kind of sum, against the forward pass of transformers' own model."""
+    """One kind of sum against the pass of transformers' own model, or of number against a new trace."""
 
     name: str
     count: int

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from attribution.engine.activations import Activations
 from attribution.engine.arrays import to_numpy
@@ -13,8 +12,9 @@ from attribution.engine.objective import Objective
 from attribution.engine.readings import reading_vectors
 from attribution.models.reference import Reference, reference_pass
 from attribution.targets import Reading
+from attribution.verification.checks import check, relative
 from attribution.verification.results import Check
-from graphs.influence import all_incoming, share
+from graphs.influence import all_incoming
 from graphs.names import Kind
 from graphs.tables import Floats, GraphData
 from graphs.terms import softmax
@@ -22,12 +22,6 @@ from graphs.terms import softmax
 # Wide enough for another machine's float32 rounding, which Pythia's large scores amplify.
 _SUM_LIMIT = 1e-3
 _ATTENTION_LIMIT = 1e-2
-
-
-def _check(name: str, errors: ArrayLike, limit: float = _SUM_LIMIT) -> Check:
-    errors = np.nan_to_num(np.abs(np.asarray(errors, dtype=float)), nan=np.finfo(float).max)
-    worst = float(errors.max(initial=0))
-    return Check(name, errors.size, worst, limit, worst <= limit)
 
 
 def check_sums(run: Activations, objective: Objective, data: GraphData, reading: Reading) -> list[Check]:
@@ -38,20 +32,20 @@ def check_sums(run: Activations, objective: Objective, data: GraphData, reading:
     real = reference_pass(model, run.tokens, run.positions[data.provenance.position, None], rows)
     probabilities, edges = to_numpy(real.logits[0].softmax(-1)), data.edges
     parts = np.column_stack([edges.residual, edges.mlp, edges.heads]).astype(float)
+    term_errors = [
+        (m.values.sum() - m.score) / max(np.abs(m.values).sum(), 1) for m in data.matrices.values()
+    ]
+    sums = {
+        "components add up to the residual": np.concatenate(list(_component_errors(run, real))),
+        "edges add up to their target": _conservation_errors(run, objective, data, reading, real),
+        "parts add up to their edge": relative(parts.sum(1) - edges.weight, np.abs(parts).sum(1)),
+        "QK terms add up to the score": np.array(term_errors),
+    }
+    predictions = probabilities[data.predictions.token] - data.predictions.probability
     return [
-        _check(
-            "predictions",
-            probabilities[data.predictions.token] - data.predictions.probability,
-            _ATTENTION_LIMIT,
-        ),
-        _check("components add up to the residual", np.concatenate(list(_component_errors(run, real)))),
-        _check("edges add up to their target", _conservation_errors(run, objective, data, reading, real)),
-        _check("parts add up to their edge", share(parts.sum(1) - edges.weight, np.abs(parts).sum(1))),
-        _check(
-            "QK terms add up to the score",
-            [(m.values.sum() - m.score) / max(np.abs(m.values).sum(), 1) for m in data.matrices.values()],
-        ),
-        _check("QK terms give the attention", list(_attention_errors(data, real)), _ATTENTION_LIMIT),
+        check("predictions", predictions, _ATTENTION_LIMIT),
+        *(check(name, errors, _SUM_LIMIT) for name, errors in sums.items()),
+        check("QK terms give the attention", list(_attention_errors(data, real)), _ATTENTION_LIMIT),
     ]
 
 
@@ -59,7 +53,7 @@ def _component_errors(run: Activations, real: Reference) -> Iterator[Floats]:
     for layer, x in enumerate(real.stream):
         centred = run.model.transformer.final_norm.centre(x)
         missing = run.components(layer).total(len(x)) - centred
-        yield share(to_numpy(missing.norm(dim=1)), to_numpy(centred.norm(dim=1)))
+        yield relative(to_numpy(missing.norm(dim=1)), to_numpy(centred.norm(dim=1)))
 
 
 def _conservation_errors(
@@ -75,13 +69,14 @@ def _conservation_errors(
     totals = np.bincount(edges.target, edges.weight, minlength=len(nodes)) + nodes.dropped + nodes.constant
     sizes = all_incoming(nodes, edges) + np.abs(nodes.constant)
 
-    # The outputs are checked as T, their weighted sum. A score's key side repeats its query side.
-    outputs, total = slice(data.n_outputs), float(objective.total(real.stream[objective.layer]))
+    # The outputs are checked one by one, and as T with nothing frozen. A score's two sides each give T.
+    outputs, x = slice(data.n_outputs), real.stream[objective.layer]
+    values[outputs] = to_numpy((objective.readings * x[objective.position]).sum(1) + objective.constant)
     weight = to_numpy(objective.weight) / (2 if nodes.kind[0] == Kind.QUERY else 1)
-    of_outputs = share(np.array([weight @ totals[outputs] - total]), np.array([weight @ sizes[outputs]]))
+    of_total = relative(weight @ totals[outputs] - float(objective.total(x)), weight @ sizes[outputs])
     is_target = np.isin(nodes.kind, [Kind.FEATURE, Kind.ERROR])
-    is_target[outputs] = False
-    return np.append(of_outputs, share(totals - values, sizes)[is_target])
+    is_target[outputs] = True
+    return np.append(of_total, relative(totals - values, sizes)[is_target])
 
 
 def _attention_errors(data: GraphData, real: Reference) -> Iterator[float]:
