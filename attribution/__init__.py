@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attribution.batch import TracedPrompt
     from attribution.features import Features
+    from attribution.heads.results import DistanceProfile, HeadProfile, Partners
     from attribution.run import LayerEdges, Run
-    from attribution.steering.results import AttentionChange, SteeredRun, Sweep
+    from attribution.steering.edits import Edit
     from attribution.targets import AttentionScore, Direction
     from attribution.tracer import Tracer
     from attribution.training import adapt, train
@@ -20,16 +21,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Ablation",
     "Agreement",
-    "AttentionChange",
     "AttentionScore",
     "Check",
     "Demo",
     "Direction",
+    "DistanceProfile",
+    "Edit",
     "Features",
+    "HeadProfile",
     "LayerEdges",
+    "Partners",
     "Run",
-    "SteeredRun",
-    "Sweep",
     "TracedPrompt",
     "Tracer",
     "Verification",
@@ -41,8 +43,9 @@ __all__ = [
 _MODULES = {
     "batch": ("TracedPrompt",),
     "features": ("Features",),
+    "heads.results": ("DistanceProfile", "HeadProfile", "Partners"),
     "run": ("LayerEdges", "Run"),
-    "steering.results": ("AttentionChange", "SteeredRun", "Sweep"),
+    "steering.edits": ("Edit",),
     "targets": ("AttentionScore", "Direction"),
     "tracer": ("Tracer",),
     "training": ("adapt", "train"),

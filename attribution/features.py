@@ -15,7 +15,7 @@ from dictionaries.features.store import FeatureId, FeatureStore, feature_name, o
 from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Feature
 from graphs.features import FeatureTable
-from graphs.terms import largest
+from graphs.ranking import largest
 from graphs.tokens import printable, quote, token_text
 
 if TYPE_CHECKING:

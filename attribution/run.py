@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -17,10 +18,14 @@ from attribution.engine.objective import Objective, make_objective
 from attribution.engine.qk import QKTerms
 from attribution.engine.request import Request, check_reading, make_request, request_of
 from attribution.engine.tracing import trace
+from attribution.heads.distance import by_distance
+from attribution.heads.results import DistanceProfile
 from attribution.targets import Reading, Target, Token
 from graphs import Graph, TermMatrix
+from graphs.attention.contrasts import select_terms
+from graphs.attention.rivals import Competition, competition
 from graphs.graph import data_of
-from graphs.terms import Versus, select_terms
+from graphs.terms import Versus
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +38,13 @@ class LayerEdges:
 
 
 class Run:
-    """Get one from `Tracer.run`. It keeps the forward pass, and the backward pass of its latest target."""
+    """Get one from `Tracer.run`. It keeps the forward pass, and the backward pass of its latest target.
 
-    def __init__(self, activations: Activations) -> None:
-        self._run = activations
-        self._terms = QKTerms(activations)
+    In the run of a graph, QK terms have their effects on that graph's target.
+    """
+
+    def __init__(self, activations: Activations, graph: Graph | None = None) -> None:
+        self._run, self._request = activations, None if graph is None else request_of(data_of(graph))
         self._latest: tuple[object, Effects] | None = None
 
     @property
@@ -76,7 +83,42 @@ class Run:
     @torch.no_grad()
     def qk(self, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
         """The QK terms of any head and positions, or with `versus` their contrast with other keys'."""
-        return select_terms(self._run.extent, self._terms.matrix, head, query, key, versus)
+        run = self._run
+        if versus == "rest":
+            triple = run.extent.triple(head, query, key)
+            n_terms = len(run.components(triple.head.layer).at(triple.query)) ** 2 * triple.query
+            run.make_room(8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key")
+        return select_terms(run.extent, self._terms, head, query, key, versus)
+
+    @torch.no_grad()
+    def rivals(self, head: str, query: int, key: int | None = None, *, top: int = 10) -> Competition:
+        """The keys that compete with `key`, and the negative terms whose removal would move most attention.
+
+        By default `key` is the one with most attention, the sink aside.
+        """
+        run = self._run
+        triple = run.extent.triple(head, query, query if key is None else key)
+        if key is None and triple.query:
+            scores = run.score_rows(triple.head.layer, run.positions[triple.query, None])[
+                triple.head.number, 0
+            ]
+            triple = triple._replace(key=1 + int(scores[1:].argmax()))
+        return competition(self._terms, triple, top)
+
+    @torch.no_grad()
+    def qk_by_distance(
+        self,
+        head: str,
+        query: int,
+        key: int,
+        *,
+        top: int = 10,
+        farthest: int | None = None,
+        features_only: bool = False,
+    ) -> DistanceProfile:
+        """For a rotary model: the largest terms, if the key stood at each distance up to `farthest`."""
+        triple = self._run.extent.triple(head, query, key)
+        return by_distance(self._run, self._terms, triple, top, farthest, features_only)
 
     def trace(
         self,
@@ -111,6 +153,11 @@ class Run:
         request = request_of(data)
         expansion = Expansion(run, *self._explain(request), data, request.reading)
         return Graph(expansion.of([nodes] if isinstance(nodes, str) else list(nodes), top))
+
+    @cached_property
+    def _terms(self) -> QKTerms:
+        with torch.inference_mode(False), torch.no_grad():
+            return QKTerms(self._run, None if self._request is None else self._explain(self._request)[1])
 
     def _explain(self, request: Request) -> tuple[Objective, Effects]:
         objective = make_objective(self._run, request)

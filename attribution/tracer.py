@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,13 +14,18 @@ from attribution.batch import TracedPrompt, trace_entries
 from attribution.engine import memory
 from attribution.engine.activations import Activations
 from attribution.engine.assembly import FEWER_NODES
+from attribution.engine.qk import QKTerms
 from attribution.engine.request import check_reading, has_own_position, make_request
-from attribution.features import Features
+from attribution.features import Features, Labeller
+from attribution.heads.partners import partners
+from attribution.heads.profile import profile
+from attribution.heads.results import HeadProfile, Partners
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
 from attribution.prompt_files import Chat, Entry, read_entries
 from attribution.run import Run
-from attribution.steering.results import Side, Sweep
+from attribution.steering.choosing import Chooser, Edits, Heads
+from attribution.steering.generation import Sampling
 from attribution.steering.sweep import sweep
 from attribution.targets import Reading, Target, Token
 from attribution.verification.results import Verification
@@ -32,7 +37,10 @@ from dictionaries.features.scanning import scan
 from dictionaries.published.loading import is_release
 from graphs import Graph, TermMatrix
 from graphs.atomic import check_writable
+from graphs.attention.together import SIMILARITY, HeadClusters, together
+from graphs.comparison import Comparison, compare
 from graphs.graph import data_of
+from graphs.sweeps import Side, Sweep
 from graphs.terms import Versus
 from graphs.tokens import quote
 
@@ -221,9 +229,7 @@ class Tracer:
 
     def run(self, prompt: Prompt | Graph) -> Run:
         """One forward pass of a prompt, or of a graph's, for many traces, expansions and QK terms."""
-        return Run(
-            self._rerun(prompt) if isinstance(prompt, Graph) else self._pass(self._model.prompt_ids(prompt))
-        )
+        return Run(self._rerun(prompt), prompt) if isinstance(prompt, Graph) else Run(self._read(prompt))
 
     def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
         """The graph with each node's `top` strongest missing inputs, and all their edges to its nodes.
@@ -247,23 +253,102 @@ class Tracer:
         return self.run(graph).qk(head, query, key, versus=versus)
 
     @torch.no_grad()
+    def together(
+        self,
+        graph: Graph,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+        query: int | None = None,
+        key: int | None = None,
+        top: int = 8,
+        similarity: float = SIMILARITY,
+    ) -> HeadClusters:
+        """As `Graph.together`, for any heads, stored or not."""
+        ends = {"source": source, "target": target, "query": query, "key": key}
+        return together(data_of(graph), QKTerms(self._rerun(graph)), ends, top, similarity)
+
+    @torch.no_grad()
+    def compare(self, first: Graph, second: Graph, top: int = 10) -> Comparison:
+        """As `Graph.compare`, with the attention and the terms that either file lacks."""
+        both = first, second
+        return compare(
+            [data_of(graph) for graph in both], [QKTerms(self._rerun(graph)) for graph in both], top
+        )
+
+    @torch.no_grad()
+    def profile(
+        self,
+        head: str,
+        prompts: str | os.PathLike[str] | Sequence[Prompt],
+        *,
+        min_attention: float = defaults.LEAST_ATTENTION,
+        top: int = 10,
+    ) -> HeadProfile:
+        """One head over a list of prompts, or a file as `trace_prompts` reads. A bad one is passed over.
+
+        It studies the queries that give some key, other than the sink, at least `min_attention`.
+        """
+        if isinstance(prompts, str | os.PathLike):
+            entries = read_entries(Path(prompts), None)
+        else:
+            entries = [Entry(line, "", prompt, {}) for line, prompt in enumerate(prompts, 1)]
+        return profile(self._model.extent(1).head(head), entries, self._read, min_attention, top)
+
+    @torch.no_grad()
+    def partners(
+        self,
+        head: str,
+        feature: str,
+        *,
+        side: Literal["query", "key"] = "query",
+        distance: int = 1,
+        top: int = 10,
+    ) -> Partners:
+        """From weights alone: the features that `feature`, on its `side` of a head, seeks and avoids most.
+
+        `distance`, from key to query, matters only in a rotary model.
+        """
+        labeller = Labeller(self._features)
+        return partners(self._model, self._attached, labeller, head, feature, side, distance, top)
+
+    @torch.no_grad()
     def steer(
         self,
         graph: Graph,
-        nodes: str | Sequence[str],
+        edits: Edits,
         *,
-        side: Side,
-        heads: str | Sequence[str] = "auto",
+        side: Side | None = None,
+        heads: Heads = "auto",
+        edge: tuple[str, str] | None = None,
+        follow: bool = False,
         scales: Iterable[float] = defaults.SCALES,
         freeze_others: bool = False,
+        controls: int = defaults.CONTROLS,
+        generate: int = 0,
+        temperature: float = 0.0,
+        seed: int = 0,
+        cache: bool = True,
     ) -> Sweep:
-        """Scale components of the graph's prompt, in it or pruned from it, beside a random control.
+        """Sweep edits to the graph's prompt over `scales`, beside `controls` runs with random directions.
 
-        On the query, key or value side only that input of `heads` changes; on the residual side the
-        stream does. `"auto"` takes the heads that read each node and carry the graph's edges at its
-        position. `freeze_others` holds every other head's pattern at that of the clean pass.
+        An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the features that
+        draw the carrying heads to their key. On the query, key or value side only that input of `heads`
+        changes; on the residual side the stream does.
+        `heads="auto"` takes those that load on `edge`, a source and a target, or else on the graph's edges at
+        the edited positions. `follow` also edits each feature's counterparts in those heads' other layers.
+        `freeze_others` holds every other head's pattern at that of the clean pass.
+        `generate` adds that many steered tokens to each run. `cache=False` gives the same, slowly.
         """
-        return sweep(self._rerun(graph), graph, nodes, side, heads, scales, freeze_others)
+        run = self._rerun(graph)
+        plan = Chooser(run, data_of(graph), edge, follow).plan(
+            edits, side, heads, freeze_others, generate > 0
+        )
+        sampling = Sampling(generate, temperature, seed, cache)
+        return sweep(run, graph, plan, [float(scale) for scale in scales], controls, sampling)
+
+    def _read(self, prompt: Prompt) -> Activations:
+        return self._pass(self._model.prompt_ids(prompt))
 
     def _budget(self, token_ids: Sequence[int]) -> memory.Budget:
         return memory.plan(self._model, self._attached, len(token_ids), self._memory_gb)

@@ -1,20 +1,34 @@
 """Attribution graphs and QK terms as data. Nothing here imports torch."""
 
+from graphs.attention.explanation import Explanation
+from graphs.attention.factors import Factors
+from graphs.attention.rivals import Competition
+from graphs.attention.sources import NotStoredError
+from graphs.attention.together import HeadClusters
+from graphs.comparison import Comparison
 from graphs.coverage import Dropped, LayerShare
 from graphs.features import Example, Feature, TokenValue
-from graphs.graph import Graph, NotStoredError, load
+from graphs.graph import Graph, load
 from graphs.influence import Scores
-from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, NodePath, Prediction, Supernode
+from graphs.info import Info
+from graphs.plots import plot_loadings, plot_sweep, plot_terms
+from graphs.records import Component, Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, Supernode
+from graphs.sweeps import Sweep
 from graphs.tables import Provenance
-from graphs.terms import Component, Term, TermMatrix
+from graphs.terms import Term, TermMatrix
 
 __all__ = [
+    "Comparison",
+    "Competition",
     "Component",
     "Dropped",
     "Edge",
     "Example",
+    "Explanation",
+    "Factors",
     "Feature",
     "Graph",
+    "HeadClusters",
     "HeadEffect",
     "HeadLoading",
     "Info",
@@ -26,8 +40,12 @@ __all__ = [
     "Provenance",
     "Scores",
     "Supernode",
+    "Sweep",
     "Term",
     "TermMatrix",
     "TokenValue",
     "load",
+    "plot_loadings",
+    "plot_sweep",
+    "plot_terms",
 ]

@@ -8,9 +8,9 @@ import numpy as np
 
 from graphs.lookup import Lookup
 from graphs.names import READOUTS, Head
+from graphs.ranking import largest
 from graphs.records import Edge
 from graphs.tables import Floats, GraphData, Ints
-from graphs.terms import largest
 
 
 class EdgeList:

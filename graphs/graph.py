@@ -10,26 +10,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphs import hdf5, supernodes
+from graphs.attention import explanation
+from graphs.attention.contrasts import select_terms
+from graphs.attention.sources import StoredTerms
+from graphs.attention.together import SIMILARITY, HeadClusters, together
+from graphs.comparison import Comparison, compare
 from graphs.coverage import dropped, layer_shares
 from graphs.edge_lists import EdgeList
 from graphs.features import Feature
 from graphs.influence import Scores, influence, scores
+from graphs.info import Info
 from graphs.loadings import sum_loadings
 from graphs.lookup import Lookup
-from graphs.names import Head, Kind, NodeName, Triple
+from graphs.names import Head, Kind, NodeName
 from graphs.paths import strongest_paths
-from graphs.records import Edge, HeadEffect, HeadLoading, Info, Node, NodePath, Prediction, Supernode
+from graphs.ranking import largest
+from graphs.records import Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, Supernode
 from graphs.subgraphs import pruned
+from graphs.sweeps import Sweep
 from graphs.tables import Floats, GraphData, Provenance, Tokens
-from graphs.terms import TermMatrix, Versus, largest, select_terms
+from graphs.terms import TermMatrix, Versus
 from graphs.tokens import token_text
 
 if TYPE_CHECKING:
     import networkx
-
-
-class NotStoredError(LookupError):
-    """The graph's file does not hold these QK terms. `Tracer.qk` computes them."""
 
 
 class Graph:
@@ -40,7 +44,7 @@ class Graph:
 
     def __init__(self, data: GraphData) -> None:
         self._data, self._extent, self._lookup = data, data.extent, Lookup(data)
-        self._edges = EdgeList(data, self._lookup)
+        self._edges, self._stored = EdgeList(data, self._lookup), StoredTerms(data)
 
     def __repr__(self) -> str:
         data = self._data
@@ -99,6 +103,7 @@ class Graph:
             edges=len(data.edges),
             term_matrices=len(data.matrices),
             supernodes=len(data.supernodes),
+            sweeps=len(data.sweeps),
             scores=self.scores,
             layers=layer_shares(data),
             dropped=dropped(data),
@@ -198,6 +203,42 @@ class Graph:
         """The (head, query, key) of every term matrix that the graph holds."""
         return [(str(head), query, key) for head, query, key in self._data.matrices]
 
+    def together(
+        self,
+        *,
+        source: str | None = None,
+        target: str | None = None,
+        query: int | None = None,
+        key: int | None = None,
+        top: int = 8,
+        similarity: float = SIMILARITY,
+    ) -> HeadClusters:
+        """The heads that load most on some edges, clustered by their QK terms. Raises `NotStoredError`.
+
+        The edges are from one node or supernode to another, with heads by size of loading; or from
+        position `key` to position `query`, with heads by importance.
+        """
+        ends = {"source": source, "target": target, "query": query, "key": key}
+        return together(self._data, self._stored, ends, top, similarity)
+
+    def explain(self, top: int = explanation.HEADS) -> explanation.Explanation:
+        """The heads that matter most: where each looks, what it moves, and why it looks there."""
+        return explanation.explain(self._data, self._stored, self.scores, top)
+
+    def compare(self, other: "Graph", top: int = 10) -> Comparison:
+        """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""
+        return compare([self._data, other._data], [self._stored, other._stored], top)
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return list(self._data.sweeps)
+
+    def with_sweep(self, sweep: Sweep) -> "Graph":
+        """The graph with one more sweep, which is then saved in its file."""
+        if sweep.request != self.provenance.request:
+            raise ValueError("the sweep was made on another graph: keep it with that one")
+        return Graph(replace(self._data, sweeps=[*self._data.sweeps, sweep]))
+
     def to_networkx(self) -> "networkx.DiGraph[str]":
         """Nodes by name, with the fields of `Node` and `Edge` as attributes."""
         import networkx  # slow to import, and most commands never need it
@@ -218,14 +259,6 @@ class Graph:
     @cached_property
     def _influence(self) -> Floats:
         return influence(self._data)
-
-    def _stored(self, triple: Triple) -> TermMatrix:
-        if triple not in self._data.matrices:
-            raise NotStoredError(
-                f"the terms of head {triple.head} from {triple.query} to {triple.key} are not stored: "
-                "compute them with Tracer.for_graph(graph).qk(graph, ...)"
-            )
-        return self._data.matrices[triple]
 
     def _predictions(self, table: Tokens) -> list[Prediction]:
         return [

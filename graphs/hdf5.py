@@ -15,8 +15,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from graphs.atomic import write_atomically
 from graphs.features import FeatureTable
 from graphs.names import Head, Kind, Triple
+from graphs.records import Component
+from graphs.sweeps import Sweep
 from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Likenesses, Nodes, Provenance, Tokens
-from graphs.terms import Component, TermMatrix
+from graphs.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
 FORMAT_VERSION = 1
@@ -30,11 +32,14 @@ _TABLES = {
     "nodes": Nodes,
     "edges": Edges,
     "likenesses": Likenesses,
+    "term_likenesses": Likenesses,
     "head_effects": HeadEffects,
     "features": FeatureTable,
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes")
 _TRIPLE = ("layer", "head", "query", "key")
+_MATRIX_ROWS = ("score_row", "attention_row", "gradient_row")
+_MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, "query_effects", "query_attention")
 
 
 def write(data: GraphData, path: Path) -> None:
@@ -53,6 +58,8 @@ def write(data: GraphData, path: Path) -> None:
         _put_ragged(file, "supernodes/nodes", list(data.supernodes.values()), np.int32)
         _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
         _put_matrices(file, data.matrices)
+        documents = (json.dumps(asdict(sweep)).encode() for sweep in data.sweeps)
+        _put_ragged(file, "sweeps", [np.frombuffer(document, np.uint8) for document in documents], np.uint8)
     write_atomically(path, image.getbuffer())
 
 
@@ -129,7 +136,7 @@ def _put_matrices(file: h5py.File, matrices: Mapping[Triple, TermMatrix]) -> Non
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
     _put(file, "qk", dict(zip(_TRIPLE, triples.T, strict=True)))
     _put(file, "qk", {"soft_cap": np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)})
-    for field in ("values", "score_row", "attention_row"):
+    for field in _MATRIX_ARRAYS:
         _put_ragged(file, f"qk/{field}", [getattr(matrix, field) for matrix in matrices.values()], np.float64)
     rows: dict[Component, int] = {}
     for side in ("queries", "keys"):
@@ -143,24 +150,18 @@ def _get_matrices(file: h5py.File) -> dict[Triple, TermMatrix]:
     columns = (_get(file, f"qk/components/{field.name}").tolist() for field in fields(Component))
     components = [Component(*row) for row in zip(*columns, strict=True)]
     triples = (_get(file, f"qk/{name}").tolist() for name in (*_TRIPLE, "soft_cap"))
-    ragged = ("queries", "keys", "values", "score_row", "attention_row")
+    ragged = (_get_ragged(file, f"qk/{name}") for name in ("queries", "keys", *_MATRIX_ARRAYS))
     matrices = {}
-    for layer, number, query, key, cap, rows, keys, values, scores, attention in zip(
-        *triples, *(_get_ragged(file, f"qk/{name}") for name in ragged), strict=True
-    ):
-        if not 0 <= key <= query == len(scores) - 1 == len(attention) - 1:
+    for layer, number, query, key, cap, rows, keys, *rest in zip(*triples, *ragged, strict=True):
+        arrays: dict[str, Any] = dict(zip(_MATRIX_ARRAYS, rest, strict=True))
+        if not 0 <= key <= query or any(len(arrays[name]) != query + 1 for name in _MATRIX_ROWS):
             raise ValueError("a term matrix does not fit its attention row")
-        head = Head(layer, number)
+        if not len(rows) == len(arrays["query_effects"]) == len(arrays["query_attention"]):
+            raise ValueError("a term matrix does not fit its query components")
+        arrays["values"], head = arrays["values"].reshape(len(rows), len(keys)), Head(layer, number)
+        sides = tuple(components[i] for i in rows), tuple(components[i] for i in keys)
         matrices[Triple(head, query, key)] = TermMatrix(
-            head=str(head),
-            query=query,
-            key=key,
-            queries=tuple(components[i] for i in rows),
-            keys=tuple(components[i] for i in keys),
-            values=values.reshape(len(rows), len(keys)),
-            score_row=scores,
-            attention_row=attention,
-            soft_cap=cap or None,
+            str(head), query, key, *sides, soft_cap=cap or None, **arrays
         )
     return matrices
 
@@ -177,6 +178,12 @@ def _get_provenance(file: h5py.File) -> Provenance:
     return Provenance(**{field.name: made[field.name] for field in fields(Provenance)})
 
 
+def _sweep(document: bytes) -> Sweep:
+    from pydantic import TypeAdapter  # slow to import, and most graphs have no sweeps
+
+    return TypeAdapter(Sweep).validate_json(document)
+
+
 def _get_graph(file: h5py.File) -> GraphData:
     spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
     members = (rows.tolist() for rows in _get_ragged(file, "supernodes/nodes"))
@@ -188,13 +195,14 @@ def _get_graph(file: h5py.File) -> GraphData:
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
         supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
         matrices=_get_matrices(file),
+        sweeps=[_sweep(document.tobytes()) for document in _get_ragged(file, "sweeps")],
         **tables,
     )
 
 
 def _checked(data: GraphData) -> GraphData:
     """Checksums find damaged bytes. This finds tables that do not fit one another."""
-    nodes, edges, made = data.nodes, data.edges, data.provenance
+    nodes, edges, made, alike = data.nodes, data.edges, data.provenance, data.term_likenesses
     ranges = {
         "an edge's source": (edges.source, len(nodes)),
         "an edge's target": (edges.target, len(nodes)),
@@ -203,6 +211,7 @@ def _checked(data: GraphData) -> GraphData:
             len(nodes),
         ),
         "a likeness's node": (np.append(data.likenesses.first, data.likenesses.second), len(nodes)),
+        "a likeness's matrix": (np.append(alike.first, alike.second), len(data.matrices)),
         "the predictions' position": (np.array([made.position]), len(data.token_ids)),
         "the last output": (np.array([data.n_outputs - 1]), len(nodes)),
         "a node's kind": (nodes.kind, len(Kind)),

@@ -40,6 +40,11 @@ def share(part: Floats, whole: Floats) -> Floats:
     return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
 
 
+def worth(nodes: Nodes, edges: Edges) -> Floats:
+    """What a unit of weight into each node is worth: its absolute effect over its absolute input."""
+    return share(np.abs(nodes.effect), all_incoming(nodes, edges))
+
+
 def _passes_on(data: GraphData) -> NDArray[np.bool_]:
     """Influence goes on through features. An error absorbs it, unless it is what the graph explains."""
     return (data.nodes.kind == Kind.FEATURE) | (np.arange(len(data.nodes)) < data.n_outputs)

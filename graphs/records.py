@@ -1,10 +1,9 @@
 """What a graph's queries return, one record a row."""
 
 from dataclasses import dataclass
+from functools import cache
 
-from graphs.coverage import Dropped, LayerShare
-from graphs.influence import Scores
-from graphs.tables import Provenance
+from graphs.names import NodeName
 
 
 @dataclass(frozen=True)
@@ -12,6 +11,35 @@ class Prediction:
     token: str
     token_id: int
     probability: float
+
+
+@cache
+def _kind(unplaced: str) -> str:
+    return NodeName.parse(unplaced if unplaced.startswith("logit") else f"{unplaced}@0").kind.word
+
+
+@dataclass(frozen=True)
+class Component:
+    """A row or a column of a term matrix, or an end of an edge."""
+
+    name: str
+    label: str
+    activation: float  # 1 for all but features
+
+    @property
+    def kind(self) -> str:
+        return _kind(self.name.partition("@")[0])
+
+    @property
+    def is_named(self) -> bool:
+        """It is a feature or an embedding, and so means something."""
+        return self.kind in ("feature", "token", "position")
+
+    @property
+    def identity(self) -> str:
+        """The same at every position. Only its label tells one token's embedding from another's."""
+        unplaced = self.name.partition("@")[0]
+        return f"{unplaced} {self.label}" if self.kind == "token" else unplaced
 
 
 @dataclass(frozen=True)
@@ -81,21 +109,3 @@ class HeadLoading:
     key: int
     size: float  # the sum of their absolute values
     importance: float  # each as a share of its target's input, times the size of that target's effect
-
-
-@dataclass(frozen=True)
-class Info:
-    token_ids: list[int]
-    tokens: list[str]
-    predictions: list[Prediction]
-    targets: list[Prediction]
-    against: Prediction | None
-    outputs: list[Node]
-    nodes: int
-    edges: int
-    term_matrices: int
-    supernodes: int
-    scores: Scores
-    layers: list[LayerShare]
-    dropped: Dropped
-    provenance: Provenance

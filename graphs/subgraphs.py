@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.influence import all_incoming, kept_incoming, share
+from graphs.influence import kept_incoming, worth
 from graphs.names import Kind, NodeName
 from graphs.pruning import Candidates, choose_nodes, node_budget
+from graphs.ranking import largest
 from graphs.tables import GraphData, shown_features, taken
-from graphs.terms import largest
 
 Mask = NDArray[np.bool_]
 
@@ -55,8 +55,7 @@ def _connected(data: GraphData, chosen: Mask) -> Mask:
 def _strongest_edges(data: GraphData, budget: int) -> Mask:
     """By their share of their target's input times the size of its effect. Each node keeps its best."""
     nodes, edges = data.nodes, data.edges
-    worth = share(np.abs(nodes.effect), all_incoming(nodes, edges))
-    order = largest(edges.weight * worth[edges.target], None)
+    order = largest(edges.weight * worth(nodes, edges)[edges.target], None)
     chosen = np.zeros(len(edges), dtype=bool)
     chosen[order[np.unique(edges.source[order], return_index=True)[1]]] = True
     if (needed := int(chosen.sum())) > budget:

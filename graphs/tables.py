@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from graphs.features import FeatureTable
 from graphs.names import Extent, Kind, NodeName, Triple
+from graphs.records import Component
+from graphs.sweeps import Sweep
 from graphs.terms import TermMatrix
 
 Ints = NDArray[np.integer]
@@ -80,6 +82,9 @@ class Nodes:
             return NodeName(kind, index=int(self.index[i]))
         return NodeName(kind, int(self.layer[i]), int(self.position[i]), int(self.index[i]))
 
+    def component(self, i: int | np.integer) -> Component:
+        return Component(str(self.name(i)), str(self.label[i]), float(self.activation[i]))
+
 
 @dataclass(frozen=True, eq=False)
 class Edges:
@@ -111,9 +116,9 @@ class HeadEffects:
 
 @dataclass(frozen=True, eq=False)
 class Likenesses:
-    """Nodes of one kind at one position, in different layers, whose vectors are alike."""
+    """Pairs of nodes, or of term matrices."""
 
-    first: Ints  # rows of Nodes
+    first: Ints  # their rows
     second: Ints
     cosine: Floats
 
@@ -131,11 +136,13 @@ class GraphData:
     nodes: Nodes
     edges: Edges
     effect_sizes: Floats  # layer x source kind: the absolute effects of all candidates, kept or not
-    likenesses: Likenesses
+    likenesses: Likenesses  # nodes of one kind at one position, in different layers, whose vectors are alike
     supernodes: dict[str, list[int]]  # rows of Nodes
     head_effects: HeadEffects
     matrices: dict[Triple, TermMatrix]
+    term_likenesses: Likenesses  # matrices of different heads at one pair of positions
     features: FeatureTable  # those of the nodes and of the matrices
+    sweeps: list[Sweep]
 
     @property
     def n_outputs(self) -> int:

@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from collections import Counter
 from dataclasses import asdict
 from functools import partial
 
@@ -178,6 +177,40 @@ def test_steer_says_exactly_what_it_did(qktrace, gpt2):
     assert logit == pytest.approx(float(logits[unlikely] - logits[gpt2.graph.token_ids[2]]), abs=0.005)
 
 
+def test_steer_takes_every_kind_of_edit_and_saves_and_draws_the_sweep(qktrace, gpt2, tmp_path):
+    command = "steer g.h5 --side key --node 2.1 --set query/L1:f3@8=2 --add L1:f4@2:5=-1 --heads 1.1"
+    command += " --scale=1:-1:3 --generate 3 --plot s.svg --out g.h5"
+    edits = ["2.1", attribution.Edit("L1:f3@8", "set", 2, "query"), attribution.Edit("L1:f4@2:5", "add", -1)]
+    expected = gpt2.tracer.steer(gpt2.graph, edits, side="key", heads="1.1", scales=[1, 0, -1], generate=3)
+    assert "Generated" in qktrace(command)
+    assert graphs.load("g.h5").sweeps == [expected]
+    assert "<svg" in (tmp_path / "s.svg").read_text()
+
+
+def test_the_commands_about_attention_print_what_python_returns(qktrace, gpt2, setups, tmp_path):
+    graph, tracer, other = gpt2.graph, gpt2.tracer, gpt2.tracer.trace("the dog saw a dog and the cat")
+    other.save("other.h5")
+    (tmp_path / "p.txt").write_text(
+        "\n".join(prompts := [tiny.PROMPT, "a dog saw the cat", "the cat and a dog"])
+    )
+    float32 = attribution.Tracer.load(gpt2.dictionaries)
+    for command, expected in {
+        "explain g.h5": graph.explain(),
+        "rivals g.h5 --head 1.1 --query -1": tracer.run(graph).rivals("1.1", 8, top=8),
+        "together g.h5 --query 8 --key 2": tracer.together(graph, query=8, key=2),
+        "compare g.h5 other.h5 --stored-only": graph.compare(other, 8),
+        "profile dicts --head 1.1 --prompts p.txt": float32.profile("1.1", prompts),
+        "partners dicts --head 1.1 --feature L1:f3 --side key": float32.partners("1.1", "L1:f3", side="key"),
+    }.items():
+        assert qktrace(f"{command} --json") == json.loads(json.dumps(asdict(expected)))
+        assert len(qktrace(command).splitlines()) > 8
+    assert "Terms of head" in qktrace("compare g.h5 other.h5")
+    setups("llama").graph.save("rotary.h5")
+    command = "qk rotary.h5 --head 1.1 --query 8 --key 3 --by-distance --factors --plot t.png"
+    assert {"by_distance", "factors"} < qktrace(f"{command} --json").keys()
+    assert "effective rank" in qktrace(command) and (tmp_path / "t.png").stat().st_size
+
+
 def test_trace_takes_every_kind_of_prompt_and_target(qktrace, gpt2, tmp_path):
     def traced(options):
         assert "Targets" in qktrace(f"trace {options} --dictionaries dicts --out x.h5 --max-nodes 20")
@@ -252,21 +285,12 @@ def test_the_demo_finds_its_heads_by_running_and_reuses_its_dictionaries(qktrace
     assert second == first.replace("just trained", "trained earlier") != first
     assert f'around each token of "{tiny.PROMPT}"' in second
 
-    result = attribution.demo("model", "demo")
-    best, saved = result.heads[0], graphs.load(result.graph_path)
-    carrying = [row for row in saved.loadings() if (row.query, row.key) == (8, best.key)]
-    assert result.heads == carrying[: len(result.heads)]
-    assert result.sweep.heads == [row.head for row in result.heads]
-    for node in result.sweep.nodes:
-        totals = Counter()
-        for row, matrix in zip(result.heads, result.terms, strict=True):
-            if node in matrix.keys:
-                for term in matrix.terms():
-                    totals[term.key] += row.importance * term.value
-        assert node == next(key for key, _ in totals.most_common() if key.kind in ("feature", "token"))
-        assert f"Scaling {node.name}" in second
-    for suggestion in second.splitlines()[-2:]:
-        assert best.head in qktrace(suggestion.removeprefix("qktrace "))
+    saved = graphs.load(attribution.demo("model", "demo").graph_path)
+    explained = qktrace("explain demo/sally.h5")
+    assert explained.partition("Go on from here")[0] in second
+    assert all(f"Scaling {edit.node}" in second for edit in saved.sweeps[0].edits)
+    for suggestion in second.partition("Go on from here")[2].splitlines()[1:4]:
+        assert "attention" in qktrace(suggestion.removeprefix("qktrace ")).lower()
 
 
 def test_hostile_tokens_stay_text(qktrace):

@@ -50,7 +50,8 @@ def test_every_exported_name_is_a_class_or_a_function(package):
 
 
 @pytest.mark.parametrize(
-    "command", ["--help", "train --help", "info", "edges", "paths", "heads", "qk", "group", "features"]
+    "command",
+    ["--help", "train --help", "explain", "info", "edges", "paths", "heads", "qk", "group", "features"],
 )
 def test_help_and_reading_a_file_need_no_torch(gpt2, tmp_path, command):
     gpt2.graph.save(tmp_path / "g.h5")

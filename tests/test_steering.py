@@ -5,10 +5,11 @@ import statistics
 import pytest
 import tiny
 import torch
-from oracle import layer_of
+from oracle import Oracle, layer_of
 
+import graphs
+from attribution import Edit
 from attribution.steering import sweep
-from attribution.steering.edits import control_vectors, find_edit
 
 SIDES = ["query", "key", "value", "residual"]
 
@@ -104,7 +105,7 @@ def test_a_crosscoders_feature_is_steered_in_later_heads_by_their_layers_decoder
 @pytest.mark.parametrize("node", ["L0:token@3", "L2:error@5", "L3:error@-1"])
 def test_errors_and_embeddings_can_be_steered(gpt2, node):
     result = gpt2.tracer.steer(gpt2.graph, node, side="residual", scales=[0])
-    name = result.nodes[0].name
+    name = result.edits[0].node
     seen = edited(gpt2.oracle, {layer_of(name): -gpt2.oracle.placed(name)}, "residual", [])
     assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
 
@@ -112,21 +113,154 @@ def test_errors_and_embeddings_can_be_steered(gpt2, node):
 def test_the_control_is_other_dictionary_directions_of_the_same_norm(gpt2):
     node, oracle = gpt2.feature(1, 4), gpt2.oracle
     result = gpt2.tracer.steer(gpt2.graph, node, side="key", heads="1.1", scales=[0, -2])
-    clean = gpt2.tracer._pass(gpt2.graph.token_ids)
     expected = []
-    for seed in range(8):
-        (vector,) = control_vectors(clean, [find_edit(clean, node)], seed)
-        assert float(vector.norm()) == pytest.approx(float(oracle.components[node].norm()))
-        cosines = torch.cosine_similarity(oracle.dictionaries.saes[1].W_dec, vector)
-        assert float(cosines.max()) == pytest.approx(1)
-        assert f"L1:f{cosines.argmax()}@4" != node
-        change = torch.zeros_like(oracle.clean.stream[1]).index_copy(0, torch.tensor([4]), -3 * vector[None])
+    for index in set(range(tiny.WIDTH)) - {int(node[4:-2])}:
+        change = placed_decoder(gpt2, 1, index, [4])
+        change *= -3 * oracle.components[node].norm() / change.norm()
         expected.append(
-            edited(oracle, {1: change}, "key", [(1, 1)]).logits.softmax(-1)[result.target.token_id].item()
+            float(edited(oracle, {1: change}, "key", [(1, 1)]).logits.softmax(-1)[result.target.token_id])
         )
-    assert result.runs[1].controls == pytest.approx(expected)
-    assert result.runs[1].control == pytest.approx(statistics.median(expected))
-    assert len(set(expected)) > 5
+    controls = result.runs[1].controls
+    assert all(min(abs(control - own) for own in expected) < 1e-9 for control in controls)
+    assert result.runs[1].control == pytest.approx(statistics.median(controls))
+    assert len(controls) == 8 and len(set(controls)) > 5
+
+
+def inactive_feature(setup, layer, positions):
+    names = setup.oracle.components
+    return next(i for i in range(tiny.WIDTH) if all(f"L{layer}:f{i}@{p}" not in names for p in positions))
+
+
+def placed_decoder(setup, layer, index, positions):
+    change = torch.zeros_like(setup.oracle.clean.stream[0])
+    change[positions] = setup.oracle.centre(setup.oracle.dictionaries.saes[layer].W_dec[index])
+    return change
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("family", ["gpt2", "gemma3"])
+def test_removing_one_feature_while_setting_and_adding_others_over_spans(setups, family, side):
+    setup = setups(family)
+    oracle, removed, raised = setup.oracle, setup.feature(1, 8), setup.feature(1, 5)
+    unplaced, absent = removed.partition("@")[0], inactive_feature(setup, 1, [6, 7, 8])
+    edits = [f"{unplaced}@2:", Edit(f"L1:f{absent}@-3:9", "set", 2.0), Edit(raised, "add", 1.5)]
+    full = (
+        2.0 * placed_decoder(setup, 1, absent, [6, 7, 8])
+        + 1.5 * oracle.placed(raised) / setup.graph.node(raised).activation
+        - sum(oracle.placed(name) for p in range(2, 9) if (name := f"{unplaced}@{p}") in oracle.components)
+    )
+    result = setup.tracer.steer(setup.graph, edits, side=side, heads="1.0,1.2", scales=[0, -1.5], controls=0)
+    assert result.edits[1].positions == [6, 7, 8] and result.runs[0].control is None
+    for run in result.runs:
+        expected = edited(oracle, {1: (1 - run.scale) * full}, side, [(1, 0), (1, 2)]).logits.softmax(-1)
+        assert run.probability == pytest.approx(float(expected[result.target.token_id]), rel=1e-8)
+
+
+def test_setting_an_active_feature_to_its_double_is_scaling_it(each):
+    node = each.graph.node(each.feature(1, 5))
+    set_, scaled = (
+        each.tracer.steer(each.graph, edit, side="key", heads="1.1", scales=[scale]).runs[0]
+        for edit, scale in ((Edit(node.name, "set", 2 * node.activation), 0), (node.name, 2))
+    )
+    assert set_.probability == pytest.approx(scaled.probability, rel=1e-9)
+
+
+def test_edits_may_have_their_own_sides_and_heads(gpt2):
+    query, key = gpt2.feature(1, 8), gpt2.feature(1, 4)
+    edits = [Edit(query, side="query", heads="1.1"), Edit(key, side="key", heads=["1.1", "1.2"])]
+    result = gpt2.tracer.steer(gpt2.graph, edits, scales=[0])
+    clean = gpt2.oracle.clean
+    moved = {
+        side: gpt2.oracle.run({1: (-gpt2.oracle.placed(node)).add}, norms_of=clean).heads[1][side]
+        for side, node in (("query", query), ("key", key))
+    }
+    inputs = {side: own.clone() for side, own in clean.heads[1].items()}
+    inputs["query"][1], inputs["key"][1:3] = moved["query"][1], moved["key"][1:3]
+    expected = gpt2.oracle.run(heads={1: lambda _: inputs}).logits.softmax(-1)[result.target.token_id]
+    assert result.runs[0].probability == pytest.approx(float(expected), rel=1e-9)
+
+
+def test_scaling_a_heads_output_beside_other_heads_of_its_layer(each):
+    def expected(head, scale):
+        gains = torch.ones(tiny.N_HEADS, 1, 1, dtype=torch.float64).index_fill(0, torch.tensor(head), scale)
+        seen = each.oracle.run(heads={1: lambda inputs: {**inputs, "value": gains * inputs["value"]}})
+        return float(seen.logits.softmax(-1)[result.target.token_id])
+
+    result = each.tracer.steer(each.graph, "1.2@0:", scales=[0, 3])
+    for run in result.runs:
+        assert run.probability == pytest.approx(expected(2, run.scale), rel=1e-9)
+        others = [expected(head, run.scale) for head in (0, 1, 3)]
+        assert all(min(abs(control - other) for other in others) < 1e-10 for control in run.controls)
+
+
+def test_following_a_feature_edits_its_nearest_active_counterparts(gpt2):
+    vectors = gpt2.oracle.components
+
+    def nearest(name):
+        others = (n for n in vectors if n.startswith("L2:f") and n.endswith(name[-2:]))
+        return max((float(torch.cosine_similarity(vectors[name], vectors[n], dim=0)), n) for n in others)
+
+    ranked = sorted((n for n in vectors if n.startswith("L1:f") and not n.endswith("@8")), key=nearest)
+    node, (cosine, counterpart) = ranked[-1], nearest(ranked[-1])
+    options = {"side": "key", "heads": "1.1,2.0", "scales": [-2]}
+    followed = gpt2.tracer.steer(gpt2.graph, node, follow=True, **options)
+    assert [(e.node, e.heads, e.counterpart_of, e.cosine) for e in followed.edits] == [
+        (node, ["1.1"], None, None),
+        (counterpart, ["2.0"], node, pytest.approx(cosine)),
+    ]
+    assert followed.runs == gpt2.tracer.steer(gpt2.graph, [node, counterpart], **options).runs
+    with pytest.warns(UserWarning) as caught:
+        assert len(gpt2.tracer.steer(gpt2.graph, ranked[0], follow=True, **options).edits) == 1
+    assert "no counterpart in layers 2" in str(caught[0].message)
+
+
+def test_auto_takes_the_heads_that_load_on_a_named_edge(gpt2):
+    edge = gpt2.graph.edges(source=gpt2.feature(1, 4), cross_position=True, top=1)[0]
+    heads = gpt2.tracer.steer(gpt2.graph, edge.source, side="value", edge=(edge.source, edge.target)).heads
+    assert heads == [h for h, x in edge.heads.items() if abs(x) >= max(map(abs, edge.heads.values())) / 10]
+
+
+def test_sweeps_are_saved_with_their_graph_and_drawn(gpt2, tmp_path):
+    result = gpt2.tracer.steer(gpt2.graph, "auto", side="key", scales=[1, -2, 0], generate=2)
+    gpt2.graph.with_sweep(result).prune(30).save(tmp_path / "g.h5")
+    assert graphs.load(tmp_path / "g.h5").sweeps == [result]
+    with pytest.raises(ValueError, match="another graph"):
+        gpt2.tracer.trace("the cat").with_sweep(result)
+    target, *_, control = graphs.plot_sweep(result).lines
+    runs = sorted(result.runs, key=lambda run: run.scale)
+    assert target.get_xydata().tolist() == [[run.scale, run.probability] for run in runs]
+    assert control.get_ydata().tolist() == pytest.approx([run.control for run in runs])
+
+
+@pytest.mark.parametrize("freeze_others", [False, True])
+@pytest.mark.parametrize("side", SIDES)
+def test_generation_is_the_same_with_and_without_the_cache(each, side, freeze_others):
+    edits = [each.feature(1, 8), "L1:error@3:", Edit("L2:f3@5:", "add", 4.0), "1.3"]
+    options = {"side": side, "heads": "1.0,1.2,2.2", "freeze_others": freeze_others, "controls": 0}
+    cached, plain = (
+        each.tracer.steer(
+            each.graph, edits, scales=[1, -6], generate=6, temperature=1.0, cache=cache, **options
+        )
+        for cache in (True, False)
+    )
+    assert cached.runs == plain.runs
+    assert len(cached.runs[1].continuation.token_ids) > 1
+
+
+@pytest.mark.parametrize("span", ["4", "4:"])
+def test_each_generated_token_is_the_hooked_models_likeliest(gpt2, span):
+    """An edit stays at its position, and one with no end takes in each new token."""
+    options = {"side": "key", "heads": "1.0,1.2", "scales": [-8], "freeze_others": True}
+    new = (
+        gpt2.tracer.steer(gpt2.graph, f"L1:error@{span}", generate=4, **options)
+        .runs[0]
+        .continuation.token_ids
+    )
+    assert len(new) == 4
+    for i, token in enumerate(new):
+        oracle = Oracle(gpt2.model, gpt2.dictionaries, gpt2.graph.token_ids + new[:i])
+        change = -9 * sum(oracle.placed(f"L1:error@{p}") for p in range(4, 9 + i if ":" in span else 5))
+        assert token == int(edited(oracle, {1: change}, "key", [(1, 0), (1, 2)], True).logits.argmax())
 
 
 def test_a_sweep_in_small_batches_gives_the_same(gpt2, monkeypatch):
@@ -148,7 +282,7 @@ def test_auto_takes_the_heads_that_carry_the_positions_edges(gpt2, side):
         if row.head.startswith("1.") and getattr(row, side) == 4:
             importance[row.head] = importance.get(row.head, 0) + row.importance
     heads = gpt2.tracer.steer(gpt2.graph, gpt2.feature(1, 4), side=side).heads
-    assert heads == sorted(h for h, value in importance.items() if value >= max(importance.values()) / 5)
+    assert heads == sorted(h for h, value in importance.items() if value >= max(importance.values()) / 10)
 
 
 def test_scaling_an_inactive_feature_says_where_it_is_active(gpt2):
@@ -158,7 +292,7 @@ def test_scaling_an_inactive_feature_says_where_it_is_active(gpt2):
     )
     places = ", ".join(str(p) for p in range(9) if f"{feature}@{p}" in names)
     with pytest.raises(
-        ValueError, match=f"not active, so scaling it would do nothing: it is active at {places}$"
+        ValueError, match=f"scaling it would do nothing: set a value .*it is active at {places}$"
     ):
         gpt2.tracer.steer(gpt2.graph, f"{feature}@1", side="key", heads="1.1")
 
@@ -194,6 +328,20 @@ def test_a_head_with_no_node_in_its_layer_is_only_watched(gpt2):
         ("L1:error@4", {"scales": [1e308]}, "overflows"),
         ("L1:error@4", {"side": "keys"}, "choose one of query, key"),
         ([], {}, "no node to steer"),
+        ("L1:error", {}, "not a node name"),
+        ("L1:error@4:4", {}, "span of .* is empty"),
+        ("L1:error@2..4", {}, "no position or span"),
+        ("L1:error@2:10", {}, "positions 0-8"),
+        ("L1:error@0:4", {}, "the sink"),
+        ("L1:error@4", {"side": None}, "choose one of query, key"),
+        (["L1:error@4", "L1:error@2:6"], {}, "one activation twice"),
+        (["1.1", "1.1@4"], {}, "one output twice"),
+        (Edit("1.1", "set", 2), {}, "no activation to set"),
+        ("1.4", {}, "heads 0-3"),
+        ("L1:error@4", {"follow": True}, "cannot be followed"),
+        ("auto", {"side": "value"}, "choose query or key"),
+        ("L1:error@4", {"generate": 40}, "room for 39 more"),
+        ("L1:error@4", {"edge": ("L3:error@8", "L1:error@4")}, "goes through a head"),
     ],
 )
 def test_bad_edits(gpt2, node, options, message):

@@ -7,7 +7,18 @@ from typing import Any
 
 import click
 
-from attribution.cli import computing, editing, features, reading, tracing, training
+from attribution.cli import (
+    demo,
+    editing,
+    explaining,
+    features,
+    head_studies,
+    reading,
+    steering,
+    terms,
+    tracing,
+    training,
+)
 from graphs.tokens import printable
 
 
@@ -36,17 +47,23 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        computing.demo,
+        demo.demo,
         training.train,
         training.evaluate,
         features.features,
         tracing.trace,
+        explaining.explain,
         reading.info,
         reading.edges,
         reading.paths,
         reading.heads,
-        reading.qk,
-        computing.steer,
+        terms.qk,
+        terms.rivals,
+        explaining.together,
+        explaining.compare,
+        head_studies.profile,
+        head_studies.partners,
+        steering.steer,
         tracing.expand,
         editing.prune,
         editing.group,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from attribution.cli.dictionary_reports import focus_notice
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports import described, listed, place
-from graphs import Edge, Graph, Info, NodePath, Supernode
+from graphs import Edge, Graph, HeadEffect, Info, NodePath, Supernode
 from graphs.tokens import quote
 
 _SHOWN_TOKENS = 60
@@ -25,7 +25,7 @@ def prompt(graph: Graph) -> None:
     say(f"Predictions   {where}{listed(graph.predictions[:5])}")
 
 
-def _targets(found: Info) -> str:
+def targets(found: Info) -> str:
     first, *others = found.outputs
     if found.targets:
         baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
@@ -47,11 +47,12 @@ def info(graph: Graph) -> None:
     say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({made.dictionaries_kind})")
     say(f"Focus         {focus_notice(made.focus)}{covered}")
     prompt(graph)
-    say(f"Targets       {_targets(found)}")
+    say(f"Targets       {targets(found)}")
     say(
         f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
         f"({made.reading} reading), {found.term_matrices} QK term matrices"
         + (f", {found.supernodes:,} supernodes" if found.supernodes else "")
+        + (f", {found.sweeps:,} steering sweeps" if found.sweeps else "")
     )
     say(
         f"Dropped       {found.dropped.nodes:,} nodes with {found.dropped.effect:.1%} of the effect's size; "
@@ -127,6 +128,17 @@ def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
         [
             (*end(e.source), *end(e.target), *map(signed, (e.weight, e.residual, e.mlp)), loadings(e))
             for e in found
+        ],
+    )
+
+
+def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
+    tokens = graph.tokens
+    table(
+        ["head", "query", "key", ">attention", ">effect"],
+        [
+            (h.head, place(tokens, h.query), place(tokens, h.key), f"{h.attention:.3f}", signed(h.effect))
+            for h in found
         ],
     )
 

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
+import attribution
+import graphs
 from attribution.defaults import DEVICE_MAPS, DTYPES
 
 PATH = click.Path(path_type=Path)
@@ -49,6 +52,31 @@ corpus = together(
 )
 
 
+def take_loading(given: dict[str, Any]) -> dict[str, Any]:
+    """Takes the `reloading` options out of `given`."""
+    return {name: given.pop(name) for name in ("dictionaries", "model", "device", "device_map", "memory_gb")}
+
+
+def tracer_for(graph: graphs.Graph, given: dict[str, Any]) -> "attribution.Tracer":
+    return attribution.Tracer.for_graph(graph, **take_loading(given))
+
+
+def stored_or_computed(
+    method: str, graph: graphs.Graph, loading: dict[str, Any], /, *given: Any, **named: Any
+) -> Any:
+    """The graph's method, or if its file lacks the terms, the tracer's of the same name."""
+    try:
+        return getattr(graph, method)(*given, **named)
+    except graphs.NotStoredError:
+        click.echo("These terms are not in the file: loading the model to compute them.", err=True)
+        return getattr(tracer_for(graph, loading), method)(graph, *given, **named)
+
+
+def check_prompts(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file: give one with a prompt on each line")
+
+
 def top(default: int, what: str) -> Callable[[Any], Any]:
     return click.option(
         "--top", type=click.IntRange(min=0), default=default, help=f"How many {what} to list."
@@ -76,6 +104,11 @@ class Numbers(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[float]:
         try:
-            return [float(number) for number in value.split(",")]
+            if ":" not in value:
+                return [float(number) for number in value.split(",")]
+            first, last, count = value.split(":")
+            return np.linspace(float(first), float(last), int(count)).round(12).tolist()
         except ValueError:
-            self.fail(f"{value!r} is not a list of numbers such as 1,0,-2", param, ctx)
+            self.fail(
+                f"{value!r} is not a list of numbers such as 1,0,-2, or a range such as 1:-2:21", param, ctx
+            )

@@ -1,16 +1,13 @@
-"""Commands that read a graph's file. Only `qk`, for terms that the file lacks, loads the model."""
+"""Commands that read a graph's file."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 import graphs
-from attribution.cli import graph_reports, options, reports
-from attribution.cli.output import print_json, say
-from graphs.terms import Versus
-
-_MOSTLY_BIAS = 0.8
+from attribution.cli import graph_reports, options
+from attribution.cli.output import print_json
 
 
 def show_info(graph: graphs.Graph, as_json: bool) -> None:
@@ -79,80 +76,4 @@ def heads(path: Path, top: int, as_json: bool) -> None:
     if as_json:
         print_json(graph.heads(top))
     else:
-        reports.heads(graph, graph.heads(top))
-
-
-@click.command()
-@options.graph_file
-@click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
-@click.option("--query", type=int, required=True, help="The position that looks.")
-@click.option("--key", type=int, required=True, help="The position that is looked at.")
-@click.option(
-    "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
-)
-@click.option("--marginal", type=click.Choice(["query", "key"]), help="List one side, summed over the other.")
-@options.top(15, "terms")
-@options.reloading
-@options.as_json
-def qk(
-    path: Path,
-    head: str,
-    query: int,
-    key: int,
-    versus: Versus,
-    marginal: Literal["query", "key"] | None,
-    top: int,
-    as_json: bool,
-    **loading: Any,
-) -> None:
-    """Expand one attention score into query x key terms.
-
-    Terms that the file does not hold are computed from the model and dictionaries that it names.
-    """
-    graph = graphs.load(path)
-    try:
-        matrix = graph.qk(head, query, key, versus=versus)
-    except graphs.NotStoredError:
-        click.echo("These terms are not in the file: loading the model to compute them.", err=True)
-        from attribution import Tracer
-
-        matrix = Tracer.for_graph(graph, **loading).qk(graph, head, query, key, versus=versus)
-    terms = matrix.terms(marginal=marginal)
-    listed, remainder = terms[:top], sum((term.value for term in terms[top:]), 0.0)
-    if as_json:
-        print_json(_terms_document(matrix, listed, remainder))
-    else:
-        reports.term_summary(graph, matrix)
-        say()
-        reports.term_table(listed, {"all others": remainder}, marginal)
-        if versus is None and matrix.shares()["bias"] > _MOSTLY_BIAS:
-            say()
-            say("Softmax ignores what all keys share, which is most of this: --versus rest takes it away.")
-
-
-def _terms_document(matrix: graphs.TermMatrix, listed: list[graphs.Term], remainder: float) -> dict[str, Any]:
-    facts = (
-        "head",
-        "query",
-        "key",
-        "score",
-        "soft_cap",
-        "capped_score",
-        "attention",
-        "sink_gap",
-        "versus",
-        "gap",
-    )
-    terms = [
-        {
-            "query": term.query and term.query.name,
-            "key": term.key and term.key.name,
-            "value": term.value,
-            "query_label": term.query and term.query.label,
-            "key_label": term.key and term.key.label,
-            "held_by": term.held_by,
-        }
-        for term in listed
-    ]
-    document = {fact: getattr(matrix, fact) for fact in facts}
-    return {**document, "shares": matrix.shares(), "terms": terms, "remainder": remainder}
+        graph_reports.heads(graph, graph.heads(top))

@@ -155,7 +155,7 @@ def trace(
     show_info(graph, as_json)
     if not as_json:
         say()
-        say(f"Saved as {out}")
+        say(f"Saved as {out}. Next: qktrace explain {shlex.quote(str(out))}")
     if tracer.dictionaries.manifest is not None and isinstance(given, str):
         _suggest_focus(graph, given)
 
@@ -163,8 +163,7 @@ def trace(
 def _trace_many(
     prompts: Path, out: Path, as_json: bool, loading: dict[str, Any], settings: dict[str, Any]
 ) -> None:
-    if not prompts.is_file():
-        raise FileNotFoundError(f"{prompts} is not a file: give one with a prompt on each line")
+    options.check_prompts(prompts)
     from dictionaries.training.team import local_device
 
     if loading["device_map"] is None:

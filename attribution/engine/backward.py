@@ -51,8 +51,8 @@ def _through_attention(
 
 def pull_back(
     block: Block, at: BlockPass, gradients: Float[Tensor, "2 position d_model"], watch: Watcher
-) -> Float[Tensor, "2 position d_model"]:
-    """Gradients at the block's output as gradients at its input."""
+) -> tuple[Float[Tensor, "2 position d_model"], Float[Tensor, "head position d_head"]]:
+    """Gradients at the block's output as gradients at its input, and the real one of each head's output."""
     attention, length = block.attention, gradients.shape[1]
     neurons = _through_norm(block.mlp_post_norm, at.computed, gradients) @ block.mlp.down.weight.T
     pairs = zip(block.mlp.inputs, mlp_slopes(block.mlp, at.mlp_pre), strict=True)
@@ -61,7 +61,8 @@ def pull_back(
 
     added = gradients if block.parallel else gradients + mlp
     mixed = _through_norm(block.attention_post_norm, at.attended, added) @ attention.output.weight.T
-    query, key, value = _through_attention(attention, at.heads, attention.split(mixed).transpose(1, 2), watch)
+    by_head = attention.split(mixed).transpose(1, 2)
+    query, key, value = _through_attention(attention, at.heads, by_head, watch)
 
     normed = attention.merge("value", value.transpose(1, 2)) @ attention.value.weight.T
     unrotate, positions = attention.rotation(length).transposed(), torch.arange(length, device=mlp.device)
@@ -71,4 +72,4 @@ def pull_back(
         if (norm := attention.head_norm(side)) is not None:
             own = _through_norm(norm, at.heads.unnormed[side], own[None])[0]
         normed[0].addmm_(attention.merge(side, own), attention.projection(side).weight.T)
-    return gradients + mlp + _through_norm(block.attention_norm, at.input, normed)
+    return gradients + mlp + _through_norm(block.attention_norm, at.input, normed), by_head[0].clone()

@@ -14,6 +14,7 @@ from attribution.engine.backward import pull_back
 from attribution.engine.components import Components
 from attribution.engine.objective import Objective
 from attribution.models.attention import Tile
+from graphs.names import Kind, NodeName
 from graphs.tables import HeadEffects
 
 MOST_HEAD_EFFECTS = 20_000
@@ -26,6 +27,8 @@ class Effects:
     components: Sequence[Float[Tensor, "component"]]  # in the unmodified model
     frozen_gradients: Sequence[Float[Tensor, "position d_model"]]  # with patterns and norms frozen
     heads: HeadEffects
+    head_gradients: Sequence[Float[Tensor, "head position d_head"]]  # of their mixed values, by block
+    outputs: tuple[NodeName, ...]
 
     def of(self, run: Activations, layer: int) -> Float[Tensor, "component"]:
         reached = layer < len(self.components)
@@ -35,6 +38,21 @@ class Effects:
         if components.layer < len(self.frozen_gradients):
             return components.dot(self.frozen_gradients[components.layer])
         return torch.zeros_like(components.activation)
+
+    def score_gradients(
+        self, run: Activations, layer: int, queries: list[int], scores: Tensor, pattern: Tensor
+    ) -> Float[Tensor, "head query key"]:
+        """`dT/dscore`, given those queries' rows of scores and of attention."""
+        if layer >= len(self.head_gradients):
+            result, (first, *keys) = torch.zeros_like(pattern), self.outputs
+            if first.kind == Kind.QUERY and first.layer == layer + 1 and first.position in queries:
+                for sign, key in zip((1, -1), keys, strict=False):  # T is this score, less its rival's
+                    result[first.index, queries.index(first.position), key.position] = sign
+            return result
+        worth = self.head_gradients[layer][:, queries] @ run.block_pass(layer).heads.value.mT
+        result = pattern * (worth - (pattern * worth).sum(-1, keepdim=True))
+        cap = run.model.transformer.blocks[layer].attention.soft_cap
+        return result if cap is None else result * (1 - (scores / cap).tanh().square())
 
 
 class _StrongestTriples:
@@ -74,11 +92,16 @@ def find_effects(run: Activations, objective: Objective) -> Effects:
         0, objective.position, objective.weight[:, None] * objective.readings
     )
     gradients, triples = torch.stack([real, frozen]), _StrongestTriples(real)
-    components, frozen_gradients = [], []
+    components, frozen_gradients, head_gradients = [], [], []
     for layer in range(objective.layer, -1, -1):
         if layer < objective.layer:
             block = run.model.transformer.blocks[layer]
-            gradients = pull_back(block, run.block_pass(layer), gradients, partial(triples.add, layer))
+            gradients, by_head = pull_back(
+                block, run.block_pass(layer), gradients, partial(triples.add, layer)
+            )
+            head_gradients.append(by_head)
         components.append(run.components(layer).dot(gradients[0]))
         frozen_gradients.append(gradients[1].clone())
-    return Effects(components[::-1], frozen_gradients[::-1], triples.table())
+    return Effects(
+        components[::-1], frozen_gradients[::-1], triples.table(), head_gradients[::-1], objective.outputs
+    )

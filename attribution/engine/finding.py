@@ -20,12 +20,16 @@ def find_component(run: Activations, node: NodeName, so: str) -> Components:
     alike = at_every_position(run, node, node.layer)
     if len(found := alike.at(node.position)):
         return found
-    if len(alike):
-        places = ", ".join(map(str, alike.position[:_SHOWN_PLACES].tolist()))
-        raise ValueError(f"{node} is not active, so {so}: it is active at {places}")
+    raise inactive(alike, node, str(node), so, "choose a feature from the graph or from a term matrix")
+
+
+def inactive(alike: Components, node: NodeName, name: str, so: str, remedy: str) -> ValueError:
+    """`alike` is the node's feature, or its kind of component, at every position."""
     if node.kind != Kind.FEATURE:
-        raise ValueError(f"{node} does not exist: layer {node.layer} has no {node.kind.word} components")
-    raise ValueError(
-        f"{node} is not active anywhere in this prompt, so {so}: choose a feature from the graph or from a "
-        "term matrix"
-    )
+        return ValueError(
+            f"{name} does not exist: layer {node.layer} has no {node.kind.word} components there"
+        )
+    if not len(alike):
+        return ValueError(f"{name} is not active anywhere in this prompt, so {so}: {remedy}")
+    places = ", ".join(map(str, alike.position[:_SHOWN_PLACES].tolist()))
+    return ValueError(f"{name} is not active, so {so}: {remedy}; it is active at {places}")

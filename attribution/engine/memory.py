@@ -108,7 +108,7 @@ def plan(model: Model, dictionaries: Attached, n: int, memory_gb: float | None) 
             distinct[layer] = min(distinct[layer], own.width)
     rows = [n + own for own in _by_layer(dictionaries, distinct)]
 
-    held = (2 * n * len(rows) + sum(rows)) * d_model
+    held = (2 * n * len(rows) + sum(rows)) * d_model + n * d_heads * model.n_layers
     one_pass = n * (3 * d_model + 5 * d_heads + sizes.mlp_pre)
     backward = n * (12 * d_model + 8 * d_heads + 6 * sizes.mlp_pre + 6 * sizes.n_heads * min(n, TILE_QUERIES))
     sources = 3 * max(rows) * max(d_model, d_heads)

@@ -10,9 +10,9 @@ from torch import Tensor
 from attribution.engine.activations import Activations
 from attribution.engine.components import Components, lone_feature
 from attribution.engine.finding import at_every_position, find_component
-from attribution.engine.qk import FrozenSide, head_input
 from attribution.engine.readings import reading_vectors
 from attribution.engine.request import Request
+from attribution.engine.sides import FrozenSide, head_input
 from graphs.names import Head, Kind, NodeName
 
 _MOST_LOGITS = 10

@@ -1,26 +1,25 @@
-"""QK attribution: a pre-softmax score as the sum of query-side x key-side terms.
+"""QK attribution: a pre-softmax score as the sum of query-side x key-side terms."""
 
-Terms are worked out in float64, on the CPU, whatever the model uses. Pythia's late scores reach 1e5
-while the differences that matter are below 10, and a matrix is too small for this to cost anything.
-"""
-
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from numpy.typing import NDArray
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine.activations import Activations
+from attribution.engine.components import Components, node_keys
+from attribution.engine.effects import Effects
 from attribution.engine.labels import label
-from attribution.models.forward import normed
-from attribution.models.layers import Block
+from attribution.engine.sides import FrozenSide, Side, exact
+from attribution.engine.similarity import term_cosines
 from graphs import Component, TermMatrix
+from graphs.attention.rivals import attention_moved, inhibitory
+from graphs.attention.softmax import Floats, softmax
 from graphs.names import Head, Kind, Triple
 
-Side = Literal["query", "key"]
+_SEARCHED_TERMS = 2**21  # at a time
 
 
 def score_terms(
@@ -30,116 +29,115 @@ def score_terms(
     return scale * queries @ keys.T
 
 
-def _exact(tensor: Tensor) -> Tensor:
-    return tensor.cpu().double()
+@dataclass(frozen=True)
+class _Query:
+    """What all keys of one head and query share."""
 
-
-def head_input(
-    block: Block, head: Head, side: Side, x: Float[Tensor, "... position d_model"], position: int
-) -> Float[Tensor, "... d_head"]:
-    """One head's query or key at one position, with nothing frozen."""
-    attention = block.attention
-    projected = attention.head_projection(side, head.number)(block.attention_norm(x[..., position, :]))
-    unrotated = normed(attention.head_norm(side), projected)[..., None, None, :]
-    return attention.rotation(x.shape[-2])(unrotated, torch.tensor([position], device=x.device))[..., 0, 0, :]
-
-
-class FrozenSide:
-    """One head's queries or keys, as `linear(x) + bias` at each position: denominators are frozen."""
-
-    def __init__(self, run: Activations, head: Head, side: Side) -> None:
-        block = run.model.transformer.blocks[head.layer]
-        norm, projection = block.attention_norm, block.attention.head_projection(side, head.number)
-        self._norm, self._head_norm, self._stream = (
-            norm,
-            block.attention.head_norm(side),
-            run.stream[head.layer],
-        )
-        self._positions, self._rotation = run.positions, block.attention.rotation(len(run.positions))
-        weight = _exact(projection.weight)
-        self._bias = _exact(norm.bias) @ weight + _exact(projection.bias)
-        self._weight = norm.centre(weight.T * _exact(norm.gain)).T
-
-    def project(
-        self, vectors: Float[Tensor, "n d_model"], position: int
-    ) -> tuple[Float[Tensor, "n d_head"], Float[Tensor, "d_head"]]:
-        """`linear(vectors)`, and the bias."""
-        denominator, gain = self._frozen(position)
-        stacked = torch.cat([vectors @ self._weight / denominator, self._bias[None]]) * gain
-        rotated = self._rotation(stacked[:, None, None], self._positions[position, None])[:, 0, 0]
-        return rotated[:-1], rotated[-1]
-
-    def whole(self, position: int) -> tuple[Float[Tensor, "d_head"], Float[Tensor, "d_head"]]:
-        """The query or the key itself, and the bias in it."""
-        linear, bias = self.project(_exact(self._stream[position, None]), position)
-        return linear[0] + bias, bias
-
-    def reading(self, other: Float[Tensor, "d_head"], position: int) -> Float[Tensor, "d_model"]:
-        """The transpose of `linear`."""
-        denominator, gain = self._frozen(position)
-        unrotated = self._rotation.transposed()(other[None, None], self._positions[position, None])[0, 0]
-        return self._weight @ (unrotated * gain) / denominator
-
-    def _frozen(self, position: int) -> tuple[Tensor, Tensor | float]:
-        """The norm's denominator, and the QK-norm's gain over its own."""
-        x = _exact(self._stream[position])
-        denominator = self._norm.denominator(x)
-        if self._head_norm is None:
-            return denominator, 1.0
-        unnormed = x @ self._weight / denominator + self._bias
-        return denominator, _exact(self._head_norm.gain) / self._head_norm.denominator(unnormed)
+    scores: Floats
+    attention: Floats
+    gradients: Floats | None
+    effects: Floats | None  # of each query component, through all keys
+    attention_without: Floats  # query component x key
 
 
 class QKTerms:
-    """Term matrices for one prompt. Many share a side or a row of scores, so a layer's are kept."""
+    """The `TermSource` that computes. Many matrices share a side or a row, so the latest layer's are kept."""
 
-    def __init__(self, run: Activations) -> None:
-        self._run, self._layer = run, -1
-        self._components: dict[int, tuple[Tensor, int, tuple[Component, ...]]] = {}
+    def __init__(self, run: Activations, effects: Effects | None = None) -> None:
+        self._run, self._effects, self._layer = run, effects, -1
+        self._components: dict[int, tuple[Components, tuple[Component, ...]]] = {}
         self._frozen: dict[tuple[int, Side], FrozenSide] = {}
         self._sides: dict[tuple[int, Side, int], Tensor] = {}
-        self._rows: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
+        self._rows: dict[int, Float[Tensor, "2_or_3 head key"]] = {}
+        self._queries: dict[tuple[int, int], _Query] = {}
 
     def matrix(self, triple: Triple) -> TermMatrix:
         head, query, key = triple
         self.prepare(head.layer, [query])
-        attention = self._run.model.transformer.blocks[head.layer].attention
+        attention, row = self._run.model.transformer.blocks[head.layer].attention, self._query(head, query)
         values = score_terms(self._side(head, "query", query), self._side(head, "key", key), attention.scale)
-        scores, pattern = (rows[head.number, : query + 1].copy() for rows in self._rows[query])
-        queries, keys = self._at(query)[2], self._at(key)[2]
         return TermMatrix(
-            str(head), query, key, queries, keys, values.numpy(), scores, pattern, attention.soft_cap
+            head=str(head),
+            query=query,
+            key=key,
+            queries=self._at(query)[1],
+            keys=self._at(key)[1],
+            values=values.numpy(),
+            score_row=row.scores,
+            attention_row=row.attention,
+            gradient_row=row.gradients,
+            query_effects=row.effects,
+            query_attention=row.attention_without[:, key].copy(),
+            soft_cap=attention.soft_cap,
         )
 
     def prepare(self, layer: int, queries: Iterable[int]) -> None:
         """Find these queries' scores and attention together, which is faster than one by one."""
+        run = self._run
         if layer != self._layer:
-            self._layer, self._components, self._frozen, self._sides, self._rows = layer, {}, {}, {}, {}
+            self._layer = layer
+            for kept in (self._components, self._frozen, self._sides, self._rows, self._queries):
+                kept.clear()
         if new := sorted(set(queries) - self._rows.keys()):
-            scores, patterns = (
-                _exact(rows(layer, self._run.positions[new])).transpose(0, 1).numpy()
-                for rows in (self._run.score_rows, self._run.pattern_rows)
-            )
-            self._rows.update(zip(new, zip(scores, patterns, strict=True), strict=True))
+            rows = [run.score_rows(layer, run.positions[new]), run.pattern_rows(layer, run.positions[new])]
+            if self._effects is not None:
+                rows.append(self._effects.score_gradients(run, layer, new, *rows))
+            self._rows.update(zip(new, exact(torch.stack(rows)).unbind(2), strict=True))
 
-    def _at(self, position: int) -> tuple[Float[Tensor, "component d_model"], int, tuple[Component, ...]]:
-        """The components' vectors, the row of the bias, and their records."""
+    def rival_keys(self, triple: Triple, top: int) -> list[int]:
+        """Every visible key is searched, without building its matrix."""
+        (head, query, key), run, matrix = triple, self._run, self.matrix(triple)
+        all_, visible = run.components(head.layer), run.extent.keys(head.layer, query)
+        scale = run.model.transformer.blocks[head.layer].attention.scale
+        ours, least = self._identities(self._at(key)[0]), np.zeros(query + 1)
+        start, stop = all_.span(max(1, visible.start)).start, all_.span(query).stop
+        step = max(1, _SEARCHED_TERMS // max(len(matrix.queries), len(ours)))
+        for piece in (all_[i : min(i + step, stop)] for i in range(start, stop, step)):
+            terms = score_terms(
+                self._side(head, "query", query), self.frozen(head, "key").project(piece), scale
+            )
+            shared, column = (self._identities(piece)[:, None] == ours).max(1)
+            at_key = matrix.values[:, column.cpu().numpy()] * shared.cpu().numpy()
+            np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms.numpy(), at_key).min(0))
+        least[key] = 0
+        keys = np.flatnonzero(least)
+        return keys[np.lexsort((least[keys], -attention_moved(matrix, keys, least[keys])))][:top].tolist()
+
+    def similarity(self, triples: Sequence[Triple]) -> Floats:
+        found = {triple: self.matrix(triple) for triple in sorted(triples)}
+        return term_cosines(self._run, {triple: found[triple] for triple in triples})
+
+    def frozen(self, head: Head, side: Side) -> FrozenSide:
+        if (head.number, side) not in self._frozen:
+            self._frozen[head.number, side] = FrozenSide(self._run, head, side)
+        return self._frozen[head.number, side]
+
+    def _identities(self, components: Components) -> Int[Tensor, "component"]:
+        """As `Component.identity`, but numbers."""
+        index = components.index.where(components.kind != Kind.TOKEN, self._run.tokens[components.position])
+        return node_keys(components.kind, components.born, torch.zeros_like(index), index)
+
+    def _at(self, position: int) -> tuple[Components, tuple[Component, ...]]:
         if position not in self._components:
-            all_ = self._run.components(self._layer)
-            names = all_.names(span := all_.span(position))
-            pairs = zip(names, all_.activation[span].tolist(), strict=True)
+            own = self._run.components(self._layer).at(position)
+            pairs = zip(own.names(), own.activation.tolist(), strict=True)
             records = tuple(Component(str(name), label(self._run, name), a) for name, a in pairs)
-            bias = [name.kind for name in names].index(Kind.BIAS)
-            self._components[position] = _exact(all_.vectors(span)), bias, records
+            self._components[position] = own, records
         return self._components[position]
 
     def _side(self, head: Head, side: Side, position: int) -> Float[Tensor, "component d_head"]:
         """Each component through the frozen norms, the head's projection and the position's rotation."""
         if (head.number, side, position) not in self._sides:
-            if (head.number, side) not in self._frozen:
-                self._frozen[head.number, side] = FrozenSide(self._run, head, side)
-            vectors, bias_row, _ = self._at(position)
-            projected, bias = self._frozen[head.number, side].project(vectors, position)
-            projected[bias_row] += bias
-            self._sides[head.number, side, position] = projected
+            self._sides[head.number, side, position] = self.frozen(head, side).project(self._at(position)[0])
         return self._sides[head.number, side, position]
+
+    def _query(self, head: Head, query: int) -> _Query:
+        if (head.number, query) not in self._queries:
+            attention = self._run.model.transformer.blocks[head.layer].attention
+            scores, pattern, *gradients = self._rows[query][:, head.number, : query + 1].numpy().copy()
+            keys = exact(self._run.block_pass(head.layer).heads.key[head.number, : query + 1])
+            marginals = score_terms(self._side(head, "query", query), keys, attention.scale).numpy()
+            without, slopes = softmax(scores - marginals, attention.soft_cap), next(iter(gradients), None)
+            effects = None if slopes is None else (marginals * slopes).sum(1)
+            self._queries[head.number, query] = _Query(scores, pattern, slopes, effects, without)
+        return self._queries[head.number, query]

@@ -27,7 +27,7 @@ def trace(run: Activations, request: Request, objective: Objective, effects: Eff
     if (budget := node_budget(request.max_nodes, len(outputs))) is not None:
         masks = assembly.choose(run, outputs, effects, candidates, budget)
     nodes, edges = assembly.connect(run, objective, effects, masks, request.reading)
-    matrices = stored_matrices(run, outputs, nodes, edges, effects.heads)
+    matrices, term_likenesses = stored_matrices(run, nodes, edges, effects)
     features, spellings = run.labeller.extract(shown_features(nodes, matrices.values()))
 
     probabilities = run.probabilities(request.position)
@@ -56,7 +56,9 @@ def trace(run: Activations, request: Request, objective: Objective, effects: Eff
             supernodes={},
             head_effects=effects.heads,
             matrices=matrices,
+            term_likenesses=term_likenesses,
             features=features,
+            sweeps=[],
         )
     )
 

@@ -24,6 +24,14 @@ class HeadInputs:
     value: Float[Tensor, "... head key d_head"]
     unnormed: Mapping[str, Float[Tensor, "... query head d_head"]] = field(default_factory=dict)  # by side
 
+    def behind(self, past: "HeadInputs", n: int) -> "HeadInputs":
+        """With the keys and values of `past`'s first `n` positions before its own."""
+        key, value = (
+            torch.cat([old[..., :n, :].expand(*new.shape[:-2], -1, -1), new], dim=-2) if n else new
+            for old, new in ((past.key, self.key), (past.value, self.value))
+        )
+        return HeadInputs(self.query, key, value)
+
 
 @dataclass(frozen=True)
 class Tile:

@@ -45,8 +45,15 @@ def project(
     return HeadInputs(query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3), unnormed)
 
 
-def finish(block: Block, x: Float[Tensor, "... n d_model"], heads: HeadInputs) -> BlockPass:
-    attended = block.attention.output(attend(block.attention, heads).flatten(-2))
+def finish(
+    block: Block,
+    x: Float[Tensor, "... n d_model"],
+    heads: HeadInputs,
+    gains: Float[Tensor, "... n head"] | None = None,
+) -> BlockPass:
+    """`gains` scale each head's output."""
+    mixed = attend(block.attention, heads)
+    attended = block.attention.output((mixed if gains is None else mixed * gains[..., None]).flatten(-2))
     from_heads = normed(block.attention_post_norm, attended)
     mlp_input = x if block.parallel else x + from_heads
     mlp_normed = block.mlp_norm(mlp_input)

@@ -162,7 +162,7 @@ def _check_adapter(model: Model) -> None:
     if not theirs.isfinite().all():
         raise ValueError(f"{name} gives NaN or infinite logits: its weights are damaged, so fetch it again")
     ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (ours, theirs))
-    mismatch = float((ours - theirs).norm() / theirs.norm())
+    mismatch = float((ours - theirs).norm() / theirs.norm().clamp(min=torch.finfo(theirs.dtype).tiny))
     if not mismatch <= _MISMATCH_LIMIT:
         raise ValueError(
             f"{name} does not compute what the {model.module.config.model_type} adapter describes (their "

@@ -26,6 +26,8 @@ class Vocabulary:
                 "the tokenizer has no BOS or EOS token to start a prompt with: set its bos_token"
             )
         self.bos = usable[0]
+        ends = getattr(config, "eos_token_id", None)
+        self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)

@@ -1,1 +1,1 @@
-"""Testing an explanation: scale components, inside chosen heads or in the stream, and run the model."""
+"""Testing an explanation: edit components, inside chosen heads or in the stream, and run the model."""

@@ -1,88 +1,83 @@
-"""The forward pass with edits, for a batch of them at once, from the first edited layer on."""
+"""The model's blocks with edits, on a stretch of positions, for a batch of scales and controls at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.engine.activations import Activations
 from attribution.models.attention import HeadInputs
 from attribution.models.forward import finish, project
-from attribution.models.layers import Block, Projection
-from attribution.steering.results import Side
-from graphs.names import Head, NodeName
+from attribution.models.layers import Projection
+from attribution.models.model import Model
+from attribution.steering.changes import Change
+from attribution.steering.plan import Plan
 
 
 @dataclass(frozen=True)
-class Intervention:
-    nodes: Sequence[NodeName]  # the layer and position of each edit
-    side: Side
-    heads: Sequence[Head]
-    freeze_others: bool
-    position: int  # of the prediction
+class EditedPass:
+    model: Model
+    plan: Plan
+    changes: Mapping[int, Sequence[Change]]
+    positions: Int[Tensor, "n"]
+    length: int  # of the whole sequence, on which some rotary scalings depend
+    variant: Int[Tensor, "batch"]
+    strength: Float[Tensor, "batch"]  # 1 less the scale
 
+    def stream(self, layer: int, x: Float[Tensor, "batch n d_model"]) -> Float[Tensor, "batch n d_model"]:
+        """x_layer with its residual edits."""
+        for change in self._on("residual", layer):
+            x = x.clone()
+            x[:, change.rows] += self._added(change)
+        return x
 
-@dataclass(frozen=True)
-class Outcome:
-    logits: Float[Tensor, "batch vocabulary"]  # before any soft cap
-    watched: dict[Head, Float[Tensor, "batch 2 position d_head"]]  # the chosen heads' queries and keys
+    def inputs(self, layer: int, x: Float[Tensor, "batch n d_model"], past: HeadInputs | None) -> HeadInputs:
+        """The heads' edited inputs, behind the earlier positions' keys and values."""
+        inputs = project(self.model.transformer.blocks[layer], x, self.positions, self.length)
+        sides: tuple[Projection, ...] = ("query", "key", "value")
+        for side in sides:
+            for change in self._on(side, layer):
+                edited = getattr(inputs, side).clone()
+                edited[:, :, change.rows] += self._projected(layer, side, change, x, inputs)
+                inputs = replace(inputs, **{side: edited})
+        return inputs if past is None else inputs.behind(past, int(self.positions[0]))
 
+    def output(
+        self, layer: int, x: Tensor, inputs: HeadInputs, clean: HeadInputs | None, rows: slice = slice(None)
+    ) -> Float[Tensor, "batch row d_model"]:
+        """x_{layer + 1}, before its edits, at these rows. `clean` is needed to freeze the other heads."""
+        n = len(self.positions)
+        if self.plan.freeze_others and clean is not None:  # clean queries and keys give the clean pattern
+            free = torch.zeros(self.model.n_heads, 1, 1, dtype=torch.bool, device=x.device)
+            free[[head.number for head in self.plan.heads if head.layer == layer]] = True
+            query, key = inputs.query.where(free, clean.query[..., -n:, :]), inputs.key.where(free, clean.key)
+            inputs = replace(inputs, query=query, key=key)
+        gains = None
+        for change in self._on("output", layer):
+            gains = x.new_ones(len(x), n, self.model.n_heads) if gains is None else gains
+            gains[:, change.rows] += (self.strength[:, None] * change.heads[self.variant])[:, None]
+        seen = slice(inputs.key.shape[-2] - n + range(n)[rows].stop)
+        inputs = HeadInputs(inputs.query[:, :, rows], inputs.key[:, :, seen], inputs.value[:, :, seen])
+        block = self.model.transformer.blocks[layer]
+        return finish(block, x[:, rows], inputs, None if gains is None else gains[:, rows]).output
 
-def run_edited(run: Activations, plan: Intervention, added: Float[Tensor, "batch edit d_model"]) -> Outcome:
-    """Add `added[:, i]` at `plan.nodes[i]`, on the plan's side."""
-    transformer = run.model.transformer
-    first = min(node.layer for node in plan.nodes)
-    x = run.stream[first].expand(len(added), -1, -1)
-    deltas = {node.layer: torch.zeros_like(x) for node in plan.nodes}
-    for i, node in enumerate(plan.nodes):
-        deltas[node.layer][:, node.position] += added[:, i]
+    def _on(self, side: str, layer: int) -> list[Change]:
+        return [change for change in self.changes.get(layer, ()) if change.side == side]
 
-    watched = {
-        head: own_inputs(run.block_pass(head.layer).heads, head).expand(len(added), -1, -1, -1)
-        for head in plan.heads
-        if head.layer < first
-    }
-    for layer in range(first, len(transformer.blocks) + 1):
-        if plan.side == "residual" and layer in deltas:
-            x = x + deltas[layer]
-        if layer == len(transformer.blocks):
-            break
-        block, own = transformer.blocks[layer], [head for head in plan.heads if head.layer == layer]
-        chosen = torch.zeros(run.model.n_heads, 1, 1, dtype=torch.bool, device=x.device)
-        chosen[[head.number for head in own]] = True
-        inputs = project(block, x, run.positions, len(run.positions))
-        if plan.side != "residual" and layer in deltas:
-            inputs = _edit_side(run, block, inputs, plan.side, x, deltas[layer], chosen)
-        watched |= {head: own_inputs(inputs, head) for head in own}
-        if plan.freeze_others:  # clean queries and keys give the clean pattern
-            clean = run.block_pass(layer).heads
-            inputs = replace(
-                inputs, query=inputs.query.where(chosen, clean.query), key=inputs.key.where(chosen, clean.key)
-            )
-        x = finish(block, x, inputs).output
-    return Outcome(transformer.uncapped_logits(x[:, plan.position]), watched)
+    def _added(self, change: Change) -> Float[Tensor, "batch row d_model"]:
+        return self.strength[:, None, None] * change.vectors[self.variant]
 
-
-def own_inputs(inputs: HeadInputs, head: Head) -> Float[Tensor, "... 2 position d_head"]:
-    return torch.stack([side[..., head.number, :, :] for side in (inputs.query, inputs.key)], dim=-3)
-
-
-def _edit_side(
-    run: Activations,
-    block: Block,
-    inputs: HeadInputs,
-    side: Projection,
-    x: Float[Tensor, "batch position d_model"],
-    delta: Float[Tensor, "batch position d_model"],
-    chosen: Tensor,
-) -> HeadInputs:
-    """The denominators are those of the unedited `x`, so a score moves by exactly the edit's own terms."""
-    norm, attention = block.attention_norm, block.attention
-    change = attention.split(norm.linear(delta) / norm.denominator(x) @ attention.projection(side).weight)
-    if (head_norm := attention.head_norm(side)) is not None:
-        change = head_norm.linear(change) / head_norm.denominator(inputs.unnormed[side])
-    if side != "value":
-        change = attention.rotation(len(run.positions))(change, run.positions)
-    return replace(inputs, **{side: getattr(inputs, side) + chosen * change.transpose(-2, -3)})
+    def _projected(
+        self, layer: int, side: Projection, change: Change, x: Tensor, inputs: HeadInputs
+    ) -> Float[Tensor, "batch head row d_head"]:
+        """The denominators are from before the edit, so a score moves by exactly the edit's own terms."""
+        block = self.model.transformer.blocks[layer]
+        norm, attention = block.attention_norm, block.attention
+        normed = norm.linear(self._added(change)) / norm.denominator(x[:, change.rows])
+        added = attention.split(normed @ attention.projection(side).weight)
+        if (head_norm := attention.head_norm(side)) is not None:
+            added = head_norm.linear(added) / head_norm.denominator(inputs.unnormed[side][:, change.rows])
+        if side != "value":
+            added = attention.rotation(self.length)(added, self.positions[change.rows])
+        return added.transpose(1, 2) * change.heads[self.variant, :, None, None]

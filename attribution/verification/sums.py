@@ -14,10 +14,10 @@ from attribution.models.reference import Reference, reference_pass
 from attribution.targets import Reading
 from attribution.verification.checks import check, relative
 from attribution.verification.results import Check
+from graphs.attention.softmax import softmax
 from graphs.influence import all_incoming
 from graphs.names import Kind
 from graphs.tables import Floats, GraphData
-from graphs.terms import softmax
 
 # Wide enough for another machine's float32 rounding, which Pythia's large scores amplify.
 _SUM_LIMIT = 1e-3

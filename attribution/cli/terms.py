@@ -1,0 +1,124 @@
+"""Commands about one query's scores."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+import graphs
+from attribution.cli import figures, options, term_reports
+from attribution.cli.output import print_json, say
+from graphs.terms import Versus
+
+_MOSTLY_BIAS = 0.8
+_FACTS = (
+    "head",
+    "query",
+    "key",
+    "score",
+    "soft_cap",
+    "capped_score",
+    "attention",
+    "sink_gap",
+    "versus",
+    "gap",
+)
+
+_head_and_query = options.together(
+    click.option("--head", metavar="L.H", required=True, help="Such as 5.5."),
+    click.option("--query", type=int, required=True, help="The position that looks."),
+)
+
+
+@click.command()
+@options.graph_file
+@_head_and_query
+@click.option("--key", type=int, required=True, help="The position that is looked at.")
+@click.option(
+    "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
+)
+@click.option("--marginal", type=click.Choice(["query", "key"]), help="List one side, summed over the other.")
+@click.option("--features-only", is_flag=True, help="Leave out the terms with a bias, an error or the sink.")
+@click.option("--factors", is_flag=True, help="Sum the matrix up in a few query group x key group products.")
+@click.option("--by-distance", is_flag=True, help="In a rotary model, show the terms at other distances.")
+@options.top(15, "terms")
+@figures.option
+@options.reloading
+@options.as_json
+def qk(
+    path: Path,
+    head: str,
+    query: int,
+    key: int,
+    versus: Versus,
+    marginal: Literal["query", "key"] | None,
+    features_only: bool,
+    factors: bool,
+    by_distance: bool,
+    top: int,
+    plot: Path | None,
+    as_json: bool,
+    **loading: Any,
+) -> None:
+    """Expand one attention score into query x key terms.
+
+    Terms that the file does not hold are computed from the model and dictionaries that it names.
+    """
+    if by_distance and (versus is not None or marginal):
+        raise click.UsageError("--by-distance moves one key's own terms: leave out --versus and --marginal")
+    graph, more = graphs.load(path), dict[str, Any]()
+    if by_distance:
+        run = options.tracer_for(graph, loading).run(graph)
+        matrix = run.qk(head, query, key)
+        more["by_distance"] = run.qk_by_distance(head, query, key, top=top, features_only=features_only)
+    else:
+        matrix = options.stored_or_computed("qk", graph, loading, head, query, key, versus=versus)
+    if factors:
+        more["factors"] = matrix.factors(features_only=features_only)
+    terms = matrix.terms(top, marginal=marginal, features_only=features_only)
+    remainder = float(matrix.values.sum()) - sum(term.value for term in terms)
+    if as_json:
+        document = {fact: getattr(matrix, fact) for fact in _FACTS} | {"shares": matrix.shares()}
+        print_json({**document, "terms": list(map(_term_document, terms)), "remainder": remainder, **more})
+    else:
+        term_reports.summary(graph, matrix)
+        say()
+        if by_distance:
+            term_reports.distances(more["by_distance"])
+        else:
+            term_reports.terms(terms, remainder, marginal)
+        if factors:
+            term_reports.factors(more["factors"])
+        if versus is None and not by_distance and matrix.shares()["bias"] > _MOSTLY_BIAS:
+            say()
+            say("Softmax ignores what all keys share, which is most of this: --versus rest takes it away.")
+    if plot is not None:
+        figures.save(graphs.plot_terms(matrix), plot)
+
+
+def _term_document(term: graphs.Term) -> dict[str, Any]:
+    sides = {"query": term.query, "key": term.key}
+    return (
+        vars(term)
+        | {side: own and own.name for side, own in sides.items()}
+        | {f"{side}_label": own and own.label for side, own in sides.items()}
+    )
+
+
+@click.command()
+@options.graph_file
+@_head_and_query
+@click.option("--key", type=int, help="The key that wins.  [default: the one with most attention]")
+@options.top(8, "rivals and terms")
+@options.reloading
+@options.as_json
+def rivals(
+    path: Path, head: str, query: int, key: int | None, top: int, as_json: bool, **loading: Any
+) -> None:
+    """Show why a head did not look elsewhere: its other keys, and the terms that hold them down."""
+    graph = graphs.load(path)
+    found = options.tracer_for(graph, loading).run(graph).rivals(head, query, key, top=top)
+    if as_json:
+        print_json(found)
+    else:
+        term_reports.competition(graph, found)

@@ -1,0 +1,1 @@
+"""What one head does beyond one score: over distances, over prompts, and from its weights alone."""

@@ -1,0 +1,50 @@
+"""Telling content from position in a rotary model, where a term depends on the distance to its key."""
+
+import torch
+
+from attribution.engine.activations import Activations
+from attribution.engine.qk import QKTerms
+from attribution.engine.sides import Side
+from attribution.heads.results import DistanceProfile, TermByDistance
+from graphs.names import Triple
+
+
+def by_distance(
+    run: Activations, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
+) -> DistanceProfile:
+    head, query, key = triple
+    model, attention, n = run.model, run.model.transformer.blocks[head.layer].attention, len(run.token_ids)
+    if not (own := attention.rotation(n)).cos.shape[-1]:
+        raise ValueError(
+            f"{model.name or 'the model'} has no rotary embeddings, so its terms do not depend on distance: "
+            "position shows in its features and in L0:position"
+        )
+    limit = min(model.context, attention.window or model.context) - 1
+    if farthest is None:
+        farthest = min(limit, max(n - 1, 32))
+    if not 1 <= farthest <= limit:
+        raise ValueError(
+            f"head {head} sees distances up to {limit}, and not {farthest}: choose one from 1 up"
+        )
+    rotation = attention.rotation(max(n, farthest + 1))
+    if not torch.allclose(rotation.cos[:n], own.cos):  # a longer sequence would get other frequencies
+        rotation, farthest = own, n - 1
+
+    matrix, distances = terms.matrix(triple), torch.arange(farthest + 1)
+    places: dict[Side, int] = {"query": query, "key": key}
+    queries, keys = (
+        terms.frozen(head, side).unrotated(run.components(head.layer).at(p)) for side, p in places.items()
+    )
+    keys = rotation(keys[:, None, None], distances[:1])[:, 0, 0]
+
+    def over_distances(one_query: torch.Tensor, one_key: torch.Tensor) -> torch.Tensor:
+        return attention.scale * rotation(one_query.expand(len(distances), 1, -1), distances)[:, 0] @ one_key
+
+    found = []
+    for term in matrix.terms(top, features_only=features_only):
+        assert term.query and term.key
+        values = over_distances(queries[matrix.queries.index(term.query)], keys[matrix.keys.index(term.key)])
+        content = float(values.mean().square() / (values.square().mean() or 1))
+        names = term.query.name, term.key.name, term.query.label, term.key.label
+        found.append(TermByDistance(*names, term.value, values.tolist(), content))
+    return DistanceProfile(str(head), query, key, over_distances(queries.sum(0), keys.sum(0)).tolist(), found)

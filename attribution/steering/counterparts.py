@@ -1,0 +1,88 @@
+"""Following a feature to the features that stand for the same thing in other layers."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.engine.activations import Activations
+from attribution.steering.plan import ComponentEdit, reach
+from graphs.names import Head, Kind, NodeName
+
+_LEAST_COSINE = 0.5  # with the last one that was found
+
+
+def counterparts(run: Activations, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+    """The same edit for the heads that do not read its feature.
+
+    Directions drift from layer to layer, so it goes a layer at a time, up and down.
+    """
+    if edit.side == "residual" or edit.node.kind != Kind.FEATURE:
+        raise ValueError(f"{edit} cannot be followed: choose a feature, on the query, key or value side")
+    own, layers, found = reach(run, edit.node), {head.layer for head in heads}, []
+    original = _decoder(run, edit.node, own.start)
+    up, down = (
+        range(own.stop, max(layers, default=0) + 1),
+        range(own.start - 1, min(layers, default=own.start) - 1, -1),
+    )
+    for way in (down, up):
+        last = original
+        for layer in way:
+            if (node := _nearest(run, edit, layer, last)) is None:
+                continue
+            last = _decoder(run, node, layer)
+            if layer in layers:
+                # A value that is set or added keeps its size beside the residual, which grows.
+                ratio = _unit(run, edit, own.start, original) / _unit(run, edit, layer, last)
+                found.append(
+                    replace(
+                        edit,
+                        node=node,
+                        value=edit.value * (1 if edit.mode == "scale" else ratio),
+                        heads=tuple(head for head in heads if head.layer == layer),
+                        counterpart_of=str(edit),
+                        cosine=float(torch.cosine_similarity(original, last, dim=0)),
+                    )
+                )
+    if missed := sorted(layers - set(own) - {new.layers[0] for new in found}):
+        warnings.warn(
+            f"{edit} has no counterpart in layers {', '.join(map(str, missed))}: it is not edited there",
+            stacklevel=2,
+        )
+    return sorted(found, key=lambda new: new.layers)
+
+
+def _decoder(run: Activations, node: NodeName, layer: int) -> Float[Tensor, "d_model"]:
+    decoder = run.dictionaries.layers[node.layer].decoder(run.positions.new_tensor(node.index), layer)
+    return run.model.transformer.final_norm.centre(decoder)
+
+
+def _unit(run: Activations, edit: ComponentEdit, layer: int, decoder: Float[Tensor, "d_model"]) -> float:
+    """The length of a unit of activation, over the residual's."""
+    x, own = run.stream[layer][edit.span.start, None], run.dictionaries.layers[layer]
+    scale = 1.0 if (scales := own.scale(x)) is None else float(scales)
+    return scale * float(decoder.norm() / run.residual(layer)[edit.span.start].norm())
+
+
+def _nearest(
+    run: Activations, edit: ComponentEdit, layer: int, to: Float[Tensor, "d_model"]
+) -> NodeName | None:
+    """To scale, or to set to zero, it has to be active in the span."""
+    if (own := run.dictionaries.layers.get(layer)) is None:
+        return None
+    if edit.mode == "scale" or not edit.value:
+        all_, stop = run.components(layer), edit.span.stop or len(run.token_ids)
+        active = all_[
+            (all_.kind == Kind.FEATURE) & (all_.position >= edit.span.start) & (all_.position < stop)
+        ]
+        born, index, directions = active.born, active.index, active.directions[active.row]
+    else:
+        index = torch.arange(own.width, device=to.device)
+        born, directions = torch.full_like(index, layer), own.decoder(index, layer)
+    cosines = torch.cosine_similarity(run.model.transformer.final_norm.centre(directions), to)
+    if not len(cosines) or cosines.max() < _LEAST_COSINE:
+        return None
+    return NodeName(Kind.FEATURE, int(born[cosines.argmax()]), edit.span.start, int(index[cosines.argmax()]))

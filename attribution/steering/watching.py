@@ -1,0 +1,69 @@
+"""A head's attention before and after an edit, at the few pairs of positions that tell the story."""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from attribution.engine.activations import Activations
+from attribution.models.attention import HeadInputs, tiles
+from attribution.steering.plan import Plan
+from graphs.names import Head
+from graphs.sweeps import AttentionChange
+
+_LEAST_MOVED = 0.01
+
+
+def queries_and_keys(
+    run: Activations, head: Head, edited: HeadInputs | None = None
+) -> Float[Tensor, "batch 2 position d_head"]:
+    """The clean pass's, or those of an edited pass over the prompt's last positions."""
+    clean = run.block_pass(head.layer).heads
+    both = torch.stack([clean.query[head.number], clean.key[head.number]])[None]
+    if edited is not None:
+        both = both.repeat(len(edited.key), 1, 1, 1)
+        both[:, 0, -edited.query.shape[2] :], both[:, 1] = (
+            edited.query[:, head.number],
+            edited.key[:, head.number],
+        )
+    return both
+
+
+def attention_changes(
+    run: Activations, plan: Plan, head: Head, position: int, steered: Float[Tensor, "scale 2 position d_head"]
+) -> list[list[AttentionChange]]:
+    """For each scale. The pairs are those with most attention, with most lost and with most gained.
+
+    They have an edited position on the edited side. The sink is left out; self-attention comes last.
+    """
+    query, key = torch.cat([queries_and_keys(run, head), steered]).unbind(1)
+    as_query, as_key = _edited(run, plan, head, position)
+    best: list[tuple[float, tuple[int, int], Tensor] | None] = [None] * 3
+    for tile in tiles(run.model.transformer.blocks[head.layer].attention, HeadInputs(query, key, key)):
+        queries, keys = run.positions[tile.queries, None], run.positions[tile.keys]
+        scores, pattern = tile.masked(tile.scores()), tile.pattern()
+        allowed = (as_query[queries] | as_key[keys]) & (keys > 0) & scores[0].isfinite()
+        moved = pattern[1:] - pattern[0]
+        measures = pattern[0] + 2 * (queries != keys), -moved.amin(0), moved.amax(0)
+        for i, measure in enumerate(measures):
+            size, cell = (measure * allowed + allowed - 1).flatten().max(0)
+            if size >= (_LEAST_MOVED if i else 0) and ((old := best[i]) is None or size > old[0]):
+                row, column = divmod(int(cell), len(keys))
+                numbers = torch.stack([pattern[:, row, column], scores[:, row, column]])
+                best[i] = float(size), (int(queries[row]), int(keys[column])), numbers
+    pairs = sorted({pair: numbers.tolist() for _, pair, numbers in filter(None, best)}.items())
+    return [
+        [AttentionChange(str(head), q, k, a[0], a[i], s[0], s[i]) for (q, k), (a, s) in pairs]
+        for i in range(1, len(query))
+    ]
+
+
+def _edited(run: Activations, plan: Plan, head: Head, position: int) -> Bool[Tensor, "2 position"]:
+    """The positions that are edited as queries and as keys. An output counts at the prediction, if it can."""
+    found = torch.zeros(2, len(run.token_ids), dtype=torch.bool, device=run.model.device)
+    for edit in [own for own in plan.components if head in own.heads] or plan.components:
+        sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
+        found[sides, edit.span.start : edit.span.stop] = True
+    for span in (output.span for output in plan.outputs):
+        own = span.among(range(len(run.token_ids)))
+        found[0, position if position in own else list(own)] = True
+    return found

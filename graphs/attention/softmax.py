@@ -1,0 +1,24 @@
+"""From scores to attention. Scores are before any soft cap, and -inf where a key is masked."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+def capped(scores: Floats, cap: float | None) -> Floats:
+    return scores if cap is None else np.where(np.isfinite(scores), cap * np.tanh(scores / cap), -np.inf)
+
+
+def softmax(scores: Floats, cap: float | None) -> Floats:
+    """Along the last axis."""
+    scores = capped(scores, cap)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def attention_after(row: Floats, cap: float | None, keys: list[int], changes: Floats) -> Floats:
+    """Case x key: the attention of `keys`, when each case adds its `changes` to their scores alone."""
+    unchanged = np.logaddexp.reduce(capped(np.delete(row, keys), cap), initial=-np.inf)
+    changed = capped(row[keys] + changes, cap)
+    return softmax(np.column_stack([changed, np.full(len(changes), unchanged)]), None)[:, :-1]

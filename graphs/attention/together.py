@@ -1,0 +1,101 @@
+"""The heads that carry the same edges, and which of them attend for the same reasons."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.attention.softmax import Floats
+from graphs.attention.sources import TermSource
+from graphs.loadings import sum_loadings
+from graphs.lookup import Lookup
+from graphs.names import Head, Triple
+from graphs.tables import GraphData, Ints
+
+SIMILARITY = 0.5
+
+
+@dataclass(frozen=True)
+class ClusteredHead:
+    head: str
+    query: int  # with `key`, where it loads most on those edges
+    key: int
+    attention: float
+    loading: float  # signed, summed over the edges
+    importance: float  # as in `HeadLoading`, which unlike `loading` compares between layers
+    cluster: int  # heads with one number have alike QK terms; numbered from 0 in the order of the list
+
+
+@dataclass(frozen=True)
+class HeadClusters:
+    heads: list[ClusteredHead]
+    similarity: list[list[float]]  # head x head: the cosine between their QK terms
+
+
+def clusters(cosines: Floats, least: float) -> list[int]:
+    """By average linkage, until no two clusters are as alike as `least`."""
+    if not -1 <= least <= 1:
+        raise ValueError(f"the similarity is {least}: choose a cosine from -1 to 1")
+    if len(cosines) < 2:
+        return [0] * len(cosines)
+    from scipy.cluster.hierarchy import fcluster, linkage  # slow to import
+
+    distances = (1 - cosines[np.triu_indices(len(cosines), 1)]).clip(0)
+    found, numbers = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist(), dict[int, int]()
+    return [numbers.setdefault(own, len(numbers)) for own in found]
+
+
+def edges_between(data: GraphData, source: str, target: str) -> Ints:
+    """From one node or supernode to another."""
+    lookup, edges = Lookup(data), data.edges
+    rows = np.flatnonzero(
+        np.isin(edges.source, lookup.rows(source)) & np.isin(edges.target, lookup.rows(target))
+    )
+    if not edges.heads[rows].any():
+        raise ValueError(
+            f"no edge from {source} to {target} goes through a head: choose one that `edges` lists"
+        )
+    return rows
+
+
+def _edges_at(data: GraphData, query: int, key: int) -> Ints:
+    positions, edges = data.nodes.position, data.edges
+    rows = np.flatnonzero((positions[edges.target] == query) & (positions[edges.source] == key))
+    if not edges.heads[rows].any():
+        raise ValueError(
+            f"no edge of the graph leads from position {key} to {query}: choose a pair that `heads` lists"
+        )
+    return rows
+
+
+def together(
+    data: GraphData, terms: TermSource, ends: Mapping[str, str | int | None], top: int, similarity: float
+) -> HeadClusters:
+    """`ends` has a source and a target, or a query and a key."""
+    if top < 1:
+        raise ValueError(f"top is {top}: ask for one or more heads")
+    match {name: end for name, end in ends.items() if end is not None}:
+        case {"source": str(source), "target": str(target), **others} if not others:
+            rows, by_loading = edges_between(data, source, target), True
+        case {"query": query, "key": key, **others} if not others:
+            rows, by_loading = _edges_at(data, *(data.extent.position(int(p)) for p in (query, key))), False
+        case _:
+            raise ValueError("say which edges: give a source and a target, or a query and a key")
+    table = sum_loadings(data.nodes, data.edges, rows)
+    places: dict[Head, Triple] = {}
+    totals: dict[Head, Floats] = {}
+    for triple, cell in table.strongest(table.size, None).items():
+        places.setdefault(triple.head, triple)
+        totals[triple.head] = totals.get(triple.head, 0.0) + np.array(
+            [table.signed[cell], table.importance[cell]]
+        )
+    heads = sorted(totals, key=lambda head: -abs(totals[head][0 if by_loading else 1]))[:top]
+    triples = [places[head] for head in heads]
+    cosines = terms.similarity(triples)
+    found = []
+    for own, cluster in zip(triples, clusters(cosines, similarity), strict=True):
+        (loading, importance), attention = totals[own.head].tolist(), terms.matrix(own).attention
+        found.append(
+            ClusteredHead(str(own.head), own.query, own.key, attention, loading, importance, cluster)
+        )
+    return HeadClusters(found, cosines.tolist())
