@@ -18,6 +18,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@if command -v npx >/dev/null; then npx --yes @biomejs/biome@2.6.11 check --error-on-warnings; \
+	else echo "Node.js is not installed, so the viewer's JavaScript is not linted"; fi
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4

@@ -37,6 +37,7 @@ from dictionaries.features.scanning import scan
 from dictionaries.published.loading import is_release
 from graphs import Graph, TermMatrix
 from graphs.atomic import check_writable
+from graphs.attention.rivals import Competition
 from graphs.attention.together import SIMILARITY, HeadClusters, together
 from graphs.comparison import Comparison, compare
 from graphs.graph import data_of
@@ -251,6 +252,12 @@ class Tracer:
     def qk(self, graph: Graph, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
         """As `Graph.qk`, for any head and positions of the graph's prompt, stored or not."""
         return self.run(graph).qk(head, query, key, versus=versus)
+
+    def rivals(
+        self, graph: Graph, head: str, query: int, key: int | None = None, *, top: int = 10
+    ) -> Competition:
+        """As `Run.rivals`, on the graph's prompt."""
+        return self.run(graph).rivals(head, query, key, top=top)
 
     @torch.no_grad()
     def together(

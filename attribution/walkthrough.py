@@ -25,6 +25,7 @@ class Demo:
     trained: bool  # false if the dictionaries were already there
     graph: Graph  # with its sweep
     graph_path: Path
+    page_path: Path
 
 
 def demo(
@@ -49,4 +50,6 @@ def demo(
         graph = tracer.trace(defaults.DEMO_PROMPT, target=graph.predictions[0].token_id)
     graph = graph.with_sweep(tracer.steer(graph, "auto", side="key"))
     graph.save(graph_path)
-    return Demo(read_manifest(dictionaries), trained, graph, graph_path)
+    return Demo(
+        read_manifest(dictionaries), trained, graph, graph_path, graph.export(folder / "sally.html")[0]
+    )

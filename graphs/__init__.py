@@ -1,5 +1,6 @@
 """Attribution graphs and QK terms as data. Nothing here imports torch."""
 
+from graphs.annotations import Annotations
 from graphs.attention.explanation import Explanation
 from graphs.attention.factors import Factors
 from graphs.attention.rivals import Competition
@@ -18,6 +19,7 @@ from graphs.tables import Provenance
 from graphs.terms import Term, TermMatrix
 
 __all__ = [
+    "Annotations",
     "Comparison",
     "Competition",
     "Component",

@@ -1,5 +1,6 @@
 """An attribution graph, and the questions that it answers without the model."""
 
+import html
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphs import hdf5, supernodes
+from graphs.annotations import Annotations
 from graphs.attention import explanation
 from graphs.attention.contrasts import select_terms
 from graphs.attention.sources import StoredTerms
@@ -239,6 +241,46 @@ class Graph:
             raise ValueError("the sweep was made on another graph: keep it with that one")
         return Graph(replace(self._data, sweeps=[*self._data.sweeps, sweep]))
 
+    @property
+    def annotations(self) -> Annotations:
+        return self._data.annotations
+
+    def annotate(
+        self,
+        *,
+        pinned: Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        notes: Mapping[str, str] | None = None,
+    ) -> "Graph":
+        """The graph with these nodes pinned in the viewer, and with more labels and notes, each by name.
+
+        An empty text removes one. A note may be on a supernode, or under the name `""` on the whole graph.
+        """
+
+        def node(name: str) -> str:
+            return str(self._extent.node(name))
+
+        annotations = self.annotations.updated(
+            None if pinned is None else map(node, [pinned] if isinstance(pinned, str) else pinned),
+            {node(name): label for name, label in (labels or {}).items()},
+            {node(name) if NodeName.match(name) else name: note for name, note in (notes or {}).items()},
+        )
+        return Graph(replace(self._data, annotations=annotations))
+
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+        """Write it as `html`, `neuronpedia`, `graphml` or `csv`, by default as the suffix says."""
+        from graphs.exports.formats import export  # which builds on this class
+
+        return export(self, Path(path), format)
+
+    def _repr_html_(self) -> str:
+        from graphs.viewer.page import inline
+
+        try:
+            return inline(self)
+        except ValueError as error:  # too large for a page
+            return f"<pre>{html.escape(f'{self!r}: {error}')}</pre>"
+
     def to_networkx(self) -> "networkx.DiGraph[str]":
         """Nodes by name, with the fields of `Node` and `Edge` as attributes."""
         import networkx  # slow to import, and most commands never need it
@@ -273,7 +315,7 @@ class Graph:
             kind=Kind(nodes.kind[i]).word,
             layer=int(nodes.layer[i]),
             position=int(nodes.position[i]),
-            label=str(nodes.label[i]),
+            label=self._data.annotations.labels.get(self._lookup.names[i], str(nodes.label[i])),
             activation=float(nodes.activation[i]),
             effect=float(nodes.effect[i]),
             frozen_effect=float(nodes.frozen_effect[i]),

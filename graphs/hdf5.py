@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from graphs.annotations import Annotations
 from graphs.atomic import write_atomically
 from graphs.features import FeatureTable
 from graphs.names import Head, Kind, Triple
@@ -36,9 +37,10 @@ _TABLES = {
     "head_effects": HeadEffects,
     "features": FeatureTable,
 }
-_ARRAYS = ("direction", "output_weights", "effect_sizes")
+_ARRAYS = ("direction", "output_weights", "effect_sizes", "searched")
+_ANNOTATIONS = ("pinned", "labels", "notes")
 _TRIPLE = ("layer", "head", "query", "key")
-_MATRIX_ROWS = ("score_row", "attention_row", "gradient_row")
+_MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
 _MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, "query_effects", "query_attention")
 
 
@@ -48,6 +50,7 @@ def write(data: GraphData, path: Path) -> None:
     with h5py.File(image, "w", libver=("v110", "v110")) as file:
         file.attrs["format"], file.attrs["format_version"] = np.bytes_(FORMAT), FORMAT_VERSION
         _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
+        _put(file, "", {"annotations": [json.dumps(asdict(data.annotations))]})
         _put(file, "spellings", {"token": list(data.spellings)})
         spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
         _put_ragged(file, "spellings/bytes", spellings, np.uint8)
@@ -91,6 +94,10 @@ def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
         f"{path} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
         "upgrade qktrace"
     )
+
+
+def is_hdf5(path: Path) -> bool:
+    return path.is_file() and h5py.is_hdf5(path)
 
 
 def holds_something_else(path: Path) -> bool:
@@ -195,6 +202,9 @@ def _get_graph(file: h5py.File) -> GraphData:
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
         supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
         matrices=_get_matrices(file),
+        annotations=Annotations().updated(
+            *map(json.loads(_get(file, "annotations")[0]).__getitem__, _ANNOTATIONS)
+        ),
         sweeps=[_sweep(document.tobytes()) for document in _get_ragged(file, "sweeps")],
         **tables,
     )
@@ -211,7 +221,7 @@ def _checked(data: GraphData) -> GraphData:
             len(nodes),
         ),
         "a likeness's node": (np.append(data.likenesses.first, data.likenesses.second), len(nodes)),
-        "a likeness's matrix": (np.append(alike.first, alike.second), len(data.matrices)),
+        "a matrix's row": (np.concatenate([alike.first, alike.second, data.searched]), len(data.matrices)),
         "the predictions' position": (np.array([made.position]), len(data.token_ids)),
         "the last output": (np.array([data.n_outputs - 1]), len(nodes)),
         "a node's kind": (nodes.kind, len(Kind)),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from graphs.annotations import Annotations
 from graphs.features import FeatureTable
 from graphs.names import Extent, Kind, NodeName, Triple
 from graphs.records import Component
@@ -34,6 +35,7 @@ class Provenance:
     dictionaries: str  # the folder, or the release; empty for SAE objects
     dictionaries_kind: str  # sae or crosscoder
     dictionaries_fingerprint: str
+    head_roles: dict[str, list[str]]  # for the heads whose scores on repeated random tokens are clear
     focus: list[str]  # the prompts that the dictionaries were focused on
     focused_share: float  # of this prompt's tokens, those that are in a focus prompt
     request: str  # a hash of the prompt, the target and the settings that were asked for
@@ -140,9 +142,11 @@ class GraphData:
     supernodes: dict[str, list[int]]  # rows of Nodes
     head_effects: HeadEffects
     matrices: dict[Triple, TermMatrix]
+    searched: Ints  # rows of the matrices whose strongest inhibitory term is on a stored key
     term_likenesses: Likenesses  # matrices of different heads at one pair of positions
     features: FeatureTable  # those of the nodes and of the matrices
     sweeps: list[Sweep]
+    annotations: Annotations
 
     @property
     def n_outputs(self) -> int:
@@ -154,13 +158,16 @@ class GraphData:
         return Extent(made.model, made.n_layers, made.n_heads, len(self.token_ids), made.windows)
 
 
+def features_in(matrices: Iterable[TermMatrix]) -> set[tuple[int, int]]:
+    """The layer and number of each."""
+    names = {side.name for matrix in matrices for side in (*matrix.queries, *matrix.keys)}
+    return {(name.layer, name.index) for name in map(NodeName.parse, names) if name.kind == Kind.FEATURE}
+
+
 def shown_features(nodes: Nodes, matrices: Iterable[TermMatrix]) -> set[tuple[int, int]]:
-    """The layer and number of each feature that a graph has to carry a description of."""
-    sides = {side.name for matrix in matrices for side in (*matrix.queries, *matrix.keys)}
-    is_feature = nodes.kind == Kind.FEATURE
-    return {
-        (name.layer, name.index) for name in map(NodeName.parse, sides) if name.kind == Kind.FEATURE
-    }.union(zip(nodes.layer[is_feature].tolist(), nodes.index[is_feature].tolist(), strict=True))
+    """Those that a graph has to carry a description of."""
+    own = nodes.kind == Kind.FEATURE
+    return features_in(matrices).union(zip(nodes.layer[own].tolist(), nodes.index[own].tolist(), strict=True))
 
 
 Table = TypeVar("Table", bound=Any)

@@ -56,6 +56,7 @@ class TermMatrix:
     # The forward pass's scores for keys 0..query, not sums of terms: before any cap, and -inf where masked.
     score_row: Floats
     attention_row: Floats
+    value_norms: Floats  # the length of each key's value vector, to weight its attention by
     gradient_row: Floats | None  # the target's derivative by each of those scores
     query_effects: Floats | None  # for each of `queries`, as in its marginal's `Term`
     query_attention: Floats

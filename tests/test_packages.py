@@ -76,4 +76,6 @@ def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info" not in name}
     files = (path for package in PACKAGES for path in (ROOT / package).rglob("*"))
-    assert packed == {path.relative_to(ROOT).as_posix() for path in files if path.suffix in (".py", ".typed")}
+    assert packed == {
+        path.relative_to(ROOT).as_posix() for path in files if path.suffix in (".py", ".typed", ".js", ".css")
+    }

@@ -54,8 +54,8 @@ def test_attention_and_effect_without_a_feature_are_the_steered_models(each, sid
         )
         # In the last block only query 8 reaches the target, so the term's effect is the whole derivative.
         assert term.effect == pytest.approx((steered.runs[2].logit - steered.runs[1].logit) / 2e-5, abs=1e-6)
-        change = steered.runs[0].attention[0]
-        if (change.query, change.key) == (8, key):
+        if not (versus and side == "key"):  # there the key is one of several edited positions
+            (change,) = (own for own in steered.runs[0].attention if (own.query, own.key) == (8, key))
             assert term.attention_without == pytest.approx(change.after)
         inputs = each.oracle.run(
             {
@@ -76,6 +76,9 @@ def test_a_traced_scores_own_terms_are_their_effects(gpt2):
     graph = gpt2.tracer.trace(tiny.PROMPT, target=AttentionScore("1.1", 8, 3, versus=5), max_nodes=30)
     assert all(term.effect == pytest.approx(term.value) for term in graph.qk("1.1", 8, 3, versus=5).terms(5))
     assert (graph.explain().heads[0].head, graph.explain().heads[0].key) == ("1.1", 3)
+    for node in ("L1:error@3", gpt2.feature(1, 3)):
+        steered = gpt2.tracer.steer(graph, node, side="key", scales=[0])
+        assert steered.heads == ["1.1"] and (8, 3) in [(c.query, c.key) for c in steered.runs[0].attention]
 
 
 @pytest.mark.parametrize("layer", [0, 2])
@@ -145,7 +148,10 @@ def test_heads_of_different_layers_are_compared_as_forms_on_the_residual(each):
         keys[[c.kind == "bias" for c in matrix.keys]] = 0
         forms.append((queries.T @ torch.from_numpy(matrix.values) @ keys).flatten())
     unit = torch.nn.functional.normalize(torch.stack(forms), dim=1)
-    np.testing.assert_allclose(found.similarity, unit @ unit.T, atol=1e-7)
+    expected = unit @ unit.T
+    unsplit = [own.head[0] == "0" and each.family != "gpt2" for own in found.heads]  # the key is its token
+    expected[unsplit], expected[:, unsplit] = torch.nan, torch.nan
+    np.testing.assert_allclose(np.array(found.similarity, float), expected.fill_diagonal_(1), atol=1e-7)
     rows = [row for row in each.graph.loadings() if (row.query, row.key) == (8, 5)]
     assert [(own.head, own.importance) for own in found.heads] == [
         (r.head, pytest.approx(r.importance)) for r in rows

@@ -193,6 +193,20 @@ def test_scaling_a_heads_output_beside_other_heads_of_its_layer(each):
         assert all(min(abs(control - other) for other in others) < 1e-10 for control in run.controls)
 
 
+@pytest.mark.parametrize(
+    ("edits", "scale", "message"),
+    [
+        (["1.0", "1.1", "1.2"], 0, "too few other heads"),
+        (Edit("L1:error@4", "set", 1), 0, "changes no activation"),
+        (Edit("L1:f3@4", "add", 5), 1, "scale 0 sets or adds"),
+    ],
+)
+def test_a_sweep_or_a_control_that_would_show_nothing_warns(gpt2, edits, scale, message):
+    with pytest.warns(UserWarning, match=message):
+        result = gpt2.tracer.steer(gpt2.graph, edits, side="residual", scales=[scale])
+    assert (result.runs[0].control is None) == isinstance(edits, list)
+
+
 def test_following_a_feature_edits_its_nearest_active_counterparts(gpt2):
     vectors = gpt2.oracle.components
 

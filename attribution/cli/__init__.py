@@ -18,6 +18,7 @@ from attribution.cli import (
     terms,
     tracing,
     training,
+    viewing,
 )
 from graphs.tokens import printable
 
@@ -53,6 +54,7 @@ class _Commands(click.Group):
         features.features,
         tracing.trace,
         explaining.explain,
+        viewing.view,
         reading.info,
         reading.edges,
         reading.paths,
@@ -67,7 +69,9 @@ class _Commands(click.Group):
         tracing.expand,
         editing.prune,
         editing.group,
+        viewing.annotate,
         tracing.verify,
+        viewing.export,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )

@@ -27,3 +27,5 @@ def demo(model: str, out: Path | None, device: str | None) -> None:
     heading("3. The test: steer the key features that draw those heads")
     steering_reports.sweep(graph, graph.sweeps[0])
     explanation_reports.next_steps(graph, result.graph_path)
+    heading("See it in a browser")
+    say(str(result.page_path))

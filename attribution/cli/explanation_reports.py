@@ -37,15 +37,20 @@ def _story(tokens: Sequence[str], story: HeadStory) -> None:
 
 
 def _reasons(tokens: Sequence[str], reasons: Reasons) -> None:
-    rank = f"effective rank {reasons.effective_rank:.1f}"
+    between = f"feature pairs give {signed(reasons.between_features)}"
     if (rival := reasons.rival) is None:
-        _line("why", f"it sees no other key but the sink; the largest terms ({rank}):")
+        _line("why", f"it sees no other key but the sink; {between} of its score")
     else:
-        lead = f"{abs(rival.gap):.1f} {'above' if rival.gap >= 0 else 'below'} {place(tokens, rival.key)}"
-        _line("why", f"it scores {lead}, the strongest rival; the terms that add most to that gap ({rank}):")
+        lead = f"{signed(rival.gap)} against its strongest rival, {place(tokens, rival.key)}"
+        _line("why", f"it scores {lead}; {between} of that, bias and error the rest")
+    if reasons.terms:
+        _line("", f"the pairs that most favour it (effective rank {reasons.effective_rank:.1f}):")
     for term in reasons.terms:
         pair = "  x  ".join(map(named, filter(None, (term.query, term.key))))
-        _line("", f"{signed(term.value):>7}  {pair}  (without it {chance(term.attention_without)})")
+        note = "on the rival; " if term.held_by == "rivals" else ""
+        _line("", f"{signed(term.value):>7}  {pair}  ({note}without it {chance(term.attention_without)})")
+    if not reasons.searched:
+        _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
     if own := reasons.inhibitor:
         _line(
             "not to",
@@ -84,6 +89,7 @@ def next_steps(graph: Graph, path: Path) -> None:
         say(f"qktrace qk {name} --head {first.head} {where} --factors")
         say(f"qktrace together {name} {where}" if first.importance else f"qktrace paths {name}")
         say(f"qktrace steer {name} --side key --node auto --freeze-others")
+        say(f"qktrace view {name} --live")
 
 
 def clusters(graph: Graph, found: HeadClusters) -> None:
@@ -108,13 +114,15 @@ def clusters(graph: Graph, found: HeadClusters) -> None:
                 signed(own.loading),
                 f"{own.importance:.3f}",
                 own.cluster,
-                *(f"{cosine:.2f}" for cosine in cosines),
+                *("-" if cosine is None else f"{cosine:.2f}" for cosine in cosines),
             )
             for own, cosines in zip(found.heads, found.similarity, strict=True)
         ],
     )
     say()
     say("The last columns are the cosines between the heads' QK terms.")
+    if any(None in row for row in found.similarity):
+        say("A dash is for a layer whose keys are not split into features, and so cannot be compared.")
 
 
 def _both(values: Sequence[float | None]) -> list[str]:

@@ -1,6 +1,5 @@
 """The `steer` command."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,23 +10,10 @@ from attribution import defaults
 from attribution.cli import figures, options, steering_reports
 from attribution.cli.editing import check_destination
 from attribution.cli.output import print_json, say
-from attribution.steering.edits import Edit
+from attribution.steering.edits import parse_edit
 from graphs.sweeps import Mode, Side
 
 _SIDES = get_args(Side)
-
-
-def _edits(mode: Mode, given: tuple[str, ...]) -> Iterator[Edit | str]:
-    """Each is `[SIDE/]NAME[=VALUE]`."""
-    for text in given:
-        named, equals, value = text.partition("=")
-        side: Any
-        side, _, name = named.rpartition("/")
-        try:
-            number = float(value) if equals or mode != "scale" else 0.0
-        except ValueError:
-            raise click.UsageError(f"{text!r} has no value: write it like L5:f732@6=8.5") from None
-        yield text if text == "auto" else Edit(name, mode, number, side or None)
 
 
 @click.command()
@@ -87,7 +73,8 @@ def steer(
 
     An edit may name its own side, as in --set query/L3:f732@14=5.
     """
-    if not (edits := [*_edits("scale", node), *_edits("set", set_), *_edits("add", add)]):
+    given: dict[Mode, tuple[str, ...]] = {"scale": node, "set": set_, "add": add}
+    if not (edits := [parse_edit(text, mode) for mode, texts in given.items() for text in texts]):
         raise click.UsageError("say what to steer: give --node, --set or --add. --node auto picks features")
     graph = graphs.load(path)
     check_destination(out)

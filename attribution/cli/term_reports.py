@@ -75,7 +75,7 @@ def distances(found: DistanceProfile) -> None:
     here, farthest = found.query - found.key, len(found.scores) - 1
     shown = sorted({d for d in (1, 2, 4, 8, 32, farthest, here) if d <= farthest})
     say(f"The terms if the same query and key were at other distances. In the prompt it is {here}.")
-    say("Content is 1 for a term that distance does not change, and 0 for one that averages out.")
+    say(f"Content is 1 for a term that is the same at distances 0-{farthest}, and 0 if it averages out.")
     rows = [
         (
             f"{t.query} {t.query_label}",

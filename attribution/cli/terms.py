@@ -41,6 +41,7 @@ _head_and_query = options.together(
 @click.option("--features-only", is_flag=True, help="Leave out the terms with a bias, an error or the sink.")
 @click.option("--factors", is_flag=True, help="Sum the matrix up in a few query group x key group products.")
 @click.option("--by-distance", is_flag=True, help="In a rotary model, show the terms at other distances.")
+@click.option("--farthest", type=int, help="The last distance.  [default: 32, or the key's if that is more]")
 @options.top(15, "terms")
 @figures.option
 @options.reloading
@@ -55,6 +56,7 @@ def qk(
     features_only: bool,
     factors: bool,
     by_distance: bool,
+    farthest: int | None,
     top: int,
     plot: Path | None,
     as_json: bool,
@@ -70,7 +72,9 @@ def qk(
     if by_distance:
         run = options.tracer_for(graph, loading).run(graph)
         matrix = run.qk(head, query, key)
-        more["by_distance"] = run.qk_by_distance(head, query, key, top=top, features_only=features_only)
+        more["by_distance"] = run.qk_by_distance(
+            head, query, key, top=top, farthest=farthest, features_only=features_only
+        )
     else:
         matrix = options.stored_or_computed("qk", graph, loading, head, query, key, versus=versus)
     if factors:
@@ -117,7 +121,7 @@ def rivals(
 ) -> None:
     """Show why a head did not look elsewhere: its other keys, and the terms that hold them down."""
     graph = graphs.load(path)
-    found = options.tracer_for(graph, loading).run(graph).rivals(head, query, key, top=top)
+    found = options.tracer_for(graph, loading).rivals(graph, head, query, key, top=top)
     if as_json:
         print_json(found)
     else:

@@ -35,6 +35,7 @@ class _Query:
 
     scores: Floats
     attention: Floats
+    value_norms: Floats
     gradients: Floats | None
     effects: Floats | None  # of each query component, through all keys
     attention_without: Floats  # query component x key
@@ -65,6 +66,7 @@ class QKTerms:
             values=values.numpy(),
             score_row=row.scores,
             attention_row=row.attention,
+            value_norms=row.value_norms,
             gradient_row=row.gradients,
             query_effects=row.effects,
             query_attention=row.attention_without[:, key].copy(),
@@ -135,9 +137,10 @@ class QKTerms:
         if (head.number, query) not in self._queries:
             attention = self._run.model.transformer.blocks[head.layer].attention
             scores, pattern, *gradients = self._rows[query][:, head.number, : query + 1].numpy().copy()
-            keys = exact(self._run.block_pass(head.layer).heads.key[head.number, : query + 1])
+            heads, seen = self._run.block_pass(head.layer).heads, (head.number, slice(query + 1))
+            keys, norms = exact(heads.key[seen]), exact(heads.value[seen].norm(dim=1)).numpy()
             marginals = score_terms(self._side(head, "query", query), keys, attention.scale).numpy()
             without, slopes = softmax(scores - marginals, attention.soft_cap), next(iter(gradients), None)
             effects = None if slopes is None else (marginals * slopes).sum(1)
-            self._queries[head.number, query] = _Query(scores, pattern, slopes, effects, without)
+            self._queries[head.number, query] = _Query(scores, pattern, norms, slopes, effects, without)
         return self._queries[head.number, query]

@@ -17,7 +17,7 @@ def term_cosines(run: Activations, matrices: dict[Triple, TermMatrix]) -> Floats
     """Between the matrices as forms on the residual, `sum_ij term[i, j] u_i v_j^T` with unit `u` and `v`.
 
     So heads of different layers compare, though their features differ. The key's bias, which every key has,
-    is left out.
+    is left out. Where a key is otherwise one component, a cosine would be a mere sign, and is NaN.
     """
     places = {(head.layer, position) for head, *positions in matrices for position in positions}
     components = {(layer, position): run.components(layer).at(position) for layer, position in places}
@@ -38,5 +38,7 @@ def term_cosines(run: Activations, matrices: dict[Triple, TermMatrix]) -> Floats
         products[i, j] = products[j, i] = float((overlap(q1, q2) @ second * (first @ overlap(k1, k2))).sum())
     norms = np.sqrt(products.diagonal().clip(np.finfo(np.float32).tiny))
     cosines = (products / np.outer(norms, norms)).clip(-1, 1)
+    whole = [len(matrix.keys) < 3 for matrix in matrices.values()]
+    cosines[whole], cosines[:, whole] = np.nan, np.nan
     np.fill_diagonal(cosines, 1)
     return cosines

@@ -14,7 +14,7 @@ from graphs.attention.explanation import HEADS
 from graphs.attention.rivals import strongest_rivals
 from graphs.loadings import Loadings, leading_triples, sum_loadings, traced_triples
 from graphs.names import Head, Triple
-from graphs.tables import Edges, HeadEffects, Likenesses, Nodes, stacked
+from graphs.tables import Edges, HeadEffects, Ints, Likenesses, Nodes, stacked
 
 _TRIPLES = 24  # from each of three rankings
 _RIVALS = 2
@@ -36,8 +36,8 @@ def _ranked(nodes: Nodes, loadings: Loadings, heads: HeadEffects) -> Iterator[Tr
 
 def stored_matrices(
     run: Activations, nodes: Nodes, edges: Edges, effects: Effects
-) -> tuple[dict[Triple, TermMatrix], Likenesses]:
-    """The ranked triples' matrices, each followed by its strongest rivals', and how alike the ranked are."""
+) -> tuple[dict[Triple, TermMatrix], Ints, Likenesses]:
+    """The ranked triples' matrices, each followed by its rivals'; which were searched; how alike they are."""
     loadings, n_terms = sum_loadings(nodes, edges), 0
     leading = leading_triples(nodes, loadings, HEADS)
     chosen: dict[Triple, dict[Triple, TermMatrix]] = {}
@@ -58,7 +58,11 @@ def stored_matrices(
                 rival: terms.matrix(rival) for rival in (triple._replace(key=key) for key in keys)
             }
     matrices = dict(chain(*(own.items() for own in chosen.values())))
-    return matrices, _likenesses(run, matrices, list(chosen), loadings)
+    return (
+        matrices,
+        np.flatnonzero([triple in leading for triple in matrices]),
+        _likenesses(run, matrices, list(chosen), loadings),
+    )
 
 
 def _likenesses(

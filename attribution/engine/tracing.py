@@ -14,6 +14,7 @@ from attribution.engine.objective import Objective
 from attribution.engine.request import Request
 from attribution.engine.stored_terms import stored_matrices
 from graphs import Graph, Provenance
+from graphs.annotations import Annotations
 from graphs.names import Kind
 from graphs.pruning import node_budget
 from graphs.tables import GraphData, Tokens, shown_features
@@ -27,7 +28,7 @@ def trace(run: Activations, request: Request, objective: Objective, effects: Eff
     if (budget := node_budget(request.max_nodes, len(outputs))) is not None:
         masks = assembly.choose(run, outputs, effects, candidates, budget)
     nodes, edges = assembly.connect(run, objective, effects, masks, request.reading)
-    matrices, term_likenesses = stored_matrices(run, nodes, edges, effects)
+    matrices, searched, term_likenesses = stored_matrices(run, nodes, edges, effects)
     features, spellings = run.labeller.extract(shown_features(nodes, matrices.values()))
 
     probabilities = run.probabilities(request.position)
@@ -56,9 +57,11 @@ def trace(run: Activations, request: Request, objective: Objective, effects: Eff
             supernodes={},
             head_effects=effects.heads,
             matrices=matrices,
+            searched=searched,
             term_likenesses=term_likenesses,
             features=features,
             sweeps=[],
+            annotations=Annotations(),
         )
     )
 
@@ -82,6 +85,7 @@ def _provenance(run: Activations, request: Request, n_candidates: int) -> Proven
         dictionaries=dictionaries.source,
         dictionaries_kind=dictionaries.kind,
         dictionaries_fingerprint=dictionaries.fingerprint,
+        head_roles={},
         focus=fit.focus(run),
         focused_share=fit.focused_share(run),
         request=request.digest(model, dictionaries),

@@ -1,5 +1,7 @@
 """Telling content from position in a rotary model, where a term depends on the distance to its key."""
 
+import warnings
+
 import torch
 
 from attribution.engine.activations import Activations
@@ -7,6 +9,8 @@ from attribution.engine.qk import QKTerms
 from attribution.engine.sides import Side
 from attribution.heads.results import DistanceProfile, TermByDistance
 from graphs.names import Triple
+
+_FARTHEST = 32
 
 
 def by_distance(
@@ -21,13 +25,14 @@ def by_distance(
         )
     limit = min(model.context, attention.window or model.context) - 1
     if farthest is None:
-        farthest = min(limit, max(n - 1, 32))
+        farthest = min(limit, max(query - key, _FARTHEST))
     if not 1 <= farthest <= limit:
         raise ValueError(
             f"head {head} sees distances up to {limit}, and not {farthest}: choose one from 1 up"
         )
     rotation = attention.rotation(max(n, farthest + 1))
-    if not torch.allclose(rotation.cos[:n], own.cos):  # a longer sequence would get other frequencies
+    if not torch.allclose(rotation.cos[:n], own.cos):
+        warnings.warn(f"distances stop at {n - 1}: the model rotates a longer prompt otherwise", stacklevel=2)
         rotation, farthest = own, n - 1
 
     matrix, distances = terms.matrix(triple), torch.arange(farthest + 1)

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from attribution.engine.activations import Activations
 from attribution.steering.edits import Span
-from attribution.steering.plan import ComponentEdit, OutputEdit, Plan
+from attribution.steering.plan import ComponentEdit, Plan
 from graphs.names import Kind, NodeName
 from graphs.sweeps import Side
 
@@ -55,15 +55,19 @@ def changes_by_layer(
             heads = vectors.new_zeros(1 + len(seeds), run.model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
             found[layer].append(Change(edit.side, rows, heads, torch.stack([vectors, *controls])))
+    orders = [
+        [torch.randperm(run.model.n_heads, generator=own).tolist() for _ in range(run.model.n_layers)]
+        for own in generators
+        if plan.outputs
+    ]
     for output in plan.outputs:
-        gains = clean.stream[0].new_zeros(1 + len(seeds), run.model.n_heads)
-        for variant, scaled in enumerate(
-            [[output.head.number], *(_other_head(run, plan, output, g) for g in generators)]
-        ):
-            gains[variant, scaled] = output.value - 1
-        found[output.head.layer].append(
-            Change("output", clean.rows(output.span), gains, gains.new_empty(0, 0, 0))
+        (layer, number), gains = output.head, clean.stream[0].new_zeros(1 + len(seeds), run.model.n_heads)
+        edited = _scaled_heads(plan, layer)
+        others = (
+            [head for head in order[layer] if head not in edited][edited.index(number)] for order in orders
         )
+        gains[range(len(gains)), [number, *others]] = output.value - 1
+        found[layer].append(Change("output", clean.rows(output.span), gains, gains.new_empty(0, 0, 0)))
     return found
 
 
@@ -115,7 +119,10 @@ def _control(run: Activations, node: NodeName, layer: int, draw: Tensor) -> Floa
     return normalize(transformer.final_norm.centre(direction), dim=0)
 
 
-def _other_head(run: Activations, plan: Plan, edit: OutputEdit, generator: torch.Generator) -> list[int]:
-    """One of its layer whose output is not edited, if there is any."""
-    edited = {own.head.number for own in plan.outputs if own.head.layer == edit.head.layer}
-    return [h for h in torch.randperm(run.model.n_heads, generator=generator).tolist() if h not in edited][:1]
+def _scaled_heads(plan: Plan, layer: int) -> list[int]:
+    return sorted({edit.head.number for edit in plan.outputs if edit.head.layer == layer})
+
+
+def crowded_layers(run: Activations, plan: Plan) -> list[int]:
+    """Those in which a control cannot scale as many other heads as the plan does."""
+    return [i for i in range(run.model.n_layers) if 2 * len(_scaled_heads(plan, i)) > run.model.n_heads]

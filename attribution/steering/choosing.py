@@ -11,7 +11,7 @@ from attribution.steering.plan import ComponentEdit, OutputEdit, Plan, checked, 
 from graphs.attention.contrasts import select_terms
 from graphs.attention.together import edges_between
 from graphs.loadings import sum_loadings, traced_triples
-from graphs.names import Head, Kind
+from graphs.names import Head, Triple
 from graphs.sweeps import Side
 from graphs.tables import GraphData
 
@@ -29,6 +29,7 @@ class Chooser:
         if edge is not None and (isinstance(edge, str) or len(edge) != 2):
             raise ValueError(f"the edge is {edge!r}: give a source and a target")
         self._run, self._data, self._follow, self._has_edge = run, data, follow, edge is not None
+        self._traced = traced_triples(data.nodes)[:1] if edge is None else []
         table = sum_loadings(data.nodes, data.edges, None if edge is None else edges_between(data, *edge))
         self._importance = {
             t: float(table.importance[cell]) for t, cell in table.strongest(table.size, None).items()
@@ -41,7 +42,9 @@ class Chooser:
         given = [edits] if isinstance(edits, str | Edit) else list(edits)
         if not given:
             raise ValueError("there is no node to steer: give one or more")
+        pair = next((triple[1:] for triple in self._traced), None)
         if "auto" in given:
+            pair = self._pair()
             picked, shared = self._pick(side, shared)
             given = [*picked, *(edit for edit in given if edit != "auto")]
         wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given]
@@ -53,13 +56,16 @@ class Chooser:
         ]
         outputs = list(dict.fromkeys(edit for edit, _ in found if isinstance(edit, OutputEdit)))
 
+        if self._follow and not any(edit.has_counterparts for edit, _ in pairs):
+            raise ValueError("these edits cannot be followed: that needs a feature, on a side of a head")
+
         automatic: dict[Side, set[Head]] = defaultdict(set)
         for edit, own in pairs:
             automatic[edit.side].update(self._loading(edit) if own is None else ())
         placed = [(edit, sorted(automatic[edit.side]) if own is None else own) for edit, own in pairs]
-        components = list(dict.fromkeys(in_heads(run, *pair) for pair in placed))
+        components = list(dict.fromkeys(in_heads(run, *own) for own in placed))
         for edit, own in placed:
-            followed = counterparts(run, edit, own) if self._follow else []
+            followed = counterparts(run, edit, own) if self._follow and edit.has_counterparts else []
             if edit.side != "residual" and not followed and not in_heads(run, edit, own).heads:
                 raise self._no_heads(edit, is_automatic=shared is None and not own)
             components += [
@@ -67,7 +73,7 @@ class Chooser:
             ]
         components = [edit for edit in components if edit.layers]
         watched = [*(shared or ()), *(head for _, own in placed for head in own), *(e.head for e in outputs)]
-        return Plan(components, outputs, list(dict.fromkeys(watched)), freeze_others)
+        return Plan(components, outputs, list(dict.fromkeys(watched)), freeze_others, pair)
 
     def _named(self, heads: Heads) -> list[Head] | None:
         if isinstance(heads, str):
@@ -83,12 +89,14 @@ class Chooser:
         if edit.side == "residual":
             layers = range(edit.node.layer, run.model.n_layers)
         positions = edit.span.among(range(len(run.token_ids)))
-        for (head, query, key), importance in self._importance.items():
-            if head.layer in layers and (
-                self._has_edge or (query if edit.side == "query" else key) in positions
-            ):
-                totals[head] += importance
-        return _carrying(totals)
+
+        def reads(triple: Triple) -> bool:
+            sides = {"query": triple[1:2], "residual": triple[1:]}.get(edit.side, triple[2:])
+            return triple.head.layer in layers and (self._has_edge or any(own in positions for own in sides))
+
+        for triple in filter(reads, self._importance):
+            totals[triple.head] += self._importance[triple]
+        return [*(triple.head for triple in filter(reads, self._traced)), *_carrying(totals)]
 
     def _no_heads(self, edit: ComponentEdit, is_automatic: bool) -> ValueError:
         layer, later = edit.node.layer, " and later" if len(reach(self._run, edit.node)) > 1 else ""
@@ -111,7 +119,7 @@ class Chooser:
             )
         run, (query, key) = self._run, self._pair()
         weights = {t.head: importance for t, importance in self._importance.items() if t[1:] == (query, key)}
-        traced = [triple.head for triple in traced_triples(self._data.nodes)[:1] if not self._has_edge]
+        traced = [triple.head for triple in self._traced]
         heads = heads or traced or sorted(_carrying(weights))
         terms, totals = QKTerms(run), defaultdict[int, dict[str, float]](lambda: defaultdict(float))
         for head in sorted(heads):
@@ -128,8 +136,8 @@ class Chooser:
     def _pair(self) -> tuple[int, int]:
         """A traced score's positions, or those with most importance: without an edge, into the output."""
         nodes, totals = self._data.nodes, defaultdict[tuple[int, int], float](float)
-        if nodes.kind[0] == Kind.QUERY and not self._has_edge:
-            return traced_triples(nodes)[0][1:]
+        if self._traced:
+            return self._traced[0][1:]
         for triple, importance in self._importance.items():
             if self._has_edge or triple.query == nodes.position[0]:
                 totals[triple[1:]] += importance

@@ -20,8 +20,6 @@ def counterparts(run: Activations, edit: ComponentEdit, heads: Sequence[Head]) -
 
     Directions drift from layer to layer, so it goes a layer at a time, up and down.
     """
-    if edit.side == "residual" or edit.node.kind != Kind.FEATURE:
-        raise ValueError(f"{edit} cannot be followed: choose a feature, on the query, key or value side")
     own, layers, found = reach(run, edit.node), {head.layer for head in heads}, []
     original = _decoder(run, edit.node, own.start)
     up, down = (

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from graphs.names import Extent
 from graphs.sweeps import Mode, Side
@@ -31,6 +31,18 @@ class Edit:
             raise ValueError(f"the mode is {self.mode!r}: choose one of {', '.join(get_args(Mode))}")
         if not math.isfinite(self.value):
             raise ValueError(f"the value for {self.node} is {self.value}: give a finite number")
+
+
+def parse_edit(text: str, mode: Mode) -> Edit | str:
+    """From `[SIDE/]NAME[=VALUE]`, or `auto`."""
+    named, equals, value = text.strip().partition("=")
+    side: Any
+    side, _, name = named.rpartition("/")
+    try:
+        number = float(value) if equals or mode != "scale" else 0.0
+    except ValueError:
+        raise ValueError(f"{text!r} has no value: write it like L5:f732@6=8.5") from None
+    return text if text == "auto" else Edit(name, mode, number, side or None)
 
 
 @dataclass(frozen=True)

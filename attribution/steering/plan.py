@@ -33,6 +33,10 @@ class ComponentEdit:
         """A residual edit is made once, at birth. A side edit is made in each layer of its heads."""
         return [self.node.layer] if self.side == "residual" else sorted({head.layer for head in self.heads})
 
+    @property
+    def has_counterparts(self) -> bool:
+        return self.side != "residual" and self.node.kind == Kind.FEATURE
+
     def clashes(self, other: "ComponentEdit") -> bool:
         """Both would take away the same activation."""
         same = replace(self.node, position=0) == replace(other.node, position=0) and self.side == other.side
@@ -56,6 +60,7 @@ class Plan:
     outputs: Sequence[OutputEdit]
     heads: Sequence[Head]  # edited or watched, and never frozen
     freeze_others: bool
+    pair: tuple[int, int] | None  # the query and the key that the sweep is about, if that is known
 
     @property
     def first_layer(self) -> int:

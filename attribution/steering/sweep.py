@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +14,7 @@ from attribution.engine.activations import Activations
 from attribution.engine.labels import label
 from attribution.engine.rerun import batch_size
 from attribution.models.layers import soft_capped
-from attribution.steering.changes import Stretch, amount, changes_by_layer, component
+from attribution.steering.changes import Stretch, amount, changes_by_layer, component, crowded_layers
 from attribution.steering.forward import EditedPass
 from attribution.steering.generation import Sampling, generate
 from attribution.steering.plan import Plan, check_plan
@@ -36,6 +37,13 @@ def sweep(
         raise ValueError(f"the number of controls is {n_controls}: ask for zero or more")
     sampling.check(run, position + 1)
     check_plan(run, plan, position)
+    if set(scales) == {1} and any(edit.mode != "scale" for edit in plan.components):
+        warnings.warn("scale 1 is the unmodified model: scale 0 sets or adds the value in full", stacklevel=2)
+    if n_controls and (crowded := crowded_layers(run, plan)):
+        warnings.warn(
+            f"layer {crowded[0]} has too few other heads for a control, so there is none", stacklevel=2
+        )
+        n_controls = 0
 
     start, transformer = min(plan.first_position, position), run.model.transformer
     clean = Stretch(range(start, len(run.token_ids)), run.tokens[start:], [x[start:] for x in run.stream])
@@ -122,6 +130,8 @@ def _applied(run: Activations, plan: Plan, clean: Stretch) -> Iterator[AppliedEd
     for edit in plan.components:
         activation, _ = component(run, edit.node, edit.node.layer, clean, clean.rows(edit.span))
         changed = amount(edit, activation).nonzero()[:, 0]
+        if not len(changed):
+            warnings.warn(f"the edit of {edit} changes no activation in the prompt", stacklevel=2)
         is_many_tokens = edit.node.kind == Kind.TOKEN and len(activation) > 1
         yield AppliedEdit(
             node=str(edit),

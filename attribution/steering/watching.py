@@ -31,19 +31,26 @@ def queries_and_keys(
 def attention_changes(
     run: Activations, plan: Plan, head: Head, position: int, steered: Float[Tensor, "scale 2 position d_head"]
 ) -> list[list[AttentionChange]]:
-    """For each scale. The pairs are those with most attention, with most lost and with most gained.
+    """For each scale. The pairs are the one in question, and those that lose and gain most attention.
 
     They have an edited position on the edited side. The sink is left out; self-attention comes last.
     """
     query, key = torch.cat([queries_and_keys(run, head), steered]).unbind(1)
-    as_query, as_key = _edited(run, plan, head, position)
+    (as_query, as_key), aim = _edited(run, plan, head, position), plan.pair or (position, -1)
     best: list[tuple[float, tuple[int, int], Tensor] | None] = [None] * 3
     for tile in tiles(run.model.transformer.blocks[head.layer].attention, HeadInputs(query, key, key)):
         queries, keys = run.positions[tile.queries, None], run.positions[tile.keys]
         scores, pattern = tile.masked(tile.scores()), tile.pattern()
-        allowed = (as_query[queries] | as_key[keys]) & (keys > 0) & scores[0].isfinite()
+        allowed = (
+            (as_query[queries] | as_key[keys])
+            & (keys > 0)
+            & ((queries <= position) | as_query[queries])
+            & scores[0].isfinite()
+        )
         moved = pattern[1:] - pattern[0]
-        measures = pattern[0] + 2 * (queries != keys), -moved.amin(0), moved.amax(0)
+        preferred = 2 * (queries != keys) + 4 * ((queries == aim[0]) & (queries != keys))
+        preferred += 8 * ((queries == aim[0]) & (keys == aim[1]))
+        measures = pattern[0] + preferred, -moved.amin(0), moved.amax(0)
         for i, measure in enumerate(measures):
             size, cell = (measure * allowed + allowed - 1).flatten().max(0)
             if size >= (_LEAST_MOVED if i else 0) and ((old := best[i]) is None or size > old[0]):

@@ -38,8 +38,10 @@ class Reasons:
     attention: float
     rival: Rival | None
     terms: list[Term]  # the largest that are positive, between features
+    between_features: float  # the sum of all such terms; the rest of the gap has a bias or an error
     shares: dict[str, float]  # as `TermMatrix.shares`
     effective_rank: float  # of the terms between features
+    searched: bool  # for inhibitory terms, when the graph was traced
     inhibitor: Inhibitor | None  # the strongest, if its removal would move any attention worth naming
 
 
@@ -78,7 +80,12 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         stories.append(HeadStory(str(head), query, key, importance, moves, error, reasons, alike))
     covered = sum(story.importance for story in stories) / (float(table.importance.sum()) or 1.0)
     made = data.provenance
-    return Explanation(stories, covered, scores, made.focus, made.focused_share, made.warnings)
+    bare = [
+        f"layer {layer} has no dictionary"
+        for layer in made.undecomposed
+        if layer in {t.head.layer for t in triples}
+    ]
+    return Explanation(stories, covered, scores, made.focus, made.focused_share, [*made.warnings, *bare])
 
 
 def _moves(data: GraphData, triple: Triple) -> tuple[list[Move], float]:
@@ -110,8 +117,20 @@ def _reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | N
         (own for own in others.inhibitors if own.attention_without - own.attention >= 0.01), None
     )
     terms = [term for term in matrix.terms(_SEARCHED, features_only=True) if term.value > 0][:_LISTED]
+    rows, columns = ([own.is_named for own in side] for side in (matrix.queries, matrix.keys))
+    between = float(matrix.values[np.ix_(rows, columns)].sum())
+    searched = list(data.matrices).index(triple) in data.searched
     rank = matrix.factors(features_only=True).effective_rank
-    return Reasons(matrix.attention, rival, terms, matrix.shares(), rank, inhibitor)
+    return Reasons(
+        matrix.attention,
+        rival,
+        terms,
+        between,
+        matrix.shares(),
+        rank,
+        searched,
+        inhibitor if searched else None,
+    )
 
 
 def _alike(source: TermSource, triple: Triple, listed: Sequence[Triple]) -> list[str]:

@@ -1,5 +1,6 @@
 """The heads that carry the same edges, and which of them attend for the same reasons."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from graphs.names import Head, Triple
 from graphs.tables import GraphData, Ints
 
 SIMILARITY = 0.5
+_APART = 1e6  # the distance of a head that cannot be compared
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ClusteredHead:
 @dataclass(frozen=True)
 class HeadClusters:
     heads: list[ClusteredHead]
-    similarity: list[list[float]]  # head x head: the cosine between their QK terms
+    similarity: list[list[float | None]]  # cosines between QK terms; `None` where a key has no features
 
 
 def clusters(cosines: Floats, least: float) -> list[int]:
@@ -40,7 +42,7 @@ def clusters(cosines: Floats, least: float) -> list[int]:
         return [0] * len(cosines)
     from scipy.cluster.hierarchy import fcluster, linkage  # slow to import
 
-    distances = (1 - cosines[np.triu_indices(len(cosines), 1)]).clip(0)
+    distances = np.nan_to_num(1 - cosines[np.triu_indices(len(cosines), 1)], nan=_APART).clip(0)
     found, numbers = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist(), dict[int, int]()
     return [numbers.setdefault(own, len(numbers)) for own in found]
 
@@ -98,4 +100,4 @@ def together(
         found.append(
             ClusteredHead(str(own.head), own.query, own.key, attention, loading, importance, cluster)
         )
-    return HeadClusters(found, cosines.tolist())
+    return HeadClusters(found, [[None if math.isnan(x) else x for x in row] for row in cosines.tolist()])

@@ -1,0 +1,45 @@
+"""The model behind `qktrace view --live`."""
+
+import warnings
+
+from attribution.features import Labeller
+from attribution.run import Run
+from attribution.steering.edits import parse_edit
+from attribution.tracer import Tracer
+from graphs import Graph, Sweep, TermMatrix
+from graphs.features import FeatureTable
+from graphs.tables import features_in
+from graphs.viewer.server import Expanding, Steering, Terms, Tracing
+
+
+class LiveEngine:
+    """It keeps the passes of the graph that was last asked about."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._latest: tuple[str, Run] | None = None
+
+    def trace(self, asked: Tracing) -> Graph:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # the graph carries them
+            return self._tracer.trace(asked.prompt, target=asked.target)
+
+    def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
+        matrix = self._run(graph).qk(asked.head, asked.query, asked.key, versus=asked.versus)
+        return matrix, *Labeller(self._tracer.features).extract(features_in([matrix]))
+
+    def expand(self, graph: Graph, asked: Expanding) -> Graph:
+        return self._run(graph).expand(graph, asked.node)
+
+    def steer(self, graph: Graph, asked: Steering) -> tuple[Sweep, list[str]]:
+        edits = [parse_edit(text, "set" if "=" in text else "scale") for text in asked.edits]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            sweep = self._tracer.steer(graph, edits, **asked.model_dump(exclude={"edits"}))
+        return sweep, [str(warning.message) for warning in caught]
+
+    def _run(self, graph: Graph) -> Run:
+        if self._latest is None or self._latest[0] != graph.provenance.request:
+            self._latest = None  # so that two are never held
+            self._latest = graph.provenance.request, self._tracer.run(graph)
+        return self._latest[1]

@@ -1,0 +1,36 @@
+"""Each format is a function from a graph to its files' contents, and a row here."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from graphs.atomic import check_writable, write_atomically
+from graphs.exports.graphml import graphml
+from graphs.exports.neuronpedia import neuronpedia
+from graphs.exports.spreadsheets import edges_csv, terms_csv
+from graphs.graph import Graph
+from graphs.hdf5 import is_hdf5
+from graphs.viewer.page import page
+
+# By format: its suffix, and for each file what is added to the name, and its content.
+FORMATS: dict[str, tuple[str, dict[str, Callable[[Graph], str]]]] = {
+    "html": (".html", {"": page}),
+    "neuronpedia": (".json", {"": neuronpedia}),
+    "graphml": (".graphml", {"": graphml}),
+    "csv": (".csv", {"": edges_csv, "-terms": terms_csv}),
+}
+
+
+def export(graph: Graph, path: Path, format: str | None) -> list[Path]:
+    format = format or next((name for name, own in FORMATS.items() if own[0] == path.suffix.lower()), None)
+    if format not in FORMATS:
+        what = f"{format!r} is not a format" if format else f"the name {path.name} does not tell the format"
+        raise ValueError(f"{what}: choose one of {', '.join(FORMATS)}")
+    check_writable(path)
+    files = {path.with_stem(path.stem + added): content for added, content in FORMATS[format][1].items()}
+    for own in files:
+        check_writable(own)
+        if is_hdf5(own):
+            raise FileExistsError(f"{own} is a graph's own file, and is left as it is: choose another name")
+    for own, text in [(own, content(graph)) for own, content in files.items()]:
+        write_atomically(own, text.encode())
+    return list(files)

@@ -1,0 +1,152 @@
+"""The JSON that Neuronpedia's graph page takes.
+
+Its scores know no biases or sink, and take an error for a leaf. So those nodes and the edges into errors are
+left out, as they are from qktrace's own scores.
+"""
+
+import json
+import re
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from graphs.graph import Graph, data_of
+from graphs.influence import influence
+from graphs.names import Kind, NodeName, Triple
+from graphs.records import Component
+from graphs.tables import GraphData
+from graphs.terms import TermMatrix
+
+_MOST_BYTES = 100_000_000
+_CONTRIBUTORS = 10
+_DESCRIPTION = (
+    "Edges join residual-stream features of adjacent layers. Biases, the sink and edges into errors are "
+    "left out. A node's QK terms are those of the head that loads most on its inputs from another position."
+)
+
+
+def neuronpedia(graph: Graph) -> str:
+    data, labels = data_of(graph), graph.annotations.labels
+    nodes, edges, made = data.nodes, data.edges, data.provenance
+    is_output = np.arange(len(nodes)) < data.n_outputs
+    listed, cumulative = ~np.isin(nodes.kind, [Kind.BIAS, Kind.SINK]), _cumulative_influence(data)
+    described = {
+        i: _output(data, i)
+        if is_output[i]
+        else _node(data, nodes.component(i), labels) | {"influence": cumulative[i]}
+        for i in np.flatnonzero(listed).tolist()
+    }
+    ids = {str(nodes.name(i)): str(node["node_id"]) for i, node in described.items()}
+    others: dict[str, Any] = {}
+
+    def contributor(component: Component) -> str:
+        if component.name not in ids:
+            node = _node(data, component, labels)
+            ids[component.name], others[node["node_id"]] = node["node_id"], node
+        return ids[component.name]
+
+    pinned = [ids[name] for name in graph.annotations.pinned if name in ids]
+    supernodes = [[own.name, *(ids[name] for name in own.nodes if name in ids)] for own in graph.supernodes()]
+    for row, matrix in _matrices(data).items():
+        results: dict[str, Any] = {"head": matrix.head, "key_ctx_idx": matrix.key}
+        for name, marginal in (("pair_wise", None), ("top_q_marginal", "query"), ("top_k_marginal", "key")):
+            terms = matrix.terms(_CONTRIBUTORS, marginal=marginal)  # type: ignore[arg-type]
+            results[f"{name}_contributors"] = [
+                [*map(contributor, filter(None, (t.query, t.key))), t.value] for t in terms
+            ]
+        described[row]["qk_tracing_results"] = results
+
+    linked = listed[edges.source] & ((nodes.kind != Kind.ERROR) | is_output)[edges.target]
+    ends = zip(
+        *(column[linked].tolist() for column in (edges.source, edges.target, edges.weight)), strict=True
+    )
+    prompt = b"".join(data.spellings[token] for token in data.token_ids).decode(errors="replace")
+    words = re.findall(r"[a-z0-9]+", "".join(graph.tokens[1:]).lower())[:5]
+    generator = {"name": "qktrace", "version": made.qktrace_version}
+    document = {
+        "metadata": {
+            "slug": "-".join([*words, made.request[:8]]),
+            "scan": {"gpt2": "gpt2-small"}.get(model := PurePath(made.model).name.lower(), model),
+            "prompt_tokens": graph.tokens,
+            "prompt": prompt,
+            "schema_version": 1,
+            "node_threshold": 1.0,
+            "info": {"description": _DESCRIPTION, "generator": generator},
+        },
+        "qParams": {
+            "pinnedIds": pinned,
+            "supernodes": [own for own in supernodes if own[1:]],
+            "linkType": "both",
+        },
+        "nodes": list(described.values()),
+        "links": [
+            {"source": described[s]["node_id"], "target": described[t]["node_id"], "weight": w}
+            for s, t, w in ends
+        ],
+        "qk_only_nodes": others,
+    }
+    if len(text := json.dumps(document, separators=(",", ":"), allow_nan=False)) > _MOST_BYTES:
+        raise ValueError(
+            f"the JSON takes {len(text) / 1e6:.0f} MB, and Neuronpedia's limit is 100: prune the graph"
+        )
+    return text
+
+
+def _cumulative_influence(data: GraphData) -> list[float]:
+    """Each node's share together with all stronger nodes', so lower is more important."""
+    own = influence(data)
+    own[: data.n_outputs] = 0
+    order = np.argsort(-own, kind="stable")
+    own[order] = (own[order].cumsum() / (own.sum() or 1.0)).clip(max=1)
+    return own.tolist()
+
+
+def _described(layer: int | str, index: int | str, position: int, kind: str, clerp: str) -> dict[str, Any]:
+    name = f"{layer}_{index}"
+    ids = {"node_id": f"{name}_{position}", "jsNodeId": f"{name}-{position}"}
+    return {
+        **ids,
+        "feature": None,
+        "layer": str(layer),
+        "ctx_idx": position,
+        "feature_type": kind,
+        "clerp": clerp,
+    }
+
+
+def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict[str, Any]:
+    node, label = NodeName.parse(component.name), labels.get(component.name, component.label)
+    layer, position = node.layer, node.position
+    if node.kind == Kind.FEATURE:
+        pairing = (layer + node.index) * (layer + node.index + 1) // 2 + node.index
+        numbers = {"feature": pairing, "activation": component.activation}
+        return _described(layer, node.index, position, "cross layer transcoder", label) | numbers
+    if node.kind == Kind.TOKEN:
+        token = data.token_ids[position]
+        return _described("E", token, position, "embedding", label) | {"feature": token}
+    if layer == 0:
+        return _described("E", node.kind.word, position, "embedding", label)
+    return _described(layer, node.kind.word, position, "mlp reconstruction error", label)
+
+
+def _output(data: GraphData, i: int) -> dict[str, Any]:
+    """Any output stands as a logit, with the weight that influence starts from as its probability."""
+    nodes, weight = data.nodes, float(data.output_weights[i])
+    index, name = (int(nodes.index[i]), nodes.label[i]) if nodes.kind[i] == Kind.LOGIT else (i, nodes.name(i))
+    place = data.provenance.n_layers + 1, index, int(nodes.position[i])
+    extra = {"feature": index, "token_prob": weight, "is_target_logit": i == 0, "influence": None}
+    return _described(*place, "logit", f"Output {name} (p={weight:.3f})") | extra
+
+
+def _matrices(data: GraphData) -> dict[int, TermMatrix]:
+    """By target node: of the stored matrices, that of the head and key with most loading on its inputs."""
+    nodes, edges, best = data.nodes, data.edges, dict[int, tuple[float, Triple]]()
+    cells = (nodes.layer[edges.target] - 1, nodes.position[edges.target], nodes.position[edges.source])
+    for triple in data.matrices:
+        (layer, head), query, key = triple
+        rows = np.flatnonzero((cells[0] == layer) & (cells[1] == query) & (cells[2] == key) & (key != query))
+        sizes = np.bincount(edges.target[rows], np.abs(edges.heads[rows, head]))
+        for row in np.flatnonzero(sizes).tolist():
+            best[row] = max(best.get(row, (0.0, triple)), (float(sizes[row]), triple))
+    return {row: data.matrices[triple] for row, (_, triple) in best.items()}

@@ -1,0 +1,74 @@
+"""Edges and QK terms as CSV. A head is two columns, because a spreadsheet would read 5.10 as 5.1."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from graphs.graph import Graph, data_of
+from graphs.names import READOUTS
+from graphs.tokens import printable
+
+
+def _text(label: str) -> str:
+    """A spreadsheet would run one that starts like a formula."""
+    label = printable(label)
+    return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(rows)
+    return file.getvalue()
+
+
+def edges_csv(graph: Graph) -> str:
+    data, own = data_of(graph), graph.annotations.labels
+    nodes, edges = data.nodes, data.edges
+    names = [str(nodes.name(i)) for i in range(len(nodes))]
+    labels = [_text(own.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)]
+    blocks = [
+        "" if kind in READOUTS else layer - 1 for kind, layer in zip(nodes.kind, nodes.layer, strict=True)
+    ]
+    numbers = np.column_stack([edges.weight, edges.residual, edges.mlp, edges.heads, edges.heads_direct])
+    heads = [f"{part}_{head}" for part in ("head", "direct") for head in range(data.provenance.n_heads)]
+    return _table(
+        ["source", "target", "source_label", "target_label", "block", "weight", "residual", "mlp", *heads],
+        (
+            [names[source], names[target], labels[source], labels[target], blocks[target], *row]
+            for source, target, row in zip(edges.source, edges.target, numbers, strict=True)
+        ),
+    )
+
+
+def terms_csv(graph: Graph) -> str:
+    own, sides = graph.annotations.labels, ("query", "key")
+    return _table(
+        [
+            "layer",
+            "head",
+            *(f"{side}_position" for side in sides),
+            *sides,
+            *(f"{side}_label" for side in sides),
+            "value",
+            "effect",
+            "attention_without",
+        ],
+        (
+            [
+                *head,
+                query,
+                key,
+                *(c.name for c in pair),
+                *(_text(own.get(c.name, c.label)) for c in pair),
+                term.value,
+                term.effect,
+                term.attention_without,
+            ]
+            for (head, query, key), matrix in data_of(graph).matrices.items()
+            for term in matrix.terms()
+            for pair in [list(filter(None, (term.query, term.key)))]
+        ),
+    )

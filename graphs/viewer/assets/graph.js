@@ -1,0 +1,91 @@
+// The graph's tables, and what can be read off them. Nodes and edges are rows.
+
+import { row, unpackColumns } from "./unpack.js";
+import { quote } from "./words.js";
+
+const READOUTS = ["logit", "direction", "query", "key"];
+
+export class Graph {
+  static async of(source) {
+    const tables = await Promise.all([source.nodes, source.edges, source.features].map(unpackColumns));
+    return new Graph(source, ...tables);
+  }
+
+  constructor({ info, tokens, explanation, summary, sweeps }, nodes, edges, features) {
+    Object.assign(this, { info, tokens, explanation, summary, sweeps, nodes, edges });
+    this.size = nodes.name.length;
+    this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
+    this.inputs = nodes.name.map(() => []);
+    this.outputs = nodes.name.map(() => []);
+    edges.source.forEach((source, edge) => {
+      this.outputs[source].push(edge);
+      this.inputs[edges.target[edge]].push(edge);
+    });
+    this.features = new Map();
+    this.describe(features);
+  }
+
+  describe(table) {
+    for (const [i, name] of table.names.entries()) this.features.set(name, { table, i });
+  }
+
+  place(position) {
+    return `${position} ${quote(this.tokens[position])}`;
+  }
+
+  headName(head) {
+    const roles = this.info.provenance.head_roles[head];
+    return roles ? `${head} (${roles.join(", ")})` : head;
+  }
+
+  isOutput(node) {
+    return node < this.info.outputs.length;
+  }
+
+  /** Of its target's absolute input, signed. */
+  share(edge) {
+    return this.edges.weight[edge] / (this.nodes.incoming[this.edges.target[edge]] || 1);
+  }
+
+  /** Weights grow from layer to layer; this is in the target's units everywhere. */
+  importance(edge) {
+    return this.share(edge) * Math.abs(this.nodes.effect[this.edges.target[edge]]);
+  }
+
+  between(sources, targets) {
+    const wanted = new Set(sources);
+    return targets.flatMap((target) =>
+      this.inputs[target].filter((edge) => wanted.has(this.edges.source[edge])),
+    );
+  }
+
+  /** The summed parts of some edges. Each head comes with the positions at which it loads most. */
+  parts(chosen) {
+    const { nodes, edges } = this;
+    const total = (column) => chosen.reduce((sum, edge) => sum + column[edge], 0);
+    const heads = new Map();
+    for (const edge of chosen.filter((edge) => !READOUTS.includes(nodes.kind[edges.target[edge]]))) {
+      const [source, target] = [edges.source[edge], edges.target[edge]];
+      row(edges.heads, edge).forEach((loading, number) => {
+        const head = `${nodes.layer[target] - 1}.${number}`;
+        const own = heads.get(head) ?? { head, loading: 0, most: -1 };
+        own.loading += loading;
+        if (Math.abs(loading) > own.most) {
+          Object.assign(own, {
+            most: Math.abs(loading),
+            query: nodes.position[target],
+            key: nodes.position[source],
+          });
+        }
+        heads.set(head, own);
+      });
+    }
+    const ranked = [...heads.values()].sort((a, b) => Math.abs(b.loading) - Math.abs(a.loading));
+    return {
+      weight: total(edges.weight),
+      residual: total(edges.residual),
+      mlp: total(edges.mlp),
+      heads: ranked,
+    };
+  }
+}

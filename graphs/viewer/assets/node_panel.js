@@ -1,0 +1,96 @@
+// One node or supernode: what it is, what feeds it and what it feeds.
+
+import { chip, description, labelOf } from "./cards.js";
+import { number } from "./charts.js";
+import { button, h, hint, section, table } from "./dom.js";
+import { bySize } from "./terms.js";
+import { signed } from "./words.js";
+
+const LISTED = 8;
+
+export function noteField(app, name, title) {
+  const oninput = (event) => app.work.write("notes", name, event.target.value);
+  return h(
+    "textarea",
+    { rows: 2, placeholder: title, "aria-label": title, oninput },
+    app.work.notes.get(name) ?? "",
+  );
+}
+
+export function nodePanel(app) {
+  const { graph, work, state } = app;
+  const name = state.node;
+  if (!app.knows(name)) return hint("Click a node. Shift-click several, and press G, to group them.");
+  const isGroup = work.supernodes.has(name);
+  const rows = app.rowsOf(name);
+  const rename = (event) => app.rename(name, event.target.value.trim());
+  const own = isGroup ? name : work.labels.get(name);
+  return [
+    h("h2", {}, labelOf(app, app.component(name))),
+    isGroup ? work.members(name).map((member) => chip(app, app.component(member))) : facts(graph, rows[0]),
+    h(
+      "div",
+      { class: "controls" },
+      h("input", { "aria-label": "Label", placeholder: "Rename", value: own, onchange: rename }),
+      button(work.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
+      isGroup && button("Ungroup", () => app.ungroup(name)),
+      !isGroup && actions(app, name, graph.nodes.kind[rows[0]], graph.isOutput(rows[0])),
+    ),
+    noteField(app, name, "Note"),
+    h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
+    description(graph, name),
+  ];
+}
+
+function facts(graph, row) {
+  const { nodes } = graph;
+  const kept = graph.inputs[row].reduce((sum, edge) => sum + graph.edges.weight[edge], 0);
+  const activation =
+    nodes.kind[row] === "feature" ? `activation ${nodes.activation[row].toPrecision(3)}, ` : "";
+  return [
+    h(
+      "p",
+      {},
+      h("code", {}, nodes.name[row]),
+      ` at ${graph.place(nodes.position[row])}: ${activation}effect `,
+      number(nodes.effect[row]),
+    ),
+    nodes.incoming[row] > 0 &&
+      hint(
+        `value ${signed(nodes.value[row])} = edges ${signed(kept)}, pruned ${signed(nodes.dropped[row])}, constant ${signed(nodes.constant[row])}`,
+      ),
+  ];
+}
+
+function actions(app, name, kind, isOutput) {
+  const hasInputs = isOutput || ["feature", "error"].includes(kind);
+  const canSteer = ["feature", "error", "token", "position"].includes(kind);
+  return [
+    canSteer && button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
+    hasInputs &&
+      app.server.live &&
+      button("Expand", () => app.expand(name), { title: "Add its strongest pruned inputs" }),
+  ];
+}
+
+/** By the weight of inputs, and by the importance of outputs, whose weights are in different units. */
+function neighbours(app, name, end) {
+  const { graph } = app;
+  const [own, totals] = [new Set(app.rowsOf(name)), new Map()];
+  for (const edge of [...own].flatMap((row) => (end === "source" ? graph.inputs : graph.outputs)[row])) {
+    const other = graph.edges[end][edge];
+    const total = totals.get(other) ?? { other: graph.nodes.name[other], weight: 0, value: 0 };
+    total.weight += graph.edges.weight[edge];
+    total.value += graph.importance(edge);
+    if (!own.has(other)) totals.set(other, total);
+  }
+  const open = (other) => () => app.openEdge(...(end === "source" ? [other, name] : [name, other]));
+  const rows = bySize([...totals.values()])
+    .slice(0, LISTED)
+    .map(({ other, weight }) => [
+      chip(app, app.component(other)),
+      button(number(weight), open(other), { title: "Open the edge" }),
+    ]);
+  const title = `${end === "source" ? "Inputs" : "Outputs"} (${totals.size})`;
+  return section(title, rows.length > 0 && table(["node", ">edge"], rows, { class: "bare" }));
+}

@@ -1,0 +1,124 @@
+"""A graph as the JSON that the page reads. assets/unpack.js undoes the packing of its arrays."""
+
+import base64
+import zlib
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from graphs.features import FeatureTable
+from graphs.graph import Graph, data_of
+from graphs.influence import all_incoming
+from graphs.names import Kind
+from graphs.terms import TermMatrix
+from graphs.tokens import printable, token_text
+from graphs.viewer.summary import summarise
+from graphs.viewer.work import Work
+
+_MOST_EDGES = 400_000
+_EDGE_BYTES = 50
+_LARGE_SCORE = 1e3  # beyond it, float32 would lose the gaps between scores
+
+
+def packed(values: ArrayLike, dtype: str) -> dict[str, Any]:
+    """All first bytes, then all second bytes and so on, which compresses better; then deflate and base64."""
+    array = np.ascontiguousarray(values, dtype=f"<{dtype}")
+    planes = array.reshape(-1, 1).view(np.uint8).T.tobytes()
+    return {"dtype": dtype, "shape": array.shape, "packed": base64.b64encode(zlib.compress(planes)).decode()}
+
+
+def _five_digits(values: ArrayLike) -> dict[str, Any]:
+    """Rounding away a float32's last byte takes a quarter off the page, which shows three digits."""
+    bits = np.asarray(values, dtype=np.float32).view(np.uint32)
+    return packed(((bits + 0x80) & 0xFFFFFF00).view(np.float32), "f4")
+
+
+def matrix_document(matrix: TermMatrix) -> dict[str, Any]:
+    dtype = "f8" if np.abs(matrix.values).max() > _LARGE_SCORE else "f4"
+    gradients = matrix.score_row * 0 if matrix.gradient_row is None else matrix.gradient_row
+    rows = matrix.score_row, matrix.attention_row, matrix.value_norms, gradients
+    return {
+        **{
+            name: getattr(matrix, name)
+            for name in ("head", "query", "key", "soft_cap", "versus", "gap", "held_by")
+        },
+        **{side: [list(vars(c).values()) for c in getattr(matrix, side)] for side in ("queries", "keys")},
+        "values": packed(matrix.values, dtype),
+        "rows": packed(rows, dtype),
+    }
+
+
+def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[str, Any]:
+    """An example's activations are in 255ths of its largest."""
+    if not len(table.layer):
+        return {"names": [], "spellings": {}}
+    peaks = np.abs(table.example_activations).max(-1)
+    shades = np.ceil(255 * np.abs(table.example_activations) / np.maximum(peaks, 1e-30)[..., None]).clip(
+        0, 255
+    )
+    whole = (
+        "on_tokens",
+        "after_tokens",
+        "promoted_tokens",
+        "suppressed_tokens",
+        "example_tokens",
+        "example_peak",
+    )
+    real = (
+        "density",
+        "on_shares",
+        "after_shares",
+        "promoted_logits",
+        "suppressed_logits",
+        "example_quantile",
+    )
+    return {
+        "names": [f"L{layer}:f{index}" for layer, index in zip(table.layer, table.index, strict=True)],
+        "spellings": {token: printable(token_text(spellings[token])) for token in table.tokens()},
+        **{name: packed(getattr(table, name), "i4") for name in whole},
+        **{name: _five_digits(getattr(table, name)) for name in real},
+        "example_focus": packed(table.example_focus, "u1"),
+        "example_largest": _five_digits(peaks),
+        "example_shades": packed(shades, "u1"),
+    }
+
+
+def graph_document(graph: Graph) -> dict[str, Any]:
+    data, work = data_of(graph), Work.of(graph)
+    nodes, edges = data.nodes, data.edges
+    if len(edges) > _MOST_EDGES:
+        raise ValueError(
+            f"a page with {len(edges):,} edges would take about {len(edges) * _EDGE_BYTES / 1e6:,.0f} MB: "
+            f"prune the graph to {_MOST_EDGES:,} or fewer (qktrace prune --max-edges)"
+        )
+    explanation, components = graph.explain(), dict[tuple[Any, ...], int]()
+    matrices = [matrix_document(matrix) for matrix in data.matrices.values()]
+    for matrix in matrices:  # many share their components
+        for side in ("queries", "keys"):
+            matrix[side] = [components.setdefault(tuple(own), len(components)) for own in matrix[side]]
+    numbers = ("layer", "position", "activation", "effect", "value", "constant", "dropped")
+    return {
+        "info": asdict(graph.info()),
+        "tokens": list(map(printable, graph.tokens)),
+        "explanation": asdict(explanation),
+        "summary": asdict(summarise(data, explanation)),
+        "nodes": {
+            "name": [str(nodes.name(i)) for i in range(len(nodes))],
+            "kind": [Kind(kind).word for kind in nodes.kind],
+            "label": nodes.label.tolist(),
+            "incoming": packed(all_incoming(nodes, edges), "f4"),
+            **{name: packed(getattr(nodes, name), "f4") for name in numbers},
+        },
+        "edges": {
+            **{name: packed(getattr(edges, name), "i4") for name in ("source", "target")},
+            **{name: _five_digits(getattr(edges, name)) for name in ("weight", "residual", "mlp", "heads")},
+        },
+        "components": list(components),
+        "matrices": matrices,
+        "features": features_document(data.features, data.spellings),
+        "sweeps": [asdict(sweep) for sweep in data.sweeps],
+        "work": work.model_dump(),
+        "revision": work.revision,
+    }

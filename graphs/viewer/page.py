@@ -1,0 +1,65 @@
+"""One HTML file with the viewer and a graph in it. Its policy forbids any request but to its server."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+from graphs.graph import Graph
+from graphs.tokens import printable
+from graphs.viewer.document import graph_document
+
+_ASSETS = files("graphs.viewer") / "assets"
+_TITLE = 60  # characters
+
+
+def _import_map() -> str:
+    """Each module as a data URL, so that nothing has to be bundled. From there only bare names resolve."""
+    imports = {}
+    for path in sorted(
+        (own for own in _ASSETS.iterdir() if own.name.endswith(".js")), key=lambda own: own.name
+    ):
+        source = path.read_bytes().replace(b'from "./', b'from "qktrace/')
+        imports[f"qktrace/{path.name}"] = (
+            f"data:text/javascript;charset=utf-8;base64,{base64.b64encode(source).decode()}"
+        )
+    return json.dumps({"imports": imports})
+
+
+def page(graph: Graph, server: Mapping[str, Any] | None = None) -> str:
+    """`server` tells a served page which graph it is, and what it may ask for."""
+    document = json.dumps({**graph_document(graph), "server": server}, separators=(",", ":"), allow_nan=False)
+    nonce = hashlib.sha256(document.encode()).hexdigest()[:32]  # no text in the document can foresee it
+    policy = (
+        f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
+        f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
+    )
+    title, as_text = printable("".join(graph.tokens[1:]))[-_TITLE:], document.replace("<", r"\u003c")
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="referrer" content="no-referrer">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>qktrace: {html.escape(title)}</title>
+<style nonce="{nonce}">{(_ASSETS / "style.css").read_text(encoding="utf-8")}</style>
+<script type="importmap" nonce="{nonce}">{_import_map()}</script>
+</head>
+<body>
+<noscript>This page needs JavaScript.</noscript>
+<script type="application/json" id="document">{as_text}</script>
+<script type="module" nonce="{nonce}">import "qktrace/main.js";</script>
+</body>
+</html>
+"""
+
+
+def inline(graph: Graph) -> str:
+    """For a notebook, whose own styles and scripts the frame keeps apart."""
+    style = "width: 100%; height: 760px; border: 1px solid #ccc; resize: vertical"
+    return f'<iframe title="Attribution graph" style="{style}" srcdoc="{html.escape(page(graph))}"></iframe>'

@@ -1,0 +1,94 @@
+"""The size of the default page, and how fast a large one opens and answers in headless Chromium.
+
+    python scripts/benchmark_viewer.py [--dictionaries DIR] [--screenshot FILE]
+
+A click is timed from the press to the first frame after its panel is there.
+"""
+
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import timing
+from playwright.sync_api import Page, sync_playwright
+
+import attribution
+
+NODES, EDGES = 2000, 20_000
+QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+WATCH = f"""() => {{
+  window.answer = new Promise(done => addEventListener("pointerdown", async ({{timeStamp}}) => {{
+    const panel = document.querySelector(".panel");
+    await new Promise(changed => new MutationObserver(changed).observe(panel, {{childList: true}}));
+    await {PAINTED};
+    done(performance.now() - timeStamp);
+  }}, {{once: true, capture: true}}));
+}}"""
+
+
+def opening(page: Page, path: Path) -> float:
+    page.goto("about:blank")
+    start = time.perf_counter()
+    page.goto(path.as_uri())
+    page.wait_for_function("'ready' in document.body.dataset")
+    page.evaluate(PAINTED)
+    return time.perf_counter() - start
+
+
+def clicks(page: Page, selector: str, count: int) -> str:
+    found, milliseconds = page.locator(selector), []
+    for i in range(0, found.count(), max(1, found.count() // count)):
+        if box := found.nth(i).bounding_box():
+            page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+            page.evaluate(PAINTED)
+            page.evaluate(WATCH)
+            page.mouse.down()
+            page.mouse.up()
+            milliseconds.append(page.evaluate("window.answer"))
+    return f"{statistics.median(milliseconds):.0f} ms (at most {max(milliseconds):.0f})"
+
+
+def main() -> None:
+    parser = timing.parser(__doc__)
+    parser.add_argument("--screenshot", type=Path, help="save a picture of the default page here")
+    options = parser.parse_args()
+    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        raise SystemExit("chromium is not on PATH: install it")
+    tracer = attribution.Tracer.load(timing.dictionaries(options), device=options.device)
+    large = tracer.trace(timing.PROMPT, max_nodes=NODES).prune(max_edges=EDGES)
+    with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
+        (default,), (path,) = (
+            tracer.trace(timing.PROMPT).export(Path(name, "a.html")),
+            large.export(Path(name, "b.html")),
+        )
+        (empty := Path(name, "empty.html")).write_text("<body data-ready>")
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page = browser.new_page(viewport={"width": 1440, "height": 860})
+        print(
+            f"The default page has {default.stat().st_size / 1e6:.2f} MB, "
+            f"and opens in {opening(page, default):.2f} s"
+        )
+        if options.screenshot:
+            page.locator(".picture [data-head]").first.click()
+            page.get_by_label("features only").check()
+            page.mouse.move(0, 0)
+            page.screenshot(path=options.screenshot)
+
+        nothing, seconds = ([opening(page, own) for _ in range(options.repeats)] for own in (empty, path))
+        print(
+            f"{large}\nopens in {statistics.median(seconds):.2f} s, "
+            f"{timing.ratio(seconds, nothing)} times an empty page"
+        )
+        for view in ("the summary", "every node and edge"):
+            nodes, heads = (clicks(page, f".picture [data-{kind}]", 20) for kind in ("node", "head"))
+            print(f"With {view} drawn, a click on a node takes {nodes}, and on a head {heads}")
+            for title in ("Nodes", "Edges"):
+                page.get_by_role("slider", name=title).press("End")
+            page.evaluate(PAINTED)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""A viewer's server on a thread of the test."""
+
+import threading
+from contextlib import contextmanager
+
+from attribution.live import LiveEngine
+from graphs.viewer.server import Server
+from graphs.viewer.shelf import Shelf
+
+
+@contextmanager
+def serving(path, tracer=None):
+    server = Server(Shelf([path]), tracer and LiveEngine(tracer), port=0)
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        yield server.url
+    finally:
+        server.stop()
+        thread.join()

@@ -1,0 +1,121 @@
+"""What the viewer's server answers, refuses and saves."""
+
+import signal
+import subprocess
+import sys
+from urllib.parse import parse_qs, urlsplit
+
+import httpx
+import pytest
+from serving import serving
+
+import graphs
+from graphs.viewer.guard import MOST_BYTES
+from graphs.viewer.server import Server
+from graphs.viewer.shelf import Shelf
+from graphs.viewer.work import Work
+
+
+@pytest.fixture
+def path(gpt2, tmp_path):
+    gpt2.graph.prune(60).save(tmp_path / "g.h5")
+    return tmp_path / "g.h5"
+
+
+def client_of(url):
+    parts = urlsplit(url)
+    headers = {"X-Qktrace-Token": parse_qs(parts.query)["token"][0]}
+    return httpx.Client(base_url=f"http://{parts.netloc}", headers=headers, trust_env=False, timeout=60)
+
+
+@pytest.fixture
+def client(path, gpt2):
+    with serving(path, gpt2.tracer) as url, client_of(url) as own:
+        yield own
+
+
+def saving(graph, **changes):
+    work = Work.of(graph)
+    return {"work": work.model_dump() | changes, "revision": work.revision}
+
+
+@pytest.mark.parametrize(
+    ("headers", "message"),
+    [
+        ({"Host": "qktrace.example"}, "Host is not this machine"),
+        ({"Host": "localhost.example:80"}, "Host is not this machine"),
+        ({"Origin": "http://qktrace.example"}, "another site"),
+        ({"Origin": "null"}, "another site"),
+        ({"X-Qktrace-Token": ""}, "token is missing"),
+        ({"X-Qktrace-Token": "guess"}, "token is missing"),
+    ],
+)
+def test_a_request_that_is_not_the_pages_is_refused(client, path, headers, message):
+    before, body = path.read_bytes(), saving(graphs.load(path), pinned=["L1:error@3"])
+    assert client.get("/").status_code == 200
+    for response in (
+        client.get("/", headers=headers),
+        client.put("/api/graphs/0/annotations", json=body, headers=headers),
+    ):
+        assert response.status_code == 403 and message in response.json()["error"]
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "message"),
+    [
+        ("/?graph=1", None, 400, "no graph 1"),
+        ("/?graph=-1", None, 400, "no graph -1"),
+        ("/?graph=g.h5", None, 400, "valid integer"),
+        ("/g.h5", None, 404, "Not Found"),
+        ("/docs", None, 404, "Not Found"),
+        ("/api/graphs", b"{", 400, "json decode error"),
+        ("/api/graphs", b'{"prompt": ""}', 400, "the prompt is empty"),
+        ("/api/graphs", b'{"prompt": "\\ud800"}', 400, "nicode"),
+        ("/api/graphs/0/terms", b'{"head": "9.9", "query": 8, "key": 1}', 400, "head 9.9 does not exist"),
+        ("/api/graphs/0/terms", b'{"head": "1.1"}', 400, "query: field required"),
+        ("/api/graphs/0/sweeps", b'{"edits": ["x"], "side": "key", "scales": [0]}', 400, "not a node name"),
+        ("/api/graphs/0/expansions", b'{"node": "L0:token@1"}', 400, "has no inputs"),
+        pytest.param("/api/graphs", b" " * (MOST_BYTES + 1), 413, "send less", id="large"),
+        ("/api/graphs", [b"{}"], 411, "Content-Length"),
+    ],
+)
+def test_a_bad_request_gets_a_message(client, route, body, status, message):
+    content = iter(body) if isinstance(body, list) else body
+    response = client.request(
+        "POST" if body else "GET", route, content=content, headers={"Content-Type": "application/json"}
+    )
+    assert response.status_code == status and message in response.json()["error"]
+
+
+def test_a_save_keeps_what_a_command_has_added_and_never_overwrites_other_annotations(client, path, gpt2):
+    opened = graphs.load(path)
+    sweep = gpt2.tracer.steer(opened, "auto", side="key")
+    opened.with_sweep(sweep).save(path)
+    assert client.put("/api/graphs/0/annotations", json=saving(opened, notes={"": "one"})).status_code == 200
+    stale = client.put("/api/graphs/0/annotations", json=saving(opened, notes={"": "two"}))
+    assert stale.status_code == 409 and "changed elsewhere" in stale.json()["error"]
+    assert (graphs.load(path).sweeps, graphs.load(path).annotations.notes) == ([sweep], {"": "one"})
+
+
+def test_a_new_prompt_is_saved_beside_the_first_under_a_free_name(client, path):
+    path.with_name("g-2.h5").write_text("mine")
+    assert client.post("/api/graphs", json={"prompt": "a dog"}).json() == {"graph": 1}
+    assert "".join(graphs.load(path.with_name("g-3.h5")).tokens[1:]) == "a dog"
+    assert path.with_name("g-2.h5").read_text() == "mine"
+
+
+def test_the_command_serves_on_loopback_until_it_is_interrupted(path):
+    command = [sys.executable, "-m", "attribution.cli", "view", path, "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().split()[1]
+            with client_of(url) as own:
+                assert own.base_url.host == "127.0.0.1" and "importmap" in own.get("/").text
+                assert "--live" in own.post("/api/graphs", json={"prompt": "a"}).json()["error"]
+                with pytest.raises(OSError, match="cannot be used"):
+                    Server(Shelf([path]), None, own.base_url.port)
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 0

@@ -1,0 +1,279 @@
+"""The page in a real Chromium. Every test also fails on a console error or a request to anywhere else."""
+
+import json
+import shutil
+import xml.etree.ElementTree as ET
+
+import pytest
+import tiny
+from click.testing import CliRunner
+from playwright.sync_api import expect, sync_playwright
+from serving import serving
+
+import graphs
+from attribution import Tracer
+from attribution.cli import main
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+HOSTILE = "</script><img src=x onerror=alert(1)><!--\u202e"
+
+pytestmark = pytest.mark.skipif(
+    CHROMIUM is None, reason="chromium is not on PATH, so the viewer is not tested"
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    context, problems, opened = browser.new_context(viewport={"width": 1440, "height": 860}), [], set()
+    page = context.new_page()
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.accept()))
+    page.on(
+        "request", lambda own: own.url.startswith(("data:", "blob:", *opened)) or problems.append(own.url)
+    )
+
+    def show(url):
+        opened.add(url.partition("?")[0])
+        page.goto(url)
+        page.wait_for_selector("body[data-ready]")
+
+    page.show, page.problems = show, problems
+    yield page
+    context.close()
+    assert not problems
+
+
+@pytest.fixture
+def path(gpt2, tmp_path):
+    gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=120).save(tmp_path / "g.h5")
+    return tmp_path / "g.h5"
+
+
+def exported(path):
+    return graphs.load(path).export(path.with_suffix(".html"))[0].as_uri()
+
+
+def node(page, name):
+    return page.locator(f'.picture [data-node="{name}"]')
+
+
+def drawn(page):
+    return page.locator(".picture [data-node]").evaluate_all("all => all.map(own => own.dataset.node)")
+
+
+def numbers(page, selector):
+    return page.locator(f"{selector} [data-value]").evaluate_all("all => all.map(own => +own.dataset.value)")
+
+
+def settled(page, tab):
+    page.wait_for_selector(f'.panel[data-tab="{tab}"]:not([aria-busy])')
+
+
+def downloaded(page, title):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=title).click()
+    return download.value.path()
+
+
+def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page, path):
+    graph = graphs.load(path)
+    story = next(own for own in graph.explain().heads if own.moves and own.reasons.rival and own.head[0] != "0")
+    (edge,) = graph.edges(source=story.moves[0].source.name, target=story.moves[0].target.name)
+    page.show(exported(path))
+    assert len(drawn(page)) <= 40
+    source, target = (node(page, name).locator("g").bounding_box() for name in (edge.source, edge.target))
+    ends = [
+        (box["x"] + box["width"] / 2, box["y"] + box["height"] * side)
+        for box, side in ((source, 0), (target, 1))
+    ]
+    for t in (0.33, 0.12, 0.66, 0.88, 0.25, 0.75):  # somewhere that no badge or other edge covers
+        page.mouse.click(*(a + t * (b - a) for a, b in zip(*ends, strict=True)))
+        if page.locator(".panel[data-tab=edge] .pair code").all_inner_texts() == [edge.source, edge.target]:
+            break
+    loadings = sorted(edge.heads.values(), key=abs, reverse=True)
+    assert numbers(page, ".panel") == pytest.approx(
+        [edge.weight, edge.residual, edge.mlp, *loadings], rel=2e-5
+    )
+
+    page.click(f'.parts [data-head="{story.head}"]')
+    settled(page, "qk")
+    matrix = graph.qk(story.head, story.query, story.key)
+    terms = matrix.terms(10)
+    values = [term.value for term in terms]
+    assert numbers(page, ".terms") == pytest.approx([*values, matrix.score - sum(values)], abs=1e-5)
+    assert page.locator(".terms code").all_inner_texts() == [
+        side.name for t in terms for side in (t.query, t.key)
+    ]
+    without = page.locator(".terms td:last-child").all_inner_texts()[: len(terms)]
+    assert list(map(float, without)) == pytest.approx([term.attention_without for term in terms], abs=6e-4)
+    for side in ("query", "key"):
+        assert numbers(page, f"table.{side}") == pytest.approx(
+            [t.value for t in matrix.terms(6, marginal=side)], abs=1e-5
+        )
+    expect(page.locator("[data-share=error]")).to_have_text(f"error {matrix.shares()['error']:.0%}")
+    assert page.locator(".heat rect").count() == matrix.values.size
+
+    page.get_by_label("Attention", exact=True).select_option("true")
+    settled(page, "qk")
+    weights = page.locator("[data-weight]").evaluate_all("all => all.map(own => +own.dataset.weight)")
+    assert weights == pytest.approx(matrix.attention_row * matrix.value_norms, rel=1e-5)
+    page.get_by_label("Contrast with").select_option(str(story.reasons.rival.key))
+    expect(page.locator(".terms")).to_contain_text("held by")
+    contrast = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
+    assert numbers(page, ".terms")[:10] == pytest.approx(
+        [term.value for term in contrast.terms(10)], abs=1e-5
+    )
+    assert numbers(page, ".score") == pytest.approx([contrast.score, contrast.gap], abs=1e-5)
+    page.locator(".terms .chip", has_text=":f").first.hover()
+    expect(page.locator(".tooltip")).to_contain_text("fires on")
+
+
+def annotate(page):
+    first, second, third = [name for name in drawn(page) if ":f" in name][:3]
+    node(page, first).click()
+    page.keyboard.press("p")
+    page.get_by_label("Label").fill("my label")
+    page.keyboard.press("Enter")
+    expect(node(page, first)).to_contain_text("my label")
+    page.get_by_label("Note", exact=True).fill("my note")
+    for name in (second, third):
+        node(page, name).click(modifiers=["Shift"])
+    page.keyboard.press("g")
+    page.keyboard.type("pair\n")
+    expect(node(page, "pair")).to_be_visible()
+    return first, second, third
+
+
+def assert_annotated(page, graph, names):
+    first, *members = names
+    expect(node(page, first)).to_contain_text("my label")
+    expect(node(page, first).locator("circle")).to_be_visible()
+    assert "pair" in drawn(page) and not set(members) & set(drawn(page))
+    assert graph.annotations == graphs.Annotations(list(names), {first: "my label"}, {first: "my note"})
+    assert [(own.name, own.nodes) for own in graph.supernodes()] == [("pair", members)]
+
+
+def test_work_on_a_static_page_survives_a_reload_and_can_be_put_in_the_file(page, path):
+    page.show(url := exported(path))
+    names = annotate(page)
+    page.show(url)
+    file = downloaded(page, "Download annotations")
+    assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
+    assert_annotated(page, graphs.load(path), names)
+
+
+def test_work_on_a_served_page_is_in_the_file_even_after_a_hasty_reload(page, path):
+    with serving(path) as url:
+        page.show(url)
+        page.route("**/annotations", lambda route: None)  # no save gets through
+        names = annotate(page)
+        page.show(url + "&graph=0")
+        page.unroute_all(behavior="ignoreErrors")
+        page.show(url)
+        expect(page.get_by_role("status").last).to_have_text("Saved in the file")
+        page.evaluate("localStorage.clear()")
+        page.show(url + "&graph=0")
+        assert_annotated(page, graphs.load(path), names)
+
+
+def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
+    graph, feature = graphs.load(path), gpt2.feature(1, 4)
+    with serving(path, gpt2.tracer) as url:
+        page.show(url)
+        page.keyboard.press("5")
+        page.get_by_label("Edits").fill(feature)
+        page.get_by_label("Heads", exact=True).fill("1.1")
+        page.get_by_role("button", name="Run sweep").click()
+        page.wait_for_selector(".plot")
+        sweep = gpt2.tracer.steer(graph, feature, side="key", heads="1.1")
+        shown = [float(cell) for cell in page.locator(".runs td.number").all_inner_texts()]
+        assert shown == pytest.approx(
+            [x for run in sweep.runs for x in (run.scale, run.probability, run.control)], rel=0.06
+        )
+        assert f"{sweep.runs[-1].attention[0].after:.3f}" in page.inner_text(".changes")
+        assert graphs.load(path).sweeps == [sweep]
+
+        page.keyboard.press("Escape")
+        page.keyboard.press("4")
+        for name, value in {"head": "2.3", "query": "3", "key": "2"}.items():
+            page.fill(f"[name={name}]", value)
+        page.keyboard.press("Enter")
+        page.get_by_label("Contrast with").select_option("rest")
+        expect(page.locator(".terms")).to_contain_text("held by")
+        expected = gpt2.tracer.qk(graph, "2.3", 3, 2, versus="rest").terms(10)
+        assert numbers(page, ".terms")[:10] == pytest.approx([term.value for term in expected], abs=1e-5)
+
+        name = next(own for own in drawn(page) if own.startswith("L2") and graph.node(own).dropped_abs)
+        node(page, name).click()
+        with page.expect_event("load"):
+            page.get_by_role("button", name="Expand").click()
+        settled(page, "node")
+        assert graphs.load(path).info().nodes > graph.info().nodes
+
+        page.get_by_label("Prompt").fill("a dog saw")
+        page.get_by_role("button", name="Trace").click()
+        expect(page).to_have_title("qktrace: a dog saw")
+
+
+def test_hostile_tokens_labels_and_notes_stay_text(page, gpt2, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([HOSTILE])
+    graph = Tracer.load(gpt2.dictionaries, tokenizer=tokenizer).trace(
+        f"the{HOSTILE} cat", target=HOSTILE, max_nodes=30
+    )
+    name = graph.outputs[0].name
+    graph = graph.annotate(labels={name: HOSTILE}, notes={"": HOSTILE}).group({"__proto__": ["L0:token@2"]})
+    graph.save(tmp_path / "g.h5")
+    page.show(exported(tmp_path / "g.h5"))
+    expect(page.locator(".prompt")).to_contain_text(HOSTILE[:-1] + r"\u202e")
+    expect(page.get_by_label("Notes on this graph")).to_have_value(HOSTILE)
+    node(page, name).click()
+    expect(page.locator(".panel h2")).to_contain_text("<img src=x")
+    page.locator(".picture [data-head]").first.click()
+    settled(page, "qk")
+    assert page.locator("img").count() == 0
+    assert json.loads(downloaded(page, "Download annotations").read_text())["supernodes"] == {
+        "__proto__": ["L0:token@2"]
+    }
+    texts = [
+        own.text for own in ET.parse(downloaded(page, "Save SVG")).iter("{http://www.w3.org/2000/svg}text")
+    ]
+    assert any(text.startswith("</script><img") for text in texts if text)
+
+
+def test_search_keys_sliders_and_zoom(page, path):
+    graph = graphs.load(path)
+    page.show(exported(path))
+    hidden = next(own.name for own in reversed(graph.nodes()) if own.name not in drawn(page))
+    page.keyboard.press("/")
+    page.keyboard.type(f"{hidden}\n")
+    settled(page, "node")
+    assert hidden in drawn(page) and page.locator(".panel code").first.inner_text() == hidden
+    page.keyboard.press("ArrowUp")
+    assert graph.node(page.locator(".panel code").first.inner_text()).layer >= graph.node(hidden).layer
+    assert page.locator(".panel code").first.inner_text() != hidden
+
+    before = node(page, hidden).bounding_box()
+    page.keyboard.press("+")
+    assert node(page, hidden).bounding_box()["width"] == pytest.approx(1.25 * before["width"], rel=0.05)
+    for title in ("Nodes", "Edges"):
+        page.get_by_role("slider", name=title).press("End")
+    expect(page.locator("output")).to_have_text(
+        [f"{n:,} of {n:,}" for n in (graph.info().nodes, graph.info().edges)]
+    )
+
+
+def test_a_long_prompt_is_folded_and_a_notebook_shows_the_page(page, gpt2, tmp_path):
+    with pytest.warns(UserWarning, match="trained on contexts"):
+        graph = gpt2.tracer.trace(" ".join([tiny.PROMPT] * 5), max_nodes=30)
+    (tmp_path / "notebook.html").write_text(f"<body data-ready>{graph._repr_html_()}", encoding="utf-8")
+    page.show((tmp_path / "notebook.html").as_uri())
+    expect(page.frame_locator("iframe").locator("[data-folded]").first).to_be_visible()
