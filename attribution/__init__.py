@@ -8,8 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attribution.batch import TracedPrompt
+    from attribution.circuits.circuits import Circuits
+    from attribution.circuits.factored import FactoredMatrix
+    from attribution.circuits.plots import plot_composition, plot_eigenvalues
+    from attribution.circuits.results import (
+        Bigram,
+        Composition,
+        HeadScores,
+        LogitPaths,
+        OrderLosses,
+        ScorePaths,
+        SkipTrigrams,
+    )
     from attribution.features import Features
     from attribution.heads.results import DistanceProfile, HeadProfile, Partners
+    from attribution.models.attention_only_model import AttentionOnlyConfig
     from attribution.run import LayerEdges, Run
     from attribution.steering.edits import Edit
     from attribution.targets import AttentionScore, Direction
@@ -21,27 +34,52 @@ if TYPE_CHECKING:
 __all__ = [
     "Ablation",
     "Agreement",
+    "AttentionOnlyConfig",
     "AttentionScore",
+    "Bigram",
     "Check",
+    "Circuits",
+    "Composition",
     "Demo",
     "Direction",
     "DistanceProfile",
     "Edit",
+    "FactoredMatrix",
     "Features",
     "HeadProfile",
+    "HeadScores",
     "LayerEdges",
+    "LogitPaths",
+    "OrderLosses",
     "Partners",
     "Run",
+    "ScorePaths",
+    "SkipTrigrams",
     "TracedPrompt",
     "Tracer",
     "Verification",
     "adapt",
     "demo",
+    "plot_composition",
+    "plot_eigenvalues",
     "train",
 ]
 
 _MODULES = {
     "batch": ("TracedPrompt",),
+    "circuits.circuits": ("Circuits",),
+    "circuits.factored": ("FactoredMatrix",),
+    "circuits.plots": ("plot_composition", "plot_eigenvalues"),
+    "circuits.results": (
+        "Bigram",
+        "Composition",
+        "HeadScores",
+        "LogitPaths",
+        "OrderLosses",
+        "ScorePaths",
+        "SkipTrigrams",
+    ),
+    "models.attention_only_model": ("AttentionOnlyConfig",),
     "features": ("Features",),
     "heads.results": ("DistanceProfile", "HeadProfile", "Partners"),
     "run": ("LayerEdges", "Run"),

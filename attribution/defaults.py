@@ -7,6 +7,7 @@ DTYPES = ("float32", "float64", "bfloat16", "float16")
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 SCALES = (1.0, 0.0, -1.0, -2.0)
 CONTROLS = 8
+DISTANCE = 1
 LEAST_ATTENTION = 0.2
 PRESET = "quick"
 CACHE_GB = 16.0

@@ -327,7 +327,7 @@ class Tracer:
         *,
         side: Side | None = None,
         heads: Heads = "auto",
-        edge: tuple[str, str] | None = None,
+        edge: tuple[str, str] | tuple[int, int] | None = None,
         follow: bool = False,
         scales: Iterable[float] = defaults.SCALES,
         freeze_others: bool = False,
@@ -342,8 +342,9 @@ class Tracer:
         An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the features that
         draw the carrying heads to their key. On the query, key or value side only that input of `heads`
         changes; on the residual side the stream does.
-        `heads="auto"` takes those that load on `edge`, a source and a target, or else on the graph's edges at
-        the edited positions. `follow` also edits each feature's counterparts in those heads' other layers.
+        `heads="auto"` takes those that load on `edge`, from one node, supernode or position to another, or
+        else on the edges at the edited positions.
+        `follow` also edits each feature's counterparts in those heads' other layers.
         `freeze_others` holds every other head's pattern at that of the clean pass.
         `generate` adds that many steered tokens to each run. `cache=False` gives the same, slowly.
         """

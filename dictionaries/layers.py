@@ -160,6 +160,6 @@ class CrosscoderLayer:
 
 def own_layers(saes: list[SAE], centred: bool) -> dict[int, Layer]:
     """For what qktrace trains: one crosscoder, or an SAE for each of layers 1..L."""
-    if isinstance(only := saes[0], Crosscoder):
+    if saes and isinstance(only := saes[0], Crosscoder):
         return {layer: CrosscoderLayer(layer, only, centred) for layer in range(1, only.cfg.n_layers + 1)}
     return {layer: SaeLayer(layer, sae, centred) for layer, sae in enumerate(saes, 1)}

@@ -180,11 +180,12 @@ class Graph:
         table = self._data.head_effects
         return [
             HeadEffect(
-                head=str(Head(table.layer[i], table.head[i])),
+                head=(name := str(Head(table.layer[i], table.head[i]))),
                 query=int(table.query[i]),
                 key=int(table.key[i]),
                 attention=float(table.attention[i]),
                 effect=float(table.effect[i]),
+                roles=self.provenance.head_roles.get(name, []),
             )
             for i in largest(table.effect, top)
         ]

@@ -98,6 +98,7 @@ class HeadEffect:
     key: int
     attention: float
     effect: float  # attention times the target's gradient with respect to it
+    roles: list[str]  # what it clearly does on repeated random tokens, if anything
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class Setup:
         return attribution.Tracer.load(self.dictionaries, dtype="float64", device="cpu")
 
     @cached_property
+    def circuits(self):
+        return attribution.Circuits.load(self.model, dtype="float64", device="cpu")
+
+    @cached_property
     def graph(self):
         """Unpruned, for the three likeliest tokens."""
         likeliest = self.tracer.trace(tiny.PROMPT, max_nodes=20).predictions[:3]
@@ -59,6 +63,12 @@ def setups(tmp_path_factory):
 def each(request, setups):
     """Every family in turn, and both kinds of dictionary."""
     return setups(*request.param.split())
+
+
+@pytest.fixture(params=tiny.CONFIGS)
+def family(request, setups):
+    """Every family in turn, for what does not depend on the dictionaries."""
+    return setups(request.param)
 
 
 @pytest.fixture

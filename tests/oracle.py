@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from sae_lens import SAE
 from safetensors.torch import load_file
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, GPTNeoXConfig
 from transformers.masking_utils import eager_mask
 
 
@@ -39,6 +39,48 @@ def _attention(module, query, key, value, mask, scaling, softcap=None, **_):
 
 AttentionInterface.register("oracle", _attention)
 AttentionMaskInterface.register("oracle", eager_mask)
+
+
+def stock_model(folder, attention):
+    """In float64. An attention-only model's weights are put into a GPT-NeoX whose MLPs write nothing."""
+    options, own = (
+        {"dtype": torch.float64, "attn_implementation": attention},
+        json.loads((folder / "config.json").read_text()),
+    )
+    if own["model_type"] != "qktrace_attention_only":
+        return AutoModelForCausalLM.from_pretrained(folder, **options).requires_grad_(False)
+    sizes = {
+        name: own[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+    }
+    rotary = {
+        "rope_type": "default",
+        "rope_theta": own["rotary_base"],
+        "partial_rotary_factor": own["rotary_dim"] / own["head_dim"],
+    }
+    config = GPTNeoXConfig(**sizes, intermediate_size=1, attention_bias=False, rope_parameters=rotary)
+    model, weights = (
+        AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False),
+        load_file(folder / "model.safetensors"),
+    )
+    modules = {
+        "embed_tokens": model.get_input_embeddings(),
+        "final_norm": model.gpt_neox.final_layer_norm,
+        "lm_head": model.get_output_embeddings(),
+    }
+    for i, block in enumerate(model.gpt_neox.layers):
+        modules |= {
+            f"blocks.{i}.norm": block.input_layernorm,
+            f"blocks.{i}.attention.output": block.attention.dense,
+        }
+        sides = [
+            weights[f"blocks.{i}.attention.{side}.weight"].unflatten(0, (-1, own["head_dim"]))
+            for side in ("query", "key", "value")
+        ]
+        block.attention.query_key_value.weight.copy_(torch.stack(sides, 1).flatten(0, 2))
+        block.mlp.dense_4h_to_h.weight.zero_()
+    for name, module in modules.items():
+        module.load_state_dict({part: weights[f"{name}.{part}"] for part in module.state_dict()})
+    return model
 
 
 class StockSaes:
@@ -96,9 +138,7 @@ class PlainCrosscoder:
 class Oracle:
     def __init__(self, model_folder, dictionaries, token_ids):
         """`dictionaries` is a folder that qktrace trained, or `StockSaes`."""
-        self.model = AutoModelForCausalLM.from_pretrained(
-            model_folder, dtype=torch.float64, attn_implementation="oracle"
-        ).requires_grad_(False)
+        self.model = stock_model(model_folder, "oracle")
         self.ids = torch.tensor([token_ids])
         modules = list(self.model.modules())
         self.norms = [m for m in modules if "Norm" in type(m).__name__]

@@ -211,6 +211,28 @@ def test_the_commands_about_attention_print_what_python_returns(qktrace, gpt2, s
     assert "effective rank" in qktrace(command) and (tmp_path / "t.png").stat().st_size
 
 
+@pytest.mark.parametrize(
+    ("command", "keys"),
+    [
+        ("heads model --sort copying", {"head", "induction", "previous_token", "duplicate_token", "copying"}),
+        ("composition model --kind k --plot c.png", {"source", "target", "score"}),
+        ("matrix model --qk 2.1 --keys-from 0.3 --plot e.svg", {"eigenvalues", "singular_values", "entries"}),
+        ("matrix model --between mlp:0 key:1.2", {"norm", "entries"}),
+        ("bigrams model --token ' cat'", {"second", "probability"}),
+        ("trigrams model --head 0.1", {"source", "destinations", "outs"}),
+        ("pattern model 'the cat saw' --head 0.1,2.2 --value-weighted", {"tokens", "pattern"}),
+        ("logit model 'the cat' --against ' dog'", {"direct", "heads", "virtual_heads"}),
+        ("score model 'the cat saw' --head 1.1 --query -1 --key 1", {"composition", "terms"}),
+        ("orders model --prompts p.txt", {"by_order", "loss"}),
+    ],
+)
+def test_circuits_need_only_the_model(qktrace, tmp_path, command, keys):
+    (tmp_path / "p.txt").write_text(tiny.PROMPT)
+    document = qktrace(f"circuits {command} --json")
+    assert keys <= (document[0] if isinstance(document, list) else document).keys()
+    assert len(qktrace(f"circuits {command}").splitlines()) > 5
+
+
 def test_trace_takes_every_kind_of_prompt_and_target(qktrace, gpt2, tmp_path):
     def traced(options):
         assert "Targets" in qktrace(f"trace {options} --dictionaries dicts --out x.h5 --max-nodes 20")
@@ -344,6 +366,17 @@ def test_hostile_tokens_stay_text(qktrace):
         ("features dicts --scan", "only published SAEs"),
         ("features g.h5 --search cat", "only shows features by name"),
         ("train model --out new --text nothing.txt", "nothing.txt does not exist"),
+        ("circuits matrix model", "give one of --qk"),
+        ("circuits matrix model --ov 2.1,1.1", "do not follow one another"),
+        ("circuits matrix model --between mlp:1 key:1", "comes later"),
+        ("circuits matrix model --between embedding gate:1", "have no gate"),
+        ("circuits matrix model --between key:0 mlp:1", "no such part"),
+        ("circuits composition model --kind k --target 7.1", "head 7.1 does not exist"),
+        ("circuits heads model --distance 99", "0 to 47"),
+        ("steer g.h5 --side key --set L1:f3@3", "has no value"),
+        ("steer g.h5 --side key --node auto --plot x.gif", "names no image"),
+        ("export g.h5 --format csv --out g.h5", "a graph's own file"),
+        ("annotate g.h5 dicts/manifest.json --out g.h5", "holds no annotations"),
         ("steer g.h5 --side key --node L1:error@3 --scale=1,x", "not a list of numbers"),
         ("steer g.h5 --side key --node L1:error@3 --heads 2.1", "none of them was chosen"),
     ],

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from comparing import assert_same_graph
+from oracle import stock_model
 from transformers import AutoModelForCausalLM, Gemma3Config, SiglipVisionConfig
 
 import attribution
@@ -20,7 +21,7 @@ LONG = torch.randint(1, tiny.VOCABULARY, (40,), generator=torch.Generator().manu
 def test_a_prompt_of_many_windows_and_tiles_gets_the_stock_models_attention_and_logits(each, monkeypatch):
     monkeypatch.setattr(attention, "TILE_QUERIES", 16)
     run = each.tracer.run(LONG)
-    stock = AutoModelForCausalLM.from_pretrained(each.model, dtype=torch.float64, attn_implementation="eager")
+    stock = stock_model(each.model, "eager")
     expected = stock(torch.tensor([run.token_ids]), output_attentions=True)
     for layer, pattern in enumerate(expected.attentions):
         for head, query in ((0, 15), (1, 16), (2, 21), (3, 40)):

@@ -23,3 +23,15 @@ def test_sums_hold_in_float32(model, tmp_path):
     errors = check_exactness.measure(tmp_path / "dicts")
     for name, limit in vars(check_exactness.LIMITS).items():
         assert getattr(errors, name) <= limit, name
+
+
+@pytest.mark.pretrained
+def test_gpt2_smalls_known_heads_are_found():
+    circuits = attribution.Circuits.load("openai-community/gpt2", device="cpu")
+    heads, composition = circuits.heads(), circuits.composition("k")
+    induction = sorted(heads, key=lambda own: -own.induction)[:5]
+    assert {own.head for own in induction} == {"5.1", "5.5", "6.9", "7.2", "7.10"}
+    assert all(own.roles == ["induction"] for own in induction)
+    assert max(heads, key=lambda own: own.previous_token).head == "4.11"
+    for head in ("5.1", "5.5", "6.9"):
+        assert next(own.source for own in composition if own.target == head) == "4.11"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from oracle import stock_model
 
 import graphs
 
@@ -13,7 +13,7 @@ HEADS = [(layer, head) for layer in range(tiny.N_LAYERS) for head in range(tiny.
 
 def test_terms_add_up_to_the_models_own_scores(each):
     run, clean = each.tracer.run(tiny.PROMPT), each.oracle.clean
-    stock = AutoModelForCausalLM.from_pretrained(each.model, dtype=torch.float64, attn_implementation="eager")
+    stock = stock_model(each.model, "eager")
     patterns = stock(each.oracle.ids, output_attentions=True).attentions
     for layer, head in HEADS:
         for query in range(len(run.token_ids)):

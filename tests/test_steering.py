@@ -234,6 +234,11 @@ def test_auto_takes_the_heads_that_load_on_a_named_edge(gpt2):
     assert heads == [h for h, x in edge.heads.items() if abs(x) >= max(map(abs, edge.heads.values())) / 10]
 
 
+def test_auto_picks_features_at_a_named_pair_of_positions(gpt2):
+    edits = gpt2.tracer.steer(gpt2.graph, "auto", side="key", edge=(3, -2), scales=[0]).edits
+    assert {position for edit in edits for position in edit.positions} == {3}
+
+
 def test_sweeps_are_saved_with_their_graph_and_drawn(gpt2, tmp_path):
     result = gpt2.tracer.steer(gpt2.graph, "auto", side="key", scales=[1, -2, 0], generate=2)
     gpt2.graph.with_sweep(result).prune(30).save(tmp_path / "g.h5")

@@ -85,7 +85,7 @@ def downloaded(page, title):
 
 def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page, path):
     graph = graphs.load(path)
-    story = next(own for own in graph.explain().heads if own.moves and own.reasons.rival and own.head[0] != "0")
+    story = next(own for own in graph.explain().heads if own.moves and own.reasons.rival)
     (edge,) = graph.edges(source=story.moves[0].source.name, target=story.moves[0].target.name)
     page.show(exported(path))
     assert len(drawn(page)) <= 40
@@ -132,7 +132,7 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
         [term.value for term in contrast.terms(10)], abs=1e-5
     )
     assert numbers(page, ".score") == pytest.approx([contrast.score, contrast.gap], abs=1e-5)
-    page.locator(".terms .chip", has_text=":f").first.hover()
+    page.locator('.picture [data-node*=":f"]').first.hover()
     expect(page.locator(".tooltip")).to_contain_text("fires on")
 
 
@@ -211,7 +211,7 @@ def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
         expected = gpt2.tracer.qk(graph, "2.3", 3, 2, versus="rest").terms(10)
         assert numbers(page, ".terms")[:10] == pytest.approx([term.value for term in expected], abs=1e-5)
 
-        name = next(own for own in drawn(page) if own.startswith("L2") and graph.node(own).dropped_abs)
+        name = next(own for own in drawn(page) if graph.node(own).dropped_abs)
         node(page, name).click()
         with page.expect_event("load"):
             page.get_by_role("button", name="Expand").click()

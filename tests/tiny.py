@@ -15,6 +15,8 @@ from transformers import (
     Qwen3Config,
 )
 
+from attribution import AttentionOnlyConfig
+
 PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
 N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48
@@ -75,6 +77,7 @@ CONFIGS = {
     "qwen3": lambda: Qwen3Config(**_QWEN, max_window_layers=1, head_dim=12, attention_bias=True),
     "gemma2": lambda: Gemma2Config(**_GEMMA, final_logit_softcapping=4.0, attention_bias=True),
     "gemma3": lambda: Gemma3TextConfig(**GEMMA3),
+    "attention-only": lambda: AttentionOnlyConfig(**_SHARED, head_dim=8, rotary_dim=4),
 }
 
 

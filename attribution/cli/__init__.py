@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from attribution.cli import (
+    circuits,
     demo,
     editing,
     explaining,
@@ -72,6 +73,7 @@ class _Commands(click.Group):
         viewing.annotate,
         tracing.verify,
         viewing.export,
+        circuits.circuits,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )

@@ -18,9 +18,10 @@ def _line(title: str, text: str) -> None:
 
 def _story(tokens: Sequence[str], story: HeadStory) -> None:
     attention = "" if story.reasons is None else f"attention {story.reasons.attention:.2f}, "
+    roles = f" ({', '.join(story.roles)})" if story.roles else ""
     alike = f"; its terms are like those of {', '.join(story.alike)}" if story.alike else ""
     heading(
-        f"Head {story.head} looks from {place(tokens, story.query)} to {place(tokens, story.key)} "
+        f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)} "
         f"({attention}importance {story.importance:.2f}{alike})"
     )
     for i, move in enumerate(story.moves):

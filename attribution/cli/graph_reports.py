@@ -135,9 +135,16 @@ def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
 def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
     tokens = graph.tokens
     table(
-        ["head", "query", "key", ">attention", ">effect"],
+        ["head", "query", "key", ">attention", ">effect", "role"],
         [
-            (h.head, place(tokens, h.query), place(tokens, h.key), f"{h.attention:.3f}", signed(h.effect))
+            (
+                h.head,
+                place(tokens, h.query),
+                place(tokens, h.key),
+                f"{h.attention:.3f}",
+                signed(h.effect),
+                ", ".join(h.roles),
+            )
             for h in found
         ],
     )

@@ -114,7 +114,7 @@ def _score(run: Activations, outputs: tuple[NodeName, ...]) -> Objective:
         rivalry = sum(s * head_input(block, head, "key", stream, k) for s, k in zip(signs, keys, strict=True))
         return scale * (head_input(block, head, "query", stream, query) * rivalry).sum(-1)
 
-    queries, own_keys = FrozenSide(run, head, "query"), FrozenSide(run, head, "key")
+    queries, own_keys = FrozenSide(block, x, head.number, "query"), FrozenSide(block, x, head.number, "key")
     places = [(queries, query), *((own_keys, key) for key in keys)]
     (whole_query, *whole_keys), biases = zip(
         *(side.whole(position) for side, position in places), strict=True

@@ -111,7 +111,8 @@ class QKTerms:
 
     def frozen(self, head: Head, side: Side) -> FrozenSide:
         if (head.number, side) not in self._frozen:
-            self._frozen[head.number, side] = FrozenSide(self._run, head, side)
+            block, x = self._run.model.transformer.blocks[head.layer], self._run.stream[head.layer]
+            self._frozen[head.number, side] = FrozenSide(block, x, head.number, side)
         return self._frozen[head.number, side]
 
     def _identities(self, components: Components) -> Int[Tensor, "component"]:

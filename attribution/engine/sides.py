@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.engine.activations import Activations
 from attribution.engine.components import Components
 from attribution.models.forward import normed
 from attribution.models.layers import Block
@@ -36,15 +35,10 @@ def head_input(
 class FrozenSide:
     """One head's queries or keys, as `linear(x) + bias` at each position: denominators are frozen."""
 
-    def __init__(self, run: Activations, head: Head, side: Side) -> None:
-        block = run.model.transformer.blocks[head.layer]
-        norm, projection = block.attention_norm, block.attention.head_projection(side, head.number)
-        self._norm, self._head_norm, self._stream = (
-            norm,
-            block.attention.head_norm(side),
-            run.stream[head.layer],
-        )
-        self._positions, self._rotation = run.positions, block.attention.rotation(len(run.positions))
+    def __init__(self, block: Block, x: Float[Tensor, "position d_model"], head: int, side: Side) -> None:
+        norm, projection = block.attention_norm, block.attention.head_projection(side, head)
+        self._norm, self._head_norm, self._stream = norm, block.attention.head_norm(side), x
+        self._positions, self._rotation = torch.arange(len(x)), block.attention.rotation(len(x))
         weight = exact(projection.weight)
         self._bias = exact(norm.bias) @ weight + exact(projection.bias)
         self._weight = norm.centre(weight.T * exact(norm.gain)).T
@@ -60,13 +54,18 @@ class FrozenSide:
     def project(self, components: Components) -> Float[Tensor, "component d_head"]:
         return self._rotation(self.unrotated(components)[:, None], components.position)[:, 0]
 
+    def parts(self, vectors: Float[Tensor, "n d_model"], position: int) -> Float[Tensor, "n d_head"]:
+        """Of vectors that add up to the residual there. The bias joins the last."""
+        denominator, gain = self._frozen(position)
+        linear = vectors @ self._weight / denominator
+        linear[-1] += self._bias
+        return self._rotation((linear * gain)[:, None, None], self._positions[position, None])[:, 0, 0]
+
     def whole(self, position: int) -> tuple[Float[Tensor, "d_head"], Float[Tensor, "d_head"]]:
         """The query or the key itself, and the bias in it."""
-        denominator, gain = self._frozen(position)
-        linear = exact(self._stream[position]) @ self._weight / denominator
-        stacked = torch.stack([linear + self._bias, self._bias]) * gain
-        whole, bias = self._rotation(stacked[:, None, None], self._positions[position, None])[:, 0, 0]
-        return whole, bias
+        x = exact(self._stream[position])
+        linear, bias = self.parts(torch.stack([x, torch.zeros_like(x)]), position)
+        return linear + bias, bias
 
     def reading(self, other: Float[Tensor, "d_head"], position: int) -> Float[Tensor, "d_model"]:
         """The transpose of `linear`."""

@@ -85,7 +85,7 @@ def _provenance(run: Activations, request: Request, n_candidates: int) -> Proven
         dictionaries=dictionaries.source,
         dictionaries_kind=dictionaries.kind,
         dictionaries_fingerprint=dictionaries.fingerprint,
-        head_roles={},
+        head_roles=model.head_roles,
         focus=fit.focus(run),
         focused_share=fit.focused_share(run),
         request=request.digest(model, dictionaries),

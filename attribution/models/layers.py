@@ -89,6 +89,9 @@ class Rotation:
         turned, rest = x.split([cos.shape[-1], x.shape[-1] - cos.shape[-1]], dim=-1)
         return torch.cat([turned * cos + self.quarter_turn(turned) * sin, rest], dim=-1)
 
+    def to(self, device: torch.device) -> "Rotation":
+        return Rotation(self.cos.to(device), self.sin.to(device), self.quarter_turn)
+
     def transposed(self) -> "Rotation":
         return Rotation(self.cos, -self.sin, self.quarter_turn)
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from attribution.models import gemma, gpt2, gpt_neox, llama
+from attribution.models import attention_only, gemma, gpt2, gpt_neox, llama
 from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.fingerprint import fingerprints
 from attribution.models.model import Model
@@ -23,6 +23,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
 
 ADAPTERS: dict[str, Callable[[Any, Reader], Transformer]] = {
+    "qktrace_attention_only": attention_only.adapt,
     "gpt2": gpt2.adapt,
     "gpt_neox": gpt_neox.adapt,
     "llama": llama.adapt,

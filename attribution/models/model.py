@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.models.behaviour import behaviour_scores, roles
 from attribution.models.forward import CachedReader, each_block
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
@@ -61,6 +63,10 @@ class Model:
     @property
     def n_tokens(self) -> int:
         return self.vocabulary.n_spelled
+
+    @cached_property
+    def head_roles(self) -> dict[str, list[str]]:
+        return roles(behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0))
 
     def extent(self, n_positions: int) -> Extent:
         return Extent(self.name, self.n_layers, self.n_heads, n_positions, self.transformer.blocks.windows)

@@ -10,7 +10,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from attribution.models.layers import Block, Linear, Norm, Rotation
-from attribution.models.transformer import Blocks, Embedding, Unembedding, working_dtype
+from attribution.models.transformer import Blocks, BlockSizes, Embedding, Unembedding, working_dtype
 
 
 def _stored(module: Any, name: str) -> Tensor:
@@ -54,7 +54,9 @@ class Reader:
         zeros = table.new_zeros(len(table), dtype=working_dtype(table.dtype))
         return Unembedding(table, zeros if module.bias is None else self.weights(module, "bias"), soft_cap)
 
-    def blocks(self, modules: Sequence[Any], read: Callable[[Any], Block]) -> Blocks:
+    def blocks(
+        self, modules: Sequence[Any], read: Callable[[Any], Block], if_none: BlockSizes | None = None
+    ) -> Blocks:
         def copied_bytes(module: Any) -> int:
             return sum(
                 weight.numel() * working_dtype(weight.dtype).itemsize
@@ -62,7 +64,7 @@ class Reader:
                 if (weight.device, weight.dtype) != (self.device, working_dtype(weight.dtype))
             )
 
-        return Blocks(modules, read, copied_bytes)
+        return Blocks(modules, read, copied_bytes, if_none)
 
     def rotary(
         self, angles: Callable[[Tensor, Tensor], Sequence[Tensor]], quarter_turn: Callable[[Tensor], Tensor]
@@ -74,6 +76,6 @@ class Reader:
         def rotation(length: int) -> Rotation:
             like = torch.empty(0, dtype=torch.float32, device=self.device)
             cos, sin = angles(like, torch.arange(length, device=self.device)[None])
-            return Rotation(cos[0].to(self.device), sin[0].to(self.device), quarter_turn)
+            return Rotation(cos[0], sin[0], quarter_turn).to(self.device)
 
         return rotation

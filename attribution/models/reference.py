@@ -78,4 +78,6 @@ def reference_pass(
             hooks.enter_context(block.register_forward_hook(keep_stream))
             hooks.enter_context(heads.register_forward_hook(partial(keep_rows, layer)))
         logits = model.module(tokens[None], use_cache=False, logits_to_keep=logits_at).logits[0]
+    if not stream:  # there are no blocks
+        stream.append(model.module.get_input_embeddings()(tokens).detach().to(model.dtype))
     return Reference(stream, attention, logits.to(model.device))

@@ -33,12 +33,22 @@ class Blocks:
     """
 
     def __init__(
-        self, modules: Sequence[Any], read: Callable[[Any], Block], copied_bytes: Callable[[Any], int]
+        self,
+        modules: Sequence[Any],
+        read: Callable[[Any], Block],
+        copied_bytes: Callable[[Any], int],
+        if_none: BlockSizes | None,
     ) -> None:
+        """`if_none` is for a family that allows a model with no blocks."""
         self.modules, self._read = list(modules), read
         self._copied = list(map(copied_bytes, self.modules))
         self._held: dict[int, Block] = {}
         self.windows = tuple(block.attention.window for block in self)
+        if not self.modules:
+            if if_none is None:
+                raise ValueError("the model has no blocks: give one with a layer or more")
+            self.sizes = if_none
+            return
         attention, mlp = self[len(self) - 1].attention, self[len(self) - 1].mlp
         mlp_pre = sum(linear.weight.shape[1] for linear in mlp.inputs)
         self.sizes = BlockSizes(attention.n_heads, attention.d_head, mlp_pre, max(self._copied))

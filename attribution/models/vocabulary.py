@@ -81,6 +81,10 @@ class Vocabulary:
             return bytes.fromhex(match[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
+    def ordinary(self) -> list[int]:
+        """The tokens that text is made of."""
+        return [token for token in range(self.n_spelled) if token not in self._added and token != self.bos]
+
     def text_of(self, token: int) -> str:
         return token_text(self.bytes_of(token))
 

@@ -107,7 +107,7 @@ def checkpoint_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
 
 def check_memory(model: LanguageModel, kind: Kind, width: int, batch: int) -> None:
     whole, at_once = _weight_bytes(model, kind, width), model.n_layers if kind == "crosscoder" else 1
-    own = whole * at_once // model.n_layers
+    own = whole * at_once // max(1, model.n_layers)
     # In training: gradients, two of Adam's moments, a copy to save, and a few arrays of batch x features.
     in_training = 6 * own + 5 * 4 * batch * at_once * width
     needs = {"cpu": (max(whole, 3 * own), psutil.virtual_memory().available)}

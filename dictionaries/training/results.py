@@ -13,8 +13,17 @@ from dictionaries.corpus.cache import ResidualCache
 from dictionaries.corpus.held_out import HeldOut
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
+from dictionaries.language_model import LanguageModel
 from dictionaries.layers import own_layers
-from dictionaries.manifest import Adaptation, Convention, Corpus, Manifest, ModelRecord, write_manifest
+from dictionaries.manifest import (
+    Adaptation,
+    Convention,
+    Corpus,
+    Manifest,
+    ModelRecord,
+    Settings,
+    write_manifest,
+)
 from dictionaries.quality import tally_text
 from dictionaries.training.recipe import Recipe
 
@@ -43,16 +52,22 @@ def write_folder(home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
     tally = tally_text(model, layers, origin.measured)
+    quality, fingerprint = tuple(map(tally.quality, layers)), folder.fingerprint(home, names)
     manifest = Manifest(
-        kind=recipe.kind,
-        fingerprint=folder.fingerprint(home, names),
-        model=ModelRecord(
-            model.name, model.fingerprint, model.n_layers, model.d_model, model.float16_fingerprint
-        ),
-        convention=Convention(model.centred, "none"),
-        corpus=origin.corpus,
-        settings=recipe.settings,
-        quality=tuple(map(tally.quality, layers)),
-        adaptations=origin.adaptations,
+        recipe.kind, fingerprint, *_about(model), origin.corpus, recipe.settings, quality, origin.adaptations
     )
     write_manifest(manifest, home)
+
+
+def write_bare_folder(home: Path, model: LanguageModel, settings: Settings) -> None:
+    """For a model with no blocks, whose only layer is the embeddings. It just names the model."""
+    FeatureStore(home, {}, required=True).write_spellings(list(map(model.spelling, range(model.n_tokens))))
+    corpus = Corpus("sampled", (), 0, 0, (), 0)
+    write_manifest(Manifest("sae", folder.fingerprint(home, []), *_about(model), corpus, settings, ()), home)
+
+
+def _about(model: LanguageModel) -> tuple[ModelRecord, Convention]:
+    sizes = model.n_layers, model.d_model
+    return ModelRecord(model.name, model.fingerprint, *sizes, model.float16_fingerprint), Convention(
+        model.centred, "none"
+    )

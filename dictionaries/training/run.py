@@ -23,7 +23,7 @@ from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.results import Origin, write_folder
+from dictionaries.training.results import Origin, write_bare_folder, write_folder
 from dictionaries.training.team import Team, joined
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
@@ -39,6 +39,12 @@ def train_dictionaries(
     settings, prompts = request.settings(model), focus_tokens(model, request.focus)
     identity = {"model": model.fingerprint, **request.identity(), **asdict(settings)}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
+        if not model.n_layers:
+            if team.leads:
+                write_bare_folder(result := space.fresh_result(), model, settings)
+                space.publish(result, overwrite)
+            team.wait()
+            return read_manifest(space.out)
         shards = Shards(model, space.folder, settings.context, settings.seed)
         if team.leads and space.plan() is None:
             plan = make_plan(request, settings, shards, prompts)

@@ -50,6 +50,7 @@ class HeadStory:
     head: str
     query: int
     key: int
+    roles: list[str]
     importance: float
     moves: list[Move]  # the most important that are positive, between features
     error_moved: float  # the share of its importance in edges from or into an error
@@ -77,7 +78,19 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         moves, error = _moves(data, triple)
         reasons, alike = _reasons(data, source, triple), _alike(source, triple, triples)
         head, query, key = triple
-        stories.append(HeadStory(str(head), query, key, importance, moves, error, reasons, alike))
+        stories.append(
+            HeadStory(
+                str(head),
+                query,
+                key,
+                data.provenance.head_roles.get(str(head), []),
+                importance,
+                moves,
+                error,
+                reasons,
+                alike,
+            )
+        )
     covered = sum(story.importance for story in stories) / (float(table.importance.sum()) or 1.0)
     made = data.provenance
     bare = [

@@ -60,8 +60,9 @@ def edges_between(data: GraphData, source: str, target: str) -> Ints:
     return rows
 
 
-def _edges_at(data: GraphData, query: int, key: int) -> Ints:
+def edges_at(data: GraphData, query: int, key: int) -> Ints:
     positions, edges = data.nodes.position, data.edges
+    query, key = map(data.extent.position, (query, key))
     rows = np.flatnonzero((positions[edges.target] == query) & (positions[edges.source] == key))
     if not edges.heads[rows].any():
         raise ValueError(
@@ -80,7 +81,7 @@ def together(
         case {"source": str(source), "target": str(target), **others} if not others:
             rows, by_loading = edges_between(data, source, target), True
         case {"query": query, "key": key, **others} if not others:
-            rows, by_loading = _edges_at(data, *(data.extent.position(int(p)) for p in (query, key))), False
+            rows, by_loading = edges_at(data, int(query), int(key)), False
         case _:
             raise ValueError("say which edges: give a source and a target, or a query and a key")
     table = sum_loadings(data.nodes, data.edges, rows)

@@ -1,0 +1,1 @@
+"""The analyses of "A Mathematical Framework for Transformer Circuits", which need no dictionaries."""

@@ -1,0 +1,207 @@
+"""A model without dictionaries, and what its weights and its frozen attention say."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution import defaults
+from attribution.circuits import expansion, ngrams
+from attribution.circuits.composition import composition
+from attribution.circuits.factored import FactoredMatrix
+from attribution.circuits.frozen_pass import FrozenPass
+from attribution.circuits.results import (
+    Bigram,
+    Composition,
+    HeadScores,
+    LogitPaths,
+    OrderLosses,
+    ScorePaths,
+    SkipTrigrams,
+)
+from attribution.circuits.scores import Scorer
+from attribution.circuits.weights import Weights
+from attribution.models.loading import DeviceMap, ModelSource, load_model
+from attribution.models.model import Model, Prompt
+from attribution.prompt_files import read_entries
+from attribution.targets import Token
+from dictionaries.progress import progress
+from graphs.names import Head
+
+Heads = str | Sequence[str]
+
+
+class Circuits:
+    """Get one from `Circuits.load`. Matrices act on row vectors, with the norms folded in.
+
+    `distance`, from key to query, matters only in a rotary model. Several heads, earliest first, are a
+    virtual head.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._weights = model, Weights(model)
+        self._scorer = Scorer(self._weights)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def load(
+        cls,
+        model: ModelSource,
+        *,
+        tokenizer: Any = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        device_map: DeviceMap = None,
+    ) -> "Circuits":
+        """A hub name, a folder or a transformers model, with the options of `Tracer.load`."""
+        return cls(load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map))
+
+    @property
+    def is_rotary(self) -> bool:
+        return any(block.attention.rotation(1).cos.shape[-1] for block in self._model.transformer.blocks)
+
+    def tokens(self, prompt: Prompt) -> list[str]:
+        """With BOS."""
+        return list(map(self.token, self._model.prompt_ids(prompt)))
+
+    def token(self, token_id: int) -> str:
+        return self._model.vocabulary.text_of(self._model.vocabulary.checked(token_id))
+
+    def qk(
+        self, head: str, *, distance: int = defaults.DISTANCE, tokens: bool = False, keys_from: Heads = ()
+    ) -> FactoredMatrix:
+        """Query x key: between residuals, or with `tokens` between tokens.
+
+        With `keys_from`, the key side is what those earlier heads read: the K-composed circuit.
+        """
+        if not keys_from:
+            return self._weights.qk(self._head(head), distance, tokens)
+        *_, last = self._chain([*self._names(keys_from), head])
+        matrix, embedding = self._weights.qk(last, distance) @ self.ov(keys_from).T, self._weights.embedding
+        return FactoredMatrix(embedding @ matrix.left, matrix.right @ embedding.T) if tokens else matrix
+
+    def ov(self, heads: Heads, *, tokens: bool = False) -> FactoredMatrix:
+        """From the key's residual to the query's, or with `tokens` from the key's token to logits."""
+        matrix, *later = map(self._weights.ov, self._chain(heads))
+        for own in later:
+            matrix = matrix @ own
+        return self._weights.token_to_logit(matrix) if tokens else matrix
+
+    def direct_path(self) -> FactoredMatrix:
+        """From a token to the logits."""
+        return FactoredMatrix(self._weights.embedding, self._weights.unembedding)
+
+    def virtual_weights(self, writer: str, reader: str) -> FactoredMatrix:
+        """From `embedding`, `attention:L[.H]` or `mlp:L`, to a later part.
+
+        That is `query:L[.H]`, `key:L[.H]`, `value:L[.H]`, `mlp:L`, `gate:L` or `unembedding`.
+        """
+        return self._weights.between(writer, reader)
+
+    def heads(self, *, distance: int = defaults.DISTANCE, seed: int = 0) -> list[HeadScores]:
+        """Every head's behaviour on repeated random tokens, and its copying and matching scores."""
+        return self._scorer.heads(distance, seed)
+
+    def composition(
+        self, kind: Literal["q", "k", "v"], *, distance: int = defaults.DISTANCE
+    ) -> list[Composition]:
+        """Between every head and every later one, highest first."""
+        return composition(self._weights, kind, distance)
+
+    def bigrams(self, token: Token | None = None, *, top: int = 10) -> list[Bigram]:
+        """By the direct path alone: a token's likeliest successors, or the strongest pairs of all."""
+        return ngrams.bigrams(self._weights, self._spelled(token), top)
+
+    def skip_trigrams(
+        self,
+        head: str,
+        source: Token | None = None,
+        *,
+        distance: int = defaults.DISTANCE,
+        top: int = 10,
+        each: int = 5,
+    ) -> list[SkipTrigrams]:
+        """`each` destinations and outs: of one source token, or of the `top` sources with the strongest."""
+        return ngrams.skip_trigrams(
+            self._weights, self._head(head), self._spelled(source), distance, top, each
+        )
+
+    @torch.no_grad()
+    def pattern(
+        self, prompt: Prompt, heads: Heads, *, value_weighted: bool = False
+    ) -> Float[Tensor, "query key"]:
+        """A head's attention, or a virtual head's. `value_weighted` scales each key by its value's length."""
+        (first, *later), run = self._chain(heads), self._pass(prompt)
+        pattern = run.pattern(first)
+        if value_weighted:
+            pattern = pattern * run.passes[first.layer].heads.value[first.number].norm(dim=1)
+        for head in later:
+            pattern = run.pattern(head) @ pattern
+        return pattern
+
+    @torch.no_grad()
+    def logit_paths(
+        self, prompt: Prompt, target: Token | None = None, *, against: Token | None = None, position: int = -1
+    ) -> LogitPaths:
+        """One logit, by default the likeliest, as the direct path, heads, virtual heads and the rest."""
+        run, single = self._pass(prompt), self._model.vocabulary.single
+        position = run.extent.position(position)
+        token = int(self._model.logits(run.final[position]).argmax()) if target is None else single(target)
+        return expansion.logit_paths(run, position, token, None if against is None else single(against))
+
+    @torch.no_grad()
+    def score_paths(self, prompt: Prompt, head: str, query: int, key: int) -> ScorePaths:
+        """One score as terms between what the embedding and each earlier head and MLP wrote."""
+        run = self._pass(prompt)
+        return expansion.score_paths(run, run.extent.triple(head, query, key))
+
+    @torch.no_grad()
+    def order_losses(
+        self, prompts: str | os.PathLike[str] | Sequence[Prompt], *, orders: int = 3
+    ) -> OrderLosses:
+        """The loss with paths through at most 0, 1, ... `orders` heads, on a list or a file of prompts."""
+        if orders < 0:
+            raise ValueError(f"orders is {orders}: ask for zero or more")
+        if isinstance(prompts, str | os.PathLike):
+            entries = read_entries(Path(prompts), None)
+            if bad := next((entry for entry in entries if entry.problem), None):
+                raise ValueError(f"line {bad.line} of {prompts} cannot be used: {bad.problem}")
+            prompts = [entry.prompt for entry in entries]
+        if not (sequences := list(map(self._model.prompt_ids, prompts))):
+            raise ValueError("there is no prompt: give one or more")
+        totals = []
+        with progress("Expanding", len(sequences), unit="prompts") as bar:
+            for ids in sequences:
+                totals.append(expansion.order_losses(self._pass(ids), min(orders, self._model.n_layers)))
+                bar.update()
+        return expansion.mean_losses(
+            totals, sum(len(ids) - 1 for ids in sequences), self._model.vocabulary.size
+        )
+
+    def _pass(self, prompt: Prompt) -> FrozenPass:
+        return FrozenPass(self._model, self._model.prompt_ids(prompt))
+
+    def _head(self, name: str) -> Head:
+        return self._model.extent(1).head(name)
+
+    def _names(self, heads: Heads) -> Sequence[str]:
+        return heads.split(",") if isinstance(heads, str) else heads
+
+    def _chain(self, heads: Heads) -> list[Head]:
+        chain = list(map(self._head, self._names(heads)))
+        if not chain or sorted({head.layer for head in chain}) != [head.layer for head in chain]:
+            raise ValueError(
+                f"heads {heads} do not follow one another: give each in a later layer than the last"
+            )
+        return chain
+
+    def _spelled(self, token: Token | None) -> int | None:
+        if token is None:
+            return None
+        if (token := self._model.vocabulary.single(token)) >= self._model.n_tokens:
+            raise ValueError(f"token id {token} is only padding: choose one below {self._model.n_tokens}")
+        return token
