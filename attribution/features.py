@@ -87,6 +87,7 @@ class Features:
                 "published SAEs come without examples: find some first, with `qktrace features --scan` or "
                 "Tracer.scan_features"
             )
+        columns = self._columns(layer)  # first, because it checks the declared width
         index = np.arange(self._store.widths[layer], dtype=np.int32)
         own = {
             feature: label
@@ -96,7 +97,7 @@ class Features:
         label = np.zeros(len(index), dtype=f"U{max([1, *map(len, own.values())])}")
         label[list(own)] = list(own.values())
         try:
-            return FeatureTable(np.full_like(index, layer), index, label, **self._columns(layer))
+            return FeatureTable(np.full_like(index, layer), index, label, **columns)
         except TypeError as error:
             raise ValueError(
                 f"the features in {self._store.home} are damaged ({error}): restore them"

@@ -108,8 +108,10 @@ class Attached:
     @property
     def length(self) -> int:
         """Of the sequences that they are measured on. Published SAEs' whole contexts would be slow."""
-        own = self.manifest is not None and self.manifest.settings.context
-        return own or min(_PUBLISHED_LENGTH, self.context or _PUBLISHED_LENGTH, self.model.context)
+        own = 0 if self.manifest is None else max(0, self.manifest.settings.context)
+        return min(own, self.model.context) or min(
+            _PUBLISHED_LENGTH, self.context or _PUBLISHED_LENGTH, self.model.context
+        )
 
     def decompose(self, stream: Sequence[Float[Tensor, "position d_model"]]) -> Iterator[Decomposition]:
         return decompose(self.layers, stream, self.model.centred)

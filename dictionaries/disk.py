@@ -9,16 +9,24 @@ from safetensors import SafetensorError
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """safetensors reports a full disk as it does a damaged file."""
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"{path} could not be written ({error}): free some space, and try again") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
-        flush(partial)
-        partial.replace(path)
-    except SafetensorError as error:
-        raise OSError(f"{path} could not be written ({error}): free some space, and try again") from error
+        with writing(path):
+            yield partial
+            flush(partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,6 +1,7 @@
 """The files of a dictionary folder. docs/file-formats.md is their specification."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.held_out import HeldOut
+from dictionaries.disk import writing
 from dictionaries.manifest import Kind, Manifest, hook_name
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
@@ -47,11 +49,32 @@ def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
     return saes
 
 
+def check_declared_size(path: Path) -> None:
+    """sae_lens allocates what a config declares, before it looks at the weights."""
+    config, held = (
+        json.loads((path / SAE_CFG_FILENAME).read_bytes()),
+        (path / SAE_WEIGHTS_FILENAME).stat().st_size,
+    )
+    if int(config["d_in"]) * int(config["d_sae"]) > held * int(config.get("n_layers", 1)):
+        raise ValueError(f"{SAE_CFG_FILENAME} declares more weights than {SAE_WEIGHTS_FILENAME} holds")
+
+
 def _read_part(path: Path, layer: int, manifest: Manifest) -> SAE:
     try:
+        check_declared_size(path)
         sae = SAE.load_from_disk(path)
     except UNREADABLE as error:
         raise ValueError(f"{path} cannot be read ({error}): restore the folder, or train again") from error
+    n_layers = manifest.model.n_layers if isinstance(sae, Crosscoder) else 1
+    if (sae.cfg.d_in, sae.cfg.d_sae) != (
+        n_layers * manifest.model.d_model,
+        n_layers * manifest.settings.width,
+    ):
+        raise ValueError(
+            f"{path} is not of the size that the manifest declares: restore the folder, or train again"
+        )
+    if not all(weight.isfinite().all() for weight in sae.parameters()):
+        raise ValueError(f"{path} has NaN or infinite weights: restore the folder, or train again")
     expected = hook_name(layer, manifest.model.n_layers)
     if not isinstance(sae, Crosscoder) and sae.cfg.metadata.hook_name != expected:
         raise ValueError(
@@ -64,7 +87,8 @@ def _read_part(path: Path, layer: int, manifest: Manifest) -> SAE:
 def write_text(folder: Path, held_out: HeldOut, openings: Int[Tensor, "sequence length"]) -> None:
     """The held-out text, for evaluation, and the starts of some training sequences, for adaptation."""
     columns = {"held_out": held_out.sequences.int(), "unseen": held_out.unseen, "openings": openings.int()}
-    save_file({name: column.contiguous() for name, column in columns.items()}, folder / TEXT_FILE)
+    with writing(folder / TEXT_FILE):
+        save_file({name: column.contiguous() for name, column in columns.items()}, folder / TEXT_FILE)
 
 
 def read_text(folder: Path) -> tuple[HeldOut, Int[Tensor, "sequence length"]]:

@@ -1,6 +1,7 @@
 """manifest.json: what a dictionary folder is for, how it was made and how good it is."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -104,7 +105,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise FileNotFoundError(f"dictionary folder {folder} {problem}: give one that `qktrace train` wrote")
     try:
         document = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}): restore it, or train again") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a qktrace manifest: give a folder that `qktrace train` wrote")
@@ -123,4 +124,14 @@ def read_manifest(folder: Path) -> Manifest:
         raise ValueError(f"{path} is damaged ({field}: {first['msg']}): restore it, or train again") from None
     if len(manifest.quality) != manifest.model.n_layers:
         raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
+    _check_links(folder)
     return manifest
+
+
+def _check_links(folder: Path) -> None:
+    home = folder.resolve()
+    for path in folder.rglob("*"):
+        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(home):
+            raise ValueError(
+                f"{path} links outside its folder: if you trust it, use a copy with no links (cp -rL)"
+            )

@@ -15,10 +15,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from graphs.annotations import Annotations
 from graphs.atomic import write_atomically
 from graphs.features import FeatureTable
-from graphs.names import Head, Kind, Triple
+from graphs.names import Head, Triple
 from graphs.records import Component
+from graphs.soundness import checked, plain_dataset
 from graphs.sweeps import Sweep
-from graphs.tables import N_SOURCE_KINDS, Edges, GraphData, HeadEffects, Likenesses, Nodes, Provenance, Tokens
+from graphs.tables import Edges, GraphData, HeadEffects, Likenesses, Nodes, Provenance, Tokens
 from graphs.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
@@ -38,7 +39,6 @@ _TABLES = {
     "features": FeatureTable,
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes", "searched")
-_ANNOTATIONS = ("pinned", "labels", "notes")
 _TRIPLE = ("layer", "head", "query", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
 _MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, "query_effects", "query_attention")
@@ -67,7 +67,7 @@ def write(data: GraphData, path: Path) -> None:
 
 
 def read(path: Path) -> GraphData:
-    return _read(path, lambda file: _checked(_get_graph(file)))
+    return _read(path, lambda file: checked(_get_graph(file)))
 
 
 def read_provenance(path: Path) -> Provenance:
@@ -86,7 +86,7 @@ def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
             version = int(file.attrs["format_version"]) if _is_ours(file) else None
             if version == FORMAT_VERSION:
                 return get(file)
-    except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, MemoryError) as error:
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
         raise ValueError(f"{path} is damaged ({error}): restore it, or trace the prompt again") from error
     if version is None:
         raise ValueError(foreign)
@@ -125,7 +125,7 @@ def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
 
 
 def _get(file: h5py.File, name: str) -> NDArray[Any]:
-    array = file[name][()]
+    array = plain_dataset(file, name)[()]
     return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
@@ -180,15 +180,18 @@ def _get_table(file: h5py.File, group: str, table: Any) -> Any:
     return table(**columns)
 
 
+def _parsed(record: type[Read], document: str | bytes) -> Read:
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and --help never needs it
+
+    try:
+        return TypeAdapter(record).validate_json(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{' '.join([record.__name__, *map(str, first['loc'])])}: {first['msg']}") from None
+
+
 def _get_provenance(file: h5py.File) -> Provenance:
-    made = json.loads(_get(file, "provenance")[0])
-    return Provenance(**{field.name: made[field.name] for field in fields(Provenance)})
-
-
-def _sweep(document: bytes) -> Sweep:
-    from pydantic import TypeAdapter  # slow to import, and most graphs have no sweeps
-
-    return TypeAdapter(Sweep).validate_json(document)
+    return _parsed(Provenance, str(_get(file, "provenance")[0]))
 
 
 def _get_graph(file: h5py.File) -> GraphData:
@@ -202,45 +205,7 @@ def _get_graph(file: h5py.File) -> GraphData:
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
         supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
         matrices=_get_matrices(file),
-        annotations=Annotations().updated(
-            *map(json.loads(_get(file, "annotations")[0]).__getitem__, _ANNOTATIONS)
-        ),
-        sweeps=[_sweep(document.tobytes()) for document in _get_ragged(file, "sweeps")],
+        annotations=_parsed(Annotations, str(_get(file, "annotations")[0])),
+        sweeps=[_parsed(Sweep, document.tobytes()) for document in _get_ragged(file, "sweeps")],
         **tables,
     )
-
-
-def _checked(data: GraphData) -> GraphData:
-    """Checksums find damaged bytes. This finds tables that do not fit one another."""
-    nodes, edges, made, alike = data.nodes, data.edges, data.provenance, data.term_likenesses
-    ranges = {
-        "an edge's source": (edges.source, len(nodes)),
-        "an edge's target": (edges.target, len(nodes)),
-        "a supernode's node": (
-            np.array([row for rows in data.supernodes.values() for row in rows]),
-            len(nodes),
-        ),
-        "a likeness's node": (np.append(data.likenesses.first, data.likenesses.second), len(nodes)),
-        "a matrix's row": (np.concatenate([alike.first, alike.second, data.searched]), len(data.matrices)),
-        "the predictions' position": (np.array([made.position]), len(data.token_ids)),
-        "the last output": (np.array([data.n_outputs - 1]), len(nodes)),
-        "a node's kind": (nodes.kind, len(Kind)),
-        "a node's layer": (nodes.layer, made.n_layers + 2),
-        "a node's position": (nodes.position, len(data.token_ids)),
-        "a head's query": (data.head_effects.query, len(data.token_ids)),
-        "a head's key": (data.head_effects.key, len(data.token_ids)),
-    }
-    for what, (values, end) in ranges.items():
-        if ((values < 0) | (values >= end)).any():
-            raise ValueError(f"{what} is out of range")
-    widths = (edges.heads.shape[1], edges.heads_direct.shape[1], nodes.dropped_abs.shape[1])
-    if widths != (made.n_heads, made.n_heads, N_SOURCE_KINDS):
-        raise ValueError("a table has the wrong number of columns")
-    if data.effect_sizes.shape != (made.n_layers + 1, N_SOURCE_KINDS) or len(made.windows) != made.n_layers:
-        raise ValueError("a table has the wrong number of layers")
-    if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
-        raise ValueError("the logit nodes are not the targets")
-    mentioned = {*data.token_ids, *data.predictions.token, *data.targets.token, *data.against.token}
-    if not mentioned.union(data.features.tokens()) <= data.spellings.keys():
-        raise ValueError("a token has no spelling")
-    return data

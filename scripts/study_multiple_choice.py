@@ -1,7 +1,7 @@
 """Multiple choice: do "correct" keys attract and "wrong" ones inhibit, and do they move the answer?
 
 By default it trains a small model on sequences such as "q3 A a7 B a2 C a9 answer B", in which each question
-has one right answer, at a random letter.
+has one right answer. The letters come in any order, or the model learns to answer by position.
 """
 
 import random
@@ -20,10 +20,11 @@ PAPER = (
 
 def question(generator: random.Random) -> list[str]:
     options, right = generator.sample(range(FACTS), len(LETTERS)), generator.randrange(len(LETTERS))
+    letters = generator.sample(LETTERS, len(LETTERS))
     listed = (
-        word for letter, option in zip(LETTERS, options, strict=True) for word in (letter, f"a{option}")
+        word for letter, option in zip(letters, options, strict=True) for word in (letter, f"a{option}")
     )
-    return [f"q{options[right]}", *listed, "answer", LETTERS[right]]
+    return [f"q{options[right]}", *listed, "answer", letters[right]]
 
 
 def generality(tracer: attribution.Tracer, names: list[str]) -> None:
@@ -33,7 +34,7 @@ def generality(tracer: attribution.Tracer, names: list[str]) -> None:
         run = tracer.run(" ".join(words[:-1]))
         for name in names:
             active = run.components(int(name[1 : name.index(":")]))
-            for i, letter in enumerate(LETTERS):
+            for i, letter in enumerate(words[1:-2:2]):
                 is_wrong = letter != words[-1]
                 shares[name][is_wrong] += (f"{name.partition('@')[0]}@{3 + 2 * i}" in active) / (
                     200 if is_wrong else 100

@@ -42,3 +42,11 @@ def assert_same_graph(graph, other):
     np.testing.assert_allclose(
         np.concatenate(list(ours.values())), np.concatenate([theirs[ends] for ends in ours]), atol=1e-9
     )
+
+
+def assert_identical(graph, other):
+    for question in ("info", "nodes", "edges", "heads", "loadings", "supernodes", "stored_qk", "explain"):
+        assert getattr(graph, question)() == getattr(other, question)()
+    assert (graph.sweeps, graph.annotations) == (other.sweeps, other.annotations)
+    for triple in other.stored_qk():
+        np.testing.assert_equal(vars(graph.qk(*triple)), vars(other.qk(*triple)))

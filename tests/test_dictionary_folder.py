@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 import tiny
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from attribution import Tracer
+from attribution import Features, Tracer
 from dictionaries import Dictionaries
 
 
@@ -84,6 +85,35 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 def test_a_bad_manifest(folder, change, message):
     rewrite(folder, lambda manifest: manifest.update(change))
     with pytest.raises(ValueError, match=message):
+        Dictionaries.load(folder)
+
+
+@pytest.mark.parametrize("where", ["manifest", "config"])
+def test_absurd_sizes_are_refused_before_anything_is_allocated(folder, where):
+    if where == "manifest":
+        rewrite(folder, lambda manifest: manifest["settings"].update(width=10**12))
+        with pytest.raises(ValueError, match="for other dictionaries"):
+            Features.load(folder).search()
+    else:
+        path = folder / "layer_1" / "cfg.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"d_sae": 10**12}))
+    with pytest.raises(ValueError, match="declares"):
+        Dictionaries.load(folder)
+
+
+@pytest.mark.parametrize("name", ["layer_2", "features/layer_1.safetensors", "labels.json"])
+def test_a_link_out_of_the_folder_is_refused(folder, tmp_path, name):
+    (folder / "labels.json").write_text("{}")
+    (folder / name).symlink_to((folder / name).rename(tmp_path / "elsewhere"))
+    for opened in (Dictionaries, Features):
+        with pytest.raises(ValueError, match="links outside its folder"):
+            opened.load(folder)
+
+
+def test_nan_weights_are_named(folder):
+    weights = load_file(path := folder / "layer_2" / "sae_weights.safetensors")
+    save_file(weights | {"b_dec": weights["b_dec"] * float("nan")}, path)
+    with pytest.raises(ValueError, match="layer_2 has NaN"):
         Dictionaries.load(folder)
 
 

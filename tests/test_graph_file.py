@@ -3,13 +3,18 @@
 import errno
 import json
 import os
+import random
+import shutil
 
 import h5py
 import numpy as np
 import pytest
+import tiny
+from comparing import assert_identical
 
 import graphs
-from graphs.names import NodeName
+from attribution import AttentionScore
+from graphs.names import Kind, NodeName
 from graphs.tokens import quote
 
 
@@ -23,11 +28,7 @@ def saved(gpt2, tmp_path):
 def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
     graph = gpt2.tracer.trace(prompt, against=" cat")
     graph.save(tmp_path / "new" / "graph.h5")
-    loaded = graphs.load(tmp_path / "new" / "graph.h5")
-    for question in ("info", "nodes", "edges", "heads", "loadings", "stored_qk"):
-        assert getattr(loaded, question)() == getattr(graph, question)()
-    for triple in graph.stored_qk():
-        np.testing.assert_equal(vars(loaded.qk(*triple)), vars(graph.qk(*triple)))
+    assert_identical(graphs.load(tmp_path / "new" / "graph.h5"), graph)
 
 
 def test_plain_h5py_reads_it_as_documented(gpt2, saved):
@@ -110,6 +111,90 @@ def test_a_damaged_file_is_refused(saved, damage):
     saved.write_bytes(content[: len(content) // 2] if damage == "truncated" else content)
     with pytest.raises(ValueError, match="is damaged"):
         graphs.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("absurd", "declares 8,000,000,000,000 bytes"),
+        ("linked column", "a link to somewhere else"),
+        ("linked table", "a link to somewhere else"),
+        ("external", "stored outside the file"),
+        ("virtual", "stored outside the file"),
+        ("NaN", "NaN or infinite"),
+        ("provenance", "Provenance n_heads"),
+    ],
+)
+def test_a_file_that_asks_for_too_much_or_for_other_files_is_refused(saved, fault, message):
+    other, name = shutil.copy(saved, saved.with_name("other.h5")), "edges/weight"
+    with h5py.File(saved, "r+") as file:
+        weights, made = file[name][...], json.loads(file["provenance"][0])
+        del file[{"linked table": "edges", "provenance": "provenance"}.get(fault, name)]
+        match fault:
+            case "absurd":
+                file.create_dataset(name, (10**12,), "f8", compression="gzip")
+            case "linked column" | "linked table":
+                name = name if fault == "linked column" else "edges"
+                file[name] = h5py.ExternalLink(other, name)
+            case "external":
+                file.create_dataset(name, weights.shape, "f8", external=[(other, 0, weights.nbytes)])
+            case "virtual":
+                layout = h5py.VirtualLayout(weights.shape, "f8")
+                layout[:] = h5py.VirtualSource(other, name, weights.shape)
+                file.create_virtual_dataset(name, layout)
+            case "NaN":
+                file[name] = weights * np.nan
+            case "provenance":
+                file["provenance"] = np.array([json.dumps(made | {"n_heads": "many"})], dtype="S")
+    with pytest.raises(ValueError, match=f"is damaged .*{message}"):
+        graphs.load(saved)
+
+
+def test_a_byte_changed_anywhere_is_refused_or_changes_nothing(gpt2, tmp_path):
+    graph, generator, refused = gpt2.graph.prune(20), random.Random(0), 0
+    graph.save(path := tmp_path / "g.h5")
+    whole = path.read_bytes()
+    for _ in range(60):
+        content = bytearray(whole)
+        content[generator.randrange(len(content))] ^= generator.randrange(1, 256)
+        path.write_bytes(content)
+        try:
+            assert_identical(graphs.load(path), graph)
+        except ValueError as error:
+            refused += str(path) in str(error)
+    assert refused > 30
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_graph_pruned_at_random_keeps_its_sums_and_comes_back_whole(setups, tmp_path, seed):
+    generator = random.Random(seed)
+    setup = setups(*generator.choice(["gpt2", "gemma2", "gpt2 crosscoder"]).split())
+    prompt = [generator.randrange(1, tiny.VOCABULARY) for _ in range(generator.randint(2, 12))]
+    target = generator.choice([None, 5, "L2:error@-1", AttentionScore("2.1", -1, -2)])
+    whole = setup.tracer.trace(
+        prompt, target=target, max_nodes=None, reading=generator.choice(["decoder", "encoder"])
+    )
+    budget = len(whole.outputs) + generator.randint(5, 60)
+    graph = whole.prune(budget, max_edges=budget * generator.randint(1, 6)).auto_group()
+    assert graph.info().nodes <= budget
+    for node in graph.nodes():
+        kept = sum(edge.weight for edge in graph.edges(target=node.name))
+        assert kept + node.dropped + node.constant == pytest.approx(node.value, abs=1e-4)
+        assert node in graph.outputs or graph.edges(source=node.name)
+    graph.save(tmp_path / "g.h5")
+    assert_identical(graphs.load(tmp_path / "g.h5"), graph)
+
+
+def test_random_node_names_round_trip_and_are_distinct():
+    generator, seen = random.Random(0), {}
+    for _ in range(2000):
+        kind, layer, position, index = (
+            generator.choice(list(Kind)),
+            *(generator.randrange(1, 10**n) for n in (1, 2, 3)),
+        )
+        node = NodeName(kind, layer, position, index if kind in (Kind.FEATURE, Kind.QUERY, Kind.KEY) else -1)
+        node = NodeName(kind, index=index) if kind == Kind.LOGIT else node
+        assert NodeName.parse(str(node)) == node == seen.setdefault(str(node), node)
 
 
 def test_networkx_has_every_node_and_edge(gpt2):

@@ -102,7 +102,7 @@ def test_a_graph_with_wrong_numbers_fails(gpt2, tmp_path, column, failing):
 @pytest.mark.parametrize(
     "fault", ["NaN", "zero", "sources shuffled", "heads reversed", "a small target negated"]
 )
-def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, fault):
+def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, monkeypatch, fault):
     likeliest = gpt2.graph.predictions[0].token_id
     rarest = int(gpt2.oracle.clean.logits.argmin())
     gpt2.tracer.trace(tiny.PROMPT, target=[likeliest, rarest], max_nodes=60).save(tmp_path / "g.h5")
@@ -121,6 +121,8 @@ def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, fault):
         else:
             for column in parts[:2]:
                 column[...] = np.where(target == 1, -1, 1) * column[...]
+    if fault == "NaN":  # which a file is refused for
+        monkeypatch.setattr("graphs.hdf5.checked", lambda data: data)
     result = gpt2.tracer.verify(graphs.load(tmp_path / "g.h5"), ablations=0)
     failed = {check.name for check in result.sums if not check.passed}
     assert EDGES in failed

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
@@ -93,6 +94,11 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         reason = " ".join(str(error).split())
+        if isinstance(error.__cause__, GatedRepoError):
+            raise ValueError(
+                f"model {name} is gated: accept its terms on its Hugging Face page, and log in with "
+                "`hf auth login` or HF_TOKEN"
+            ) from error
         raise ValueError(
             f"cannot load model {name}: give a Hugging Face name that this machine can reach, or a folder "
             f"with config.json, safetensors weights and a tokenizer. transformers said: {reason}"

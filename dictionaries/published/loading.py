@@ -17,7 +17,7 @@ from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
 from dictionaries.decomposition import decompose
-from dictionaries.folder import TEXT_FILE, UNREADABLE
+from dictionaries.folder import TEXT_FILE, UNREADABLE, check_declared_size
 from dictionaries.layers import SaeLayer
 from dictionaries.published import sparsify
 from dictionaries.published.sites import is_centred, layer_of
@@ -95,6 +95,7 @@ def from_folder(folder: Path) -> Iterator[Named]:
 
 
 def _read_sae_lens(folder: Path) -> SAE:
+    check_declared_size(folder)
     with _quietly():
         architecture = json.loads((folder / SAE_CFG_FILENAME).read_bytes()).get("architecture", "standard")
         only_trains = architecture in SAE_TRAINING_CLASS_REGISTRY.keys() - SAE_CLASS_REGISTRY.keys()

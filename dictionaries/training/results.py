@@ -11,6 +11,7 @@ from torch import Tensor
 from dictionaries import folder
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.corpus.held_out import HeldOut
+from dictionaries.disk import writing
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
 from dictionaries.language_model import LanguageModel
@@ -44,7 +45,8 @@ class Origin:
 def write_folder(home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin) -> None:
     model, names = recipe.model, list(folder.parts(recipe.kind, recipe.model.n_layers))
     for name, sae in zip(names, saes, strict=True):
-        sae.save_model(home / name)
+        with writing(home / name):
+            sae.save_model(home / name)
     folder.write_text(home, origin.held_out, origin.openings)
     layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)

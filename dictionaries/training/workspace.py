@@ -3,8 +3,9 @@
 import json
 import shutil
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -140,5 +141,7 @@ def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, team: Team
                 raise
     finally:
         if not keep:
-            shutil.rmtree(folder, ignore_errors=True)
+            # Renamed first, so that a killed process never leaves half a run to be resumed.
+            with suppress(OSError):
+                shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex[:12]}.partial")))
     team.wait()

@@ -18,6 +18,7 @@ from graphs.ranking import largest
 from graphs.tables import GraphData
 
 _NODES = 36
+_DENSE = 0.2  # a feature that fires on more tokens is much like a bias
 _A_CELL = 2  # nodes of one layer and position, beyond which only the story adds any
 
 
@@ -50,10 +51,19 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     chosen |= dict.fromkeys(np.flatnonzero(tokens).tolist())
 
     by_effect = largest(nodes.effect, None)
-    is_constant = np.isin(nodes.kind[by_effect], [Kind.BIAS, Kind.SINK, Kind.POSITION])
+    table = data.features
+    dense = set(
+        zip(*(column[table.density > _DENSE].tolist() for column in (table.layer, table.index)), strict=True)
+    )
+    is_dense = np.array(
+        [feature in dense for feature in zip(nodes.layer.tolist(), nodes.index.tolist(), strict=True)]
+    )
+    is_telling = (
+        np.isin(nodes.kind, [Kind.FEATURE, Kind.ERROR]) & ~is_dense & np.isin(nodes.position, list(positions))
+    )
     cells = Counter((nodes.layer[row], nodes.position[row]) for row in chosen)
     for room in range(1, _A_CELL + 1):
-        for row in by_effect[~is_constant].tolist():
+        for row in by_effect[is_telling[by_effect]].tolist():
             cell = nodes.layer[row], nodes.position[row]
             if len(chosen) < _NODES and row not in chosen and cells[cell] < room:
                 chosen[row], cells[cell] = None, cells[cell] + 1

@@ -40,6 +40,7 @@ export class Board {
   draw() {
     const { graph, view } = this.app;
     this.layout = layOut(graph, view.items);
+    this.largest = largestOf(view.links);
     this.sheets[0].replaceChildren(drawPicture(graph, view, this.layout));
     if (this.viewport.fitted) this.fit();
     this.highlight();
@@ -65,7 +66,7 @@ export class Board {
       ...links.map((link) =>
         svg("path", { d: line(link), stroke: showsEdge ? "#f0e442" : "#fff", "stroke-width": 7 }),
       ),
-      ...drawLinks(links, largestOf(view.links), 1),
+      ...drawLinks(links, this.largest, 1),
       ...[...outlined].map((item) => outline(item, chosen.includes(item) ? "#e69f00" : INK)),
       ...[...(this.layout.labelled ? [] : ends)].map((item) => drawItem(item, false)),
     );

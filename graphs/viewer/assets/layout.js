@@ -1,9 +1,9 @@
 // Tokens across and layers up. A position with nothing drawn is narrow, and a long run of them is folded.
 
-const LABELLED = { width: 112, height: 30, gap: 6, across: 3, between: 25 };
+const LABELLED = { width: 112, height: 30, gap: 6, across: 3, between: 30 };
 const COMPACT = { width: 11, height: 11, gap: 4, across: 8, between: 34 };
 const MOST_LABELLED = 150;
-const NARROW = 20;
+const NARROW = 18;
 const FOLDED = 46;
 const SHORT_PROMPT = 32;
 const MARGIN = { left: 30, bottom: 64 };

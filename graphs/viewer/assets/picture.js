@@ -6,8 +6,8 @@ import { along } from "./layout.js";
 import { drawBadge, drawBridge, drawItem, drawLinks, drawTether, FONT, text } from "./shapes.js";
 import { clipped } from "./words.js";
 
-const MOST_BADGES = 14;
-export const LEGEND = { width: 900, height: 44 };
+const MOST_BADGES = 10;
+export const LEGEND = { width: 960, height: 44 };
 
 export function drawPicture(graph, view, layout) {
   const { links, bridges, items } = view;
@@ -17,7 +17,7 @@ export function drawPicture(graph, view, layout) {
     { "font-family": FONT },
     drawAxes(graph, layout),
     bridges.map(drawBridge),
-    drawLinks(links, largestOf(links), links.length > 400 ? 0.16 : 0.5),
+    drawLinks(links, largestOf(links), Math.min(0.6, 6 / Math.sqrt(links.length))),
     layout.labelled && badges.flatMap(drawTethers),
     [...items.values()].map((item) => drawItem(item, layout.labelled)),
     layout.labelled && badges.flatMap(drawTags),
@@ -27,8 +27,10 @@ export function drawPicture(graph, view, layout) {
   );
 }
 
+/** The importance that gets the widest line. One outlier must not make all others thin. */
 export function largestOf(links) {
-  return links.reduce((most, link) => Math.max(most, Math.abs(link.importance)), Number.MIN_VALUE);
+  const sizes = Float64Array.from(links, (link) => Math.abs(link.importance)).sort();
+  return sizes.at(-Math.ceil(Math.sqrt(sizes.length))) || 1;
 }
 
 /** The story's heads, and then the head that loads most on each of the first links between positions. */
@@ -98,7 +100,7 @@ function drawToken(graph, { first, last, x, width, used }, floor) {
   const middle = x + width / 2;
   if (last > first)
     return text(middle, floor + 14, `${first}…${last}`, { fill: FAINT, "font-size": 9, "data-folded": "" });
-  const token = clipped(graph.tokens[first].replaceAll(" ", " ").trim() || "␣", 14);
+  const token = clipped(graph.tokens[first].trim() || "␣", width > 80 ? 16 : 9);
   const style = { "font-size": used ? 13 : 11, "font-weight": used ? 700 : 400 };
   const turned = { "text-anchor": "end", transform: `rotate(-50 ${middle + 3} ${floor + 21})` };
   return [
@@ -121,7 +123,7 @@ export function drawLegend() {
   });
   const lines = [
     [
-      [node("feature"), "feature (italics: automatic label)"],
+      [node("feature"), "feature (italics: automatic; ↑ promotes)"],
       [node("error"), "error"],
       [node("token"), "embedding"],
       [node("bias"), "bias or sink"],
@@ -140,7 +142,7 @@ export function drawLegend() {
     let x = 8;
     return own.map(([symbol, words]) => {
       const at = { transform: `translate(${x} ${12 + 20 * line})` };
-      x += 42 + 5.7 * words.length;
+      x += 46 + 5.8 * words.length;
       return svg("g", at, symbol, text(26, 4, words, { "text-anchor": "start" }));
     });
   });

@@ -7,6 +7,7 @@ import { brief, clipped, isAutomatic, unplaced } from "./words.js";
 
 export const FONT = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif";
 const WIDTHS = 6;
+const BUNDLE = 300;
 
 const round = (w, h) => svg("rect", { x: -w, y: -h, width: 2 * w, height: 2 * h, rx: Math.min(h, 9) });
 const square = (w, h) => svg("rect", { x: -w, y: -h, width: 2 * w, height: 2 * h });
@@ -38,7 +39,7 @@ export function drawItem({ name, kind, label, box, pinned, rows }, labelled) {
     "g",
     { transform: `translate(${box.x} ${box.y})`, "data-node": name },
     svg("g", style, shape(w, h)),
-    labelled && text(0, -1, clipped(brief(label), 19), font),
+    labelled && text(0, -1, clipped(brief(label).replace(/^promotes /, "↑"), 17), font),
     labelled && text(0, 10.5, below, { "font-size": 8.5, fill: isOutput ? "#c9cfd8" : FAINT }),
     pinned && svg("circle", { cx: w - 2, cy: 2 - h, r: labelled ? 4.5 : 3, fill: "#e69f00", stroke: INK }),
   );
@@ -55,18 +56,20 @@ export function line(link) {
   return `M${point(0)}L${point(1)}`;
 }
 
-/** One path for each sign and width: thousands of elements would be slow. */
+/**
+ * Links come strongest first. They are drawn in bundles, because thousands of elements would be slow; and in
+ * many of them, so that neither sign paints over the other.
+ */
 export function drawLinks(links, largest, opacity) {
   const level = (link) =>
     Math.min(WIDTHS - 1, Math.floor(WIDTHS * Math.sqrt(Math.abs(link.importance) / largest)));
-  const bundles = [...Map.groupBy(links, (link) => 2 * level(link) + (link.weight < 0))].sort(
-    ([a], [b]) => a - b,
-  );
+  const bundle = (link, i) => `${Math.floor(i / BUNDLE)} ${level(link)} ${link.weight < 0}`;
+  const bundles = [...Map.groupBy(links, bundle)].reverse();
   return bundles.map(([, own]) =>
     svg("path", {
       d: own.map(line).join(""),
       stroke: bySign(own[0].weight),
-      "stroke-width": 0.8 + 0.85 * level(own[0]),
+      "stroke-width": 0.9 + 0.6 * level(own[0]),
       "stroke-opacity": Math.min(1, opacity * (1 + level(own[0]) / 3)),
     }),
   );
