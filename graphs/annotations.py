@@ -12,15 +12,14 @@ class Annotations:
     labels: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
 
-    def updated(
-        self, pinned: Iterable[str] | None, labels: Mapping[str, str], notes: Mapping[str, str]
-    ) -> "Annotations":
-        """An empty text removes a label or a note."""
-        for text in (*labels.values(), *notes, *notes.values()):
-            if not isinstance(text, str) or text != text.encode(errors="replace").decode():
-                raise ValueError(f"{text!r} cannot be a label or a note: give valid text")
-        merged = (
-            {name: text for name, text in own.items() if text}
-            for own in ({**self.labels, **labels}, {**self.notes, **notes})
-        )
-        return Annotations(list(dict.fromkeys(self.pinned if pinned is None else pinned)), *merged)
+
+def updated(
+    old: Annotations, pinned: Iterable[str] | None, labels: Mapping[str, str], notes: Mapping[str, str]
+) -> Annotations:
+    """An empty text removes a label or a note."""
+    for text in (*labels.values(), *notes, *notes.values()):
+        if not isinstance(text, str) or text != text.encode(errors="replace").decode():
+            raise ValueError(f"{text!r} cannot be a label or a note: give valid text")
+    merged = {**old.labels, **labels}, {**old.notes, **notes}
+    kept = ({name: text for name, text in own.items() if text} for own in merged)
+    return Annotations(list(dict.fromkeys(old.pinned if pinned is None else pinned)), *kept)

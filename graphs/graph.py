@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphs import hdf5, supernodes
-from graphs.annotations import Annotations
+from graphs.annotations import Annotations, updated
 from graphs.attention import explanation
 from graphs.attention.contrasts import select_terms
 from graphs.attention.sources import StoredTerms
@@ -261,7 +261,8 @@ class Graph:
         def node(name: str) -> str:
             return str(self._extent.node(name))
 
-        annotations = self.annotations.updated(
+        annotations = updated(
+            self.annotations,
             None if pinned is None else map(node, [pinned] if isinstance(pinned, str) else pinned),
             {node(name): label for name, label in (labels or {}).items()},
             {node(name) if NodeName.match(name) else name: note for name, note in (notes or {}).items()},

@@ -1,7 +1,7 @@
 """The indirect object: are the top heads the published ones, and why does a name mover prefer one name?
 
-The circuit is GPT-2 small's, from "Interpretability in the Wild" (Wang et al., 2022). A head's size on a
-prompt is that of its summed effect on the difference between the two names' logits.
+The circuit is GPT-2 small's, from "Interpretability in the Wild" (Wang et al., 2022). A head's effect on a
+prompt is summed over its queries and keys, and is on the difference between the two names' logits.
 """
 
 import random
@@ -9,6 +9,9 @@ from collections import defaultdict
 
 import timing
 from studies import Study, position_of, show
+
+import attribution
+import graphs
 
 PUBLISHED = {
     "name mover": "9.9 9.6 10.0",
@@ -28,6 +31,23 @@ TEMPLATES = (
 )
 NAMES = ["Mary", "John", "Alice", "Tom", "Sarah", "David", "Laura", "James", "Emma", "Paul"]
 PROMPT, N_PROMPTS = TEMPLATES[0].format("Mary", "John", "John"), 20
+SWAPPED = TEMPLATES[0].format("John", "Mary", "John")
+
+
+def preference(tracer: attribution.Tracer, graph: graphs.Graph, head: str) -> graphs.TermMatrix:
+    """Why the head puts Mary above the first John."""
+    print()
+    show(
+        graph,
+        matrix := tracer.qk(graph, head, -1, position_of(graph, "Mary"), versus=position_of(graph, "John")),
+    )
+    for term in (*matrix.terms(4, marginal="key"), *matrix.terms(2, marginal="query")):
+        if own := term.key or term.query:
+            holder = {"key": "on Mary", "rivals": "on John", "both": "on both", None: "on the query"}[
+                term.held_by
+            ]
+            print(f"    {term.value:+.2f}  {own.name} {own.label}, {holder}")
+    return matrix
 
 
 def main() -> None:
@@ -48,31 +68,27 @@ def main() -> None:
         correct += own.outputs[0].value > 0
         for row in own.heads():
             effects[row.head][i] += row.effect / N_PROMPTS
-    top = sorted(effects, key=lambda head: -sum(map(abs, effects[head])))[:10]
+    print(f"The right name wins on {correct} of {N_PROMPTS} prompts")
     classes = {head: name for name, heads in PUBLISHED.items() for head in heads.split()}
-    print(
-        f"The right name wins on {correct} of {N_PROMPTS} prompts. {sum(head in classes for head in top)} "
-        "of the top 10 heads are published:"
-    )
-    for head in top:
-        print(f"  {head:6}{sum(effects[head]):+.2f}  {classes.get(head, '')}")
+    rankings = {
+        "the size of their mean effect": {head: abs(sum(own)) for head, own in effects.items()},
+        "the mean size of their effect": {head: sum(map(abs, own)) for head, own in effects.items()},
+    }
+    for title, sizes in rankings.items():
+        top = sorted(sizes, key=sizes.__getitem__, reverse=True)[:10]
+        print(f"\nBy {title}, {sum(head in classes for head in top)} of the top 10 heads are published:")
+        for head in top:
+            print(f"  {head:6}{sum(effects[head]):+.2f}  {classes.get(head, '')}")
 
-    run, mary, john = tracer.run(graph), position_of(graph, "Mary"), position_of(graph, "John")
+    mary = position_of(graph, "Mary")
     movers = [
-        own.head
-        for own in graph.heads()
-        if own.key == mary and own.effect > 0 and own.query == len(graph.tokens) - 1
-    ][:3]
-    matrices = [run.qk(head, -1, mary, versus=john) for head in movers]
-    print()
-    for matrix in matrices:
-        show(graph, matrix, top=0)
-        for term in matrix.terms(4):
-            sides = "  x  ".join(f"{side.name} {side.label}" for side in (term.query, term.key) if side)
-            print(f"    {term.value:+.2f}  {sides}  (held by {term.held_by})")
+        own.head for own in tracer.together(graph, query=-1, key=mary, top=5).heads if own.attention > 0.3
+    ]
+    matrix = preference(tracer, graph, movers[0])
+    preference(tracer, study.trace(SWAPPED, ["Mary"], against=" John"), movers[0])
     for side in ("query", "key"):
         study.steer(
-            f"Their {side} features",
+            f"The {side} features of {', '.join(movers)}",
             graph,
             "auto",
             side=side,
@@ -80,7 +96,7 @@ def main() -> None:
             edge=(mary, -1),
             freeze_others=True,
         )
-    study.finish(graph, matrices[0])
+    study.finish(graph, matrix)
 
 
 if __name__ == "__main__":

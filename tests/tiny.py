@@ -1,5 +1,6 @@
 """Tiny random models. Their biases, uneven gains and sharp attention keep a wrong formula from passing."""
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
@@ -109,4 +110,22 @@ def model(family, seed=0):
             parameter.normal_(std=0.3)
         else:
             parameter.uniform_(0.5, 1.5).sub_(int(family.startswith("gemma")))  # which stores its gain less 1
+    return result
+
+
+@torch.no_grad()
+def lasting_model():
+    """Its weights never change with a library's version, because numpy's legacy generator is frozen."""
+    config = GPT2Config(
+        vocab_size=VOCABULARY,
+        n_positions=CONTEXT,
+        n_embd=8,
+        n_layer=2,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    result, generator = AutoModelForCausalLM.from_config(config).eval(), np.random.RandomState(0)
+    for _, parameter in sorted(result.named_parameters()):
+        parameter.copy_(torch.from_numpy(generator.normal(0, 0.5, parameter.shape)))
     return result

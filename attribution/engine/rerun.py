@@ -11,7 +11,7 @@ from attribution.models.forward import finish, project
 def batch_size(run: Activations) -> int:
     """How many changed copies of the prompt fit in one chunk of the memory budget."""
     model, n = run.model, len(run.token_ids)
-    one_copy = run.budget.passes // model.n_layers + model.dtype.itemsize * (
+    one_copy = run.budget.passes // max(1, model.n_layers) + model.dtype.itemsize * (
         2 * n * model.transformer.blocks.sizes.mlp_pre
         + 3 * n * model.n_heads * min(n, TILE_QUERIES)
         + 3 * model.vocabulary.size

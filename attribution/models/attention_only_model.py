@@ -16,6 +16,10 @@ from attribution.models.layers import Rotation
 
 
 class AttentionOnlyConfig(PreTrainedConfig):
+    """Give it to `AutoModelForCausalLM.from_config`. Its sizes are `vocab_size`, `hidden_size`,
+    `num_hidden_layers`, `num_attention_heads`, `head_dim`, `rotary_dim` and `max_position_embeddings`.
+    """
+
     model_type = "qktrace_attention_only"
 
     def __init__(
