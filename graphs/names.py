@@ -113,6 +113,8 @@ class Extent:
         if match is None:
             raise ValueError(f"{name!r} is not a head: write the layer and the head as text, like '5.10'")
         head = Head(int(match[1]), int(match[2]))
+        if not self.n_layers:
+            raise ValueError(f"{self.model or 'the model'} has no blocks, and so no head {name}: use another")
         if head.layer >= self.n_layers or head.number >= self.n_heads:
             raise ValueError(
                 f"head {name} does not exist: {self.model or 'the model'} has layers 0-{self.n_layers - 1} "

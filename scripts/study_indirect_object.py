@@ -81,20 +81,21 @@ def main() -> None:
             print(f"  {head:6}{sum(effects[head]):+.2f}  {classes.get(head, '')}")
 
     mary = position_of(graph, "Mary")
-    movers = [
-        own.head for own in tracer.together(graph, query=-1, key=mary, top=5).heads if own.attention > 0.3
+    mover = tracer.together(graph, query=-1, key=mary, top=1).heads[0].head
+    matrix = preference(tracer, graph, mover)
+    preference(tracer, study.trace(SWAPPED, ["Mary"], against=" John"), mover)
+    keys = [
+        own.key.name
+        for own in matrix.terms(4, marginal="key")
+        if own.key and own.value > 0 and own.held_by != "both"
     ]
-    matrix = preference(tracer, graph, movers[0])
-    preference(tracer, study.trace(SWAPPED, ["Mary"], against=" John"), movers[0])
-    for side in ("query", "key"):
-        study.steer(
-            f"The {side} features of {', '.join(movers)}",
-            graph,
-            "auto",
-            side=side,
-            heads=movers,
-            edge=(mary, -1),
-            freeze_others=True,
+    sweep = study.steer(
+        f"Those key features in {mover}", graph, keys, side="key", heads=mover, freeze_others=True
+    )
+    for change in next(run for run in sweep.runs if run.scale == 0).attention:
+        print(
+            f"  at scale 0, attention from {change.query} to {change.key} goes from {change.before:.2f} to "
+            f"{change.after:.2f}"
         )
     study.finish(graph, matrix)
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import attribution
 from attribution import AttentionOnlyConfig, Circuits
+from attribution.models.transformer import Transformer
 
 HEADS = range(tiny.N_HEADS)
 
@@ -68,12 +69,12 @@ def test_composition_is_the_dense_ratio_of_norms_less_that_of_random_heads(famil
     )
 
 
-def test_a_heads_scores_are_its_dense_circuits_eigenvalues(gpt2):
+def test_a_heads_scores_are_its_dense_circuits_eigenvalues(family):
     def positivity(matrix):
         values = torch.linalg.eigvals(dense(matrix))
         return pytest.approx(float(values.real.sum() / values.abs().sum()))
 
-    circuits, heads = gpt2.circuits, gpt2.circuits.heads()
+    circuits, heads = family.circuits, family.circuits.heads()
     own = heads[-2]
     assert own.composed_with == max(heads[:8], key=lambda head: head.previous_token).head
     assert own.copying == positivity(circuits.ov("2.2", tokens=True))
@@ -169,14 +170,47 @@ def test_the_loss_by_order_is_that_of_the_papers_algorithm(family):
     loss = float(torch.nn.functional.cross_entropy(logits[:-1], oracle.ids[0, 1:]))
     assert [found.by_order[-1], found.loss] == pytest.approx([loss, loss], abs=1e-5)
     if family.family == "attention-only":
-        streams = [0 * oracle.clean.stream[0]] * 3
+        streams, held = [], {"frozen_patterns": lambda layer, head: True}
         for expected in found.by_order:
-            outputs = [oracle.frozen(layer, x).stream[layer + 1] - x for layer, x in enumerate(streams)]
+            outputs = [
+                oracle.run({i: lambda _, x=x: x}, **held).stream[i + 1] - x for i, x in enumerate(streams)
+            ]
             *streams, final = (oracle.clean.stream[0] + sum(outputs[:layer]) for layer in range(4))
-            logits = oracle.frozen(3, final).uncapped
-            assert expected == pytest.approx(
-                float(torch.nn.functional.cross_entropy(logits[:-1], oracle.ids[0, 1:])), abs=1e-5
-            )
+            logits = oracle.run({3: lambda _, x=final: x}).uncapped
+            loss = float(torch.nn.functional.cross_entropy(logits[:-1], oracle.ids[0, 1:]))
+            assert expected == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_token_circuits_are_the_first_layers_own_scores_and_logits(setups, name):
+    """With no bias and no position embedding, nothing of the first layer is left out."""
+    setup, n = setups(name), len(tiny.tokenizer())
+    oracle, ids, circuits = setup.oracle, setup.graph.token_ids, setup.circuits
+    assert float(circuits.qk("0.2", distance=3, tokens=True).row(ids[8])[ids[5]]) == pytest.approx(
+        float(oracle.clean.scores[0][2, 8, 5]), rel=1e-4
+    )
+    x, write = oracle.clean.stream[0][5], oracle.attentions[0].o_proj.weight.unflatten(1, (tiny.N_HEADS, -1))
+    for matrix, written in (
+        (circuits.direct_path(), x / x.square().mean().sqrt()),
+        (circuits.ov("0.2", tokens=True), write[:, 2] @ oracle.clean.heads[0]["value"][2, 5]),
+    ):
+        logits = oracle.model.lm_head(oracle.norms[-1].weight * written)[:n]
+        torch.testing.assert_close(matrix.row(ids[5]), logits - logits.mean(), rtol=1e-4, atol=1e-4)
+
+
+def test_behavioural_scores_are_the_stock_models_attention_on_the_same_tokens(gpt2, monkeypatch):
+    seen, embed = [], Transformer.embed
+    circuits = gpt2.circuits
+    monkeypatch.setattr(
+        Transformer, "embed", lambda own, tokens, at: seen.append(tokens) or embed(own, tokens, at)
+    )
+    found, (tokens,) = circuits.heads()[6], seen
+    pattern = stock_model(gpt2.model, "eager")(tokens, output_attentions=True).attentions[1][:, 2]
+    same = (tokens[:, :, None] == tokens[:, None]).tril(-1)
+    repeats = same.any(2)
+    previous = torch.ones_like(same).tril(-1).triu(-1) & repeats[:, :, None]
+    expected = [float(pattern[mask].mean()) for mask in (same.roll(1, 2), previous, same)]
+    assert [found.induction, found.previous_token, found.duplicate_token] == pytest.approx(expected, rel=1e-5)
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ def drawn(seed, square=False):
 @pytest.mark.parametrize("seed", range(25))
 def test_singular_values_norms_entries_and_products(seed, monkeypatch):
     monkeypatch.setattr(factored, "_CELLS", 20)
+    monkeypatch.setattr(factored, "_QR_ROWS", 5)
     matrix, dense = drawn(seed)
     values = matrix.singular_values()
     torch.testing.assert_close(values, torch.linalg.svdvals(dense)[: len(values)])

@@ -18,15 +18,15 @@ SAVED = Path(__file__).with_name("format_1")
 PUBLIC = {
     attribution: """Ablation Agreement AttentionOnlyConfig AttentionScore Bigram Check Circuits Composition
         Demo Direction DistanceProfile Edit FactoredMatrix Features HeadProfile HeadScores LayerEdges
-        LogitPaths OrderLosses Partners Run ScorePaths SkipTrigrams TracedPrompt Tracer Verification adapt demo
-        plot_composition plot_eigenvalues train""",
+        LogitPaths OrderLosses Partners Run ScorePaths SkipTrigrams TracedPrompt Tracer Verification adapt
+        demo plot_composition plot_eigenvalues train""",
     graphs: """Annotations Comparison Competition Component Dropped Edge Example Explanation Factors Feature
         Graph HeadClusters HeadEffect HeadLoading Info LayerShare Node NodePath NotStoredError Prediction
         Provenance Scores Supernode Sweep Term TermMatrix TokenValue load plot_loadings plot_sweep
         plot_terms""",
     dictionaries: "Dictionaries Evaluation FusedSAETrainer LayerEvaluation Manifest SparseTopKTrainingSAE",
 }
-ROUTES = """GET / PUT /api/graphs/{number}/annotations POST /api/graphs POST /api/graphs/{number}/terms
+ROUTES = """GET / PATCH /api/graphs/{number}/annotations POST /api/graphs POST /api/graphs/{number}/terms
     POST /api/graphs/{number}/expansions POST /api/graphs/{number}/sweeps"""
 
 

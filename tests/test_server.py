@@ -13,7 +13,6 @@ import graphs
 from graphs.viewer.guard import MOST_BYTES
 from graphs.viewer.server import Server
 from graphs.viewer.shelf import Shelf
-from graphs.viewer.work import Work
 
 
 @pytest.fixture
@@ -34,11 +33,6 @@ def client(path, gpt2):
         yield own
 
 
-def saving(graph, **changes):
-    work = Work.of(graph)
-    return {"work": work.model_dump() | changes, "revision": work.revision}
-
-
 @pytest.mark.parametrize(
     ("headers", "message"),
     [
@@ -51,11 +45,11 @@ def saving(graph, **changes):
     ],
 )
 def test_a_request_that_is_not_the_pages_is_refused(client, path, headers, message):
-    before, body = path.read_bytes(), saving(graphs.load(path), pinned=["L1:error@3"])
+    before, body = path.read_bytes(), {"pinned": {"L1:error@3": True}}
     assert client.get("/").status_code == 200
     for response in (
         client.get("/", headers=headers),
-        client.put("/api/graphs/0/annotations", json=body, headers=headers),
+        client.patch("/api/graphs/0/annotations", json=body, headers=headers),
     ):
         assert response.status_code == 403 and message in response.json()["error"]
     assert path.read_bytes() == before
@@ -88,14 +82,13 @@ def test_a_bad_request_gets_a_message(client, route, body, status, message):
     assert response.status_code == status and message in response.json()["error"]
 
 
-def test_a_save_keeps_what_a_command_has_added_and_never_overwrites_other_annotations(client, path, gpt2):
-    opened = graphs.load(path)
-    sweep = gpt2.tracer.steer(opened, "auto", side="key")
-    opened.with_sweep(sweep).save(path)
-    assert client.put("/api/graphs/0/annotations", json=saving(opened, notes={"": "one"})).status_code == 200
-    stale = client.put("/api/graphs/0/annotations", json=saving(opened, notes={"": "two"}))
-    assert stale.status_code == 409 and "changed elsewhere" in stale.json()["error"]
-    assert (graphs.load(path).sweeps, graphs.load(path).annotations.notes) == ([sweep], {"": "one"})
+def test_a_save_keeps_what_a_command_and_another_page_have_added(client, path, gpt2):
+    sweep = gpt2.tracer.steer(graphs.load(path), "auto", side="key")
+    graphs.load(path).with_sweep(sweep).annotate(labels={"L1:error@1": "old"}).save(path)
+    for changes in ({"notes": {"": "one"}}, {"pinned": {"L1:error@2": True}, "labels": {"L1:error@1": None}}):
+        assert client.patch("/api/graphs/0/annotations", json=changes).json()["notes"] == {"": "one"}
+    saved = graphs.load(path)
+    assert (saved.sweeps, saved.annotations) == ([sweep], graphs.Annotations(["L1:error@2"], {}, {"": "one"}))
 
 
 def test_a_new_prompt_is_saved_beside_the_first_under_a_free_name(client, path):

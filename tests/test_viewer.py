@@ -3,6 +3,7 @@
 import json
 import shutil
 import xml.etree.ElementTree as ET
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -141,7 +142,6 @@ def annotate(page):
     node(page, first).click()
     page.keyboard.press("p")
     page.get_by_label("Label").fill("my label")
-    page.keyboard.press("Enter")
     expect(node(page, first)).to_contain_text("my label")
     page.get_by_label("Note", exact=True).fill("my note")
     for name in (second, third):
@@ -182,6 +182,26 @@ def test_work_on_a_served_page_is_in_the_file_even_after_a_hasty_reload(page, pa
         page.evaluate("localStorage.clear()")
         page.show(url + "&graph=0")
         assert_annotated(page, graphs.load(path), names)
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_two_tabs_and_a_pruned_copy_lose_nothing_of_one_anothers(page, path, is_served):
+    graphs.load(path).prune(8).save(small := path.with_name("small.h5"))
+    with serving(path) if is_served else nullcontext(exported(path)) as url:
+        other = page.context.new_page()
+        other.goto(url)
+        page.show(url)
+        names = annotate(page)
+        other.get_by_label("Notes on this graph").fill("from the other tab")
+        expect(other.locator(".status")).to_contain_text("Saved in")
+        other.goto(exported(small))
+        node(other, graphs.load(small).outputs[0].name).click()
+        other.keyboard.press("p")
+        other.keyboard.press("p")
+        page.show(url)
+        expect(page.get_by_label("Notes on this graph")).to_have_value("from the other tab")
+        work = json.loads(downloaded(page, "Download annotations").read_text())
+    assert (work["supernodes"], work["labels"]) == ({"pair": list(names[1:])}, {names[0]: "my label"})
 
 
 def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):

@@ -79,11 +79,10 @@ class Circuits:
 
         With `keys_from`, the key side is what those earlier heads read: the K-composed circuit.
         """
-        if not keys_from:
-            return self._weights.qk(self._head(head), distance, tokens)
-        *_, last = self._chain([*self._names(keys_from), head])
-        matrix, embedding = self._weights.qk(last, distance) @ self.ov(keys_from).T, self._weights.embedding
-        return FactoredMatrix(embedding @ matrix.left, matrix.right @ embedding.T) if tokens else matrix
+        *_, last = self._chain([*(self._names(keys_from) if keys_from else ()), head])
+        matrix, from_tokens = self._weights.qk(last, distance), self._weights.from_tokens
+        matrix = matrix @ self.ov(keys_from).T if keys_from else matrix
+        return FactoredMatrix(from_tokens(matrix.left), from_tokens(matrix.right.T).T) if tokens else matrix
 
     def ov(self, heads: Heads, *, tokens: bool = False) -> FactoredMatrix:
         """From the key's residual to the query's, or with `tokens` from the key's token to logits."""
@@ -94,12 +93,13 @@ class Circuits:
 
     def direct_path(self) -> FactoredMatrix:
         """From a token to the logits."""
-        return FactoredMatrix(self._weights.embedding, self._weights.unembedding)
+        return self._weights.direct_path()
 
     def virtual_weights(self, writer: str, reader: str) -> FactoredMatrix:
         """From `embedding`, `attention:L[.H]` or `mlp:L`, to a later part.
 
-        That is `query:L[.H]`, `key:L[.H]`, `value:L[.H]`, `mlp:L`, `gate:L` or `unembedding`.
+        That is `query:L[.H]`, `key:L[.H]`, `value:L[.H]`, `mlp:L`, `gate:L` or `unembedding`. Queries and
+        keys are before any rotation.
         """
         return self._weights.between(writer, reader)
 
@@ -136,7 +136,8 @@ class Circuits:
         self, prompt: Prompt, heads: Heads, *, value_weighted: bool = False
     ) -> Float[Tensor, "query key"]:
         """A head's attention, or a virtual head's. `value_weighted` scales each key by its value's length."""
-        (first, *later), run = self._chain(heads), self._pass(prompt)
+        first, *later = chain = self._chain(heads)
+        run = self._pass(prompt, chain[-1].layer + 1)
         pattern = run.pattern(first)
         if value_weighted:
             pattern = pattern * run.passes[first.layer].heads.value[first.number].norm(dim=1)
@@ -157,7 +158,7 @@ class Circuits:
     @torch.no_grad()
     def score_paths(self, prompt: Prompt, head: str, query: int, key: int) -> ScorePaths:
         """One score as terms between what the embedding and each earlier head and MLP wrote."""
-        run = self._pass(prompt)
+        run = self._pass(prompt, self._head(head).layer + 1)
         return expansion.score_paths(run, run.extent.triple(head, query, key))
 
     @torch.no_grad()
@@ -168,6 +169,8 @@ class Circuits:
         if orders < 0:
             raise ValueError(f"orders is {orders}: ask for zero or more")
         if isinstance(prompts, str | os.PathLike):
+            if not Path(prompts).is_file():
+                raise FileNotFoundError(f"{prompts} is not a file: give one, or a list of prompts")
             entries = read_entries(Path(prompts), None)
             if bad := next((entry for entry in entries if entry.problem), None):
                 raise ValueError(f"line {bad.line} of {prompts} cannot be used: {bad.problem}")
@@ -183,8 +186,8 @@ class Circuits:
             totals, sum(len(ids) - 1 for ids in sequences), self._model.vocabulary.size
         )
 
-    def _pass(self, prompt: Prompt) -> FrozenPass:
-        return FrozenPass(self._model, self._model.prompt_ids(prompt))
+    def _pass(self, prompt: Prompt, n_blocks: int | None = None) -> FrozenPass:
+        return FrozenPass(self._model, self._model.prompt_ids(prompt), n_blocks)
 
     def _head(self, name: str) -> Head:
         return self._model.extent(1).head(name)

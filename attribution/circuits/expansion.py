@@ -12,7 +12,6 @@ from attribution.circuits.results import HeadPath, LogitPaths, OrderLosses, Scor
 from attribution.circuits.weights import reading, writing
 from attribution.engine.sides import FrozenSide, Side, exact
 from attribution.models.attention import tiles
-from attribution.models.layers import soft_capped
 from graphs.names import Head, Triple
 
 _CELLS = 2**24  # logits at a time
@@ -36,10 +35,12 @@ def logit_paths(run: FrozenPass, position: int, token: int, against: int | None)
     # The stream in six parts: the embedding after 0, 1, 2 and more heads; what MLPs wrote; what biases wrote.
     parts = torch.stack([run.embedded, *[torch.zeros_like(run.embedded)] * 5])
     gathered: list[Tensor] = []
+    writers: list[Tensor] = []
     heads, virtual = [], []
     for layer in range(model.n_layers):
         block, at = run.blocks[layer], run.passes[layer]
-        out = writing(block) @ read
+        writers.append(writing(block))
+        out = writers[layer] @ read
         gathered.append(run.mixed(layer, run.embedded))
         values = (gathered[layer][:, position] * out).sum(1).tolist()
         heads += [HeadPath([str(Head(layer, number))], value) for number, value in enumerate(values)]
@@ -49,7 +50,7 @@ def logit_paths(run: FrozenPass, position: int, token: int, against: int | None)
         )
         by_key = run.rows(layer, position) / block.attention_norm.denominator(at.input)[:, 0]
         for earlier in range(layer):
-            wanted = torch.einsum("gdm,hm->ghd", writing(run.blocks[earlier]), vectors)
+            wanted = torch.einsum("gdm,hm->ghd", writers[earlier], vectors)
             table = ((by_key @ gathered[earlier]) * wanted).sum(2).tolist()
             virtual += [
                 HeadPath([str(Head(earlier, first)), str(Head(layer, second))], value)
@@ -75,29 +76,24 @@ def logit_paths(run: FrozenPass, position: int, token: int, against: int | None)
 
 
 def order_losses(run: FrozenPass, orders: int) -> Float[Tensor, "order"]:
-    """The summed next-token loss with paths through at most 0, 1, ... `orders` heads, and then with all."""
-    transformer, parts = run.model.transformer, run.embedded.new_zeros(orders + 2, *run.embedded.shape)
-    parts[0], next_order = (
-        run.embedded,
-        (torch.arange(orders + 2, device=run.model.device) + 1).clamp(max=orders + 1),
-    )
-    for layer in range(run.model.n_layers):
-        parts.index_add_(0, next_order, _written(run, layer, parts))
-        parts[0] += run.from_mlp(layer) + run.from_biases(layer)
-    norm, unembedding, step = (
-        transformer.final_norm,
-        transformer.unembedding,
-        1 + _CELLS // run.model.vocabulary.size,
-    )
-    losses = []
-    for x in norm.linear(parts.cumsum(0)) / norm.denominator(run.final) + norm.bias:
-        pieces = zip(x[:-1].split(step), run.tokens[1:].split(step), strict=True)
-        logits = (
-            (soft_capped(unembedding.linear(own) + unembedding.bias, unembedding.soft_cap), tokens)
-            for own, tokens in pieces
-        )
-        losses.append(sum(float(torch.nn.functional.cross_entropy(*own, reduction="sum")) for own in logits))
-    return torch.tensor(losses, dtype=torch.float64)
+    """The summed next-token loss with paths through at most 0, 1, ... `orders` heads, and then the model's.
+
+    Each run records what the heads write, and adds to the stream what they wrote in the run before.
+    """
+    written, finals = [torch.zeros_like(run.embedded)] * run.model.n_layers, []
+    for _ in range(orders + 1):
+        x = run.embedded
+        for layer, earlier in enumerate(written):
+            written[layer] = run.attended(layer, x)
+            x = x + earlier + run.from_mlp(layer)
+        finals.append(x)
+
+    def loss(x: Float[Tensor, "n d_model"]) -> float:
+        step = 1 + _CELLS // run.model.vocabulary.size
+        pieces = zip(map(run.model.logits, x[:-1].split(step)), run.tokens[1:].split(step), strict=True)
+        return sum(float(torch.nn.functional.cross_entropy(*own, reduction="sum")) for own in pieces)
+
+    return torch.tensor([*map(loss, finals), loss(run.final)], dtype=torch.float64)
 
 
 def mean_losses(totals: Sequence[Tensor], n_tokens: int, vocabulary: int) -> OrderLosses:

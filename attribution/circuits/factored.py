@@ -7,9 +7,11 @@ import torch
 from jaxtyping import Complex, Float
 from torch import Tensor
 
+from dictionaries.progress import progress
 from graphs.ranking import check_top
 
 _CELLS = 2**24  # of the product at a time
+_QR_ROWS = 2**15
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,11 +88,13 @@ class FactoredMatrix:
 
     def _pieces(self) -> Iterator[tuple[int, Float[Tensor, "some_rows columns"]]]:
         step = max(1, _CELLS // max(1, self.shape[1]))
-        return (
-            (first, self.left[first : first + step] @ self.right) for first in range(0, self.shape[0], step)
-        )
+        with progress("Searching", self.shape[0], unit="rows", shown=step < self.shape[0]) as bar:
+            for first in range(0, self.shape[0], step):
+                yield first, (rows := self.left[first : first + step] @ self.right)
+                bar.update(len(rows))
 
 
 def triangle(factor: Float[Tensor, "... n rank"]) -> Float[Tensor, "... rank rank"]:
     """`R` of `factor = QR`. A product has the same singular values with it in the factor's place."""
-    return torch.linalg.qr(factor.cpu().double(), mode="r").R
+    pieces = [torch.linalg.qr(own.cpu().double(), mode="r").R for own in factor.split(_QR_ROWS, dim=-2)]
+    return pieces[0] if len(pieces) == 1 else torch.linalg.qr(torch.cat(pieces, dim=-2), mode="r").R

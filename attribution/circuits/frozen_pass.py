@@ -1,25 +1,29 @@
 """One prompt with its attention patterns, norm denominators and MLP outputs held. What is left is linear."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.models.attention import tiles
+from attribution.models.attention import attend, tiles
 from attribution.models.forward import each_block, normed
 from attribution.models.model import Model
 from graphs.names import Head
 
 
 class FrozenPass:
-    def __init__(self, model: Model, token_ids: Sequence[int]) -> None:
+    def __init__(self, model: Model, token_ids: Sequence[int], n_blocks: int | None) -> None:
         self.model, self.blocks, self.extent = model, model.transformer.blocks, model.extent(len(token_ids))
         self.tokens = torch.tensor(token_ids, device=model.device)
         self.embedded = model.transformer.embed(
             self.tokens, torch.arange(len(token_ids), device=model.device)
         )
-        self.passes = list(each_block(model.transformer, self.embedded))
+        self.passes = [
+            replace(own, mlp_pre=()) for own in islice(each_block(model.transformer, self.embedded), n_blocks)
+        ]
         self.final = self.passes[-1].output if self.passes else self.embedded
 
     def pattern(self, head: Head) -> Float[Tensor, "query key"]:
@@ -42,6 +46,13 @@ class FrozenPass:
         values = block.attention.split(normed_x @ block.attention.value.weight).transpose(-2, -3)
         mixes = [tile.pattern() @ values[..., tile.keys, :] for tile in tiles(block.attention, at.heads)]
         return torch.cat(mixes, dim=-2) / self.post_denominator(layer)
+
+    def attended(self, layer: int, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+        """What attention writes for another input, with only its patterns held."""
+        block = self.blocks[layer]
+        values = block.attention.split(block.attention.value(block.attention_norm(x))).transpose(0, 1)
+        mixed = attend(block.attention, replace(self.passes[layer].heads, value=values))
+        return normed(block.attention_post_norm, block.attention.output(mixed.flatten(1)))
 
     def post_denominator(self, layer: int) -> Float[Tensor, "n 1"]:
         norm, attended = self.blocks[layer].attention_post_norm, self.passes[layer].attended

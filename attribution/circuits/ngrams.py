@@ -17,7 +17,7 @@ from graphs.ranking import check_top
 def bigrams(weights: Weights, first: int | None, top: int) -> list[Bigram]:
     """A token's likeliest successors; or without one, the direct path's highest entries."""
     check_top(top)
-    model, direct = weights.model, FactoredMatrix(weights.embedding, weights.unembedding)
+    model, direct = weights.model, weights.direct_path()
 
     def probabilities(token: int) -> Float[Tensor, "vocabulary"]:
         return model.logits(model.transformer.embedding(token)).softmax(-1)
@@ -46,12 +46,15 @@ def _preferences(weights: Weights, head: Head, distance: int) -> FactoredMatrix:
 
     A softmax ignores what is added to a whole row, so raw scores do not compare between destinations.
     """
-    weights.check_distance(distance)
+    weights.check_distance(distance, head)
     block = weights.blocks[head.layer]
     places: dict[Projection, int] = {"query": distance, "key": 0}
-    attention, x, sides = block.attention, block.attention_norm(weights.raw_embedding()), []
+    attention, sides = block.attention, []
     for side, position in places.items():
-        own = normed(attention.head_norm(side), attention.head_projection(side, head.number)(x))
+        projected = map(
+            attention.head_projection(side, head.number), weights.embeddings(block.attention_norm)
+        )
+        own = normed(attention.head_norm(side), torch.cat(list(projected)))
         sides.append(attention.rotation(distance + 1)(own[:, None], torch.tensor([position]))[:, 0])
     return FactoredMatrix(sides[1] - sides[1].mean(0), attention.scale * sides[0].T)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | None" = None) -> "Axes":
     """Heads across and layers up, joined by the `top` scores above the baseline. Wider is stronger."""
     if not scores:
-        raise ValueError("there is no composition to draw: that takes a model with two layers or more")
+        raise ValueError("there is no composition to draw: choose heads that have an earlier layer")
     places = {
         name: tuple(map(int, name.split(".")))[::-1] for own in scores for name in (own.source, own.target)
     }

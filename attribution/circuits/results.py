@@ -42,7 +42,7 @@ class SkipTrigrams:
     source: str
     source_id: int
     destinations: list[TokenValue]  # by their score for the source, less their mean score over all tokens
-    outs: list[TokenValue]  # by what the source adds to their logits, less the mean
+    outs: list[TokenValue]  # by what it adds to their logits, less the mean, before later norms' denominators
 
 
 @dataclass(frozen=True)

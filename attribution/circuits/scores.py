@@ -1,6 +1,7 @@
 """Each head's behaviour on repeated tokens, beside what its circuits' eigenvalues say."""
 
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 
 from jaxtyping import Float
 from torch import Tensor
@@ -64,8 +65,9 @@ class Scorer:
 
     @cached_property
     def _logit_to_token(self) -> Float[Tensor, "d_model d_model"]:
-        return self._weights.unembedding @ self._weights.embedding
+        pieces = zip(self._weights.unembeddings(), self._weights.embeddings(), strict=True)
+        return reduce(add, (logits.T @ tokens for logits, tokens in pieces))
 
     @cached_property
     def _token_to_token(self) -> Float[Tensor, "d_model d_model"]:
-        return self._weights.embedding.T @ self._weights.embedding
+        return reduce(add, (tokens.T @ tokens for tokens in self._weights.embeddings()))

@@ -1,9 +1,10 @@
 """A model's weights with the norms' gains and centring folded in. Vectors are rows.
 
-A norm's denominator belongs to a position, and is left out; so are biases. Only a token brings its own.
+A norm's denominator belongs to a position, and is left out; so are biases. Only an embedding is normed.
 """
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -15,6 +16,7 @@ from attribution.models.layers import Block, Norm, Projection
 from attribution.models.model import Model
 from graphs.names import Head
 
+_TOKENS = 8192  # at a time: a large vocabulary's table takes gigabytes in float32
 _PART = re.compile(r"([a-z]+):(\d+)(?:\.(\d+))?", re.ASCII)
 
 
@@ -42,43 +44,46 @@ class Weights:
     def __init__(self, model: Model) -> None:
         self.model, self.blocks = model, model.transformer.blocks
 
-    @cached_property
-    def embedding(self) -> Float[Tensor, "token d_model"]:
-        """Each token's, at the size that a norm gives it."""
-        norm = self.model.transformer.final_norm
-        rows = self.raw_embedding()
-        return norm.centre(rows) / norm.denominator(rows)
+    def embeddings(self, norm: Norm | None = None) -> Iterator[Float[Tensor, "token d_model"]]:
+        """A piece at a time, at the size that a norm gives them; or through the whole of `norm`."""
+        final = self.model.transformer.final_norm
+        for rows in map(self.model.transformer.embedding, self._pieces()):
+            yield final.centre(rows) / final.denominator(rows) if norm is None else norm(rows)
 
-    @cached_property
-    def unembedding(self) -> Float[Tensor, "d_model token"]:
+    def unembeddings(self) -> Iterator[Float[Tensor, "token d_model"]]:
         """To the logits less their mean, which the softmax ignores."""
-        transformer = self.model.transformer
-        rows = transformer.unembedding.rows(torch.arange(self.model.n_tokens, device=self.model.device))
-        return transformer.final_norm.transposed(rows - rows.mean(0)).T
+        norm, unembedding = self.model.transformer.final_norm, self.model.transformer.unembedding
+        return (norm.transposed(unembedding.rows(tokens) - self._mean_row) for tokens in self._pieces())
 
-    def raw_embedding(self) -> Float[Tensor, "token d_model"]:
-        return self.model.transformer.embedding(torch.arange(self.model.n_tokens, device=self.model.device))
+    def from_tokens(self, factor: Float[Tensor, "d_model n"]) -> Float[Tensor, "token n"]:
+        return torch.cat([rows @ factor for rows in self.embeddings()])
 
-    def check_distance(self, distance: int) -> None:
-        if not 0 <= distance < self.model.context:
-            raise ValueError(f"the distance is {distance}: choose one from 0 to {self.model.context - 1}")
+    def direct_path(self) -> FactoredMatrix:
+        return FactoredMatrix(torch.cat(list(self.embeddings())), torch.cat(list(self.unembeddings())).T)
 
-    def qk(self, head: Head, distance: int, tokens: bool = False) -> FactoredMatrix:
+    def check_distance(self, distance: int, head: Head | None = None) -> None:
+        window = None if head is None else self.blocks.windows[head.layer]
+        if not 0 <= distance < (limit := min(self.model.context, window or self.model.context)):
+            raise ValueError(
+                f"the distance is {distance}: choose one that can be seen, from 0 to {limit - 1}"
+            )
+
+    def qk(self, head: Head, distance: int) -> FactoredMatrix:
         """Query x key."""
-        self.check_distance(distance)
-        block, factors = self.blocks[head.layer], []
-        sides: tuple[Projection, ...] = ("query", "key")
-        for side in sides:
-            factor = reading(block, side, distance)[head.number]
-            factors.append(self._of_tokens(block, head, side, factor) if tokens else factor)
-        return FactoredMatrix(factors[0], factors[1].T)
+        self.check_distance(distance, head)
+        query, key = (
+            reading(self.blocks[head.layer], "query", distance),
+            reading(self.blocks[head.layer], "key"),
+        )
+        return FactoredMatrix(query[head.number], key[head.number].T)
 
     def ov(self, head: Head) -> FactoredMatrix:
         block = self.blocks[head.layer]
         return FactoredMatrix(reading(block, "value")[head.number], writing(block)[head.number])
 
     def token_to_logit(self, matrix: FactoredMatrix) -> FactoredMatrix:
-        return FactoredMatrix(self.embedding @ matrix.left, matrix.right @ self.unembedding)
+        logits = torch.cat([rows @ matrix.right.T for rows in self.unembeddings()])
+        return FactoredMatrix(self.from_tokens(matrix.left), logits.T)
 
     def between(self, writer: str, reader: str) -> FactoredMatrix:
         """The virtual weights from what one part writes to what a later one reads."""
@@ -87,13 +92,13 @@ class Weights:
             raise ValueError(f"{reader} does not read what {writer} writes: choose a reader that comes later")
         return FactoredMatrix(written, read)
 
-    def _of_tokens(
-        self, block: Block, head: Head, side: Projection, factor: Tensor
-    ) -> Float[Tensor, "token d_head"]:
-        if (norm := block.attention.head_norm(side)) is None:
-            return self.embedding @ factor
-        unnormed = block.attention.head_projection(side, head.number)(block.attention_norm(self.embedding))
-        return self.embedding @ factor / norm.denominator(unnormed)
+    def _pieces(self) -> Sequence[Tensor]:
+        return torch.arange(self.model.n_tokens, device=self.model.device).split(_TOKENS)
+
+    @cached_property
+    def _mean_row(self) -> Float[Tensor, "d_model"]:
+        sums = (self.model.transformer.unembedding.rows(tokens).sum(0) for tokens in self._pieces())
+        return torch.stack(list(sums)).sum(0) / self.model.n_tokens
 
     def _part(self, name: str, kinds: tuple[str, ...], other: str) -> tuple[str, int, slice]:
         match = _PART.fullmatch(name)
@@ -110,7 +115,7 @@ class Weights:
     def _writer(self, name: str) -> tuple[float, Float[Tensor, "n d_model"]]:
         """With its place in the order of the model's steps."""
         if name == "embedding":
-            return -1, self.embedding
+            return -1, torch.cat(list(self.embeddings()))
         kind, layer, heads = self._part(name, ("attention", "mlp"), "embedding")
         block = self.blocks[layer]
         if kind == "mlp":
@@ -119,7 +124,7 @@ class Weights:
 
     def _reader(self, name: str) -> tuple[float, Float[Tensor, "d_model n"]]:
         if name == "unembedding":
-            return len(self.blocks), self.unembedding
+            return len(self.blocks), torch.cat(list(self.unembeddings())).T
         kind, layer, heads = self._part(name, ("query", "key", "value", "mlp", "gate"), "unembedding")
         block, sides = self.blocks[layer], dict[str, Projection](query="query", key="key", value="value")
         if kind in sides:

@@ -64,13 +64,17 @@ def composition(found: Sequence[Composition], kind: str, at: str) -> None:
     table(["source", "target", ">score"], [(own.source, own.target, f"{own.score:+.4f}") for own in found])
 
 
-def matrix(document: Mapping[str, Any], top: int, at: str) -> None:
+def matrix(document: Mapping[str, Any], top: int, is_qk: bool, at: str) -> None:
     say(f"{document['shape'][0]:,} x {document['shape'][1]:,}{at}, with a norm of {document['norm']:.4g}")
     say(f"Singular values  {', '.join(f'{value:.4g}' for value in document['singular_values'][:top])}")
     if "eigenvalues" in document:
         say(f"Eigenvalues      {', '.join(f'{complex(*own):.3g}' for own in document['eigenvalues'][:top])}")
         say(f"Positivity       {document['positivity']:+.3f}")
-    heading("The highest entries")
+    heading(
+        "The highest entries. Raw QK entries do not compare between rows: `trigrams` centres them"
+        if is_qk
+        else "The highest entries"
+    )
     ends = ([own["row"], own["column"], own["value"]] for own in document["entries"])
     table(
         ["row", "column", ">value"],
@@ -96,6 +100,7 @@ def trigrams(found: Sequence[SkipTrigrams], at: str) -> None:
     )
     say()
     say(f"A destination's number is its score for the source, less its mean score over all tokens{at}.")
+    say("An out's is what the source adds to its logit, up to a positive factor.")
 
 
 def pattern(tokens: Sequence[str], rows: Sequence[Sequence[float]]) -> None:
@@ -153,7 +158,7 @@ def orders(found: OrderLosses) -> None:
     losses = [found.uniform, *found.by_order, found.loss]
     gains = ["", *(f"{before - after:+.4f}" for before, after in pairwise(losses))]
     say(
-        f"The mean loss on {found.tokens:,} tokens. Patterns, norms and any MLPs' outputs are those of the "
+        f"The mean loss on {found.tokens:,} tokens. Patterns and any MLPs' outputs are those of the "
         "whole model"
     )
     table(

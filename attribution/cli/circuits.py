@@ -79,7 +79,8 @@ def composition(
 ) -> Result:
     """Score Q-, K- or V-composition between all heads, less the random baseline."""
     if target is not None:
-        model.ov(target)  # which refuses a head that does not exist
+        model.qk(target, distance=0)  # which refuses a head that does not exist
+        target = ".".join(str(int(number)) for number in target.split("."))
     found = [own for own in model.composition(kind, distance=distance) if target in (None, own.target)]
     shown = 20 if top is None else top
     if plot is not None:
@@ -114,6 +115,8 @@ def matrix(
     plot: Path | None,
 ) -> Result:
     """Sum up one circuit: its norm, singular values, eigenvalues and highest entries."""
+    if distance != defaults.DISTANCE and not qk:
+        raise click.UsageError("only a QK circuit has a --distance: leave it out")
     if between and not (qk or ov or keys_from):
         found, spelled = model.virtual_weights(*between), [own.endswith("embedding") for own in between]
     elif bool(qk) != bool(ov) and not between and (qk or not keys_from):
@@ -145,11 +148,13 @@ def matrix(
     ]
     if plot is not None:
         figures.save(attribution.plot_eigenvalues(found), plot)
-    return document, lambda: reports.matrix(document, top, reports.stated(model, distance) if qk else "")
+    return document, lambda: reports.matrix(
+        document, top, bool(qk), reports.stated(model, distance) if qk else ""
+    )
 
 
 @_command
-@click.option("--token", help="List this token's successors.  [default: the strongest pairs of all]")
+@click.option("--token", help="List this token's successors.  [default: search all pairs, which is slow]")
 @options.top(15, "bigrams")
 def bigrams(model: "Circuits", token: str | None, top: int) -> Result:
     """List the direct path's bigrams."""

@@ -91,9 +91,15 @@ class AttentionOnlyModel(PreTrainedModel):
         self.post_init()
 
     def forward(
-        self, input_ids: Int[Tensor, "batch n"], logits_to_keep: Tensor | None = None, use_cache: bool = False
+        self,
+        input_ids: Int[Tensor, "batch n"],
+        attention_mask: Int[Tensor, "batch n"] | None = None,
+        logits_to_keep: Tensor | None = None,
+        use_cache: bool = False,
     ) -> CausalLMOutput:
-        """It keeps no cache, and takes no padding."""
+        """It keeps no cache."""
+        if attention_mask is not None and (attention_mask.diff() > 0).any():
+            raise ValueError("the model cannot skip padding before a token: pad on the right")
         x = self.embed_tokens(input_ids)
         for block in self.blocks:
             x = block(x)

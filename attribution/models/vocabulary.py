@@ -109,8 +109,8 @@ class Vocabulary:
         if len(pieces) == 1:
             return self.checked(pieces[0])
         if not pieces:
-            raise ValueError(f"target {quote(token)} has no tokens: give exactly one")
+            raise ValueError(f"{quote(token)} has no tokens: give exactly one")
         listed = ", ".join(quote(self.text_of(piece)) for piece in pieces)
         spaced = f" {token}"
         remedy = f"{quote(spaced)} is one token" if len(self.encode(spaced)) == 1 else "choose one of them"
-        raise ValueError(f"target {quote(token)} is {len(pieces)} tokens ({listed}), not one: {remedy}")
+        raise ValueError(f"{quote(token)} is {len(pieces)} tokens ({listed}), not one: {remedy}")

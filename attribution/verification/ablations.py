@@ -96,6 +96,8 @@ def ablate_nodes(
 def ablate_edges(run: Activations, data: GraphData, count: int, seed: int) -> list[Agreement]:
     """Kept sources are taken out of one block's input, and the kept features above are measured."""
     keys, layers = keys_of(run, data.nodes), range(run.model.n_layers)
+    if not layers:
+        return []
     above = [run.components(layer + 1) for layer in layers]
     targets = [own[own.is_native & (own.kind == Kind.FEATURE) & torch.isin(own.keys, keys)] for own in above]
     sources = _drawn(

@@ -120,5 +120,4 @@ def graph_document(graph: Graph) -> dict[str, Any]:
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
         "work": work.model_dump(),
-        "revision": work.revision,
     }

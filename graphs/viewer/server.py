@@ -23,16 +23,11 @@ from graphs.viewer.document import features_document, matrix_document
 from graphs.viewer.guard import Guard, refusal
 from graphs.viewer.page import page
 from graphs.viewer.shelf import Shelf
-from graphs.viewer.work import Work
+from graphs.viewer.work import Changes, Work
 
 
 class _Asked(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Saving(_Asked):
-    work: Work
-    revision: str  # of the work that the page started from
 
 
 class Tracing(_Asked):
@@ -90,17 +85,9 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
         files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
         return page(shelf.get(graph), {"graph": graph, "files": files, "live": engine is not None})
 
-    @app.put("/api/graphs/{number}/annotations")
-    def save(number: int, asked: Saving) -> dict[str, str]:
-        def changed(graph: Graph) -> Graph:
-            result = asked.work.onto(graph)
-            if Work.of(graph).revision not in (asked.revision, Work.of(result).revision):
-                raise HTTPException(
-                    409, "the file's annotations were changed elsewhere, and are left as they are"
-                )
-            return result
-
-        return {"revision": Work.of(shelf.change(number, changed)).revision}
+    @app.patch("/api/graphs/{number}/annotations")
+    def save(number: int, asked: Changes) -> Work:
+        return Work.of(shelf.change(number, asked.onto))
 
     @app.post("/api/graphs")
     def trace(asked: Tracing) -> dict[str, int]:

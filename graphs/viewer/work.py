@@ -1,6 +1,7 @@
 """The page's record of what was done on it: annotations and supernodes, as one JSON document."""
 
-import hashlib
+import warnings
+from collections import defaultdict
 from dataclasses import replace
 from typing import Literal
 
@@ -37,13 +38,39 @@ class Work(BaseModel):
                 f"{name} holds no annotations ({where}: {first['msg'].lower()}): give the page's download"
             ) from None
 
-    @property
-    def revision(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
-
     def onto(self, graph: Graph) -> Graph:
         """In place of the graph's own annotations and supernodes."""
         if self.graph != graph.provenance.request:
             raise ValueError("the annotations are of another graph: load them into that one")
         bare = Graph(replace(data_of(graph), annotations=Annotations(), supernodes={}))
-        return bare.group(self.supernodes).annotate(pinned=self.pinned, labels=self.labels, notes=self.notes)
+        supernodes = {node: name for name, nodes in self.supernodes.items() for node in nodes}
+        if absent := supernodes.keys() - {node.name for node in graph.nodes()}:
+            warnings.warn(
+                f"{len(absent)} grouped nodes, such as {min(absent)}, are not in this graph", stacklevel=2
+            )
+        pinned = dict.fromkeys(self.pinned, True)
+        return Changes.model_validate({**dict(self), "pinned": pinned, "supernodes": supernodes}).onto(bare)
+
+
+class Changes(BaseModel):
+    """Single entries to set, or with `None` to remove. `supernodes` says which one each node is in."""
+
+    pinned: dict[str, bool | None] = {}
+    labels: dict[str, str | None] = {}
+    notes: dict[str, str | None] = {}
+    supernodes: dict[str, str | None] = {}
+
+    def onto(self, graph: Graph) -> Graph:
+        owners = {node: own.name for own in graph.supernodes() for node in own.nodes} | self.supernodes
+        present, groups = {node.name for node in graph.nodes()}, defaultdict(list)
+        for node, name in owners.items():
+            if name and node in present:
+                groups[name].append(node)
+        pinned = [
+            name for name, on in (dict.fromkeys(graph.annotations.pinned, True) | self.pinned).items() if on
+        ]
+        labels, notes = (
+            {name: text or "" for name, text in own.items()} for own in (self.labels, self.notes)
+        )
+        ungrouped = Graph(replace(data_of(graph), supernodes={}))
+        return ungrouped.group(groups).annotate(pinned=pinned, labels=labels, notes=notes)

@@ -2,7 +2,7 @@
 
 import { Board } from "./board.js";
 import { Tooltip } from "./cards.js";
-import { button, h } from "./dom.js";
+import { h } from "./dom.js";
 import { Server } from "./server.js";
 import { Side } from "./side.js";
 import { TermStore } from "./terms.js";
@@ -37,7 +37,8 @@ export class App {
     };
     this.server = new Server(source.server);
     this.terms = new TermStore(source, graph, this.server);
-    this.work = new Work(source, graph, this.server, (...status) => this.toolbar.report(...status));
+    const report = (...status) => this.toolbar.report(...status);
+    this.work = new Work(source, graph, this.server, report, () => this.drawBoard());
     this.tooltip = new Tooltip();
     this.toolbar = new Toolbar(this);
     this.board = new Board(this);
@@ -52,15 +53,7 @@ export class App {
       h("main", {}, this.board.element, this.side.element),
       this.tooltip.element,
     );
-    const earlier = this.work.resume();
-    if (earlier) {
-      const restore = () => this.attempt(() => this.work.load(earlier));
-      const choices = [
-        button("Use the browser's", restore),
-        button("Keep the file's", () => this.attempt(() => this.work.discard())),
-      ];
-      this.notice.replaceChildren("This browser has annotations that differ from the file's.", ...choices);
-    }
+    this.work.save();
     return this.redraw();
   }
 
@@ -85,10 +78,15 @@ export class App {
     return this.side.draw();
   }
 
-  redraw(changes = {}) {
-    Object.assign(this.state, changes);
+  /** It leaves the panel, where the user may be typing. */
+  drawBoard() {
     this.view = buildView(this.graph, this.work, this.state);
     this.board.draw();
+  }
+
+  redraw(changes = {}) {
+    Object.assign(this.state, changes);
+    this.drawBoard();
     return this.update({});
   }
 
@@ -132,7 +130,7 @@ export class App {
   }
 
   togglePin(name) {
-    this.attempt(() => this.work.togglePin(name));
+    this.attempt(() => this.work.pin(name, !this.work.isPinned(name)));
   }
 
   group(name) {
@@ -143,8 +141,7 @@ export class App {
         [...chosen].filter((own) => this.knows(own)),
       );
       Object.assign(this.state, { chosen: new Set(), tab: "node", node: name });
-      for (const member of this.work.members(name)) this.work.pinned.add(member);
-      this.work.save();
+      this.work.pin(name, true);
     });
   }
 
@@ -152,9 +149,13 @@ export class App {
     this.attempt(() => this.work.ungroup(name));
   }
 
-  rename(name, text) {
+  label(name, text) {
+    this.work.write("labels", name, text);
+    this.drawBoard();
+  }
+
+  renameGroup(name, text) {
     this.attempt(() => {
-      if (!this.work.supernodes.has(name)) return this.work.write("labels", name, text);
       this.work.group(text, [name]);
       this.state.node = text;
     });

@@ -8,6 +8,6 @@ const source = JSON.parse(document.getElementById("document").textContent);
 const app = new App(source, await Graph.of(source));
 listenToKeys(app);
 await app.start();
-const named = new URLSearchParams(`node=${location.hash.slice(1)}`).get("node");
+const named = new URLSearchParams(location.search).get("node");
 if (app.knows(named)) app.openNode(named);
 document.body.dataset.ready = "";

@@ -23,15 +23,21 @@ export function nodePanel(app) {
   if (!app.knows(name)) return hint("Click a node. Shift-click several, and press G, to group them.");
   const isGroup = work.supernodes.has(name);
   const rows = app.rowsOf(name);
-  const rename = (event) => app.rename(name, event.target.value.trim());
-  const own = isGroup ? name : work.labels.get(name);
+  const title = h("h2", {}, labelOf(app, app.component(name)));
+  const member = (own) =>
+    h(
+      "div",
+      { class: "member" },
+      chip(app, app.component(own)),
+      button("Take out", () => app.ungroup(own), { class: "link" }),
+    );
   return [
-    h("h2", {}, labelOf(app, app.component(name))),
-    isGroup ? work.members(name).map((member) => chip(app, app.component(member))) : facts(graph, rows[0]),
+    title,
+    isGroup ? work.members(name).map(member) : facts(graph, rows[0]),
     h(
       "div",
       { class: "controls" },
-      h("input", { "aria-label": "Label", placeholder: "Rename", value: own, onchange: rename }),
+      isGroup ? groupName(app, name) : labelField(app, name, title),
       button(work.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
       isGroup && button("Ungroup", () => app.ungroup(name)),
       !isGroup && actions(app, name, graph.nodes.kind[rows[0]], graph.isOutput(rows[0])),
@@ -40,6 +46,28 @@ export function nodePanel(app) {
     h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
     description(graph, name),
   ];
+}
+
+function labelField(app, name, title) {
+  const oninput = (event) => {
+    app.label(name, event.target.value.trim());
+    title.replaceChildren(labelOf(app, app.component(name)));
+  };
+  return h("input", {
+    "aria-label": "Label",
+    placeholder: "Rename",
+    value: app.work.labels.get(name),
+    oninput,
+  });
+}
+
+function groupName(app, name) {
+  const input = h("input", { "aria-label": "Name", value: name });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    app.renameGroup(name, input.value.trim());
+  };
+  return h("form", { onsubmit }, input, " ", h("button", {}, "Rename"));
 }
 
 function facts(graph, row) {

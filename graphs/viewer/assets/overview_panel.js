@@ -4,7 +4,7 @@ import { chip } from "./cards.js";
 import { shareBar } from "./charts.js";
 import { button, h, hint, section } from "./dom.js";
 import { noteField } from "./node_panel.js";
-import { chance, percent, quote } from "./words.js";
+import { chance, percent, quote, signed } from "./words.js";
 
 export function overviewPanel(app) {
   const { info, explanation } = app.graph;
@@ -16,11 +16,16 @@ export function overviewPanel(app) {
     ? `were focused on ${percent(made.focused_share)} of these tokens`
     : "were not focused on this prompt";
   return [
-    h("p", {}, h("b", {}, "Next token: "), likeliest.join(", ")),
-    section(
-      "The heads that matter, and the feature pair that draws each",
-      explanation.heads.map((story) => storyCard(app, story)),
-    ),
+    h("p", { class: "explained" }, h("b", {}, "Explained: "), explained(app.graph)),
+    h("p", {}, h("b", {}, `After ${app.graph.place(made.position)}: `), likeliest.join(", ")),
+    explanation.heads.length > 0 &&
+      section(
+        "The heads that matter, each with a feature pair that draws it",
+        explanation.heads.map((story, i) => storyCard(app, story, app.graph.summary.threads[i])),
+        hint(
+          `They have ${percent(explanation.covered)} of the importance of all attention between positions.`,
+        ),
+      ),
     section(
       "Where the graph's influence ends",
       shareBar([
@@ -31,7 +36,6 @@ export function overviewPanel(app) {
       hint(
         `${made.model || "The model"}, with ${made.dictionaries_kind === "sae" ? "SAEs that" : "crosscoder features that"} ${focus}. `,
         `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes. `,
-        `These heads have ${percent(explanation.covered)} of the importance of all attention between positions.`,
       ),
       explanation.warnings.map((warning) => h("p", { class: "warning" }, warning)),
     ),
@@ -40,15 +44,25 @@ export function overviewPanel(app) {
   ];
 }
 
-function storyCard(app, { head, query, key, reasons }) {
+function explained({ info: { targets, against, outputs } }) {
+  if (!targets.length)
+    return `${outputs.map((own) => own.name).join(", ")}, with the value ${signed(outputs[0].value)}`;
+  const tokens = targets.map((own) => `${quote(own.token)} ${chance(own.probability)}`).join(", ");
+  return `the logit of ${tokens}, less ${against ? `that of ${quote(against.token)}` : "the mean"}`;
+}
+
+/** The pair is the one that is drawn: the strongest whose features are both nodes. */
+function storyCard(app, { head, query, key, reasons }, { pair }) {
   const { graph } = app;
-  const term = reasons?.terms.find((own) => own.held_by !== "rivals");
+  const isDrawn = (own) =>
+    [own.query, own.key].every(({ name }, side) => graph.rowOf.get(name) === pair?.[side]);
+  const term = reasons?.terms.find(isDrawn) ?? reasons?.terms.find((own) => own.held_by !== "rivals");
   return h(
     "div",
     { class: "story" },
     button(graph.headName(head), () => app.openTerms({ head, query, key }), { class: "head" }),
     ` looks from ${graph.place(query)} to ${graph.place(key)}`,
-    reasons && h("span", { class: "hint" }, ` ${reasons.attention.toFixed(2)}`),
-    term && h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key)),
+    reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
+    term && h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
   );
 }

@@ -22,8 +22,6 @@ export class Server {
   }
 
   open(graph, node = "") {
-    const address = new URLSearchParams({ token: this.token, graph });
-    history.pushState(null, "", `/?${address}#${encodeURIComponent(node)}`);
-    location.reload();
+    location.assign(`/?${new URLSearchParams({ token: this.token, graph, node })}`);
   }
 }

@@ -33,13 +33,14 @@ export function text(x, y, words, attributes = {}) {
 export function drawItem({ name, kind, label, box, pinned, rows }, labelled) {
   const [shape, style] = LOOKS[kind] ?? OUTPUT;
   const [w, h, isOutput] = [box.width / 2, box.height / 2, !LOOKS[kind]];
-  const below = kind === "supernode" ? `${rows?.length} nodes` : unplaced(name);
+  const [, span, words] = brief(label).match(/^(?:(L\d+-\d+)@\d+ )?(.*)$/s); // as automatic supernodes are named
+  const below = kind === "supernode" ? `${span ?? ""} ${rows?.length} nodes` : unplaced(name);
   const font = { fill: isOutput ? "#fff" : INK, "font-style": isAutomatic(label) && "italic" };
   return svg(
     "g",
     { transform: `translate(${box.x} ${box.y})`, "data-node": name },
     svg("g", style, shape(w, h)),
-    labelled && text(0, -1, clipped(brief(label).replace(/^promotes /, "↑"), 17), font),
+    labelled && text(0, -1, clipped(words.replace(/^promotes /, "↑"), 17), font),
     labelled && text(0, 10.5, below, { "font-size": 8.5, fill: isOutput ? "#c9cfd8" : FAINT }),
     pinned && svg("circle", { cx: w - 2, cy: 2 - h, r: labelled ? 4.5 : 3, fill: "#e69f00", stroke: INK }),
   );

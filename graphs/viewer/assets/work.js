@@ -1,67 +1,104 @@
-// Pins, supernodes, labels and notes. The browser keeps every change, until a server has put it in the file.
+// Pins, supernodes, labels and notes: the file's, under the changes that this browser has made.
+// Changes are kept entry by entry, so other tabs, a newer file and a pruned copy lose nothing of one another's.
 
 const FORMAT = "qktrace-annotations";
+const TABLES = ["pinned", "labels", "notes", "supernodes"]; // the last says which supernode a node is in
+const DELAY = 300; // milliseconds, in which more typing joins one save
 
-function stored(action, ...given) {
-  try {
-    return localStorage[action](...given) ?? null;
-  } catch {
-    return undefined; // the browser allows this page no storage
-  }
+function tablesOf({ pinned, labels, notes, supernodes }) {
+  return {
+    pinned: new Map(pinned.map((name) => [name, true])),
+    labels: new Map(Object.entries(labels)),
+    notes: new Map(Object.entries(notes)),
+    supernodes: new Map(
+      Object.entries(supernodes).flatMap(([name, nodes]) => nodes.map((node) => [node, name])),
+    ),
+  };
 }
 
 export class Work {
-  /** `report` is told how safe the work is. */
-  constructor({ work, revision }, graph, server, report) {
-    Object.assign(this, { graph, server, report, revision, queue: Promise.resolve(), unsafe: false });
-    this.key = `${FORMAT}:${work.graph}`;
-    this.take(work);
-    addEventListener("beforeunload", (event) => this.unsafe && event.preventDefault());
-  }
-
-  /** Takes up what the browser has kept. If the file has changed since, it is returned instead. */
-  resume() {
-    const kept = JSON.parse(stored("getItem", this.key) ?? "null");
-    if (kept === null || canonical(kept.work) === canonical(this.document())) return null;
-    if (kept.revision !== this.revision) return kept.work;
-    this.load(kept.work);
-    return null;
-  }
-
-  discard() {
-    stored("removeItem", this.key);
-  }
-
-  load(work) {
-    if (work?.format !== FORMAT || work.format_version !== 1)
-      throw new Error("That file holds no annotations.");
-    if (work.graph !== this.graph.info.provenance.request)
-      throw new Error("Those annotations are of another graph.");
-    this.take(work);
-    this.save();
-  }
-
-  take({ pinned, labels, notes, supernodes }) {
-    const present = (names) => names.filter((name) => this.graph.rowOf.has(name));
-    const groups = Object.entries(supernodes).map(([name, members]) => [name, present(members)]);
-    Object.assign(this, {
-      pinned: new Set(pinned),
-      labels: new Map(Object.entries(labels)),
-      notes: new Map(Object.entries(notes)),
-      supernodes: new Map(groups.filter(([, members]) => members.length)),
+  /** `report` is told how safe the work is, and `changed` is called when it has changed elsewhere. */
+  constructor({ work }, graph, server, report, changed) {
+    Object.assign(this, { file: work, graph, server, report, changed, queue: Promise.resolve() });
+    Object.assign(this, { key: `${FORMAT}:${work.graph}`, changes: [], hasStorage: true, failed: false });
+    this.refresh();
+    addEventListener("storage", (event) => {
+      if (event.key !== this.key) return;
+      // A served tab forgets its changes once they are in the file, which this tab has not read again.
+      if (this.server.served) this.file = this.document();
+      this.refresh();
+      changed();
+    });
+    addEventListener("beforeunload", (event) => {
+      if (this.changes.length && (this.failed || !this.hasStorage)) event.preventDefault();
     });
   }
 
+  /** A change is [table, name, value, the file's value when it was made]. Null is no value. */
+  refresh(rewrite = null) {
+    this.withStorage(() => {
+      this.changes = JSON.parse(localStorage.getItem(this.key) ?? "[]");
+    });
+    if (rewrite) {
+      this.changes = rewrite(this.changes);
+      this.withStorage(() => localStorage.setItem(this.key, JSON.stringify(this.changes)));
+    }
+    this.tables = tablesOf(this.file);
+    for (const [table, name, value, before] of this.changes) {
+      const now = this.tables[table].get(name) ?? null;
+      const isOvertaken = now !== before && now !== null && now !== value;
+      const joined = table === "notes" && value && !now?.includes(value) ? `${now}\n${value}` : now;
+      const result = isOvertaken && !this.server.served ? joined : value;
+      if (result === null) this.tables[table].delete(name);
+      else this.tables[table].set(name, result);
+    }
+    const present = [...this.tables.supernodes].filter(([node]) => this.graph.rowOf.has(node));
+    const groups = [...Map.groupBy(present, ([, name]) => name)];
+    this.supernodes = new Map(groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]));
+    Object.assign(this, {
+      pinned: new Set(this.tables.pinned.keys()),
+      labels: this.tables.labels,
+      notes: this.tables.notes,
+    });
+  }
+
+  withStorage(action) {
+    try {
+      if (this.hasStorage) action();
+    } catch {
+      this.hasStorage = false; // it is forbidden to this page, or full
+    }
+  }
+
+  /** Entries are [table, name, value]. */
+  set(entries) {
+    const file = tablesOf(this.file);
+    const made = entries.map(([table, name, value]) => [
+      table,
+      name,
+      value || null,
+      file[table].get(name) ?? null,
+    ]);
+    this.refresh((old) => [
+      ...new Map([...old, ...made].map((own) => [`${own[0]} ${own[1]}`, own])).values(),
+    ]);
+    this.save();
+  }
+
   document() {
-    const maps = ["labels", "notes", "supernodes"].map((name) => [name, Object.fromEntries(this[name])]);
-    const graph = this.graph.info.provenance.request;
-    return {
-      format: FORMAT,
-      format_version: 1,
-      graph,
-      pinned: [...this.pinned],
-      ...Object.fromEntries(maps),
-    };
+    const [labels, notes] = [this.labels, this.notes].map((own) => Object.fromEntries(own));
+    const groups = [...Map.groupBy(this.tables.supernodes, ([, name]) => name)];
+    const supernodes = Object.fromEntries(groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]));
+    return { ...this.file, pinned: [...this.pinned], labels, notes, supernodes };
+  }
+
+  /** Adds a download's entries to these. */
+  load(work) {
+    if (work?.format !== FORMAT || work.format_version !== 1)
+      throw new Error("That file holds no annotations.");
+    if (work.graph !== this.file.graph) throw new Error("Those annotations are of another graph.");
+    const tables = tablesOf(work);
+    this.set(TABLES.flatMap((table) => [...tables[table]].map((entry) => [table, ...entry])));
   }
 
   members(name) {
@@ -72,83 +109,64 @@ export class Work {
     return this.members(name).some((member) => this.pinned.has(member));
   }
 
-  togglePin(name) {
-    const action = this.isPinned(name) ? "delete" : "add";
-    for (const member of this.members(name)) this.pinned[action](member);
-    this.save();
+  pin(name, isPinned) {
+    this.set(this.members(name).map((member) => ["pinned", member, isPinned]));
   }
 
-  write(what, name, text) {
-    if (text) this[what].set(name, text.toWellFormed());
-    else this[what].delete(name);
-    this.save();
+  write(table, name, text) {
+    this.set([[table, name, text.toWellFormed()]]);
   }
 
-  /** Supernodes among `names` are merged in, and so are their notes. */
+  /** Supernodes among `names` are merged in, and so are their notes. An existing `name` gains the nodes. */
   group(name, names) {
     if (!name || /^(L\d+|logit|query|key|direction):\S+$|\p{C}|(?! )\p{Z}/u.test(name)) {
       throw new Error("A supernode needs a printable name that is no node's.");
     }
-    if (this.supernodes.has(name) && !names.includes(name))
-      throw new Error(`There already is a supernode ${name}.`);
-    const members = [...new Set(names.flatMap((own) => this.members(own)))];
-    const merged = names.filter((own) => this.supernodes.has(own));
-    const note = merged.flatMap((own) => this.notes.get(own) ?? []).join("\n");
-    for (const own of merged) this.notes.delete(own);
-    for (const [own, others] of this.supernodes) {
-      const left = others.filter((member) => !members.includes(member));
-      if (left.length) this.supernodes.set(own, left);
-      else this.supernodes.delete(own);
-    }
-    this.supernodes.set(name, members);
-    this.write("notes", name, note);
+    const merged = names.filter((own) => own !== name && this.supernodes.has(own));
+    const note = [name, ...merged].flatMap((own) => this.notes.get(own) ?? []).join("\n");
+    this.set([
+      ...names.flatMap((own) => this.members(own)).map((member) => ["supernodes", member, name]),
+      ...merged.map((own) => ["notes", own, null]),
+      ["notes", name, note],
+    ]);
   }
 
+  /** Takes a node out of its supernode, or all of a supernode's. Its note stays, for its name's next use. */
   ungroup(name) {
-    this.supernodes.delete(name);
-    this.save();
+    this.set(this.members(name).map((member) => ["supernodes", member, null]));
   }
 
   save() {
-    this.unsafe = !this.keep();
+    if (!this.changes.length) return;
     if (!this.server.served) {
-      this.report(this.unsafe ? "Not saved: download the annotations" : "Saved in this browser", this.unsafe);
+      this.report(
+        this.hasStorage ? "Saved in this browser" : "Not saved: download the annotations",
+        !this.hasStorage,
+      );
       return;
     }
     this.report("Saving…", false);
     clearTimeout(this.timer);
     this.timer = setTimeout(() => {
       this.queue = this.queue.then(() => this.send());
-    }, 300);
-  }
-
-  keep() {
-    return (
-      stored("setItem", this.key, JSON.stringify({ work: this.document(), revision: this.revision })) === null
-    );
+    }, DELAY);
   }
 
   async send() {
-    const work = this.document();
+    const sent = this.changes;
+    const entries = (table) => sent.filter((own) => own[0] === table).map((own) => own.slice(1, 3));
+    const body = Object.fromEntries(TABLES.map((table) => [table, Object.fromEntries(entries(table))]));
     try {
-      this.revision = (
-        await this.server.ask("annotations", { work, revision: this.revision }, "PUT")
-      ).revision;
+      this.file = await this.server.ask("annotations", body, "PATCH");
     } catch (error) {
-      this.unsafe = true;
+      this.failed = true;
       this.report(`Not saved, so download the annotations: ${error.message}`, true);
       return;
     }
-    if (canonical(work) === canonical(this.document())) {
-      this.discard();
-      this.unsafe = false;
-      this.report("Saved in the file", false);
-    } else {
-      this.keep();
-    }
+    const saved = new Set(sent.map((own) => JSON.stringify(own)));
+    this.refresh((changes) => changes.filter((own) => !saved.has(JSON.stringify(own))));
+    this.failed = false;
+    if (!this.changes.length) this.report("Saved in the file", false);
+    this.changed();
   }
-}
-
-function canonical({ pinned, labels, notes, supernodes }) {
-  return JSON.stringify([pinned, ...[labels, notes, supernodes].map((own) => Object.entries(own).sort())]);
 }
