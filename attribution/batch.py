@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from attribution.prompt_files import Entry
 from dictionaries.progress import progress
-from dictionaries.training.team import joined
+from dictionaries.team import joined
 from graphs import Graph
 from graphs.atomic import check_writable
 from graphs.hdf5 import holds_something_else, read_provenance

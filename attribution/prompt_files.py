@@ -1,9 +1,11 @@
-"""Files of many prompts: one a line, as plain text or as JSON."""
+"""Prompts in files: one alone, or one a line as plain text or as JSON."""
 
 import json
+import os
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from attribution.models.model import Prompt
 from attribution.targets import chat, score_if_given
-from dictionaries.corpus.text_files import hidden_characters, read_lines
+from dictionaries.corpus.text_files import read_lines
+
+Prompts = str | os.PathLike[str] | Sequence[Prompt]  # a file of them, or a list
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PROMPT_KEYS = ("prompt", "text", "token_ids", "messages")
@@ -55,6 +59,35 @@ class Entry:
     problem: str | None = None
 
 
+def _hidden_characters(text: str) -> str:
+    """In words, what the text has that an editor does not show and a tokenizer does."""
+    hidden = {
+        "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
+        "a no-break space": "\N{NO-BREAK SPACE}" in text,
+        "an accent stored apart from its letter": not unicodedata.is_normalized("NFC", text),
+    }
+    return " and ".join(what for what, present in hidden.items() if present)
+
+
+def read_prompt(path: Path) -> str:
+    """A prompt file's text, less the one final newline that editors add.
+
+    Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
+    """
+    text = "".join(read_lines(path)).removesuffix("\n")
+    if found := _hidden_characters(text):
+        warnings.warn(f"{path} has {found}, which changes its tokens: it is traced as it is", stacklevel=2)
+    return text
+
+
+def entries_of(prompts: Prompts) -> list[Entry]:
+    if not isinstance(prompts, str | os.PathLike):
+        return [Entry(line, "", prompt, {}) for line, prompt in enumerate(prompts, 1)]
+    if not Path(prompts).is_file():
+        raise FileNotFoundError(f"{prompts} is not a file: give one, or a list of prompts")
+    return read_entries(Path(prompts), None)
+
+
 def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
     """Without a name of its own, a graph is numbered by its prompt. Blank lines do not count."""
     lines = [
@@ -85,9 +118,9 @@ def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
     if ignored:
         known = ", ".join(_Record.model_fields)
         warnings.warn(f"{path}: {', '.join(sorted(ignored))} is not used. The keys are {known}", stacklevel=2)
-    if not is_json and (odd := next((own for own in lines if hidden_characters(own[1])), None)):
+    if not is_json and (odd := next((own for own in lines if _hidden_characters(own[1])), None)):
         warnings.warn(
-            f"{path} has {hidden_characters(odd[1])}, first on line {odd[0]}, which changes its tokens: "
+            f"{path} has {_hidden_characters(odd[1])}, first on line {odd[0]}, which changes its tokens: "
             "it is traced as it is",
             stacklevel=2,
         )

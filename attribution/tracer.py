@@ -22,7 +22,7 @@ from attribution.heads.profile import profile
 from attribution.heads.results import HeadProfile, Partners
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
-from attribution.prompt_files import Chat, Entry, read_entries
+from attribution.prompt_files import Chat, Entry, Prompts, entries_of, read_entries
 from attribution.run import Run
 from attribution.steering.choosing import Chooser, Edits, Heads
 from attribution.steering.generation import Sampling
@@ -37,6 +37,7 @@ from dictionaries.features.scanning import scan
 from dictionaries.published.loading import is_release
 from graphs import Graph, TermMatrix
 from graphs.atomic import check_writable
+from graphs.attention.ends import Ends
 from graphs.attention.rivals import Competition
 from graphs.attention.together import SIMILARITY, HeadClusters, together
 from graphs.comparison import Comparison, compare
@@ -272,11 +273,11 @@ class Tracer:
         similarity: float = SIMILARITY,
     ) -> HeadClusters:
         """As `Graph.together`, for any heads, stored or not."""
-        ends = {"source": source, "target": target, "query": query, "key": key}
+        ends = Ends(source, target, query, key)
         return together(data_of(graph), QKTerms(self._rerun(graph)), ends, top, similarity)
 
     @torch.no_grad()
-    def compare(self, first: Graph, second: Graph, top: int = 10) -> Comparison:
+    def compare(self, first: Graph, second: Graph, *, top: int = 10) -> Comparison:
         """As `Graph.compare`, with the attention and the terms that either file lacks."""
         both = first, second
         return compare(
@@ -287,7 +288,7 @@ class Tracer:
     def profile(
         self,
         head: str,
-        prompts: str | os.PathLike[str] | Sequence[Prompt],
+        prompts: Prompts,
         *,
         min_attention: float = defaults.LEAST_ATTENTION,
         top: int = 10,
@@ -296,11 +297,7 @@ class Tracer:
 
         It studies the queries that give some key, other than the sink, at least `min_attention`.
         """
-        if isinstance(prompts, str | os.PathLike):
-            entries = read_entries(Path(prompts), None)
-        else:
-            entries = [Entry(line, "", prompt, {}) for line, prompt in enumerate(prompts, 1)]
-        return profile(self._model.extent(1).head(head), entries, self._read, min_attention, top)
+        return profile(self._model.extent(1).head(head), entries_of(prompts), self._read, min_attention, top)
 
     @torch.no_grad()
     def partners(
@@ -327,7 +324,10 @@ class Tracer:
         *,
         side: Side | None = None,
         heads: Heads = "auto",
-        edge: tuple[str, str] | tuple[int, int] | None = None,
+        source: str | None = None,
+        target: str | None = None,
+        query: int | None = None,
+        key: int | None = None,
         follow: bool = False,
         scales: Iterable[float] = defaults.SCALES,
         freeze_others: bool = False,
@@ -335,24 +335,24 @@ class Tracer:
         generate: int = 0,
         temperature: float = 0.0,
         seed: int = 0,
-        cache: bool = True,
+        use_cache: bool = True,
     ) -> Sweep:
         """Sweep edits to the graph's prompt over `scales`, beside `controls` runs with random directions.
 
         An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the features that
         draw the carrying heads to their key. On the query, key or value side only that input of `heads`
         changes; on the residual side the stream does.
-        `heads="auto"` takes those that load on `edge`, from one node, supernode or position to another, or
-        else on the edges at the edited positions.
+        `heads="auto"` takes those that load on the edges from `source` to `target`, which are nodes or
+        supernodes; or from position `key` to `query`; or else on those at the edited positions.
         `follow` also edits each feature's counterparts in those heads' other layers.
         `freeze_others` holds every other head's pattern at that of the clean pass.
-        `generate` adds that many steered tokens to each run. `cache=False` gives the same, slowly.
+        `generate` adds that many steered tokens to each run. `use_cache=False` makes them without a KV cache.
         """
         run = self._rerun(graph)
-        plan = Chooser(run, data_of(graph), edge, follow).plan(
+        plan = Chooser(run, data_of(graph), Ends(source, target, query, key), follow).plan(
             edits, side, heads, freeze_others, generate > 0
         )
-        sampling = Sampling(generate, temperature, seed, cache)
+        sampling = Sampling(generate, temperature, seed, use_cache)
         return sweep(run, graph, plan, [float(scale) for scale in scales], controls, sampling)
 
     def _read(self, prompt: Prompt) -> Activations:

@@ -14,10 +14,10 @@ from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
 from dictionaries.manifest import Architecture, Kind, read_manifest
+from dictionaries.team import local_device
 from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
 from dictionaries.training.run import train_dictionaries
-from dictionaries.training.team import local_device
 from dictionaries.training.workspace import check_destination
 
 

@@ -14,6 +14,7 @@ from graphs import hdf5, supernodes
 from graphs.annotations import Annotations, updated
 from graphs.attention import explanation
 from graphs.attention.contrasts import select_terms
+from graphs.attention.ends import Ends
 from graphs.attention.sources import StoredTerms
 from graphs.attention.together import SIMILARITY, HeadClusters, together
 from graphs.comparison import Comparison, compare
@@ -144,7 +145,7 @@ class Graph:
         """
         return self._edges.select(source, target, head, cross_position, grouped, top)
 
-    def paths(self, source: str | None = None, target: str | None = None, top: int = 10) -> list[NodePath]:
+    def paths(self, source: str | None = None, target: str | None = None, *, top: int = 10) -> list[NodePath]:
         """The strongest paths between two nodes or supernodes; by default from any token to any output."""
         data, lookup = self._data, self._lookup
         starts = np.flatnonzero(data.nodes.kind == Kind.TOKEN) if source is None else lookup.rows(source)
@@ -221,14 +222,14 @@ class Graph:
         The edges are from one node or supernode to another, with heads by size of loading; or from
         position `key` to position `query`, with heads by importance.
         """
-        ends = {"source": source, "target": target, "query": query, "key": key}
+        ends = Ends(source, target, query, key)
         return together(self._data, self._stored, ends, top, similarity)
 
     def explain(self, top: int = explanation.HEADS) -> explanation.Explanation:
         """The heads that matter most: where each looks, what it moves, and why it looks there."""
         return explanation.explain(self._data, self._stored, self.scores, top)
 
-    def compare(self, other: "Graph", top: int = 10) -> Comparison:
+    def compare(self, other: "Graph", *, top: int = 10) -> Comparison:
         """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""
         return compare([self._data, other._data], [self._stored, other._stored], top)
 

@@ -31,8 +31,8 @@ class Component:
         return _kind(self.name.partition("@")[0])
 
     @property
-    def is_named(self) -> bool:
-        """It is a feature or an embedding, and so means something."""
+    def is_feature_or_embedding(self) -> bool:
+        """These are what `features_only` keeps."""
         return self.kind in ("feature", "token", "position")
 
     @property

@@ -110,7 +110,9 @@ class TermMatrix:
 
         `features_only` leaves out those that name a bias, an error or the sink.
         """
-        rows, columns = ([not features_only or c.is_named for c in own] for own in (self.queries, self.keys))
+        rows, columns = (
+            [not features_only or c.is_feature_or_embedding for c in own] for own in (self.queries, self.keys)
+        )
         values = self.values.ravel() if marginal is None else self.marginal(marginal)
         listed = np.flatnonzero(
             (rows if marginal == "query" else columns) if marginal else np.outer(rows, columns)

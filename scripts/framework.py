@@ -144,7 +144,7 @@ def one_layer(out: Path) -> None:
             *("|".join(t.token.strip() for t in side) for side in (own.destinations, own.outs)),
         )
     copier = max(heads, key=lambda own: own.copying).head
-    attribution.plot_eigenvalues(circuits.ov(copier, tokens=True)).figure.savefig(out / "copying.png")  # type: ignore[union-attr]
+    attribution.plot_eigenvalues(circuits.ov(copier, full=True)).figure.savefig(out / "copying.png")  # type: ignore[union-attr]
 
     model = AutoModelForCausalLM.from_pretrained(folder)
 

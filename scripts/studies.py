@@ -2,62 +2,103 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib import pyplot
 from toy_training import HOME
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
+import dictionaries
 import graphs
 
+GPT2 = "openai-community/gpt2"
+SALLY = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 SCALES = (1.0, 0.5, 0.0, -0.5, -1.0, -1.5, -2.0)
 
 
+def _options(name: str, description: str | None, is_synthetic: bool) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", help="a Hugging Face name or a folder")
+    parser.add_argument("--dictionaries", type=Path, help="by default quick ones, trained once")
+    parser.add_argument("--out", type=Path, default=HOME / name, help="where the graph, page and figures go")
+    parser.add_argument(
+        "--device", default=torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    )
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    if is_synthetic:
+        parser.add_argument("--paper", action="store_true", help="use the paper's prompts, with your model")
+    options = parser.parse_args()
+    if is_synthetic and options.paper and not (options.model or options.dictionaries):
+        parser.error("--paper needs a model that can do the task: give --model or --dictionaries")
+    return options
+
+
 class Study:
-    def __init__(self, name: str, description: str | None, has_synthetic_version: bool = False) -> None:
-        parser = argparse.ArgumentParser(
-            description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    def __init__(self, name: str, description: str | None, model: str | Callable[[], Path]) -> None:
+        """`model` is for a user who names none. In a synthetic study it is a function that trains one."""
+        self.name, self.options = name, (options := _options(name, description, callable(model)))
+        self._hint = ". For a language model, add --paper" if callable(model) and not options.paper else ""
+        named = options.model or (
+            options.dictionaries and dictionaries.Dictionaries.load(options.dictionaries).model_name
         )
-        parser.add_argument("--model", help="a Hugging Face name or a folder")
-        parser.add_argument(
-            "--dictionaries", type=Path, help="by default quick ones, trained once with a focus"
+        self._source = str(named or (model() if callable(model) else model))
+        self.model = AutoModelForCausalLM.from_pretrained(self._source, dtype=options.dtype).to(
+            options.device
         )
-        parser.add_argument(
-            "--out", type=Path, default=HOME / name, help="where the graph, page and figures go"
-        )
-        parser.add_argument("--device")
-        if has_synthetic_version:
-            parser.add_argument(
-                "--paper", action="store_true", help="use the paper's prompts, with your model"
-            )
-        self.name, self.options = name, parser.parse_args()
-        if getattr(self.options, "paper", False) and not (self.options.model or self.options.dictionaries):
-            parser.error("--paper needs a model that can do the task: give --model or --dictionaries")
-        self.options.out.mkdir(parents=True, exist_ok=True)
+        self.tokenizer = AutoTokenizer.from_pretrained(self._source)
         self._sweeps: list[graphs.Sweep] = []
 
-    def load(self, model: str | Path | None, **training: Any) -> attribution.Tracer:
-        """`model` is the study's own, for a user who names none."""
-        options, folder = self.options, self.options.dictionaries
-        if folder is None:
-            model = options.model or model or ""
-            folder = HOME / "dictionaries" / f"{self.name}-{re.sub(r'[^A-Za-z0-9.]+', '-', Path(model).name)}"
-            if not folder.exists():
-                attribution.train(model, folder, device=options.device, **training)
-        self.tracer = attribution.Tracer.load(folder, model=options.model, device=options.device)
-        return self.tracer
+    def answer(self, prompt: str, right: Sequence[str], among: Sequence[str] = ()) -> int:
+        """The model's likeliest token, or its likeliest of `among`, in any case or spacing.
 
-    def trace(self, prompt: str, answers: Sequence[str], against: str | None = None) -> graphs.Graph:
-        """It stops the study if the likeliest next token is none of `answers`, in any case or spacing."""
-        run = self.tracer.run(prompt)
-        best = run.trace(max_nodes=20).predictions[0]
-        print(f"\n{prompt!r} -> {best.token!r} {best.probability:.3f}")
-        if best.token.strip().lower() not in (answer.lower() for answer in answers):
-            raise SystemExit(f"The model does not do this task: it should say {' or '.join(answers)}")
-        return run.trace(target=best.token_id, against=against)
+        The study stops, before any training, if that is not `right`.
+        """
+        ids = self.tokenizer.encode(prompt, add_special_tokens=False)
+        bos = (
+            self.tokenizer.eos_token_id
+            if self.tokenizer.bos_token_id is None
+            else self.tokenizer.bos_token_id
+        )
+        with torch.no_grad():
+            shares = (
+                self.model(torch.tensor([[bos, *ids]], device=self.model.device))
+                .logits[0, -1]
+                .float()
+                .softmax(0)
+            )
+
+        def is_one_of(token: int, words: Sequence[str]) -> bool:
+            return self.tokenizer.decode([token]).strip().lower() in map(str.lower, words)
+
+        best = next(
+            own for own in shares.argsort(descending=True).tolist() if not among or is_one_of(own, among)
+        )
+        print(f"{prompt!r} -> {self.tokenizer.decode([best])!r} {shares[best]:.3f}")
+        if not is_one_of(best, right):
+            raise SystemExit(
+                f"The model does not do this task: it should say {' or '.join(right)}{self._hint}"
+            )
+        return best
+
+    def load(self, **training: Any) -> attribution.Tracer:
+        if (folder := self.options.dictionaries) is None:
+            folder = (
+                HOME
+                / "dictionaries"
+                / f"{self.name}-{re.sub(r'[^A-Za-z0-9.]+', '-', Path(self._source).name)}"
+            )
+            if not folder.exists():
+                attribution.train(self.model, folder, tokenizer=self.tokenizer, **training)
+        self.options.out.mkdir(parents=True, exist_ok=True)
+        self.tracer = attribution.Tracer.load(folder, model=self.model, tokenizer=self.tokenizer)
+        return self.tracer
 
     def steer(self, title: str, graph: graphs.Graph, edits: Any, **options: Any) -> graphs.Sweep:
         sweep = self.tracer.steer(graph, edits, **{"scales": SCALES, **options})
@@ -83,6 +124,22 @@ class Study:
         self.draw("terms", graphs.plot_terms(matrix))
         graph.save(self.options.out / "graph.h5")
         print(f"\nThe page is {graph.export(self.options.out / 'graph.html')[0]}, with the figures beside it")
+
+
+def print_attention(sweep: graphs.Sweep, query: int) -> None:
+    changes = next(run for run in sweep.runs if run.scale == 0).attention
+    for own in (own for own in changes if own.query == query):
+        print(f"  at scale 0, {own.head} from {own.query} to {own.key}: {own.before:.2f} -> {own.after:.2f}")
+
+
+def activation_size(run: attribution.Run, name: str, position: int) -> float:
+    """The length of a feature's component at another position or in another prompt; 0 if it is inactive."""
+    vector = run.components(int(name[1 : name.index(":")])).get(at(name, position))
+    return 0.0 if vector is None else float(vector.norm())
+
+
+def at(name: str, position: int) -> str:
+    return f"{name.partition('@')[0]}@{position}"
 
 
 def position_of(graph: graphs.Graph, text: str) -> int:

@@ -5,6 +5,8 @@ the time. A thing's colour depends on both of its words, so that the check canno
 """
 
 import random
+from itertools import product
+from pathlib import Path
 
 from studies import Study, position_of, show
 from toy_training import small_neox, trained
@@ -51,44 +53,48 @@ def swap(first: graphs.TermMatrix, second: graphs.TermMatrix) -> list[attributio
     return edits
 
 
+def toy() -> Path:
+    return trained("concordance-model", small_neox(WORDS, 8), WORDS, statement, 3000, rate=3e-3)
+
+
 def main() -> None:
-    study = Study("concordance", __doc__, has_synthetic_version=True)
-    if study.options.paper:
-        facts = [PAPER.format(f"The color of a banana is {colour}") for colour in ("yellow", "red")]
-        sums = [PAPER.format(f"18+{n}=23") for n in (5, 6)]
-        tracer = study.load(None, focus=[*facts, *sums])
+    study = Study("concordance", __doc__, toy)
+    if paper := study.options.paper:
+        claims = [f"The color of a banana is {own}" for own in ("yellow", "red")] + ["18+5=23", "18+6=23"]
+        prompts, subject = list(map(PAPER.format, claims)), ("color", "banana")
     else:
-        facts, sums = (
-            [f"a wild banana is {own} ?" for own in ("yellow", "red")],
-            [f"18 + {n} = 23 ?" for n in (5, 6)],
-        )
-        tracer = study.load(
-            trained("concordance-model", small_neox(WORDS, 8), WORDS, statement, 3000, rate=3e-3),
-            tokens=40_000,
-            k=8,
-        )
-    true, false, true_sum, false_sum = (
-        study.trace(prompt, [answer])
-        for prompt, answer in zip([*facts, *sums], ["yes", "no"] * 2, strict=True)
-    )
-    runs, thing = (
-        [tracer.run(graph) for graph in (true, false, true_sum, false_sum)],
-        position_of(true, "banana"),
-    )
-    shift = position_of(true_sum, "23") - position_of(true, "yellow")
-    circuits, found = attribution.Circuits.load(true.provenance.model, device=study.options.device), []
-    print("\nhead  query  attention if true, if false  QK positivity  in the sum if true, if false")
-    for own in (own for own in tracer.compare(true, false, top=60).heads if own.key == thing):
-        matrices = [run.qk(own.head, own.query, thing) for run in runs[:2]]
-        if abs(matrices[0].attention - matrices[1].attention) >= DIFFERENCE:
-            in_sums = (
-                run.qk(own.head, own.query + shift, position_of(true_sum, "5")).attention for run in runs[2:]
-            )
-            positivity = circuits.qk(own.head, distance=own.query - thing).positivity()
+        prompts = [f"a wild banana is {own} ?" for own in ("yellow", "red")] + [
+            f"18 + {n} = 23 ?" for n in (5, 6)
+        ]
+        subject = ("wild", "banana")
+    answers = [
+        study.answer(own, [word], ["yes", "no"]) for own, word in zip(prompts, ["yes", "no"] * 2, strict=True)
+    ]
+    tracer = study.load(focus=prompts) if paper else study.load(tokens=40_000, k=8)
+    true, false, true_sum = (tracer.trace(prompts[i], target=answers[i]) for i in range(3))
+    if len(true.tokens) != len(false.tokens):
+        raise SystemExit("The two colours take different numbers of tokens: choose others in this script")
+    start, end, colour = (position_of(true, word) for word in (*subject, "yellow"))
+    operands = slice(position_of(true_sum, "1"), position_of(true_sum, "5") + 1)
+    shift = position_of(true_sum, "23") - colour
+
+    circuits, found = attribution.Circuits.load(study.model, tokenizer=study.tokenizer), []
+    runs, made = [tracer.run(true), tracer.run(false)], true.provenance
+    print("\nEvery head whose attention to the subject's words tells true from false")
+    print("head  query  key  if true, if false  QK positivity  to the operands if true, if false")
+    for head in (f"{layer}.{number}" for layer, number in product(range(made.n_layers), range(made.n_heads))):
+        patterns = [circuits.pattern(prompt, head) for prompt in prompts[:2]]
+        gaps = (patterns[0] - patterns[1])[:, start : end + 1]
+        query = int(gaps.sum(1).abs().argmax())
+        if gaps[query].sum().abs() >= DIFFERENCE:
+            key = start + int(gaps[query].abs().argmax())
+            facts = [own[query, start : end + 1].sum() for own in patterns]
+            sums = [circuits.pattern(prompt, head)[query + shift, operands].sum() for prompt in prompts[2:]]
+            positivity = circuits.qk(head, distance=query - key).positivity()
             print(
-                f"{own.head:6}{own.query:5}{matrices[0].attention:19.2f}{matrices[1].attention:10.2f}{positivity:+15.2f}{next(in_sums):20.2f}{next(in_sums):10.2f}"
+                f"{head:6}{query:5}{key:5}{facts[0]:9.2f}{facts[1]:10.2f}{positivity:+15.2f}{sums[0]:25.2f}{sums[1]:10.2f}"
             )
-            found.append(matrices)
+            found.append([run.qk(head, query, key) for run in runs])
     if not (found := [pair for pair in found if swap(*pair)]):
         raise SystemExit("No head tells the prompts apart by its query features: the claim does not hold")
     for first, second in found:

@@ -1,14 +1,14 @@
 """The indirect object: are the top heads the published ones, and why does a name mover prefer one name?
 
 The circuit is GPT-2 small's, from "Interpretability in the Wild" (Wang et al., 2022). A head's effect on a
-prompt is summed over its queries and keys, and is on the difference between the two names' logits.
+prompt is on the difference between the two names' logits. It is summed over its queries and keys, without
+the sink and self-attention.
 """
 
 import random
 from collections import defaultdict
 
-import timing
-from studies import Study, position_of, show
+from studies import GPT2, Study, position_of, print_attention, show
 
 import attribution
 import graphs
@@ -51,9 +51,10 @@ def preference(tracer: attribution.Tracer, graph: graphs.Graph, head: str) -> gr
 
 
 def main() -> None:
-    study = Study("indirect-object", __doc__)
-    tracer = study.load(timing.MODEL, focus=PROMPT)
-    graph = study.trace(PROMPT, ["Mary"], against=" John")
+    study = Study("indirect-object", __doc__, GPT2)
+    answer, swapped = (study.answer(prompt, ["Mary"]) for prompt in (PROMPT, SWAPPED))
+    tracer = study.load(focus=PROMPT)
+    graph = tracer.trace(PROMPT, target=answer, against=" John")
 
     generator, effects, correct = (
         random.Random(0),
@@ -83,7 +84,7 @@ def main() -> None:
     mary = position_of(graph, "Mary")
     mover = tracer.together(graph, query=-1, key=mary, top=1).heads[0].head
     matrix = preference(tracer, graph, mover)
-    preference(tracer, study.trace(SWAPPED, ["Mary"], against=" John"), mover)
+    preference(tracer, tracer.trace(SWAPPED, target=swapped, against=" John"), mover)
     keys = [
         own.key.name
         for own in matrix.terms(4, marginal="key")
@@ -92,11 +93,7 @@ def main() -> None:
     sweep = study.steer(
         f"Those key features in {mover}", graph, keys, side="key", heads=mover, freeze_others=True
     )
-    for change in next(run for run in sweep.runs if run.scale == 0).attention:
-        print(
-            f"  at scale 0, attention from {change.query} to {change.key} goes from {change.before:.2f} to "
-            f"{change.after:.2f}"
-        )
+    print_attention(sweep, matrix.query)
     study.finish(graph, matrix)
 
 

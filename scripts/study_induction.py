@@ -1,13 +1,16 @@
 """Induction on "Aunt Sally": the features that draw the heads, and the head that wrote the key's feature."""
 
-import timing
-from studies import Study, favouring, position_of, show
+from studies import GPT2, SALLY, Study, activation_size, favouring, position_of, print_attention, show
+
+# A feature for "name of an aunt" is on the last word of the first two, and not of the others.
+PROBES = ("Aunt Sally", "Aunt Martha", "Aunt because", "Aunt in", "Uncle Henry", "little Sally")
 
 
 def main() -> None:
-    study = Study("induction", __doc__)
-    tracer = study.load(timing.MODEL, focus=timing.PROMPT)
-    graph = study.trace(timing.PROMPT, ["Sally"])
+    study = Study("induction", __doc__, GPT2)
+    answer = study.answer(SALLY, ["Sally"])
+    tracer = study.load(focus=SALLY)
+    graph = tracer.trace(SALLY, target=answer)
     run, name, roles = tracer.run(graph), position_of(graph, "Sally"), graph.provenance.head_roles
     heads = [own.head for own in tracer.together(graph, query=-1, key=name).heads]
     matrices = {head: run.qk(head, -1, name, versus="rest") for head in heads[:5]}
@@ -19,6 +22,10 @@ def main() -> None:
     )
     matrix = max(inducting, key=lambda own: favouring(own)[0][2])
     feature = favouring(matrix)[0][1]
+    print(f"\nThe size of {feature.name} on the last word of:")
+    for words in PROBES:
+        probe = tracer.run(SALLY.partition("Aunt")[0] + words)
+        print(f"  {words:14}{activation_size(probe, feature.name, len(probe.token_ids) - 1):6.1f}")
     print(f"\nWhat wrote {feature.name} {feature.label}:")
     origin = run.trace(target=feature.name)
     writers = [own for own in origin.loadings() if own.query == name][:3]
@@ -26,11 +33,16 @@ def main() -> None:
         print(f"importance {own.importance:.0f}", end=" for ")
         show(origin, run.qk(own.head, own.query, own.key, versus="rest"))
 
-    study.steer(f"The output of {writers[0].head} at the name", graph, f"{writers[0].head}@{name}")
+    for count in (1, len(writers)):
+        outputs, watched = [f"{own.head}@{name}" for own in writers[:count]], [own.head for own in inducting]
+        title = f"The output of {', '.join(outputs)}"
+        print_attention(
+            study.steer(title, graph, outputs, heads=watched, query=-1, key=name), len(graph.tokens) - 1
+        )
     for frozen in (True, False):
         title = f"That feature and its counterparts, with the others {'frozen' if frozen else 'free'}"
         study.steer(
-            title, graph, feature.name, side="key", edge=(name, -1), follow=True, freeze_others=frozen
+            title, graph, feature.name, side="key", query=-1, key=name, follow=True, freeze_others=frozen
         )
     for frozen in (True, False):
         title = f"Two features a layer, with the others {'frozen' if frozen else 'free'}"

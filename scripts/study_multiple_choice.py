@@ -5,8 +5,10 @@ has one right answer. The letters come in any order, or the model learns to answ
 """
 
 import random
+from pathlib import Path
+from typing import Any
 
-from studies import Study, position_of, show
+from studies import Study, activation_size, at, position_of, show
 from toy_training import small_neox, trained
 
 import attribution
@@ -16,6 +18,11 @@ WORDS = [*(f"{kind}{i}" for kind in "qa" for i in range(FACTS)), *LETTERS, "answ
 PAPER = (
     "Human: In what year did World War II end?\n\n(A) 1776\n\n(B) 1945\n\n(C) 1865\n\nAssistant: Answer: ("
 )
+# By --paper: the prompt; the texts that end A's option, precede B's and end B's; and the training.
+SETUPS: dict[bool, tuple[str, list[str], dict[str, Any]]] = {
+    True: (PAPER, ["1776\n\n", "(B)", "1945\n\n"], {"focus": PAPER}),
+    False: ("q3 A a7 B a3 C a9 answer", ["a7", "B", "a3"], {"tokens": 40_000, "k": 8}),
+}
 
 
 def question(generator: random.Random) -> list[str]:
@@ -33,10 +40,9 @@ def generality(tracer: attribution.Tracer, names: list[str]) -> None:
     for words in (question(generator) for _ in range(100)):
         run = tracer.run(" ".join(words[:-1]))
         for name in names:
-            active = run.components(int(name[1 : name.index(":")]))
             for i, letter in enumerate(words[1:-2:2]):
                 is_wrong = letter != words[-1]
-                shares[name][is_wrong] += (f"{name.partition('@')[0]}@{3 + 2 * i}" in active) / (
+                shares[name][is_wrong] += (activation_size(run, name, 3 + 2 * i) > 0) / (
                     200 if is_wrong else 100
                 )
     for name, (right, wrong) in shares.items():
@@ -46,19 +52,22 @@ def generality(tracer: attribution.Tracer, names: list[str]) -> None:
         )
 
 
+def toy() -> Path:
+    return trained("multiple-choice-model", small_neox(WORDS, 10), WORDS, question, 2500, rate=3e-3)
+
+
 def main() -> None:
-    study = Study("multiple-choice", __doc__, has_synthetic_version=True)
-    if study.options.paper:
-        tracer, prompt, options = study.load(None, focus=PAPER), PAPER, ["1776", "1945", "1865"]
-    else:
-        model = trained("multiple-choice-model", small_neox(WORDS, 10), WORDS, question, 2500, rate=3e-3)
-        tracer, prompt, options = (
-            study.load(model, tokens=40_000, k=8),
-            "q3 A a7 B a3 C a9 answer",
-            ["a7", "a3", "a9"],
-        )
-    graph = study.trace(prompt, ["B"])
-    run, (wrong, right, _) = tracer.run(graph), (position_of(graph, option) for option in options)
+    study = Study("multiple-choice", __doc__, toy)
+    prompt, marks, training = SETUPS[study.options.paper]
+    answer = study.answer(prompt, ["B"], among=list(LETTERS))
+    tracer = study.load(**training)
+    graph = tracer.trace(prompt, target=answer)
+    run, (a_end, b_start, b_end) = tracer.run(graph), (position_of(graph, mark) for mark in marks)
+    last = len(graph.tokens) - 1
+    looks = [own for own in graph.loadings() if own.query == last and b_start < own.key <= b_end]
+    if not looks:
+        raise SystemExit("No edge leads from the right option to the answer: the claim does not hold")
+    right, wrong = looks[0].key, looks[0].key - b_end + a_end
     heads = [
         own.head for own in tracer.together(graph, query=-1, key=right, top=4).heads if own.attention > 0.3
     ]
@@ -81,10 +90,7 @@ def main() -> None:
         generality(tracer, [*attracting, *inhibiting])
 
     def moved(features: dict[str, float], to: int) -> list[attribution.Edit]:
-        return [
-            attribution.Edit(f"{name.partition('@')[0]}@{to}", "set", value)
-            for name, value in features.items()
-        ]
+        return [attribution.Edit(at(name, to), "set", value) for name, value in features.items()]
 
     steering = {"side": "key", "heads": heads}
     study.steer("Taking the attracting features off B", graph, list(attracting), **steering)

@@ -7,9 +7,10 @@ PROMPT = 'The opposite of "small" is "'
 
 
 def main() -> None:
-    study = Study("opposites", __doc__)
-    tracer = study.load(MODEL, focus=PROMPT, tokens=30_000, width=1152, context=48)
-    graph = study.trace(PROMPT, ["big", "large"])
+    study = Study("opposites", __doc__, MODEL)
+    answer = study.answer(PROMPT, ["big", "large"])
+    tracer = study.load(focus=PROMPT, tokens=30_000, width=1152, context=48)
+    graph = tracer.trace(PROMPT, target=answer)
     run, word = tracer.run(graph), position_of(graph, "small")
     heads = tracer.together(graph, query=-1, key=word, top=5).heads
     matrices = [run.qk(own.head, -1, word, versus="rest") for own in heads]
@@ -17,7 +18,7 @@ def main() -> None:
         show(graph, matrix)
     for side in ("query", "key"):
         study.steer(
-            f"Two {side} features a layer", graph, "auto", side=side, edge=(word, -1), freeze_others=True
+            f"Two {side} features a layer", graph, "auto", side=side, query=-1, key=word, freeze_others=True
         )
     study.finish(graph, matrices[0])
 

@@ -1,20 +1,24 @@
 """Parallel terms on "Aunt Mary Sue": does one score rest on two independent feature pairs?
 
 The pairs are a matrix's largest term, and the largest that shares neither feature with it. Independent pairs
-have small cross terms: the first's query with the second's key, and the reverse.
+have small cross terms: the first's query with the second's key, and the reverse. The control is the prompt
+with one name, which should need only one pair.
 """
 
-import timing
-from studies import Study, favouring, position_of, show
+from studies import GPT2, SALLY, Study, favouring, position_of, show
+
+import attribution
+import graphs
 
 PROMPT = "I always loved visiting Aunt Mary Sue. Whenever I was feeling sad, Aunt Mary"
 
 
-def main() -> None:
-    study = Study("parallel-terms", __doc__)
-    tracer = study.load(timing.MODEL, focus=PROMPT)
-    graph = study.trace(PROMPT, ["Sue"])
-    run, name, found = tracer.run(graph), position_of(graph, "Sue"), []
+def pairs(
+    tracer: attribution.Tracer, graph: graphs.Graph, word: str
+) -> list[tuple[graphs.TermMatrix, str, str]]:
+    """For each leading head, its matrix and the key features of its two pairs."""
+    print(f"\nLooking at {word}:")
+    run, name, found = tracer.run(graph), position_of(graph, word), []
     for own in tracer.together(graph, query=-1, key=name, top=5).heads:
         matrix = run.qk(own.head, -1, name, versus="rest")
         first, *others = favouring(matrix)
@@ -33,6 +37,15 @@ def main() -> None:
             f"{factors.effective_rank:.1f}, with {factors.factors[0].share:.0%} in the first factor"
         )
         found.append((matrix, first[1].name, second[1].name))
+    return found
+
+
+def main() -> None:
+    study = Study("parallel-terms", __doc__, GPT2)
+    sue, sally = study.answer(PROMPT, ["Sue"]), study.answer(SALLY, ["Sally"])
+    tracer = study.load(focus=[PROMPT, SALLY])
+    found = pairs(tracer, graph := tracer.trace(PROMPT, target=sue), "Sue")
+    pairs(tracer, tracer.trace(SALLY, target=sally), "Sally")
 
     heads = [matrix.head for matrix, _, _ in found]
     firsts, seconds = (list({own[i]: None for own in found}) for i in (1, 2))

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args, get_type_hints
 
 import click
 
@@ -21,8 +21,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
 
 This is the public interface, as `scripts/write_reference.py` lists it. `qktrace COMMAND --help` and
-Python's `help()` say more. A result's fields may hold further records, whose fields are stable too. The
-server's routes are in [the viewer's page](viewer.md#the-server).
+Python's `help()` say more. The server's routes are in [the viewer's page](viewer.md#the-server).
+"""
+INNER = """
+## Records inside results
+
+These are not exported. Their fields are stable, and are also the keys of `--json`.
 """
 
 
@@ -51,13 +55,18 @@ def signature(function: Any) -> str:
     return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters]))
 
 
+def foreign_base(own: type) -> Any:
+    return next(
+        (base for base in own.__mro__ if base.__module__.startswith(("sae_lens", "transformers"))), None
+    )
+
+
 def described(name: str, own: Any) -> Iterator[str]:
     if not inspect.isclass(own):
         yield f"| `{name}{signature(own)}` | {summary(own.__doc__)} |"
         return
     text = "" if (own.__doc__ or "").startswith(f"{name}(") else summary(own.__doc__)
-    bases = (base for base in own.__mro__ if base.__module__.startswith(("sae_lens", "transformers")))
-    if base := next(bases, None):
+    if base := foreign_base(own):
         yield f"| **`{name}`** | {text} It extends `{base.__name__}`. |"
         return
     declared = dataclasses.fields(own) if dataclasses.is_dataclass(own) else ()
@@ -71,6 +80,17 @@ def described(name: str, own: Any) -> Iterator[str]:
             yield f"| `.{member}{signature(method)}` | {summary(method.__doc__)} |"
 
 
+def records_in(hint: Any, found: dict[str, Any]) -> None:
+    """Adds the dataclasses that a type can hold, at any depth."""
+    for inner in get_args(hint):
+        records_in(inner, found)
+    is_ours = isinstance(hint, type) and not foreign_base(hint)
+    if is_ours and hint.__name__ not in found and dataclasses.is_dataclass(hint):
+        found[cast(type, hint).__name__] = hint
+        for name, inner in get_type_hints(hint).items():
+            records_in(None if name[0] == "_" else inner, found)
+
+
 def reference() -> str:
     (script,) = importlib.metadata.entry_points(group="console_scripts", name="qktrace")
     lines = [
@@ -80,9 +100,15 @@ def reference() -> str:
         "|---|---|---|",
         *commands(script.load()),
     ]
+    records, exported = dict[str, Any](), set[str]()
     for package in (attribution, graphs, dictionaries):
         lines += [f"\n## `{package.__name__}`\n", "| name | |", "|---|---|"]
         lines += [line for name in package.__all__ for line in described(name, getattr(package, name))]
+        exported.update(package.__all__)
+        for name in package.__all__:
+            records_in(getattr(package, name), records)
+    lines += [INNER, "| record | |", "|---|---|"]
+    lines += [line for name in sorted(records.keys() - exported) for line in described(name, records[name])]
     return "\n".join(lines) + "\n"
 
 

@@ -77,9 +77,9 @@ def test_a_heads_scores_are_its_dense_circuits_eigenvalues(family):
     circuits, heads = family.circuits, family.circuits.heads()
     own = heads[-2]
     assert own.composed_with == max(heads[:8], key=lambda head: head.previous_token).head
-    assert own.copying == positivity(circuits.ov("2.2", tokens=True))
-    assert own.matching == positivity(circuits.qk("2.2", tokens=True))
-    assert own.composed_matching == positivity(circuits.qk("2.2", tokens=True, keys_from=own.composed_with))
+    assert own.copying == positivity(circuits.ov("2.2", full=True))
+    assert own.matching == positivity(circuits.qk("2.2", full=True))
+    assert own.composed_matching == positivity(circuits.qk("2.2", full=True, keys_from=own.composed_with))
 
 
 def test_virtual_weights_are_the_derivative_from_neurons_to_a_later_input(family):
@@ -186,13 +186,13 @@ def test_token_circuits_are_the_first_layers_own_scores_and_logits(setups, name)
     """With no bias and no position embedding, nothing of the first layer is left out."""
     setup, n = setups(name), len(tiny.tokenizer())
     oracle, ids, circuits = setup.oracle, setup.graph.token_ids, setup.circuits
-    assert float(circuits.qk("0.2", distance=3, tokens=True).row(ids[8])[ids[5]]) == pytest.approx(
+    assert float(circuits.qk("0.2", distance=3, full=True).row(ids[8])[ids[5]]) == pytest.approx(
         float(oracle.clean.scores[0][2, 8, 5]), rel=1e-4
     )
     x, write = oracle.clean.stream[0][5], oracle.attentions[0].o_proj.weight.unflatten(1, (tiny.N_HEADS, -1))
     for matrix, written in (
         (circuits.direct_path(), x / x.square().mean().sqrt()),
-        (circuits.ov("0.2", tokens=True), write[:, 2] @ oracle.clean.heads[0]["value"][2, 5]),
+        (circuits.ov("0.2", full=True), write[:, 2] @ oracle.clean.heads[0]["value"][2, 5]),
     ):
         logits = oracle.model.lm_head(oracle.norms[-1].weight * written)[:n]
         torch.testing.assert_close(matrix.row(ids[5]), logits - logits.mean(), rtol=1e-4, atol=1e-4)

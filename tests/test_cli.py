@@ -198,7 +198,7 @@ def test_the_commands_about_attention_print_what_python_returns(qktrace, gpt2, s
         "explain g.h5": graph.explain(),
         "rivals g.h5 --head 1.1 --query -1": tracer.run(graph).rivals("1.1", 8, top=8),
         "together g.h5 --query 8 --key 2": tracer.together(graph, query=8, key=2),
-        "compare g.h5 other.h5 --stored-only": graph.compare(other, 8),
+        "compare g.h5 other.h5 --stored-only": graph.compare(other, top=8),
         "profile dicts --head 1.1 --prompts p.txt": float32.profile("1.1", prompts),
         "partners dicts --head 1.1 --feature L1:f3 --side key": float32.partners("1.1", "L1:f3", side="key"),
     }.items():

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import re
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import tiny
 import graphs
 from attribution import AttentionScore
 
-SCHEMA = Path(__file__).parents[2] / "shared" / "data" / "neuronpedia-graph-schema.json"
+SCHEMA = os.environ.get("NEURONPEDIA_SCHEMA")
 TYPES = {"cross layer transcoder", "mlp reconstruction error", "embedding", "logit"}
 
 
@@ -30,10 +31,10 @@ def neuronpedia(graph, tmp_path):
 
 
 @pytest.mark.skipif(
-    not SCHEMA.exists(), reason="there is no copy of Neuronpedia's schema beside the checkout"
+    not SCHEMA, reason="NEURONPEDIA_SCHEMA does not name a copy of Neuronpedia's graph schema"
 )
 def test_neuronpedias_schema_holds(graph, tmp_path):
-    jsonschema.validate(neuronpedia(graph.auto_group(), tmp_path), json.loads(SCHEMA.read_text()))
+    jsonschema.validate(neuronpedia(graph.auto_group(), tmp_path), json.loads(Path(SCHEMA).read_text()))
 
 
 def test_neuronpedias_own_rules_hold(graph, tmp_path):
@@ -119,7 +120,18 @@ def test_what_cannot_be_exported_is_refused(gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr("graphs.viewer.document._MOST_EDGES", 10)
     with pytest.raises(ValueError, match=r"would take about .* prune"):
         gpt2.graph.export(tmp_path / "g.html")
+    monkeypatch.setattr("graphs.exports.neuronpedia._MOST_BYTES", 1000)
+    with pytest.raises(ValueError, match=r"Neuronpedia's limit .* prune"):
+        gpt2.graph.export(tmp_path / "g.json")
     assert [path.name for path in tmp_path.iterdir()] == ["g.h5"]
+
+
+def test_a_pages_size_follows_the_node_budget_and_not_the_prompt(gpt2, tmp_path):
+    """Five times the tokens have about 25 times the edges."""
+    ids = gpt2.graph.token_ids[1:]
+    traces = (gpt2.tracer.trace(prompt, max_nodes=60) for prompt in (ids, 5 * ids))
+    short, long = (graph.export(tmp_path / "g.html")[0].stat().st_size for graph in traces)
+    assert long < 2 * short
 
 
 def test_figures_show_the_records_numbers(gpt2):

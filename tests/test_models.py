@@ -6,9 +6,10 @@ import pytest
 import tiny
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, OPTConfig, PreTrainedTokenizerFast
 
-from attribution import Tracer
+from attribution import Tracer, train
 from attribution.models.devices import choose_device
 from attribution.models.loading import load_model
 from attribution.models.vocabulary import Vocabulary
@@ -55,7 +56,8 @@ def test_the_users_model_is_left_as_found(each):
 
     def state():
         modules = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
-        return modules, [(p.requires_grad, p.grad) for p in model.parameters()], model.config.to_dict()
+        config = model.config.to_dict(), model.config._attn_implementation
+        return modules, [(p.requires_grad, p.grad) for p in model.parameters()], config
 
     before, weights = state(), copy.deepcopy(model.state_dict())
     tracer = Tracer.load(each.dictionaries, model=model)
@@ -63,9 +65,32 @@ def test_the_users_model_is_left_as_found(each):
     tracer.steer(graph, "L1:error@3", side="key", heads="1.1")
     with pytest.raises(ValueError, match="not one"):
         tracer.trace(tiny.PROMPT, target="two words")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.get_output_embeddings().register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        tracer.verify(graph)  # it hooks the model's blocks, and sets its mode and attention kernel
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert graph.predictions[0].probability == pytest.approx(each.graph.predictions[0].probability, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["sae", "crosscoder"])
+def test_no_sparse_tensor_is_made_which_mps_would_refuse(setups, kind, tmp_path):
+    layouts, model = set(), setups("gpt2", kind).model
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            layouts.update([result.layout] if isinstance(result, torch.Tensor) else [])
+            return result
+
+    with Watching():
+        train(model, tmp_path / "dicts", kind=kind, **tiny.TRAINING)
+        tracer = Tracer.load(tmp_path / "dicts")
+        tracer.steer(tracer.trace(tiny.PROMPT), "auto", side="key")
+    assert layouts == {torch.strided}
 
 
 def test_a_bfloat16_object_is_traced_in_float32_and_left_as_it_is(gpt2):

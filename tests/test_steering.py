@@ -230,13 +230,21 @@ def test_following_a_feature_edits_its_nearest_active_counterparts(gpt2):
 
 def test_auto_takes_the_heads_that_load_on_a_named_edge(gpt2):
     edge = gpt2.graph.edges(source=gpt2.feature(1, 4), cross_position=True, top=1)[0]
-    heads = gpt2.tracer.steer(gpt2.graph, edge.source, side="value", edge=(edge.source, edge.target)).heads
+    heads = gpt2.tracer.steer(
+        gpt2.graph, edge.source, side="value", source=edge.source, target=edge.target
+    ).heads
     assert heads == [h for h, x in edge.heads.items() if abs(x) >= max(map(abs, edge.heads.values())) / 10]
 
 
 def test_auto_picks_features_at_a_named_pair_of_positions(gpt2):
-    edits = gpt2.tracer.steer(gpt2.graph, "auto", side="key", edge=(3, -2), scales=[0]).edits
+    edits = gpt2.tracer.steer(gpt2.graph, "auto", side="key", query=-2, key=3, scales=[0]).edits
     assert {position for edit in edits for position in edit.positions} == {3}
+
+
+def test_a_named_pair_of_positions_is_watched(gpt2):
+    (run,) = gpt2.tracer.steer(gpt2.graph, "1.1@3", heads="2.0", query=-2, key=3, scales=[0]).runs
+    (change,) = (own for own in run.attention if (own.head, own.query, own.key) == ("2.0", 7, 3))
+    assert change.before == pytest.approx(gpt2.tracer.qk(gpt2.graph, "2.0", 7, 3).attention) != change.after
 
 
 def test_sweeps_are_saved_with_their_graph_and_drawn(gpt2, tmp_path):
@@ -258,7 +266,7 @@ def test_generation_is_the_same_with_and_without_the_cache(each, side, freeze_ot
     options = {"side": side, "heads": "1.0,1.2,2.2", "freeze_others": freeze_others, "controls": 0}
     cached, plain = (
         each.tracer.steer(
-            each.graph, edits, scales=[1, -6], generate=6, temperature=1.0, cache=cache, **options
+            each.graph, edits, scales=[1, -6], generate=6, temperature=1.0, use_cache=cache, **options
         )
         for cache in (True, False)
     )
@@ -360,7 +368,8 @@ def test_a_head_with_no_node_in_its_layer_is_only_watched(gpt2):
         ("L1:error@4", {"follow": True}, "cannot be followed"),
         ("auto", {"side": "value"}, "choose query or key"),
         ("L1:error@4", {"generate": 40}, "room for 39 more"),
-        ("L1:error@4", {"edge": ("L3:error@8", "L1:error@4")}, "goes through a head"),
+        ("L1:error@4", {"source": "L3:error@8", "target": "L1:error@4"}, "goes through a head"),
+        ("L1:error@4", {"key": 4}, "or a query and a key"),
     ],
 )
 def test_bad_edits(gpt2, node, options, message):

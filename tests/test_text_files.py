@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from attribution.models.loading import load_model
+from attribution.prompt_files import read_prompt
 from dictionaries.corpus import sources
-from dictionaries.corpus.text_files import read_prompt
 
 TEXT = "the cat saw a caf\xe9\n  and the dog \u2192 did not\nthe end of it"
 SAVED = {

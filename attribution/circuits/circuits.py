@@ -1,8 +1,6 @@
 """A model without dictionaries, and what its weights and its frozen attention say."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -27,7 +25,7 @@ from attribution.circuits.scores import Scorer
 from attribution.circuits.weights import Weights
 from attribution.models.loading import DeviceMap, ModelSource, load_model
 from attribution.models.model import Model, Prompt
-from attribution.prompt_files import read_entries
+from attribution.prompt_files import Prompts, entries_of
 from attribution.targets import Token
 from dictionaries.progress import progress
 from graphs.names import Head
@@ -73,23 +71,23 @@ class Circuits:
         return self._model.vocabulary.text_of(self._model.vocabulary.checked(token_id))
 
     def qk(
-        self, head: str, *, distance: int = defaults.DISTANCE, tokens: bool = False, keys_from: Heads = ()
+        self, head: str, *, distance: int = defaults.DISTANCE, full: bool = False, keys_from: Heads = ()
     ) -> FactoredMatrix:
-        """Query x key: between residuals, or with `tokens` between tokens.
+        """Query x key: between residuals, or with `full` between tokens.
 
         With `keys_from`, the key side is what those earlier heads read: the K-composed circuit.
         """
         *_, last = self._chain([*(self._names(keys_from) if keys_from else ()), head])
         matrix, from_tokens = self._weights.qk(last, distance), self._weights.from_tokens
         matrix = matrix @ self.ov(keys_from).T if keys_from else matrix
-        return FactoredMatrix(from_tokens(matrix.left), from_tokens(matrix.right.T).T) if tokens else matrix
+        return FactoredMatrix(from_tokens(matrix.left), from_tokens(matrix.right.T).T) if full else matrix
 
-    def ov(self, heads: Heads, *, tokens: bool = False) -> FactoredMatrix:
-        """From the key's residual to the query's, or with `tokens` from the key's token to logits."""
+    def ov(self, heads: Heads, *, full: bool = False) -> FactoredMatrix:
+        """From the key's residual to the query's, or with `full` from the key's token to logits."""
         matrix, *later = map(self._weights.ov, self._chain(heads))
         for own in later:
             matrix = matrix @ own
-        return self._weights.token_to_logit(matrix) if tokens else matrix
+        return self._weights.token_to_logit(matrix) if full else matrix
 
     def direct_path(self) -> FactoredMatrix:
         """From a token to the logits."""
@@ -162,20 +160,14 @@ class Circuits:
         return expansion.score_paths(run, run.extent.triple(head, query, key))
 
     @torch.no_grad()
-    def order_losses(
-        self, prompts: str | os.PathLike[str] | Sequence[Prompt], *, orders: int = 3
-    ) -> OrderLosses:
+    def order_losses(self, prompts: Prompts, *, orders: int = 3) -> OrderLosses:
         """The loss with paths through at most 0, 1, ... `orders` heads, on a list or a file of prompts."""
         if orders < 0:
             raise ValueError(f"orders is {orders}: ask for zero or more")
-        if isinstance(prompts, str | os.PathLike):
-            if not Path(prompts).is_file():
-                raise FileNotFoundError(f"{prompts} is not a file: give one, or a list of prompts")
-            entries = read_entries(Path(prompts), None)
-            if bad := next((entry for entry in entries if entry.problem), None):
-                raise ValueError(f"line {bad.line} of {prompts} cannot be used: {bad.problem}")
-            prompts = [entry.prompt for entry in entries]
-        if not (sequences := list(map(self._model.prompt_ids, prompts))):
+        entries = entries_of(prompts)
+        if bad := next((entry for entry in entries if entry.problem), None):
+            raise ValueError(f"line {bad.line} of {prompts} cannot be used: {bad.problem}")
+        if not (sequences := [self._model.prompt_ids(entry.prompt) for entry in entries]):
             raise ValueError("there is no prompt: give one or more")
         totals = []
         with progress("Expanding", len(sequences), unit="prompts") as bar:

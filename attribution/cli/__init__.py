@@ -21,6 +21,7 @@ from attribution.cli import (
     training,
     viewing,
 )
+from attribution.cli.groups import Listing
 from graphs.tokens import printable
 
 
@@ -28,11 +29,7 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     click.echo(f"warning: {printable(str(message))}", err=True)
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order of the work, not of the alphabet."""
-        return list(self.commands)
-
+class _Commands(Listing):
     def invoke(self, ctx: click.Context) -> Any:
         """The packages refuse bad input with a ValueError or an OSError that names cause and remedy."""
         with warnings.catch_warnings():

@@ -11,6 +11,7 @@ import attribution
 from attribution import defaults
 from attribution.cli import circuit_reports as reports
 from attribution.cli import figures, options
+from attribution.cli.groups import Listing
 from attribution.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _distance = click.option(
 _prompt = click.argument("prompt")
 
 
-@click.group()
+@click.group(cls=Listing)
 def circuits() -> None:
     """Read circuits from a model's weights and its frozen attention. No dictionaries are needed."""
 
@@ -121,9 +122,9 @@ def matrix(
         found, spelled = model.virtual_weights(*between), [own.endswith("embedding") for own in between]
     elif bool(qk) != bool(ov) and not between and (qk or not keys_from):
         found = (
-            model.qk(qk, distance=distance, tokens=True, keys_from=keys_from)
+            model.qk(qk, distance=distance, full=True, keys_from=keys_from)
             if qk
-            else model.ov(ov or "", tokens=True)
+            else model.ov(ov or "", full=True)
         )
         spelled = [True, True]
     else:

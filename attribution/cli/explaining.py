@@ -29,10 +29,7 @@ def explain(path: Path, top: int, as_json: bool) -> None:
 
 @click.command()
 @options.graph_file
-@click.option("--source", metavar="NAME", help="With --target: an edge between nodes or supernodes.")
-@click.option("--target", metavar="NAME")
-@click.option("--query", type=int, help="With --key: all edges between two positions.")
-@click.option("--key", type=int)
+@options.edge_ends
 @click.option(
     "--similarity", type=click.FloatRange(-1, 1), default=SIMILARITY, help="The cosine within a cluster."
 )
@@ -58,10 +55,10 @@ def together(path: Path, as_json: bool, **rest: Any) -> None:
 def compare(paths: tuple[Path, Path], top: int, stored_only: bool, as_json: bool, **loading: Any) -> None:
     """Show which heads, edges and terms differ between two graphs."""
     first, second = map(graphs.load, paths)
-    found = first.compare(second, top)
+    found = first.compare(second, top=top)
     if not stored_only and any(head.terms is None for head in found.heads[:EXPANDED_HEADS]):
         click.echo("Some terms are not in the files: loading the model to compute them.", err=True)
-        found = options.tracer_for(first, loading).compare(first, second, top)
+        found = options.tracer_for(first, loading).compare(first, second, top=top)
     if as_json:
         print_json(found)
     else:

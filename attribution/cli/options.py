@@ -44,6 +44,14 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 placement = together(device, device_map)
 reloading = together(moved_dictionaries, moved_model, placement, memory)
+edge_ends = together(
+    click.option(
+        "--source", metavar="NAME", help="With --target: the edges between two nodes or supernodes."
+    ),
+    click.option("--target", metavar="NAME"),
+    click.option("--query", type=int, help="With --key: all edges between two positions."),
+    click.option("--key", type=int),
+)
 corpus = together(
     click.option("--text", type=PATH, multiple=True, help="A text or JSON Lines file, or a folder. Repeats."),
     click.option("--dataset", metavar="NAME[:CONFIG]", help="A Hugging Face data set, by name or path."),

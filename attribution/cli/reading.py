@@ -56,7 +56,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
     A path's strength is the product of its edges, each as a share of its target's absolute input.
     """
     graph = graphs.load(path)
-    found = graph.paths(source, target, top)
+    found = graph.paths(source, target, top=top)
     if as_json:
         print_json(found)
     else:

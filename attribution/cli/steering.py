@@ -16,10 +16,6 @@ from graphs.sweeps import Mode, Side
 _SIDES = get_args(Side)
 
 
-def _ends(ctx: click.Context, param: click.Parameter, ends: tuple[str, str] | None) -> Any:
-    return ends and tuple(int(end) if end.removeprefix("-").isdecimal() else end for end in ends)
-
-
 @click.command()
 @options.graph_file
 @click.option("--side", type=click.Choice(_SIDES), help="Which input of the heads is edited, or the stream.")
@@ -37,13 +33,7 @@ def _ends(ctx: click.Context, param: click.Parameter, ends: tuple[str, str] | No
 @click.option(
     "--heads", metavar="L.H,...|auto|none", default="auto", help="auto: those that carry the edges."
 )
-@click.option(
-    "--edge",
-    nargs=2,
-    metavar="SOURCE TARGET",
-    callback=_ends,
-    help="For auto: two nodes, supernodes or positions.",
-)
+@options.edge_ends
 @click.option(
     "--follow", is_flag=True, help="Edit each feature's counterparts in the heads' other layers too."
 )

@@ -139,7 +139,7 @@ def trace(
         return
     check_destination(out)
     if prompt_file is not None:
-        from dictionaries.corpus.text_files import read_prompt
+        from attribution.prompt_files import read_prompt
 
         prompt = read_prompt(prompt_file)
     text = prompt or ""
@@ -164,7 +164,7 @@ def _trace_many(
     prompts: Path, out: Path, as_json: bool, loading: dict[str, Any], settings: dict[str, Any]
 ) -> None:
     options.check_prompts(prompts)
-    from dictionaries.training.team import local_device
+    from dictionaries.team import local_device
 
     if loading["device_map"] is None:
         loading["device"] = local_device(loading["device"])

@@ -59,7 +59,9 @@ def study(run: Activations, head: Head, line: int, least: float) -> tuple[int, l
 
 def _strongest(rows: tuple[Component, ...], columns: tuple[Component, ...], values: Floats) -> list[Pair]:
     """The largest positive entries between features."""
-    named = values * np.outer([c.is_named for c in rows], [c.is_named for c in columns])
+    named = values * np.outer(
+        [c.is_feature_or_embedding for c in rows], [c.is_feature_or_embedding for c in columns]
+    )
     cells = zip(*np.unravel_index(np.argsort(-named, axis=None)[:_PAIRS_A_LOOK], named.shape), strict=True)
     return [(rows[i], columns[j], float(named[i, j])) for i, j in cells if named[i, j] > 0]
 

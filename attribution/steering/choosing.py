@@ -9,11 +9,11 @@ from attribution.steering.counterparts import counterparts
 from attribution.steering.edits import Edit
 from attribution.steering.plan import ComponentEdit, OutputEdit, Plan, checked, in_heads, reach
 from graphs.attention.contrasts import select_terms
-from graphs.attention.together import edges_at, edges_between
+from graphs.attention.ends import Ends
 from graphs.loadings import sum_loadings, traced_triples
 from graphs.names import Head, Triple
 from graphs.sweeps import Side
-from graphs.tables import GraphData, Ints
+from graphs.tables import GraphData
 
 Edits = str | Edit | Sequence[str | Edit]
 Heads = str | Sequence[str]
@@ -23,14 +23,12 @@ _FEATURES_A_LAYER = 2
 
 
 class Chooser:
-    """`edge` names the edges in question. Without it they are all of the graph's between positions."""
+    """`ends` names the edges in question. If it is empty they are all of the graph's between positions."""
 
-    def __init__(
-        self, run: Activations, data: GraphData, edge: Sequence[str | int] | None, follow: bool
-    ) -> None:
-        self._run, self._data, self._follow, self._has_edge = run, data, follow, edge is not None
-        self._traced = traced_triples(data.nodes)[:1] if edge is None else []
-        table = sum_loadings(data.nodes, data.edges, _edges(data, edge))
+    def __init__(self, run: Activations, data: GraphData, ends: Ends, follow: bool) -> None:
+        self._run, self._data, self._follow, self._has_edge = run, data, follow, ends != Ends()
+        self._traced = [] if self._has_edge else traced_triples(data.nodes)[:1]
+        table = sum_loadings(data.nodes, data.edges, ends.rows(data) if self._has_edge else None)
         self._importance = {
             t: float(table.importance[cell]) for t, cell in table.strongest(table.size, None).items()
         }
@@ -42,7 +40,7 @@ class Chooser:
         given = [edits] if isinstance(edits, str | Edit) else list(edits)
         if not given:
             raise ValueError("there is no node to steer: give one or more")
-        pair = next((triple[1:] for triple in self._traced), None)
+        pair = self._pair() if self._traced or (self._has_edge and self._importance) else None
         if "auto" in given:
             pair = self._pair()
             picked, shared = self._pick(side, shared)
@@ -146,17 +144,6 @@ class Chooser:
                 "no edge of the graph leads into its output's position: name the nodes, or an edge"
             )
         return max(totals, key=totals.__getitem__)
-
-
-def _edges(data: GraphData, edge: Sequence[str | int] | None) -> Ints | None:
-    match edge:
-        case None:
-            return None
-        case (str(source), str(target)):
-            return edges_between(data, source, target)
-        case (int(key), int(query)):
-            return edges_at(data, query, key)
-    raise ValueError(f"the edge is {edge!r}: give a source and a target, both names or both positions")
 
 
 def _carrying(importance: Mapping[Head, float]) -> list[Head]:

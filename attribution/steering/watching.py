@@ -33,7 +33,7 @@ def attention_changes(
 ) -> list[list[AttentionChange]]:
     """For each scale. The pairs are the one in question, and those that lose and gain most attention.
 
-    They have an edited position on the edited side. The sink is left out; self-attention comes last.
+    The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
     """
     query, key = torch.cat([queries_and_keys(run, head), steered]).unbind(1)
     (as_query, as_key), aim = _edited(run, plan, head, position), plan.pair or (position, -1)
@@ -41,15 +41,12 @@ def attention_changes(
     for tile in tiles(run.model.transformer.blocks[head.layer].attention, HeadInputs(query, key, key)):
         queries, keys = run.positions[tile.queries, None], run.positions[tile.keys]
         scores, pattern = tile.masked(tile.scores()), tile.pattern()
-        allowed = (
-            (as_query[queries] | as_key[keys])
-            & (keys > 0)
-            & ((queries <= position) | as_query[queries])
-            & scores[0].isfinite()
-        )
+        is_aim = (queries == aim[0]) & (keys == aim[1])
+        is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
+        allowed = (is_aim | is_edited) & (keys > 0) & scores[0].isfinite()
         moved = pattern[1:] - pattern[0]
         preferred = 2 * (queries != keys) + 4 * ((queries == aim[0]) & (queries != keys))
-        preferred += 8 * ((queries == aim[0]) & (keys == aim[1]))
+        preferred += 8 * is_aim
         measures = pattern[0] + preferred, -moved.amin(0), moved.amax(0)
         for i, measure in enumerate(measures):
             size, cell = (measure * allowed + allowed - 1).flatten().max(0)
@@ -65,12 +62,16 @@ def attention_changes(
 
 
 def _edited(run: Activations, plan: Plan, head: Head, position: int) -> Bool[Tensor, "2 position"]:
-    """The positions that are edited as queries and as keys. An output counts at the prediction, if it can."""
+    """The positions that are edited as queries and as keys.
+
+    An output counts as a query at the prediction, if it can, and as a key for the heads of later layers.
+    """
     found = torch.zeros(2, len(run.token_ids), dtype=torch.bool, device=run.model.device)
     for edit in [own for own in plan.components if head in own.heads] or plan.components:
         sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
         found[sides, edit.span.start : edit.span.stop] = True
-    for span in (output.span for output in plan.outputs):
-        own = span.among(range(len(run.token_ids)))
+    for output in plan.outputs:
+        own = output.span.among(range(len(run.token_ids)))
+        found[1, list(own)] |= output.head.layer < head.layer
         found[0, position if position in own else list(own)] = True
     return found

@@ -1,9 +1,6 @@
 """Text files as people save them: any byte order mark, any line ending."""
 
 import codecs
-import re
-import unicodedata
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,24 +47,3 @@ def read_lines(path: Path, lenient: bool = False) -> Iterator[str]:
             raise ValueError(f"{path} is not {encoding.upper()} on line {number}: save it as UTF-8") from None
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not valid {encoding.upper()}: save it as UTF-8") from None
-
-
-def hidden_characters(text: str) -> str:
-    """In words, what the text has that an editor does not show and a tokenizer does."""
-    hidden = {
-        "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
-        "a no-break space": "\N{NO-BREAK SPACE}" in text,
-        "an accent stored apart from its letter": not unicodedata.is_normalized("NFC", text),
-    }
-    return " and ".join(what for what, present in hidden.items() if present)
-
-
-def read_prompt(path: Path) -> str:
-    """A prompt file's text, less the one final newline that editors add.
-
-    Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
-    """
-    text = "".join(read_lines(path)).removesuffix("\n")
-    if found := hidden_characters(text):
-        warnings.warn(f"{path} has {found}, which changes its tokens: it is traced as it is", stacklevel=2)
-    return text

@@ -22,12 +22,12 @@ from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Adaptation, Manifest, read_manifest
 from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
+from dictionaries.team import joined
 from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import Origin, write_folder
-from dictionaries.training.team import joined
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 

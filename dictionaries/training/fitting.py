@@ -16,9 +16,9 @@ from dictionaries import folder, seeds
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.layers import centre
 from dictionaries.progress import progress
+from dictionaries.team import Team
 from dictionaries.training.checkpoints import Checkpoint
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.team import Team
 from dictionaries.training.whitening import Whitening, partial_whitening
 
 CHECKPOINT_SECONDS = 60.0

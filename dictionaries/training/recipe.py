@@ -18,7 +18,7 @@ from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Kind, Settings, hook_name
 from dictionaries.published.loading import for_inference
-from dictionaries.training.team import Team
+from dictionaries.team import Team
 from dictionaries.training.trainer import TeamTrainer
 from dictionaries.training.whitening import Whitening
 

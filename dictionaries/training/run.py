@@ -19,12 +19,12 @@ from dictionaries.features.description import tokens_to_scan
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Corpus, Manifest, read_manifest
 from dictionaries.progress import progress
+from dictionaries.team import Team, joined
 from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import Origin, write_bare_folder, write_folder
-from dictionaries.training.team import Team, joined
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 

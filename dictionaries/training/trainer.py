@@ -8,7 +8,7 @@ from sae_lens import SAETrainer
 from sae_lens.saes.sae import TrainStepOutput
 from torch import Tensor
 
-from dictionaries.training.team import Team
+from dictionaries.team import Team
 
 
 def _hand_over(views: dict[Tensor, Tensor], *_: Any) -> None:

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from dictionaries.disk import flush, replacing
 from dictionaries.manifest import FILE_NAME, FORMAT
-from dictionaries.training.team import Team
+from dictionaries.team import Team
 
 _MARK = "qktrace-run"
 

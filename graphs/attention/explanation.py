@@ -130,7 +130,7 @@ def _reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | N
         (own for own in others.inhibitors if own.attention_without - own.attention >= 0.01), None
     )
     terms = [term for term in matrix.terms(_SEARCHED, features_only=True) if term.value > 0][:_LISTED]
-    rows, columns = ([own.is_named for own in side] for side in (matrix.queries, matrix.keys))
+    rows, columns = ([own.is_feature_or_embedding for own in side] for side in (matrix.queries, matrix.keys))
     between = float(matrix.values[np.ix_(rows, columns)].sum())
     searched = list(data.matrices).index(triple) in data.searched
     rank = matrix.factors(features_only=True).effective_rank

@@ -47,7 +47,9 @@ def factorised(
         raise ValueError(f"the share to explain is {share}: give a number above 0, up to 1")
     total = float(values.sum())
     if features_only:
-        rows, columns = ([component.is_named for component in side] for side in (queries, keys))
+        rows, columns = (
+            [component.is_feature_or_embedding for component in side] for side in (queries, keys)
+        )
         values = values * np.outer(rows, columns)
     if not values.any():
         return Factors(0.0, [], total)

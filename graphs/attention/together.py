@@ -1,17 +1,16 @@
 """The heads that carry the same edges, and which of them attend for the same reasons."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from graphs.attention.ends import Ends
 from graphs.attention.softmax import Floats
 from graphs.attention.sources import TermSource
 from graphs.loadings import sum_loadings
-from graphs.lookup import Lookup
 from graphs.names import Head, Triple
-from graphs.tables import GraphData, Ints
+from graphs.tables import GraphData
 
 SIMILARITY = 0.5
 _APART = 1e6  # the distance of a head that cannot be compared
@@ -47,44 +46,10 @@ def clusters(cosines: Floats, least: float) -> list[int]:
     return [numbers.setdefault(own, len(numbers)) for own in found]
 
 
-def edges_between(data: GraphData, source: str, target: str) -> Ints:
-    """From one node or supernode to another."""
-    lookup, edges = Lookup(data), data.edges
-    rows = np.flatnonzero(
-        np.isin(edges.source, lookup.rows(source)) & np.isin(edges.target, lookup.rows(target))
-    )
-    if not edges.heads[rows].any():
-        raise ValueError(
-            f"no edge from {source} to {target} goes through a head: choose one that `edges` lists"
-        )
-    return rows
-
-
-def edges_at(data: GraphData, query: int, key: int) -> Ints:
-    positions, edges = data.nodes.position, data.edges
-    query, key = map(data.extent.position, (query, key))
-    rows = np.flatnonzero((positions[edges.target] == query) & (positions[edges.source] == key))
-    if not edges.heads[rows].any():
-        raise ValueError(
-            f"no edge of the graph leads from position {key} to {query}: choose a pair that `heads` lists"
-        )
-    return rows
-
-
-def together(
-    data: GraphData, terms: TermSource, ends: Mapping[str, str | int | None], top: int, similarity: float
-) -> HeadClusters:
-    """`ends` has a source and a target, or a query and a key."""
+def together(data: GraphData, terms: TermSource, ends: Ends, top: int, similarity: float) -> HeadClusters:
     if top < 1:
         raise ValueError(f"top is {top}: ask for one or more heads")
-    match {name: end for name, end in ends.items() if end is not None}:
-        case {"source": str(source), "target": str(target), **others} if not others:
-            rows, by_loading = edges_between(data, source, target), True
-        case {"query": query, "key": key, **others} if not others:
-            rows, by_loading = edges_at(data, int(query), int(key)), False
-        case _:
-            raise ValueError("say which edges: give a source and a target, or a query and a key")
-    table = sum_loadings(data.nodes, data.edges, rows)
+    table = sum_loadings(data.nodes, data.edges, ends.rows(data))
     places: dict[Head, Triple] = {}
     totals: dict[Head, Floats] = {}
     for triple, cell in table.strongest(table.size, None).items():
@@ -92,7 +57,7 @@ def together(
         totals[triple.head] = totals.get(triple.head, 0.0) + np.array(
             [table.signed[cell], table.importance[cell]]
         )
-    heads = sorted(totals, key=lambda head: -abs(totals[head][0 if by_loading else 1]))[:top]
+    heads = sorted(totals, key=lambda head: -abs(totals[head][1 if ends.source is None else 0]))[:top]
     triples = [places[head] for head in heads]
     cosines = terms.similarity(triples)
     found = []
