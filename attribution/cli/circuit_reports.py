@@ -87,6 +87,10 @@ def bigrams(found: Sequence[Bigram]) -> None:
         ["token", "next", ">logit", ">probability"],
         [(quote(own.first), quote(own.second), signed(own.logit), chance(own.probability)) for own in found],
     )
+    say()
+    say(
+        "The logit is the direct path's entry, without biases. The probability has the final norm's bias too."
+    )
 
 
 def trigrams(found: Sequence[SkipTrigrams], at: str) -> None:
