@@ -60,6 +60,10 @@ def main() -> None:
     study = Study("multiple-choice", __doc__, toy)
     prompt, marks, training = SETUPS[study.options.paper]
     answer = study.answer(prompt, ["B"], among=list(LETTERS))
+    first, second = marks[0].strip(), marks[2].strip()  # exchanged, since a model may always say B
+    study.answer(
+        second.join(own.replace(second, first) for own in prompt.split(first)), ["A"], among=list(LETTERS)
+    )
     tracer = study.load(**training)
     graph = tracer.trace(prompt, target=answer)
     run, (a_end, b_start, b_end) = tracer.run(graph), (position_of(graph, mark) for mark in marks)
