@@ -120,7 +120,8 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
             [t.value for t in matrix.terms(6, marginal=side)], abs=1e-5
         )
     expect(page.locator("[data-share=error]")).to_have_text(f"error {matrix.shares()['error']:.0%}")
-    assert page.locator(".heat rect").count() == matrix.values.size
+    page.locator(".panel").evaluate("panel => panel.scrollTo(0, panel.scrollHeight)")
+    expect(page.locator(".heat rect")).to_have_count(matrix.values.size)
 
     page.get_by_label("Attention", exact=True).select_option("true")
     settled(page, "qk")

@@ -46,6 +46,18 @@ export function section(title, ...children) {
   return h("section", {}, h("h3", {}, title), children);
 }
 
+/** For what is slow to build, and starts out of sight. Until then it only holds a place. */
+export function whenSeen(build) {
+  const place = h("div", { class: "unseen" });
+  const observer = new IntersectionObserver((entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    observer.disconnect();
+    place.replaceWith(build());
+  });
+  observer.observe(place);
+  return place;
+}
+
 export function hint(...children) {
   return h("p", { class: "hint" }, children);
 }

@@ -2,7 +2,7 @@
 
 import { chip, featureCard } from "./cards.js";
 import { bar, heatMap, number, shareBar } from "./charts.js";
-import { button, choice, h, hint, section, table } from "./dom.js";
+import { button, choice, h, hint, section, table, whenSeen } from "./dom.js";
 import { attentionWithout, marginals, pairs, shares, sum } from "./terms.js";
 import { chance, isNamed, signed, unplaced } from "./words.js";
 
@@ -27,7 +27,10 @@ export async function qkPanel(app) {
     attentionRow(app, matrix),
     termList(app, matrix),
     marginalLists(app, matrix),
-    section("The matrix: query components down, key components across", matrixMap(app, matrix)),
+    section(
+      "The matrix: query components down, key components across",
+      whenSeen(() => matrixMap(app, matrix)),
+    ),
     picker(app, matrix),
   ];
 }
