@@ -306,7 +306,7 @@ class Tracer:
         feature: str,
         *,
         side: Literal["query", "key"] = "query",
-        distance: int = 1,
+        distance: int = defaults.DISTANCE,
         top: int = 10,
     ) -> Partners:
         """From weights alone: the features that `feature`, on its `side` of a head, seeks and avoids most.

@@ -1,7 +1,11 @@
 """What a graph's queries return, one record a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from graphs.names import NodeName
 
@@ -40,6 +44,12 @@ class Component:
         """The same at every position. Only its label tells one token's embedding from another's."""
         unplaced = self.name.partition("@")[0]
         return f"{unplaced} {self.label}" if self.kind == "token" else unplaced
+
+
+def feature_pairs(rows: Sequence[Component], columns: Sequence[Component]) -> NDArray[np.bool_]:
+    """The cells of a matrix that name no bias, error or sink."""
+    first, second = ([own.is_feature_or_embedding for own in side] for side in (rows, columns))
+    return np.outer(first, second)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import resource
 import sys
 import time
 
-import timing
+from sally import GPT2
 
 import attribution
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default=timing.MODEL)
+    parser.add_argument("--model", default=GPT2)
     parser.add_argument("--device", default="cpu")
     options, start = parser.parse_args(), time.perf_counter()
     circuits = attribution.Circuits.load(options.model, device=options.device)

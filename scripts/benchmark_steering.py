@@ -16,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import timing
+from sally import SALLY
 
 import attribution
 
 NAMES = (("Aunt", "Sally"), ("Uncle", "Henry"), ("Doctor", "Miller"), ("Captain", "Morris"))
-PROMPTS = {name: timing.PROMPT.replace("Aunt", title).replace("Sally", name) for title, name in NAMES}
+PROMPTS = {name: SALLY.replace("Aunt", title).replace("Sally", name) for title, name in NAMES}
 SCALES = np.linspace(1, -2, 21).tolist()
 
 
@@ -33,7 +34,7 @@ def focused(options: argparse.Namespace) -> Path:
 
 
 def cost(tracer: attribution.Tracer, repeats: int) -> None:
-    graph = tracer.trace(timing.PROMPT)
+    graph = tracer.trace(SALLY)
     picked = tracer.steer(graph, "auto", side="key", scales=[0], controls=0)
     steer = partial(tracer.steer, graph, [edit.node for edit in picked.edits], side="key", heads=picked.heads)
     print(f"{len(picked.edits)} features in {len(picked.heads)} heads")

@@ -29,6 +29,7 @@ import psutil
 import timing
 import torch
 from autograd_baseline import Baseline
+from sally import SALLY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
@@ -38,7 +39,7 @@ TIGHT_BUDGET_GB = 0.8
 TOLERANCE = 1e-4  # of a block's largest edge
 PRODUCT_SIZE = 3072
 VARIED_PROMPTS = (
-    timing.PROMPT,
+    SALLY,
     "When Mary and John went to the store, John gave a drink to",
     "The Eiffel Tower stands in the middle of the city of",
     "The war lasted from the year 1732 to the year 17",
@@ -104,13 +105,13 @@ class Bench:
 
     def edges(self) -> None:
         run, square = (
-            self.tracer.run(timing.PROMPT),
+            self.tracer.run(SALLY),
             torch.randn(PRODUCT_SIZE, PRODUCT_SIZE, device=self.device),
         )
         work = {
             "every edge": lambda: [run.edges(layer) for layer in self.layers],
             "a whole unpruned trace, with each edge's parts": lambda: self.tracer.trace(
-                timing.PROMPT, max_nodes=None
+                SALLY, max_nodes=None
             ),
         }
         n_edges = sum(int(run.edges(layer).weights.count_nonzero()) for layer in self.layers)
@@ -131,7 +132,7 @@ class Bench:
             )
 
     def autograd(self) -> None:
-        run = self.tracer.run(timing.PROMPT)
+        run = self.tracer.run(SALLY)
         ours = [run.edges(layer) for layer in self.layers]
         baseline = Baseline(self.model, run, ours)
         batch = min(

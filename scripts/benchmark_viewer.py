@@ -13,6 +13,7 @@ from pathlib import Path
 
 import timing
 from playwright.sync_api import Page, sync_playwright
+from sally import SALLY
 
 import attribution
 
@@ -58,10 +59,10 @@ def main() -> None:
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
         raise SystemExit("chromium is not on PATH: install it")
     tracer = attribution.Tracer.load(timing.dictionaries(options), device=options.device)
-    large = tracer.trace(timing.PROMPT, max_nodes=NODES).prune(max_edges=EDGES)
+    large = tracer.trace(SALLY, max_nodes=NODES).prune(max_edges=EDGES)
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         (default,), (path,) = (
-            tracer.trace(timing.PROMPT).export(Path(name, "a.html")),
+            tracer.trace(SALLY).export(Path(name, "a.html")),
             large.export(Path(name, "b.html")),
         )
         (empty := Path(name, "empty.html")).write_text("<body data-ready>")

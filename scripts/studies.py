@@ -16,8 +16,6 @@ import attribution
 import dictionaries
 import graphs
 
-GPT2 = "openai-community/gpt2"
-SALLY = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 SCALES = (1.0, 0.5, 0.0, -0.5, -1.0, -1.5, -2.0)
 
 

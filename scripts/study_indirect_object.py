@@ -8,7 +8,8 @@ the sink and self-attention.
 import random
 from collections import defaultdict
 
-from studies import GPT2, Study, position_of, print_attention, show
+from sally import GPT2
+from studies import Study, position_of, print_attention, show
 
 import attribution
 import graphs

@@ -5,7 +5,8 @@ have small cross terms: the first's query with the second's key, and the reverse
 with one name, which should need only one pair.
 """
 
-from studies import GPT2, SALLY, Study, favouring, position_of, show
+from sally import GPT2, SALLY
+from studies import Study, favouring, position_of, show
 
 import attribution
 import graphs

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import torch
 from platformdirs import user_cache_path
+from sally import GPT2
 
 import attribution
-
-MODEL = "openai-community/gpt2"
-PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -32,7 +30,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def dictionaries(options: argparse.Namespace) -> Path:
     folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
     if options.dictionaries is None and not folder.exists():
-        attribution.train(MODEL, folder, k=32, device=options.device)
+        attribution.train(GPT2, folder, k=32, device=options.device)
     print(
         f"{options.device}, {platform.machine()}, {os.cpu_count()} cores; medians of {options.repeats} rounds"
     )

@@ -61,7 +61,7 @@ class Circuits:
     @property
     def is_rotary(self) -> bool:
         """Whether a distance matters."""
-        return any(block.attention.rotation(1).cos.shape[-1] for block in self._model.transformer.blocks)
+        return any(block.attention.is_rotary for block in self._model.transformer.blocks)
 
     def tokens(self, prompt: Prompt) -> list[str]:
         """With BOS."""

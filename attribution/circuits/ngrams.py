@@ -1,5 +1,7 @@
 """The direct path as bigrams, and a head as skip-trigrams: `source ... destination out`."""
 
+from functools import lru_cache
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -19,6 +21,7 @@ def bigrams(weights: Weights, first: int | None, top: int) -> list[Bigram]:
     check_top(top)
     model, direct = weights.model, weights.direct_path()
 
+    @lru_cache(1)
     def probabilities(token: int) -> Float[Tensor, "vocabulary"]:
         return model.logits(model.transformer.embedding(token)).softmax(-1)
 

@@ -62,8 +62,8 @@ class Weights:
         return FactoredMatrix(torch.cat(list(self.embeddings())), torch.cat(list(self.unembeddings())).T)
 
     def check_distance(self, distance: int, head: Head | None = None) -> None:
-        window = None if head is None else self.blocks.windows[head.layer]
-        if not 0 <= distance < (limit := min(self.model.context, window or self.model.context)):
+        limit = self.model.context if head is None else self.model.n_visible(head.layer)
+        if not 0 <= distance < limit:
             raise ValueError(
                 f"the distance is {distance}: choose one that can be seen, from 0 to {limit - 1}"
             )

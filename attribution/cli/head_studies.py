@@ -83,7 +83,10 @@ def _report(found: HeadProfile) -> None:
 @click.option("--feature", metavar="NAME", required=True, help="Such as L5:f732.")
 @click.option("--side", type=click.Choice(["query", "key"]), default="query", help="The side that it is on.")
 @click.option(
-    "--distance", type=click.IntRange(min=0), default=1, help="From key to query, in a rotary model."
+    "--distance",
+    type=click.IntRange(min=0),
+    default=defaults.DISTANCE,
+    help="From key to query, in a rotary model.",
 )
 @options.top(10, "features")
 @_loading

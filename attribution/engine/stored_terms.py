@@ -22,7 +22,9 @@ _COMPARED = 12  # heads at one pair of positions
 _MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer of them are stored
 
 
-def _ranked(nodes: Nodes, loadings: Loadings, heads: HeadEffects) -> Iterator[Triple]:
+def _ranked(
+    nodes: Nodes, leading: Sequence[Triple], loadings: Loadings, heads: HeadEffects
+) -> Iterator[Triple]:
     """Those that an explanation lists, then in turn those of most loading and those of most effect."""
     columns = (c[:_TRIPLES].tolist() for c in (heads.layer, heads.head, heads.query, heads.key))
     rankings = (
@@ -30,8 +32,7 @@ def _ranked(nodes: Nodes, loadings: Loadings, heads: HeadEffects) -> Iterator[Tr
         loadings.strongest(loadings.size, _TRIPLES),
         [Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)],
     )
-    first = traced_triples(nodes), leading_triples(nodes, loadings, HEADS)
-    return iter(dict.fromkeys(filter(None, chain(*first, *zip_longest(*rankings)))))
+    return iter(dict.fromkeys(filter(None, chain(traced_triples(nodes), leading, *zip_longest(*rankings)))))
 
 
 def stored_matrices(
@@ -41,7 +42,7 @@ def stored_matrices(
     loadings, n_terms = sum_loadings(nodes, edges), 0
     leading = leading_triples(nodes, loadings, HEADS)
     chosen: dict[Triple, dict[Triple, TermMatrix]] = {}
-    for triple in _ranked(nodes, loadings, effects.heads):
+    for triple in _ranked(nodes, leading, loadings, effects.heads):
         if n_terms < _MOST_TERMS or triple in leading:
             span = run.components(triple.head.layer).span(triple.query)
             chosen[triple], n_terms = {}, n_terms + (1 + _RIVALS) * (span.stop - span.start) ** 2

@@ -18,19 +18,19 @@ def by_distance(
 ) -> DistanceProfile:
     head, query, key = triple
     model, attention, n = run.model, run.model.transformer.blocks[head.layer].attention, len(run.token_ids)
-    if not (own := attention.rotation(n)).cos.shape[-1]:
+    if not attention.is_rotary:
         raise ValueError(
             f"{model.name or 'the model'} has no rotary embeddings, so its terms do not depend on distance: "
             "position shows in its features and in L0:position"
         )
-    limit = min(model.context, attention.window or model.context) - 1
+    limit = model.n_visible(head.layer) - 1
     if farthest is None:
         farthest = min(limit, max(query - key, _FARTHEST))
     if not 1 <= farthest <= limit:
         raise ValueError(
             f"head {head} sees distances up to {limit}, and not {farthest}: choose one from 1 up"
         )
-    rotation = attention.rotation(max(n, farthest + 1))
+    own, rotation = attention.rotation(n), attention.rotation(max(n, farthest + 1))
     if not torch.allclose(rotation.cos[:n], own.cos):
         warnings.warn(f"distances stop at {n - 1}: the model rotates a longer prompt otherwise", stacklevel=2)
         rotation, farthest = own, n - 1

@@ -18,6 +18,7 @@ from attribution.models.attention import TILE_QUERIES
 from graphs import Component, TermMatrix
 from graphs.attention.softmax import Floats
 from graphs.names import Head, Kind, Triple
+from graphs.records import feature_pairs
 
 Pair = tuple[Component, Component, float]
 
@@ -59,9 +60,7 @@ def study(run: Activations, head: Head, line: int, least: float) -> tuple[int, l
 
 def _strongest(rows: tuple[Component, ...], columns: tuple[Component, ...], values: Floats) -> list[Pair]:
     """The largest positive entries between features."""
-    named = values * np.outer(
-        [c.is_feature_or_embedding for c in rows], [c.is_feature_or_embedding for c in columns]
-    )
+    named = values * feature_pairs(rows, columns)
     cells = zip(*np.unravel_index(np.argsort(-named, axis=None)[:_PAIRS_A_LOOK], named.shape), strict=True)
     return [(rows[i], columns[j], float(named[i, j])) for i, j in cells if named[i, j] > 0]
 

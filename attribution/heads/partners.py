@@ -1,9 +1,8 @@
 """From weights alone: the features that one feature meets most strongly in a head's QK circuit."""
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
+from attribution.circuits.weights import reading
 from attribution.engine.request import check_feature
 from attribution.engine.sides import Side
 from attribution.features import Labeller
@@ -11,7 +10,7 @@ from attribution.heads.results import Partner, Partners
 from attribution.models.model import Model
 from dictionaries.collection import Attached
 from dictionaries.features.store import feature_name, parse_feature
-from graphs.names import Head, Kind, NodeName
+from graphs.names import Kind, NodeName
 from graphs.ranking import check_top
 
 
@@ -35,20 +34,15 @@ def partners(
         raise ValueError(
             f"head {head} does not read {feature_name(born, index)}: choose a head of layer {born}"
         )
-    attention = model.transformer.blocks[head.layer].attention
-    if not 0 <= distance < (seen := min(model.context, attention.window or model.context)):
+    block = model.transformer.blocks[head.layer]
+    if not 0 <= distance < (seen := model.n_visible(head.layer)):
         raise ValueError(f"head {head} sees distances 0-{seen - 1}, and not {distance}: choose one of them")
 
     numbers = {layer: torch.arange(own.width, device=model.device) for layer, own in read.items()}
     other: Side = "key" if side == "query" else "query"
-    given = _projected(
-        model, head, side, read[born].decoder(numbers[born][index, None], head.layer), distance
-    )[0]
-    others = (
-        _projected(model, head, other, own.decoder(numbers[i], head.layer), distance)
-        for i, own in read.items()
-    )
-    values = attention.scale * torch.cat([own @ given for own in others])
+    own_side, other_side = (reading(block, own, distance)[head.number] for own in (side, other))
+    given = read[born].decoder(numbers[born][index], head.layer) @ own_side
+    values = torch.cat([own.decoder(numbers[i], head.layer) @ other_side @ given for i, own in read.items()])
     features = [(layer, i) for layer, own in read.items() for i in range(own.width)]
 
     def strongest(sign: int) -> list[Partner]:
@@ -57,20 +51,6 @@ def partners(
             Partner(feature_name(*features[i]), labeller.label(*features[i]), float(values[i])) for i in best
         ]
 
-    stated = distance if attention.rotation(1).cos.shape[-1] else None
+    stated = distance if block.attention.is_rotary else None
     label = labeller.label(born, index)
     return Partners(str(head), feature_name(born, index), label, side, stated, strongest(1), strongest(-1))
-
-
-def _projected(
-    model: Model, head: Head, side: Side, vectors: Float[Tensor, "n d_model"], distance: int
-) -> Float[Tensor, "n d_head"]:
-    """With the norms' gains. Their denominators belong to a position, and scale all its features alike."""
-    block = model.transformer.blocks[head.layer]
-    projected = (
-        block.attention_norm.linear(vectors) @ block.attention.head_projection(side, head.number).weight
-    )
-    if (norm := block.attention.head_norm(side)) is not None:
-        projected = norm.linear(projected)
-    position = torch.tensor([distance if side == "query" else 0])
-    return block.attention.rotation(distance + 1)(projected[:, None, None], position)[:, 0, 0]

@@ -128,6 +128,10 @@ class Attention:
             map(self.split, self.fused(normed) if self.fused else (linear(normed) for linear in separate))
         )
 
+    @property
+    def is_rotary(self) -> bool:
+        return self.rotation(1).cos.shape[-1] > 0
+
     def projection(self, side: Projection) -> Linear:
         return {"query": self.query, "key": self.key, "value": self.value}[side]
 

@@ -68,6 +68,10 @@ class Model:
     def head_roles(self) -> dict[str, list[str]]:
         return roles(behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0))
 
+    def n_visible(self, layer: int) -> int:
+        """The most positions that a query of that block can see, its own included."""
+        return min(self.context, self.transformer.blocks.windows[layer] or self.context)
+
     def extent(self, n_positions: int) -> Extent:
         return Extent(self.name, self.n_layers, self.n_heads, n_positions, self.transformer.blocks.windows)
 

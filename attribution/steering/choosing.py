@@ -40,10 +40,10 @@ class Chooser:
         given = [edits] if isinstance(edits, str | Edit) else list(edits)
         if not given:
             raise ValueError("there is no node to steer: give one or more")
-        pair = self._pair() if self._traced or (self._has_edge and self._importance) else None
-        if "auto" in given:
-            pair = self._pair()
-            picked, shared = self._pick(side, shared)
+        has_pair = "auto" in given or self._traced or (self._has_edge and self._importance)
+        pair = self._pair() if has_pair else None
+        if pair is not None and "auto" in given:
+            picked, shared = self._pick(side, shared, pair)
             given = [*picked, *(edit for edit in given if edit != "auto")]
         wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given]
         found = [(checked(run, edit, side, generating), edit.heads) for edit in wanted]
@@ -109,13 +109,15 @@ class Chooser:
             f"such as {Head(layer, 0)}, or follow it to their layers (--follow)"
         )
 
-    def _pick(self, side: Side | None, heads: list[Head] | None) -> tuple[list[str], list[Head]]:
+    def _pick(
+        self, side: Side | None, heads: list[Head] | None, pair: tuple[int, int]
+    ) -> tuple[list[str], list[Head]]:
         """In each layer, the features that do most to turn its heads from the other keys to the key."""
         if side not in ("query", "key"):
             raise ValueError(
                 f"features are picked by their QK terms, and the side is {side!r}: choose query or key"
             )
-        run, (query, key) = self._run, self._pair()
+        run, (query, key) = self._run, pair
         weights = {t.head: importance for t, importance in self._importance.items() if t[1:] == (query, key)}
         traced = [triple.head for triple in self._traced]
         heads = heads or traced or sorted(_carrying(weights))

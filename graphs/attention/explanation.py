@@ -13,8 +13,8 @@ from graphs.influence import Scores, worth
 from graphs.loadings import leading_triples, sum_loadings
 from graphs.names import Kind, Triple
 from graphs.ranking import check_top, largest
-from graphs.records import Component
-from graphs.tables import GraphData
+from graphs.records import Component, feature_pairs
+from graphs.tables import Floats, GraphData
 from graphs.terms import Term
 
 HEADS = 5
@@ -72,10 +72,10 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     check_top(top)
     table = sum_loadings(data.nodes, data.edges)
     triples, cells = leading_triples(data.nodes, table, top), table.strongest(table.importance, None)
-    stories = []
+    stories, worths = [], worth(data.nodes, data.edges)
     for triple in triples:
         importance = float(table.importance[cells[triple]]) if triple in cells else 0.0
-        moves, error = _moves(data, triple)
+        moves, error = _moves(data, triple, worths)
         reasons, alike = _reasons(data, source, triple), _alike(source, triple, triples)
         head, query, key = triple
         stories.append(
@@ -101,12 +101,12 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     return Explanation(stories, covered, scores, made.focus, made.focused_share, [*made.warnings, *bare])
 
 
-def _moves(data: GraphData, triple: Triple) -> tuple[list[Move], float]:
+def _moves(data: GraphData, triple: Triple, worths: Floats) -> tuple[list[Move], float]:
     nodes, edges, (head, query, key) = data.nodes, data.edges, triple
     into = (nodes.layer == head.layer + 1) & (nodes.position == query)
     rows = np.flatnonzero(into[edges.target] & (nodes.position[edges.source] == key))
     source, target, loadings = edges.source[rows], edges.target[rows], edges.heads[rows, head.number]
-    sizes = np.abs(loadings) * worth(nodes, edges)[target]
+    sizes = np.abs(loadings) * worths[target]
     has_error = (nodes.kind[source] == Kind.ERROR) | (nodes.kind[target] == Kind.ERROR)
     named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))
     moves = [
@@ -130,8 +130,7 @@ def _reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | N
         (own for own in others.inhibitors if own.attention_without - own.attention >= 0.01), None
     )
     terms = [term for term in matrix.terms(_SEARCHED, features_only=True) if term.value > 0][:_LISTED]
-    rows, columns = ([own.is_feature_or_embedding for own in side] for side in (matrix.queries, matrix.keys))
-    between = float(matrix.values[np.ix_(rows, columns)].sum())
+    between = float(matrix.values[feature_pairs(matrix.queries, matrix.keys)].sum())
     searched = list(data.matrices).index(triple) in data.searched
     rank = matrix.factors(features_only=True).effective_rank
     return Reasons(

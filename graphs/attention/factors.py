@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.records import Component
+from graphs.records import Component, feature_pairs
 
 _LISTED_SHARE = 0.9  # of a group's squared weights
 _MOST_MEMBERS = 6
@@ -47,10 +47,7 @@ def factorised(
         raise ValueError(f"the share to explain is {share}: give a number above 0, up to 1")
     total = float(values.sum())
     if features_only:
-        rows, columns = (
-            [component.is_feature_or_embedding for component in side] for side in (queries, keys)
-        )
-        values = values * np.outer(rows, columns)
+        values = values * feature_pairs(queries, keys)
     if not values.any():
         return Factors(0.0, [], total)
     left, strengths, right = np.linalg.svd(values, full_matrices=False)

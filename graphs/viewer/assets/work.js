@@ -16,6 +16,12 @@ function tablesOf({ pinned, labels, notes, supernodes }) {
   };
 }
 
+/** From [node, supernode] pairs to [supernode, nodes]. */
+function byGroup(owners) {
+  const groups = [...Map.groupBy(owners, ([, name]) => name)];
+  return groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]);
+}
+
 export class Work {
   /** `report` is told how safe the work is, and `changed` is called when it has changed elsewhere. */
   constructor({ work }, graph, server, report, changed) {
@@ -53,8 +59,7 @@ export class Work {
       else this.tables[table].set(name, result);
     }
     const present = [...this.tables.supernodes].filter(([node]) => this.graph.rowOf.has(node));
-    const groups = [...Map.groupBy(present, ([, name]) => name)];
-    this.supernodes = new Map(groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]));
+    this.supernodes = new Map(byGroup(present));
     Object.assign(this, {
       pinned: new Set(this.tables.pinned.keys()),
       labels: this.tables.labels,
@@ -87,8 +92,7 @@ export class Work {
 
   document() {
     const [labels, notes] = [this.labels, this.notes].map((own) => Object.fromEntries(own));
-    const groups = [...Map.groupBy(this.tables.supernodes, ([, name]) => name)];
-    const supernodes = Object.fromEntries(groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]));
+    const supernodes = Object.fromEntries(byGroup(this.tables.supernodes));
     return { ...this.file, pinned: [...this.pinned], labels, notes, supernodes };
   }
 
