@@ -1,42 +1,34 @@
 """What users were promised: the public names stay, and files of format version 1 open whole.
 
-The files in format_1 were saved by the first release. They are never saved again.
+The first release wrote interface_76f7ff4.txt and the files in format_1. They are never written again.
 """
 
 import json
 from pathlib import Path
 
+import interface
 import pytest
 import tiny
 
 import attribution
-import dictionaries
 import graphs
-from graphs.viewer.server import make_app
 
 SAVED = Path(__file__).with_name("format_1")
-PUBLIC = {
-    attribution: """Ablation Agreement AttentionOnlyConfig AttentionScore Bigram Check Circuits Composition
-        Demo Direction DistanceProfile Edit FactoredMatrix Features HeadProfile HeadScores LayerEdges
-        LogitPaths OrderLosses Partners Run ScorePaths SkipTrigrams TracedPrompt Tracer Verification adapt
-        demo plot_composition plot_eigenvalues train""",
-    graphs: """Annotations Comparison Competition Component Dropped Edge Example Explanation Factors Feature
-        Graph HeadClusters HeadEffect HeadLoading Info LayerShare Node NodePath NotStoredError Prediction
-        Provenance Scores Supernode Sweep Term TermMatrix TokenValue load plot_loadings plot_sweep
-        plot_terms""",
-    dictionaries: "Dictionaries Evaluation FusedSAETrainer LayerEvaluation Manifest SparseTopKTrainingSAE",
-}
-ROUTES = """GET / PATCH /api/graphs/{number}/annotations POST /api/graphs POST /api/graphs/{number}/terms
-    POST /api/graphs/{number}/expansions POST /api/graphs/{number}/sweeps"""
+RELEASED = set(Path(__file__).with_name("interface_76f7ff4.txt").read_text().splitlines())
 
 
-def test_the_public_names_and_routes():
-    assert {package: package.__all__ for package in PUBLIC} == {
-        own: names.split() for own, names in PUBLIC.items()
-    }
-    assert [
-        word for route in make_app(None, None, "").routes for word in (*route.methods, route.path)
-    ] == ROUTES.split()
+@pytest.fixture(scope="module")
+def facts():
+    return interface.facts()
+
+
+def test_every_released_name_argument_field_flag_and_route_is_still_there(facts):
+    assert {fact for fact in RELEASED - facts if " requires " not in fact} == set()
+
+
+def test_no_released_call_requires_anything_new(facts):
+    new = [fact.partition(" requires ")[0] for fact in facts - RELEASED if " requires " in fact]
+    assert [name for name in new if f"{name} can be called" in RELEASED] == []
 
 
 def assert_within(saved, now):
