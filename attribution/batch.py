@@ -14,9 +14,9 @@ from attribution.prompt_files import Entry
 from dictionaries.progress import progress
 from dictionaries.team import joined
 from graphs import Graph
-from graphs.atomic import check_writable
-from graphs.hdf5 import holds_something_else, read_provenance
-from graphs.tokens import printable
+from graphs.io.atomic import check_writable
+from graphs.io.hdf5 import holds_something_else, read_provenance
+from graphs.schema.tokens import printable
 
 # Gives the request's hash, which needs no pass of the model, and the work that gives its graph.
 Prepare = Callable[[Entry], tuple[str, Callable[[], Graph]]]

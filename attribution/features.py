@@ -14,9 +14,9 @@ from dictionaries.features.label_files import read_labels
 from dictionaries.features.store import FeatureId, FeatureStore, feature_name, own_store, parse_feature
 from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Feature
-from graphs.features import FeatureTable
-from graphs.ranking import largest
-from graphs.tokens import printable, quote, token_text
+from graphs.schema.features import FeatureTable
+from graphs.schema.ranking import largest
+from graphs.schema.tokens import printable, quote, token_text
 
 if TYPE_CHECKING:
     from dictionaries.collection import Source
@@ -39,7 +39,7 @@ class Features:
         return cls(feature_store(Dictionaries.load(dictionaries)))
 
     def get(self, name: str) -> Feature:
-        layer, index = self._store.checked(*parse_feature(name))
+        layer, index = self._parse(name)
         return self._table(layer, self._store.labels()).feature(index, self._spell)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
@@ -60,16 +60,22 @@ class Features:
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
-        return {feature_name(*feature): label for feature, label in self._store.labels().items()}
+        return {
+            feature_name(*feature, self._store.letter): label
+            for feature, label in self._store.labels().items()
+        }
 
     def set_labels(self, labels: Mapping[str, str]) -> None:
         """Save labels with the dictionaries, for graphs traced from now on. An empty one removes a label."""
-        self._store.update_labels({parse_feature(name): label for name, label in labels.items()})
+        self._store.update_labels({self._parse(name): label for name, label in labels.items()})
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         """Set the labels in a JSON or CSV file, all or none, and say how many there were."""
         self._store.update_labels(labels := read_labels(Path(path)))
         return len(labels)
+
+    def _parse(self, name: str) -> FeatureId:
+        return self._store.checked(*parse_feature(name, self._store.letter))
 
     @cached_property
     def _spellings(self) -> list[bytes]:
@@ -89,15 +95,17 @@ class Features:
             )
         columns = self._columns(layer)  # first, because it checks the declared width
         index = np.arange(self._store.widths[layer], dtype=np.int32)
-        own = {
+        given = {
             feature: label
             for (born, feature), label in labels.items()
             if born == layer and feature < len(index)
         }
-        label = np.zeros(len(index), dtype=f"U{max([1, *map(len, own.values())])}")
-        label[list(own)] = list(own.values())
+        label = np.zeros(len(index), dtype=f"U{max([1, *map(len, given.values())])}")
+        label[list(given)] = list(given.values())
         try:
-            return FeatureTable(np.full_like(index, layer), index, label, **columns)
+            return FeatureTable.of_features(
+                layer=np.full_like(index, layer), index=index, label=label, **columns
+            )
         except TypeError as error:
             raise ValueError(
                 f"the features in {self._store.home} are damaged ({error}): restore them"
@@ -108,15 +116,16 @@ class Labeller:
     """Features as they are labelled at one moment, for one pass of the engine."""
 
     def __init__(self, features: Features) -> None:
-        self._features, self._own = features, features._store.labels()
+        self._features = features
+        self._given = features._store.labels()
         self._described = features._store.described
-        self._table = cache(lambda layer: features._table(layer, self._own))
+        self._table = cache(lambda layer: features._table(layer, self._given))
         self._quoted = cache(lambda token: quote(features._spell(token)))
         self.label = cache(self._label)
 
     def _label(self, layer: int, index: int) -> str:
-        if (own := self._own.get((layer, index))) is not None:
-            return printable(own)
+        if (given := self._given.get((layer, index))) is not None:
+            return printable(given)
         return self._table(layer).automatic_label(index, self._quoted) if self._described else "feature"
 
     def extract(self, features: Iterable[FeatureId]) -> tuple[FeatureTable, dict[int, bytes]]:

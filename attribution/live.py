@@ -2,14 +2,13 @@
 
 import warnings
 
-from attribution.features import Labeller
-from attribution.run import Run
-from attribution.steering.edits import parse_edit
+from attribution.analysis.steering.edits import parse_edit
+from attribution.run import Run, state_of
 from attribution.tracer import Tracer
 from graphs import Graph, Sweep, TermMatrix
-from graphs.features import FeatureTable
-from graphs.tables import features_in
-from graphs.viewer.server import Expanding, Steering, Terms, Tracing
+from graphs.schema.features import FeatureTable
+from graphs.schema.tables import units_in
+from graphs.server.app import Expanding, Steering, Terms, Tracing
 
 
 class LiveEngine:
@@ -25,8 +24,9 @@ class LiveEngine:
             return self._tracer.trace(asked.prompt, target=asked.target)
 
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
-        matrix = self._run(graph).qk(asked.head, asked.query, asked.key, versus=asked.versus)
-        return matrix, *Labeller(self._tracer.features).extract(features_in([matrix]))
+        run = self._run(graph)
+        matrix = run.qk(asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis)
+        return matrix, *state_of(run).labels.extract(units_in([matrix]))
 
     def expand(self, graph: Graph, asked: Expanding) -> Graph:
         return self._run(graph).expand(graph, asked.node)

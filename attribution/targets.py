@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Token = str | int
-Reading = Literal["decoder", "encoder"]
+Reading = Literal["decoder", "encoder", "effect"]
 
 
 @dataclass(frozen=True)

@@ -1,50 +1,54 @@
-"""A model with its dictionaries: it traces prompts, expands scores and steers."""
+"""A model, with or without dictionaries: it traces prompts, expands scores and steers."""
 
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from attribution import defaults
+from attribution.analysis.heads.partners import partners
+from attribution.analysis.heads.profile import profile
+from attribution.analysis.heads.results import HeadProfile, Partners
+from attribution.analysis.steering.choosing import Chooser, Edits, Heads
+from attribution.analysis.steering.generation import Sampling
+from attribution.analysis.steering.sweep import sweep
+from attribution.analysis.verification.results import Verification
+from attribution.analysis.verification.verify import verify
 from attribution.batch import TracedPrompt, trace_entries
-from attribution.engine import memory
-from attribution.engine.activations import Activations
-from attribution.engine.assembly import FEWER_NODES
-from attribution.engine.qk import QKTerms
-from attribution.engine.request import check_reading, has_own_position, make_request
 from attribution.features import Features, Labeller
-from attribution.heads.partners import partners
-from attribution.heads.profile import profile
-from attribution.heads.results import HeadProfile, Partners
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
+from attribution.neurons import Neurons
 from attribution.prompt_files import Chat, Entry, Prompts, entries_of, read_entries
 from attribution.run import Run
-from attribution.steering.choosing import Chooser, Edits, Heads
-from attribution.steering.generation import Sampling
-from attribution.steering.sweep import sweep
 from attribution.targets import Reading, Target, Token
-from attribution.verification.results import Verification
-from attribution.verification.verify import verify
-from dictionaries.collection import Dictionaries, Source, attach
+from attribution.tracing import memory
+from attribution.tracing.request import check_traced_with, chosen_reading, has_own_position, make_request
+from attribution.tracing.state import PromptState
+from attribution.tracing.terms import QKTerms
+from attribution.tracing.trace import check_size
+from dictionaries.attached import Attached
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.evaluation import Evaluation, evaluate
 from dictionaries.features.scanning import scan
-from dictionaries.published.loading import is_release
 from graphs import Graph, TermMatrix
-from graphs.atomic import check_writable
-from graphs.attention.ends import Ends
-from graphs.attention.rivals import Competition
-from graphs.attention.together import SIMILARITY, HeadClusters, together
-from graphs.comparison import Comparison, compare
 from graphs.graph import data_of
-from graphs.sweeps import Side, Sweep
-from graphs.terms import Versus
-from graphs.tokens import quote
+from graphs.io.atomic import check_writable
+from graphs.qk.comparison import Comparison, compare
+from graphs.qk.ends import Ends
+from graphs.qk.rivals import Competition
+from graphs.qk.sources import QKBasis
+from graphs.qk.together import SIMILARITY, HeadClusters, together
+from graphs.schema.sweeps import Side, Sweep
+from graphs.schema.terms import Versus
+from graphs.schema.tokens import quote
+
+if TYPE_CHECKING:  # these import sae_lens, which takes seconds and which a model alone does not need
+    from dictionaries.collection import Dictionaries, Source
+    from dictionaries.evaluation import Evaluation
 
 _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 
@@ -52,16 +56,26 @@ _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 class Tracer:
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
 
-    def __init__(self, model: Model, dictionaries: Dictionaries, memory_gb: float | None = None) -> None:
-        self._model, self._dictionaries, self._memory_gb = model, dictionaries, memory_gb
-        self._attached = attach(dictionaries, model, model.dtype)
-        self._features = Features(self._attached.features)
+    def __init__(
+        self, model: Model, dictionaries: "Dictionaries | None", memory_gb: float | None = None
+    ) -> None:
+        self._model = model
+        self._dictionaries = dictionaries
+        self._memory_gb = memory_gb
+        self._neurons = Neurons(model)
+        self._features: Features = self._neurons
+        self._attached: Attached | None = None
+        if dictionaries is not None:
+            from dictionaries.collection import attach
+
+            self._attached = attach(dictionaries, model, model.dtype)
+            self._features = Features(self._attached.features)
 
     @classmethod
     @torch.inference_mode(False)
     def load(
         cls,
-        dictionaries: Source,
+        dictionaries: "Source | None" = None,
         *,
         model: ModelSource | None = None,
         tokenizer: Any = None,
@@ -70,19 +84,25 @@ class Tracer:
         device_map: DeviceMap = None,
         memory_gb: float | None = None,
     ) -> "Tracer":
-        """Load dictionaries and the model that they name.
+        """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
         `dictionaries` is a folder that `train`, sae_lens or sparsify wrote, the name of a sae_lens release
         (`RELEASE:PATTERN` for some of its ids), or one or more sae_lens SAEs, which are copied.
-        `model` is a hub name, a folder or a transformers model in its place, with the same weights.
+        `model` is a hub name, a folder or a transformers model. With dictionaries it must have their weights.
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
         `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
         """
         memory.check_memory_gb(memory_gb)
-        found = Dictionaries.load(dictionaries)
-        source = named_model(found.model_name, found.source) if model is None else model
-        loaded = load_model(source, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
+        found = None
+        if dictionaries is not None:
+            from dictionaries.collection import Dictionaries
+
+            found = Dictionaries.load(dictionaries)
+            model = named_model(found.model_name, found.source) if model is None else model
+        if model is None:
+            raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
+        loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
         return cls(loaded, found, memory_gb)
 
     @classmethod
@@ -99,21 +119,22 @@ class Tracer:
     ) -> "Tracer":
         """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
         made = graph.provenance
-        if dictionaries is None and not made.dictionaries:
-            raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
-        if (
-            dictionaries is None
-            and not Path(made.dictionaries).is_dir()
-            and not is_release(made.dictionaries)
-        ):
-            raise FileNotFoundError(
-                f"the graph's dictionaries are no longer at {made.dictionaries}: say where they are "
-                "(--dictionaries)"
-            )
+        if dictionaries is None and made.basis == "features":
+            from dictionaries.published.loading import is_release
+
+            if not (dictionaries := made.dictionaries):
+                raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
+            if not Path(dictionaries).is_dir() and not is_release(dictionaries):
+                raise FileNotFoundError(
+                    f"the graph's dictionaries are no longer at {dictionaries}: say where they are "
+                    "(--dictionaries)"
+                )
         source = (made.model or None) if model is None else model
+        if source is None and dictionaries is None:
+            raise ValueError("the graph was traced on a model object: pass it again as model=")
         dtype = made.weights_dtype if isinstance(source, str | os.PathLike | None) else None
         tracer = cls.load(
-            made.dictionaries if dictionaries is None else dictionaries,
+            dictionaries,
             model=source,
             tokenizer=tokenizer,
             device=device,
@@ -125,11 +146,12 @@ class Tracer:
         return tracer
 
     @property
-    def dictionaries(self) -> Dictionaries:
+    def dictionaries(self) -> "Dictionaries | None":
         return self._dictionaries
 
     @property
     def features(self) -> Features:
+        """The dictionaries' features, or with no dictionaries the model's neurons."""
         return self._features
 
     def evaluate(
@@ -141,13 +163,20 @@ class Tracer:
         text_field: str = "text",
         tokens: int | None = None,
         loss_tokens: int = defaults.LOSS_TOKENS,
-    ) -> Evaluation:
+    ) -> "Evaluation":
         """Each layer's quality on at most `tokens` tokens, and its spliced loss on the first `loss_tokens`.
 
         Without `text` or `dataset`, that is the text held out in training, or else the model's own samples.
         By default all of the held-out text is used, and 25,000 tokens of any other.
         """
-        return evaluate(self._attached, Sources.of(text, dataset, split, text_field), tokens, loss_tokens)
+        from dictionaries.evaluation import evaluate
+
+        return evaluate(
+            self._with_dictionaries("evaluating"),
+            Sources.of(text, dataset, split, text_field),
+            tokens,
+            loss_tokens,
+        )
 
     def scan_features(
         self,
@@ -158,9 +187,18 @@ class Tracer:
         text_field: str = "text",
         tokens: int = defaults.SCAN_TOKENS,
     ) -> None:
-        """Find examples and labels for published SAEs, in that text or the model's own, and keep them."""
-        scan(self._attached, Sources.of(text, dataset, split, text_field), tokens)
-        self._features = Features(self._attached.features)
+        """Find and keep examples for published SAEs, or for the neurons, in that text or the model's own."""
+        sources = Sources.of(text, dataset, split, text_field)
+        if (attached := self._attached) is None:
+            self._neurons.scan(sources, tokens)
+            return
+        if attached.manifest is not None:
+            raise ValueError(
+                f"{attached.source} has had its examples since it was trained: only published SAEs "
+                "are scanned"
+            )
+        scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
+        self._features = Features(attached.features)
 
     def trace(
         self,
@@ -170,21 +208,22 @@ class Tracer:
         against: Token | None = None,
         position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
-        reading: Reading = "decoder",
+        reading: Reading | None = None,
     ) -> Graph:
         """The attribution graph of `prompt`: text, token ids, or a chat's messages.
 
         `target` is one or more next tokens, as text or ids; by default the likeliest. Each logit is taken
         less that of `against`, or less the mean, at `position`, by default the last. It may instead be the
-        name of a feature or an error, a `Direction` or an `AttentionScore`.
+        name of a node that has inputs, a `Direction` or an `AttentionScore`.
         `max_nodes=None` keeps every node that has a path to the target.
-        With `reading="encoder"`, a feature's edges add up to its pre-activation.
+        `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries,
+        and its `decoder` dotted with the residual with them. With `encoder` it is a feature's pre-activation.
         """
-        model, ids = self._model, self._model.prompt_ids(prompt)
-        request = make_request(model, self._attached, ids, target, against, position, max_nodes, reading)
-        n_edges = memory.expected_edges(model, self._attached, len(ids), request.outputs, max_nodes)
-        what = f"a graph of about {n_edges:,.0f} edges"
-        self._budget(ids).require(memory.edge_bytes(model, n_edges), what, FEWER_NODES)
+        ids = self._model.prompt_ids(prompt)
+        request = make_request(
+            self._model, self._attached, ids, target, against, position, max_nodes, reading
+        )
+        check_size(self._model, self._attached, request, self._budget(ids))
         return self.run(ids).trace(
             target=target, against=against, position=position, max_nodes=max_nodes, reading=reading
         )
@@ -198,7 +237,7 @@ class Tracer:
         against: Token | None = None,
         position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
-        reading: Reading = "decoder",
+        reading: Reading | None = None,
         chat: bool = False,
         system: str | None = None,
         prefill: str | None = None,
@@ -210,7 +249,7 @@ class Tracer:
         the processes share the lines. A line's own target takes the place of `target` and `against`.
         With `chat`, `system` or `prefill`, each text is a user's message.
         """
-        check_reading(reading)
+        chosen_reading(reading, self._attached)
         check_writable(Path(out) / "graph.h5")
         is_chat = chat or system is not None or prefill is not None
         entries = read_entries(Path(prompts), Chat(system, prefill) if is_chat else None)
@@ -236,7 +275,8 @@ class Tracer:
     def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
         """The graph with each node's `top` strongest missing inputs, and all their edges to its nodes.
 
-        A node may be an error, and need not be in the graph. For many expansions, use `Run.expand`.
+        A node may be an error, and need not be in the graph. A whole head or MLP is opened into its `top`
+        keys or neurons of most effect. For many expansions, use `Run.expand`.
         """
         return self.run(graph).expand(graph, nodes, top=top)
 
@@ -250,15 +290,32 @@ class Tracer:
         self._check_graph(graph)
         return verify(self._pass(graph.token_ids), data_of(graph), ablations, seed)
 
-    def qk(self, graph: Graph, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
-        """As `Graph.qk`, for any head and positions of the graph's prompt, stored or not."""
-        return self.run(graph).qk(head, query, key, versus=versus)
+    def qk(
+        self,
+        graph: Graph,
+        head: str,
+        query: int,
+        key: int,
+        *,
+        versus: Versus = None,
+        basis: QKBasis = None,
+        neurons: int = 0,
+    ) -> TermMatrix:
+        """As `Run.qk`, for any head and positions of the graph's prompt, stored or not."""
+        return self.run(graph).qk(head, query, key, versus=versus, basis=basis, neurons=neurons)
 
     def rivals(
-        self, graph: Graph, head: str, query: int, key: int | None = None, *, top: int = 10
+        self,
+        graph: Graph,
+        head: str,
+        query: int,
+        key: int | None = None,
+        *,
+        top: int = 10,
+        basis: QKBasis = None,
     ) -> Competition:
         """As `Run.rivals`, on the graph's prompt."""
-        return self.run(graph).rivals(head, query, key, top=top)
+        return self.run(graph).rivals(head, query, key, top=top, basis=basis)
 
     @torch.no_grad()
     def together(
@@ -313,8 +370,8 @@ class Tracer:
 
         `distance`, from key to query, matters only in a rotary model.
         """
-        labeller = Labeller(self._features)
-        return partners(self._model, self._attached, labeller, head, feature, side, distance, top)
+        attached = self._with_dictionaries("listing partners")
+        return partners(self._model, attached, Labeller(self._features), head, feature, side, distance, top)
 
     @torch.no_grad()
     def steer(
@@ -339,8 +396,8 @@ class Tracer:
     ) -> Sweep:
         """Sweep edits to the graph's prompt over `scales`, beside `controls` runs with random directions.
 
-        An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the features that
-        draw the carrying heads to their key. On the query, key or value side only that input of `heads`
+        An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the components
+        that draw the carrying heads to their key. On the query, key or value side only that input of `heads`
         changes; on the residual side the stream does.
         `heads="auto"` takes those that load on the edges from `source` to `target`, which are nodes or
         supernodes; or from position `key` to `query`; or else on those at the edited positions.
@@ -348,14 +405,21 @@ class Tracer:
         `freeze_others` holds every other head's pattern at that of the clean pass.
         `generate` adds that many steered tokens to each run. `use_cache=False` makes them without a KV cache.
         """
-        run = self._rerun(graph)
-        plan = Chooser(run, data_of(graph), Ends(source, target, query, key), follow).plan(
+        state = self._rerun(graph)
+        plan = Chooser(state, data_of(graph), Ends(source, target, query, key), follow).plan(
             edits, side, heads, freeze_others, generate > 0
         )
         sampling = Sampling(generate, temperature, seed, use_cache)
-        return sweep(run, graph, plan, [float(scale) for scale in scales], controls, sampling)
+        return sweep(state, graph, plan, [float(scale) for scale in scales], controls, sampling)
 
-    def _read(self, prompt: Prompt) -> Activations:
+    def _with_dictionaries(self, doing: str) -> Attached:
+        if self._attached is None:
+            raise ValueError(
+                f"{doing} needs dictionaries, and this tracer has only a model: load some with it"
+            )
+        return self._attached
+
+    def _read(self, prompt: Prompt) -> PromptState:
         return self._pass(self._model.prompt_ids(prompt))
 
     def _budget(self, token_ids: Sequence[int]) -> memory.Budget:
@@ -363,26 +427,22 @@ class Tracer:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _pass(self, token_ids: Sequence[int]) -> Activations:
-        return Activations(self._model, self._attached, self._features, token_ids, self._budget(token_ids))
+    def _pass(self, token_ids: Sequence[int]) -> PromptState:
+        budget = self._budget(token_ids)
+        return PromptState.of(self._model, self._attached, self._features, self._neurons, token_ids, budget)
 
-    def _rerun(self, graph: Graph) -> Activations:
+    def _rerun(self, graph: Graph) -> PromptState:
         """The graph's forward pass again. Fingerprints cover weights; this finds a changed config."""
         self._check_graph(graph)
-        run = self._pass(graph.token_ids)
+        state = self._pass(graph.token_ids)
         for before in graph.predictions:
-            now = float(run.probabilities(graph.provenance.position)[before.token_id])
+            now = float(state.forward.probabilities(graph.provenance.position)[before.token_id])
             if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
                 raise ValueError(
                     f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "
                     f"has {before.probability:.3g}: use the model as it was, or trace the prompt again"
                 )
-        return run
+        return state
 
     def _check_graph(self, graph: Graph) -> None:
-        theirs, ours = graph.provenance.dictionaries_fingerprint, self._dictionaries.fingerprint
-        if theirs != ours:
-            raise ValueError(
-                f"the graph was traced with dictionaries {theirs}, and these are {ours}, whose features are "
-                "others: use the graph's own, or trace the prompt again"
-            )
+        check_traced_with(graph.provenance, self._model, self._attached)

@@ -16,7 +16,7 @@ from attribution.training import train
 from dictionaries import Manifest
 from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Graph
-from graphs.atomic import check_writable
+from graphs.io.atomic import check_writable
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,18 @@ from pathlib import Path
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Float
-from platformdirs import user_data_path
 from sae_lens import SAE
-from torch import Tensor
 
 from dictionaries import folder
-from dictionaries.decomposition import Decomposition, decompose
-from dictionaries.features.store import FeatureStore, own_store
+from dictionaries.attached import Attached
+from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Layer, SaeLayer, own_layers
+from dictionaries.layers import Layer
 from dictionaries.manifest import FILE_NAME, Kind, Manifest, ModelRecord, read_manifest
 from dictionaries.published import loading, sites
+from dictionaries.sae_layers import SaeLayer, own_layers
 
 Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
-
-_PUBLISHED_LENGTH = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,37 +87,11 @@ class Dictionaries:
         return list(self._layers)
 
 
-@dataclass(frozen=True, eq=False)
-class Attached:
-    """Dictionaries that have been checked against a model, on its device. This is what the engine uses."""
-
-    source: str
-    fingerprint: str
-    manifest: Manifest | None
-    kind: Kind
-    model: LanguageModel
-    layers: Mapping[int, Layer]
-    features: FeatureStore
-    context: int | None  # the length of the training sequences, if it is known
-    l0: Mapping[int, float]  # the active features to expect, in the layers for which that is known
-
-    @property
-    def length(self) -> int:
-        """Of the sequences that they are measured on. Published SAEs' whole contexts would be slow."""
-        own = 0 if self.manifest is None else max(0, self.manifest.settings.context)
-        return min(own, self.model.context) or min(
-            _PUBLISHED_LENGTH, self.context or _PUBLISHED_LENGTH, self.model.context
-        )
-
-    def decompose(self, stream: Sequence[Float[Tensor, "position d_model"]]) -> Iterator[Decomposition]:
-        return decompose(self.layers, stream, self.model.centred)
-
-
 def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
-    home = user_data_path("qktrace") / "published" / dictionaries.fingerprint
+    home = data_folder("published", dictionaries.fingerprint)
     return FeatureStore(
         home, {layer: own.width for layer, own in dictionaries._layers.items()}, required=False
     )

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from dictionaries import seeds
-from dictionaries.collection import Attached
+from dictionaries.attached import Attached
 from dictionaries.corpus import sampling
 from dictionaries.corpus.held_out import HeldOut, hold_out
 from dictionaries.corpus.shards import check_enough, n_sequences, split_evenly

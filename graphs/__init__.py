@@ -1,22 +1,33 @@
 """Attribution graphs and QK terms as data. Nothing here imports torch."""
 
-from graphs.annotations import Annotations
-from graphs.attention.explanation import Explanation
-from graphs.attention.factors import Factors
-from graphs.attention.rivals import Competition
-from graphs.attention.sources import NotStoredError
-from graphs.attention.together import HeadClusters
-from graphs.comparison import Comparison
-from graphs.coverage import Dropped, LayerShare
-from graphs.features import Example, Feature, TokenValue
+from graphs.analysis.coverage import Dropped, LayerShare
+from graphs.analysis.influence import Scores
+from graphs.analysis.info import Info
 from graphs.graph import Graph, load
-from graphs.influence import Scores
-from graphs.info import Info
 from graphs.plots import plot_loadings, plot_sweep, plot_terms
-from graphs.records import Component, Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, Supernode
-from graphs.sweeps import Sweep
-from graphs.tables import Provenance
-from graphs.terms import Term, TermMatrix
+from graphs.qk.comparison import Comparison
+from graphs.qk.explanation import Explanation
+from graphs.qk.rivals import Competition
+from graphs.qk.sources import NotStoredError
+from graphs.qk.together import HeadClusters
+from graphs.schema.annotations import Annotations
+from graphs.schema.factors import Factors
+from graphs.schema.features import Example, Feature, TokenValue
+from graphs.schema.frames import Records
+from graphs.schema.records import (
+    Component,
+    Edge,
+    HeadEffect,
+    HeadLoading,
+    Node,
+    NodePath,
+    Prediction,
+    QKEdge,
+    Supernode,
+)
+from graphs.schema.sweeps import Sweep
+from graphs.schema.tables import Provenance
+from graphs.schema.terms import Term, TermMatrix
 
 __all__ = [
     "Annotations",
@@ -40,6 +51,8 @@ __all__ = [
     "NotStoredError",
     "Prediction",
     "Provenance",
+    "QKEdge",
+    "Records",
     "Scores",
     "Supernode",
     "Sweep",

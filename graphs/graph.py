@@ -3,37 +3,43 @@
 import html
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphs import hdf5, supernodes
-from graphs.annotations import Annotations, updated
-from graphs.attention import explanation
-from graphs.attention.contrasts import select_terms
-from graphs.attention.ends import Ends
-from graphs.attention.sources import StoredTerms
-from graphs.attention.together import SIMILARITY, HeadClusters, together
-from graphs.comparison import Comparison, compare
-from graphs.coverage import dropped, layer_shares
-from graphs.edge_lists import EdgeList
-from graphs.features import Feature
-from graphs.influence import Scores, influence, scores
-from graphs.info import Info
-from graphs.loadings import sum_loadings
-from graphs.lookup import Lookup
-from graphs.names import Head, Kind, NodeName
-from graphs.paths import strongest_paths
-from graphs.ranking import largest
-from graphs.records import Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, Supernode
-from graphs.subgraphs import pruned
-from graphs.sweeps import Sweep
-from graphs.tables import Floats, GraphData, Provenance, Tokens
-from graphs.terms import TermMatrix, Versus
-from graphs.tokens import token_text
+from graphs.analysis import supernodes
+from graphs.analysis.edge_lists import EdgeList
+from graphs.analysis.influence import Scores, scores
+from graphs.analysis.info import Info, info
+from graphs.analysis.loadings import sum_loadings
+from graphs.analysis.node_lists import NodeList
+from graphs.analysis.paths import strongest_paths
+from graphs.analysis.subgraphs import pruned
+from graphs.exports.formats import export
+from graphs.exports.graphml import network
+from graphs.io import hdf5
+from graphs.qk import explanation
+from graphs.qk.comparison import Comparison, compare
+from graphs.qk.contrasts import select_terms
+from graphs.qk.edges import qk_edges
+from graphs.qk.ends import Ends
+from graphs.qk.sources import QKBasis, StoredTerms
+from graphs.qk.together import SIMILARITY, HeadClusters, together
+from graphs.schema.annotations import Annotations, updated
+from graphs.schema.features import Feature
+from graphs.schema.frames import Records
+from graphs.schema.kinds import DESCRIBED, Kind
+from graphs.schema.lookup import Lookup
+from graphs.schema.names import Head, NodeName, unplaced
+from graphs.schema.ranking import largest
+from graphs.schema.records import Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, QKEdge, Supernode
+from graphs.schema.sweeps import Sweep
+from graphs.schema.tables import GraphData, Provenance
+from graphs.schema.terms import TermMatrix, Versus
+from graphs.viewer.page import inline
 
 if TYPE_CHECKING:
     import networkx
@@ -46,8 +52,12 @@ class Graph:
     """
 
     def __init__(self, data: GraphData) -> None:
-        self._data, self._extent, self._lookup = data, data.extent, Lookup(data)
-        self._edges, self._stored = EdgeList(data, self._lookup), StoredTerms(data)
+        self._data = data
+        self._extent = data.extent
+        self._lookup = Lookup(data)
+        self._nodes = NodeList(data, self._lookup)
+        self._edges = EdgeList(data, self._lookup)
+        self._stored = StoredTerms(data)
 
     def __repr__(self) -> str:
         data = self._data
@@ -67,66 +77,54 @@ class Graph:
 
     @property
     def tokens(self) -> list[str]:
-        return [token_text(self._data.spellings[token]) for token in self._data.token_ids]
+        return self._data.tokens
 
     @property
     def predictions(self) -> list[Prediction]:
         """The model's likeliest tokens after `provenance.position`, which by default is the last."""
-        return self._predictions(self._data.predictions)
+        return self._data.listed(self._data.predictions)
 
     @property
     def targets(self) -> list[Prediction]:
         """The next tokens that the graph explains. There are none if its outputs are not logits."""
-        return self._predictions(self._data.targets)
+        return self._data.listed(self._data.targets)
 
     @property
     def against(self) -> Prediction | None:
         """The token whose logit is subtracted from the targets', or None where that is the mean."""
-        return next(iter(self._predictions(self._data.against)), None)
+        return next(iter(self._data.listed(self._data.against)), None)
 
     @property
     def outputs(self) -> list[Node]:
         """What the graph explains: logits, a feature, an error, a direction or the sides of a score."""
-        return [self._node(i) for i in range(self._data.n_outputs)]
+        return self._nodes.outputs()
 
     @cached_property
     def scores(self) -> Scores:
-        return scores(self._data, self._influence)
+        return scores(self._data, self._nodes.influence)
 
     def info(self) -> Info:
-        data = self._data
-        return Info(
-            token_ids=self.token_ids,
-            tokens=self.tokens,
-            predictions=self.predictions,
-            targets=self.targets,
-            against=self.against,
-            outputs=self.outputs,
-            nodes=len(data.nodes),
-            edges=len(data.edges),
-            term_matrices=len(data.matrices),
-            supernodes=len(data.supernodes),
-            sweeps=len(data.sweeps),
-            scores=self.scores,
-            layers=layer_shares(data),
-            dropped=dropped(data),
-            provenance=data.provenance,
-        )
+        return info(self._data, self._nodes)
 
     def node(self, name: str) -> Node:
-        return self._node(self._lookup.row(name))
+        return self._nodes.record(self._lookup.row(name))
 
-    def nodes(self, top: int | None = None) -> list[Node]:
+    def nodes(self, top: int | None = None) -> Records[Node]:
         """The nodes, by size of effect."""
-        return [self._node(i) for i in largest(self._data.nodes.effect, top)]
+        return Records(map(self._nodes.record, largest(self._data.nodes.effect, top).tolist()), Node)
 
     def feature(self, name: str) -> Feature:
-        """The label and examples of a feature in the graph or its term matrices: `L5:f732`, or a node."""
-        node, table = NodeName.parse(name if "@" in name else f"{name}@0"), self._data.features
-        rows = np.flatnonzero((table.layer == node.layer) & (table.index == node.index))
+        """The description of a feature or a neuron that the graph has: `L5:f732`, `L2:n1331`, or a node."""
+        node = unplaced(name)
+        table = self._data.features
+        rows = np.flatnonzero(
+            (table.kind == node.kind) & (table.layer == node.layer) & (table.index == node.index)
+        )
         if not len(rows):
-            raise ValueError(f"this graph has no examples of {name}: look it up in the dictionaries")
-        return table.feature(int(rows[0]), lambda token: token_text(self._data.spellings[token]))
+            where = "in the model (--model)" if node.kind == Kind.NEURON else "in the dictionaries"
+            advice = f"look it up {where}" if node.kind in DESCRIBED else "only features and neurons have any"
+            raise ValueError(f"this graph has no examples of {name}: {advice}")
+        return table.feature(int(rows[0]), self._data.text_of)
 
     def edges(
         self,
@@ -137,21 +135,38 @@ class Graph:
         cross_position: bool = False,
         grouped: bool = False,
         top: int | None = None,
-    ) -> list[Edge]:
+    ) -> Records[Edge]:
         """Edges by size of weight, or with `head`, those that it loads on by size of its loading.
 
         `source` and `target` name a node or a supernode. With `grouped`, the edges between two supernodes,
         or a supernode and a node, add up to one, and those within a supernode are left out.
         """
-        return self._edges.select(source, target, head, cross_position, grouped, top)
+        return Records(self._edges.select(source, target, head, cross_position, grouped, top), Edge)
 
-    def paths(self, source: str | None = None, target: str | None = None, *, top: int = 10) -> list[NodePath]:
+    def qk_edges(
+        self,
+        *,
+        side: str | None = None,
+        source: str | None = None,
+        target: str | None = None,
+        head: str | None = None,
+        top: int | None = None,
+    ) -> Records[QKEdge]:
+        """Query and key edges, by size of importance: what steers the heads whose terms are stored.
+
+        `side` is `query` or `key`. `target` is a head at a position, such as `L9:h9@14` or `L9:h9k2@14`.
+        """
+        return Records(qk_edges(self._data, side, head, source, target, top), QKEdge)
+
+    def paths(
+        self, source: str | None = None, target: str | None = None, *, top: int = 10
+    ) -> Records[NodePath]:
         """The strongest paths between two nodes or supernodes; by default from any token to any output."""
         data, lookup = self._data, self._lookup
         starts = np.flatnonzero(data.nodes.kind == Kind.TOKEN) if source is None else lookup.rows(source)
         ends = np.arange(data.n_outputs) if target is None else lookup.rows(target)
         weights = data.output_weights if target is None and len(data.targets.token) > 1 else 1.0
-        found = []
+        found = Records(of=NodePath)
         for rows, strength, share in strongest_paths(data, starts, ends, weights, top):
             edges = list(map(self._edges.record, rows))
             found.append(NodePath([edges[0].source, *(e.target for e in edges)], edges, strength, share))
@@ -172,14 +187,14 @@ class Graph:
         """
         return Graph(replace(self._data, supernodes=supernodes.automatic(self._data, similarity)))
 
-    def supernodes(self) -> list[Supernode]:
+    def supernodes(self) -> Records[Supernode]:
         """By size of effect."""
-        return supernodes.records(self._data, self._lookup)
+        return Records(supernodes.records(self._data, self._lookup), Supernode)
 
-    def heads(self, top: int | None = None) -> list[HeadEffect]:
+    def heads(self, top: int | None = None) -> Records[HeadEffect]:
         """Where heads look, by size of effect. The sink and self-attention are left out."""
         table = self._data.head_effects
-        return [
+        found = [
             HeadEffect(
                 head=(name := str(Head(table.layer[i], table.head[i]))),
                 query=int(table.query[i]),
@@ -190,18 +205,25 @@ class Graph:
             )
             for i in largest(table.effect, top)
         ]
+        return Records(found, HeadEffect)
 
-    def loadings(self, top: int | None = None) -> list[HeadLoading]:
+    def loadings(self, top: int | None = None) -> Records[HeadLoading]:
         """The heads that carry the cross-position edges, by importance. The sink is left out."""
         table = sum_loadings(self._data.nodes, self._data.edges)
-        return [
+        found = [
             HeadLoading(str(head), query, key, float(table.size[cell]), float(table.importance[cell]))
             for (head, query, key), cell in table.strongest(table.importance, top).items()
         ]
+        return Records(found, HeadLoading)
 
-    def qk(self, head: str, query: int, key: int, *, versus: Versus = None) -> TermMatrix:
-        """Stored QK terms, or with `versus` their contrast with another key's. Raises `NotStoredError`."""
-        return select_terms(self._extent, self._stored, head, query, key, versus)
+    def qk(
+        self, head: str, query: int, key: int, *, versus: Versus = None, basis: QKBasis = None
+    ) -> TermMatrix:
+        """Stored QK terms, or with `versus` their contrast with another key's. Raises `NotStoredError`.
+
+        With `basis="writes"` the components are the heads and MLPs that wrote each side, in any graph.
+        """
+        return select_terms(self._extent, StoredTerms(self._data, basis), head, query, key, versus)
 
     def stored_qk(self) -> list[tuple[str, int, int]]:
         """The (head, query, key) of every term matrix that the graph holds."""
@@ -272,63 +294,21 @@ class Graph:
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Write it as `html`, `neuronpedia`, `graphml` or `csv`, by default as the suffix says."""
-        from graphs.exports.formats import export  # which builds on this class
-
-        return export(self, Path(path), format)
+        return export(self._data, Path(path), format)
 
     def _repr_html_(self) -> str:
-        from graphs.viewer.page import inline
-
         try:
-            return inline(self)
+            return inline(self._data)
         except ValueError as error:  # too large for a page
             return f"<pre>{html.escape(f'{self!r}: {error}')}</pre>"
 
     def to_networkx(self) -> "networkx.DiGraph[str]":
         """Nodes by name, with the fields of `Node` and `Edge` as attributes."""
-        import networkx  # slow to import, and most commands never need it
-
-        result: networkx.DiGraph[str] = networkx.DiGraph(tokens=self.tokens, **asdict(self.provenance))
-        for node in map(self._node, range(len(self._data.nodes))):
-            attributes = dict(vars(node))
-            result.add_node(attributes.pop("name"), **attributes)
-        for edge in map(self._edges.record, range(len(self._data.edges))):
-            attributes = dict(vars(edge))
-            result.add_edge(attributes.pop("source"), attributes.pop("target"), **attributes)
-        return result
+        return network(self._data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HDF5 file. A file already there stays whole until the new one replaces it."""
         hdf5.write(self._data, Path(path))
-
-    @cached_property
-    def _influence(self) -> Floats:
-        return influence(self._data)
-
-    def _predictions(self, table: Tokens) -> list[Prediction]:
-        return [
-            Prediction(token_text(self._data.spellings[token]), token, probability)
-            for token, probability in zip(table.token.tolist(), table.probability.tolist(), strict=True)
-        ]
-
-    def _node(self, i: int) -> Node:
-        nodes = self._data.nodes
-        return Node(
-            name=self._lookup.names[i],
-            kind=Kind(nodes.kind[i]).word,
-            layer=int(nodes.layer[i]),
-            position=int(nodes.position[i]),
-            label=self._data.annotations.labels.get(self._lookup.names[i], str(nodes.label[i])),
-            activation=float(nodes.activation[i]),
-            effect=float(nodes.effect[i]),
-            frozen_effect=float(nodes.frozen_effect[i]),
-            influence=float(self._influence[i]),
-            value=float(nodes.value[i]),
-            constant=float(nodes.constant[i]),
-            dropped=float(nodes.dropped[i]),
-            dropped_abs=float(nodes.dropped_abs[i].sum()),
-            supernode=self._lookup.supernode_of.get(i),
-        )
 
 
 def data_of(graph: Graph) -> GraphData:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphs.ranking import largest
-from graphs.records import Component, Edge
-from graphs.sweeps import Sweep
-from graphs.terms import TermMatrix
-from graphs.tokens import printable, quote
+from graphs.schema.ranking import largest
+from graphs.schema.records import Component, Edge
+from graphs.schema.sweeps import Sweep
+from graphs.schema.terms import TermMatrix
+from graphs.schema.tokens import printable, quote
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -80,7 +80,7 @@ def crosscoder(setups):
 def own_data_folder(tmp_path_factory, monkeypatch):
     """Examples of published SAEs go to the user's data folder, which tests must leave alone."""
     folder = tmp_path_factory.mktemp("data")
-    monkeypatch.setattr("dictionaries.collection.user_data_path", lambda name: folder)
+    monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
 
 
 @pytest.fixture

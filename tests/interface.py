@@ -11,7 +11,7 @@ import attribution
 import dictionaries
 import graphs
 from attribution.cli import main
-from graphs.viewer.server import make_app
+from graphs.server.app import make_app
 
 PACKAGES = (attribution, dictionaries, graphs)
 BUILT_BY_QKTRACE = ("Circuits", "Features", "Graph", "Run", "Tracer")  # from objects that are not public

@@ -4,8 +4,8 @@ import threading
 from contextlib import contextmanager
 
 from attribution.live import LiveEngine
-from graphs.viewer.server import Server
-from graphs.viewer.shelf import Shelf
+from graphs.server.app import Server
+from graphs.server.shelf import Shelf
 
 
 @contextmanager

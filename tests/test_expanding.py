@@ -6,7 +6,8 @@ from comparing import assert_edges_are_of
 
 import graphs
 from attribution import AttentionScore
-from attribution.engine import edges
+from attribution.engine.block_edges import BlockEdges
+from attribution.models.sublayers.block import Block
 
 
 def names(graph):
@@ -41,15 +42,15 @@ def test_expanding_brings_back_the_strongest_edges_that_were_pruned(gpt2):
 def test_expanding_repeats_neither_pass_nor_any_old_edge(gpt2, monkeypatch):
     run, computed = gpt2.tracer.run(tiny.PROMPT), []
     graph = run.trace(max_nodes=40)
-    parts = edges.FrozenBlock.parts
+    parts = BlockEdges.parts
 
-    def counting(self, readings, source, target):
+    def counting(self, source, target):
         computed.append(len(source))
-        return parts(self, readings, source, target)
+        return parts(self, source, target)
 
-    monkeypatch.setattr(edges.FrozenBlock, "parts", counting)
-    monkeypatch.setattr("attribution.run.find_effects", None)
-    monkeypatch.setattr("attribution.engine.activations.run_block", None)
+    monkeypatch.setattr(BlockEdges, "parts", counting)
+    monkeypatch.setattr("attribution.tracing.target.backward", None)
+    monkeypatch.setattr(Block, "forward", None)
     expanded = run.expand(graph, "L2:error@5")
     assert sum(computed) == expanded.info().edges - graph.info().edges > 0
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attribution import FactoredMatrix
-from attribution.circuits import factored
+from attribution.analysis.circuits import factored
 
 
 def drawn(seed, square=False):

@@ -14,8 +14,9 @@ from comparing import assert_identical
 
 import graphs
 from attribution import AttentionScore
-from graphs.names import Kind, NodeName
-from graphs.tokens import quote
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+from graphs.schema.tokens import quote
 
 
 @pytest.fixture

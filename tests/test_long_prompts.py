@@ -11,8 +11,9 @@ import torch
 from comparing import assert_same_graph
 
 from attribution import Tracer
-from attribution.engine import effects, frozen, memory
-from attribution.models import attention
+from attribution.engine import block_edges, gradients
+from attribution.models.sublayers import tiles
+from attribution.tracing import memory
 
 PROMPT = " ".join([tiny.PROMPT] * 3)
 
@@ -20,15 +21,15 @@ PROMPT = " ".join([tiny.PROMPT] * 3)
 def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     expected = each.tracer.trace(PROMPT, max_nodes=150)
     roomy = each.tracer._budget(expected.token_ids)
-    monkeypatch.setattr(attention, "TILE_QUERIES", 4)
-    monkeypatch.setattr(frozen, "_CACHED_CELLS", 7)
-    monkeypatch.setattr(effects, "MOST_HEAD_EFFECTS", 30)
+    monkeypatch.setattr(tiles, "TILE_QUERIES", 4)
+    monkeypatch.setattr(block_edges, "_CACHED_CELLS", 7)
+    monkeypatch.setattr(gradients, "MOST_HEAD_EFFECTS", 30)
     monkeypatch.setattr("dictionaries.decomposition._ENCODED_CELLS", 5 * tiny.WIDTH)
     monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)
     monkeypatch.setattr(each.tracer, "_budget", lambda ids: replace(roomy, passes=roomy.total))
     run = each.tracer.run(PROMPT)
     graph = run.trace(max_nodes=150)
-    assert len(run._run._passes) == 1
+    assert len(run._state.forward._passes) == 1
     assert_same_graph(graph, expected)
     assert [astuple(row)[:-1] for row in graph.heads()] == [
         pytest.approx(astuple(row)[:-1]) for row in expected.heads(30)

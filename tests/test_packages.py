@@ -1,6 +1,7 @@
 """What imports what, and that an installed copy is whole."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -18,15 +19,51 @@ PACKAGES = ("attribution", "dictionaries", "graphs")
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli import main; main()"
 
 
+# Each package's parts, lowest first. A part may import those before it, and none after it.
+PARTS = {
+    "graphs": "schema analysis qk io viewer exports plots graph server",
+    "attribution": """defaults targets models engine prompt_files features neurons tracing analysis batch run
+        tracer training walkthrough live cli""",
+}
+
+
+def imports_of(path):
+    """The dotted names that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imported_by(folder):
-    found = set()
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                found |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                found.add(node.module)
-    return found
+    return {name for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
+
+
+def modules_of(package):
+    """Each module, with those of the same package that it imports."""
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in (ROOT / package).rglob("*.py")}
+    return {name: set(imports_of(path)) & paths.keys() for name, path in paths.items()}
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_no_import_runs_in_a_circle(package):
+    modules = modules_of(package)
+    assert any(modules.values())
+    graphlib.TopologicalSorter(modules).prepare()
+
+
+@pytest.mark.parametrize("package", PARTS)
+def test_imports_run_one_way_between_a_packages_parts(package):
+    rank = [*PARTS[package].split(), "__init__"].index
+    upwards = [
+        (module, imported)
+        for module, imports in modules_of(package).items()
+        for imported in imports
+        if rank(imported.split(".")[1]) > rank(module.split(".")[1])
+    ]
+    assert upwards == []
 
 
 @pytest.mark.parametrize(
@@ -41,7 +78,8 @@ def test_the_lower_packages_stand_alone(package, banned):
 
 def test_scripts_use_the_public_api():
     ours = {name for name in imported_by("scripts") if name.split(".")[0] in PACKAGES}
-    assert {"attribution"} <= ours <= set(PACKAGES)
+    public = {f"{p.__name__}.{name}" for p in (attribution, dictionaries, graphs) for name in p.__all__}
+    assert {"attribution"} <= ours <= {*PACKAGES, *public}
 
 
 @pytest.mark.parametrize("package", [attribution, dictionaries, graphs])
@@ -77,5 +115,7 @@ def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):
         packed = {name for name in wheel.namelist() if ".dist-info" not in name}
     files = (path for package in PACKAGES for path in (ROOT / package).rglob("*"))
     assert packed == {
-        path.relative_to(ROOT).as_posix() for path in files if path.suffix in (".py", ".typed", ".js", ".css")
+        path.relative_to(ROOT).as_posix()
+        for path in files
+        if path.suffix in (".py", ".pyi", ".typed", ".js", ".css")
     }

@@ -15,6 +15,13 @@ import graphs
 
 SAVED = Path(__file__).with_name("format_1")
 RELEASED = set(Path(__file__).with_name("interface_76f7ff4.txt").read_text().splitlines())
+# These defaults are now None, which with dictionaries means what they meant.
+DECIDED_BY_THE_BASIS = {
+    "Run.trace defaults reading to 'decoder'",
+    "Tracer.trace defaults reading to 'decoder'",
+    "Tracer.trace_prompts defaults reading to 'decoder'",
+    "qktrace trace defaults --reading to 'decoder'",
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +30,12 @@ def facts():
 
 
 def test_every_released_name_argument_field_flag_and_route_is_still_there(facts):
-    assert {fact for fact in RELEASED - facts if " requires " not in fact} == set()
+    lost = {fact for fact in RELEASED - facts if " requires " not in fact}
+    assert lost == DECIDED_BY_THE_BASIS
+
+
+def test_with_dictionaries_a_trace_still_reads_by_the_decoder(gpt2):
+    assert gpt2.tracer.trace(tiny.PROMPT, max_nodes=20).provenance.reading == "decoder"
 
 
 def test_no_released_call_requires_anything_new(facts):

@@ -8,14 +8,18 @@ import pytest
 import tiny
 from comparing import assert_edges_are_of, assert_same_graph
 
-from graphs.names import Extent, Kind, NodeName
-from graphs.pruning import Candidates, choose_nodes
+from graphs.analysis.pruning import choose_nodes, wiring, wiring_of
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Extent, NodeName
 
 
-def chosen(candidates, budget, window=None):
-    top, last = candidates.layer.max(), candidates.position.max()
-    extent = Extent("", top, 1, last + 1, [window] * top)
-    return choose_nodes(candidates, budget, extent, [NodeName(Kind.LOGIT, top + 1, last)])
+def chosen(candidates, budget, window=None, lasting=()):
+    layer, position, effect, is_target = candidates.values()
+    extent = Extent("", layer.max(), 1, position.max() + 1, [window] * layer.max())
+    kind = np.where(is_target, Kind.FEATURE, Kind.BIAS)
+    nodes = wiring(extent, lasting, kind, layer, position, np.full_like(kind, -1))
+    outputs = wiring_of(extent, [NodeName(Kind.LOGIT, layer.max() + 1, position.max())])
+    return choose_nodes(extent, nodes, effect, outputs, budget)
 
 
 def traced(setup, max_nodes):
@@ -95,41 +99,38 @@ def test_the_nodes_with_most_effect_are_kept(gpt2):
 
 
 def test_a_strong_node_brings_its_way_up_with_it():
-    candidates = Candidates(
-        layer=np.array([0, 1, 1, 1, 2, 2]),
-        position=np.array([3, 2, 3, 3, 3, 3]),
-        effect=np.array([-9.0, 5.0, 4.0, 0.1, 0.3, 0.2]),
-        is_target=np.array([False, True, False, True, True, True]),
-        persists=np.zeros(6, dtype=bool),
-    )
+    candidates = {
+        "layer": np.array([0, 1, 1, 1, 2, 2]),
+        "position": np.array([3, 2, 3, 3, 3, 3]),
+        "effect": np.array([-9.0, 5.0, 4.0, 0.1, 0.3, 0.2]),
+        "is_target": np.array([False, True, False, True, True, True]),
+    }
     # Node 1 comes too early to receive node 0's edge, and node 2 receives none.
     assert np.flatnonzero(chosen(candidates, 3)).tolist() == [0, 3, 4]
     assert np.flatnonzero(chosen(candidates, 2)).tolist() == [1, 4]
 
 
 def test_a_persisting_feature_needs_no_chain_of_nodes_above_it():
-    candidates = Candidates(
-        layer=np.array([1, 1, 2, 3]),
-        position=np.array([5, 2, 5, 5]),
-        effect=np.array([9.0, 8.0, 0.1, 7.0]),
-        is_target=np.ones(4, dtype=bool),
-        persists=np.ones(4, dtype=bool),
-    )
+    candidates = {
+        "layer": np.array([1, 1, 2, 3]),
+        "position": np.array([5, 2, 5, 5]),
+        "effect": np.array([9.0, 8.0, 0.1, 7.0]),
+        "is_target": np.ones(4, dtype=bool),
+    }
     # The logits read node 0 themselves. Node 1 is at another position, and needs a target.
-    assert np.flatnonzero(chosen(candidates, 1)).tolist() == [0]
-    assert np.flatnonzero(chosen(candidates, 2)).tolist() == [0, 3]
-    candidates.effect[3] = 8.5
-    assert np.flatnonzero(chosen(candidates, 3)).tolist() == [0, 1, 3]
+    assert np.flatnonzero(chosen(candidates, 1, lasting=[Kind.FEATURE])).tolist() == [0]
+    assert np.flatnonzero(chosen(candidates, 2, lasting=[Kind.FEATURE])).tolist() == [0, 3]
+    candidates["effect"][3] = 8.5
+    assert np.flatnonzero(chosen(candidates, 3, lasting=[Kind.FEATURE])).tolist() == [0, 1, 3]
 
 
 def test_a_way_up_stays_inside_the_window():
-    candidates = Candidates(
-        layer=np.array([0, 1, 1, 2]),
-        position=np.array([1, 5, 3, 5]),
-        effect=np.array([9.0, 5.0, 0.1, 4.0]),
-        is_target=np.array([False, True, True, True]),
-        persists=np.zeros(4, dtype=bool),
-    )
+    candidates = {
+        "layer": np.array([0, 1, 1, 2]),
+        "position": np.array([1, 5, 3, 5]),
+        "effect": np.array([9.0, 5.0, 0.1, 4.0]),
+        "is_target": np.array([False, True, True, True]),
+    }
     assert np.flatnonzero(chosen(candidates, 3)).tolist() == [0, 1, 3]
     assert np.flatnonzero(chosen(candidates, 3, window=3)).tolist() == [0, 2, 3]
     assert np.flatnonzero(chosen(candidates, 3, window=2)).tolist() == [1, 3]

@@ -10,9 +10,9 @@ import pytest
 from serving import serving
 
 import graphs
-from graphs.viewer.guard import MOST_BYTES
-from graphs.viewer.server import Server
-from graphs.viewer.shelf import Shelf
+from graphs.server.app import Server
+from graphs.server.guard import MOST_BYTES
+from graphs.server.shelf import Shelf
 
 
 @pytest.fixture

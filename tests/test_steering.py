@@ -9,7 +9,7 @@ from oracle import Oracle, layer_of
 
 import graphs
 from attribution import Edit
-from attribution.steering import sweep
+from attribution.analysis.steering import sweep
 
 SIDES = ["query", "key", "value", "residual"]
 
@@ -298,7 +298,7 @@ def test_a_sweep_in_small_batches_gives_the_same(gpt2, monkeypatch):
         ]
 
     whole = numbers()
-    monkeypatch.setattr(sweep, "batch_size", lambda run: 1)
+    monkeypatch.setattr(sweep, "batch_size", lambda *sizes: 1)
     assert numbers() == pytest.approx(whole)
 
 

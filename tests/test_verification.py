@@ -122,7 +122,7 @@ def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, monkeypatch, fault):
             for column in parts[:2]:
                 column[...] = np.where(target == 1, -1, 1) * column[...]
     if fault == "NaN":  # which a file is refused for
-        monkeypatch.setattr("graphs.hdf5.checked", lambda data: data)
+        monkeypatch.setattr("graphs.io.hdf5.checked", lambda data: data)
     result = gpt2.tracer.verify(graphs.load(tmp_path / "g.h5"), ablations=0)
     failed = {check.name for check in result.sums if not check.passed}
     assert EDGES in failed

@@ -11,6 +11,8 @@ from transformers import (
     GPTNeoXConfig,
     LlamaConfig,
     MistralConfig,
+    Olmo2Config,
+    Phi3Config,
     PreTrainedTokenizerFast,
     Qwen2Config,
     Qwen3Config,
@@ -78,6 +80,19 @@ CONFIGS = {
     "qwen3": lambda: Qwen3Config(**_QWEN, max_window_layers=1, head_dim=12, attention_bias=True),
     "gemma2": lambda: Gemma2Config(**_GEMMA, final_logit_softcapping=4.0, attention_bias=True),
     "gemma3": lambda: Gemma3TextConfig(**GEMMA3),
+    "olmo2": lambda: Olmo2Config(**_LLAMA, pad_token_id=0, attention_bias=True),
+    "phi3": lambda: Phi3Config(
+        **_WINDOWED,
+        pad_token_id=0,
+        original_max_position_embeddings=12,
+        rope_parameters={
+            "rope_type": "longrope",
+            "rope_theta": 100.0,
+            "partial_rotary_factor": 0.5,
+            "short_factor": [1.0, 1.5],
+            "long_factor": [2.0, 5.0],
+        },
+    ),
     "attention-only": lambda: AttentionOnlyConfig(**_SHARED, head_dim=8, rotary_dim=4),
 }
 

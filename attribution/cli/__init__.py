@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from attribution.cli import (
+from attribution.cli.commands import (
     circuits,
     demo,
     editing,
@@ -22,7 +22,7 @@ from attribution.cli import (
     viewing,
 )
 from attribution.cli.groups import Listing
-from graphs.tokens import printable
+from graphs.schema.tokens import printable
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
@@ -79,8 +79,9 @@ class _Commands(Listing):
 def main(debug: bool) -> None:
     """Attribution graphs that explain attention.
 
-    Train dictionaries, trace a prompt, see which heads carry its edges and why they look where they
-    do, then test that by steering. Positions count from 0, which is BOS, and may be negative.
+    Trace a prompt, see which heads carry its edges and why they look where they do, then test that by
+    steering. A model alone is enough, and dictionaries add features. Positions count from 0, which is BOS,
+    and may be negative.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every token's script

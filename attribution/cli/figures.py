@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attribution.cli import options
-from graphs.atomic import check_writable, write_atomically
+from graphs.io.atomic import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

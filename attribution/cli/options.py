@@ -35,6 +35,12 @@ dtype = click.option(
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
 )
+basis = click.option(
+    "--basis",
+    metavar="features|writes",
+    help="writes: by the heads and MLPs that wrote each side. QUERY,KEY gives one for each side.  "
+    "[default: the graph's]",
+)
 new_graph = click.option("--out", type=PATH, help="Save the result here. It may be GRAPH itself.")
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from graphs.tokens import printable
+from graphs.schema.tokens import printable
 
 _PIPED_WIDTH = 400  # wide enough that a file or a pipe gets one row a line
 

@@ -1,168 +1,185 @@
-"""The components of one layer: vectors that add up, position by position, to its residual."""
+"""Components: named vectors at positions, which add up to the residual stream."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from dictionaries.decomposition import Decomposition
-from graphs.names import Kind, NodeName
+from graphs.schema.kinds import DEPTH_OFFSETS, TARGETS, Kind
+from graphs.schema.names import NodeName
 
 _CHUNK = 512
 _KINDS = tuple(Kind)
+_IS_TARGET = [kind in TARGETS for kind in Kind]
+
+# Names as rows of numbers, in the order of `NodeName`'s fields: kind, layer, position, index and key.
+Names = Int[Tensor, "n 5"]
 
 
-def node_keys(kind: Tensor, layer: Tensor, position: Tensor, index: Tensor) -> Int[Tensor, "n"]:
-    """One number for each node's name."""
-    return (layer * 2**20 + position) * 2**32 + kind + len(Kind) * index.clamp(min=0)
+def names_of(nodes: Sequence[NodeName], device: torch.device) -> Names:
+    rows = [(node.kind, node.layer, node.position, node.index, node.key) for node in nodes]
+    return torch.tensor(rows, dtype=torch.long, device=device).view(-1, 5)
 
 
-@dataclass(frozen=True)
+def node_names(names: Names) -> list[NodeName]:
+    return [NodeName(_KINDS[kind], *numbers) for kind, *numbers in names.tolist()]
+
+
+def node_ids(names: Names) -> Int[Tensor, "n"]:
+    """Packs each name into one number: 9 bits of layer, 20 of position, 29 of index and key, 5 of kind."""
+    kind, layer, position, index, key = names.unbind(1)
+    unit = index.clamp(min=0) + 2**9 * key.clamp(min=0)  # only a head has a key
+    return ((layer * 2**20 + position) * 2**29 + unit) * 2**5 + kind
+
+
+@dataclass(frozen=True, eq=False)
 class Components:
-    """Component `i` is `activation[i] * directions[row[i]]`, at `position[i]`.
+    """Component `i` is `activation[i] * directions[row[i]]`. They are in order of position.
 
-    A feature that is active at many positions has one direction, so a linear map of all components
-    costs only as much as the distinct features.
+    A feature that is active at many positions has one direction, so a linear map of all components costs
+    only as much as the distinct features.
     """
 
-    layer: int
-    kind: Int[Tensor, "n"]
-    born: Int[Tensor, "n"]  # the layer that names it: earlier than `layer` only for a crosscoder's feature
-    position: Int[Tensor, "n"]  # ascending
-    index: Int[Tensor, "n"]  # a feature's number; otherwise -1
+    depth: int  # of the stream that they are parts of
+    names: Names
     activation: Float[Tensor, "n"]
     row: Int[Tensor, "n"]
     directions: Float[Tensor, "row d_model"]
 
+    @classmethod
+    def of(
+        cls,
+        depth: int,
+        names: Names,
+        directions: Float[Tensor, "n d_model"],
+        activation: Tensor | None = None,
+    ) -> "Components":
+        """Components with a direction each, and by default an activation of 1."""
+        activation = directions.new_ones(len(names)) if activation is None else activation
+        return cls(depth, names, activation, torch.arange(len(names), device=names.device), directions)
+
+    @classmethod
+    def joined(cls, depth: int, parts: Sequence["Components"]) -> "Components":
+        """All the parts in one table. At each position they keep their order."""
+        rows = []
+        n_directions = 0
+        for part in parts:
+            rows.append(part.row + n_directions)
+            n_directions += len(part.directions)
+        names = torch.cat([part.names for part in parts])
+        order = names[:, 2].argsort(stable=True)
+        activation = torch.cat([part.activation for part in parts])
+        directions = torch.cat([part.directions for part in parts])
+        return cls(depth, names[order], activation[order], torch.cat(rows)[order], directions)
+
     def __len__(self) -> int:
-        return len(self.kind)
+        return len(self.activation)
 
     def __getitem__(self, chosen: Bool[Tensor, "n"] | Int[Tensor, "chosen"] | slice) -> "Components":
         used, row = self.row[chosen].unique(return_inverse=True)
-        columns = (self.kind, self.born, self.position, self.index, self.activation)
-        kind, born, position, index, activation = (column[chosen] for column in columns)
-        return Components(self.layer, kind, born, position, index, activation, row, self.directions[used])
-
-    @cached_property
-    def keys(self) -> Int[Tensor, "n"]:
-        """The same in every layer that a node is a component of."""
-        return node_keys(self.kind, self.born, self.position, self.index)
+        directions = self.directions.index_select(0, used)
+        return Components(self.depth, self.names[chosen], self.activation[chosen], row, directions)
 
     @property
-    def is_native(self) -> Bool[Tensor, "n"]:
-        return self.born == self.layer
+    def kind(self) -> Int[Tensor, "n"]:
+        return self.names[:, 0]
+
+    @property
+    def layer(self) -> Int[Tensor, "n"]:
+        """The number in its name."""
+        return self.names[:, 1]
+
+    @cached_property
+    def position(self) -> Int[Tensor, "n"]:
+        return self.names[:, 2].contiguous()
+
+    @property
+    def index(self) -> Int[Tensor, "n"]:
+        return self.names[:, 3]
+
+    @property
+    def key(self) -> Int[Tensor, "n"]:
+        return self.names[:, 4]
+
+    @cached_property
+    def ids(self) -> Int[Tensor, "n"]:
+        return node_ids(self.names)
+
+    @cached_property
+    def born(self) -> Int[Tensor, "n"]:
+        """The depth at which each enters the stream."""
+        return 2 * self.layer + self.row.new_tensor(DEPTH_OFFSETS)[self.kind]
+
+    @property
+    def is_new(self) -> Bool[Tensor, "n"]:
+        """True for those that are born at this depth."""
+        return self.born == self.depth
 
     @property
     def is_target(self) -> Bool[Tensor, "n"]:
-        """Edges lead into errors, and into features where they are born; never into a bias or the sink."""
-        return ((self.kind == Kind.FEATURE) & self.is_native) | (self.kind == Kind.ERROR)
+        """Edges lead into units and errors, where they are born."""
+        return torch.tensor(_IS_TARGET, device=self.row.device)[self.kind] & self.is_new
 
     @property
-    def in_stream(self) -> Bool[Tensor, "n"]:
-        """False for a zero vector, such as the bias in layer 0 and at the sink."""
-        return (self.directions != 0).any(1)[self.row]
+    def is_nonzero(self) -> Bool[Tensor, "n"]:
+        least, most = self.directions.aminmax(dim=1)
+        return ((least != 0) | (most != 0))[self.row] & (self.activation != 0)
+
+    def span(self, positions: range) -> slice:
+        """Where those at a range of positions stand in the table."""
+        ends = self.row.new_tensor([positions.start, positions.stop])
+        return slice(*torch.searchsorted(self.position, ends).tolist())
 
     def at(self, position: int) -> "Components":
-        return self[self.span(position)]
-
-    def span(self, position: int) -> slice:
-        return slice(
-            *torch.searchsorted(self.position, self.row.new_tensor([position, position + 1])).tolist()
-        )
+        return self[self.span(range(position, position + 1))]
 
     def vectors(self, span: slice = slice(None)) -> Float[Tensor, "n d_model"]:
         return self.directions.index_select(0, self.row[span]).mul_(self.activation[span, None])
 
     def dot(self, by_position: Float[Tensor, "position d_model"]) -> Float[Tensor, "n"]:
-        """Each component dotted with its position's vector."""
-        products = (
-            self.directions.index_select(0, self.row[span]).mul_(
-                by_position.index_select(0, self.position[span])
-            )
-            for span in self._spans()
-        )
-        return torch.cat([product.sum(1) for product in products]) * self.activation
+        """Dots each component with its position's vector."""
+        products = []
+        for span in self._chunks():
+            directions = self.directions.index_select(0, self.row[span])
+            products.append(directions.mul_(by_position.index_select(0, self.position[span])).sum(1))
+        return torch.cat(products) * self.activation
 
     def total(self, n_positions: int) -> Float[Tensor, "position d_model"]:
+        """Adds up the components at each position."""
         result = self.directions.new_zeros(n_positions, self.directions.shape[1])
-        for span in self._spans():
+        for span in self._chunks():
             result.index_add_(0, self.position[span], self.vectors(span))
         return result
 
-    def _spans(self) -> list[slice]:
+    def _chunks(self) -> list[slice]:
         return [slice(start, start + _CHUNK) for start in range(0, max(len(self), 1), _CHUNK)]
 
-    def names(self, span: slice = slice(None)) -> list[NodeName]:
-        columns = (column[span].tolist() for column in (self.kind, self.born, self.position, self.index))
-        return [NodeName(_KINDS[kind], *rest) for kind, *rest in zip(*columns, strict=True)]
 
-
-def lone_feature(node: NodeName, decoder: Float[Tensor, "1 d_model"]) -> Components:
-    """A feature that is not active."""
-    alone = _at_each_position(node.layer, Kind.FEATURE, decoder, node.position)
-    return replace(alone, index=torch.full_like(alone.index, node.index), activation=alone.activation * 0)
-
-
-def embedding_components(
-    token: Float[Tensor, "position d_model"], position: Float[Tensor, "position d_model"] | None
-) -> Components:
-    """Layer 0, which needs no dictionary."""
-    sink = token[0] if position is None else token[0] + position[0]
-    parts = [_at_each_position(0, Kind.TOKEN, token[1:])]
-    if position is not None:
-        parts.append(_at_each_position(0, Kind.POSITION, position[1:]))
-    return _with_sink_and_bias(parts, sink, torch.zeros_like(sink)[None], len(token))
-
-
-def dictionary_components(layer: int, sink: Float[Tensor, "d_model"], rest: Decomposition) -> Components:
-    """A later layer, from the residual at position 0 and the decomposition of all the others."""
-    features = Components(
-        layer=layer,
-        kind=torch.full_like(rest.row, Kind.FEATURE),
-        born=rest.born,
-        position=rest.position + 1,
-        index=rest.feature,
-        activation=rest.activation,
-        row=rest.row,
-        directions=rest.decoder,
+def named(
+    kind: Tensor | int,
+    layer: Tensor | int,
+    position: Tensor,
+    index: Tensor | int = -1,
+    key: Tensor | int = -1,
+) -> Names:
+    """Builds names from their columns, of which all but the positions may be one number."""
+    columns = (
+        torch.as_tensor(column, device=position.device) for column in (kind, layer, position, index, key)
     )
-    errors = _at_each_position(layer, Kind.ERROR, rest.error)
-    return _with_sink_and_bias([features, errors], sink, rest.bias, len(errors) + 1)
+    return torch.stack(torch.broadcast_tensors(*columns), dim=-1).view(-1, 5)
 
 
-def _at_each_position(
-    layer: int, kind: Kind, vectors: Float[Tensor, "n d_model"], first: int = 1
-) -> Components:
-    row = torch.arange(len(vectors), device=vectors.device)
-    kinds, born, index = (torch.full_like(row, value) for value in (kind, layer, -1))
-    return Components(layer, kinds, born, row + first, index, vectors.new_ones(len(row)), row, vectors)
-
-
-def _with_sink_and_bias(
-    parts: list[Components],
-    sink: Float[Tensor, "d_model"],
-    bias: Float[Tensor, "1_or_n d_model"],
-    n_positions: int,
-) -> Components:
-    layer = parts[0].layer
-    biases = _at_each_position(layer, Kind.BIAS, sink.expand(n_positions, -1), first=0)
-    # The sink's bias is zero in the stream. It is there for the attention biases to join in QK terms.
-    biases = replace(biases, row=biases.row.clamp(max=len(bias)), directions=torch.cat([bias[:1] * 0, bias]))
-    parts = [_at_each_position(layer, Kind.SINK, sink[None], first=0), *parts, biases]
-    rows, offset = [], 0
-    for part in parts:
-        rows.append(part.row + offset)
-        offset += len(part.directions)
-    position, order = torch.cat([part.position for part in parts]).sort(stable=True)
-    return Components(
-        layer=layer,
-        kind=torch.cat([part.kind for part in parts])[order],
-        born=torch.cat([part.born for part in parts])[order],
-        position=position,
-        index=torch.cat([part.index for part in parts])[order],
-        activation=torch.cat([part.activation for part in parts])[order],
-        row=torch.cat(rows)[order],
-        directions=torch.cat([part.directions for part in parts]),
+def same_position(
+    sources: Int[Tensor, "source"], targets: Int[Tensor, "target"]
+) -> list[tuple[slice, slice]]:
+    """For each position that has a target, its span in the two ascending lists."""
+    positions = targets.unique_consecutive()
+    bounds = (
+        torch.searchsorted(ascending, positions, right=right).tolist()
+        for ascending in (sources, targets)
+        for right in (False, True)
     )
+    return [(slice(a, b), slice(c, d)) for a, b, c, d in zip(*bounds, strict=True)]

@@ -4,11 +4,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.models.attention import tiles
-from attribution.models.forward import each_block
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
-from graphs.names import Head
+from graphs.schema.names import Head
 
 ROLES = ("induction", "previous token", "duplicate token")
 _CLEAR = 0.5  # of a head's attention
@@ -28,13 +26,11 @@ def behaviour_scores(
         [ordinary[torch.randperm(len(ordinary), generator=generator)[:period]] for _ in range(_SEQUENCES)]
     )
     tokens = torch.nn.functional.pad(halves.repeat(1, 2), (1, 0), value=vocabulary.bos).to(device)
-    positions, scores = (
-        torch.arange(2 * period + 1, device=device),
-        torch.zeros(len(transformer.blocks), transformer.blocks.sizes.n_heads, 3),
-    )
+    positions = torch.arange(2 * period + 1, device=device)
+    scores = torch.zeros(len(transformer.blocks), transformer.blocks.shape.n_heads, len(ROLES))
     queries = positions[period + 1 :]
-    for layer, done in enumerate(each_block(transformer, transformer.embed(tokens, positions))):
-        (tile,) = tiles(transformer.blocks[layer].attention, done.heads)
+    for layer, done in enumerate(transformer.passes(transformer.embed(tokens, positions))):
+        (tile,) = transformer.blocks[layer].attention.tiles(done.attention.heads)
         keys = torch.stack([queries - period + 1, queries - 1, queries - period])
         scores[layer] = tile.pattern()[:, :, queries, keys].mean((0, 3))
     return scores

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
 
 _SAMPLES_AN_AXIS = 256
@@ -18,9 +19,10 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
         yield transformer.position_embedding
     for block in transformer.blocks:
         attention, mlp = block.attention, block.mlp
-        optional = attention.query_norm, attention.key_norm, block.attention_post_norm, block.mlp_post_norm
-        for norm in filter(None, (block.attention_norm, block.mlp_norm, *optional)):
-            yield from (norm.weight, norm.bias)
+        inner = attention.query_norm, attention.key_norm
+        for norm in (attention.norm, mlp.norm, *inner, attention.post_norm, mlp.post_norm):
+            if norm is not NO_NORM:
+                yield from (norm.weight, norm.bias)
         for linear in (
             attention.query,
             attention.key,

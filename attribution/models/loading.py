@@ -11,11 +11,11 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from attribution.models import attention_only, gemma, gpt2, gpt_neox, llama
 from attribution.models.devices import choose_device, choose_dtype
+from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
+from attribution.models.families.reader import Reader, working_device
 from attribution.models.fingerprint import fingerprints
 from attribution.models.model import Model
-from attribution.models.modules import Reader, working_device
 from attribution.models.reference import reference_pass
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
@@ -34,6 +34,8 @@ ADAPTERS: dict[str, Callable[[Any, Reader], Transformer]] = {
     "gemma2": gemma.adapt_gemma2,
     "gemma3": gemma.adapt_gemma3,
     "gemma3_text": gemma.adapt_gemma3,
+    "olmo2": olmo2.adapt,
+    "phi3": phi3.adapt,
 }
 
 # Another order of rounding alone moves Pythia's logits by up to about 1e-3.

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.models.behaviour import behaviour_scores, roles
-from attribution.models.forward import CachedReader, each_block
+from attribution.models.cached_reader import CachedReader
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
-from graphs.names import Extent
+from graphs.schema.names import Extent
 
 # Text, token ids, or a chat's messages, each with a role and a content.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
@@ -37,7 +37,11 @@ class Model:
 
     @property
     def n_heads(self) -> int:
-        return self.transformer.blocks.sizes.n_heads
+        return self.transformer.blocks.shape.n_heads
+
+    @property
+    def n_neurons(self) -> int:
+        return self.transformer.blocks.shape.n_neurons
 
     @property
     def d_model(self) -> int:
@@ -73,7 +77,10 @@ class Model:
         return min(self.context, self.transformer.blocks.windows[layer] or self.context)
 
     def extent(self, n_positions: int) -> Extent:
-        return Extent(self.name, self.n_layers, self.n_heads, n_positions, self.transformer.blocks.windows)
+        blocks = self.transformer.blocks
+        return Extent(
+            self.name, self.n_layers, self.n_heads, n_positions, blocks.windows, blocks.shape.parallel
+        )
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
@@ -91,7 +98,7 @@ class Model:
         return self.transformer.unembedding.linear(self.transformer.final_norm.linear(directions))
 
     def run_from(self, layer: int, x: Float[Tensor, "... n d_model"]) -> Float[Tensor, "... n d_model"]:
-        for done in each_block(self.transformer, x, layer):
+        for done in self.transformer.passes(x, layer):
             x = done.output
         return x
 

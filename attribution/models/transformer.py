@@ -9,7 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.models.layers import Block, Norm, soft_capped
+from attribution.models.sublayers.block import Block, BlockPass
+from attribution.models.sublayers.norm import Norm
+from attribution.models.sublayers.sizes import Sizes
+from attribution.models.sublayers.tiles import soft_capped
 
 _UPCAST_ROWS = 8192
 
@@ -19,11 +22,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class BlockSizes:
+class BlockShape:
     n_heads: int
     d_head: int
-    mlp_pre: int  # pre-activations at one position: twice the neurons in a gated MLP
-    copied_bytes: int  # what bringing a block to the engine takes
+    n_neurons: int
+    parallel: bool
 
 
 class Blocks:
@@ -37,21 +40,29 @@ class Blocks:
         modules: Sequence[Any],
         read: Callable[[Any], Block],
         copied_bytes: Callable[[Any], int],
-        if_none: BlockSizes | None,
+        if_none: BlockShape | None,
     ) -> None:
         """`if_none` is for a family that allows a model with no blocks."""
-        self.modules, self._read = list(modules), read
+        self.modules = list(modules)
+        self._read = read
         self._copied = list(map(copied_bytes, self.modules))
         self._held: dict[int, Block] = {}
-        self.windows = tuple(block.attention.window for block in self)
-        if not self.modules:
-            if if_none is None:
-                raise ValueError("the model has no blocks: give one with a layer or more")
-            self.sizes = if_none
-            return
-        attention, mlp = self[len(self) - 1].attention, self[len(self) - 1].mlp
-        mlp_pre = sum(linear.weight.shape[1] for linear in mlp.inputs)
-        self.sizes = BlockSizes(attention.n_heads, attention.d_head, mlp_pre, max(self._copied))
+        self.copied_bytes = max(self._copied, default=0)  # what bringing a block to the engine takes
+        settings = [(block.attention.window, block.attention.rotation) for block in self]
+        self.windows = tuple(window for window, _ in settings)
+        self.rotations = {rotation for _, rotation in settings}  # most models have one for all blocks
+        if self.modules:
+            last = self[len(self) - 1]
+            attention = last.attention
+            self.shape = BlockShape(attention.n_heads, attention.d_head, last.mlp.n_neurons, last.parallel)
+        elif if_none is not None:
+            self.shape = if_none
+        else:
+            raise ValueError("the model has no blocks: give one with a layer or more")
+
+    def sizes(self, n: int) -> Sizes:
+        """The sizes of one block on `n` tokens. Any that is at hand will do, since all are alike."""
+        return next(iter(self._held.values())).sizes(n) if self.modules else Sizes(0, 0, 0, 0)
 
     def __len__(self) -> int:
         return len(self.modules)
@@ -67,6 +78,17 @@ class Blocks:
         return self._held[layer]
 
 
+def _upcast(table: Float[Tensor, "vocabulary d_model"]) -> Iterator[Float[Tensor, "token d_model"]]:
+    """The table in the engine's precision: whole if it is stored like that, or else a piece at a time."""
+    dtype = working_dtype(table.dtype)
+    return (piece.to(dtype) for piece in table.split(len(table) if table.dtype == dtype else _UPCAST_ROWS))
+
+
+def _dot_with_rows(x: Tensor, table: Float[Tensor, "vocabulary d_model"]) -> Float[Tensor, "... vocabulary"]:
+    pieces = [torch.nn.functional.linear(x, piece) for piece in _upcast(table)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+
+
 @dataclass(frozen=True)
 class Embedding:
     table: Float[Tensor, "vocabulary d_model"]  # in the stored precision
@@ -74,6 +96,10 @@ class Embedding:
 
     def __call__(self, tokens: Int[Tensor, "..."] | int) -> Float[Tensor, "... d_model"]:
         return self.table[tokens].to(working_dtype(self.table.dtype)) * self.scale
+
+    def dot(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
+        """Dots `x` with every token's embedding."""
+        return _dot_with_rows(x * self.scale, self.table)
 
 
 @dataclass(frozen=True)
@@ -87,15 +113,10 @@ class Unembedding:
 
     @cached_property
     def mean_row(self) -> Float[Tensor, "d_model"]:
-        return torch.stack([piece.sum(0) for piece in self._pieces()]).sum(0) / len(self.table)
+        return torch.stack([piece.sum(0) for piece in _upcast(self.table)]).sum(0) / len(self.table)
 
     def linear(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
-        pieces = [torch.nn.functional.linear(x, piece) for piece in self._pieces()]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
-
-    def _pieces(self) -> Iterator[Float[Tensor, "token d_model"]]:
-        rows = len(self.table) if self.table.dtype == self.bias.dtype else _UPCAST_ROWS
-        return (piece.to(self.bias.dtype) for piece in self.table.split(rows))
+        return _dot_with_rows(x, self.table)
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,13 @@ class Transformer:
     ) -> Float[Tensor, "... n d_model"]:
         x = self.embedding(tokens)
         return x if self.position_embedding is None else x + self.position_embedding[positions]
+
+    def passes(self, x: Float[Tensor, "... position d_model"], first: int = 0) -> Iterator[BlockPass]:
+        """Runs the blocks from `first` on, whose input is `x`."""
+        for layer in range(first, len(self.blocks)):
+            done = self.blocks[layer].forward(x)
+            yield done
+            x = done.output
 
     def uncapped_logits(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.unembedding.linear(self.final_norm(x)).add_(self.unembedding.bias)

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from graphs.tokens import quote, token_text
+from graphs.schema.tokens import quote, token_text
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from dictionaries.corpus.cache import ResidualCache, Role
 from dictionaries.features.store import Columns, FeatureStore
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Layer, centre
+from dictionaries.layers import Firing, centre
 from dictionaries.progress import progress
 
 N_TOKENS = 5  # in each list of tokens
@@ -48,7 +48,7 @@ class _Firings:
 
 def describe(
     model: LanguageModel,
-    layers: Mapping[int, Layer],
+    layers: Mapping[int, Firing],
     cache: ResidualCache,
     store: FeatureStore,
     earlier: FeatureStore | None = None,
@@ -68,7 +68,7 @@ def describe(
     store.write_spellings([model.spelling(token) for token in range(model.n_tokens)])
 
 
-def _fire(layer: Layer, cache: ResidualCache, features: range, device: torch.device, bar: tqdm) -> _Firings:
+def _fire(layer: Firing, cache: ResidualCache, features: range, device: torch.device, bar: tqdm) -> _Firings:
     found = []
     for rows in torch.arange(len(cache)).split(_CHUNK):
         dense = layer.encode(cache.read(layer.reach[:1], rows)[0].to(device).float())[:, features.start :]
@@ -150,7 +150,7 @@ def _examples(firings: _Firings, text: _Text, peaks: Ints, width: int) -> Column
     }
 
 
-def _logits(model: LanguageModel, layer: Layer, features: range) -> Columns:
+def _logits(model: LanguageModel, layer: Firing, features: range) -> Columns:
     """At unit norm, less the mean logit. Of a crosscoder's decoders, the last that has not faded is used."""
     found = []
     for chunk in torch.tensor(features, device=model.device).split(_LOGIT_CHUNK):

@@ -1,30 +1,36 @@
-"""Describing the features of published SAEs, which come without examples."""
+"""Finding examples for what comes without any: the features of published SAEs, and a model's neurons."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from dictionaries.collection import Attached
 from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import ResidualCache, check_space
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
 from dictionaries.features.description import describe
+from dictionaries.features.store import FeatureStore
+from dictionaries.language_model import LanguageModel
+from dictionaries.layers import Firing
 from dictionaries.progress import progress
 
 
 @torch.no_grad()
-def scan(attached: Attached, sources: Sources, tokens: int) -> None:
-    """Run the dictionaries over the user's text, or the model's own, and store what they fire on."""
+def scan(
+    model: LanguageModel,
+    layers: Mapping[int, Firing],
+    store: FeatureStore,
+    length: int,
+    sources: Sources,
+    tokens: int,
+) -> None:
+    """Runs the layers over the user's text, or the model's own, and stores what they fire on."""
     if tokens < MIN_TOKENS:
         raise ValueError(f"{tokens} tokens are too few to find examples in: ask for at least {MIN_TOKENS}")
-    if attached.manifest is not None:
-        raise ValueError(
-            f"{attached.source} has had its examples since it was trained: only published SAEs are scanned"
-        )
-    length = attached.length
-    model, home, n = attached.model, attached.features.home, n_sequences(tokens, length)
+    home = store.home
+    n = n_sequences(tokens, length)
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home, prefix=".", suffix=".partial") as folder:
         shards = Shards(model, Path(folder), length, seed=0)
@@ -34,6 +40,4 @@ def scan(attached: Attached, sources: Sources, tokens: int) -> None:
         with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
             for span in spans:
                 shards.make(span, bar)
-        describe(
-            model, attached.layers, ResidualCache([shards.path(span) for span in spans]), attached.features
-        )
+        describe(model, layers, ResidualCache([shards.path(span) for span in spans]), store)

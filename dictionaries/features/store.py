@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from platformdirs import user_data_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -20,18 +21,19 @@ from dictionaries.manifest import Manifest
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it
 
-_NAME = re.compile(r"L(\d+):f(\d+)(?:@-?\d+)?", re.ASCII)
+_NAME = re.compile(r"L(\d+):([fn])(\d+)(?:@-?\d+)?", re.ASCII)
+_NOUNS = {"f": "feature", "n": "neuron"}
 
 
-def feature_name(layer: int, index: int) -> str:
-    return f"L{layer}:f{index}"
+def feature_name(layer: int, index: int, letter: str = "f") -> str:
+    return f"L{layer}:{letter}{index}"
 
 
-def parse_feature(name: str) -> FeatureId:
-    """A node's name will do: its position is ignored."""
-    if (match := _NAME.fullmatch(name.strip())) is None:
-        raise ValueError(f"{name!r} is not a feature's name: write one like L5:f732")
-    return int(match[1]), int(match[2])
+def parse_feature(name: str, letter: str = "f") -> FeatureId:
+    """Reads a feature's name, or with the letter `n` a neuron's. A node's position is ignored."""
+    if (match := _NAME.fullmatch(name.strip())) is None or match[2] != letter:
+        raise ValueError(f"{name!r} is not a {_NOUNS[letter]}'s name: write one like L5:{letter}732")
+    return int(match[1]), int(match[3])
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,19 @@ class FeatureStore:
     home: Path
     widths: Mapping[int, int]  # by layer
     required: bool  # descriptions are part of a folder that qktrace trained, so their absence is damage
+    letter: str = "f"  # of their names: `n` for a model's neurons
 
     @property
     def described(self) -> bool:
         return self.required or self._file("vocabulary").is_file()
 
     def checked(self, layer: int, index: int) -> FeatureId:
-        name = feature_name(layer, index)
+        name = feature_name(layer, index, self.letter)
+        noun = _NOUNS[self.letter]
         if layer not in self.widths:
-            raise ValueError(f"{name} does not exist: there are features in layers {list(self.widths)}")
+            raise ValueError(f"{name} does not exist: there are {noun}s in layers {list(self.widths)}")
         if not 0 <= index < self.widths[layer]:
-            raise ValueError(f"{name} does not exist: layer {layer} has features 0-{self.widths[layer] - 1}")
+            raise ValueError(f"{name} does not exist: layer {layer} has {noun}s 0-{self.widths[layer] - 1}")
         return layer, index
 
     def columns(self, layer: int) -> Columns:
@@ -79,7 +83,8 @@ class FeatureStore:
             return {}
         try:
             return {
-                parse_feature(name): label.strip() for name, label in json.loads(path.read_bytes()).items()
+                parse_feature(name, self.letter): label.strip()
+                for name, label in json.loads(path.read_bytes()).items()
             }
         except (ValueError, AttributeError) as error:
             raise ValueError(f"{path} is damaged ({error}): mend it, or move it away") from None
@@ -90,7 +95,7 @@ class FeatureStore:
         self.home.mkdir(parents=True, exist_ok=True)
         with FileLock(self.home / ".labels.lock"), replacing(self.home / "labels.json") as partial:
             merged = sorted((self.labels() | changes).items())
-            document = {feature_name(*feature): label for feature, label in merged if label}
+            document = {feature_name(layer, i, self.letter): label for (layer, i), label in merged if label}
             partial.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     def _file(self, name: str) -> Path:
@@ -102,6 +107,11 @@ class FeatureStore:
                 return {key: file.get_tensor(key) for key in list(file.keys())}
         except (OSError, SafetensorError) as error:
             raise ValueError(f"{self._file(name)} cannot be read ({error}): restore the folder") from error
+
+
+def data_folder(kind: str, fingerprint: str) -> Path:
+    """Where the examples and labels go of what has no folder of ours: published SAEs, and neurons."""
+    return user_data_path("qktrace") / kind / fingerprint
 
 
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:

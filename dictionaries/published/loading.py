@@ -18,9 +18,9 @@ from sae_lens.training.activation_scaler import ActivationScaler
 
 from dictionaries.decomposition import decompose
 from dictionaries.folder import TEXT_FILE, UNREADABLE, check_declared_size
-from dictionaries.layers import SaeLayer
 from dictionaries.published import sparsify
 from dictionaries.published.sites import is_centred, layer_of
+from dictionaries.sae_layers import SaeLayer
 
 Named = tuple[str, SAE]
 

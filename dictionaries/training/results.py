@@ -15,7 +15,6 @@ from dictionaries.disk import writing
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import own_layers
 from dictionaries.manifest import (
     Adaptation,
     Convention,
@@ -26,6 +25,7 @@ from dictionaries.manifest import (
     write_manifest,
 )
 from dictionaries.quality import tally_text
+from dictionaries.sae_layers import own_layers
 from dictionaries.training.recipe import Recipe
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from graphs.atomic import check_writable, write_atomically
 from graphs.exports.graphml import graphml
 from graphs.exports.neuronpedia import neuronpedia
 from graphs.exports.spreadsheets import edges_csv, terms_csv
-from graphs.graph import Graph
-from graphs.hdf5 import is_hdf5
+from graphs.io.atomic import check_writable, write_atomically
+from graphs.io.hdf5 import is_hdf5
+from graphs.schema.tables import GraphData
 from graphs.viewer.page import page
 
 # By format: its suffix, and for each file what is added to the name, and its content.
-FORMATS: dict[str, tuple[str, dict[str, Callable[[Graph], str]]]] = {
+FORMATS: dict[str, tuple[str, dict[str, Callable[[GraphData], str]]]] = {
     "html": (".html", {"": page}),
     "neuronpedia": (".json", {"": neuronpedia}),
     "graphml": (".graphml", {"": graphml}),
@@ -20,7 +20,7 @@ FORMATS: dict[str, tuple[str, dict[str, Callable[[Graph], str]]]] = {
 }
 
 
-def export(graph: Graph, path: Path, format: str | None) -> list[Path]:
+def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
     format = format or next((name for name, own in FORMATS.items() if own[0] == path.suffix.lower()), None)
     if format not in FORMATS:
         what = f"{format!r} is not a format" if format else f"the name {path.name} does not tell the format"
@@ -31,6 +31,6 @@ def export(graph: Graph, path: Path, format: str | None) -> list[Path]:
         check_writable(own)
         if is_hdf5(own):
             raise FileExistsError(f"{own} is a graph's own file, and is left as it is: choose another name")
-    for own, text in [(own, content(graph)) for own, content in files.items()]:
+    for own, text in [(own, content(data)) for own, content in files.items()]:
         write_atomically(own, text.encode())
     return list(files)

@@ -2,24 +2,47 @@
 
 import io
 import json
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from graphs.graph import Graph
-from graphs.tokens import printable
+from graphs.analysis.edge_lists import EdgeList
+from graphs.analysis.node_lists import NodeList
+from graphs.schema.lookup import Lookup
+from graphs.schema.tables import GraphData
+from graphs.schema.tokens import printable
+
+if TYPE_CHECKING:
+    import networkx
 
 
-def graphml(graph: Graph) -> str:
-    import networkx  # slow to import
+def network(data: GraphData) -> "networkx.DiGraph[str]":
+    """The graph for networkx: nodes by name, with the fields of `Node` and `Edge` as attributes."""
+    import networkx  # slow to import, and most commands never need it
 
-    network, file = graph.to_networkx(), io.BytesIO()
-    for _, _, edge in network.edges(data=True):
+    lookup = Lookup(data)
+    result: networkx.DiGraph[str] = networkx.DiGraph(tokens=data.tokens, **asdict(data.provenance))
+    for node in map(NodeList(data, lookup).record, range(len(data.nodes))):
+        attributes = dict(vars(node))
+        result.add_node(attributes.pop("name"), **attributes)
+    for edge in map(EdgeList(data, lookup).record, range(len(data.edges))):
+        attributes = dict(vars(edge))
+        result.add_edge(attributes.pop("source"), attributes.pop("target"), **attributes)
+    return result
+
+
+def graphml(data: GraphData) -> str:
+    import networkx
+
+    graph = network(data)
+    for _, _, edge in graph.edges(data=True):
         for part in ("heads", "heads_direct"):
             edge |= {f"{part} {head}": loading for head, loading in edge.pop(part).items() if loading}
-    for attributes in (network.graph, *network.nodes.values()):
+    for attributes in (graph.graph, *graph.nodes.values()):
         flat = {name: _scalar(value) for name, value in attributes.items() if value is not None}
         attributes.clear()
         attributes.update(flat)
-    networkx.write_graphml_xml(network, file)
+    file = io.BytesIO()
+    networkx.write_graphml_xml(graph, file)
     return file.getvalue().decode()
 
 

@@ -11,23 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from graphs.graph import Graph, data_of
-from graphs.influence import influence
-from graphs.names import Kind, NodeName, Triple
-from graphs.records import Component
-from graphs.tables import GraphData
-from graphs.terms import TermMatrix
+from graphs.analysis.influence import influence
+from graphs.analysis.supernodes import records
+from graphs.schema.kinds import KINDS, WRITES, Kind
+from graphs.schema.lookup import Lookup
+from graphs.schema.names import NodeName, Triple
+from graphs.schema.records import Component
+from graphs.schema.tables import GraphData
+from graphs.schema.terms import TermMatrix
 
 _MOST_BYTES = 100_000_000
 _CONTRIBUTORS = 10
-_DESCRIPTION = (
-    "Edges join residual-stream features of adjacent layers. Biases, the sink and edges into errors are "
-    "left out. A node's QK terms are those of the head that loads most on its inputs from another position."
-)
+_DESCRIPTIONS = {
+    "features": "Edges join residual-stream features of adjacent layers. Biases, the sink and edges into "
+    "errors are left out. A node's QK terms are those of the head that loads most on its inputs from "
+    "another position.",
+    "writes": "Nodes are the model's own heads, each from one key, its neurons and its MLPs. Edges are "
+    "in the units of the output. A head's QK terms are between the writers of its query and of its key.",
+}
 
 
-def neuronpedia(graph: Graph) -> str:
-    data, labels = data_of(graph), graph.annotations.labels
+def neuronpedia(data: GraphData) -> str:
+    labels = data.annotations.labels
     nodes, edges, made = data.nodes, data.edges, data.provenance
     is_output = np.arange(len(nodes)) < data.n_outputs
     listed, cumulative = ~np.isin(nodes.kind, [Kind.BIAS, Kind.SINK]), _cumulative_influence(data)
@@ -46,8 +51,11 @@ def neuronpedia(graph: Graph) -> str:
             ids[component.name], others[node["node_id"]] = node["node_id"], node
         return ids[component.name]
 
-    pinned = [ids[name] for name in graph.annotations.pinned if name in ids]
-    supernodes = [[own.name, *(ids[name] for name in own.nodes if name in ids)] for own in graph.supernodes()]
+    pinned = [ids[name] for name in data.annotations.pinned if name in ids]
+    supernodes = [
+        [group.name, *(ids[name] for name in group.nodes if name in ids)]
+        for group in records(data, Lookup(data))
+    ]
     for row, matrix in _matrices(data).items():
         results: dict[str, Any] = {"head": matrix.head, "key_ctx_idx": matrix.key}
         for name, marginal in (("pair_wise", None), ("top_q_marginal", "query"), ("top_k_marginal", "key")):
@@ -62,17 +70,17 @@ def neuronpedia(graph: Graph) -> str:
         *(column[linked].tolist() for column in (edges.source, edges.target, edges.weight)), strict=True
     )
     prompt = b"".join(data.spellings[token] for token in data.token_ids).decode(errors="replace")
-    words = re.findall(r"[a-z0-9]+", "".join(graph.tokens[1:]).lower())[:5]
+    words = re.findall(r"[a-z0-9]+", "".join(data.tokens[1:]).lower())[:5]
     generator = {"name": "qktrace", "version": made.qktrace_version}
     document = {
         "metadata": {
             "slug": "-".join([*words, made.request[:8]]),
             "scan": {"gpt2": "gpt2-small"}.get(model := PurePath(made.model).name.lower(), model),
-            "prompt_tokens": graph.tokens,
+            "prompt_tokens": data.tokens,
             "prompt": prompt,
             "schema_version": 1,
             "node_threshold": 1.0,
-            "info": {"description": _DESCRIPTION, "generator": generator},
+            "info": {"description": _DESCRIPTIONS[made.basis], "generator": generator},
         },
         "qParams": {
             "pinnedIds": pinned,
@@ -122,6 +130,10 @@ def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict
         pairing = (layer + node.index) * (layer + node.index + 1) // 2 + node.index
         numbers = {"feature": pairing, "activation": component.activation}
         return _described(layer, node.index, position, "cross layer transcoder", label) | numbers
+    if node.kind in WRITES:  # with no feature number, for which the page would show some transcoder's card
+        unit = component.name.partition(":")[2].partition("@")[0].replace("_", "")
+        kind = "lorsa" if KINDS[node.kind].sublayer == "attention" else "cross layer transcoder"
+        return _described(layer, unit, position, kind, label) | {"activation": component.activation}
     if node.kind == Kind.TOKEN:
         token = data.token_ids[position]
         return _described("E", token, position, "embedding", label) | {"feature": token}
@@ -142,7 +154,7 @@ def _output(data: GraphData, i: int) -> dict[str, Any]:
 def _matrices(data: GraphData) -> dict[int, TermMatrix]:
     """By target node: of the stored matrices, that of the head and key with most loading on its inputs."""
     nodes, edges, best = data.nodes, data.edges, dict[int, tuple[float, Triple]]()
-    cells = (nodes.layer[edges.target] - 1, nodes.position[edges.target], nodes.position[edges.source])
+    cells = (nodes.block[edges.target], nodes.position[edges.target], nodes.position[edges.source])
     for triple in data.matrices:
         (layer, head), query, key = triple
         rows = np.flatnonzero((cells[0] == layer) & (cells[1] == query) & (cells[2] == key) & (key != query))

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from graphs.graph import Graph, data_of
-from graphs.names import READOUTS
-from graphs.tokens import printable
+from graphs.schema.kinds import READOUTS
+from graphs.schema.tables import GraphData
+from graphs.schema.tokens import printable
 
 
 def _text(label: str) -> str:
@@ -24,14 +24,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return file.getvalue()
 
 
-def edges_csv(graph: Graph) -> str:
-    data, own = data_of(graph), graph.annotations.labels
+def edges_csv(data: GraphData) -> str:
+    renamed = data.annotations.labels
     nodes, edges = data.nodes, data.edges
     names = [str(nodes.name(i)) for i in range(len(nodes))]
-    labels = [_text(own.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)]
-    blocks = [
-        "" if kind in READOUTS else layer - 1 for kind, layer in zip(nodes.kind, nodes.layer, strict=True)
+    labels = [
+        _text(renamed.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)
     ]
+    blocks = ["" if kind in READOUTS else block for kind, block in zip(nodes.kind, nodes.block, strict=True)]
     numbers = np.column_stack([edges.weight, edges.residual, edges.mlp, edges.heads, edges.heads_direct])
     heads = [f"{part}_{head}" for part in ("head", "direct") for head in range(data.provenance.n_heads)]
     return _table(
@@ -43,8 +43,9 @@ def edges_csv(graph: Graph) -> str:
     )
 
 
-def terms_csv(graph: Graph) -> str:
-    own, sides = graph.annotations.labels, ("query", "key")
+def terms_csv(data: GraphData) -> str:
+    renamed = data.annotations.labels
+    sides = ("query", "key")
     return _table(
         [
             "layer",
@@ -62,12 +63,12 @@ def terms_csv(graph: Graph) -> str:
                 query,
                 key,
                 *(c.name for c in pair),
-                *(_text(own.get(c.name, c.label)) for c in pair),
+                *(_text(renamed.get(c.name, c.label)) for c in pair),
                 term.value,
                 term.effect,
                 term.attention_without,
             ]
-            for (head, query, key), matrix in data_of(graph).matrices.items()
+            for (head, query, key), matrix in data.matrices.items()
             for term in matrix.terms()
             for pair in [list(filter(None, (term.query, term.key)))]
         ),

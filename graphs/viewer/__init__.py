@@ -1,1 +1,1 @@
-"""The interactive page, and the server that keeps what is done on it."""
+"""The interactive page of one graph."""

@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphs.features import FeatureTable
-from graphs.graph import Graph, data_of
-from graphs.influence import all_incoming
-from graphs.names import Kind
-from graphs.terms import TermMatrix
-from graphs.tokens import printable, token_text
+from graphs.analysis import supernodes
+from graphs.analysis.influence import all_incoming
+from graphs.analysis.info import info
+from graphs.analysis.node_lists import NodeList
+from graphs.qk.explanation import HEADS, explain
+from graphs.qk.sources import StoredTerms
+from graphs.schema.features import FeatureTable
+from graphs.schema.kinds import Kind
+from graphs.schema.lookup import Lookup
+from graphs.schema.tables import GraphData
+from graphs.schema.terms import TermMatrix
+from graphs.schema.tokens import printable, token_text
 from graphs.viewer.summary import summarise
-from graphs.viewer.work import Work
 
 _MOST_EDGES = 400_000
 _EDGE_BYTES = 50
@@ -85,23 +90,35 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     }
 
 
-def graph_document(graph: Graph) -> dict[str, Any]:
-    data, work = data_of(graph), Work.of(graph)
+def work_document(data: GraphData) -> dict[str, Any]:
+    """The graph's pins, labels, notes and supernodes, as the page keeps and downloads them."""
+    return {
+        "format": "qktrace-annotations",
+        "format_version": 1,
+        "graph": data.provenance.request,
+        **vars(data.annotations),
+        "supernodes": {group.name: group.nodes for group in supernodes.records(data, Lookup(data))},
+    }
+
+
+def graph_document(data: GraphData) -> dict[str, Any]:
     nodes, edges = data.nodes, data.edges
     if len(edges) > _MOST_EDGES:
         raise ValueError(
             f"a page with {len(edges):,} edges would take about {len(edges) * _EDGE_BYTES / 1e6:,.0f} MB: "
             f"prune the graph to {_MOST_EDGES:,} or fewer (qktrace prune --max-edges)"
         )
-    explanation, components = graph.explain(), dict[tuple[Any, ...], int]()
+    facts = info(data, NodeList(data, Lookup(data)))
+    explanation = explain(data, StoredTerms(data), facts.scores, HEADS)
+    components: dict[tuple[Any, ...], int] = {}
     matrices = [matrix_document(matrix) for matrix in data.matrices.values()]
     for matrix in matrices:  # many share their components
         for side in ("queries", "keys"):
             matrix[side] = [components.setdefault(tuple(own), len(components)) for own in matrix[side]]
     numbers = ("layer", "position", "activation", "effect", "value", "constant", "dropped")
     return {
-        "info": asdict(graph.info()),
-        "tokens": list(map(printable, graph.tokens)),
+        "info": asdict(facts),
+        "tokens": list(map(printable, data.tokens)),
         "explanation": asdict(explanation),
         "summary": asdict(summarise(data, explanation)),
         "nodes": {
@@ -119,5 +136,5 @@ def graph_document(graph: Graph) -> dict[str, Any]:
         "matrices": matrices,
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
-        "work": work.model_dump(),
+        "work": work_document(data),
     }

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
-from graphs.graph import Graph
-from graphs.tokens import printable
+from graphs.schema.tables import GraphData
+from graphs.schema.tokens import printable
 from graphs.viewer.document import graph_document
 
 _ASSETS = files("graphs.viewer") / "assets"
@@ -29,15 +29,15 @@ def _import_map() -> str:
     return json.dumps({"imports": imports})
 
 
-def page(graph: Graph, server: Mapping[str, Any] | None = None) -> str:
+def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
     """`server` tells a served page which graph it is, and what it may ask for."""
-    document = json.dumps({**graph_document(graph), "server": server}, separators=(",", ":"), allow_nan=False)
+    document = json.dumps({**graph_document(data), "server": server}, separators=(",", ":"), allow_nan=False)
     nonce = hashlib.sha256(document.encode()).hexdigest()[:32]  # no text in the document can foresee it
     policy = (
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
         f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
     )
-    title, as_text = printable("".join(graph.tokens[1:]))[-_TITLE:], document.replace("<", r"\u003c")
+    title, as_text = printable("".join(data.tokens[1:]))[-_TITLE:], document.replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -59,7 +59,7 @@ def page(graph: Graph, server: Mapping[str, Any] | None = None) -> str:
 """
 
 
-def inline(graph: Graph) -> str:
+def inline(data: GraphData) -> str:
     """For a notebook, whose own styles and scripts the frame keeps apart."""
     style = "width: 100%; height: 760px; border: 1px solid #ccc; resize: vertical"
-    return f'<iframe title="Attribution graph" style="{style}" srcdoc="{html.escape(page(graph))}"></iframe>'
+    return f'<iframe title="Attribution graph" style="{style}" srcdoc="{html.escape(page(data))}"></iframe>'

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphs.attention.explanation import Explanation, HeadStory
-from graphs.influence import all_incoming, share
-from graphs.lookup import Lookup
-from graphs.names import Kind
-from graphs.ranking import largest
-from graphs.tables import GraphData
+from graphs.analysis.influence import all_incoming, share
+from graphs.qk.explanation import Explanation, HeadStory
+from graphs.schema.kinds import Kind
+from graphs.schema.lookup import Lookup
+from graphs.schema.ranking import largest
+from graphs.schema.tables import GraphData
 
 _NODES = 36
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias

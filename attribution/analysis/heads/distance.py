@@ -1,0 +1,60 @@
+"""Telling content from position in a rotary model, where a term depends on the distance to its key."""
+
+import warnings
+
+import torch
+
+from attribution.analysis.heads.results import DistanceProfile, TermByDistance
+from attribution.engine.qk import QKSide
+from attribution.tracing.state import PromptState
+from attribution.tracing.terms import QKTerms
+from graphs.schema.names import Triple
+
+_FARTHEST = 32
+
+
+def by_distance(
+    state: PromptState, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
+) -> DistanceProfile:
+    head, query, key = triple
+    model, attention, n = (
+        state.model,
+        state.model.transformer.blocks[head.layer].attention,
+        len(state.token_ids),
+    )
+    if not attention.is_rotary:
+        raise ValueError(
+            f"{model.name or 'the model'} has no rotary embeddings, so its terms do not depend on distance: "
+            "position shows in L0:position, and in what was computed from it"
+        )
+    limit = model.n_visible(head.layer) - 1
+    if farthest is None:
+        farthest = min(limit, max(query - key, _FARTHEST))
+    if not 1 <= farthest <= limit:
+        raise ValueError(
+            f"head {head} sees distances up to {limit}, and not {farthest}: choose one from 1 up"
+        )
+    own, rotation = attention.rotation(n), attention.rotation(max(n, farthest + 1))
+    if not torch.allclose(rotation.cos[:n], own.cos):
+        warnings.warn(f"distances stop at {n - 1}: the model rotates a longer prompt otherwise", stacklevel=2)
+        rotation, farthest = own, n - 1
+
+    matrix, distances = terms.matrix(triple), torch.arange(farthest + 1)
+    places: dict[QKSide, int] = {"query": query, "key": key}
+    queries, keys = (
+        terms.frozen(head, side).unrotated(terms.components(side, head.layer, p))
+        for side, p in places.items()
+    )
+    keys = rotation(keys[:, None, None], distances[:1])[:, 0, 0]
+
+    def over_distances(one_query: torch.Tensor, one_key: torch.Tensor) -> torch.Tensor:
+        return attention.scale * rotation(one_query.expand(len(distances), 1, -1), distances)[:, 0] @ one_key
+
+    found = []
+    for term in matrix.terms(top, features_only=features_only):
+        assert term.query and term.key
+        values = over_distances(queries[matrix.queries.index(term.query)], keys[matrix.keys.index(term.key)])
+        content = float(values.mean().square() / (values.square().mean() or 1))
+        names = term.query.name, term.key.name, term.query.label, term.key.label
+        found.append(TermByDistance(*names, term.value, values.tolist(), content))
+    return DistanceProfile(str(head), query, key, over_distances(queries.sum(0), keys.sum(0)).tolist(), found)

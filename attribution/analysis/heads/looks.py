@@ -1,0 +1,94 @@
+"""Where one head looks in one prompt, with the strongest terms and loadings of each look."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from attribution.analysis.heads.results import Look
+from attribution.engine.bases.basis import Reader
+from attribution.engine.components import Components, node_names
+from attribution.models.sublayers.tiles import TILE_QUERIES
+from attribution.tracing.state import PromptState
+from attribution.tracing.terms import QKTerms
+from graphs import Component, TermMatrix
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, Triple
+from graphs.schema.records import feature_pairs
+from graphs.schema.softmax import Floats
+
+Pair = tuple[Component, Component, float]
+
+_LOOKS_A_PROMPT = 16
+_PAIRS_A_LOOK = 5
+
+
+@dataclass(frozen=True, eq=False)
+class StudiedLook:
+    look: Look
+    pairs: list[Pair]
+    moves: list[Pair]
+    error: float
+    signature: Floats  # each side's directions, weighted by their marginals: the two unit vectors end to end
+
+
+def study(state: PromptState, head: Head, line: int, least: float) -> tuple[int, list[StudiedLook]]:
+    """How many queries give a key other than the sink `least` attention, and the strongest of them."""
+    rows = (
+        state.forward.pattern_rows(head.layer, own)[head.number, :, 1:].max(1)
+        for own in state.forward.positions.split(TILE_QUERIES)
+    )
+    attention, keys = (torch.cat(column) for column in zip(*rows, strict=True))
+    n_looks = int((attention >= least).sum())
+    queries = sorted(attention.topk(min(n_looks, _LOOKS_A_PROMPT)).indices.tolist())
+    terms, text_of, found = QKTerms(state), state.model.vocabulary.text_of, []
+    terms.prepare([Triple(head, query, int(keys[query]) + 1) for query in queries])
+    for query in queries:
+        matrix = terms.matrix(Triple(head, query, key := int(keys[query]) + 1))
+        look = Look(
+            line, query, key, text_of(state.token_ids[query]), text_of(state.token_ids[key]), matrix.attention
+        )
+        sides = terms.components("query", head.layer, query), terms.components("key", head.layer, key)
+        pairs = _strongest(matrix.queries, matrix.keys, matrix.values)
+        moves = _moves(state, head, sides[1], matrix)
+        found.append(StudiedLook(look, pairs, moves, matrix.shares()["error"], _signature(matrix, *sides)))
+    return n_looks, found
+
+
+def _strongest(rows: tuple[Component, ...], columns: tuple[Component, ...], values: Floats) -> list[Pair]:
+    """The largest positive entries between features."""
+    named = values * feature_pairs(rows, columns)
+    cells = zip(*np.unravel_index(np.argsort(-named, axis=None)[:_PAIRS_A_LOOK], named.shape), strict=True)
+    return [(rows[i], columns[j], float(named[i, j])) for i, j in cells if named[i, j] > 0]
+
+
+def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatrix) -> list[Pair]:
+    """The head's largest direct loadings, from the key's features to the query's in the next layer."""
+    above = state.basis.components(2 * head.layer + 2).at(matrix.query)
+    if not len(targets := above[above.is_target & (above.kind == Kind.FEATURE)]):
+        return []
+    loadings = []
+    for piece in state.basis.edges([targets], Reader("decoder", {}), sources.ids):
+        ends = torch.cartesian_prod(
+            *(torch.arange(len(ids), device=ids.device) for ids in (sources.ids, piece.targets))
+        )
+        loadings.append(piece.parts(*ends.T).heads_direct[:, head.number].view(len(sources), -1))
+    names = node_names(targets.names)
+    records = tuple(
+        Component(str(name), label, 1.0) for name, label in zip(names, state.labels.of(names), strict=True)
+    )
+    return _strongest(matrix.keys, records, torch.cat(loadings, dim=1).cpu().double().numpy())
+
+
+def _signature(matrix: TermMatrix, queries: Components, keys: Components) -> Floats:
+    """Without the biases, which all looks share."""
+    rows, columns = ((own.kind != Kind.BIAS).cpu() for own in (queries, keys))
+    values = (torch.from_numpy(matrix.values) * rows[:, None] * columns).float()
+
+    def direction(marginal: Float[Tensor, "component"], own: Components) -> Float[Tensor, "d_model"]:
+        return normalize(marginal @ normalize(own.vectors().cpu().float(), dim=1), dim=0)
+
+    return torch.cat([direction(values.sum(1), queries), direction(values.sum(0), keys)]).double().numpy()

@@ -1,0 +1,78 @@
+"""The ways to say what to steer. Nothing here imports torch."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from graphs.schema.names import Extent
+from graphs.schema.sweeps import Mode, Side
+
+_SPAN = re.compile(r"(-?\d+)?:(-?\d+)?|(-?\d+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a sweep does at scale 0. At scale `s` it does `1 - s` times that, and so at 1 nothing.
+
+    `node` is a component at a position or a span, such as `L5:f732@6` or `L5:f732@3:7`; or a head, such as
+    `5.5` or `5.5@14`, whose output is then scaled. The default removes it. `side` and `heads` take the place
+    of the sweep's.
+    """
+
+    node: str
+    mode: Mode = "scale"
+    value: float = 0.0
+    side: Side | None = None
+    heads: str | tuple[str, ...] | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(Mode):
+            raise ValueError(f"the mode is {self.mode!r}: choose one of {', '.join(get_args(Mode))}")
+        if not math.isfinite(self.value):
+            raise ValueError(f"the value for {self.node} is {self.value}: give a finite number")
+
+
+def parse_edit(text: str, mode: Mode) -> Edit | str:
+    """From `[SIDE/]NAME[=VALUE]`, or `auto`."""
+    named, equals, value = text.strip().partition("=")
+    side: Any
+    side, _, name = named.rpartition("/")
+    try:
+        number = float(value) if equals or mode != "scale" else 0.0
+    except ValueError:
+        raise ValueError(f"{text!r} has no value: write it like L5:f732@6=8.5") from None
+    return text if text == "auto" else Edit(name, mode, number, side or None)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Absolute positions. One with no end goes on through generated tokens."""
+
+    start: int
+    stop: int | None
+
+    def __str__(self) -> str:
+        return str(self.start) if self.stop == self.start + 1 else f"{self.start}:{self.stop or ''}"
+
+    def among(self, positions: range) -> range:
+        return range(max(self.start, positions.start), min(self.stop or positions.stop, positions.stop))
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < (other.stop or math.inf) and other.start < (self.stop or math.inf)
+
+
+def parse_span(text: str, extent: Extent, name: str) -> Span:
+    """As a Python slice of the prompt, but without the sink unless it is asked for."""
+    if (match := _SPAN.fullmatch(text)) is None:
+        raise ValueError(f"{name!r} has no position or span: end it in one like @6, @-1, @3:7 or @3:")
+    start, stop, only = match.groups()
+    if only is not None:
+        return Span(position := extent.position(int(only)), position + 1)
+    end = None if stop is None else int(stop)
+    if end is not None and end != extent.n_positions:
+        end = extent.position(end)
+    span = Span(1 if start is None else extent.position(int(start)), end)
+    if span.stop is not None and span.stop <= span.start:
+        raise ValueError(f"the span of {name} is empty: as in Python, its end is not part of it")
+    return span

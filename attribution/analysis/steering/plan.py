@@ -1,0 +1,166 @@
+"""Edits that have been checked against a prompt, each with the heads that it is made in."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import get_args
+
+from attribution.analysis.steering.edits import Edit, Span, parse_span
+from attribution.tracing.finding import at_every_position, inactive
+from attribution.tracing.request import check_exists
+from attribution.tracing.state import PromptState
+from graphs.schema.kinds import NAMED, WRITES, Kind
+from graphs.schema.names import Head, NodeName
+from graphs.schema.sweeps import Mode, Side
+
+
+@dataclass(frozen=True)
+class ComponentEdit:
+    node: NodeName  # at the span's first position
+    span: Span
+    mode: Mode
+    value: float
+    side: Side
+    heads: tuple[Head, ...] = ()  # those whose input it changes; none on the residual side
+    counterpart_of: str | None = None
+    cosine: float | None = None
+
+    def __str__(self) -> str:
+        return f"{str(self.node).partition('@')[0]}@{self.span}"
+
+    @property
+    def layers(self) -> list[int]:
+        """Where it is made: a residual edit once, at birth, and a side edit in each layer of its heads."""
+        return (
+            [self.node.depth // 2] if self.side == "residual" else sorted({head.layer for head in self.heads})
+        )
+
+    @property
+    def first_carrier(self) -> int:
+        """The first layer whose heads can carry its change to another position."""
+        if self.side == "residual":
+            return (self.node.depth + 1) // 2
+        return self.layers[0] + (self.side == "query")
+
+    @property
+    def has_counterparts(self) -> bool:
+        return self.side != "residual" and self.node.kind == Kind.FEATURE
+
+    def clashes(self, other: "ComponentEdit") -> bool:
+        """Whether both would take away the same activation, as a sum and one of its parts do."""
+        first = replace(self.node, position=0)
+        second = replace(other.node, position=0)
+        same = (first in (second, second.whole) or first.whole == second) and self.side == other.side
+        meet = self.side == "residual" or not set(self.heads).isdisjoint(other.heads)
+        return same and meet and self.span.overlaps(other.span) and "add" not in (self.mode, other.mode)
+
+
+@dataclass(frozen=True)
+class OutputEdit:
+    head: Head
+    span: Span
+    value: float
+
+    def __str__(self) -> str:
+        return str(self.head) if self.span == Span(1, None) else f"{self.head}@{self.span}"
+
+
+@dataclass(frozen=True)
+class SteeringPlan:
+    components: Sequence[ComponentEdit]
+    outputs: Sequence[OutputEdit]
+    heads: Sequence[Head]  # edited or watched, and never frozen
+    freeze_others: bool
+    pair: tuple[int, int] | None  # the query and the key that the sweep is about, if that is known
+
+    @property
+    def first_layer(self) -> int:
+        return min(
+            [*(edit.layers[0] for edit in self.components), *(edit.head.layer for edit in self.outputs)]
+        )
+
+    @property
+    def first_position(self) -> int:
+        return min(
+            [*(edit.span.start for edit in self.components), *(edit.span.start for edit in self.outputs)]
+        )
+
+
+def reach(state: PromptState, node: NodeName) -> range:
+    """The layers whose residual it is a component of."""
+    return state.basis_of(node).reach(node)
+
+
+def checked(
+    state: PromptState, edit: Edit, side: Side | None, generating: bool
+) -> ComponentEdit | OutputEdit:
+    """Turns what a user wrote into an edit of this prompt, or says why it is none."""
+    what, at, where = edit.node.partition("@")
+    if what[:1].isdigit():
+        head = state.extent.head(what)
+        if edit.mode != "scale":
+            raise ValueError(f"the output of head {head} has no activation to {edit.mode}: scale it")
+        return OutputEdit(head, parse_span(where if at else ":", state.extent, edit.node), edit.value)
+    if (node := NodeName.match(f"{what}@0")) is None or not at:
+        node = NodeName.parse(edit.node)
+    if node.kind == Kind.MLP_REST:
+        raise ValueError(
+            f"{edit.node} cannot be steered, because it depends on the neurons listed beside it: choose the "
+            f"whole MLP, L{node.layer}:mlp@{where}, or some neurons"
+        )
+    if node.kind not in (*NAMED, Kind.ERROR):
+        raise ValueError(
+            f"{edit.node} cannot be steered: choose a feature, an error, an embedding, a head, a neuron or "
+            "an MLP"
+        )
+    if (span := parse_span(where, state.extent, edit.node)).start == 0:
+        raise ValueError(f"position 0 is the sink, and has no components to steer: start {edit.node} at 1")
+    node = state.extent.node(f"{what}@{span.start}")
+    check_exists(state.model, state.dictionaries, node)
+    if (side := edit.side or side) is None or side not in get_args(Side):
+        raise ValueError(f"the side for {edit.node} is {side!r}: choose one of {', '.join(get_args(Side))}")
+    if side != "residual" and reach(state, node).start == state.model.n_layers:
+        raise ValueError(
+            f"{edit.node} comes after the last block's heads, so no head reads it: use side residual"
+        )
+
+    result = ComponentEdit(node, span, edit.mode, edit.value, side)
+    may_fire_later = generating and span.stop is None
+    if node.kind not in WRITES and (
+        node.kind != Kind.FEATURE or (edit.mode == "scale" and not may_fire_later)
+    ):
+        found = at_every_position(state, node)
+        if set(found.position.tolist()).isdisjoint(span.among(state.forward.span)):
+            raise inactive(found, node, str(result), "scaling it would do nothing", "set a value (--set)")
+    return result
+
+
+def in_heads(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> ComponentEdit:
+    """The edit, in those of the heads that read its component."""
+    if edit.side == "residual":
+        return edit
+    return replace(edit, heads=tuple(head for head in heads if head.layer in reach(state, edit.node)))
+
+
+def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:
+    for first, second in combinations(plan.components, 2):
+        if first.clashes(second):
+            raise ValueError(f"{first} and {second} would change one activation twice: keep one of them")
+    for one, other in combinations(plan.outputs, 2):
+        if one.head == other.head and one.span.overlaps(other.span):
+            raise ValueError(f"{one} and {other} would scale one output twice: keep one of them")
+    edited = {head for edit in plan.components for head in edit.heads} | {edit.head for edit in plan.outputs}
+    idle = [str(head) for head in plan.heads if head not in edited]
+    if idle and any(edit.side != "residual" for edit in plan.components):
+        warnings.warn(f"no node is in the layer of {', '.join(idle)}: watched, not edited", stacklevel=2)
+
+    # A flat sweep would read as a finding, where the edit simply has no path to the prediction.
+    movers = [(str(e), e.span, e.first_carrier) for e in plan.components]
+    for name, span, first_mover in [*movers, *((str(e), e.span, e.head.layer + 1) for e in plan.outputs)]:
+        ends_before = span.stop is not None and span.stop <= position
+        if span.start > position or (ends_before and first_mover == state.model.n_layers):
+            warnings.warn(
+                f"{name} cannot change the prediction: no later head can carry it to position {position}",
+                stacklevel=2,
+            )

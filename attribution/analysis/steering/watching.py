@@ -1,0 +1,81 @@
+"""A head's attention before and after an edit, at the few pairs of positions that tell the story."""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from attribution.analysis.steering.plan import SteeringPlan
+from attribution.models.sublayers.tiles import HeadInputs
+from attribution.tracing.state import PromptState
+from graphs.schema.names import Head
+from graphs.schema.sweeps import AttentionChange
+
+_LEAST_MOVED = 0.01
+
+
+def queries_and_keys(
+    state: PromptState, head: Head, edited: HeadInputs | None = None
+) -> Float[Tensor, "batch 2 position d_head"]:
+    """The clean pass's, or those of an edited pass over the prompt's last positions."""
+    clean = state.forward.block_pass(head.layer).attention.heads
+    both = torch.stack([clean.query[head.number], clean.key[head.number]])[None]
+    if edited is not None:
+        both = both.repeat(len(edited.key), 1, 1, 1)
+        both[:, 0, -edited.query.shape[2] :], both[:, 1] = (
+            edited.query[:, head.number],
+            edited.key[:, head.number],
+        )
+    return both
+
+
+def attention_changes(
+    state: PromptState,
+    plan: SteeringPlan,
+    head: Head,
+    position: int,
+    steered: Float[Tensor, "scale 2 position d_head"],
+) -> list[list[AttentionChange]]:
+    """For each scale. The pairs are the one in question, and those that lose and gain most attention.
+
+    The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
+    """
+    query, key = torch.cat([queries_and_keys(state, head), steered]).unbind(1)
+    (as_query, as_key), aim = _edited(state, plan, head, position), plan.pair or (position, -1)
+    best: list[tuple[float, tuple[int, int], Tensor] | None] = [None] * 3
+    for tile in state.forward.block(head.layer).attention.tiles(HeadInputs(query, key, key)):
+        queries, keys = state.forward.positions[tile.queries, None], state.forward.positions[tile.keys]
+        scores, pattern = tile.masked(tile.scores()), tile.pattern()
+        is_aim = (queries == aim[0]) & (keys == aim[1])
+        is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
+        allowed = (is_aim | is_edited) & (keys > 0) & scores[0].isfinite()
+        moved = pattern[1:] - pattern[0]
+        preferred = 2 * (queries != keys) + 4 * ((queries == aim[0]) & (queries != keys))
+        preferred += 8 * is_aim
+        measures = pattern[0] + preferred, -moved.amin(0), moved.amax(0)
+        for i, measure in enumerate(measures):
+            size, cell = (measure * allowed + allowed - 1).flatten().max(0)
+            if size >= (_LEAST_MOVED if i else 0) and ((old := best[i]) is None or size > old[0]):
+                row, column = divmod(int(cell), len(keys))
+                numbers = torch.stack([pattern[:, row, column], scores[:, row, column]])
+                best[i] = float(size), (int(queries[row]), int(keys[column])), numbers
+    pairs = sorted({pair: numbers.tolist() for _, pair, numbers in filter(None, best)}.items())
+    return [
+        [AttentionChange(str(head), q, k, a[0], a[i], s[0], s[i]) for (q, k), (a, s) in pairs]
+        for i in range(1, len(query))
+    ]
+
+
+def _edited(state: PromptState, plan: SteeringPlan, head: Head, position: int) -> Bool[Tensor, "2 position"]:
+    """The positions that are edited as queries and as keys.
+
+    An output counts as a query at the prediction, if it can, and as a key for the heads of later layers.
+    """
+    found = torch.zeros(2, len(state.token_ids), dtype=torch.bool, device=state.model.device)
+    for edit in [own for own in plan.components if head in own.heads] or plan.components:
+        sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
+        found[sides, edit.span.start : edit.span.stop] = True
+    for output in plan.outputs:
+        own = output.span.among(range(len(state.token_ids)))
+        found[1, list(own)] |= output.head.layer < head.layer
+        found[0, position if position in own else list(own)] = True
+    return found

@@ -1,0 +1,1 @@
+"""The commands. Each parses its options, makes one call to the Python API, and prints a report."""

@@ -1,0 +1,100 @@
+"""The command that shows, searches and labels features and neurons."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+import attribution
+import graphs
+from attribution import defaults
+from attribution.cli import options
+from attribution.cli.output import print_json, say
+from attribution.cli.reports import dictionary_reports
+
+_NEURON = re.compile(r"L\d+:n\d+(@-?\d+)?")
+
+
+@click.command()
+@click.argument("dictionaries", required=False)
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--search", metavar="TEXT", help="List features by their tokens, or by your labels.")
+@options.top(20, "features")
+@click.option("--label", metavar="TEXT", help='Give the named features this label. "" removes it.')
+@click.option("--import", "imported", type=options.PATH, help="Set the labels in a JSON or CSV file.")
+@click.option(
+    "--scan",
+    is_flag=True,
+    help="Find examples for published SAEs, or for a model's neurons. The options below are for this.",
+)
+@options.corpus
+@click.option("--tokens", type=int, default=defaults.SCAN_TOKENS, help="How many tokens to scan.")
+@click.option(
+    "--model", help="The model whose neurons to show, or where the dictionaries' model has moved to."
+)
+@options.device
+@options.as_json
+def features(
+    dictionaries: str | None,
+    names: tuple[str, ...],
+    search: str | None,
+    top: int,
+    label: str | None,
+    imported: Path | None,
+    scan: bool,
+    model: str | None,
+    device: str | None,
+    as_json: bool,
+    **text: Any,
+) -> None:
+    """Show the features or neurons NAME, such as L5:f732 or L2:n1331. Without names, list some.
+
+    DICTIONARIES is a folder or a sae_lens release, or a graph's file for what it carries. For a model's
+    neurons, leave it out and give --model.
+    """
+    if dictionaries is not None and _NEURON.fullmatch(dictionaries):
+        names = (dictionaries, *names)
+        dictionaries = None
+    if dictionaries is None and model is None:
+        raise click.UsageError("give dictionaries or a graph, or for neurons a --model")
+    if names and search is not None:
+        raise click.UsageError("give either names or --search")
+    if label is not None and not names:
+        raise click.UsageError("--label needs the names of the features to label")
+    if not scan and (text["text"] or text["dataset"]):
+        raise click.UsageError("--text and --dataset say what to scan: add --scan")
+    if dictionaries is not None and Path(dictionaries).is_file():
+        if not names or scan or label is not None or imported is not None:
+            raise click.UsageError(
+                "a graph only shows features by name: search, scan and label in its dictionaries, or for "
+                "neurons, give --model in place of the graph"
+            )
+        found = list(map(graphs.load(dictionaries).feature, names))
+    else:
+        if scan or dictionaries is None:
+            tracer = attribution.Tracer.load(dictionaries, model=model, device=device)
+            if scan:
+                tracer.scan_features(**text)
+            source = tracer.features
+        else:
+            source = attribution.Features.load(dictionaries)
+        if imported is not None or label is not None:
+            count = 0 if imported is None else source.import_labels(imported)
+            source.set_labels({} if label is None else dict.fromkeys(names, label))
+            _confirm(source.labels(), count + (label is not None) * len(names), as_json)
+            return
+        found = list(map(source.get, names)) if names else source.search(search or "", top)
+    if as_json:
+        print_json(found)
+    elif names:
+        dictionary_reports.feature_cards(found)
+    else:
+        dictionary_reports.feature_list(found)
+
+
+def _confirm(labels: dict[str, str], changed: int, as_json: bool) -> None:
+    if as_json:
+        print_json(labels)
+    else:
+        say(f"Labels saved: {changed:,}, of {len(labels):,} in all. Graphs traced from now on carry them.")

@@ -1,0 +1,153 @@
+"""Commands about one query's scores."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+import graphs
+from attribution.cli import figures, options
+from attribution.cli.output import print_json, say
+from attribution.cli.reports import term_reports
+from graphs.qk.sources import side_bases
+from graphs.schema.terms import Versus
+
+_MOSTLY_BIAS = 0.8
+_FACTS = (
+    "head",
+    "query",
+    "key",
+    "score",
+    "soft_cap",
+    "capped_score",
+    "attention",
+    "sink_gap",
+    "versus",
+    "gap",
+)
+
+_head_and_query = options.together(
+    click.option("--head", metavar="L.H", required=True, help="Such as 5.5."),
+    click.option("--query", type=int, required=True, help="The position that looks."),
+)
+
+
+@click.command()
+@options.graph_file
+@_head_and_query
+@click.option("--key", type=int, required=True, help="The position that is looked at.")
+@click.option(
+    "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
+)
+@options.basis
+@click.option(
+    "--neurons", type=click.IntRange(min=0), default=0, help="Take this many neurons out of each side's MLPs."
+)
+@click.option("--marginal", type=click.Choice(["query", "key"]), help="List one side, summed over the other.")
+@click.option("--features-only", is_flag=True, help="Leave out the terms with a bias, an error or the sink.")
+@click.option("--factors", is_flag=True, help="Sum the matrix up in a few query group x key group products.")
+@click.option("--by-distance", is_flag=True, help="In a rotary model, show the terms at other distances.")
+@click.option("--farthest", type=int, help="The last distance.  [default: 32, or the key's if that is more]")
+@options.top(15, "terms")
+@figures.option
+@options.reloading
+@options.as_json
+def qk(
+    path: Path,
+    head: str,
+    query: int,
+    key: int,
+    versus: Versus,
+    basis: str | None,
+    neurons: int,
+    marginal: Literal["query", "key"] | None,
+    features_only: bool,
+    factors: bool,
+    by_distance: bool,
+    farthest: int | None,
+    top: int,
+    plot: Path | None,
+    as_json: bool,
+    **loading: Any,
+) -> None:
+    """Expand one attention score into query x key terms.
+
+    Terms that the file does not hold are computed from the model, and any dictionaries, that it names.
+    """
+    if by_distance and (versus is not None or marginal or neurons):
+        raise click.UsageError(
+            "--by-distance moves one key's own terms: leave out --versus, --marginal and --neurons"
+        )
+    graph = graphs.load(path)
+    side_bases(basis, graph.provenance.basis)  # which refuses a wrong one before the model loads
+    more: dict[str, Any] = {}
+    if by_distance:
+        run = options.tracer_for(graph, loading).run(graph)
+        matrix = run.qk(head, query, key, basis=basis)
+        more["by_distance"] = run.qk_by_distance(
+            head, query, key, top=top, farthest=farthest, features_only=features_only, basis=basis
+        )
+    elif neurons:
+        tracer = options.tracer_for(graph, loading)
+        matrix = tracer.qk(graph, head, query, key, versus=versus, basis=basis, neurons=neurons)
+    else:
+        matrix = options.stored_or_computed(
+            "qk", graph, loading, head, query, key, versus=versus, basis=basis
+        )
+    if factors:
+        more["factors"] = matrix.factors(features_only=features_only)
+    terms = matrix.terms(top, marginal=marginal, features_only=features_only)
+    remainder = float(matrix.values.sum()) - sum(term.value for term in terms)
+    if as_json:
+        document = {fact: getattr(matrix, fact) for fact in _FACTS} | {"shares": matrix.shares()}
+        print_json({**document, "terms": list(map(_term_document, terms)), "remainder": remainder, **more})
+    else:
+        term_reports.summary(graph, matrix)
+        say()
+        if by_distance:
+            term_reports.distances(more["by_distance"])
+        else:
+            term_reports.terms(terms, remainder, marginal)
+        if factors:
+            term_reports.factors(more["factors"])
+        if versus is None and not by_distance and matrix.shares()["bias"] > _MOSTLY_BIAS:
+            say()
+            say("Softmax ignores what all keys share, which is most of this: --versus rest takes it away.")
+    if plot is not None:
+        figures.save(graphs.plot_terms(matrix), plot)
+
+
+def _term_document(term: graphs.Term) -> dict[str, Any]:
+    sides = {"query": term.query, "key": term.key}
+    return (
+        vars(term)
+        | {side: component and component.name for side, component in sides.items()}
+        | {f"{side}_label": component and component.label for side, component in sides.items()}
+    )
+
+
+@click.command()
+@options.graph_file
+@_head_and_query
+@click.option("--key", type=int, help="The key that wins.  [default: the one with most attention]")
+@options.basis
+@options.top(8, "rivals and terms")
+@options.reloading
+@options.as_json
+def rivals(
+    path: Path,
+    head: str,
+    query: int,
+    key: int | None,
+    basis: str | None,
+    top: int,
+    as_json: bool,
+    **loading: Any,
+) -> None:
+    """Show why a head did not look elsewhere: its other keys, and the terms that hold them down."""
+    graph = graphs.load(path)
+    found = options.tracer_for(graph, loading).rivals(graph, head, query, key, top=top, basis=basis)
+    if as_json:
+        print_json(found)
+    else:
+        term_reports.competition(graph, found)

@@ -1,0 +1,287 @@
+"""Commands that make a graph with the model, add to it, or check it."""
+
+import json
+import os
+import re
+import shlex
+import warnings
+from collections import Counter
+from itertools import count
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import numpy as np
+
+import attribution
+import graphs
+from attribution import defaults
+from attribution.cli import options
+from attribution.cli.commands.editing import check_destination, save_or_say_how
+from attribution.cli.commands.reading import show_info
+from attribution.cli.output import heading, print_json, say
+from attribution.cli.reports import graph_reports, verification_reports
+from attribution.targets import Direction, Reading, Target, chat, score_if_given
+from graphs.graph import data_of
+from graphs.schema.lookup import Lookup
+from graphs.schema.tokens import printable
+
+_SHOWN_PROMPT = 300  # characters
+
+_PROMPT_OPTIONS = options.together(
+    click.option(
+        "--prompt-file", type=options.PATH, help="Read the prompt from a file, less one final newline."
+    ),
+    click.option("--token-ids", metavar="N,N,...", help="The prompt as token ids."),
+    click.option(
+        "--prompts", type=options.PATH, help="A file with a prompt, or a JSON record, on each line."
+    ),
+    click.option(
+        "--chat", "is_chat", is_flag=True, help="Put the prompt in the chat template, as the user's."
+    ),
+    click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
+    click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
+)
+_TARGET_OPTIONS = options.together(
+    click.option(
+        "--target",
+        metavar="TOKEN|NODE",
+        multiple=True,
+        help='A next token such as " Sally" or logit:25737, which repeats; or a node such as L2:n1331@6 or '
+        "L5:f732@6.  [default: the likeliest tokens]",
+    ),
+    click.option("--against", metavar="TOKEN", help="Subtract this token's logit, in place of the mean."),
+    click.option("--position", type=int, help="Where logits or a direction are read.  [default: the last]"),
+    click.option("--direction", type=options.PATH, help="Trace the vector in this .npy or .json file."),
+    click.option("--layer", type=int, help="The residual layer that --direction is in."),
+    click.option("--head", metavar="L.H", help="Trace this head's attention score, from --query to --key."),
+    click.option("--query", type=int, help="The position that looks."),
+    click.option("--key", type=int, help="The position that is looked at."),
+    click.option("--versus", type=int, help="Subtract the score of the key at this position."),
+)
+
+
+def _read_vector(path: Path) -> Any:
+    try:
+        return (
+            json.loads(path.read_bytes())
+            if path.suffix.lower() == ".json"
+            else np.load(path, allow_pickle=False)
+        )
+    except (OSError, ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} holds no direction ({error}): give one vector, saved by numpy.save or as a JSON list"
+        ) from error
+
+
+def _target(given: dict[str, Any]) -> Target:
+    """Takes the options that make up the target out of `given`."""
+    tokens, path, layer = (given.pop(name) for name in ("target", "direction", "layer"))
+    score = score_if_given(*(given.pop(name) for name in ("head", "query", "key", "versus")))
+    if (path is None) != (layer is None):
+        raise click.UsageError("--direction and --layer go together: give both")
+    if sum(map(bool, (tokens, path, score))) > 1:
+        raise click.UsageError("give only one of --target, --direction and --head")
+    return Direction(_read_vector(path), layer) if path else score or tokens or None
+
+
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(token) for token in re.split(r"[,\s]+", text.strip().strip("[]").strip())]
+    except ValueError:
+        raise click.UsageError(f"--token-ids is {text!r}: give whole numbers, such as 464,3797") from None
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option(
+    "--model", help="A Hugging Face name or a folder.  [default: the one that the dictionaries name]"
+)
+@click.option(
+    "--dictionaries",
+    metavar="DIR|RELEASE",
+    help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
+)
+@click.option("--out", type=options.PATH, required=True, help="Such as sally.h5; with --prompts, a folder.")
+@_PROMPT_OPTIONS
+@_TARGET_OPTIONS
+@click.option(
+    "--max-nodes", type=options.NumberOr("all"), default=defaults.MAX_NODES, help="The node budget."
+)
+@click.option(
+    "--reading",
+    type=click.Choice(get_args(Reading)),
+    help="What a node's edges add up to.  [default: effect, or with dictionaries decoder]",
+)
+@click.option("--overwrite", is_flag=True, help="With --prompts, trace again what is already in the folder.")
+@options.placement
+@options.dtype
+@options.memory
+@options.as_json
+def trace(
+    prompt: str | None,
+    prompt_file: Path | None,
+    token_ids: str | None,
+    prompts: Path | None,
+    is_chat: bool,
+    system: str | None,
+    prefill: str | None,
+    out: Path,
+    max_nodes: int | str,
+    overwrite: bool,
+    as_json: bool,
+    **rest: Any,
+) -> None:
+    """Build the attribution graph of PROMPT's next token, or of another target.
+
+    With --prompts, one graph is saved for each line. The same command resumes a run that was stopped, and
+    under torchrun the processes share the lines.
+    """
+    if sum(source is not None for source in (prompt, prompt_file, token_ids, prompts)) != 1:
+        raise click.UsageError("give one of a PROMPT, --prompt-file, --token-ids and --prompts")
+    if rest["model"] is None and rest["dictionaries"] is None:
+        raise click.UsageError("give a --model such as distilbert/distilgpt2, or --dictionaries, or both")
+    is_chat = is_chat or system is not None or prefill is not None
+    if is_chat and token_ids is not None:
+        raise click.UsageError("--token-ids are traced as they are: leave out the chat's options")
+    settings = {name: rest.pop(name) for name in ("against", "position", "reading")}
+    settings |= {"target": _target(rest), "max_nodes": max_nodes if isinstance(max_nodes, int) else None}
+    if prompts is not None:
+        chatting = {"chat": is_chat, "system": system, "prefill": prefill}
+        _trace_many(prompts, out, as_json, rest, {**settings, **chatting, "overwrite": overwrite})
+        return
+    check_destination(out)
+    if prompt_file is not None:
+        from attribution.prompt_files import read_prompt
+
+        prompt = read_prompt(prompt_file)
+    text = prompt or ""
+    given = (
+        _token_ids(token_ids) if token_ids is not None else chat(text, system, prefill) if is_chat else text
+    )
+    tracer = attribution.Tracer.load(**rest)
+    with warnings.catch_warnings():
+        if not as_json:
+            warnings.simplefilter("ignore", UserWarning)  # the report below lists them
+        graph = tracer.trace(given, **settings)
+    graph.save(out)
+    show_info(graph, as_json)
+    if not as_json:
+        say()
+        say(f"Saved as {out}. Next: qktrace explain {shlex.quote(str(out))}")
+    if (
+        tracer.dictionaries is not None
+        and tracer.dictionaries.manifest is not None
+        and isinstance(given, str)
+    ):
+        _suggest_focus(graph, given)
+
+
+def _trace_many(
+    prompts: Path, out: Path, as_json: bool, loading: dict[str, Any], settings: dict[str, Any]
+) -> None:
+    options.check_prompts(prompts)
+    from dictionaries.team import local_device
+
+    if loading["device_map"] is None:
+        loading["device"] = local_device(loading["device"])
+    results = attribution.Tracer.load(**loading).trace_prompts(prompts, out, **settings)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    counts, failed = (
+        Counter(result.status for result in results),
+        [r for r in results if r.status == "failed"],
+    )
+    if as_json:
+        print_json([{**vars(result), "path": str(result.path)} for result in results])
+    else:
+        say(f"{out}: {counts['traced']:,} traced, {counts['reused']:,} reused, {len(failed):,} failed")
+        if warned := [result for result in results if result.warnings]:
+            say(f"{len(warned):,} have warnings, such as {warned[0].path}: {warned[0].warnings[0]}")
+    if failed:
+        raise ValueError(
+            f"{len(failed):,} of the {len(results):,} prompts in {prompts} could not be traced. Mend them "
+            f"and run the same command again. The first is on line {failed[0].line}: {failed[0].error}"
+        )
+
+
+def _suggest_focus(graph: graphs.Graph, prompt: str) -> None:
+    made, scores = graph.provenance, graph.scores
+    if scores.error > scores.replacement and made.focused_share < 1:
+        names = (f"{made.dictionaries}-focused{n if n > 1 else ''}" for n in count(1))
+        source, out = (
+            shlex.quote(made.dictionaries),
+            shlex.quote(next(n for n in names if not Path(n).exists())),
+        )
+        shown = shlex.quote(prompt) if prompt.isprintable() and len(prompt) <= _SHOWN_PROMPT else "PROMPT"
+        click.echo(
+            "\nMore of this graph ends in errors than in embeddings. Features for its tokens may help:",
+            err=True,
+        )
+        click.echo(printable(f"qktrace train --from {source} --focus {shown} --out {out}"), err=True)
+
+
+@click.command()
+@options.graph_file
+@click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
+@click.option(
+    "--top", type=click.IntRange(min=1), default=defaults.EXPAND_INPUTS, help="Inputs to add to each."
+)
+@options.new_graph
+@options.reloading
+@options.as_json
+def expand(
+    path: Path, nodes: tuple[str, ...], top: int, out: Path | None, as_json: bool, **loading: Any
+) -> None:
+    """Add a node's strongest missing inputs to a graph, and list its strongest inputs.
+
+    NODE is any node with inputs. It need not be in the graph: it may be from a term matrix. A whole head or
+    MLP, such as L4:h11@6 or L2:mlp@6, is opened into its keys or neurons of most effect.
+    """
+    graph = graphs.load(path)
+    check_destination(out)
+    expanded = attribution.Tracer.for_graph(graph, **loading).expand(graph, nodes, top=top)
+    before = {node.name for node in graph.nodes()}
+    added = [node.name for node in expanded.nodes() if node.name not in before]
+    lookup = Lookup(data_of(expanded))
+    strongest = (lookup.names[lookup.rows(name)[0]] for name in nodes)  # of a sum's parts
+    inputs = {name: expanded.edges(target=name, top=top) for name in strongest}
+
+    def report() -> None:
+        say(f"Added {len(added):,} nodes and {expanded.info().edges - graph.info().edges:,} edges")
+        for name in (name for name in nodes if name not in lookup.row_of and len(lookup.rows(name)) > 1):
+            heading(f"The parts of {name}")
+            graph_reports.nodes(expanded, [lookup.names[row] for row in lookup.rows(name)])
+        for name, edges in inputs.items():
+            heading(graph_reports.account(expanded, name))
+            graph_reports.edges(expanded, edges, None)
+
+    save_or_say_how(expanded, out, {"added": added, "inputs": inputs} if as_json else None, report)
+
+
+@click.command()
+@options.graph_file
+@click.option(
+    "--ablations",
+    type=click.IntRange(min=0),
+    default=defaults.ABLATIONS,
+    help="In each draw. 0 checks only sums.",
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides the draws.")
+@options.reloading
+@options.as_json
+@click.pass_context
+def verify(
+    ctx: click.Context, /, path: Path, ablations: int, seed: int, as_json: bool, **loading: Any
+) -> None:
+    """Check a graph against the real model: its sums, and how well it predicts ablations.
+
+    It exits with status 1 if a sum does not hold.
+    """
+    graph = graphs.load(path)
+    result = attribution.Tracer.for_graph(graph, **loading).verify(graph, ablations=ablations, seed=seed)
+    if as_json:
+        print_json(result)
+    else:
+        verification_reports.verification(result)
+    ctx.exit(0 if result.passed else 1)

@@ -1,0 +1,104 @@
+"""Commands that make and measure dictionaries."""
+
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+from click.core import ParameterSource
+
+import attribution
+from attribution import defaults
+from attribution.cli import options
+from attribution.cli.output import print_json, say
+from attribution.cli.reports import dictionary_reports
+from dictionaries.manifest import Architecture, Kind
+from dictionaries.presets import PRESETS
+
+_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype")
+_PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.items())
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--out", type=options.PATH, required=True, help="A new folder for the dictionaries.")
+@click.option(
+    "--kind", type=click.Choice(get_args(Kind)), default="sae", help="An SAE a layer, or one crosscoder."
+)
+@click.option(
+    "--preset", type=click.Choice(list(PRESETS)), default=defaults.PRESET, help=f"Tokens: {_PRESETS}."
+)
+@options.corpus
+@click.option("--focus", metavar="PROMPT", multiple=True, help="Add contexts around its tokens. Repeats.")
+@click.option("--from", "source", type=options.PATH, help="Adapt these dictionaries to the focus prompts.")
+@click.option("--tokens", type=int, help="How many tokens to train on.  [default: the preset's]")
+@click.option("--width", type=int, help="Features born in a layer.  [default: the preset's]")
+@click.option("--k", type=int, default=defaults.K, help="Of those, how many are active at a position.")
+@click.option("--context", type=int, help="Tokens in a training sequence.  [default: the preset's]")
+@click.option(
+    "--architecture",
+    type=click.Choice(get_args(Architecture)),
+    default="sparse-topk",
+    help="All but the first are stock sae_lens.",
+)
+@click.option("--seed", type=int, default=0, help="Decides the samples and the first weights.")
+@click.option(
+    "--cache-gb", type=float, default=defaults.CACHE_GB, help="Disk space for residuals while it runs."
+)
+@click.option("--overwrite", is_flag=True, help="Replace dictionaries, or another unfinished run, at --out.")
+@options.placement
+@options.dtype
+@options.as_json
+@click.pass_context
+def train(
+    ctx: click.Context, /, model: str | None, out: Path, source: Path | None, as_json: bool, **settings: Any
+) -> None:
+    """Train dictionaries for MODEL, a Hugging Face name or a folder.
+
+    Without --text or --dataset, the model samples its own corpus. If the run is killed, the same command
+    resumes it. With --from, MODEL is only needed if the model has moved.
+    """
+    if source is not None:
+        for option in ctx.command.params:
+            given = ctx.get_parameter_source(option.name or "") is not ParameterSource.DEFAULT
+            if given and option.name in settings and option.name not in _ADAPTING:
+                raise click.UsageError(
+                    f"--from keeps the settings and corpus of {source}: leave out {option.opts[0]}"
+                )
+        manifest = attribution.adapt(source, out, model=model, **{name: settings[name] for name in _ADAPTING})
+    elif model is None:
+        raise click.UsageError("give a MODEL to train for, or dictionaries to adapt with --from")
+    else:
+        manifest = attribution.train(model, out, **settings)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print_json(manifest)
+    else:
+        dictionary_reports.quality(manifest)
+        say()
+        say(f"Saved in {out}")
+
+
+@click.command()
+@click.argument("dictionaries")
+@options.corpus
+@click.option("--tokens", type=int, help="The most to measure on.  [default: all held out, or 25000]")
+@click.option(
+    "--loss-tokens", type=int, default=defaults.LOSS_TOKENS, help="How many of them for the losses."
+)
+@options.moved_model
+@options.placement
+@options.dtype
+@options.as_json
+def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
+    """Measure how well DICTIONARIES, a folder or a sae_lens release, rebuild each layer.
+
+    Without --text or --dataset, the text is what training held out, or else the model's own samples.
+    """
+    loading = {name: text.pop(name) for name in ("model", "device", "device_map", "dtype")}
+    result = attribution.Tracer.load(dictionaries, **loading).evaluate(**text)
+    if as_json:
+        print_json(result)
+    else:
+        dictionary_reports.evaluation(result)

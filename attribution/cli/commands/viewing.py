@@ -1,0 +1,76 @@
+"""Commands that show a graph, or hand it to other tools."""
+
+import contextlib
+import threading
+import webbrowser
+from pathlib import Path
+from typing import Any
+
+import click
+
+import graphs
+from attribution.cli import options
+from attribution.cli.commands.editing import check_destination, save_or_say_how
+from attribution.cli.output import print_json, say
+
+
+@click.command()
+@click.argument("paths", metavar="GRAPH...", nargs=-1, required=True, type=options.PATH)
+@click.option("--live", is_flag=True, help="Load the model, to trace, expand, compute terms and steer.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. 0 takes any that is free."
+)
+@click.option("--browser/--no-browser", default=True, help="Open the page.")
+@options.reloading
+def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loading: Any) -> None:
+    """Serve graphs in the viewer. Pins, groups, notes and sweeps are saved in their files."""
+    from graphs.server.app import Server
+    from graphs.server.shelf import Shelf
+
+    shelf, engine = Shelf(paths), None
+    if live:
+        from attribution.live import LiveEngine
+
+        engine = LiveEngine(options.tracer_for(shelf.get(0), loading))
+    server = Server(shelf, engine, port)
+    say(f"Open {server.url}")
+    click.echo("Ctrl-C stops the server.", err=True)
+    if browser:  # a browser that runs in the terminal would block
+        threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        server.run()
+
+
+@click.command()
+@options.graph_file
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(["html", "neuronpedia", "graphml", "csv"]),
+    help="csv writes the edges, and the terms beside them.  [default: by the name]",
+)
+@click.option("--out", type=options.PATH, required=True, help="Such as sally.html.")
+@options.as_json
+def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
+    """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet."""
+    written = graphs.load(path).export(out, format_)
+    if as_json:
+        print_json(list(map(str, written)))
+    for own in () if as_json else written:
+        say(f"Wrote {own} ({own.stat().st_size / 1e6:.1f} MB)")
+
+
+@click.command()
+@options.graph_file
+@click.argument("annotations", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@options.new_graph
+def annotate(path: Path, annotations: Path, out: Path | None) -> None:
+    """Put the pins, groups, names and notes that were downloaded from a page in place of a graph's own."""
+    from graphs.server.work import Work
+
+    check_destination(out)
+    work = Work.parse(annotations.read_bytes(), str(annotations))
+    counts = ", ".join(
+        f"{len(getattr(work, what))} {what}" for what in ("pinned", "supernodes", "labels", "notes")
+    )
+    save_or_say_how(work.onto(graphs.load(path)), out, None, lambda: say(counts))

@@ -1,0 +1,235 @@
+"""Explanations, clusters of heads and comparisons as text for a person."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.reports import graph_reports
+from attribution.cli.reports.wording import named, place
+from graphs import Comparison, Explanation, Graph, HeadClusters, Term
+from graphs.qk.edges import SIDES
+from graphs.qk.explanation import HeadStory, Reasons
+from graphs.schema.tokens import quote
+
+
+def _line(title: str, text: str) -> None:
+    say(f"  {title:8}{text}")
+
+
+def _entry(title: str, value: float, text: str) -> None:
+    _line(title, f"{signed(value):>7}  {text}")
+
+
+def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
+    attention = "" if story.reasons is None else f"attention {story.reasons.attention:.2f}, "
+    roles = f" ({', '.join(story.roles)})" if story.roles else ""
+    size = f"importance {story.importance:.2f}"
+    if story.effect is not None:
+        size = f"carries {story.frozen_effect:+.2f}, net effect {story.effect:+.2f}"
+    alike = f"; its terms are like those of {', '.join(story.alike)}" if story.alike else ""
+    heading(
+        f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)} "
+        f"({attention}{size}{alike})"
+    )
+    for i, move in enumerate(story.moves):
+        target = "" if of_writes else f"  ->  {named(move.target)}"
+        _entry("" if i else "reads" if of_writes else "moves", move.loading, named(move.source) + target)
+    for i, move in enumerate(story.feeds):
+        _entry("" if i else "feeds", move.loading, named(move.target))
+    if story.reasons is None:
+        _line("why", "its terms are not in the file: `qktrace qk` computes them")
+    else:
+        _reasons(tokens, story.reasons, of_writes)
+    if not of_writes:
+        moved = [f"{story.error_moved:.0%} of what it moves"] if story.importance else []
+        in_terms = (
+            [] if story.reasons is None else [f"{story.reasons.shares['error']:.0%} of the terms' size"]
+        )
+        _line("error", " and ".join(moved + in_terms))
+        if story.reasons is not None and story.reasons.error_sides:
+            _behind_the_error(story.reasons)
+
+
+def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
+    if (rival := reasons.rival) is None:
+        lead = "it sees no other key but the sink"
+    else:
+        lead = f"it scores {signed(rival.gap)} against its strongest rival, {place(tokens, rival.key)}"
+    if of_writes:
+        _line("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
+        _writers(reasons)
+    else:
+        whole = "its score" if rival is None else "that, bias and error the rest"
+        _line("why", f"{lead}; feature pairs give {signed(reasons.between_features)} of {whole}")
+        if reasons.terms:
+            _line("", f"the pairs that most favour it (effective rank {reasons.effective_rank:.1f}):")
+    for term in reasons.terms[: 1 if of_writes else None]:
+        pair = "  x  ".join(map(named, filter(None, (term.query, term.key))))
+        _entry("pair" if of_writes else "", term.value, f"{pair}  {_without(term)}")
+    if not reasons.searched:
+        _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
+    if inhibitor := reasons.inhibitor:
+        pair = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
+        gain = f"(without it {place(tokens, inhibitor.rival)} gets {chance(inhibitor.attention_without)})"
+        _entry("not to", inhibitor.value, f"{pair}  {gain}")
+
+
+def _without(term: Term) -> str:
+    note = "on the rival; " if term.held_by == "rivals" else ""
+    return f"({note}without it {chance(term.attention_without)})"
+
+
+def _writers(reasons: Reasons) -> None:
+    for side in SIDES:
+        terms = [term for term in reasons.writers if getattr(term, side)]
+        for i, term in enumerate(terms):
+            _entry("" if i else side, term.value, f"{named(getattr(term, side))}  {_without(term)}")
+        if terms and reasons.rival is not None:
+            _entry("", reasons.rival.gap - sum(term.value for term in terms), "all others")
+
+
+def _behind_the_error(reasons: Reasons) -> None:
+    sides = "both sides" if len(reasons.error_sides) > 1 else f"the {reasons.error_sides[0]} side"
+    if reasons.writers:
+        _line("", f"an error leads on {sides}. These heads and MLPs wrote what favours the key there:")
+        _writers(reasons)
+    else:
+        _line(
+            "", f"an error leads on {sides}: `qktrace qk --basis writes` says which heads and MLPs wrote it"
+        )
+
+
+def _mlps(tokens: Sequence[str], found: Explanation) -> None:
+    heading("The MLPs and the neurons of most effect")
+    for i, mlp in enumerate(found.mlps):
+        _entry("" if i else "MLPs", mlp.effect, named(mlp.component))
+    for i, neuron in enumerate(found.neurons):
+        where = f"on {quote(tokens[neuron.position])}, activation {neuron.component.activation:.3g}"
+        _entry("" if i else "neurons", neuron.effect, f"{named(neuron.component)}  ({where})")
+
+
+def explanation(graph: Graph, found: Explanation) -> None:
+    of_writes = graph.provenance.basis == "writes"
+    graph_reports.prompt(graph)
+    say(f"Explained     {graph_reports.targets(graph.info())}")
+    if of_writes and found.heads:
+        say("How to read   A head carries so much of that with all attention held fixed. Its net effect")
+        say('              counts how later heads respond. "Without it" is the attention without a writer.')
+    for story in found.heads:
+        _story(graph.tokens, story, of_writes)
+    if not found.heads:
+        heading("No head carries an edge of this graph between two positions.")
+    if found.mlps or found.neurons:
+        _mlps(graph.tokens, found)
+    heading("How far to trust this")
+    scores = found.scores
+    say(f"Heads         these have {found.covered:.0%} of the importance of all attention between positions")
+    if of_writes:
+        say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
+        say("Labels        they say who wrote, and from which token. What was written takes dictionaries")
+    else:
+        say(
+            f"Influence     {scores.replacement:.1%} reaches the embeddings through features, "
+            f"{scores.error:.0%} ends in errors, {scores.pruned:.0%} in pruned nodes"
+        )
+        if found.focused_share:
+            say(f"Focus         the dictionaries were focused on {found.focused_share:.0%} of these tokens")
+        else:
+            say("Focus         the dictionaries were not focused on this prompt")
+    for message in found.warnings:
+        say(f"Warning       {message}")
+
+
+def next_steps(graph: Graph, path: Path) -> None:
+    if not (stories := graph.explain(1).heads):
+        return
+    first = stories[0]
+    name = shlex.quote(str(path))
+    where = f"--query {first.query} --key {first.key}"
+    heading("Go on from here")
+    if graph.provenance.basis == "writes":
+        versus = " --versus rest" if first.reasons and first.reasons.rival else ""
+        say(f"qktrace qk {name} --head {first.head} {where}{versus} --marginal key --neurons 5")
+        say(f"qktrace edges {name} --side qk")
+    else:
+        say(f"qktrace qk {name} --head {first.head} {where} --factors")
+    say(f"qktrace together {name} {where}" if first.importance else f"qktrace paths {name}")
+    say(f"qktrace steer {name} --side key --node auto --freeze-others")
+    say(f"qktrace view {name} --live")
+
+
+def clusters(graph: Graph, found: HeadClusters) -> None:
+    tokens = graph.tokens
+    table(
+        [
+            "head",
+            "query",
+            "key",
+            ">attention",
+            ">loading",
+            ">importance",
+            ">cluster",
+            *(f">{h.head}" for h in found.heads),
+        ],
+        [
+            (
+                own.head,
+                place(tokens, own.query),
+                place(tokens, own.key),
+                f"{own.attention:.3f}",
+                signed(own.loading),
+                f"{own.importance:.3f}",
+                own.cluster,
+                *("-" if cosine is None else f"{cosine:.2f}" for cosine in cosines),
+            )
+            for own, cosines in zip(found.heads, found.similarity, strict=True)
+        ],
+    )
+    say()
+    say("The last columns are the cosines between the heads' QK terms.")
+    if any(None in row for row in found.similarity):
+        say("A dash is for a layer whose keys are not split into features, and so cannot be compared.")
+
+
+def _both(values: Sequence[float | None]) -> list[str]:
+    return ["-" if value is None else signed(value) for value in values]
+
+
+def comparison(first: Graph, second: Graph, found: Comparison) -> None:
+    tokens, others = first.tokens, second.tokens
+    for title, graph in (("First ", first), ("Second", second)):
+        say(f"{title}  {graph_reports.targets(graph.info())}")
+    changed = [
+        f"{place(tokens, a)} -> {quote(others[b])}" for a, b in found.positions if tokens[a] != others[b]
+    ]
+    unmatched = len(tokens) + len(others) - 2 * len(found.positions)
+    say(f"Tokens  {', '.join(changed) or 'the same'}" + (f"; {unmatched} have no match" if unmatched else ""))
+    heading("Heads, by the change in their importance. Positions are the first graph's")
+    table(
+        ["head", "query", "key", ">importance, first", ">second", ">attention, first", ">second"],
+        [
+            (
+                own.head,
+                place(tokens, own.query),
+                place(tokens, own.key),
+                *("-" if value is None else f"{value:.3f}" for value in (*own.importance, *own.attention)),
+            )
+            for own in found.heads
+        ],
+    )
+    heading("Edges, by the change in their importance. A dash is an edge that is inactive or pruned")
+    table(
+        ["source", "target", ">weight, first", ">second"],
+        [(named(own.source), named(own.target), *_both(own.weight)) for own in found.edges],
+    )
+    for own in found.heads:
+        if own.terms:
+            heading(f"Terms of head {own.head} from {own.query} to {own.key}, by their change")
+            table(
+                ["query side", "key side", ">first", ">second"],
+                [
+                    (named(term.query), named(term.key), *_both([term.first, term.second]))
+                    for term in own.terms
+                ],
+            )

@@ -1,0 +1,261 @@
+"""A graph's summary, edges, paths and supernodes as text for a person."""
+
+from collections.abc import Sequence
+
+from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.reports.dictionary_reports import focus_notice
+from attribution.cli.reports.wording import described, listed, named, place
+from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, QKEdge, Supernode
+from graphs.schema.tokens import quote
+
+_SHOWN_TOKENS = 60
+_SHOWN_HEADS = 3
+_SHOWN_MEMBERS = 6
+
+
+def prompt(graph: Graph) -> None:
+    tokens = graph.tokens
+    places = [f"{position}:{quote(token)}" for position, token in enumerate(tokens)]
+    if len(places) > _SHOWN_TOKENS:
+        half = _SHOWN_TOKENS // 2
+        places[half:-half] = [f"... {len(places) - 2 * half} more (--json lists them) ..."]
+    say(f"Tokens        {' '.join(places)}")
+    position = graph.provenance.position
+    where = "" if position == len(tokens) - 1 else f"after {place(tokens, position)}: "
+    say(f"Predictions   {where}{listed(graph.predictions[:5])}")
+
+
+def targets(found: Info) -> str:
+    first, *others = found.outputs
+    if found.targets:
+        baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
+        logits = (f"logit:{t.token_id} {quote(t.token)} {chance(t.probability)}" for t in found.targets)
+        return f"{', '.join(logits)}; less {baseline}"
+    if first.kind == "query":
+        keys = " less ".join(f"{node.name} {quote(found.tokens[node.position])}" for node in others)
+        query = f"{first.name} {quote(found.tokens[first.position])}"
+        return f"the score {signed(first.value)} of {query} for {keys}"
+    return f"{described(first.name, first.label, first.kind)}, with the value {signed(first.value)}"
+
+
+def info(graph: Graph) -> None:
+    found = graph.info()
+    made = graph.provenance
+    covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
+    explained = [value for value in made.variance_explained if value is not None]
+    weights = "" if made.weights_dtype == made.dtype else f", from {made.weights_dtype} weights"
+    say(f"Model         {made.model} ({made.dtype}{weights})")
+    if made.basis == "writes":
+        say("Dictionaries  none: the nodes are the model's own heads, MLPs and neurons, so there is no error")
+    else:
+        say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({made.dictionaries_kind})")
+        say(f"Focus         {focus_notice(made.focus)}{covered}")
+    prompt(graph)
+    say(f"Targets       {targets(found)}")
+    say(
+        f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
+        f"({made.reading} reading), {found.term_matrices} QK term matrices"
+        + (f", {found.supernodes:,} supernodes" if found.supernodes else "")
+        + (f", {found.sweeps:,} steering sweeps" if found.sweeps else "")
+    )
+    say(
+        f"Dropped       {found.dropped.nodes:,} nodes with {found.dropped.effect:.1%} of the effect's size; "
+        f"{found.dropped.weight:.1%} of the kept nodes' input"
+    )
+    if made.revisions:
+        say(f"Since traced  {'; '.join(made.revisions)}")
+    if explained:
+        say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
+    if made.undecomposed:
+        layers = ", ".join(map(str, made.undecomposed))
+        say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
+    if made.added_to_older:
+        shares, last = ", ".join(f"{share:.0%}" for share in made.added_to_older), made.n_layers - 1
+        say(f"In no edge    the share of blocks 1-{last}'s output that goes to older features: {shares}")
+    for message in made.warnings:
+        say(f"Warning       {message}")
+    heading("What the graph leaves unexplained")
+    if made.basis == "writes":
+        _shares_of_writes(found)
+    else:
+        _shares_of_features(found)
+
+
+def _shares_of_writes(found: Info) -> None:
+    scores = found.scores
+    table(
+        ["score", ">share", "meaning"],
+        [
+            (
+                "replacement",
+                f"{scores.replacement:.1%}",
+                "of influence reaches the embeddings through kept nodes",
+            ),
+            ("pruned", f"{scores.pruned:.1%}", "ends in nodes that were not kept"),
+            ("completeness", f"{scores.completeness:.1%}", "of incoming weight is from kept nodes"),
+        ],
+    )
+    say("Biases, and what heads write as they rest on the sink, are each node's constant and are left out.")
+    heading("Where the effect lies, before pruning")
+    table(
+        [">layer", ">absolute effect", ">kept"],
+        [(row.layer, f"{row.effect:.3g}", f"{row.kept:.0%}") for row in found.layers],
+    )
+
+
+def _shares_of_features(found: Info) -> None:
+    scores = found.scores
+    table(
+        ["score", ">share", "meaning"],
+        [
+            (
+                "replacement",
+                f"{scores.replacement:.1%}",
+                "of influence reaches the embeddings through features",
+            ),
+            ("error", f"{scores.error:.1%}", "ends in error nodes"),
+            ("pruned", f"{scores.pruned:.1%}", "ends in nodes that were not kept"),
+            (
+                "completeness",
+                f"{scores.completeness:.1%}",
+                "of incoming weight is from kept features and embeddings",
+            ),
+            ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
+            ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
+        ],
+    )
+    heading("Where the effect lies, before pruning")
+    table(
+        [">layer", ">absolute effect", ">features", ">errors", ">bias", ">sink", ">kept"],
+        [
+            (
+                row.layer,
+                f"{row.effect:.3g}",
+                *(f"{x:.0%}" for x in (row.features, row.error, row.bias, row.sink, row.kept)),
+            )
+            for row in found.layers
+        ],
+    )
+
+
+def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
+    tokens, members = graph.tokens, {supernode.name: supernode.nodes for supernode in graph.supernodes()}
+
+    def end(name: str) -> tuple[str, str]:
+        if name in members:
+            positions = sorted({graph.node(member).position for member in members[name]})
+            return name, " ".join(quote(tokens[position]) for position in positions)
+        node = graph.node(name)
+        return described(node.name, node.label, node.kind), quote(tokens[node.position])
+
+    def loadings(edge: Edge) -> str:
+        ranked = sorted(edge.heads.items(), key=lambda item: (item[0] != head, -abs(item[1])))
+        shown = [f"{name} {signed(value)}" for name, value in ranked[:_SHOWN_HEADS] if value]
+        others = sum(value for _, value in ranked[_SHOWN_HEADS:])
+        return ", ".join(shown + ([f"others {signed(others)}"] if others else []))
+
+    if not found:
+        say("No edge of the graph matches.")
+        return
+    table(
+        ["source", "at", "target", "at", ">weight", ">residual", ">mlp", "head loadings"],
+        [
+            (*end(e.source), *end(e.target), *map(signed, (e.weight, e.residual, e.mlp)), loadings(e))
+            for e in found
+        ],
+    )
+
+
+def qk_edges(graph: Graph, found: Sequence[QKEdge]) -> None:
+    if not found:
+        say("No query or key edge matches. A graph has those of the heads whose terms it stores.")
+        return
+    tokens = graph.tokens
+    table(
+        ["source", "side", "of head", "query", "key", ">marginal", ">contrast", ">importance"],
+        [
+            (
+                named(Component(edge.source, edge.label, 1.0)),
+                edge.side,
+                edge.head,
+                place(tokens, edge.query),
+                place(tokens, edge.key),
+                *map(signed, (edge.weight, edge.contrast, edge.importance)),
+            )
+            for edge in found
+        ],
+    )
+    say()
+    say("The marginal is what the source adds to the score. The contrast is that less the nearest rival's.")
+
+
+def nodes(graph: Graph, names: Sequence[str]) -> None:
+    found = map(graph.node, names)
+    table(
+        ["node", ">activation", ">effect"],
+        [(described(n.name, n.label, n.kind), f"{n.activation:.3g}", signed(n.effect)) for n in found],
+    )
+
+
+def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
+    tokens = graph.tokens
+    table(
+        ["head", "query", "key", ">attention", ">effect", "role"],
+        [
+            (
+                h.head,
+                place(tokens, h.query),
+                place(tokens, h.key),
+                f"{h.attention:.3f}",
+                signed(h.effect),
+                ", ".join(h.roles),
+            )
+            for h in found
+        ],
+    )
+
+
+def account(graph: Graph, name: str) -> str:
+    node = graph.node(name)
+    kept = sum(edge.weight for edge in graph.edges(target=name))
+    return (
+        f"{described(node.name, node.label, node.kind)}: value {signed(node.value)} = edges {signed(kept)}, "
+        f"dropped {signed(node.dropped)}, constant {signed(node.constant)}"
+    )
+
+
+def paths(graph: Graph, found: Sequence[NodePath]) -> None:
+    if not found:
+        say("No path of the graph joins them.")
+    tokens = graph.tokens
+    for number, path in enumerate(found, 1):
+        (heading if number > 1 else lambda line: say(line, "bold"))(
+            f"{number}. Strength {path.strength:+.2e}, {path.share:.2%} of all the paths"
+        )
+        rows = []
+        for name, edge in zip(path.nodes, [None, *path.edges], strict=True):
+            node = graph.node(name)
+            how = ("", "") if edge is None else (signed(edge.weight), _mostly_through(edge))
+            rows.append((described(node.name, node.label, node.kind), quote(tokens[node.position]), *how))
+        table(["node", "at", ">weight in", "mostly through"], rows)
+
+
+def _mostly_through(edge: Edge) -> str:
+    parts = {"residual": edge.residual, "MLP": edge.mlp, **{f"head {h}": x for h, x in edge.heads.items()}}
+    return max(parts, key=lambda part: abs(parts[part]))
+
+
+def supernodes(graph: Graph, found: Sequence[Supernode], top: int) -> None:
+    if not found:
+        say("The graph has no supernodes: make some with --set or --auto.")
+        return
+    n_nodes, grouped = graph.info().nodes, sum(len(supernode.nodes) for supernode in found)
+    say(f"{len(found):,} supernodes hold {grouped:,} of the {n_nodes:,} nodes", "bold")
+
+    def members(nodes: Sequence[str]) -> str:
+        more = len(nodes) - _SHOWN_MEMBERS
+        return " ".join(nodes[:_SHOWN_MEMBERS]) + (f" and {more} more" if more > 0 else "")
+
+    table(
+        ["supernode", ">effect", "nodes"], [(s.name, signed(s.effect), members(s.nodes)) for s in found[:top]]
+    )

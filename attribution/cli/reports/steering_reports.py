@@ -1,0 +1,87 @@
+"""A sweep as text for a person."""
+
+from attribution.cli.output import chance, heading, say, table
+from attribution.cli.reports.wording import listed, place
+from graphs import Graph, Sweep
+from graphs.schema.sweeps import AppliedEdit
+from graphs.schema.tokens import quote
+
+_ATTENTION_COLUMNS = 5
+
+
+def _edit(edit: AppliedEdit) -> str:
+    if edit.side == "output":
+        return f"Scaling the output of head {edit.node}" + (
+            f" to {edit.value:g} at scale 0" if edit.value else ""
+        )
+    what = edit.node if f":{edit.label}@" in edit.node else f"{edit.node} {edit.label}"
+    where = (
+        "in the residual stream"
+        if edit.side == "residual"
+        else f"on the {edit.side} side of {', '.join(edit.heads)}"
+    )
+    action = {
+        "scale": f"Scaling {what}" + (f" to {edit.value:g} times at scale 0" if edit.value else ""),
+        "set": f"Setting {what} to {edit.value:.3g} at scale 0",
+        "add": f"Adding {edit.value:.3g} at scale 0 to {what}",
+    }[edit.mode]
+    followed = (
+        f" (followed from {edit.counterpart_of}, cosine {edit.cosine:.2f})" if edit.counterpart_of else ""
+    )
+    return f"{action} {where}{followed}"
+
+
+def sweep(graph: Graph, result: Sweep) -> None:
+    for edit in result.edits:
+        say(_edit(edit))
+    if result.freeze_others:
+        but = f" but {', '.join(result.heads)}" if result.heads else ""
+        say(f"All heads{but} keep their clean patterns")
+    if n_controls := len(result.runs[0].controls):
+        kinds = {
+            "other heads of the same layer" if e.side == "output" else "directions of the same norm"
+            for e in result.edits
+        }
+        say(f"The control is the median of {n_controls} runs with random {' and '.join(sorted(kinds))}")
+    target, against = quote(result.target.token), graph.against
+    logit = "logit" if against is None else f"logit less {quote(against.token)}"
+    table(
+        [">scale", f">p({target})", ">control", f">{logit}", "top predictions"],
+        [
+            (
+                f"{run.scale:g}",
+                chance(run.probability),
+                "-" if run.control is None else chance(run.control),
+                f"{run.logit:+.2f}",
+                listed(run.top[:3]),
+            )
+            for run in result.runs
+        ],
+    )
+    if result.runs[0].attention:
+        _attention(graph, result)
+    if result.runs[0].continuation:
+        heading("Generated")
+        table(
+            [">scale", "text"],
+            [(f"{r.scale:g}", r.continuation and quote(r.continuation.text)) for r in result.runs],
+        )
+
+
+def _attention(graph: Graph, result: Sweep) -> None:
+    tokens, edited = graph.tokens, [run for run in result.runs if run.scale != 1] or result.runs
+    shown = min(len(edited), _ATTENTION_COLUMNS)
+    runs = [edited[round(i * (len(edited) - 1) / max(shown - 1, 1))] for i in range(shown)]
+    heading("Attention" if shown == len(edited) else f"Attention at {shown} of the scales (--json has all)")
+    table(
+        ["head", "query", "key", ">before", *(f">scale {run.scale:g}" for run in runs)],
+        [
+            (
+                changes[0].head,
+                place(tokens, changes[0].query),
+                place(tokens, changes[0].key),
+                *(f"{value:.3f}" for value in (changes[0].before, *(change.after for change in changes))),
+            )
+            for changes in zip(*(run.attention for run in runs), strict=True)
+        ],
+    )

@@ -1,0 +1,138 @@
+"""One score's terms as text for a person."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from attribution.analysis.heads.results import DistanceProfile
+from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.reports.wording import named, place
+from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
+
+
+def _noun(side: Sequence[Component], head: str) -> str:
+    if head.startswith("0."):
+        return "embedding"
+    return "writer" if any(component.kind == "head" for component in side) else "feature"
+
+
+def shares(matrix: TermMatrix) -> str:
+    found = matrix.shares()
+    sides = matrix.queries, matrix.keys if matrix.key else matrix.queries  # the sink is in no basis
+    pairs = " x ".join(_noun(side, matrix.head) for side in sides)
+    others = (f"{found[kind]:.0%} with {kind}" for kind in ("bias", "error", "sink") if found[kind])
+    return ", ".join([f"{found['features']:.0%} {pairs}", *others])
+
+
+def summary(graph: Graph, matrix: TermMatrix) -> None:
+    tokens = graph.tokens
+    notes = [] if matrix.soft_cap is None else [f"{signed(matrix.capped_score)} after the soft cap"]
+    notes.append(
+        "the sink is outside the window"
+        if matrix.sink_gap is None
+        else f"{signed(matrix.sink_gap)} from the sink's"
+    )
+    say(
+        f"Head {matrix.head}, query {place(tokens, matrix.query)}, key {place(tokens, matrix.key)}: "
+        f"attention {matrix.attention:.3f}, score {signed(matrix.score)} ({'; '.join(notes)})"
+    )
+    if matrix.gap is not None:
+        rival = f"key {place(tokens, matrix.versus)}" if isinstance(matrix.versus, int) else "the other keys"
+        say(f"Terms less those of {rival}: they add up to the gap of {signed(matrix.gap)}")
+    say(f"By absolute size the terms are {shares(matrix)}")
+    if (layer := int(matrix.head.split(".")[0])) in graph.provenance.undecomposed and matrix.shares()[
+        "error"
+    ]:
+        say(
+            f"Layer {layer} has no dictionary, so its residual is not split into features: try --basis writes"
+        )
+
+
+def _effect(effect: float | None) -> str:
+    return "-" if effect is None else signed(effect)
+
+
+def terms(found: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None) -> None:
+    sides = [f"{name} side" for name in ("query", "key") if marginal in (None, name)]
+    held_by = ["held by"] if any(term.held_by for term in found) else []
+    rows = [
+        (
+            signed(term.value),
+            *map(named, filter(None, (term.query, term.key))),
+            *filter(None, [term.held_by]),
+            _effect(term.effect),
+            chance(term.attention_without),
+        )
+        for term in found
+    ]
+    table(
+        [">term" if marginal is None else ">marginal", *sides, *held_by, ">effect", ">attention without"],
+        [*rows, (signed(remainder), "all others")],
+    )
+
+
+def factors(found: Factors) -> None:
+    heading(f"In short: the effective rank is {found.effective_rank:.1f}")
+    rows = []
+    for factor in found.factors:
+        sides = [
+            [f"{m.weight:+.2f} {named(m.component)}" for m in own] for own in (factor.queries, factor.keys)
+        ]
+        for i in range(max(map(len, sides))):
+            numbers = ("", "") if i else (f"{factor.share:.0%}", signed(factor.value))
+            rows.append((*numbers, *(own[i] if i < len(own) else "" for own in sides)))
+    table([">share", ">sum", "query group", "key group"], [*rows, ("", signed(found.remainder), "all else")])
+
+
+def distances(found: DistanceProfile) -> None:
+    here, farthest = found.query - found.key, len(found.scores) - 1
+    shown = sorted({d for d in (1, 2, 4, 8, 32, farthest, here) if d <= farthest})
+    say(f"The terms if the same query and key were at other distances. In the prompt it is {here}.")
+    say(f"Content is 1 for a term that is the same at distances 0-{farthest}, and 0 if it averages out.")
+    rows = [
+        (
+            f"{t.query} {t.query_label}",
+            f"{t.key} {t.key_label}",
+            f"{t.content:.2f}",
+            *(signed(t.values[d]) for d in shown),
+        )
+        for t in found.terms
+    ]
+    total = "the whole score", "", "", *(signed(found.scores[d]) for d in shown)
+    table(["query side", "key side", ">content", *(f">at {d}" for d in shown)], [*rows, total])
+
+
+def competition(graph: Graph, found: Competition) -> None:
+    tokens = graph.tokens
+    say(
+        f"Head {found.head}, query {place(tokens, found.query)}: key {place(tokens, found.key)} gets "
+        f"{found.attention:.3f} of the attention, and the sink {found.sink_attention:.3f}"
+    )
+    heading("Its rivals")
+    table(
+        ["key", ">attention", ">score behind by"],
+        [(place(tokens, rival.key), chance(rival.attention), signed(rival.gap)) for rival in found.rivals],
+    )
+    heading("Inhibitory terms, by the attention that removing one would move")
+    table(
+        [
+            ">term",
+            "on key",
+            "query side",
+            "key side",
+            ">effect",
+            ">attention",
+            ">without",
+            f">left for {found.key}",
+        ],
+        [
+            (
+                signed(own.value),
+                place(tokens, own.rival),
+                named(own.query),
+                named(own.key),
+                _effect(own.effect),
+                *map(chance, (own.attention, own.attention_without, own.left_for_key)),
+            )
+            for own in found.inhibitors
+        ],
+    )

@@ -1,0 +1,121 @@
+"""Choosing the keys and the neurons to take out of their sums, without ever listing them all."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine import writes
+from attribution.engine.components import Names, named
+from attribution.engine.forward import ForwardPass
+from attribution.engine.gradients import ByDepth
+from attribution.engine.largest import Largest
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+
+
+def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], n_layers: int) -> Int[Tensor, "n layer"]:
+    """How many keys other than the sink each position sees in each of the first layers."""
+    windows = [window or len(forward.span) for window in forward.transformer.blocks.windows[:n_layers]]
+    return positions[:, None].minimum(positions.new_tensor(windows))
+
+
+def count_keys(forward: ForwardPass, depth: int) -> int:
+    """How many writes of a head from a key are born by `depth`."""
+    return (
+        int(keys_seen(forward, forward.positions, (depth + 1) // 2).sum())
+        * forward.transformer.blocks.shape.n_heads
+    )
+
+
+def every_part(forward: ForwardPass, depth: int, neurons: bool = True) -> Names:
+    """The names of all the keys, and all the neurons, that are born by `depth`."""
+    shape = forward.transformer.blocks.shape
+    positions = forward.positions[1:]
+    distance = positions[:, None] - positions
+    heads = torch.arange(shape.n_heads, device=positions.device)
+    units = torch.arange(shape.n_neurons * neurons, device=positions.device)
+    names = [named(Kind.NEURON, 0, positions[:0])]
+    for layer, window in enumerate(forward.transformer.blocks.windows[: (depth + 1) // 2]):
+        query, key = positions[((distance >= 0) & (distance < (window or len(positions)))).nonzero()].T
+        names.append(named(Kind.HEAD_KEY, layer, query[:, None], heads, key[:, None]))
+        if 2 * layer + 2 <= depth:
+            names.append(named(Kind.NEURON, layer, positions[:, None], units))
+    return torch.cat(names)
+
+
+def strongest_keys(
+    forward: ForwardPass, gradients: Sequence[ByDepth], count: int
+) -> tuple[Names, dict[int, float]]:
+    """The heads' writes from one key that have most effect by any of the gradients.
+
+    It also returns, by layer, the absolute effect of all the others by the first gradient.
+    """
+    largest = Largest(count)
+    totals = forward.residuals[0].new_zeros(forward.n_layers)
+    for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 1 in gradients[0]):
+        stacked = torch.stack([by_depth[2 * layer + 1] for by_depth in gradients])
+        at = forward.block_pass(layer).attention
+        for tile, effects in writes.head_key_effects(forward.block(layer).attention, at, stacked):
+            sizes = effects.abs_()
+            totals[layer] += sizes[0].sum()
+            largest.add(layer, (0, tile.queries.start, tile.keys.start), sizes.amax(0), sizes[0])
+    places, found = largest.result(n_axes=3, n_columns=2, like=totals)
+    layers, head, query, key = places.T
+    left_out = totals.index_add_(0, layers, found[:, 1], alpha=-1).clamp(min=0)
+    return named(Kind.HEAD_KEY, layers, query, head, key), dict(enumerate(left_out.tolist()))
+
+
+def strongest_neurons(forward: ForwardPass, gradients: ByDepth, count: int) -> Names:
+    """The neurons, each at one position, that have most effect."""
+    largest = Largest(count)
+    for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 2 in gradients):
+        gradient = gradients[2 * layer + 2]
+        start = 1 + int(gradient[1:].any(1).byte().argmax())  # the last block matters at one position alone
+        rows = slice(start, None)
+        effect = writes.neuron_effects(
+            forward.block(layer).mlp, forward.block_pass(layer).mlp, rows, gradient[rows]
+        )
+        largest.add(layer, (start, 0), effect)
+    layers, position, neuron = largest.result(n_axes=2, n_columns=1, like=forward.residuals[0])[0].T
+    return named(Kind.NEURON, layers, position, neuron)
+
+
+def leading_neurons(
+    forward: ForwardPass,
+    layer: int,
+    readings: Float[Tensor, "n d_model"],
+    positions: Int[Tensor, "n"],
+    count: int,
+) -> Names:
+    """The neurons below `layer` that these readings find most of, summed over their positions.
+
+    Each is named at all of the positions, so that a contrast can match them.
+    """
+    largest = Largest(count)
+    later = positions > 0
+    for block in range(layer):
+        at = forward.block_pass(block).mlp
+        effect = writes.neuron_effects(forward.block(block).mlp, at, positions[later], readings[later])
+        largest.add(block, (0, 0), effect.sum(0, keepdim=True))
+    blocks, _, neuron = largest.result(n_axes=2, n_columns=1, like=readings)[0].T
+    return named(Kind.NEURON, blocks, positions[later, None], neuron)
+
+
+def parts_of(
+    forward: ForwardPass, whole: NodeName, gradient: Float[Tensor, "position d_model"]
+) -> tuple[Names, Float[Tensor, "n"]]:
+    """A head's keys or an MLP's neurons at one position, and the size of each one's effect."""
+    block = forward.block(whole.layer)
+    at = forward.block_pass(whole.layer)
+    row = forward.positions[whole.position, None]
+    if whole.kind == Kind.MLP:
+        effect = writes.neuron_effects(block.mlp, at.mlp, row, gradient[row])[0]
+        return named(
+            Kind.NEURON, whole.layer, row, torch.arange(len(effect), device=row.device)
+        ), effect.abs()
+    per_value = block.attention.read_heads(gradient[row], at.attention.raw[row])[0, whole.index]
+    pattern = forward.pattern_rows(whole.layer, row)[whole.index, 0]
+    effect = pattern * (writes.key_values(at.attention)[whole.index] @ per_value)
+    return named(Kind.HEAD_KEY, whole.layer, row, whole.index, forward.positions), effect.abs()

@@ -1,0 +1,167 @@
+"""A residual basis: dictionaries describe `x_l` afresh in each layer, as features, a bias and an error."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
+from attribution.engine.block_edges import BlockEdges, FrozenBlock
+from attribution.engine.components import Components, named, node_names
+from attribution.engine.edges import Incoming, PointEdges, PointReadings
+from attribution.engine.forward import ForwardPass
+from attribution.engine.objective import Objective, linear_objective
+from dictionaries.decomposition import Decomposition, decompose
+from dictionaries.layers import Layer
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+
+
+class ResidualBasis(Basis):
+    def __init__(
+        self, forward: ForwardPass, chunk_bytes: int, layers: Mapping[int, Layer], lasting: tuple[Kind, ...]
+    ) -> None:
+        super().__init__(forward, chunk_bytes)
+        self.layers = layers
+        self.lasting = lasting
+        self.depths = range(0, 2 * forward.n_layers + 1, 2)
+        self._by_layer: list[Components] = []
+        self._decompositions = self._decompose(slice(1, None), forward.n_layers)
+
+    def on(self, forward: ForwardPass) -> "ResidualBasis":
+        return ResidualBasis(forward, self.chunk_bytes, self.layers, self.lasting)
+
+    def components(self, depth: int) -> Components:
+        """Layers are decomposed in order, as far as they are asked for."""
+        while (layer := len(self._by_layer)) <= depth // 2:
+            self._by_layer.append(self._components(layer, next(self._decompositions) if layer else None))
+        return self._by_layer[depth // 2]
+
+    def stream(self, depth: int, positions: Sequence[int]) -> Components:
+        components = self.components(depth)
+        if len(positions) == len(self.forward.span):
+            return components
+        if len(positions) == 1:
+            return components.at(positions[0])
+        return components[torch.isin(components.position, self.forward.positions[list(positions)])]
+
+    def side_size(self, layer: int, position: int) -> int:
+        span = self.components(2 * layer).span(range(position, position + 1))
+        return span.stop - span.start
+
+    def edges(
+        self, targets: Sequence[Components], reader: Reader, among: Int[Tensor, "id"] | None = None
+    ) -> Iterator[Incoming]:
+        """A target reads the output of the block below it, whose input holds all its sources."""
+        for above in filter(len, targets):
+            if not len(sources := only_among(self.components(above.depth - 2), among)):
+                continue
+            frozen = FrozenBlock(self.forward, sources)
+            sizes = frozen.block.sizes(len(self.forward.span))
+            per_target = (frozen.block.attention.n_heads + 4) * len(sources) + sizes.per_target
+            step = max(1, self.chunk_bytes // (per_target * sources.directions.element_size()))
+            for start in range(0, len(above), step):
+                piece = above if step >= len(above) else above[start : start + step]
+                yield BlockEdges(frozen, *self.readings(piece, reader))
+
+    def point_edges(
+        self, readings: PointReadings, among: Int[Tensor, "id"] | None = None
+    ) -> Iterator[Incoming]:
+        for depth in readings.depth.unique().tolist():
+            sources = only_among(self.components(depth), among)
+            n_heads = self.forward.transformer.blocks.shape.n_heads
+            yield PointEdges(readings[readings.depth == depth].by_position(), sources, n_heads)
+
+    def objective(self, component: Components, reader: Reader) -> Objective:
+        readings, offsets = self.readings(component, reader.of_outputs)
+        (node,) = node_names(component.names)
+        linear = linear_objective(self.forward, node, component.depth, readings.vectors()[0], offsets)
+        return replace(linear, component=component)
+
+    def readings(self, targets: Components, reader: Reader) -> tuple[Components, Float[Tensor, "target"]]:
+        """The vectors and offsets by which targets read their own layer: `value = vector . x + offset`."""
+        offsets = torch.zeros_like(targets.activation)
+        if reader.reading == "decoder":
+            return targets, offsets
+        vectors = targets.vectors()
+        is_feature = targets.kind == Kind.FEATURE
+        if reader.reading == "encoder":  # an error has no encoder, and reads by itself
+            vectors[is_feature], offsets[is_feature] = self._encoders(targets[is_feature])
+        else:
+            gradient = reader.gradients[targets.depth]
+            vectors[is_feature], offsets[is_feature] = self._feature_effects(targets[is_feature], gradient)
+            vectors[~is_feature], offsets[~is_feature] = self._error_effects(targets[~is_feature], gradient)
+        return Components.of(targets.depth, targets.names, vectors), offsets
+
+    def inactive_feature(self, node: NodeName) -> Components:
+        """A feature with an activation of zero, which only its encoder can read by."""
+        names = named(node.kind, node.layer, self.forward.positions[node.position, None], node.index)
+        decoder = self.layers[node.layer].decoder(names[:, 3], node.layer)
+        return Components.of(node.depth, names, decoder, decoder.new_zeros(1))
+
+    def _encoders(self, features: Components) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
+        """The readings whose values are the features' pre-activations."""
+        if not len(features):
+            return features.directions, features.activation
+        x = self.forward.stream(features.depth)[features.position]
+        rows, biases = self.layers[features.depth // 2].encoder(features.index, x)
+        centred = self.forward.centre(rows)
+        # An SAE of raw residuals may read their mean. The model cannot, so it is in no component.
+        return centred, biases + (rows - centred).sum(1) * x.mean(1)
+
+    def _feature_effects(self, features: Components, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The readings whose values are the features' effects: the encoder times `gradient . decoder`."""
+        rows, offsets = self._encoders(features)
+        per_unit = (features.directions[features.row] * gradient[features.position]).sum(1)
+        return per_unit[:, None] * rows, per_unit * offsets
+
+    def _error_effects(self, errors: Components, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for errors. An error is the residual less all else, and reads as that difference does."""
+        layer = self.components(errors.depth)
+        others = layer[torch.isin(layer.position, errors.position) & (layer.kind != Kind.ERROR)]
+        features = others[others.is_target]
+        held = others[~others.is_target]  # the bias, and a crosscoder's older features
+        rows, biases = self._feature_effects(features, gradient)
+        vectors = gradient.index_add(0, features.position, rows, alpha=-1)
+        offsets = torch.zeros_like(gradient[:, 0]).index_add_(0, features.position, biases, alpha=-1)
+        offsets.index_add_(0, held.position, held.dot(gradient), alpha=-1)
+        return vectors[errors.position], offsets[errors.position]
+
+    def _decompose(self, rows: slice, last: int) -> Iterator[Decomposition]:
+        residuals = [x[rows] for x in self.forward.residuals[1 : last + 1]]
+        return decompose(self.layers, residuals, self.forward.transformer.final_norm.centres)
+
+    def _components(self, layer: int, found: Decomposition | None) -> Components:
+        """One layer's table, from the decomposition of every position after the sink. Layer 0 needs none."""
+        depth = 2 * layer
+        positions = self.forward.positions[1:]
+        if found is None:
+            parts = self._embedding_components()
+            bias = torch.zeros_like(parts[0].directions[:1])
+        else:
+            names = named(Kind.FEATURE, found.born, found.position + 1, found.feature)
+            features = Components(depth, names, found.activation, found.row, found.decoder)
+            parts = [features, Components.of(depth, named(Kind.ERROR, layer, positions), found.error)]
+            bias = found.bias
+        row = (positions - 1).clamp(max=len(bias) - 1)  # most dictionaries have one bias for all positions
+        biases = Components(depth, named(Kind.BIAS, layer, positions), bias.new_ones(len(row)), row, bias)
+        return Components.joined(depth, [self._sink(depth), *parts, biases])
+
+    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        x = self.forward.residuals[node.layer][rows]
+        if node.kind == Kind.ERROR:
+            *_, last = self._decompose(rows, layer)
+            return x.new_ones(len(x)), last.error
+        dictionary = self.layers[node.layer]
+        vectors = dictionary.decoder(self.forward.tokens.new_tensor(node.index), layer).expand_as(x)
+        scale = dictionary.scale(x)
+        return dictionary.encode(x)[:, node.index], vectors if scale is None else vectors * scale[:, None]
+
+    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
+        """Another feature of the same dictionary, or in a layer with none, a Gaussian vector."""
+        if (dictionary := self.layers.get(node.layer)) is None:
+            return self._gaussian(generator)
+        feature = self.forward.tokens.new_tensor(draw_another(dictionary.width, node.index, generator))
+        return lambda layer: dictionary.decoder(feature, layer)

@@ -1,0 +1,347 @@
+"""The write basis with no dictionary: embeddings, each head's write from each key, and each MLP neuron.
+
+A long prompt has tens of millions of those, so most stay inside their head's or their MLP's sum. The ones
+that are *opened* are components of their own, and what is left of the sum stands beside them. A component
+is born at its sublayer and stays in the stream. Biases are in no component, and join each target's constant.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from attribution.engine import writes
+from attribution.engine.bases import openings
+from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, draw_another, only_among
+from attribution.engine.bases.head_sums import HeadSums
+from attribution.engine.components import Components, Names, named, node_ids, node_names
+from attribution.engine.edges import MLP, Incoming, PointEdges, PointReadings
+from attribution.engine.forward import ForwardPass
+from attribution.engine.gradients import ByDepth, Gradients
+from attribution.engine.objective import Objective, Total
+from attribution.models.sublayers.tiles import HeadInputs
+from graphs.schema.kinds import KINDS, LASTING, NO_DICTIONARIES, Kind
+from graphs.schema.names import NodeName
+
+NODES_A_NEURON = 25  # a graph opens one neuron for this many nodes
+_POSITIONS_A_PIECE = 8
+
+
+class WriteBasis(Basis):
+    lasting = LASTING[NO_DICTIONARIES]
+
+    def __init__(
+        self,
+        forward: ForwardPass,
+        chunk_bytes: int,
+        opened: Names | None = None,
+        sums: HeadSums | None = None,
+    ) -> None:
+        super().__init__(forward, chunk_bytes)
+        self.depths = range(2 * forward.n_layers + 1)
+        self._shape = forward.transformer.blocks.shape
+        self._opened = super().opened if opened is None else opened  # in order of layer, and then of position
+        self._sums = sums or HeadSums(forward, chunk_bytes)
+        self._born: dict[int, Components] = {}
+
+    def on(self, forward: ForwardPass) -> "WriteBasis":
+        return WriteBasis(forward, self.chunk_bytes)
+
+    def components(self, depth: int) -> Components:
+        """What is left of a head's sum is not among them, so it is never a node."""
+        if depth not in self._born:
+            layer, is_mlp = divmod(depth - 1, 2)
+            parts = (
+                self._embedding_components()
+                if layer < 0
+                else self._mlp(layer)
+                if is_mlp
+                else self._keys(layer)
+            )
+            self._born[depth] = Components.joined(depth, parts)
+        return self._born[depth]
+
+    def stream(self, depth: int, positions: Sequence[int]) -> Components:
+        parts = [self._sink(depth)] if 0 in positions else []
+        if later := [position for position in positions if position]:
+            biases = torch.stack([found.bias[depth] for found in self._sums.at(later)])
+            names = named(Kind.BIAS, depth // 2, self.forward.positions[later])
+            parts += [*self._sources(depth, later), Components.of(depth, names, biases)]
+        return Components.joined(depth, parts)
+
+    def side_size(self, layer: int, position: int) -> int:
+        return layer * (self._shape.n_heads + 1) + 3  # with the embeddings and the bias
+
+    def prepare(self, positions: Iterable[int]) -> None:
+        self._sums.prepare(positions)
+
+    def edges(
+        self, targets: Sequence[Components], reader: Reader, among: Int[Tensor, "id"] | None = None
+    ) -> Iterator[Incoming]:
+        """A target reads its own sublayer's input at one position: a head at its key, and an MLP in place."""
+        readings = []
+        for born in filter(len, targets):
+            sizes = self.forward.block((born.depth - 1) // 2).mlp.sizes(1)
+            step = max(1, self.chunk_bytes // (sizes.per_target * born.directions.element_size()))
+            readings += [
+                self._read(born[start : start + step], reader) for start in range(0, len(born), step)
+            ]
+        return self.point_edges(PointReadings.joined(readings), among) if readings else iter(())
+
+    def point_edges(
+        self, readings: PointReadings, among: Int[Tensor, "id"] | None = None
+    ) -> Iterator[Incoming]:
+        readings = readings.by_position()
+        positions = readings.position.unique_consecutive().tolist()
+        for first in range(0, len(positions), _POSITIONS_A_PIECE):
+            here = positions[first : first + _POSITIONS_A_PIECE]
+            if first % (self._sums.capacity // _POSITIONS_A_PIECE * _POSITIONS_A_PIECE) == 0:
+                self.prepare(positions[first:])
+            targets = readings[(readings.position >= here[0]) & (readings.position <= here[-1])]
+            depth = int(targets.depth.max())
+            sources = only_among(Components.joined(depth, self._sources(depth, here)), among)
+            biases = torch.stack([found.bias for found in self._sums.at(here)])
+            place = torch.searchsorted(self.forward.positions[here], targets.position)
+            from_biases = (biases[place, targets.depth] * targets.vectors).sum(1)
+            step = max(1, self.chunk_bytes // (4 * max(1, len(sources)) * biases.element_size()))
+            for span in (slice(start, start + step) for start in range(0, len(place), step)):
+                yield PointEdges(targets[span], sources, self._shape.n_heads, from_biases[span])
+
+    def objective(self, component: Components, reader: Reader) -> Objective:
+        readings = self._read(component, reader.of_outputs)
+        total = self.value_function(component, component.vectors())
+        weight = torch.ones_like(readings.value)
+        return Objective(
+            tuple(node_names(component.names)), int(readings.depth), total, weight, readings, component
+        )
+
+    def read_depth(self, born: int) -> int:
+        """The depth of the input of the sublayer that writes at this one."""
+        return born - 2 if self._shape.parallel and born % 2 == 0 else born - 1
+
+    def write_readings(self, targets: Components, reader: Reader) -> Float[Tensor, "target d_model"]:
+        """What each target's write is dotted with: the gradient of `T` at its birth, or else itself."""
+        if reader.reading == "effect":
+            return reader.gradients[targets.depth][targets.position]
+        return targets.vectors()
+
+    def value_function(self, component: Components, reading: Float[Tensor, "1 d_model"]) -> Total:
+        """`reading . write` of one component, as its real sublayer computes it from the stream."""
+        (node,) = node_names(component.names)
+        block = self.forward.block(node.layer)
+        at = self.forward.block_pass(node.layer)
+        if node.kind != Kind.HEAD_KEY:
+            per_unit = writes.neuron_readings(
+                block.mlp, at.mlp, component.position, reading, self._neurons_of(component)
+            )
+            return lambda x: (
+                block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
+            )
+        attention = block.attention
+        per_value = attention.read_heads(reading, at.attention.raw[component.position])[0, node.index]
+        resting = writes.sink_values(at.attention)[node.index]
+        seen = self.forward.positions[: node.position + 1]
+
+        def total(x: Tensor) -> Tensor:
+            heads = attention.head_inputs(x[..., seen, :], seen, x.shape[-2])
+            (tile,) = attention.tiles(HeadInputs(heads.query[..., -1:, :], heads.key, heads.value))
+            weight = tile.pattern()[..., node.index, 0, node.key - tile.keys.start]
+            return weight * ((heads.value[..., node.index, node.key, :] - resting) @ per_value)
+
+        return total
+
+    @property
+    def opened(self) -> Names:
+        return self._opened
+
+    def opening(self, names: Names) -> "WriteBasis":
+        is_part = torch.isin(names[:, 0], names.new_tensor([Kind.HEAD_KEY, Kind.NEURON]))
+        new = names[is_part & ~torch.isin(node_ids(names), node_ids(self._opened))]
+        if not len(new):
+            return self
+        opened = torch.cat([self._opened, new])
+        ids, order = node_ids(opened).sort()
+        is_first = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:-1]
+        return WriteBasis(self.forward, self.chunk_bytes, opened[order[is_first]], self._sums)
+
+    def opened_for_graph(self, gradients: Gradients, max_nodes: int | None) -> "WriteBasis":
+        """Opens the keys and the neurons of most effect. Any of the keys may be a node, but few neurons are.
+
+        Describing a neuron takes two passes over the vocabulary, and most say little alone.
+        """
+        if max_nodes is None:
+            return self.opening(openings.every_part(self.forward, max(gradients.real)))
+        keys, left_out = openings.strongest_keys(self.forward, [gradients.real, gradients.frozen], max_nodes)
+        neurons = openings.strongest_neurons(
+            self.forward, gradients.real, math.ceil(max_nodes / NODES_A_NEURON)
+        )
+        basis = WriteBasis(self.forward, self.chunk_bytes, self._opened, self._sums).opening(
+            torch.cat([keys, neurons])
+        )
+        n_keys = openings.count_keys(self.forward, max(gradients.real))
+        basis.unlisted = Unlisted(n_keys - len(keys), Kind.HEAD_KEY, left_out)
+        return basis
+
+    def strongest_parts(self, node: NodeName, gradients: ByDepth, count: int) -> list[NodeName]:
+        if node.kind not in (Kind.HEAD, Kind.MLP, Kind.MLP_REST) or node.depth not in gradients:
+            return []
+        names, sizes = openings.parts_of(self.forward, node.whole, gradients[node.depth])
+        if node.kind != Kind.HEAD:
+            sizes *= ~torch.isin(node_ids(names), node_ids(self._opened))
+        return node_names(names[sizes.topk(min(count, int(sizes.count_nonzero()))).indices])
+
+    def strongest_inputs(self, incoming: Incoming, column: int, count: int) -> list[NodeName]:
+        """Only heads are opened for this. An MLP's sum is a node as it is."""
+        assert isinstance(incoming, PointEdges)
+        reading = incoming.readings[column : column + 1]
+        vectors = torch.zeros_like(self.forward.residuals[0]).index_copy_(
+            0, reading.position, reading.vectors
+        )
+        everywhere = dict.fromkeys(range(int(reading.depth) + 1), vectors)
+        n_opened = int((self._opened[:, 2] == reading.position).sum())
+        return node_names(openings.strongest_keys(self.forward, [everywhere], count + n_opened)[0])
+
+    def _opened_in(self, kind: Kind, layer: int) -> Names:
+        return self._opened[(self._opened[:, 0] == kind) & (self._opened[:, 1] == layer)]
+
+    def _keys(self, layer: int) -> list[Components]:
+        """The opened keys of a layer's heads. Their activation is the attention."""
+        forward = self.forward
+        names = self._opened_in(Kind.HEAD_KEY, layer)
+        if not len(names):
+            return [Components.of(2 * layer + 1, names, forward.residuals[0][:0])]
+        _, _, query, head, key = names.T
+        queries, place = query.unique_consecutive(return_inverse=True)
+        attention = forward.pattern_rows(layer, queries)[head, place, key]
+        at = forward.block_pass(layer).attention
+        directions = writes.head_key_directions(forward.block(layer).attention, at, head, query, key)
+        return [Components.of(2 * layer + 1, names, forward.centre(directions), attention)]
+
+    def _mlp(self, layer: int) -> list[Components]:
+        """The opened neurons of a layer, and at each position the sum of the others, if there are any."""
+        forward = self.forward
+        depth = 2 * layer + 2
+        mlp = forward.block(layer).mlp
+        at = forward.block_pass(layer).mlp
+        names = self._opened_in(Kind.NEURON, layer)
+        _, _, position, neuron, _ = names.T
+        directions = forward.centre(mlp.neuron_directions(neuron, at.raw[position]))
+        neurons = Components.of(depth, names, directions, writes.activations(mlp, at, position, neuron))
+        rests = forward.centre(writes.mlp_sums(mlp, at, slice(None))).index_add_(
+            0, position, neurons.vectors(), alpha=-1
+        )
+        n_opened = position.bincount(minlength=len(rests))
+        left = (n_opened < mlp.n_neurons) & (forward.positions > 0)
+        kinds = torch.where(n_opened[left] > 0, int(Kind.MLP_REST), int(Kind.MLP))
+        return [neurons, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
+
+    @cached_property
+    def _listed(self) -> Components:
+        return Components.joined(self.depths[-1], list(map(self.components, self.depths)))
+
+    def _sources(self, depth: int, positions: list[int]) -> list[Components]:
+        """All at these ascending positions that is born by `depth`: what is listed, and the heads' rests."""
+        here = self.forward.positions[positions]
+        listed = self._listed[torch.isin(self._listed.position, here) & (self._listed.born <= depth)]
+        n_layers = (depth + 1) // 2
+        rests = torch.stack([found.heads[:n_layers] for found in self._sums.at(positions)])
+        n_left = openings.keys_seen(self.forward, here, n_layers)[:, :, None].repeat(
+            1, 1, self._shape.n_heads
+        )
+        if len(keys := listed[listed.kind == Kind.HEAD_KEY]):
+            cell = (
+                torch.searchsorted(here, keys.position) * n_layers + keys.layer
+            ) * self._shape.n_heads + keys.index
+            rests.view(-1, rests.shape[-1]).index_add_(0, cell, keys.vectors(), alpha=-1)
+            n_left.view(-1).index_add_(0, cell, torch.ones_like(cell), alpha=-1)
+        place, layer, head = n_left.nonzero(as_tuple=True)
+        row = n_left.flatten().nonzero()[:, 0]
+        names = named(Kind.HEAD, layer, here[place], head)
+        return [listed, Components(depth, names, rests.new_ones(len(row)), row, rests.flatten(0, 2))]
+
+    def _read(self, targets: Components, reader: Reader) -> PointReadings:
+        """Takes each target's reading of its own write back through its frozen sublayer."""
+        layer, is_mlp = divmod(targets.depth - 1, 2)
+        block = self.forward.block(layer)
+        at = self.forward.block_pass(layer)
+        reading = self.write_readings(targets, reader)
+        if is_mlp:
+            neurons = writes.neuron_readings(
+                block.mlp, at.mlp, targets.position, reading, self._neurons_of(targets)
+            )
+            vectors, offset = block.mlp.transposed(at.mlp, neurons, targets.position)
+            position = targets.position
+            path = torch.full_like(position, MLP)
+        else:
+            position = targets.key
+            path = targets.index
+            by_head = block.attention.read_heads(reading, at.attention.raw[targets.position])
+            of_value = by_head[targets.row.new_tensor(range(len(path))), path] * targets.activation[:, None]
+            vectors, offset = writes.head_key_readings(
+                block.attention, at.attention, path, position, of_value
+            )
+        depth = torch.full_like(position, self.read_depth(targets.depth))
+        return PointReadings(
+            targets.ids, depth, position, path, vectors, offset, (reading * targets.vectors()).sum(1)
+        )
+
+    def _neurons_of(self, targets: Components) -> Bool[Tensor, "target d_mlp"]:
+        """The neurons that each of one MLP's components is made of."""
+        _, _, position, neuron, _ = self._opened_in(Kind.NEURON, targets.depth // 2 - 1).T
+        included = torch.ones(len(targets), self._shape.n_neurons, dtype=torch.bool, device=position.device)
+        target, opened = (
+            ((targets.position[:, None] == position) & (targets.kind == Kind.MLP_REST)[:, None]).nonzero().T
+        )
+        included[target, neuron[opened]] = False
+        alone = (targets.kind == Kind.NEURON).nonzero()[:, 0]
+        included[alone] = False
+        included[alone, targets.index[alone]] = True
+        return included
+
+    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        forward = self.forward
+        block = forward.block(node.layer)
+        at = forward.block_pass(node.layer)
+        row = forward.positions[rows] - forward.span.start
+        index = torch.full_like(row, node.index)
+        ones = forward.residuals[0].new_ones(len(row))
+        if node.kind == Kind.NEURON:
+            return writes.activations(block.mlp, at.mlp, row, index), block.mlp.neuron_directions(
+                index, at.mlp.raw[row]
+            )
+        if node.kind == Kind.MLP:
+            return ones, writes.mlp_sums(block.mlp, at.mlp, rows)
+        if node.kind == Kind.HEAD:
+            return ones, writes.head_sums(
+                block.attention, at.attention, rows, writes.sink_values(at.attention)
+            )[node.index]
+        directions = writes.head_key_directions(
+            block.attention, at.attention, index, row, torch.full_like(row, node.key)
+        )
+        return forward.pattern_rows(node.layer, row)[node.index, :, node.key], directions
+
+    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
+        """Another head's write there, another neuron's row, or the MLP's activations in shuffled order."""
+        mlp = self.forward.block(node.layer).mlp
+        at = self.forward.block_pass(node.layer).mlp
+        rows = slice(node.position, node.position + 1)
+        if node.kind == Kind.MLP:
+            shuffled = writes.activations(mlp, at, rows)[
+                :, torch.randperm(mlp.n_neurons, generator=generator)
+            ]
+            vectors = mlp.post_norm.linear(shuffled @ mlp.down.weight)
+        else:
+            is_head = KINDS[node.kind].sublayer == "attention"
+            n_peers = self._shape.n_heads if is_head else mlp.n_neurons
+            if n_peers < 2:
+                return self._gaussian(generator)
+            other = NodeName(
+                Kind.HEAD if is_head else Kind.NEURON,
+                node.layer,
+                index=draw_another(n_peers, node.index, generator),
+            )
+            _, vectors = self._direction(other, node.layer, rows)
+        return (lambda layer: vectors[0]) if vectors.any() else self._gaussian(generator)

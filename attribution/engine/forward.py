@@ -1,0 +1,118 @@
+"""One sequence's forward pass: its residuals, and the record of each block."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.models.sublayers.block import Block, BlockPass
+from attribution.models.sublayers.tiles import soft_capped
+from attribution.models.transformer import Transformer
+
+
+class ForwardPass:
+    """Runs the tokens through the first `n_blocks` blocks, by default all.
+
+    Without `keep_blocks` only the last block's record is held, and any other is run again when it is needed.
+    With `past` the tokens continue that pass's. Tensors and the arguments called `rows` then cover the new
+    positions alone.
+    """
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        token_ids: Sequence[int],
+        *,
+        keep_blocks: bool = True,
+        n_blocks: int | None = None,
+        past: "ForwardPass | None" = None,
+    ) -> None:
+        device = transformer.final_norm.weight.device
+        start = 0 if past is None else past.span.stop
+        self.transformer = transformer
+        self.span: range = range(start, start + len(token_ids))
+        self.tokens = torch.tensor(token_ids, device=device)
+        self.positions = torch.arange(start, self.span.stop, device=device)
+        self.residuals = [transformer.embed(self.tokens, self.positions)]  # x_0..x_L, not centred
+        self._passes: dict[int, BlockPass] = {}
+        self._probabilities: dict[int, Tensor] = {}
+        for layer in range(len(transformer.blocks) if n_blocks is None else n_blocks):
+            block = self.block(layer)
+            heads = block.attention.head_inputs(self.residuals[-1], self.positions, self.span.stop)
+            if past is not None:
+                heads = heads.behind(past.block_pass(layer).attention.heads, start)
+            done = block.forward(self.residuals[-1], heads)
+            self.residuals.append(done.output)
+            if keep_blocks:
+                self._passes[layer] = done
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.residuals) - 1
+
+    def block(self, layer: int) -> Block:
+        return self.transformer.blocks[layer]
+
+    def block_pass(self, layer: int) -> BlockPass:
+        if layer not in self._passes:
+            self.release()
+            self._passes[layer] = self.block(layer).forward(self.residuals[layer])
+        return self._passes[layer]
+
+    def release(self) -> None:
+        """Lets go of the blocks' records."""
+        self._passes.clear()
+
+    def centre(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        """Takes away the mean over d_model, if the model cannot see it."""
+        return self.transformer.final_norm.centre(x)
+
+    def stream(self, depth: int) -> Float[Tensor, "position d_model"]:
+        """The residual stream at a depth, not centred."""
+        layer, after_attention = divmod(depth, 2)
+        x = self.residuals[layer]
+        return x + self.block_pass(layer).attention.write if after_attention else x
+
+    def probabilities(self, position: int) -> Float[Tensor, "vocabulary"]:
+        """The distribution of the token after `position`."""
+        if position not in self._probabilities:
+            self._probabilities[position] = self.transformer.logits(self.residuals[-1][position]).softmax(-1)
+        return self._probabilities[position]
+
+    def score_rows(self, layer: int, rows: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
+        """Those queries' scores, before any soft cap, and -inf for the keys that they cannot see.
+
+        They are cut from whole tiles, whose products round as the pass's did. One row's product would not.
+        """
+        attention = self.block(layer).attention
+        scores = self.residuals[0].new_full((attention.n_heads, len(rows), self.span.stop), -torch.inf)
+        for tile in attention.tiles(self.block_pass(layer).attention.heads):
+            inside = ((rows >= tile.queries.start) & (rows < tile.queries.stop)).nonzero()[:, 0]
+            if len(inside):
+                scores[:, inside, tile.keys] = tile.masked(tile.scores())[
+                    :, rows[inside] - tile.queries.start
+                ]
+        return scores
+
+    def pattern_rows(self, layer: int, rows: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
+        return pattern_of(self.score_rows(layer, rows), self.block(layer).attention.soft_cap)
+
+    def rerun_block(
+        self,
+        layer: int,
+        x: Float[Tensor, "batch last d_model"],
+        added: Float[Tensor, "batch last d_model"] | None = None,
+    ) -> BlockPass:
+        """Runs a block on a changed input at the last positions. Earlier ones keep their keys and values."""
+        block = self.block(layer)
+        start = self.span.stop - x.shape[1]
+        heads = block.attention.head_inputs(x, self.positions[start:], self.span.stop)
+        return block.forward(x, heads.behind(self.block_pass(layer).attention.heads, start), added=added)
+
+
+def pattern_of(scores: Float[Tensor, "... key"], soft_cap: float | None) -> Float[Tensor, "... key"]:
+    """The attention that masked scores give."""
+    if soft_cap is not None:
+        scores = soft_capped(scores, soft_cap).where(scores.isfinite(), -torch.inf)
+    return scores.softmax(-1)

@@ -1,0 +1,109 @@
+"""The backward pass: `dT/dx` at every depth, in the unmodified model and in the frozen one.
+
+Each sublayer's step is written out, because autograd would hold every layer's patterns and upcast weights
+until the end. The two gradients share each product with a weight matrix.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine.components import Components
+from attribution.engine.forward import ForwardPass
+from attribution.engine.largest import Largest
+from attribution.engine.objective import Objective
+from attribution.models.sublayers.tiles import Tile
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+
+MOST_HEAD_EFFECTS = 20_000
+
+ByDepth = Mapping[int, Float[Tensor, "position d_model"]]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """They stop at the depth that the target reads. What comes later has no effect on it."""
+
+    real: ByDepth  # at an odd depth, of what attention writes
+    frozen: ByDepth  # with patterns and norm denominators frozen
+    z: Mapping[int, Float[Tensor, "head position d_head"]]  # the real one of each head's `z`, by block
+    triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
+    triple_values: Float[Tensor, "n 2"]  # that effect, and the attention `A`
+    outputs: tuple[NodeName, ...]
+
+
+def effects(components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
+    """`dT/dx . c` for each component."""
+    if components.depth not in gradients:
+        return torch.zeros_like(components.activation)
+    return components.dot(gradients[components.depth])
+
+
+def backward(forward: ForwardPass, objective: Objective, depths: Container[int]) -> Gradients:
+    """Takes the objective's gradients down through the model, and keeps those at `depths`."""
+    with torch.enable_grad():
+        x = forward.stream(objective.depth).detach().requires_grad_()
+        (real,) = torch.autograd.grad(objective.total(x), x)
+    weighted = objective.weight[:, None] * objective.readings.vectors
+    frozen = torch.zeros_like(real).index_add_(0, objective.readings.position, weighted)
+
+    pair = torch.stack([real, frozen])
+    kept = {objective.depth: pair}
+    z = {}
+    strongest = Largest(MOST_HEAD_EFFECTS)
+    for layer in reversed(range((objective.depth + 1) // 2)):
+        block = forward.block(layer)
+        at = forward.block_pass(layer)
+        reaches_mlp = 2 * layer + 2 <= objective.depth
+        through_mlp = block.mlp.backward(at.mlp, pair) if reaches_mlp else torch.zeros_like(pair)
+        written = block.after_attention(pair, through_mlp)
+        through_heads, z[layer] = block.attention.backward(
+            at.attention, written, partial(_watch, strongest, layer)
+        )
+        pair = pair + through_mlp + through_heads
+        kept |= {
+            depth: found for depth, found in ((2 * layer + 1, written), (2 * layer, pair)) if depth in depths
+        }
+    return Gradients(
+        {depth: found[0] for depth, found in kept.items()},
+        {depth: found[1] for depth, found in kept.items()},
+        z,
+        *strongest.result(n_axes=3, n_columns=2, like=real),
+        objective.outputs,
+    )
+
+
+def _watch(strongest: Largest, layer: int, tile: Tile, pattern: Tensor, effect: Tensor) -> None:
+    """Collects the largest `A dT/dA`, without self-attention and the sink."""
+    effect.diagonal(tile.queries.start - tile.keys.start, 1, 2).zero_()
+    if tile.keys.start == 0:
+        effect[:, :, 0] = 0
+    strongest.add(layer, (0, tile.queries.start, tile.keys.start), effect, pattern)
+
+
+def score_gradients(
+    forward: ForwardPass,
+    gradients: Gradients,
+    layer: int,
+    queries: list[int],
+    scores: Float[Tensor, "head query key"],
+    pattern: Float[Tensor, "head query key"],
+) -> Float[Tensor, "head query key"]:
+    """`dT/dscore`, given those queries' rows of scores and of attention."""
+    by_attention = torch.zeros_like(pattern)
+    values = forward.block_pass(layer).attention.heads.value
+    if layer in gradients.z:
+        by_attention = gradients.z[layer][:, queries] @ values.mT
+    result = pattern * (by_attention - (pattern * by_attention).sum(-1, keepdim=True))
+    if (cap := forward.block(layer).attention.soft_cap) is not None:
+        result *= 1 - (scores / cap).tanh().square()
+    first, *keys = gradients.outputs
+    if first.kind == Kind.QUERY and first.layer == layer + 1 and first.position in queries:
+        for sign, key in zip((1, -1), keys, strict=False):  # T is this score, less its rival's
+            result[first.index, queries.index(first.position), key.position] = sign
+    return result

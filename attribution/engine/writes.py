@@ -1,0 +1,115 @@
+"""What heads and neurons write, and how they read, as functions of one sublayer's pass.
+
+A head writes `A[q, k] (v[k] - v[0]) W_O` from key `k`. A pattern's row adds up to 1, so what is left is
+`v[0] W_O`, which is the same at every position of every prompt and counts as a bias. A neuron writes its
+activation times its row of `W_out`. A post-norm is frozen, and scales all of them. Nothing here is centred.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from attribution.models.sublayers.attention import Attention, AttentionPass
+from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.tiles import Tile
+
+
+def sink_values(at: AttentionPass) -> Float[Tensor, "head d_head"]:
+    """`v[0]`."""
+    return at.heads.value[:, 0]
+
+
+def key_values(at: AttentionPass) -> Float[Tensor, "head key d_head"]:
+    """`v[k] - v[0]`."""
+    return at.heads.value - sink_values(at)[:, None]
+
+
+def head_sums(
+    attention: Attention,
+    at: AttentionPass,
+    rows: Int[Tensor, "n"] | slice,
+    baseline: Float[Tensor, "head d_head"],
+) -> Float[Tensor, "head n d_model"]:
+    """What each head writes at these rows, beyond what it would if every key had the `baseline` value."""
+    return attention.head_writes((at.z[rows] - baseline).transpose(0, 1), at.raw[rows])
+
+
+def _in_own_head(
+    values: Float[Tensor, "n d_head"], head: Int[Tensor, "n"], n_heads: int
+) -> Float[Tensor, "n head d_head"]:
+    return torch.nn.functional.one_hot(head, n_heads)[:, :, None] * values[:, None]
+
+
+def head_key_directions(
+    attention: Attention,
+    at: AttentionPass,
+    head: Int[Tensor, "n"],
+    row: Int[Tensor, "n"],
+    key: Int[Tensor, "n"],
+) -> Float[Tensor, "n d_model"]:
+    """`(v[k] - v[0]) W_O`: what a head writes from a key for each unit of attention."""
+    z = _in_own_head(at.heads.value[head, key] - sink_values(at)[head], head, attention.n_heads)
+    return attention.post_norm.frozen(z.flatten(1) @ attention.output.weight, at.raw[row])
+
+
+def head_key_readings(
+    attention: Attention,
+    at: AttentionPass,
+    head: Int[Tensor, "n"],
+    key: Int[Tensor, "n"],
+    reading: Float[Tensor, "n d_head"],
+) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
+    """Takes readings of `v[k] - v[0]` to readings of the input at the key, and their constants."""
+    vectors = attention.read_input(_in_own_head(reading, head, attention.n_heads), at.input[key])
+    return vectors, (reading * (attention.value_at_zero - sink_values(at))[head]).sum(1)
+
+
+def head_key_effects(
+    attention: Attention, at: AttentionPass, gradients: Float[Tensor, "gradient position d_model"]
+) -> Iterator[tuple[Tile, Float[Tensor, "gradient head query key"]]]:
+    """`gradient . write` for every head, query and key, in the tiles where some gradient is not zero."""
+    values = key_values(at)
+    for tile in attention.tiles(at.heads):
+        if gradients[:, tile.queries].any():
+            z = attention.read_heads(gradients[:, tile.queries], at.raw[tile.queries]).transpose(1, 2)
+            yield tile, (z @ values[:, tile.keys].mT).mul_(tile.pattern())
+
+
+def leading_keys(
+    at: AttentionPass, pattern: Float[Tensor, "head n key"]
+) -> tuple[Int[Tensor, "head n"], Float[Tensor, "head n"]]:
+    """The key that each head takes most from, by `A |v[k] - v[0]|`, and its share of that over all keys."""
+    sizes = pattern * key_values(at).norm(dim=-1)[:, None]
+    largest, key = sizes.max(-1)
+    return key, largest / sizes.sum(-1).clamp(min=torch.finfo(sizes.dtype).tiny)
+
+
+def activations(mlp: Mlp, at: MlpPass, *cells: Tensor | slice | int) -> Tensor:
+    """The neurons' activations at an index into position x neuron."""
+    return mlp.neurons(*(values[cells] for values in at.pre))
+
+
+def mlp_sums(mlp: Mlp, at: MlpPass, rows: slice) -> Float[Tensor, "n d_model"]:
+    """What all the neurons write together: the MLP's output less its bias."""
+    return at.write[rows] - mlp.constant_write(at.raw[rows])
+
+
+def neuron_readings(
+    mlp: Mlp,
+    at: MlpPass,
+    rows: Int[Tensor, "n"] | slice,
+    reading: Float[Tensor, "n d_model"],
+    included: Bool[Tensor, "n d_mlp"] | None = None,
+) -> Float[Tensor, "n d_mlp"]:
+    """What a reading of the write finds for each unit of each neuron's activation, or of those `included`."""
+    per_unit = mlp.read_neurons(reading).div_(mlp.post_norm.denominator(at.raw[rows]))
+    return per_unit if included is None else per_unit.mul_(included)
+
+
+def neuron_effects(
+    mlp: Mlp, at: MlpPass, rows: Int[Tensor, "n"] | slice, gradient: Float[Tensor, "n d_model"]
+) -> Float[Tensor, "n d_mlp"]:
+    """`gradient . write` for every neuron at these rows."""
+    return neuron_readings(mlp, at, rows, gradient).mul_(activations(mlp, at, rows))

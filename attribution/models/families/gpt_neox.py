@@ -1,0 +1,54 @@
+"""GPT-NeoX (Pythia): partial rotary, LayerNorm, and usually attention and MLP side by side."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.models.gpt_neox.modeling_gpt_neox import rotate_half
+
+from attribution.models.families.reader import Reader
+from attribution.models.sublayers.attention import Attention
+from attribution.models.sublayers.block import Block
+from attribution.models.sublayers.linear import Linear
+from attribution.models.sublayers.mlp import Mlp
+from attribution.models.transformer import Transformer
+
+
+def adapt(model: Any, read: Reader) -> Transformer:
+    body = model.gpt_neox
+    n_heads = model.config.num_attention_heads
+    rotation = read.rotary(body.rotary_emb, rotate_half)
+
+    def apart(projected: Tensor) -> list[Tensor]:
+        """The fused projection runs head by head: query, key and value of head 0, then those of head 1."""
+        return [part.flatten(-2) for part in projected.unflatten(-1, (n_heads, 3, -1)).unbind(-2)]
+
+    def block(module: Any) -> Block:
+        heads = module.attention
+        fused = read.linear(heads.query_key_value)
+        query, key, value = map(Linear, apart(fused.weight), apart(fused.bias))
+        attention = Attention(
+            norm=read.layer_norm(module.input_layernorm),
+            query=query,
+            key=key,
+            value=value,
+            output=read.linear(heads.dense),
+            n_heads=n_heads,
+            scale=heads.scaling,
+            rotation=rotation,
+            fused=lambda x: apart(fused(x)),
+        )
+        mlp = Mlp(
+            norm=read.layer_norm(module.post_attention_layernorm),
+            inputs=(read.linear(module.mlp.dense_h_to_4h),),
+            activation=module.mlp.act,
+            down=read.linear(module.mlp.dense_4h_to_h),
+        )
+        return Block(attention, mlp, parallel=module.use_parallel_residual)
+
+    return Transformer(
+        embedding=read.embedding(model),
+        position_embedding=None,
+        blocks=read.blocks(body.layers, block),
+        final_norm=read.layer_norm(body.final_layer_norm),
+        unembedding=read.unembedding(model),
+    )

@@ -1,0 +1,84 @@
+"""Reading torch modules into sublayers, for the adapters. The model is never written to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from attribution.models.sublayers.block import Block
+from attribution.models.sublayers.linear import Linear
+from attribution.models.sublayers.norm import Norm
+from attribution.models.sublayers.rotation import Rotation
+from attribution.models.transformer import Blocks, BlockShape, Embedding, Unembedding, working_dtype
+
+
+def _stored(module: Any, name: str) -> Tensor:
+    with align_module_device(module):  # accelerate keeps an offloaded weight elsewhere until it is used
+        return getattr(module, name).detach()
+
+
+def working_device(model: Any) -> torch.device:
+    """Where the model's first operation runs."""
+    return _stored(model.get_input_embeddings(), "weight").device
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads weights. One is shared with the model if it is on `device` and not in half precision."""
+
+    device: torch.device
+
+    def weights(self, module: Any, name: str = "weight") -> Tensor:
+        stored = _stored(module, name).to(self.device)
+        return stored.to(working_dtype(stored.dtype))
+
+    def linear(self, module: nn.Linear) -> Linear:
+        weight = self.weights(module).T
+        bias = weight.new_zeros(weight.shape[1]) if module.bias is None else self.weights(module, "bias")
+        return Linear(weight, bias)
+
+    def layer_norm(self, module: nn.LayerNorm) -> Norm:
+        return Norm(self.weights(module), self.weights(module, "bias"), module.eps, centres=True)
+
+    def rms_norm(self, module: Any, eps: float, offset: float = 0.0) -> Norm:
+        weight = self.weights(module)
+        return Norm(weight, torch.zeros_like(weight), eps, centres=False, offset=offset)
+
+    def embedding(self, model: Any, scale: float = 1.0) -> Embedding:
+        return Embedding(_stored(model.get_input_embeddings(), "weight").to(self.device), scale)
+
+    def unembedding(self, model: Any, soft_cap: float | None = None) -> Unembedding:
+        module = model.get_output_embeddings()
+        table = _stored(module, "weight").to(self.device)
+        zeros = table.new_zeros(len(table), dtype=working_dtype(table.dtype))
+        return Unembedding(table, zeros if module.bias is None else self.weights(module, "bias"), soft_cap)
+
+    def blocks(
+        self, modules: Sequence[Any], read: Callable[[Any], Block], if_none: BlockShape | None = None
+    ) -> Blocks:
+        def copied_bytes(module: Any) -> int:
+            return sum(
+                weight.numel() * working_dtype(weight.dtype).itemsize
+                for weight in module.parameters()
+                if (weight.device, weight.dtype) != (self.device, working_dtype(weight.dtype))
+            )
+
+        return Blocks(modules, read, copied_bytes, if_none)
+
+    def rotary(
+        self, angles: Callable[[Tensor, Tensor], Sequence[Tensor]], quarter_turn: Callable[[Tensor], Tensor]
+    ) -> Callable[[int], Rotation]:
+        """`angles` is the model's own module. It is asked for a whole sequence, as in the model's pass."""
+
+        @lru_cache(1)
+        @torch.inference_mode(False)
+        def rotation(length: int) -> Rotation:
+            like = torch.empty(0, dtype=torch.float32, device=self.device)
+            cos, sin = angles(like, torch.arange(length, device=self.device)[None])
+            return Rotation(cos[0], sin[0], quarter_turn).to(self.device)
+
+        return rotation

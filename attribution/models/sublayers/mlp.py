@@ -1,0 +1,110 @@
+"""The MLP sublayer: its norm, `W_in`, any gate, `W_out`, and any post-norm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.models.sublayers.linear import Linear
+from attribution.models.sublayers.norm import NO_NORM, Norm
+from attribution.models.sublayers.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class MlpPass:
+    input: Float[Tensor, "... position d_model"]
+    pre: tuple[Float[Tensor, "... position d_mlp"], ...]  # the pre-activations, one for each of `inputs`
+    raw: Float[Tensor, "... position d_model"]  # the output of `W_out`
+    write: Float[Tensor, "... position d_model"]  # what is added to the stream: `raw` after any post-norm
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """`down(activation(up(x)))`, or with a gate, `down(activation(gate(x)) * up(x))`."""
+
+    norm: Norm
+    inputs: tuple[Linear, ...]  # (up,) or (gate, up)
+    activation: Callable[[Tensor], Tensor]
+    down: Linear
+    post_norm: Norm = NO_NORM
+
+    @property
+    def n_neurons(self) -> int:
+        return len(self.down.weight)
+
+    def sizes(self, n: int) -> Sizes:
+        d_model = len(self.down.bias)
+        pre = len(self.inputs) * self.n_neurons
+        return Sizes(
+            kept=n * (d_model + pre),
+            working=2 * n * pre,
+            backward=6 * n * (d_model + pre),
+            per_target=4 * (d_model + pre),
+        )
+
+    def pre_activations(self, x: Float[Tensor, "... d_model"]) -> tuple[Float[Tensor, "... d_mlp"], ...]:
+        normed = self.norm(x)
+        return tuple(linear(normed) for linear in self.inputs)
+
+    def neurons(self, *pre: Float[Tensor, "... d_mlp"]) -> Float[Tensor, "... d_mlp"]:
+        """The neurons' activations. Each depends on its own pre-activations alone."""
+        return self.activation(pre[0]) * pre[1] if len(pre) == 2 else self.activation(pre[0])
+
+    def forward(self, x: Float[Tensor, "... d_model"]) -> MlpPass:
+        pre = self.pre_activations(x)
+        raw = self.down(self.neurons(*pre))
+        return MlpPass(x, pre, raw, self.post_norm(raw))
+
+    def backward(
+        self, at: MlpPass, gradients: Float[Tensor, "2 position d_model"]
+    ) -> Float[Tensor, "2 position d_model"]:
+        """Takes gradients from the write to the input."""
+        neurons = self.down.transposed(self.post_norm.backward(at.raw, gradients))
+        _, slopes = self._tangent(at.pre)
+        first, *others = (
+            linear.transposed(slope * neurons) for linear, slope in zip(self.inputs, slopes, strict=True)
+        )
+        return self.norm.backward(at.input, sum(others, first))
+
+    def neuron_directions(
+        self, neurons: Int[Tensor, "n"], raw: Float[Tensor, "n d_model"]
+    ) -> Float[Tensor, "n d_model"]:
+        """Those rows of `W_out`, through the post-norm as it is frozen at `raw`."""
+        return self.post_norm.frozen(self.down.weight[neurons], raw)
+
+    def read_neurons(self, reading: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_mlp"]:
+        """Takes a reading of the write to one of the neurons, but for a post-norm's denominator."""
+        return self.down.transposed(self.post_norm.transposed(reading))
+
+    def transposed(
+        self, at: MlpPass, neurons: Float[Tensor, "n d_mlp"], position: Int[Tensor, "n"]
+    ) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
+        """Takes readings of the neurons at these positions to readings of the input, and their constants."""
+        positions, place = position.unique(return_inverse=True)
+        pre = tuple(values[positions] for values in at.pre)
+        at_zero, slopes = self._tangent(pre)
+        readings = []
+        for linear, values, zero, slope in zip(self.inputs, pre, self._pre_at_zero, slopes, strict=True):
+            at_zero = at_zero - slope * (values - zero)  # each neuron's tangent, followed back to zero input
+            readings.append(linear.transposed(slope.index_select(0, place).mul_(neurons)))
+        constant = at_zero.index_select(0, place).mul_(neurons).sum(1)
+        denominator = self.norm.denominator(at.input[positions])[place]
+        return self.norm.transposed(sum(readings[1:], readings[0])).div_(denominator), constant
+
+    def constant_write(self, raw: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+        """What is written when every neuron is zero."""
+        return self.post_norm.frozen(self.down.bias.expand_as(raw), raw)
+
+    @cached_property
+    def _pre_at_zero(self) -> tuple[Float[Tensor, "d_mlp"], ...]:
+        return self.pre_activations(torch.zeros_like(self.down.bias))
+
+    def _tangent(self, pre: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The activations, and their derivatives by each pre-activation, from the model's own function."""
+        with torch.enable_grad():
+            leaves = [values.detach().requires_grad_() for values in pre]
+            activations = self.neurons(*leaves)
+            return activations.detach(), torch.autograd.grad(activations.sum(), leaves)

@@ -1,0 +1,82 @@
+"""Attention patterns, a tile of queries at a time. No position x position matrix is ever held whole.
+
+The tiles depend on the prompt's length alone, so a pattern that is worked out again has the same bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+TILE_QUERIES = 128
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
+
+
+@dataclass(frozen=True)
+class HeadInputs:
+    """What each query head sees. The queries are the last positions of the keys, which may be cached."""
+
+    query: Float[Tensor, "... head query d_head"]  # after any QK-norm and rotation, as is `key`
+    key: Float[Tensor, "... head key d_head"]
+    value: Float[Tensor, "... head key d_head"]
+    # The inputs of the QK-norms, by side.
+    unnormed: Mapping[str, Float[Tensor, "... query head d_head"]] = field(default_factory=dict)
+
+    def behind(self, past: "HeadInputs", n: int) -> "HeadInputs":
+        """Puts the keys and values of `past`'s first `n` positions before its own."""
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            return torch.cat([old[..., :n, :].expand(*new.shape[:-2], -1, -1), new], dim=-2) if n else new
+
+        return HeadInputs(self.query, joined(past.key, self.key), joined(past.value, self.value))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some queries, and the keys that any of them sees."""
+
+    heads: HeadInputs
+    queries: slice
+    keys: slice
+    scale: float
+    window: int | None
+    soft_cap: float | None
+
+    def scores(self) -> Float[Tensor, "... head query key"]:
+        """`scale * q . k`, before the soft cap and the mask."""
+        query = self.heads.query[..., self.queries, :]
+        key = self.heads.key[..., self.keys, :]
+        return (query @ key.mT).mul_(self.scale)
+
+    def masked(self, scores: Float[Tensor, "... query key"]) -> Float[Tensor, "... query key"]:
+        """Hides the keys that a query cannot see, in place. Pythia's scores pass any mask but -inf."""
+        cached = self.heads.key.shape[-2] - self.heads.query.shape[-2]
+        diagonal = cached + self.queries.start - self.keys.start  # the column of the first query's own key
+        n_queries = scores.shape[-2]
+        square = torch.ones(n_queries, n_queries, dtype=torch.bool, device=scores.device)
+        scores[..., diagonal:].masked_fill_(square.triu(1), -torch.inf)
+        if self.window is not None:
+            scores[..., :n_queries].masked_fill_(square.tril(diagonal - self.window), -torch.inf)
+        return scores
+
+    def pattern(self) -> Float[Tensor, "... head query key"]:
+        return self.masked(soft_capped(self.scores(), self.soft_cap)).softmax(-1)
+
+
+def tiles(heads: HeadInputs, scale: float, window: int | None, soft_cap: float | None) -> list[Tile]:
+    n_queries = heads.query.shape[-2]
+    n_keys = heads.key.shape[-2]
+    cached = n_keys - n_queries
+    found = []
+    for start in range(0, n_queries, TILE_QUERIES):
+        stop = min(start + TILE_QUERIES, n_queries)
+        first_key = max(0, cached + start + 1 - (window or n_keys))
+        found.append(
+            Tile(heads, slice(start, stop), slice(first_key, cached + stop), scale, window, soft_cap)
+        )
+    return found

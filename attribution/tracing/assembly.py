@@ -1,0 +1,76 @@
+"""From chosen components to a graph's tables of nodes and edges."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from attribution.engine.components import Components
+from attribution.engine.edges import Incoming, Links, link
+from attribution.tracing.host import to_numpy
+from attribution.tracing.memory import edge_bytes
+from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes
+from attribution.tracing.selection import wiring_of_names
+from attribution.tracing.state import PromptState
+from attribution.tracing.target import TracedTarget
+from graphs.analysis.pruning import count_edges
+from graphs.analysis.subgraphs import connected
+from graphs.schema.tables import Edges, Nodes, stacked, taken
+
+FEWER_NODES = "lower max_nodes (--max-nodes)"
+
+
+def targets_in(groups: Sequence[Components]) -> list[Components]:
+    return [group if group.is_target.all() else group[group.is_target] for group in groups]
+
+
+def connect(state: PromptState, target: TracedTarget, groups: Sequence[Components]) -> tuple[Nodes, Edges]:
+    """The outputs and then these components as nodes, and every edge among them."""
+    n_edges = count_edges(state.extent, wiring_of_names(state, torch.cat([group.names for group in groups])))
+    state.make_room(edge_bytes(state.model, n_edges), f"a graph of {n_edges:,} edges", FEWER_NODES)
+    nodes = stacked([output_nodes(state, target.objective), component_nodes(state, target.gradients, groups)])
+    index = NodeIndex(nodes, state.model.device)
+    pieces = chain(
+        state.basis.output_edges(target.objective, target.reader),
+        state.basis.edges(targets_in(groups), target.reader),
+    )
+    return nodes, stacked(
+        [connect_piece(piece, index.has(piece.sources.ids), nodes, index) for piece in pieces]
+    )
+
+
+def connect_piece(piece: Incoming, kept: Bool[Tensor, "source"], nodes: Nodes, index: NodeIndex) -> Edges:
+    """The edges from the kept sources. What else the targets read is written into their rows of `nodes`."""
+    links = link(piece, kept)
+    rows = index.rows(piece.targets)
+    nodes.value[rows] = to_numpy(piece.value())
+    nodes.constant[rows] = to_numpy(piece.constant())
+    nodes.dropped[rows] = to_numpy(links.dropped)
+    nodes.dropped_abs[rows] = to_numpy(links.dropped_abs)
+    return edge_table(piece, links, index)
+
+
+def edge_table(piece: Incoming, links: Links, index: NodeIndex) -> Edges:
+    parts = {name: to_numpy(part) for name, part in vars(links.parts).items()}
+    return Edges(
+        source=index.rows(piece.sources.ids)[to_numpy(links.source)],
+        target=index.rows(piece.targets)[to_numpy(links.target)],
+        # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
+        weight=parts["residual"] + parts["mlp"] + parts["heads"].sum(1),
+        **parts,
+    )
+
+
+def without_strays(nodes: Nodes, edges: Edges, n_outputs: int) -> tuple[Nodes, Edges]:
+    """Leaves out the nodes with no path to an output, which happens where attention underflows to zero."""
+    has_edge = np.bincount(edges.source, minlength=len(nodes)) > 0
+    if has_edge[n_outputs:].all():
+        return nodes, edges
+    kept = connected(nodes, edges, n_outputs, has_edge)
+    row = kept.cumsum(dtype=np.int32) - 1
+    edges = taken(edges, kept[edges.target])
+    return taken(nodes, kept), replace(edges, source=row[edges.source], target=row[edges.target])

@@ -1,0 +1,227 @@
+"""Adding nodes to a graph. Its own edges stay as they are, and only those of the new nodes are computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from attribution.engine.components import names_of, node_ids
+from attribution.engine.edges import Incoming, link
+from attribution.tracing.assembly import connect, connect_piece, edge_table, targets_in
+from attribution.tracing.finding import find_component
+from attribution.tracing.host import to_numpy
+from attribution.tracing.memory import edge_bytes
+from attribution.tracing.nodes import NodeIndex, component_nodes, components_in, node_cosines
+from attribution.tracing.request import check_exists
+from attribution.tracing.selection import find_candidates
+from attribution.tracing.state import PromptState
+from attribution.tracing.target import TracedTarget
+from graphs.analysis.influence import kept_incoming
+from graphs.analysis.subgraphs import subgraph
+from graphs.schema.kinds import READOUTS, TARGETS, Kind
+from graphs.schema.lookup import Lookup
+from graphs.schema.names import NodeName
+from graphs.schema.tables import Edges, GraphData, Nodes, shown_units, stacked, taken
+
+
+def expand(
+    state: PromptState, target: TracedTarget, data: GraphData, names: Sequence[str], top: int
+) -> GraphData:
+    """Adds the named nodes, and the `top` strongest inputs of each that it has no edge from.
+
+    A head or an MLP is first opened into its `top` parts of most effect.
+    """
+    if top < 1 or not names:
+        raise ValueError("there is nothing to expand: give a node, and ask for one or more of its inputs")
+    state = state.as_in(data)
+    n_before = len(data.nodes)
+    outputs = {str(node): node for node in target.objective.outputs}
+    asked = [_parse(state, data, outputs, name) for name in names]
+    parts = [part for node in asked for part in state.basis.strongest_parts(node, target.gradients.real, top)]
+    opened = state.opening([*asked, *parts])
+    named = [found for node in asked for found in _as_components(opened, target, node, parts)]
+    inputs = (
+        opened.basis.strongest_inputs(*_incoming(opened, target, node), top + _n_inputs(data, node))
+        for node in named
+    )
+    opened = opened.opening(list(chain(*inputs)))
+    if opened.basis is not state.basis:
+        data = _after_opening(opened, target, data)
+
+    expansion = _Expansion(opened, target, data)
+    wanted = [expansion.missing_inputs(node, top) for node in named]
+    data = expansion.with_nodes(torch.cat([_ids(opened, [*named, *parts]), *wanted]))
+    revision = f"expanded {', '.join(names)} by {len(data.nodes) - n_before:,} nodes"
+    return replace(
+        data, provenance=replace(data.provenance, revisions=[*data.provenance.revisions, revision])
+    )
+
+
+def _ids(state: PromptState, nodes: Sequence[NodeName]) -> Int[Tensor, "n"]:
+    return node_ids(names_of(nodes, state.model.device))
+
+
+def _parse(state: PromptState, data: GraphData, outputs: dict[str, NodeName], name: str) -> NodeName:
+    node = state.extent.node(name)
+    if node.kind in READOUTS:
+        Lookup(data).row(name)  # which refuses one that the graph does not explain
+    if str(node) in outputs:
+        return outputs[str(node)]
+    check_exists(state.model, state.dictionaries, node)
+    if node.kind not in TARGETS:
+        choices = "a head, a neuron, an MLP" if state.dictionaries is None else "a feature, an error"
+        raise ValueError(f"{name} has no inputs: choose {choices} or one of the outputs")
+    if state.basis_of(node) is state.writes and state.dictionaries is not None:
+        raise ValueError(f"{name} is no node of a graph of features: trace the prompt with no dictionaries")
+    return node
+
+
+def _as_components(
+    state: PromptState, target: TracedTarget, node: NodeName, parts: Sequence[NodeName]
+) -> list[NodeName]:
+    """The nodes whose inputs are wanted. For a sum that is its strongest key, or the rest of its neurons."""
+    if node in target.objective.outputs:
+        return [node]
+    if node.whole in (part.whole for part in parts) and node.kind not in (Kind.HEAD_KEY, Kind.NEURON):
+        rest = NodeName(Kind.MLP_REST, node.layer, node.position)
+        has_rest = node.kind != Kind.HEAD and _ids(state, [rest]) in state.basis.components(node.depth).ids
+        node = rest if has_rest else next(part for part in parts if part.whole == node.whole)
+    if node.kind != Kind.HEAD:
+        find_component(state, node, "it has no inputs")
+    candidates = find_candidates(state, target)
+    groups = candidates.groups(
+        (candidates.wiring.born == node.depth) & (candidates.wiring.position == node.position)
+    )
+    if not any(_ids(state, [node]) in group.ids for group in groups):
+        raise ValueError(
+            f"{node} has no path to what this graph explains: trace the prompt with it as the target"
+        )
+    return [node]
+
+
+def _n_inputs(data: GraphData, node: NodeName) -> int:
+    row = Lookup(data).row_of.get(str(node))
+    return 0 if row is None else int((data.edges.target == row).sum())
+
+
+def _incoming(state: PromptState, target: TracedTarget, node: NodeName) -> tuple[Incoming, int]:
+    """The edges into one node from all that it reads, and its column among their targets."""
+    if node in target.objective.outputs:
+        pieces = state.basis.output_edges(target.objective, target.reader)
+    else:
+        pieces = state.basis.edges([find_component(state, node, "it has no inputs")], target.reader)
+    wanted = _ids(state, [node])
+    return next(
+        (piece, int((piece.targets == wanted).nonzero())) for piece in pieces if wanted in piece.targets
+    )
+
+
+def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) -> GraphData:
+    """The same graph in a basis that has more parts opened, where sums are smaller and so edges differ.
+
+    An MLP that has lost neurons stands as their rest, or as nothing if it has none left.
+    """
+    old = [data.nodes.placed(row) for row in range(len(data.nodes))]
+    rests = [replace(node, kind=Kind.MLP_REST) if node.kind == Kind.MLP else node for node in old]
+    kept = slice(data.n_outputs, None)
+    groups = components_in(state, _ids(state, [*old[kept], *rests[kept]]), int(data.nodes.depth[0]))
+    nodes, edges = connect(state, target, groups)
+    index = NodeIndex(nodes, state.model.device)
+    ids = _ids(state, old)
+    ids = ids.where(index.has(ids), _ids(state, rests))
+    row = np.where(to_numpy(index.has(ids)), index.rows(ids), -1).astype(np.int64)
+
+    ends = row[data.edges.source], row[data.edges.target]
+    had = (ends[0] * len(nodes) + ends[1])[(ends[0] >= 0) & (ends[1] >= 0)]
+    supernodes = {name: [int(row[i]) for i in rows if row[i] >= 0] for name, rows in data.supernodes.items()}
+    data = replace(
+        data,
+        nodes=nodes,
+        edges=edges,
+        supernodes=supernodes,
+        likenesses=node_cosines(state, nodes, groups),
+        opened=to_numpy(state.basis.opened),
+    )
+    return subgraph(
+        data,
+        np.ones(len(nodes), dtype=bool),
+        np.isin(edges.source.astype(np.int64) * len(nodes) + edges.target, had),
+    )
+
+
+class _Expansion:
+    def __init__(self, state: PromptState, target: TracedTarget, data: GraphData) -> None:
+        self._state = state
+        self._target = target
+        self._data = data
+        self._index = NodeIndex(data.nodes, state.model.device)
+        self._restored: dict[int, Edges] = {}  # by target: edges between old nodes that pruning had taken
+
+    def missing_inputs(self, node: NodeName, top: int) -> Int[Tensor, "n"]:
+        """The ids of the strongest sources that an old node has no edge from, or that a new one brings."""
+        piece, column = _incoming(self._state, self._target, node)
+        index = self._index
+        edges = self._data.edges
+        row = Lookup(self._data).row_of.get(str(node))
+        present = index.ids if row is None else index.ids[edges.source[edges.target == row]]
+        sources = piece.sources
+        sizes = piece.weights()[:, column].abs() * (
+            ~torch.isin(sources.ids, present) & (sources.kind != Kind.HEAD)
+        )
+        wanted = sources.ids[sizes.topk(min(top, int(sizes.count_nonzero()))).indices]
+        if row is not None:
+            found = edge_table(piece, link(piece, torch.isin(sources.ids, wanted[index.has(wanted)])), index)
+            self._restored[row] = taken(found, found.target == row)
+        return wanted
+
+    def with_nodes(self, wanted: Int[Tensor, "n"]) -> GraphData:
+        state = self._state
+        data = self._data
+        depth = state.basis.depths[-1]
+        new = wanted[~self._index.has(wanted)].unique()
+        nodes = stacked(
+            [data.nodes, component_nodes(state, self._target.gradients, components_in(state, new, depth))]
+        )
+        most = len(data.edges) + 2 * len(new) * len(nodes)
+        state.make_room(
+            edge_bytes(state.model, most), f"a graph of up to {most:,} edges", "lower top (--top)"
+        )
+
+        added = stacked(
+            [taken(data.edges, np.arange(0)), *self._restored.values(), *self._new_edges(nodes, new)]
+        )
+        into_old = taken(added, added.target < len(data.nodes))  # which no longer count as dropped
+        nodes.dropped[:] -= np.bincount(into_old.target, into_old.weight, minlength=len(nodes))
+        nodes.dropped_abs[:] = (nodes.dropped_abs - kept_incoming(nodes, into_old)).clip(0)
+        features, spellings = state.labels.extract(shown_units(nodes, data.matrices.values()))
+        return replace(
+            data,
+            nodes=nodes,
+            edges=stacked([data.edges, added]),
+            likenesses=node_cosines(
+                state, nodes, components_in(state, torch.cat([self._index.ids, new]), depth)
+            ),
+            features=features,
+            spellings=spellings | data.spellings,
+        )
+
+    def _new_edges(self, nodes: Nodes, new: Int[Tensor, "n"]) -> Iterator[Edges]:
+        """The edges from the new nodes into the old ones, and from all nodes into the new ones."""
+        basis = self._state.basis
+        reader = self._target.reader
+        index = NodeIndex(nodes, self._state.model.device)
+        old_targets, new_targets = (
+            targets_in(components_in(self._state, ids, basis.depths[-1]))
+            for ids in (self._index.ids[self._data.n_outputs :], new)
+        )
+        into_old = chain(
+            basis.output_edges(self._target.objective, reader, new), basis.edges(old_targets, reader, new)
+        )
+        for piece in into_old:
+            yield edge_table(piece, link(piece, index.has(piece.sources.ids)), index)
+        for piece in basis.edges(new_targets, reader):
+            yield connect_piece(piece, index.has(piece.sources.ids), nodes, index)

@@ -1,0 +1,101 @@
+"""How well the dictionaries suit one prompt, and what a reader must be warned of."""
+
+from dataclasses import dataclass, field
+
+from attribution.tracing.state import PromptState
+from dictionaries.attached import Attached
+from graphs.schema.kinds import Kind
+
+_ERROR_RATIO = 2.5
+_L0_RATIO = 2.0
+_LEAST_EXPLAINED = 0.3  # for published SAEs, which have no held-out figure to be compared with
+
+
+@dataclass(frozen=True)
+class Fit:
+    """These fields of a graph's `Provenance`. They are empty where there are no dictionaries."""
+
+    focus: list[str] = field(default_factory=list)
+    focused_share: float = 0.0
+    undecomposed: list[int] = field(default_factory=list)
+    variance_explained: list[float | None] = field(default_factory=list)
+    added_to_older: list[float] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def measure(state: PromptState, dictionaries: Attached) -> Fit:
+    layers = range(1, state.model.n_layers + 1)
+    focus = [] if dictionaries.manifest is None else list(dictionaries.manifest.corpus.focus)
+    focused = {token for prompt in focus for token in state.model.encode(prompt)}
+    explained = [_variance_explained(state, dictionaries, layer) for layer in layers]
+    return Fit(
+        focus=focus,
+        focused_share=sum(token in focused for token in state.token_ids[1:]) / (len(state.token_ids) - 1),
+        undecomposed=[layer for layer in layers if layer not in dictionaries.layers],
+        variance_explained=explained,
+        added_to_older=[
+            _added_to_older(state, layer) for layer in layers[:-1] if dictionaries.kind == "crosscoder"
+        ],
+        warnings=_warnings(state, dictionaries, explained),
+    )
+
+
+def _variance_explained(state: PromptState, dictionaries: Attached, layer: int) -> float | None:
+    """A prompt hardly has a mean, so the error is set against held-out text's variance if that is known."""
+    if dictionaries.manifest is None:
+        x = state.forward.centre(state.forward.residuals[layer][1:])
+        variance = float((x - x.mean(0)).square().sum(1).mean())
+    else:
+        variance = dictionaries.manifest.quality[layer - 1].variance
+    components = state.basis.components(2 * layer)
+    error = float(components.directions[components.row[components.kind == Kind.ERROR]].square().sum(1).mean())
+    return 1 - error / variance if layer in dictionaries.layers and variance > 0 else None
+
+
+def _added_to_older(state: PromptState, layer: int) -> float:
+    """The share of what a block writes that a crosscoder puts down to older features.
+
+    A feature is a target only where it is born, so that part is in no edge. It is a projection: with the
+    shares of the new features and of the change in the error, it adds up to 1.
+    """
+    forward = state.forward
+    n = len(state.token_ids)
+    below = state.basis.components(2 * layer)
+    above = state.basis.components(2 * layer + 2)
+    older, biases = (
+        above[(above.kind == kind) & mask].total(n) - below[below.kind == kind].total(n)
+        for kind, mask in ((Kind.FEATURE, ~above.is_new), (Kind.BIAS, above.is_new))
+    )
+    written = (forward.centre(forward.residuals[layer + 1] - forward.residuals[layer]) - biases)[1:]
+    return float((older[1:] * written).sum() / written.square().sum())
+
+
+def _warnings(state: PromptState, dictionaries: Attached, explained: list[float | None]) -> list[str]:
+    manifest = dictionaries.manifest
+    length = len(state.token_ids)
+    found = []
+    if dictionaries.context is not None and length > dictionaries.context:
+        found.append(
+            f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "
+            f"{dictionaries.context}: expect larger errors after that, or train with a longer context"
+        )
+    poor = []
+    unusual = []
+    for layer, here in enumerate(explained, 1):
+        l0 = int((state.basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
+        if here is not None and manifest is None and here < _LEAST_EXPLAINED:
+            poor.append(f"{here:.2f} in layer {layer}")
+        elif here is not None and manifest is not None:
+            held_out = manifest.quality[layer - 1].variance_explained
+            if 1 - here > _ERROR_RATIO * (1 - held_out):
+                poor.append(f"{here:.2f} against {held_out:.2f} in layer {layer}")
+        if (usual := dictionaries.l0.get(layer)) and not usual / _L0_RATIO <= l0 <= usual * _L0_RATIO:
+            unusual.append(f"{l0:.1f} against {usual:.1f} in layer {layer}")
+    remedy = "train on text like it, or with it as a focus"
+    if manifest is None:
+        remedy = "check with `qktrace evaluate` that the SAEs suit this model and this text"
+    for what, layers in (("variance explained", poor), ("the number of active features", unusual)):
+        if layers:
+            more = f", and {len(layers) - 1} more" if len(layers) > 1 else ""
+            found.append(f"on this prompt {what} is far from what is usual ({layers[0]}{more}): {remedy}")
+    return found

@@ -1,0 +1,104 @@
+"""A few words for each component."""
+
+from collections.abc import Container, Iterable, Sequence
+from functools import cache
+
+from attribution.engine.forward import ForwardPass
+from attribution.engine.writes import leading_keys
+from attribution.features import Features, Labeller
+from attribution.models.model import Model
+from attribution.neurons import Neurons
+from graphs.schema.features import FeatureTable
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, NodeName
+from graphs.schema.tables import Unit
+from graphs.schema.tokens import quote
+
+_MOSTLY = 0.5  # a head is labelled by one token alone if that key gives this share of what it reads
+
+
+class Labels:
+    """Labels one prompt's components. `decomposed` are the layers that have a dictionary."""
+
+    def __init__(
+        self,
+        model: Model,
+        forward: ForwardPass,
+        features: Features,
+        neurons: Neurons,
+        decomposed: Container[int],
+    ) -> None:
+        self._model = model
+        self._forward = forward
+        self._tokens = forward.tokens.tolist()
+        self._features = Labeller(features)
+        self._neurons = neurons
+        self._decomposed = decomposed
+        self._quoted = cache(lambda token: quote(model.vocabulary.text_of(token)))
+        self._of_neurons: dict[tuple[int, int], str] = {}
+        self._of_heads: dict[tuple[int, int], list[str]] = {}  # by layer and position, for each head
+
+    def of(self, nodes: Sequence[NodeName]) -> list[str]:
+        """Labels the nodes together, because each batch of neurons takes a pass over the vocabulary."""
+        neurons = {(node.layer, node.index) for node in nodes if node.kind == Kind.NEURON}
+        missing = sorted(neurons - self._of_neurons.keys())
+        table = self._neurons.table(missing)
+        for row, neuron in enumerate(missing):
+            self._of_neurons[neuron] = str(table.label[row]) or table.automatic_label(row, self._quoted)
+        return list(map(self._label, nodes))
+
+    def prepare_heads(self, layers: Iterable[int], positions: Iterable[int]) -> None:
+        """Finds the token that each head of these layers reads most, at all these positions together."""
+        positions = sorted(set(positions))
+        for layer in layers:
+            if not (
+                missing := [position for position in positions if (layer, position) not in self._of_heads]
+            ):
+                continue
+            pattern = self._forward.pattern_rows(layer, self._forward.positions[missing])
+            keys, shares = leading_keys(self._forward.block_pass(layer).attention, pattern)
+            for position, *by_head in zip(missing, keys.T.tolist(), shares.T.tolist(), strict=True):
+                self._of_heads[layer, position] = [
+                    self._head(Head(layer, number), key, "" if share >= _MOSTLY else " and others")
+                    for number, (key, share) in enumerate(zip(*by_head, strict=True))
+                ]
+
+    def extract(self, units: set[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
+        """The descriptions that a graph carries of these, and the spellings of the tokens in them."""
+        if neurons := sorted((layer, index) for kind, layer, index in units if kind == Kind.NEURON):
+            table = self._neurons.table(neurons)
+            return table, {token: self._model.spelling(token) for token in table.tokens()}
+        return self._features.extract((layer, index) for _, layer, index in units)
+
+    def _label(self, node: NodeName) -> str:
+        match node.kind:
+            case Kind.FEATURE:
+                return self._features.label(node.layer, node.index)
+            case Kind.HEAD:
+                if (node.layer, node.position) not in self._of_heads:
+                    self.prepare_heads([node.layer], [node.position])
+                return self._of_heads[node.layer, node.position][node.index]
+            case Kind.HEAD_KEY:
+                return self._head(Head(node.layer, node.index), node.key)
+            case Kind.NEURON:
+                return self._of_neurons[node.layer, node.index]
+            case Kind.MLP:
+                return f"MLP {node.layer} on {self._token_at(node.position)}"
+            case Kind.MLP_REST:
+                return f"rest of MLP {node.layer} on {self._token_at(node.position)}"
+            case Kind.TOKEN:
+                return self._token_at(node.position)
+            case Kind.LOGIT:
+                return self._quoted(node.index)
+            case Kind.QUERY | Kind.KEY:
+                return f"{node.kind.word} side of the score"
+            case Kind.ERROR if node.layer not in self._decomposed:
+                return "the whole residual: no dictionary"
+        return node.kind.word
+
+    def _head(self, head: Head, key: int, others: str = "") -> str:
+        roles = self._model.head_roles.get(str(head))
+        return f"head {head} from {self._token_at(key)}{others}" + (f" ({', '.join(roles)})" if roles else "")
+
+    def _token_at(self, position: int) -> str:
+        return self._quoted(self._tokens[position])

@@ -1,0 +1,192 @@
+"""What a prompt will take in memory, worked out before any of it is run.
+
+The model's and the dictionaries' weights are already loaded, and are not counted.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from attribution.models.model import Model
+from dictionaries.attached import Attached
+from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Extent, NodeName
+
+_MOST_CHUNK_BYTES = 2**28  # larger chunks are no faster
+_CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
+_COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
+_EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
+_USUAL_L0 = 32.0  # for SAEs that do not say
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _gigabytes(n_bytes: float) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e9:.2g} GB"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes."""
+
+    total: int
+    given: bool  # by the user; otherwise it is what is free
+    base: int  # the residuals, their components and gradients, and the work on one block
+    passes: int  # every block's pass. Where these do not fit, each is run again when it is needed
+
+    @property
+    def chunk(self) -> int:
+        """For one piece of a product that is worked out in pieces."""
+        return min(_MOST_CHUNK_BYTES, int(_CHUNK_SHARE * (self.total - self.base)))
+
+    def fits(self, n_bytes: float) -> bool:
+        return self._with(n_bytes) <= self.total
+
+    def require(self, n_bytes: float, what: str, remedy: str) -> None:
+        if not self.fits(n_bytes):
+            limit = f"{_gigabytes(self.total)} of memory is free: {remedy}"
+            if self.given:
+                limit = f"the budget is {_gigabytes(self.total)}: {remedy}, or raise memory_gb (--memory-gb)"
+            raise ValueError(f"{what} would need about {_gigabytes(self._with(n_bytes))}, and {limit}")
+
+    def _with(self, n_bytes: float) -> float:
+        return self.base + min(n_bytes + _MOST_CHUNK_BYTES, n_bytes / (1 - _CHUNK_SHARE))
+
+
+def check_memory_gb(memory_gb: float | None) -> None:
+    if memory_gb is not None and not 0 < memory_gb < math.inf:
+        raise ValueError(f"memory_gb is {memory_gb}: give a positive number of gigabytes")
+
+
+def _container_headroom() -> float:
+    """Under a cgroup's limit, psutil still reports the host's memory. File caches can be given up."""
+    try:
+        own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+        groups = (_CGROUPS / part / "memory.max" for part in (Path(own), *Path(own).parents))
+        limited = [path for path in groups if path.exists() and path.read_text().strip() != "max"]
+        used = (path.with_name("memory.stat").read_text().split() for path in limited)
+        return min(
+            int(path.read_text()) - int(stat[stat.index("anon") + 1])
+            for path, stat in zip(limited, used, strict=True)
+        )
+    except (OSError, ValueError):  # another system, or no limit
+        return math.inf
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        free = min(psutil.virtual_memory().available, _container_headroom())
+        return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _born(dictionaries: Attached, n_layers: int) -> list[float]:
+    """For layers 0..L, how many new features to expect at a position."""
+    l0 = [dictionaries.l0.get(i, _USUAL_L0) if i in dictionaries.layers else 0 for i in range(n_layers + 1)]
+    return np.diff(l0, prepend=0).clip(0).tolist() if dictionaries.kind == "crosscoder" else l0
+
+
+def _by_layer(dictionaries: Attached, born: Sequence[float]) -> list[float]:
+    """For each layer, the sum over the layers whose features are components of it."""
+    return np.cumsum(born).tolist() if dictionaries.kind == "crosscoder" else list(born)
+
+
+def _feature_tables(model: Model, dictionaries: Attached, n: int) -> tuple[list[float], float]:
+    """The number of distinct vectors in each layer's table of components, and of components in all."""
+    born = _born(dictionaries, model.n_layers)
+    distinct = [n * l0 for l0 in born]
+    for layer, dictionary in dictionaries.layers.items():
+        if (
+            dictionary.scale(model.transformer.final_norm.weight[None]) is None
+        ):  # or else each position's differ
+            distinct[layer] = min(distinct[layer], dictionary.width)
+    vectors = [n + features for features in _by_layer(dictionaries, distinct)]
+    return vectors, n * sum(l0 + 3 for l0 in _by_layer(dictionaries, born))
+
+
+def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float | None) -> Budget:
+    """The budget for a prompt of `n` tokens. It refuses one that cannot fit."""
+    blocks = model.transformer.blocks
+    sizes = blocks.sizes(n)
+    d_heads = blocks.shape.n_heads * blocks.shape.d_head
+    if (
+        dictionaries is None
+    ):  # a table for each sublayer, and each MLP's vectors once more when they are joined
+        vectors: list[float] = [n] * (2 * model.n_layers + 1)
+        n_components = sum(vectors)
+    else:
+        vectors, n_components = _feature_tables(model, dictionaries, n)
+    residuals_and_gradients = n * (model.n_layers + 1 + 2 * len(vectors))
+    held = (residuals_and_gradients + sum(vectors)) * model.d_model + n * d_heads * model.n_layers
+    sources = 3 * max(vectors) * max(model.d_model, d_heads)
+    base = model.dtype.itemsize * (held + sizes.kept + max(sizes.backward, sources))
+    budget = Budget(
+        total=_free_bytes(model.device) if memory_gb is None else int(memory_gb * 1e9),
+        given=memory_gb is not None,
+        base=int(base + 2 * blocks.copied_bytes + _COMPONENT_BYTES * n_components),
+        passes=model.dtype.itemsize * sizes.kept * model.n_layers,
+    )
+    budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
+    return budget
+
+
+def batch_size(model: Model, budget: Budget, n: int) -> int:
+    """How many changed copies of a prompt of `n` tokens fit in one chunk of the budget."""
+    sizes = model.transformer.blocks.sizes(n)
+    one_copy = model.dtype.itemsize * (sizes.kept + sizes.working + 3 * model.vocabulary.size)
+    return max(1, budget.chunk // one_copy)
+
+
+def edge_bytes(model: Model, n_edges: float) -> float:
+    return _EDGE_COPIES * n_edges * (2 * model.n_heads + 5) * model.dtype.itemsize
+
+
+def expected_edges(
+    model: Model, dictionaries: Attached | None, n: int, outputs: Sequence[NodeName], max_nodes: int | None
+) -> float:
+    """Estimates a graph's edges before the model runs. With a budget it is too low: kept nodes bunch up."""
+    extent = model.extent(n)
+    read = wiring_of(extent, outputs)
+    if dictionaries is None:
+        n_nodes, n_edges = _of_writes(model, extent, read)
+    else:
+        n_nodes, n_edges = _of_features(model, dictionaries, extent, read)
+    return n_edges * (1.0 if max_nodes is None else min(1.0, max_nodes / max(n_nodes, 1))) ** 2
+
+
+def _of_features(
+    model: Model, dictionaries: Attached, extent: Extent, outputs: Wiring
+) -> tuple[float, float]:
+    """Nodes and edges, from the usual number of active features at each place with a path to an output."""
+    born = np.array(_born(dictionaries, model.n_layers))
+    sources = np.array(_by_layer(dictionaries, born.tolist())) + 2  # with the error and the bias
+    sources[0] = 1 + (model.transformer.position_embedding is not None)
+    layer, position = np.indices((model.n_layers + 1, extent.n_positions)).reshape(2, -1)
+    kind = np.where((layer > 0) & (position > 0), Kind.ERROR, Kind.BIAS)  # one stands for each place
+    places = wiring(extent, (), kind, layer, position, np.full_like(kind, -1))
+    found = reaching(extent, places, outputs)
+    targets = found & (places.reads >= 0)
+    n_keys = places.stop[targets] - places.first[targets].clip(1)
+    n_edges = n_keys * sources[layer[targets] - 1] * (born[layer[targets]] + 1)
+    return float((born[layer[found]] + 2).sum()), float(n_edges.sum())
+
+
+def _of_writes(model: Model, extent: Extent, outputs: Wiring) -> tuple[float, float]:
+    """Nodes and edges with every key and neuron opened, up to the outputs' depth and position."""
+    position = np.arange(1.0, outputs.stop.max())
+    sources = np.ones_like(position)  # at each position
+    n_edges = 0.0
+    for window in extent.windows[: outputs.reads.max() // 2]:
+        seen = window or extent.n_positions
+        n_edges += model.n_heads * np.minimum(position[::-1], seen) @ sources
+        sources = sources + model.n_heads * np.minimum(position, seen)
+        n_edges += model.n_neurons * sources.sum()
+        sources = sources + model.n_neurons
+    return float(sources.sum()), float(n_edges)

@@ -1,0 +1,101 @@
+"""Rows of a graph's node table, and finding them again by their ids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from attribution.engine.components import Components, Names, names_of, node_ids, node_names
+from attribution.engine.gradients import Gradients, effects
+from attribution.engine.objective import Objective
+from attribution.tracing.host import to_numpy
+from attribution.tracing.state import PromptState
+from graphs.analysis.supernodes import LEAST_SIMILARITY
+from graphs.schema.kinds import Kind
+from graphs.schema.tables import Cosines, Ints, Nodes, stacked
+
+
+class NodeIndex:
+    """The rows of a node table, by node id."""
+
+    def __init__(self, nodes: Nodes, device: torch.device) -> None:
+        columns = np.column_stack([nodes.kind, nodes.layer, nodes.position, nodes.index, nodes.key])
+        self.ids = node_ids(torch.from_numpy(columns).to(device, torch.long))
+        self._ascending, self._rows = self.ids.sort()
+
+    def has(self, ids: Int[Tensor, "n"]) -> Bool[Tensor, "n"]:
+        return self._ascending[self._place(ids)] == ids
+
+    def rows(self, ids: Int[Tensor, "n"]) -> Ints:
+        """The row of an id that is not there means nothing."""
+        return to_numpy(self._rows[self._place(ids)])
+
+    def _place(self, ids: Int[Tensor, "n"]) -> Int[Tensor, "n"]:
+        return torch.searchsorted(self._ascending, ids).clamp_(max=len(self.ids) - 1)
+
+
+def _table(
+    state: PromptState, names: Names, activation: Tensor, effect: Tensor, frozen_effect: Tensor
+) -> Nodes:
+    kind, layer, position, index, key = to_numpy(names.T.contiguous())
+    zeros = np.zeros_like(to_numpy(effect))
+    return Nodes(
+        kind=kind.astype(np.int8),
+        layer=layer,
+        position=position,
+        index=index,
+        key=key,
+        label=np.array(state.labels.of(node_names(names)), dtype=np.str_),
+        activation=to_numpy(activation),
+        effect=to_numpy(effect),
+        frozen_effect=to_numpy(frozen_effect),
+        value=zeros,
+        constant=zeros.copy(),
+        dropped=zeros.copy(),
+        dropped_abs=np.zeros((len(names), len(Kind)), dtype=zeros.dtype),
+    )
+
+
+def output_nodes(state: PromptState, objective: Objective) -> Nodes:
+    """An output's effect is its own part of T."""
+    effect = objective.weight * objective.readings.value
+    activation = torch.ones_like(effect) if objective.component is None else objective.component.activation
+    return _table(state, names_of(objective.outputs, effect.device), activation, effect, effect)
+
+
+def component_nodes(state: PromptState, gradients: Gradients, groups: Sequence[Components]) -> Nodes:
+    """The rows of one or more groups of components, each at its birth. What they read is filled in later."""
+    return _table(
+        state,
+        names=torch.cat([group.names for group in groups]),
+        activation=torch.cat([group.activation for group in groups]),
+        effect=torch.cat([effects(group, gradients.real) for group in groups]),
+        frozen_effect=torch.cat([effects(group, gradients.frozen) for group in groups]),
+    )
+
+
+def components_in(state: PromptState, ids: Int[Tensor, "id"], depth: int) -> list[Components]:
+    """The components with these ids, by the depth of their birth, from `depth` down."""
+    tables = (state.basis.components(born) for born in reversed(state.basis.depths) if born <= depth)
+    return [table[table.is_new & torch.isin(table.ids, ids)] for table in tables]
+
+
+def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components]) -> Cosines:
+    """The pairs of nodes that supernodes can be made from later, when the vectors are no longer at hand."""
+    index = NodeIndex(nodes, state.model.device)
+    vectors = state.forward.residuals[0].new_zeros(len(nodes), state.model.d_model)
+    for group in groups:
+        kept = index.has(group.ids)
+        vectors[index.rows(group.ids[kept])] = torch.nn.functional.normalize(group.vectors()[kept], dim=1)
+    place = nodes.position.astype(np.int64) * 256 + nodes.kind
+    order = np.argsort(place, kind="stable").astype(np.int32)
+    found = []
+    for rows in np.split(order, np.flatnonzero(np.diff(place[order])) + 1):
+        together = vectors[rows]
+        layers = nodes.layer[rows]
+        cosine = to_numpy(together @ together.T)
+        first, second = np.nonzero((cosine >= LEAST_SIMILARITY) & (layers[:, None] < layers))
+        found.append(Cosines(rows[first], rows[second], cosine[first, second]))
+    return stacked(found)

@@ -1,0 +1,86 @@
+"""Choosing a graph's nodes among the components, by their effects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from attribution.engine.components import Components, Names, node_ids
+from attribution.engine.gradients import effects
+from attribution.tracing.host import to_numpy
+from attribution.tracing.state import PromptState
+from attribution.tracing.target import TracedTarget
+from graphs.analysis.pruning import Wiring, choose_nodes, node_budget, priority, reaching, wiring, wiring_of
+from graphs.schema.kinds import Kind
+from graphs.schema.tables import Floats, Ints, Mask, taken
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The components that could be nodes: those that are not zero, and have a path to an output."""
+
+    tables: Mapping[int, Components]  # by depth
+    ids: Int[Tensor, "candidate"]
+    wiring: Wiring
+    row: Ints  # each one's place in the table of its birth
+    layer: Ints
+    effect: Floats
+    frozen_effect: Floats  # of heads' writes, which are also chosen by it; zero for all others
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def groups(self, chosen: Mask) -> list[Components]:
+        """The chosen ones, by the depth of their birth, from the top down."""
+        return [
+            table[torch.from_numpy(self.row[chosen & (self.wiring.born == depth)]).to(table.row)]
+            for depth, table in reversed(list(self.tables.items()))
+        ]
+
+
+def wiring_of_names(state: PromptState, names: Names) -> Wiring:
+    kind, layer, position, _, key = to_numpy(names.T.contiguous())
+    return wiring(state.extent, state.basis.lasting, kind, layer, position, key)
+
+
+def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
+    outputs = wiring_of(state.extent, target.objective.outputs)
+    tables = {
+        depth: state.basis.components(depth) for depth in state.basis.depths if depth <= outputs.reads.max()
+    }
+    columns = []
+    for table in tables.values():
+        row = (table.is_new & table.is_nonzero).nonzero()[:, 0]
+        has_keys = bool((table.kind == Kind.HEAD_KEY).any())
+        frozen = effects(table, target.gradients.frozen if has_keys else {})
+        columns.append((table.names[row], row, effects(table, target.gradients.real)[row], frozen[row]))
+    names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))
+    wired = wiring_of_names(state, names)
+    found = reaching(state.extent, wired, outputs)
+    return Candidates(
+        tables,
+        node_ids(names)[torch.from_numpy(found)],
+        taken(wired, found),
+        *(to_numpy(column)[found] for column in (row, names[:, 1], effect, frozen)),
+    )
+
+
+def choose(state: PromptState, target: TracedTarget, candidates: Candidates, max_nodes: int | None) -> Mask:
+    outputs = target.objective.outputs
+    if (budget := node_budget(max_nodes, len(outputs))) is None:
+        return np.ones(len(candidates), dtype=bool)
+    sizes = priority(candidates.wiring.kind, candidates.effect, candidates.frozen_effect)
+    return choose_nodes(state.extent, candidates.wiring, sizes, wiring_of(state.extent, outputs), budget)
+
+
+def effect_sizes(state: PromptState, candidates: Candidates) -> Floats:
+    """Layer x kind: the summed absolute effect of the candidates, and of what was too weak to list."""
+    shape = (state.model.n_layers + 1, len(Kind))
+    cell = candidates.layer * len(Kind) + candidates.wiring.kind
+    sizes = np.bincount(cell, np.abs(candidates.effect), np.prod(shape)).astype(float).reshape(shape)
+    if (unlisted := state.basis.unlisted) is not None:
+        sizes[list(unlisted.effect), unlisted.kind] += list(unlisted.effect.values())
+    return sizes

@@ -1,0 +1,95 @@
+"""Which term matrices a graph carries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from attribution.engine.gradients import Gradients
+from attribution.tracing.state import PromptState
+from attribution.tracing.terms import QKTerms
+from graphs import TermMatrix
+from graphs.analysis.loadings import Loadings, leading_triples, sum_loadings, traced_triples
+from graphs.qk.contrasts import contrast
+from graphs.qk.explanation import HEADS, led_by_an_error
+from graphs.qk.rivals import strongest_rivals
+from graphs.schema.names import Head, Triple
+from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked
+
+_TRIPLES = 24  # from each of three rankings
+_RIVALS = 2
+_COMPARED = 12  # heads at one pair of positions
+_MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, as are those by writers, so fewer are stored
+
+
+@dataclass(frozen=True)
+class TermsToStore:
+    matrices: dict[Triple, TermMatrix]  # the ranked triples', each followed by its rivals'
+    by_writers: dict[Triple, TermMatrix]  # for the leading heads whose terms an error leads
+    searched: Ints
+    cosines: Cosines
+
+
+def store_terms(
+    state: PromptState, nodes: Nodes, edges: Edges, head_effects: HeadEffects, gradients: Gradients
+) -> TermsToStore:
+    loadings = sum_loadings(nodes, edges)
+    leading = leading_triples(nodes, loadings, HEADS)
+    terms = QKTerms(state, gradients)
+    chosen = []
+    n_terms = 0
+    for triple in _ranked(nodes, leading, loadings, head_effects):
+        if n_terms < _MOST_TERMS or triple in leading:
+            chosen.append(triple)
+            n_terms += (1 + _RIVALS) * state.basis.side_size(triple.head.layer, triple.query) ** 2
+
+    terms.prepare_rows(chosen)
+    rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in chosen}
+    terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
+    found = {}
+    for triple in sorted(chosen):
+        keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in leading else ())]
+        found[triple] = {other: terms.matrix(other) for other in (triple._replace(key=key) for key in keys)}
+    matrices = dict(chain(*(found[triple].items() for triple in chosen)))
+
+    unexplained = []
+    for triple in leading if state.dictionaries is not None else ():
+        pair = [triple, *(triple._replace(key=key) for key in rivals[triple][:1])]
+        if led_by_an_error(contrast(*(matrices[member] for member in pair))):
+            unexplained += pair
+    return TermsToStore(
+        matrices=matrices,
+        by_writers=dict(zip(unexplained, terms.in_basis("writes").matrices(unexplained), strict=True)),
+        searched=np.flatnonzero([triple in leading for triple in matrices]),
+        cosines=_cosines(terms, matrices, chosen, loadings),
+    )
+
+
+def _ranked(nodes: Nodes, leading: Sequence[Triple], loadings: Loadings, heads: HeadEffects) -> list[Triple]:
+    """Those that an explanation lists, then in turn those of most importance, loading and effect."""
+    columns = (column[:_TRIPLES].tolist() for column in (heads.layer, heads.head, heads.query, heads.key))
+    rankings = (
+        loadings.strongest(loadings.importance, _TRIPLES),
+        loadings.strongest(loadings.size, _TRIPLES),
+        [Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)],
+    )
+    return list(dict.fromkeys(filter(None, chain(traced_triples(nodes), leading, *zip_longest(*rankings)))))
+
+
+def _cosines(
+    terms: QKTerms, matrices: dict[Triple, TermMatrix], ranked: Sequence[Triple], loadings: Loadings
+) -> Cosines:
+    """Compares the most important heads at each pair of positions."""
+    row = {triple: i for i, triple in enumerate(matrices)}
+    by_pair: dict[tuple[int, int], list[Triple]] = {}
+    for triple in dict.fromkeys([*loadings.strongest(loadings.importance, _TRIPLES), *ranked]):
+        if triple in matrices:
+            by_pair.setdefault(triple[1:], []).append(triple)
+    found = [Cosines(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))]
+    for peers in (triples[:_COMPARED] for triples in by_pair.values() if len(triples) > 1):
+        cosines = terms.cosines({triple: matrices[triple] for triple in peers})
+        rows = np.array([row[triple] for triple in peers], np.int32)
+        i, j = np.triu_indices(len(peers), 1)
+        found.append(Cosines(rows[i], rows[j], cosines[i, j]))
+    return stacked(found)

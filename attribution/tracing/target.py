@@ -1,0 +1,26 @@
+"""What one graph explains, with the backward pass that everything about it starts from."""
+
+from dataclasses import dataclass
+
+from attribution.engine.bases.basis import Reader
+from attribution.engine.gradients import Gradients, backward
+from attribution.engine.objective import Objective
+from attribution.tracing.finding import make_objective
+from attribution.tracing.request import TraceRequest
+from attribution.tracing.state import PromptState
+
+
+@dataclass(frozen=True)
+class TracedTarget:
+    objective: Objective
+    gradients: Gradients
+    reader: Reader
+
+
+def traced_target(
+    state: PromptState, request: TraceRequest, objective: Objective | None = None
+) -> TracedTarget:
+    """Runs the backward pass. `objective` is the request's, if the caller has already made it."""
+    objective = objective or make_objective(state, request)
+    gradients = backward(state.forward, objective, state.basis.depths)
+    return TracedTarget(objective, gradients, Reader(request.reading, gradients.real))

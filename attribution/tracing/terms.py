@@ -1,0 +1,275 @@
+"""Computing term matrices: the engine's QK terms, with their labels and the attention that they explain."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.openings import leading_neurons
+from attribution.engine.components import Components, node_ids, node_names
+from attribution.engine.forward import pattern_of
+from attribution.engine.gradients import Gradients, score_gradients
+from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
+from attribution.tracing.similarity import term_cosines
+from attribution.tracing.state import PromptState
+from graphs import Component, TermMatrix
+from graphs.qk.rivals import attention_moved, inhibitory
+from graphs.qk.sources import QKBasis, side_bases
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, Triple
+from graphs.schema.softmax import Floats, softmax
+
+_SEARCHED_TERMS = 2**21  # at a time
+_MOST_HELD = 256  # rows of attention, and tables of components
+_MATRICES_AT_A_TIME = 32
+
+
+@dataclass(frozen=True)
+class _Query:
+    """What all keys of one head and query share."""
+
+    scores: Floats
+    attention: Floats
+    value_norms: Floats
+    gradients: Floats | None
+    effects: Floats | None  # of each query component, through all keys
+    attention_without: Floats  # query component x key
+
+
+class QKTerms:
+    """The `TermSource` that computes. Many matrices share a side or a row, so the latest are kept.
+
+    `bases` are those of the query and the key side. By default both are the features, or with no
+    dictionaries, whole heads and MLPs.
+    """
+
+    def __init__(
+        self, state: PromptState, gradients: Gradients | None = None, bases: Sequence[Basis] | None = None
+    ) -> None:
+        self._state = state
+        self._forward = state.forward
+        self._gradients = gradients
+        default = state.writes if state.dictionaries is None else state.basis
+        self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
+        self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
+        self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
+        self._layer = -1  # the one that the next three are for
+        self._frozen: dict[tuple[int, QKSide], FrozenSide] = {}
+        self._sides: dict[tuple[int, QKSide, int], Tensor] = {}
+        self._queries: dict[tuple[int, int], _Query] = {}
+
+    def in_basis(self, basis: QKBasis) -> "QKTerms":
+        """The terms of the same prompt in the basis that a user named."""
+        state = self._state
+        words = side_bases(basis, "writes" if state.dictionaries is None else "features")
+        return self._with_bases([state.writes if word == "writes" else state.basis for word in words])
+
+    def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":
+        """The terms with `count` neurons taken out of their MLPs on each side: those of largest marginal."""
+        head, query, key = triple
+        forward = self._forward
+        if count < 0:
+            raise ValueError(f"neurons is {count}: ask for zero or more")
+        if self._state.writes not in self._bases.values():
+            raise ValueError("neurons are parts of MLPs, which features do not show: choose the basis writes")
+        attention = forward.block(head.layer).attention
+        heads = forward.block_pass(head.layer).attention.heads
+        keys = [key, *rivals]
+        weights = [1.0, *(-softmax(self.scores(triple)[list(rivals)], attention.soft_cap) if rivals else ())]
+        facing = {
+            "query": {
+                query: torch.tensor(weights, dtype=torch.float64) @ exact(heads.key[head.number, keys])
+            },
+            "key": {
+                k: weight * exact(heads.query[head.number, query])
+                for k, weight in zip(keys, weights, strict=True)
+            },
+        }
+        bases = []
+        for side in ("query", "key"):
+            readings = torch.stack(
+                [self.frozen(head, side).reading(other, p) for p, other in facing[side].items()]
+            )
+            readings = readings.to(self._state.model.dtype).to(self._state.model.device)
+            neurons = leading_neurons(
+                forward, head.layer, readings, forward.positions[list(facing[side])], count
+            )
+            bases.append(self._bases[side].opening(neurons))
+        return self._with_bases(bases)
+
+    def matrix(self, triple: Triple) -> TermMatrix:
+        head, query, key = triple
+        attention = self._forward.block(head.layer).attention
+        row = self._query(head, query)
+        values = score_terms(self._side(head, "query", query), self._side(head, "key", key), attention.scale)
+        return TermMatrix(
+            head=str(head),
+            query=query,
+            key=key,
+            queries=self._at("query", head.layer, query)[1],
+            keys=self._at("key", head.layer, key)[1],
+            values=values.numpy(),
+            score_row=row.scores,
+            attention_row=row.attention,
+            value_norms=row.value_norms,
+            gradient_row=row.gradients,
+            query_effects=row.effects,
+            query_attention=row.attention_without[:, key].copy(),
+            soft_cap=attention.soft_cap,
+        )
+
+    def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
+        found: list[TermMatrix] = []
+        for start in range(0, len(triples), _MATRICES_AT_A_TIME):
+            self.prepare(batch := triples[start : start + _MATRICES_AT_A_TIME])
+            found += map(self.matrix, batch)
+        return found
+
+    def prepare(self, triples: Sequence[Triple]) -> None:
+        """Works out what these scores need of other layers, for all of their positions together."""
+        self.prepare_rows(triples)
+        positions = sorted({position for triple in triples for position in triple[1:]})
+        for basis in set(self._bases.values()):
+            basis.prepare(positions)
+        if any(Kind.HEAD in basis.lasting for basis in self._bases.values()):
+            below = max((triple.head.layer for triple in triples), default=0)
+            self._state.labels.prepare_heads(range(below), positions)
+
+    def prepare_rows(self, triples: Iterable[Triple]) -> None:
+        """Finds these queries' scores, attention and gradients, a layer at a time."""
+        wanted = {(head.layer, query) for head, query, _ in triples}
+        if len(self._rows) > _MOST_HELD and not wanted <= self._rows.keys():
+            self._rows.clear()
+        missing = wanted - self._rows.keys()
+        for layer in sorted({layer for layer, _ in missing}):
+            queries = sorted(query for other, query in missing if other == layer)
+            scores = self._forward.score_rows(layer, self._forward.positions[queries])
+            rows = [scores, pattern_of(scores, self._forward.block(layer).attention.soft_cap)]
+            if self._gradients is not None:
+                rows.append(score_gradients(self._forward, self._gradients, layer, queries, *rows))
+            self._rows.update(
+                zip([(layer, query) for query in queries], exact(torch.stack(rows)).unbind(2), strict=True)
+            )
+
+    def scores(self, triple: Triple) -> Floats:
+        """The query's scores for all keys up to itself."""
+        self.prepare_rows([triple])
+        return self._rows[triple.head.layer, triple.query][0, triple.head.number, : triple.query + 1].numpy()
+
+    def size(self, triple: Triple, neurons: int) -> int:
+        """About how many terms a matrix of this head and query has, with that many neurons opened."""
+        rows, columns = (basis.side_size(triple.head.layer, triple.query) for basis in self._bases.values())
+        return (rows + neurons) * (columns + neurons)
+
+    def components(self, side: QKSide, layer: int, position: int) -> Components:
+        return self._at(side, layer, position)[0]
+
+    def rival_keys(self, triple: Triple, top: int, among: Sequence[int] | None = None) -> list[int]:
+        """Searches every visible key, or those `among` some, without building its matrix."""
+        head, query, key = triple
+        matrix = self.matrix(triple)
+        scale = self._forward.block(head.layer).attention.scale
+        queries = self._side(head, "query", query)
+        ours, order = self._identities(self.components("key", head.layer, key)).sort()
+        at_key = np.column_stack([matrix.values[:, order.cpu().numpy()], np.zeros(len(queries))])
+        visible = self._state.extent.keys(head.layer, query)
+        others = sorted(set(visible if among is None else among) - {0, key})
+        least = np.zeros(query + 1)
+        step = max(1, _SEARCHED_TERMS // (len(queries) * max(len(queries), len(ours))))
+        for start in range(0, len(others), step):
+            piece = self._bases["key"].stream(2 * head.layer, others[start : start + step])
+            terms = score_terms(queries, self.frozen(head, "key").project(piece), scale).numpy()
+            theirs = self._identities(piece)
+            nearest = torch.searchsorted(ours, theirs).clamp_(max=len(ours) - 1)
+            column = nearest.where(ours[nearest] == theirs, len(ours)).cpu().numpy()
+            np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms, at_key[:, column]).min(0))
+        keys = np.flatnonzero(least)
+        return keys[np.lexsort((least[keys], -attention_moved(matrix, keys, least[keys])))][:top].tolist()
+
+    def similarity(self, triples: Sequence[Triple]) -> Floats:
+        found = dict(zip(sorted(triples), self.matrices(sorted(triples)), strict=True))
+        return self.cosines({triple: found[triple] for triple in triples})
+
+    def cosines(self, matrices: dict[Triple, TermMatrix]) -> Floats:
+        """How alike these matrices of its own are."""
+        sides = [
+            (self.components("query", head.layer, query), self.components("key", head.layer, key))
+            for head, query, key in matrices
+        ]
+        return term_cosines(sides, [matrix.values for matrix in matrices.values()])
+
+    def frozen(self, head: Head, side: QKSide) -> FrozenSide:
+        self._enter(head.layer)
+        if (head.number, side) not in self._frozen:
+            attention = self._forward.block(head.layer).attention
+            at = self._forward.block_pass(head.layer).attention
+            self._frozen[head.number, side] = FrozenSide(attention, at, head.number, side)
+        return self._frozen[head.number, side]
+
+    def _with_bases(self, bases: Sequence[Basis]) -> "QKTerms":
+        if list(bases) == list(self._bases.values()):
+            return self
+        other = QKTerms(self._state, self._gradients, bases)
+        other._rows = self._rows
+        return other
+
+    def _enter(self, layer: int) -> None:
+        if layer != self._layer:
+            self._layer = layer
+            for held in (self._frozen, self._sides, self._queries):
+                held.clear()
+
+    def _identities(self, components: Components) -> Int[Tensor, "component"]:
+        """As `Component.identity`, in numbers."""
+        names = components.names.clone()
+        names[:, 3] = names[:, 3].where(
+            components.kind != Kind.TOKEN, self._forward.tokens[components.position]
+        )
+        names[:, 2] = 0
+        return node_ids(names)
+
+    def _at(self, side: QKSide, layer: int, position: int) -> tuple[Components, tuple[Component, ...]]:
+        place = self._bases[side], layer, position
+        if place not in self._components:
+            if len(self._components) > _MOST_HELD:
+                self._components.clear()
+            components = self._bases[side].stream(2 * layer, [position])
+            names = node_names(components.names)
+            columns = map(str, names), self._state.labels.of(names), components.activation.tolist()
+            self._components[place] = components, tuple(map(Component, *columns))
+        return self._components[place]
+
+    def _side(self, head: Head, side: QKSide, position: int) -> Float[Tensor, "component d_head"]:
+        """Each component through the frozen norms, the head's projection and the position's rotation."""
+        self._enter(head.layer)
+        if (head.number, side, position) not in self._sides:
+            components = self.components(side, head.layer, position)
+            self._sides[head.number, side, position] = self.frozen(head, side).project(components)
+        return self._sides[head.number, side, position]
+
+    def _query(self, head: Head, query: int) -> _Query:
+        self._enter(head.layer)
+        if (head.number, query) not in self._queries:
+            self.prepare_rows([Triple(head, query, query)])
+            scores, pattern, *gradients = (
+                self._rows[head.layer, query][:, head.number, : query + 1].numpy().copy()
+            )
+            slopes = next(iter(gradients), None)
+            queries = self._side(head, "query", query)
+            attention = self._forward.block(head.layer).attention
+            heads = self._forward.block_pass(head.layer).attention.heads
+            seen = head.number, slice(query + 1)
+            marginals = score_terms(queries, exact(heads.key[seen]), attention.scale).numpy()
+            self._queries[head.number, query] = _Query(
+                scores=scores,
+                attention=pattern,
+                value_norms=exact(heads.value[seen].norm(dim=1)).numpy(),
+                gradients=slopes,
+                effects=None if slopes is None else (marginals * slopes).sum(1),
+                attention_without=softmax(scores - marginals, attention.soft_cap),
+            )
+        return self._queries[head.number, query]

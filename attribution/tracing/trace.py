@@ -1,0 +1,125 @@
+"""From a prompt's forward pass to its whole graph."""
+
+import importlib.metadata
+from functools import cache
+
+import numpy as np
+
+from attribution.engine.gradients import Gradients
+from attribution.models.model import Model
+from attribution.tracing import assembly, fit, memory, selection
+from attribution.tracing.host import to_numpy
+from attribution.tracing.nodes import node_cosines
+from attribution.tracing.request import TraceRequest, fingerprint_of
+from attribution.tracing.state import PromptState
+from attribution.tracing.stored_terms import store_terms
+from attribution.tracing.target import TracedTarget
+from dictionaries.attached import Attached
+from graphs import Graph, Provenance
+from graphs.schema.annotations import Annotations
+from graphs.schema.kinds import NO_DICTIONARIES, Kind
+from graphs.schema.tables import GraphData, HeadEffects, Tokens, shown_units
+
+_PREDICTIONS = 10
+
+
+def check_size(
+    model: Model, dictionaries: Attached | None, request: TraceRequest, budget: memory.Budget
+) -> None:
+    """Refuses a graph that is expected not to fit, without running the model."""
+    n_edges = memory.expected_edges(
+        model, dictionaries, len(request.token_ids), request.outputs, request.max_nodes
+    )
+    budget.require(
+        memory.edge_bytes(model, n_edges), f"a graph of about {n_edges:,.0f} edges", assembly.FEWER_NODES
+    )
+
+
+def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Graph:
+    outputs = target.objective.outputs
+    if state.dictionaries is None:  # the edges are counted only after the keys and neurons have been listed
+        check_size(state.model, None, request, state.budget)
+    opened = state.opening(outputs).basis.opened_for_graph(target.gradients, request.max_nodes)
+    state = state.with_basis(opened)
+    candidates = selection.find_candidates(state, target)
+    groups = candidates.groups(selection.choose(state, target, candidates, request.max_nodes))
+    nodes, edges = assembly.without_strays(*assembly.connect(state, target, groups), len(outputs))
+    head_effects = _head_effects(target.gradients)
+    terms = store_terms(state, nodes, edges, head_effects, target.gradients)
+    features, spellings = state.labels.extract(shown_units(nodes, terms.matrices.values()))
+
+    probabilities = state.forward.probabilities(request.position)
+    likeliest = probabilities.topk(min(_PREDICTIONS, len(probabilities))).indices.tolist()
+    logits = [node.index for node in outputs if node.kind == Kind.LOGIT]
+    rival = [] if request.against is None else [request.against]
+    predictions, targets, against = (
+        Tokens(np.array(tokens, dtype=np.int32), to_numpy(probabilities[tokens]))
+        for tokens in (likeliest, logits, rival)
+    )
+    mentioned = sorted({*state.token_ids, *likeliest, *logits, *rival})
+    n_candidates = len(outputs) + len(candidates) + (opened.unlisted.count if opened.unlisted else 0)
+    return Graph(
+        GraphData(
+            provenance=_provenance(state, request, n_candidates),
+            token_ids=state.token_ids,
+            spellings=spellings | {token: state.model.spelling(token) for token in mentioned},
+            predictions=predictions,
+            targets=targets,
+            against=against,
+            direction=request.direction,
+            output_weights=targets.probability if logits else to_numpy(target.objective.weight),
+            nodes=nodes,
+            edges=edges,
+            effect_sizes=selection.effect_sizes(state, candidates),
+            likenesses=node_cosines(state, nodes, groups),
+            supernodes={},
+            head_effects=head_effects,
+            matrices=terms.matrices,
+            writer_matrices=terms.by_writers,
+            opened=to_numpy(opened.opened),
+            searched=terms.searched,
+            term_likenesses=terms.cosines,
+            features=features,
+            sweeps=[],
+            annotations=Annotations(),
+        )
+    )
+
+
+def _head_effects(gradients: Gradients) -> HeadEffects:
+    layer, head, query, key = to_numpy(gradients.triples.T)
+    effect, attention = to_numpy(gradients.triple_values.T)
+    return HeadEffects(layer, head, query, key, attention, effect)
+
+
+@cache
+def _version() -> str:
+    return importlib.metadata.version("qktrace")
+
+
+def _provenance(state: PromptState, request: TraceRequest, n_candidates: int) -> Provenance:
+    model = state.model
+    dictionaries = state.dictionaries
+    suitability = fit.Fit() if dictionaries is None else fit.measure(state, dictionaries)
+    return Provenance(
+        qktrace_version=_version(),
+        model=model.name,
+        model_fingerprint=model.fingerprint,
+        n_layers=model.n_layers,
+        n_heads=model.n_heads,
+        windows=list(state.extent.windows),
+        dtype=str(model.dtype).removeprefix("torch."),
+        weights_dtype=str(model.module.dtype).removeprefix("torch."),
+        dictionaries="" if dictionaries is None else dictionaries.source,
+        dictionaries_kind=NO_DICTIONARIES if dictionaries is None else dictionaries.kind,
+        dictionaries_fingerprint=fingerprint_of(dictionaries),
+        head_roles=model.head_roles,
+        request=request.digest(model, dictionaries),
+        position=request.position,
+        reading=request.reading,
+        max_nodes=request.max_nodes,
+        n_candidates=n_candidates,
+        revisions=[],
+        parallel=state.extent.parallel,
+        **vars(suitability),
+    )

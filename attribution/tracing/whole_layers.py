@@ -1,0 +1,75 @@
+"""All of one layer's components, and all of one block's edges, with nothing pruned."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.engine.bases.basis import Basis, Reader
+from attribution.engine.bases.openings import count_keys, every_part
+from attribution.engine.components import Components, node_names
+from attribution.engine.gradients import ByDepth
+from attribution.targets import Reading
+from attribution.tracing.assembly import targets_in
+from attribution.tracing.request import chosen_reading
+from attribution.tracing.state import PromptState
+
+_COPIES = 4  # of the vectors, while their tables are joined
+
+
+def components(state: PromptState, layer: int, neurons: bool) -> dict[str, Float[Tensor, "d_model"]]:
+    found = _opened(state, 2 * layer, neurons).stream(2 * layer, state.forward.span)
+    n_bytes = len(found) * found.directions[0].nbytes
+    state.make_room(n_bytes, f"the {len(found):,} vectors of layer {layer}", "shorten the prompt")
+    return dict(zip(_names(found), found.vectors(), strict=True))
+
+
+def edges(
+    state: PromptState, layer: int, reading: Reading, gradients: ByDepth | None, neurons: bool
+) -> tuple[list[str], list[str], Float[Tensor, "source target"]]:
+    """The names of the sources and of the targets, and the weights between them."""
+    reader = Reader(chosen_reading(reading, state.dictionaries), gradients or {})
+    depth = 2 * layer + 2
+    if reading == "effect" and depth not in reader.gradients:
+        raise ValueError(
+            f"the effect reading needs a target that reads block {layer}'s output: use Tracer.run(graph) "
+            "with a graph of one, or choose the reading decoder"
+        )
+    basis = _opened(state, depth, neurons)
+    born = [basis.components(birth) for birth in basis.depths if birth < depth]
+    sources = born[-1] if state.dictionaries else Components.joined(depth - 1, born)
+    groups = targets_in([basis.components(birth) for birth in basis.depths if depth - 2 < birth <= depth])
+    target_ids = torch.cat([group.ids for group in groups])
+    what = f"a matrix of {len(sources):,} x {len(target_ids):,} edges"
+    remedy = "trace with max_nodes" + ("" if state.dictionaries or not neurons else ", or give neurons=False")
+    state.make_room(2 * len(sources) * len(target_ids) * state.model.dtype.itemsize, what, remedy)
+
+    weights = sources.directions.new_zeros(len(sources), len(target_ids))
+    for piece in basis.edges(groups, reader):
+        columns = _places(target_ids, piece.targets)
+        if piece.sources is sources:  # a block's targets come in order, and a slice is much the faster
+            weights[:, int(columns[0]) : int(columns[-1]) + 1] = piece.weights()
+        else:
+            weights[_places(sources.ids, piece.sources.ids)[:, None], columns] = piece.weights()
+    return _names(sources), [name for group in groups for name in _names(group)], weights
+
+
+def _opened(state: PromptState, depth: int, neurons: bool) -> Basis:
+    """The state's basis, in which any keys that are born by `depth` are opened, and perhaps any neurons."""
+    if state.dictionaries is not None:
+        return state.basis
+    model = state.model
+    count = count_keys(state.forward, depth) + neurons * depth // 2 * model.n_neurons * (
+        len(state.token_ids) - 1
+    )
+    remedy = "shorten the prompt" + (", or give neurons=False" if neurons else "")
+    state.make_room(_COPIES * count * model.d_model * model.dtype.itemsize, f"{count:,} components", remedy)
+    return state.basis.opening(every_part(state.forward, depth, neurons))
+
+
+def _names(table: Components) -> list[str]:
+    return list(map(str, node_names(table.names)))
+
+
+def _places(ids: Tensor, wanted: Tensor) -> Tensor:
+    ascending, order = ids.sort()
+    return order[torch.searchsorted(ascending, wanted)]

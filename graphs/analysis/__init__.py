@@ -1,0 +1,1 @@
+"""What can be read off a graph's nodes and edges: influence, loadings, paths, pruning and groups."""

@@ -1,0 +1,54 @@
+"""Where the effect on a graph's outputs lies, and how much of it the graph has kept."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.analysis.influence import all_incoming, share
+from graphs.schema.kinds import NAMED, Kind
+from graphs.schema.tables import GraphData
+
+
+@dataclass(frozen=True)
+class LayerShare:
+    """Over all components named by a layer, kept or not. The four shares after `effect` add up to 1."""
+
+    layer: int
+    effect: float  # the sum of their absolute effects
+    features: float  # in layer 0, the embeddings; with no dictionaries, the heads and the MLP too
+    error: float
+    bias: float
+    sink: float
+    kept: float  # the share in the graph's nodes
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """What pruning left out."""
+
+    nodes: int
+    effect: float  # their share of the absolute effect of all components
+    weight: float  # the share of a kept target's absolute input, averaged by the size of its effect
+
+
+def layer_shares(data: GraphData) -> list[LayerShare]:
+    nodes, sizes, rest = data.nodes, data.effect_sizes.astype(float), slice(data.n_outputs, None)
+    totals = sizes.sum(1)
+    kept = np.bincount(nodes.layer[rest], np.abs(nodes.effect[rest]), minlength=len(totals))
+    named = sizes[:, NAMED].sum(1)
+    parts = (named, sizes[:, Kind.ERROR], sizes[:, Kind.BIAS], sizes[:, Kind.SINK], np.minimum(kept, totals))
+    return [
+        LayerShare(layer, float(total), *(float(part[layer] / total) for part in parts))
+        for layer, total in enumerate(totals)
+        if total > 0
+    ]
+
+
+def dropped(data: GraphData) -> Dropped:
+    nodes, layers, incoming = data.nodes, layer_shares(data), all_incoming(data.nodes, data.edges)
+    sizes = np.abs(nodes.effect) * (incoming > 0)
+    return Dropped(
+        nodes=max(0, data.provenance.n_candidates - len(nodes)),
+        effect=sum(row.effect * (1 - row.kept) for row in layers) / (sum(row.effect for row in layers) or 1),
+        weight=float(sizes @ share(nodes.dropped_abs.sum(1), incoming) / (sizes.sum() or 1)),
+    )

@@ -1,0 +1,99 @@
+"""A graph's edges as records: filtered, ranked, and added up between supernodes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from graphs.schema.kinds import KINDS
+from graphs.schema.lookup import Lookup
+from graphs.schema.names import Head
+from graphs.schema.ranking import largest
+from graphs.schema.records import Edge
+from graphs.schema.tables import Floats, GraphData, Ints
+
+
+class EdgeList:
+    def __init__(self, data: GraphData, lookup: Lookup) -> None:
+        self._data, self._lookup = data, lookup
+
+    def select(
+        self,
+        source: str | None,
+        target: str | None,
+        head: str | None,
+        cross_position: bool,
+        grouped: bool,
+        top: int | None,
+    ) -> list[Edge]:
+        nodes, edges = self._data.nodes, self._data.edges
+        chosen, sizes = np.ones(len(edges), dtype=bool), edges.weight
+        for ends, name in ((edges.source, source), (edges.target, target)):
+            if name is not None:
+                named = self._lookup.rows(name)
+                if grouped:  # a member stands for its supernode, under whose name the sum is given
+                    named = self._lookup.rows(self._lookup.supernode_of.get(named[0], name))
+                chosen &= np.isin(ends, named)
+        if cross_position:
+            chosen &= nodes.position[edges.source] != nodes.position[edges.target]
+        if head is not None:
+            layer, number = self._data.extent.head(head)
+            sizes = edges.heads[:, number] * (nodes.block[edges.target] == layer)
+        rows = np.flatnonzero(chosen)
+        if grouped:
+            return self._grouped(rows, sizes[rows], head is not None, top)
+        rows = rows if head is None else rows[sizes[rows] != 0]
+        return [self.record(i) for i in rows[largest(sizes[rows], top)]]
+
+    def record(self, i: int | np.integer) -> Edge:
+        edges = self._data.edges
+        heads = self._head_names[edges.target[i]]
+        return Edge(
+            source=self._lookup.names[edges.source[i]],
+            target=self._lookup.names[edges.target[i]],
+            weight=float(edges.weight[i]),
+            residual=float(edges.residual[i]),
+            mlp=float(edges.mlp[i]),
+            heads=dict(zip(heads, edges.heads[i].tolist(), strict=False)),
+            heads_direct=dict(zip(heads, edges.heads_direct[i].tolist(), strict=False)),
+        )
+
+    @cached_property
+    def _head_names(self) -> list[list[str]]:
+        """For each node, the heads that its edges can go through: none for a readout's or a neuron's."""
+        nodes, made = self._data.nodes, self._data.provenance
+        names = [[str(Head(block, head)) for head in range(made.n_heads)] for block in range(made.n_layers)]
+        pairs = zip(map(KINDS.__getitem__, nodes.kind.tolist()), nodes.block.tolist(), strict=True)
+        return [
+            [] if traits.role == "readout" or traits.sublayer == "mlp" or block < 0 else names[block]
+            for traits, block in pairs
+        ]
+
+    def _grouped(self, rows: Ints, sizes: Floats, nonzero: bool, top: int | None) -> list[Edge]:
+        edges, lookup = self._data.edges, self._lookup
+        names, owner = np.unique(
+            [lookup.supernode_of.get(i, name) for i, name in enumerate(lookup.names)], return_inverse=True
+        )
+        source, target = owner[edges.source[rows]], owner[edges.target[rows]]
+        pairs, pair = np.unique(source * len(names) + target, return_inverse=True)
+        totals = np.bincount(pair, sizes, minlength=len(pairs)).astype(float)
+        members = np.split(rows[np.argsort(pair, kind="stable")], np.bincount(pair).cumsum()[:-1])
+        source, target = np.divmod(pairs, len(names))
+        listed = np.flatnonzero((source != target) & ((totals != 0) | (not nonzero)))
+        return [
+            _summed(str(names[source[i]]), str(names[target[i]]), list(map(self.record, members[i])))
+            for i in listed[largest(totals[listed], top)]
+        ]
+
+
+def _summed(source: str, target: str, edges: Sequence[Edge]) -> Edge:
+    def by_head(part: str) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for edge in edges:
+            for head, loading in getattr(edge, part).items():
+                totals[head] += loading
+        return dict(totals)
+
+    weight, residual, mlp = (sum(getattr(e, part) for e in edges) for part in ("weight", "residual", "mlp"))
+    return Edge(source, target, weight, residual, mlp, by_head("heads"), by_head("heads_direct"))

@@ -1,0 +1,89 @@
+"""Influence, replacement and completeness, as in "Circuit Tracing" (Ameisen et al., 2025)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphs.schema.kinds import EMBEDDINGS, NAMED, UNITS, Kind
+from graphs.schema.tables import Edges, Floats, GraphData, Nodes
+
+_COUNTED = [*NAMED, Kind.ERROR]  # bias and sink are reported apart
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Influence ends in embeddings, errors or pruned nodes: the first three add up to 1."""
+
+    replacement: float  # the share of influence that reaches the embeddings with no error on the way
+    error: float  # the share that ends in error nodes
+    pruned: float  # the share that ends in nodes that were not kept
+    completeness: float  # incoming weight from kept nodes other than errors, weighted by influence
+    bias: float  # incoming weight from biases, as a share of all, weighted by influence
+    sink: float  # the same for the sink
+
+
+def kept_incoming(nodes: Nodes, edges: Edges) -> Floats:
+    """Node x source kind: the absolute weight of these edges."""
+    cell = edges.target.astype(np.int64) * len(Kind) + nodes.kind[edges.source]
+    totals = np.bincount(cell, np.abs(edges.weight), minlength=len(nodes) * len(Kind))
+    return totals.astype(float).reshape(len(nodes), len(Kind))
+
+
+def all_incoming(nodes: Nodes, edges: Edges) -> Floats:
+    """Each node's absolute incoming weight, kept or dropped."""
+    return (kept_incoming(nodes, edges) + nodes.dropped_abs).sum(1)
+
+
+def share(part: Floats, whole: Floats) -> Floats:
+    return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
+
+
+def effect_per_weight(nodes: Nodes, edges: Edges) -> Floats:
+    """What a unit of weight into each node is worth: its absolute effect over its absolute input."""
+    return share(np.abs(nodes.effect), all_incoming(nodes, edges))
+
+
+def _passes_on(data: GraphData) -> NDArray[np.bool_]:
+    """The nodes that influence goes on through. An error absorbs it, unless the graph explains it."""
+    return np.isin(data.nodes.kind, UNITS) | (np.arange(len(data.nodes)) < data.n_outputs)
+
+
+def influence(data: GraphData) -> Floats:
+    """`w (N + N^2 + ...)` for every node, in one sweep down the layers. An output keeps its own `w`."""
+    nodes, edges = data.nodes, data.edges
+    incoming = (kept_incoming(nodes, edges) + nodes.dropped_abs)[:, _COUNTED].sum(1)
+    normalised = share(np.abs(edges.weight), incoming[edges.target])
+    flows = np.isin(nodes.kind[edges.source], _COUNTED) & _passes_on(data)[edges.target]
+    result = np.zeros(len(nodes))
+    result[: data.n_outputs] = data.output_weights
+    into_depth = nodes.depth[edges.target]
+    for depth in np.unique(into_depth)[::-1]:
+        chosen = flows & (into_depth == depth)
+        passed = result[edges.target[chosen]] * normalised[chosen]
+        result += np.bincount(edges.source[chosen], passed, minlength=len(nodes))
+    return result
+
+
+def scores(data: GraphData, influence: Floats) -> Scores:
+    nodes = data.nodes
+    kept = kept_incoming(nodes, data.edges)
+    incoming = kept + nodes.dropped_abs
+    counted = incoming[:, _COUNTED].sum(1)
+    passing = np.where(_passes_on(data), influence, 0.0)
+
+    def weighted(part: Floats, whole: Floats) -> float:
+        return float(passing @ share(part, whole))
+
+    embedded = weighted(kept[:, EMBEDDINGS].sum(1), counted)
+    error = weighted(kept[:, Kind.ERROR], counted)
+    pruned = weighted(nodes.dropped_abs[:, _COUNTED].sum(1), counted)
+    ended, passed = (embedded + error + pruned) or 1.0, float(passing.sum()) or 1.0
+    return Scores(
+        replacement=embedded / ended,
+        error=error / ended,
+        pruned=pruned / ended,
+        completeness=weighted(kept[:, NAMED].sum(1), counted) / passed,
+        bias=weighted(incoming[:, Kind.BIAS], incoming.sum(1)) / passed,
+        sink=weighted(incoming[:, Kind.SINK], incoming.sum(1)) / passed,
+    )

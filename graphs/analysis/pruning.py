@@ -1,0 +1,145 @@
+"""Choosing a graph's nodes by effect, before any edge is computed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.schema.kinds import DEPTH_OFFSETS, KINDS, READOUTS, TARGETS, WRITES, Kind
+from graphs.schema.names import Extent, NodeName
+from graphs.schema.tables import Floats, Ints, Mask
+
+_OF_MLPS = [kind for kind, traits in KINDS.items() if traits.sublayer == "mlp"]
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """Where each node stands in the stream, and what it reads. That decides which edges can exist."""
+
+    kind: Ints
+    position: Ints
+    born: Ints  # it is a source at the depths from this one
+    last: Ints  # to this one
+    reads: Ints  # the depth of its sources, or -1 if no edge leads into it
+    first: Ints  # their positions run from this one
+    stop: Ints  # to just before this one
+
+
+def wiring(
+    extent: Extent, lasting: Sequence[Kind], kind: Ints, layer: Ints, position: Ints, key: Ints
+) -> Wiring:
+    """The wiring of nodes, from the columns of their names. `lasting` kinds stay in the stream."""
+    born = 2 * layer + np.take(DEPTH_OFFSETS, kind)
+    block = (born - 1) // 2
+    of_mlp = np.isin(kind, _OF_MLPS)
+    reads = np.where(np.isin(kind, (*TARGETS, *READOUTS)), 2 * block + (of_mlp & (not extent.parallel)), -1)
+    windows = np.array([window or extent.n_positions for window in (*extent.windows, None)])
+    through_attention = ~of_mlp & ~np.isin(kind, READOUTS)
+    first = np.where(through_attention, position + 1 - windows[block], position).clip(0)
+    return Wiring(
+        kind=kind,
+        position=position,
+        born=born,
+        last=np.where(np.isin(kind, lasting), 2 * extent.n_layers, born),
+        reads=reads,
+        first=np.where(key >= 0, key, first),
+        stop=np.where(key >= 0, key, position) + 1,
+    )
+
+
+def wiring_of(extent: Extent, names: Sequence[NodeName]) -> Wiring:
+    """The wiring of a graph's outputs."""
+    columns = np.array([(name.kind, name.layer, name.position, name.key) for name in names]).T
+    return wiring(extent, (), *columns)
+
+
+def _read_cells(extent: Extent, targets: Wiring, rows: Ints | slice = slice(None)) -> Mask:
+    """Depth x position: the cells of the stream that these targets read."""
+    starts = np.zeros((2 * extent.n_layers + 1, extent.n_positions + 1), dtype=np.int32)
+    np.add.at(starts, (targets.reads[rows], targets.first[rows]), 1)
+    np.add.at(starts, (targets.reads[rows], targets.stop[rows]), -1)
+    return starts.cumsum(1)[:, :-1] > 0
+
+
+def reaching(extent: Extent, nodes: Wiring, outputs: Wiring) -> Mask:
+    """Which of the nodes have a path to an output, through one another."""
+    read = _read_cells(extent, outputs)
+    read_later = np.zeros(extent.n_positions, dtype=bool)
+    found = np.zeros(len(nodes.kind), dtype=bool)
+    for depth in range(len(read) - 1, -1, -1):
+        read_later |= read[depth]
+        rows = np.flatnonzero(nodes.born == depth)
+        position = nodes.position[rows]
+        found[rows] = np.where(nodes.last[rows] > depth, read_later[position], read[depth, position])
+        read |= _read_cells(extent, nodes, rows[found[rows] & (nodes.reads[rows] >= 0)])
+    return found
+
+
+def count_edges(extent: Extent, nodes: Wiring) -> int:
+    """How many edges can join the nodes."""
+    changes = np.zeros((2 * extent.n_layers + 2, extent.n_positions + 1), dtype=np.int64)
+    np.add.at(changes, (nodes.born, nodes.position + 1), 1)
+    np.add.at(changes, (nodes.last + 1, nodes.position + 1), -1)
+    sources_before = changes.cumsum(0).cumsum(1)  # depth x position
+    rows = nodes.reads >= 0
+    depth = nodes.reads[rows]
+    return int((sources_before[depth, nodes.stop[rows]] - sources_before[depth, nodes.first[rows]]).sum())
+
+
+def priority(kind: Ints, effect: Floats, frozen_effect: Floats) -> Floats:
+    """The size by which nodes are chosen: that of the effect, or for a head's write, of its larger one.
+
+    Later heads often make up for a head that carries the answer, and then only its frozen effect is large.
+    """
+    return np.maximum(np.abs(effect), np.abs(frozen_effect) * (kind == Kind.HEAD_KEY))
+
+
+def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring, budget: int) -> Mask:
+    """Chooses at most `budget` nodes, by size of effect, each with a way up to the outputs.
+
+    A node that no kept target reads brings one with it, and so on upwards: the strongest write that reads
+    it, or among features and errors the strongest in the next layer.
+    """
+    if budget >= len(effect):
+        return np.ones(len(effect), dtype=bool)
+    read = _read_cells(extent, outputs)  # by something that is kept
+    order = np.argsort(-np.abs(effect), kind="stable")
+    order = order[nodes.born[order] <= outputs.reads.max()]
+    depths = nodes.reads[order]
+    readers = [order[depths == depth] for depth in range(len(read))]
+    kept = np.zeros(len(effect), dtype=bool)
+
+    def strongest_reader(node: int) -> int | None:
+        position = nodes.position[node]
+        best = []
+        for rows in readers[nodes.born[node] : nodes.last[node] + 1]:
+            best += rows[(nodes.first[rows] <= position) & (position < nodes.stop[rows])][:1].tolist()
+            if best and nodes.kind[best[0]] not in WRITES:
+                break
+        return max(best, key=lambda row: abs(effect[row]), default=None)
+
+    def way_up(node: int) -> list[int] | None:
+        if read[nodes.born[node] : nodes.last[node] + 1, nodes.position[node]].any():
+            return [node]
+        reader = strongest_reader(node)
+        rest = None if reader is None else way_up(reader)
+        return rest and [node, *rest]
+
+    for candidate in order:
+        if budget == 0:
+            break
+        if not kept[candidate] and (path := way_up(candidate)) and len(path) <= budget:
+            budget -= len(path)
+            kept[path] = True
+            for node in (node for node in path if nodes.reads[node] >= 0):
+                read[nodes.reads[node], nodes.first[node] : nodes.stop[node]] = True
+    return kept
+
+
+def node_budget(max_nodes: int | None, n_outputs: int) -> int | None:
+    """What is left for the nodes below the outputs."""
+    if max_nodes is not None and max_nodes <= n_outputs:
+        raise ValueError(
+            f"max_nodes is {max_nodes}, and the targets take {n_outputs}: allow at least {n_outputs + 1}"
+        )
+    return None if max_nodes is None else max_nodes - n_outputs

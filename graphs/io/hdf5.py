@@ -1,0 +1,222 @@
+"""The graph file: HDF5, one compressed dataset a column. docs/file-formats.md is its specification."""
+
+import io
+import json
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import asdict, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import h5py
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from graphs.io.atomic import write_atomically
+from graphs.io.migrations import ADDED_IN_2, from_version_1
+from graphs.io.soundness import checked, plain_dataset
+from graphs.schema.annotations import Annotations
+from graphs.schema.features import FeatureTable
+from graphs.schema.names import Head, Triple
+from graphs.schema.records import Component
+from graphs.schema.sweeps import Sweep
+from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
+from graphs.schema.terms import TermMatrix
+
+FORMAT = "qktrace-graph"
+FORMAT_VERSION = 2
+
+Read = TypeVar("Read")
+
+_TABLES = {
+    "predictions": Tokens,
+    "targets": Tokens,
+    "against": Tokens,
+    "nodes": Nodes,
+    "edges": Edges,
+    "likenesses": Cosines,
+    "term_likenesses": Cosines,
+    "head_effects": HeadEffects,
+    "features": FeatureTable,
+}
+_ARRAYS = ("direction", "output_weights", "effect_sizes", "searched", "opened")
+_MATRICES = {"matrices": "qk", "writer_matrices": "qk_writes"}  # each field's group
+_TRIPLE = ("layer", "head", "query", "key")
+_MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
+_MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, "query_effects", "query_attention")
+
+
+def write(data: GraphData, path: Path) -> None:
+    # Built in memory, so that a full disk is an ordinary error and not one inside the HDF5 library.
+    image = io.BytesIO()
+    with h5py.File(image, "w", libver=("v110", "v110")) as file:
+        file.attrs["format"], file.attrs["format_version"] = np.bytes_(FORMAT), FORMAT_VERSION
+        _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
+        _put(file, "", {"annotations": [json.dumps(asdict(data.annotations))]})
+        _put(file, "spellings", {"token": list(data.spellings)})
+        spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
+        _put_ragged(file, "spellings/bytes", spellings, np.uint8)
+        for name in _TABLES:
+            _put(file, name, vars(getattr(data, name)))
+        _put(file, "", {name: getattr(data, name) for name in _ARRAYS})
+        _put(file, "supernodes", {"name": np.array(list(data.supernodes), dtype=np.str_)})
+        _put_ragged(file, "supernodes/nodes", list(data.supernodes.values()), np.int32)
+        _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
+        for name, group in _MATRICES.items():
+            _put_matrices(file, group, getattr(data, name))
+        documents = (json.dumps(asdict(sweep)).encode() for sweep in data.sweeps)
+        _put_ragged(file, "sweeps", [np.frombuffer(document, np.uint8) for document in documents], np.uint8)
+    write_atomically(path, image.getbuffer())
+
+
+def read(path: Path) -> GraphData:
+    return _read(path, lambda file: checked(_get_graph(file)))
+
+
+def read_provenance(path: Path) -> Provenance:
+    return _read(path, _get_provenance)
+
+
+def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}: give a graph that `qktrace trace` wrote")
+    foreign = f"{path} is not a qktrace graph: give a file that `qktrace trace` wrote"
+    if not h5py.is_hdf5(path):
+        raise ValueError(foreign)
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            version = int(file.attrs["format_version"]) if _is_ours(file) else None
+            if version in range(1, FORMAT_VERSION + 1):
+                return get(file)
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
+        raise ValueError(f"{path} is damaged ({error}): restore it, or trace the prompt again") from error
+    if version is None:
+        raise ValueError(foreign)
+    raise ValueError(
+        f"{path} has format version {version}, and this qktrace reads versions up to {FORMAT_VERSION}: "
+        "upgrade qktrace"
+    )
+
+
+def is_hdf5(path: Path) -> bool:
+    return path.is_file() and h5py.is_hdf5(path)
+
+
+def holds_something_else(path: Path) -> bool:
+    """Whether `path` is a file with content, and not a graph of any version."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return False
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return not _is_ours(file)
+    except OSError:
+        return not h5py.is_hdf5(path)  # a graph that was cut short may be replaced
+
+
+def _is_ours(file: h5py.File) -> bool:
+    return np.array_equal(file.attrs.get("format"), np.bytes_(FORMAT))
+
+
+def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
+    for name, column in columns.items():
+        array = np.asarray(column)
+        if array.dtype.kind == "U":
+            array = np.strings.encode(array, "utf-8")
+        filters = {"compression": "gzip", "shuffle": True, "fletcher32": True} if array.size else {}
+        file.create_dataset(f"{group}/{name}", data=array, **filters)
+
+
+def _get(file: h5py.File, name: str) -> NDArray[Any]:
+    array = plain_dataset(file, name)[()]
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+
+def _put_ragged(file: h5py.File, group: str, rows: Sequence[ArrayLike], dtype: DTypeLike) -> None:
+    data = np.concatenate([np.empty(0, dtype), *(np.asarray(row, dtype).ravel() for row in rows)])
+    _put(file, group, {"data": data, "offsets": np.cumsum([0, *map(np.size, rows)])})
+
+
+def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
+    data = _get(file, f"{group}/data")
+    return [data[start:end] for start, end in pairwise(_get(file, f"{group}/offsets"))]
+
+
+def _put_matrices(file: h5py.File, group: str, matrices: Mapping[Triple, TermMatrix]) -> None:
+    triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
+    _put(file, group, dict(zip(_TRIPLE, triples.T, strict=True)))
+    _put(file, group, {"soft_cap": np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)})
+    for field in _MATRIX_ARRAYS:
+        _put_ragged(
+            file, f"{group}/{field}", [getattr(matrix, field) for matrix in matrices.values()], np.float64
+        )
+    rows: dict[Component, int] = {}
+    for side in ("queries", "keys"):
+        indices = [[rows.setdefault(c, len(rows)) for c in getattr(m, side)] for m in matrices.values()]
+        _put_ragged(file, f"{group}/{side}", indices, np.int32)
+    columns = {f.name: np.array([getattr(c, f.name) for c in rows], dtype=f.type) for f in fields(Component)}
+    _put(file, f"{group}/components", columns)
+
+
+def _get_matrices(file: h5py.File, group: str) -> dict[Triple, TermMatrix]:
+    columns = (_get(file, f"{group}/components/{field.name}").tolist() for field in fields(Component))
+    components = [Component(*row) for row in zip(*columns, strict=True)]
+    triples = (_get(file, f"{group}/{name}").tolist() for name in (*_TRIPLE, "soft_cap"))
+    ragged = (_get_ragged(file, f"{group}/{name}") for name in ("queries", "keys", *_MATRIX_ARRAYS))
+    matrices = {}
+    for layer, number, query, key, cap, rows, keys, *rest in zip(*triples, *ragged, strict=True):
+        arrays: dict[str, Any] = dict(zip(_MATRIX_ARRAYS, rest, strict=True))
+        if not 0 <= key <= query or any(len(arrays[name]) != query + 1 for name in _MATRIX_ROWS):
+            raise ValueError("a term matrix does not fit its attention row")
+        if not len(rows) == len(arrays["query_effects"]) == len(arrays["query_attention"]):
+            raise ValueError("a term matrix does not fit its query components")
+        arrays["values"], head = arrays["values"].reshape(len(rows), len(keys)), Head(layer, number)
+        sides = tuple(components[i] for i in rows), tuple(components[i] for i in keys)
+        matrices[Triple(head, query, key)] = TermMatrix(
+            str(head), query, key, *sides, soft_cap=cap or None, **arrays
+        )
+    return matrices
+
+
+def _get_columns(file: h5py.File, group: str, table: Any, absent: Container[str]) -> dict[str, NDArray[Any]]:
+    names = (field.name for field in fields(table) if f"{group}/{field.name}" not in absent)
+    columns = {name: _get(file, f"{group}/{name}") for name in names}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise ValueError(f"the columns of {group} differ in length")
+    return columns
+
+
+def _parsed(record: type[Read], document: str | bytes) -> Read:
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and --help never needs it
+
+    try:
+        return TypeAdapter(record).validate_json(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{' '.join([record.__name__, *map(str, first['loc'])])}: {first['msg']}") from None
+
+
+def _get_provenance(file: h5py.File) -> Provenance:
+    return _parsed(Provenance, str(_get(file, "provenance")[0]))
+
+
+def _get_graph(file: h5py.File) -> GraphData:
+    spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
+    members = (rows.tolist() for rows in _get_ragged(file, "supernodes/nodes"))
+    is_first_version = file.attrs["format_version"] == 1
+    absent = ADDED_IN_2 if is_first_version else ()
+    found: dict[str, Any] = {name: _get_columns(file, name, table, absent) for name, table in _TABLES.items()}
+    found |= {name: _get(file, name) for name in _ARRAYS if name not in absent}
+    found |= {name: _get_matrices(file, group) for name, group in _MATRICES.items() if group not in absent}
+    if is_first_version:
+        found = from_version_1(found)
+    found |= {name: table(**found[name]) for name, table in _TABLES.items()}
+    return GraphData(
+        provenance=_get_provenance(file),
+        token_ids=_get(file, "token_ids").tolist(),
+        spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
+        supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
+        annotations=_parsed(Annotations, str(_get(file, "annotations")[0])),
+        sweeps=[_parsed(Sweep, document.tobytes()) for document in _get_ragged(file, "sweeps")],
+        **found,
+    )

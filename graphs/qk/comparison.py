@@ -1,0 +1,195 @@
+"""Two graphs side by side: the heads, edges and terms that differ."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from typing import TypeVar
+
+import numpy as np
+
+from graphs.analysis.influence import effect_per_weight
+from graphs.analysis.loadings import sum_loadings
+from graphs.qk.sources import NotStoredError, TermSource
+from graphs.schema.frames import ShownAsTables
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName, Triple
+from graphs.schema.ranking import check_top
+from graphs.schema.records import Component
+from graphs.schema.tables import GraphData
+from graphs.schema.terms import TermMatrix
+
+Key = TypeVar("Key")
+
+EXPANDED_HEADS = 3
+
+
+@dataclass(frozen=True)
+class TermDifference:
+    query: Component  # as the first graph has it, or else the second
+    key: Component
+    first: float  # zero where one of the two components is not active
+    second: float
+
+
+@dataclass(frozen=True)
+class HeadDifference:
+    """Positions are the first graph's."""
+
+    head: str
+    query: int
+    key: int
+    importance: tuple[float, float]
+    attention: tuple[float | None, float | None]  # `None` where a file does not say
+    terms: list[TermDifference] | None  # until a few heads have some; `None` too if a file lacks them
+
+
+@dataclass(frozen=True)
+class EdgeDifference:
+    source: Component  # as the first graph has it, or else the second
+    target: Component
+    weight: tuple[float | None, float | None]  # `None` where a graph lacks the edge, or has pruned it
+    importance: tuple[
+        float, float
+    ]  # its signed share of the target's input, times that one's absolute effect
+
+
+@dataclass(frozen=True)
+class Comparison(ShownAsTables):
+    positions: list[tuple[int, int]]  # those that were matched. What lies at others is not compared
+    heads: list[HeadDifference]
+    edges: list[EdgeDifference]
+
+
+def matched_positions(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
+    """Prompts of one length match place by place. Elsewhere, stretches that differ match from their ends."""
+    if len(first) == len(second):
+        return [(position, position) for position in range(len(first))]
+    stretches = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
+    return [(b - i, d - i) for _, a, b, c, d in stretches for i in range(min(b - a, d - c), 0, -1)]
+
+
+def compare(graphs: Sequence[GraphData], sources: Sequence[TermSource], top: int) -> Comparison:
+    check_top(top)
+    prints = [data.provenance.dictionaries_fingerprint for data in graphs]
+    if prints[0] != prints[1]:
+        both = " and ".join(fingerprint or "none" for fingerprint in prints)
+        raise ValueError(
+            f"the graphs were traced with different dictionaries ({both}), so their features "
+            "are not the same: trace both prompts with one set"
+        )
+    if not prints[0] and graphs[0].provenance.model_fingerprint != graphs[1].provenance.model_fingerprint:
+        raise ValueError(
+            f"the graphs are of different models ({' and '.join(data.provenance.model for data in graphs)}), "
+            "so their heads and neurons are not the same: trace both prompts with one"
+        )
+    if graphs[0].provenance.reading != graphs[1].provenance.reading:
+        raise ValueError(
+            "the graphs have different readings, so their edges do not compare: trace both with one"
+        )
+    pairs = matched_positions(graphs[0].token_ids, graphs[1].token_ids)
+    as_first = [{pair[i]: pair[0] for pair in pairs} for i in (0, 1)]
+    heads = _heads(graphs, sources, as_first, top)
+    return Comparison(pairs, heads, _edges(graphs, as_first, top))
+
+
+def _most_different(first: Mapping[Key, float], second: Mapping[Key, float], top: int) -> list[Key]:
+    gaps = {key: abs(first.get(key, 0.0) - second.get(key, 0.0)) for key in [*first, *second]}
+    return sorted((key for key, gap in gaps.items() if gap), key=lambda key: -gaps[key])[:top]
+
+
+def _heads(
+    graphs: Sequence[GraphData],
+    sources: Sequence[TermSource],
+    as_first: Sequence[Mapping[int, int]],
+    top: int,
+) -> list[HeadDifference]:
+    first, second = (dict(_importances(*own)) for own in zip(graphs, as_first, strict=True))
+    to_second, found = {position: own for own, position in as_first[1].items()}, list[HeadDifference]()
+    for triple in _most_different(first, second, top):
+        twins = triple, Triple(triple.head, to_second[triple.query], to_second[triple.key])
+        a, b = (_terms(*own) for own in zip(graphs, sources, twins, strict=True))
+        attention = _attention(graphs[0], twins[0], a), _attention(graphs[1], twins[1], b)
+        has_room = sum(bool(earlier.terms) for earlier in found) < EXPANDED_HEADS
+        terms = _term_differences(a, b, top) if a and b and has_room else None
+        importance = first.get(triple, 0.0), second.get(triple, 0.0)
+        found.append(HeadDifference(str(triple.head), triple.query, triple.key, importance, attention, terms))
+    return found
+
+
+def _importances(data: GraphData, as_first: Mapping[int, int]) -> Iterable[tuple[Triple, float]]:
+    table = sum_loadings(data.nodes, data.edges)
+    for (head, query, key), cell in table.strongest(table.importance, None).items():
+        if query in as_first and key in as_first:
+            yield Triple(head, as_first[query], as_first[key]), float(table.importance[cell])
+
+
+def _terms(data: GraphData, source: TermSource, triple: Triple) -> TermMatrix | None:
+    try:
+        return (
+            source.matrix(triple) if triple.key in data.extent.keys(triple.head.layer, triple.query) else None
+        )
+    except NotStoredError:
+        return None
+
+
+def _attention(data: GraphData, triple: Triple, matrix: TermMatrix | None) -> float | None:
+    if matrix is not None:
+        return matrix.attention
+    table = data.head_effects
+    places = np.column_stack([table.layer, table.head, table.query, table.key])
+    return next(
+        iter(table.attention[(places == (*triple.head, triple.query, triple.key)).all(1)].tolist()), None
+    )
+
+
+def _term_differences(first: TermMatrix, second: TermMatrix, top: int) -> list[TermDifference]:
+    named: dict[tuple[str, str], tuple[Component, Component]] = {}
+    values: list[dict[tuple[str, str], float]] = [{}, {}]
+    for matrix, own in zip((first, second), values, strict=True):
+        for query, row in zip(matrix.queries, matrix.values.tolist(), strict=True):
+            for key, value in zip(matrix.keys, row, strict=True):
+                named.setdefault(pair := (query.identity, key.identity), (query, key))
+                own[pair] = value
+    return [
+        TermDifference(*named[pair], values[0].get(pair, 0.0), values[1].get(pair, 0.0))
+        for pair in _most_different(values[0], values[1], top)
+    ]
+
+
+def _as_first(node: NodeName, positions: Mapping[int, int]) -> str | None:
+    """A node's name at the first graph's positions, if they have a match."""
+    if node.position not in positions or (node.key >= 0 and node.key not in positions):
+        return None
+    return str(replace(node, position=positions[node.position], key=positions.get(node.key, -1)))
+
+
+def _edges(
+    graphs: Sequence[GraphData], as_first: Sequence[Mapping[int, int]], top: int
+) -> list[EdgeDifference]:
+    """Without those into a logit that only one graph has, which would all differ."""
+    rows, importances = [], []
+    first, second = ({data.nodes.name(i) for i in range(data.n_outputs)} for data in graphs)
+    unshared = {name for name in first ^ second if name.kind == Kind.LOGIT}
+    for data, positions in zip(graphs, as_first, strict=True):
+        nodes, edges = data.nodes, data.edges
+        names = [
+            None if nodes.name(i) in unshared else _as_first(nodes.placed(i), positions)
+            for i in range(len(nodes))
+        ]
+        ends = (
+            (names[s], names[t]) for s, t in zip(edges.source.tolist(), edges.target.tolist(), strict=True)
+        )
+        rows.append({pair: row for row, pair in enumerate(ends) if None not in pair})
+        importance = (edges.weight * effect_per_weight(nodes, edges)[edges.target]).tolist()
+        importances.append({pair: importance[row] for pair, row in rows[-1].items()})
+    found = []
+    for pair in _most_different(importances[0], importances[1], top):
+        a, b = (
+            float(data.edges.weight[own[pair]]) if pair in own else None
+            for data, own in zip(graphs, rows, strict=True)
+        )
+        data, row = (graphs[1], rows[1][pair]) if a is None else (graphs[0], rows[0][pair])
+        source, target = (data.nodes.component(end[row]) for end in (data.edges.source, data.edges.target))
+        sizes = importances[0].get(pair, 0.0), importances[1].get(pair, 0.0)
+        found.append(EdgeDifference(source, target, (a, b), sizes))
+    return found

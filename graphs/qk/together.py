@@ -1,0 +1,70 @@
+"""The heads that carry the same edges, and which of them attend for the same reasons."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.analysis.loadings import sum_loadings
+from graphs.qk.ends import Ends
+from graphs.qk.sources import TermSource
+from graphs.schema.frames import ShownAsTables
+from graphs.schema.names import Head, Triple
+from graphs.schema.softmax import Floats
+from graphs.schema.tables import GraphData
+
+SIMILARITY = 0.5
+_APART = 1e6  # the distance of a head that cannot be compared
+
+
+@dataclass(frozen=True)
+class ClusteredHead:
+    head: str
+    query: int  # with `key`, where it loads most on those edges
+    key: int
+    attention: float
+    loading: float  # signed, summed over the edges
+    importance: float  # as in `HeadLoading`, which unlike `loading` compares between layers
+    cluster: int  # heads with one number have alike QK terms; numbered from 0 in the order of the list
+
+
+@dataclass(frozen=True)
+class HeadClusters(ShownAsTables):
+    heads: list[ClusteredHead]
+    similarity: list[list[float | None]]  # cosines between QK terms; `None` where a key has no features
+
+
+def clusters(cosines: Floats, least: float) -> list[int]:
+    """By average linkage, until no two clusters are as alike as `least`."""
+    if not -1 <= least <= 1:
+        raise ValueError(f"the similarity is {least}: choose a cosine from -1 to 1")
+    if len(cosines) < 2:
+        return [0] * len(cosines)
+    from scipy.cluster.hierarchy import fcluster, linkage  # slow to import
+
+    distances = np.nan_to_num(1 - cosines[np.triu_indices(len(cosines), 1)], nan=_APART).clip(0)
+    found, numbers = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist(), dict[int, int]()
+    return [numbers.setdefault(own, len(numbers)) for own in found]
+
+
+def together(data: GraphData, terms: TermSource, ends: Ends, top: int, similarity: float) -> HeadClusters:
+    if top < 1:
+        raise ValueError(f"top is {top}: ask for one or more heads")
+    table = sum_loadings(data.nodes, data.edges, ends.rows(data))
+    places: dict[Head, Triple] = {}
+    totals: dict[Head, Floats] = {}
+    for triple, cell in table.strongest(table.size, None).items():
+        places.setdefault(triple.head, triple)
+        totals[triple.head] = totals.get(triple.head, 0.0) + np.array(
+            [table.signed[cell], table.importance[cell]]
+        )
+    heads = sorted(totals, key=lambda head: -abs(totals[head][1 if ends.source is None else 0]))[:top]
+    triples = [places[head] for head in heads]
+    cosines = terms.similarity(triples)
+    found = []
+    for own, cluster in zip(triples, clusters(cosines, similarity), strict=True):
+        (loading, importance), attention = totals[own.head].tolist(), terms.matrix(own).attention
+        found.append(
+            ClusteredHead(str(own.head), own.query, own.key, attention, loading, importance, cluster)
+        )
+    return HeadClusters(found, [[None if math.isnan(x) else x for x in row] for row in cosines.tolist()])

@@ -1,0 +1,93 @@
+"""The kinds of node, in one table that names, files, exports, the engine and the viewer all read.
+
+A *depth* counts sublayers. `x_l` is at depth `2l`, and the stream after block `l`'s attention at `2l + 1`.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+
+class Kind(IntEnum):
+    """The numbers are part of the file format."""
+
+    TOKEN = 0
+    POSITION = 1
+    FEATURE = 2
+    ERROR = 3
+    BIAS = 4
+    SINK = 5
+    LOGIT = 6
+    DIRECTION = 7
+    QUERY = 8  # one side of an attention score
+    KEY = 9
+    HEAD_KEY = 10  # what one head writes from one key
+    HEAD = 11  # the sum of that over its keys
+    NEURON = 12
+    MLP = 13  # the sum of its neurons
+    MLP_REST = 14  # the sum of the neurons that are not listed beside it
+
+    @property
+    def word(self) -> str:
+        return self._name_.lower()
+
+
+# A unit is a part of the model's computation that has inputs. A readout is no component: it reads one layer
+# directly, and counts as the layer above it.
+Role = Literal["embedding", "unit", "error", "constant", "readout"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    template: str  # of its name. `read` is the layer below `layer`
+    role: Role
+    sublayer: Literal["attention", "mlp"] | None = None  # of block `layer`, if that writes it
+    whole: Kind | None = None  # the sum that it is a part of
+    described: bool = False  # a graph carries what it fires on and promotes
+
+    @property
+    def depth_offset(self) -> int:
+        """It is born at depth `2 * layer + depth_offset`."""
+        return {None: 0, "attention": 1, "mlp": 2}[self.sublayer]
+
+
+KINDS = {
+    Kind.TOKEN: Traits("L{layer}:token@{position}", "embedding"),
+    Kind.POSITION: Traits("L{layer}:position@{position}", "embedding"),
+    Kind.FEATURE: Traits("L{layer}:f{index}@{position}", "unit", described=True),
+    Kind.ERROR: Traits("L{layer}:error@{position}", "error"),
+    Kind.BIAS: Traits("L{layer}:bias@{position}", "constant"),
+    Kind.SINK: Traits("L{layer}:sink@{position}", "constant"),
+    Kind.LOGIT: Traits("logit:{index}", "readout"),
+    Kind.DIRECTION: Traits("direction:{read}@{position}", "readout"),
+    Kind.QUERY: Traits("query:{read}.{index}@{position}", "readout"),
+    Kind.KEY: Traits("key:{read}.{index}@{position}", "readout"),
+    Kind.HEAD_KEY: Traits("L{layer}:h{index}k{key}@{position}", "unit", "attention", Kind.HEAD),
+    Kind.HEAD: Traits("L{layer}:h{index}@{position}", "unit", "attention"),
+    Kind.NEURON: Traits("L{layer}:n{index}@{position}", "unit", "mlp", Kind.MLP, described=True),
+    Kind.MLP: Traits("L{layer}:mlp@{position}", "unit", "mlp"),
+    Kind.MLP_REST: Traits("L{layer}:mlp_rest@{position}", "unit", "mlp", Kind.MLP),
+}
+
+
+def _with_role(*roles: Role) -> tuple[Kind, ...]:
+    return tuple(kind for kind, traits in KINDS.items() if traits.role in roles)
+
+
+EMBEDDINGS = _with_role("embedding")
+UNITS = _with_role("unit")
+READOUTS = _with_role("readout")
+NAMED = _with_role("embedding", "unit")  # those whose label says something
+TARGETS = _with_role("unit", "error")  # the components that edges lead into
+WRITES = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
+DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
+DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]
+
+NO_DICTIONARIES = "none"
+# By the kind of dictionaries: the components that stay in the stream once they are born. Any other is a
+# component of one layer alone.
+LASTING: dict[str, tuple[Kind, ...]] = {
+    "sae": (),
+    "crosscoder": (Kind.FEATURE,),
+    NO_DICTIONARIES: (*EMBEDDINGS, *WRITES),
+}

@@ -1,0 +1,60 @@
+"""Between the names that users give and the rows of a graph's node table."""
+
+from functools import cached_property
+
+import numpy as np
+
+from graphs.schema.kinds import READOUTS
+from graphs.schema.names import NodeName
+from graphs.schema.tables import GraphData, Ints
+from graphs.schema.tokens import quote
+
+
+class Lookup:
+    def __init__(self, data: GraphData) -> None:
+        self._data = data
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [str(self._data.nodes.name(i)) for i in range(len(self._data.nodes))]
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.names)}
+
+    @cached_property
+    def supernode_of(self) -> dict[int, str]:
+        return {row: name for name, rows in self._data.supernodes.items() for row in rows}
+
+    def row(self, name: str) -> int:
+        node = self._data.extent.node(name)
+        if (row := self.row_of.get(str(node))) is not None:
+            return row
+        if parts := [self.names[row] for row in self.parts(node)]:
+            raise ValueError(f"{name} is in this graph as its parts: choose one, such as {parts[0]}")
+        if node.kind in READOUTS:
+            outputs = ", ".join(self.names[: self._data.n_outputs])
+            raise ValueError(f"{name} is not in this graph, which explains {outputs}: trace with that target")
+        raise ValueError(
+            f"{name} is not in this graph: it is not active on this prompt, or it was pruned "
+            "(then expand the graph there, or trace with more nodes)"
+        )
+
+    def rows(self, name: str) -> Ints:
+        """The row of a node, or those of a supernode's nodes, or of a head's or an MLP's parts."""
+        supernodes = self._data.supernodes
+        if supernodes and name not in supernodes and NodeName.match(name) is None:
+            raise ValueError(
+                f"{quote(name)} is not a node name, nor one of the graph's supernodes: "
+                f"give one such as L5:f732@6 or {quote(next(iter(supernodes)))}"
+            )
+        return np.array(supernodes.get(name) or self.parts(self._data.extent.node(name)) or [self.row(name)])
+
+    def parts(self, whole: NodeName) -> list[int]:
+        """The rows of a head's keys, or of an MLP's neurons and their rest, by size of effect."""
+        nodes = self._data.nodes
+        here = np.flatnonzero((nodes.layer == whole.layer) & (nodes.position == whole.position))
+        rows = [
+            row for row in here.tolist() if nodes.kind[row] != whole.kind and nodes.name(row).whole == whole
+        ]
+        return sorted(rows, key=lambda row: -abs(nodes.effect[row]))

@@ -1,0 +1,170 @@
+"""The names of nodes, heads and positions, the same in the API, the commands and the files."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from graphs.schema.kinds import KINDS, READOUTS, WRITES, Kind
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    """Only a position may be negative."""
+    fields = {name: rf"(?P<{name}>\d+)" for name in ("layer", "read", "index", "key")}
+    return re.compile(
+        template.replace(".", r"\.").format(**fields, position=r"(?P<position>-?\d+)"), re.ASCII
+    )
+
+
+_PATTERNS = {kind: _pattern(traits.template) for kind, traits in KINDS.items()}
+_HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class NodeName:
+    kind: Kind
+    layer: int = -1  # a logit's name has no layer and no position
+    position: int = -1
+    index: int = -1  # the number of a feature, a neuron or a head, or a logit's token id
+    key: int = -1  # the position that a head's write is from
+
+    def __str__(self) -> str:
+        return KINDS[self.kind].template.format(read=self.layer - 1, **vars(self))
+
+    @property
+    def depth(self) -> int:
+        """Where it is born."""
+        return 2 * self.layer + KINDS[self.kind].depth_offset
+
+    @property
+    def whole(self) -> "NodeName":
+        """The head or the MLP that it is a part of, or else itself."""
+        if (kind := KINDS[self.kind].whole) is None:
+            return self
+        return NodeName(kind, self.layer, self.position, self.index if kind == Kind.HEAD else -1)
+
+    @classmethod
+    def parse(cls, name: str) -> "NodeName":
+        if (node := cls.match(name)) is None:
+            raise ValueError(
+                f"{name!r} is not a node name: write one like L4:h11k5@6, L4:h11@6, L2:n1331@6, L2:mlp@6, "
+                "L5:f732@6, L5:error@6, L0:token@6, logit:25737 or key:5.5@6"
+            )
+        return node
+
+    @classmethod
+    def match(cls, name: str) -> "NodeName | None":
+        for kind, pattern in _PATTERNS.items():
+            if match := pattern.fullmatch(name):
+                fields = {field: int(number) for field, number in match.groupdict().items()}
+                if "read" in fields:
+                    fields["layer"] = fields.pop("read") + 1
+                return cls(kind, **fields)
+        return None
+
+
+@lru_cache(2**16)
+def _parse_unplaced(name: str) -> NodeName:
+    return NodeName.match(name) or NodeName.parse(f"{name}@0")
+
+
+def unplaced(name: str) -> NodeName:
+    """Parses a name whatever its position is, and if it has none. The result is at position 0."""
+    return _parse_unplaced(name.partition("@")[0])
+
+
+class Head(NamedTuple):
+    layer: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.number}"
+
+
+class Triple(NamedTuple):
+    """One head looking from one position to another."""
+
+    head: Head
+    query: int
+    key: int
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The size of a model and a prompt. It turns what a user wrote into checked indices."""
+
+    model: str
+    n_layers: int
+    n_heads: int
+    n_positions: int
+    windows: Sequence[int | None]  # by block: how many keys a query sees, if not all
+    parallel: bool = False  # a block's MLP reads the block's input, not the stream after attention
+
+    def keys(self, layer: int, query: int) -> range:
+        """The positions that a query sees in a block."""
+        return range(max(0, query + 1 - (self.windows[layer] or self.n_positions)), query + 1)
+
+    def head(self, name: str) -> Head:
+        # As a float, 3.10 would be head 3.1.
+        match = _HEAD.fullmatch(name.strip()) if isinstance(name, str) else None
+        if match is None:
+            raise ValueError(f"{name!r} is not a head: write the layer and the head as text, like '5.10'")
+        head = Head(int(match[1]), int(match[2]))
+        if not self.n_layers:
+            raise ValueError(f"{self.model or 'the model'} has no blocks, and so no head {name}: use another")
+        if head.layer >= self.n_layers or head.number >= self.n_heads:
+            raise ValueError(
+                f"head {name} does not exist: {self.model or 'the model'} has layers 0-{self.n_layers - 1} "
+                f"and heads 0-{self.n_heads - 1}"
+            )
+        return head
+
+    def position(self, position: int) -> int:
+        position = operator.index(position)
+        if not -self.n_positions <= position < self.n_positions:
+            raise ValueError(
+                f"position {position} does not exist: the prompt has positions 0-{self.n_positions - 1}, "
+                "with BOS at 0"
+            )
+        return position % self.n_positions
+
+    def triple(self, head: str, query: int, key: int) -> Triple:
+        triple = Triple(self.head(head), self.position(query), self.position(key))
+        if triple.key not in (seen := self.keys(triple.head.layer, triple.query)):
+            where = "comes after" if triple.key > triple.query else f"is outside head {head}'s window at"
+            raise ValueError(
+                f"key {triple.key} {where} query {triple.query}, so it is masked and has no score: "
+                f"choose a key from {seen[0]} to {seen[-1]}"
+            )
+        return triple
+
+    def node(self, name: str) -> NodeName:
+        node = NodeName.parse(name)
+        if node.kind == Kind.LOGIT:
+            return node
+        if node.layer > self.n_layers + (node.kind in READOUTS):
+            raise ValueError(
+                f"node {name} does not exist: {self.model or 'the model'} has residual layers "
+                f"0-{self.n_layers}"
+            )
+        node = replace(node, position=self.position(node.position))
+        if node.kind in WRITES:
+            self._check_write(node)
+        return node
+
+    def _check_write(self, node: NodeName) -> None:
+        if node.layer >= self.n_layers:
+            raise ValueError(
+                f"node {node} does not exist: {self.model or 'the model'} has blocks 0-{self.n_layers - 1}"
+            )
+        if KINDS[node.kind].sublayer == "attention":
+            self.head(head := f"{node.layer}.{node.index}")
+            if node.kind == Kind.HEAD_KEY:
+                self.triple(head, node.position, node.key)
+        if 0 in (node.position, node.key):
+            raise ValueError(
+                f"node {node} does not exist: position 0 is BOS in every prompt, so what is written there "
+                "or read from there counts as a bias. Choose a later position"
+            )

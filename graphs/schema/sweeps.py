@@ -1,0 +1,97 @@
+"""What a steering sweep found. A graph's file can hold any number of them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from graphs.schema.frames import as_html, frame
+from graphs.schema.records import Prediction
+
+if TYPE_CHECKING:
+    import pandas
+
+Side = Literal["query", "key", "value", "residual"]
+Mode = Literal["scale", "set", "add"]
+
+
+@dataclass(frozen=True)
+class AppliedEdit:
+    """An edit as it was made. `value` is what it does at scale 0."""
+
+    node: str  # a component at a position or a span, or a head
+    label: str
+    mode: Mode
+    value: float
+    side: Side | Literal["output"]
+    heads: list[str]  # whose input or output it changes
+    positions: list[int]  # of the prompt, where it changes something
+    activations: list[float]  # there, in the clean pass
+    counterpart_of: str | None = None  # the node that was followed to this one
+    cosine: float | None = None  # between the two's decoders
+
+
+@dataclass(frozen=True)
+class AttentionChange:
+    head: str
+    query: int
+    key: int
+    before: float
+    after: float
+    score_before: float
+    score_after: float
+
+
+@dataclass(frozen=True)
+class Continuation:
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class SteeredRun:
+    scale: float
+    probability: float  # of the graph's first target
+    control: float | None  # the median of `controls`, if there are any
+    controls: list[float]  # that probability with random dictionary directions of the same norm
+    logit: float  # that target's, less the mean or the graph's `against`
+    top: list[Prediction]
+    attention: list[AttentionChange]
+    continuation: Continuation | None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A token that is among the likeliest at some scale."""
+
+    token: str
+    token_id: int
+    probabilities: list[float]  # one for each run
+
+
+@dataclass(frozen=True)
+class Sweep:
+    edits: list[AppliedEdit]
+    heads: list[str]  # edited or watched
+    freeze_others: bool
+    target: Prediction  # with its probability in the unmodified model
+    runs: list[SteeredRun]
+    curves: list[Curve]  # the target's comes first
+    request: str  # that of the graph's provenance
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each scale, with a column of attention for each head and pair that is reported."""
+        return frame(
+            {
+                "scale": run.scale,
+                "probability": run.probability,
+                "control": run.control,
+                "logit": run.logit,
+                "top_token": run.top[0].token,
+                "top_probability": run.top[0].probability,
+                **({} if run.continuation is None else {"continuation": run.continuation.text}),
+                "attention": {f"{c.head}_{c.query}_{c.key}": c.after for c in run.attention},
+            }
+            for run in self.runs
+        )
+
+    def _repr_html_(self) -> str:
+        return as_html(frame(self.edits)) + as_html(self.to_pandas())

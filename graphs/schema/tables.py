@@ -1,0 +1,226 @@
+"""A graph's data, column by column, as its file holds it. docs/file-formats.md describes each column."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphs.schema.annotations import Annotations
+from graphs.schema.features import FeatureTable
+from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, NO_DICTIONARIES, Kind
+from graphs.schema.names import Extent, NodeName, Triple, unplaced
+from graphs.schema.records import Component, Prediction
+from graphs.schema.sweeps import Sweep
+from graphs.schema.terms import TermMatrix
+from graphs.schema.tokens import token_text
+
+Ints = NDArray[np.integer]
+Floats = NDArray[np.floating]
+
+Mask = NDArray[np.bool_]
+Unit = tuple[Kind, int, int]  # a feature or a neuron: its kind, layer and number
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a graph was made from: enough to load it again, and what a reader has to be told."""
+
+    qktrace_version: str
+    model: str
+    model_fingerprint: str
+    n_layers: int
+    n_heads: int
+    windows: list[int | None]  # by block: how many keys a query sees, if not all
+    dtype: str  # of the engine's numbers
+    weights_dtype: str  # that the model's weights were held in
+    dictionaries: str  # the folder, or the release; empty for SAE objects, and where there are none
+    dictionaries_kind: str  # sae, crosscoder or none
+    dictionaries_fingerprint: str
+    head_roles: dict[str, list[str]]  # for the heads whose scores on repeated random tokens are clear
+    focus: list[str]  # the prompts that the dictionaries were focused on
+    focused_share: float  # of this prompt's tokens, those that are in a focus prompt
+    request: str  # a hash of the prompt, the target and the settings that were asked for
+    position: int  # whose next token the predictions are for
+    reading: str
+    max_nodes: int | None
+    n_candidates: int  # the nodes that the graph would have without a budget
+    undecomposed: list[int]  # the layers with no dictionary, where the error is the whole residual
+    variance_explained: list[float | None]  # on this prompt, for layers 1..L
+    added_to_older: list[float]  # with a crosscoder, the share of blocks 1..L-1's output that is in no edge
+    warnings: list[str]
+    revisions: list[str]  # how the graph has been pruned or expanded since it was traced
+    parallel: bool = False  # a block's MLP reads the block's input, not the stream after attention
+
+    @property
+    def basis(self) -> str:
+        """What the graph's nodes are: `features` of dictionaries, or the `writes` of heads and neurons."""
+        return "writes" if self.dictionaries_kind == NO_DICTIONARIES else "features"
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """Next tokens, with their probabilities."""
+
+    token: Ints
+    probability: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes:
+    """The outputs, which are what the graph explains, stand first."""
+
+    kind: Ints
+    layer: Ints  # for a logit, a direction or a side of a score, one more than the layer that it reads
+    position: Ints
+    index: Ints  # the number of a feature, a neuron or a head, or a logit's token id; otherwise -1
+    key: Ints  # the position that a head's write is from; otherwise -1
+    label: NDArray[np.str_]
+    activation: Floats
+    effect: Floats
+    frozen_effect: Floats
+    value: Floats  # what a target's reading finds in the forward pass
+    constant: Floats  # the part of `value` that comes from no source
+    dropped: Floats  # the signed incoming weight from sources that were not kept
+    dropped_abs: Floats  # node x source kind: its absolute weight
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    @property
+    def depth(self) -> Ints:
+        """Where each is born. Every edge leads to a greater depth."""
+        return 2 * self.layer + np.take(DEPTH_OFFSETS, self.kind)
+
+    @property
+    def block(self) -> Ints:
+        """The block that each one's incoming edges go through."""
+        return (self.depth - 1) // 2
+
+    def placed(self, i: int | np.integer) -> NodeName:
+        """A row's name, with the layer and the position that a logit's name leaves out."""
+        numbers = (int(column[i]) for column in (self.layer, self.position, self.index, self.key))
+        return NodeName(Kind(self.kind[i]), *numbers)
+
+    def name(self, i: int | np.integer) -> NodeName:
+        node = self.placed(i)
+        return NodeName(node.kind, index=node.index) if node.kind == Kind.LOGIT else node
+
+    def component(self, i: int | np.integer) -> Component:
+        return Component(str(self.name(i)), str(self.label[i]), float(self.activation[i]))
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """An edge goes through its target's block. An edge into a readout is all residual."""
+
+    source: Ints  # rows of Nodes
+    target: Ints
+    weight: Floats
+    residual: Floats
+    mlp: Floats
+    heads: Floats  # edge x head
+    heads_direct: Floats  # edge x head
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadEffects:
+    """(head, query, key) triples by size of effect, without the sink and self-attention."""
+
+    layer: Ints
+    head: Ints
+    query: Ints
+    key: Ints
+    attention: Floats
+    effect: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Cosines:
+    """Pairs of nodes, or of term matrices."""
+
+    first: Ints  # their rows
+    second: Ints
+    cosine: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class GraphData:
+    provenance: Provenance
+    token_ids: list[int]
+    spellings: dict[int, bytes]  # of every token that the graph mentions
+    predictions: Tokens
+    targets: Tokens  # no rows if the outputs are not logits
+    against: Tokens  # one row, or none where the mean logit is subtracted
+    direction: Floats  # the user's vector, if that is the output
+    output_weights: Floats  # where influence starts: one for each of the first nodes
+    nodes: Nodes
+    edges: Edges
+    effect_sizes: Floats  # layer x source kind: the absolute effects of all candidates, kept or not
+    likenesses: Cosines  # nodes of one kind at one position, in different layers, whose vectors are alike
+    supernodes: dict[str, list[int]]  # rows of Nodes
+    head_effects: HeadEffects
+    matrices: dict[Triple, TermMatrix]
+    writer_matrices: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' scores by writers
+    opened: Ints  # row x (kind, layer, position, index, key): the heads' keys and neurons that stand alone
+    searched: Ints  # rows of the matrices whose strongest inhibitory term is on a stored key
+    term_likenesses: Cosines  # matrices of different heads at one pair of positions
+    features: FeatureTable  # those of the nodes and of the matrices
+    sweeps: list[Sweep]
+    annotations: Annotations
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.output_weights)
+
+    @property
+    def tokens(self) -> list[str]:
+        return [self.text_of(token) for token in self.token_ids]
+
+    def text_of(self, token: int) -> str:
+        return token_text(self.spellings[token])
+
+    def listed(self, table: Tokens) -> list[Prediction]:
+        """The records of `predictions`, `targets` or `against`."""
+        pairs = zip(table.token.tolist(), table.probability.tolist(), strict=True)
+        return [Prediction(self.text_of(token), token, probability) for token, probability in pairs]
+
+    @property
+    def extent(self) -> Extent:
+        made = self.provenance
+        return Extent(
+            made.model, made.n_layers, made.n_heads, len(self.token_ids), made.windows, made.parallel
+        )
+
+
+def units_in(matrices: Iterable[TermMatrix]) -> set[Unit]:
+    """The features and neurons among the matrices' components."""
+    sides = {
+        id(side): side for matrix in matrices for side in (matrix.queries, matrix.keys)
+    }  # many are shared
+    nodes = {unplaced(component.name) for side in sides.values() for component in side}
+    return {(node.kind, node.layer, node.index) for node in nodes if node.kind in DESCRIBED}
+
+
+def shown_units(nodes: Nodes, matrices: Iterable[TermMatrix]) -> set[Unit]:
+    """The features and neurons that a graph has to carry a description of."""
+    rows = np.isin(nodes.kind, DESCRIBED)
+    columns = map(Kind, nodes.kind[rows].tolist()), nodes.layer[rows].tolist(), nodes.index[rows].tolist()
+    return units_in(matrices).union(zip(*columns, strict=True))
+
+
+Table = TypeVar("Table", bound=Any)
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    """Tables of one kind, end to end."""
+    names = (field.name for field in fields(tables[0]))
+    return replace(tables[0], **{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
+
+
+def taken(table: Table, rows: Ints | NDArray[np.bool_]) -> Table:
+    return replace(table, **{field.name: getattr(table, field.name)[rows] for field in fields(table)})

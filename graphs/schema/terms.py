@@ -1,0 +1,181 @@
+"""QK terms: a pre-softmax score as a matrix of query-side against key-side components."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphs.schema.factors import Factors, factorised
+from graphs.schema.frames import Records
+from graphs.schema.kinds import Kind
+from graphs.schema.ranking import largest
+from graphs.schema.records import Component
+from graphs.schema.softmax import Floats, attention_after, capped
+
+if TYPE_CHECKING:
+    import pandas
+
+Versus = int | Literal["rest"] | None
+HeldBy = Literal["key", "rivals", "both"]
+
+_SHOWN = 15  # terms, in a notebook
+_CELLS = 2**22  # terms x keys at a time
+
+
+@dataclass(frozen=True)
+class Term:
+    """One entry of a term matrix. In a marginal, the side that was summed over is `None`.
+
+    `effect` and `attention_without` are of removing it: from the key, in a contrast from the rivals too, and
+    for a query marginal from every key, as steering that component would.
+    """
+
+    query: Component | None
+    key: Component | None
+    value: float
+    effect: float | None  # on the graph's target, to first order; `None` where there is no target
+    attention_without: float  # what the key would get, exactly
+    held_by: HeldBy | None = None  # in a contrast, which keys have the key-side component
+
+
+class Part(NamedTuple):
+    """One key's own terms."""
+
+    key: int
+    weight: float  # in a contrast, 1 for the key, and for the rivals -1 in all
+    columns: NDArray[np.intp]  # where its columns stand among the whole matrix's
+    values: Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TermMatrix:
+    """Why one head gave one key its score. `values` adds up to `score`, or in a contrast to `gap`."""
+
+    head: str
+    query: int
+    key: int
+    queries: tuple[Component, ...]
+    keys: tuple[Component, ...]
+    values: Floats  # queries x keys
+    # The forward pass's scores for keys 0..query, not sums of terms: before any cap, and -inf where masked.
+    score_row: Floats
+    attention_row: Floats
+    value_norms: Floats  # the length of each key's value vector, to weight its attention by
+    gradient_row: Floats | None  # the target's derivative by each of those scores
+    query_effects: Floats | None  # for each of `queries`, as in its marginal's `Term`
+    query_attention: Floats
+    soft_cap: float | None = None
+    versus: Versus = None  # in a contrast, what was subtracted
+    held_by: tuple[HeldBy, ...] = ()  # in a contrast, one for each of `keys`
+    _parts: tuple[Part, ...] = field(default=())  # in a contrast, the key's and then the rivals'
+
+    def __repr__(self) -> str:
+        versus = "" if self.versus is None else f" less {self.versus}"
+        size = f"{len(self.queries)} x {len(self.keys)}"
+        return f"<TermMatrix of head {self.head} from {self.query} to {self.key}{versus}: {size} terms>"
+
+    @property
+    def score(self) -> float:
+        return float(self.score_row[self.key])
+
+    @property
+    def capped_score(self) -> float:
+        """What the softmax gets: the score after the model's soft cap, if it has one."""
+        return float(capped(self.score_row, self.soft_cap)[self.key])
+
+    @property
+    def attention(self) -> float:
+        return float(self.attention_row[self.key])
+
+    @property
+    def sink_gap(self) -> float | None:
+        """The score less that of the sink, which takes most of the spare attention if it is in the window."""
+        return self.score - float(self.score_row[0]) if np.isfinite(self.score_row[0]) else None
+
+    @property
+    def gap(self) -> float | None:
+        """In a contrast, the score less the rival's."""
+        return float(sum(p.weight * self.score_row[p.key] for p in self._parts)) if self._parts else None
+
+    def marginal(self, side: Literal["query", "key"]) -> Floats:
+        """Each component of one side against the whole of the other, in the order of `queries` or `keys`."""
+        if side not in ("query", "key"):
+            raise ValueError(f"a term matrix has no {side!r} marginal: choose query or key")
+        return self.values.sum(axis=1 if side == "query" else 0)
+
+    def terms(
+        self,
+        top: int | None = None,
+        *,
+        marginal: Literal["query", "key"] | None = None,
+        features_only: bool = False,
+    ) -> Records[Term]:
+        """The terms, or one side's marginals, largest in size first.
+
+        `features_only` leaves out those that name a bias, an error or the sink.
+        """
+        rows, columns = (
+            [not features_only or c.is_feature_or_embedding for c in side]
+            for side in (self.queries, self.keys)
+        )
+        values = self.values.ravel() if marginal is None else self.marginal(marginal)
+        listed = np.flatnonzero(
+            (rows if marginal == "query" else columns) if marginal else np.outer(rows, columns)
+        )
+        order = listed[largest(values[listed], top)]
+        if marginal == "query":
+            effects = [None] * len(values) if self.query_effects is None else self.query_effects.tolist()
+            without = self.query_attention.tolist()
+            found = (Term(self.queries[i], None, float(values[i]), effects[i], without[i]) for i in order)
+            return Records(found, Term)
+        n_pieces = 1 + len(order) * len(self._parts) // _CELLS
+        pieces = (self._records(values, cells, marginal) for cells in np.array_split(order, n_pieces))
+        return Records((term for piece in pieces for term in piece), Term)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Every term as a row, largest in size first."""
+        return self.terms().to_pandas()
+
+    def _repr_html_(self) -> str:
+        facts = f"Head {self.head} from {self.query} to {self.key}: attention {self.attention:.3f}"
+        total = f"score {self.score:.4g}" if self.gap is None else f"gap {self.gap:.4g} against {self.versus}"
+        table = self.terms(_SHOWN)._repr_html_()
+        return f"<p>{facts}, {total}. The largest of {self.values.size:,} terms:</p>{table}"
+
+    def factors(self, share: float = 0.9, *, features_only: bool = False) -> Factors:
+        """The fewest query group x key group products that explain `share` of the sum of squared terms."""
+        return factorised(self.queries, self.keys, self.values, share, features_only)
+
+    def shares(self) -> dict[str, float]:
+        """How the terms' absolute sizes divide. A term counts under the first of these that it has."""
+        rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
+        sizes, shares = np.abs(self.values), {}
+        total = sizes.sum() or 1.0
+        for kind in (Kind.ERROR, Kind.SINK, Kind.BIAS):
+            has_it = (rows == kind.word)[:, None] | (columns == kind.word)
+            shares[kind.word] = float(sizes[has_it].sum() / total)
+            sizes[has_it] = 0
+        return {**shares, "features": float(sizes.sum() / total)}  # in layer 0, the embeddings
+
+    def _records(
+        self, values: Floats, cells: NDArray[np.intp], marginal: Literal["key"] | None
+    ) -> list[Term]:
+        parts = self._parts or (Part(self.key, 1.0, np.arange(len(self.keys)), self.values),)
+        rows, columns = np.divmod(cells, len(self.keys))
+        removed, keys = np.zeros((len(cells), len(parts))), [part.key for part in parts]
+        for i, part in enumerate(parts):
+            place = np.full(len(self.keys), -1)  # of each column among the part's
+            place[part.columns] = np.arange(len(part.columns))
+            terms = part.values.sum(0, keepdims=True) if marginal else part.values
+            removed[:, i] = terms[rows, place[columns]] * (place[columns] >= 0)
+        attention = attention_after(self.score_row, self.soft_cap, keys, -removed)[:, 0]
+        gradients = self.gradient_row
+        effects = [None] * len(cells) if gradients is None else (removed @ gradients[keys]).tolist()
+        held_by = self.held_by or (None,) * len(self.keys)
+        return [
+            Term(None if marginal else self.queries[i], self.keys[j], value, effect, without, held_by[j])
+            for i, j, value, effect, without in zip(
+                rows, columns, values[cells].tolist(), effects, attention.tolist(), strict=True
+            )
+        ]

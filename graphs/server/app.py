@@ -1,0 +1,153 @@
+"""The viewer's server, on loopback. With an engine it also answers what needs the model."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, Protocol
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException
+
+from graphs.graph import Graph, data_of
+from graphs.schema.features import FeatureTable
+from graphs.schema.sweeps import Side, Sweep
+from graphs.schema.terms import TermMatrix
+from graphs.server.guard import Guard, refusal
+from graphs.server.shelf import Shelf
+from graphs.server.work import Changes, Work
+from graphs.viewer.document import features_document, matrix_document
+from graphs.viewer.page import page
+
+
+class _Asked(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Tracing(_Asked):
+    prompt: str
+    target: str | None = None
+
+
+class Terms(_Asked):
+    head: str
+    query: int
+    key: int
+    versus: int | Literal["rest"] | None = None
+    basis: Literal["features", "writes"] | None = None
+
+
+class Expanding(_Asked):
+    node: str
+
+
+class Steering(_Asked):
+    edits: Annotated[list[str], Field(max_length=200)]
+    side: Side
+    heads: str = "auto"
+    scales: Annotated[list[float], Field(max_length=101)]
+    freeze_others: bool = False
+    follow: bool = False
+
+
+class Engine(Protocol):
+    def trace(self, asked: Tracing) -> Graph: ...
+
+    def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
+        """With its features' descriptions, and their tokens' spellings."""
+
+    def expand(self, graph: Graph, asked: Expanding) -> Graph: ...
+
+    def steer(self, graph: Graph, asked: Steering) -> tuple[Sweep, list[str]]:
+        """With any warnings."""
+
+
+def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
+    app, busy = FastAPI(openapi_url=None), threading.Lock()
+    app.middleware("http")(Guard(token))
+    for kind in (ValueError, OSError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _explained)
+
+    @contextmanager
+    def model() -> Iterator[Engine]:
+        if engine is None:
+            raise ValueError("that needs the model: run `qktrace view` with --live")
+        with busy:
+            yield engine
+
+    @app.get("/", response_class=HTMLResponse)
+    def show(graph: int = 0) -> str:
+        files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
+        return page(data_of(shelf.get(graph)), {"graph": graph, "files": files, "live": engine is not None})
+
+    @app.patch("/api/graphs/{number}/annotations")
+    def save(number: int, asked: Changes) -> Work:
+        return Work.of(shelf.change(number, asked.onto))
+
+    @app.post("/api/graphs")
+    def trace(asked: Tracing) -> dict[str, int]:
+        with model() as live:
+            return {"graph": shelf.add(live.trace(asked))}
+
+    @app.post("/api/graphs/{number}/terms")
+    def terms(number: int, asked: Terms) -> dict[str, Any]:
+        with model() as live:
+            matrix, table, spellings = live.terms(shelf.get(number), asked)
+        return {"matrix": matrix_document(matrix), "features": features_document(table, spellings)}
+
+    @app.post("/api/graphs/{number}/expansions")
+    def expand(number: int, asked: Expanding) -> dict[str, int]:
+        with model() as live:
+            return {"nodes": shelf.change(number, lambda graph: live.expand(graph, asked)).info().nodes}
+
+    @app.post("/api/graphs/{number}/sweeps")
+    def steer(number: int, asked: Steering) -> dict[str, Any]:
+        with model() as live:
+            sweep, warnings = live.steer(shelf.get(number), asked)
+        try:
+            shelf.change(number, lambda graph: graph.with_sweep(sweep))
+        except OSError as error:
+            warnings.append(f"the sweep was not saved: {error}")
+        return {"sweep": asdict(sweep), "warnings": warnings}
+
+    return app
+
+
+def _explained(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail)
+    return refusal(400, str(error))
+
+
+class Server:
+    """It listens from the moment that it is made, so a browser can be sent to `url` before `run`."""
+
+    def __init__(self, shelf: Shelf, engine: Engine | None, port: int) -> None:
+        try:
+            self._socket = socket.create_server(("127.0.0.1", port))
+        except OSError as error:
+            raise OSError(
+                f"port {port} cannot be used ({error.strerror}): choose another, or 0 for any"
+            ) from error
+        token = secrets.token_urlsafe(24)
+        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/?token={token}"
+        config = uvicorn.Config(
+            make_app(shelf, engine, token), log_level="warning", ws="none", proxy_headers=False
+        )
+        self._server = uvicorn.Server(config)
+
+    def run(self) -> None:
+        with self._socket:
+            self._server.run([self._socket])
+
+    def stop(self) -> None:
+        self._server.should_exit = True
