@@ -19,7 +19,7 @@ from dictionaries.attached import SCAN_LENGTH
 from dictionaries.corpus.sources import Sources
 from dictionaries.features.description import N_TOKENS
 from dictionaries.features.scanning import scan
-from dictionaries.features.store import FeatureId, FeatureStore, data_folder
+from dictionaries.features.store import FeatureId, FeatureStore, data_folder, parse_feature
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
@@ -50,7 +50,7 @@ class Neurons(Features):
                 "neurons are searched by their examples: find some first, with `qktrace features "
                 "--model MODEL --scan` or Tracer.scan_features. A neuron can be shown by name without that"
             )
-        table = self.table([self._parse(found.name) for found in super().search(text, top)])
+        table = self.table([parse_feature(found.name) for found in super().search(text, top)])
         return [table.feature(row, self._spell) for row in range(len(table.index))]
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:

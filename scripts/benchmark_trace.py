@@ -1,9 +1,10 @@
 """What a trace costs, and how well its effects predict ablations, each as a ratio from one run.
 
-    python scripts/benchmark_trace.py [--dictionaries DIR] [--only cost|memory|edges|autograd|ablations]...
+    python scripts/benchmark_trace.py [--dictionaries DIR] [--baseline CHECKOUT] [--only SECTION]...
 
-cost       A default trace against one plain forward pass of transformers' model, and the size of its file.
-           Each round takes a new stretch of text, so that nothing can be left over from the last.
+cost       A default trace, with the dictionaries and with none, against one plain forward pass of
+           transformers' model. Each round takes a new stretch of text, so nothing is left from the last.
+baseline   A default trace against the same one by the source in CHECKOUT, each in a process of its own.
 memory     The peak of a new process that loads the model, then traces and saves the longest prompt.
 edges      Every edge of a short prompt against the rate of a large matrix product. Only the operations of
            matrix products that really run are counted, so work that the engine avoids earns it nothing.
@@ -20,7 +21,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -58,7 +61,8 @@ class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.folder, self.device, self.repeats = timing.dictionaries(options), options.device, options.repeats
         self.tracer = attribution.Tracer.load(self.folder, device=self.device)
-        if (manifest := self.tracer.dictionaries.manifest) is None:
+        self.checkout = options.baseline
+        if (manifest := self.tracer.dictionaries and self.tracer.dictionaries.manifest) is None:
             raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
         self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
         print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")
@@ -79,27 +83,51 @@ class Bench:
         def forward(prompts: Iterator[list[int]]) -> None:
             model(torch.tensor([next(prompts)], device=self.device), use_cache=False)
 
-        def trace(prompts: Iterator[list[int]], graphs: list[Any]) -> None:
-            graphs.append(self.tracer.trace(next(prompts)))
+        def trace(tracer: attribution.Tracer, prompts: Iterator[list[int]], graphs: list[Any]) -> None:
+            graphs.append(tracer.trace(next(prompts)))
 
+        tracers = {
+            "dictionaries": self.tracer,
+            "no dictionaries": attribution.Tracer.load(model=self.model, device=self.device),
+        }
         for length in LENGTHS:
-            graphs: list[Any] = []
-            work = partial(forward, self.prompts(length)), partial(trace, self.prompts(length), graphs)
-            plain, traced = timing.in_turns(work, self.repeats)
-            print(
-                f"{length:5,} tokens: forward {statistics.median(plain):.2f} s, trace "
-                f"{statistics.median(traced):.2f} s, which is {timing.ratio(traced, plain)} passes; "
-                f"largest file {max(map(file_bytes, graphs)) / 1e6:.1f} MB"
-            )
+            graphs: dict[str, list[Any]] = {name: [] for name in tracers}
+            traces = (partial(trace, tracers[name], self.prompts(length), graphs[name]) for name in tracers)
+            plain, *traced = timing.in_turns([partial(forward, self.prompts(length)), *traces], self.repeats)
+            print(f"{length:5,} tokens: forward {statistics.median(plain):.2f} s")
+            for name, seconds in zip(tracers, traced, strict=True):
+                print(
+                    f"  {name}: {statistics.median(seconds):.2f} s, which is {timing.ratio(seconds, plain)} "
+                    f"passes; largest file {max(map(file_bytes, graphs[name])) / 1e6:.1f} MB"
+                )
+
+    def baseline(self) -> None:
+        if self.checkout is None:
+            print("skipped: name another checkout of qktrace with --baseline")
+            return
+
+        def trace(process: ProcessPoolExecutor, prompts: Iterator[list[int]]) -> None:
+            process.submit(trace_once, self.folder, self.device, next(prompts)).result()
+
+        with ExitStack() as stack:
+            checkouts = source_folder(), self.checkout.resolve()
+            processes = [stack.enter_context(process_in(checkout)) for checkout in checkouts]
+            for length in LENGTHS:
+                work = [partial(trace, process, self.prompts(length)) for process in processes]
+                ours, theirs = timing.in_turns(work, self.repeats)
+                print(
+                    f"{length:5,} tokens: {statistics.median(ours):.2f} s here and "
+                    f"{statistics.median(theirs):.2f} s there, a ratio of {timing.ratio(ours, theirs, '.2f')}"
+                )
 
     def memory(self) -> None:
-        for budget in (None, TIGHT_BUDGET_GB):
+        prompt = next(self.prompts(LENGTHS[-1]))
+        for folder, budget in product((self.folder, None), (None, TIGHT_BUDGET_GB)):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                loaded, peak = process.submit(
-                    peak_memory, self.folder, next(self.prompts(LENGTHS[-1])), budget
-                ).result()
+                loaded, peak = process.submit(peak_memory, folder, self.model, prompt, budget).result()
             print(
-                f"{LENGTHS[-1]:,} tokens on the CPU, memory_gb={budget}: peak {peak / 1e9:.2f} GB, "
+                f"{len(prompt):,} tokens on the CPU, {'' if folder else 'no '}dictionaries, "
+                f"memory_gb={budget}: peak {peak / 1e9:.2f} GB, "
                 f"{(peak - loaded) / 1e9:.2f} GB above the loaded model"
             )
 
@@ -115,8 +143,8 @@ class Bench:
             ),
         }
         n_edges = sum(int(run.edges(layer).weights.count_nonzero()) for layer in self.layers)
-        product, *seconds = timing.in_turns([lambda: square @ square, *work.values()], 2 * self.repeats)
-        machine = [2 * PRODUCT_SIZE**3 / own for own in product]
+        squared, *seconds = timing.in_turns([lambda: square @ square, *work.values()], 2 * self.repeats)
+        machine = [2 * PRODUCT_SIZE**3 / own for own in squared]
         print(
             f"{len(run.token_ids)} tokens, {n_edges:,} edges; "
             f"the product runs at {statistics.median(machine) / 1e9:.0f} GFLOP/s"
@@ -175,12 +203,36 @@ def file_bytes(graph: Any) -> int:
         return path.stat().st_size
 
 
-def peak_memory(folder: Path, prompt: list[int], budget: float | None) -> tuple[int, int]:
+def process_in(checkout: Path) -> ProcessPoolExecutor:
+    """A process that imports qktrace from there. A spawned process starts with its parent's `sys.path`."""
+    sys.path.insert(0, str(checkout))
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    imported = process.submit(source_folder).result()
+    del sys.path[0]
+    if imported != checkout:
+        raise SystemExit(f"{checkout} is no checkout of qktrace: it was imported from {imported}")
+    return process
+
+
+def source_folder() -> Path:
+    return Path(attribution.__file__).parents[1].resolve()
+
+
+@cache
+def loaded_tracer(folder: Path, device: str) -> attribution.Tracer:
     warnings.simplefilter("ignore", UserWarning)
-    tracer = attribution.Tracer.load(folder, device="cpu", memory_gb=budget)
-    tracer.trace(
-        prompt[:2], max_nodes=20
-    )  # weights are mapped from their files, and count once they are read
+    return attribution.Tracer.load(folder, device=device)
+
+
+def trace_once(folder: Path, device: str, prompt: list[int]) -> None:
+    loaded_tracer(folder, device).trace(prompt)
+
+
+def peak_memory(folder: Path | None, model: str, prompt: list[int], budget: float | None) -> tuple[int, int]:
+    warnings.simplefilter("ignore", UserWarning)
+    tracer = attribution.Tracer.load(folder, model=model, device="cpu", memory_gb=budget)
+    # Weights are mapped from their files, and count once they are read.
+    tracer.trace(prompt[:2], max_nodes=20)
     loaded = psutil.Process().memory_info().rss
     file_bytes(tracer.trace(prompt))
     if sys.platform == "darwin":
@@ -190,9 +242,10 @@ def peak_memory(folder: Path, prompt: list[int], budget: float | None) -> tuple[
 
 
 def main() -> None:
-    sections = ("cost", "memory", "edges", "autograd", "ablations")
+    sections = ("cost", "baseline", "memory", "edges", "autograd", "ablations")
     parser = timing.parser(__doc__)
     parser.add_argument("--only", choices=sections, action="append")
+    parser.add_argument("--baseline", type=Path, help="a checkout of another commit of qktrace")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to cut the prompts from")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # long prompts pass the dictionaries' training context

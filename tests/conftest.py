@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 from oracle import Oracle
+from write_oracle import WriteOracle
 
 import attribution
 from dictionaries.corpus.cache import write_shard
@@ -36,6 +37,19 @@ class Setup:
     @cached_property
     def oracle(self):
         return Oracle(self.model, self.dictionaries, self.graph.token_ids)
+
+    @cached_property
+    def writer(self):
+        """The model with no dictionaries."""
+        return attribution.Tracer.load(model=self.model, dtype="float64", device="cpu")
+
+    @cached_property
+    def write_graph(self):
+        return self.writer.trace(tiny.PROMPT, target=5, max_nodes=tiny.WRITE_NODES)
+
+    @cached_property
+    def write_oracle(self):
+        return WriteOracle(self.model, self.write_graph.token_ids)
 
     def feature(self, layer, position):
         """The name of the feature with most effect there."""

@@ -201,12 +201,14 @@ class Oracle:
         frozen_patterns=lambda layer, head: False,
         removed=(),
         mlp="real",
+        written=None,
     ):
         """A forward pass.
 
         `stream[layer]` and `heads[layer]` are functions that rewrite x_layer and the heads' inputs.
         `norms_of` is a pass whose norm denominators are used. `removed` lists (layer, head) whose output
         is zero. The MLP is "real", "linear" (its tangent at the clean pass) or "removed".
+        `written[layer]` is added to what that block's attention writes.
         """
         seen = Pass()
 
@@ -258,6 +260,17 @@ class Oracle:
                 hooks.enter_context(block.mlp.register_forward_hook(at_mlp))
             for norm in self.norms:
                 hooks.enter_context(norm.register_forward_hook(at_norm))
+            for layer, change in (written or {}).items():
+                block = self.blocks[layer]
+                if hasattr(block, "post_feedforward_layernorm"):
+                    hook = block.post_attention_layernorm.register_forward_hook(
+                        lambda _, x, y, c=change: y + c
+                    )
+                else:
+                    hook = self.attentions[layer].register_forward_hook(
+                        lambda _, x, y, c=change: (y[0] + c, *y[1:])
+                    )
+                hooks.enter_context(hook)
             unembedding = self.model.get_output_embeddings()
             hooks.enter_context(
                 unembedding.register_forward_hook(lambda _, x, y: setattr(seen, "uncapped", y[0]))

@@ -141,5 +141,5 @@ def test_a_graph_finds_its_dictionaries_and_refuses_others(gpt2, setups, folder)
     with pytest.raises(FileNotFoundError, match="no longer at"):
         Tracer.for_graph(graph)
     assert Tracer.for_graph(graph, dictionaries=moved).dictionaries.source == str(moved)
-    with pytest.raises(ValueError, match="whose features are others"):
+    with pytest.raises(ValueError, match="so the components are others"):
         setups("llama").tracer.qk(graph, "1.1", 3, 2)

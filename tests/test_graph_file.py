@@ -14,7 +14,7 @@ from comparing import assert_identical
 
 import graphs
 from attribution import AttentionScore
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import KINDS, Kind
 from graphs.schema.names import NodeName
 from graphs.schema.tokens import quote
 
@@ -34,7 +34,7 @@ def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
 
 def test_plain_h5py_reads_it_as_documented(gpt2, saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 2)
         assert json.loads(file["provenance"][0])["model"] == str(gpt2.model)
         names, edges, qk = file["nodes/name"][:], file["edges"], file["qk"]
         i, strongest = np.abs(edges["weight"]).argmax(), gpt2.graph.edges(top=1)[0]
@@ -94,8 +94,8 @@ def test_a_file_that_is_no_graph_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         graphs.load(saved)
 
 
@@ -193,7 +193,9 @@ def test_random_node_names_round_trip_and_are_distinct():
             generator.choice(list(Kind)),
             *(generator.randrange(1, 10**n) for n in (1, 2, 3)),
         )
-        node = NodeName(kind, layer, position, index if kind in (Kind.FEATURE, Kind.QUERY, Kind.KEY) else -1)
+        template = KINDS[kind].template
+        key = generator.randrange(100) if "{key}" in template else -1
+        node = NodeName(kind, layer, position, index if "{index}" in template else -1, key)
         node = NodeName(kind, index=index) if kind == Kind.LOGIT else node
         assert NodeName.parse(str(node)) == node == seen.setdefault(str(node), node)
 

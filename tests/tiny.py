@@ -24,6 +24,7 @@ PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
 N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48
 WIDTH, K = 64, 4
+WRITE_NODES = 150
 WINDOW = 6  # the prompt has 9 tokens
 TRAINING = {"tokens": 1500, "width": WIDTH, "k": K, "context": 16}
 

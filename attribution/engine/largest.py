@@ -10,7 +10,7 @@ class Largest:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._least = 0.0  # no smaller entry can be among them
+        self._least = torch.finfo(torch.float32).tiny  # no smaller entry can be among them
         self._places: list[Int[Tensor, "n axis"]] = []
         self._values: list[Float[Tensor, "n column"]] = []
 
@@ -21,8 +21,12 @@ class Largest:
         # Few rows have anything that is large enough, and finding those takes only one pass.
         least, most = values.aminmax(dim=-1)
         peaks = torch.maximum(-least, most)
-        rows = (peaks > self._least).nonzero(as_tuple=True)
-        row, column = (values[rows].abs() > self._least).nonzero(as_tuple=True)
+        if peaks.numel() > self._count:
+            self._least = max(
+                self._least, float(peaks.flatten().topk(self._count, sorted=False).values.min())
+            )
+        rows = (peaks >= self._least).nonzero(as_tuple=True)
+        row, column = (values[rows].abs() >= self._least).nonzero(as_tuple=True)
         cell = (*(index[row] for index in rows), column)
         place = [index + start for index, start in zip(cell, origin, strict=True)]
         self._places.append(torch.stack([torch.full_like(column, layer), *place], dim=1))

@@ -38,32 +38,43 @@ def head_input(
 
 
 class FrozenSide:
-    """One head's queries or keys, as an affine function of the residual at each position."""
+    """One head's queries or keys, as an affine function of the residual at each position.
 
-    def __init__(self, attention: Attention, at: AttentionPass, head: int, side: QKSide) -> None:
-        self._norm = attention.norm
-        self._head_norm = attention.head_norm(side)
+    The sides of one layer may share the `denominator` of its norm.
+    """
+
+    def __init__(
+        self,
+        attention: Attention,
+        at: AttentionPass,
+        head: int,
+        side: QKSide,
+        denominator: Tensor | None = None,
+    ) -> None:
+        norm = attention.norm
         self._rotation = attention.rotation(len(at.input))
         self._input = at.input
-        self._unnormed = at.heads.unnormed[side]
-        self._head = head
         projection = attention.head_projection(side, head)
         weight = exact(projection.weight)  # W_Q or W_K
-        self._weight = self._norm.centre(weight.T * exact(self._norm.gain)).T
-        self._bias = exact(self._norm.bias).expand(len(weight)) @ weight + exact(projection.bias)
+        self._weight = norm.centre(weight.T * exact(norm.gain)).T
+        self._bias = exact(norm.bias).expand(len(weight)) @ weight + exact(projection.bias)
+        self.denominator = norm.denominator(exact(at.input)) if denominator is None else denominator
+        unnormed = at.heads.unnormed[side]
+        ones = unnormed.new_ones(()).expand_as(unnormed)
+        self._gain = exact(attention.head_norm(side).frozen(ones, unnormed)[:, head])  # of any QK-norm
 
     def project(self, components: Components) -> Float[Tensor, "component d_head"]:
         """Each component's part of its position's query or key. The biases join the bias component."""
         return self._rotate(self.unrotated(components), components.position)
 
     def unrotated(self, components: Components) -> Float[Tensor, "component d_head"]:
-        linear = (exact(components.directions) @ self._weight)[components.row.cpu()]
+        linear = (exact(components.directions) @ self._weight).index_select(0, components.row.cpu())
         linear *= exact(components.activation)[:, None]
-        return self._normed(linear, components.position, components.kind == Kind.BIAS)
+        return self._normed(linear, components.position.cpu(), (components.kind == Kind.BIAS).cpu())
 
     def parts(self, vectors: Float[Tensor, "n d_model"], position: int) -> Float[Tensor, "n d_head"]:
         """As `project`, for bare vectors that add up to the residual there. The biases join the last."""
-        positions = torch.full((len(vectors),), position, device=self._input.device)
+        positions = torch.full((len(vectors),), position)
         is_last = torch.arange(len(vectors)) == len(vectors) - 1
         return self._rotate(self._normed(exact(vectors) @ self._weight, positions, is_last), positions)
 
@@ -75,21 +86,12 @@ class FrozenSide:
 
     def reading(self, other: Float[Tensor, "d_head"], position: int) -> Float[Tensor, "d_model"]:
         """The transpose: it takes a reading of the query or the key to a reading of the residual."""
-        positions = torch.tensor([position], device=self._input.device)
-        denominator, gain = self._frozen(positions)
-        unrotated = self._rotation.transposed()(other[None, None], positions.cpu())[0, 0]
-        return self._weight @ (unrotated * gain[0]) / denominator[0]
+        unrotated = self._rotation.transposed()(other[None, None], torch.tensor([position]))[0, 0]
+        return self._weight @ (unrotated * self._gain[position]) / self.denominator[position]
 
     def _normed(self, linear: Tensor, position: Int[Tensor, "n"], is_bias: Bool[Tensor, "n"]) -> Tensor:
-        positions, place = position.unique_consecutive(return_inverse=True)
-        denominator, gain = (values[place.cpu()] for values in self._frozen(positions))
-        return (linear / denominator + is_bias.cpu()[:, None] * self._bias) * gain
-
-    def _frozen(self, positions: Int[Tensor, "n"]) -> tuple[Float[Tensor, "n 1"], Float[Tensor, "n d_head"]]:
-        """The norm's denominator, and the QK-norm's gain over its own denominator."""
-        unnormed = self._unnormed[positions]
-        gain = self._head_norm.frozen(torch.ones_like(unnormed), unnormed)[:, self._head]
-        return self._norm.denominator(exact(self._input[positions])), exact(gain)
+        normed = torch.addr(linear / self.denominator[position], is_bias.double(), self._bias)
+        return normed.mul_(self._gain[position])
 
     def _rotate(self, x: Float[Tensor, "n d_head"], position: Int[Tensor, "n"]) -> Float[Tensor, "n d_head"]:
         return self._rotation(x[:, None], position.cpu())[:, 0]

@@ -91,8 +91,10 @@ def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components])
         vectors[index.rows(group.ids[kept])] = torch.nn.functional.normalize(group.vectors()[kept], dim=1)
     place = nodes.position.astype(np.int64) * 256 + nodes.kind
     order = np.argsort(place, kind="stable").astype(np.int32)
-    found = []
+    found = [Cosines(order[:0], order[:0], nodes.effect[:0])]
     for rows in np.split(order, np.flatnonzero(np.diff(place[order])) + 1):
+        if len(rows) < 2:
+            continue
         together = vectors[rows]
         layers = nodes.layer[rows]
         cosine = to_numpy(together @ together.T)

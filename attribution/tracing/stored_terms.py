@@ -20,7 +20,8 @@ from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stack
 _TRIPLES = 24  # from each of three rankings
 _RIVALS = 2
 _COMPARED = 12  # heads at one pair of positions
-_MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, as are those by writers, so fewer are stored
+_MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer are stored
+_MOST_WRITE_TERMS = 500_000  # every head below is a row and a column
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,22 @@ def store_terms(
     loadings = sum_loadings(nodes, edges)
     leading = leading_triples(nodes, loadings, HEADS)
     terms = QKTerms(state, gradients)
+    most_terms = _MOST_WRITE_TERMS if state.dictionaries is None else _MOST_TERMS
     chosen = []
     n_terms = 0
     for triple in _ranked(nodes, leading, loadings, head_effects):
-        if n_terms < _MOST_TERMS or triple in leading:
+        if n_terms < most_terms or triple in leading:
             chosen.append(triple)
             n_terms += (1 + _RIVALS) * state.basis.side_size(triple.head.layer, triple.query) ** 2
 
     terms.prepare_rows(chosen)
     rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in chosen}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
+    # With no dictionaries, a search for inhibitory terms takes every head's write at every key.
+    searched = leading if state.dictionaries is not None else []
     found = {}
     for triple in sorted(chosen):
-        keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in leading else ())]
+        keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in searched else ())]
         found[triple] = {other: terms.matrix(other) for other in (triple._replace(key=key) for key in keys)}
     matrices = dict(chain(*(found[triple].items() for triple in chosen)))
 
@@ -61,7 +65,7 @@ def store_terms(
     return TermsToStore(
         matrices=matrices,
         by_writers=dict(zip(unexplained, terms.in_basis("writes").matrices(unexplained), strict=True)),
-        searched=np.flatnonzero([triple in leading for triple in matrices]),
+        searched=np.flatnonzero([triple in searched for triple in matrices]),
         cosines=_cosines(terms, matrices, chosen, loadings),
     )
 

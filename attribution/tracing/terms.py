@@ -57,6 +57,7 @@ class QKTerms:
         self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
         self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
+        self._records: dict[int, Component] = {}  # by node id: what lasts is in many layers' tables
         self._layer = -1  # the one that the next three are for
         self._frozen: dict[tuple[int, QKSide], FrozenSide] = {}
         self._sides: dict[tuple[int, QKSide, int], Tensor] = {}
@@ -168,8 +169,8 @@ class QKTerms:
     def components(self, side: QKSide, layer: int, position: int) -> Components:
         return self._at(side, layer, position)[0]
 
-    def rival_keys(self, triple: Triple, top: int, among: Sequence[int] | None = None) -> list[int]:
-        """Searches every visible key, or those `among` some, without building its matrix."""
+    def rival_keys(self, triple: Triple, top: int) -> list[int]:
+        """Searches every visible key, without building its matrix."""
         head, query, key = triple
         matrix = self.matrix(triple)
         scale = self._forward.block(head.layer).attention.scale
@@ -177,7 +178,7 @@ class QKTerms:
         ours, order = self._identities(self.components("key", head.layer, key)).sort()
         at_key = np.column_stack([matrix.values[:, order.cpu().numpy()], np.zeros(len(queries))])
         visible = self._state.extent.keys(head.layer, query)
-        others = sorted(set(visible if among is None else among) - {0, key})
+        others = sorted(set(visible) - {0, key})
         least = np.zeros(query + 1)
         step = max(1, _SEARCHED_TERMS // (len(queries) * max(len(queries), len(ours))))
         for start in range(0, len(others), step):
@@ -207,7 +208,8 @@ class QKTerms:
         if (head.number, side) not in self._frozen:
             attention = self._forward.block(head.layer).attention
             at = self._forward.block_pass(head.layer).attention
-            self._frozen[head.number, side] = FrozenSide(attention, at, head.number, side)
+            shared = next((other.denominator for other in self._frozen.values()), None)
+            self._frozen[head.number, side] = FrozenSide(attention, at, head.number, side, shared)
         return self._frozen[head.number, side]
 
     def _with_bases(self, bases: Sequence[Basis]) -> "QKTerms":
@@ -237,10 +239,14 @@ class QKTerms:
         if place not in self._components:
             if len(self._components) > _MOST_HELD:
                 self._components.clear()
+                self._records.clear()
             components = self._bases[side].stream(2 * layer, [position])
-            names = node_names(components.names)
-            columns = map(str, names), self._state.labels.of(names), components.activation.tolist()
-            self._components[place] = components, tuple(map(Component, *columns))
+            ids = components.ids.tolist()
+            new = [row for row, id_ in enumerate(ids) if id_ not in self._records]
+            names = node_names(components.names[new])
+            columns = map(str, names), self._state.labels.of(names), components.activation[new].tolist()
+            self._records.update(zip((ids[row] for row in new), map(Component, *columns), strict=True))
+            self._components[place] = components, tuple(map(self._records.__getitem__, ids))
         return self._components[place]
 
     def _side(self, head: Head, side: QKSide, position: int) -> Float[Tensor, "component d_head"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -109,23 +110,29 @@ def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring,
     readers = [order[depths == depth] for depth in range(len(read))]
     kept = np.zeros(len(effect), dtype=bool)
 
-    def strongest_reader(node: int) -> int | None:
-        position = nodes.position[node]
-        best = []
-        for rows in readers[nodes.born[node] : nodes.last[node] + 1]:
-            best += rows[(nodes.first[rows] <= position) & (position < nodes.stop[rows])][:1].tolist()
-            if best and nodes.kind[best[0]] not in WRITES:
-                break
-        return max(best, key=lambda row: abs(effect[row]), default=None)
+    is_write = np.isin(nodes.kind, WRITES)
+
+    @cache
+    def strongest_reader(depth: int, last: int, position: int) -> int | None:
+        """Of a source at that position, at the depths from `depth` to `last`."""
+        if depth > last:
+            return None
+        rows = readers[depth]
+        here = rows[(nodes.first[rows] <= position) & (position < nodes.stop[rows])][:1].tolist()
+        if here and not is_write[here[0]]:
+            return here[0]
+        above = strongest_reader(depth + 1, last, position)
+        return max(here if above is None else [*here, above], key=lambda row: abs(effect[row]), default=None)
 
     def way_up(node: int) -> list[int] | None:
-        if read[nodes.born[node] : nodes.last[node] + 1, nodes.position[node]].any():
+        born, last, position = int(nodes.born[node]), int(nodes.last[node]), int(nodes.position[node])
+        if read[born : last + 1, position].any():
             return [node]
-        reader = strongest_reader(node)
+        reader = strongest_reader(born, last, position)
         rest = None if reader is None else way_up(reader)
         return rest and [node, *rest]
 
-    for candidate in order:
+    for candidate in order.tolist():
         if budget == 0:
             break
         if not kept[candidate] and (path := way_up(candidate)) and len(path) <= budget:

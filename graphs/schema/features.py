@@ -114,9 +114,8 @@ class FeatureTable:
 
     def name(self, i: int) -> str:
         """Such as `L5:f732` or `L2:n1331`."""
-        return str(NodeName(Kind(self.kind[i]), int(self.layer[i]), index=int(self.index[i]))).partition("@")[
-            0
-        ]
+        node = NodeName(Kind(self.kind[i]), int(self.layer[i]), index=int(self.index[i]))
+        return str(node).partition("@")[0]
 
     def tokens(self) -> list[int]:
         """The ids of all the tokens that it mentions."""

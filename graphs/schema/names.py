@@ -67,7 +67,7 @@ class NodeName:
 
 @lru_cache(2**16)
 def _parse_unplaced(name: str) -> NodeName:
-    return NodeName.match(name) or NodeName.parse(f"{name}@0")
+    return NodeName.match(f"{name}@0") or NodeName.parse(name)
 
 
 def unplaced(name: str) -> NodeName:

@@ -199,10 +199,9 @@ class GraphData:
 
 def units_in(matrices: Iterable[TermMatrix]) -> set[Unit]:
     """The features and neurons among the matrices' components."""
-    sides = {
-        id(side): side for matrix in matrices for side in (matrix.queries, matrix.keys)
-    }  # many are shared
-    nodes = {unplaced(component.name) for side in sides.values() for component in side}
+    distinct_sides = {id(side): side for matrix in matrices for side in (matrix.queries, matrix.keys)}
+    names = {component.name.partition("@")[0] for side in distinct_sides.values() for component in side}
+    nodes = map(unplaced, names)
     return {(node.kind, node.layer, node.index) for node in nodes if node.kind in DESCRIBED}
 
 

@@ -15,9 +15,9 @@ from graphs.analysis.node_lists import NodeList
 from graphs.qk.explanation import HEADS, explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import KINDS, READOUTS, Kind
 from graphs.schema.lookup import Lookup
-from graphs.schema.tables import GraphData
+from graphs.schema.tables import GraphData, Ints
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import printable, token_text
 from graphs.viewer.summary import summarise
@@ -59,11 +59,12 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     """An example's activations are in 255ths of its largest."""
     if not len(table.layer):
         return {"names": [], "spellings": {}}
-    peaks = np.abs(table.example_activations).max(-1)
+    peaks = np.abs(table.example_activations).max(-1, initial=0)
     shades = np.ceil(255 * np.abs(table.example_activations) / np.maximum(peaks, 1e-30)[..., None]).clip(
         0, 255
     )
     whole = (
+        "driving_tokens",
         "on_tokens",
         "after_tokens",
         "promoted_tokens",
@@ -73,6 +74,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     )
     real = (
         "density",
+        "driving_scores",
         "on_shares",
         "after_shares",
         "promoted_logits",
@@ -80,7 +82,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
         "example_quantile",
     )
     return {
-        "names": [f"L{layer}:f{index}" for layer, index in zip(table.layer, table.index, strict=True)],
+        "names": list(map(table.name, range(len(table.index)))),
         "spellings": {token: printable(token_text(spellings[token])) for token in table.tokens()},
         **{name: packed(getattr(table, name), "i4") for name in whole},
         **{name: _five_digits(getattr(table, name)) for name in real},
@@ -101,6 +103,17 @@ def work_document(data: GraphData) -> dict[str, Any]:
     }
 
 
+def _levels(data: GraphData) -> tuple[Ints, list[str]]:
+    """Each node's row in the picture, and the rows' names. Heads and MLPs take a row each."""
+    n_layers = data.provenance.n_layers
+    if data.provenance.basis == "features":
+        return data.nodes.layer, [*(f"L{layer}" for layer in range(n_layers + 1)), "out"]
+    sublayers = (f"{letter}{layer}" for layer in range(n_layers) for letter in "AM")
+    names = ["emb", *sublayers, "out"]
+    is_readout = np.isin(data.nodes.kind, READOUTS)
+    return np.where(is_readout, len(names) - 1, data.nodes.depth), names
+
+
 def graph_document(data: GraphData) -> dict[str, Any]:
     nodes, edges = data.nodes, data.edges
     if len(edges) > _MOST_EDGES:
@@ -114,10 +127,14 @@ def graph_document(data: GraphData) -> dict[str, Any]:
     matrices = [matrix_document(matrix) for matrix in data.matrices.values()]
     for matrix in matrices:  # many share their components
         for side in ("queries", "keys"):
-            matrix[side] = [components.setdefault(tuple(own), len(components)) for own in matrix[side]]
-    numbers = ("layer", "position", "activation", "effect", "value", "constant", "dropped")
+            matrix[side] = [components.setdefault(tuple(row), len(components)) for row in matrix[side]]
+    level, level_names = _levels(data)
+    numbers = ("block", "position", "index", "key", "activation", "effect", "value", "constant", "dropped")
     return {
         "info": asdict(facts),
+        "basis": data.provenance.basis,
+        "kinds": {kind.word: asdict(traits) for kind, traits in KINDS.items()},
+        "levels": level_names,
         "tokens": list(map(printable, data.tokens)),
         "explanation": asdict(explanation),
         "summary": asdict(summarise(data, explanation)),
@@ -125,6 +142,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
             "name": [str(nodes.name(i)) for i in range(len(nodes))],
             "kind": [Kind(kind).word for kind in nodes.kind],
             "label": nodes.label.tolist(),
+            "level": packed(level, "i4"),
             "incoming": packed(all_incoming(nodes, edges), "f4"),
             **{name: packed(getattr(nodes, name), "f4") for name in numbers},
         },

@@ -1,25 +1,30 @@
 """The few dozen nodes that a page opens on, and the order in which more appear.
 
 The largest effects alone would be biases and copies of one embedding. So it starts from the explanation:
-for each leading head, an edge that it carries, the two features that draw it there, and where the key's
-feature came from.
+for each leading head, an edge that it carries, the two components that draw it there, and where the key's
+came from.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from graphs.analysis.influence import all_incoming, share
+from graphs.analysis.pruning import priority
 from graphs.qk.explanation import Explanation, HeadStory
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import NAMED, TARGETS, Kind
 from graphs.schema.lookup import Lookup
+from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
+from graphs.schema.records import Component
 from graphs.schema.tables import GraphData
 
 _NODES = 36
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
-_A_CELL = 2  # nodes of one layer and position, beyond which only the story adds any
+_A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class Thread:
     query: int
     key: int
     edge: tuple[int, int] | None
-    pair: tuple[int, int] | None  # the query's and the key's feature
-    origin: tuple[int, int] | None  # the edge by which most of the key's feature came from another position
+    pair: tuple[int, int] | None  # the query's and the key's component
+    origin: tuple[int, int] | None  # the edge by which most of the key's came from another position
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,19 @@ class Summary:
 
 
 def summarise(data: GraphData, explanation: Explanation) -> Summary:
-    nodes, rows = data.nodes, Lookup(data).row_of
-    threads = [_thread(data, rows, story) for story in explanation.heads]
-    ends = (row for own in threads for pair in (own.edge, own.pair, own.origin) for row in pair or ())
+    nodes = data.nodes
+    depth = nodes.depth
+    lookup = Lookup(data)
+    threads = [_thread(data, lookup, story) for story in explanation.heads]
+    ends = (
+        row for thread in threads for pair in (thread.edge, thread.pair, thread.origin) for row in pair or ()
+    )
     chosen = dict.fromkeys([*range(data.n_outputs), *ends])
     positions = set(nodes.position[list(chosen)].tolist())
     tokens = (nodes.kind == Kind.TOKEN) & np.isin(nodes.position, list(positions))
     chosen |= dict.fromkeys(np.flatnonzero(tokens).tolist())
 
-    by_effect = largest(nodes.effect, None)
+    by_effect = largest(priority(nodes.kind, nodes.effect, nodes.frozen_effect), None)
     table = data.features
     dense = set(
         zip(*(column[table.density > _DENSE].tolist() for column in (table.layer, table.index)), strict=True)
@@ -58,28 +67,38 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     is_dense = np.array(
         [feature in dense for feature in zip(nodes.layer.tolist(), nodes.index.tolist(), strict=True)]
     )
-    is_telling = (
-        np.isin(nodes.kind, [Kind.FEATURE, Kind.ERROR]) & ~is_dense & np.isin(nodes.position, list(positions))
-    )
-    cells = Counter((nodes.layer[row], nodes.position[row]) for row in chosen)
+    is_telling = np.isin(nodes.kind, TARGETS) & ~is_dense & np.isin(nodes.position, list(positions))
+    cells = Counter((depth[row], nodes.position[row]) for row in chosen)
     for room in range(1, _A_CELL + 1):
         for row in by_effect[is_telling[by_effect]].tolist():
-            cell = nodes.layer[row], nodes.position[row]
+            cell = depth[row], nodes.position[row]
             if len(chosen) < _NODES and row not in chosen and cells[cell] < room:
                 chosen[row], cells[cell] = None, cells[cell] + 1
     return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), threads)
 
 
-def _thread(data: GraphData, rows: dict[str, int], story: HeadStory) -> Thread:
+def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
+    rows = lookup.row_of
     edge = next(((rows[move.source.name], rows[move.target.name]) for move in story.moves), None)
-    names = (
-        (t.query.name, t.key.name)
-        for t in (story.reasons.terms if story.reasons else ())
-        if t.query and t.key
-    )
-    kept = ((rows[query], rows[key]) for query, key in names if query in rows and key in rows)
-    pair = next((own for own in kept if data.nodes.position[own[1]] == story.key), None)
-    return Thread(story.head, story.query, story.key, edge, pair, pair and _origin(data, pair[1]))
+
+    def row(component: Component | None) -> int | None:
+        """Its node, or for a whole head or MLP, the strongest of its parts."""
+        if component is None:
+            return None
+        if component.name in rows:
+            return rows[component.name]
+        return next(iter(lookup.parts(NodeName.parse(component.name))), None)
+
+    pairs: Iterable[tuple[Component | None, Component | None]] = ()
+    if story.reasons and data.provenance.basis == "writes":
+        writers = story.reasons.writers
+        pairs = product([term.query for term in writers], [term.key for term in writers])
+    elif story.reasons:
+        pairs = ((term.query, term.key) for term in story.reasons.terms)
+    for query, key in ((row(query), row(key)) for query, key in pairs):
+        if query is not None and key is not None and data.nodes.position[key] == story.key:
+            return Thread(story.head, story.query, story.key, edge, (query, key), _origin(data, key))
+    return Thread(story.head, story.query, story.key, edge, None, None)
 
 
 def _origin(data: GraphData, node: int) -> tuple[int, int] | None:
@@ -89,9 +108,10 @@ def _origin(data: GraphData, node: int) -> tuple[int, int] | None:
     shares = share(edges.weight[here], all_incoming(nodes, edges)[target])
     stays, reach = nodes.position[source] == nodes.position[node], np.zeros(len(nodes))
     reach[node] = 1
-    for layer in range(nodes.layer[node], 0, -1):
-        own = stays & (nodes.layer[target] == layer)
-        reach += np.bincount(source[own], shares[own] * reach[target[own]], minlength=len(nodes))
-    is_named = np.isin(nodes.kind, [Kind.FEATURE, Kind.TOKEN])
+    depth = nodes.depth[target]
+    for born in range(nodes.depth[node], 0, -1):
+        step = stays & (depth == born)
+        reach += np.bincount(source[step], shares[step] * reach[target[step]], minlength=len(nodes))
+    is_named = np.isin(nodes.kind, NAMED)
     flows = shares * reach[target] * (~stays & is_named[source] & is_named[target])
     return (int(source[flows.argmax()]), int(target[flows.argmax()])) if flows.max(initial=0) > 0 else None

@@ -67,7 +67,7 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
     for term in reasons.terms[: 1 if of_writes else None]:
         pair = "  x  ".join(map(named, filter(None, (term.query, term.key))))
         _entry("pair" if of_writes else "", term.value, f"{pair}  {_without(term)}")
-    if not reasons.searched:
+    if not (reasons.searched or of_writes):
         _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
     if inhibitor := reasons.inhibitor:
         pair = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"

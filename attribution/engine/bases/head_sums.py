@@ -47,9 +47,8 @@ class HeadSums:
             block = forward.block(layer)
             at = forward.block_pass(layer)
             resting = writes.sink_values(at.attention)
-            heads[:, layer] = forward.centre(
-                writes.head_sums(block.attention, at.attention, rows, resting)
-            ).transpose(0, 1)
+            sums = writes.head_sums(block.attention, at.attention, rows, resting)
+            heads[:, layer] = forward.centre(sums).transpose(0, 1)
             added[:, 2 * layer + 1] = block.attention.constant_write(resting, at.attention.raw[rows])
             added[:, 2 * layer + 2] = block.mlp.constant_write(at.mlp.raw[rows])
             if positions[0] == 0:  # BOS is in every prompt, so all that is at its position is constant

@@ -6,8 +6,10 @@ is born at its sublayer and stays in the stream. Biases are in no component, and
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -30,6 +32,15 @@ NODES_A_NEURON = 25  # a graph opens one neuron for this many nodes
 _POSITIONS_A_PIECE = 8
 
 
+class _Column(NamedTuple):
+    """One position's components in order of birth, followed by its bias at each depth."""
+
+    born: list[int]
+    names: Names
+    activation: Float[Tensor, "row"]
+    directions: Float[Tensor, "row d_model"]
+
+
 class WriteBasis(Basis):
     lasting = LASTING[NO_DICTIONARIES]
 
@@ -46,6 +57,7 @@ class WriteBasis(Basis):
         self._opened = super().opened if opened is None else opened  # in order of layer, and then of position
         self._sums = sums or HeadSums(forward, chunk_bytes)
         self._born: dict[int, Components] = {}
+        self._columns: dict[int, _Column] = {}
 
     def on(self, forward: ForwardPass) -> "WriteBasis":
         return WriteBasis(forward, self.chunk_bytes)
@@ -65,12 +77,11 @@ class WriteBasis(Basis):
         return self._born[depth]
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
-        parts = [self._sink(depth)] if 0 in positions else []
-        if later := [position for position in positions if position]:
-            biases = torch.stack([found.bias[depth] for found in self._sums.at(later)])
-            names = named(Kind.BIAS, depth // 2, self.forward.positions[later])
-            parts += [*self._sources(depth, later), Components.of(depth, names, biases)]
-        return Components.joined(depth, parts)
+        self.prepare(positions)
+        parts = [
+            self._stream_at(depth, position) if position else self._sink(depth) for position in positions
+        ]
+        return parts[0] if len(parts) == 1 else Components.joined(depth, parts)
 
     def side_size(self, layer: int, position: int) -> int:
         return layer * (self._shape.n_heads + 1) + 3  # with the embeddings and the bias
@@ -203,6 +214,29 @@ class WriteBasis(Basis):
         everywhere = dict.fromkeys(range(int(reading.depth) + 1), vectors)
         n_opened = int((self._opened[:, 2] == reading.position).sum())
         return node_names(openings.strongest_keys(self.forward, [everywhere], count + n_opened)[0])
+
+    def _stream_at(self, depth: int, position: int) -> Components:
+        """The components at one position in order of birth, and then the bias. All depths share one table."""
+        if position not in self._columns:
+            if len(self._columns) >= self._sums.capacity:
+                self._columns.clear()
+            every = Components.joined(self.depths[-1], self._sources(self.depths[-1], [position]))
+            order = every.born.argsort(stable=True)
+            biases = named(
+                Kind.BIAS,
+                self.forward.tokens.new_tensor(self.depths) // 2,
+                every.position.new_tensor([position]),
+            )
+            self._columns[position] = _Column(
+                every.born[order].tolist(),
+                torch.cat([every.names[order], biases]),
+                torch.cat([every.activation[order], every.activation.new_ones(len(biases))]),
+                torch.cat([every.directions[every.row[order]], self._sums.at([position])[0].bias]),
+            )
+        born, *table = self._columns[position]
+        rows = torch.tensor([*range(bisect_right(born, depth)), len(born) + depth], device=table[0].device)
+        names, activation, directions = (column.index_select(0, rows) for column in table)
+        return Components.of(depth, names, directions, activation)
 
     def _opened_in(self, kind: Kind, layer: int) -> Names:
         return self._opened[(self._opened[:, 0] == kind) & (self._opened[:, 1] == layer)]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers.activations import GELUTanh, NewGELUActivation
+
 from attribution.models.families.reader import Reader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
@@ -33,7 +35,9 @@ def adapt(model: Any, read: Reader) -> Transformer:
         )
         up = conv1d(module.mlp.c_fc)
         down = conv1d(module.mlp.c_proj)
-        return Block(attention, Mlp(read.layer_norm(module.ln_2), (up,), module.mlp.act, down))
+        # The two are one function, which the first computes in one step and the second in eight.
+        activation = GELUTanh() if isinstance(module.mlp.act, NewGELUActivation) else module.mlp.act
+        return Block(attention, Mlp(read.layer_norm(module.ln_2), (up,), activation, down))
 
     return Transformer(
         embedding=read.embedding(model),

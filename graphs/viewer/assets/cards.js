@@ -1,4 +1,4 @@
-// What a feature fires on and promotes, in the node panel and on hover.
+// What a feature or a neuron fires on and promotes, in the node panel and on hover.
 
 import { h, hint, section } from "./dom.js";
 import { row } from "./unpack.js";
@@ -82,22 +82,24 @@ export function description(graph, name, mostExamples = Infinity) {
     const shown = [...row(table[tokens], i)].filter((token) => token >= 0).slice(0, 5);
     const entry = (token, j) =>
       h("span", {}, quote(table.spellings[token]), h("small", {}, format(row(table[values], i)[j])));
-    return h("p", { class: "tokens" }, h("b", {}, title), shown.map(entry));
+    return shown.length > 0 && h("p", { class: "tokens" }, h("b", {}, title), shown.map(entry));
   };
   const examples = [...row(table.example_peak, i).entries()]
     .filter(([, peak]) => peak >= 0)
     .slice(0, mostExamples);
+  const isScanned = table.example_peak.shape[1] > 0;
   return [
+    list("driven by", "driving_tokens", "driving_scores", (score) => `${score.toFixed(1)}σ`),
     list("fires on", "on_tokens", "on_shares", percent),
     list("after", "after_tokens", "after_shares", percent),
     list("promotes", "promoted_tokens", "promoted_logits", signed),
     list("suppresses", "suppressed_tokens", "suppressed_logits", signed),
-    section(
+    isScanned ? section(
       `Examples (it fires on ${(100 * table.density[i]).toPrecision(2)}% of tokens)`,
       examples.length
         ? examples.map(([j]) => example(table, i, j))
         : hint("It never fired in the text that was scanned."),
-    ),
+    ) : hint("These come from the weights. `qktrace features --scan` finds examples for later graphs."),
   ];
 }
 

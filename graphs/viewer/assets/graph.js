@@ -1,18 +1,18 @@
 // The graph's tables, and what can be read off them. Nodes and edges are rows.
 
+import { learnKinds, traitsOf } from "./kinds.js";
 import { row, unpackColumns } from "./unpack.js";
 import { quote } from "./words.js";
 
-const READOUTS = ["logit", "direction", "query", "key"];
-
 export class Graph {
   static async of(source) {
+    learnKinds(source.kinds);
     const tables = await Promise.all([source.nodes, source.edges, source.features].map(unpackColumns));
     return new Graph(source, ...tables);
   }
 
-  constructor({ info, tokens, explanation, summary, sweeps }, nodes, edges, features) {
-    Object.assign(this, { info, tokens, explanation, summary, sweeps, nodes, edges });
+  constructor({ info, basis, tokens, explanation, summary, sweeps, levels }, nodes, edges, features) {
+    Object.assign(this, { info, basis, tokens, explanation, summary, sweeps, levels, nodes, edges });
     this.size = nodes.name.length;
     this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
     this.inputs = nodes.name.map(() => []);
@@ -36,6 +36,12 @@ export class Graph {
   headName(head) {
     const roles = this.info.provenance.head_roles[head];
     return roles ? `${head} (${roles.join(", ")})` : head;
+  }
+
+  /** The head, query and key of a node that is a head's write, or else null. */
+  tripleOf(node) {
+    const { block, index, position, key } = this.nodes;
+    return key[node] < 0 ? null : { head: `${block[node]}.${index[node]}`, query: position[node], key: key[node] };
   }
 
   isOutput(node) {
@@ -64,10 +70,13 @@ export class Graph {
     const { nodes, edges } = this;
     const total = (column) => chosen.reduce((sum, edge) => sum + column[edge], 0);
     const heads = new Map();
-    for (const edge of chosen.filter((edge) => !READOUTS.includes(nodes.kind[edges.target[edge]]))) {
+    for (const edge of chosen) {
       const [source, target] = [edges.source[edge], edges.target[edge]];
+      const { role, sublayer } = traitsOf(nodes.kind[target]);
+      if (role === "readout" || sublayer === "mlp") continue;
       row(edges.heads, edge).forEach((loading, number) => {
-        const head = `${nodes.layer[target] - 1}.${number}`;
+        if (sublayer === "attention" && number !== nodes.index[target]) return;
+        const head = `${nodes.block[target]}.${number}`;
         const own = heads.get(head) ?? { head, loading: 0, most: -1 };
         own.loading += loading;
         if (Math.abs(loading) > own.most) {

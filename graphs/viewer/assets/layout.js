@@ -1,4 +1,4 @@
-// Tokens across and layers up. A position with nothing drawn is narrow, and a long run of them is folded.
+// Tokens across and levels up. A position with nothing drawn is narrow, and a long run of them is folded.
 
 const LABELLED = { width: 112, height: 30, gap: 6, across: 3, between: 30 };
 const COMPACT = { width: 11, height: 11, gap: 4, across: 8, between: 34 };
@@ -11,13 +11,13 @@ const MARGIN = { left: 30, bottom: 64 };
 /** Gives each item its box. */
 export function layOut(graph, items) {
   const size = items.size <= MOST_LABELLED ? LABELLED : COMPACT;
-  const cells = [...Map.groupBy(items.values(), (item) => `${item.layer} ${item.position}`).values()];
+  const cells = [...Map.groupBy(items.values(), (item) => `${item.level} ${item.position}`).values()];
   const across = Math.max(size.across, Math.ceil(Math.sqrt(Math.max(...cells.map((cell) => cell.length)))));
   const columns = placeColumns(graph.tokens.length, cells, across, size);
   const rows = placeRows(cells, across, size);
   for (const cell of cells) {
     const column = columns.find((own) => own.first === cell[0].position);
-    const row = rows.find((own) => own.layer === cell[0].layer);
+    const row = rows.find((own) => own.level === cell[0].level);
     const left =
       column.x + (column.width - Math.min(cell.length, across) * (size.width + size.gap) + size.gap) / 2;
     for (const [i, item] of cell.entries()) {
@@ -60,12 +60,12 @@ function placeColumns(length, cells, across, size) {
 
 function placeRows(cells, across, size) {
   const rows = [];
-  for (let layer = Math.max(...cells.map((cell) => cell[0].layer)), y = 10; layer >= 0; layer--) {
+  for (let level = Math.max(...cells.map((cell) => cell[0].level)), y = 10; level >= 0; level--) {
     const lines = cells
-      .filter((cell) => cell[0].layer === layer)
+      .filter((cell) => cell[0].level === level)
       .map((cell) => Math.ceil(cell.length / across));
     const height = lines.length ? Math.max(...lines) * (size.height + size.gap) - size.gap : 0;
-    rows.push({ layer, y, height });
+    rows.push({ level, y, height });
     y += height + (lines.length ? size.between : 12);
   }
   return rows;

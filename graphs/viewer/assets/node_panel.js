@@ -3,6 +3,7 @@
 import { chip, description, labelOf } from "./cards.js";
 import { number } from "./charts.js";
 import { button, h, hint, section, table } from "./dom.js";
+import { traitsOf } from "./kinds.js";
 import { bySize } from "./terms.js";
 import { signed } from "./words.js";
 
@@ -40,7 +41,7 @@ export function nodePanel(app) {
       isGroup ? groupName(app, name) : labelField(app, name, title),
       button(work.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
       isGroup && button("Ungroup", () => app.ungroup(name)),
-      !isGroup && actions(app, name, graph.nodes.kind[rows[0]], graph.isOutput(rows[0])),
+      !isGroup && actions(app, name, rows[0]),
     ),
     noteField(app, name, "Note"),
     h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
@@ -73,8 +74,8 @@ function groupName(app, name) {
 function facts(graph, row) {
   const { nodes } = graph;
   const kept = graph.inputs[row].reduce((sum, edge) => sum + graph.edges.weight[edge], 0);
-  const activation =
-    nodes.kind[row] === "feature" ? `activation ${nodes.activation[row].toPrecision(3)}, ` : "";
+  const meaning = graph.tripleOf(row) ? "attention" : traitsOf(nodes.kind[row]).described && "activation";
+  const activation = meaning ? `${meaning} ${nodes.activation[row].toPrecision(3)}, ` : "";
   return [
     h(
       "p",
@@ -90,10 +91,14 @@ function facts(graph, row) {
   ];
 }
 
-function actions(app, name, kind, isOutput) {
-  const hasInputs = isOutput || ["feature", "error"].includes(kind);
-  const canSteer = ["feature", "error", "token", "position"].includes(kind);
+function actions(app, name, row) {
+  const kind = app.graph.nodes.kind[row];
+  const { role } = traitsOf(kind);
+  const triple = app.graph.tripleOf(row);
+  const hasInputs = ["readout", "unit", "error"].includes(role);
+  const canSteer = ["embedding", "unit", "error"].includes(role) && kind !== "mlp_rest";
   return [
+    triple && button("Why it attends", () => app.openTerms(triple)),
     canSteer && button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
     hasInputs &&
       app.server.live &&

@@ -6,21 +6,21 @@ import { button, h, hint, section } from "./dom.js";
 import { noteField } from "./node_panel.js";
 import { chance, percent, quote, signed } from "./words.js";
 
+const WRITERS = 2; // on each side
+
 export function overviewPanel(app) {
   const { info, explanation } = app.graph;
   const { scores, provenance: made } = info;
   const likeliest = info.predictions
     .slice(0, 4)
     .map((own) => `${quote(own.token)} ${chance(own.probability)}`);
-  const focus = made.focused_share
-    ? `were focused on ${percent(made.focused_share)} of these tokens`
-    : "were not focused on this prompt";
+  const ofWrites = app.graph.basis === "writes";
   return [
     h("p", { class: "explained" }, h("b", {}, "Explained: "), explained(app.graph)),
     h("p", {}, h("b", {}, `After ${app.graph.place(made.position)}: `), likeliest.join(", ")),
     explanation.heads.length > 0 &&
       section(
-        "The heads that matter, each with a feature pair that draws it",
+        `The heads that matter, each with ${ofWrites ? "the writers that draw" : "a feature pair that draws"} it`,
         explanation.heads.map((story, i) => storyCard(app, story, app.graph.summary.threads[i])),
         hint(
           `They have ${percent(explanation.covered)} of the importance of all attention between positions.`,
@@ -34,7 +34,7 @@ export function overviewPanel(app) {
         ["pruned", scores.pruned],
       ]),
       hint(
-        `${made.model || "The model"}, with ${made.dictionaries_kind === "sae" ? "SAEs that" : "crosscoder features that"} ${focus}. `,
+        `${made.model || "The model"}, with ${ofWrites ? "no dictionaries, and so with no error" : dictionariesOf(made)}. `,
         `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes. `,
       ),
       explanation.warnings.map((warning) => h("p", { class: "warning" }, warning)),
@@ -42,6 +42,11 @@ export function overviewPanel(app) {
     noteField(app, "", "Notes on this graph"),
     hint("Keys: / search, arrows move, 1-5 panels, P pin, X or shift-click choose, G group, + - 0 zoom."),
   ];
+}
+
+function dictionariesOf({ dictionaries_kind: kind, focused_share: share }) {
+  const focus = share ? `focused on ${percent(share)} of these tokens` : "not focused on this prompt";
+  return `${kind === "sae" ? "SAEs" : "crosscoder features"} that were ${focus}`;
 }
 
 function explained({ info: { targets, against, outputs } }) {
@@ -63,6 +68,16 @@ function storyCard(app, { head, query, key, reasons }, { pair }) {
     button(graph.headName(head), () => app.openTerms({ head, query, key }), { class: "head" }),
     ` looks from ${graph.place(query)} to ${graph.place(key)}`,
     reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
-    term && h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
+    graph.basis === "features" &&
+      term &&
+      h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
+    ["query", "key"].map((side) => writerLine(app, side, reasons?.writers ?? [])),
   );
+}
+
+/** The heads and MLPs on one side that most favour the key. */
+function writerLine(app, side, writers) {
+  const shown = writers.filter((term) => term[side]).slice(0, WRITERS);
+  const entries = shown.map((term) => [chip(app, term[side]), signed(term.value)]);
+  return shown.length > 0 && h("div", { class: "pair" }, h("span", { class: "hint" }, side), entries);
 }

@@ -78,16 +78,14 @@ function drawTags({ pair }) {
 }
 
 function drawAxes(graph, { columns, rows, floor }) {
-  const top = graph.info.provenance.n_layers + 1;
-  const layers = rows.filter((row) => row.height);
   return [
     columns
       .filter((own) => own.used)
       .map(({ x, width }) =>
         svg("rect", { x: x + 2, y: 0, width: width - 4, height: floor, rx: 6, fill: "#f3f5f8" }),
       ),
-    layers.map(({ layer, y, height }) =>
-      text(24, y + height / 2 + 4, layer === top ? "out" : `L${layer}`, {
+    rows.filter((row) => row.height).map(({ level, y, height }) =>
+      text(28, y + height / 2 + 4, graph.levels[level], {
         "text-anchor": "end",
         fill: FAINT,
       }),
@@ -111,7 +109,7 @@ function drawToken(graph, { first, last, x, width, used }, floor) {
   ];
 }
 
-export function drawLegend() {
+export function drawLegend(basis) {
   const node = (kind) =>
     drawItem({ kind, label: "", name: "", box: { x: 10, y: 0, width: 20, height: 12 } }, false);
   const edge = (stroke) => svg("path", { d: "M0 0h20", stroke, "stroke-width": 3 });
@@ -121,12 +119,22 @@ export function drawLegend() {
     "stroke-width": 1.5,
     "stroke-dasharray": "1 3",
   });
-  const lines = [
-    [
+  const components = {
+    features: [
       [node("feature"), "feature (italics: automatic; ↑ promotes)"],
       [node("error"), "error"],
-      [node("token"), "embedding"],
       [node("bias"), "bias or sink"],
+    ],
+    writes: [
+      [node("head_key"), "head ← its key"],
+      [node("mlp"), "MLP"],
+      [node("neuron"), "neuron (↑ promotes)"],
+    ],
+  };
+  const lines = [
+    [
+      ...components[basis],
+      [node("token"), "embedding"],
       [node("supernode"), "supernode"],
       [node("logit"), "output"],
       [drawBadge(10, 0, "h"), "head that carries the edge"],
@@ -135,7 +143,7 @@ export function drawLegend() {
       [edge(POSITIVE), "positive edge"],
       [edge(NEGATIVE), "negative edge (wider matters more)"],
       [dotted, "path through hidden nodes"],
-      [drawTether("M0 0h20"), "Q and K: the features that draw the head"],
+      [drawTether("M0 0h20"), `Q and K: the ${basis} that draw the head`],
     ],
   ];
   const entries = lines.map((own, line) => {
@@ -158,7 +166,7 @@ export function svgFile(graph, view, layout) {
     { width, height, viewBox: `0 0 ${width} ${height}` },
     svg("rect", { width, height, fill: "#fff" }),
     drawPicture(graph, view, layout),
-    svg("g", { transform: `translate(0 ${layout.height})` }, drawLegend()),
+    svg("g", { transform: `translate(0 ${layout.height})` }, drawLegend(graph.basis)),
   );
   return new XMLSerializer().serializeToString(file);
 }

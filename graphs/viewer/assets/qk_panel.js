@@ -3,8 +3,9 @@
 import { chip, featureCard } from "./cards.js";
 import { bar, heatMap, number, shareBar } from "./charts.js";
 import { button, choice, h, hint, section, table, whenSeen } from "./dom.js";
+import { isNamed } from "./kinds.js";
 import { attentionWithout, marginals, pairs, shares, sum } from "./terms.js";
-import { chance, isNamed, signed, unplaced } from "./words.js";
+import { chance, signed, unplaced } from "./words.js";
 
 const LISTED = 10;
 const SHOWN_KEYS = 40;
@@ -23,7 +24,7 @@ export async function qkPanel(app) {
     ];
   }
   return [
-    h("div", { class: "sticky" }, headline(app.graph, matrix), shareBar(shares(matrix))),
+    h("div", { class: "sticky" }, headline(app.graph, matrix), shareBar(shares(matrix, app.graph.basis))),
     attentionRow(app, matrix),
     termList(app, matrix),
     marginalLists(app, matrix),
@@ -122,7 +123,7 @@ function termList(app, matrix) {
   });
   return section(
     "Query × key terms",
-    h("div", { class: "controls" }, rivalChoice(app, matrix), h("label", {}, toggle, " features only")),
+    h("div", { class: "controls" }, rivalChoice(app, matrix), h("label", {}, toggle, ` ${app.graph.basis} only`)),
     table(
       [">term", "query side", "key side", isContrast ? ">held by" : ">without"],
       [...rows, [number(remainder), more, "", ""]],

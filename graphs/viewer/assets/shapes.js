@@ -16,8 +16,14 @@ const pointed = (w, h, c = Math.min(w, 8)) =>
 const CONSTANT = [square, { fill: "#fff", stroke: FAINT, "stroke-dasharray": "1.5 2" }];
 const EMBEDDING = [square, { fill: "#d8f0e6", stroke: "#00795a" }];
 const OUTPUT = [square, { fill: INK, stroke: INK }];
+const UNIT = [round, { fill: "#fff", stroke: "#49525e" }];
+const MLP = [square, { fill: "#eef0f3", stroke: "#49525e" }];
 const LOOKS = {
-  feature: [round, { fill: "#fff", stroke: "#49525e" }],
+  feature: UNIT,
+  neuron: UNIT,
+  head_key: [pointed, { fill: "#f6ecf8", stroke: ATTENTION }],
+  mlp: MLP,
+  mlp_rest: MLP,
   supernode: [round, { fill: "#fdf0c8", stroke: INK, "stroke-width": 2.2 }],
   error: [pointed, { fill: "#e4e6ea", stroke: FAINT }],
   token: EMBEDDING,
@@ -30,6 +36,13 @@ export function text(x, y, words, attributes = {}) {
   return svg("text", { x, y, "text-anchor": "middle", fill: INK, "font-size": 11, ...attributes }, words);
 }
 
+function abbreviated(label) {
+  return label
+    .replace(/^promotes /, "↑")
+    .replace(/^driven by |^rest of /, "")
+    .replace(/^head (\S+) from (".*")( \(.*\))?$/s, "$1 ← $2");
+}
+
 export function drawItem({ name, kind, label, box, pinned, rows }, labelled) {
   const [shape, style] = LOOKS[kind] ?? OUTPUT;
   const [w, h, isOutput] = [box.width / 2, box.height / 2, !LOOKS[kind]];
@@ -40,7 +53,7 @@ export function drawItem({ name, kind, label, box, pinned, rows }, labelled) {
     "g",
     { transform: `translate(${box.x} ${box.y})`, "data-node": name },
     svg("g", style, shape(w, h)),
-    labelled && text(0, -1, clipped(words.replace(/^promotes /, "↑"), 17), font),
+    labelled && text(0, -1, clipped(abbreviated(words), 17), font),
     labelled && text(0, 10.5, below, { "font-size": 8.5, fill: isOutput ? "#c9cfd8" : FAINT }),
     pinned && svg("circle", { cx: w - 2, cy: 2 - h, r: labelled ? 4.5 : 3, fill: "#e69f00", stroke: INK }),
   );

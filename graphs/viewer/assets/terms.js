@@ -1,7 +1,8 @@
-// Term matrices: those in the page, and with a live server any other. The sums are those of graphs/terms.py.
+// Term matrices: those in the page, and with a live server any other. The sums are those of graphs/schema/terms.py.
 
+import { kindOf } from "./kinds.js";
 import { row, unpack, unpackColumns } from "./unpack.js";
-import { kindOf, unplaced } from "./words.js";
+import { unplaced } from "./words.js";
 
 export class TermStore {
   constructor({ matrices, components }, graph, server) {
@@ -82,13 +83,13 @@ export function marginals({ queries, keys, values }) {
 }
 
 /** How the terms' absolute sizes divide. A term counts under the first of these that it has. */
-export function shares({ queries, keys, values }) {
-  const sizes = { features: 0, bias: 0, error: 0, sink: 0 };
+export function shares({ queries, keys, values }, basis) {
+  const sizes = { [basis]: 0, bias: 0, error: 0, sink: 0 };
   const [rows, columns] = [queries, keys].map((side) => side.map(({ name }) => kindOf(name)));
   for (const [i, first] of rows.entries()) {
     for (const [j, second] of columns.entries()) {
       const kind = ["error", "sink", "bias"].find((own) => own === first || own === second);
-      sizes[kind ?? "features"] += Math.abs(values[i][j]);
+      sizes[kind ?? basis] += Math.abs(values[i][j]);
     }
   }
   const total = sum(Object.values(sizes)) || 1;

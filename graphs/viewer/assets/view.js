@@ -47,7 +47,7 @@ function collectItems(graph, work, rows) {
       rows: own,
       kind: isGroup ? "supernode" : nodes.kind[chief],
       label: isGroup ? name : (work.labels.get(name) ?? nodes.label[chief]),
-      layer: nodes.layer[chief],
+      level: nodes.level[chief],
       position: nodes.position[chief],
       pinned: work.isPinned(name),
     });

@@ -41,13 +41,3 @@ export function clipped(text, length) {
 export function unplaced(name) {
   return name.split("@")[0];
 }
-
-export function kindOf(name) {
-  const [first, second] = unplaced(name).split(":");
-  if (!/^L\d/.test(first)) return first;
-  return /^f\d/.test(second) ? "feature" : second;
-}
-
-export function isNamed(name) {
-  return ["feature", "token", "position"].includes(kindOf(name));
-}

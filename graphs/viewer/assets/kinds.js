@@ -1,0 +1,27 @@
+// The kinds of node, as the page's document lists them from graphs/schema/kinds.py.
+
+import { unplaced } from "./words.js";
+
+const kinds = new Map();
+
+export function learnKinds(table) {
+  for (const [word, traits] of Object.entries(table)) {
+    const pattern = new RegExp(`^${unplaced(traits.template).replace(/\{\w+\}/g, "\\d+")}$`);
+    kinds.set(word, { ...traits, pattern });
+  }
+}
+
+/** A kind's `role`, and the `sublayer` that writes it. A supernode has neither. */
+export function traitsOf(kind) {
+  return kinds.get(kind) ?? {};
+}
+
+export function kindOf(name) {
+  const bare = unplaced(name);
+  for (const [word, { pattern }] of kinds) if (pattern.test(bare)) return word;
+}
+
+/** True for a component whose label says something: no error, bias or sink. */
+export function isNamed(name) {
+  return ["embedding", "unit"].includes(traitsOf(kindOf(name)).role);
+}
