@@ -298,3 +298,20 @@ def test_a_long_prompt_is_folded_and_a_notebook_shows_the_page(page, gpt2, tmp_p
     (tmp_path / "notebook.html").write_text(f"<body data-ready>{graph._repr_html_()}", encoding="utf-8")
     page.show((tmp_path / "notebook.html").as_uri())
     expect(page.frame_locator("iframe").locator("[data-folded]").first).to_be_visible()
+
+
+def test_a_graph_of_writes_opens_on_its_heads_and_leads_to_their_terms(gpt2, page, tmp_path):
+    graph = gpt2.write_graph
+    page.show(graph.export(tmp_path / "g.html")[0].as_uri())
+    story = graph.explain().heads[0]
+    write = story.moves[0].target.name
+    expect(page.locator(".story").first).to_contain_text(story.reasons.writers[0].query.label)
+    node(page, write).click()
+    page.get_by_role("button", name="Why it attends").click()
+    expect(page.locator("table.terms")).to_be_visible()
+    expect(page.locator('[data-share="writes"]')).to_be_visible()
+
+    neuron = next(found.name for found in graph.nodes() if found.kind == "neuron")
+    page.get_by_placeholder("Search nodes").fill(neuron)
+    page.keyboard.press("Enter")
+    expect(page.locator(".tokens", has_text="driven by").first).to_be_visible()

@@ -162,14 +162,14 @@ def test_every_command_reads_it(gpt2, path, tmp_path):
     assert "control" in cli("steer", path, "--side", "key", "--node", "auto", "--scale", "0")
     cli("prune", path, "--max-nodes", 30, "--out", tmp_path / "small.h5")
     cli("verify", tmp_path / "small.h5")
-    assert "driven by" in cli("features", "--model", gpt2.model, "L1:n7")
+    assert "Driven by" in cli("features", "--model", gpt2.model, "L1:n7")
 
 
 def test_every_export_has_its_nodes(gpt2, tmp_path):
     graph = gpt2.write_graph
     names = {node.name for node in graph.nodes()}
     assert set(networkx.read_graphml(graph.export(tmp_path / "g.graphml")[0])) == names
-    assert set(pandas.read_csv(graph.export(tmp_path / "g", "csv")[0]).iloc[:, 0]) == names
+    assert set(pandas.read_csv(graph.export(tmp_path / "g", "csv")[0]).iloc[:, :2].stack()) == names
     document = json.loads(graph.export(tmp_path / "g.json")[0].read_text())
     ids = {node["node_id"] for node in document["nodes"]}
     assert len(ids) == len(names) and {link["source"] for link in document["links"]} <= ids

@@ -22,6 +22,8 @@ def strongest_paths(
         raise ValueError("the source and the target have a node in common: choose two different ends")
     nodes, edges = data.nodes, data.edges
     factor = share(edges.weight.astype(float), all_incoming(nodes, edges)[edges.target])
+    if data.provenance.reading == "effect":  # an edge builds its target if it has the sign of that effect
+        factor[(edges.target >= data.n_outputs) & (nodes.value[edges.target] < 0)] *= -1
     factor[np.isin(edges.source, ends) | np.isin(edges.target, starts)] = 0
 
     # From each node onwards: the strength of its best path, and that of all its paths.

@@ -221,14 +221,17 @@ def _writers(data: GraphData, triple: Triple, sides: Sequence[QKSide]) -> list[T
         matrix = against_strongest_rival(data.extent, StoredTerms(data, "writes"), triple)
     except NotStoredError:
         return []
-    favouring = ([term for term in matrix.terms(marginal=side) if term.value > 0] for side in sides)
-    return [term for terms in favouring for term in terms[:_WRITERS]]
+    found = []
+    for side in sides:
+        terms = (term for term in matrix.terms(marginal=side) if getattr(term, side).kind != Kind.BIAS.word)
+        found += [term for term in terms if term.value > 0][:_WRITERS]
+    return found
 
 
 def _alike(source: TermSource, triple: Triple, listed: Sequence[Triple]) -> list[str]:
-    peers = [own for own in listed if own[1:] == triple[1:]]
+    peers = [other for other in listed if other[1:] == triple[1:]]
     try:
         found = dict(zip(peers, clusters(source.similarity(peers), SIMILARITY), strict=True))
     except NotStoredError:
         return []
-    return [str(own.head) for own in peers if own != triple and found[own] == found[triple]]
+    return [str(peer.head) for peer in peers if peer != triple and found[peer] == found[triple]]

@@ -15,15 +15,16 @@ import numpy as np
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
 from graphs.qk.explanation import Explanation, HeadStory
-from graphs.schema.kinds import NAMED, TARGETS, Kind
+from graphs.schema.kinds import NAMED, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.records import Component
 from graphs.schema.tables import GraphData
 
-_NODES = 36
+_NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
+_TELLING = (Kind.FEATURE, Kind.ERROR, Kind.HEAD_KEY)  # an MLP says little, unless the story has it
 _A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 
@@ -67,12 +68,12 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     is_dense = np.array(
         [feature in dense for feature in zip(nodes.layer.tolist(), nodes.index.tolist(), strict=True)]
     )
-    is_telling = np.isin(nodes.kind, TARGETS) & ~is_dense & np.isin(nodes.position, list(positions))
+    is_telling = np.isin(nodes.kind, _TELLING) & ~is_dense & np.isin(nodes.position, list(positions))
     cells = Counter((depth[row], nodes.position[row]) for row in chosen)
     for room in range(1, _A_CELL + 1):
         for row in by_effect[is_telling[by_effect]].tolist():
             cell = depth[row], nodes.position[row]
-            if len(chosen) < _NODES and row not in chosen and cells[cell] < room:
+            if len(chosen) < _NODES[data.provenance.basis] and row not in chosen and cells[cell] < room:
                 chosen[row], cells[cell] = None, cells[cell] + 1
     return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), threads)
 
@@ -87,7 +88,8 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
             return None
         if component.name in rows:
             return rows[component.name]
-        return next(iter(lookup.parts(NodeName.parse(component.name))), None)
+        parts = lookup.parts(NodeName.parse(component.name))
+        return max(parts, key=lambda part: abs(data.nodes.frozen_effect[part]), default=None)
 
     pairs: Iterable[tuple[Component | None, Component | None]] = ()
     if story.reasons and data.provenance.basis == "writes":

@@ -94,12 +94,14 @@ export function description(graph, name, mostExamples = Infinity) {
     list("after", "after_tokens", "after_shares", percent),
     list("promotes", "promoted_tokens", "promoted_logits", signed),
     list("suppresses", "suppressed_tokens", "suppressed_logits", signed),
-    isScanned ? section(
-      `Examples (it fires on ${(100 * table.density[i]).toPrecision(2)}% of tokens)`,
-      examples.length
-        ? examples.map(([j]) => example(table, i, j))
-        : hint("It never fired in the text that was scanned."),
-    ) : hint("These come from the weights. `qktrace features --scan` finds examples for later graphs."),
+    isScanned
+      ? section(
+          `Examples (it fires on ${(100 * table.density[i]).toPrecision(2)}% of tokens)`,
+          examples.length
+            ? examples.map(([j]) => example(table, i, j))
+            : hint("It never fired in the text that was scanned."),
+        )
+      : hint("These come from the weights. `qktrace features --scan` finds examples for later graphs."),
   ];
 }
 

@@ -36,6 +36,10 @@ export function edgePanel(app) {
           "Click a head to see why it attended.",
           !server.live && " A pale head's terms are not in the file.",
         )
-      : hint(mlp ? "This edge goes through an MLP alone." : "This edge reads the residual directly, and goes through no block."),
+      : hint(
+          mlp
+            ? "This edge goes through an MLP alone."
+            : "This edge reads the residual directly, and goes through no block.",
+        ),
   ];
 }

@@ -41,7 +41,9 @@ export class Graph {
   /** The head, query and key of a node that is a head's write, or else null. */
   tripleOf(node) {
     const { block, index, position, key } = this.nodes;
-    return key[node] < 0 ? null : { head: `${block[node]}.${index[node]}`, query: position[node], key: key[node] };
+    return key[node] < 0
+      ? null
+      : { head: `${block[node]}.${index[node]}`, query: position[node], key: key[node] };
   }
 
   isOutput(node) {
@@ -51,6 +53,13 @@ export class Graph {
   /** Of its target's absolute input, signed. */
   share(edge) {
     return this.edges.weight[edge] / (this.nodes.incoming[this.edges.target[edge]] || 1);
+  }
+
+  /** Its share, as a path multiplies it: read by effect, it builds a target if it has that effect's sign. */
+  pathFactor(edge) {
+    const target = this.edges.target[edge];
+    const isTurned = this.info.provenance.reading === "effect" && !this.isOutput(target);
+    return this.share(edge) * (isTurned && this.nodes.value[target] < 0 ? -1 : 1);
   }
 
   /** Weights grow from layer to layer; this is in the target's units everywhere. */

@@ -14,7 +14,7 @@ export function layOut(graph, items) {
   const cells = [...Map.groupBy(items.values(), (item) => `${item.level} ${item.position}`).values()];
   const across = Math.max(size.across, Math.ceil(Math.sqrt(Math.max(...cells.map((cell) => cell.length)))));
   const columns = placeColumns(graph.tokens.length, cells, across, size);
-  const rows = placeRows(cells, across, size);
+  const rows = placeRows(cells, across, size, graph.basis === "writes" ? 0.5 : 1);
   for (const cell of cells) {
     const column = columns.find((own) => own.first === cell[0].position);
     const row = rows.find((own) => own.level === cell[0].level);
@@ -58,7 +58,8 @@ function placeColumns(length, cells, across, size) {
   return columns;
 }
 
-function placeRows(cells, across, size) {
+/** `spacing` scales the gaps, since heads and MLPs take twice as many rows as layers do. */
+function placeRows(cells, across, size, spacing) {
   const rows = [];
   for (let level = Math.max(...cells.map((cell) => cell[0].level)), y = 10; level >= 0; level--) {
     const lines = cells
@@ -66,7 +67,7 @@ function placeRows(cells, across, size) {
       .map((cell) => Math.ceil(cell.length / across));
     const height = lines.length ? Math.max(...lines) * (size.height + size.gap) - size.gap : 0;
     rows.push({ level, y, height });
-    y += height + (lines.length ? size.between : 12);
+    y += height + spacing * (lines.length ? size.between : 12);
   }
   return rows;
 }

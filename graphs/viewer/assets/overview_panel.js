@@ -71,13 +71,20 @@ function storyCard(app, { head, query, key, reasons }, { pair }) {
     graph.basis === "features" &&
       term &&
       h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
-    ["query", "key"].map((side) => writerLine(app, side, reasons?.writers ?? [])),
+    ["query", "key"].flatMap((side) => writerLines(app, side, reasons?.writers ?? [])),
   );
 }
 
 /** The heads and MLPs on one side that most favour the key. */
-function writerLine(app, side, writers) {
+function writerLines(app, side, writers) {
   const shown = writers.filter((term) => term[side]).slice(0, WRITERS);
-  const entries = shown.map((term) => [chip(app, term[side]), signed(term.value)]);
-  return shown.length > 0 && h("div", { class: "pair" }, h("span", { class: "hint" }, side), entries);
+  return shown.map((term, i) =>
+    h(
+      "div",
+      { class: "writer" },
+      h("span", { class: "hint" }, i ? "" : side),
+      chip(app, term[side]),
+      signed(term.value),
+    ),
+  );
 }

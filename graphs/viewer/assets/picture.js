@@ -7,6 +7,8 @@ import { drawBadge, drawBridge, drawItem, drawLinks, drawTether, FONT, text } fr
 import { clipped } from "./words.js";
 
 const MOST_BADGES = 10;
+// How far along its link a badge may stand, best first. A head's write is the link's target.
+const SPOTS = { features: [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8], writes: [0.7, 0.6, 0.5, 0.4, 0.3, 0.2] };
 export const LEGEND = { width: 960, height: 44 };
 
 export function drawPicture(graph, view, layout) {
@@ -51,7 +53,7 @@ function placeBadges(graph, { links, threads }) {
         (other) =>
           Math.abs(other.y - y) > 17 || Math.abs(other.x - x) > 14 + 3 * (words + other.words).length,
       );
-    const spot = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8].map((t) => along(own.link, t)).find(isFree);
+    const spot = SPOTS[graph.basis].map((t) => along(own.link, t)).find(isFree);
     if (spot) badges.push({ ...own, x: spot[0], y: spot[1], words });
   }
   return badges;
@@ -84,12 +86,14 @@ function drawAxes(graph, { columns, rows, floor }) {
       .map(({ x, width }) =>
         svg("rect", { x: x + 2, y: 0, width: width - 4, height: floor, rx: 6, fill: "#f3f5f8" }),
       ),
-    rows.filter((row) => row.height).map(({ level, y, height }) =>
-      text(28, y + height / 2 + 4, graph.levels[level], {
-        "text-anchor": "end",
-        fill: FAINT,
-      }),
-    ),
+    rows
+      .filter((row) => row.height)
+      .map(({ level, y, height }) =>
+        text(28, y + height / 2 + 4, graph.levels[level], {
+          "text-anchor": "end",
+          fill: FAINT,
+        }),
+      ),
     columns.map((column) => drawToken(graph, column, floor)),
   ];
 }

@@ -123,7 +123,12 @@ function termList(app, matrix) {
   });
   return section(
     "Query × key terms",
-    h("div", { class: "controls" }, rivalChoice(app, matrix), h("label", {}, toggle, ` ${app.graph.basis} only`)),
+    h(
+      "div",
+      { class: "controls" },
+      rivalChoice(app, matrix),
+      h("label", {}, toggle, ` ${app.graph.basis} only`),
+    ),
     table(
       [">term", "query side", "key side", isContrast ? ">held by" : ">without"],
       [...rows, [number(remainder), more, "", ""]],

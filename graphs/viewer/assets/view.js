@@ -85,7 +85,7 @@ function findBridges(graph, owner, items, strong) {
       for (const edge of edgesOf[row]) {
         const next = graph.edges[far][edge];
         const rest = owner[next] ? { strength: 1, end: owner[next], hidden: [] } : strongest(next);
-        const strength = graph.share(edge) * rest.strength;
+        const strength = graph.pathFactor(edge) * rest.strength;
         if (Math.abs(strength) > Math.abs(best.strength)) {
           best = { strength, end: rest.end, hidden: owner[next] ? [] : [next, ...rest.hidden] };
         }
