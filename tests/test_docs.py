@@ -31,7 +31,7 @@ def test_the_readmes_commands_and_the_docs_python_run_as_they_are_written(tmp_pa
     """Only the dictionaries are smaller than a user's."""
     monkeypatch.chdir(tmp_path)
     attribution.train("distilbert/distilgpt2", "dicts/distilgpt2", tokens=1000, width=256, k=8, context=32)
-    script = next(block for block in blocks("README.md", "sh") if "qktrace trace" in block)
+    script = "".join(blocks("README.md", "sh"))
     prompt = re.search(r'PROMPT="(.*)"', script)[1]
     for line in re.findall(r"^qktrace (?!train|view)(.*)", script, re.MULTILINE):
         result = CliRunner().invoke(main, shlex.split(line.replace("$PROMPT", prompt), comments=True))
