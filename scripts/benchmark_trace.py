@@ -36,6 +36,7 @@ from sally import SALLY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
+import dictionaries
 
 LENGTHS = (15, 100, 1000)
 TIGHT_BUDGET_GB = 0.8
@@ -62,7 +63,7 @@ class Bench:
         self.folder, self.device, self.repeats = timing.dictionaries(options), options.device, options.repeats
         self.tracer = attribution.Tracer.load(self.folder, device=self.device)
         self.checkout = options.baseline
-        if (manifest := self.tracer.dictionaries and self.tracer.dictionaries.manifest) is None:
+        if (manifest := dictionaries.Dictionaries.load(self.folder).manifest) is None:
             raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
         self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
         print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")

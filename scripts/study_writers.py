@@ -7,6 +7,7 @@ marginals predict.
 """
 
 import argparse
+from typing import Literal
 
 import numpy as np
 from sally import GPT2, SALLY
@@ -15,6 +16,8 @@ from study_indirect_object import NAMES, PUBLISHED, TEMPLATES
 
 import attribution
 import graphs
+
+Side = Literal["query", "key"]
 
 INDUCTION_HEADS = ("5.1", "5.5", "6.9", "7.2", "7.10")
 REPEATS = {  # each prompt, and the token that it should copy
@@ -33,7 +36,7 @@ def head_of(component: graphs.Component) -> str:
     return component.name.partition("@")[0].removeprefix("L").replace(":h", ".")
 
 
-def ranked_heads(matrix: graphs.TermMatrix, side: str) -> list[tuple[graphs.Component, float]]:
+def ranked_heads(matrix: graphs.TermMatrix, side: Side) -> list[tuple[graphs.Component, float]]:
     """The heads on one side of a contrast, from the one that most favours the key."""
     components = matrix.queries if side == "query" else matrix.keys
     marginals = zip(components, matrix.marginal(side).tolist(), strict=True)
@@ -41,7 +44,7 @@ def ranked_heads(matrix: graphs.TermMatrix, side: str) -> list[tuple[graphs.Comp
 
 
 def steer(
-    tracer: attribution.Tracer, graph: graphs.Graph, matrix: graphs.TermMatrix, side: str, node: str
+    tracer: attribution.Tracer, graph: graphs.Graph, matrix: graphs.TermMatrix, side: Side, node: str
 ) -> str:
     """Scales the writer, and reports the largest gap between the attention and its prediction."""
     run = tracer.run(graph)
@@ -72,7 +75,11 @@ def steer(
 
 
 def report(
-    tracer: attribution.Tracer, graph: graphs.Graph, matrix: graphs.TermMatrix, side: str, expected: list[str]
+    tracer: attribution.Tracer,
+    graph: graphs.Graph,
+    matrix: graphs.TermMatrix,
+    side: Side,
+    expected: list[str],
 ) -> int:
     """Prints one contrast's leading heads, and returns the best rank among the expected ones."""
     ranked = ranked_heads(matrix, side)

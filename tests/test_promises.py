@@ -1,6 +1,7 @@
 """What users were promised: the public names stay, and files of format version 1 open whole.
 
-The first release wrote interface_76f7ff4.txt and the files in format_1. They are never written again.
+The first release wrote interface_76f7ff4.txt and the files in format_1. Neither they nor those in format_2
+are ever written again.
 """
 
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 import interface
 import pytest
 import tiny
+from comparing import assert_identical
 
 import attribution
 import graphs
@@ -53,6 +55,21 @@ def assert_within(saved, now):
             assert_within(*pair)
     else:
         assert now == (pytest.approx(saved, rel=1e-5, abs=1e-7) if isinstance(saved, float) else saved)
+
+
+def test_a_graph_of_format_2_opens_whole_and_still_knows_its_model():
+    graph = graphs.load(SAVED.with_name("format_2") / "graph.h5")
+    now = {name: getattr(graph, name)(top=3) for name in ("nodes", "edges", "qk_edges")}
+    now |= {"info": graph.info(), "sweeps": graph.sweeps}
+    now["neuron"] = graph.feature(next(node.name for node in graph.nodes() if node.kind == "neuron"))
+    assert_within(json.loads((SAVED.with_name("format_2") / "graph.json").read_text()), now)
+    tracer = attribution.Tracer.for_graph(graph, model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    assert tracer.verify(graph, ablations=0).passed
+
+
+def test_a_graph_of_format_1_is_the_same_after_it_is_saved_again(tmp_path):
+    graphs.load(SAVED / "graph.h5").save(tmp_path / "graph.h5")
+    assert_identical(graphs.load(tmp_path / "graph.h5"), graphs.load(SAVED / "graph.h5"))
 
 
 def test_a_graph_of_format_1_opens_whole():

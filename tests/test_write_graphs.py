@@ -189,3 +189,58 @@ def test_results_are_data_frames_and_tables(gpt2):
         assert "<table" in result._repr_html_()
     marked = graph.annotate(labels={node: "<script>x</script>"}).nodes(3)._repr_html_()
     assert "&lt;script&gt;" in marked and "<script>" not in marked
+
+
+def test_a_traced_write_has_a_gradient_by_its_own_score(gpt2):
+    graph = gpt2.writer.trace(tiny.PROMPT, target="L2:h1k4@8", max_nodes=20)
+    matrix = gpt2.writer.qk(graph, "2.1", 8, 4)
+    assert matrix.gradient_row[4] == pytest.approx(graph.outputs[0].value * (1 - matrix.attention))
+
+
+def test_edges_into_several_logits_rank_by_their_probabilities(gpt2):
+    graph = gpt2.writer.trace(tiny.PROMPT, max_nodes=60)
+    worth = {f"logit:{target.token_id}": target.probability for target in graph.targets}
+    sizes = [abs(edge.weight) * worth.get(edge.target, 1) for edge in graph.edges()]
+    assert len(worth) > 1 and sizes == sorted(sizes, reverse=True)
+    kept = {(edge.source, edge.target) for edge in graph.prune(max_edges=100).edges()}
+    assert {(edge.source, edge.target) for edge in graph.edges(top=30)} <= kept
+
+
+def test_the_writers_that_are_picked_raise_the_keys_score(gpt2):
+    for key in range(1, 8):
+        graph = gpt2.writer.trace(tiny.PROMPT, target=attribution.AttentionScore("2.2", 8, key), max_nodes=20)
+        (run,) = gpt2.writer.steer(graph, "auto", side="key", scales=[0], controls=0).runs
+        (change,) = (change for change in run.attention if (change.query, change.key) == (8, key))
+        assert change.after < change.before
+
+
+def test_a_supernodes_effect_is_the_slope_of_scaling_its_writes(gpt2):
+    graph = gpt2.write_graph
+    names = [next(n.name for n in graph.nodes() if (n.kind, n.layer) == ("head_key", i)) for i in range(3)]
+    below, above = gpt2.writer.steer(graph, names, side="residual", scales=[0.9999, 1.0001], controls=0).runs
+    (supernode,) = graph.group({"three": names}).supernodes()
+    assert supernode.effect == pytest.approx((above.logit - below.logit) / 2e-4, rel=1e-4)
+
+
+def test_a_head_whose_inputs_were_all_pruned_can_still_be_asked_about(gpt2):
+    graph = gpt2.writer.trace(tiny.PROMPT, target=5, max_nodes=30)
+    for story in graph.explain().heads:
+        found = gpt2.writer.together(graph, query=story.query, key=story.key)
+        assert story.head in [head.head for head in found.heads]
+
+
+def test_the_whole_effect_does_not_depend_on_the_budget(gpt2):
+    small, large = (gpt2.writer.trace(tiny.PROMPT, target=5, max_nodes=n).info().layers for n in (5, 25))
+    assert [layer.effect for layer in small] == pytest.approx([layer.effect for layer in large])
+
+
+def test_an_opened_mlp_keeps_its_annotations_and_compares_as_a_whole(gpt2):
+    name = first(gpt2.write_graph, "mlp").name
+    graph = gpt2.write_graph.annotate(pinned=[name], labels={name: "mine"})
+    opened = gpt2.writer.expand(graph, name, top=1)
+    rest = name.replace("mlp", "mlp_rest")
+    assert opened.annotations.pinned == [rest] and opened.annotations.labels == {rest: "mine"}
+    ends = [
+        end.name for edge in gpt2.writer.compare(graph, opened).edges for end in (edge.source, edge.target)
+    ]
+    assert ends and not any("mlp_rest" in end or ":n" in end for end in ends)

@@ -35,6 +35,7 @@ class Gradients:
     triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
     triple_values: Float[Tensor, "n 2"]  # that effect, and the attention `A`
     outputs: tuple[NodeName, ...]
+    output_values: Float[Tensor, "output"]
 
 
 def effects(components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
@@ -75,6 +76,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         z,
         *strongest.result(n_axes=3, n_columns=2, like=real),
         objective.outputs,
+        objective.readings.value,
     )
 
 
@@ -99,10 +101,15 @@ def score_gradients(
     values = forward.block_pass(layer).attention.heads.value
     if layer in gradients.z:
         by_attention = gradients.z[layer][:, queries] @ values.mT
+    first, *keys = gradients.outputs
+    if first.kind == Kind.HEAD_KEY and first.layer == layer and first.position in queries:
+        cell = first.index, queries.index(first.position), first.key  # T is this attention times a constant
+        by_attention[cell] = gradients.output_values[0] / pattern[cell].clamp(
+            min=torch.finfo(pattern.dtype).tiny
+        )
     result = pattern * (by_attention - (pattern * by_attention).sum(-1, keepdim=True))
     if (cap := forward.block(layer).attention.soft_cap) is not None:
         result *= 1 - (scores / cap).tanh().square()
-    first, *keys = gradients.outputs
     if first.kind == Kind.QUERY and first.layer == layer + 1 and first.position in queries:
         for sign, key in zip((1, -1), keys, strict=False):  # T is this score, less its rival's
             result[first.index, queries.index(first.position), key.position] = sign

@@ -22,7 +22,8 @@ from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget
 from graphs.analysis.influence import kept_incoming
 from graphs.analysis.subgraphs import subgraph
-from graphs.schema.kinds import READOUTS, TARGETS, Kind
+from graphs.schema.annotations import renamed
+from graphs.schema.kinds import READOUTS, TARGETS, WRITES, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.tables import Edges, GraphData, Nodes, shown_units, stacked, taken
@@ -73,9 +74,9 @@ def _parse(state: PromptState, data: GraphData, outputs: dict[str, NodeName], na
         return outputs[str(node)]
     check_exists(state.model, state.dictionaries, node)
     if node.kind not in TARGETS:
-        choices = "a head, a neuron, an MLP" if state.dictionaries is None else "a feature, an error"
+        choices = "a head, a neuron, an MLP" if state.basis.name == "writes" else "a feature, an error"
         raise ValueError(f"{name} has no inputs: choose {choices} or one of the outputs")
-    if state.basis_of(node) is state.writes and state.dictionaries is not None:
+    if node.kind in WRITES and state.basis.name != "writes":
         raise ValueError(f"{name} is no node of a graph of features: trace the prompt with no dictionaries")
     return node
 
@@ -143,6 +144,10 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
         nodes=nodes,
         edges=edges,
         supernodes=supernodes,
+        annotations=renamed(
+            data.annotations,
+            {str(node): str(nodes.name(i)) for node, i in zip(old, row, strict=True) if i >= 0},
+        ),
         likenesses=node_cosines(state, nodes, groups),
         opened=to_numpy(state.basis.opened),
     )

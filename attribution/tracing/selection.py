@@ -26,9 +26,10 @@ class Candidates:
     ids: Int[Tensor, "candidate"]
     wiring: Wiring
     row: Ints  # each one's place in the table of its birth
-    layer: Ints
     effect: Floats
     frozen_effect: Floats  # of heads' writes, which are also chosen by it; zero for all others
+    effect_sizes: Floats  # layer x kind: the summed absolute effect of all components, listed or not
+    n_stranded: int  # those whose only paths lead through parts that are not listed
 
     def __len__(self) -> int:
         return len(self.row)
@@ -60,11 +61,17 @@ def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
     names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))
     wired = wiring_of_names(state, names)
     found = reaching(state.extent, wired, outputs)
+    host_effect = to_numpy(effect)
+    counted = found | ((host_effect != 0) & state.basis.has_sums)
     return Candidates(
         tables,
         node_ids(names)[torch.from_numpy(found)],
         taken(wired, found),
-        *(to_numpy(column)[found] for column in (row, names[:, 1], effect, frozen)),
+        to_numpy(row)[found],
+        host_effect[found],
+        to_numpy(frozen)[found],
+        _effect_sizes(state, to_numpy(names)[counted], host_effect[counted]),
+        int(counted.sum() - found.sum()),
     )
 
 
@@ -76,11 +83,11 @@ def choose(state: PromptState, target: TracedTarget, candidates: Candidates, max
     return choose_nodes(state.extent, candidates.wiring, sizes, wiring_of(state.extent, outputs), budget)
 
 
-def effect_sizes(state: PromptState, candidates: Candidates) -> Floats:
-    """Layer x kind: the summed absolute effect of the candidates, and of what was too weak to list."""
+def _effect_sizes(state: PromptState, names: Ints, effect: Floats) -> Floats:
+    """Layer x kind: the summed absolute effect of these, and of what was too weak to list."""
     shape = (state.model.n_layers + 1, len(Kind))
-    cell = candidates.layer * len(Kind) + candidates.wiring.kind
-    sizes = np.bincount(cell, np.abs(candidates.effect), np.prod(shape)).astype(float).reshape(shape)
+    cell = names[:, 1] * len(Kind) + names[:, 0]
+    sizes = np.bincount(cell, np.abs(effect), np.prod(shape)).astype(float).reshape(shape)
     if (unlisted := state.basis.unlisted) is not None:
         sizes[list(unlisted.effect), unlisted.kind] += list(unlisted.effect.values())
     return sizes

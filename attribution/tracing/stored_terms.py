@@ -38,7 +38,7 @@ def store_terms(
     loadings = sum_loadings(nodes, edges)
     leading = leading_triples(nodes, loadings, HEADS)
     terms = QKTerms(state, gradients)
-    most_terms = _MOST_WRITE_TERMS if state.dictionaries is None else _MOST_TERMS
+    most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
     chosen = []
     n_terms = 0
     for triple in _ranked(nodes, leading, loadings, head_effects):
@@ -49,8 +49,8 @@ def store_terms(
     terms.prepare_rows(chosen)
     rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in chosen}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
-    # With no dictionaries, a search for inhibitory terms takes every head's write at every key.
-    searched = leading if state.dictionaries is not None else []
+    # A search for inhibitory terms would work out every sum at every key.
+    searched = [] if state.basis.has_sums else leading
     found = {}
     for triple in sorted(chosen):
         keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in searched else ())]
@@ -58,7 +58,7 @@ def store_terms(
     matrices = dict(chain(*(found[triple].items() for triple in chosen)))
 
     unexplained = []
-    for triple in leading if state.dictionaries is not None else ():
+    for triple in leading if state.basis.name == "features" else ():
         pair = [triple, *(triple._replace(key=key) for key in rivals[triple][:1])]
         if led_by_an_error(contrast(*(matrices[member] for member in pair))):
             unexplained += pair

@@ -53,7 +53,7 @@ class QKTerms:
         self._state = state
         self._forward = state.forward
         self._gradients = gradients
-        default = state.writes if state.dictionaries is None else state.basis
+        default = state.writes if state.basis.has_sums else state.basis
         self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
         self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
@@ -66,7 +66,7 @@ class QKTerms:
     def in_basis(self, basis: QKBasis) -> "QKTerms":
         """The terms of the same prompt in the basis that a user named."""
         state = self._state
-        words = side_bases(basis, "writes" if state.dictionaries is None else "features")
+        words = side_bases(basis, state.basis.name)
         return self._with_bases([state.writes if word == "writes" else state.basis for word in words])
 
     def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":

@@ -37,8 +37,8 @@ def check_size(
 
 def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Graph:
     outputs = target.objective.outputs
-    if state.dictionaries is None:  # the edges are counted only after the keys and neurons have been listed
-        check_size(state.model, None, request, state.budget)
+    if state.basis.has_sums:  # the edges are counted only after the keys and neurons have been listed
+        check_size(state.model, state.dictionaries, request, state.budget)
     opened = state.opening(outputs).basis.opened_for_graph(target.gradients, request.max_nodes)
     state = state.with_basis(opened)
     candidates = selection.find_candidates(state, target)
@@ -57,7 +57,12 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
         for tokens in (likeliest, logits, rival)
     )
     mentioned = sorted({*state.token_ids, *likeliest, *logits, *rival})
-    n_candidates = len(outputs) + len(candidates) + (opened.unlisted.count if opened.unlisted else 0)
+    n_candidates = (
+        len(outputs)
+        + len(candidates)
+        + candidates.n_stranded
+        + (opened.unlisted.count if opened.unlisted else 0)
+    )
     return Graph(
         GraphData(
             provenance=_provenance(state, request, n_candidates),
@@ -70,7 +75,7 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
             output_weights=targets.probability if logits else to_numpy(target.objective.weight),
             nodes=nodes,
             edges=edges,
-            effect_sizes=selection.effect_sizes(state, candidates),
+            effect_sizes=candidates.effect_sizes,
             likenesses=node_cosines(state, nodes, groups),
             supernodes={},
             head_effects=head_effects,

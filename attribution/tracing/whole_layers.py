@@ -36,11 +36,11 @@ def edges(
         )
     basis = _opened(state, depth, neurons)
     born = [basis.components(birth) for birth in basis.depths if birth < depth]
-    sources = born[-1] if state.dictionaries else Components.joined(depth - 1, born)
+    sources = Components.joined(depth - 1, born) if basis.has_sums else born[-1]
     groups = targets_in([basis.components(birth) for birth in basis.depths if depth - 2 < birth <= depth])
     target_ids = torch.cat([group.ids for group in groups])
     what = f"a matrix of {len(sources):,} x {len(target_ids):,} edges"
-    remedy = "trace with max_nodes" + ("" if state.dictionaries or not neurons else ", or give neurons=False")
+    remedy = "trace with max_nodes" + (", or give neurons=False" if basis.has_sums and neurons else "")
     state.make_room(2 * len(sources) * len(target_ids) * state.model.dtype.itemsize, what, remedy)
 
     weights = sources.directions.new_zeros(len(sources), len(target_ids))
@@ -55,12 +55,11 @@ def edges(
 
 def _opened(state: PromptState, depth: int, neurons: bool) -> Basis:
     """The state's basis, in which any keys that are born by `depth` are opened, and perhaps any neurons."""
-    if state.dictionaries is not None:
+    if not state.basis.has_sums:
         return state.basis
     model = state.model
-    count = count_keys(state.forward, depth) + neurons * depth // 2 * model.n_neurons * (
-        len(state.token_ids) - 1
-    )
+    n_neurons = depth // 2 * model.n_neurons * (len(state.token_ids) - 1) if neurons else 0
+    count = count_keys(state.forward, depth) + n_neurons
     remedy = "shorten the prompt" + (", or give neurons=False" if neurons else "")
     state.make_room(_COPIES * count * model.d_model * model.dtype.itemsize, f"{count:,} components", remedy)
     return state.basis.opening(every_part(state.forward, depth, neurons))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from graphs.analysis.influence import effect_per_weight
 from graphs.schema.kinds import KINDS
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head
@@ -40,6 +41,8 @@ class EdgeList:
         if head is not None:
             layer, number = self._data.extent.head(head)
             sizes = edges.heads[:, number] * (nodes.block[edges.target] == layer)
+        if self._data.provenance.reading == "effect":  # each of several logits counts by its probability
+            sizes = sizes * effect_per_weight(self._data)[edges.target]
         rows = np.flatnonzero(chosen)
         if grouped:
             return self._grouped(rows, sizes[rows], head is not None, top)

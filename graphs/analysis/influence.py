@@ -39,9 +39,14 @@ def share(part: Floats, whole: Floats) -> Floats:
     return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
 
 
-def effect_per_weight(nodes: Nodes, edges: Edges) -> Floats:
-    """What a unit of weight into each node is worth: its absolute effect over its absolute input."""
-    return share(np.abs(nodes.effect), all_incoming(nodes, edges))
+def effect_per_weight(data: GraphData) -> Floats:
+    """What a unit of weight into each node is worth: its absolute effect over its absolute input.
+
+    Edges that are read by effect are in the target's units already, but for each output's own weight.
+    """
+    if data.provenance.reading == "effect":
+        return np.append(np.abs(data.output_weights), np.ones(len(data.nodes) - data.n_outputs))
+    return share(np.abs(data.nodes.effect), all_incoming(data.nodes, data.edges))
 
 
 def _passes_on(data: GraphData) -> NDArray[np.bool_]:

@@ -32,14 +32,19 @@ class Loadings:
         return Triple(Head(layer, int(head)), query, key)
 
 
-def sum_loadings(nodes: Nodes, edges: Edges, rows: Ints | None = None) -> Loadings:
+def sum_loadings(
+    nodes: Nodes, edges: Edges, rows: Ints | None = None, writes: Ints | None = None
+) -> Loadings:
     """Sums the loadings of the edges at `rows`, or else of all between positions but for the sink's.
 
-    All input to a head's write from one key goes through that head. So in the sum over all edges its pruned
-    input counts too. Its importance is the size of its frozen effect, which is what it carries to the outputs
-    before any later head makes up for it.
+    All input to a head's write from one key goes through that head. So the pruned input of `writes` counts
+    too, and in the sum over all edges, that of every write. A write's importance is the size of its frozen
+    effect, which is what it carries to the outputs before any later head makes up for it.
     """
-    writes = np.flatnonzero((nodes.kind == Kind.HEAD_KEY) & (nodes.key != nodes.position) & (rows is None))
+    if writes is None:
+        writes = np.flatnonzero(
+            (nodes.kind == Kind.HEAD_KEY) & (nodes.key != nodes.position) & (rows is None)
+        )
     through = np.eye(edges.heads.shape[1])[nodes.index[writes]]
     if rows is None:
         crossing = nodes.position[edges.source] != nodes.position[edges.target]

@@ -51,9 +51,9 @@ def connected(nodes: Nodes, edges: Edges, n_outputs: int, chosen: Mask) -> Mask:
 
 
 def _strongest_edges(data: GraphData, budget: int) -> Mask:
-    """Chooses edges by their share of the target's input times its effect. Each node keeps its best."""
-    nodes, edges = data.nodes, data.edges
-    order = largest(edges.weight * effect_per_weight(nodes, edges)[edges.target], None)
+    """Chooses edges by what their weight is worth. Each node keeps its best."""
+    edges = data.edges
+    order = largest(edges.weight * effect_per_weight(data)[edges.target], None)
     chosen = np.zeros(len(edges), dtype=bool)
     chosen[order[np.unique(edges.source[order], return_index=True)[1]]] = True
     if (needed := int(chosen.sum())) > budget:

@@ -70,11 +70,13 @@ def _name(data: GraphData, rows: list[int]) -> str:
 
 
 def records(data: GraphData, lookup: Lookup) -> list[Supernode]:
-    """Lists the supernodes. An effect includes its paths through later nodes, so only one depth's add up."""
+    """Lists the supernodes. Writes add up, but features count only in their strongest layer."""
     nodes, edges, found = data.nodes, data.edges, []
     for name, rows in data.supernodes.items():
         by_depth = np.bincount(nodes.depth[rows], nodes.effect[rows])
         internal = edges.weight[np.isin(edges.source, rows) & np.isin(edges.target, rows)].sum(dtype=float)
-        effect = float(by_depth[np.abs(by_depth).argmax()])
+        effect = float(
+            by_depth.sum() if data.provenance.basis == "writes" else by_depth[np.abs(by_depth).argmax()]
+        )
         found.append(Supernode(name, [lookup.names[row] for row in rows], effect, float(internal)))
     return sorted(found, key=lambda supernode: -abs(supernode.effect))

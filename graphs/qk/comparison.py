@@ -1,9 +1,10 @@
 """Two graphs side by side: the heads, edges and terms that differ."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from graphs.schema.ranking import check_top
 from graphs.schema.records import Component
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import TermMatrix
+from graphs.schema.tokens import quote
 
 Key = TypeVar("Key")
 
@@ -103,11 +105,12 @@ def _heads(
     as_first: Sequence[Mapping[int, int]],
     top: int,
 ) -> list[HeadDifference]:
-    first, second = (dict(_importances(*own)) for own in zip(graphs, as_first, strict=True))
-    to_second, found = {position: own for own, position in as_first[1].items()}, list[HeadDifference]()
+    first, second = (dict(_importances(*pair)) for pair in zip(graphs, as_first, strict=True))
+    to_second = {in_first: in_second for in_second, in_first in as_first[1].items()}
+    found: list[HeadDifference] = []
     for triple in _most_different(first, second, top):
         twins = triple, Triple(triple.head, to_second[triple.query], to_second[triple.key])
-        a, b = (_terms(*own) for own in zip(graphs, sources, twins, strict=True))
+        a, b = map(_terms, graphs, sources, twins)
         attention = _attention(graphs[0], twins[0], a), _attention(graphs[1], twins[1], b)
         has_room = sum(bool(earlier.terms) for earlier in found) < EXPANDED_HEADS
         terms = _term_differences(a, b, top) if a and b and has_room else None
@@ -145,11 +148,11 @@ def _attention(data: GraphData, triple: Triple, matrix: TermMatrix | None) -> fl
 def _term_differences(first: TermMatrix, second: TermMatrix, top: int) -> list[TermDifference]:
     named: dict[tuple[str, str], tuple[Component, Component]] = {}
     values: list[dict[tuple[str, str], float]] = [{}, {}]
-    for matrix, own in zip((first, second), values, strict=True):
+    for matrix, by_pair in zip((first, second), values, strict=True):
         for query, row in zip(matrix.queries, matrix.values.tolist(), strict=True):
             for key, value in zip(matrix.keys, row, strict=True):
                 named.setdefault(pair := (query.identity, key.identity), (query, key))
-                own[pair] = value
+                by_pair[pair] = value
     return [
         TermDifference(*named[pair], values[0].get(pair, 0.0), values[1].get(pair, 0.0))
         for pair in _most_different(values[0], values[1], top)
@@ -166,30 +169,40 @@ def _as_first(node: NodeName, positions: Mapping[int, int]) -> str | None:
 def _edges(
     graphs: Sequence[GraphData], as_first: Sequence[Mapping[int, int]], top: int
 ) -> list[EdgeDifference]:
-    """Without those into a logit that only one graph has, which would all differ."""
-    rows, importances = [], []
+    """The edges whose importance differs most, without those into a logit that only one graph has."""
     first, second = ({data.nodes.name(i) for i in range(data.n_outputs)} for data in graphs)
     unshared = {name for name in first ^ second if name.kind == Kind.LOGIT}
+    components: list[dict[str | None, Component]] = []
+    weights: list[dict[Any, float]] = []
+    importances: list[dict[Any, float]] = []
     for data, positions in zip(graphs, as_first, strict=True):
-        nodes, edges = data.nodes, data.edges
-        names = [
-            None if nodes.name(i) in unshared else _as_first(nodes.placed(i), positions)
-            for i in range(len(nodes))
-        ]
-        ends = (
-            (names[s], names[t]) for s, t in zip(edges.source.tolist(), edges.target.tolist(), strict=True)
-        )
-        rows.append({pair: row for row, pair in enumerate(ends) if None not in pair})
-        importance = (edges.weight * effect_per_weight(nodes, edges)[edges.target]).tolist()
-        importances.append({pair: importance[row] for pair, row in rows[-1].items()})
+        names = []
+        components.append({})
+        for row in range(len(data.nodes)):
+            node, component = _comparable(data, row)
+            names.append(None if data.nodes.name(row) in unshared else _as_first(node, positions))
+            components[-1][names[-1]] = component
+        edges = data.edges
+        worth = edges.weight * effect_per_weight(data)[edges.target]
+        weights.append(defaultdict(float))
+        importances.append(defaultdict(float))
+        columns = (column.tolist() for column in (edges.source, edges.target, edges.weight, worth))
+        for source, target, weight, importance in zip(*columns, strict=True):
+            if None not in (pair := (names[source], names[target])):
+                weights[-1][pair] += weight
+                importances[-1][pair] += importance
     found = []
     for pair in _most_different(importances[0], importances[1], top):
-        a, b = (
-            float(data.edges.weight[own[pair]]) if pair in own else None
-            for data, own in zip(graphs, rows, strict=True)
-        )
-        data, row = (graphs[1], rows[1][pair]) if a is None else (graphs[0], rows[0][pair])
-        source, target = (data.nodes.component(end[row]) for end in (data.edges.source, data.edges.target))
+        source, target = (components[pair not in weights[0]][name] for name in pair)
         sizes = importances[0].get(pair, 0.0), importances[1].get(pair, 0.0)
-        found.append(EdgeDifference(source, target, (a, b), sizes))
+        found.append(EdgeDifference(source, target, (weights[0].get(pair), weights[1].get(pair)), sizes))
     return found
+
+
+def _comparable(data: GraphData, row: int) -> tuple[NodeName, Component]:
+    """A node, or for a part of an MLP the whole, because two graphs seldom open the same neurons."""
+    node = data.nodes.placed(row)
+    if node.whole.kind != Kind.MLP:
+        return node, data.nodes.component(row)
+    label = f"MLP {node.layer} on {quote(data.tokens[node.position])}"
+    return node.whole, Component(str(node.whole), label, 1.0)

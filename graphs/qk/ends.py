@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphs.analysis.loadings import Loadings, sum_loadings
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, Ints
 
@@ -17,12 +18,13 @@ class Ends:
     query: int | None = None
     key: int | None = None
 
-    def rows(self, data: GraphData) -> Ints:
+    def loadings(self, data: GraphData) -> Loadings:
+        """The heads' summed loadings on those edges."""
         match self:
             case Ends(str(source), str(target), None, None):
-                return _edges_between(data, source, target)
+                return sum_loadings(data.nodes, data.edges, _edges_between(data, source, target))
             case Ends(None, None, query, key) if query is not None and key is not None:
-                return _edges_at(data, int(query), int(key))
+                return _loadings_at(data, int(query), int(key))
         raise ValueError("say which edges: give a source and a target, or a query and a key")
 
 
@@ -39,12 +41,13 @@ def _edges_between(data: GraphData, source: str, target: str) -> Ints:
     return rows
 
 
-def _edges_at(data: GraphData, query: int, key: int) -> Ints:
+def _loadings_at(data: GraphData, query: int, key: int) -> Loadings:
     positions, edges = data.nodes.position, data.edges
     query, key = map(data.extent.position, (query, key))
     rows = np.flatnonzero((positions[edges.target] == query) & (positions[edges.source] == key))
-    if not edges.heads[rows].any():
+    writes = np.flatnonzero((positions == query) & (data.nodes.key == key))
+    if not (edges.heads[rows].any() or len(writes)):
         raise ValueError(
             f"no edge of the graph leads from position {key} to {query}: choose a pair that `heads` lists"
         )
-    return rows
+    return sum_loadings(data.nodes, edges, rows, writes)

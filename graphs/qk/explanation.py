@@ -98,7 +98,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     table = sum_loadings(data.nodes, data.edges)
     triples = leading_triples(data.nodes, table, top)
     cells = table.strongest(table.importance, None)
-    per_weight = effect_per_weight(data.nodes, data.edges)
+    per_weight = effect_per_weight(data)
     stories = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
@@ -113,7 +113,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             reasons=_reasons(data, source, triple),
             alike=_alike(source, triple, triples),
         )
-        stories.append(_with_write(data, triple, story))
+        stories.append(_with_write(data, triple, story, per_weight))
     layers = {triple.head.layer for triple in triples}
     bare = [f"layer {layer} has no dictionary" for layer in made.undecomposed if layer in layers]
     return Explanation(
@@ -137,7 +137,7 @@ def _strongest(data: GraphData, kinds: Sequence[Kind]) -> list[Contributor]:
     ]
 
 
-def _with_write(data: GraphData, triple: Triple, story: HeadStory) -> HeadStory:
+def _with_write(data: GraphData, triple: Triple, story: HeadStory, per_weight: Floats) -> HeadStory:
     """The story with what the head's write reads, feeds and does, if that is a node."""
     nodes = data.nodes
     edges = data.edges
@@ -145,11 +145,9 @@ def _with_write(data: GraphData, triple: Triple, story: HeadStory) -> HeadStory:
     if not (is_write := (names == (Kind.HEAD_KEY, *triple.head, triple.query, triple.key)).all(1)).any():
         return story
     row = int(is_write.argmax())
-    in_total = np.ones(len(nodes))  # each of several logits counts by its probability
-    in_total[: data.n_outputs] = data.output_weights
 
     def strongest(rows: Ints) -> list[Move]:
-        rows = rows[largest(edges.weight[rows] * in_total[edges.target[rows]], _EDGES)]
+        rows = rows[largest(edges.weight[rows] * per_weight[edges.target[rows]], _EDGES)]
         ends = zip(edges.source[rows], edges.target[rows], edges.weight[rows].tolist(), strict=True)
         return [
             Move(nodes.component(source), nodes.component(target), weight) for source, target, weight in ends

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphs.analysis.loadings import sum_loadings
 from graphs.qk.ends import Ends
 from graphs.qk.sources import TermSource
 from graphs.schema.frames import ShownAsTables
@@ -44,13 +43,13 @@ def clusters(cosines: Floats, least: float) -> list[int]:
 
     distances = np.nan_to_num(1 - cosines[np.triu_indices(len(cosines), 1)], nan=_APART).clip(0)
     found, numbers = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist(), dict[int, int]()
-    return [numbers.setdefault(own, len(numbers)) for own in found]
+    return [numbers.setdefault(label, len(numbers)) for label in found]
 
 
 def together(data: GraphData, terms: TermSource, ends: Ends, top: int, similarity: float) -> HeadClusters:
     if top < 1:
         raise ValueError(f"top is {top}: ask for one or more heads")
-    table = sum_loadings(data.nodes, data.edges, ends.rows(data))
+    table = ends.loadings(data)
     places: dict[Head, Triple] = {}
     totals: dict[Head, Floats] = {}
     for triple, cell in table.strongest(table.size, None).items():
@@ -62,9 +61,9 @@ def together(data: GraphData, terms: TermSource, ends: Ends, top: int, similarit
     triples = [places[head] for head in heads]
     cosines = terms.similarity(triples)
     found = []
-    for own, cluster in zip(triples, clusters(cosines, similarity), strict=True):
-        (loading, importance), attention = totals[own.head].tolist(), terms.matrix(own).attention
+    for triple, cluster in zip(triples, clusters(cosines, similarity), strict=True):
+        (loading, importance), attention = totals[triple.head].tolist(), terms.matrix(triple).attention
         found.append(
-            ClusteredHead(str(own.head), own.query, own.key, attention, loading, importance, cluster)
+            ClusteredHead(str(triple.head), triple.query, triple.key, attention, loading, importance, cluster)
         )
     return HeadClusters(found, [[None if math.isnan(x) else x for x in row] for row in cosines.tolist()])

@@ -13,6 +13,14 @@ class Annotations:
     notes: dict[str, str] = field(default_factory=dict)
 
 
+def renamed(old: Annotations, names: Mapping[str, str]) -> Annotations:
+    """The annotations after some nodes have got these new names."""
+    labels, notes = (
+        {names.get(name, name): text for name, text in texts.items()} for texts in (old.labels, old.notes)
+    )
+    return Annotations([names.get(name, name) for name in old.pinned], labels, notes)
+
+
 def updated(
     old: Annotations, pinned: Iterable[str] | None, labels: Mapping[str, str], notes: Mapping[str, str]
 ) -> Annotations:
@@ -21,5 +29,5 @@ def updated(
         if not isinstance(text, str) or text != text.encode(errors="replace").decode():
             raise ValueError(f"{text!r} cannot be a label or a note: give valid text")
     merged = {**old.labels, **labels}, {**old.notes, **notes}
-    kept = ({name: text for name, text in own.items() if text} for own in merged)
+    kept = ({name: text for name, text in texts.items() if text} for texts in merged)
     return Annotations(list(dict.fromkeys(old.pinned if pinned is None else pinned)), *kept)

@@ -35,7 +35,7 @@ class Chooser:
     def __init__(self, state: PromptState, data: GraphData, ends: Ends, follow: bool) -> None:
         self._state, self._data, self._follow, self._has_edge = state, data, follow, ends != Ends()
         self._traced = [] if self._has_edge else traced_triples(data.nodes)[:1]
-        table = sum_loadings(data.nodes, data.edges, ends.rows(data) if self._has_edge else None)
+        table = ends.loadings(data) if self._has_edge else sum_loadings(data.nodes, data.edges)
         self._importance = {
             t: float(table.importance[cell]) for t, cell in table.strongest(table.size, None).items()
         }
@@ -65,19 +65,23 @@ class Chooser:
             raise ValueError("these edits cannot be followed: that needs a feature, on a side of a head")
 
         automatic: dict[Side, set[Head]] = defaultdict(set)
-        for edit, own in pairs:
-            automatic[edit.side].update(self._loading(edit) if own is None else ())
-        placed = [(edit, sorted(automatic[edit.side]) if own is None else own) for edit, own in pairs]
-        components = list(dict.fromkeys(in_heads(state, *own) for own in placed))
-        for edit, own in placed:
-            followed = counterparts(state, edit, own) if self._follow and edit.has_counterparts else []
-            if edit.side != "residual" and not followed and not in_heads(state, edit, own).heads:
-                raise self._no_heads(edit, is_automatic=shared is None and not own)
+        for edit, named in pairs:
+            automatic[edit.side].update(self._loading(edit) if named is None else ())
+        placed = [(edit, sorted(automatic[edit.side]) if named is None else named) for edit, named in pairs]
+        components = list(dict.fromkeys(in_heads(state, edit, chosen) for edit, chosen in placed))
+        for edit, chosen in placed:
+            followed = counterparts(state, edit, chosen) if self._follow and edit.has_counterparts else []
+            if edit.side != "residual" and not followed and not in_heads(state, edit, chosen).heads:
+                raise self._no_heads(edit, is_automatic=shared is None and not chosen)
             components += [
                 new for new in followed if not any(new == old or new.clashes(old) for old in components)
             ]
         components = [edit for edit in components if edit.layers]
-        watched = [*(shared or ()), *(head for _, own in placed for head in own), *(e.head for e in outputs)]
+        watched = [
+            *(shared or ()),
+            *(head for _, chosen in placed for head in chosen),
+            *(e.head for e in outputs),
+        ]
         return SteeringPlan(components, outputs, list(dict.fromkeys(watched)), freeze_others, pair)
 
     def _named(self, heads: Heads) -> list[Head] | None:
@@ -100,7 +104,7 @@ class Chooser:
 
         def reads(triple: Triple) -> bool:
             sides = {"query": triple[1:2], "residual": triple[1:]}.get(edit.side, triple[2:])
-            return triple.head.layer in layers and (self._has_edge or any(own in positions for own in sides))
+            return triple.head.layer in layers and (self._has_edge or any(p in positions for p in sides))
 
         for triple in filter(reads, self._importance):
             totals[triple.head] += self._importance[triple]
@@ -124,10 +128,10 @@ class Chooser:
     def _pick(
         self, side: Side | None, heads: list[Head] | None, pair: tuple[int, int]
     ) -> tuple[list[str], list[Head]]:
-        """In each layer, the features that do most to turn its heads from the other keys to the key."""
+        """In each layer, the components that do most to turn its heads from the other keys to the key."""
         if side not in ("query", "key"):
             raise ValueError(
-                f"features are picked by their QK terms, and the side is {side!r}: choose query or key"
+                f"nodes are picked by their QK terms, and the side is {side!r}: choose query or key"
             )
         state, (query, key) = self._state, pair
         weights = {t.head: importance for t, importance in self._importance.items() if t[1:] == (query, key)}
@@ -137,12 +141,20 @@ class Chooser:
         for head in sorted(heads):
             has_rivals = bool(set(state.extent.keys(head.layer, query)) - {0, key})
             matrix = select_terms(state.extent, terms, str(head), query, key, "rest" if has_rivals else None)
+            # A writer is at the rivals too. Only the key's is edited, so it must raise the key's own score.
+            at_key = terms.matrix(Triple(head, query, key))
+            is_bounded = side == "key" and state.basis.name == "writes"
+            bounds = zip(at_key.keys, at_key.marginal("key").tolist(), strict=True) if is_bounded else ()
+            most = {component.name: value for component, value in bounds}
             for term in matrix.terms(marginal=side, features_only=True):
                 if term.held_by != "rivals" and (component := term.query or term.key):
-                    totals[head.layer][component.name] += weights.get(head, 1e-9) * term.value
-        ranked = (sorted((n for n in own if own[n] > 0), key=lambda n: -own[n]) for own in totals.values())
+                    value = min(term.value, most.get(component.name, term.value))
+                    totals[head.layer][component.name] += weights.get(head, 1e-9) * value
+        ranked = (
+            sorted((n for n in layer if layer[n] > 0), key=lambda n: -layer[n]) for layer in totals.values()
+        )
         if not (picked := [name for names in ranked for name in names[:_FEATURES_A_LAYER]]):
-            raise ValueError(f"no feature draws these heads from position {query} to {key}: name the nodes")
+            raise ValueError(f"nothing draws these heads from position {query} to {key}: name the nodes")
         return picked, heads
 
     def _pair(self) -> tuple[int, int]:
@@ -161,4 +173,4 @@ class Chooser:
 
 
 def _carrying(importance: Mapping[Head, float]) -> list[Head]:
-    return [head for head, own in importance.items() if own >= _CARRYING_SHARE * max(importance.values())]
+    return [head for head, size in importance.items() if size >= _CARRYING_SHARE * max(importance.values())]

@@ -45,6 +45,8 @@ class Unlisted:
 class Basis(ABC):
     """One forward pass, split into components. `chunk_bytes` bounds each piece of work."""
 
+    name: str  # as users choose it: features or writes
+    has_sums = False  # it has too many components to list, and keeps most in sums that it opens on request
     lasting: tuple[Kind, ...]  # the kinds that stay in the stream once they are born
     depths: range  # where components are born
     unlisted: Unlisted | None = None
@@ -104,8 +106,7 @@ class Basis(ABC):
             return self.point_edges(objective.readings, among)
         return self.edges([objective.component], reader.of_outputs, among)
 
-    # A basis with too many components to list keeps most of them in sums, which it opens on request.
-    # One that lists them all has nothing to open.
+    # Opening sums. A basis that lists all of its components has nothing to open.
 
     @property
     def opened(self) -> Names:

@@ -20,6 +20,8 @@ from graphs.schema.names import NodeName
 
 
 class ResidualBasis(Basis):
+    name = "features"
+
     def __init__(
         self, forward: ForwardPass, chunk_bytes: int, layers: Mapping[int, Layer], lasting: tuple[Kind, ...]
     ) -> None:

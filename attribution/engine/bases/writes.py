@@ -42,6 +42,8 @@ class _Column(NamedTuple):
 
 
 class WriteBasis(Basis):
+    name = "writes"
+    has_sums = True
     lasting = LASTING[NO_DICTIONARIES]
 
     def __init__(

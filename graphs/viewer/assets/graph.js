@@ -64,6 +64,10 @@ export class Graph {
 
   /** Weights grow from layer to layer; this is in the target's units everywhere. */
   importance(edge) {
+    if (this.info.provenance.reading === "effect") {
+      const target = this.edges.target[edge];
+      return this.edges.weight[edge] * (this.info.targets[target]?.probability ?? 1);
+    }
     return this.share(edge) * Math.abs(this.nodes.effect[this.edges.target[edge]]);
   }
 
