@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
 
 from attribution.prompt_files import Entry
+from attribution.targets import Target, Token
+from attribution.tracing.request import has_own_position
 from dictionaries.progress import progress
 from dictionaries.team import joined
 from graphs import Graph
@@ -31,14 +33,25 @@ class TracedPrompt:
     warnings: list[str]
 
 
+def target_of(entry: Entry, target: Target, against: Token | None, position: int | None) -> dict[str, Any]:
+    """The arguments of one line's trace. Its own target takes the place of the shared one."""
+    shared = {
+        "target": target,
+        "against": None if "target" in entry.target else against,
+        "position": None if has_own_position(entry.target.get("target")) else position,
+    }
+    return {**shared, **entry.target}
+
+
 def trace_entries(
     entries: Sequence[Entry], out: Path, prepare: Prepare, overwrite: bool, device: torch.device
 ) -> list[TracedPrompt]:
-    """Every process returns all results. None leaves early, because torchrun would then stop the others."""
+    """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
     with joined(device) as team:
-        own, results = entries[team.rank :: team.size], []
-        with progress("Tracing", len(own), unit="prompts") as bar:
-            for entry in own:
+        share = entries[team.rank :: team.size]
+        results = []
+        with progress("Tracing", len(share), unit="prompts") as bar:
+            for entry in share:
                 results.append(result := _trace(entry, out / f"{entry.name}.h5", prepare, overwrite))
                 if result.error is not None:
                     tqdm.write(printable(f"line {entry.line}: {result.error}"), sys.stderr)
@@ -47,7 +60,7 @@ def trace_entries(
 
 
 def _trace(entry: Entry, path: Path, prepare: Prepare, overwrite: bool) -> TracedPrompt:
-    """A full disk is not the line's fault, and ends the run."""
+    """Traces one line, or reports why not. A full disk is not the line's fault, and ends the run."""
     try:
         if entry.problem is not None:
             raise ValueError(entry.problem)

@@ -50,9 +50,10 @@ class Features:
         """
         labels = self._store.labels()
         tables = [self._table(layer, labels) for layer in self._store.widths]
-        wanted, spelled = text.strip().casefold(), [token_text(s).strip().casefold() for s in self._spellings]
-        tokens = [token for token, own in enumerate(spelled) if own == wanted]
-        tokens = tokens or [token for token, own in enumerate(spelled) if wanted in own]
+        wanted = text.strip().casefold()
+        spelled = [token_text(s).strip().casefold() for s in self._spellings]
+        tokens = [token for token, text in enumerate(spelled) if text == wanted]
+        tokens = tokens or [token for token, text in enumerate(spelled) if wanted in text]
         relevance = np.concatenate([table.relevance(text.strip(), tokens) for table in tables])
         places = [(table, i) for table in tables for i in range(len(table.index))]
         found = (places[i] for i in largest(relevance, top) if relevance[i] > 0)

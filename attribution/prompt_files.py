@@ -100,7 +100,9 @@ def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
     if path.suffix.lower() == ".json" and lines[0][1].strip() in ("[", "{"):
         raise ValueError(f"{path} is one JSON document: put one whole record on each line (JSON Lines)")
     is_json = path.suffix.lower() in _JSON_SUFFIXES or any(_is_record(text) for _, text in lines[:2])
-    entries, first_lines, ignored = [], dict[str, int](), set[str]()
+    entries = []
+    first_lines = dict[str, int]()
+    ignored = set[str]()
     for count, (number, text) in enumerate(lines, 1):
         name = f"{count:05}"
         try:
@@ -118,7 +120,7 @@ def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
     if ignored:
         known = ", ".join(_Record.model_fields)
         warnings.warn(f"{path}: {', '.join(sorted(ignored))} is not used. The keys are {known}", stacklevel=2)
-    if not is_json and (odd := next((own for own in lines if _hidden_characters(own[1])), None)):
+    if not is_json and (odd := next((line for line in lines if _hidden_characters(line[1])), None)):
         warnings.warn(
             f"{path} has {_hidden_characters(odd[1])}, first on line {odd[0]}, which changes its tokens: "
             "it is traced as it is",

@@ -16,7 +16,8 @@ from attribution.targets import Reading, Target, Token
 from attribution.tracing import whole_layers
 from attribution.tracing.expansion import expand
 from attribution.tracing.finding import make_objective
-from attribution.tracing.request import TraceRequest, check_traced_with, make_request, request_of
+from attribution.tracing.origins import check_traced_with
+from attribution.tracing.request import TraceRequest, make_request, request_of
 from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget, traced_target
 from attribution.tracing.terms import QKTerms

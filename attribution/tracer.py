@@ -1,6 +1,5 @@
 """A model, with or without dictionaries: it traces prompts, expands scores and steers."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,7 +17,7 @@ from attribution.analysis.steering.generation import Sampling
 from attribution.analysis.steering.sweep import sweep
 from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
-from attribution.batch import TracedPrompt, trace_entries
+from attribution.batch import TracedPrompt, target_of, trace_entries
 from attribution.features import Features, Labeller
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
@@ -27,7 +26,8 @@ from attribution.prompt_files import Chat, Entry, Prompts, entries_of, read_entr
 from attribution.run import Run
 from attribution.targets import Reading, Target, Token
 from attribution.tracing import memory
-from attribution.tracing.request import check_traced_with, chosen_reading, has_own_position, make_request
+from attribution.tracing.origins import check_predictions, check_traced_with, dictionaries_of
+from attribution.tracing.request import chosen_reading, make_request
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
@@ -44,13 +44,10 @@ from graphs.qk.sources import QKBasis
 from graphs.qk.together import SIMILARITY, HeadClusters, together
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.terms import Versus
-from graphs.schema.tokens import quote
 
 if TYPE_CHECKING:  # these import sae_lens, which takes seconds and which a model alone does not need
     from dictionaries.collection import Dictionaries, Source
     from dictionaries.evaluation import Evaluation
-
-_RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 
 
 class Tracer:
@@ -119,16 +116,7 @@ class Tracer:
     ) -> "Tracer":
         """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
         made = graph.provenance
-        if dictionaries is None and made.basis == "features":
-            from dictionaries.published.loading import is_release
-
-            if not (dictionaries := made.dictionaries):
-                raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
-            if not Path(dictionaries).is_dir() and not is_release(dictionaries):
-                raise FileNotFoundError(
-                    f"the graph's dictionaries are no longer at {dictionaries}: say where they are "
-                    "(--dictionaries)"
-                )
+        dictionaries = dictionaries_of(made) if dictionaries is None else dictionaries
         source = (made.model or None) if model is None else model
         if source is None and dictionaries is None:
             raise ValueError("the graph was traced on a model object: pass it again as model=")
@@ -255,16 +243,11 @@ class Tracer:
         entries = read_entries(Path(prompts), Chat(system, prefill) if is_chat else None)
 
         def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
-            shared = {
-                "target": target,
-                "against": None if "target" in entry.target else against,
-                "position": None if has_own_position(entry.target.get("target")) else position,
-            }
-            asked: dict[str, Any] = {**shared, **entry.target, "max_nodes": max_nodes, "reading": reading}
+            asked = target_of(entry, target, against, position)
+            asked.update(max_nodes=max_nodes, reading=reading)
             request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
-            return request.digest(self._model, self._attached), partial(
-                self.trace, request.token_ids, **asked
-            )
+            work = partial(self.trace, request.token_ids, **asked)
+            return request.digest(self._model, self._attached), work
 
         return trace_entries(entries, Path(out), prepare, overwrite, self._model.device)
 
@@ -432,16 +415,10 @@ class Tracer:
         return PromptState.of(self._model, self._attached, self._features, self._neurons, token_ids, budget)
 
     def _rerun(self, graph: Graph) -> PromptState:
-        """The graph's forward pass again. Fingerprints cover weights; this finds a changed config."""
+        """Runs the graph's prompt again, on the model and the dictionaries that it was traced with."""
         self._check_graph(graph)
         state = self._pass(graph.token_ids)
-        for before in graph.predictions:
-            now = float(state.forward.probabilities(graph.provenance.position)[before.token_id])
-            if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
-                raise ValueError(
-                    f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "
-                    f"has {before.probability:.3g}: use the model as it was, or trace the prompt again"
-                )
+        check_predictions(graph, state)
         return state
 
     def _check_graph(self, graph: Graph) -> None:

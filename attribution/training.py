@@ -13,7 +13,7 @@ from attribution.models.model import Model
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.manifest import Architecture, Kind, read_manifest
+from dictionaries.manifest import Architecture, DictionaryKind, read_manifest
 from dictionaries.team import local_device
 from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
@@ -26,7 +26,7 @@ def train(
     model: ModelSource,
     out: str | os.PathLike[str],
     *,
-    kind: Kind = "sae",
+    kind: DictionaryKind = "sae",
     preset: str = defaults.PRESET,
     architecture: Architecture = "sparse-topk",
     text: Paths = (),
@@ -83,7 +83,8 @@ def adapt(
 
     They are trained on `tokens` sampled tokens. The old features, and their labels, stay as they are.
     """
-    source, tokens = Path(dictionaries).resolve(), defaults.ADAPTATION_TOKENS if tokens is None else tokens
+    source = Path(dictionaries).resolve()
+    tokens = defaults.ADAPTATION_TOKENS if tokens is None else tokens
     manifest = read_manifest(source)
     if not _prompts(focus):
         raise ValueError("there is nothing to adapt to: give the prompt that you mean to trace (--focus)")

@@ -38,7 +38,8 @@ def demo(
     folder = (
         user_cache_path("qktrace") / "demo" / re.sub(r"[^\w.-]+", "--", model) if out is None else Path(out)
     )
-    dictionaries, graph_path = folder / "dictionaries", folder / "sally.h5"
+    dictionaries = folder / "dictionaries"
+    graph_path = folder / "sally.h5"
     check_writable(graph_path)
     if trained := not (dictionaries / FILE_NAME).exists():
         tqdm.write(f"Training dictionaries for {model}, once. They are kept in {dictionaries}", sys.stderr)

@@ -10,7 +10,7 @@ from dictionaries.decomposition import Decomposition, decompose
 from dictionaries.features.store import FeatureStore
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
-from dictionaries.manifest import Kind, Manifest
+from dictionaries.manifest import DictionaryKind, Manifest
 
 SCAN_LENGTH = 128  # tokens in a sequence, where training did not set it
 
@@ -22,7 +22,7 @@ class Attached:
     source: str
     fingerprint: str
     manifest: Manifest | None
-    kind: Kind
+    kind: DictionaryKind
     model: LanguageModel
     layers: Mapping[int, Layer]
     features: FeatureStore

@@ -15,7 +15,7 @@ from dictionaries.attached import Attached
 from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
-from dictionaries.manifest import FILE_NAME, Kind, Manifest, ModelRecord, read_manifest
+from dictionaries.manifest import FILE_NAME, DictionaryKind, Manifest, ModelRecord, read_manifest
 from dictionaries.published import loading, sites
 from dictionaries.sae_layers import SaeLayer, own_layers
 
@@ -73,7 +73,7 @@ class Dictionaries:
         return cls(source, loading.fingerprint(saes), None, model, list(saes.values()), layers)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DictionaryKind:
         return "sae" if self.manifest is None else self.manifest.kind
 
     @property

@@ -16,13 +16,13 @@ from torch import Tensor
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.held_out import HeldOut
 from dictionaries.disk import writing
-from dictionaries.manifest import Kind, Manifest, hook_name
+from dictionaries.manifest import DictionaryKind, Manifest, hook_name
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
 TEXT_FILE = "text.safetensors"
 
 
-def parts(kind: Kind, n_layers: int) -> dict[str, range]:
+def parts(kind: DictionaryKind, n_layers: int) -> dict[str, range]:
     """The subfolders that sae_lens opens, each with the layers that it reads."""
     layers = range(1, n_layers + 1)
     return {"crosscoder": layers} if kind == "crosscoder" else {f"layer_{i}": range(i, i + 1) for i in layers}

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 # Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
-Reader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
+ResidualReader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
 
 
 class LanguageModel(Protocol):
@@ -53,7 +53,7 @@ class LanguageModel(Protocol):
 
     def spelling(self, token: int) -> bytes: ...
 
-    def reader(self, batch: int, length: int) -> Reader:
+    def reader(self, batch: int, length: int) -> ResidualReader:
         """A fresh reader for `batch` sequences of at most `length` tokens."""
 
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:

@@ -12,7 +12,7 @@ FORMAT = "qktrace-dictionaries"
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
 
-Kind = Literal["sae", "crosscoder"]
+DictionaryKind = Literal["sae", "crosscoder"]
 Architecture = Literal["sparse-topk", "topk", "batchtopk", "jumprelu"]
 
 
@@ -78,7 +78,7 @@ class Adaptation:
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: Kind
+    kind: DictionaryKind
     fingerprint: str  # of the dictionaries' own weights
     model: ModelRecord
     convention: Convention
@@ -114,7 +114,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
             "upgrade qktrace"
         )
-    if (kind := document.get("kind", "sae")) not in get_args(Kind):
+    if (kind := document.get("kind", "sae")) not in get_args(DictionaryKind):
         raise ValueError(f"{folder} holds dictionaries of kind {kind}, unknown to this qktrace: upgrade it")
     try:
         manifest = TypeAdapter(Manifest).validate_python(document)

@@ -162,7 +162,8 @@ class Graph:
         self, source: str | None = None, target: str | None = None, *, top: int = 10
     ) -> Records[NodePath]:
         """The strongest paths between two nodes or supernodes; by default from any token to any output."""
-        data, lookup = self._data, self._lookup
+        data = self._data
+        lookup = self._lookup
         starts = np.flatnonzero(data.nodes.kind == Kind.TOKEN) if source is None else lookup.rows(source)
         ends = np.arange(data.n_outputs) if target is None else lookup.rows(target)
         weights = data.output_weights if target is None and len(data.targets.token) > 1 else 1.0

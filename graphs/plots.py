@@ -34,17 +34,17 @@ def _plain(text: str) -> str:
 
 def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
     """The likeliest tokens' probabilities against the scale, with the target's under the controls."""
-    ax, order = axes(ax, 6.4, 3.6), np.argsort([run.scale for run in sweep.runs])
+    ax = axes(ax, 6.4, 3.6)
+    order = np.argsort([run.scale for run in sweep.runs])
     runs = [sweep.runs[i] for i in order]
     scales = [run.scale for run in runs]
     for i, (curve, colour) in enumerate(zip(sweep.curves, COLOURS, strict=False)):
-        values, label = np.array(curve.probabilities)[order], _plain(quote(curve.token))
+        values = np.array(curve.probabilities)[order]
+        label = _plain(quote(curve.token))
         ax.plot(scales, values, "o-", color=colour, markersize=3, linewidth=1.2 if i else 2.4, label=label)
     if runs[0].controls:
-        controls, label = (
-            np.array([run.controls for run in runs]),
-            _plain(f"{quote(sweep.target.token)}, control"),
-        )
+        controls = np.array([run.controls for run in runs])
+        label = _plain(f"{quote(sweep.target.token)}, control")
         ax.plot(scales, np.median(controls, axis=1), "--", color="0.4", label=label)
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
     frozen = ", other heads frozen" if sweep.freeze_others else ""
@@ -69,13 +69,15 @@ def plot_loadings(edge: Edge, top: int = 12, ax: "Axes | None" = None) -> "Axes"
 
 def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "Axes":
     """A heat map of the `top` rows and columns by absolute size. The others are summed into one of each."""
-    values, labels = matrix.values, []
+    values = matrix.values
+    labels = []
     for components in (matrix.queries, matrix.keys):
         order = largest(np.abs(values).sum(1), None)
         rest = [values[order[top:]].sum(0)] if len(order) > top else []
         values = np.array([*values[order[:top]], *rest]).T
         labels.append([*_labels([components[i] for i in order[:top]]), *["all others"] * len(rest)])
-    ax, limit = axes(ax, 9, 7.5), float(np.abs(values).max()) or 1.0
+    ax = axes(ax, 9, 7.5)
+    limit = float(np.abs(values).max()) or 1.0
     image = ax.imshow(values, cmap="RdBu", vmin=-limit, vmax=limit)
     ax.set_yticks(range(len(labels[0])), labels[0], fontsize=8)
     ax.set_xticks(

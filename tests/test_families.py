@@ -36,7 +36,14 @@ def test_a_prompt_of_many_windows_and_tiles_gets_the_stock_models_attention_and_
 
 @pytest.mark.parametrize(
     ("family", "windowed"),
-    [("mistral", [0, 1, 2]), ("qwen2", [2]), ("qwen3", [1, 2]), ("gemma2", [0, 2]), ("gemma3", [0, 1])],
+    [
+        ("phi3", [0, 1, 2]),
+        ("mistral", [0, 1, 2]),
+        ("qwen2", [2]),
+        ("qwen3", [1, 2]),
+        ("gemma2", [0, 2]),
+        ("gemma3", [0, 1]),
+    ],
 )
 def test_a_key_outside_a_layers_window_has_no_score(setups, family, windowed):
     run = setups(family).tracer.run(tiny.PROMPT)

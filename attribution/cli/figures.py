@@ -31,7 +31,8 @@ option = click.option(
 def save(ax: "Axes", path: Path) -> None:
     from matplotlib import pyplot
 
-    image, figure = io.BytesIO(), ax.get_figure(root=True)
+    image = io.BytesIO()
+    figure = ax.get_figure(root=True)
     assert figure is not None
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=200)
     pyplot.close(figure)

@@ -14,5 +14,5 @@ class Listing(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(
-                [(name, own.get_short_help_str(_WHOLE)) for name, own in self.commands.items()]
+                [(name, command.get_short_help_str(_WHOLE)) for name, command in self.commands.items()]
             )

@@ -101,7 +101,8 @@ class NumberOr(click.ParamType):
     """A whole number, or one word."""
 
     def __init__(self, word: str) -> None:
-        self.word, self.name = word, f"N|{word}"
+        self.word = word
+        self.name = f"N|{word}"
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self.name

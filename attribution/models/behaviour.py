@@ -19,7 +19,8 @@ def behaviour_scores(
     transformer: Transformer, vocabulary: Vocabulary, context: int, seed: int
 ) -> Float[Tensor, "layer head role"]:
     """The repeat's mean attention to the token after the earlier copy, the last token, and the copy."""
-    generator, device = torch.Generator().manual_seed(seed), transformer.final_norm.weight.device
+    generator = torch.Generator().manual_seed(seed)
+    device = transformer.final_norm.weight.device
     ordinary = torch.tensor(vocabulary.ordinary())
     period = min(_PERIOD, (context - 1) // 2, len(ordinary))
     halves = torch.stack(

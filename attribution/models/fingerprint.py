@@ -18,7 +18,8 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
     if transformer.position_embedding is not None:
         yield transformer.position_embedding
     for block in transformer.blocks:
-        attention, mlp = block.attention, block.mlp
+        attention = block.attention
+        mlp = block.mlp
         inner = attention.query_norm, attention.key_norm
         for norm in (attention.norm, mlp.norm, *inner, attention.post_norm, mlp.post_norm):
             if norm is not NO_NORM:

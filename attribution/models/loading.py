@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, 
 
 from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
-from attribution.models.families.reader import Reader, working_device
+from attribution.models.families.reader import WeightReader, working_device
 from attribution.models.fingerprint import fingerprints
 from attribution.models.model import Model
 from attribution.models.reference import reference_pass
@@ -23,7 +23,7 @@ from attribution.models.vocabulary import Vocabulary
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
 
-ADAPTERS: dict[str, Callable[[Any, Reader], Transformer]] = {
+ADAPTERS: dict[str, Callable[[Any, WeightReader], Transformer]] = {
     "qktrace_attention_only": attention_only.adapt,
     "gpt2": gpt2.adapt,
     "gpt_neox": gpt_neox.adapt,
@@ -59,7 +59,8 @@ def load_model(
         module = _read(name, choose_dtype(dtype, chosen), device_map)
         module = module.to(chosen) if device_map is None else module
     else:
-        module, name = source, _absolute_if_folder(getattr(source, "name_or_path", ""))
+        module = source
+        name = _absolute_if_folder(getattr(source, "name_or_path", ""))
         _check_object(module, device, dtype, device_map)
     if tokenizer is None:
         if not name:
@@ -67,7 +68,7 @@ def load_model(
         with _explained(name):
             tokenizer = AutoTokenizer.from_pretrained(name)
     _check_weights(name or type(module).__name__, module)
-    transformer = ADAPTERS[module.config.model_type](module, Reader(working_device(module)))
+    transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
     config = module.config.get_text_config()
     vocabulary = Vocabulary(tokenizer, config)
     model = Model(
@@ -163,7 +164,8 @@ def _check_adapter(model: Model) -> None:
     length = min(12, model.context)
     tokens = torch.randint(model.n_tokens, (length,), generator=torch.Generator().manual_seed(0))
     tokens[0] = model.bos
-    tokens, positions = tokens.to(model.device), torch.arange(length, device=model.device)
+    tokens = tokens.to(model.device)
+    positions = torch.arange(length, device=model.device)
     ours = model.logits(model.run_from(0, model.transformer.embed(tokens, positions)))
     theirs = reference_pass(model, tokens, positions).logits
 

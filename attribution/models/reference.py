@@ -34,7 +34,8 @@ class _Upcasting(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if function in (functional.linear, functional.layer_norm, torch.addmm):
-            args, kwargs = list(map(_upcast, args)), {key: _upcast(x) for key, x in (kwargs or {}).items()}
+            args = list(map(_upcast, args))
+            kwargs = {key: _upcast(x) for key, x in (kwargs or {}).items()}
         result = function(*args, **(kwargs or {}))
         return _upcast(result) if function is functional.embedding else result
 
@@ -43,7 +44,8 @@ class _Upcasting(TorchFunctionMode):
 def _as_defined(module: Any) -> Iterator[None]:
     """Without dropout, and with eager attention: other kernels hide the pattern, or need half precision."""
     config = module.config.get_text_config()
-    modes, kernel = [(part, part.training) for part in module.modules()], config._attn_implementation
+    modes = [(part, part.training) for part in module.modules()]
+    kernel = config._attn_implementation
     try:
         module.eval()
         config._attn_implementation = "eager"

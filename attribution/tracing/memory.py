@@ -67,8 +67,8 @@ def check_memory_gb(memory_gb: float | None) -> None:
 def _container_headroom() -> float:
     """Under a cgroup's limit, psutil still reports the host's memory. File caches can be given up."""
     try:
-        own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-        groups = (_CGROUPS / part / "memory.max" for part in (Path(own), *Path(own).parents))
+        own_group = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+        groups = (_CGROUPS / part / "memory.max" for part in (Path(own_group), *Path(own_group).parents))
         limited = [path for path in groups if path.exists() and path.read_text().strip() != "max"]
         used = (path.with_name("memory.stat").read_text().split() for path in limited)
         return min(

@@ -14,7 +14,7 @@ from dictionaries.attached import Attached
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import KINDS, WRITES, Kind
 from graphs.schema.names import Extent, NodeName
-from graphs.schema.tables import Floats, GraphData, Provenance
+from graphs.schema.tables import Floats, GraphData
 from graphs.schema.tokens import quote
 
 _LIKELIEST = -1  # in place of a token id, until the model has run
@@ -47,24 +47,6 @@ class TraceRequest:
 
 def fingerprint_of(dictionaries: Attached | None) -> str:
     return "" if dictionaries is None else dictionaries.fingerprint
-
-
-def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | None) -> None:
-    """Refuses a graph of other dictionaries, or with none, of another model."""
-    theirs = made.dictionaries_fingerprint
-    ours = fingerprint_of(dictionaries)
-    if theirs != ours:
-        had, has = (f"dictionaries {text}" if text else "no dictionaries" for text in (theirs, ours))
-        raise ValueError(
-            f"the graph was traced with {had}, and here there are {has}, so the components are others: use "
-            "the graph's own, or trace the prompt again"
-        )
-    if not ours and made.model_fingerprint not in (model.fingerprint, model.float16_fingerprint):
-        raise ValueError(
-            f"the graph was traced on {made.model or 'a model'} with weights {made.model_fingerprint}, and "
-            f"{model.name or 'this model'} has weights {model.fingerprint}: use the same weights, or trace "
-            "the prompt again"
-        )
 
 
 def chosen_reading(reading: Reading | None, dictionaries: Attached | None) -> Reading:
@@ -105,7 +87,8 @@ def make_request(
     elif rival is not None:
         raise ValueError("against subtracts one logit from another, and the target is no logit: leave it out")
     elif isinstance(only := others[0], Direction):
-        direction, outputs = _vector(model, only), (NodeName(Kind.DIRECTION, int(only.layer) + 1, at),)
+        direction = _vector(model, only)
+        outputs = (NodeName(Kind.DIRECTION, int(only.layer) + 1, at),)
     elif position is not None:
         raise ValueError("a node or a score has its own position: leave out position")
     elif isinstance(only, AttentionScore):

@@ -13,7 +13,7 @@ from dictionaries.corpus.cache import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import Architecture, Kind, Settings
+from dictionaries.manifest import Architecture, DictionaryKind, Settings
 from dictionaries.presets import PRESETS
 
 MIN_CONTEXT = 8
@@ -25,7 +25,7 @@ _FOCUS_SHARE = 0.12  # at most this many focus tokens for each corpus token
 class Request:
     """`None` leaves the choice to the preset."""
 
-    kind: Kind
+    kind: DictionaryKind
     preset: str
     architecture: Architecture
     sources: Sources
@@ -39,7 +39,11 @@ class Request:
 
     def check(self) -> None:
         """All that can be refused before a model is downloaded."""
-        options = {"kind": get_args(Kind), "preset": PRESETS, "architecture": get_args(Architecture)}
+        options = {
+            "kind": get_args(DictionaryKind),
+            "preset": PRESETS,
+            "architecture": get_args(Architecture),
+        }
         for name, choices in options.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} is {value!r}: choose one of {', '.join(choices)}")
@@ -94,18 +98,18 @@ def check_amounts(tokens: int, seed: int) -> None:
         raise ValueError(f"seed {seed} is out of range: choose 0 to 2**63 - 1")
 
 
-def _weight_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
+def _weight_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
     """Of all layers' dictionaries."""
     n = model.n_layers
     return 4 * width * model.d_model * (n + (n * (n + 1) // 2 if kind == "crosscoder" else n))
 
 
-def checkpoint_bytes(model: LanguageModel, kind: Kind, width: int) -> int:
+def checkpoint_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
     """A checkpoint is three times its weights, and the next is written beside it. The result is one more."""
     return (6 if kind == "crosscoder" else 4) * _weight_bytes(model, kind, width)
 
 
-def check_memory(model: LanguageModel, kind: Kind, width: int, batch: int) -> None:
+def check_memory(model: LanguageModel, kind: DictionaryKind, width: int, batch: int) -> None:
     whole, at_once = _weight_bytes(model, kind, width), model.n_layers if kind == "crosscoder" else 1
     own = whole * at_once // max(1, model.n_layers)
     # In training: gradients, two of Adam's moments, a copy to save, and a few arrays of batch x features.

@@ -16,7 +16,7 @@ from dictionaries.architectures.crosscoder import (
 )
 from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import Kind, Settings, hook_name
+from dictionaries.manifest import DictionaryKind, Settings, hook_name
 from dictionaries.published.loading import for_inference
 from dictionaries.team import Team
 from dictionaries.training.trainer import TeamTrainer
@@ -33,7 +33,7 @@ _DEAD_RARITY = 128  # a feature is revived once it has been silent this many tim
 @dataclass(frozen=True)
 class Recipe:
     model: LanguageModel
-    kind: Kind
+    kind: DictionaryKind
     settings: Settings
     n_steps: int
     frozen: int = 0  # in an adaptation, the features that are there already and do not change

@@ -11,7 +11,7 @@ from graphs.schema.tables import GraphData
 
 @dataclass(frozen=True)
 class LayerShare:
-    """Over all components named by a layer, kept or not. The four shares after `effect` add up to 1."""
+    """The effect of one layer's components, kept or not. The four shares after it add up to 1."""
 
     layer: int
     effect: float  # the sum of their absolute effects
@@ -32,7 +32,9 @@ class Dropped:
 
 
 def layer_shares(data: GraphData) -> list[LayerShare]:
-    nodes, sizes, rest = data.nodes, data.effect_sizes.astype(float), slice(data.n_outputs, None)
+    nodes = data.nodes
+    sizes = data.effect_sizes.astype(float)
+    rest = slice(data.n_outputs, None)
     totals = sizes.sum(1)
     kept = np.bincount(nodes.layer[rest], np.abs(nodes.effect[rest]), minlength=len(totals))
     named = sizes[:, NAMED].sum(1)
@@ -45,7 +47,9 @@ def layer_shares(data: GraphData) -> list[LayerShare]:
 
 
 def dropped(data: GraphData) -> Dropped:
-    nodes, layers, incoming = data.nodes, layer_shares(data), all_incoming(data.nodes, data.edges)
+    nodes = data.nodes
+    layers = layer_shares(data)
+    incoming = all_incoming(data.nodes, data.edges)
     sizes = np.abs(nodes.effect) * (incoming > 0)
     return Dropped(
         nodes=max(0, data.provenance.n_candidates - len(nodes)),

@@ -17,7 +17,8 @@ from graphs.schema.tables import Floats, GraphData, Ints
 
 class EdgeList:
     def __init__(self, data: GraphData, lookup: Lookup) -> None:
-        self._data, self._lookup = data, lookup
+        self._data = data
+        self._lookup = lookup
 
     def select(
         self,
@@ -28,8 +29,10 @@ class EdgeList:
         grouped: bool,
         top: int | None,
     ) -> list[Edge]:
-        nodes, edges = self._data.nodes, self._data.edges
-        chosen, sizes = np.ones(len(edges), dtype=bool), edges.weight
+        nodes = self._data.nodes
+        edges = self._data.edges
+        chosen = np.ones(len(edges), dtype=bool)
+        sizes = edges.weight
         for ends, name in ((edges.source, source), (edges.target, target)):
             if name is not None:
                 named = self._lookup.rows(name)
@@ -65,7 +68,8 @@ class EdgeList:
     @cached_property
     def _head_names(self) -> list[list[str]]:
         """For each node, the heads that its edges can go through: none for a readout's or a neuron's."""
-        nodes, made = self._data.nodes, self._data.provenance
+        nodes = self._data.nodes
+        made = self._data.provenance
         names = [[str(Head(block, head)) for head in range(made.n_heads)] for block in range(made.n_layers)]
         pairs = zip(map(KINDS.__getitem__, nodes.kind.tolist()), nodes.block.tolist(), strict=True)
         return [
@@ -74,11 +78,13 @@ class EdgeList:
         ]
 
     def _grouped(self, rows: Ints, sizes: Floats, nonzero: bool, top: int | None) -> list[Edge]:
-        edges, lookup = self._data.edges, self._lookup
+        edges = self._data.edges
+        lookup = self._lookup
         names, owner = np.unique(
             [lookup.supernode_of.get(i, name) for i, name in enumerate(lookup.names)], return_inverse=True
         )
-        source, target = owner[edges.source[rows]], owner[edges.target[rows]]
+        source = owner[edges.source[rows]]
+        target = owner[edges.target[rows]]
         pairs, pair = np.unique(source * len(names) + target, return_inverse=True)
         totals = np.bincount(pair, sizes, minlength=len(pairs)).astype(float)
         members = np.split(rows[np.argsort(pair, kind="stable")], np.bincount(pair).cumsum()[:-1])

@@ -56,7 +56,8 @@ def _passes_on(data: GraphData) -> NDArray[np.bool_]:
 
 def influence(data: GraphData) -> Floats:
     """`w (N + N^2 + ...)` for every node, in one sweep down the layers. An output keeps its own `w`."""
-    nodes, edges = data.nodes, data.edges
+    nodes = data.nodes
+    edges = data.edges
     incoming = (kept_incoming(nodes, edges) + nodes.dropped_abs)[:, _COUNTED].sum(1)
     normalised = share(np.abs(edges.weight), incoming[edges.target])
     flows = np.isin(nodes.kind[edges.source], _COUNTED) & _passes_on(data)[edges.target]
@@ -83,7 +84,8 @@ def scores(data: GraphData, influence: Floats) -> Scores:
     embedded = weighted(kept[:, EMBEDDINGS].sum(1), counted)
     error = weighted(kept[:, Kind.ERROR], counted)
     pruned = weighted(nodes.dropped_abs[:, _COUNTED].sum(1), counted)
-    ended, passed = (embedded + error + pruned) or 1.0, float(passing.sum()) or 1.0
+    ended = (embedded + error + pruned) or 1.0
+    passed = float(passing.sum()) or 1.0
     return Scores(
         replacement=embedded / ended,
         error=error / ended,

@@ -20,7 +20,8 @@ def strongest_paths(
         raise ValueError(f"top is {top}: ask for zero or more paths")
     if len(np.intersect1d(starts, ends)):
         raise ValueError("the source and the target have a node in common: choose two different ends")
-    nodes, edges = data.nodes, data.edges
+    nodes = data.nodes
+    edges = data.edges
     factor = share(edges.weight.astype(float), all_incoming(nodes, edges)[edges.target])
     if data.provenance.reading == "effect":  # an edge builds its target if it has the sign of that effect
         factor[(edges.target >= data.n_outputs) & (nodes.value[edges.target] < 0)] *= -1
@@ -46,10 +47,12 @@ def strongest_paths(
     while queue and top:
         _, node, path, strength = heapq.heappop(queue)
         if node in ends:
-            top, strength = top - 1, float(strength * best[node])
+            top = top - 1
+            strength = float(strength * best[node])
             yield path, strength, abs(strength) / float(total[starts].sum())
             continue
         for edge in np.flatnonzero(edges.source == node).tolist():
-            after, onwards = strength * factor[edge], int(edges.target[edge])
+            after = strength * factor[edge]
+            onwards = int(edges.target[edge])
             if after * best[onwards]:
                 heapq.heappush(queue, (-abs(after) * best[onwards], onwards, [*path, edge], after))

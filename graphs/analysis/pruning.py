@@ -114,7 +114,7 @@ def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring,
 
     @cache
     def strongest_reader(depth: int, last: int, position: int) -> int | None:
-        """Of a source at that position, at the depths from `depth` to `last`."""
+        """The strongest node that reads that position, at the depths from `depth` to `last`."""
         if depth > last:
             return None
         rows = readers[depth]
@@ -125,7 +125,9 @@ def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring,
         return max(here if above is None else [*here, above], key=lambda row: abs(effect[row]), default=None)
 
     def way_up(node: int) -> list[int] | None:
-        born, last, position = int(nodes.born[node]), int(nodes.last[node]), int(nodes.position[node])
+        born = int(nodes.born[node])
+        last = int(nodes.last[node])
+        position = int(nodes.position[node])
         if read[born : last + 1, position].any():
             return [node]
         reader = strongest_reader(born, last, position)

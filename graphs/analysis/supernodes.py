@@ -20,7 +20,7 @@ Groups = dict[str, list[int]]
 
 
 def by_hand(data: GraphData, lookup: Lookup, groups: Mapping[str, Sequence[str]]) -> Groups:
-    """A node leaves the supernode that it was in. A member may be a supernode, which is then merged in."""
+    """Adds these groups. A node leaves its old supernode, and a member that is one is merged in."""
     owners: dict[int, str] = {}
     for name, members in groups.items():
         if not (isinstance(name, str) and name.strip() and name.isprintable()) or NodeName.match(name):
@@ -42,10 +42,12 @@ def by_hand(data: GraphData, lookup: Lookup, groups: Mapping[str, Sequence[str]]
 
 
 def automatic(data: GraphData, similarity: float) -> Groups:
-    """Chains, joined from the most alike pair down. One node a layer keeps two concepts from merging."""
+    """Joins nodes into chains, most alike first. One node a layer keeps two concepts from merging."""
     if not LEAST_SIMILARITY <= similarity <= 1:
         raise ValueError(f"the similarity is {similarity}: choose a cosine from {LEAST_SIMILARITY} to 1")
-    nodes, pairs, result = data.nodes, data.likenesses, dict(data.supernodes)
+    nodes = data.nodes
+    pairs = data.likenesses
+    result = dict(data.supernodes)
     taken = {*range(data.n_outputs), *(row for rows in result.values() for row in rows)}
     chains: dict[int, tuple[int, ...]] = {row: (row,) for row in range(len(nodes)) if row not in taken}
     for i in np.argsort(-pairs.cosine, kind="stable")[: np.count_nonzero(pairs.cosine >= similarity)]:
@@ -61,7 +63,7 @@ def automatic(data: GraphData, similarity: float) -> Groups:
 
 
 def _name(data: GraphData, rows: list[int]) -> str:
-    """Such as `auto: L3-7@6 on " Aunt" 74%`, by the label of the node with most effect."""
+    """Names a chain by its node of most effect, as in `auto: L3-7@6 on " Aunt" 74%`."""
     nodes = data.nodes
     first = rows[int(np.abs(nodes.effect[rows]).argmax())]
     kind = Kind(nodes.kind[first])
@@ -71,7 +73,9 @@ def _name(data: GraphData, rows: list[int]) -> str:
 
 def records(data: GraphData, lookup: Lookup) -> list[Supernode]:
     """Lists the supernodes. Writes add up, but features count only in their strongest layer."""
-    nodes, edges, found = data.nodes, data.edges, []
+    nodes = data.nodes
+    edges = data.edges
+    found = []
     for name, rows in data.supernodes.items():
         by_depth = np.bincount(nodes.depth[rows], nodes.effect[rows])
         internal = edges.weight[np.isin(edges.source, rows) & np.isin(edges.target, rows)].sum(dtype=float)

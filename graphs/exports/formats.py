@@ -21,16 +21,18 @@ FORMATS: dict[str, tuple[str, dict[str, Callable[[GraphData], str]]]] = {
 
 
 def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
-    format = format or next((name for name, own in FORMATS.items() if own[0] == path.suffix.lower()), None)
+    format = format or next(
+        (name for name, known in FORMATS.items() if known[0] == path.suffix.lower()), None
+    )
     if format not in FORMATS:
         what = f"{format!r} is not a format" if format else f"the name {path.name} does not tell the format"
         raise ValueError(f"{what}: choose one of {', '.join(FORMATS)}")
     check_writable(path)
     files = {path.with_stem(path.stem + added): content for added, content in FORMATS[format][1].items()}
-    for own in files:
-        check_writable(own)
-        if is_hdf5(own):
-            raise FileExistsError(f"{own} is a graph's own file, and is left as it is: choose another name")
-    for own, text in [(own, content(data)) for own, content in files.items()]:
-        write_atomically(own, text.encode())
+    for file in files:
+        check_writable(file)
+        if is_hdf5(file):
+            raise FileExistsError(f"{file} is a graph's own file, and is left as it is: choose another name")
+    for file, text in [(file, content(data)) for file, content in files.items()]:
+        write_atomically(file, text.encode())
     return list(files)

@@ -33,9 +33,12 @@ _DESCRIPTIONS = {
 
 def neuronpedia(data: GraphData) -> str:
     labels = data.annotations.labels
-    nodes, edges, made = data.nodes, data.edges, data.provenance
+    nodes = data.nodes
+    edges = data.edges
+    made = data.provenance
     is_output = np.arange(len(nodes)) < data.n_outputs
-    listed, cumulative = ~np.isin(nodes.kind, [Kind.BIAS, Kind.SINK]), _cumulative_influence(data)
+    listed = ~np.isin(nodes.kind, [Kind.BIAS, Kind.SINK])
+    cumulative = _cumulative_influence(data)
     described = {
         i: _output(data, i)
         if is_output[i]
@@ -48,7 +51,8 @@ def neuronpedia(data: GraphData) -> str:
     def contributor(component: Component) -> str:
         if component.name not in ids:
             node = _node(data, component, labels)
-            ids[component.name], others[node["node_id"]] = node["node_id"], node
+            ids[component.name] = node["node_id"]
+            others[node["node_id"]] = node
         return ids[component.name]
 
     pinned = [ids[name] for name in data.annotations.pinned if name in ids]
@@ -84,7 +88,7 @@ def neuronpedia(data: GraphData) -> str:
         },
         "qParams": {
             "pinnedIds": pinned,
-            "supernodes": [own for own in supernodes if own[1:]],
+            "supernodes": [group for group in supernodes if group[1:]],
             "linkType": "both",
         },
         "nodes": list(described.values()),
@@ -103,11 +107,11 @@ def neuronpedia(data: GraphData) -> str:
 
 def _cumulative_influence(data: GraphData) -> list[float]:
     """Each node's share together with all stronger nodes', so lower is more important."""
-    own = influence(data)
-    own[: data.n_outputs] = 0
-    order = np.argsort(-own, kind="stable")
-    own[order] = (own[order].cumsum() / (own.sum() or 1.0)).clip(max=1)
-    return own.tolist()
+    influences = influence(data)
+    influences[: data.n_outputs] = 0
+    order = np.argsort(-influences, kind="stable")
+    influences[order] = (influences[order].cumsum() / (influences.sum() or 1.0)).clip(max=1)
+    return influences.tolist()
 
 
 def _described(layer: int | str, index: int | str, position: int, kind: str, clerp: str) -> dict[str, Any]:
@@ -124,8 +128,10 @@ def _described(layer: int | str, index: int | str, position: int, kind: str, cle
 
 
 def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict[str, Any]:
-    node, label = NodeName.parse(component.name), labels.get(component.name, component.label)
-    layer, position = node.layer, node.position
+    node = NodeName.parse(component.name)
+    label = labels.get(component.name, component.label)
+    layer = node.layer
+    position = node.position
     if node.kind == Kind.FEATURE:
         pairing = (layer + node.index) * (layer + node.index + 1) // 2 + node.index
         numbers = {"feature": pairing, "activation": component.activation}
@@ -144,7 +150,8 @@ def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict
 
 def _output(data: GraphData, i: int) -> dict[str, Any]:
     """Any output stands as a logit, with the weight that influence starts from as its probability."""
-    nodes, weight = data.nodes, float(data.output_weights[i])
+    nodes = data.nodes
+    weight = float(data.output_weights[i])
     index, name = (int(nodes.index[i]), nodes.label[i]) if nodes.kind[i] == Kind.LOGIT else (i, nodes.name(i))
     place = data.provenance.n_layers + 1, index, int(nodes.position[i])
     extra = {"feature": index, "token_prob": weight, "is_target_logit": i == 0, "influence": None}
@@ -153,7 +160,9 @@ def _output(data: GraphData, i: int) -> dict[str, Any]:
 
 def _matrices(data: GraphData) -> dict[int, TermMatrix]:
     """By target node: of the stored matrices, that of the head and key with most loading on its inputs."""
-    nodes, edges, best = data.nodes, data.edges, dict[int, tuple[float, Triple]]()
+    nodes = data.nodes
+    edges = data.edges
+    best = dict[int, tuple[float, Triple]]()
     cells = (nodes.block[edges.target], nodes.position[edges.target], nodes.position[edges.source])
     for triple in data.matrices:
         (layer, head), query, key = triple

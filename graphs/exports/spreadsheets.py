@@ -26,7 +26,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def edges_csv(data: GraphData) -> str:
     renamed = data.annotations.labels
-    nodes, edges = data.nodes, data.edges
+    nodes = data.nodes
+    edges = data.edges
     names = [str(nodes.name(i)) for i in range(len(nodes))]
     labels = [
         _text(renamed.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)

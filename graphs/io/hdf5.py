@@ -50,7 +50,8 @@ def write(data: GraphData, path: Path) -> None:
     # Built in memory, so that a full disk is an ordinary error and not one inside the HDF5 library.
     image = io.BytesIO()
     with h5py.File(image, "w", libver=("v110", "v110")) as file:
-        file.attrs["format"], file.attrs["format_version"] = np.bytes_(FORMAT), FORMAT_VERSION
+        file.attrs["format"] = np.bytes_(FORMAT)
+        file.attrs["format_version"] = FORMAT_VERSION
         _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
         _put(file, "", {"annotations": [json.dumps(asdict(data.annotations))]})
         _put(file, "spellings", {"token": list(data.spellings)})
@@ -170,7 +171,8 @@ def _get_matrices(file: h5py.File, group: str) -> dict[Triple, TermMatrix]:
             raise ValueError("a term matrix does not fit its attention row")
         if not len(rows) == len(arrays["query_effects"]) == len(arrays["query_attention"]):
             raise ValueError("a term matrix does not fit its query components")
-        arrays["values"], head = arrays["values"].reshape(len(rows), len(keys)), Head(layer, number)
+        arrays["values"] = arrays["values"].reshape(len(rows), len(keys))
+        head = Head(layer, number)
         sides = tuple(components[i] for i in rows), tuple(components[i] for i in keys)
         matrices[Triple(head, query, key)] = TermMatrix(
             str(head), query, key, *sides, soft_cap=cap or None, **arrays

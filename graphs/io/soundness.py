@@ -65,7 +65,9 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
 
 def checked(data: GraphData) -> GraphData:
     """Refuses tables that do not fit one another. Damaged bytes are found by the checksums."""
-    nodes, edges, made = data.nodes, data.edges, data.provenance
+    nodes = data.nodes
+    edges = data.edges
+    made = data.provenance
     for what, values, end in _indices(data):
         if values.dtype.kind not in "iu" or ((values < 0) | (values >= end)).any():
             raise ValueError(f"{what} is out of range")

@@ -35,7 +35,7 @@ class TermDifference:
 
 @dataclass(frozen=True)
 class HeadDifference:
-    """Positions are the first graph's."""
+    """How one head differs between two graphs, at the first graph's positions."""
 
     head: str
     query: int
@@ -63,7 +63,7 @@ class Comparison(ShownAsTables):
 
 
 def matched_positions(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
-    """Prompts of one length match place by place. Elsewhere, stretches that differ match from their ends."""
+    """Pairs two prompts' positions: place by place, or if lengths differ, by their common stretches."""
     if len(first) == len(second):
         return [(position, position) for position in range(len(first))]
     stretches = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()

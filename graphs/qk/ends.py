@@ -29,8 +29,9 @@ class Ends:
 
 
 def _edges_between(data: GraphData, source: str, target: str) -> Ints:
-    """From one node or supernode to another."""
-    lookup, edges = Lookup(data), data.edges
+    """The rows of the edges from one node or supernode to another."""
+    lookup = Lookup(data)
+    edges = data.edges
     rows = np.flatnonzero(
         np.isin(edges.source, lookup.rows(source)) & np.isin(edges.target, lookup.rows(target))
     )
@@ -42,7 +43,8 @@ def _edges_between(data: GraphData, source: str, target: str) -> Ints:
 
 
 def _loadings_at(data: GraphData, query: int, key: int) -> Loadings:
-    positions, edges = data.nodes.position, data.edges
+    positions = data.nodes.position
+    edges = data.edges
     query, key = map(data.extent.position, (query, key))
     rows = np.flatnonzero((positions[edges.target] == query) & (positions[edges.source] == key))
     writes = np.flatnonzero((positions == query) & (data.nodes.key == key))

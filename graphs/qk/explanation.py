@@ -38,7 +38,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Reasons:
-    """From the contrast with the strongest rival, or where there is none, from the key's own terms."""
+    """Why a head prefers its key to the strongest rival, or with no rival, the key's own terms."""
 
     attention: float
     rival: Rival | None
@@ -163,10 +163,14 @@ def _with_write(data: GraphData, triple: Triple, story: HeadStory, per_weight: F
 
 
 def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Move], float]:
-    nodes, edges, (head, query, key) = data.nodes, data.edges, triple
+    nodes = data.nodes
+    edges = data.edges
+    head, query, key = triple
     into = (nodes.block == head.layer) & (nodes.position == query)
     rows = np.flatnonzero(into[edges.target] & (nodes.position[edges.source] == key))
-    source, target, loadings = edges.source[rows], edges.target[rows], edges.heads[rows, head.number]
+    source = edges.source[rows]
+    target = edges.target[rows]
+    loadings = edges.heads[rows, head.number]
     sizes = np.abs(loadings) * per_weight[target]
     has_error = (nodes.kind[source] == Kind.ERROR) | (nodes.kind[target] == Kind.ERROR)
     named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))

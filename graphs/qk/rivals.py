@@ -53,7 +53,7 @@ def inhibitory(terms: Floats, at_key: Floats) -> Floats:
 
 
 def attention_moved(matrix: TermMatrix, keys: np.ndarray, removed: Floats) -> Floats:
-    """To each of `keys`, when a term is `removed` from that key alone."""
+    """The attention that each of `keys` gains when a term is `removed` from that key alone."""
     scores = capped(matrix.score_row, matrix.soft_cap)
     log_attention = (scores - np.logaddexp.reduce(scores))[keys]
     rise = capped(matrix.score_row[keys] - removed, matrix.soft_cap) - scores[keys]
@@ -73,7 +73,8 @@ def strongest_rivals(scores: Floats, key: int, top: int) -> list[int]:
 def competition(source: TermSource, triple: Triple, top: int) -> Competition:
     check_top(top)
     matrix = source.matrix(triple)
-    attention, scores = matrix.attention_row.tolist(), matrix.score_row.tolist()
+    attention = matrix.attention_row.tolist()
+    scores = matrix.score_row.tolist()
     rivals = [
         Rival(key, attention[key], matrix.score - scores[key])
         for key in strongest_rivals(matrix.score_row, matrix.key, top)
@@ -91,8 +92,10 @@ def competition(source: TermSource, triple: Triple, top: int) -> Competition:
 
 
 def _inhibitors(matrix: TermMatrix, rival: TermMatrix, top: int) -> list[tuple[float, Inhibitor]]:
-    own = {component.identity: column for component, column in zip(matrix.keys, matrix.values.T, strict=True)}
-    at_key = np.column_stack([own.get(c.identity, np.zeros(len(matrix.queries))) for c in rival.keys])
+    columns = {
+        component.identity: column for component, column in zip(matrix.keys, matrix.values.T, strict=True)
+    }
+    at_key = np.column_stack([columns.get(c.identity, np.zeros(len(matrix.queries))) for c in rival.keys])
     terms = inhibitory(rival.values, at_key).ravel()
     cells = np.argsort(terms, kind="stable")[: min(top, np.count_nonzero(terms))]
     moved = attention_moved(matrix, np.full(len(cells), rival.key), terms[cells])
@@ -100,7 +103,8 @@ def _inhibitors(matrix: TermMatrix, rival: TermMatrix, top: int) -> list[tuple[f
     after = attention_after(matrix.score_row, matrix.soft_cap, [rival.key, matrix.key], changes).tolist()
     found = []
     for cell, size, (without, left) in zip(cells, moved.tolist(), after, strict=True):
-        (i, j), value = divmod(cell, len(rival.keys)), float(terms[cell])
+        i, j = divmod(cell, len(rival.keys))
+        value = float(terms[cell])
         effect = None if rival.gradient_row is None else value * float(rival.gradient_row[rival.key])
         pair = rival.queries[i], rival.keys[j]
         found.append((size, Inhibitor(rival.key, *pair, value, effect, rival.attention, without, left)))

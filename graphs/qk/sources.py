@@ -83,6 +83,7 @@ class StoredTerms:
 
     @cached_property
     def _cosines(self) -> dict[frozenset[Triple], float]:
-        triples, table = list(self._data.matrices), self._data.term_likenesses
+        triples = list(self._data.matrices)
+        table = self._data.term_likenesses
         rows = zip(table.first, table.second, table.cosine.tolist(), strict=True)
         return {frozenset((triples[i], triples[j])): cosine for i, j, cosine in rows}

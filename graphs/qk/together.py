@@ -34,7 +34,7 @@ class HeadClusters(ShownAsTables):
 
 
 def clusters(cosines: Floats, least: float) -> list[int]:
-    """By average linkage, until no two clusters are as alike as `least`."""
+    """Clusters heads by average linkage, until no two clusters are as alike as `least`."""
     if not -1 <= least <= 1:
         raise ValueError(f"the similarity is {least}: choose a cosine from -1 to 1")
     if len(cosines) < 2:
@@ -42,7 +42,8 @@ def clusters(cosines: Floats, least: float) -> list[int]:
     from scipy.cluster.hierarchy import fcluster, linkage  # slow to import
 
     distances = np.nan_to_num(1 - cosines[np.triu_indices(len(cosines), 1)], nan=_APART).clip(0)
-    found, numbers = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist(), dict[int, int]()
+    found = fcluster(linkage(distances, "average"), 1 - least, "distance").tolist()
+    numbers = dict[int, int]()
     return [numbers.setdefault(label, len(numbers)) for label in found]
 
 
@@ -62,7 +63,8 @@ def together(data: GraphData, terms: TermSource, ends: Ends, top: int, similarit
     cosines = terms.similarity(triples)
     found = []
     for triple, cluster in zip(triples, clusters(cosines, similarity), strict=True):
-        (loading, importance), attention = totals[triple.head].tolist(), terms.matrix(triple).attention
+        loading, importance = totals[triple.head].tolist()
+        attention = terms.matrix(triple).attention
         found.append(
             ClusteredHead(str(triple.head), triple.query, triple.key, attention, loading, importance, cluster)
         )

@@ -183,8 +183,8 @@ class FeatureTable:
         if not text:
             return (self.label != "") + self.density * self.on_shares[:, 0] ** 4
         on, after = (
-            (shares * (shares >= _MATCHING_SHARE) * np.isin(own, tokens)).sum(1)
-            for own, shares in ((self.on_tokens, self.on_shares), (self.after_tokens, self.after_shares))
+            (shares * (shares >= _MATCHING_SHARE) * np.isin(ids, tokens)).sum(1)
+            for ids, shares in ((self.on_tokens, self.on_shares), (self.after_tokens, self.after_shares))
         )
         labelled = np.array(
             [text.casefold() in label.casefold() for label in self.label.tolist()], dtype=bool

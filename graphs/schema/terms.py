@@ -150,7 +150,8 @@ class TermMatrix:
     def shares(self) -> dict[str, float]:
         """How the terms' absolute sizes divide. A term counts under the first of these that it has."""
         rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
-        sizes, shares = np.abs(self.values), {}
+        sizes = np.abs(self.values)
+        shares = {}
         total = sizes.sum() or 1.0
         for kind in (Kind.ERROR, Kind.SINK, Kind.BIAS):
             has_it = (rows == kind.word)[:, None] | (columns == kind.word)
@@ -163,7 +164,8 @@ class TermMatrix:
     ) -> list[Term]:
         parts = self._parts or (Part(self.key, 1.0, np.arange(len(self.keys)), self.values),)
         rows, columns = np.divmod(cells, len(self.keys))
-        removed, keys = np.zeros((len(cells), len(parts))), [part.key for part in parts]
+        removed = np.zeros((len(cells), len(parts)))
+        keys = [part.key for part in parts]
         for i, part in enumerate(parts):
             place = np.full(len(self.keys), -1)  # of each column among the part's
             place[part.columns] = np.arange(len(part.columns))

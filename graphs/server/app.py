@@ -69,7 +69,8 @@ class Engine(Protocol):
 
 
 def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
-    app, busy = FastAPI(openapi_url=None), threading.Lock()
+    app = FastAPI(openapi_url=None)
+    busy = threading.Lock()
     app.middleware("http")(Guard(token))
     for kind in (ValueError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explained)

@@ -25,7 +25,8 @@ class Guard:
         return response
 
     def _refusal(self, request: Request) -> Response | None:
-        headers, host = request.headers, request.headers.get("host", "")
+        headers = request.headers
+        host = request.headers.get("host", "")
         name, _, port = host.partition(":")
         if name not in _OWN_HOSTS or (port and not port.isdecimal()):
             return refusal(403, "the Host is not this machine: open the address that `qktrace view` printed")

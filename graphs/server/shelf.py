@@ -10,7 +10,8 @@ from graphs.graph import Graph, load
 
 class Shelf:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths, self._lock = list(paths), threading.RLock()
+        self.paths = list(paths)
+        self._lock = threading.RLock()
         self._loaded: dict[int, tuple[tuple[int, int], Graph]] = {}
         for number in range(len(paths)):
             self.get(number)

@@ -61,8 +61,9 @@ class Changes(BaseModel):
     supernodes: dict[str, str | None] = {}
 
     def onto(self, graph: Graph) -> Graph:
-        owners = {node: own.name for own in graph.supernodes() for node in own.nodes} | self.supernodes
-        present, groups = {node.name for node in graph.nodes()}, defaultdict(list)
+        owners = {node: group.name for group in graph.supernodes() for node in group.nodes} | self.supernodes
+        present = {node.name for node in graph.nodes()}
+        groups = defaultdict(list)
         for node, name in owners.items():
             if name and node in present:
                 groups[name].append(node)
@@ -70,7 +71,7 @@ class Changes(BaseModel):
             name for name, on in (dict.fromkeys(graph.annotations.pinned, True) | self.pinned).items() if on
         ]
         labels, notes = (
-            {name: text or "" for name, text in own.items()} for own in (self.labels, self.notes)
+            {name: text or "" for name, text in texts.items()} for texts in (self.labels, self.notes)
         )
         ungrouped = Graph(replace(data_of(graph), supernodes={}))
         return ungrouped.group(groups).annotate(pinned=pinned, labels=labels, notes=notes)

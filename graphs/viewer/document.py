@@ -115,7 +115,8 @@ def _levels(data: GraphData) -> tuple[Ints, list[str]]:
 
 
 def graph_document(data: GraphData) -> dict[str, Any]:
-    nodes, edges = data.nodes, data.edges
+    nodes = data.nodes
+    edges = data.edges
     if len(edges) > _MOST_EDGES:
         raise ValueError(
             f"a page with {len(edges):,} edges would take about {len(edges) * _EDGE_BYTES / 1e6:,.0f} MB: "

@@ -20,7 +20,7 @@ def _import_map() -> str:
     """Each module as a data URL, so that nothing has to be bundled. From there only bare names resolve."""
     imports = {}
     for path in sorted(
-        (own for own in _ASSETS.iterdir() if own.name.endswith(".js")), key=lambda own: own.name
+        (file for file in _ASSETS.iterdir() if file.name.endswith(".js")), key=lambda file: file.name
     ):
         source = path.read_bytes().replace(b'from "./', b'from "qktrace/')
         imports[f"qktrace/{path.name}"] = (
@@ -37,7 +37,8 @@ def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
         f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
     )
-    title, as_text = printable("".join(data.tokens[1:]))[-_TITLE:], document.replace("<", r"\u003c")
+    title = printable("".join(data.tokens[1:]))[-_TITLE:]
+    as_text = document.replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">
 <head>

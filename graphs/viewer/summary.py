@@ -74,7 +74,8 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
         for row in by_effect[is_telling[by_effect]].tolist():
             cell = depth[row], nodes.position[row]
             if len(chosen) < _NODES[data.provenance.basis] and row not in chosen and cells[cell] < room:
-                chosen[row], cells[cell] = None, cells[cell] + 1
+                chosen[row] = None
+                cells[cell] = cells[cell] + 1
     return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), threads)
 
 
@@ -104,11 +105,14 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
 
 
 def _origin(data: GraphData, node: int) -> tuple[int, int] | None:
-    nodes, edges = data.nodes, data.edges
+    nodes = data.nodes
+    edges = data.edges
     here = np.flatnonzero(nodes.position[edges.target] == nodes.position[node])
-    source, target = edges.source[here], edges.target[here]
+    source = edges.source[here]
+    target = edges.target[here]
     shares = share(edges.weight[here], all_incoming(nodes, edges)[target])
-    stays, reach = nodes.position[source] == nodes.position[node], np.zeros(len(nodes))
+    stays = nodes.position[source] == nodes.position[node]
+    reach = np.zeros(len(nodes))
     reach[node] = 1
     depth = nodes.depth[target]
     for born in range(nodes.depth[node], 0, -1):

@@ -42,7 +42,8 @@ class Circuits:
     """
 
     def __init__(self, model: Model) -> None:
-        self._model, self._weights = model, Weights(model)
+        self._model = model
+        self._weights = Weights(model)
         self._scorer = Scorer(self._weights)
 
     @classmethod
@@ -56,7 +57,7 @@ class Circuits:
         dtype: str | torch.dtype | None = None,
         device_map: DeviceMap = None,
     ) -> "Circuits":
-        """A hub name, a folder or a transformers model, with the options of `Tracer.load`."""
+        """Load a hub name, a folder or a transformers model, with the options of `Tracer.load`."""
         return cls(load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map))
 
     @property
@@ -65,7 +66,7 @@ class Circuits:
         return any(block.attention.is_rotary for block in self._model.transformer.blocks)
 
     def tokens(self, prompt: Prompt) -> list[str]:
-        """With BOS."""
+        """The prompt's tokens, with BOS."""
         return list(map(self.token, self._model.prompt_ids(prompt)))
 
     def token(self, token_id: int) -> str:
@@ -79,19 +80,20 @@ class Circuits:
         With `keys_from`, the key side is what those earlier heads read: the K-composed circuit.
         """
         *_, last = self._chain([*(self._names(keys_from) if keys_from else ()), head])
-        matrix, from_tokens = self._weights.qk(last, distance), self._weights.from_tokens
+        matrix = self._weights.qk(last, distance)
+        from_tokens = self._weights.from_tokens
         matrix = matrix @ self.ov(keys_from).T if keys_from else matrix
         return FactoredMatrix(from_tokens(matrix.left), from_tokens(matrix.right.T).T) if full else matrix
 
     def ov(self, heads: Heads, *, full: bool = False) -> FactoredMatrix:
-        """From the key's residual to the query's, or with `full` from the key's token to logits."""
+        """A head's OV circuit: from the key's residual to the query's, or with `full` token to logits."""
         matrix, *later = map(self._weights.ov, self._chain(heads))
-        for own in later:
-            matrix = matrix @ own
+        for later_head in later:
+            matrix = matrix @ later_head
         return self._weights.token_to_logit(matrix) if full else matrix
 
     def direct_path(self) -> FactoredMatrix:
-        """From a token to the logits."""
+        """The direct path, from a token to the logits."""
         return self._weights.direct_path()
 
     def virtual_weights(self, writer: str, reader: str) -> FactoredMatrix:
@@ -109,11 +111,11 @@ class Circuits:
     def composition(
         self, kind: Literal["q", "k", "v"], *, distance: int = defaults.DISTANCE
     ) -> Records[Composition]:
-        """Between every head and every later one, highest first."""
+        """The composition scores between every head and every later one, highest first."""
         return Records(composition(self._weights, kind, distance), Composition)
 
     def bigrams(self, token: Token | None = None, *, top: int = 10) -> Records[Bigram]:
-        """By the direct path alone: a token's likeliest successors, or the strongest pairs of all."""
+        """Bigrams by the direct path alone: a token's likeliest successors, or the strongest pairs."""
         return Records(ngrams.bigrams(self._weights, self._spelled(token), top), Bigram)
 
     def skip_trigrams(

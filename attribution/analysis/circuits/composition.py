@@ -25,16 +25,16 @@ def composition(weights: Weights, kind: str, distance: int) -> list[Composition]
     if kind not in KINDS:
         raise ValueError(f"the kind is {kind!r}: choose one of {', '.join(KINDS)}")
     weights.check_distance(distance)
-    model, writers, found = weights.model, list[Tensor](), []
+    model = weights.model
+    writers = list[Tensor]()
+    found = []
     baseline = (model.d_model - model.centred) ** -0.5  # the root mean square over all rotations of one
     for layer, block in enumerate(weights.blocks):
-        query, key, value = (
-            reading(block, "query", distance),
-            reading(block, "key", distance),
-            reading(block, "value"),
-        )
-        other, own = {"q": (key, query), "k": (query, key), "v": (writing(block).mT, value)}[kind]
-        readers = _reduced(other, own.mT)
+        query = reading(block, "query", distance)
+        key = reading(block, "key", distance)
+        value = reading(block, "value")
+        other, reads = {"q": (key, query), "k": (query, key), "v": (writing(block).mT, value)}[kind]
+        readers = _reduced(other, reads.mT)
         for earlier, written in enumerate(writers):
             products = (written.flatten(0, 1) @ readers.flatten(0, 1).T).view(
                 *written.shape[:2], *readers.shape[:2]
@@ -46,4 +46,4 @@ def composition(weights: Weights, kind: str, distance: int) -> list[Composition]
                 for target, score in enumerate(row)
             ]
         writers.append(_reduced(value, writing(block)))
-    return sorted(found, key=lambda own: -own.score)
+    return sorted(found, key=lambda pair: -pair.score)

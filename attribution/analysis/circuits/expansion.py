@@ -24,7 +24,7 @@ _CELLS = 2**24  # logits at a time
 def logit_paths(
     forward: ForwardPass, vocabulary: Vocabulary, position: int, token: int, against: int | None
 ) -> LogitPaths:
-    """Paths through one or two heads are found from the logit down, and all others from the input up."""
+    """Splits a logit into paths: through one or two heads from the logit down, and others upwards."""
     logit = logit_objective(
         forward, (NodeName(Kind.LOGIT, forward.n_layers + 1, position, token),), against
     ).readings

@@ -49,7 +49,7 @@ class FactoredMatrix:
         return self.left[i] @ self.right
 
     def eigenvalues(self) -> Complex[Tensor, "n"]:
-        """Largest in size first, without those that the rank makes zero. `AB` has the eigenvalues of `BA`."""
+        """The nonzero eigenvalues, largest in size first. `AB` has the eigenvalues of `BA`."""
         if self.shape[0] != self.shape[1]:
             raise ValueError(
                 f"a matrix of {self.shape[0]} x {self.shape[1]} is not square, and has no eigenvalues"
@@ -64,11 +64,11 @@ class FactoredMatrix:
         return float(values.real.sum() / (values.abs().sum() or 1))
 
     def singular_values(self) -> Float[Tensor, "n"]:
-        """Largest first. The cyclic shortcut of `eigenvalues` does not hold here."""
+        """The singular values, largest first. The cyclic shortcut of `eigenvalues` does not hold here."""
         return torch.linalg.svdvals(triangle(self.left) @ triangle(self.right.T).T)
 
     def norm(self) -> float:
-        """Frobenius's."""
+        """The Frobenius norm."""
         return float(self.singular_values().norm())
 
     def top_entries(self, top: int = 10) -> list[tuple[int, int, float]]:
@@ -96,5 +96,5 @@ class FactoredMatrix:
 
 def triangle(factor: Float[Tensor, "... n rank"]) -> Float[Tensor, "... rank rank"]:
     """`R` of `factor = QR`. A product has the same singular values with it in the factor's place."""
-    pieces = [torch.linalg.qr(own.cpu().double(), mode="r").R for own in factor.split(_QR_ROWS, dim=-2)]
+    pieces = [torch.linalg.qr(piece.cpu().double(), mode="r").R for piece in factor.split(_QR_ROWS, dim=-2)]
     return pieces[0] if len(pieces) == 1 else torch.linalg.qr(torch.cat(pieces, dim=-2), mode="r").R

@@ -18,7 +18,8 @@ from graphs.schema.ranking import check_top
 def bigrams(weights: Weights, first: int | None, top: int) -> list[Bigram]:
     """A token's likeliest successors; or without one, the direct path's highest entries."""
     check_top(top)
-    model, direct = weights.model, weights.direct_path()
+    model = weights.model
+    direct = weights.direct_path()
 
     @lru_cache(1)
     def probabilities(token: int) -> Float[Tensor, "vocabulary"]:
@@ -66,8 +67,10 @@ def skip_trigrams(
     """For one source; or for the `top` whose best score times their best logit is highest."""
     check_top(top)
     check_top(each)
-    qk, ov = _preferences(weights, head, distance), weights.token_to_logit(weights.ov(head))
-    text_of, n_tokens = weights.model.vocabulary.text_of, weights.model.n_tokens
+    qk = _preferences(weights, head, distance)
+    ov = weights.token_to_logit(weights.ov(head))
+    text_of = weights.model.vocabulary.text_of
+    n_tokens = weights.model.n_tokens
     if source is None:
         sources = (qk.row_maxima().clamp(min=0) * ov.row_maxima()).topk(min(top, n_tokens)).indices.tolist()
     else:
@@ -77,4 +80,7 @@ def skip_trigrams(
         tokens = values.topk(min(each, n_tokens)).indices.tolist()
         return [TokenValue(text_of(token), token, float(values[token])) for token in tokens]
 
-    return [SkipTrigrams(text_of(own), own, highest(qk.row(own)), highest(ov.row(own))) for own in sources]
+    return [
+        SkipTrigrams(text_of(token), token, highest(qk.row(token)), highest(ov.row(token)))
+        for token in sources
+    ]

@@ -15,28 +15,26 @@ if TYPE_CHECKING:
 
 
 def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | None" = None) -> "Axes":
-    """Heads across and layers up, joined by the `top` scores above the baseline. Wider is stronger."""
+    """Draws heads across and layers up, joined by the `top` scores above the baseline."""
     if not scores:
         raise ValueError("there is no composition to draw: choose heads that have an earlier layer")
     places = {
-        name: tuple(map(int, name.split(".")))[::-1] for own in scores for name in (own.source, own.target)
+        name: tuple(map(int, name.split(".")))[::-1] for pair in scores for name in (pair.source, pair.target)
     }
     n_heads, n_layers = np.max(list(places.values()), axis=0) + 1
-    ax, drawn = (
-        axes(ax, 2 + 0.45 * n_heads, 1.5 + 0.45 * n_layers),
-        sorted(scores, key=lambda own: -own.score)[:top],
-    )
-    drawn = [own for own in drawn if own.score > 0]
-    for own in drawn:
-        size = own.score / drawn[0].score
+    ax = axes(ax, 2 + 0.45 * n_heads, 1.5 + 0.45 * n_layers)
+    drawn = sorted(scores, key=lambda pair: -pair.score)[:top]
+    drawn = [pair for pair in drawn if pair.score > 0]
+    for composition in drawn:
+        size = composition.score / drawn[0].score
         ax.plot(
-            *zip(places[own.source], places[own.target], strict=True),
+            *zip(places[composition.source], places[composition.target], strict=True),
             color=COLOURS[0],
             linewidth=4 * size,
             alpha=0.15 + 0.75 * size**2,
         )
     ax.plot(*zip(*places.values(), strict=True), "o", color="0.8", markersize=4, zorder=3)
-    for name in {name for own in drawn for name in (own.source, own.target)}:
+    for name in {name for pair in drawn for name in (pair.source, pair.target)}:
         box = {"boxstyle": "round,pad=0.2", "facecolor": "white", "edgecolor": "0.4"}
         ax.text(
             places[name][0], places[name][1], name, ha="center", va="center", fontsize=7, bbox=box, zorder=4
@@ -49,13 +47,14 @@ def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | N
 
 
 def plot_eigenvalues(matrix: "FactoredMatrix", ax: "Axes | None" = None) -> "Axes":
-    """In the complex plane. Those of a copying or a matching circuit lie to the right."""
-    values, ax = matrix.eigenvalues().numpy(), axes(ax, 4.2, 4)
+    """Draws eigenvalues in the complex plane. A copying or a matching circuit's lie to the right."""
+    values = matrix.eigenvalues().numpy()
+    ax = axes(ax, 4.2, 4)
     limit = 1.1 * float(np.abs(values).max()) or 1.0
     ax.axhline(0, color="0.8", linewidth=0.8)
     ax.axvline(0, color="0.8", linewidth=0.8)
     ax.scatter(
-        values.real, values.imag, s=16, color=[COLOURS[bool(own < 0)] for own in values.real], zorder=3
+        values.real, values.imag, s=16, color=[COLOURS[bool(real < 0)] for real in values.real], zorder=3
     )
     ax.set(xlim=(-limit, limit), ylim=(-limit, limit), aspect="equal", xlabel="real", ylabel="imaginary")
     ax.set_title(f"Eigenvalues: positivity {matrix.positivity():+.2f}")

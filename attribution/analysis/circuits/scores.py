@@ -30,7 +30,9 @@ class Scorer:
         return FactoredMatrix(qk.left, qk.right @ self._token_to_token).positivity()
 
     def heads(self, distance: int, seed: int) -> list[HeadScores]:
-        weights, model, found = self._weights, self._weights.model, []
+        weights = self._weights
+        model = self._weights.model
+        found = []
         weights.check_distance(distance)
         behaviour = behaviour_scores(model.transformer, model.vocabulary, model.context, seed)
         clear = roles(behaviour)
@@ -38,7 +40,8 @@ class Scorer:
             before = (
                 Head(*divmod(int(behaviour[:layer, :, _PREVIOUS].argmax()), model.n_heads)) if layer else None
             )
-            through, block = None if before is None else weights.ov(before), weights.blocks[layer]
+            through = None if before is None else weights.ov(before)
+            block = weights.blocks[layer]
             factors = (
                 reading(block, "query", distance),
                 reading(block, "key", distance).mT,
@@ -46,7 +49,8 @@ class Scorer:
                 writing(block),
             )
             for number, (query, key, value, output) in enumerate(zip(*factors, strict=True)):
-                name, qk = str(Head(layer, number)), FactoredMatrix(query, key)
+                name = str(Head(layer, number))
+                qk = FactoredMatrix(query, key)
                 induction, previous, duplicate = behaviour[layer, number].tolist()
                 found.append(
                     HeadScores(

@@ -43,17 +43,19 @@ def writing(block: Block) -> Float[Tensor, "head d_head d_model"]:
 
 class Weights:
     def __init__(self, model: Model) -> None:
-        self.model, self.blocks = model, model.transformer.blocks
+        self.model = model
+        self.blocks = model.transformer.blocks
 
     def embeddings(self, norm: Norm | None = None) -> Iterator[Float[Tensor, "token d_model"]]:
-        """A piece at a time, at the size that a norm gives them; or through the whole of `norm`."""
+        """The embeddings in pieces, at the size that a norm gives them, or through the whole of `norm`."""
         final = self.model.transformer.final_norm
         for rows in map(self.model.transformer.embedding, self._pieces()):
             yield final.centre(rows) / final.denominator(rows) if norm is None else norm(rows)
 
     def unembeddings(self) -> Iterator[Float[Tensor, "token d_model"]]:
-        """To the logits less their mean, which the softmax ignores."""
-        norm, unembedding = self.model.transformer.final_norm, self.model.transformer.unembedding
+        """The map from the residual to the logits less their mean, which the softmax ignores."""
+        norm = self.model.transformer.final_norm
+        unembedding = self.model.transformer.unembedding
         return (norm.transposed(unembedding.rows(tokens) - self._mean_row) for tokens in self._pieces())
 
     def from_tokens(self, factor: Float[Tensor, "d_model n"]) -> Float[Tensor, "token n"]:
@@ -70,12 +72,10 @@ class Weights:
             )
 
     def qk(self, head: Head, distance: int) -> FactoredMatrix:
-        """Query x key."""
+        """A head's QK circuit, as query x key."""
         self.check_distance(distance, head)
-        query, key = (
-            reading(self.blocks[head.layer], "query", distance),
-            reading(self.blocks[head.layer], "key"),
-        )
+        query = reading(self.blocks[head.layer], "query", distance)
+        key = reading(self.blocks[head.layer], "key")
         return FactoredMatrix(query[head.number], key[head.number].T)
 
     def ov(self, head: Head) -> FactoredMatrix:
@@ -88,7 +88,8 @@ class Weights:
 
     def between(self, writer: str, reader: str) -> FactoredMatrix:
         """The virtual weights from what one part writes to what a later one reads."""
-        (first, written), (second, read) = self._writer(writer), self._reader(reader)
+        first, written = self._writer(writer)
+        second, read = self._reader(reader)
         if first >= second:
             raise ValueError(f"{reader} does not read what {writer} writes: choose a reader that comes later")
         return FactoredMatrix(written, read)
@@ -126,7 +127,8 @@ class Weights:
         if name == "unembedding":
             return len(self.blocks), torch.cat(list(self.unembeddings())).T
         kind, layer, heads = self._part(name, ("query", "key", "value", "mlp", "gate"), "unembedding")
-        block, sides = self.blocks[layer], dict[str, Projection](query="query", key="key", value="value")
+        block = self.blocks[layer]
+        sides = dict[str, Projection](query="query", key="key", value="value")
         if kind in sides:
             return layer, reading(block, sides[kind])[heads].transpose(0, 1).flatten(1)
         linear = block.mlp.inputs[0 if kind == "gate" else -1]

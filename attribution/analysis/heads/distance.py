@@ -17,11 +17,9 @@ def by_distance(
     state: PromptState, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
 ) -> DistanceProfile:
     head, query, key = triple
-    model, attention, n = (
-        state.model,
-        state.model.transformer.blocks[head.layer].attention,
-        len(state.token_ids),
-    )
+    model = state.model
+    attention = state.model.transformer.blocks[head.layer].attention
+    n = len(state.token_ids)
     if not attention.is_rotary:
         raise ValueError(
             f"{model.name or 'the model'} has no rotary embeddings, so its terms do not depend on distance: "
@@ -34,12 +32,15 @@ def by_distance(
         raise ValueError(
             f"head {head} sees distances up to {limit}, and not {farthest}: choose one from 1 up"
         )
-    own, rotation = attention.rotation(n), attention.rotation(max(n, farthest + 1))
-    if not torch.allclose(rotation.cos[:n], own.cos):
+    turns = attention.rotation(n)
+    rotation = attention.rotation(max(n, farthest + 1))
+    if not torch.allclose(rotation.cos[:n], turns.cos):
         warnings.warn(f"distances stop at {n - 1}: the model rotates a longer prompt otherwise", stacklevel=2)
-        rotation, farthest = own, n - 1
+        rotation = turns
+        farthest = n - 1
 
-    matrix, distances = terms.matrix(triple), torch.arange(farthest + 1)
+    matrix = terms.matrix(triple)
+    distances = torch.arange(farthest + 1)
     places: dict[QKSide, int] = {"query": query, "key": key}
     queries, keys = (
         terms.frozen(head, side).unrotated(terms.components(side, head.layer, p))

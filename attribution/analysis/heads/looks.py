@@ -38,13 +38,15 @@ class StudiedLook:
 def study(state: PromptState, head: Head, line: int, least: float) -> tuple[int, list[StudiedLook]]:
     """How many queries give a key other than the sink `least` attention, and the strongest of them."""
     rows = (
-        state.forward.pattern_rows(head.layer, own)[head.number, :, 1:].max(1)
-        for own in state.forward.positions.split(TILE_QUERIES)
+        state.forward.pattern_rows(head.layer, rows)[head.number, :, 1:].max(1)
+        for rows in state.forward.positions.split(TILE_QUERIES)
     )
     attention, keys = (torch.cat(column) for column in zip(*rows, strict=True))
     n_looks = int((attention >= least).sum())
     queries = sorted(attention.topk(min(n_looks, _LOOKS_A_PROMPT)).indices.tolist())
-    terms, text_of, found = QKTerms(state), state.model.vocabulary.text_of, []
+    terms = QKTerms(state)
+    text_of = state.model.vocabulary.text_of
+    found = []
     terms.prepare([Triple(head, query, int(keys[query]) + 1) for query in queries])
     for query in queries:
         matrix = terms.matrix(Triple(head, query, key := int(keys[query]) + 1))
@@ -84,11 +86,11 @@ def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatr
 
 
 def _signature(matrix: TermMatrix, queries: Components, keys: Components) -> Floats:
-    """Without the biases, which all looks share."""
-    rows, columns = ((own.kind != Kind.BIAS).cpu() for own in (queries, keys))
+    """Adds up one side's directions by their marginals, without the biases that all looks share."""
+    rows, columns = ((side.kind != Kind.BIAS).cpu() for side in (queries, keys))
     values = (torch.from_numpy(matrix.values) * rows[:, None] * columns).float()
 
-    def direction(marginal: Float[Tensor, "component"], own: Components) -> Float[Tensor, "d_model"]:
-        return normalize(marginal @ normalize(own.vectors().cpu().float(), dim=1), dim=0)
+    def direction(marginal: Float[Tensor, "component"], components: Components) -> Float[Tensor, "d_model"]:
+        return normalize(marginal @ normalize(components.vectors().cpu().float(), dim=1), dim=0)
 
     return torch.cat([direction(values.sum(1), queries), direction(values.sum(0), keys)]).double().numpy()

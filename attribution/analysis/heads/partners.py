@@ -26,11 +26,16 @@ def partners(
     top: int,
 ) -> Partners:
     check_top(top)
-    head, (born, index) = model.extent(1).head(name), parse_feature(feature)
+    head = model.extent(1).head(name)
+    born, index = parse_feature(feature)
     if side not in ("query", "key"):
         raise ValueError(f"the side is {side!r}: choose query or key")
     check_exists(model, dictionaries, NodeName(Kind.FEATURE, born, 1, index))
-    read = {layer: own for layer, own in dictionaries.layers.items() if head.layer in own.reach}
+    read = {
+        layer: dictionary
+        for layer, dictionary in dictionaries.layers.items()
+        if head.layer in dictionary.reach
+    }
     if born not in read:
         raise ValueError(
             f"head {head} does not read {feature_name(born, index)}: choose a head of layer {born}"
@@ -39,12 +44,16 @@ def partners(
     if not 0 <= distance < (seen := model.n_visible(head.layer)):
         raise ValueError(f"head {head} sees distances 0-{seen - 1}, and not {distance}: choose one of them")
 
-    numbers = {layer: torch.arange(own.width, device=model.device) for layer, own in read.items()}
+    numbers = {
+        layer: torch.arange(dictionary.width, device=model.device) for layer, dictionary in read.items()
+    }
     other: QKSide = "key" if side == "query" else "query"
-    own_side, other_side = (reading(block, own, distance)[head.number] for own in (side, other))
+    own_side, other_side = (reading(block, which, distance)[head.number] for which in (side, other))
     given = read[born].decoder(numbers[born][index], head.layer) @ own_side
-    values = torch.cat([own.decoder(numbers[i], head.layer) @ other_side @ given for i, own in read.items()])
-    features = [(layer, i) for layer, own in read.items() for i in range(own.width)]
+    values = torch.cat(
+        [dictionary.decoder(numbers[i], head.layer) @ other_side @ given for i, dictionary in read.items()]
+    )
+    features = [(layer, i) for layer, dictionary in read.items() for i in range(dictionary.width)]
 
     def strongest(sign: int) -> list[Partner]:
         best = (sign * values).topk(min(top, int((sign * values > 0).sum()))).indices.tolist()

@@ -30,14 +30,18 @@ def profile(
     if not 0 < least <= 1:
         raise ValueError(f"the least attention is {least}: give a number above 0, up to 1")
     looks: list[StudiedLook] = []
-    skipped, n_queries, n_looks = {}, 0, 0
+    skipped = {}
+    n_queries = 0
+    n_looks = 0
     with progress("Profiling", len(entries), unit="prompts") as bar:
         for entry in entries:
             try:
                 if entry.problem is not None:
                     raise ValueError(entry.problem)
-                count, own = study(state := run_of(entry.prompt), head, entry.line, least)
-                looks, n_looks, n_queries = looks + own, n_looks + count, n_queries + len(state.token_ids) - 1
+                count, studied = study(state := run_of(entry.prompt), head, entry.line, least)
+                looks = looks + studied
+                n_looks = n_looks + count
+                n_queries = n_queries + len(state.token_ids) - 1
             except ValueError as error:
                 skipped[entry.line] = str(error)
             bar.update()
@@ -52,26 +56,26 @@ def profile(
         queries=n_queries,
         looks=n_looks,
         studied=len(looks),
-        error=statistics.mean(own.error for own in looks) if looks else 0.0,
-        pairs=_recurring(((own, own.pairs) for own in looks), top),
-        moves=_recurring(((own, own.moves) for own in looks), top),
+        error=statistics.mean(look.error for look in looks) if looks else 0.0,
+        pairs=_recurring(((look, look.pairs) for look in looks), top),
+        moves=_recurring(((look, look.moves) for look in looks), top),
         silhouette=silhouette,
         behaviours=sorted(map(_behaviour, groups), key=lambda behaviour: -behaviour.looks),
     )
 
 
 def _recurring(found: Iterable[tuple[StudiedLook, list[Pair]]], top: int) -> list[RecurringPair]:
-    """By the number of prompts, and then by their summed value."""
+    """Lists the pairs that recur, by their number of prompts and then by their summed value."""
     seen: dict[tuple[str, str, str, str], list[tuple[int, float]]] = defaultdict(list)
-    for own, pairs in found:
+    for studied, pairs in found:
         for first, second, value in pairs:
             names = (component.name.partition("@")[0] for component in (first, second))
-            seen[next(names), next(names), first.label, second.label].append((own.look.prompt, value))
+            seen[next(names), next(names), first.label, second.label].append((studied.look.prompt, value))
     records = [
         RecurringPair(
-            *pair, len(own), len({line for line, _ in own}), statistics.mean(value for _, value in own)
+            *pair, len(cases), len({line for line, _ in cases}), statistics.mean(value for _, value in cases)
         )
-        for pair, own in seen.items()
+        for pair, cases in seen.items()
     ]
     return sorted(records, key=lambda pair: (-pair.prompts, -pair.looks * pair.mean))[:top]
 
@@ -83,13 +87,15 @@ def _split(looks: Sequence[StudiedLook]) -> tuple[float | None, list[Sequence[St
 
     if (most := min(_MOST_CLUSTERS, len(looks) // _LEAST_LOOKS)) < 2:
         return None, [looks] if looks else []
-    signatures = np.stack([own.signature for own in looks])
+    signatures = np.stack([look.signature for look in looks])
     sample = signatures[:: 1 + (len(looks) - 1) // _MOST_CLUSTERED]
     squares = np.square(sample).sum(1)
     distances = (squares[:, None] + squares - 2 * sample @ sample.T).clip(0).round(9)
     tree = linkage(np.sqrt(squareform(distances, checks=False)), "ward")
     splits = (fcluster(tree, n, "maxclust") for n in range(2, most + 1))
-    silhouette, labels = max(((_silhouette(distances, own), own) for own in splits), key=lambda pair: pair[0])
+    silhouette, labels = max(
+        ((_silhouette(distances, split), split) for split in splits), key=lambda pair: pair[0]
+    )
     if silhouette < _DISTINCT:
         return silhouette, [looks]
     centres = np.stack([sample[labels == n].mean(0) for n in np.unique(labels)])
@@ -102,15 +108,17 @@ def _silhouette(distances: Floats, labels: np.ndarray) -> float:
     members = labels[:, None] == np.unique(labels)
     if members.shape[1] < 2:
         return 0.0
-    sums, sizes = distances @ members, members.sum(0)
+    sums = distances @ members
+    sizes = members.sum(0)
     peers = members @ sizes - 1
-    own, other = sums[members] / peers.clip(1), np.where(members, np.inf, sums / sizes).min(1)
-    return float(((other - own) / np.maximum(own, other).clip(1e-9) * (peers > 0)).mean())
+    within = sums[members] / peers.clip(1)
+    other = np.where(members, np.inf, sums / sizes).min(1)
+    return float(((other - within) / np.maximum(within, other).clip(1e-9) * (peers > 0)).mean())
 
 
 def _behaviour(looks: Sequence[StudiedLook]) -> Behaviour:
-    signatures = np.stack([own.signature for own in looks])
+    signatures = np.stack([look.signature for look in looks])
     typical = np.argsort(-signatures @ signatures.mean(0), kind="stable")[:_EXAMPLES]
-    distance = statistics.median(own.look.query - own.look.key for own in looks)
-    pairs = _recurring(((own, own.pairs) for own in looks), _EXAMPLES)
+    distance = statistics.median(look.look.query - look.look.key for look in looks)
+    pairs = _recurring(((look, look.pairs) for look in looks), _EXAMPLES)
     return Behaviour(len(looks), distance, pairs, [looks[i].look for i in typical])

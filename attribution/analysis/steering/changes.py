@@ -90,5 +90,5 @@ def _scaled_heads(plan: SteeringPlan, layer: int) -> list[int]:
 
 
 def crowded_layers(state: PromptState, plan: SteeringPlan) -> list[int]:
-    """Those in which a control cannot scale as many other heads as the plan does."""
+    """The layers in which a control cannot scale as many other heads as the plan does."""
     return [i for i in range(state.model.n_layers) if 2 * len(_scaled_heads(plan, i)) > state.model.n_heads]

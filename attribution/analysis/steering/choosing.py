@@ -30,10 +30,13 @@ _FEATURES_A_LAYER = 2
 
 
 class Chooser:
-    """`ends` names the edges in question. If it is empty they are all of the graph's between positions."""
+    """Makes a steering plan. `ends` names the edges in question, by default all between positions."""
 
     def __init__(self, state: PromptState, data: GraphData, ends: Ends, follow: bool) -> None:
-        self._state, self._data, self._follow, self._has_edge = state, data, follow, ends != Ends()
+        self._state = state
+        self._data = data
+        self._follow = follow
+        self._has_edge = ends != Ends()
         self._traced = [] if self._has_edge else traced_triples(data.nodes)[:1]
         table = ends.loadings(data) if self._has_edge else sum_loadings(data.nodes, data.edges)
         self._importance = {
@@ -43,7 +46,8 @@ class Chooser:
     def plan(
         self, edits: Edits, side: Side | None, heads: Heads, freeze_others: bool, generating: bool
     ) -> SteeringPlan:
-        state, shared = self._state, self._named(heads)
+        state = self._state
+        shared = self._named(heads)
         given = [edits] if isinstance(edits, str | Edit) else list(edits)
         if not given:
             raise ValueError("there is no node to steer: give one or more")
@@ -133,11 +137,13 @@ class Chooser:
             raise ValueError(
                 f"nodes are picked by their QK terms, and the side is {side!r}: choose query or key"
             )
-        state, (query, key) = self._state, pair
+        state = self._state
+        query, key = pair
         weights = {t.head: importance for t, importance in self._importance.items() if t[1:] == (query, key)}
         traced = [triple.head for triple in self._traced]
         heads = heads or traced or sorted(_carrying(weights))
-        terms, totals = QKTerms(state), defaultdict[int, dict[str, float]](lambda: defaultdict(float))
+        terms = QKTerms(state)
+        totals = defaultdict[int, dict[str, float]](lambda: defaultdict(float))
         for head in sorted(heads):
             has_rivals = bool(set(state.extent.keys(head.layer, query)) - {0, key})
             matrix = select_terms(state.extent, terms, str(head), query, key, "rest" if has_rivals else None)
@@ -159,7 +165,8 @@ class Chooser:
 
     def _pair(self) -> tuple[int, int]:
         """A traced score's positions, or those with most importance: without an edge, into the output."""
-        nodes, totals = self._data.nodes, defaultdict[tuple[int, int], float](float)
+        nodes = self._data.nodes
+        totals = defaultdict[tuple[int, int], float](float)
         if self._traced:
             return self._traced[0][1:]
         for triple, importance in self._importance.items():

@@ -22,12 +22,12 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
 
     Directions drift from layer to layer, so it goes a layer at a time, up and down.
     """
-    own, layers, found = reach(state, edit.node), {head.layer for head in heads}, []
-    original = _decoder(state, edit.node, own.start)
-    up, down = (
-        range(own.stop, max(layers, default=0) + 1),
-        range(own.start - 1, min(layers, default=own.start) - 1, -1),
-    )
+    reached = reach(state, edit.node)
+    layers = {head.layer for head in heads}
+    found = []
+    original = _decoder(state, edit.node, reached.start)
+    up = range(reached.stop, max(layers, default=0) + 1)
+    down = range(reached.start - 1, min(layers, default=reached.start) - 1, -1)
     for way in (down, up):
         last = original
         for layer in way:
@@ -36,7 +36,7 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
             last = _decoder(state, node, layer)
             if layer in layers:
                 # A value that is set or added keeps its size beside the residual, which grows.
-                ratio = _unit(state, edit, own.start, original) / _unit(state, edit, layer, last)
+                ratio = _unit(state, edit, reached.start, original) / _unit(state, edit, layer, last)
                 found.append(
                     replace(
                         edit,
@@ -47,7 +47,7 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
                         cosine=float(torch.cosine_similarity(original, last, dim=0)),
                     )
                 )
-    if missed := sorted(layers - set(own) - {new.layers[0] for new in found}):
+    if missed := sorted(layers - set(reached) - {new.layers[0] for new in found}):
         warnings.warn(
             f"{edit} has no counterpart in layers {', '.join(map(str, missed))}: it is not edited there",
             stacklevel=2,
@@ -66,26 +66,33 @@ def _decoder(state: PromptState, node: NodeName, layer: int) -> Float[Tensor, "d
 
 def _unit(state: PromptState, edit: ComponentEdit, layer: int, decoder: Float[Tensor, "d_model"]) -> float:
     """The length of a unit of activation, over the residual's."""
-    x, own = state.forward.residuals[layer][edit.span.start, None], _dictionaries(state)[layer]
-    scale = 1.0 if (scales := own.scale(x)) is None else float(scales)
+    x = state.forward.residuals[layer][edit.span.start, None]
+    dictionary = _dictionaries(state)[layer]
+    scale = 1.0 if (scales := dictionary.scale(x)) is None else float(scales)
     return scale * float(decoder.norm() / state.forward.centre(x).norm())
 
 
 def _nearest(
     state: PromptState, edit: ComponentEdit, layer: int, to: Float[Tensor, "d_model"]
 ) -> NodeName | None:
-    """To scale, or to set to zero, it has to be active in the span."""
-    if (own := _dictionaries(state).get(layer)) is None:
+    """Finds the nearest feature. To be scaled, or set to zero, it has to be active in the span."""
+    if (dictionary := _dictionaries(state).get(layer)) is None:
         return None
     if edit.mode == "scale" or not edit.value:
-        all_, stop = state.basis.components(2 * layer), edit.span.stop or len(state.token_ids)
-        active = all_[
-            (all_.kind == Kind.FEATURE) & (all_.position >= edit.span.start) & (all_.position < stop)
+        components = state.basis.components(2 * layer)
+        stop = edit.span.stop or len(state.token_ids)
+        active = components[
+            (components.kind == Kind.FEATURE)
+            & (components.position >= edit.span.start)
+            & (components.position < stop)
         ]
-        born, index, directions = active.layer, active.index, active.directions[active.row]
+        born = active.layer
+        index = active.index
+        directions = active.directions[active.row]
     else:
-        index = torch.arange(own.width, device=to.device)
-        born, directions = torch.full_like(index, layer), own.decoder(index, layer)
+        index = torch.arange(dictionary.width, device=to.device)
+        born = torch.full_like(index, layer)
+        directions = dictionary.decoder(index, layer)
     cosines = torch.cosine_similarity(state.model.transformer.final_norm.centre(directions), to)
     if not len(cosines) or cosines.max() < _LEAST_COSINE:
         return None

@@ -34,7 +34,7 @@ class Edit:
 
 
 def parse_edit(text: str, mode: Mode) -> Edit | str:
-    """From `[SIDE/]NAME[=VALUE]`, or `auto`."""
+    """Reads an edit that is written as `[SIDE/]NAME[=VALUE]`, or `auto`."""
     named, equals, value = text.strip().partition("=")
     side: Any
     side, _, name = named.rpartition("/")
@@ -63,7 +63,7 @@ class Span:
 
 
 def parse_span(text: str, extent: Extent, name: str) -> Span:
-    """As a Python slice of the prompt, but without the sink unless it is asked for."""
+    """Reads a span as a Python slice of the prompt, but without the sink unless it is asked for."""
     if (match := _SPAN.fullmatch(text)) is None:
         raise ValueError(f"{name!r} has no position or span: end it in one like @6, @-1, @3:7 or @3:")
     start, stop, only = match.groups()

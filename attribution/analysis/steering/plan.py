@@ -31,7 +31,7 @@ class ComponentEdit:
 
     @property
     def layers(self) -> list[int]:
-        """Where it is made: a residual edit once, at birth, and a side edit in each layer of its heads."""
+        """The layers where it is made: a residual edit at its birth, and a side edit in its heads'."""
         return (
             [self.node.depth // 2] if self.side == "residual" else sorted({head.layer for head in self.heads})
         )

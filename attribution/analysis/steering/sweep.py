@@ -35,7 +35,8 @@ def sweep(
     n_controls: int,
     sampling: Sampling,
 ) -> Sweep:
-    position, target = graph.provenance.position, (graph.targets or graph.predictions)[0].token_id
+    position = graph.provenance.position
+    target = (graph.targets or graph.predictions)[0].token_id
     if not scales or not all(map(math.isfinite, scales)):
         raise ValueError(f"the scales are {scales}: give one or more finite numbers")
     if n_controls < 0:
@@ -64,18 +65,20 @@ def sweep(
 
     against = logits.mean(-1) if graph.against is None else logits[:, graph.against.token_id]
     changes = [attention_changes(state, plan, head, position, watched[head]) for head in plan.heads]
-    prompt, runs = state.token_ids[: position + 1], []
-    for i, (scale, own) in enumerate(zip(scales, probabilities, strict=True)):
+    prompt = state.token_ids[: position + 1]
+    runs = []
+    for i, (scale, at_scale) in enumerate(zip(scales, probabilities, strict=True)):
         own_controls = controls[i :: len(scales)].tolist()
         runs.append(
             SteeredRun(
                 scale=scale,
-                probability=float(own[target]),
+                probability=float(at_scale[target]),
                 control=statistics.median(own_controls) if own_controls else None,
                 controls=own_controls,
                 logit=float(logits[i, target] - against[i]),
                 top=[
-                    _prediction(state, own, token) for token in own.topk(min(_TOP, len(own))).indices.tolist()
+                    _prediction(state, at_scale, token)
+                    for token in at_scale.topk(min(_TOP, len(at_scale))).indices.tolist()
                 ],
                 attention=[change for head in changes for change in head[i]],
                 continuation=generate(state, plan, scale, prompt, sampling) if sampling.tokens else None,

@@ -16,15 +16,13 @@ _LEAST_MOVED = 0.01
 def queries_and_keys(
     state: PromptState, head: Head, edited: HeadInputs | None = None
 ) -> Float[Tensor, "batch 2 position d_head"]:
-    """The clean pass's, or those of an edited pass over the prompt's last positions."""
+    """One head's queries and keys: the clean pass's, or an edited pass's at the last positions."""
     clean = state.forward.block_pass(head.layer).attention.heads
     both = torch.stack([clean.query[head.number], clean.key[head.number]])[None]
     if edited is not None:
         both = both.repeat(len(edited.key), 1, 1, 1)
-        both[:, 0, -edited.query.shape[2] :], both[:, 1] = (
-            edited.query[:, head.number],
-            edited.key[:, head.number],
-        )
+        both[:, 0, -edited.query.shape[2] :] = edited.query[:, head.number]
+        both[:, 1] = edited.key[:, head.number]
     return both
 
 
@@ -40,11 +38,14 @@ def attention_changes(
     The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
     """
     query, key = torch.cat([queries_and_keys(state, head), steered]).unbind(1)
-    (as_query, as_key), aim = _edited(state, plan, head, position), plan.pair or (position, -1)
+    as_query, as_key = _edited(state, plan, head, position)
+    aim = plan.pair or (position, -1)
     best: list[tuple[float, tuple[int, int], Tensor] | None] = [None] * 3
     for tile in state.forward.block(head.layer).attention.tiles(HeadInputs(query, key, key)):
-        queries, keys = state.forward.positions[tile.queries, None], state.forward.positions[tile.keys]
-        scores, pattern = tile.masked(tile.scores()), tile.pattern()
+        queries = state.forward.positions[tile.queries, None]
+        keys = state.forward.positions[tile.keys]
+        scores = tile.masked(tile.scores())
+        pattern = tile.pattern()
         is_aim = (queries == aim[0]) & (keys == aim[1])
         is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
         allowed = (is_aim | is_edited) & (keys > 0) & scores[0].isfinite()
@@ -71,11 +72,11 @@ def _edited(state: PromptState, plan: SteeringPlan, head: Head, position: int) -
     An output counts as a query at the prediction, if it can, and as a key for the heads of later layers.
     """
     found = torch.zeros(2, len(state.token_ids), dtype=torch.bool, device=state.model.device)
-    for edit in [own for own in plan.components if head in own.heads] or plan.components:
+    for edit in [in_head for in_head in plan.components if head in in_head.heads] or plan.components:
         sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
         found[sides, edit.span.start : edit.span.stop] = True
     for output in plan.outputs:
-        own = output.span.among(range(len(state.token_ids)))
-        found[1, list(own)] |= output.head.layer < head.layer
-        found[0, position if position in own else list(own)] = True
+        edited = output.span.among(range(len(state.token_ids)))
+        found[1, list(edited)] |= output.head.layer < head.layer
+        found[0, position if position in edited else list(edited)] = True
     return found

@@ -13,7 +13,8 @@ def agreement(
 ) -> Agreement:
     from scipy import stats  # slow to import
 
-    x, y = np.asarray(predicted, dtype=float), np.asarray(measured, dtype=float)
+    x = np.asarray(predicted, dtype=float)
+    y = np.asarray(measured, dtype=float)
     if len(x) < _FEWEST or not (np.ptp(np.abs(x)) and np.ptp(np.abs(y))):
         return Agreement(predictor, over, len(x), None, None, None, None)
     sizes = float(stats.spearmanr(np.abs(x), np.abs(y)).statistic)

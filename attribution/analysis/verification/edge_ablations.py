@@ -28,7 +28,7 @@ _STRONGEST = 10  # edges at one end: the weakest of a graph's edges would measur
 def ablate_edges(
     state: PromptState, target: TracedTarget, data: GraphData, count: int, seed: int
 ) -> list[Agreement]:
-    """Each basis has its own trial, because a feature has an activation to measure and a write has none."""
+    """Sets edges against real ablations. A feature has an activation to measure, and a write has not."""
     index = NodeIndex(data.nodes, state.model.device)
     if isinstance(state.basis, WriteBasis):
         trials = {

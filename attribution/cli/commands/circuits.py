@@ -61,7 +61,7 @@ def heads(model: "Circuits", sort: str | None, top: int, distance: int, seed: in
     found: list[HeadScores] = model.heads(distance=distance, seed=seed)
     if sort is not None:
         found = sorted(
-            (own for own in found if getattr(own, sort) is not None), key=lambda own: -getattr(own, sort)
+            (head for head in found if getattr(head, sort) is not None), key=lambda head: -getattr(head, sort)
         )[:top]
     return found, lambda: reports.heads(found, sort is None, reports.stated(model, distance))
 
@@ -83,7 +83,7 @@ def composition(
     if target is not None:
         model.qk(target, distance=0)  # which refuses a head that does not exist
         target = ".".join(str(int(number)) for number in target.split("."))
-    found = [own for own in model.composition(kind, distance=distance) if target in (None, own.target)]
+    found = [pair for pair in model.composition(kind, distance=distance) if target in (None, pair.target)]
     shown = 20 if top is None else top
     if plot is not None:
         figures.save(attribution.plot_composition(found, shown), plot)
@@ -120,7 +120,8 @@ def matrix(
     if distance != defaults.DISTANCE and not qk:
         raise click.UsageError("only a QK circuit has a --distance: leave it out")
     if between and not (qk or ov or keys_from):
-        found, spelled = model.virtual_weights(*between), [own.endswith("embedding") for own in between]
+        found = model.virtual_weights(*between)
+        spelled = [name.endswith("embedding") for name in between]
     elif bool(qk) != bool(ov) and not between and (qk or not keys_from):
         found = (
             model.qk(qk, distance=distance, full=True, keys_from=keys_from)
@@ -136,7 +137,7 @@ def matrix(
         "singular_values": found.singular_values().tolist(),
     }
     if all(spelled):  # only then are rows and columns the same things
-        eigenvalues = [[own.real, own.imag] for own in found.eigenvalues().tolist()]
+        eigenvalues = [[value.real, value.imag] for value in found.eigenvalues().tolist()]
         document |= {"positivity": found.positivity(), "eigenvalues": eigenvalues}
     elif plot is not None:
         raise click.UsageError("--plot draws eigenvalues, which only a circuit from tokens to tokens has")
@@ -181,7 +182,8 @@ def trigrams(model: "Circuits", head: str, source: str | None, top: int, distanc
 @click.option("--value-weighted", is_flag=True, help="Scale each key by the length of its value.")
 def pattern(model: "Circuits", prompt: str, head: str, value_weighted: bool) -> Result:
     """Show where a head, or a virtual head, looks from each token."""
-    tokens, rows = model.tokens(prompt), model.pattern(prompt, head, value_weighted=value_weighted).tolist()
+    tokens = model.tokens(prompt)
+    rows = model.pattern(prompt, head, value_weighted=value_weighted).tolist()
     return {"tokens": tokens, "pattern": rows}, lambda: reports.pattern(tokens, rows)
 
 

@@ -95,7 +95,8 @@ def group(
     check_destination(out)
     graph = graphs.load(path).group(_groups(assignments))
     graph = graph.auto_group(similarity) if auto else graph
-    supernodes, edges = graph.supernodes(), graph.edges(grouped=True, cross_position=True, top=top)
+    supernodes = graph.supernodes()
+    edges = graph.edges(grouped=True, cross_position=True, top=top)
 
     def report() -> None:
         graph_reports.supernodes(graph, supernodes, top)

@@ -108,9 +108,9 @@ def partners(
     at = "" if found.distance is None else f", at distance {found.distance}"
     say(f"{found.feature} {found.label} on the {side} side of head {found.head}{at}")
     say("Terms are for activations of 1, before the norms' denominators")
-    for title, own in (("Most positive", found.sought), ("Most negative", found.avoided)):
+    for title, partners in (("Most positive", found.sought), ("Most negative", found.avoided)):
         heading(title)
         table(
             [">term", "key feature" if side == "query" else "query feature"],
-            [(signed(p.value), f"{p.feature} {p.label}") for p in own],
+            [(signed(p.value), f"{p.feature} {p.label}") for p in partners],
         )

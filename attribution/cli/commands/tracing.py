@@ -188,10 +188,8 @@ def _trace_many(
     results = attribution.Tracer.load(**loading).trace_prompts(prompts, out, **settings)
     if os.environ.get("RANK", "0") != "0":
         return
-    counts, failed = (
-        Counter(result.status for result in results),
-        [r for r in results if r.status == "failed"],
-    )
+    counts = Counter(result.status for result in results)
+    failed = [r for r in results if r.status == "failed"]
     if as_json:
         print_json([{**vars(result), "path": str(result.path)} for result in results])
     else:
@@ -206,13 +204,12 @@ def _trace_many(
 
 
 def _suggest_focus(graph: graphs.Graph, prompt: str) -> None:
-    made, scores = graph.provenance, graph.scores
+    made = graph.provenance
+    scores = graph.scores
     if scores.error > scores.replacement and made.focused_share < 1:
         names = (f"{made.dictionaries}-focused{n if n > 1 else ''}" for n in count(1))
-        source, out = (
-            shlex.quote(made.dictionaries),
-            shlex.quote(next(n for n in names if not Path(n).exists())),
-        )
+        source = shlex.quote(made.dictionaries)
+        out = shlex.quote(next(n for n in names if not Path(n).exists()))
         shown = shlex.quote(prompt) if prompt.isprintable() and len(prompt) <= _SHOWN_PROMPT else "PROMPT"
         click.echo(
             "\nMore of this graph ends in errors than in embeddings. Features for its tokens may help:",

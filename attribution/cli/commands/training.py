@@ -12,7 +12,7 @@ from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
-from dictionaries.manifest import Architecture, Kind
+from dictionaries.manifest import Architecture, DictionaryKind
 from dictionaries.presets import PRESETS
 
 _ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype")
@@ -23,7 +23,10 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
 @click.argument("model", required=False)
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the dictionaries.")
 @click.option(
-    "--kind", type=click.Choice(get_args(Kind)), default="sae", help="An SAE a layer, or one crosscoder."
+    "--kind",
+    type=click.Choice(get_args(DictionaryKind)),
+    default="sae",
+    help="An SAE a layer, or one crosscoder.",
 )
 @click.option(
     "--preset", type=click.Choice(list(PRESETS)), default=defaults.PRESET, help=f"Tokens: {_PRESETS}."

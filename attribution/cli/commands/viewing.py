@@ -27,7 +27,8 @@ def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loadin
     from graphs.server.app import Server
     from graphs.server.shelf import Shelf
 
-    shelf, engine = Shelf(paths), None
+    shelf = Shelf(paths)
+    engine = None
     if live:
         from attribution.live import LiveEngine
 
@@ -56,8 +57,8 @@ def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
     written = graphs.load(path).export(out, format_)
     if as_json:
         print_json(list(map(str, written)))
-    for own in () if as_json else written:
-        say(f"Wrote {own} ({own.stat().st_size / 1e6:.1f} MB)")
+    for file in () if as_json else written:
+        say(f"Wrote {file} ({file.stat().st_size / 1e6:.1f} MB)")
 
 
 @click.command()

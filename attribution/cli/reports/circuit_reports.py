@@ -26,7 +26,7 @@ def stated(model: "Circuits", distance: int) -> str:
 
 
 def heads(found: Sequence[HeadScores], only_clear: bool, at: str) -> None:
-    shown = [own for own in found if own.roles] if only_clear and len(found) > 20 else found
+    shown = [head for head in found if head.roles] if only_clear and len(found) > 20 else found
     table(
         [
             "head",
@@ -41,16 +41,16 @@ def heads(found: Sequence[HeadScores], only_clear: bool, at: str) -> None:
         ],
         [
             (
-                own.head,
-                *(f"{x:.2f}" for x in (own.induction, own.previous_token, own.duplicate_token)),
+                head.head,
+                *(f"{x:.2f}" for x in (head.induction, head.previous_token, head.duplicate_token)),
                 *(
                     "-" if x is None else f"{x:+.2f}"
-                    for x in (own.copying, own.matching, own.composed_matching)
+                    for x in (head.copying, head.matching, head.composed_matching)
                 ),
-                own.composed_with or "-",
-                ", ".join(own.roles),
+                head.composed_with or "-",
+                ", ".join(head.roles),
             )
-            for own in shown
+            for head in shown
         ],
     )
     say()
@@ -61,31 +61,36 @@ def heads(found: Sequence[HeadScores], only_clear: bool, at: str) -> None:
 
 def composition(found: Sequence[Composition], kind: str, at: str) -> None:
     say(f"{kind.upper()}-composition, less that of random heads{at}", "bold")
-    table(["source", "target", ">score"], [(own.source, own.target, f"{own.score:+.4f}") for own in found])
+    table(
+        ["source", "target", ">score"], [(pair.source, pair.target, f"{pair.score:+.4f}") for pair in found]
+    )
 
 
 def matrix(document: Mapping[str, Any], top: int, is_qk: bool, at: str) -> None:
     say(f"{document['shape'][0]:,} x {document['shape'][1]:,}{at}, with a norm of {document['norm']:.4g}")
     say(f"Singular values  {', '.join(f'{value:.4g}' for value in document['singular_values'][:top])}")
     if "eigenvalues" in document:
-        say(f"Eigenvalues      {', '.join(f'{complex(*own):.3g}' for own in document['eigenvalues'][:top])}")
+        say(f"Eigenvalues      {', '.join(f'{complex(*z):.3g}' for z in document['eigenvalues'][:top])}")
         say(f"Positivity       {document['positivity']:+.3f}")
     heading(
         "The highest entries. Raw QK entries do not compare between rows: `trigrams` centres them"
         if is_qk
         else "The highest entries"
     )
-    ends = ([own["row"], own["column"], own["value"]] for own in document["entries"])
+    ends = ([entry["row"], entry["column"], entry["value"]] for entry in document["entries"])
     table(
         ["row", "column", ">value"],
-        [(*(quote(e) if isinstance(e, str) else e for e in own), signed(value)) for *own, value in ends],
+        [(*(quote(e) if isinstance(e, str) else e for e in names), signed(value)) for *names, value in ends],
     )
 
 
 def bigrams(found: Sequence[Bigram]) -> None:
     table(
         ["token", "next", ">logit", ">probability"],
-        [(quote(own.first), quote(own.second), signed(own.logit), chance(own.probability)) for own in found],
+        [
+            (quote(bigram.first), quote(bigram.second), signed(bigram.logit), chance(bigram.probability))
+            for bigram in found
+        ],
     )
     say()
     say(
@@ -94,11 +99,11 @@ def bigrams(found: Sequence[Bigram]) -> None:
 
 
 def trigrams(found: Sequence[SkipTrigrams], at: str) -> None:
-    rows = ((own.source, own.destinations, own.outs) for own in found)
+    rows = ((trigram.source, trigram.destinations, trigram.outs) for trigram in found)
     table(
         ["source", "destinations", "outs"],
         [
-            (quote(source), *(", ".join(f"{quote(t.token)} {t.value:.3g}" for t in own) for own in sides))
+            (quote(source), *(", ".join(f"{quote(t.token)} {t.value:.3g}" for t in side) for side in sides))
             for source, *sides in rows
         ],
     )
@@ -109,7 +114,7 @@ def trigrams(found: Sequence[SkipTrigrams], at: str) -> None:
 
 def pattern(tokens: Sequence[str], rows: Sequence[Sequence[float]]) -> None:
     def keys(row: Sequence[float]) -> str:
-        largest = sorted((key for key, own in enumerate(row) if own), key=lambda key: -row[key])[:3]
+        largest = sorted((key for key, weight in enumerate(row) if weight), key=lambda key: -row[key])[:3]
         return ", ".join(f"{place(tokens, key)} {row[key]:.3f}" for key in largest)
 
     table(

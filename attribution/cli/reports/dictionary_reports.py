@@ -24,7 +24,8 @@ def focus_notice(focus: Sequence[str]) -> str:
 
 
 def quality(manifest: "Manifest") -> None:
-    corpus, settings = manifest.corpus, manifest.settings
+    corpus = manifest.corpus
+    settings = manifest.settings
     source = "sampled from the model" if corpus.source == "sampled" else f"of {', '.join(corpus.files)}"
     extra = f", and {corpus.focus_tokens:,} focus tokens" if corpus.focus else ""
     what = (
@@ -80,7 +81,8 @@ def _density(feature: Feature) -> str:
 
 
 def _peak(example: Example, before: int) -> str:
-    tokens, peak = example.tokens, example.peak
+    tokens = example.tokens
+    peak = example.peak
     return "".join([*tokens[max(0, peak - before) : peak], f"[{tokens[peak]}]", *tokens[peak + 1 : peak + 2]])
 
 

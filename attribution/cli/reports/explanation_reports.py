@@ -174,16 +174,16 @@ def clusters(graph: Graph, found: HeadClusters) -> None:
         ],
         [
             (
-                own.head,
-                place(tokens, own.query),
-                place(tokens, own.key),
-                f"{own.attention:.3f}",
-                signed(own.loading),
-                f"{own.importance:.3f}",
-                own.cluster,
+                head.head,
+                place(tokens, head.query),
+                place(tokens, head.key),
+                f"{head.attention:.3f}",
+                signed(head.loading),
+                f"{head.importance:.3f}",
+                head.cluster,
                 *("-" if cosine is None else f"{cosine:.2f}" for cosine in cosines),
             )
-            for own, cosines in zip(found.heads, found.similarity, strict=True)
+            for head, cosines in zip(found.heads, found.similarity, strict=True)
         ],
     )
     say()
@@ -197,7 +197,8 @@ def _both(values: Sequence[float | None]) -> list[str]:
 
 
 def comparison(first: Graph, second: Graph, found: Comparison) -> None:
-    tokens, others = first.tokens, second.tokens
+    tokens = first.tokens
+    others = second.tokens
     for title, graph in (("First ", first), ("Second", second)):
         say(f"{title}  {graph_reports.targets(graph.info())}")
     changed = [
@@ -210,26 +211,26 @@ def comparison(first: Graph, second: Graph, found: Comparison) -> None:
         ["head", "query", "key", ">importance, first", ">second", ">attention, first", ">second"],
         [
             (
-                own.head,
-                place(tokens, own.query),
-                place(tokens, own.key),
-                *("-" if value is None else f"{value:.3f}" for value in (*own.importance, *own.attention)),
+                head.head,
+                place(tokens, head.query),
+                place(tokens, head.key),
+                *("-" if value is None else f"{value:.3f}" for value in (*head.importance, *head.attention)),
             )
-            for own in found.heads
+            for head in found.heads
         ],
     )
     heading("Edges, by the change in their importance. A dash is an edge that is inactive or pruned")
     table(
         ["source", "target", ">weight, first", ">second"],
-        [(named(own.source), named(own.target), *_both(own.weight)) for own in found.edges],
+        [(named(edge.source), named(edge.target), *_both(edge.weight)) for edge in found.edges],
     )
-    for own in found.heads:
-        if own.terms:
-            heading(f"Terms of head {own.head} from {own.query} to {own.key}, by their change")
+    for difference in found.heads:
+        if difference.terms:
+            heading(f"Terms of head {difference.head} from {difference.query} to {difference.key}, by change")
             table(
                 ["query side", "key side", ">first", ">second"],
                 [
                     (named(term.query), named(term.key), *_both([term.first, term.second]))
-                    for term in own.terms
+                    for term in difference.terms
                 ],
             )

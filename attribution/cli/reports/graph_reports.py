@@ -70,7 +70,8 @@ def info(graph: Graph) -> None:
         layers = ", ".join(map(str, made.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
     if made.added_to_older:
-        shares, last = ", ".join(f"{share:.0%}" for share in made.added_to_older), made.n_layers - 1
+        shares = ", ".join(f"{share:.0%}" for share in made.added_to_older)
+        last = made.n_layers - 1
         say(f"In no edge    the share of blocks 1-{last}'s output that goes to older features: {shares}")
     for message in made.warnings:
         say(f"Warning       {message}")
@@ -139,7 +140,8 @@ def _shares_of_features(found: Info) -> None:
 
 
 def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
-    tokens, members = graph.tokens, {supernode.name: supernode.nodes for supernode in graph.supernodes()}
+    tokens = graph.tokens
+    members = {supernode.name: supernode.nodes for supernode in graph.supernodes()}
 
     def end(name: str) -> tuple[str, str]:
         if name in members:
@@ -249,7 +251,8 @@ def supernodes(graph: Graph, found: Sequence[Supernode], top: int) -> None:
     if not found:
         say("The graph has no supernodes: make some with --set or --auto.")
         return
-    n_nodes, grouped = graph.info().nodes, sum(len(supernode.nodes) for supernode in found)
+    n_nodes = graph.info().nodes
+    grouped = sum(len(supernode.nodes) for supernode in found)
     say(f"{len(found):,} supernodes hold {grouped:,} of the {n_nodes:,} nodes", "bold")
 
     def members(nodes: Sequence[str]) -> str:

@@ -43,7 +43,8 @@ def sweep(graph: Graph, result: Sweep) -> None:
             for e in result.edits
         }
         say(f"The control is the median of {n_controls} runs with random {' and '.join(sorted(kinds))}")
-    target, against = quote(result.target.token), graph.against
+    target = quote(result.target.token)
+    against = graph.against
     logit = "logit" if against is None else f"logit less {quote(against.token)}"
     table(
         [">scale", f">p({target})", ">control", f">{logit}", "top predictions"],
@@ -69,7 +70,8 @@ def sweep(graph: Graph, result: Sweep) -> None:
 
 
 def _attention(graph: Graph, result: Sweep) -> None:
-    tokens, edited = graph.tokens, [run for run in result.runs if run.scale != 1] or result.runs
+    tokens = graph.tokens
+    edited = [run for run in result.runs if run.scale != 1] or result.runs
     shown = min(len(edited), _ATTENTION_COLUMNS)
     runs = [edited[round(i * (len(edited) - 1) / max(shown - 1, 1))] for i in range(shown)]
     heading("Attention" if shown == len(edited) else f"Attention at {shown} of the scales (--json has all)")

@@ -75,16 +75,17 @@ def factors(found: Factors) -> None:
     rows = []
     for factor in found.factors:
         sides = [
-            [f"{m.weight:+.2f} {named(m.component)}" for m in own] for own in (factor.queries, factor.keys)
+            [f"{m.weight:+.2f} {named(m.component)}" for m in side] for side in (factor.queries, factor.keys)
         ]
         for i in range(max(map(len, sides))):
             numbers = ("", "") if i else (f"{factor.share:.0%}", signed(factor.value))
-            rows.append((*numbers, *(own[i] if i < len(own) else "" for own in sides)))
+            rows.append((*numbers, *(side[i] if i < len(side) else "" for side in sides)))
     table([">share", ">sum", "query group", "key group"], [*rows, ("", signed(found.remainder), "all else")])
 
 
 def distances(found: DistanceProfile) -> None:
-    here, farthest = found.query - found.key, len(found.scores) - 1
+    here = found.query - found.key
+    farthest = len(found.scores) - 1
     shown = sorted({d for d in (1, 2, 4, 8, 32, farthest, here) if d <= farthest})
     say(f"The terms if the same query and key were at other distances. In the prompt it is {here}.")
     say(f"Content is 1 for a term that is the same at distances 0-{farthest}, and 0 if it averages out.")
@@ -126,13 +127,13 @@ def competition(graph: Graph, found: Competition) -> None:
         ],
         [
             (
-                signed(own.value),
-                place(tokens, own.rival),
-                named(own.query),
-                named(own.key),
-                _effect(own.effect),
-                *map(chance, (own.attention, own.attention_without, own.left_for_key)),
+                signed(inhibitor.value),
+                place(tokens, inhibitor.rival),
+                named(inhibitor.query),
+                named(inhibitor.key),
+                _effect(inhibitor.effect),
+                *map(chance, (inhibitor.attention, inhibitor.attention_without, inhibitor.left_for_key)),
             )
-            for own in found.inhibitors
+            for inhibitor in found.inhibitors
         ],
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attribution.models.families.attention_only_model import AttentionOnlyModel
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
@@ -14,7 +14,7 @@ from attribution.models.sublayers.mlp import Mlp
 from attribution.models.transformer import BlockShape, Transformer
 
 
-def adapt(model: AttentionOnlyModel, read: Reader) -> Transformer:
+def adapt(model: AttentionOnlyModel, read: WeightReader) -> Transformer:
     config = model.config
     on_cpu = lru_cache(1)(torch.inference_mode(False)(config.rotation))
 

@@ -38,10 +38,15 @@ class AttentionOnlyConfig(PreTrainedConfig):
         if num_hidden_layers < 0 or rotary_dim % 2 or not 0 <= rotary_dim <= head_dim:
             raise ValueError("give zero or more layers, and an even rotary_dim from 0 to head_dim")
         super().__init__(**others)
-        self.vocab_size, self.hidden_size, self.num_hidden_layers = vocab_size, hidden_size, num_hidden_layers
-        self.num_attention_heads, self.head_dim = num_attention_heads, head_dim
-        self.rotary_dim, self.rotary_base = rotary_dim, rotary_base
-        self.max_position_embeddings, self.bos_token_id = max_position_embeddings, bos_token_id
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_hidden_layers = num_hidden_layers
+        self.num_attention_heads = num_attention_heads
+        self.head_dim = head_dim
+        self.rotary_dim = rotary_dim
+        self.rotary_base = rotary_base
+        self.max_position_embeddings = max_position_embeddings
+        self.bos_token_id = bos_token_id
 
     def rotation(self, length: int) -> Rotation:
         frequencies = self.rotary_base ** -(
@@ -54,16 +59,20 @@ class AttentionOnlyConfig(PreTrainedConfig):
 class PlainAttention(nn.Module):
     def __init__(self, config: AttentionOnlyConfig) -> None:
         super().__init__()
-        self.config, d_heads = config, config.num_attention_heads * config.head_dim
+        self.config = config
+        d_heads = config.num_attention_heads * config.head_dim
         self.query, self.key, self.value = (
             nn.Linear(config.hidden_size, d_heads, bias=False) for _ in range(3)
         )
         self.output = nn.Linear(d_heads, config.hidden_size, bias=False)
 
     def forward(self, x: Float[Tensor, "batch n d_model"]) -> tuple[Tensor, Float[Tensor, "batch head n n"]]:
-        n, d_head = x.shape[1], self.config.head_dim
-        query, key, value = (own(x).unflatten(-1, (-1, d_head)) for own in (self.query, self.key, self.value))
-        query, key = (self.config.rotation(n)(own, torch.arange(n)).transpose(1, 2) for own in (query, key))
+        n = x.shape[1]
+        d_head = self.config.head_dim
+        query, key, value = (
+            projection(x).unflatten(-1, (-1, d_head)) for projection in (self.query, self.key, self.value)
+        )
+        query, key = (self.config.rotation(n)(side, torch.arange(n)).transpose(1, 2) for side in (query, key))
         future = torch.ones(n, n, dtype=torch.bool, device=x.device).triu(1)
         pattern = (query @ key.mT * d_head**-0.5).masked_fill(future, -torch.inf).softmax(-1)
         return self.output((pattern @ value.transpose(1, 2)).transpose(1, 2).flatten(-2)), pattern
@@ -72,7 +81,8 @@ class PlainAttention(nn.Module):
 class AttentionBlock(nn.Module):
     def __init__(self, config: AttentionOnlyConfig) -> None:
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(config.hidden_size), PlainAttention(config)
+        self.norm = nn.LayerNorm(config.hidden_size)
+        self.attention = PlainAttention(config)
 
     def forward(self, x: Float[Tensor, "batch n d_model"]) -> Float[Tensor, "batch n d_model"]:
         return x + self.attention(self.norm(x))[0]

@@ -8,19 +8,23 @@ from typing import Any
 from transformers.models.gemma2.modeling_gemma2 import rotate_half
 
 from attribution.models.families.llama import gated_mlp, grouped_attention
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.norm import Norm
 from attribution.models.transformer import Transformer
 
 
-def _norm(module: Any, read: Reader) -> Norm:
+def _norm(module: Any, read: WeightReader) -> Norm:
     return read.rms_norm(module, module.eps, offset=1.0)
 
 
 def _adapt(
-    model: Any, body: Any, read: Reader, heads: Callable[[Any, Norm], Attention], logit_cap: float | None
+    model: Any,
+    body: Any,
+    read: WeightReader,
+    heads: Callable[[Any, Norm], Attention],
+    logit_cap: float | None,
 ) -> Transformer:
     def block(module: Any) -> Block:
         attention = replace(
@@ -42,7 +46,7 @@ def _adapt(
     )
 
 
-def adapt_gemma2(model: Any, read: Reader) -> Transformer:
+def adapt_gemma2(model: Any, read: WeightReader) -> Transformer:
     rotation = read.rotary(model.model.rotary_emb, rotate_half)
 
     def attention(heads: Any, norm: Norm) -> Attention:
@@ -51,7 +55,7 @@ def adapt_gemma2(model: Any, read: Reader) -> Transformer:
     return _adapt(model, model.model, read, attention, model.config.final_logit_softcapping)
 
 
-def adapt_gemma3(model: Any, read: Reader) -> Transformer:
+def adapt_gemma3(model: Any, read: WeightReader) -> Transformer:
     """Its attention stores a soft cap and never applies it. With a vision tower, nor do its logits."""
     text_only = model.config.model_type == "gemma3_text"
     body = model.model if text_only else model.model.language_model

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.activations import GELUTanh, NewGELUActivation
 
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
@@ -12,7 +12,7 @@ from attribution.models.sublayers.mlp import Mlp
 from attribution.models.transformer import Transformer
 
 
-def adapt(model: Any, read: Reader) -> Transformer:
+def adapt(model: Any, read: WeightReader) -> Transformer:
     body = model.transformer
 
     def conv1d(module: Any) -> Linear:

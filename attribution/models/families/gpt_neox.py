@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers.models.gpt_neox.modeling_gpt_neox import rotate_half
 
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
@@ -13,7 +13,7 @@ from attribution.models.sublayers.mlp import Mlp
 from attribution.models.transformer import Transformer
 
 
-def adapt(model: Any, read: Reader) -> Transformer:
+def adapt(model: Any, read: WeightReader) -> Transformer:
     body = model.gpt_neox
     n_heads = model.config.num_attention_heads
     rotation = read.rotary(body.rotary_emb, rotate_half)

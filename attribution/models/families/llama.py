@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.models.llama.modeling_llama import rotate_half
 
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.mlp import Mlp
@@ -18,22 +18,24 @@ from attribution.models.sublayers.rotation import Rotation
 from attribution.models.transformer import Transformer
 
 
-def grouped_attention(heads: Any, read: Reader, norm: Norm, rotation: Callable[[int], Rotation]) -> Attention:
+def grouped_attention(
+    heads: Any, read: WeightReader, norm: Norm, rotation: Callable[[int], Rotation]
+) -> Attention:
     query, key, value, output = map(read.linear, (heads.q_proj, heads.k_proj, heads.v_proj, heads.o_proj))
     n_heads = heads.config.num_attention_heads
     return Attention(norm, query, key, value, output, n_heads, heads.scaling, rotation)
 
 
-def gated_mlp(mlp: Any, read: Reader, norm: Norm) -> Mlp:
+def gated_mlp(mlp: Any, read: WeightReader, norm: Norm) -> Mlp:
     inputs = read.linear(mlp.gate_proj), read.linear(mlp.up_proj)
     return Mlp(norm, inputs, mlp.act_fn, read.linear(mlp.down_proj))
 
 
-def rms_norm(module: Any, read: Reader) -> Norm:
+def rms_norm(module: Any, read: WeightReader) -> Norm:
     return read.rms_norm(module, module.variance_epsilon)
 
 
-def with_blocks(model: Any, read: Reader, block: Callable[[Any], Block]) -> Transformer:
+def with_blocks(model: Any, read: WeightReader, block: Callable[[Any], Block]) -> Transformer:
     """A model that is laid out as Llama is, with each of its layers read by `block`."""
     return Transformer(
         embedding=read.embedding(model),
@@ -45,7 +47,7 @@ def with_blocks(model: Any, read: Reader, block: Callable[[Any], Block]) -> Tran
 
 
 def adapt(
-    model: Any, read: Reader, extras: Callable[[Any], dict[str, Any]] = lambda heads: {}
+    model: Any, read: WeightReader, extras: Callable[[Any], dict[str, Any]] = lambda heads: {}
 ) -> Transformer:
     """`extras` gives the fields of `Attention` in which a family's attention module differs from Llama's."""
     rotation = read.rotary(model.model.rotary_emb, rotate_half)
@@ -60,15 +62,15 @@ def adapt(
     return with_blocks(model, read, block)
 
 
-def adapt_mistral(model: Any, read: Reader) -> Transformer:
+def adapt_mistral(model: Any, read: WeightReader) -> Transformer:
     return adapt(model, read, lambda heads: {"window": model.config.sliding_window})
 
 
-def adapt_qwen2(model: Any, read: Reader) -> Transformer:
+def adapt_qwen2(model: Any, read: WeightReader) -> Transformer:
     return adapt(model, read, lambda heads: {"window": heads.sliding_window})
 
 
-def adapt_qwen3(model: Any, read: Reader) -> Transformer:
+def adapt_qwen3(model: Any, read: WeightReader) -> Transformer:
     def extras(heads: Any) -> dict[str, Any]:
         norms = {"query_norm": rms_norm(heads.q_norm, read), "key_norm": rms_norm(heads.k_norm, read)}
         return {"window": heads.sliding_window, **norms}

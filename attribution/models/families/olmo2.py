@@ -6,7 +6,7 @@ from typing import Any
 from transformers.models.olmo2.modeling_olmo2 import rotate_half
 
 from attribution.models.families.llama import gated_mlp, grouped_attention, rms_norm, with_blocks
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.norm import NO_NORM, Norm
@@ -18,7 +18,7 @@ def _across_heads(norm: Norm, attention: Attention) -> Norm:
     return replace(norm, weight=attention.split(norm.weight), bias=attention.split(norm.bias))
 
 
-def adapt(model: Any, read: Reader) -> Transformer:
+def adapt(model: Any, read: WeightReader) -> Transformer:
     rotation = read.rotary(model.model.rotary_emb, rotate_half)
 
     def block(module: Any) -> Block:

@@ -5,14 +5,14 @@ from typing import Any
 from transformers.models.phi3.modeling_phi3 import rotate_half
 
 from attribution.models.families.llama import rms_norm, with_blocks
-from attribution.models.families.reader import Reader
+from attribution.models.families.reader import WeightReader
 from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.mlp import Mlp
 from attribution.models.transformer import Transformer
 
 
-def adapt(model: Any, read: Reader) -> Transformer:
+def adapt(model: Any, read: WeightReader) -> Transformer:
     config = model.config
     rotation = read.rotary(model.model.rotary_emb, rotate_half)
 

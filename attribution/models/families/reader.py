@@ -27,7 +27,7 @@ def working_device(model: Any) -> torch.device:
 
 
 @dataclass(frozen=True)
-class Reader:
+class WeightReader:
     """Reads weights. One is shared with the model if it is on `device` and not in half precision."""
 
     device: torch.device

@@ -1,0 +1,58 @@
+"""Finding what a saved graph was traced with, and checking that it is still the same."""
+
+import math
+from pathlib import Path
+
+from attribution.models.model import Model
+from attribution.tracing.request import fingerprint_of
+from attribution.tracing.state import PromptState
+from dictionaries.attached import Attached
+from graphs import Graph, Provenance
+from graphs.schema.tokens import quote
+
+_RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
+
+
+def dictionaries_of(made: Provenance) -> str | None:
+    """The folder or the release of a graph's dictionaries, if it has any."""
+    if made.basis != "features":
+        return None
+    from dictionaries.published.loading import is_release  # which imports sae_lens
+
+    if not made.dictionaries:
+        raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
+    if not Path(made.dictionaries).is_dir() and not is_release(made.dictionaries):
+        raise FileNotFoundError(
+            f"the graph's dictionaries are no longer at {made.dictionaries}: say where they are "
+            "(--dictionaries)"
+        )
+    return made.dictionaries
+
+
+def check_predictions(graph: Graph, state: PromptState) -> None:
+    """Refuses a pass that predicts otherwise than the graph. Fingerprints cover weights, but no config."""
+    for before in graph.predictions:
+        now = float(state.forward.probabilities(graph.provenance.position)[before.token_id])
+        if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
+            raise ValueError(
+                f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "
+                f"has {before.probability:.3g}: use the model as it was, or trace the prompt again"
+            )
+
+
+def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | None) -> None:
+    """Refuses a graph of other dictionaries, or with none, of another model."""
+    theirs = made.dictionaries_fingerprint
+    ours = fingerprint_of(dictionaries)
+    if theirs != ours:
+        had, has = (f"dictionaries {text}" if text else "no dictionaries" for text in (theirs, ours))
+        raise ValueError(
+            f"the graph was traced with {had}, and here there are {has}, so the components are others: use "
+            "the graph's own, or trace the prompt again"
+        )
+    if not ours and made.model_fingerprint not in (model.fingerprint, model.float16_fingerprint):
+        raise ValueError(
+            f"the graph was traced on {made.model or 'a model'} with weights {made.model_fingerprint}, and "
+            f"{model.name or 'this model'} has weights {model.fingerprint}: use the same weights, or trace "
+            "the prompt again"
+        )
