@@ -52,7 +52,8 @@ class Dictionaries:
                 return cls._published(name, loading.from_release(name))
             similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
             raise FileNotFoundError(
-                f"dictionary folder {name} does not exist: give one, or a sae_lens release{similar}"
+                f"dictionary folder {name} does not exist: give one, or a sae_lens release{similar}. "
+                "A model alone is given as --model, or model="
             )
         # A folder of ours that has lost its manifest must not pass for published SAEs.
         if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():

@@ -38,6 +38,7 @@ def test_scale_one_is_the_unmodified_model(each, side):
     assert [p.token_id for p in run.top] == top.indices.tolist()
     assert [p.probability for p in run.top] == pytest.approx(top.values.tolist(), rel=1e-10)
     assert [run.probability, run.control] == pytest.approx([top.values[0].item()] * 2, rel=1e-10)
+    assert run.control_logit == pytest.approx(run.logit)
     assert [change.after for change in run.attention] == pytest.approx([c.before for c in run.attention])
 
 

@@ -1,6 +1,7 @@
 """Which heads carry a graph's cross-position edges."""
 
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.ranking import largest
 from graphs.schema.tables import Edges, Floats, Ints, Nodes
+
+_TURNS = (0, 0, 0, 1, 1)  # of every five leading writes, three are by importance and two by net effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +83,33 @@ def traced_triples(nodes: Nodes) -> list[Triple]:
 
 
 def leading_triples(nodes: Nodes, loadings: Loadings, top: int) -> list[Triple]:
-    """A traced score, and then the triples of most importance.
+    """A traced score, and then the triples of most importance, or with no dictionaries the leading writes."""
+    if (nodes.kind == Kind.HEAD_KEY).any():
+        leading = _leading_writes(nodes, loadings)
+    else:
+        leading = list(loadings.strongest(loadings.importance, top))
+    return list(dict.fromkeys([*traced_triples(nodes)[:1], *leading]))[:top]
 
-    With no dictionaries a head that spreads its attention would fill the list, so each has only one key.
+
+def _leading_writes(nodes: Nodes, loadings: Loadings) -> list[Triple]:
+    """The heads that carry most into the output's position, in turns with those of most net effect anywhere.
+
+    By importance alone, early heads that join word pieces would lead, since all later work goes through
+    them. A head that spreads its attention would fill the list, so each has one key for each query.
     """
-    by_query = bool((nodes.kind == Kind.HEAD_KEY).any())
-    found: dict[object, Triple] = {}
-    for triple in loadings.strongest(loadings.importance, None if by_query else top):
-        found.setdefault(triple[:2] if by_query else triple, triple)
-    return list(dict.fromkeys([*traced_triples(nodes)[:1], *found.values()]))[:top]
+    by_importance = list(loadings.strongest(loadings.importance, None))
+    carriers = [triple for triple in by_importance if triple.query == nodes.position[0]]
+    rows = np.flatnonzero((nodes.kind == Kind.HEAD_KEY) & (nodes.key != nodes.position))
+    rows = rows[largest(nodes.effect[rows], None)]
+    columns = (column[rows].tolist() for column in (nodes.layer, nodes.index, nodes.position, nodes.key))
+    by_effect = [
+        Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)
+    ]
+
+    found: dict[tuple[Head, int], Triple] = {}
+    queues = iter(carriers + by_importance), iter(by_effect)
+    for turn in cycle(_TURNS):
+        if (triple := next((t for t in queues[turn] if t[:2] not in found), None)) is None:
+            break
+        found[triple[:2]] = triple
+    return list(found.values())

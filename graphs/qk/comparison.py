@@ -113,7 +113,11 @@ def _heads(
         a, b = map(_terms, graphs, sources, twins)
         attention = _attention(graphs[0], twins[0], a), _attention(graphs[1], twins[1], b)
         has_room = sum(bool(earlier.terms) for earlier in found) < EXPANDED_HEADS
-        terms = _term_differences(a, b, top) if a and b and has_room else None
+        terms = (
+            _term_differences(a, b, top, graphs[0].provenance.basis == "writes")
+            if a and b and has_room
+            else None
+        )
         importance = first.get(triple, 0.0), second.get(triple, 0.0)
         found.append(HeadDifference(str(triple.head), triple.query, triple.key, importance, attention, terms))
     return found
@@ -145,12 +149,16 @@ def _attention(data: GraphData, triple: Triple, matrix: TermMatrix | None) -> fl
     )
 
 
-def _term_differences(first: TermMatrix, second: TermMatrix, top: int) -> list[TermDifference]:
+def _term_differences(
+    first: TermMatrix, second: TermMatrix, top: int, of_writes: bool
+) -> list[TermDifference]:
     named: dict[tuple[str, str], tuple[Component, Component]] = {}
     values: list[dict[tuple[str, str], float]] = [{}, {}]
     for matrix, by_pair in zip((first, second), values, strict=True):
         for query, row in zip(matrix.queries, matrix.values.tolist(), strict=True):
             for key, value in zip(matrix.keys, row, strict=True):
+                if of_writes and Kind.BIAS.word in (query.kind, key.kind):
+                    continue  # it is large, and says nothing of who wrote
                 named.setdefault(pair := (query.identity, key.identity), (query, key))
                 by_pair[pair] = value
     return [

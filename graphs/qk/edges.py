@@ -30,7 +30,12 @@ def qk_edges(
     if side not in (None, *SIDES):
         raise ValueError(f"the side is {side!r}: choose query or key")
     only_head = None if head is None else data.extent.head(head)
-    only_source = None if source is None else str(data.extent.node(source).whole)
+    only_source = None if source is None else str(data.extent.node(source))
+    if source is not None and (whole := str(data.extent.node(source).whole)) != only_source:
+        raise ValueError(
+            f"{source} is a part of {whole}, and query and key edges come from whole heads and MLPs: give "
+            "that, or see single neurons with `qktrace qk --neurons`"
+        )
     only_target = None if target is None else data.extent.node(target)
     if only_target is not None and only_target.whole.kind != Kind.HEAD:
         raise ValueError(f"{target} is no head, so it has no query or key edges: give one such as L9:h9@14")
@@ -66,11 +71,12 @@ def edges_into(data: GraphData, triple: Triple, importance: float) -> Iterator[Q
     target = str(_write(triple))
     for side, components in zip(SIDES, (matrix.queries, matrix.keys), strict=True):
         gaps = contrast.marginal(side)
-        per_gap = importance / (float(np.abs(gaps).sum()) or 1.0)
+        columns = contrast.queries if side == "query" else contrast.keys
+        writers = np.array([column.kind != Kind.BIAS.word for column in columns])
+        shares = importance * gaps * writers / (float(np.abs(gaps[writers]).sum()) or 1.0)
         # A contrast's first columns are the key's own. The others are the rival's, and give no edge.
-        for component, weight, gap in zip(
-            components, matrix.marginal(side).tolist(), gaps.tolist(), strict=False
-        ):
+        numbers = matrix.marginal(side).tolist(), gaps.tolist(), shares.tolist()
+        for component, weight, gap, share in zip(components, *numbers, strict=False):
             yield QKEdge(
                 source=component.name,
                 label=component.label,
@@ -81,5 +87,5 @@ def edges_into(data: GraphData, triple: Triple, importance: float) -> Iterator[Q
                 key=triple.key,
                 weight=weight,
                 contrast=gap,
-                importance=gap * per_gap,
+                importance=share,
             )

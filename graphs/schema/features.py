@@ -123,12 +123,14 @@ class FeatureTable:
         return [token for token in np.unique(np.concatenate(list(columns))).tolist() if token >= 0]
 
     def automatic_label(self, i: int, quoted: Spell) -> str:
-        """Labels a row by where it fires if that tells, and otherwise by its weights."""
+        """Labels a feature by where it fires, or else by its weights. A neuron gets both."""
         firings = int(self.firings[i])
-        if firings > _RARE and (where := self._where_it_fires(i, quoted)):
-            return AUTOMATIC + where
+        where = self._where_it_fires(i, quoted) if firings > _RARE else None
         if self.kind[i] == Kind.NEURON:
-            return AUTOMATIC + self._what_its_weights_say(i, quoted)
+            claims = [*filter(None, [where]), *self._what_its_weights_say(i, quoted)]
+            return AUTOMATIC + (", ".join(claims) or "no token stands out")
+        if where:
+            return AUTOMATIC + where
         if firings <= _RARE:
             return f"{AUTOMATIC}rare, fired {'once' if firings == 1 else f'{firings} times'}"
         promoted = " ".join(map(quoted, self.promoted_tokens[i, :_SHOWN_TOKENS].tolist()))
@@ -145,18 +147,17 @@ class FeatureTable:
             return f"near position {self.position_mean[i]:.0f}"
         return None
 
-    def _what_its_weights_say(self, i: int, quoted: Spell) -> str:
-        """Any direction has top tokens, so they are named only if they stand out from the vocabulary."""
+    def _what_its_weights_say(self, i: int, quoted: Spell) -> list[str]:
+        """Names a neuron's top tokens if they stand out from the vocabulary. Any direction has some."""
         sides = {
             "driven by": (self.driving_prominence[i], self.driving_tokens[i]),
             "promotes": (self.promoted_prominence[i], self.promoted_tokens[i]),
         }
-        claims = [
+        return [
             f"{verb} {' '.join(map(quoted, tokens[:_SHOWN_TOKENS].tolist()))}"
             for verb, (score, tokens) in sides.items()
             if score >= _STANDING_OUT
         ]
-        return ", ".join(claims) or "no token stands out"
 
     def feature(self, i: int, spell: Spell) -> Feature:
         def valued(tokens: Ints, values: Floats) -> list[TokenValue]:

@@ -51,11 +51,12 @@ class SteeredRun:
     scale: float
     probability: float  # of the graph's first target
     control: float | None  # the median of `controls`, if there are any
-    controls: list[float]  # that probability with random dictionary directions of the same norm
+    controls: list[float]  # that probability with random directions of the same norm
     logit: float  # that target's, less the mean or the graph's `against`
     top: list[Prediction]
     attention: list[AttentionChange]
     continuation: Continuation | None
+    control_logit: float | None = None  # the median of the controls' `logit`
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Sweep:
                 "probability": run.probability,
                 "control": run.control,
                 "logit": run.logit,
+                "control_logit": run.control_logit,
                 "top_token": run.top[0].token,
                 "top_probability": run.top[0].probability,
                 **({} if run.continuation is None else {"continuation": run.continuation.text}),

@@ -118,15 +118,15 @@ class Chooser:
         layers = reach(self._state, edit.node)
         layer = layers.start
         later = " and later" if len(layers) > 1 else ""
+        follow = ", or follow it to other layers (--follow)" if edit.has_counterparts else ""
         if is_automatic:
             return ValueError(
                 f"no edge in question has position {edit.span} on the {edit.side} side in layer {layer}"
-                f"{later}, so no heads can be chosen for {edit}: name them, or follow it to other layers "
-                "(--follow)"
+                f"{later}, so no heads can be chosen for {edit}: name them{follow}"
             )
         return ValueError(
             f"{edit} is read by the heads of layer {layer}{later}, and none of them was chosen: add one, "
-            f"such as {Head(layer, 0)}, or follow it to their layers (--follow)"
+            f"such as {Head(layer, 0)}{follow}"
         )
 
     def _pick(

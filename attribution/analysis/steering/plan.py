@@ -111,15 +111,17 @@ def checked(
         )
     if node.kind not in (*NAMED, Kind.ERROR):
         raise ValueError(
-            f"{edit.node} cannot be steered: choose a feature, an error, an embedding, a head, a neuron or "
-            "an MLP"
+            f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
+            "dictionaries a feature or an error"
         )
     if (span := parse_span(where, state.extent, edit.node)).start == 0:
         raise ValueError(f"position 0 is the sink, and has no components to steer: start {edit.node} at 1")
     node = state.extent.node(f"{what}@{span.start}")
     check_exists(state.model, state.dictionaries, node)
     if (side := edit.side or side) is None or side not in get_args(Side):
-        raise ValueError(f"the side for {edit.node} is {side!r}: choose one of {', '.join(get_args(Side))}")
+        raise ValueError(
+            f"the side for {edit.node} is {side!r}: choose one of {', '.join(get_args(Side))} (--side)"
+        )
     if side != "residual" and reach(state, node).start == state.model.n_layers:
         raise ValueError(
             f"{edit.node} comes after the last block's heads, so no head reads it: use side residual"

@@ -52,36 +52,44 @@ def sweep(
         n_controls = 0
 
     transformer = state.model.transformer
+
+    def measured(logits: Float[Tensor, "run vocabulary"]) -> Float[Tensor, "run 2"]:
+        """The target's probability, and its logit less the mean or the graph's `against`."""
+        probability = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)[:, target]
+        against = logits.mean(-1) if graph.against is None else logits[:, graph.against.token_id]
+        return torch.stack([probability, logits[:, target] - against], dim=1)
+
     seeds = range(sampling.seed, sampling.seed + n_controls)
     final, watched = _run_all(state, plan, position, scales, seeds)
     logits = transformer.uncapped_logits(final[: len(scales)])
     probabilities = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)
     pieces = final[len(scales) :].split(batch_size(state.model, state.budget, len(state.token_ids)))
-    controls = torch.cat([transformer.logits(x).softmax(-1)[:, target].clone() for x in pieces])
+    controls, control_logits = torch.cat([measured(transformer.uncapped_logits(x)) for x in pieces]).T
     if not (logits.isfinite().all() and controls.isfinite().all()):
         raise ValueError(
             f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales and values"
         )
 
-    against = logits.mean(-1) if graph.against is None else logits[:, graph.against.token_id]
+    target_logits = measured(logits)[:, 1].tolist()
     changes = [attention_changes(state, plan, head, position, watched[head]) for head in plan.heads]
     prompt = state.token_ids[: position + 1]
     runs = []
     for i, (scale, at_scale) in enumerate(zip(scales, probabilities, strict=True)):
-        own_controls = controls[i :: len(scales)].tolist()
+        drawn = controls[i :: len(scales)].tolist()
         runs.append(
             SteeredRun(
                 scale=scale,
                 probability=float(at_scale[target]),
-                control=statistics.median(own_controls) if own_controls else None,
-                controls=own_controls,
-                logit=float(logits[i, target] - against[i]),
+                control=statistics.median(drawn) if drawn else None,
+                controls=drawn,
+                logit=target_logits[i],
                 top=[
                     _prediction(state, at_scale, token)
                     for token in at_scale.topk(min(_TOP, len(at_scale))).indices.tolist()
                 ],
                 attention=[change for head in changes for change in head[i]],
                 continuation=generate(state, plan, scale, prompt, sampling) if sampling.tokens else None,
+                control_logit=statistics.median(control_logits[i :: len(scales)].tolist()) if drawn else None,
             )
         )
     likeliest = probabilities.amax(0).argsort(descending=True)[:_CURVES].tolist()

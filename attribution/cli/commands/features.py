@@ -13,7 +13,7 @@ from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
 
-_NEURON = re.compile(r"L\d+:n\d+(@-?\d+)?")
+_NAME = re.compile(r"L\d+:\w+(@-?\d+)?")  # in place of DICTIONARIES, it is the first name
 
 
 @click.command()
@@ -53,7 +53,7 @@ def features(
     DICTIONARIES is a folder or a sae_lens release, or a graph's file for what it carries. For a model's
     neurons, leave it out and give --model.
     """
-    if dictionaries is not None and _NEURON.fullmatch(dictionaries):
+    if dictionaries is not None and _NAME.fullmatch(dictionaries):
         names = (dictionaries, *names)
         dictionaries = None
     if dictionaries is None and model is None:

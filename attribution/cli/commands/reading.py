@@ -70,6 +70,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
     """List the strongest paths between two nodes.
 
     A path's strength is the product of its edges, each as a share of its target's absolute input.
+    An edge that is read by effect counts as positive if it has the sign of its target's effect.
     """
     graph = graphs.load(path)
     found = graph.paths(source, target, top=top)

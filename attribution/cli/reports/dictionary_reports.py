@@ -91,7 +91,7 @@ def feature_list(features: Sequence[Feature]) -> None:
         say("No feature matches.")
         return
     rows = [(f.name, f.label, _density(f), *(_peak(top, 6) for top in f.examples[:1])) for f in features]
-    table(["feature", "label", ">density", "top example"], rows)
+    table(["name", "label", ">density", "top example"], rows)
 
 
 def feature_cards(features: Sequence[Feature]) -> None:

@@ -12,6 +12,9 @@ from graphs.qk.edges import SIDES
 from graphs.qk.explanation import HeadStory, Reasons
 from graphs.schema.tokens import quote
 
+_ROUNDING = 1e-4  # of a score
+_MOSTLY_PRUNED = 0.8
+
 
 def _line(title: str, text: str) -> None:
     say(f"  {title:8}{text}")
@@ -56,6 +59,7 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
         lead = "it sees no other key but the sink"
     else:
         lead = f"it scores {signed(rival.gap)} against its strongest rival, {place(tokens, rival.key)}"
+        lead += ", which gets more" if rival.gap < 0 else ""
     if of_writes:
         _line("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
         _writers(reasons)
@@ -85,8 +89,9 @@ def _writers(reasons: Reasons) -> None:
         terms = [term for term in reasons.writers if getattr(term, side)]
         for i, term in enumerate(terms):
             _entry("" if i else side, term.value, f"{named(getattr(term, side))}  {_without(term)}")
-        if terms and reasons.rival is not None:
-            _entry("", reasons.rival.gap - sum(term.value for term in terms), "all others")
+        rest = 0.0 if reasons.rival is None else reasons.rival.gap - sum(term.value for term in terms)
+        if terms and abs(rest) >= _ROUNDING:
+            _entry("", rest, "all others")
 
 
 def _behind_the_error(reasons: Reasons) -> None:
@@ -114,11 +119,11 @@ def explanation(graph: Graph, found: Explanation) -> None:
     graph_reports.prompt(graph)
     say(f"Explained     {graph_reports.targets(graph.info())}")
     if of_writes and found.heads:
-        say("How to read   A head carries so much of that with all attention held fixed. Its net effect")
-        say('              counts how later heads respond. "Without it" is the attention without a writer.')
+        say('How to read   "Carries" is the effect on that with all attention held fixed. "Net effect"')
+        say('              lets later heads respond. "Without it" is the attention without one writer.')
     for story in found.heads:
         _story(graph.tokens, story, of_writes)
-    if not found.heads:
+    if not (found.heads or graph.loadings(top=1)):
         heading("No head carries an edge of this graph between two positions.")
     if found.mlps or found.neurons:
         _mlps(graph.tokens, found)
@@ -127,6 +132,8 @@ def explanation(graph: Graph, found: Explanation) -> None:
     say(f"Heads         these have {found.covered:.0%} of the importance of all attention between positions")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
+        if scores.pruned > _MOSTLY_PRUNED:
+            say("              That leaves the figures above exact. A larger --max-nodes follows more paths")
         say("Labels        they say who wrote, and from which token. What was written takes dictionaries")
     else:
         say(

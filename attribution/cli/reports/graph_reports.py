@@ -170,7 +170,8 @@ def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
 
 def qk_edges(graph: Graph, found: Sequence[QKEdge]) -> None:
     if not found:
-        say("No query or key edge matches. A graph has those of the heads whose terms it stores.")
+        say("No query or key edge matches. A graph has those of the few heads whose terms it stores.")
+        say("For any other, use `qktrace qk --versus rest --marginal query` or `--marginal key`.")
         return
     tokens = graph.tokens
     table(
@@ -188,7 +189,8 @@ def qk_edges(graph: Graph, found: Sequence[QKEdge]) -> None:
         ],
     )
     say()
-    say("The marginal is what the source adds to the score. The contrast is that less the nearest rival's.")
+    say("The marginal is what the source adds to the key's score. The contrast is that less what the same")
+    say("writer adds to the strongest rival's, so on the key side it may come mostly from the rival.")
 
 
 def nodes(graph: Graph, names: Sequence[str]) -> None:
@@ -249,11 +251,11 @@ def _mostly_through(edge: Edge) -> str:
 
 def supernodes(graph: Graph, found: Sequence[Supernode], top: int) -> None:
     if not found:
-        say("The graph has no supernodes: make some with --set or --auto.")
+        say("The graph has no supernodes: make some with --set. --auto joins only nodes that are alike.")
         return
     n_nodes = graph.info().nodes
     grouped = sum(len(supernode.nodes) for supernode in found)
-    say(f"{len(found):,} supernodes hold {grouped:,} of the {n_nodes:,} nodes", "bold")
+    say(f"Supernodes: {len(found):,}, with {grouped:,} of the {n_nodes:,} nodes", "bold")
 
     def members(nodes: Sequence[str]) -> str:
         more = len(nodes) - _SHOWN_MEMBERS

@@ -47,13 +47,14 @@ def sweep(graph: Graph, result: Sweep) -> None:
     against = graph.against
     logit = "logit" if against is None else f"logit less {quote(against.token)}"
     table(
-        [">scale", f">p({target})", ">control", f">{logit}", "top predictions"],
+        [">scale", f">p({target})", ">control", f">{logit}", ">control", "top predictions"],
         [
             (
                 f"{run.scale:g}",
                 chance(run.probability),
                 "-" if run.control is None else chance(run.control),
                 f"{run.logit:+.2f}",
+                "-" if run.control_logit is None else f"{run.control_logit:+.2f}",
                 listed(run.top[:3]),
             )
             for run in result.runs

@@ -29,6 +29,7 @@ def verification(result: Verification) -> None:
     if result.nodes:
         heading("Nodes: each is taken out of the real model, and the fall in the target is measured")
         _agreements("predicted by", "ablated", result.nodes)
+        say("An effect is a slope, so it predicts the removal of large nodes poorly. That fails no check.")
     if result.edges:
         heading(
             "Edges: a source is taken out of the real input of a target's block, and the target is measured"
