@@ -21,9 +21,10 @@ class Largest:
         # Few rows have anything that is large enough, and finding those takes only one pass.
         least, most = values.aminmax(dim=-1)
         peaks = torch.maximum(-least, most)
-        if peaks.numel() > self._count:
+        sample = peaks if self._values or peaks.numel() > self._count else values.abs()
+        if sample.numel() > self._count:
             self._least = max(
-                self._least, float(peaks.flatten().topk(self._count, sorted=False).values.min())
+                self._least, float(sample.flatten().topk(self._count, sorted=False).values.min())
             )
         rows = (peaks >= self._least).nonzero(as_tuple=True)
         row, column = (values[rows].abs() >= self._least).nonzero(as_tuple=True)

@@ -35,6 +35,7 @@ class Labels:
         self._neurons = neurons
         self._decomposed = decomposed
         self._quoted = cache(lambda token: quote(model.vocabulary.text_of(token)))
+        self._head = cache(self._head_label)
         self._of_neurons: dict[tuple[int, int], str] = {}
         self._of_heads: dict[tuple[int, int], list[str]] = {}  # by layer and position, for each head
 
@@ -51,16 +52,16 @@ class Labels:
         """Finds the token that each head of these layers reads most, at all these positions together."""
         positions = sorted(set(positions))
         for layer in layers:
-            if not (
-                missing := [position for position in positions if (layer, position) not in self._of_heads]
-            ):
+            missing = [position for position in positions if (layer, position) not in self._of_heads]
+            if not missing:
                 continue
+            heads = [Head(layer, number) for number in range(self._model.n_heads)]
             pattern = self._forward.pattern_rows(layer, self._forward.positions[missing])
             keys, shares = leading_keys(self._forward.block_pass(layer).attention, pattern)
             for position, *by_head in zip(missing, keys.T.tolist(), shares.T.tolist(), strict=True):
                 self._of_heads[layer, position] = [
-                    self._head(Head(layer, number), key, "" if share >= _MOSTLY else " and others")
-                    for number, (key, share) in enumerate(zip(*by_head, strict=True))
+                    self._head(head, key, "" if share >= _MOSTLY else " and others")
+                    for head, key, share in zip(heads, *by_head, strict=True)
                 ]
 
     def extract(self, units: set[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
@@ -96,7 +97,7 @@ class Labels:
                 return "the whole residual: no dictionary"
         return node.kind.word
 
-    def _head(self, head: Head, key: int, others: str = "") -> str:
+    def _head_label(self, head: Head, key: int, others: str = "") -> str:
         roles = self._model.head_roles.get(str(head))
         return f"head {head} from {self._token_at(key)}{others}" + (f" ({', '.join(roles)})" if roles else "")
 

@@ -83,7 +83,13 @@ def components_in(state: PromptState, ids: Int[Tensor, "id"], depth: int) -> lis
 
 
 def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components]) -> Cosines:
-    """The pairs of nodes that supernodes can be made from later, when the vectors are no longer at hand."""
+    """The pairs of nodes that supernodes can be made from later, when the vectors are no longer at hand.
+
+    They join the copies of one concept that each layer's dictionary finds again. Writes have no such copies.
+    """
+    found = [Cosines(np.empty(0, np.int32), np.empty(0, np.int32), nodes.effect[:0])]
+    if state.basis.name == "writes":
+        return found[0]
     index = NodeIndex(nodes, state.model.device)
     vectors = state.forward.residuals[0].new_zeros(len(nodes), state.model.d_model)
     for group in groups:
@@ -91,7 +97,6 @@ def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components])
         vectors[index.rows(group.ids[kept])] = torch.nn.functional.normalize(group.vectors()[kept], dim=1)
     place = nodes.position.astype(np.int64) * 256 + nodes.kind
     order = np.argsort(place, kind="stable").astype(np.int32)
-    found = [Cosines(order[:0], order[:0], nodes.effect[:0])]
     for rows in np.split(order, np.flatnonzero(np.diff(place[order])) + 1):
         if len(rows) < 2:
             continue

@@ -1,7 +1,7 @@
 """Which heads carry a graph's cross-position edges."""
 
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -85,13 +85,13 @@ def traced_triples(nodes: Nodes) -> list[Triple]:
 def leading_triples(nodes: Nodes, loadings: Loadings, top: int) -> list[Triple]:
     """A traced score, and then the triples of most importance, or with no dictionaries the leading writes."""
     if (nodes.kind == Kind.HEAD_KEY).any():
-        leading = _leading_writes(nodes, loadings)
+        leading = _leading_writes(nodes, loadings, top)
     else:
         leading = list(loadings.strongest(loadings.importance, top))
     return list(dict.fromkeys([*traced_triples(nodes)[:1], *leading]))[:top]
 
 
-def _leading_writes(nodes: Nodes, loadings: Loadings) -> list[Triple]:
+def _leading_writes(nodes: Nodes, loadings: Loadings, top: int) -> list[Triple]:
     """The heads that carry most into the output's position, in turns with those of most net effect anywhere.
 
     By importance alone, early heads that join word pieces would lead, since all later work goes through
@@ -108,7 +108,7 @@ def _leading_writes(nodes: Nodes, loadings: Loadings) -> list[Triple]:
 
     found: dict[tuple[Head, int], Triple] = {}
     queues = iter(carriers + by_importance), iter(by_effect)
-    for turn in cycle(_TURNS):
+    for turn in islice(cycle(_TURNS), top):
         if (triple := next((t for t in queues[turn] if t[:2] not in found), None)) is None:
             break
         found[triple[:2]] = triple

@@ -251,7 +251,7 @@ def _mostly_through(edge: Edge) -> str:
 
 def supernodes(graph: Graph, found: Sequence[Supernode], top: int) -> None:
     if not found:
-        say("The graph has no supernodes: make some with --set. --auto joins only nodes that are alike.")
+        say("The graph has no supernodes: make some with --set. --auto joins only features that are alike.")
         return
     n_nodes = graph.info().nodes
     grouped = sum(len(supernode.nodes) for supernode in found)
