@@ -28,6 +28,7 @@ class Features:
     def __init__(self, store: FeatureStore) -> None:
         self._store = store
         self._columns = cache(store.columns)
+        self._quoted = cache(lambda token: quote(self._spell(token)))
 
     @classmethod
     def load(cls, dictionaries: "Source") -> "Features":
@@ -121,7 +122,7 @@ class Labeller:
         self._given = features._store.labels()
         self._described = features._store.described
         self._table = cache(lambda layer: features._table(layer, self._given))
-        self._quoted = cache(lambda token: quote(features._spell(token)))
+        self._quoted = features._quoted
         self.label = cache(self._label)
 
     def _label(self, layer: int, index: int) -> str:
@@ -139,4 +140,5 @@ class Labeller:
         table = replace(
             table, label=np.array([printable(label) for label in table.label.tolist()], dtype=np.str_)
         )
-        return table, {token: self._features._spelling(token) for token in table.tokens()}
+        tokens = table.tokens()
+        return table, dict(zip(tokens, map(self._features._spelling, tokens), strict=True))

@@ -1,5 +1,6 @@
 """What can be done with a graph of heads and neurons, and with writers in a graph of features."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from comparing import assert_identical
 import attribution
 import graphs
 from attribution.cli import main
+from attribution.engine.forward import ForwardPass
 
 
 @pytest.fixture
@@ -244,3 +246,18 @@ def test_an_opened_mlp_keeps_its_annotations_and_compares_as_a_whole(gpt2):
         end.name for edge in gpt2.writer.compare(graph, opened).edges for end in (edge.source, edge.target)
     ]
     assert ends and not any("mlp_rest" in end or ":n" in end for end in ends)
+
+
+@pytest.mark.parametrize("tracer", ["tracer", "writer"])
+def test_a_trace_frees_its_forward_pass_without_waiting_for_the_collector(gpt2, tracer):
+    def passes():
+        return sum(type(found) is ForwardPass for found in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = passes()
+        getattr(gpt2, tracer).trace(tiny.PROMPT, max_nodes=40)
+        assert passes() == before
+    finally:
+        gc.enable()

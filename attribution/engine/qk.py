@@ -56,7 +56,8 @@ class FrozenSide:
         self._input = at.input
         projection = attention.head_projection(side, head)
         weight = exact(projection.weight)  # W_Q or W_K
-        self._weight = norm.centre(weight.T * exact(norm.gain)).T
+        scaled = weight * exact(norm.gain).expand(len(weight))[:, None]
+        self._weight = scaled.sub_(scaled.mean(0)) if norm.centres else scaled
         self._bias = exact(norm.bias).expand(len(weight)) @ weight + exact(projection.bias)
         self.denominator = norm.denominator(exact(at.input)) if denominator is None else denominator
         unnormed = at.heads.unnormed[side]

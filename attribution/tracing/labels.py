@@ -1,7 +1,7 @@
 """A few words for each component."""
 
 from collections.abc import Container, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 
 from attribution.engine.forward import ForwardPass
 from attribution.engine.writes import leading_keys
@@ -35,7 +35,8 @@ class Labels:
         self._neurons = neurons
         self._decomposed = decomposed
         self._quoted = cache(lambda token: quote(model.vocabulary.text_of(token)))
-        self._head = cache(self._head_label)
+        # It must not refer to `self`: a cycle would keep the forward pass alive after its trace.
+        self._head = cache(partial(_head_label, model, self._tokens))
         self._of_neurons: dict[tuple[int, int], str] = {}
         self._of_heads: dict[tuple[int, int], list[str]] = {}  # by layer and position, for each head
 
@@ -97,9 +98,11 @@ class Labels:
                 return "the whole residual: no dictionary"
         return node.kind.word
 
-    def _head_label(self, head: Head, key: int, others: str = "") -> str:
-        roles = self._model.head_roles.get(str(head))
-        return f"head {head} from {self._token_at(key)}{others}" + (f" ({', '.join(roles)})" if roles else "")
-
     def _token_at(self, position: int) -> str:
         return self._quoted(self._tokens[position])
+
+
+def _head_label(model: Model, tokens: Sequence[int], head: Head, key: int, others: str = "") -> str:
+    roles = model.head_roles.get(str(head))
+    label = f"head {head} from {quote(model.vocabulary.text_of(tokens[key]))}{others}"
+    return f"{label} ({', '.join(roles)})" if roles else label

@@ -120,13 +120,14 @@ class FeatureTable:
     def tokens(self) -> list[int]:
         """The ids of all the tokens that it mentions."""
         columns = (column.ravel() for name, column in vars(self).items() if name.endswith("_tokens"))
-        return [token for token in np.unique(np.concatenate(list(columns))).tolist() if token >= 0]
+        ids = np.sort(np.concatenate(list(columns)))  # several times faster than `np.unique`
+        return ids[(ids >= 0) & (np.diff(ids, prepend=-1) > 0)].tolist()
 
     def automatic_label(self, i: int, quoted: Spell) -> str:
         """Labels a feature by where it fires, or else by its weights. A neuron gets both."""
         firings = int(self.firings[i])
         where = self._where_it_fires(i, quoted) if firings > _RARE else None
-        if self.kind[i] == Kind.NEURON:
+        if int(self.kind[i]) == Kind.NEURON:
             claims = [*filter(None, [where]), *self._what_its_weights_say(i, quoted)]
             return AUTOMATIC + (", ".join(claims) or "no token stands out")
         if where:
@@ -137,12 +138,18 @@ class FeatureTable:
         return f"{AUTOMATIC}varied tokens, promotes {promoted}"
 
     def _where_it_fires(self, i: int, quoted: Spell) -> str | None:
-        on, on_share = _commonest(self.on_tokens[i], self.on_shares[i], quoted)
-        after, after_share = _commonest(self.after_tokens[i], self.after_shares[i], quoted)
+        n_on, on_share = _commonest(self.on_shares[i])
+        n_after, after_share = _commonest(self.after_shares[i])
+
+        def listed(word: str, tokens: Ints, count: int, share: float) -> str:
+            return f"{word} {' '.join(map(quoted, tokens[i, :count].tolist()))} {share:.0%}"
+
+        on = "on", self.on_tokens, n_on, on_share
+        after = "after", self.after_tokens, n_after, after_share
         if min(on_share, after_share) >= _STRONG_SHARE:
-            return f"on {on}, after {after}"
+            return f"{listed(*on)}, {listed(*after)}"
         if max(on_share, after_share) >= _TELLING_SHARE:
-            return f"on {on}" if on_share >= after_share else f"after {after}"
+            return listed(*(on if on_share >= after_share else after))
         if self.position_spread[i] <= _NARROW_SPREAD:
             return f"near position {self.position_mean[i]:.0f}"
         return None
@@ -204,9 +211,8 @@ class FeatureTable:
         )
 
 
-def _commonest(tokens: Ints, shares: Floats, quoted: Spell) -> tuple[str, float]:
-    """The first few tokens with their joint share, as text, and that share."""
-    sizes = shares[:_SHOWN_TOKENS].tolist()
+def _commonest(shares: Floats) -> tuple[int, float]:
+    """How many of the first tokens a label names, and their joint share."""
+    sizes = shares.tolist()[:_SHOWN_TOKENS]
     sizes = [size for size in sizes if size >= _SHOWN_RATIO * sizes[0]]
-    words = " ".join(map(quoted, tokens[: len(sizes)].tolist()))
-    return f"{words} {sum(sizes):.0%}", sum(sizes)
+    return len(sizes), sum(sizes)

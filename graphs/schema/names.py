@@ -18,7 +18,8 @@ def _pattern(template: str) -> re.Pattern[str]:
     )
 
 
-_PATTERNS = {kind: _pattern(traits.template) for kind, traits in KINDS.items()}
+# Features are tried first, because most names are theirs.
+_PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 
 
