@@ -109,6 +109,11 @@ class Components:
         return node_ids(self.names)
 
     @cached_property
+    def exact_directions(self) -> Float[Tensor, "row d_model"]:
+        """The directions in float64, on the CPU, where every head's QK terms share them."""
+        return self.directions.cpu().double()
+
+    @cached_property
     def born(self) -> Int[Tensor, "n"]:
         """The depth at which each enters the stream."""
         return 2 * self.layer + self.row.new_tensor(DEPTH_OFFSETS)[self.kind]

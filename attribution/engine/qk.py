@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attribution.engine.components import Components
 from attribution.models.sublayers.attention import Attention, AttentionPass
+from attribution.models.sublayers.norm import NO_NORM
 from graphs.schema.kinds import Kind
 
 QKSide = Literal["query", "key"]
@@ -60,16 +61,17 @@ class FrozenSide:
         self._weight = scaled.sub_(scaled.mean(0)) if norm.centres else scaled
         self._bias = exact(norm.bias).expand(len(weight)) @ weight + exact(projection.bias)
         self.denominator = norm.denominator(exact(at.input)) if denominator is None else denominator
-        unnormed = at.heads.unnormed[side]
-        ones = unnormed.new_ones(()).expand_as(unnormed)
-        self._gain = exact(attention.head_norm(side).frozen(ones, unnormed)[:, head])  # of any QK-norm
+        self._gain: Float[Tensor, "position d_head"] | None = None  # a QK-norm's, over its denominator
+        if (head_norm := attention.head_norm(side)) is not NO_NORM:
+            unnormed = at.heads.unnormed[side]
+            self._gain = exact(head_norm.frozen(torch.ones_like(unnormed), unnormed)[:, head])
 
     def project(self, components: Components) -> Float[Tensor, "component d_head"]:
         """Each component's part of its position's query or key. The biases join the bias component."""
         return self._rotate(self.unrotated(components), components.position)
 
     def unrotated(self, components: Components) -> Float[Tensor, "component d_head"]:
-        linear = (exact(components.directions) @ self._weight).index_select(0, components.row.cpu())
+        linear = (components.exact_directions @ self._weight).index_select(0, components.row.cpu())
         linear *= exact(components.activation)[:, None]
         return self._normed(linear, components.position.cpu(), (components.kind == Kind.BIAS).cpu())
 
@@ -88,11 +90,13 @@ class FrozenSide:
     def reading(self, other: Float[Tensor, "d_head"], position: int) -> Float[Tensor, "d_model"]:
         """The transpose: it takes a reading of the query or the key to a reading of the residual."""
         unrotated = self._rotation.transposed()(other[None, None], torch.tensor([position]))[0, 0]
-        return self._weight @ (unrotated * self._gain[position]) / self.denominator[position]
+        gained = unrotated if self._gain is None else unrotated * self._gain[position]
+        return self._weight @ gained / self.denominator[position]
 
     def _normed(self, linear: Tensor, position: Int[Tensor, "n"], is_bias: Bool[Tensor, "n"]) -> Tensor:
-        normed = torch.addr(linear / self.denominator[position], is_bias.double(), self._bias)
-        return normed.mul_(self._gain[position])
+        """Divides by the norm's denominator, adds the biases and applies any QK-norm, in place."""
+        normed = linear.div_(self.denominator[position]).addr_(is_bias.double(), self._bias)
+        return normed if self._gain is None else normed.mul_(self._gain[position])
 
     def _rotate(self, x: Float[Tensor, "n d_head"], position: Int[Tensor, "n"]) -> Float[Tensor, "n d_head"]:
         return self._rotation(x[:, None], position.cpu())[:, 0]

@@ -62,6 +62,12 @@ class Mlp:
         self, at: MlpPass, gradients: Float[Tensor, "2 position d_model"]
     ) -> Float[Tensor, "2 position d_model"]:
         """Takes gradients from the write to the input."""
+        if not gradients[:, 0].any() and (start := int(gradients.any(dim=(0, 2)).byte().argmax())):
+            # The block below a target has no gradient before the target's position.
+            later = MlpPass(
+                at.input[start:], tuple(pre[start:] for pre in at.pre), at.raw[start:], at.write[start:]
+            )
+            return torch.nn.functional.pad(self.backward(later, gradients[:, start:]), (0, 0, start, 0))
         neurons = self.down.transposed(self.post_norm.backward(at.raw, gradients))
         _, slopes = self._tangent(at.pre)
         first, *others = (
