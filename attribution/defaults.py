@@ -16,4 +16,5 @@ LOSS_TOKENS = 1000
 SCAN_TOKENS = 50_000
 K = 32
 DEMO_MODEL = "distilbert/distilgpt2"
+DEMO_TOKENS = 25_000
 DEMO_PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,73 +11,145 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dictionaries.features.label_files import read_labels
-from dictionaries.features.store import FeatureId, FeatureStore, feature_name, own_store, parse_feature
-from dictionaries.manifest import FILE_NAME, read_manifest
+from dictionaries.features.store import (
+    CLASS_LAYER,
+    FeatureId,
+    FeatureStore,
+    class_stores,
+    feature_name,
+    own_store,
+    parse_feature,
+)
+from dictionaries.manifest import FILE_NAME, Manifest, read_manifest
 from graphs import Feature
 from graphs.schema.features import FeatureTable
+from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_FEATURES, Kind
+from graphs.schema.labels import NOT_DESCRIBED
+from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
+from graphs.schema.tables import Unit
 from graphs.schema.tokens import printable, quote, token_text
 
 if TYPE_CHECKING:
     from dictionaries.collection import Source
 
+_WHOLE_WORD = 2.5  # the relevance of a token's own features to a search for it: below only a user's label
+
 
 class Features:
-    """Get one from `Features.load` or `Tracer.features`. A feature is named as `L5:f732`, or as a node."""
+    """Get one from `Features.load` or `Tracer.features`. A feature is named as `L5:f732`, or as a node.
 
-    def __init__(self, store: FeatureStore) -> None:
+    Token features are named as `L5:on25737`, `L5:on" Aunt"` or `L5:afterc12`. They have the same number in
+    every layer, so lists give them once, under layer 1.
+    """
+
+    def __init__(self, store: FeatureStore, manifest: Manifest | None = None) -> None:
         self._store = store
         self._columns = cache(store.columns)
-        self._quoted = cache(lambda token: quote(self._spell(token)))
+        self._classes: dict[Kind, Features] = {}
+        self._token_layers = range(0)  # that have token features
+        if manifest is not None and manifest.token_features is not None:
+            stores = class_stores(store.home, manifest.token_features.classes).values()
+            self._classes = dict(zip(CLASSES, map(Features, stores), strict=True))
+            self._token_layers = range(1, manifest.model.n_layers + 1)
 
     @classmethod
     def load(cls, dictionaries: "Source") -> "Features":
         """Of anything that `Tracer.load` takes. The model is not loaded."""
         if isinstance(dictionaries, str | os.PathLike) and (Path(dictionaries) / FILE_NAME).exists():
-            return cls(own_store(Path(dictionaries), read_manifest(Path(dictionaries))))
+            manifest = read_manifest(Path(dictionaries))
+            return cls(own_store(Path(dictionaries), manifest), manifest)
         from dictionaries.collection import Dictionaries, feature_store
 
-        return cls(feature_store(Dictionaries.load(dictionaries)))
+        loaded = Dictionaries.load(dictionaries)
+        return cls(feature_store(loaded), loaded.manifest)
 
     def get(self, name: str) -> Feature:
+        if (node := self._token_feature(name)) is not None:
+            return self._token_table(node.kind, node.layer, [node.index]).feature(0, self._spelling)
         layer, index = self._parse(name)
-        return self._table(layer, self._store.labels()).feature(index, self._spell)
+        return self._table(layer, self._store.labels()).feature(index, self._spelling)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         """Features whose label holds `text`, or that fire on, follow or promote a token that does.
 
         Case is ignored. If some token is `text` as a whole word, tokens that merely contain it do not count.
-        An empty search lists the labelled features, and then those that most often fire on one token.
+        An empty search lists the labelled features, and then common ones with the best automatic labels.
         """
         labels = self._store.labels()
         tables = [self._table(layer, labels) for layer in self._store.widths]
+        tables += [self._class_table(kind) for kind in self._classes]
         wanted = text.strip().casefold()
         spelled = [token_text(s).strip().casefold() for s in self._spellings]
-        tokens = [token for token, text in enumerate(spelled) if text == wanted]
-        tokens = tokens or [token for token, text in enumerate(spelled) if wanted in text]
-        relevance = np.concatenate([table.relevance(text.strip(), tokens) for table in tables])
+        words = [token for token, text in enumerate(spelled) if text == wanted]
+        tokens = words or [token for token, text in enumerate(spelled) if wanted in text]
+        relevance = [table.relevance(text.strip(), tokens) for table in tables]
+        for kind in OWN_TOKENS if wanted and words and self._token_layers else ():
+            tables.append(self._token_table(kind, self._token_layers[0], words))
+            relevance.append(np.full(len(words), _WHOLE_WORD))
+        sizes = np.concatenate([np.empty(0), *relevance])
         places = [(table, i) for table in tables for i in range(len(table.index))]
-        found = (places[i] for i in largest(relevance, top) if relevance[i] > 0)
-        return [table.feature(i, self._spell) for table, i in found]
+        found = (places[i] for i in largest(sizes, top) if sizes[i] > 0)
+        return [table.feature(i, self._spelling) for table, i in found]
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
+        stores = [self._store, *(classes._store for classes in self._classes.values())]
         return {
-            feature_name(*feature, self._store.letter): label
-            for feature, label in self._store.labels().items()
+            feature_name(*feature, store.letter): label
+            for store in stores
+            for feature, label in store.labels().items()
         }
 
     def set_labels(self, labels: Mapping[str, str]) -> None:
         """Save labels with the dictionaries, for graphs traced from now on. An empty one removes a label."""
-        self._store.update_labels({self._parse(name): label for name, label in labels.items()})
+        changes: dict[Features, dict[FeatureId, str]] = defaultdict(dict)
+        for name, label in labels.items():
+            if (node := self._token_feature(name)) is None:
+                changes[self][self._parse(name)] = label
+            elif node.kind in CLASSES:
+                changes[self._classes[node.kind]][CLASS_LAYER, node.index] = label
+            else:
+                raise ValueError(f"{name} is labelled by its token: rename its node in a graph (annotate)")
+        for owner, changed in changes.items():
+            owner._store.update_labels(changed)
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         """Set the labels in a JSON or CSV file, all or none, and say how many there were."""
-        self._store.update_labels(labels := read_labels(Path(path)))
+        self.set_labels(labels := read_labels(Path(path)))
         return len(labels)
 
     def _parse(self, name: str) -> FeatureId:
         return self._store.checked(*parse_feature(name, self._store.letter))
+
+    def _token_feature(self, name: str) -> NodeName | None:
+        """The token's own feature or the class that this names, if it has the form of either."""
+        name = name.strip()
+        placed = name if is_node_name(name) else f"{name}@0"
+        if (
+            not is_node_name(placed)
+            or unplaced(with_token_id(placed, lambda _: 0)).kind not in TOKEN_FEATURES
+        ):
+            return None
+        if not self._token_layers:
+            raise ValueError(f"{name} is a token feature, and there are none here: ask for --token-features")
+        node = unplaced(with_token_id(placed, self._token_id))
+        if node.layer not in self._token_layers:
+            raise ValueError(
+                f"{name} does not exist: token features are in layers 1-{self._token_layers[-1]}"
+            )
+        if node.kind in self._classes:
+            self._classes[node.kind]._store.checked(CLASS_LAYER, node.index)
+        elif node.kind not in OWN_TOKENS or node.index >= len(self._spellings):
+            classes = ", or a class such as L5:onc12" if self._classes else ""
+            raise ValueError(f'{name} has no card: name a token of the model, as in L5:on" Aunt"{classes}')
+        return node
+
+    def _token_id(self, text: str) -> int:
+        if (spelled := text.encode()) not in self._spellings:
+            remedy = f"{quote(' ' + text)} is one" if b" " + spelled in self._spellings else "give one token"
+            raise ValueError(f"{quote(text)} is no token of the model: {remedy}")
+        return self._spellings.index(spelled)
 
     @cached_property
     def _spellings(self) -> list[bytes]:
@@ -86,10 +158,17 @@ class Features:
     def _spelling(self, token: int) -> bytes:
         return self._spellings[token] if token < len(self._spellings) else f"<unused {token}>".encode()
 
-    def _spell(self, token: int) -> str:
-        return token_text(self._spelling(token))
+    def _token_table(self, kind: Kind, layer: int, indices: Sequence[int]) -> FeatureTable:
+        """The descriptions of some classes, or of some tokens' own features."""
+        index = np.array(indices, dtype=np.int32)
+        table = self._class_table(kind)[index] if kind in CLASSES else FeatureTable.of(kind, index=index)
+        return replace(table, layer=np.full_like(index, layer))
 
-    def _table(self, layer: int, labels: Mapping[FeatureId, str]) -> FeatureTable:
+    def _class_table(self, kind: Kind) -> FeatureTable:
+        classes = self._classes[kind]
+        return classes._table(CLASS_LAYER, classes._store.labels(), kind)
+
+    def _table(self, layer: int, labels: Mapping[FeatureId, str], kind: Kind = Kind.FEATURE) -> FeatureTable:
         if not self._store.described:
             raise ValueError(
                 "published SAEs come without examples: find some first, with `qktrace features --scan` or "
@@ -105,8 +184,8 @@ class Features:
         label = np.zeros(len(index), dtype=f"U{max([1, *map(len, given.values())])}")
         label[list(given)] = list(given.values())
         try:
-            return FeatureTable.of_features(
-                layer=np.full_like(index, layer), index=index, label=label, **columns
+            return FeatureTable.of(
+                kind, layer=np.full_like(index, layer), index=index, label=label, **columns
             )
         except TypeError as error:
             raise ValueError(
@@ -122,23 +201,35 @@ class Labeller:
         self._given = features._store.labels()
         self._described = features._store.described
         self._table = cache(lambda layer: features._table(layer, self._given))
-        self._quoted = features._quoted
+        self._class_table = cache(features._class_table)
         self.label = cache(self._label)
+        self.class_label = cache(self._class_label)
 
     def _label(self, layer: int, index: int) -> str:
         if (given := self._given.get((layer, index))) is not None:
             return printable(given)
-        return self._table(layer).automatic_label(index, self._quoted) if self._described else "feature"
+        if not self._described:
+            return NOT_DESCRIBED
+        return self._table(layer).automatic_label(index, self._features._spelling)
 
-    def extract(self, features: Iterable[FeatureId]) -> tuple[FeatureTable, dict[int, bytes]]:
+    def _class_label(self, kind: Kind, index: int) -> str:
+        table = self._class_table(kind)
+        return printable(str(table.label[index])) or table.automatic_label(index, self._features._spelling)
+
+    def extract(self, units: Iterable[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
         """What a graph carries of these features, and the spellings of the tokens in it."""
-        by_layer = defaultdict(set)
-        for layer, index in features if self._described else ():
-            by_layer[layer].add(index)
-        parts = [self._table(layer)[np.array(sorted(by_layer[layer]))] for layer in sorted(by_layer)]
-        table = FeatureTable.joined(parts)
+        indices = defaultdict(list)
+        for kind, layer, index in sorted(units):
+            if self._described or kind != Kind.FEATURE:
+                indices[kind, layer].append(index)
+        table = FeatureTable.joined([self._rows(*place, chosen) for place, chosen in indices.items()])
         table = replace(
             table, label=np.array([printable(label) for label in table.label.tolist()], dtype=np.str_)
         )
         tokens = table.tokens()
         return table, dict(zip(tokens, map(self._features._spelling, tokens), strict=True))
+
+    def _rows(self, kind: Kind, layer: int, indices: Sequence[int]) -> FeatureTable:
+        if kind == Kind.FEATURE:
+            return self._table(layer)[np.array(indices)]
+        return self._features._token_table(kind, layer, indices)

@@ -32,7 +32,9 @@ class LiveEngine:
         return self._run(graph).expand(graph, asked.node)
 
     def steer(self, graph: Graph, asked: Steering) -> tuple[Sweep, list[str]]:
-        edits = [parse_edit(text, "set" if "=" in text else "scale") for text in asked.edits]
+        edits = [
+            parse_edit(text, "set" if "=" in text.rpartition("@")[2] else "scale") for text in asked.edits
+        ]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             sweep = self._tracer.steer(graph, edits, **asked.model_dump(exclude={"edits"}))

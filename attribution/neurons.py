@@ -42,7 +42,7 @@ class Neurons(Features):
         self._from_weights: dict[FeatureId, dict[str, np.ndarray]] = {}
 
     def get(self, name: str) -> Feature:
-        return self.table([self._parse(name)]).feature(0, self._spell)
+        return self.table([self._parse(name)]).feature(0, self._spelling)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:
@@ -51,7 +51,7 @@ class Neurons(Features):
                 "--model MODEL --scan` or Tracer.scan_features. A neuron can be shown by name without that"
             )
         table = self.table([parse_feature(found.name) for found in super().search(text, top)])
-        return [table.feature(row, self._spell) for row in range(len(table.index))]
+        return [table.feature(row, self._spelling) for row in range(len(table.index))]
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         raise ValueError("a file of labels is for dictionaries: label neurons by name (--label, set_labels)")
@@ -78,16 +78,15 @@ class Neurons(Features):
                 self._from_weights[neuron] = {name: column[row] for name, column in columns.items()}
         scanned = self._store.described
         rows = [
-            (self._examples(*neuron) if scanned else _NO_EXAMPLES) | self._from_weights[neuron]
-            for neuron in neurons
+            (self._examples(*neuron) if scanned else {}) | self._from_weights[neuron] for neuron in neurons
         ]
         given = self._store.labels()
         layer, index = np.array(neurons, dtype=np.int32).T
-        return FeatureTable(
+        return FeatureTable.of(
+            Kind.NEURON,
             layer=layer,
             index=index,
             label=np.array([printable(given.get(neuron, "")) for neuron in neurons], dtype=np.str_),
-            kind=np.full(len(neurons), Kind.NEURON, np.int8),
             **{name: np.stack([row[name] for row in rows]) for name in rows[0]},
         )
 
@@ -165,18 +164,6 @@ def _spread(centred: Float[Tensor, "row column"]) -> Float[Tensor, "row 1"]:
 def _prominence(top_scores: Float[Tensor, "neuron token"]) -> Float[Tensor, "neuron"]:
     """The middle score of the three tokens that a label would name."""
     return top_scores[:, :3].median(1).values.float()
-
-
-# The columns that a scan fills, as they are for one neuron before any scan.
-_NO_EXAMPLES: dict[str, Any] = {
-    "firings": np.int32(0),
-    **dict.fromkeys(("density", "position_mean", "position_spread"), np.float32(0)),
-    **dict.fromkeys(("on_tokens", "after_tokens", "example_peak"), np.empty(0, np.int32)),
-    **dict.fromkeys(("on_shares", "after_shares", "example_quantile"), np.empty(0, np.float32)),
-    "example_tokens": np.empty((0, 0), np.int32),
-    "example_activations": np.empty((0, 0), np.float32),
-    "example_focus": np.empty(0, np.bool_),
-}
 
 
 class _ReadingMlpInputs(Model):

@@ -19,6 +19,7 @@ from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
 from attribution.batch import TracedPrompt, target_of, trace_entries
 from attribution.features import Features, Labeller
+from attribution.fitted_features import features_of
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
 from attribution.neurons import Neurons
@@ -31,7 +32,7 @@ from attribution.tracing.request import chosen_reading, make_request
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
-from dictionaries.attached import Attached
+from dictionaries.attached import Attached, with_token_features
 from dictionaries.corpus.sources import Paths, Sources
 from dictionaries.features.scanning import scan
 from graphs import Graph, TermMatrix
@@ -54,19 +55,24 @@ class Tracer:
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
 
     def __init__(
-        self, model: Model, dictionaries: "Dictionaries | None", memory_gb: float | None = None
+        self,
+        model: Model,
+        dictionaries: "Dictionaries | None",
+        memory_gb: float | None = None,
+        token_features: bool = False,
     ) -> None:
         self._model = model
         self._dictionaries = dictionaries
         self._memory_gb = memory_gb
         self._neurons = Neurons(model)
-        self._features: Features = self._neurons
         self._attached: Attached | None = None
         if dictionaries is not None:
             from dictionaries.collection import attach
 
             self._attached = attach(dictionaries, model, model.dtype)
-            self._features = Features(self._attached.features)
+        if token_features:
+            self._attached = with_token_features(self._attached, model)
+        self._features = self._neurons if self._attached is None else features_of(self._attached)
 
     @classmethod
     @torch.inference_mode(False)
@@ -80,6 +86,7 @@ class Tracer:
         dtype: str | torch.dtype | None = None,
         device_map: DeviceMap = None,
         memory_gb: float | None = None,
+        token_features: bool = False,
     ) -> "Tracer":
         """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
@@ -89,6 +96,8 @@ class Tracer:
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
         `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
+        `token_features` fits directions for each token and position to what the dictionaries miss, or with
+        no dictionaries to the residuals. Dictionaries that were trained with token features always use them.
         """
         memory.check_memory_gb(memory_gb)
         found = None
@@ -100,7 +109,7 @@ class Tracer:
         if model is None:
             raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
         loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
-        return cls(loaded, found, memory_gb)
+        return cls(loaded, found, memory_gb, token_features)
 
     @classmethod
     def for_graph(
@@ -129,6 +138,7 @@ class Tracer:
             dtype=dtype,
             device_map=device_map,
             memory_gb=memory_gb,
+            token_features=made.token_features == "fitted",
         )
         tracer._check_graph(graph)
         return tracer
@@ -175,18 +185,23 @@ class Tracer:
         text_field: str = "text",
         tokens: int = defaults.SCAN_TOKENS,
     ) -> None:
-        """Find and keep examples for published SAEs, or for the neurons, in that text or the model's own."""
+        """Find and keep examples for published SAEs, or for the neurons, in that text or the model's own.
+
+        Dictionaries that were trained before labels had tests get tested labels, and keep their examples.
+        """
         sources = Sources.of(text, dataset, split, text_field)
         if (attached := self._attached) is None:
             self._neurons.scan(sources, tokens)
             return
-        if attached.manifest is not None:
+        if attached.kind == "tokens":
+            raise ValueError("token features need no examples: leave them out to scan the model's neurons")
+        if attached.manifest is not None and attached.features.has_tested_labels:
             raise ValueError(
                 f"{attached.source} has had its examples since it was trained: only published SAEs "
                 "are scanned"
             )
         scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
-        self._features = Features(attached.features)
+        self._features = features_of(attached)
 
     def trace(
         self,

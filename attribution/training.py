@@ -14,6 +14,7 @@ from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
 from dictionaries.manifest import Architecture, DictionaryKind, read_manifest
+from dictionaries.products import PrecisionChoice, check_precision
 from dictionaries.team import local_device
 from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
@@ -45,6 +46,8 @@ def train(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap = None,
+    token_features: bool = False,
+    precision: PrecisionChoice = "auto",
 ) -> Manifest:
     """Train an SAE for each layer of `model`, or one crosscoder, and save them in the new folder `out`.
 
@@ -52,10 +55,27 @@ def train(
     in sequences of `context` tokens. `focus` prompts add sampled contexts around their tokens. `width`
     features are born in each layer, and `k` of them are active at a position. `preset` decides whatever
     is `None`. A run that was killed resumes when it is called again in the same way.
+
+    With `token_features`, directions for each token and position are measured, and the dictionaries learn
+    only what those leave. They take 3 of the `k`.
+    `precision` is that of the model's and the encoder's large matrix products. `auto` chooses bfloat16 where
+    the device has instructions for it. Weights and sums stay in float32.
     """
     sources = Sources.of(text, dataset, split, text_field)
     request = Request(
-        kind, preset, architecture, sources, _prompts(focus), tokens, width, k, context, seed, cache_gb
+        kind,
+        preset,
+        architecture,
+        sources,
+        _prompts(focus),
+        tokens,
+        width,
+        k,
+        context,
+        seed,
+        cache_gb,
+        token_features,
+        precision,
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
@@ -78,6 +98,7 @@ def adapt(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap = None,
+    precision: PrecisionChoice = "auto",
 ) -> Manifest:
     """Copy a folder that `train` wrote to `out`, with new features for the tokens of the `focus` prompts.
 
@@ -92,6 +113,7 @@ def adapt(
         raise ValueError(
             f"{out} holds the dictionaries to adapt, which are never changed: choose a new folder"
         )
+    check_precision(precision)
     check_amounts(tokens, seed)
     check_destination(Path(out), overwrite)
     loaded = _load(
@@ -102,7 +124,7 @@ def adapt(
         device_map,
     )
     check_model(manifest.model, str(source), loaded)
-    return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite)
+    return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite, precision)
 
 
 def _prompts(focus: str | Sequence[str]) -> tuple[str, ...]:

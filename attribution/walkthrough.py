@@ -1,5 +1,6 @@
 """The main job on one prompt: train, trace and steer."""
 
+import hashlib
 import os
 import re
 import sys
@@ -11,12 +12,15 @@ from platformdirs import user_cache_path
 from tqdm import tqdm
 
 from attribution import defaults
+from attribution.models.loading import load_model
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
 from dictionaries.manifest import FILE_NAME, read_manifest
 from graphs import Graph
 from graphs.io.atomic import check_writable
+
+_NAMING_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -26,31 +30,47 @@ class Demo:
     graph: Graph  # with its sweep
     graph_path: Path
     page_path: Path
+    not_steered: str = ""  # why the graph has no sweep, if it has none
 
 
 def demo(
     model: str = defaults.DEMO_MODEL,
     out: str | os.PathLike[str] | None = None,
     *,
+    prompt: str = defaults.DEMO_PROMPT,
     device: str | torch.device | None = None,
 ) -> Demo:
-    """Dictionaries and the graph go into `out`, or the user's cache folder; dictionaries there are reused."""
-    folder = (
-        user_cache_path("qktrace") / "demo" / re.sub(r"[^\w.-]+", "--", model) if out is None else Path(out)
-    )
+    """Dictionaries and the graph go into `out`, or the user's cache folder; dictionaries there are reused.
+
+    They have token features, and no prompt plays a part in training them.
+    """
+    cached = user_cache_path("qktrace") / "demo" / "token-features" / re.sub(r"[^\w.-]+", "--", model)
+    folder = cached if out is None else Path(out)
     dictionaries = folder / "dictionaries"
-    graph_path = folder / "sally.h5"
+    graph_path = folder / f"{_file_name(prompt)}.h5"
     check_writable(graph_path)
     if trained := not (dictionaries / FILE_NAME).exists():
+        load_model(model, device=device).prompt_ids(prompt)  # so that a bad prompt is refused at once
         tqdm.write(f"Training dictionaries for {model}, once. They are kept in {dictionaries}", sys.stderr)
-        train(model, dictionaries, focus=defaults.DEMO_PROMPT, device=device)
-    tracer = Tracer.load(dictionaries, model=model, device=device)
+        train(model, dictionaries, token_features=True, tokens=defaults.DEMO_TOKENS, device=device)
+    tracer = Tracer.load(dictionaries, model=model, device=device, token_features=True)
 
-    graph = tracer.trace(defaults.DEMO_PROMPT)
+    graph = tracer.trace(prompt)
     if len(graph.targets) > 1:
-        graph = tracer.trace(defaults.DEMO_PROMPT, target=graph.predictions[0].token_id)
-    graph = graph.with_sweep(tracer.steer(graph, "auto", side="key"))
+        graph = tracer.trace(prompt, target=graph.predictions[0].token_id)
+    not_steered = ""
+    try:
+        graph = graph.with_sweep(tracer.steer(graph, "auto", side="key"))
+    except ValueError as error:  # in a short prompt no head may have a choice of keys
+        not_steered = str(error)
     graph.save(graph_path)
-    return Demo(
-        read_manifest(dictionaries), trained, graph, graph_path, graph.export(folder / "sally.html")[0]
-    )
+    page_path = graph.export(graph_path.with_suffix(".html"))[0]
+    return Demo(read_manifest(dictionaries), trained, graph, graph_path, page_path, not_steered)
+
+
+def _file_name(prompt: str) -> str:
+    """Each prompt has a file of its own."""
+    if prompt == defaults.DEMO_PROMPT:
+        return "sally"
+    words = re.findall(r"[a-z0-9]{1,12}", prompt.lower())[:_NAMING_WORDS]
+    return "-".join([*words, hashlib.sha256(ascii(prompt).encode()).hexdigest()[:6]])

@@ -1,16 +1,20 @@
 """Dictionaries as the engine takes them. It needs no sae_lens, which takes seconds to import."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from jaxtyping import Float
 from torch import Tensor
 
 from dictionaries.decomposition import Decomposition, decompose
-from dictionaries.features.store import FeatureStore
+from dictionaries.features.store import FeatureStore, data_folder
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
 from dictionaries.manifest import DictionaryKind, Manifest
+from dictionaries.tokens.calibrating import token_features_of
+from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.places import Places
 
 SCAN_LENGTH = 128  # tokens in a sequence, where training did not set it
 
@@ -22,12 +26,13 @@ class Attached:
     source: str
     fingerprint: str
     manifest: Manifest | None
-    kind: DictionaryKind
+    kind: DictionaryKind | Literal["tokens"]  # the last has token features and no dictionary
     model: LanguageModel
     layers: Mapping[int, Layer]
     features: FeatureStore
     context: int | None  # the length of the training sequences, if it is known
-    l0: Mapping[int, float]  # the active features to expect, in the layers for which that is known
+    l0: Mapping[int, float]  # the active learned features to expect, in the layers where that is known
+    tokens: TokenFeatures | None = None
 
     @property
     def length(self) -> int:
@@ -37,5 +42,30 @@ class Attached:
             SCAN_LENGTH, self.context or SCAN_LENGTH, self.model.context
         )
 
-    def decompose(self, stream: Sequence[Float[Tensor, "position d_model"]]) -> Iterator[Decomposition]:
-        return decompose(self.layers, stream, self.model.centred)
+    @property
+    def decomposed(self) -> list[int]:
+        """The layers that are split into more than an error."""
+        return list(self.layers if self.tokens is None else range(1, self.model.n_layers + 1))
+
+    @property
+    def token_features(self) -> str:
+        """As a graph's provenance says it."""
+        return "" if self.tokens is None else "trained" if self.tokens.first else "fitted"
+
+    def decompose(
+        self, stream: Sequence[Float[Tensor, "position d_model"]], places: Places
+    ) -> Iterator[Decomposition]:
+        rows = None if self.tokens is None else self.tokens.at(places)
+        return decompose(self.layers, stream, self.model.centred, rows)
+
+
+def with_token_features(attached: Attached | None, model: LanguageModel) -> Attached:
+    """Adds token features, fitted to the dictionaries' errors, unless they were trained with their own."""
+    if not model.n_layers:
+        raise ValueError(
+            f"{model.name or 'the model'} has no blocks, and so no token features: leave them out"
+        )
+    if attached is None:
+        store = FeatureStore(data_folder("tokens", model.fingerprint), {}, required=False)
+        attached = Attached("", "", None, "tokens", model, {}, store, None, {})
+    return attached if attached.tokens else replace(attached, tokens=token_features_of(model))

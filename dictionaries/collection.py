@@ -15,9 +15,18 @@ from dictionaries.attached import Attached
 from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
-from dictionaries.manifest import FILE_NAME, DictionaryKind, Manifest, ModelRecord, read_manifest
+from dictionaries.manifest import (
+    FILE_NAME,
+    TOKEN_DIRECTIONS,
+    DictionaryKind,
+    Manifest,
+    ModelRecord,
+    read_manifest,
+)
 from dictionaries.published import loading, sites
 from dictionaries.sae_layers import SaeLayer, own_layers
+from dictionaries.tokens.calibration import Calibration
+from dictionaries.tokens.features import TokenFeatures
 
 Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
 
@@ -32,6 +41,7 @@ class Dictionaries:
     _model: ModelRecord
     _saes: Sequence[SAE]
     _layers: Mapping[int, Layer]
+    _calibration: Calibration | None = None  # of the token features that they were trained after
 
     @classmethod
     @torch.inference_mode(False)
@@ -40,11 +50,12 @@ class Dictionaries:
         if isinstance(source, Dictionaries):
             if source.manifest is None:
                 return cls._published(source.source, loading.from_objects(source._saes))
-            return cls._own(source.source, source.manifest, list(map(loading.for_inference, source._saes)))
+            saes = list(map(loading.for_inference, source._saes))
+            return cls._own(source.source, source.manifest, saes, source._calibration)
         if not isinstance(source, str | os.PathLike):
-            saes = [source] if isinstance(source, SAE) else source
+            given = [source] if isinstance(source, SAE) else source
             return cls._published(
-                "", loading.from_objects(saes.values() if isinstance(saes, Mapping) else saes)
+                "", loading.from_objects(given.values() if isinstance(given, Mapping) else given)
             )
         name, path = os.fspath(source), Path(source).resolve()
         if not path.is_dir():
@@ -59,12 +70,15 @@ class Dictionaries:
         if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
             return cls._published(str(path), loading.from_folder(path))
         manifest = read_manifest(path)
-        return cls._own(str(path), manifest, folder.read_saes(path, manifest))
+        saes = folder.read_saes(path, manifest)
+        return cls._own(str(path), manifest, saes, folder.read_calibration(path, manifest))
 
     @classmethod
-    def _own(cls, source: str, manifest: Manifest, saes: list[SAE]) -> "Dictionaries":
+    def _own(
+        cls, source: str, manifest: Manifest, saes: list[SAE], calibration: Calibration | None
+    ) -> "Dictionaries":
         layers = own_layers([sae.requires_grad_(False) for sae in saes], manifest.convention.centred)
-        return cls(source, manifest.fingerprint, manifest, manifest.model, saes, layers)
+        return cls(source, manifest.fingerprint, manifest, manifest.model, saes, layers, calibration)
 
     @classmethod
     def _published(cls, source: str, found: Iterator[loading.Named]) -> "Dictionaries":
@@ -107,14 +121,17 @@ def attach(dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype)
         sae.to(device=model.device, dtype=dtype)
     layers, metadata = dictionaries._layers, [sae.cfg.metadata for sae in dictionaries._saes]
     if manifest is not None:
-        l0 = {quality.layer: quality.l0 for quality in manifest.quality}
+        measured = TOKEN_DIRECTIONS if manifest.token_features else 0
+        l0 = {quality.layer: quality.l0 - measured for quality in manifest.quality}
     else:
         l0 = {layer: own.l0 for layer, own in zip(layers, metadata, strict=True) if own.l0}
         if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to
             layers = {i: SaeLayer(i, sae, False) for i, sae in zip(layers, dictionaries._saes, strict=True)}
     context = min((own.context_size for own in metadata if own.context_size), default=None)
     identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
-    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0)
+    calibration = dictionaries._calibration
+    tokens = None if calibration is None else TokenFeatures(model, calibration, first=True)
+    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens)
 
 
 def check_model(trained: ModelRecord, source: str, model: LanguageModel) -> None:

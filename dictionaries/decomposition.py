@@ -1,7 +1,7 @@
 """Residuals as exact sums of components: all that the engine asks of any kind of dictionary."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from dictionaries.layers import Layer, centre
+from dictionaries.tokens.features import TokenFit, TokenRows
 
 _ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
 
@@ -17,7 +18,7 @@ _ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
 class Decomposition:
     """`x[p] = sum_i activation_i * decoder[row_i] + bias[p] + error[p]`, over the i with `position_i = p`.
 
-    In a layer with no dictionary the error is all of `x`.
+    With token features, `tokens.total[p]` is one more part. In a layer with neither, the error is all of `x`.
     """
 
     position: Int[Tensor, "active"]  # ascending
@@ -28,6 +29,7 @@ class Decomposition:
     decoder: Float[Tensor, "row d_model"]  # a feature that is active at many positions has one row
     bias: Float[Tensor, "1_or_position d_model"]
     error: Float[Tensor, "position d_model"]
+    tokens: TokenFit | None = None
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,30 @@ class _Active:
 
 
 def decompose(
-    layers: Mapping[int, Layer], stream: Sequence[Float[Tensor, "position d_model"]], centred: bool
+    layers: Mapping[int, Layer],
+    stream: Sequence[Float[Tensor, "position d_model"]],
+    centred: bool,
+    tokens: TokenRows | None = None,
 ) -> Iterator[Decomposition]:
     """Split each of x_1..x_L, as the model has them. With `centred`, every part and their sum is centred."""
     alive: list[_Active] = []
     for layer, x in enumerate(stream, 1):
         alive = [active for active in alive if layer in active.layer.reach]
+        own = layers.get(layer)
         bias = torch.zeros_like(x[:1])
-        if (own := layers.get(layer)) is not None:
+        fit = None
+        if tokens is not None and (tokens.features.first or own is None):
+            fit = tokens.fit(layer, x)
+            x = x - fit.total
+            bias = tokens.bias(layer)
+        if own is not None:
             bias = own.bias(x)
             alive.append(_encode(own, x))
-        yield _assemble(layer, alive, x, bias, centred)
+        found = replace(_assemble(layer, alive, x, bias, centred), tokens=fit)
+        if tokens is not None and fit is None:
+            fit = tokens.fit_error(layer, found.error)
+            found = replace(found, error=found.error - fit.total, tokens=fit)
+        yield found
 
 
 def _encode(layer: Layer, x: Float[Tensor, "position d_model"]) -> _Active:

@@ -19,6 +19,7 @@ from dictionaries.folder import read_text
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from dictionaries.quality import tally_text
+from dictionaries.tokens.places import Places
 
 _TOKENS = 25_000
 _LOGIT_ROWS = 128
@@ -33,6 +34,7 @@ class LayerEvaluation:
     loss: float  # the next-token loss in nats, with this layer's reconstruction spliced in
     ablated_loss: float  # the same with the layer's mean residual
     loss_recovered: float  # (ablated_loss - loss) / (ablated_loss - clean_loss)
+    by_token_features: float = 0.0  # the part of `variance_explained` that token features give
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Evaluation:
     tokens: int
     loss_tokens: int  # the first of those, on which the losses were measured
     clean_loss: float
-    layers: list[LayerEvaluation]  # those that have a dictionary
+    layers: list[LayerEvaluation]  # those that have a dictionary, or with token features all
 
 
 def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[HeldOut, str]:
@@ -70,8 +72,11 @@ def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_toke
     """One layer is replaced at a time. Position 0 has no dictionary, and keeps its own residual."""
     if (fewest := loss_tokens if tokens is None else min(tokens, loss_tokens)) < 1:
         raise ValueError(f"{fewest} tokens cannot be measured on: ask for some hundreds or more")
-    model, layers, (text, name) = attached.model, attached.layers, _text(attached, sources, tokens)
-    tally, spliced = tally_text(model, layers, text), text.first(loss_tokens)
+    model = attached.model
+    layers = attached.decomposed
+    text, name = _text(attached, sources, tokens)
+    tally = tally_text(model, attached.layers, attached.tokens, text)
+    spliced = text.first(loss_tokens)
     if not spliced.unseen[:, :-1].any():
         raise ValueError(f"the first {loss_tokens} held-out tokens were all trained on too: ask for more")
     clean, losses = 0.0, {layer: [0.0, 0.0] for layer in layers}
@@ -80,7 +85,7 @@ def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_toke
             sequences, counted = sequences.to(model.device), unseen[:, :-1].to(model.device)
             stream = model.reader(*sequences.shape)(sequences).unbind(2)
             clean += _summed_loss(model, stream[-1], sequences, counted)
-            decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream])
+            decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream], Places.of(sequences))
             for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
                 if layer not in layers:
                     continue
@@ -97,7 +102,14 @@ def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_toke
         found, recovered = tally.quality(layer), (ablated - loss) / (ablated - clean)
         rows.append(
             LayerEvaluation(
-                layer, found.variance_explained, found.l0, found.dead, loss / n, ablated / n, recovered
+                layer,
+                found.variance_explained,
+                found.l0,
+                found.dead,
+                loss / n,
+                ablated / n,
+                recovered,
+                found.by_token_features,
             )
         )
     return Evaluation(name, tally.n, n, clean / n, rows)

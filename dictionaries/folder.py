@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Int
 from sae_lens import SAE
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.loading.pretrained_sae_loaders import sae_lens_disk_loader
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -16,10 +18,13 @@ from torch import Tensor
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.held_out import HeldOut
 from dictionaries.disk import writing
-from dictionaries.manifest import DictionaryKind, Manifest, hook_name
+from dictionaries.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
+from dictionaries.tokens.calibration import Calibration
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
 TEXT_FILE = "text.safetensors"
+# Put before an SAE's architecture, it makes sae_lens refuse one that would be wrong on a whole residual.
+REST_MARK = "trained_on_what_qktrace_token_features_leave:"
 
 
 def parts(kind: DictionaryKind, n_layers: int) -> dict[str, range]:
@@ -28,20 +33,42 @@ def parts(kind: DictionaryKind, n_layers: int) -> dict[str, range]:
     return {"crosscoder": layers} if kind == "crosscoder" else {f"layer_{i}": range(i, i + 1) for i in layers}
 
 
-def fingerprint(folder: Path, names: Sequence[str]) -> str:
+def fingerprint(folder: Path, names: Sequence[str], has_tokens: bool = False) -> str:
     """A hash of every file that decides what the dictionaries compute."""
     digest = hashlib.sha256()
-    for part in names:
-        for name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME):
-            with (folder / part / name).open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+    paths = [folder / part / name for part in names for name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME)]
+    for path in [*paths, folder / TOKENS_FILE] if has_tokens else paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
+
+
+def write_sae(path: Path, sae: SAE, of_rests: bool) -> None:
+    with writing(path):
+        sae.save_model(path)
+        if of_rests:
+            config = sae.cfg.to_dict() | {"architecture": REST_MARK + sae.cfg.architecture()}
+            (path / SAE_CFG_FILENAME).write_text(json.dumps(config), encoding="utf-8")
+
+
+def _unmarked(path: Path, device: str, cfg_overrides: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:
+    config, weights = sae_lens_disk_loader(path, device, cfg_overrides)
+    return config | {"architecture": config["architecture"].removeprefix(REST_MARK)}, weights
+
+
+def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
+    if manifest.token_features is None:
+        return None
+    return Calibration.load(folder / TOKENS_FILE, "restore the folder, or train again")
 
 
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
     names = parts(manifest.kind, manifest.model.n_layers)
     saes = [_read_part(folder / name, layers[0], manifest) for name, layers in names.items()]
-    if fingerprint(folder, list(names)) != manifest.fingerprint:
+    has_tokens = manifest.token_features is not None
+    if has_tokens and not (folder / TOKENS_FILE).is_file():
+        raise ValueError(f"{folder} has lost its {TOKENS_FILE}: restore the folder, or train again")
+    if fingerprint(folder, list(names), has_tokens) != manifest.fingerprint:
         raise ValueError(
             f"the SAEs in {folder} are not the ones that its manifest describes: restore the folder, "
             "or train again"
@@ -62,7 +89,9 @@ def check_declared_size(path: Path) -> None:
 def _read_part(path: Path, layer: int, manifest: Manifest) -> SAE:
     try:
         check_declared_size(path)
-        sae = SAE.load_from_disk(path)
+        sae = SAE.load_from_disk(
+            path, converter=_unmarked if manifest.token_features else sae_lens_disk_loader
+        )
     except UNREADABLE as error:
         raise ValueError(f"{path} cannot be read ({error}): restore the folder, or train again") from error
     n_layers = manifest.model.n_layers if isinstance(sae, Crosscoder) else 1

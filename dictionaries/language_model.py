@@ -7,8 +7,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dictionaries.manifest import Precision
+
 # Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
 ResidualReader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
+# Takes continuations of some contexts, and gives their residuals as means over the contexts.
+BranchReader = Callable[[Int[Tensor, "context batch n"]], Float[Tensor, "batch n layer d_model"]]
 
 
 class LanguageModel(Protocol):
@@ -35,6 +39,10 @@ class LanguageModel(Protocol):
         """Whether the model is blind to a residual's mean over d_model."""
 
     @property
+    def learned_positions(self) -> bool:
+        """Whether it adds a vector for each position to the stream, which rotary models do not."""
+
+    @property
     def context(self) -> int:
         """The most positions that it takes."""
 
@@ -48,16 +56,33 @@ class LanguageModel(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of its residuals, which is never half precision."""
+
     def encode(self, text: str) -> list[int]:
         """Token ids, without BOS."""
 
     def spelling(self, token: int) -> bytes: ...
 
+    def hurried(self, precision: Precision) -> "LanguageModel":
+        """The same model for forward passes alone, with its large matrix products in that precision."""
+
     def reader(self, batch: int, length: int) -> ResidualReader:
         """A fresh reader for `batch` sequences of at most `length` tokens."""
 
+    def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchReader:
+        """A reader for any number of continuations, of `n` tokens each."""
+
+    def embeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]: ...
+
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         """Next-token logits from x_L."""
+
+    def logits_among(
+        self, last: Float[Tensor, "n d_model"], tokens: Int[Tensor, "token"]
+    ) -> Float[Tensor, "n token"]:
+        """The logits of these tokens alone, before any soft cap."""
 
     def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
         """What directions add to the logits through the final norm, if its denominator is 1."""

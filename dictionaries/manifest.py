@@ -9,10 +9,13 @@ from typing import Literal, get_args
 from pydantic import TypeAdapter, ValidationError
 
 FORMAT = "qktrace-dictionaries"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds token features. A folder without them is still written as version 1
 FILE_NAME = "manifest.json"
+TOKENS_FILE = "tokens.safetensors"
+TOKEN_DIRECTIONS = 3  # at a position: on, after and the position's own
 
 DictionaryKind = Literal["sae", "crosscoder"]
+Precision = Literal["float32", "bfloat16"]
 Architecture = Literal["sparse-topk", "topk", "batchtopk", "jumprelu"]
 
 
@@ -60,9 +63,10 @@ class LayerQuality:
 
     layer: int
     variance_explained: float  # about the mean
-    l0: float  # active features a position, those born in earlier layers included
+    l0: float  # active features a position, with older layers' and with each token direction counted once
     dead: float  # the share of the features born here that never fired on the held-out text
     variance: float  # the mean squared distance of a residual from the mean
+    by_token_features: float = 0.0  # the part of `variance_explained` that token features give
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,14 @@ class Adaptation:
 
 
 @dataclass(frozen=True)
+class TokenSettings:
+    """The dictionaries were trained on what token features leave."""
+
+    classes: int
+    classes_a_token: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     kind: DictionaryKind
     fingerprint: str  # of the dictionaries' own weights
@@ -86,6 +98,8 @@ class Manifest:
     settings: Settings
     quality: tuple[LayerQuality, ...]
     adaptations: tuple[Adaptation, ...] = ()  # oldest first
+    token_features: TokenSettings | None = None
+    precision: Precision = "float32"  # of the large matrix products in training, or in the last adaptation
 
 
 def hook_name(layer: int, n_layers: int) -> str:
@@ -94,7 +108,8 @@ def hook_name(layer: int, n_layers: int) -> str:
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
+    version = 1 if manifest.token_features is None else FORMAT_VERSION
+    document = {"format": FORMAT, "format_version": version, **asdict(manifest)}
     (folder / FILE_NAME).write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -109,9 +124,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise ValueError(f"{path} is not valid JSON ({error}): restore it, or train again") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a qktrace manifest: give a folder that `qktrace train` wrote")
-    if (version := document.get("format_version")) != FORMAT_VERSION:
+    if (version := document.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{folder} has format version {version}, and this qktrace reads version {FORMAT_VERSION}: "
+            f"{folder} has format version {version}, and this qktrace reads versions up to {FORMAT_VERSION}: "
             "upgrade qktrace"
         )
     if (kind := document.get("kind", "sae")) not in get_args(DictionaryKind):

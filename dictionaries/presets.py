@@ -20,3 +20,6 @@ PRESETS = {
     "standard": Preset(270_000, 27_000, 8, 64, epochs=2, batch=512, learning_rate=2e-3, decay=2.0),
     "full": Preset(30_000_000, 250_000, 16, 256, epochs=1, batch=4096, learning_rate=5e-4, decay=0.0),
 }
+
+# Measuring a corpus's tokens takes time, which these make up for.
+WITH_TOKEN_FEATURES = dict(PRESETS)

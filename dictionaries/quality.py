@@ -8,36 +8,50 @@ from torch import Tensor
 
 from dictionaries.corpus import sampling
 from dictionaries.corpus.held_out import HeldOut
-from dictionaries.decomposition import decompose
+from dictionaries.decomposition import Decomposition, decompose
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer, centre
 from dictionaries.manifest import LayerQuality
 from dictionaries.progress import progress
+from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.places import Places
 
 
 class Tally:
     """Sums over batches of held-out residuals."""
 
-    def __init__(self, model: LanguageModel, layers: Mapping[int, Layer]) -> None:
-        self._model, self._layers = model, layers
+    def __init__(
+        self, model: LanguageModel, layers: Mapping[int, Layer], tokens: TokenFeatures | None
+    ) -> None:
+        self._model = model
+        self._layers = layers
+        self._tokens = tokens
         self.n = 0
         self._total = torch.zeros(model.n_layers + 1, model.d_model, dtype=torch.float64)
         self._squares, self._errors, self._active = torch.zeros(3, model.n_layers + 1, dtype=torch.float64)
+        self._around_tokens = torch.zeros(model.n_layers + 1, 2, dtype=torch.float64)
         self._fired = {layer: torch.zeros(own.width, dtype=torch.bool) for layer, own in layers.items()}
 
-    def add(self, residuals: Float[Tensor, "n layer d_model"]) -> None:
-        for chunk in residuals.split(sampling.read_size(1)) if len(residuals) else ():
-            self.n += len(chunk)
-            stream = chunk.unbind(1)
-            for layer, parts in enumerate(decompose(self._layers, stream, self._model.centred), 1):
-                if layer in self._layers:
-                    x = stream[layer - 1].cpu().double()
-                    x = centre(x) if self._model.centred else x
-                    self._total[layer] += x.sum(0)
-                    self._squares[layer] += x.square().sum()
-                    self._errors[layer] += parts.error.square().sum().cpu()
-                    self._active[layer] += len(parts.row)
-                    self._fired[layer][parts.feature[parts.born == layer].cpu()] = True
+    def add(self, residuals: Float[Tensor, "n layer d_model"], places: Places) -> None:
+        for start in range(0, len(residuals), size := sampling.read_size(1)):
+            stream = residuals[start : start + size].unbind(1)
+            self.n += len(stream[0])
+            rows = None if self._tokens is None else self._tokens.at(places[start : start + size])
+            for layer, parts in enumerate(decompose(self._layers, stream, self._model.centred, rows), 1):
+                if layer in self._layers or parts.tokens:
+                    self._add_layer(layer, stream[layer - 1], parts)
+
+    def _add_layer(self, layer: int, x: Float[Tensor, "n d_model"], parts: Decomposition) -> None:
+        x = centre(x.cpu().double()) if self._model.centred else x.cpu().double()
+        self._total[layer] += x.sum(0)
+        self._squares[layer] += x.square().sum()
+        self._errors[layer] += parts.error.square().sum().cpu()
+        self._active[layer] += len(parts.row)
+        if layer in self._layers:
+            self._fired[layer][parts.feature[parts.born == layer].cpu()] = True
+        if parts.tokens:
+            self._active[layer] += int(parts.tokens.amounts.count_nonzero())
+            self._around_tokens[layer] += parts.tokens.unexplained.sum(0).cpu()
 
     def mean(self, layer: int) -> Float[Tensor, "d_model"]:
         return self._total[layer] / self.n
@@ -46,18 +60,25 @@ class Tally:
         variance = float(self._squares[layer] / self.n - self.mean(layer).square().sum())
         if not self._errors[layer].isfinite():
             raise ValueError(f"the dictionary of layer {layer} gives NaN or infinite values: train it again")
+        before, after = (self._around_tokens[layer] / self.n).tolist()
+        if self._tokens is not None and (self._tokens.first or layer not in self._layers):
+            before = variance
         return LayerQuality(
             layer=layer,
             variance_explained=1 - float(self._errors[layer]) / self.n / variance,
             l0=float(self._active[layer]) / self.n,
-            dead=float((~self._fired[layer]).double().mean()),
+            dead=float((~self._fired[layer]).double().mean()) if layer in self._layers else 0.0,
             variance=variance,
+            by_token_features=(before - after) / variance,
         )
 
 
-def tally_text(model: LanguageModel, layers: Mapping[int, Layer], text: HeldOut) -> Tally:
-    tally = Tally(model, layers)
+def tally_text(
+    model: LanguageModel, layers: Mapping[int, Layer], tokens: TokenFeatures | None, text: HeldOut
+) -> Tally:
+    tally = Tally(model, layers, tokens)
     with progress("Measuring", text.unseen.numel()) as bar:
         for sequences, unseen in text.pieces():
-            tally.add(sampling.read(model, sequences, bar).residuals[unseen.to(model.device)])
+            residuals = sampling.read(model, sequences, bar).residuals[unseen.to(model.device)]
+            tally.add(residuals, Places.of(sequences)[unseen.flatten()])
     return tally

@@ -33,7 +33,7 @@ from graphs.schema.features import Feature
 from graphs.schema.frames import Records
 from graphs.schema.kinds import DESCRIBED, Kind
 from graphs.schema.lookup import Lookup
-from graphs.schema.names import Head, NodeName, unplaced
+from graphs.schema.names import Head, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
 from graphs.schema.records import Edge, HeadEffect, HeadLoading, Node, NodePath, Prediction, QKEdge, Supernode
 from graphs.schema.sweeps import Sweep
@@ -77,7 +77,7 @@ class Graph:
 
     @property
     def tokens(self) -> list[str]:
-        return self._data.tokens
+        return list(self._data.tokens)
 
     @property
     def predictions(self) -> list[Prediction]:
@@ -115,16 +115,20 @@ class Graph:
 
     def feature(self, name: str) -> Feature:
         """The description of a feature or a neuron that the graph has: `L5:f732`, `L2:n1331`, or a node."""
-        node = unplaced(name)
+        node = unplaced(with_token_id(name, self._extent.token_id))
         table = self._data.features
         rows = np.flatnonzero(
             (table.kind == node.kind) & (table.layer == node.layer) & (table.index == node.index)
         )
         if not len(rows):
             where = "in the model (--model)" if node.kind == Kind.NEURON else "in the dictionaries"
-            advice = f"look it up {where}" if node.kind in DESCRIBED else "only features and neurons have any"
+            advice = (
+                f"look it up {where}"
+                if node.kind in DESCRIBED
+                else "only features, classes and neurons have any"
+            )
             raise ValueError(f"this graph has no examples of {name}: {advice}")
-        return table.feature(int(rows[0]), self._data.text_of)
+        return table.feature(int(rows[0]), self._data.spellings.__getitem__)
 
     def edges(
         self,
@@ -289,7 +293,7 @@ class Graph:
             self.annotations,
             None if pinned is None else map(node, [pinned] if isinstance(pinned, str) else pinned),
             {node(name): label for name, label in (labels or {}).items()},
-            {node(name) if NodeName.match(name) else name: note for name, note in (notes or {}).items()},
+            {node(name) if is_node_name(name) else name: note for name, note in (notes or {}).items()},
         )
         return Graph(replace(self._data, annotations=annotations))
 

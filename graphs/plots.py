@@ -47,6 +47,9 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
         label = _plain(f"{quote(sweep.target.token)}, control")
         ax.plot(scales, np.median(controls, axis=1), "--", color="0.4", label=label)
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
+    for i, control in enumerate(runs[0].other_controls):
+        label = _plain(f"{quote(sweep.target.token)}, {control.kind}")
+        ax.plot(scales, [run.other_controls[i].probability for run in runs], ":", color="0.4", label=label)
     frozen = ", other heads frozen" if sweep.freeze_others else ""
     ax.set(xlabel=f"scale (1 is the unmodified model{frozen})", ylabel="probability", ylim=(0, None))
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))

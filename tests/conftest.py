@@ -1,14 +1,16 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import pytest
 import tiny
 from oracle import Oracle
+from token_oracle import TokenOracle
 from write_oracle import WriteOracle
 
 import attribution
 from dictionaries.corpus.cache import write_shard
+from dictionaries.tokens import calibrating
 
 
 @dataclass
@@ -18,11 +20,24 @@ class Setup:
     family: str
     kind: str
     model: Path
-    dictionaries: Path
+    dictionaries: Path | None
+    token_features: str = ""  # trained with the dictionaries, or fitted at trace time
 
     @cached_property
     def tracer(self):
-        return attribution.Tracer.load(self.dictionaries, dtype="float64", device="cpu")
+        options = {"dtype": "float64", "device": "cpu", "token_features": self.token_features == "fitted"}
+        return attribution.Tracer.load(self.dictionaries, model=self.model, **options)
+
+    @cached_property
+    def calibration(self):
+        """The file of its token features."""
+        if self.token_features == "trained":
+            return self.dictionaries / "tokens.safetensors"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(calibrating, "user_cache_path", lambda name: self.model.parent / "cache")
+            attribution.Tracer.load(model=self.model, dtype="float64", device="cpu", token_features=True)
+        (path,) = (self.model.parent / "cache").rglob("*.safetensors")
+        return path
 
     @cached_property
     def circuits(self):
@@ -36,7 +51,10 @@ class Setup:
 
     @cached_property
     def oracle(self):
-        return Oracle(self.model, self.dictionaries, self.graph.token_ids)
+        given = self.model, self.dictionaries, self.graph.token_ids
+        if self.token_features:
+            return TokenOracle(*given, self.calibration, first=self.token_features == "trained")
+        return Oracle(*given)
 
     @cached_property
     def writer(self):
@@ -61,22 +79,58 @@ class Setup:
 def setups(tmp_path_factory):
     made = {}
 
-    def get(family, kind="sae"):
-        if (family, kind) not in made:
-            folder = tmp_path_factory.mktemp(family)
-            tiny.model(family).save_pretrained(folder / "model")
-            tiny.tokenizer().save_pretrained(folder / "model")
-            attribution.train(folder / "model", folder / "dicts", kind=kind, device="cpu", **tiny.TRAINING)
-            made[family, kind] = Setup(family, kind, folder / "model", folder / "dicts")
-        return made[family, kind]
+    def make(family, kind, token_features):
+        if token_features == "fitted":
+            plain = get(family, kind or "sae")
+            return replace(
+                plain, kind=kind, dictionaries=kind and plain.dictionaries, token_features="fitted"
+            )
+        folder = tmp_path_factory.mktemp(family)
+        tiny.model(family).save_pretrained(folder / "model")
+        tiny.tokenizer().save_pretrained(folder / "model")
+        settings = tiny.WITH_TOKEN_FEATURES if token_features else tiny.TRAINING
+        attribution.train(folder / "model", folder / "dicts", kind=kind, device="cpu", **settings)
+        return Setup(family, kind, folder / "model", folder / "dicts", token_features)
+
+    def get(family, kind="sae", token_features=""):
+        """With no `kind` there are no dictionaries."""
+        if (wanted := (family, kind, token_features)) not in made:
+            made[wanted] = make(*wanted)
+        return made[wanted]
 
     return get
 
 
-@pytest.fixture(params=[*tiny.CONFIGS, "gpt2 crosscoder", "neox crosscoder", "gemma3 crosscoder"])
+PLAIN = [*tiny.CONFIGS, "gpt2 crosscoder", "neox crosscoder", "gemma3 crosscoder"]
+WITH_TOKEN_FEATURES = [
+    "gpt2 sae trained",
+    "gemma3 crosscoder trained",
+    "neox sae fitted",
+    "olmo2 crosscoder fitted",
+]
+
+
+@pytest.fixture(params=PLAIN + WITH_TOKEN_FEATURES)
 def each(request, setups):
-    """Every family in turn, and both kinds of dictionary."""
+    """Every family in turn, and every kind of dictionary, with token features and without."""
     return setups(*request.param.split())
+
+
+@pytest.fixture(params=PLAIN)
+def plain(request, setups):
+    return setups(*request.param.split())
+
+
+@pytest.fixture(params=[*WITH_TOKEN_FEATURES, "gpt2 alone", "llama alone"])
+def with_tokens(request, setups):
+    family, kind, *how = request.param.split()
+    return setups(family, None, "fitted") if kind == "alone" else setups(family, kind, *how)
+
+
+@pytest.fixture
+def classes(setups):
+    """One family's dictionaries, trained with token features."""
+    return setups("gpt2", "sae", "trained")
 
 
 @pytest.fixture(params=tiny.CONFIGS)
@@ -92,9 +146,11 @@ def crosscoder(setups):
 
 @pytest.fixture(autouse=True)
 def own_data_folder(tmp_path_factory, monkeypatch):
-    """Examples of published SAEs go to the user's data folder, which tests must leave alone."""
+    """Examples of published SAEs go to the user's data folder, which tests must leave alone, as the cache."""
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
+    cache = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setattr("dictionaries.tokens.calibrating.user_cache_path", lambda name: cache)
 
 
 @pytest.fixture

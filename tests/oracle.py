@@ -187,6 +187,12 @@ class Oracle:
             found[f"L{layer}:error@{p}"] = x[p] - self.centre(sum(parts.values()))
         return found
 
+    def encoder(self, name):
+        """What a feature's activation reads in its own layer."""
+        return self.centre(
+            self.dictionaries.encoder_row(layer_of(name), int(name.split("@")[0].split(":f")[1]))
+        )
+
     def placed(self, name, layer=None):
         """A component as a change to the whole stream of `layer`, by default its own."""
         change = torch.zeros_like(self.clean.stream[0])

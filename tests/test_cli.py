@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 from dataclasses import asdict
-from functools import partial
 
 import h5py
 import numpy as np
@@ -14,7 +13,7 @@ from click.testing import CliRunner
 
 import attribution
 import graphs
-from attribution import defaults, walkthrough
+from attribution import walkthrough
 from attribution.cli import main
 
 
@@ -300,15 +299,22 @@ def test_trace_replaces_an_older_graph(qktrace):
     assert qktrace("trace the --dictionaries dicts --out g.h5 --json")["tokens"] == graphs.load("g.h5").tokens
 
 
-def test_the_demo_finds_its_heads_by_running_and_reuses_its_dictionaries(qktrace, monkeypatch, tmp_path):
-    monkeypatch.setattr(defaults, "DEMO_PROMPT", tiny.PROMPT)
-    monkeypatch.setattr(walkthrough, "train", partial(attribution.train, **tiny.TRAINING))
-    first, second = (qktrace("demo --model model --out demo") for _ in range(2))
-    assert second == first.replace("just trained", "trained earlier") != first
-    assert f'around each token of "{tiny.PROMPT}"' in second
+def test_the_demo_takes_any_prompt_with_no_focus_and_reuses_its_dictionaries(qktrace, monkeypatch, tmp_path):
+    def train(*given, **options):
+        return attribution.train(*given, **tiny.TRAINING | options | {"tokens": 1500})
 
-    saved = graphs.load(attribution.demo("model", "demo").graph_path)
-    explained = qktrace("explain demo/sally.h5")
+    monkeypatch.setattr(walkthrough, "train", train)
+    assert "empty" in qktrace("demo '' --model model --out demo", code=1)
+    assert not (tmp_path / "demo" / "dictionaries").exists()
+    first, second = (qktrace(f"demo '{tiny.PROMPT}' --model model --out demo") for _ in range(2))
+    assert second == first.replace("just trained", "trained earlier") != first
+    assert "Focus: none" in second and "by token features" in second
+    assert "trained earlier" in qktrace("demo a --model model --out demo")
+
+    result = attribution.demo("model", "demo", prompt=tiny.PROMPT)
+    assert len(list(tmp_path.glob("demo/*.h5"))) == 2
+    saved = graphs.load(result.graph_path)
+    explained = qktrace(f"explain {result.graph_path}")
     assert explained.partition("Go on from here")[0] in second
     assert all(f"Scaling {edit.node}" in second for edit in saved.sweeps[0].edits)
     for suggestion in second.partition("Go on from here")[2].splitlines()[1:4]:

@@ -38,7 +38,9 @@ def test_every_edge_equals_autograd(each, layer):
     dense = each.tracer.run(tiny.PROMPT).edges(layer)
     assert set(dense.sources) == each.oracle.by_layer[layer].keys()
     assert set(dense.targets) == {
-        name for name in each.oracle.components if name.startswith((f"L{layer + 1}:f", f"L{layer + 1}:error"))
+        name
+        for name in each.oracle.components
+        if layer_of(name) == layer + 1 and ":bias" not in name and ":sink" not in name
     }
     expected = {(s, t): weight(each.oracle, jacobian, s, t) for s in dense.sources for t in dense.targets}
     assert dense.weights.flatten().tolist() == close(list(expected.values()))
@@ -86,8 +88,8 @@ def test_conservation(each, max_nodes):
     graph, oracle = each.tracer.trace(tiny.PROMPT, max_nodes=max_nodes), each.oracle
     totals, zero = incoming(graph), torch.zeros_like(oracle.clean.stream[0])
     at_zero = [oracle.frozen(layer, zero, mlp="linear").stream[layer + 1] for layer in BLOCKS]
-    targets = [node for node in graph.nodes() if node.kind in ("feature", "error")]
-    assert {node.kind for node in targets} == {"feature", "error"}
+    targets = [node for node in graph.nodes() if node.layer and node.kind not in ("bias", "sink", "logit")]
+    assert {node.kind for node in targets} >= {"feature", "error"}
     for node in targets:
         reading = oracle.components[node.name]
         value = float(reading @ oracle.clean.stream[node.layer][node.position])
@@ -96,8 +98,8 @@ def test_conservation(each, max_nodes):
         assert node.constant == close(float(reading @ at_zero[node.layer - 1][node.position]))
 
 
-def test_encoder_reading_adds_up_to_the_pre_activation(each):
-    graph, oracle = each.tracer.trace(tiny.PROMPT, max_nodes=None, reading="encoder"), each.oracle
+def test_encoder_reading_adds_up_to_the_pre_activation(plain):
+    graph, oracle = plain.tracer.trace(tiny.PROMPT, max_nodes=None, reading="encoder"), plain.oracle
     totals, jacobian = incoming(graph), oracle.jacobian(1)
     for node in (node for node in graph.nodes() if node.kind == "feature"):
         index = int(node.name.split(":f")[1].split("@")[0])
@@ -107,13 +109,7 @@ def test_encoder_reading_adds_up_to_the_pre_activation(each):
         assert totals[node.name] + node.constant == close(float(activations[index]))
         if node.layer == 2:
             edge = graph.edges(target=node.name, top=1)[0]
-            expected = weight(
-                oracle,
-                jacobian,
-                edge.source,
-                edge.target,
-                oracle.centre(oracle.dictionaries.encoder_row(2, index)),
-            )
+            expected = weight(oracle, jacobian, edge.source, edge.target, oracle.encoder(node.name))
             assert edge.weight == close(expected)
 
 
@@ -133,19 +129,19 @@ def test_logit_edges_come_through_the_frozen_final_norm(each, against):
     assert node.value == close(value)
 
 
-def test_paths_go_on_through_errors_but_not_through_bias_or_sink(each):
-    edges = each.graph.edges()
-    assert {each.graph.node(e.target).kind for e in edges} == {"feature", "error", "logit"}
-    learned = {"position"} if each.family == "gpt2" else set()
-    assert {each.graph.node(e.source).kind for e in edges} == {
+def test_paths_go_on_through_errors_but_not_through_bias_or_sink(plain):
+    edges = plain.graph.edges()
+    assert {plain.graph.node(e.target).kind for e in edges} == {"feature", "error", "logit"}
+    learned = {"position"} if plain.family == "gpt2" else set()
+    assert {plain.graph.node(e.source).kind for e in edges} == {
         "token",
         "feature",
         "error",
         "bias",
         "sink",
     } | learned
-    hops = {each.graph.node(e.target).layer - layer_of(e.source) for e in edges}
-    assert hops == ({1, 2, 3} if each.kind == "crosscoder" else {1})
+    hops = {plain.graph.node(e.target).layer - layer_of(e.source) for e in edges}
+    assert hops == ({1, 2, 3} if plain.kind == "crosscoder" else {1})
 
 
 def test_what_blocks_add_to_older_features_is_reported(crosscoder, gpt2):

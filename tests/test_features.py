@@ -3,9 +3,7 @@
 import json
 import shutil
 from collections import Counter
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import tiny
 from sae_lens import SAE
@@ -90,29 +88,6 @@ def test_promoted_and_suppressed_logits(setups, kind):
         assert [t.value for t in found] == pytest.approx(
             [float(logits[t.token_id] - logits.mean()) for t in found], rel=1e-4
         )
-
-
-@pytest.mark.parametrize(
-    ("on", "after", "spread", "label"),
-    [
-        ([0.9, 0.05], [0.1, 0.1], 0.9, 'auto: on "Aunt" 90%'),
-        ([0.05, 0.04], [0.4, 0.3], 0.9, 'auto: after "Mr" "Mrs" 70%'),
-        ([0.9, 0.05], [0.6, 0.01], 0.9, 'auto: on "Aunt" 90%, after "Mr" 60%'),
-        ([0.05, 0.04], [0.1, 0.1], 0.1, "auto: near position 7"),
-        ([0.05, 0.04], [0.1, 0.1], 0.9, 'auto: varied tokens, promotes "Uncle"'),
-    ],
-)
-def test_automatic_labels_tell_firing_on_a_token_from_following_one(gpt2, on, after, spread, label):
-    columns = {"on_tokens": [0, 1], "on_shares": on, "after_tokens": [2, 3], "after_shares": after}
-    columns |= {"position_spread": spread, "position_mean": 7.2, "firings": 99, "promoted_tokens": [1]}
-    table = replace(
-        gpt2.graph._data.features[np.array([0])], **{name: np.array([x]) for name, x in columns.items()}
-    )
-    spell = ['"Aunt"', '"Uncle"', '"Mr"', '"Mrs"'].__getitem__
-    assert table.automatic_label(0, spell) == label
-    rare = replace(table, firings=np.array([2]))
-    assert rare.automatic_label(0, spell) == "auto: rare, fired 2 times"
-    assert rare.relevance("aunt", [0]) < table.relevance("aunt", [0]) / 5
 
 
 def test_a_graph_carries_labels_and_examples_without_its_dictionaries(gpt2, folder, tmp_path):

@@ -41,16 +41,18 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
 
 
 def limited(setup, memory_gb):
-    return Tracer.load(setup.dictionaries, dtype="float64", memory_gb=memory_gb)
+    fitted = setup.token_features == "fitted"
+    return Tracer.load(setup.dictionaries, dtype="float64", memory_gb=memory_gb, token_features=fitted)
 
 
 def test_a_request_that_cannot_fit_is_refused_before_the_model_runs_with_an_estimate_that_does(
     each, monkeypatch
 ):
-    tracer, full = limited(each, 0.001), each.tracer.trace(PROMPT, max_nodes=None)
+    gb = 0.002 if each.token_features else 0.001
+    tracer, full = limited(each, gb), each.tracer.trace(PROMPT, max_nodes=None)
     assert tracer.trace(PROMPT, max_nodes=30).info().nodes == 30
     monkeypatch.setattr(tracer, "_pass", None)
-    with pytest.raises(ValueError, match=r"budget is 0.001 GB: lower max_nodes .*--memory-gb") as error:
+    with pytest.raises(ValueError, match=rf"budget is {gb} GB: lower max_nodes .*--memory-gb") as error:
         tracer.trace(PROMPT, max_nodes=None)
     n_edges, needed = re.search(
         r"about ([\d,]+) edges would need about ([\d.]+) GB", str(error.value)

@@ -128,10 +128,12 @@ def test_a_term_by_distance_is_the_term_of_a_prompt_at_that_distance(each):
 @pytest.mark.parametrize("side", ["query", "key"])
 def test_partners_are_a_prompts_terms_up_to_activations_and_one_factor(each, side):
     matrix, ratios = each.tracer.qk(each.graph, "2.1", 8, 5), []
-    fixed = getattr(matrix.terms(1, features_only=True)[0], side)
+    listed = ("feature", "on_class", "after_class")  # a token's own are partners of that token's alone
+    terms = [t for t in matrix.terms(features_only=True) if t.query.kind in listed and t.key.kind in listed]
+    fixed = getattr(terms[0], side)
     found = each.tracer.partners("2.1", fixed.name, side=side, distance=3, top=1000)
     values = {own.feature: own.value for own in found.sought + found.avoided}
-    for term in (term for term in matrix.terms(features_only=True) if getattr(term, side) == fixed):
+    for term in (term for term in terms if getattr(term, side) == fixed):
         other = term.key if side == "query" else term.query
         ratios.append(term.value / other.activation / values[other.identity])
     assert len(ratios) > 1 and ratios == pytest.approx([abs(ratios[0])] * len(ratios), rel=1e-4)

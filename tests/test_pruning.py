@@ -15,7 +15,7 @@ from graphs.schema.names import Extent, NodeName
 
 def chosen(candidates, budget, window=None, lasting=()):
     layer, position, effect, is_target = candidates.values()
-    extent = Extent("", layer.max(), 1, position.max() + 1, [window] * layer.max())
+    extent = Extent("", layer.max(), 1, position.max() + 1, [window] * layer.max(), False, int)
     kind = np.where(is_target, Kind.FEATURE, Kind.BIAS)
     nodes = wiring(extent, lasting, kind, layer, position, np.full_like(kind, -1))
     outputs = wiring_of(extent, [NodeName(Kind.LOGIT, layer.max() + 1, position.max())])

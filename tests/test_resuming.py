@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import attribution
 from dictionaries import Dictionaries
 from dictionaries.corpus.shards import Shards
-from dictionaries.training import fitting, results, trainer
+from dictionaries.training import fitting, rests, results, trainer
 
 # Three rounds of two shards or so, with focus contexts in each.
 SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": "cpu"}
@@ -42,6 +42,10 @@ def fail_at(monkeypatch, owner, name, call):
         ({"kind": "crosscoder"}, trainer.TeamTrainer, "step", 17),
         ({"architecture": "batchtopk"}, trainer.TeamTrainer, "step", 17),
         ({}, results, "write_manifest", 1),
+        ({"token_features": True}, rests, "_subtract", 3),
+        ({"token_features": True}, rests, "train_classes", 1),
+        ({"token_features": True, "kind": "crosscoder"}, trainer.TeamTrainer, "step", 57),
+        ({"token_features": True}, results, "write_manifest", 1),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
@@ -160,7 +164,8 @@ with open(f"steps_{os.environ['RANK']}", "w") as file:
 """
 
 
-def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, monkeypatch):
+@pytest.mark.parametrize("token_features", [False, True])
+def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, monkeypatch, token_features):
     (tmp_path / "worker.py").write_text(WORKER)
 
     def torchrun(die_at):
@@ -176,20 +181,22 @@ def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, m
         ]
         command += [f"--master-port={port}", "worker.py", "train", gpt2.model, "--out=dicts"]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+        command += ["--token-features"] * token_features
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         env = {**os.environ, "DIE_AT": str(die_at), "GLOO_SOCKET_IFNAME": loopback}
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
 
     steps = fail_at(monkeypatch, trainer.TeamTrainer, "step", None)
-    alone = attribution.train(gpt2.model, tmp_path / "alone", **SETTINGS)
+    alone = attribution.train(gpt2.model, tmp_path / "alone", **SETTINGS, token_features=token_features)
     killed = torchrun(die_at=45)
     assert killed.returncode != 0 and not (tmp_path / "dicts").exists()
     resumed = torchrun(die_at=0)
     assert resumed.returncode == 0, resumed.stderr
     assert "Resuming" in resumed.stderr and resumed.stdout.count("Saved in") == 1
     # The leader may have been stopped while it saved the last step that both took.
+    n_steps = sum(own.sae.cfg.d_sae == tiny.WIDTH for own, _ in steps)  # not those that find classes
     taken = [(tmp_path / f"steps_{rank}").read_text() for rank in (0, 1)]
-    assert taken in [[f"{[256] * (len(steps) - done)}\n"] * 2 for done in (43, 44)]
+    assert taken in [[f"{[256] * (n_steps - done)}\n"] * 2 for done in (43, 44)]
 
     together = Dictionaries.load(tmp_path / "dicts").manifest
     assert together.corpus == alone.corpus

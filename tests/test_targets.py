@@ -16,7 +16,7 @@ VECTOR = torch.randn(tiny.D_MODEL, dtype=torch.float64, generator=torch.Generato
 def case(setup, name):
     """The arguments of a trace, and its T from a pass of the oracle."""
     oracle, feature = setup.oracle, setup.feature(2, 6)
-    row = oracle.centre(oracle.dictionaries.encoder_row(2, int(feature[4:-2])))
+    row = oracle.encoder(feature)
     return {
         "position": (
             {"target": 5, "against": "logit:7", "position": -3},

@@ -27,6 +27,7 @@ WIDTH, K = 64, 4
 WRITE_NODES = 150
 WINDOW = 6  # the prompt has 9 tokens
 TRAINING = {"tokens": 1500, "width": WIDTH, "k": K, "context": 16}
+WITH_TOKEN_FEATURES = {**TRAINING, "k": K + 3, "token_features": True}
 
 _SHARED = {
     "vocab_size": VOCABULARY,

@@ -32,6 +32,11 @@ dtype = click.option(
     default="float32",
     help="Of the weights. Halves are upcast a layer at a time.",
 )
+token_features = click.option(
+    "--token-features",
+    is_flag=True,
+    help="Fit directions for tokens and positions to what the dictionaries miss. It needs no training.",
+)
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
 )

@@ -128,6 +128,9 @@ class Components:
         """Edges lead into units and errors, where they are born."""
         return torch.tensor(_IS_TARGET, device=self.row.device)[self.kind] & self.is_new
 
+    def is_among(self, kinds: Sequence[Kind]) -> Bool[Tensor, "n"]:
+        return torch.isin(self.kind, self.kind.new_tensor(kinds))
+
     @property
     def is_nonzero(self) -> Bool[Tensor, "n"]:
         least, most = self.directions.aminmax(dim=1)

@@ -32,7 +32,9 @@ class ForwardPass:
         start = 0 if past is None else past.span.stop
         self.transformer = transformer
         self.span: range = range(start, start + len(token_ids))
-        self.tokens = torch.tensor(token_ids, device=device)
+        self.tokens: Int[Tensor, "position"] = torch.tensor(token_ids, device=device)
+        before = self.tokens[:1] if past is None else past.tokens[-1:]  # nothing reads the sink's
+        self.previous_tokens: Int[Tensor, "position"] = torch.cat([before, self.tokens[:-1]])
         self.positions = torch.arange(start, self.span.stop, device=device)
         self.residuals = [transformer.embed(self.tokens, self.positions)]  # x_0..x_L, not centred
         self._passes: dict[int, BlockPass] = {}

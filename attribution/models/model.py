@@ -1,18 +1,21 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.models.behaviour import behaviour_scores, roles
+from attribution.models.branching import BranchingReader
 from attribution.models.cached_reader import CachedReader
+from attribution.models.hurrying import hurried
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
+from dictionaries.manifest import Precision
 from graphs.schema.names import Extent
 
 # Text, token ids, or a chat's messages, each with a role and a content.
@@ -52,6 +55,10 @@ class Model:
         return self.transformer.final_norm.centres
 
     @property
+    def learned_positions(self) -> bool:
+        return self.transformer.position_embedding is not None
+
+    @property
     def device(self) -> torch.device:
         return self.transformer.final_norm.weight.device
 
@@ -78,9 +85,8 @@ class Model:
 
     def extent(self, n_positions: int) -> Extent:
         blocks = self.transformer.blocks
-        return Extent(
-            self.name, self.n_layers, self.n_heads, n_positions, blocks.windows, blocks.shape.parallel
-        )
+        sizes = self.n_layers, self.n_heads, n_positions
+        return Extent(self.name, *sizes, blocks.windows, blocks.shape.parallel, self.vocabulary.single)
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
@@ -88,11 +94,26 @@ class Model:
     def spelling(self, token: int) -> bytes:
         return self.vocabulary.bytes_of(token)
 
+    def hurried(self, precision: Precision) -> "Model":
+        return replace(self, transformer=hurried(self.transformer, precision))
+
     def reader(self, batch: int, length: int) -> CachedReader:
         return CachedReader(self.transformer, batch, length)
 
+    def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchingReader:
+        return BranchingReader(self.transformer, contexts, n)
+
+    def embeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
+        return self.transformer.embedding(tokens)
+
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.transformer.logits(last)
+
+    def logits_among(
+        self, last: Float[Tensor, "n d_model"], tokens: Int[Tensor, "token"]
+    ) -> Float[Tensor, "n token"]:
+        unembedding = self.transformer.unembedding
+        return self.transformer.final_norm(last) @ unembedding.rows(tokens).T + unembedding.bias[tokens]
 
     def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
         return self.transformer.unembedding.linear(self.transformer.final_norm.linear(directions))

@@ -1,6 +1,7 @@
 """A whole model. Its weights stay as they are stored, and are brought to the engine a piece at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,6 +60,13 @@ class Blocks:
             self.shape = if_none
         else:
             raise ValueError("the model has no blocks: give one with a layer or more")
+
+    def converted(self, convert: Callable[[Block], Block]) -> "Blocks":
+        """The same blocks, each put through `convert` as it is read."""
+        other = copy(self)
+        other._read = lambda module: convert(self._read(module))
+        other._held = {layer: convert(block) for layer, block in self._held.items()}
+        return other
 
     def sizes(self, n: int) -> Sizes:
         """The sizes of one block on `n` tokens. Any that is at hand will do, since all are alike."""

@@ -10,7 +10,7 @@ from attribution.engine.components import Components
 from attribution.engine.objective import Objective, linear_objective, logit_objective, score_objective
 from attribution.tracing.request import TraceRequest, check_exists
 from attribution.tracing.state import PromptState
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
 from graphs.schema.names import NodeName
 
 _SHOWN_PLACES = 10
@@ -32,6 +32,8 @@ def at_every_position(state: PromptState, node: NodeName) -> Components:
 def find_component(state: PromptState, node: NodeName, so: str) -> Components:
     """The component of that name. `so` tells the user what follows from a feature not being active."""
     check_exists(state.model, state.dictionaries, node)
+    if node.kind in TOKEN_DIRECTIONS:
+        raise ValueError(f"{node} is a sum, and has no inputs: choose its token's own part or a class")
     alike = at_every_position(state, node)
     if len(found := alike.at(node.position)):
         return found
@@ -40,7 +42,7 @@ def find_component(state: PromptState, node: NodeName, so: str) -> Components:
 
 def inactive(alike: Components, node: NodeName, name: str, so: str, remedy: str) -> ValueError:
     """The error for a component that is not there. `alike` are those at its other positions."""
-    if node.kind != Kind.FEATURE:
+    if node.kind not in FEATURES:
         return ValueError(
             f"{name} does not exist: layer {node.layer} has no {node.kind.word} components there"
         )
@@ -71,7 +73,8 @@ def make_objective(state: PromptState, request: TraceRequest) -> Objective:
     ):
         component = basis.inactive_feature(first)
     else:
-        component = find_component(state, first, "only the encoder reading can trace it")
+        so = "only the encoder reading can trace it" if first.kind == Kind.FEATURE else "it has no inputs"
+        component = find_component(state, first, so)
     return basis.objective(component, Reader(request.reading, {}))
 
 

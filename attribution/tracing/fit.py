@@ -1,10 +1,11 @@
 """How well the dictionaries suit one prompt, and what a reader must be warned of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import TOKEN_FEATURES, Kind
 
 _ERROR_RATIO = 2.5
 _L0_RATIO = 2.0
@@ -21,6 +22,7 @@ class Fit:
     variance_explained: list[float | None] = field(default_factory=list)
     added_to_older: list[float] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    by_token_features: list[float] = field(default_factory=list)
 
 
 def measure(state: PromptState, dictionaries: Attached) -> Fit:
@@ -31,25 +33,48 @@ def measure(state: PromptState, dictionaries: Attached) -> Fit:
     return Fit(
         focus=focus,
         focused_share=sum(token in focused for token in state.token_ids[1:]) / (len(state.token_ids) - 1),
-        undecomposed=[layer for layer in layers if layer not in dictionaries.layers],
+        undecomposed=[layer for layer in layers if layer not in dictionaries.decomposed],
         variance_explained=explained,
         added_to_older=[
             _added_to_older(state, layer) for layer in layers[:-1] if dictionaries.kind == "crosscoder"
         ],
         warnings=_warnings(state, dictionaries, explained),
+        by_token_features=[
+            _by_token_features(state, dictionaries, layer) for layer in layers if dictionaries.tokens
+        ],
     )
 
 
-def _variance_explained(state: PromptState, dictionaries: Attached, layer: int) -> float | None:
+def _variance(state: PromptState, dictionaries: Attached, layer: int) -> float:
     """A prompt hardly has a mean, so the error is set against held-out text's variance if that is known."""
-    if dictionaries.manifest is None:
-        x = state.forward.centre(state.forward.residuals[layer][1:])
-        variance = float((x - x.mean(0)).square().sum(1).mean())
-    else:
-        variance = dictionaries.manifest.quality[layer - 1].variance
+    if dictionaries.manifest is not None:
+        return dictionaries.manifest.quality[layer - 1].variance
+    x = state.forward.centre(state.forward.residuals[layer][1:])
+    tokens = None if layer in dictionaries.layers else dictionaries.tokens
+    mean = x.mean(0) if tokens is None else tokens.calibration.bias[layer - 1]
+    return float((x - mean).square().sum(1).mean())
+
+
+def _mean_square(state: PromptState, layer: int, kinds: Sequence[Kind]) -> float:
+    """Of the sum of a layer's components of these kinds, over the positions after the sink."""
     components = state.basis.components(2 * layer)
-    error = float(components.directions[components.row[components.kind == Kind.ERROR]].square().sum(1).mean())
-    return 1 - error / variance if layer in dictionaries.layers and variance > 0 else None
+    total = components[components.is_among(kinds)].total(len(state.token_ids))
+    return float(total[1:].square().sum(1).mean())
+
+
+def _variance_explained(state: PromptState, dictionaries: Attached, layer: int) -> float | None:
+    variance = _variance(state, dictionaries, layer)
+    if layer not in dictionaries.decomposed or variance <= 0:
+        return None
+    return 1 - _mean_square(state, layer, [Kind.ERROR]) / variance
+
+
+def _by_token_features(state: PromptState, dictionaries: Attached, layer: int) -> float:
+    """By how much they lower the squared error, in their place before or after the dictionary."""
+    left = [Kind.ERROR, Kind.FEATURE] if dictionaries.token_features == "trained" else [Kind.ERROR]
+    variance = _variance(state, dictionaries, layer)
+    before = variance if Kind.FEATURE in left else _mean_square(state, layer, [*left, *TOKEN_FEATURES])
+    return (before - _mean_square(state, layer, left)) / variance if variance > 0 else 0.0
 
 
 def _added_to_older(state: PromptState, layer: int) -> float:
@@ -83,7 +108,7 @@ def _warnings(state: PromptState, dictionaries: Attached, explained: list[float 
     unusual = []
     for layer, here in enumerate(explained, 1):
         l0 = int((state.basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
-        if here is not None and manifest is None and here < _LEAST_EXPLAINED:
+        if here is not None and manifest is None and layer in dictionaries.layers and here < _LEAST_EXPLAINED:
             poor.append(f"{here:.2f} in layer {layer}")
         elif here is not None and manifest is not None:
             held_out = manifest.quality[layer - 1].variance_explained

@@ -10,15 +10,16 @@ from attribution.models.model import Model
 from attribution.neurons import Neurons
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
+from graphs.schema.labels import token_label
 from graphs.schema.names import Head, NodeName
 from graphs.schema.tables import Unit
-from graphs.schema.tokens import quote
+from graphs.schema.tokens import quote, texts_in_context
 
 _MOSTLY = 0.5  # a head is labelled by one token alone if that key gives this share of what it reads
 
 
 class Labels:
-    """Labels one prompt's components. `decomposed` are the layers that have a dictionary."""
+    """Labels one prompt's components. `decomposed` are the layers that are split into features."""
 
     def __init__(
         self,
@@ -30,13 +31,13 @@ class Labels:
     ) -> None:
         self._model = model
         self._forward = forward
+        self._texts = texts_in_context(list(map(model.spelling, forward.tokens.tolist())))
         self._tokens = forward.tokens.tolist()
         self._features = Labeller(features)
         self._neurons = neurons
         self._decomposed = decomposed
-        self._quoted = cache(lambda token: quote(model.vocabulary.text_of(token)))
         # It must not refer to `self`: a cycle would keep the forward pass alive after its trace.
-        self._head = cache(partial(_head_label, model, self._tokens))
+        self._head = cache(partial(_head_label, model, self._texts))
         self._of_neurons: dict[tuple[int, int], str] = {}
         self._of_heads: dict[tuple[int, int], list[str]] = {}  # by layer and position, for each head
 
@@ -46,7 +47,9 @@ class Labels:
         missing = sorted(neurons - self._of_neurons.keys())
         table = self._neurons.table(missing)
         for row, neuron in enumerate(missing):
-            self._of_neurons[neuron] = str(table.label[row]) or table.automatic_label(row, self._quoted)
+            self._of_neurons[neuron] = str(table.label[row]) or table.automatic_label(
+                row, self._model.spelling
+            )
         return list(map(self._label, nodes))
 
     def prepare_heads(self, layers: Iterable[int], positions: Iterable[int]) -> None:
@@ -70,12 +73,20 @@ class Labels:
         if neurons := sorted((layer, index) for kind, layer, index in units if kind == Kind.NEURON):
             table = self._neurons.table(neurons)
             return table, {token: self._model.spelling(token) for token in table.tokens()}
-        return self._features.extract((layer, index) for _, layer, index in units)
+        return self._features.extract(units)
 
     def _label(self, node: NodeName) -> str:
         match node.kind:
             case Kind.FEATURE:
                 return self._features.label(node.layer, node.index)
+            case Kind.ON_CLASS | Kind.AFTER_CLASS:
+                return self._features.class_label(node.kind, node.index)
+            case Kind.ON | Kind.ON_TOKEN:
+                return token_label(node.kind, self._text(node, node.position))
+            case Kind.AFTER | Kind.AFTER_TOKEN:
+                return token_label(node.kind, self._text(node, node.position - 1))
+            case Kind.POSITION_FEATURE:
+                return f"at position {node.position}"
             case Kind.HEAD:
                 if (node.layer, node.position) not in self._of_heads:
                     self.prepare_heads([node.layer], [node.position])
@@ -91,7 +102,7 @@ class Labels:
             case Kind.TOKEN:
                 return self._token_at(node.position)
             case Kind.LOGIT:
-                return self._quoted(node.index)
+                return quote(self._model.vocabulary.text_of(node.index))
             case Kind.QUERY | Kind.KEY:
                 return f"{node.kind.word} side of the score"
             case Kind.ERROR if node.layer not in self._decomposed:
@@ -99,10 +110,15 @@ class Labels:
         return node.kind.word
 
     def _token_at(self, position: int) -> str:
-        return self._quoted(self._tokens[position])
+        return quote(self._texts[position])
+
+    def _text(self, node: NodeName, position: int) -> str:
+        """Of the token that a direction is for. In steering that need not be the one at its position."""
+        is_there = node.index in (-1, self._tokens[position])
+        return self._texts[position] if is_there else self._model.vocabulary.text_of(node.index)
 
 
-def _head_label(model: Model, tokens: Sequence[int], head: Head, key: int, others: str = "") -> str:
+def _head_label(model: Model, texts: Sequence[str], head: Head, key: int, others: str = "") -> str:
     roles = model.head_roles.get(str(head))
-    label = f"head {head} from {quote(model.vocabulary.text_of(tokens[key]))}{others}"
+    label = f"head {head} from {quote(texts[key])}{others}"
     return f"{label} ({', '.join(roles)})" if roles else label

@@ -15,6 +15,7 @@ import torch
 
 from attribution.models.model import Model
 from dictionaries.attached import Attached
+from dictionaries.manifest import TOKEN_DIRECTIONS
 from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent, NodeName
@@ -93,6 +94,14 @@ def _born(dictionaries: Attached, n_layers: int) -> list[float]:
     return np.diff(l0, prepend=0).clip(0).tolist() if dictionaries.kind == "crosscoder" else l0
 
 
+def _measured(dictionaries: Attached) -> int:
+    """How many token features a position has in a layer, with their classes."""
+    if dictionaries.tokens is None:
+        return 0
+    classes = dictionaries.tokens.calibration.classes
+    return TOKEN_DIRECTIONS + (0 if classes is None else 2 * int(classes.k))
+
+
 def _by_layer(dictionaries: Attached, born: Sequence[float]) -> list[float]:
     """For each layer, the sum over the layers whose features are components of it."""
     return np.cumsum(born).tolist() if dictionaries.kind == "crosscoder" else list(born)
@@ -107,8 +116,11 @@ def _feature_tables(model: Model, dictionaries: Attached, n: int) -> tuple[list[
             dictionary.scale(model.transformer.final_norm.weight[None]) is None
         ):  # or else each position's differ
             distinct[layer] = min(distinct[layer], dictionary.width)
-    vectors = [n + features for features in _by_layer(dictionaries, distinct)]
-    return vectors, n * sum(l0 + 3 for l0 in _by_layer(dictionaries, born))
+    measured = _measured(dictionaries)
+    # A token's directions are held as they were measured, as they were fitted, and as components.
+    of_tokens = n * (5 + measured) if measured else 0
+    vectors = [n + features + of_tokens for features in _by_layer(dictionaries, distinct)]
+    return vectors, n * sum(l0 + measured + 3 for l0 in _by_layer(dictionaries, born))
 
 
 def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float | None) -> Budget:
@@ -165,8 +177,10 @@ def _of_features(
     model: Model, dictionaries: Attached, extent: Extent, outputs: Wiring
 ) -> tuple[float, float]:
     """Nodes and edges, from the usual number of active features at each place with a path to an output."""
-    born = np.array(_born(dictionaries, model.n_layers))
+    born = np.array(_born(dictionaries, model.n_layers), dtype=float)
     sources = np.array(_by_layer(dictionaries, born.tolist())) + 2  # with the error and the bias
+    born[1:] += _measured(dictionaries)
+    sources += _measured(dictionaries)
     sources[0] = 1 + (model.transformer.position_embedding is not None)
     layer, position = np.indices((model.n_layers + 1, extent.n_positions)).reshape(2, -1)
     kind = np.where((layer > 0) & (position > 0), Kind.ERROR, Kind.BIAS)  # one stands for each place

@@ -15,7 +15,7 @@ _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 
 def dictionaries_of(made: Provenance) -> str | None:
     """The folder or the release of a graph's dictionaries, if it has any."""
-    if made.basis != "features":
+    if not made.dictionaries_fingerprint:
         return None
     from dictionaries.published.loading import is_release  # which imports sae_lens
 
@@ -49,6 +49,12 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
         raise ValueError(
             f"the graph was traced with {had}, and here there are {has}, so the components are others: use "
             "the graph's own, or trace the prompt again"
+        )
+    if made.token_features != ("" if dictionaries is None else dictionaries.token_features):
+        had, remedy = ("with", "ask for them") if made.token_features else ("without", "leave them out")
+        raise ValueError(
+            f"the graph was traced {had} token features, so its components are others: {remedy} "
+            "(token_features), or trace the prompt again"
         )
     if not ours and made.model_fingerprint not in (model.fingerprint, model.float16_fingerprint):
         raise ValueError(

@@ -12,8 +12,17 @@ from attribution.models.model import Model
 from attribution.targets import AttentionScore, Direction, Reading, Target, Token
 from dictionaries.attached import Attached
 from graphs.analysis.pruning import node_budget
-from graphs.schema.kinds import KINDS, WRITES, Kind
-from graphs.schema.names import Extent, NodeName
+from graphs.schema.kinds import (
+    CLASSES,
+    FEATURES,
+    KINDS,
+    OWN_TOKENS,
+    TOKEN_DIRECTIONS,
+    TOKEN_FEATURES,
+    WRITES,
+    Kind,
+)
+from graphs.schema.names import Extent, NodeName, is_node_name
 from graphs.schema.tables import Floats, GraphData
 from graphs.schema.tokens import quote
 
@@ -42,7 +51,8 @@ class TraceRequest:
         ]
         asked = self.token_ids, outputs, self.against, self.direction.tolist(), self.reading, self.max_nodes
         tools = model.fingerprint, str(model.module.dtype), fingerprint_of(dictionaries)
-        return hashlib.sha256(repr((asked, tools)).encode()).hexdigest()[:32]
+        fitted = ["fitted"] if dictionaries is not None and dictionaries.token_features == "fitted" else []
+        return hashlib.sha256(repr((asked, tools, *fitted)).encode()).hexdigest()[:32]
 
 
 def fingerprint_of(dictionaries: Attached | None) -> str:
@@ -112,8 +122,8 @@ def request_of(data: GraphData) -> TraceRequest:
 
 def has_own_position(target: object) -> bool:
     """Whether a target says where it is read, as a score and a component do."""
-    node = NodeName.match(target) if isinstance(target, str) else None
-    return isinstance(target, AttentionScore) or (node is not None and node.kind != Kind.LOGIT)
+    is_component = isinstance(target, str) and is_node_name(target) and "@" in target
+    return is_component or isinstance(target, AttentionScore)
 
 
 def _token(model: Model, token: Token) -> int:
@@ -172,7 +182,7 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
             "L4:h11k5@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
     if dictionaries is not None and (
-        node.kind not in (Kind.FEATURE, Kind.ERROR) or 0 in (node.layer, node.position)
+        node.kind not in (*FEATURES, Kind.ERROR) or 0 in (node.layer, node.position)
     ):
         instead = "trace it with no dictionaries, or " if node.kind in WRITES else ""
         raise ValueError(
@@ -180,6 +190,8 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
             "position 0"
         )
     check_exists(model, dictionaries, node)
+    if node.kind in TOKEN_DIRECTIONS:
+        raise ValueError(f"{node} is a sum, and cannot be a target: choose its token's own part or a class")
     return node
 
 
@@ -190,6 +202,8 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             f"{node} does not exist: with no dictionaries there are no features and no errors. Choose a head "
             "such as L4:h11@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
+    if node.kind in TOKEN_FEATURES:
+        _check_token_feature(model, dictionaries, node)
     if node.kind == Kind.FEATURE and dictionaries is not None:
         if node.layer not in dictionaries.layers:
             raise ValueError(f"{node} does not exist: layer {node.layer} has no feature components")
@@ -198,3 +212,15 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
     if KINDS[node.kind].sublayer == "mlp" and max(node.index, 0) >= model.n_neurons:
         has = f"neurons 0-{model.n_neurons - 1} in each MLP" if model.n_neurons else "no MLPs"
         raise ValueError(f"{node} does not exist: {model.name or 'the model'} has {has}")
+
+
+def _check_token_feature(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
+    if dictionaries is None or (tokens := dictionaries.tokens) is None:
+        raise ValueError(f"{node} is a token feature, and there are none here: trace with --token-features")
+    if not node.layer:
+        raise ValueError(f"{node} does not exist: token features start in layer 1, after L0:token")
+    if node.kind in OWN_TOKENS:
+        model.vocabulary.checked(node.index)
+    if node.kind in CLASSES and node.index >= tokens.n_classes:
+        has = f"are classes 0-{tokens.n_classes - 1}" if tokens.n_classes else "are none without training"
+        raise ValueError(f"{node} does not exist: it names a class of tokens, and there {has}")

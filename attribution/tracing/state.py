@@ -7,6 +7,7 @@ import torch
 
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.residual import ResidualBasis
+from attribution.engine.bases.tokens import TokenBasis
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import names_of
 from attribution.engine.forward import ForwardPass
@@ -50,10 +51,11 @@ class PromptState:
         writes = WriteBasis(forward, budget.chunk)
         basis: Basis = writes
         if dictionaries is not None:
-            basis = ResidualBasis(forward, budget.chunk, dictionaries.layers, LASTING[dictionaries.kind])
-        labels = Labels(
-            model, forward, features, neurons, () if dictionaries is None else dictionaries.layers
-        )
+            shared = forward, budget.chunk, dictionaries.layers, LASTING[dictionaries.kind]
+            tokens = dictionaries.tokens
+            basis = ResidualBasis(*shared) if tokens is None else TokenBasis(*shared, tokens)
+        decomposed = () if dictionaries is None else dictionaries.decomposed
+        labels = Labels(model, forward, features, neurons, decomposed)
         extent = model.extent(len(token_ids))
         return cls(model, dictionaries, list(token_ids), extent, forward, basis, writes, labels, budget)
 

@@ -12,7 +12,8 @@ from attribution.tracing.terms import QKTerms
 from graphs import TermMatrix
 from graphs.analysis.loadings import Loadings, leading_triples, sum_loadings, traced_triples
 from graphs.qk.contrasts import contrast
-from graphs.qk.explanation import HEADS, led_by_an_error
+from graphs.qk.explanation import HEADS
+from graphs.qk.reasons import led_by_an_error
 from graphs.qk.rivals import strongest_rivals
 from graphs.schema.names import Head, Triple
 from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked

@@ -125,6 +125,7 @@ def _provenance(state: PromptState, request: TraceRequest, n_candidates: int) ->
         max_nodes=request.max_nodes,
         n_candidates=n_candidates,
         revisions=[],
+        token_features="" if dictionaries is None else dictionaries.token_features,
         parallel=state.extent.parallel,
         **vars(suitability),
     )

@@ -16,6 +16,7 @@ from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor, nn
 
 from dictionaries.architectures.sparse_step import decode, select
+from dictionaries.manifest import Precision
 
 ARCHITECTURE = "weakly_causal_crosscoder"
 
@@ -89,6 +90,8 @@ class Crosscoder(SAE):
 class TrainingCrosscoder(Crosscoder, TrainingSAE):
     """Its loss is the squared error summed over layers. A dead feature is revived in its own layer."""
 
+    precision: Precision = "float32"  # of the product that finds the top k
+
     def initialize_weights(self) -> None:
         Crosscoder.initialize_weights(self)
         self.W_enc.data = self.W_enc.data.mT.contiguous().mT
@@ -108,7 +111,14 @@ class TrainingCrosscoder(Crosscoder, TrainingSAE):
         n, width = self.b_enc.shape
         x = step_input.sae_in.unflatten(1, self.b_dec.shape).transpose(0, 1)
         chosen = select(
-            x, self.W_enc.mT, self.b_enc, self.b_dec, None, self.cfg.k, step_input.dead_neuron_mask
+            x,
+            self.W_enc.mT,
+            self.b_enc,
+            self.b_dec,
+            None,
+            self.cfg.k,
+            step_input.dead_neuron_mask,
+            self.precision,
         )
 
         layer, born = torch.tril_indices(n, n).to(x.device)

@@ -15,6 +15,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dictionaries.manifest import Precision
+from dictionaries.products import product, rounded
+
 _SPARSE_REVIVAL = 8  # with fewer dead features than this many times those chosen, dense products are faster
 
 
@@ -129,6 +132,7 @@ def select(
     norms: Float[Tensor, "layer width"] | None,
     k: int,
     is_dead: Bool[Tensor, "feature"] | None,
+    precision: Precision = "float32",
 ) -> Selection:
     """Each layer's top k by `(encoders . (x - b_dec) + b_enc) * norms`. Contiguous `encoders` are fastest.
 
@@ -138,7 +142,10 @@ def select(
     dead = b_enc.new_empty(0, dtype=torch.long) if is_dead is None else is_dead.nonzero()[:, 0]
     with torch.no_grad():
         inputs = x - b_dec[:, None]
-        scores = (inputs @ encoders.mT).add_(b_enc[:, None])
+        by_layer = [
+            product(own, rounded(rows, precision)) for own, rows in zip(inputs, encoders, strict=True)
+        ]
+        scores = (by_layer[0][None] if n_layers == 1 else torch.stack(by_layer)).add_(b_enc[:, None])
         top, features = (scores if norms is None else scores.mul_(norms[:, None])).topk(k, sorted=False)
         rows = (features + width * torch.arange(n_layers, device=x.device)[:, None, None]).flatten(0, 1)
         norms = (torch.ones_like(b_enc) if norms is None else norms).flatten()

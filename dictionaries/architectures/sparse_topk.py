@@ -6,10 +6,13 @@ from sae_lens import TopKTrainingSAE
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 
 from dictionaries.architectures.sparse_step import decode, select
+from dictionaries.manifest import Precision
 
 
 class SparseTopKTrainingSAE(TopKTrainingSAE):
     """Takes the place of sae_lens's `TopKTrainingSAE`, with the same config, weights and saved form."""
+
+    precision: Precision = "float32"  # of the product that finds the top k
 
     def initialize_weights(self) -> None:
         super().initialize_weights()
@@ -22,7 +25,7 @@ class SparseTopKTrainingSAE(TopKTrainingSAE):
         x, cfg = step_input.sae_in.to(self.dtype), self.cfg
         norms = self.W_dec.detach().norm(dim=-1)[None] if cfg.rescale_acts_by_decoder_norm else None
         weights = self.W_enc.T[None], self.b_enc[None], self.b_dec[None] * cfg.apply_b_dec_to_input
-        chosen = select(x[None], *weights, norms, cfg.k, step_input.dead_neuron_mask)
+        chosen = select(x[None], *weights, norms, cfg.k, step_input.dead_neuron_mask, self.precision)
         written, dead_decoders = decode(self.W_dec, chosen.features[0], chosen.values.squeeze(0), chosen.dead)
         error = x - (out := written + self.b_dec)
         mse = error.square().sum(-1).mean()

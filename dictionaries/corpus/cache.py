@@ -1,7 +1,7 @@
 """Residuals on disk, in shards, so that one pass of the model feeds every layer and every epoch."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from torch import Tensor
 from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch
 from dictionaries.disk import replacing
 from dictionaries.language_model import LanguageModel
+from dictionaries.tokens.places import Places
 
 # bfloat16 has float32's range, and its rounding is far below any dictionary's error.
 STORED = torch.bfloat16
+WHOLE_LAST = "whole_last"  # the column that keeps x_L, once token features are taken out of the others
 
 
 class Role(IntEnum):
@@ -59,14 +61,22 @@ class ResidualCache:
 
     def __init__(self, shards: Sequence[Path]) -> None:
         self._shards = shards
-        self._starts = torch.tensor([0, *(len(_column(shard, "role")) for shard in shards)]).cumsum(0)
+        self._starts = torch.tensor([0, *(len(read_column(shard, "role")) for shard in shards)]).cumsum(0)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def column(self, name: str) -> Int[Tensor, "row"]:
         """`token`, `previous`, `position` or `role`."""
-        return torch.cat([_column(shard, name).clone() for shard in self._shards])
+        return torch.cat([read_column(shard, name).clone() for shard in self._shards])
+
+    def last(self, n_layers: int) -> Iterator[Float[Tensor, "row d_model"]]:
+        """x_L as the model had it, shard by shard."""
+        for shard in self._shards:
+            yield read_column(shard, WHOLE_LAST if has_rests(shard) else f"x_{n_layers}")
+
+    def places(self) -> Places:
+        return Places(*map(self.column, ("token", "previous", "position")))
 
     def read(self, layers: Sequence[int], rows: Int[Tensor, "n"]) -> Float[Tensor, "layer n d_model"]:
         """In bfloat16, on the CPU."""
@@ -75,13 +85,19 @@ class ResidualCache:
         for shard in home.unique().tolist():
             places = (home == shard).nonzero()[:, 0]
             for i, layer in enumerate(layers):
-                x = _column(self._shards[shard], f"x_{layer}")
+                x = read_column(self._shards[shard], f"x_{layer}")
                 found = x.new_empty(len(layers), len(rows), x.shape[1]) if found is None else found
                 found[i, places] = x.index_select(0, rows[places] - self._starts[shard])
         assert found is not None
         return found
 
 
-def _column(shard: Path, name: str) -> Tensor:
+def has_rests(shard: Path) -> bool:
+    """Whether token features have been taken out of its residuals."""
+    with safe_open(shard, "pt") as file:
+        return WHOLE_LAST in list(file.keys())
+
+
+def read_column(shard: Path, name: str) -> Tensor:
     with safe_open(shard, "pt") as file:
         return file.get_tensor(name)

@@ -52,7 +52,7 @@ def sample(model: LanguageModel, n: int, length: int, generator: torch.Generator
     """
     bos = torch.tensor([[model.bos]])
     opening = model.logits(model.reader(1, 1)(bos.to(model.device))[:, 0, -1])
-    own = _draw(opening.expand(n, -1), generator)
+    own = _draw(opening.repeat(n, 1), generator)
     even = torch.randint(model.n_tokens, own.shape, generator=generator)
     starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, own, even)], dim=1)
     return _continue(model, starts, length - 2, generator, bar)
@@ -115,7 +115,10 @@ def _continue(
 
 
 def _draw(logits: Float[Tensor, "batch vocabulary"], generator: torch.Generator) -> Int[Tensor, "batch 1"]:
-    """By the inverse of the distribution function: one random number a row, not one for every token."""
-    cumulative = logits.softmax(-1).cumsum_(-1)
+    """By the inverse of the distribution function: one random number a row, not one for every token.
+
+    It overwrites the logits, because finding the memory for a copy takes longer than the arithmetic.
+    """
+    cumulative = logits.sub_(logits.amax(-1, keepdim=True)).exp_().cumsum_(-1)
     uniform = torch.rand(len(logits), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, uniform).clamp_(max=logits.shape[1] - 1).cpu()

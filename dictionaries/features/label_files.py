@@ -8,31 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from dictionaries.corpus.text_files import read_lines
-from dictionaries.features.store import FeatureId, feature_name, parse_feature
+from dictionaries.features.store import feature_name, letter_of, parse_feature
 
 _LABEL = ("label", "description", "explanation")
 _FEATURE = ("name", "feature", "index")
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
-def read_labels(path: Path) -> dict[FeatureId, str]:
+def read_labels(path: Path) -> dict[str, str]:
     """A record with an empty label is passed over, so that a half-filled sheet erases nothing."""
     lines = list(read_lines(path))
     is_json = "".join(lines).lstrip()[:1] in ("{", "[")
-    labels: dict[FeatureId, str] = {}
+    labels: dict[str, str] = {}
     for where, record in _json_records(path, lines) if is_json else _csv_records(path, lines):
         try:
             feature, label = _entry(record)
         except ValueError as error:
             raise ValueError(f"{path}, {where}: {error}") from None
         if label and labels.setdefault(feature, label) != label:
-            raise ValueError(f"{path}, {where}: {feature_name(*feature)} has another label above: keep one")
+            raise ValueError(f"{path}, {where}: {feature} has another label above: keep one")
     if not labels:
         raise ValueError(f"{path} has no labels: {_SHAPE}")
     return labels
 
 
-def _entry(record: Any) -> tuple[FeatureId, str]:
+def _entry(record: Any) -> tuple[str, str]:
     fields = (
         {str(key).strip().lower(): value for key, value in record.items()}
         if isinstance(record, Mapping)
@@ -45,8 +45,9 @@ def _entry(record: Any) -> tuple[FeatureId, str]:
         raise ValueError(f"the label {fields[label]!r} is not text: put it in quotes")
     text, name = " ".join((fields[label] or "").split()), str(fields[feature]).strip()
     if "layer" in fields and not name.startswith("L"):
-        return (_number(fields["layer"]), _number(name)), text
-    return parse_feature(name), text
+        return feature_name(_number(fields["layer"]), _number(name)), text
+    letter = letter_of(name)
+    return feature_name(*parse_feature(name, letter), letter), text
 
 
 def _number(value: Any) -> int:

@@ -10,6 +10,7 @@ from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import ResidualCache, check_space
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
+from dictionaries.features.cues import Cues
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
 from dictionaries.language_model import LanguageModel
@@ -40,4 +41,5 @@ def scan(
         with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
             for span in spans:
                 shards.make(span, bar)
-        describe(model, layers, ResidualCache([shards.path(span) for span in spans]), store)
+        cache = ResidualCache([shards.path(span) for span in spans])
+        describe(model, layers, cache, Cues(model, cache), store)

@@ -21,12 +21,29 @@ from dictionaries.manifest import Manifest
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it
 
-_NAME = re.compile(r"L(\d+):([fn])(\d+)(?:@-?\d+)?", re.ASCII)
-_NOUNS = {"f": "feature", "n": "neuron"}
+_NAME = re.compile(r"L(\d+):(f|n|onc|afterc)(\d+)(?:@-?\d+)?", re.ASCII)
+_NOUNS = {"f": "feature", "n": "neuron", "onc": "class", "afterc": "class"}
+
+CLASSES_FOLDER = "classes"
+CLASS_LAYER = 1  # a class is the same in every layer, and is stored under this one
+# What an automatic label claims. The numbers are part of the format. The first is for one that has no test.
+LABEL_KINDS = (
+    "",
+    *("on", "after", "before", "expecting"),
+    *("on like", "after like", "before like", "expecting like"),
+    *("pair", "repeat", "repeated phrase", "quotes", "brackets", "position", "earlier", "promotes"),
+)
+_LABEL = "label_"  # these columns have a file of their own, which older folders lack
 
 
 def feature_name(layer: int, index: int, letter: str = "f") -> str:
     return f"L{layer}:{letter}{index}"
+
+
+def letter_of(name: str) -> str:
+    """That of a class's name, and for any other name that of a feature."""
+    match = _NAME.fullmatch(name.strip())
+    return match[2] if match and _NOUNS[match[2]] == "class" else "f"
 
 
 def parse_feature(name: str, letter: str = "f") -> FeatureId:
@@ -47,6 +64,10 @@ class FeatureStore:
     def described(self) -> bool:
         return self.required or self._file("vocabulary").is_file()
 
+    @property
+    def has_tested_labels(self) -> bool:
+        return all(self._file(f"labels_{layer}").exists() for layer in self.widths)
+
     def checked(self, layer: int, index: int) -> FeatureId:
         name = feature_name(layer, index, self.letter)
         noun = _NOUNS[self.letter]
@@ -58,6 +79,9 @@ class FeatureStore:
 
     def columns(self, layer: int) -> Columns:
         found = self._read(f"layer_{layer}")
+        if self._file(f"labels_{layer}").exists():
+            found |= self._read(f"labels_{layer}")
+            found["label_kind"] = np.take(LABEL_KINDS, found["label_kind"], mode="clip")
         if {len(column) for column in found.values()} != {self.widths[layer]}:
             raise ValueError(f"{self._file(f'layer_{layer}')} is for other dictionaries: restore the folder")
         return found
@@ -69,8 +93,15 @@ class FeatureStore:
         return [data[start:end] for start, end in pairwise(ends)]
 
     def write_columns(self, layer: int, columns: Columns) -> None:
-        with replacing(self._file(f"layer_{layer}")) as partial:
-            save_file({name: np.ascontiguousarray(column) for name, column in columns.items()}, partial)
+        """Examples from training are never replaced, because a scan would not find those of a focus."""
+        kinds, codes = np.unique(columns["label_kind"], return_inverse=True)
+        columns = columns | {"label_kind": np.array([LABEL_KINDS.index(kind) for kind in kinds], int)[codes]}
+        for file, of_labels in ((f"labels_{layer}", True), (f"layer_{layer}", False)):
+            if self.required and not of_labels and self._file(file).exists():
+                continue
+            own = {name: _compact(c) for name, c in columns.items() if name.startswith(_LABEL) == of_labels}
+            with replacing(self._file(file)) as partial:
+                save_file(own, partial)
 
     def write_spellings(self, spellings: Sequence[bytes]) -> None:
         """This comes last, and marks the descriptions as complete."""
@@ -107,6 +138,29 @@ class FeatureStore:
                 return {key: file.get_tensor(key) for key in list(file.keys())}
         except (OSError, SafetensorError) as error:
             raise ValueError(f"{self._file(name)} cannot be read ({error}): restore the folder") from error
+
+
+def untested(n: int) -> Columns:
+    """The label columns of `n` features that were described before labels had tests."""
+    return {
+        "label_kind": np.full(n, ""),
+        "label_tokens": np.full((n, 3), -1, np.int32),
+        "label_numbers": np.zeros((n, 2), np.int32),
+        "label_score": np.zeros(n, np.float32),
+        "label_passed": np.zeros(n, np.bool_),
+    }
+
+
+def _compact(column: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(column, {"f": np.float32, "i": np.int32, "b": np.bool_}[column.dtype.kind])
+
+
+def class_stores(folder: Path, n_classes: int) -> dict[str, FeatureStore]:
+    """By side: `on` and `after`."""
+    return {
+        side: FeatureStore(folder / CLASSES_FOLDER / side, {CLASS_LAYER: n_classes}, True, f"{side}c")
+        for side in ("on", "after")
+    }
 
 
 def data_folder(kind: str, fingerprint: str) -> Path:

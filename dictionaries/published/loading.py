@@ -17,7 +17,7 @@ from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
 from dictionaries.decomposition import decompose
-from dictionaries.folder import TEXT_FILE, UNREADABLE, check_declared_size
+from dictionaries.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
 from dictionaries.published import sparsify
 from dictionaries.published.sites import is_centred, layer_of
 from dictionaries.sae_layers import SaeLayer
@@ -98,6 +98,10 @@ def _read_sae_lens(folder: Path) -> SAE:
     check_declared_size(folder)
     with _quietly():
         architecture = json.loads((folder / SAE_CFG_FILENAME).read_bytes()).get("architecture", "standard")
+        if str(architecture).startswith(REST_MARK):
+            raise ValueError(
+                "it describes only what token features leave, so it needs its whole qktrace folder"
+            )
         only_trains = architecture in SAE_TRAINING_CLASS_REGISTRY.keys() - SAE_CLASS_REGISTRY.keys()
         sae = (TrainingSAE if only_trains else SAE).load_from_disk(folder, dtype="float32")
     # A checkpoint keeps its normalisation beside its weights.

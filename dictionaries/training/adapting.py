@@ -20,6 +20,7 @@ from dictionaries.corpus.shards import Shards, count_contexts, focus_shards, foc
 from dictionaries.features.store import own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Adaptation, Manifest, read_manifest
+from dictionaries.products import PrecisionChoice, chosen_precision
 from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
 from dictionaries.team import joined
@@ -27,6 +28,7 @@ from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
+from dictionaries.training.rests import TokenWork
 from dictionaries.training.results import Origin, write_folder
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
@@ -38,15 +40,18 @@ _MEASURED_TOKENS = 2000
 
 @torch.no_grad()
 def adapt_dictionaries(
-    model: LanguageModel,
+    exact_model: LanguageModel,
     source: Path,
     out: Path,
     focus: tuple[str, ...],
     tokens: int,
     seed: int,
     overwrite: bool,
+    choice: PrecisionChoice,
 ) -> Manifest:
     """The caller has checked that `source` is for this model."""
+    precision = chosen_precision(choice, exact_model.device)
+    model = exact_model.hurried(precision)
     old, prompts = read_manifest(source), focus_tokens(model, focus)
     saes, (held_out, openings) = folder.read_saes(source, old), folder.read_text(source)
     n_contexts = tokens // sampling.FOCUS_TOKENS
@@ -72,11 +77,15 @@ def adapt_dictionaries(
                 shards.make_focus(span, prompts, openings, bar)
         team.wait()
         # The prefixes are trained on too: they teach the new features to be silent on other text.
-        cache = ResidualCache([shards.path(span, focus=True) for span in spans])
+        paths = [shards.path(span, focus=True) for span in spans]
+        token_work = TokenWork(model, space.folder, team, source) if old.token_features else None
+        if token_work is not None:
+            token_work.subtract(1, paths, seed)
+        cache = ResidualCache(paths)
         is_focus = cache.column("role") == Role.FOCUS
         in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
         steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
-        recipe = Recipe(model, old.kind, in_training, len(steps), frozen=old.settings.width)
+        recipe = Recipe(model, old.kind, in_training, len(steps), old.settings.width, precision)
         fitting = Fitting(recipe, space.folder / "checkpoints", team)
         start = partial(_start, fitting, dict(zip(fitting.parts.values(), saes, strict=True)), cache)
         fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")
@@ -93,8 +102,9 @@ def adapt_dictionaries(
             )
             history = (*old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed))
             result = space.fresh_result()
-            origin = Origin(corpus, cache, held_out, measured, openings, own_store(source, old), history)
-            write_folder(result, replace(recipe, settings=settings), adapted, origin)
+            earlier = own_store(source, old)
+            origin = Origin(corpus, cache, held_out, measured, openings, exact_model, earlier, history)
+            write_folder(result, replace(recipe, settings=settings), adapted, origin, token_work)
             space.publish(result, overwrite)
     return read_manifest(space.out)
 

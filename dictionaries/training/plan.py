@@ -13,8 +13,9 @@ from dictionaries.corpus.cache import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import Architecture, DictionaryKind, Settings
-from dictionaries.presets import PRESETS
+from dictionaries.manifest import TOKEN_DIRECTIONS, Architecture, DictionaryKind, Settings
+from dictionaries.presets import PRESETS, WITH_TOKEN_FEATURES, Preset
+from dictionaries.products import PrecisionChoice, check_precision
 
 MIN_CONTEXT = 8
 _CONTEXTS_A_TOKEN = 150
@@ -36,6 +37,8 @@ class Request:
     context: int | None
     seed: int
     cache_gb: float
+    token_features: bool = False
+    precision: PrecisionChoice = "auto"
 
     def check(self) -> None:
         """All that can be refused before a model is downloaded."""
@@ -53,25 +56,39 @@ class Request:
             )
         if not 0 < self.cache_gb < math.inf:
             raise ValueError(f"a cache of {self.cache_gb} GB cannot be used: give a size above 0")
+        check_precision(self.precision)
         check_amounts(self.n_tokens, self.seed)
 
     @property
+    def amounts(self) -> Preset:
+        return (WITH_TOKEN_FEATURES if self.token_features else PRESETS)[self.preset]
+
+    @property
     def n_tokens(self) -> int:
-        return PRESETS[self.preset].tokens if self.tokens is None else self.tokens
+        return self.amounts.tokens if self.tokens is None else self.tokens
 
     def settings(self, model: LanguageModel) -> Settings:
-        preset, k = PRESETS[self.preset], self.k
+        preset = self.amounts
+        k = self.k
         width = preset.expansion * model.d_model if self.width is None else self.width
         context = min(preset.context, model.context) if self.context is None else self.context
         if not 1 <= k <= width:
             raise ValueError(f"k is {k} and the width is {width}: choose a k from 1 to the width")
+        if self.token_features and k <= TOKEN_DIRECTIONS:
+            raise ValueError(
+                f"k is {k}, and token features take {TOKEN_DIRECTIONS} of that: choose a larger k, so that "
+                "some learned features are active too"
+            )
+        if self.token_features and not model.n_layers:
+            raise ValueError("the model has no blocks, and so no token features: leave them out")
         if not MIN_CONTEXT <= context <= model.context:
             raise ValueError(
                 f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
             )
         check_memory(model, self.kind, width, preset.batch)
         schedule = preset.epochs, preset.batch, preset.learning_rate, preset.decay
-        return Settings(self.architecture, width, k, context, self.seed, *schedule)
+        learned = k - TOKEN_DIRECTIONS * self.token_features
+        return Settings(self.architecture, width, learned, context, self.seed, *schedule)
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to resume, besides its model and settings."""
@@ -83,6 +100,7 @@ class Request:
         chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
         return {
             "kind": self.kind,
+            "token_features": self.token_features,
             "tokens": self.n_tokens,
             "focus": self.focus,
             "text": text,
@@ -160,7 +178,7 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
     """Any text is tokenised here, because only then is its size known."""
     model, length, tokens = shards.model, settings.context, request.n_tokens
     n_trained = n_sequences(tokens, length)
-    n_held_out = n_sequences(min(PRESETS[request.preset].held_out_tokens, tokens / 10), length)
+    n_held_out = n_sequences(min(request.amounts.held_out_tokens, tokens / 10), length)
     wanted = n_trained + n_held_out
     if request.sources.names and (found := shards.store_text(request.sources, wanted, spare=1)) < wanted:
         n_held_out = max(1, min(n_held_out, found // 11))
@@ -176,6 +194,8 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
     fits = max(1, int(request.cache_gb * 1e9 / token_bytes(model) * n_trained / rows))  # sequences
     shard = min(fits, sampling.batch_size(model, length))
     checkpoints = checkpoint_bytes(model, request.kind, settings.width)
+    if request.token_features:  # two directions for each distinct token, of which there are fewer than this
+        checkpoints += 2 * token_bytes(model) * min(model.n_tokens, rows)
     remedy = "lower --cache-gb or the width, or train into a folder on another disk"
     check_space(shards.folder, model, min(rows, rows * fits // n_trained), remedy, checkpoints)
     return Plan(n_trained, n_held_out, n_contexts, shard, fits // shard)

@@ -16,7 +16,7 @@ from dictionaries.architectures.crosscoder import (
 )
 from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import DictionaryKind, Settings, hook_name
+from dictionaries.manifest import DictionaryKind, Precision, Settings, hook_name
 from dictionaries.published.loading import for_inference
 from dictionaries.team import Team
 from dictionaries.training.trainer import TeamTrainer
@@ -37,6 +37,7 @@ class Recipe:
     settings: Settings
     n_steps: int
     frozen: int = 0  # in an adaptation, the features that are there already and do not change
+    precision: Precision = "float32"  # of the sparse step's one dense product
 
     def blank(self, layers: range) -> TrainingSAE:
         """On the CPU, with weights that are yet to be filled in."""
@@ -98,6 +99,8 @@ class Recipe:
                 )
             else:
                 parameter.register_hook(torch.zeros_like)
+        if isinstance(sae, SparseTopKTrainingSAE | TrainingCrosscoder):
+            sae.precision = self.precision
         trainer = TeamTrainer(team, config, sae, iter(()))
         decay = min(_MOST_WEIGHT_DECAY, settings.decay / (settings.learning_rate * n_steps))
         trainer.optimizer.param_groups[0].update(weight_decay=decay, decoupled_weight_decay=True)

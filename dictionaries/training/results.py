@@ -1,5 +1,6 @@
 """The end of a run: its dictionaries are saved, described and measured."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,21 +13,26 @@ from dictionaries import folder
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.corpus.held_out import HeldOut
 from dictionaries.disk import writing
-from dictionaries.features.description import describe
-from dictionaries.features.store import FeatureStore
+from dictionaries.features.cues import Cues
+from dictionaries.features.description import describe, describe_classes
+from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import (
+    TOKENS_FILE,
     Adaptation,
     Convention,
     Corpus,
     Manifest,
     ModelRecord,
     Settings,
+    TokenSettings,
     write_manifest,
 )
 from dictionaries.quality import tally_text
 from dictionaries.sae_layers import own_layers
+from dictionaries.tokens.features import TokenFeatures
 from dictionaries.training.recipe import Recipe
+from dictionaries.training.rests import TokenWork
 
 
 @dataclass(frozen=True)
@@ -38,27 +44,59 @@ class Origin:
     held_out: HeldOut
     measured: HeldOut  # the part of it on which the manifest's quality is taken
     openings: Int[Tensor, "sequence length"]
+    exact_model: LanguageModel  # the recipe's may take its products in less precision
     earlier: FeatureStore | None = None
     adaptations: tuple[Adaptation, ...] = ()
 
 
-def write_folder(home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin) -> None:
-    model, names = recipe.model, list(folder.parts(recipe.kind, recipe.model.n_layers))
+def write_folder(
+    home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin, token_work: TokenWork | None
+) -> None:
+    model = recipe.model
+    names = list(folder.parts(recipe.kind, model.n_layers))
     for name, sae in zip(names, saes, strict=True):
-        with writing(home / name):
-            sae.save_model(home / name)
+        folder.write_sae(home / name, sae, of_rests=token_work is not None)
     folder.write_text(home, origin.held_out, origin.openings)
+
     layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
-    describe(model, layers, origin.cache, store, origin.earlier)
+    cues = Cues(model, origin.cache)
+    describe(model, layers, origin.cache, cues, store, origin.earlier)
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
-    tally = tally_text(model, layers, origin.measured)
-    quality, fingerprint = tuple(map(tally.quality, layers)), folder.fingerprint(home, names)
-    manifest = Manifest(
-        recipe.kind, fingerprint, *_about(model), origin.corpus, recipe.settings, quality, origin.adaptations
+    tokens = None if token_work is None else token_work.features()
+    token_settings = None if token_work is None else _write_tokens(home, token_work, cues, origin.earlier)
+
+    # Quality is that of the model and the token features as a trace has them, in full precision.
+    exact = origin.exact_model
+    measured = (
+        None
+        if tokens is None
+        else TokenFeatures(
+            exact, tokens.calibration, True, tokens.measure if recipe.precision == "float32" else None
+        )
     )
-    write_manifest(manifest, home)
+    tally = tally_text(exact, layers, measured, origin.measured)
+    quality = tuple(map(tally.quality, layers))
+    fingerprint = folder.fingerprint(home, names, has_tokens=tokens is not None)
+    record, convention = _about(model)
+    made = origin.corpus, recipe.settings, quality, origin.adaptations, token_settings
+    write_manifest(
+        Manifest(recipe.kind, fingerprint, record, convention, *made, precision=recipe.precision), home
+    )
+
+
+def _write_tokens(home: Path, work: TokenWork, cues: Cues, earlier: FeatureStore | None) -> TokenSettings:
+    """An adaptation leaves the token features as they are, with their descriptions and labels."""
+    features = work.features()
+    with writing(home / TOKENS_FILE):
+        shutil.copyfile(work.file, home / TOKENS_FILE)
+        if earlier is not None:
+            shutil.copytree(earlier.home / CLASSES_FOLDER, home / CLASSES_FOLDER)
+    if earlier is None:
+        describe_classes(features, work.table.tokens, cues, class_stores(home, features.n_classes))
+    assert features.calibration.classes is not None
+    return TokenSettings(features.n_classes, int(features.calibration.classes.k))
 
 
 def write_bare_folder(home: Path, model: LanguageModel, settings: Settings) -> None:

@@ -18,12 +18,14 @@ from dictionaries.corpus.shards import Shards, focus_shards, focus_tokens, split
 from dictionaries.features.description import tokens_to_scan
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import Corpus, Manifest, read_manifest
+from dictionaries.products import chosen_precision
 from dictionaries.progress import progress
 from dictionaries.team import Team, joined
 from dictionaries.training import starts
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
+from dictionaries.training.rests import TokenWork
 from dictionaries.training.results import Origin, write_bare_folder, write_folder
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
@@ -33,10 +35,13 @@ _OPENINGS = 1024  # sequences whose starts serve as the prefixes of focus contex
 
 @torch.no_grad()
 def train_dictionaries(
-    model: LanguageModel, out: Path, request: Request, overwrite: bool = False
+    exact_model: LanguageModel, out: Path, request: Request, overwrite: bool = False
 ) -> Manifest:
     """`out` appears whole, at the end. Under torchrun, every process calls this."""
-    settings, prompts = request.settings(model), focus_tokens(model, request.focus)
+    precision = chosen_precision(request.precision, exact_model.device)
+    model = exact_model.hurried(precision)
+    settings = request.settings(model)
+    prompts = focus_tokens(model, request.focus)
     identity = {"model": model.fingerprint, **request.identity(), **asdict(settings)}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         if not model.n_layers:
@@ -54,15 +59,18 @@ def train_dictionaries(
         team.wait()
         plan = Plan(**(space.plan() or {}))
         rounds = plan.rounds(settings)
-        fitting = Fitting(
-            Recipe(model, request.kind, settings, rounds[-1].steps.stop), space.folder / "checkpoints", team
-        )
+        recipe = Recipe(model, request.kind, settings, rounds[-1].steps.stop, precision=precision)
+        fitting = Fitting(recipe, space.folder / "checkpoints", team)
+        tokens = TokenWork(model, space.folder, team) if request.token_features else None
         done = min(fitting.steps_done().values())
         for number, current in enumerate(rounds, 1):
             title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
             if done < current.steps.stop:
                 verb = "Reading" if request.sources.names else "Sampling"
-                cache = _fill(shards, current, prompts, team, verb + title)
+                paths = _fill(shards, current, prompts, team, verb + title)
+                if tokens is not None:
+                    tokens.subtract(number, paths, settings.seed)
+                cache = ResidualCache(paths)
                 rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
                 fitting.fit(cache, rows, current.steps, partial(_start, fitting), f"Training{title}")
             if team.leads and current is not rounds[-1]:
@@ -70,17 +78,15 @@ def train_dictionaries(
                     shards.path(span).unlink(missing_ok=True)
         if team.leads:
             result = space.fresh_result()
-            write_folder(
-                result,
-                fitting.recipe,
-                list(fitting.results()),
-                _origin(request, shards, plan, rounds, settings.width),
-            )
+            if tokens is not None:
+                tokens.table.open(len(rounds))
+            origin = _origin(request, shards, plan, rounds, settings.width, exact_model)
+            write_folder(result, fitting.recipe, list(fitting.results()), origin, tokens)
             space.publish(result, overwrite)
     return read_manifest(space.out)
 
 
-def _fill(shards: Shards, current: Round, prompts: list[list[int]], team: Team, title: str) -> ResidualCache:
+def _fill(shards: Shards, current: Round, prompts: list[list[int]], team: Team, title: str) -> list[Path]:
     """The processes share out the shards that are not on disk yet."""
     focus = focus_shards(current.contexts)
     mine = [span for span in current.shards[team.rank :: team.size] if not shards.path(span).exists()]
@@ -93,9 +99,7 @@ def _fill(shards: Shards, current: Round, prompts: list[list[int]], team: Team, 
         for span in my_focus:
             shards.make_focus(span, prompts, _openings(shards, current), bar)
     team.wait()
-    return ResidualCache(
-        [*map(shards.path, current.shards), *(shards.path(span, focus=True) for span in focus)]
-    )
+    return [*map(shards.path, current.shards), *(shards.path(span, focus=True) for span in focus)]
 
 
 def _openings(shards: Shards, current: Round) -> Int[Tensor, "sequence length"]:
@@ -129,7 +133,9 @@ def _held_out(shards: Shards, plan: Plan, is_text: bool) -> HeldOut:
     return hold_out(sequences, map(shards.sequences, split_evenly(range(plan.n_trained), plan.shard)))
 
 
-def _origin(request: Request, shards: Shards, plan: Plan, rounds: list[Round], width: int) -> Origin:
+def _origin(
+    request: Request, shards: Shards, plan: Plan, rounds: list[Round], width: int, exact_model: LanguageModel
+) -> Origin:
     """Examples come from the first shards of the last round, and from all focus contexts."""
     names, last, per_sequence = request.sources.names, rounds[-1], shards.length - 1
     before = accumulate((len(span) * per_sequence for span in last.shards), initial=0)
@@ -146,4 +152,4 @@ def _origin(request: Request, shards: Shards, plan: Plan, rounds: list[Round], w
         focus=request.focus,
         focus_tokens=int((cache.column("role") == Role.FOCUS).sum()),
     )
-    return Origin(corpus, cache, held_out, held_out, _openings(shards, rounds[0]))
+    return Origin(corpus, cache, held_out, held_out, _openings(shards, rounds[0]), exact_model)

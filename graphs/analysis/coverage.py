@@ -5,21 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphs.analysis.influence import all_incoming, share
-from graphs.schema.kinds import NAMED, Kind
+from graphs.schema.kinds import NAMED, TOKEN_FEATURES, Kind
 from graphs.schema.tables import GraphData
 
 
 @dataclass(frozen=True)
 class LayerShare:
-    """The effect of one layer's components, kept or not. The four shares after it add up to 1."""
+    """The effect of one layer's components, kept or not. All shares but `kept` add up to 1."""
 
     layer: int
     effect: float  # the sum of their absolute effects
-    features: float  # in layer 0, the embeddings; with no dictionaries, the heads and the MLP too
+    features: (
+        float  # learned ones; in layer 0, the embeddings; with no dictionaries, the heads and the MLP too
+    )
     error: float
     bias: float
     sink: float
     kept: float  # the share in the graph's nodes
+    token_features: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,10 @@ def layer_shares(data: GraphData) -> list[LayerShare]:
     rest = slice(data.n_outputs, None)
     totals = sizes.sum(1)
     kept = np.bincount(nodes.layer[rest], np.abs(nodes.effect[rest]), minlength=len(totals))
-    named = sizes[:, NAMED].sum(1)
-    parts = (named, sizes[:, Kind.ERROR], sizes[:, Kind.BIAS], sizes[:, Kind.SINK], np.minimum(kept, totals))
+    measured = sizes[:, TOKEN_FEATURES].sum(1)
+    named = sizes[:, [kind for kind in NAMED if kind not in TOKEN_FEATURES]].sum(1)
+    unnamed = sizes[:, [Kind.ERROR, Kind.BIAS, Kind.SINK]].T
+    parts = (named, *unnamed, np.minimum(kept, totals), measured)
     return [
         LayerShare(layer, float(total), *(float(part[layer] / total) for part in parts))
         for layer, total in enumerate(totals)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.schema.kinds import EMBEDDINGS, NAMED, UNITS, Kind
+from graphs.schema.kinds import EMBEDDINGS, NAMED, TOKEN_FEATURES, UNITS, Kind
 from graphs.schema.tables import Edges, Floats, GraphData, Nodes
 
 _COUNTED = [*NAMED, Kind.ERROR]  # bias and sink are reported apart
@@ -21,6 +21,8 @@ class Scores:
     completeness: float  # incoming weight from kept nodes other than errors, weighted by influence
     bias: float  # incoming weight from biases, as a share of all, weighted by influence
     sink: float  # the same for the sink
+    token_features: float = 0.0  # the part of `completeness` that comes from token features
+    learned_features: float = 0.0  # and the part from a dictionary's features
 
 
 def kept_incoming(nodes: Nodes, edges: Edges) -> Floats:
@@ -93,4 +95,6 @@ def scores(data: GraphData, influence: Floats) -> Scores:
         completeness=weighted(kept[:, NAMED].sum(1), counted) / passed,
         bias=weighted(incoming[:, Kind.BIAS], incoming.sum(1)) / passed,
         sink=weighted(incoming[:, Kind.SINK], incoming.sum(1)) / passed,
+        token_features=weighted(kept[:, TOKEN_FEATURES].sum(1), counted) / passed,
+        learned_features=weighted(kept[:, Kind.FEATURE], counted) / passed,
     )

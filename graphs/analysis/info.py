@@ -32,7 +32,7 @@ class Info(ShownAsTables):
 def info(data: GraphData, nodes: NodeList) -> Info:
     return Info(
         token_ids=list(data.token_ids),
-        tokens=data.tokens,
+        tokens=list(data.tokens),
         predictions=data.listed(data.predictions),
         targets=data.listed(data.targets),
         against=next(iter(data.listed(data.against)), None),

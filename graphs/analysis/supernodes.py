@@ -5,8 +5,8 @@ from itertools import count
 
 import numpy as np
 
-from graphs.schema.features import AUTOMATIC
 from graphs.schema.kinds import UNITS, Kind
+from graphs.schema.labels import AUTOMATIC
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.records import Supernode

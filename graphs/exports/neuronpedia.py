@@ -13,7 +13,7 @@ import numpy as np
 
 from graphs.analysis.influence import influence
 from graphs.analysis.supernodes import records
-from graphs.schema.kinds import KINDS, WRITES, Kind
+from graphs.schema.kinds import KINDS, TOKEN_FEATURES, WRITES, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName, Triple
 from graphs.schema.records import Component
@@ -136,7 +136,8 @@ def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict
         pairing = (layer + node.index) * (layer + node.index + 1) // 2 + node.index
         numbers = {"feature": pairing, "activation": component.activation}
         return _described(layer, node.index, position, "cross layer transcoder", label) | numbers
-    if node.kind in WRITES:  # with no feature number, for which the page would show some transcoder's card
+    # These get no feature number, for which the page would show some transcoder's card.
+    if node.kind in (*WRITES, *TOKEN_FEATURES):
         unit = component.name.partition(":")[2].partition("@")[0].replace("_", "")
         kind = "lorsa" if KINDS[node.kind].sublayer == "attention" else "cross layer transcoder"
         return _described(layer, unit, position, kind, label) | {"activation": component.activation}

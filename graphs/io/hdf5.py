@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from graphs.io.atomic import write_atomically
-from graphs.io.migrations import ADDED_IN_2, from_version_1
+from graphs.io.migrations import absent_from, migrated
 from graphs.io.soundness import checked, plain_dataset
 from graphs.schema.annotations import Annotations
 from graphs.schema.features import FeatureTable
@@ -24,7 +24,7 @@ from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, 
 from graphs.schema.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Read = TypeVar("Read")
 
@@ -205,13 +205,12 @@ def _get_provenance(file: h5py.File) -> Provenance:
 def _get_graph(file: h5py.File) -> GraphData:
     spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
     members = (rows.tolist() for rows in _get_ragged(file, "supernodes/nodes"))
-    is_first_version = file.attrs["format_version"] == 1
-    absent = ADDED_IN_2 if is_first_version else ()
+    version = int(file.attrs["format_version"])
+    absent = absent_from(version)
     found: dict[str, Any] = {name: _get_columns(file, name, table, absent) for name, table in _TABLES.items()}
     found |= {name: _get(file, name) for name in _ARRAYS if name not in absent}
     found |= {name: _get_matrices(file, group) for name, group in _MATRICES.items() if group not in absent}
-    if is_first_version:
-        found = from_version_1(found)
+    found = migrated(found, version)
     found |= {name: table(**found[name]) for name, table in _TABLES.items()}
     return GraphData(
         provenance=_get_provenance(file),

@@ -79,6 +79,11 @@ def compare(graphs: Sequence[GraphData], sources: Sequence[TermSource], top: int
             f"the graphs were traced with different dictionaries ({both}), so their features "
             "are not the same: trace both prompts with one set"
         )
+    if graphs[0].provenance.token_features != graphs[1].provenance.token_features:
+        raise ValueError(
+            "only one of the graphs has token features, so their components are not the same: trace both "
+            "prompts with them, or both without"
+        )
     if not prints[0] and graphs[0].provenance.model_fingerprint != graphs[1].provenance.model_fingerprint:
         raise ValueError(
             f"the graphs are of different models ({' and '.join(data.provenance.model for data in graphs)}), "

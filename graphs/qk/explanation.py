@@ -7,24 +7,20 @@ import numpy as np
 
 from graphs.analysis.influence import Scores, effect_per_weight
 from graphs.analysis.loadings import leading_triples, sum_loadings
-from graphs.qk.contrasts import against_strongest_rival
-from graphs.qk.edges import SIDES, QKSide
-from graphs.qk.rivals import Inhibitor, Rival, competition
-from graphs.qk.sources import NotStoredError, StoredTerms, TermSource
+from graphs.qk.reasons import Reasons, reasons
+from graphs.qk.sentences import advice, in_short
+from graphs.qk.sources import NotStoredError, TermSource
 from graphs.qk.together import SIMILARITY, clusters
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
-from graphs.schema.records import Component, feature_pairs
+from graphs.schema.records import Component
 from graphs.schema.tables import Floats, GraphData, Ints
-from graphs.schema.terms import Term, TermMatrix
 
 HEADS = 5
 _LISTED = 3
 _EDGES = 2  # into a head's write, and out of it
-_WRITERS = 3  # on each side
-_SEARCHED = 50  # terms, for positive ones
 
 
 @dataclass(frozen=True)
@@ -34,24 +30,6 @@ class Move:
     source: Component
     target: Component
     loading: float
-
-
-@dataclass(frozen=True)
-class Reasons:
-    """Why a head prefers its key to the strongest rival, or with no rival, the key's own terms."""
-
-    attention: float
-    rival: Rival | None
-    terms: list[Term]  # the largest that are positive, between features
-    between_features: float  # the sum of all such terms; the rest of the gap has a bias or an error
-    shares: dict[str, float]  # as `TermMatrix.shares`
-    effective_rank: float  # of the terms between features
-    searched: bool  # for inhibitory terms, when the graph was traced
-    inhibitor: Inhibitor | None  # the strongest, if its removal would move any attention worth naming
-    # The heads and MLPs that most favour the key, as marginals: on both sides in a graph with no
-    # dictionaries, and otherwise on each side where an error leads.
-    writers: list[Term] = field(default_factory=list)
-    error_sides: list[str] = field(default_factory=list)  # the sides where an error leads
 
 
 @dataclass(frozen=True)
@@ -65,10 +43,12 @@ class HeadStory:
     error_moved: float  # the share of its importance in edges from or into an error
     reasons: Reasons | None  # `None` if the file lacks its terms
     alike: list[str]  # the other listed heads at these positions whose terms are like its own
-    # The last three are of its write from this key, which is a node in a graph with no dictionaries.
+    # The next three are of its write from this key, which is a node in a graph with no dictionaries.
     effect: float | None = None
     frozen_effect: float | None = None
     feeds: list[Move] = field(default_factory=list)  # its largest outgoing edges
+    in_short: str = ""  # why it looks there, and how much of that can be read
+    advice: str = ""  # what to try next, if that is little
 
 
 @dataclass(frozen=True)
@@ -102,6 +82,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     stories = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
+        why = reasons(data, source, triple)
         story = HeadStory(
             head=str(triple.head),
             query=triple.query,
@@ -110,8 +91,10 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             importance=float(table.importance[cells[triple]]) if triple in cells else 0.0,
             moves=moves,
             error_moved=error_moved,
-            reasons=_reasons(data, source, triple),
+            reasons=why,
             alike=_alike(source, triple, triples),
+            in_short=in_short(why, data.tokens, made.basis == "writes"),
+            advice=advice(why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}"),
         )
         stories.append(_with_write(data, triple, story, per_weight))
     layers = {triple.head.layer for triple in triples}
@@ -180,54 +163,6 @@ def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Mo
         if named[i]
     ]
     return moves, float(sizes[has_error].sum() / (sizes.sum() or 1.0))
-
-
-def _reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | None:
-    try:
-        others = competition(source, triple, 1)
-        matrix = against_strongest_rival(data.extent, source, triple)
-    except NotStoredError:
-        return None
-    searched = list(data.matrices).index(triple) in data.searched
-    inhibitors = [term for term in others.inhibitors if term.attention_without - term.attention >= 0.01]
-    error_sides = led_by_an_error(matrix)
-    return Reasons(
-        attention=matrix.attention,
-        rival=next(iter(others.rivals), None),
-        terms=[term for term in matrix.terms(_SEARCHED, features_only=True) if term.value > 0][:_LISTED],
-        between_features=float(matrix.values[feature_pairs(matrix.queries, matrix.keys)].sum()),
-        shares=matrix.shares(),
-        effective_rank=matrix.factors(features_only=True).effective_rank,
-        searched=searched,
-        inhibitor=inhibitors[0] if searched and inhibitors else None,
-        writers=_writers(data, triple, SIDES if data.provenance.basis == "writes" else error_sides),
-        error_sides=list(error_sides),
-    )
-
-
-def led_by_an_error(matrix: TermMatrix) -> list[QKSide]:
-    """The sides on which, biases aside, the highest term or the highest marginal is an error's."""
-    kinds = [np.array([component.kind for component in side]) for side in (matrix.queries, matrix.keys)]
-    unbiased = np.where(np.outer(*(side != "bias" for side in kinds)), matrix.values, -np.inf)
-    cell = np.unravel_index(unbiased.argmax(), unbiased.shape)
-    found = []
-    for side, kind, in_top_term in zip(SIDES, kinds, cell, strict=True):
-        top_marginal = np.where(kind != "bias", matrix.marginal(side), -np.inf).argmax()
-        if "error" in (kind[in_top_term], kind[top_marginal]):
-            found.append(side)
-    return found
-
-
-def _writers(data: GraphData, triple: Triple, sides: Sequence[QKSide]) -> list[Term]:
-    try:
-        matrix = against_strongest_rival(data.extent, StoredTerms(data, "writes"), triple)
-    except NotStoredError:
-        return []
-    found = []
-    for side in sides:
-        terms = (term for term in matrix.terms(marginal=side) if getattr(term, side).kind != Kind.BIAS.word)
-        found += [term for term in terms if term.value > 0][:_WRITERS]
-    return found
 
 
 def _alike(source: TermSource, triple: Triple, listed: Sequence[Triple]) -> list[str]:

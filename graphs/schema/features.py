@@ -1,30 +1,23 @@
-"""What features and neurons fire on and write, and the automatic labels that follow from it."""
+"""What features and neurons fire on and write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphs.schema.frames import ShownAsTables
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import OWN_TOKENS, Kind
+from graphs.schema.labels import RARE, Wording
 from graphs.schema.names import NodeName
-from graphs.schema.tokens import quote
+from graphs.schema.tokens import Spelling, is_split, split_characters, token_text
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
-Spell = Callable[[int], str]
 
-AUTOMATIC = "auto: "  # the mark on every label that no person chose
-_SHOWN_TOKENS = 3
-_SHOWN_RATIO = 0.2  # of the first token's share
-_TELLING_SHARE = 0.25
-_STRONG_SHARE = 0.5
-_NARROW_SPREAD = 0.22  # of the spread of all positions
-_RARE = 12  # firings: with no more, any three tokens hold a telling share
 _MATCHING_SHARE = 0.02
-_STANDING_OUT = 5.0  # standard deviations. By chance the top few of 50,000 tokens are at about 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,21 @@ class Example:
     quantile: float  # of that activation, among the feature's nonzero ones; 1 for a top example
     focus: bool  # it is from a context that was sampled around a focus prompt's token
 
+    def around_peak(self, before: int, after: int) -> str:
+        """The text of that many tokens on each side of the peak, which is in brackets."""
+        start = self.tokens[max(0, self.peak - before) : self.peak]
+        end = self.tokens[self.peak + 1 : self.peak + 1 + after]
+        return "".join([*start, f"[{self.tokens[self.peak]}]", *end])
+
+
+@dataclass(frozen=True)
+class LabelTest:
+    """How the best automatic label did on text that played no part in choosing it."""
+
+    kind: str  # of claim, such as `on`, `after like`, `pair` or `position`
+    score: float  # the correlation between where the claim holds and the feature's activation
+    passed: bool
+
 
 @dataclass(frozen=True)
 class Feature(ShownAsTables):
@@ -57,56 +65,74 @@ class Feature(ShownAsTables):
     examples: list[Example]
     # For a neuron: the tokens whose embeddings its input weights read most, in standard deviations.
     driven_by: list[TokenValue] = field(default_factory=list)
+    # For a class: the tokens that have it most. For a token with no classes: like tokens, with their cosines.
+    related: list[TokenValue] = field(default_factory=list)
+    test: LabelTest | None = None  # of the automatic label, if it had one
+
+
+def _column(dtype: type, n_axes: int = 1, blank: int | str = 0) -> dict[str, Any]:
+    """Describes a column of `FeatureTable`, with what fills its empty places."""
+    return {"dtype": dtype, "n_axes": n_axes, "blank": blank}
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureTable:
     """One row a feature. A token of -1 is an empty place. docs/file-formats.md describes each column."""
 
-    layer: Ints
-    index: Ints
-    label: NDArray[np.str_]  # the user's, or empty
-    firings: Ints
-    density: Floats
-    position_mean: Floats
-    position_spread: Floats
-    on_tokens: Ints
-    on_shares: Floats
-    after_tokens: Ints
-    after_shares: Floats
-    promoted_tokens: Ints
-    promoted_logits: Floats
-    suppressed_tokens: Ints
-    suppressed_logits: Floats
-    example_tokens: Ints
-    example_activations: Floats
-    example_peak: Ints
-    example_quantile: Floats
-    example_focus: NDArray[np.bool_]
-    kind: Ints
-    driving_tokens: Ints
-    driving_scores: Floats
-    driving_prominence: Floats
-    promoted_prominence: Floats
+    kind: Ints = field(metadata=_column(np.int8))
+    layer: Ints = field(metadata=_column(np.int32))
+    index: Ints = field(metadata=_column(np.int32))
+    label: NDArray[np.str_] = field(metadata=_column(np.str_, blank=""))  # the user's
+    firings: Ints = field(metadata=_column(np.int32))
+    density: Floats = field(metadata=_column(np.float32))
+    position_mean: Floats = field(metadata=_column(np.float32))
+    position_spread: Floats = field(metadata=_column(np.float32))
+    on_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    on_shares: Floats = field(metadata=_column(np.float32, 2))
+    after_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    after_shares: Floats = field(metadata=_column(np.float32, 2))
+    promoted_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    promoted_logits: Floats = field(metadata=_column(np.float32, 2))
+    suppressed_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    suppressed_logits: Floats = field(metadata=_column(np.float32, 2))
+    example_tokens: Ints = field(metadata=_column(np.int32, 3, -1))
+    example_activations: Floats = field(metadata=_column(np.float32, 3))
+    example_peak: Ints = field(metadata=_column(np.int32, 2, -1))
+    example_quantile: Floats = field(metadata=_column(np.float32, 2))
+    example_focus: NDArray[np.bool_] = field(metadata=_column(np.bool_, 2))
+    driving_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    driving_scores: Floats = field(metadata=_column(np.float32, 2))
+    driving_prominence: Floats = field(metadata=_column(np.float32))
+    promoted_prominence: Floats = field(metadata=_column(np.float32))
+    related_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    related_values: Floats = field(metadata=_column(np.float32, 2))
+    label_kind: NDArray[np.str_] = field(metadata=_column(np.str_, blank=""))  # empty if no label was tested
+    label_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    label_numbers: Ints = field(metadata=_column(np.int32, 2))
+    label_score: Floats = field(metadata=_column(np.float32))
+    label_passed: NDArray[np.bool_] = field(metadata=_column(np.bool_))
 
     @classmethod
-    def of_features(cls, **columns: Any) -> "FeatureTable":
-        """A table of dictionary features, which have nothing in the columns that only neurons fill."""
-        n = len(columns["layer"])
-        return cls(
-            **columns,
-            kind=np.full(n, Kind.FEATURE, np.int8),
-            driving_tokens=np.empty((n, 0), np.int32),
-            driving_scores=np.empty((n, 0), np.float32),
-            driving_prominence=np.zeros(n, np.float32),
-            promoted_prominence=np.zeros(n, np.float32),
-        )
+    def of(cls, kind: Kind | Ints, **columns: Any) -> "FeatureTable":
+        """A table with these columns. The others are left blank."""
+        n = len(columns["index"])
+        columns["kind"] = np.full(n, kind, np.int8)
+        for column in fields(cls):
+            if column.name not in columns:
+                shape = (n, 0, 0)[: column.metadata["n_axes"]]
+                columns[column.name] = np.full(shape, column.metadata["blank"], column.metadata["dtype"])
+        return cls(**columns)
 
     @classmethod
     def joined(cls, tables: Sequence["FeatureTable"]) -> "FeatureTable":
-        none: list[Any] = [np.empty(0, np.int32)]
+        """The tables end to end. Each column is as wide as its widest."""
+        if not tables:
+            return cls.of(Kind.FEATURE, index=np.empty(0, np.int32))
         return cls(
-            *(np.concatenate([getattr(t, column.name) for t in tables] or none) for column in fields(cls))
+            *(
+                _stacked([getattr(table, column.name) for table in tables], column.metadata["blank"])
+                for column in fields(cls)
+            )
         )
 
     def __getitem__(self, rows: Ints) -> "FeatureTable":
@@ -120,58 +146,22 @@ class FeatureTable:
     def tokens(self) -> list[int]:
         """The ids of all the tokens that it mentions."""
         columns = (column.ravel() for name, column in vars(self).items() if name.endswith("_tokens"))
-        ids = np.sort(np.concatenate(list(columns)))  # several times faster than `np.unique`
+        own = self.index[np.isin(self.kind, OWN_TOKENS)]
+        ids = np.sort(np.concatenate([own, *columns]))  # several times faster than `np.unique`
         return ids[(ids >= 0) & (np.diff(ids, prepend=-1) > 0)].tolist()
 
-    def automatic_label(self, i: int, quoted: Spell) -> str:
-        """Labels a feature by where it fires, or else by its weights. A neuron gets both."""
-        firings = int(self.firings[i])
-        where = self._where_it_fires(i, quoted) if firings > _RARE else None
-        if int(self.kind[i]) == Kind.NEURON:
-            claims = [*filter(None, [where]), *self._what_its_weights_say(i, quoted)]
-            return AUTOMATIC + (", ".join(claims) or "no token stands out")
-        if where:
-            return AUTOMATIC + where
-        if firings <= _RARE:
-            return f"{AUTOMATIC}rare, fired {'once' if firings == 1 else f'{firings} times'}"
-        promoted = " ".join(map(quoted, self.promoted_tokens[i, :_SHOWN_TOKENS].tolist()))
-        return f"{AUTOMATIC}varied tokens, promotes {promoted}"
+    def automatic_label(self, i: int, spelling: Spelling) -> str:
+        return Wording(self, i, spelling).label()
 
-    def _where_it_fires(self, i: int, quoted: Spell) -> str | None:
-        n_on, on_share = _commonest(self.on_shares[i])
-        n_after, after_share = _commonest(self.after_shares[i])
-
-        def listed(word: str, tokens: Ints, count: int, share: float) -> str:
-            return f"{word} {' '.join(map(quoted, tokens[i, :count].tolist()))} {share:.0%}"
-
-        on = "on", self.on_tokens, n_on, on_share
-        after = "after", self.after_tokens, n_after, after_share
-        if min(on_share, after_share) >= _STRONG_SHARE:
-            return f"{listed(*on)}, {listed(*after)}"
-        if max(on_share, after_share) >= _TELLING_SHARE:
-            return listed(*(on if on_share >= after_share else after))
-        if self.position_spread[i] <= _NARROW_SPREAD:
-            return f"near position {self.position_mean[i]:.0f}"
-        return None
-
-    def _what_its_weights_say(self, i: int, quoted: Spell) -> list[str]:
-        """Names a neuron's top tokens if they stand out from the vocabulary. Any direction has some."""
-        sides = {
-            "driven by": (self.driving_prominence[i], self.driving_tokens[i]),
-            "promotes": (self.promoted_prominence[i], self.promoted_tokens[i]),
-        }
-        return [
-            f"{verb} {' '.join(map(quoted, tokens[:_SHOWN_TOKENS].tolist()))}"
-            for verb, (score, tokens) in sides.items()
-            if score >= _STANDING_OUT
-        ]
-
-    def feature(self, i: int, spell: Spell) -> Feature:
+    def feature(self, i: int, spelling: Spelling) -> Feature:
         def valued(tokens: Ints, values: Floats) -> list[TokenValue]:
             pairs = zip(tokens[i].tolist(), values[i].tolist(), strict=True)
-            return [TokenValue(spell(token), token, value) for token, value in pairs if token >= 0]
+            return [TokenValue(wording.text(token), token, value) for token, value in pairs if token >= 0]
 
-        automatic = self.automatic_label(i, lambda token: quote(spell(token)))
+        wording = Wording(self, i, spelling)
+        automatic = wording.label()
+        examples = np.flatnonzero(self.example_peak[i] >= 0).tolist()
+        test = LabelTest(str(self.label_kind[i]), float(self.label_score[i]), bool(self.label_passed[i]))
         return Feature(
             name=self.name(i),
             label=str(self.label[i]) or automatic,
@@ -182,14 +172,19 @@ class FeatureTable:
             fires_after=valued(self.after_tokens, self.after_shares),
             promotes=valued(self.promoted_tokens, self.promoted_logits),
             suppresses=valued(self.suppressed_tokens, self.suppressed_logits),
-            examples=[self._example(i, j, spell) for j in np.flatnonzero(self.example_peak[i] >= 0).tolist()],
+            examples=[self.example(i, j, spelling) for j in examples],
             driven_by=valued(self.driving_tokens, self.driving_scores),
+            related=valued(self.related_tokens, self.related_values),
+            test=test if test.kind else None,
         )
 
     def relevance(self, text: str, tokens: Sequence[int]) -> Floats:
         """To a search for `text`, which `tokens` match. A user's label counts most, a logit least."""
         if not text:
-            return (self.label != "") + self.density * self.on_shares[:, 0] ** 4
+            readable = np.where(
+                self.label_kind == "", self.on_shares[:, 0], self.label_score * self.label_passed
+            )
+            return (self.label != "") + self.density * readable**4
         on, after = (
             (shares * (shares >= _MATCHING_SHARE) * np.isin(ids, tokens)).sum(1)
             for ids, shares in ((self.on_tokens, self.on_shares), (self.after_tokens, self.after_shares))
@@ -197,22 +192,39 @@ class FeatureTable:
         labelled = np.array(
             [text.casefold() in label.casefold() for label in self.label.tolist()], dtype=bool
         )
-        trust = self.firings / (self.firings + _RARE)
-        return 3.0 * labelled + trust * (on + after + 0.01 * np.isin(self.promoted_tokens, tokens).sum(1))
+        trust = self.firings / (self.firings + RARE)
+        member = (self.related_values * np.isin(self.related_tokens, tokens)).max(1, initial=0)
+        promotes = np.isin(self.promoted_tokens, tokens).sum(1)
+        return 3.0 * labelled + member + trust * (on + after + 0.01 * promotes)
 
-    def _example(self, i: int, j: int, spell: Spell) -> Example:
+    def example(self, i: int, j: int, spelling: Spelling) -> Example:
+        """The tokens of one character are joined, with the largest of their activations."""
         shown = self.example_tokens[i, j] >= 0
+        spelled = list(map(spelling, self.example_tokens[i, j, shown].tolist()))
+        activations = self.example_activations[i, j, shown].tolist()
+        peak = int(shown[: self.example_peak[i, j]].sum())
+        if any(map(is_split, spelled)):
+            inside = {owner for _, owners in split_characters(spelled) for owner in owners[1:]}
+            cuts = [cut for cut in range(len(spelled) + 1) if cut not in inside]
+            spelled = [b"".join(spelled[start:stop]) for start, stop in pairwise(cuts)]
+            activations = [max(activations[start:stop], key=abs) for start, stop in pairwise(cuts)]
+            peak -= sum(owner <= peak for owner in inside)
         return Example(
-            tokens=[spell(token) for token in self.example_tokens[i, j, shown].tolist()],
-            activations=self.example_activations[i, j, shown].tolist(),
-            peak=int(shown[: self.example_peak[i, j]].sum()),
+            tokens=list(map(token_text, spelled)),
+            activations=activations,
+            peak=peak,
             quantile=float(self.example_quantile[i, j]),
             focus=bool(self.example_focus[i, j]),
         )
 
 
-def _commonest(shares: Floats) -> tuple[int, float]:
-    """How many of the first tokens a label names, and their joint share."""
-    sizes = shares.tolist()[:_SHOWN_TOKENS]
-    sizes = [size for size in sizes if size >= _SHOWN_RATIO * sizes[0]]
-    return len(sizes), sum(sizes)
+def _stacked(parts: Sequence[NDArray[Any]], blank: int | str) -> NDArray[Any]:
+    shapes = {part.shape[1:] for part in parts}
+    if len(shapes) == 1:
+        return np.concatenate(parts)
+    result = np.full((sum(map(len, parts)), *np.max(list(shapes), axis=0)), blank, parts[0].dtype)
+    start = 0
+    for part in parts:
+        result[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+        start += len(part)
+    return result

@@ -26,6 +26,13 @@ class Kind(IntEnum):
     NEURON = 12
     MLP = 13  # the sum of its neurons
     MLP_REST = 14  # the sum of the neurons that are not listed beside it
+    ON = 15  # the direction of the token at a position. It is no node, but the sum of the next two kinds
+    ON_TOKEN = 16  # what the token's classes leave of that
+    ON_CLASS = 17
+    AFTER = 18  # the same three, for the token before
+    AFTER_TOKEN = 19
+    AFTER_CLASS = 20
+    POSITION_FEATURE = 21  # the position's direction in a layer after the embeddings
 
     @property
     def word(self) -> str:
@@ -44,11 +51,16 @@ class Traits:
     sublayer: Literal["attention", "mlp"] | None = None  # of block `layer`, if that writes it
     whole: Kind | None = None  # the sum that it is a part of
     described: bool = False  # a graph carries what it fires on and promotes
+    measured: bool = False  # it is a token feature, whose direction was measured and not learned
 
     @property
     def depth_offset(self) -> int:
         """It is born at depth `2 * layer + depth_offset`."""
         return {None: 0, "attention": 1, "mlp": 2}[self.sublayer]
+
+
+def _part_of(direction: Kind, template: str) -> Traits:
+    return Traits(template, "unit", whole=direction, described=True, measured=True)
 
 
 KINDS = {
@@ -67,6 +79,13 @@ KINDS = {
     Kind.NEURON: Traits("L{layer}:n{index}@{position}", "unit", "mlp", Kind.MLP, described=True),
     Kind.MLP: Traits("L{layer}:mlp@{position}", "unit", "mlp"),
     Kind.MLP_REST: Traits("L{layer}:mlp_rest@{position}", "unit", "mlp", Kind.MLP),
+    Kind.ON: Traits("L{layer}:on@{position}", "unit", measured=True),
+    Kind.ON_TOKEN: _part_of(Kind.ON, "L{layer}:on{index}@{position}"),
+    Kind.ON_CLASS: _part_of(Kind.ON, "L{layer}:onc{index}@{position}"),
+    Kind.AFTER: Traits("L{layer}:after@{position}", "unit", measured=True),
+    Kind.AFTER_TOKEN: _part_of(Kind.AFTER, "L{layer}:after{index}@{position}"),
+    Kind.AFTER_CLASS: _part_of(Kind.AFTER, "L{layer}:afterc{index}@{position}"),
+    Kind.POSITION_FEATURE: Traits("L{layer}:position@{position}", "unit", measured=True),
 }
 
 
@@ -81,6 +100,11 @@ NAMED = _with_role("embedding", "unit")  # those whose label says something
 TARGETS = _with_role("unit", "error")  # the components that edges lead into
 WRITES = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
 DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
+TOKEN_FEATURES = tuple(kind for kind, traits in KINDS.items() if traits.measured)
+TOKEN_DIRECTIONS = (Kind.ON, Kind.AFTER)
+OWN_TOKENS = (Kind.ON_TOKEN, Kind.AFTER_TOKEN)  # their number is a token id
+CLASSES = (Kind.ON_CLASS, Kind.AFTER_CLASS)
+FEATURES = (Kind.FEATURE, *TOKEN_FEATURES)  # learned or measured
 DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]
 
 NO_DICTIONARIES = "none"
@@ -88,6 +112,7 @@ NO_DICTIONARIES = "none"
 # component of one layer alone.
 LASTING: dict[str, tuple[Kind, ...]] = {
     "sae": (),
+    "tokens": (),  # token features, and no dictionary
     "crosscoder": (Kind.FEATURE,),
     NO_DICTIONARIES: (*EMBEDDINGS, *WRITES),
 }

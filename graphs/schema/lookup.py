@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from graphs.schema.kinds import READOUTS
-from graphs.schema.names import NodeName
+from graphs.schema.names import NodeName, is_node_name
 from graphs.schema.tables import GraphData, Ints
 from graphs.schema.tokens import quote
 
@@ -41,9 +41,9 @@ class Lookup:
         )
 
     def rows(self, name: str) -> Ints:
-        """The row of a node, or those of a supernode's nodes, or of a head's or an MLP's parts."""
+        """The row of a node, or those of a supernode's nodes, or of the parts of a sum."""
         supernodes = self._data.supernodes
-        if supernodes and name not in supernodes and NodeName.match(name) is None:
+        if supernodes and name not in supernodes and not is_node_name(name):
             raise ValueError(
                 f"{quote(name)} is not a node name, nor one of the graph's supernodes: "
                 f"give one such as L5:f732@6 or {quote(next(iter(supernodes)))}"
@@ -51,7 +51,7 @@ class Lookup:
         return np.array(supernodes.get(name) or self.parts(self._data.extent.node(name)) or [self.row(name)])
 
     def parts(self, whole: NodeName) -> list[int]:
-        """The rows of a head's keys, or of an MLP's neurons and their rest, by size of effect."""
+        """The rows of a head's keys, an MLP's neurons or a token direction's parts, by size of effect."""
         nodes = self._data.nodes
         here = np.flatnonzero((nodes.layer == whole.layer) & (nodes.position == whole.position))
         rows = [

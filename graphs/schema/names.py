@@ -2,12 +2,13 @@
 
 import operator
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from graphs.schema.kinds import KINDS, READOUTS, WRITES, Kind
+from graphs.schema.tokens import unquote
 
 
 def _pattern(template: str) -> re.Pattern[str]:
@@ -21,6 +22,21 @@ def _pattern(template: str) -> re.Pattern[str]:
 # Features are tried first, because most names are theirs.
 _PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
+_BY_TEXT = re.compile(
+    r"(L\d+:(?:on|after))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
+)
+
+TokenId = Callable[[str], int]  # gives the id of a token's text, or says why it has none
+
+
+def with_token_id(name: str, token_id: TokenId) -> str:
+    """Turns a name such as `L5:on" Aunt"@6` into `L5:on25737@6`. Any other name stays as it is.
+
+    The quotes may be left out, because a shell removes them.
+    """
+    if (match := _BY_TEXT.fullmatch(name)) is None:
+        return name
+    return f"{match[1]}{token_id(unquote(match[2]))}{match[3] or ''}"
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,7 @@ class NodeName:
     kind: Kind
     layer: int = -1  # a logit's name has no layer and no position
     position: int = -1
-    index: int = -1  # the number of a feature, a neuron or a head, or a logit's token id
+    index: int = -1  # the number of a feature, a class, a neuron or a head, or a token id
     key: int = -1  # the position that a head's write is from
 
     def __str__(self) -> str:
@@ -41,7 +57,7 @@ class NodeName:
 
     @property
     def whole(self) -> "NodeName":
-        """The head or the MLP that it is a part of, or else itself."""
+        """The head, the MLP or the token direction that it is a part of, or else itself."""
         if (kind := KINDS[self.kind].whole) is None:
             return self
         return NodeName(kind, self.layer, self.position, self.index if kind == Kind.HEAD else -1)
@@ -51,7 +67,7 @@ class NodeName:
         if (node := cls.match(name)) is None:
             raise ValueError(
                 f"{name!r} is not a node name: write one like L4:h11k5@6, L4:h11@6, L2:n1331@6, L2:mlp@6, "
-                "L5:f732@6, L5:error@6, L0:token@6, logit:25737 or key:5.5@6"
+                "L5:f732@6, L5:on25737@6, L5:afterc12@6, L5:error@6, L0:token@6, logit:25737 or key:5.5@6"
             )
         return node
 
@@ -59,11 +75,18 @@ class NodeName:
     def match(cls, name: str) -> "NodeName | None":
         for kind, pattern in _PATTERNS.items():
             if match := pattern.fullmatch(name):
-                fields = {field: int(number) for field, number in match.groupdict().items()}
+                fields = {part: int(number) for part, number in match.groupdict().items()}
+                if kind == Kind.POSITION and fields["layer"]:
+                    return cls(Kind.POSITION_FEATURE, **fields)
                 if "read" in fields:
                     fields["layer"] = fields.pop("read") + 1
                 return cls(kind, **fields)
         return None
+
+
+def is_node_name(name: str) -> bool:
+    """Whether it has the form of one, with a token's id or with its text."""
+    return NodeName.match(with_token_id(name, lambda text: 0)) is not None
 
 
 @lru_cache(2**16)
@@ -101,7 +124,8 @@ class Extent:
     n_heads: int
     n_positions: int
     windows: Sequence[int | None]  # by block: how many keys a query sees, if not all
-    parallel: bool = False  # a block's MLP reads the block's input, not the stream after attention
+    parallel: bool  # a block's MLP reads the block's input, not the stream after attention
+    token_id: TokenId = field(compare=False)
 
     def keys(self, layer: int, query: int) -> range:
         """The positions that a query sees in a block."""
@@ -142,7 +166,7 @@ class Extent:
         return triple
 
     def node(self, name: str) -> NodeName:
-        node = NodeName.parse(name)
+        node = NodeName.parse(with_token_id(name, self.token_id))
         if node.kind == Kind.LOGIT:
             return node
         if node.layer > self.n_layers + (node.kind in READOUTS):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.schema.kinds import NAMED
+from graphs.schema.kinds import NAMED, TOKEN_FEATURES
+from graphs.schema.labels import says_something
 from graphs.schema.names import unplaced
 
 
@@ -33,6 +34,15 @@ class Component:
     def is_feature_or_embedding(self) -> bool:
         """Whether `features_only` keeps it: true for all but a bias, an error and the sink."""
         return unplaced(self.name).kind in NAMED
+
+    @property
+    def is_token_feature(self) -> bool:
+        return unplaced(self.name).kind in TOKEN_FEATURES
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether its label says what it stands for. That of a bias, an error or the sink does not."""
+        return self.is_feature_or_embedding and says_something(self.label)
 
     @property
     def identity(self) -> str:

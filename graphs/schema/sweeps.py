@@ -1,6 +1,6 @@
 """What a steering sweep found. A graph's file can hold any number of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from graphs.schema.frames import as_html, frame
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Side = Literal["query", "key", "value", "residual"]
 Mode = Literal["scale", "set", "add"]
+ControlKind = Literal["random", "another token"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ class Continuation:
 
 
 @dataclass(frozen=True)
+class Control:
+    """Runs at one scale with directions of one kind in the edits' place, at the same norm."""
+
+    kind: ControlKind
+    probability: float  # the median of `probabilities`
+    logit: float  # the median too
+    probabilities: list[float]
+
+
+@dataclass(frozen=True)
 class SteeredRun:
     scale: float
     probability: float  # of the graph's first target
@@ -57,6 +68,9 @@ class SteeredRun:
     attention: list[AttentionChange]
     continuation: Continuation | None
     control_logit: float | None = None  # the median of the controls' `logit`
+    other_controls: list[Control] = field(
+        default_factory=list
+    )  # for token features, other tokens' directions
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,7 @@ class Sweep:
                 "control": run.control,
                 "logit": run.logit,
                 "control_logit": run.control_logit,
+                **{f"control_{c.kind.replace(' ', '_')}": c.probability for c in run.other_controls},
                 "top_token": run.top[0].token,
                 "top_probability": run.top[0].probability,
                 **({} if run.continuation is None else {"continuation": run.continuation.text}),

@@ -1,7 +1,8 @@
 """A graph's data, column by column, as its file holds it. docs/file-formats.md describes each column."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from graphs.schema.names import Extent, NodeName, Triple, unplaced
 from graphs.schema.records import Component, Prediction
 from graphs.schema.sweeps import Sweep
 from graphs.schema.terms import TermMatrix
-from graphs.schema.tokens import token_text
+from graphs.schema.tokens import quote, texts_in_context, token_text
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
@@ -36,7 +37,7 @@ class Provenance:
     dtype: str  # of the engine's numbers
     weights_dtype: str  # that the model's weights were held in
     dictionaries: str  # the folder, or the release; empty for SAE objects, and where there are none
-    dictionaries_kind: str  # sae, crosscoder or none
+    dictionaries_kind: str  # sae, crosscoder, none, or tokens for token features alone
     dictionaries_fingerprint: str
     head_roles: dict[str, list[str]]  # for the heads whose scores on repeated random tokens are clear
     focus: list[str]  # the prompts that the dictionaries were focused on
@@ -52,6 +53,10 @@ class Provenance:
     warnings: list[str]
     revisions: list[str]  # how the graph has been pruned or expanded since it was traced
     parallel: bool = False  # a block's MLP reads the block's input, not the stream after attention
+    # `trained` if the dictionaries learned what token features leave, `fitted` if those were fitted to the
+    # dictionaries' errors or stand alone, and empty if the graph has none.
+    token_features: str = ""
+    by_token_features: list[float] = field(default_factory=list)  # their part of `variance_explained`
 
     @property
     def basis(self) -> str:
@@ -74,7 +79,7 @@ class Nodes:
     kind: Ints
     layer: Ints  # for a logit, a direction or a side of a score, one more than the layer that it reads
     position: Ints
-    index: Ints  # the number of a feature, a neuron or a head, or a logit's token id; otherwise -1
+    index: Ints  # the number of a feature, a class, a neuron or a head, or a token id; otherwise -1
     key: Ints  # the position that a head's write is from; otherwise -1
     label: NDArray[np.str_]
     activation: Floats
@@ -177,9 +182,9 @@ class GraphData:
     def n_outputs(self) -> int:
         return len(self.output_weights)
 
-    @property
+    @cached_property
     def tokens(self) -> list[str]:
-        return [self.text_of(token) for token in self.token_ids]
+        return texts_in_context([self.spellings[token] for token in self.token_ids])
 
     def text_of(self, token: int) -> str:
         return token_text(self.spellings[token])
@@ -192,9 +197,20 @@ class GraphData:
     @property
     def extent(self) -> Extent:
         made = self.provenance
-        return Extent(
-            made.model, made.n_layers, made.n_heads, len(self.token_ids), made.windows, made.parallel
-        )
+        sizes = made.n_layers, made.n_heads, len(self.token_ids)
+        token_id = partial(_token_in, self.token_ids, self.spellings)
+        return Extent(made.model, *sizes, made.windows, made.parallel, token_id)
+
+
+def _token_in(prompt: Sequence[int], spellings: Mapping[int, bytes], text: str) -> int:
+    """A graph has the token features of its prompt's tokens alone."""
+    for token in prompt:
+        if token_text(spellings[token]) == text:
+            return token
+    spaced = f" {text}"
+    has_spaced = any(token_text(spellings[token]) == spaced for token in prompt)
+    remedy = f"it has {quote(spaced)}" if has_spaced else "choose one that it has"
+    raise ValueError(f"the graph's prompt has no token {quote(text)}: {remedy}")
 
 
 def units_in(matrices: Iterable[TermMatrix]) -> set[Unit]:
@@ -217,9 +233,9 @@ Table = TypeVar("Table", bound=Any)
 
 def stacked(tables: Sequence[Table]) -> Table:
     """Tables of one kind, end to end."""
-    names = (field.name for field in fields(tables[0]))
+    names = (column.name for column in fields(tables[0]))
     return replace(tables[0], **{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
 
 
 def taken(table: Table, rows: Ints | NDArray[np.bool_]) -> Table:
-    return replace(table, **{field.name: getattr(table, field.name)[rows] for field in fields(table)})
+    return replace(table, **{column.name: getattr(table, column.name)[rows] for column in fields(table)})

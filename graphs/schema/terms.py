@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from graphs.schema.factors import Factors, factorised
 from graphs.schema.frames import Records
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.ranking import largest
 from graphs.schema.records import Component
 from graphs.schema.softmax import Floats, attention_after, capped
@@ -148,16 +148,30 @@ class TermMatrix:
         return factorised(self.queries, self.keys, self.values, share, features_only)
 
     def shares(self) -> dict[str, float]:
-        """How the terms' absolute sizes divide. A term counts under the first of these that it has."""
-        rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
+        """How the terms' absolute sizes divide, under the names of `sums`."""
         sizes = np.abs(self.values)
-        shares = {}
         total = sizes.sum() or 1.0
+        return {name: float(sizes[cells].sum() / total) for name, cells in self._sorts().items()}
+
+    def sums(self) -> dict[str, float]:
+        """The terms added up by the first of `error`, `sink` and `bias` that each has, or else as `features`.
+
+        Where there are `token_features`, the terms between two of those are given apart.
+        """
+        return {name: float(self.values[cells].sum()) for name, cells in self._sorts().items()}
+
+    def _sorts(self) -> dict[str, NDArray[np.bool_]]:
+        rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
+        left = np.ones(self.values.shape, dtype=bool)
+        found = {}
         for kind in (Kind.ERROR, Kind.SINK, Kind.BIAS):
-            has_it = (rows == kind.word)[:, None] | (columns == kind.word)
-            shares[kind.word] = float(sizes[has_it].sum() / total)
-            sizes[has_it] = 0
-        return {**shares, "features": float(sizes.sum() / total)}  # in layer 0, the embeddings
+            found[kind.word] = left & ((rows == kind.word)[:, None] | (columns == kind.word))
+            left &= ~found[kind.word]
+        measured = [np.isin(side, [kind.word for kind in TOKEN_FEATURES]) for side in (rows, columns)]
+        if measured[0].any() or measured[1].any():
+            found["token_features"] = np.outer(*measured)
+            left &= ~found["token_features"]
+        return {**found, "features": left}  # in layer 0, the embeddings
 
     def _records(
         self, values: Floats, cells: NDArray[np.intp], marginal: Literal["key"] | None

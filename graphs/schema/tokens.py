@@ -1,9 +1,54 @@
 """Showing tokens. They are bytes, and may be half a character, a control code or markup."""
 
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+Spelling = Callable[[int], bytes]  # of a token, by its id
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"'}
+_LONG_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+
 
 def token_text(token: bytes) -> str:
     r"""The token as text. Bytes that are no whole character read `\xe2`."""
     return token.decode("utf-8", errors="backslashreplace")
+
+
+def is_split(token: bytes) -> bool:
+    """Whether it has only a part of some character."""
+    return token_text(token).encode() != token
+
+
+def split_characters(tokens: Sequence[bytes]) -> list[tuple[range, range]]:
+    """For each character that is spread over several tokens: its bytes in the whole text, and its tokens."""
+    ends = list(accumulate(map(len, tokens)))
+    spans = (range(*match.span()) for match in _LONG_CHARACTER.finditer(b"".join(tokens)))
+    found = ((span, range(bisect_right(ends, span[0]), bisect_right(ends, span[-1]) + 1)) for span in spans)
+    return [(span, owners) for span, owners in found if len(owners) > 1]
+
+
+def texts_in_context(tokens: Sequence[bytes]) -> list[str]:
+    """Consecutive tokens as text. A part of a character shows as that character, as in `你⟨1/2⟩`."""
+    whole = b"".join(tokens)
+    cuts = [0, *accumulate(map(len, tokens))]
+    starts = cuts[:-1]
+    stops = cuts[1:]
+    before = [""] * len(tokens)
+    after = [""] * len(tokens)
+    for span, owners in split_characters(tokens):
+        character = token_text(whole[span.start : span.stop])
+        for part, owner in enumerate(owners, 1):
+            marked = f"{character}⟨{part}/{len(owners)}⟩"
+            if part == 1:
+                stops[owner] = span.start
+                after[owner] = marked
+            else:
+                starts[owner] = span.stop
+                before[owner] = marked
+    return [before[i] + token_text(whole[starts[i] : stops[i]]) + after[i] for i in range(len(tokens))]
 
 
 def printable(text: str) -> str:
@@ -13,6 +58,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+@lru_cache(2**14)
 def quote(text: str) -> str:
     """A token or a prompt in quotes, so that its spaces show."""
     return '"' + printable(text).replace('"', '\\"') + '"'
+
+
+def unquote(text: str) -> str:
+    """Reads a token as `quote` shows it. Text that is not in quotes is taken as it is."""
+    if len(text) < 3 or not text[0] == text[-1] == '"':
+        return text
+    return re.sub(r'\\([nrt"])', lambda escape: _ESCAPES[escape[1]], text[1:-1])

@@ -19,7 +19,7 @@ from graphs.schema.kinds import KINDS, READOUTS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, Ints
 from graphs.schema.terms import TermMatrix
-from graphs.schema.tokens import printable, token_text
+from graphs.schema.tokens import is_split, printable, texts_in_context, token_text
 from graphs.viewer.summary import summarise
 
 _MOST_EDGES = 400_000
@@ -65,6 +65,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     )
     whole = (
         "driving_tokens",
+        "related_tokens",
         "on_tokens",
         "after_tokens",
         "promoted_tokens",
@@ -75,6 +76,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     real = (
         "density",
         "driving_scores",
+        "related_values",
         "on_shares",
         "after_shares",
         "promoted_logits",
@@ -86,10 +88,21 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
         "spellings": {token: printable(token_text(spellings[token])) for token in table.tokens()},
         **{name: packed(getattr(table, name), "i4") for name in whole},
         **{name: _five_digits(getattr(table, name)) for name in real},
+        "example_texts": _split_examples(table, spellings),
         "example_focus": packed(table.example_focus, "u1"),
         "example_largest": _five_digits(peaks),
         "example_shades": packed(shades, "u1"),
     }
+
+
+def _split_examples(table: FeatureTable, spellings: dict[int, bytes]) -> dict[str, list[str]]:
+    """The tokens' texts in the few examples that have part of a character, by row and example."""
+    split = [token for token in table.tokens() if is_split(spellings[token])]
+    found = {}
+    for i, j in np.argwhere(np.isin(table.example_tokens, split).any(-1)).tolist():
+        spelled = [spellings.get(token, b"") for token in table.example_tokens[i, j].tolist()]
+        found[f"{i} {j}"] = list(map(printable, texts_in_context(spelled)))
+    return found
 
 
 def work_document(data: GraphData) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
 from graphs.qk.explanation import Explanation, HeadStory
-from graphs.schema.kinds import NAMED, Kind
+from graphs.schema.kinds import CLASSES, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
@@ -24,7 +24,8 @@ from graphs.schema.tables import GraphData
 
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
-_TELLING = (Kind.FEATURE, Kind.ERROR, Kind.HEAD_KEY)  # an MLP says little, unless the story has it
+# An MLP or a position says little, unless the story has it.
+_TELLING = (Kind.FEATURE, *OWN_TOKENS, *CLASSES, Kind.ERROR, Kind.HEAD_KEY)
 _A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 
@@ -62,12 +63,8 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
 
     by_effect = largest(priority(nodes.kind, nodes.effect, nodes.frozen_effect), None)
     table = data.features
-    dense = set(
-        zip(*(column[table.density > _DENSE].tolist() for column in (table.layer, table.index)), strict=True)
-    )
-    is_dense = np.array(
-        [feature in dense for feature in zip(nodes.layer.tolist(), nodes.index.tolist(), strict=True)]
-    )
+    dense = {table.name(i) for i in np.flatnonzero(table.density > _DENSE).tolist()}
+    is_dense = np.array([name.partition("@")[0] in dense for name in lookup.names])
     is_telling = np.isin(nodes.kind, _TELLING) & ~is_dense & np.isin(nodes.position, list(positions))
     cells = Counter((depth[row], nodes.position[row]) for row in chosen)
     for room in range(1, _A_CELL + 1):

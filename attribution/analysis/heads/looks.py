@@ -15,7 +15,7 @@ from attribution.models.sublayers.tiles import TILE_QUERIES
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs import Component, TermMatrix
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.records import feature_pairs
 from graphs.schema.softmax import Floats
@@ -70,7 +70,7 @@ def _strongest(rows: tuple[Component, ...], columns: tuple[Component, ...], valu
 def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatrix) -> list[Pair]:
     """The head's largest direct loadings, from the key's features to the query's in the next layer."""
     above = state.basis.components(2 * head.layer + 2).at(matrix.query)
-    if not len(targets := above[above.is_target & (above.kind == Kind.FEATURE)]):
+    if not len(targets := above[above.is_target & above.is_among(FEATURES)]):
         return []
     loadings = []
     for piece in state.basis.edges([targets], Reader("decoder", {}), sources.ids):

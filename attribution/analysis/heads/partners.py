@@ -1,6 +1,10 @@
 """From weights alone: the features that one feature meets most strongly in a head's QK circuit."""
 
+from collections.abc import Iterator
+
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from attribution.analysis.circuits.weights import reading
 from attribution.analysis.heads.results import Partner, Partners
@@ -9,9 +13,10 @@ from attribution.features import Labeller
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
-from dictionaries.features.store import feature_name, parse_feature
-from graphs.schema.kinds import Kind
-from graphs.schema.names import NodeName
+from dictionaries.features.store import parse_feature
+from graphs.schema.kinds import CLASSES, OWN_TOKENS, Kind
+from graphs.schema.labels import token_label
+from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import check_top
 
 
@@ -27,40 +32,67 @@ def partners(
 ) -> Partners:
     check_top(top)
     head = model.extent(1).head(name)
-    born, index = parse_feature(feature)
+    given = _parse(model, feature)
     if side not in ("query", "key"):
         raise ValueError(f"the side is {side!r}: choose query or key")
-    check_exists(model, dictionaries, NodeName(Kind.FEATURE, born, 1, index))
-    read = {
-        layer: dictionary
-        for layer, dictionary in dictionaries.layers.items()
-        if head.layer in dictionary.reach
-    }
-    if born not in read:
-        raise ValueError(
-            f"head {head} does not read {feature_name(born, index)}: choose a head of layer {born}"
-        )
+    check_exists(model, dictionaries, given)
+    tables = list(_candidates(dictionaries, head.layer, given))
+    nodes = [node for names, _ in tables for node in names]
+    if given not in nodes:
+        raise ValueError(f"head {head} does not read {_name(given)}: choose a head of layer {given.layer}")
     block = model.transformer.blocks[head.layer]
     if not 0 <= distance < (seen := model.n_visible(head.layer)):
         raise ValueError(f"head {head} sees distances 0-{seen - 1}, and not {distance}: choose one of them")
 
-    numbers = {
-        layer: torch.arange(dictionary.width, device=model.device) for layer, dictionary in read.items()
-    }
     other: QKSide = "key" if side == "query" else "query"
     own_side, other_side = (reading(block, which, distance)[head.number] for which in (side, other))
-    given = read[born].decoder(numbers[born][index], head.layer) @ own_side
-    values = torch.cat(
-        [dictionary.decoder(numbers[i], head.layer) @ other_side @ given for i, dictionary in read.items()]
-    )
-    features = [(layer, i) for layer, dictionary in read.items() for i in range(dictionary.width)]
+    direction = next(rows[names.index(given)] for names, rows in tables if given in names)
+    values = torch.cat([rows @ other_side @ (direction @ own_side) for _, rows in tables])
+
+    def label(node: NodeName) -> str:
+        if node.kind in OWN_TOKENS:
+            return token_label(node.kind, model.vocabulary.text_of(node.index))
+        if node.kind in CLASSES:
+            return labeller.class_label(node.kind, node.index)
+        return labeller.label(node.layer, node.index)
 
     def strongest(sign: int) -> list[Partner]:
         best = (sign * values).topk(min(top, int((sign * values > 0).sum()))).indices.tolist()
-        return [
-            Partner(feature_name(*features[i]), labeller.label(*features[i]), float(values[i])) for i in best
-        ]
+        return [Partner(_name(nodes[i]), label(nodes[i]), float(values[i])) for i in best]
 
     stated = distance if block.attention.is_rotary else None
-    label = labeller.label(born, index)
-    return Partners(str(head), feature_name(born, index), label, side, stated, strongest(1), strongest(-1))
+    return Partners(str(head), _name(given), label(given), side, stated, strongest(1), strongest(-1))
+
+
+def _parse(model: Model, feature: str) -> NodeName:
+    name = with_token_id(feature.strip(), model.vocabulary.single).partition("@")[0]
+    if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES):
+        return unplaced(name)
+    layer, index = parse_feature(feature)
+    return NodeName(Kind.FEATURE, layer, 0, index)
+
+
+def _name(node: NodeName) -> str:
+    return str(node).partition("@")[0]
+
+
+def _candidates(
+    dictionaries: Attached, layer: int, given: NodeName
+) -> Iterator[tuple[list[NodeName], Float[Tensor, "feature d_model"]]]:
+    """The features that a layer's heads read, with their directions.
+
+    Of the tokens' own features only the given token's are among them, because each has to be measured.
+    """
+    for born, dictionary in dictionaries.layers.items():
+        if layer in dictionary.reach:
+            numbers = torch.arange(dictionary.width, device=dictionaries.model.device)
+            names = [NodeName(Kind.FEATURE, born, 0, i) for i in range(dictionary.width)]
+            yield names, dictionary.decoder(numbers, layer)
+    if (tokens := dictionaries.tokens) is None or not layer:
+        return
+    for side, (own, shared) in enumerate(zip(OWN_TOKENS, CLASSES, strict=True)):
+        if given.kind in OWN_TOKENS:
+            yield [NodeName(own, layer, 0, given.index)], tokens.own_direction(side, given.index, layer)[None]
+        if (classes := tokens.calibration.classes) is not None:
+            names = [NodeName(shared, layer, 0, i) for i in range(tokens.n_classes)]
+            yield names, classes.decoder[side, layer - 1]

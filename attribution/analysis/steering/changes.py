@@ -14,10 +14,12 @@ from attribution.analysis.steering.edits import Span
 from attribution.analysis.steering.plan import ComponentEdit, SteeringPlan
 from attribution.engine.forward import ForwardPass
 from attribution.tracing.state import PromptState
-from graphs.schema.sweeps import Side
+from graphs.schema.kinds import TOKEN_DIRECTIONS
+from graphs.schema.sweeps import ControlKind, Side
 
 # Where a change is made: in one input of some heads, in x_l, in what attention writes, or in heads' outputs.
 Site = Side | Literal["write", "output"]
+Draw = tuple[ControlKind, int]  # one control, with its seed
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,19 @@ def rows_of(span: Span, positions: range) -> slice:
 
 
 def changes_by_layer(
-    state: PromptState, plan: SteeringPlan, clean: ForwardPass, positions: range, seeds: Sequence[int]
+    state: PromptState, plan: SteeringPlan, clean: ForwardPass, positions: range, draws: Sequence[Draw]
 ) -> dict[int, list[Change]]:
-    """The changes at `positions`, which are the last of the clean pass's. Each seed gives one control."""
+    """The changes at `positions`, which are the last of the clean pass's. Each draw gives one control."""
     model = state.model
     found = defaultdict(list)
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    generators = [torch.Generator().manual_seed(seed) for _, seed in draws]
     for edit in plan.components:
         basis = state.basis_of(edit.node)
-        controls = [basis.control(edit.node, model.n_tokens, generator) for generator in generators]
+        controls = [
+            (basis.token_control(edit.node, generator) if kind == "another token" else None)
+            or basis.control(edit.node, model.n_tokens, generator)
+            for (kind, _), generator in zip(draws, generators, strict=True)
+        ]
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
         for layer in edit.layers if rows.stop > rows.start else ():
@@ -56,7 +62,7 @@ def changes_by_layer(
             vectors = change * directions
             sizes = change.sign() * vectors.norm(dim=1, keepdim=True)
             others = (sizes * normalize(clean.centre(control(layer)), dim=0) for control in controls)
-            heads = vectors.new_zeros(1 + len(seeds), model.n_heads)
+            heads = vectors.new_zeros(1 + len(draws), model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
             found[layer].append(Change(site, rows, heads, torch.stack([vectors, *others])))
     orders = [
@@ -70,12 +76,18 @@ def changes_by_layer(
         stand_ins = (
             [head for head in order[layer] if head not in edited][edited.index(number)] for order in orders
         )
-        gains = clean.residuals[0].new_zeros(1 + len(seeds), model.n_heads)
+        gains = clean.residuals[0].new_zeros(1 + len(draws), model.n_heads)
         gains[range(len(gains)), [number, *stand_ins]] = output.value - 1
         found[layer].append(
             Change("output", rows_of(output.span, positions), gains, gains.new_empty(0, 0, 0))
         )
     return found
+
+
+def control_kinds(plan: SteeringPlan) -> list[ControlKind]:
+    """A token's direction, or a part of it, is also set against other tokens' directions."""
+    of_tokens = any(edit.node.whole.kind in TOKEN_DIRECTIONS for edit in plan.components)
+    return ["random", "another token"] if of_tokens else ["random"]
 
 
 def amount(edit: ComponentEdit, activation: Float[Tensor, "row"]) -> Float[Tensor, "row"]:

@@ -18,7 +18,7 @@ from attribution.tracing.terms import QKTerms
 from graphs.analysis.loadings import sum_loadings, traced_triples
 from graphs.qk.contrasts import select_terms
 from graphs.qk.ends import Ends
-from graphs.schema.names import Head, Triple
+from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Side
 from graphs.schema.tables import GraphData
 
@@ -103,7 +103,7 @@ class Chooser:
         if edit.side == "residual":
             layers = range(edit.first_carrier, state.model.n_layers)
         elif self._follow and state.dictionaries is not None:
-            layers = list(state.dictionaries.layers)
+            layers = state.dictionaries.decomposed
         positions = edit.span.among(range(len(state.token_ids)))
 
         def reads(triple: Triple) -> bool:
@@ -155,7 +155,9 @@ class Chooser:
             for term in matrix.terms(marginal=side, features_only=True):
                 if term.held_by != "rivals" and (component := term.query or term.key):
                     value = min(term.value, most.get(component.name, term.value))
-                    totals[head.layer][component.name] += weights.get(head, 1e-9) * value
+                    node = NodeName.parse(component.name)
+                    name = str(node.whole if component.is_token_feature else node)  # with its classes
+                    totals[head.layer][name] += weights.get(head, 1e-9) * value
         ranked = (
             sorted((n for n in layer if layer[n] > 0), key=lambda n: -layer[n]) for layer in totals.values()
         )

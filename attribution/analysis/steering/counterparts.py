@@ -11,7 +11,7 @@ from torch import Tensor
 from attribution.analysis.steering.plan import ComponentEdit, reach
 from attribution.tracing.state import PromptState
 from dictionaries.layers import Layer
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.names import Head, NodeName
 
 _LEAST_COSINE = 0.5  # with the last one that was found
@@ -22,6 +22,8 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
 
     Directions drift from layer to layer, so it goes a layer at a time, up and down.
     """
+    if edit.node.kind in TOKEN_FEATURES:
+        return _in_other_layers(state, edit, heads)
     reached = reach(state, edit.node)
     layers = {head.layer for head in heads}
     found = []
@@ -53,6 +55,26 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
             stacklevel=2,
         )
     return sorted(found, key=lambda new: new.layers)
+
+
+def _in_other_layers(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+    """A token feature has the same number and the same unit in every layer."""
+
+    def direction(layer: int) -> Float[Tensor, "d_model"]:
+        rows = slice(edit.span.start, edit.span.start + 1)
+        return state.basis.direction(replace(edit.node, layer=layer), layer, rows)[1][0]
+
+    original = direction(edit.node.layer)
+    return [
+        replace(
+            edit,
+            node=replace(edit.node, layer=layer),
+            heads=tuple(head for head in heads if head.layer == layer),
+            counterpart_of=str(edit),
+            cosine=float(torch.cosine_similarity(original, direction(layer), dim=0)),
+        )
+        for layer in sorted({head.layer for head in heads} - {0, edit.node.layer})
+    ]
 
 
 def _dictionaries(state: PromptState) -> Mapping[int, Layer]:

@@ -9,6 +9,8 @@ from graphs.schema.names import Extent
 from graphs.schema.sweeps import Mode, Side
 
 _SPAN = re.compile(r"(-?\d+)?:(-?\d+)?|(-?\d+)", re.ASCII)
+# A token's text in a name may have any of the marks that stand around the name.
+_EDIT = re.compile(r"^(?:([^/:]*)/)?(.*@[^=@]*|[^=]*)(=?)(.*)$", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,8 @@ class Edit:
 
 def parse_edit(text: str, mode: Mode) -> Edit | str:
     """Reads an edit that is written as `[SIDE/]NAME[=VALUE]`, or `auto`."""
-    named, equals, value = text.strip().partition("=")
     side: Any
-    side, _, name = named.rpartition("/")
+    side, name, equals, value = _EDIT.findall(text.strip())[0]
     try:
         number = float(value) if equals or mode != "scale" else 0.0
     except ValueError:

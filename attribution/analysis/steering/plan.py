@@ -10,8 +10,8 @@ from attribution.analysis.steering.edits import Edit, Span, parse_span
 from attribution.tracing.finding import at_every_position, inactive
 from attribution.tracing.request import check_exists
 from attribution.tracing.state import PromptState
-from graphs.schema.kinds import NAMED, WRITES, Kind
-from graphs.schema.names import Head, NodeName
+from graphs.schema.kinds import FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
+from graphs.schema.names import Head, NodeName, with_token_id
 from graphs.schema.sweeps import Mode, Side
 
 
@@ -45,7 +45,7 @@ class ComponentEdit:
 
     @property
     def has_counterparts(self) -> bool:
-        return self.side != "residual" and self.node.kind == Kind.FEATURE
+        return self.side != "residual" and self.node.kind in FEATURES
 
     def clashes(self, other: "ComponentEdit") -> bool:
         """Whether both would take away the same activation, as a sum and one of its parts do."""
@@ -96,7 +96,7 @@ def checked(
     state: PromptState, edit: Edit, side: Side | None, generating: bool
 ) -> ComponentEdit | OutputEdit:
     """Turns what a user wrote into an edit of this prompt, or says why it is none."""
-    what, at, where = edit.node.partition("@")
+    what, at, where = with_token_id(edit.node, state.extent.token_id).partition("@")
     if what[:1].isdigit():
         head = state.extent.head(what)
         if edit.mode != "scale":
@@ -129,8 +129,8 @@ def checked(
 
     result = ComponentEdit(node, span, edit.mode, edit.value, side)
     may_fire_later = generating and span.stop is None
-    if node.kind not in WRITES and (
-        node.kind != Kind.FEATURE or (edit.mode == "scale" and not may_fire_later)
+    if node.kind not in (*WRITES, *TOKEN_DIRECTIONS) and (
+        node.kind not in FEATURES or (edit.mode == "scale" and not may_fire_later)
     ):
         found = at_every_position(state, node)
         if set(found.position.tolist()).isdisjoint(span.among(state.forward.span)):

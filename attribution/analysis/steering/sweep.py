@@ -10,7 +10,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.analysis.steering.changes import amount, changes_by_layer, crowded_layers, rows_of
+from attribution.analysis.steering.changes import (
+    Draw,
+    amount,
+    changes_by_layer,
+    control_kinds,
+    crowded_layers,
+    rows_of,
+)
 from attribution.analysis.steering.forward import EditedPass
 from attribution.analysis.steering.generation import Sampling, generate
 from attribution.analysis.steering.plan import SteeringPlan, check_plan
@@ -21,10 +28,11 @@ from attribution.tracing.state import PromptState
 from graphs import Graph, Prediction
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head
-from graphs.schema.sweeps import AppliedEdit, Curve, SteeredRun, Sweep
+from graphs.schema.sweeps import AppliedEdit, Control, Curve, SteeredRun, Sweep
 
 _TOP = 5
 _CURVES = 6
+_LABELLED_BY_PLACE = (Kind.TOKEN, Kind.HEAD, Kind.MLP, Kind.ON, Kind.AFTER, Kind.POSITION_FEATURE)
 
 
 def sweep(
@@ -59,12 +67,14 @@ def sweep(
         against = logits.mean(-1) if graph.against is None else logits[:, graph.against.token_id]
         return torch.stack([probability, logits[:, target] - against], dim=1)
 
-    seeds = range(sampling.seed, sampling.seed + n_controls)
-    final, watched = _run_all(state, plan, position, scales, seeds)
+    kinds = control_kinds(plan) if n_controls else []
+    draws = [(kind, sampling.seed + i) for kind in kinds for i in range(n_controls)]
+    final, watched = _run_all(state, plan, position, scales, draws)
     logits = transformer.uncapped_logits(final[: len(scales)])
     probabilities = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)
     pieces = final[len(scales) :].split(batch_size(state.model, state.budget, len(state.token_ids)))
-    controls, control_logits = torch.cat([measured(transformer.uncapped_logits(x)) for x in pieces]).T
+    controls = torch.cat([measured(transformer.uncapped_logits(x)) for x in pieces])
+    controls = controls.view(len(kinds), n_controls, len(scales), 2)
     if not (logits.isfinite().all() and controls.isfinite().all()):
         raise ValueError(
             f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales and values"
@@ -75,13 +85,17 @@ def sweep(
     prompt = state.token_ids[: position + 1]
     runs = []
     for i, (scale, at_scale) in enumerate(zip(scales, probabilities, strict=True)):
-        drawn = controls[i :: len(scales)].tolist()
+        by_kind = [
+            Control(kind, statistics.median(drawn), statistics.median(drawn_logits), drawn)
+            for kind, (drawn, drawn_logits) in zip(kinds, controls[:, :, i].mT.tolist(), strict=True)
+        ]
+        random = next(iter(by_kind), None)
         runs.append(
             SteeredRun(
                 scale=scale,
                 probability=float(at_scale[target]),
-                control=statistics.median(drawn) if drawn else None,
-                controls=drawn,
+                control=None if random is None else random.probability,
+                controls=[] if random is None else random.probabilities,
                 logit=target_logits[i],
                 top=[
                     _prediction(state, at_scale, token)
@@ -89,7 +103,8 @@ def sweep(
                 ],
                 attention=[change for head in changes for change in head[i]],
                 continuation=generate(state, plan, scale, prompt, sampling) if sampling.tokens else None,
-                control_logit=statistics.median(control_logits[i :: len(scales)].tolist()) if drawn else None,
+                control_logit=None if random is None else random.logit,
+                other_controls=by_kind[1:],
             )
         )
     likeliest = probabilities.amax(0).argsort(descending=True)[:_CURVES].tolist()
@@ -108,7 +123,7 @@ def sweep(
 
 
 def _run_all(
-    state: PromptState, plan: SteeringPlan, position: int, scales: Sequence[float], seeds: Sequence[int]
+    state: PromptState, plan: SteeringPlan, position: int, scales: Sequence[float], draws: Sequence[Draw]
 ) -> tuple[Float[Tensor, "run d_model"], dict[Head, Float[Tensor, "scale 2 position d_head"]]]:
     """Returns x_L at the prediction for each scale and then each control's, and what the heads saw."""
     model = state.model
@@ -116,8 +131,8 @@ def _run_all(
     first = plan.first_layer
     start = min(plan.first_position, position)
     row = position - start
-    changes = changes_by_layer(state, plan, clean, clean.span[start:], seeds)
-    n_variants = 1 + len(seeds)
+    changes = changes_by_layer(state, plan, clean, clean.span[start:], draws)
+    n_variants = 1 + len(draws)
     variants = torch.arange(n_variants, device=model.device).repeat_interleave(len(scales))
     strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(n_variants)
     step = batch_size(model, state.budget, len(state.token_ids))
@@ -157,7 +172,7 @@ def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
         changed = amount(edit, activation).nonzero()[:, 0]
         if not len(changed):
             warnings.warn(f"the edit of {edit} changes no activation in the prompt", stacklevel=2)
-        names_one_position = len(activation) > 1 and edit.node.kind in (Kind.TOKEN, Kind.HEAD, Kind.MLP)
+        names_one_position = len(activation) > 1 and edit.node.kind in _LABELLED_BY_PLACE
         yield AppliedEdit(
             node=str(edit),
             label=edit.node.kind.word if names_one_position else label,

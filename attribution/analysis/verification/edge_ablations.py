@@ -19,7 +19,6 @@ from attribution.tracing.host import to_numpy
 from attribution.tracing.nodes import NodeIndex, components_in
 from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget
-from graphs.schema.kinds import Kind
 from graphs.schema.tables import Floats, GraphData
 
 _STRONGEST = 10  # edges at one end: the weakest of a graph's edges would measure only rounding
@@ -85,7 +84,7 @@ def _feature_trials(
     """By reading: the trials of some kept sources, each with its strongest edges into kept features."""
     tables = list(map(basis.components, basis.depths))
     targets = [
-        table[table.is_new & (table.kind == Kind.FEATURE) & index.has(table.ids)] for table in tables[1:]
+        table[table.is_new & basis.has_activation(table) & index.has(table.ids)] for table in tables[1:]
     ]
     allowed = [
         to_numpy(index.has(table.ids)) & np.isin(to_numpy(table.kind), REMOVABLE) & bool(len(above))
@@ -110,17 +109,17 @@ def _through_one_block(
 
     All but the second are shares of the target's activation, so that layers compare.
     """
-    dictionary = basis.layers[targets.depth // 2]
-    readings: Sequence[Reading] = ("decoder", "encoder") if dictionary.has_encoder else ("decoder",)
+    dictionary = basis.layers.get(targets.depth // 2)
+    has_encoder = dictionary is None or dictionary.has_encoder
+    readings: Sequence[Reading] = ("decoder", "encoder") if has_encoder else ("decoder",)
     vectors = {reading: basis.readings(targets, Reader(reading, {}))[0] for reading in readings}
-    positions, place = targets.position.unique(return_inverse=True)
     values: dict[Reading, list[Tensor]] = {reading: [] for reading in readings}
     activations = []
     for change in (change for batch in changes_without(state, sources, targets.depth) for change in batch):
         for reading in readings:
             values[reading].append(-vectors[reading].dot(change))
-        after = dictionary.encode((state.forward.stream(targets.depth) + change)[positions])
-        activations.append(1 - after[place, targets.index] / targets.activation)
+        after = basis.activations(targets, state.forward.stream(targets.depth) + change)
+        activations.append(1 - after / targets.activation)
 
     trials = {}
     for reading in readings:

@@ -12,21 +12,25 @@ from attribution.cli.reports import dictionary_reports, explanation_reports, ste
 
 
 @click.command()
+@click.argument("prompt", default=defaults.DEMO_PROMPT)
 @click.option("--model", default=defaults.DEMO_MODEL, help="A Hugging Face name or a folder.")
 @click.option(
     "--out", type=options.PATH, help="Where dictionaries and graph go. By default the cache folder."
 )
 @options.device
-def demo(model: str, out: Path | None, device: str | None) -> None:
-    """Run the whole job on one prompt. The first run trains dictionaries."""
-    result = attribution.demo(model, out, device=device)
+def demo(prompt: str, model: str, out: Path | None, device: str | None) -> None:
+    """Run the whole job on PROMPT. The first run trains dictionaries, which then serve for any prompt."""
+    result = attribution.demo(model, out, prompt=prompt, device=device)
     graph = result.graph
     say(f"1. Dictionaries ({'just trained' if result.trained else 'trained earlier'})", "bold")
     dictionary_reports.quality(result.manifest)
     heading("2. The explanation")
-    explanation_reports.explanation(graph, graph.explain())
+    explanation_reports.explanation(graph, graph.explain(), result.graph_path)
     heading("3. The test: steer the key features that draw those heads")
-    steering_reports.sweep(graph, graph.sweeps[0])
+    if graph.sweeps:
+        steering_reports.sweep(graph, graph.sweeps[0])
+    else:
+        say(f"There is nothing to steer: {result.not_steered}")
     explanation_reports.next_steps(graph, result.graph_path)
     heading("See it in a browser")
     say(str(result.page_path))

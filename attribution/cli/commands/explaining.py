@@ -24,7 +24,7 @@ def explain(path: Path, top: int, as_json: bool) -> None:
     if as_json:
         print_json(graph.explain(top))
     else:
-        explanation_reports.explanation(graph, graph.explain(top))
+        explanation_reports.explanation(graph, graph.explain(top), path)
         explanation_reports.next_steps(graph, path)
 
 

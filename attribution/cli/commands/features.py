@@ -13,7 +13,9 @@ from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
 
-_NAME = re.compile(r"L\d+:\w+(@-?\d+)?")  # in place of DICTIONARIES, it is the first name
+_NAME = re.compile(
+    r"L\d+:(\w+|(on|after).+)(@-?\d+)?", re.DOTALL
+)  # in place of DICTIONARIES, it is the first name
 
 
 @click.command()
@@ -33,6 +35,7 @@ _NAME = re.compile(r"L\d+:\w+(@-?\d+)?")  # in place of DICTIONARIES, it is the 
 @click.option(
     "--model", help="The model whose neurons to show, or where the dictionaries' model has moved to."
 )
+@options.token_features
 @options.device
 @options.as_json
 def features(
@@ -44,11 +47,12 @@ def features(
     imported: Path | None,
     scan: bool,
     model: str | None,
+    token_features: bool,
     device: str | None,
     as_json: bool,
     **text: Any,
 ) -> None:
-    """Show the features or neurons NAME, such as L5:f732 or L2:n1331. Without names, list some.
+    """Show the features or neurons NAME, such as L5:f732, L5:onc12 or L2:n1331. Without names, list some.
 
     DICTIONARIES is a folder or a sae_lens release, or a graph's file for what it carries. For a model's
     neurons, leave it out and give --model.
@@ -72,8 +76,10 @@ def features(
             )
         found = list(map(graphs.load(dictionaries).feature, names))
     else:
-        if scan or dictionaries is None:
-            tracer = attribution.Tracer.load(dictionaries, model=model, device=device)
+        if scan or token_features or dictionaries is None:
+            tracer = attribution.Tracer.load(
+                dictionaries, model=model, device=device, token_features=token_features
+            )
             if scan:
                 tracer.scan_features(**text)
             source = tracer.features

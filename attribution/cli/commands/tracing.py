@@ -6,7 +6,6 @@ import re
 import shlex
 import warnings
 from collections import Counter
-from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,9 +23,6 @@ from attribution.cli.reports import graph_reports, verification_reports
 from attribution.targets import Direction, Reading, Target, chat, score_if_given
 from graphs.graph import data_of
 from graphs.schema.lookup import Lookup
-from graphs.schema.tokens import printable
-
-_SHOWN_PROMPT = 300  # characters
 
 _PROMPT_OPTIONS = options.together(
     click.option(
@@ -102,6 +98,7 @@ def _token_ids(text: str) -> list[int]:
     metavar="DIR|RELEASE",
     help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
 )
+@options.token_features
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.h5; with --prompts, a folder.")
 @_PROMPT_OPTIONS
 @_TARGET_OPTIONS
@@ -169,12 +166,8 @@ def trace(
     if not as_json:
         say()
         say(f"Saved as {out}. Next: qktrace explain {shlex.quote(str(out))}")
-    if (
-        tracer.dictionaries is not None
-        and tracer.dictionaries.manifest is not None
-        and isinstance(given, str)
-    ):
-        _suggest_focus(graph, given)
+    if graph.scores.error > graph.scores.replacement and not graph.provenance.token_features:
+        click.echo("\nMore of this graph ends in errors than in embeddings. Try --token-features.", err=True)
 
 
 def _trace_many(
@@ -201,21 +194,6 @@ def _trace_many(
             f"{len(failed):,} of the {len(results):,} prompts in {prompts} could not be traced. Mend them "
             f"and run the same command again. The first is on line {failed[0].line}: {failed[0].error}"
         )
-
-
-def _suggest_focus(graph: graphs.Graph, prompt: str) -> None:
-    made = graph.provenance
-    scores = graph.scores
-    if scores.error > scores.replacement and made.focused_share < 1:
-        names = (f"{made.dictionaries}-focused{n if n > 1 else ''}" for n in count(1))
-        source = shlex.quote(made.dictionaries)
-        out = shlex.quote(next(n for n in names if not Path(n).exists()))
-        shown = shlex.quote(prompt) if prompt.isprintable() and len(prompt) <= _SHOWN_PROMPT else "PROMPT"
-        click.echo(
-            "\nMore of this graph ends in errors than in embeddings. Features for its tokens may help:",
-            err=True,
-        )
-        click.echo(printable(f"qktrace train --from {source} --focus {shown} --out {out}"), err=True)
 
 
 @click.command()

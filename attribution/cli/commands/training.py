@@ -12,10 +12,10 @@ from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
-from dictionaries.manifest import Architecture, DictionaryKind
+from dictionaries.manifest import Architecture, DictionaryKind, Precision
 from dictionaries.presets import PRESETS
 
-_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype")
+_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype", "precision")
 _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.items())
 
 
@@ -30,6 +30,11 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
 )
 @click.option(
     "--preset", type=click.Choice(list(PRESETS)), default=defaults.PRESET, help=f"Tokens: {_PRESETS}."
+)
+@click.option(
+    "--token-features",
+    is_flag=True,
+    help="Measure directions for tokens and positions, and learn only the rest. Best for new prompts.",
 )
 @options.corpus
 @click.option("--focus", metavar="PROMPT", multiple=True, help="Add contexts around its tokens. Repeats.")
@@ -47,6 +52,12 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
 @click.option("--seed", type=int, default=0, help="Decides the samples and the first weights.")
 @click.option(
     "--cache-gb", type=float, default=defaults.CACHE_GB, help="Disk space for residuals while it runs."
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", *get_args(Precision)]),
+    default="auto",
+    help="Of the large matrix products. auto takes bfloat16 where the device has it.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace dictionaries, or another unfinished run, at --out.")
 @options.placement
@@ -90,6 +101,7 @@ def train(
 @click.option(
     "--loss-tokens", type=int, default=defaults.LOSS_TOKENS, help="How many of them for the losses."
 )
+@options.token_features
 @options.moved_model
 @options.placement
 @options.dtype
@@ -99,7 +111,7 @@ def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
 
     Without --text or --dataset, the text is what training held out, or else the model's own samples.
     """
-    loading = {name: text.pop(name) for name in ("model", "device", "device_map", "dtype")}
+    loading = {name: text.pop(name) for name in ("model", "device", "device_map", "dtype", "token_features")}
     result = attribution.Tracer.load(dictionaries, **loading).evaluate(**text)
     if as_json:
         print_json(result)

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 
 from attribution.cli.output import heading, say, table
 from graphs import Example, Feature, TokenValue
+from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES
+from graphs.schema.names import unplaced
 from graphs.schema.tokens import quote
 
 if TYPE_CHECKING:
     from dictionaries import Evaluation, Manifest
+    from dictionaries.evaluation import LayerEvaluation
+    from dictionaries.manifest import LayerQuality
 
 _ARCHITECTURES = {"sparse-topk": "TopK", "topk": "TopK", "batchtopk": "BatchTopK", "jumprelu": "JumpReLU"}
 
@@ -34,15 +38,25 @@ def quality(manifest: "Manifest") -> None:
         else f"{_ARCHITECTURES[settings.architecture]} SAEs"
     )
     say(f"{what} for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
+    if (tokens := manifest.token_features) is not None:
+        say(f"They learned what is left after 3 token features, with {tokens.classes:,} classes")
     say(f"Trained on {corpus.tokens:,} tokens {source}{extra}")
     say(f"Focus: {focus_notice(corpus.focus)}")
     if manifest.adaptations:
         say(f"Adapted: features from number {manifest.adaptations[-1].width} on are new; no other changed")
     heading(f"Quality on {corpus.held_out_tokens:,} held-out tokens")
-    table(
-        [">layer", ">variance explained", ">L0", ">never fired"],
-        [(q.layer, f"{q.variance_explained:.3f}", f"{q.l0:.1f}", f"{q.dead:.1%}") for q in manifest.quality],
-    )
+    table(*_fit(manifest.quality))
+
+
+def _fit(layers: Sequence["LayerQuality | LayerEvaluation"]) -> tuple[list[str], list[list[object]]]:
+    """A table's columns and rows."""
+    columns = [">layer", ">variance explained", ">L0", ">never fired"]
+    rows = [[q.layer, f"{q.variance_explained:.3f}", f"{q.l0:.1f}", f"{q.dead:.1%}"] for q in layers]
+    if any(q.by_token_features for q in layers):
+        columns[2:2] = ">by token features", ">by learned features"
+        for row, q in zip(rows, layers, strict=True):
+            row[2:2] = f"{q.by_token_features:.3f}", f"{q.variance_explained - q.by_token_features:.3f}"
+    return columns, rows
 
 
 def evaluation(result: "Evaluation") -> None:
@@ -51,78 +65,76 @@ def evaluation(result: "Evaluation") -> None:
         f"Losses are in nats, on the first {result.loss_tokens:,}; the model's own is {result.clean_loss:.3f}"
     )
     say()
-    table(
-        [
-            ">layer",
-            ">variance explained",
-            ">L0",
-            ">never fired",
-            ">spliced loss",
-            ">mean-ablated",
-            ">recovered",
-        ],
-        [
-            (
-                row.layer,
-                f"{row.variance_explained:.3f}",
-                f"{row.l0:.1f}",
-                f"{row.dead:.1%}",
-                f"{row.loss:.3f}",
-                f"{row.ablated_loss:.3f}",
-                f"{row.loss_recovered:.1%}",
-            )
-            for row in result.layers
-        ],
-    )
+    columns, rows = _fit(result.layers)
+    for row, layer in zip(rows, result.layers, strict=True):
+        row += f"{layer.loss:.3f}", f"{layer.ablated_loss:.3f}", f"{layer.loss_recovered:.1%}"
+    table([*columns, ">spliced loss", ">mean-ablated", ">recovered"], rows)
 
 
 def _density(feature: Feature) -> str:
+    if unplaced(feature.name).kind in OWN_TOKENS:
+        return "-"
     return f"{100 * feature.density:.2g}%" if feature.density < 0.1 else f"{feature.density:.0%}"
-
-
-def _peak(example: Example, before: int) -> str:
-    tokens = example.tokens
-    peak = example.peak
-    return "".join([*tokens[max(0, peak - before) : peak], f"[{tokens[peak]}]", *tokens[peak + 1 : peak + 2]])
 
 
 def feature_list(features: Sequence[Feature]) -> None:
     if not features:
         say("No feature matches.")
         return
-    rows = [(f.name, f.label, _density(f), *(_peak(top, 6) for top in f.examples[:1])) for f in features]
+    rows = [
+        (f.name, f.label, _density(f), *(top.around_peak(6, 1) for top in f.examples[:1])) for f in features
+    ]
     table(["name", "label", ">density", "top example"], rows)
+    if any(unplaced(feature.name).kind in TOKEN_FEATURES for feature in features):
+        say("A token's features and classes have the same number in every layer. They are listed under L1.")
 
 
 def feature_cards(features: Sequence[Feature]) -> None:
-    def listed(values: Sequence[TokenValue], form: str) -> str:
-        return ", ".join(f"{quote(value.token)} {value.value:{form}}" for value in values)
-
-    def marked(example: Example) -> str:
-        pairs = zip(example.tokens, example.activations, strict=True)
-        return "".join(f"[{token}|{value:.1f}]" if value else token for token, value in pairs)
-
     for feature in features:
         say(f"{feature.name}  {feature.label}", "bold")
         if feature.label != feature.automatic_label:
             say(f"Otherwise   {feature.automatic_label}")
-        is_bare_neuron = feature.driven_by and not feature.firings
-        if not is_bare_neuron:
-            say(f"Density     {_density(feature)} of tokens ({feature.firings:,} firings)")
-            say(f"Fires on    {listed(feature.fires_on, '.0%')}")
-            say(f"After       {listed(feature.fires_after, '.0%')}")
-        if feature.driven_by:
-            say(
-                f"Driven by   {listed(feature.driven_by, '+.1f')} (standard deviations; chance gives about 4)"
-            )
-        say(f"Promotes    {listed(feature.promotes, '+.2f')}")
-        say(f"Suppresses  {listed(feature.suppresses, '+.2f')}")
-        rows = [
-            (("top" if e.quantile == 1 else f"{e.quantile:.0%}") + ", focus" * e.focus, marked(e))
-            for e in feature.examples
-        ]
-        if is_bare_neuron:
-            say("These are from its weights. `qktrace features --model MODEL --scan` finds examples.")
+        if unplaced(feature.name).kind in OWN_TOKENS:
+            _token_card(feature)
         else:
-            table(["quantile", "example, with [token|activation]"], rows)
+            _card(feature)
         say()
+
+
+def _listed(title: str, values: Sequence[TokenValue], form: str, note: str = "") -> None:
+    if values:
+        say(f"{title:12}{', '.join(f'{quote(v.token)} {v.value:{form}}' for v in values)}{note}")
+
+
+def _token_card(feature: Feature) -> None:
+    say("This direction is measured by running the model on the token, so its label needs no test.")
+    _listed("Much like", feature.related, ".2f", " (cosines). What holds of this token may hold of those")
+    if not feature.related:
+        say("It is the token's own part of the direction. What the token shares with others is in classes.")
+
+
+def _card(feature: Feature) -> None:
+    def marked(example: Example) -> str:
+        pairs = zip(example.tokens, example.activations, strict=True)
+        return "".join(f"[{token}|{value:.1f}]" if value else token for token, value in pairs)
+
+    if (test := feature.test) is not None:
+        verdict = "passed" if test.passed else "did not pass"
+        say(f"Label test  its best label (of the kind {test.kind!r}) {verdict}, with r={test.score:.2f}")
+    is_bare_neuron = feature.driven_by and not feature.firings
+    if not is_bare_neuron:
+        say(f"Density     {_density(feature)} of tokens ({feature.firings:,} firings)")
+    _listed("Members", feature.related, ".2f")
+    _listed("Fires on", feature.fires_on, ".0%")
+    _listed("After", feature.fires_after, ".0%")
+    _listed("Driven by", feature.driven_by, "+.1f", " (standard deviations; chance gives about 4)")
+    _listed("Promotes", feature.promotes, "+.2f")
+    _listed("Suppresses", feature.suppresses, "+.2f")
+    rows = [
+        (("top" if e.quantile == 1 else f"{e.quantile:.0%}") + ", focus" * e.focus, marked(e))
+        for e in feature.examples
+    ]
+    if is_bare_neuron:
+        say("These are from its weights. `qktrace features --model MODEL --scan` finds examples.")
+    else:
+        table(["quantile", "example, with [token|activation]"], rows)

@@ -9,11 +9,14 @@ from attribution.cli.reports import graph_reports
 from attribution.cli.reports.wording import named, place
 from graphs import Comparison, Explanation, Graph, HeadClusters, Term
 from graphs.qk.edges import SIDES
-from graphs.qk.explanation import HeadStory, Reasons
+from graphs.qk.explanation import HeadStory
+from graphs.qk.reasons import ENOUGH, Reason, Reasons
+from graphs.qk.sentences import share_of
 from graphs.schema.tokens import quote
 
 _ROUNDING = 1e-4  # of a score
 _MOSTLY_PRUNED = 0.8
+_WORTH_OPENING = 0.2  # of a reason: the share that its classes must have to be listed
 
 
 def _line(title: str, text: str) -> None:
@@ -24,17 +27,34 @@ def _entry(title: str, value: float, text: str) -> None:
     _line(title, f"{signed(value):>7}  {text}")
 
 
+def _looks(tokens: Sequence[str], story: HeadStory) -> str:
+    roles = f" ({', '.join(story.roles)})" if story.roles else ""
+    return f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)}"
+
+
+def _in_short(tokens: Sequence[str], stories: Sequence[HeadStory], path: Path) -> None:
+    """The heads that can be read come first."""
+
+    def is_unread(story: HeadStory) -> bool:
+        return bool(story.advice) or story.reasons is None or (story.reasons.readable or 0.0) < ENOUGH
+
+    heading("In short")
+    for story in sorted(stories, key=is_unread):
+        say(f"{_looks(tokens, story)}.")
+        say(f"  {story.in_short}")
+        if story.advice:
+            say(f"  {story.advice.replace('GRAPH', shlex.quote(str(path)))}")
+
+
 def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
     attention = "" if story.reasons is None else f"attention {story.reasons.attention:.2f}, "
-    roles = f" ({', '.join(story.roles)})" if story.roles else ""
     size = f"importance {story.importance:.2f}"
     if story.effect is not None:
         size = f"carries {story.frozen_effect:+.2f}, net effect {story.effect:+.2f}"
     alike = f"; its terms are like those of {', '.join(story.alike)}" if story.alike else ""
-    heading(
-        f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)} "
-        f"({attention}{size}{alike})"
-    )
+    heading(f"{_looks(tokens, story)} ({attention}{size}{alike})")
+    if story.reasons is not None and not of_writes:
+        _reasons(tokens, story.reasons, of_writes)
     for i, move in enumerate(story.moves):
         target = "" if of_writes else f"  ->  {named(move.target)}"
         _entry("" if i else "reads" if of_writes else "moves", move.loading, named(move.source) + target)
@@ -42,7 +62,7 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
         _entry("" if i else "feeds", move.loading, named(move.target))
     if story.reasons is None:
         _line("why", "its terms are not in the file: `qktrace qk` computes them")
-    else:
+    elif of_writes:
         _reasons(tokens, story.reasons, of_writes)
     if not of_writes:
         moved = [f"{story.error_moved:.0%} of what it moves"] if story.importance else []
@@ -63,20 +83,46 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
     if of_writes:
         _line("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
         _writers(reasons)
+        for term in reasons.terms[:1]:
+            _entry("pair", term.value, f"{_pair(term)}  {_without(term)}")
     else:
-        whole = "its score" if rival is None else "that, bias and error the rest"
-        _line("why", f"{lead}; feature pairs give {signed(reasons.between_features)} of {whole}")
-        if reasons.terms:
-            _line("", f"the pairs that most favour it (effective rank {reasons.effective_rank:.1f}):")
-    for term in reasons.terms[: 1 if of_writes else None]:
-        pair = "  x  ".join(map(named, filter(None, (term.query, term.key))))
-        _entry("pair" if of_writes else "", term.value, f"{pair}  {_without(term)}")
+        held = "most favour the key" if reasons.held is None else f"hold {share_of(reasons.held, 'that')}"
+        _line("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
+        for reason in reasons.leading:
+            _reason(reason)
+        _line("in all", _sums(reasons))
     if not (reasons.searched or of_writes):
         _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
     if inhibitor := reasons.inhibitor:
         pair = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
         gain = f"(without it {place(tokens, inhibitor.rival)} gets {chance(inhibitor.attention_without)})"
         _entry("not to", inhibitor.value, f"{pair}  {gain}")
+
+
+def _pair(term: Term | Reason) -> str:
+    sides = filter(None, (term.query, term.key))
+    return "  x  ".join("any query" if side.kind == "bias" else named(side) for side in sides)
+
+
+def _reason(reason: Reason) -> None:
+    note = "on the rival; " if reason.on_rival else ""
+    _entry("", reason.value, f"{_pair(reason)}  ({note}without it {chance(reason.attention_without)})")
+    if reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
+        _line("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
+        for term in reason.class_pairs:
+            note = "  (on the rival)" if term.held_by == "rivals" else ""
+            _line("", f"{'':9}{signed(term.value):>7}  {_pair(term)}{note}")
+
+
+def _sums(reasons: Reasons) -> str:
+    with_features = "with a learned feature" if "token_features" in reasons.sums else "between features"
+    words = {
+        "token_features": "between token features",
+        "features": with_features,
+        "bias": "with a bias",
+        "error": "with an error",
+    }
+    return ", ".join(f"{signed(total)} {words[sort]}" for sort in words if (total := reasons.sums.get(sort)))
 
 
 def _without(term: Term) -> str:
@@ -114,11 +160,14 @@ def _mlps(tokens: Sequence[str], found: Explanation) -> None:
         _entry("" if i else "neurons", neuron.effect, f"{named(neuron.component)}  ({where})")
 
 
-def explanation(graph: Graph, found: Explanation) -> None:
+def explanation(graph: Graph, found: Explanation, path: Path) -> None:
     of_writes = graph.provenance.basis == "writes"
     graph_reports.prompt(graph)
     say(f"Explained     {graph_reports.targets(graph.info())}")
+    if found.heads:
+        _in_short(graph.tokens, found.heads, path)
     if of_writes and found.heads:
+        say()
         say('How to read   "Carries" is the effect on that with all attention held fixed. "Net effect"')
         say('              lets later heads respond. "Without it" is the attention without one writer.')
     for story in found.heads:
@@ -134,15 +183,23 @@ def explanation(graph: Graph, found: Explanation) -> None:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
         if scores.pruned > _MOSTLY_PRUNED:
             say("              That leaves the figures above exact. A larger --max-nodes follows more paths")
-        say("Labels        they say who wrote, and from which token. What was written takes dictionaries")
+        say(
+            "Labels        they say who wrote, and from which token. To see what, trace with --token-features"
+        )
     else:
         say(
             f"Influence     {scores.replacement:.1%} reaches the embeddings through features, "
             f"{scores.error:.0%} ends in errors, {scores.pruned:.0%} in pruned nodes"
         )
+        if graph.provenance.token_features:
+            say(
+                f"Inputs        {scores.token_features:.0%} of the nodes' input is from token features, and "
+                f"{scores.learned_features:.0%} from learned ones"
+            )
+            say("Labels        a token feature says which token it was, not what the model made of it")
         if found.focused_share:
             say(f"Focus         the dictionaries were focused on {found.focused_share:.0%} of these tokens")
-        else:
+        elif graph.provenance.dictionaries_kind != "tokens":
             say("Focus         the dictionaries were not focused on this prompt")
     for message in found.warnings:
         say(f"Warning       {message}")

@@ -11,6 +11,11 @@ from graphs.schema.tokens import quote
 _SHOWN_TOKENS = 60
 _SHOWN_HEADS = 3
 _SHOWN_MEMBERS = 6
+_TOKEN_FEATURES = {
+    "": "",
+    "trained": " of what token features leave",
+    "fitted": ", with token features fitted to the errors",
+}
 
 
 def prompt(graph: Graph) -> None:
@@ -47,8 +52,11 @@ def info(graph: Graph) -> None:
     say(f"Model         {made.model} ({made.dtype}{weights})")
     if made.basis == "writes":
         say("Dictionaries  none: the nodes are the model's own heads, MLPs and neurons, so there is no error")
+    elif made.dictionaries_kind == "tokens":
+        say("Dictionaries  none: the nodes are token features, and all else in the stream is error")
     else:
-        say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({made.dictionaries_kind})")
+        kind = made.dictionaries_kind + _TOKEN_FEATURES[made.token_features]
+        say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({kind})")
         say(f"Focus         {focus_notice(made.focus)}{covered}")
     prompt(graph)
     say(f"Targets       {targets(found)}")
@@ -65,7 +73,12 @@ def info(graph: Graph) -> None:
     if made.revisions:
         say(f"Since traced  {'; '.join(made.revisions)}")
     if explained:
-        say(f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt")
+        parts = made.by_token_features
+        apart = f", of which token features give {min(parts):.2f} to {max(parts):.2f}" if parts else ""
+        say(
+            f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt"
+            + apart
+        )
     if made.undecomposed:
         layers = ", ".join(map(str, made.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
@@ -79,7 +92,7 @@ def info(graph: Graph) -> None:
     if made.basis == "writes":
         _shares_of_writes(found)
     else:
-        _shares_of_features(found)
+        _shares_of_features(found, bool(made.token_features))
 
 
 def _shares_of_writes(found: Info) -> None:
@@ -104,8 +117,12 @@ def _shares_of_writes(found: Info) -> None:
     )
 
 
-def _shares_of_features(found: Info) -> None:
+def _shares_of_features(found: Info, has_token_features: bool) -> None:
     scores = found.scores
+    apart = [
+        ("  token features", f"{scores.token_features:.1%}", "of incoming weight, a part of the above"),
+        ("  learned features", f"{scores.learned_features:.1%}", "likewise"),
+    ]
     table(
         ["score", ">share", "meaning"],
         [
@@ -121,18 +138,22 @@ def _shares_of_features(found: Info) -> None:
                 f"{scores.completeness:.1%}",
                 "of incoming weight is from kept features and embeddings",
             ),
+            *(apart if has_token_features else []),
             ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
             ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
         ],
     )
     heading("Where the effect lies, before pruning")
+    columns = {"features": "features", "errors": "error", "bias": "bias", "sink": "sink", "kept": "kept"}
+    if has_token_features:
+        columns = {"token features": "token_features", "learned": columns.pop("features"), **columns}
     table(
-        [">layer", ">absolute effect", ">features", ">errors", ">bias", ">sink", ">kept"],
+        [">layer", ">absolute effect", *(f">{title}" for title in columns)],
         [
             (
                 row.layer,
                 f"{row.effect:.3g}",
-                *(f"{x:.0%}" for x in (row.features, row.error, row.bias, row.sink, row.kept)),
+                *(f"{x:.0%}" for x in (getattr(row, name) for name in columns.values())),
             )
             for row in found.layers
         ],

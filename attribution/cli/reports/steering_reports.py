@@ -43,16 +43,28 @@ def sweep(graph: Graph, result: Sweep) -> None:
             for e in result.edits
         }
         say(f"The control is the median of {n_controls} runs with random {' and '.join(sorted(kinds))}")
+    others = [control.kind for control in result.runs[0].other_controls]
+    if others:
+        say(f'"Another token" is the median of {n_controls} runs with random tokens\' directions')
     target = quote(result.target.token)
     against = graph.against
     logit = "logit" if against is None else f"logit less {quote(against.token)}"
     table(
-        [">scale", f">p({target})", ">control", f">{logit}", ">control", "top predictions"],
+        [
+            ">scale",
+            f">p({target})",
+            ">control",
+            *(f">{kind}" for kind in others),
+            f">{logit}",
+            ">control",
+            "top predictions",
+        ],
         [
             (
                 f"{run.scale:g}",
                 chance(run.probability),
                 "-" if run.control is None else chance(run.control),
+                *(chance(control.probability) for control in run.other_controls),
                 f"{run.logit:+.2f}",
                 "-" if run.control_logit is None else f"{run.control_logit:+.2f}",
                 listed(run.top[:3]),

@@ -20,6 +20,9 @@ def shares(matrix: TermMatrix) -> str:
     sides = matrix.queries, matrix.keys if matrix.key else matrix.queries  # the sink is in no basis
     pairs = " x ".join(_noun(side, matrix.head) for side in sides)
     others = (f"{found[kind]:.0%} with {kind}" for kind in ("bias", "error", "sink") if found[kind])
+    if "token_features" in found:
+        with_learned = [f"{found['features']:.0%} with a learned feature"] if found["features"] else []
+        return ", ".join([f"{found['token_features']:.0%} between token features", *with_learned, *others])
     return ", ".join([f"{found['features']:.0%} {pairs}", *others])
 
 

@@ -148,6 +148,10 @@ class Basis(ABC):
         token = draw_another(n_tokens, int(self.forward.tokens[node.position]), generator)
         return lambda layer: self.forward.transformer.embedding(token)
 
+    def token_control(self, node: NodeName, generator: torch.Generator) -> Control | None:
+        """Draws another token's direction, if the component is a token's or a part of one."""
+        return None
+
     @abstractmethod
     def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         """As `direction`, for what is no embedding. The vectors need not be centred."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
@@ -15,7 +15,7 @@ from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import Objective, linear_objective
 from dictionaries.decomposition import Decomposition, decompose
 from dictionaries.layers import Layer
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import NodeName
 
 
@@ -88,7 +88,7 @@ class ResidualBasis(Basis):
         if reader.reading == "decoder":
             return targets, offsets
         vectors = targets.vectors()
-        is_feature = targets.kind == Kind.FEATURE
+        is_feature = targets.is_among(FEATURES)
         if reader.reading == "encoder":  # an error has no encoder, and reads by itself
             vectors[is_feature], offsets[is_feature] = self._encoders(targets[is_feature])
         else:
@@ -102,6 +102,23 @@ class ResidualBasis(Basis):
         names = named(node.kind, node.layer, self.forward.positions[node.position, None], node.index)
         decoder = self.layers[node.layer].decoder(names[:, 3], node.layer)
         return Components.of(node.depth, names, decoder, decoder.new_zeros(1))
+
+    def has_activation(self, components: Components) -> Bool[Tensor, "n"]:
+        """True for those that `activations` can work out."""
+        return components.kind == Kind.FEATURE
+
+    def activations(
+        self, features: Components, stream: Float[Tensor, "position d_model"]
+    ) -> Float[Tensor, "n"]:
+        """What the activations of one layer's features would be, if that layer's residuals were these."""
+        positions, place = features.position.unique(return_inverse=True)
+        layer = features.depth // 2
+        x = self._dictionary_input(layer, stream[positions], positions)
+        return self.layers[layer].encode(x)[place, features.index]
+
+    def _dictionary_input(self, layer: int, x: Float[Tensor, "n d_model"], rows: Tensor | slice) -> Tensor:
+        """What a layer's dictionary encodes, where the residuals at these rows are `x`."""
+        return x
 
     def _encoders(self, features: Components) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
         """The readings whose values are the features' pre-activations."""
@@ -123,13 +140,20 @@ class ResidualBasis(Basis):
         """The same for errors. An error is the residual less all else, and reads as that difference does."""
         layer = self.components(errors.depth)
         others = layer[torch.isin(layer.position, errors.position) & (layer.kind != Kind.ERROR)]
+        vectors, offsets = self._less(others, gradient)
+        return vectors[errors.position], offsets[errors.position]
+
+    def _less(
+        self, others: Components, gradient: Float[Tensor, "position d_model"]
+    ) -> tuple[Float[Tensor, "position d_model"], Float[Tensor, "position"]]:
+        """The readings of `x` whose values are `gradient . (x - others)`, at each position."""
         features = others[others.is_target]
         held = others[~others.is_target]  # the bias, and a crosscoder's older features
         rows, biases = self._feature_effects(features, gradient)
         vectors = gradient.index_add(0, features.position, rows, alpha=-1)
         offsets = torch.zeros_like(gradient[:, 0]).index_add_(0, features.position, biases, alpha=-1)
         offsets.index_add_(0, held.position, held.dot(gradient), alpha=-1)
-        return vectors[errors.position], offsets[errors.position]
+        return vectors, offsets
 
     def _decompose(self, rows: slice, last: int) -> Iterator[Decomposition]:
         residuals = [x[rows] for x in self.forward.residuals[1 : last + 1]]
@@ -145,17 +169,22 @@ class ResidualBasis(Basis):
         else:
             names = named(Kind.FEATURE, found.born, found.position + 1, found.feature)
             features = Components(depth, names, found.activation, found.row, found.decoder)
-            parts = [features, Components.of(depth, named(Kind.ERROR, layer, positions), found.error)]
+            errors = Components.of(depth, named(Kind.ERROR, layer, positions), found.error)
+            parts = [*self._measured_components(layer, found), features, errors]
             bias = found.bias
         row = (positions - 1).clamp(max=len(bias) - 1)  # most dictionaries have one bias for all positions
         biases = Components(depth, named(Kind.BIAS, layer, positions), bias.new_ones(len(row)), row, bias)
         return Components.joined(depth, [self._sink(depth), *parts, biases])
+
+    def _measured_components(self, layer: int, found: Decomposition) -> list[Components]:
+        return []
 
     def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         x = self.forward.residuals[node.layer][rows]
         if node.kind == Kind.ERROR:
             *_, last = self._decompose(rows, layer)
             return x.new_ones(len(x)), last.error
+        x = self._dictionary_input(node.layer, x, rows)
         dictionary = self.layers[node.layer]
         vectors = dictionary.decoder(self.forward.tokens.new_tensor(node.index), layer).expand_as(x)
         scale = dictionary.scale(x)

@@ -171,7 +171,7 @@ export class App {
 
   runSweep() {
     const { draft } = this.state;
-    const words = (text) => text.split(/[\s,]+/).filter(Boolean);
+    const words = (text) => text.match(/(?:"(?:\\.|[^"])*"|[^\s,])+/g) ?? []; // a quoted token may hold either
     const asked = { ...draft, edits: words(draft.edits), scales: words(draft.scales).map(Number) };
     this.attempt(async () => {
       const { sweep, warnings } = await this.server.ask("sweeps", asked);

@@ -21,7 +21,7 @@ export class Board {
     const legend = svg(
       "svg",
       { class: "legend", viewBox: `0 0 ${LEGEND.width} ${LEGEND.height}` },
-      drawLegend(app.graph.basis),
+      drawLegend(app.graph),
     );
     this.element = h("div", { class: "board" }, this.area, legend);
     const move = (transform) => {

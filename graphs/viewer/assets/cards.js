@@ -1,6 +1,7 @@
 // What a feature or a neuron fires on and promotes, in the node panel and on hover.
 
 import { h, hint, section } from "./dom.js";
+import { kindOf } from "./kinds.js";
 import { row } from "./unpack.js";
 import { brief, isAutomatic, percent, quote, signed, unplaced } from "./words.js";
 
@@ -88,7 +89,14 @@ export function description(graph, name, mostExamples = Infinity) {
     .filter(([, peak]) => peak >= 0)
     .slice(0, mostExamples);
   const isScanned = table.example_peak.shape[1] > 0;
+  const related = (title) => list(title, "related_tokens", "related_values", (value) => value.toFixed(2));
+  if (["on_token", "after_token"].includes(kindOf(name)))
+    return [
+      related("much like") || hint("This is the token's own part. What it shares with others is in classes."),
+      hint("It was measured by running the model on the token. It says which token, not what was made of it."),
+    ];
   return [
+    related("members"),
     list("driven by", "driving_tokens", "driving_scores", (score) => `${score.toFixed(1)}σ`),
     list("fires on", "on_tokens", "on_shares", percent),
     list("after", "after_tokens", "after_shares", percent),
@@ -109,12 +117,13 @@ function example(table, i, j) {
   const [tokens, shades] = [table.example_tokens, table.example_shades].map((own) => row(row(own, i), j));
   const [sizes, quantile] = [row(table.example_largest, i), row(table.example_quantile, i)[j]];
   const strength = sizes[j] / (Math.max(...sizes) || 1) / 255;
+  const texts = table.example_texts[`${i} ${j}`];
   const shaded = (token, k) =>
     token >= 0 &&
     h(
       "span",
       { style: { background: `rgb(230 159 0 / ${0.85 * strength * shades[k]})` } },
-      table.spellings[token],
+      texts?.[k] ?? table.spellings[token],
     );
   const origin = [
     quantile < 1 && `quantile ${quantile.toFixed(2)}`,

@@ -20,8 +20,10 @@ export function number(value) {
 
 export function shareBar(shares) {
   const part = ([kind, share]) => h("span", { class: kind, style: { width: `${100 * share}%` } });
+  const apart = shares.some(([kind]) => kind === "token_features");
+  const names = apart ? { token_features: "token features", features: "learned features" } : {};
   const words = ([kind, share]) =>
-    h("span", { "data-share": kind }, h("i", { class: kind }), `${kind} ${(100 * share).toFixed(0)}%`);
+    h("span", { "data-share": kind }, h("i", { class: kind }), `${names[kind] ?? kind} ${(100 * share).toFixed(0)}%`);
   const present = shares.filter(([kind, share]) => share > 0 || kind !== "sink");
   return h(
     "div",
@@ -91,6 +93,8 @@ export function sweepPlot({ runs, curves, target }) {
       stroke: FAINT,
       dash: "5 3",
     });
+  for (const [j, { kind }] of runs[0].other_controls.entries())
+    series.push({ name: kind, at: (i) => runs[i].other_controls[j].probability, stroke: FAINT, dash: "1 3" });
   const range = (end) => points((i) => Math[end](...runs[i].controls));
   const ticks = [
     ...new Set([0, 1, 2, 3].map((i) => runs[order[Math.round((i * (order.length - 1)) / 3)]].scale)),

@@ -18,6 +18,7 @@ export function traitsOf(kind) {
 
 export function kindOf(name) {
   const bare = unplaced(name);
+  if (/^L[1-9]\d*:position$/.test(bare)) return "position_feature"; // in layer 0 it is the embedding
   for (const [word, { pattern }] of kinds) if (pattern.test(bare)) return word;
 }
 

@@ -33,6 +33,11 @@ export function overviewPanel(app) {
         ["error", scores.error],
         ["pruned", scores.pruned],
       ]),
+      made.token_features !== "" &&
+        hint(
+          `Token features give ${percent(scores.token_features)} of the nodes' input, `,
+          `and learned features ${percent(scores.learned_features)}.`,
+        ),
       hint(
         `${made.model || "The model"}, with ${ofWrites ? "no dictionaries, and so with no error" : dictionariesOf(made)}. `,
         `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes. `,
@@ -44,9 +49,10 @@ export function overviewPanel(app) {
   ];
 }
 
-function dictionariesOf({ dictionaries_kind: kind, focused_share: share }) {
+function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_features: measured }) {
+  if (kind === "tokens") return "token features alone";
   const focus = share ? `focused on ${percent(share)} of these tokens` : "not focused on this prompt";
-  return `${kind === "sae" ? "SAEs" : "crosscoder features"} that were ${focus}`;
+  return `${measured ? "token features, and " : ""}${kind === "sae" ? "SAEs" : "crosscoder features"} that were ${focus}`;
 }
 
 function explained({ info: { targets, against, outputs } }) {
@@ -57,7 +63,7 @@ function explained({ info: { targets, against, outputs } }) {
 }
 
 /** The pair is the one that is drawn: the strongest whose features are both nodes. */
-function storyCard(app, { head, query, key, reasons }, { pair }) {
+function storyCard(app, { head, query, key, reasons, in_short: why, advice }, { pair }) {
   const { graph } = app;
   const isDrawn = (own) =>
     [own.query, own.key].every(({ name }, side) => graph.rowOf.get(name) === pair?.[side]);
@@ -68,6 +74,8 @@ function storyCard(app, { head, query, key, reasons }, { pair }) {
     button(graph.headName(head), () => app.openTerms({ head, query, key }), { class: "head" }),
     ` looks from ${graph.place(query)} to ${graph.place(key)}`,
     reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
+    graph.basis === "features" && h("p", { class: "why" }, why),
+    advice !== "" && hint(advice),
     graph.basis === "features" &&
       term &&
       h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),

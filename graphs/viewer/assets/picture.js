@@ -9,7 +9,7 @@ import { clipped } from "./words.js";
 const MOST_BADGES = 10;
 // How far along its link a badge may stand, best first. A head's write is the link's target.
 const SPOTS = { features: [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8], writes: [0.7, 0.6, 0.5, 0.4, 0.3, 0.2] };
-export const LEGEND = { width: 960, height: 44 };
+export const LEGEND = { width: 1020, height: 44 };
 
 export function drawPicture(graph, view, layout) {
   const { links, bridges, items } = view;
@@ -113,7 +113,7 @@ function drawToken(graph, { first, last, x, width, used }, floor) {
   ];
 }
 
-export function drawLegend(basis) {
+export function drawLegend({ basis, info }) {
   const node = (kind) =>
     drawItem({ kind, label: "", name: "", box: { x: 10, y: 0, width: 20, height: 12 } }, false);
   const edge = (stroke) => svg("path", { d: "M0 0h20", stroke, "stroke-width": 3 });
@@ -125,7 +125,8 @@ export function drawLegend(basis) {
   });
   const components = {
     features: [
-      [node("feature"), "feature (italics: automatic; ↑ promotes)"],
+      [node("feature"), "feature (italics: automatic)"],
+      ...(info.provenance.token_features ? [[node("on_token"), "token feature"]] : []),
       [node("error"), "error"],
       [node("bias"), "bias or sink"],
     ],
@@ -170,7 +171,7 @@ export function svgFile(graph, view, layout) {
     { width, height, viewBox: `0 0 ${width} ${height}` },
     svg("rect", { width, height, fill: "#fff" }),
     drawPicture(graph, view, layout),
-    svg("g", { transform: `translate(0 ${layout.height})` }, drawLegend(graph.basis)),
+    svg("g", { transform: `translate(0 ${layout.height})` }, drawLegend(graph)),
   );
   return new XMLSerializer().serializeToString(file);
 }

@@ -17,10 +17,16 @@ const CONSTANT = [square, { fill: "#fff", stroke: FAINT, "stroke-dasharray": "1.
 const EMBEDDING = [square, { fill: "#d8f0e6", stroke: "#00795a" }];
 const OUTPUT = [square, { fill: INK, stroke: INK }];
 const UNIT = [round, { fill: "#fff", stroke: "#49525e" }];
+const TOKEN_FEATURE = [round, { fill: "#e3f1fb", stroke: "#0072b2" }];
 const MLP = [square, { fill: "#eef0f3", stroke: "#49525e" }];
 const LOOKS = {
   feature: UNIT,
   neuron: UNIT,
+  on_token: TOKEN_FEATURE,
+  on_class: TOKEN_FEATURE,
+  after_token: TOKEN_FEATURE,
+  after_class: TOKEN_FEATURE,
+  position_feature: TOKEN_FEATURE,
   head_key: [pointed, { fill: "#f6ecf8", stroke: ATTENTION }],
   mlp: MLP,
   mlp_rest: MLP,
@@ -39,7 +45,7 @@ export function text(x, y, words, attributes = {}) {
 function abbreviated(label) {
   return label
     .replace(/^promotes /, "↑")
-    .replace(/^driven by |^rest of /, "")
+    .replace(/^driven by |^rest of | \(r=[\d.]+\)$/g, "")
     .replace(/^head (\S+) from (".*")( \(.*\))?$/s, "$1 ← $2");
 }
 

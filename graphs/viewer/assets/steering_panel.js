@@ -87,6 +87,7 @@ function result(app, sweep) {
     run.scale,
     chance(run.probability),
     run.control === null ? "-" : chance(run.control),
+    ...run.other_controls.map((control) => chance(control.probability)),
     run.continuation
       ? quote(run.continuation.text)
       : run.top
@@ -94,6 +95,7 @@ function result(app, sweep) {
           .map((own) => `${quote(own.token)} ${chance(own.probability)}`)
           .join(", "),
   ]);
+  const controls = [">control", ...runs[0].other_controls.map(({ kind }) => `>${kind}`)];
   const level = (attention) => h("span", { class: "attended" }, bar(attention, 1), attention.toFixed(3));
   const changes = runs[index].attention.map((own) => [
     own.head,
@@ -108,7 +110,7 @@ function result(app, sweep) {
   ]);
   return [
     sweepPlot(sweep),
-    table([">scale", `>p(${quote(target.token)})`, ">control", "likeliest"], outcomes, { class: "runs" }),
+    table([">scale", `>p(${quote(target.token)})`, ...controls, "likeliest"], outcomes, { class: "runs" }),
     changes.length > 0 &&
       section(
         choice(

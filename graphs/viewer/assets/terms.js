@@ -1,6 +1,6 @@
 // Term matrices: those in the page, and with a live server any other. The sums are those of graphs/schema/terms.py.
 
-import { kindOf } from "./kinds.js";
+import { kindOf, traitsOf } from "./kinds.js";
 import { row, unpack, unpackColumns } from "./unpack.js";
 import { unplaced } from "./words.js";
 
@@ -86,10 +86,13 @@ export function marginals({ queries, keys, values }) {
 export function shares({ queries, keys, values }, basis) {
   const sizes = { [basis]: 0, bias: 0, error: 0, sink: 0 };
   const [rows, columns] = [queries, keys].map((side) => side.map(({ name }) => kindOf(name)));
+  const isMeasured = (kind) => traitsOf(kind).measured;
+  if ([...rows, ...columns].some(isMeasured)) sizes.token_features = 0;
   for (const [i, first] of rows.entries()) {
     for (const [j, second] of columns.entries()) {
       const kind = ["error", "sink", "bias"].find((own) => own === first || own === second);
-      sizes[kind ?? basis] += Math.abs(values[i][j]);
+      const named = isMeasured(first) && isMeasured(second) ? "token_features" : basis;
+      sizes[kind ?? named] += Math.abs(values[i][j]);
     }
   }
   const total = sum(Object.values(sizes)) || 1;

@@ -1,0 +1,42 @@
+"""The large matrix products of training, taken as fast as the device allows."""
+
+from typing import Literal, get_args
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dictionaries.manifest import Precision
+
+PrecisionChoice = Literal["auto", Precision]
+
+
+def check_precision(choice: PrecisionChoice) -> None:
+    if choice not in get_args(PrecisionChoice):
+        raise ValueError(f"the precision is {choice!r}: choose one of {', '.join(get_args(PrecisionChoice))}")
+
+
+def chosen_precision(choice: PrecisionChoice, device: torch.device) -> Precision:
+    """`auto` is bfloat16 where the device has instructions for it. Elsewhere it would be emulated, slowly."""
+    if choice != "auto":
+        return choice
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    has = torch.cpu.get_capabilities()
+    return (
+        "bfloat16" if device.type == "cpu" and (has.get("avx512_bf16") or has.get("amx_bf16")) else "float32"
+    )
+
+
+def rounded(weight: Tensor, precision: Precision) -> Tensor:
+    """A copy in bfloat16, or for float32 the weight itself."""
+    return weight.bfloat16() if precision == "bfloat16" else weight
+
+
+def product(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "... d_out"]:
+    """`x @ weight.T`, taken in the weight's precision and given in that of `x`. It has no gradient."""
+    is_plain = x.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous() and x.numel() > 0
+    if is_plain and torch.backends.mkldnn.is_available():
+        # torch would give this to MKL, which is slower. oneDNN has no fast code for a strided weight.
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.nn.functional.linear(x.to(weight.dtype), weight).to(x.dtype)

@@ -1,0 +1,36 @@
+"""Position directions: a line through the mean residual at a few positions, which are called knots."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+_EARLY_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)  # the stream changes fastest at the start
+_KNOT_SPACING = 32
+_OUTLIER = 5.0  # times the median length. A token that became an attention sink is far longer
+
+
+def knots_between(first: int, last: int) -> Int[Tensor, "knot"]:
+    inner = (*_EARLY_KNOTS, *range(2 * _KNOT_SPACING, last, _KNOT_SPACING))
+    return torch.tensor(sorted({first, last, *(knot for knot in inner if first < knot < last)}))
+
+
+def knot_weights(knots: Int[Tensor, "knot"], positions: Int[Tensor, "n"]) -> Float[Tensor, "n knot"]:
+    """How much of each knot's direction a position has. Past the last knot, nothing changes."""
+    places = positions.clamp(knots[0], knots[-1])
+    right = torch.searchsorted(knots, places)
+    left = (right - 1).clamp(min=0)
+    share = (knots[right] - places) / (knots[right] - knots[left]).clamp(min=1)
+    weights = share.new_zeros(len(places), len(knots))
+    weights.scatter_add_(1, left[:, None], share[:, None])
+    return weights.scatter_add_(1, right[:, None], 1 - share[:, None])
+
+
+def fit_knots(
+    knots: Int[Tensor, "knot"], positions: Int[Tensor, "n"], residuals: Float[Tensor, "n d_model"]
+) -> Float[Tensor, "knot d_model"]:
+    """By least squares, on the CPU."""
+    lengths = residuals.norm(dim=1)
+    usual = (lengths <= _OUTLIER * lengths.median()).cpu()
+    weights = knot_weights(knots, positions.cpu())[usual].double()
+    moments = weights.T @ residuals.cpu()[usual].double()
+    return (torch.linalg.pinv(weights.T @ weights, hermitian=True) @ moments).to(residuals.dtype)

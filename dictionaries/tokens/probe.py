@@ -1,0 +1,74 @@
+"""Measuring what a token leaves in the stream, at its own position and at the next."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dictionaries.language_model import BranchReader, LanguageModel
+from dictionaries.layers import centre
+
+# Each context with the follower of the token that is measured in it. Some models make a second attention
+# sink of the first full stop or line break, so the contexts have those already.
+_CONTEXTS = (
+    ("Home. News and views of the day:\n", " the"),
+    ("Well. He lives in the city with his friend", " of"),
+)
+_CONTEXT_TOKENS = 9
+_ROWS = 2048  # that go through the model at a time
+_KEPT_BYTES = 2**28
+
+# The side's axis has the token's own position, and then the follower's.
+Measured = Float[Tensor, "token side layer d_model"]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """The model is run on `[context, token, follower]`. No context ever comes from a prompt."""
+
+    contexts: Int[Tensor, "context length"]  # BOS included
+    followers: Int[Tensor, "context"]
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Probe":
+        encoded = [model.encode(text) for text, _ in _CONTEXTS]
+        length = max(0, min(_CONTEXT_TOKENS, model.context - 3, *map(len, encoded)))
+        contexts = [[model.bos, *ids[len(ids) - length :]] for ids in encoded]
+        followers = [[model.bos, *model.encode(text)][-1] for _, text in _CONTEXTS]
+        return cls(torch.tensor(contexts), torch.tensor(followers))
+
+
+class Measurer:
+    """Gives the mean residuals of tokens over a probe's contexts, and keeps the latest."""
+
+    def __init__(self, model: LanguageModel, probe: Probe) -> None:
+        self._model = model
+        self._probe = probe
+        self._kept: OrderedDict[int, Tensor] = OrderedDict()
+
+    def __call__(self, tokens: Int[Tensor, "token"]) -> Measured:
+        wanted = tokens.tolist()
+        if missing := sorted(set(wanted) - self._kept.keys()):
+            rows = (row.clone() for batch in self.batches(torch.tensor(missing)) for row in batch)
+            self._kept.update(zip(missing, rows, strict=True))
+        for token in wanted:
+            self._kept.move_to_end(token)
+        found = torch.stack([self._kept[token] for token in wanted])
+        while len(self._kept) * found[0].nbytes > _KEPT_BYTES:
+            self._kept.popitem(last=False)
+        return found
+
+    def batches(self, tokens: Int[Tensor, "token"]) -> Iterator[Measured]:
+        """Measures the tokens in order, and keeps none."""
+        followers = self._probe.followers[:, None].to(self._model.device)
+        for batch in tokens.to(self._model.device).split(_ROWS // (2 * len(followers))):
+            residuals = self._reader(torch.stack(torch.broadcast_tensors(batch, followers), dim=2))
+            yield centre(residuals) if self._model.centred else residuals
+
+    @cached_property
+    def _reader(self) -> BranchReader:
+        return self._model.branching(self._probe.contexts.to(self._model.device), 2)

@@ -1,0 +1,197 @@
+"""Why a head prefers its key to the strongest rival, and how much of that a person can read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from graphs.qk.contrasts import against_strongest_rival, contrast
+from graphs.qk.edges import SIDES, QKSide
+from graphs.qk.rivals import Inhibitor, Rival, competition
+from graphs.qk.sources import NotStoredError, StoredTerms, TermSource
+from graphs.schema.kinds import CLASSES, TOKEN_DIRECTIONS, Kind
+from graphs.schema.labels import token_label
+from graphs.schema.names import NodeName, Triple
+from graphs.schema.records import Component, feature_pairs
+from graphs.schema.tables import GraphData
+from graphs.schema.terms import Term, TermMatrix
+
+CLEAR_GAP = 0.5  # shares of a smaller gap would be noise
+ENOUGH = 0.5  # of a gap. An explanation that holds less says so
+_TERMS = 3
+_REASONS = 4
+_CLASS_PAIRS = 2
+_LEAST_REASON = 0.05  # of the gap, or of the largest reason if that is more
+_WRITERS = 3  # on each side
+_SEARCHED = 50  # terms, for positive ones
+
+Obstacle = Literal["error", "unlabelled", "spread"]
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A term in which a token's direction counts as one, with all of its classes.
+
+    A query that is the bias means that every query favours the key's component.
+    """
+
+    query: Component
+    key: Component
+    value: float
+    attention_without: float
+    on_rival: bool  # most of the value comes from the query's avoiding this component of the rival
+    readable: bool  # both labels say what their components stand for
+    by_classes: float = 0.0  # the part of `value` that has a class on either side
+    class_pairs: list[Term] = field(default_factory=list)  # the largest terms of that part
+
+
+@dataclass(frozen=True)
+class Reasons:
+    """Why a head prefers its key to the strongest rival, or with no rival, the key's own terms."""
+
+    attention: float
+    rival: Rival | None
+    terms: list[Term]  # the largest that are positive, between features
+    between_features: float  # the sum of all such terms; the rest of the gap has a bias or an error
+    shares: dict[str, float]  # as `TermMatrix.shares`
+    effective_rank: float  # of the terms between features
+    searched: bool  # for inhibitory terms, when the graph was traced
+    inhibitor: Inhibitor | None  # the strongest, if its removal would move any attention worth naming
+    # The heads and MLPs that most favour the key, as marginals: on both sides in a graph with no
+    # dictionaries, and otherwise on each side where an error leads.
+    writers: list[Term] = field(default_factory=list)
+    error_sides: list[str] = field(default_factory=list)  # the sides where an error leads
+    leading: list[Reason] = field(default_factory=list)  # the largest with no error, the readable ones first
+    sums: dict[str, float] = field(default_factory=dict)  # as `TermMatrix.sums`
+    # The next three are `None` unless the key clearly leads its rival. A share is above 1 where other terms
+    # count against the key.
+    held: float | None = None  # the share of the gap that `leading` adds up to
+    readable: float | None = None  # the same for those of them that can be read
+    obstacle: Obstacle | None = None  # what holds most of the rest, if less than half can be read
+
+
+def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | None:
+    try:
+        others = competition(source, triple, 1)
+        matrix = against_strongest_rival(data.extent, source, triple)
+    except NotStoredError:
+        return None
+    searched = list(data.matrices).index(triple) in data.searched
+    inhibitors = [term for term in others.inhibitors if term.attention_without - term.attention >= 0.01]
+    error_sides = led_by_an_error(matrix)
+    found = Reasons(
+        attention=matrix.attention,
+        rival=next(iter(others.rivals), None),
+        terms=[term for term in matrix.terms(_SEARCHED, features_only=True) if term.value > 0][:_TERMS],
+        between_features=float(matrix.values[feature_pairs(matrix.queries, matrix.keys)].sum()),
+        shares=matrix.shares(),
+        effective_rank=matrix.factors(features_only=True).effective_rank,
+        searched=searched,
+        inhibitor=inhibitors[0] if searched and inhibitors else None,
+        writers=_writers(data, triple, SIDES if data.provenance.basis == "writes" else error_sides),
+        error_sides=list(error_sides),
+        sums=matrix.sums(),
+    )
+    if data.provenance.basis == "writes":
+        return found
+    keys = [triple.key] if found.rival is None else [triple.key, found.rival.key]
+    whole = [_with_whole_directions(source.matrix(triple._replace(key=key)), data.tokens) for key in keys]
+    return _judged(replace(found, leading=_leading(matrix, *whole)))
+
+
+def led_by_an_error(matrix: TermMatrix) -> list[QKSide]:
+    """The sides on which, biases aside, the highest term or the highest marginal is an error's."""
+    kinds = [np.array([component.kind for component in side]) for side in (matrix.queries, matrix.keys)]
+    unbiased = np.where(np.outer(*(side != "bias" for side in kinds)), matrix.values, -np.inf)
+    cell = np.unravel_index(unbiased.argmax(), unbiased.shape)
+    found = []
+    for side, kind, in_top_term in zip(SIDES, kinds, cell, strict=True):
+        top_marginal = np.where(kind != "bias", matrix.marginal(side), -np.inf).argmax()
+        if "error" in (kind[in_top_term], kind[top_marginal]):
+            found.append(side)
+    return found
+
+
+def _writers(data: GraphData, triple: Triple, sides: Sequence[QKSide]) -> list[Term]:
+    try:
+        matrix = against_strongest_rival(data.extent, StoredTerms(data, "writes"), triple)
+    except NotStoredError:
+        return []
+    found = []
+    for side in sides:
+        terms = (term for term in matrix.terms(marginal=side) if getattr(term, side).kind != Kind.BIAS.word)
+        found += [term for term in terms if term.value > 0][:_WRITERS]
+    return found
+
+
+def _whole(component: Component, tokens: Sequence[str]) -> Component:
+    """The token's direction that it is a part of, or else itself."""
+    whole = NodeName.parse(component.name).whole
+    if whole.kind not in TOKEN_DIRECTIONS:
+        return component
+    token = tokens[whole.position - (whole.kind == Kind.AFTER)]
+    return Component(str(whole), token_label(whole.kind, token), 1.0)
+
+
+def _with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMatrix:
+    """The rows and the columns of each token direction summed. Its query marginals are not to be used."""
+    sides = []
+    members = []
+    for side in (matrix.queries, matrix.keys):
+        wholes = [_whole(component, tokens) for component in side]
+        sides.append(tuple(dict.fromkeys(wholes)))
+        members.append(np.array([[own == whole for own in wholes] for whole in sides[-1]], dtype=float))
+    return replace(matrix, queries=sides[0], keys=sides[1], values=members[0] @ matrix.values @ members[1].T)
+
+
+def _leading(split: TermMatrix, at_key: TermMatrix, *at_rival: TermMatrix) -> list[Reason]:
+    """`split` is the same contrast as that of the other matrices, with each class apart."""
+    matrix = contrast(at_key, *at_rival)
+    own_columns = {component.identity: j for j, component in enumerate(at_key.keys)}
+    of_rival = {component.identity: component for rival in at_rival for component in rival.keys}
+    found: list[Reason] = []
+    for term in matrix.terms(_SEARCHED):
+        assert term.query is not None and term.key is not None
+        any_query = term.query.kind == Kind.BIAS.word
+        if term.value <= 0 or not term.key.is_feature_or_embedding:
+            continue
+        if not (any_query or term.query.is_feature_or_embedding):
+            continue
+        if found and term.value < _LEAST_REASON * max(matrix.gap or 0.0, found[0].value):
+            break
+        column = own_columns.get(term.key.identity)
+        own = 0.0 if column is None else at_key.values[at_key.queries.index(term.query), column]
+        on_rival = bool(own < term.value / 2)
+        key = of_rival[term.key.identity] if on_rival else term.key
+        readable = key.is_labelled and (any_query or term.query.is_labelled)
+        reason = Reason(term.query, key, term.value, term.attention_without, on_rival, readable)
+        found.append(_with_classes(reason, split))
+        if len(found) == _REASONS:
+            break
+    return sorted(found, key=lambda reason: not reason.readable)
+
+
+def _with_classes(reason: Reason, split: TermMatrix) -> Reason:
+    inside = []
+    is_class = []
+    for whole, side in ((reason.query, split.queries), (reason.key, split.keys)):
+        wanted = replace(NodeName.parse(whole.name), position=0)
+        nodes = [NodeName.parse(component.name) for component in side]
+        inside.append([replace(node.whole, position=0) == wanted for node in nodes])
+        is_class.append([node.kind in CLASSES for node in nodes])
+    cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
+    pairs = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(_CLASS_PAIRS)
+    by_classes = float(split.values[cells].sum())
+    return replace(reason, by_classes=by_classes, class_pairs=[pair for pair in pairs if pair.value > 0])
+
+
+def _judged(found: Reasons) -> Reasons:
+    if found.rival is None or (gap := found.rival.gap) < CLEAR_GAP:
+        return found
+    held = sum(reason.value for reason in found.leading) / gap
+    readable = sum(reason.value for reason in found.leading if reason.readable) / gap
+    error = found.sums["error"] / gap
+    rest: dict[Obstacle, float] = {"error": error, "unlabelled": held - readable, "spread": 1 - held - error}
+    obstacle = max(rest, key=rest.__getitem__) if readable < ENOUGH else None
+    return replace(found, held=held, readable=readable, obstacle=obstacle)

@@ -1,0 +1,90 @@
+"""A head's reasons in plain sentences, which the command line and the viewer both show."""
+
+import re
+from collections.abc import Sequence
+
+from graphs.qk.edges import SIDES
+from graphs.qk.reasons import CLEAR_GAP, ENOUGH, Reason, Reasons
+from graphs.schema.labels import AUTOMATIC
+from graphs.schema.records import Component
+from graphs.schema.tables import Provenance
+from graphs.schema.tokens import quote
+
+_SCORE = re.compile(r" \(r=[\d.]+\)$")
+
+
+def share_of(share: float, whole: str) -> str:
+    """A sum may exceed the gap that it is a part of, because other terms are negative."""
+    return f"{share:.0%} of {whole}" if share <= 1 else f"all of {whole}"
+
+
+def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> str:
+    if found is None:
+        return "Its terms are not in the file."
+    if found.rival is None:
+        return "It has no other key to choose but the sink."
+    rival = f"{found.rival.key} {quote(tokens[found.rival.key])}"
+    if found.rival.gap < CLEAR_GAP:
+        how = "higher" if found.rival.gap < -CLEAR_GAP else "about as high"
+        return f"It does not single this key out, since {rival} scores {how}."
+    lead = f"its lead over {rival}"
+    if of_writes:
+        return _by_writers(found, found.rival.gap, lead)
+    if not found.readable:
+        return f"No large part of {lead} can be read."
+    why = _because(found.leading[0])
+    if found.readable < ENOUGH:
+        return f"Only {share_of(found.readable, lead)} can be read. In that part, {why}."
+    return f"{why[0].upper()}{why[1:]}. Reasons that can be read hold {share_of(found.readable, lead)}."
+
+
+def advice(found: Reasons | None, made: Provenance, where: str) -> str:
+    """What to try when little can be read. `where` is the head's options in a command."""
+    qk = f"qktrace qk GRAPH {where}"
+    if found is None:
+        return f"`{qk}` computes them."
+    if found.rival is not None and found.rival.gap < CLEAR_GAP:
+        return f"`{qk} --versus 0` says what draws it here from the sink."
+    match found.obstacle:
+        case "error" if not made.token_features:
+            return (
+                "Most of the rest is in errors. Trace again with --token-features, which needs no training."
+            )
+        case "error":
+            remedy = "train a larger preset" if made.dictionaries_kind != "tokens" else "train dictionaries"
+            return f"Most of the rest is in errors. `{qk} --basis writes` says who wrote them. Or {remedy}."
+        case "unlabelled":
+            reason = next(reason for reason in found.leading if not reason.readable)
+            name = (reason.query if reason.key.is_labelled else reason.key).name.partition("@")[0]
+            return f"Most of the rest is in unlabelled features. `qktrace features GRAPH {name}` shows one."
+        case "spread":
+            return f"Most of the rest is in many small terms. `{qk} --versus rest --factors` groups them."
+    return ""
+
+
+def _plain(component: Component) -> str:
+    """An automatic label reads on from "the query is". A person's label may be anything."""
+    label = component.label
+    if component.kind == "token":
+        return f"on {label}"
+    if component.kind == "position":
+        return f"at position {component.name.partition('@')[2]}"
+    if label.startswith(AUTOMATIC):
+        return _SCORE.sub("", label.removeprefix(AUTOMATIC)).replace("promotes ", "promoting ", 1)
+    return label if component.is_token_feature else f"labelled {quote(label)}"
+
+
+def _because(reason: Reason) -> str:
+    key = _plain(reason.key)
+    subject = "every query" if reason.query.kind == "bias" else f"a query that is {_plain(reason.query)}"
+    return f"{subject} {'avoids' if reason.on_rival else 'seeks'} a key that is {key}"
+
+
+def _by_writers(found: Reasons, gap: float, lead: str) -> str:
+    parts = []
+    for side in SIDES:
+        if terms := [term for term in found.writers if getattr(term, side)]:
+            held = share_of(sum(term.value for term in terms) / gap, "it")
+            first = getattr(terms[0], side).label
+            parts.append(f"On the {side} side {first} adds most, and the writers listed below hold {held}.")
+    return " ".join([f"Writers explain {lead}.", *parts])

@@ -1,0 +1,171 @@
+"""How much of attention do dictionaries explain on prompts that they never saw, and can it be read?
+
+    python scripts/benchmark_explanations.py PLAIN_DICTIONARIES DICTIONARIES_WITH_TOKEN_FEATURES
+
+The dictionaries are for GPT-2 small. Plain ones are also measured with token features fitted to their errors.
+docs/benchmarks.md defines each figure.
+"""
+
+import argparse
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from explanation_prompts import OTHERS, REPEATS
+
+from attribution import Tracer
+from graphs import Component, Graph, TermMatrix
+
+INDUCTION_HEADS = ("5.1", "5.5", "6.9")
+STEERED_HEADS = tuple(f"{layer}.{head}" for layer in range(5, 12) for head in range(12))
+SCALES = (0.0, -1.0)
+LEADING_HEADS = 3
+TOP_TERMS = 5
+SORTS = {"feature": "learned features", "on_class": "classes", "after_class": "classes"}
+UNTESTED = "tokens and positions"  # their labels are true by construction
+
+
+@dataclass
+class Tally:
+    matrices: dict[str, list[TermMatrix]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # by kind of prompt
+    passed: dict[str, dict[str, bool]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )  # by sort and feature
+    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # one for each prompt
+
+
+def top_pairs(matrix: TermMatrix) -> list[tuple[Component, Component]]:
+    """The largest terms that have no bias."""
+    pairs = ((term.query, term.key) for term in matrix.terms(100) if term.query and term.key)
+    return [(query, key) for query, key in pairs if "bias" not in (query.kind, key.kind)][:TOP_TERMS]
+
+
+def add_matrix(tally: Tally, tracer: Tracer, kind: str, matrix: TermMatrix) -> None:
+    """A key that trails the others has no lead to explain."""
+    if matrix.gap is None or matrix.gap <= 0:
+        return
+    tally.matrices[kind].append(matrix)
+    for component in (component for pair in top_pairs(matrix) for component in pair):
+        if component.kind in SORTS:
+            test = tracer.features.get(component.name).test
+            tally.passed[SORTS[component.kind]][component.identity] = test is not None and test.passed
+        elif component.is_token_feature:
+            tally.passed[UNTESTED][component.identity] = True
+
+
+def add_graph(tally: Tally, graph: Graph) -> None:
+    tally.figures["influence in errors"].append(graph.scores.error)
+    tally.figures["influence in pruned nodes"].append(graph.scores.pruned)
+    tally.figures["influence in embeddings"].append(graph.scores.replacement)
+
+
+def add_steering(tally: Tally, tracer: Tracer, graph: Graph, matrices: Sequence[TermMatrix]) -> None:
+    """Scales the top key feature of heads 5.1 and 5.5, with any classes, in every head from layer 5 on."""
+    marginals: dict[str, float] = defaultdict(float)
+    for matrix in matrices:
+        for term in matrix.terms(marginal="key", features_only=True):
+            if term.key and term.held_by != "rivals":
+                side, is_part, _ = term.key.kind.partition("_")
+                is_direction = is_part and side in ("on", "after")
+                marginals[f"L5:{side}@{matrix.key}" if is_direction else term.key.name] += term.value
+    node = max(marginals, key=marginals.__getitem__)
+    sweep = tracer.steer(graph, node, side="key", heads=STEERED_HEADS, follow=True, scales=SCALES)
+    tally.figures["p(repeated token)"].append(sweep.target.probability)
+    for run in sweep.runs:
+        assert run.control is not None
+        tally.figures[f"p at scale {run.scale:g}"].append(run.probability)
+        tally.figures[f"p at scale {run.scale:g}, random control"].append(run.control)
+        for control in run.other_controls:
+            tally.figures[f"p at scale {run.scale:g}, {control.kind}"].append(control.probability)
+        tally.figures[f"below every control at scale {run.scale:g}"].append(
+            run.probability < min(run.controls + [p for own in run.other_controls for p in own.probabilities])
+        )
+
+
+def measure(tracer: Tracer) -> Tally:
+    tally = Tally()
+    for kind, prompts in REPEATS.items():
+        for prompt in prompts:
+            run = tracer.run(prompt)
+            *earlier, last = run.token_ids
+            key = max(i for i, token in enumerate(earlier) if token == last) + 1
+            matrices = [run.qk(head, -1, key, versus="rest") for head in INDUCTION_HEADS]
+            for matrix in matrices:
+                add_matrix(tally, tracer, kind, matrix)
+            graph = run.trace(target=earlier[key])
+            add_graph(tally, graph)
+            add_steering(tally, tracer, graph, matrices[:2])
+    for kind, cases in OTHERS.items():
+        for prompt, target, against in cases:
+            run = tracer.run(prompt)
+            graph = run.trace(target=target, against=against)
+            add_graph(tally, graph)
+            for story in graph.explain(LEADING_HEADS).heads:
+                if story.reasons is not None and story.reasons.rival is not None:
+                    add_matrix(tally, tracer, kind, run.qk(story.head, story.query, story.key, versus="rest"))
+    return tally
+
+
+def rows(tally: Tally) -> Iterator[tuple[str, str]]:
+    groups = {
+        "all repeats": REPEATS,
+        **{k: [k] for k in REPEATS},
+        "all others": OTHERS,
+        **{k: [k] for k in OTHERS},
+    }
+    for title, kinds in groups.items():
+        matrices = [matrix for kind in kinds for matrix in tally.matrices[kind]]
+        gap = sum(matrix.gap or 0.0 for matrix in matrices)
+        sums = [matrix.sums() for matrix in matrices]
+        clean = sum(all(side.kind != "error" for side in top_pairs(matrix)[0]) for matrix in matrices)
+        yield f"{title}: gap with no error", f"{1 - sum(own['error'] for own in sums) / gap:.2f}"
+        if len(kinds) > 1:
+            parts = {
+                "token_features": "between token features",
+                "features": "with a learned feature",
+                "bias": "with a bias",
+            }
+            for part, words in parts.items():
+                yield f"{title}:   {words}", f"{sum(own.get(part, 0.0) for own in sums) / gap:.2f}"
+        yield f"{title}: top term has no error", f"{clean} of {len(matrices)}"
+    for sort in (UNTESTED, "classes", "learned features"):
+        yield f"labels that pass: {sort}", share(list(tally.passed[sort].values()))
+    tested = [passed for sort in ("classes", "learned features") for passed in tally.passed[sort].values()]
+    yield "labels that pass: all that are tested", share(tested)
+    yield "labels that pass: all", share([*tested, *tally.passed[UNTESTED].values()])
+    for name, values in tally.figures.items():
+        yield name, f"{statistics.mean(values):.3f}"
+
+
+def share(passed: Sequence[bool]) -> str:
+    return f"{sum(passed)} of {len(passed)} ({sum(passed) / len(passed):.0%})" if passed else "-"
+
+
+def tracers(folders: Sequence[Path]) -> Iterator[tuple[str, Tracer]]:
+    for folder in folders:
+        tracer = Tracer.load(folder)
+        yield folder.name, tracer
+        manifest = tracer.dictionaries and tracer.dictionaries.manifest
+        if manifest is None or manifest.token_features is None:
+            yield f"{folder.name}, fitted", Tracer.load(folder, token_features=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("dictionaries", type=Path, nargs="+")
+    warnings.simplefilter("ignore", UserWarning)
+    columns = {
+        name: dict(rows(measure(tracer))) for name, tracer in tracers(parser.parse_args().dictionaries)
+    }
+    print(f"{'':48}", *(f"{name:>26}" for name in columns))
+    for title in dict.fromkeys(title for column in reversed(columns.values()) for title in column):
+        print(f"{title:48}", *(f"{column.get(title, '-'):>26}" for column in columns.values()))
+
+
+if __name__ == "__main__":
+    main()

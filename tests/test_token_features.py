@@ -1,0 +1,306 @@
+"""What is particular to token features. The engine's own tests also run on them, through `each`."""
+
+import json
+import shutil
+import statistics
+from collections import defaultdict
+
+import pytest
+import tiny
+import torch
+from comparing import assert_identical
+from oracle import layer_of, position_of
+from sae_lens import SAE
+from test_steering import edited
+from token_oracle import TokenOracle
+
+import attribution
+import graphs
+from attribution import Edit, Features, Tracer
+from dictionaries.corpus.cache import ResidualCache
+from dictionaries.training import fitting
+
+CAT = tiny.tokenizer()(" cat").input_ids[0]
+
+
+def direction(oracle, layer, side, position):
+    """A token's whole direction there, as a change to the stream."""
+    prefix = f"L{layer}:{side}"
+    parts = [
+        name for name in oracle.by_layer[layer] if name.startswith(prefix) and position_of(name) == position
+    ]
+    assert parts
+    return sum(map(oracle.placed, parts))
+
+
+def active_place(setup, layer, side):
+    """A late position at which that side's direction has a positive amount."""
+    names = setup.oracle.by_layer[layer]
+    return max(
+        position_of(name) for name in names if name.startswith(f"L{layer}:{side}") and position_of(name) < 8
+    )
+
+
+def test_components_are_the_measured_directions_fitted_by_least_squares(with_tokens):
+    run = with_tokens.tracer.run(tiny.PROMPT)
+    found = {layer: run.components(layer) for layer in range(tiny.N_LAYERS + 1)}
+    torch.testing.assert_close(found, with_tokens.oracle.by_layer)
+    kinds = {node.kind for node in with_tokens.graph.nodes()}
+    assert kinds >= {"on_token", "after_token", "position_feature", "error"}
+    assert ("on_class" in kinds) == (with_tokens.token_features == "trained")
+    assert with_tokens.tracer.verify(with_tokens.graph, ablations=10).passed
+
+
+def test_the_encoder_reading_adds_up_to_each_activation_by_its_gradient(with_tokens):
+    graph = with_tokens.tracer.trace(tiny.PROMPT, max_nodes=None, reading="encoder")
+    oracle = with_tokens.oracle
+    jacobian = oracle.jacobian(1)
+    by_kind = {node.kind: node for node in graph.nodes() if node.layer == 2 and node.position == 6}
+    for node in (by_kind[kind] for kind in by_kind.keys() - {"error", "bias"}):
+        edges = graph.edges(target=node.name)
+        assert sum(edge.weight for edge in edges) + node.constant == pytest.approx(
+            oracle.activation(node.name)
+        )
+        reading = oracle.encoder(node.name)
+        expected = [
+            reading @ jacobian[6, :, position_of(e.source)] @ oracle.by_layer[1][e.source] for e in edges
+        ]
+        assert [edge.weight for edge in edges] == pytest.approx(expected, abs=1e-7)
+
+
+def test_fitting_leaves_the_dictionaries_features_as_they_are_and_only_lowers_the_error(setups):
+    plain = setups("neox").tracer.run(tiny.PROMPT).components(2)
+    fitted = setups("neox", "sae", "fitted").tracer.run(tiny.PROMPT).components(2)
+    for name, vector in plain.items():
+        if "error" in name:
+            assert fitted[name].norm() <= vector.norm()
+        else:
+            torch.testing.assert_close(fitted[name], vector)
+    assert sum(fitted[name].norm() < 0.99 * plain[name].norm() for name in plain) > 3
+
+
+def test_dictionaries_learn_exactly_what_the_token_features_leave(gpt2, tmp_path, cached, monkeypatch):
+    rests = []
+
+    def recording(self, cache: ResidualCache, *others, original=fitting.Fitting.fit):
+        rests.append(cache.read([2], torch.arange(15))[0].double())
+        original(self, cache, *others)
+
+    monkeypatch.setattr(fitting.Fitting, "fit", recording)
+    attribution.train(gpt2.model, out := tmp_path / "dicts", **tiny.WITH_TOKEN_FEATURES)
+    oracle = TokenOracle(
+        gpt2.model, out, cached[0][0].sequences[0].tolist(), out / "tokens.safetensors", True
+    )
+    expected = torch.zeros(16, tiny.D_MODEL, dtype=torch.float64)
+    for name, vector in oracle.by_layer[2].items():
+        expected[position_of(name)] += vector * name.startswith(("L2:f", "L2:bias", "L2:error"))
+    assert (rests[0] - expected[1:]).norm() < 0.02 * expected[1:].norm()  # they are stored in bfloat16
+    assert expected[1:].norm() < 0.95 * oracle.centre(oracle.clean.stream[2][1:]).norm()
+
+
+def test_stock_sae_lens_refuses_a_dictionary_of_the_rest(classes):
+    with pytest.raises(KeyError, match="trained_on_what_qktrace_token_features_leave"):
+        SAE.load_from_disk(classes.dictionaries / "layer_1")
+    with pytest.raises(ValueError, match="token features"):
+        Tracer.load(classes.dictionaries / "layer_1", model=classes.model)
+
+
+def test_a_token_that_the_corpus_never_had_gets_its_directions(gpt2, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(900))))
+    out = tmp_path / "dicts"
+    attribution.train(gpt2.model, out, text=tmp_path / "text.txt", **tiny.WITH_TOKEN_FEATURES)
+    run = Tracer.load(out, dtype="float64").run(tiny.PROMPT)
+    oracle = TokenOracle(gpt2.model, out, run.token_ids, out / "tokens.safetensors", True)
+    torch.testing.assert_close(run.components(1), oracle.by_layer[1])
+    assert f"L1:on{CAT}@2" in oracle.by_layer[1]
+
+
+@pytest.mark.parametrize("side", ["key", "residual"])
+def test_a_whole_direction_is_steered_with_its_classes(with_tokens, side):
+    oracle = with_tokens.oracle
+    position = active_place(with_tokens, 2, "after")
+    node = f"L2:after@{position}"
+    result = with_tokens.tracer.steer(with_tokens.graph, node, side=side, heads="2.1", scales=[-1])
+    seen = edited(oracle, {2: -2 * direction(oracle, 2, "after", position)}, side, [(2, 1)])
+    assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
+    assert result.runs[0].probability != pytest.approx(result.target.probability)
+
+
+def test_one_control_is_other_tokens_directions_at_the_same_norm(classes):
+    oracle = classes.oracle
+    position = active_place(classes, 1, "on")
+    result = classes.tracer.steer(classes.graph, f"L1:on@{position}", side="residual", scales=[0])
+    size = direction(oracle, 1, "on", position).norm()
+    expected = []
+    for token in set(range(len(tiny.tokenizer()))) - {classes.graph.token_ids[position]}:
+        change = torch.zeros_like(oracle.clean.stream[1])
+        change[position] = -size * torch.nn.functional.normalize(oracle.directions(token)[0, 0], dim=0)
+        expected.append(oracle.run({1: change.add}).logits.softmax(-1)[result.target.token_id].item())
+    (control,) = result.runs[0].other_controls
+    assert control.kind == "another token" and len(set(control.probabilities)) > 5
+    assert all(min(abs(p - own) for own in expected) < 1e-9 for p in control.probabilities)
+    assert control.probability == pytest.approx(statistics.median(control.probabilities))
+    assert (
+        not classes.tracer.steer(classes.graph, classes.feature(1, 4), side="residual").runs[0].other_controls
+    )
+
+
+def test_any_tokens_feature_can_be_set_by_its_text(setups):
+    setup = setups("llama", None, "fitted")
+    result = setup.tracer.steer(setup.graph, Edit('L2:on" cat"@4', "set", 2.0), side="residual", scales=[0])
+    change = torch.zeros_like(setup.oracle.clean.stream[2])
+    change[4] = 2 * setup.oracle.directions(CAT)[0, 1]
+    expected = setup.oracle.run({2: change.add}).logits.softmax(-1)[result.target.token_id]
+    assert result.runs[0].probability == pytest.approx(expected.item())
+    assert (result.edits[0].node, result.edits[0].label) == (f"L2:on{CAT}@4", 'on " cat"')
+
+
+def test_every_share_gives_token_features_apart(classes):
+    graph = classes.graph
+    for row in graph.info().layers[1:]:
+        sizes = defaultdict(float)
+        for node in (node for node in graph.nodes() if node.layer == row.layer):
+            sizes[node.kind if node.kind in ("feature", "error", "bias", "sink") else "token"] += abs(
+                node.effect
+            )
+        shares = [sizes[kind] / sum(sizes.values()) for kind in ("token", "feature", "error")]
+        assert [row.token_features, row.features, row.error] == pytest.approx(shares)
+
+    matrix = classes.tracer.qk(graph, "2.1", 8, 3, versus="rest")
+    sums = defaultdict(float)
+    for term in matrix.terms():
+        kinds = term.query.kind, term.key.kind
+        sums[next((k for k in ("error", "bias", "feature") if k in kinds), "token")] += term.value
+    found = matrix.sums()
+    assert [found[name] for name in ("token_features", "features", "error", "bias")] == pytest.approx(
+        [sums[name] for name in ("token", "feature", "error", "bias")]
+    )
+    assert sum(found.values()) == pytest.approx(matrix.gap)
+
+
+def test_the_variance_that_token_features_explain_is_what_goes_when_they_are_fitted(classes, tmp_path):
+    (tmp_path / "mine.txt").write_text(text := "Some TEXT, 123; that the cat saw!")
+    found = classes.tracer.evaluate(text=tmp_path / "mine.txt", tokens=15).layers[1]
+    ids = [0, *tiny.tokenizer()(text).input_ids[:15]]
+    oracle = TokenOracle(classes.model, classes.dictionaries, ids, classes.calibration, True)
+    x = oracle.centre(oracle.clean.stream[2][1:])
+    variance = (x - x.mean(0)).square().sum()
+    measured = [name for name in oracle.by_layer[2] if name.startswith(("L2:on", "L2:after", "L2:position"))]
+    rest = x - sum(map(oracle.placed, measured))[1:] - oracle.centre(oracle.saved["bias"][1])
+    errors = torch.stack([oracle.components[f"L2:error@{p}"] for p in range(1, 16)])
+    assert found.by_token_features == pytest.approx(float(1 - rest.square().sum() / variance))
+    assert found.variance_explained == pytest.approx(float(1 - errors.square().sum() / variance))
+    assert tiny.K + 2 < found.l0 <= tiny.K + 3
+
+
+def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
+    graph = classes.graph
+    stories = [story for story in graph.explain(12).heads if story.reasons and story.reasons.rival]
+    assert any(reason.by_classes for story in stories for reason in story.reasons.leading)
+    for story in stories:
+        why = story.reasons
+        terms = graph.qk(story.head, story.query, story.key, versus=why.rival.key).terms()
+
+        def is_part(component, whole):
+            is_direction = whole.kind in ("on", "after")
+            return (
+                component.kind.startswith(f"{whole.kind}_")
+                if is_direction
+                else component.identity == whole.identity
+            )
+
+        for reason in why.leading:
+            parts = [
+                term for term in terms if is_part(term.query, reason.query) and is_part(term.key, reason.key)
+            ]
+            assert reason.value == pytest.approx(sum(term.value for term in parts))
+            of_classes = [term for term in parts if "class" in term.query.kind + term.key.kind]
+            assert reason.by_classes == pytest.approx(sum(term.value for term in of_classes))
+            assert reason.readable == ("unlabelled" not in reason.query.label + reason.key.label)
+            assert position_of(reason.key.name) == (why.rival.key if reason.on_rival else story.key)
+        if why.rival.gap < 0.5:
+            assert why.held is None and "%" not in story.in_short
+            continue
+        assert why.held == pytest.approx(sum(reason.value for reason in why.leading) / why.rival.gap)
+        assert why.readable == pytest.approx(sum(r.value for r in why.leading if r.readable) / why.rival.gap)
+        assert bool(story.advice) == (why.readable < 0.5) == story.in_short.startswith(("Only", "No large"))
+
+
+def test_a_graph_is_saved_exported_and_reloaded_with_its_token_features(with_tokens, tmp_path):
+    graph = with_tokens.tracer.trace(tiny.PROMPT, max_nodes=150)
+    graph = graph.with_sweep(with_tokens.tracer.steer(graph, "L1:on@8", side="residual"))
+    graph.save(tmp_path / "g.h5")
+    loaded = graphs.load(tmp_path / "g.h5")
+    assert_identical(loaded, graph)
+    assert Tracer.for_graph(loaded).verify(loaded, ablations=0).passed
+    node = next(node for node in loaded.nodes() if node.kind == "on_token")
+    token = loaded.tokens[node.position]
+    assert loaded.node(f'L{node.layer}:on"{token}"@{node.position}') == node
+    assert node.label == loaded.feature(node.name).label == f'on "{token}"'
+    assert bool(loaded.feature(node.name).related) == (with_tokens.token_features == "fitted")
+    for name in ("g.html", "g.json", "g.graphml", "g.csv"):
+        assert node.name in loaded.export(tmp_path / name)[0].read_text()
+
+
+def test_a_class_lists_the_tokens_that_have_it_most_and_takes_a_label(classes, tmp_path):
+    folder = shutil.copytree(classes.dictionaries, tmp_path / "dicts")
+    node = next(node for node in classes.graph.nodes() if node.kind == "after_class")
+    number = int(node.name.partition("@")[0].partition("afterc")[2])
+    members = Features.load(folder).get(node.name).related
+    shares = [float(classes.oracle.classes(member.token_id)[number]) for member in members]
+    assert [member.value for member in members] == pytest.approx(shares, abs=0.03)
+    assert members[0].value == pytest.approx(1)
+    assert f"L1:afterc{number}" in [f.name for f in Features.load(folder).search(members[0].token, top=None)]
+
+    Features.load(folder).set_labels({f"L{layer_of(node.name) % 3 + 1}:afterc{number}": "kin"})
+    assert Tracer.load(folder).trace(tiny.PROMPT, max_nodes=None).node(node.name).label == "kin"
+
+
+def test_a_search_finds_a_tokens_own_features_first(classes):
+    found = Features.load(classes.dictionaries).search("cat", top=2)
+    assert [(f.name, f.label) for f in found] == [
+        (f"L1:on{CAT}", 'on " cat"'),
+        (f"L1:after{CAT}", 'after " cat"'),
+    ]
+
+
+def test_adapting_keeps_the_token_features_and_the_old_features(classes, tmp_path):
+    manifest = attribution.adapt(classes.dictionaries, tmp_path / "more", focus=tiny.PROMPT, tokens=600)
+    assert manifest.token_features == classes.tracer.dictionaries.manifest.token_features
+    before = classes.tracer.run(tiny.PROMPT).components(2)
+    after = Tracer.load(tmp_path / "more", dtype="float64").run(tiny.PROMPT).components(2)
+    measured = [name for name in before if name.startswith(("L2:on", "L2:after", "L2:position"))]
+    torch.testing.assert_close([after[name] for name in measured], [before[name] for name in measured])
+    errors = [
+        sum(found[name].square().sum() for name in found if "error" in name) for found in (after, before)
+    ]
+    assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("L1:on9999@3", "9999"),
+        ("L1:onc999@3", "there are classes 0-"),
+        ('L1:on" cat dog"@3', "token"),
+        ("L0:after@3", "start in layer 1"),
+    ],
+)
+def test_a_token_feature_that_does_not_exist_is_refused(classes, name, message):
+    with pytest.raises(ValueError, match=message):
+        classes.tracer.steer(classes.graph, Edit(name, "set", 1.0), side="residual")
+
+
+def test_mistakes_are_named(gpt2, classes, tmp_path):
+    with pytest.raises(ValueError, match="trace with --token-features"):
+        gpt2.tracer.steer(gpt2.graph, "L1:on@3", side="residual")
+    with pytest.raises(ValueError, match="token features take 3"):
+        attribution.train(gpt2.model, tmp_path / "few", **tiny.TRAINING | {"k": 3}, token_features=True)
+    fitted = Tracer.load(gpt2.dictionaries, token_features=True).trace(tiny.PROMPT, max_nodes=20)
+    with pytest.raises(ValueError, match="token features"):
+        Tracer.load(gpt2.dictionaries).verify(fitted)
+    folder = shutil.copytree(classes.dictionaries, tmp_path / "dicts")
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+    (folder / "tokens.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"has lost its tokens\.safetensors"):
+        Tracer.load(folder)
