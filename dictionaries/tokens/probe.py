@@ -13,10 +13,12 @@ from dictionaries.language_model import BranchReader, LanguageModel
 from dictionaries.layers import centre
 
 # Each context with the follower of the token that is measured in it. Some models make a second attention
-# sink of the first full stop or line break, so the contexts have those already.
+# sink of the first full stop or line break, so the contexts have those already. The followers are a name, a
+# number and a noun, because a word such as "the" takes little from the token before it.
 _CONTEXTS = (
-    ("Home. News and views of the day:\n", " the"),
-    ("Well. He lives in the city with his friend", " of"),
+    ("Home. News and views of the day:\n", " Smith"),
+    ("Well. He lives in the city with his friend", " 7"),
+    ("Index. red, open, 12, table,", " house"),
 )
 _CONTEXT_TOKENS = 9
 _ROWS = 2048  # that go through the model at a time
