@@ -1,6 +1,6 @@
 """How much to train. Nothing here imports torch, so that `--help` can list it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,8 @@ PRESETS = {
 }
 
 # Measuring a corpus's tokens takes time, which these make up for.
-WITH_TOKEN_FEATURES = dict(PRESETS)
+WITH_TOKEN_FEATURES = {
+    "quick": replace(PRESETS["quick"], tokens=45_000),
+    "standard": replace(PRESETS["standard"], tokens=240_000, held_out_tokens=12_000),
+    "full": PRESETS["full"],
+}

@@ -10,6 +10,9 @@ from dictionaries.manifest import Precision
 
 PrecisionChoice = Literal["auto", Precision]
 
+_LARGEST_PACKED = 2**24  # bytes. Packing makes a copy, for which a large model may leave no room
+_USUAL_ROWS = 256
+
 
 def check_precision(choice: PrecisionChoice) -> None:
     if choice not in get_args(PrecisionChoice):
@@ -33,10 +36,24 @@ def rounded(weight: Tensor, precision: Precision) -> Tensor:
     return weight.bfloat16() if precision == "bfloat16" else weight
 
 
+def prepared(weight: Float[Tensor, "d_out d_in"], precision: Precision) -> Tensor:
+    """A weight for many calls of `product`, and for nothing else: it may be in oneDNN's own layout."""
+    weight = rounded(weight, precision).contiguous()
+    if _suits_onednn(weight) and weight.nbytes <= _LARGEST_PACKED:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return weight
+
+
 def product(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "... d_out"]:
     """`x @ weight.T`, taken in the weight's precision and given in that of `x`. It has no gradient."""
-    is_plain = x.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous() and x.numel() > 0
-    if is_plain and torch.backends.mkldnn.is_available():
-        # torch would give this to MKL, which is slower. oneDNN has no fast code for a strided weight.
+    if not x.numel():
+        return x.new_empty(*x.shape[:-1], len(weight))
+    if weight.is_mkldnn or _suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.nn.functional.linear(x.to(weight.dtype), weight).to(x.dtype)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    """torch would give a float32 product to MKL, which is slower. oneDNN is slow with a strided weight."""
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    return is_plain and torch.backends.mkldnn.is_available()

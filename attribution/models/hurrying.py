@@ -13,13 +13,15 @@ from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
 from attribution.models.transformer import Transformer, Unembedding
 from dictionaries.manifest import Precision
-from dictionaries.products import product, rounded
+from dictionaries.products import prepared, product, rounded
 
 
 @dataclass(frozen=True)
 class _FastLinear(Linear):
+    used: Float[Tensor, "d_out d_in"]  # the weight, as `product` takes it
+
     def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        return product(x, self.weight.T).add_(self.bias)
+        return product(x, self.used).add_(self.bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,7 @@ class _FastUnembedding(Unembedding):
 
 def hurried(transformer: Transformer, precision: Precision) -> Transformer:
     def fast(linear: Linear, precision: Precision = precision) -> Linear:
-        return _FastLinear(rounded(linear.weight.T, precision).contiguous().T, linear.bias)
+        return _FastLinear(linear.weight, linear.bias, prepared(linear.weight.T, precision))
 
     def block(exact: Block) -> Block:
         attention = replace(

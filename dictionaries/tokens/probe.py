@@ -21,7 +21,7 @@ _CONTEXTS = (
     ("Index. red, open, 12, table,", " house"),
 )
 _CONTEXT_TOKENS = 9
-_ROWS = 2048  # that go through the model at a time
+_ROWS = 768  # that go through the model at a time
 _KEPT_BYTES = 2**28
 
 # The side's axis has the token's own position, and then the follower's.
