@@ -130,6 +130,8 @@ def rows(tally: Tally) -> Iterator[tuple[str, str]]:
                 "features": "with a learned feature",
                 "bias": "with a bias",
             }
+            absolute = sum(abs(own["error"]) for own in sums) / gap  # errors of both signs cannot cancel here
+            yield f"{title}:   less each case's absolute error", f"{1 - absolute:.2f}"
             for part, words in parts.items():
                 yield f"{title}:   {words}", f"{sum(own.get(part, 0.0) for own in sums) / gap:.2f}"
         yield f"{title}: top term has no error", f"{clean} of {len(matrices)}"

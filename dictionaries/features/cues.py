@@ -9,13 +9,14 @@ from torch.nn.functional import normalize
 
 from dictionaries.corpus.cache import ResidualCache, Role
 from dictionaries.language_model import LanguageModel
+from dictionaries.products import product
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _EXPECTED_TOKENS = 4096  # the text's commonest, among which the model's prediction is looked for
-_LIKENESS_DIMENSIONS = 192
 _ROWS = 2048
+_FEATURES = 256  # at a time
 _OPENING_QUOTE = "\N{LEFT DOUBLE QUOTATION MARK}".encode()
 _CLOSING_QUOTE = "\N{RIGHT DOUBLE QUOTATION MARK}".encode()
 CHOOSING, HELD_OUT, UNUSED = range(3)
@@ -74,22 +75,39 @@ class Cues:
 
     def likest(self, exemplars: Ints, count: int) -> Ints:
         """For each row of token ids, the types whose embeddings are nearest to their mean, nearest first."""
-        axes, mean, units = self._likeness
+        mean, units = self._likeness
         found = []
-        for ids in torch.from_numpy(exemplars).to(self._model.device).split(256):
-            each = normalize((self._model.embeddings(ids.clamp(min=0).flatten()).float() - mean) @ axes)
+        for ids in torch.from_numpy(exemplars).to(self._model.device).split(_FEATURES):
+            each = normalize(self._model.embeddings(ids.clamp(min=0).flatten()).float() - mean)
             centres = (each.unflatten(0, ids.shape) * (ids >= 0)[..., None]).sum(1)
-            found.append((centres @ units.T).topk(min(count, len(units))).indices.cpu())
+            found.append(product(centres, units).topk(min(count, len(units))).indices.cpu())
         return torch.cat(found).numpy()
 
+    def exemplars(self, members: Ints, weights: NDArray[np.floating], count: int) -> Ints:
+        """For each row of types, the few whose mean embedding points most nearly as their weighted mean does.
+
+        They are chosen one at a time. A type of -1 is an empty place.
+        """
+        units = self._likeness[1].cpu()[members]
+        is_free = torch.from_numpy(members >= 0)
+        wanted = (torch.from_numpy(weights).to(units)[:, None] @ units).mT
+        total = torch.zeros_like(units[:, 0])
+        rows = np.arange(len(members))
+        chosen = []
+        for _ in range(count):
+            cosines = (normalize(total[:, None] + units, dim=2) @ wanted)[..., 0]
+            best = cosines.masked_fill(~is_free, -torch.inf).argmax(1).numpy()
+            chosen.append(np.where(is_free[rows, best], members[rows, best], -1))
+            total += units[rows, best]
+            is_free[rows, best] = False
+        return np.stack(chosen, axis=1)
+
     @cached_property
-    def _likeness(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Embeddings are compared along their leading principal axes, where classes of words lie."""
+    def _likeness(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The types' mean embedding, and their unit directions from it."""
         embeddings = self._model.embeddings(torch.from_numpy(self.types).to(self._model.device)).float()
         mean = embeddings.mean(0)
-        centred = embeddings - mean
-        axes = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors[:, -_LIKENESS_DIMENSIONS:].to(mean)
-        return axes, mean, normalize(centred @ axes)
+        return mean, normalize(embeddings - mean)
 
     def _expected(self, on: Ints) -> Ints:
         model = self._model

@@ -21,7 +21,9 @@ _LEAST_HITS = 3  # held-out rows where the label holds and the feature fires
 _LEAST_SEQUENCES = 2  # that those hits are in
 _NAMED = 3  # tokens
 _ALIKE = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # how many tokens "and the like" may stand for
-_WORTH_WIDENING = 0.15  # below this score for the named tokens, their like will not pass
+_MEMBERS = 32  # of a class, among which its typical tokens are looked for
+_SHRINKAGE = 0.3  # rows. It puts a token that was seen often a little before one that was seen once
+_WORTH_WIDENING = 0.25  # below this score for the named tokens, their like will not pass
 _WINDOWS = (2, 4, 8, 16, 32, 64)
 _STRONGEST = 12  # firings of a feature, before which an earlier token is looked for
 _POSITION_BINS = 24
@@ -124,11 +126,15 @@ def tested_labels(
         level, counts = _among(contest, cues.tokens_by_kind[kind], types, np.arange(_NAMED))
         named[kind] = tokens, contest.enter(_Claims(kind, level, counts, tokens, names_by_level=True))
     for kind, (tokens, score) in named.items():
-        hopeful = score >= np.maximum(_WORTH_WIDENING * (not only), contest.scores[:, CHOOSING] / 2)
+        hopeful = score >= np.maximum(_WORTH_WIDENING, contest.scores[:, CHOOSING] / 2)
         contest.enter(_alike(contest, f"{kind} like", cues.tokens_by_kind[kind], tokens, hopeful))
     if only is None:
         for claims in _other_claims(contest, promoted, named["expecting"][1] >= _WORTH_WIDENING):
             contest.enter(claims)
+    else:
+        by_row = cues.tokens_by_kind[only]
+        everyone = np.ones(firings.width, dtype=bool)
+        contest.enter(_alike(contest, f"{only} like", by_row, _typical(contest, by_row), everyone))
     return contest.result()
 
 
@@ -173,6 +179,18 @@ def _telling(contest: _Contest, values: Ints, n_values: int, count: int) -> Ints
     kept = strength > 0.25 * strongest[feature]
     chosen = pick(*ranked(feature[kept], strength[kept], firings.width), np.arange(count))
     return np.append(value[kept], -1)[chosen]
+
+
+def _typical(contest: _Contest, by_row: Ints) -> Ints:
+    """Tokens that stand for each class. The most telling ones are common, and may be at its edge."""
+    cues = contest.cues
+    firings = contest.firings
+    firings = firings[(cues.part[firings.row] == CHOOSING) & (by_row[firings.row] < len(cues.types))]
+    feature, member, mass = sums_by_value(firings.feature, by_row[firings.row], firings.value)
+    mean = mass / (_counts(cues, by_row, len(cues.types))[CHOOSING, member] + _SHRINKAGE)
+    chosen = pick(*ranked(feature, mean, firings.width), np.arange(_MEMBERS))
+    types = cues.exemplars(np.append(member, -1)[chosen], np.append(mean, 0)[chosen] ** 2, _NAMED)
+    return np.append(cues.types, -1)[types]
 
 
 def _among(contest: _Contest, by_row: Ints, types: Ints, levels: Ints) -> tuple[Ints, Ints]:
