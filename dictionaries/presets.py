@@ -23,7 +23,7 @@ PRESETS = {
 
 # Measuring a corpus's tokens takes time, which these make up for.
 WITH_TOKEN_FEATURES = {
-    "quick": replace(PRESETS["quick"], tokens=45_000),
+    "quick": replace(PRESETS["quick"], tokens=40_000, epochs=2, learning_rate=3e-3, decay=1.0),
     "standard": replace(PRESETS["standard"], tokens=240_000, held_out_tokens=12_000),
     "full": PRESETS["full"],
 }
