@@ -10,6 +10,7 @@ from torch.nn.functional import embedding_bag
 
 from dictionaries.layers import Layer, centre
 from dictionaries.tokens.features import TokenFit, TokenRows
+from dictionaries.tokens.says import Said
 
 _ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
 
@@ -18,7 +19,8 @@ _ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
 class Decomposition:
     """`x[p] = sum_i activation_i * decoder[row_i] + bias[p] + error[p]`, over the i with `position_i = p`.
 
-    With token features, `tokens.total[p]` is one more part. In a layer with neither, the error is all of `x`.
+    With token features, `tokens.total[p]` is one more part, and so is any that was `said`. In a layer with
+    neither features nor token features, the error is all of `x`.
     """
 
     position: Int[Tensor, "active"]  # ascending
@@ -30,6 +32,11 @@ class Decomposition:
     bias: Float[Tensor, "1_or_position d_model"]
     error: Float[Tensor, "position d_model"]
     tokens: TokenFit | None = None
+    said: Said | None = None
+
+    def with_said(self, said: Said) -> "Decomposition":
+        taken = said.amount[:, None] * said.direction
+        return replace(self, error=self.error.index_add(0, said.row, taken, alpha=-1), said=said)
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,9 @@ class LanguageModel(Protocol):
 
     def embeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]: ...
 
+    def unembeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
+        """The directions in x_L that raise these tokens' logits above the mean logit."""
+
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         """Next-token logits from x_L."""
 

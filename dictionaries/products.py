@@ -39,15 +39,15 @@ def rounded(weight: Tensor, precision: Precision) -> Tensor:
 def prepared(weight: Float[Tensor, "d_out d_in"], precision: Precision) -> Tensor:
     """A weight for many calls of `product`, and for nothing else: it may be in oneDNN's own layout."""
     weight = rounded(weight, precision).contiguous()
-    if _suits_onednn(weight) and weight.nbytes <= _LARGEST_PACKED:
+    if _suits_onednn(weight) and 0 < weight.nbytes <= _LARGEST_PACKED:
         return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
     return weight
 
 
 def product(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "... d_out"]:
     """`x @ weight.T`, taken in the weight's precision and given in that of `x`. It has no gradient."""
-    if not x.numel():
-        return x.new_empty(*x.shape[:-1], len(weight))
+    if not (x.numel() and len(weight)):  # as in the MLP of an attention-only model
+        return x.new_zeros(*x.shape[:-1], len(weight))
     if weight.is_mkldnn or _suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.nn.functional.linear(x.to(weight.dtype), weight).to(x.dtype)

@@ -46,7 +46,7 @@ def test_components_are_the_measured_directions_fitted_by_least_squares(with_tok
     found = {layer: run.components(layer) for layer in range(tiny.N_LAYERS + 1)}
     torch.testing.assert_close(found, with_tokens.oracle.by_layer)
     kinds = {node.kind for node in with_tokens.graph.nodes()}
-    assert kinds >= {"on_token", "after_token", "position_feature", "error"}
+    assert kinds >= {"on_token", "after_token", "position_feature", "says", "error"}
     assert ("on_class" in kinds) == (with_tokens.token_features == "trained")
     assert with_tokens.tracer.verify(with_tokens.graph, ablations=10).passed
 
@@ -54,16 +54,18 @@ def test_components_are_the_measured_directions_fitted_by_least_squares(with_tok
 def test_the_encoder_reading_adds_up_to_each_activation_by_its_gradient(with_tokens):
     graph = with_tokens.tracer.trace(tiny.PROMPT, max_nodes=None, reading="encoder")
     oracle = with_tokens.oracle
-    jacobian = oracle.jacobian(1)
     by_kind = {node.kind: node for node in graph.nodes() if node.layer == 2 and node.position == 6}
+    by_kind["says"] = next(node for node in graph.nodes() if node.kind == "says" and node.layer > 1)
     for node in (by_kind[kind] for kind in by_kind.keys() - {"error", "bias"}):
+        below = node.layer - 1
+        jacobian = oracle.jacobian(below)[node.position]
         edges = graph.edges(target=node.name)
         assert sum(edge.weight for edge in edges) + node.constant == pytest.approx(
             oracle.activation(node.name)
         )
         reading = oracle.encoder(node.name)
         expected = [
-            reading @ jacobian[6, :, position_of(e.source)] @ oracle.by_layer[1][e.source] for e in edges
+            reading @ jacobian[:, position_of(e.source)] @ oracle.by_layer[below][e.source] for e in edges
         ]
         assert [edge.weight for edge in edges] == pytest.approx(expected, abs=1e-7)
 
@@ -93,7 +95,7 @@ def test_dictionaries_learn_exactly_what_the_token_features_leave(gpt2, tmp_path
     )
     expected = torch.zeros(16, tiny.D_MODEL, dtype=torch.float64)
     for name, vector in oracle.by_layer[2].items():
-        expected[position_of(name)] += vector * name.startswith(("L2:f", "L2:bias", "L2:error"))
+        expected[position_of(name)] += vector * name.startswith(("L2:f", "L2:bias", "L2:says", "L2:error"))
     assert (rests[0] - expected[1:]).norm() < 0.02 * expected[1:].norm()  # they are stored in bfloat16
     assert expected[1:].norm() < 0.95 * oracle.centre(oracle.clean.stream[2][1:]).norm()
 
@@ -124,6 +126,18 @@ def test_a_whole_direction_is_steered_with_its_classes(with_tokens, side):
     seen = edited(oracle, {2: -2 * direction(oracle, 2, "after", position)}, side, [(2, 1)])
     assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
     assert result.runs[0].probability != pytest.approx(result.target.probability)
+
+
+def test_says_is_scaled_where_it_is_and_can_be_set_for_any_token(classes):
+    oracle = classes.oracle
+    active = next(node for node in classes.graph.nodes() if node.kind == "says")
+    added = torch.zeros_like(oracle.placed(active.name))
+    added[-1] = 3 * oracle.says(7)[active.layer - 1]
+    edits = [active.name, Edit(f"L{active.layer}:says7@-1", "set", 3)]
+    result = classes.tracer.steer(classes.graph, edits, side="residual", heads="2.1", scales=[0])
+    seen = edited(oracle, {active.layer: added - oracle.placed(active.name)}, "residual", [])
+    assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
+    assert [control.kind for control in result.runs[0].other_controls] == ["another token"]
 
 
 def test_one_control_is_other_tokens_directions_at_the_same_norm(classes):

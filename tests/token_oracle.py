@@ -6,7 +6,7 @@ Nothing here imports qktrace.
 import json
 import shutil
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from oracle import Oracle, StockSaes, layer_of, position_of
 from safetensors.torch import load_file
 from scipy.optimize import nnls
+from transformers import AutoTokenizer
 
 _STEP = 1e-4
 
@@ -27,6 +28,10 @@ class TokenOracle(Oracle):
         }
         self.first = first or dictionaries is None
         self.directions = cache(self._directions)
+        self.said_after = cache(self._said_after)
+        tokenizer = AutoTokenizer.from_pretrained(model_folder)
+        self.encode = partial(tokenizer.encode, add_special_tokens=False)
+        self.n_tokens = len(tokenizer)
         with tempfile.TemporaryDirectory() as folder:
             readable = StockSaes({}, False) if dictionaries is None else _unmarked(dictionaries, Path(folder))
             super().__init__(model_folder, readable, token_ids)
@@ -41,6 +46,36 @@ class TokenOracle(Oracle):
             runs.append(torch.stack([stream[layer][-2:] for layer in sorted(stream)[1:]], dim=1))
         self.ids = prompt
         return self.centre(torch.stack(runs).mean(0) - self.saved["mean"])
+
+    def _said_after(self, token):
+        """layer x d_model, where the model has read `Velvet t. Velvet`."""
+        prompt = self.ids
+        context, followers = (self.encode(text) for text in ("Note. It is called Velvet", ". Velvet"))
+        self.ids = torch.tensor([[prompt[0, 0], *context, token, *followers[-4:]]])
+        stream = self.run().stream
+        self.ids = prompt
+        return self.centre(torch.stack([stream[layer][-1] for layer in sorted(stream)[1:]]))
+
+    def says(self, token):
+        return self.said_after(token) - sum(self.said_after(i * self.n_tokens // 48) for i in range(48)) / 48
+
+    def unembedded(self, token):
+        table = self.model.get_output_embeddings().weight
+        norm = self.norms[-1]
+        return self.centre((table[token] - table.mean(0)) * (norm.weight + ("Gemma" in type(norm).__name__)))
+
+    def _said(self, layer, p, error):
+        best = 0.2
+        found = {}
+        for token in self.ids[0, 1:p].tolist():
+            direction = self.says(token)[layer - 1]
+            cosine = torch.cosine_similarity(direction, error, dim=0)
+            if cosine >= best and torch.cosine_similarity(direction, self.unembedded(token), dim=0) >= 0.12:
+                best = cosine
+                found = {
+                    f"L{layer}:says{token}@{p}": (error @ direction / direction.square().sum(), direction)
+                }
+        return found
 
     def classes(self, token):
         if "class_k" not in self.saved:
@@ -89,8 +124,10 @@ class TokenOracle(Oracle):
             found[f"L{layer}:bias@{p}"] = self.centre(self.saved["bias"][layer - 1])
         fit = fits[layer] if self.first else self._fitted(layer, p, x - sum(found.values()))
         found |= {name: amount * vector for name, (amount, vector) in fit.items()}
+        said = self._said(layer, p, x - sum(found.values()))
+        found |= {name: amount * vector for name, (amount, vector) in said.items()}
         found[f"L{layer}:error@{p}"] = x - sum(found.values())
-        return found, activations | {name: amount for name, (amount, _) in fit.items()}
+        return found, activations | {name: amount for name, (amount, _) in (fit | said).items()}
 
     def activation(self, name, change=0):
         layer = layer_of(name)

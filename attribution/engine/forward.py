@@ -33,8 +33,11 @@ class ForwardPass:
         self.transformer = transformer
         self.span: range = range(start, start + len(token_ids))
         self.tokens: Int[Tensor, "position"] = torch.tensor(token_ids, device=device)
-        before = self.tokens[:1] if past is None else past.tokens[-1:]  # nothing reads the sink's
-        self.previous_tokens: Int[Tensor, "position"] = torch.cat([before, self.tokens[:-1]])
+        # From position 0, so with those of `past`.
+        self.all_tokens: Tensor = self.tokens if past is None else torch.cat([past.all_tokens, self.tokens])
+        self.previous_tokens: Int[Tensor, "position"] = self.all_tokens.roll(1)[
+            start:
+        ]  # the sink's is unread
         self.positions = torch.arange(start, self.span.stop, device=device)
         self.residuals = [transformer.embed(self.tokens, self.positions)]  # x_0..x_L, not centred
         self._passes: dict[int, BlockPass] = {}

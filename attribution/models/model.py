@@ -106,6 +106,10 @@ class Model:
     def embeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
         return self.transformer.embedding(tokens)
 
+    def unembeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
+        unembedding = self.transformer.unembedding
+        return self.transformer.final_norm.transposed(unembedding.rows(tokens) - unembedding.mean_row)
+
     def logits(self, last: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.transformer.logits(last)
 

@@ -85,6 +85,8 @@ class Labels:
                 return token_label(node.kind, self._text(node, node.position))
             case Kind.AFTER | Kind.AFTER_TOKEN:
                 return token_label(node.kind, self._text(node, node.position - 1))
+            case Kind.SAYS:
+                return token_label(node.kind, self._model.vocabulary.text_of(node.index))
             case Kind.POSITION_FEATURE:
                 return f"at position {node.position}"
             case Kind.HEAD:

@@ -95,11 +95,11 @@ def _born(dictionaries: Attached, n_layers: int) -> list[float]:
 
 
 def _measured(dictionaries: Attached) -> int:
-    """How many token features a position has in a layer, with their classes."""
+    """How many token features a position has in a layer, with their classes and at most one `says`."""
     if dictionaries.tokens is None:
         return 0
     classes = dictionaries.tokens.calibration.classes
-    return TOKEN_DIRECTIONS + (0 if classes is None else 2 * int(classes.k))
+    return TOKEN_DIRECTIONS + 1 + (0 if classes is None else 2 * int(classes.k))
 
 
 def _by_layer(dictionaries: Attached, born: Sequence[float]) -> list[float]:
@@ -118,7 +118,7 @@ def _feature_tables(model: Model, dictionaries: Attached, n: int) -> tuple[list[
             distinct[layer] = min(distinct[layer], dictionary.width)
     measured = _measured(dictionaries)
     # A token's directions are held as they were measured, as they were fitted, and as components.
-    of_tokens = n * (5 + measured) if measured else 0
+    of_tokens = n * (9 + measured) if measured else 0
     vectors = [n + features + of_tokens for features in _by_layer(dictionaries, distinct)]
     return vectors, n * sum(l0 + measured + 3 for l0 in _by_layer(dictionaries, born))
 

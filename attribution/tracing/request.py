@@ -219,7 +219,7 @@ def _check_token_feature(model: Model, dictionaries: Attached | None, node: Node
         raise ValueError(f"{node} is a token feature, and there are none here: trace with --token-features")
     if not node.layer:
         raise ValueError(f"{node} does not exist: token features start in layer 1, after L0:token")
-    if node.kind in OWN_TOKENS:
+    if node.kind in (*OWN_TOKENS, Kind.SAYS):
         model.vocabulary.checked(node.index)
     if node.kind in CLASSES and node.index >= tokens.n_classes:
         has = f"are classes 0-{tokens.n_classes - 1}" if tokens.n_classes else "are none without training"

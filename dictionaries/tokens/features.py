@@ -16,6 +16,7 @@ from dictionaries.tokens.least_squares import nonnegative_fit
 from dictionaries.tokens.places import Places
 from dictionaries.tokens.positions import knot_weights
 from dictionaries.tokens.probe import Measured, Measurer
+from dictionaries.tokens.says import Says
 
 ON, AFTER, POSITION = range(3)  # the order of a row's directions
 _EMBEDDINGS_AT_A_TIME = 8192
@@ -59,6 +60,11 @@ class TokenFeatures:
         self.calibration = calibration.centred() if model.centred else calibration
         self.first = first
         self.measure = measure or Measurer(model, calibration.probe)
+
+    @cached_property
+    def says(self) -> Says:
+        """It depends on the whole text, and so is fitted by a trace alone, to the error that is left."""
+        return Says(self.model)
 
     @property
     def n_classes(self) -> int:

@@ -24,7 +24,7 @@ _CONTEXT_TOKENS = 9
 _ROWS = 768  # that go through the model at a time
 _KEPT_BYTES = 2**28
 
-# The side's axis has the token's own position, and then the follower's.
+# The side's axis has the token's own position, and then each follower's.
 Measured = Float[Tensor, "token side layer d_model"]
 
 
@@ -33,7 +33,7 @@ class Probe:
     """The model is run on `[context, token, follower]`. No context ever comes from a prompt."""
 
     contexts: Int[Tensor, "context length"]  # BOS included
-    followers: Int[Tensor, "context"]
+    followers: Int[Tensor, "context *several"]
 
     @classmethod
     def of(cls, model: LanguageModel) -> "Probe":
@@ -50,6 +50,7 @@ class Measurer:
     def __init__(self, model: LanguageModel, probe: Probe) -> None:
         self._model = model
         self._probe = probe
+        self._followers = probe.followers.reshape(len(probe.contexts), -1).to(model.device)
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
 
     def __call__(self, tokens: Int[Tensor, "token"]) -> Measured:
@@ -66,11 +67,14 @@ class Measurer:
 
     def batches(self, tokens: Int[Tensor, "token"]) -> Iterator[Measured]:
         """Measures the tokens in order, and keeps none."""
-        followers = self._probe.followers[:, None].to(self._model.device)
-        for batch in tokens.to(self._model.device).split(_ROWS // (2 * len(followers))):
-            residuals = self._reader(torch.stack(torch.broadcast_tensors(batch, followers), dim=2))
+        n_contexts, n_followers = self._followers.shape
+        for batch in tokens.to(self._model.device).split(_ROWS // (n_contexts * (1 + n_followers))):
+            followers = self._followers[:, None].expand(-1, len(batch), -1)
+            residuals = self._reader(torch.cat([batch[:, None].expand(n_contexts, -1, 1), followers], dim=2))
             yield centre(residuals) if self._model.centred else residuals
 
     @cached_property
     def _reader(self) -> BranchReader:
-        return self._model.branching(self._probe.contexts.to(self._model.device), 2)
+        return self._model.branching(
+            self._probe.contexts.to(self._model.device), 1 + self._followers.shape[1]
+        )

@@ -61,7 +61,7 @@ def write_folder(
     layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
     cues = Cues(model, origin.cache)
-    describe(model, layers, origin.cache, cues, store, origin.earlier)
+    describe(origin.exact_model, layers, origin.cache, cues, store, origin.earlier)
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
     tokens = None if token_work is None else token_work.features()

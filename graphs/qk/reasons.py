@@ -22,6 +22,7 @@ ENOUGH = 0.5  # of a gap. An explanation that holds less says so
 _TERMS = 3
 _REASONS = 4
 _CLASS_PAIRS = 2
+_SEARCHED_PAIRS = 4  # the largest, of which those that can be read are listed first
 _LEAST_REASON = 0.05  # of the gap, or of the largest reason if that is more
 _WRITERS = 3  # on each side
 _SEARCHED = 50  # terms, for positive ones
@@ -43,7 +44,7 @@ class Reason:
     on_rival: bool  # most of the value comes from the query's avoiding this component of the rival
     readable: bool  # both labels say what their components stand for
     by_classes: float = 0.0  # the part of `value` that has a class on either side
-    class_pairs: list[Term] = field(default_factory=list)  # the largest terms of that part
+    class_pairs: list[Term] = field(default_factory=list)  # large terms of that part, readable first
 
 
 @dataclass(frozen=True)
@@ -181,9 +182,17 @@ def _with_classes(reason: Reason, split: TermMatrix) -> Reason:
         inside.append([replace(node.whole, position=0) == wanted for node in nodes])
         is_class.append([node.kind in CLASSES for node in nodes])
     cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
-    pairs = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(_CLASS_PAIRS)
+    pairs = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(
+        _SEARCHED_PAIRS
+    )
+    pairs = [pair for pair in pairs if pair.value > 0]
+    pairs.sort(
+        key=lambda pair: sum(
+            side.kind != "bias" and not side.is_labelled for side in (pair.query, pair.key) if side
+        )
+    )
     by_classes = float(split.values[cells].sum())
-    return replace(reason, by_classes=by_classes, class_pairs=[pair for pair in pairs if pair.value > 0])
+    return replace(reason, by_classes=by_classes, class_pairs=pairs[:_CLASS_PAIRS])
 
 
 def _judged(found: Reasons) -> Reasons:

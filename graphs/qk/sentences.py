@@ -69,6 +69,8 @@ def _plain(component: Component) -> str:
         return f"on {label}"
     if component.kind == "position":
         return f"at position {component.name.partition('@')[2]}"
+    if component.kind == "says":
+        return label.replace("says", "about to say", 1)
     if label.startswith(AUTOMATIC):
         return _SCORE.sub("", label.removeprefix(AUTOMATIC)).replace("promotes ", "promoting ", 1)
     return label if component.is_token_feature else f"labelled {quote(label)}"

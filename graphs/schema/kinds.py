@@ -33,6 +33,7 @@ class Kind(IntEnum):
     AFTER_TOKEN = 19
     AFTER_CLASS = 20
     POSITION_FEATURE = 21  # the position's direction in a layer after the embeddings
+    SAYS = 22  # what the stream holds where an earlier token is about to be repeated
 
     @property
     def word(self) -> str:
@@ -86,6 +87,7 @@ KINDS = {
     Kind.AFTER_TOKEN: _part_of(Kind.AFTER, "L{layer}:after{index}@{position}"),
     Kind.AFTER_CLASS: _part_of(Kind.AFTER, "L{layer}:afterc{index}@{position}"),
     Kind.POSITION_FEATURE: Traits("L{layer}:position@{position}", "unit", measured=True),
+    Kind.SAYS: Traits("L{layer}:says{index}@{position}", "unit", measured=True),
 }
 
 

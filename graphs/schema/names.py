@@ -23,7 +23,7 @@ def _pattern(template: str) -> re.Pattern[str]:
 _PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 _BY_TEXT = re.compile(
-    r"(L\d+:(?:on|after))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
+    r"(L\d+:(?:on|after|says))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
 )
 
 TokenId = Callable[[str], int]  # gives the id of a token's text, or says why it has none

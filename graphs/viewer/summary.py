@@ -25,7 +25,7 @@ from graphs.schema.tables import GraphData
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
 # An MLP or a position says little, unless the story has it.
-_TELLING = (Kind.FEATURE, *OWN_TOKENS, *CLASSES, Kind.ERROR, Kind.HEAD_KEY)
+_TELLING = (Kind.FEATURE, *OWN_TOKENS, *CLASSES, Kind.SAYS, Kind.ERROR, Kind.HEAD_KEY)
 _A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 

@@ -14,7 +14,7 @@ from attribution.analysis.steering.edits import Span
 from attribution.analysis.steering.plan import ComponentEdit, SteeringPlan
 from attribution.engine.forward import ForwardPass
 from attribution.tracing.state import PromptState
-from graphs.schema.kinds import TOKEN_DIRECTIONS
+from graphs.schema.kinds import TOKEN_DIRECTIONS, Kind
 from graphs.schema.sweeps import ControlKind, Side
 
 # Where a change is made: in one input of some heads, in x_l, in what attention writes, or in heads' outputs.
@@ -86,7 +86,7 @@ def changes_by_layer(
 
 def control_kinds(plan: SteeringPlan) -> list[ControlKind]:
     """A token's direction, or a part of it, is also set against other tokens' directions."""
-    of_tokens = any(edit.node.whole.kind in TOKEN_DIRECTIONS for edit in plan.components)
+    of_tokens = any(edit.node.whole.kind in (*TOKEN_DIRECTIONS, Kind.SAYS) for edit in plan.components)
     return ["random", "another token"] if of_tokens else ["random"]
 
 

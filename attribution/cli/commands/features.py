@@ -14,7 +14,7 @@ from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
 
 _NAME = re.compile(
-    r"L\d+:(\w+|(on|after).+)(@-?\d+)?", re.DOTALL
+    r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL
 )  # in place of DICTIONARIES, it is the first name
 
 

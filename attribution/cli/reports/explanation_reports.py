@@ -88,8 +88,8 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
     else:
         held = "most favour the key" if reasons.held is None else f"hold {share_of(reasons.held, 'that')}"
         _line("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
-        for reason in reasons.leading:
-            _reason(reason)
+        for i, reason in enumerate(reasons.leading):
+            _reason(reason, with_classes=i == 0 and reason.readable)
         _line("in all", _sums(reasons))
     if not (reasons.searched or of_writes):
         _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
@@ -104,10 +104,10 @@ def _pair(term: Term | Reason) -> str:
     return "  x  ".join("any query" if side.kind == "bias" else named(side) for side in sides)
 
 
-def _reason(reason: Reason) -> None:
+def _reason(reason: Reason, with_classes: bool) -> None:
     note = "on the rival; " if reason.on_rival else ""
     _entry("", reason.value, f"{_pair(reason)}  ({note}without it {chance(reason.attention_without)})")
-    if reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
+    if with_classes and reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
         _line("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
         for term in reason.class_pairs:
             note = "  (on the rival)" if term.held_by == "rivals" else ""

@@ -62,6 +62,12 @@ class TokenBasis(ResidualBasis):
         return found
 
     def token_control(self, node: NodeName, generator: torch.Generator) -> Control | None:
+        if node.kind == Kind.SAYS:
+            other = self.forward.tokens.new_tensor(
+                [draw_another(self._tokens.model.n_tokens, node.index, generator)]
+            )
+            says = self._tokens.says.directions(other)[0]
+            return lambda layer: says[layer - 1]
         if (side := DIRECTION_OF.get(node.kind, POSITION)) == POSITION:
             return None
         own = (self.forward.tokens, self.forward.previous_tokens)[side][node.position]
@@ -103,6 +109,10 @@ class TokenBasis(ResidualBasis):
                 parts.append(Components(depth, names, activation, members.flatten(), decoder))
         names = named(Kind.POSITION_FEATURE, layer, positions)
         parts.append(Components.of(depth, names, fit.directions[:, POSITION], fit.amounts[:, POSITION]))
+        said = found.said
+        assert said is not None
+        names = named(Kind.SAYS, layer, positions[said.row], said.token)
+        parts.append(Components.of(depth, names, said.direction, said.amount))
         return [part[part.activation != 0] for part in parts]
 
     def _encoders(self, features: Components) -> Readings:
@@ -110,7 +120,13 @@ class TokenBasis(ResidualBasis):
         vectors = features.directions.new_empty(len(features), features.directions.shape[1])
         offsets = torch.empty_like(features.activation)
         is_learned = features.kind == Kind.FEATURE
-        for chosen, encoders in ((is_learned, self._learned_encoders), (~is_learned, self._fitted_encoders)):
+        is_said = features.kind == Kind.SAYS
+        stages = (
+            (is_learned, self._learned_encoders),
+            (~is_learned & ~is_said, self._fitted_encoders),
+            (is_said, self._said_encoders),
+        )
+        for chosen, encoders in stages:
             if chosen.any():
                 vectors[chosen], offsets[chosen] = encoders(features[chosen])
         return vectors, offsets
@@ -147,6 +163,16 @@ class TokenBasis(ResidualBasis):
         shares = self._shares(parts)
         return shares[:, None] * vectors, shares * offsets
 
+    def _said_encoders(self, said: Components) -> Readings:
+        """Its amount is a projection of what all other features and the bias leave."""
+        directions = said.directions[said.row]
+        projections = directions / directions.square().sum(1, keepdim=True)
+        by_position = torch.zeros_like(self.forward.residuals[0]).index_copy_(0, said.position, projections)
+        layer = self.components(said.depth)
+        is_earlier = ~layer.is_among([Kind.SAYS, Kind.ERROR]) & torch.isin(layer.position, said.position)
+        vectors, offsets = self._less(layer[is_earlier], by_position)
+        return vectors[said.position], offsets[said.position]
+
     def _fit(self, depth: int) -> TokenFit:
         self.components(depth)
         return self._fits[depth // 2]
@@ -160,7 +186,14 @@ class TokenBasis(ResidualBasis):
             return super()._direction(node, layer, rows)
         *_, last = self._decompose(rows, node.layer)
         fit = last.tokens
-        assert fit is not None
+        said = last.said
+        assert fit is not None and said is not None
+        if node.kind == Kind.SAYS:
+            direction = self._tokens.says.directions(said.token.new_tensor([node.index]))[0, node.layer - 1]
+            own = said.amount * (said.token == node.index)
+            return torch.zeros_like(last.error[:, 0]).index_copy_(0, said.row, own), direction.expand_as(
+                last.error
+            )
         side = DIRECTION_OF[node.kind]
         amounts = fit.amounts[:, side]
         vectors = fit.directions[:, side]
@@ -191,4 +224,7 @@ def _decompositions(
 ) -> Iterator[Decomposition]:
     """Nothing is measured until the first layer is asked for."""
     residuals = [x[rows] for x in forward.residuals[1 : last + 1]]
-    yield from decompose(layers, residuals, tokens.model.centred, tokens.at(_places(forward, rows)))
+    candidates = tokens.says.candidates(forward.all_tokens)
+    decompositions = decompose(layers, residuals, tokens.model.centred, tokens.at(_places(forward, rows)))
+    for layer, found in enumerate(decompositions, 1):
+        yield found.with_said(candidates.fit(layer, found.error, forward.positions[rows]))

@@ -27,6 +27,7 @@ const LOOKS = {
   after_token: TOKEN_FEATURE,
   after_class: TOKEN_FEATURE,
   position_feature: TOKEN_FEATURE,
+  says: TOKEN_FEATURE,
   head_key: [pointed, { fill: "#f6ecf8", stroke: ATTENTION }],
   mlp: MLP,
   mlp_rest: MLP,
