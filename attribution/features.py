@@ -24,7 +24,7 @@ from dictionaries.manifest import FILE_NAME, Manifest, read_manifest
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_FEATURES, Kind
-from graphs.schema.labels import NOT_DESCRIBED
+from graphs.schema.labels import NOT_DESCRIBED, Wording
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
 from graphs.schema.tables import Unit
@@ -90,7 +90,7 @@ class Features:
         sizes = np.concatenate([np.empty(0), *relevance])
         places = [(table, i) for table in tables for i in range(len(table.index))]
         found = (places[i] for i in largest(sizes, top) if sizes[i] > 0)
-        return [table.feature(i, self._spelling) for table, i in found]
+        return [Wording(table, i, self._spelling).feature() for table, i in found]
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
@@ -210,11 +210,11 @@ class Labeller:
             return printable(given)
         if not self._described:
             return NOT_DESCRIBED
-        return self._table(layer).automatic_label(index, self._features._spelling)
+        return Wording(self._table(layer), index, self._features._spelling).label()
 
     def _class_label(self, kind: Kind, index: int) -> str:
         table = self._class_table(kind)
-        return printable(str(table.label[index])) or table.automatic_label(index, self._features._spelling)
+        return printable(str(table.label[index])) or Wording(table, index, self._features._spelling).label()
 
     def extract(self, units: Iterable[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
         """What a graph carries of these features, and the spellings of the tokens in it."""

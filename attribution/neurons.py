@@ -23,6 +23,7 @@ from dictionaries.features.store import FeatureId, FeatureStore, data_folder, pa
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
+from graphs.schema.labels import Wording
 from graphs.schema.tokens import printable
 
 _AT_A_TIME = 128  # neurons, each with a score for every token
@@ -51,7 +52,7 @@ class Neurons(Features):
                 "--model MODEL --scan` or Tracer.scan_features. A neuron can be shown by name without that"
             )
         table = self.table([parse_feature(found.name) for found in super().search(text, top)])
-        return [table.feature(row, self._spelling) for row in range(len(table.index))]
+        return [Wording(table, row, self._spelling).feature() for row in range(len(table.index))]
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         raise ValueError("a file of labels is for dictionaries: label neurons by name (--label, set_labels)")

@@ -32,6 +32,7 @@ from graphs.schema.annotations import Annotations, updated
 from graphs.schema.features import Feature
 from graphs.schema.frames import Records
 from graphs.schema.kinds import DESCRIBED, Kind
+from graphs.schema.labels import Wording
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
@@ -128,7 +129,7 @@ class Graph:
                 else "only features, classes and neurons have any"
             )
             raise ValueError(f"this graph has no examples of {name}: {advice}")
-        return table.feature(int(rows[0]), self._data.spellings.__getitem__)
+        return Wording(table, int(rows[0]), self._data.spellings.__getitem__).feature()
 
     def edges(
         self,

@@ -49,18 +49,13 @@ def test_train_then_trace_discloses_the_focus(qktrace):
         assert 'around each token of "a dog"' in output
 
 
-def test_trace_suggests_a_focus_that_runs_as_printed(qktrace, gpt2, tmp_path):
-    shutil.copytree(gpt2.dictionaries, tmp_path / "my dicts")
+def test_trace_suggests_token_features_unless_it_has_them(qktrace, gpt2):
+    def notes(*options):
+        given = ["trace", "a cat's", "--dictionaries", str(gpt2.dictionaries), "--out", "x.h5", *options]
+        return CliRunner().invoke(main, given).stderr
 
-    def notes(folder):
-        return (
-            CliRunner().invoke(main, ["trace", "a cat's", "--dictionaries", folder, "--out", "x.h5"]).stderr
-        )
-
-    assert "features from number 64 on are new" in qktrace(
-        notes("my dicts").splitlines()[-1].removeprefix("qktrace ")
-    )
-    assert "--from" not in notes("my dicts-focused")
+    assert "Try --token-features" in notes()
+    assert "Try --token-features" not in notes("--token-features")
 
 
 def test_evaluate_prints_what_python_returns(qktrace, gpt2):
@@ -304,7 +299,7 @@ def test_the_demo_takes_any_prompt_with_no_focus_and_reuses_its_dictionaries(qkt
         return attribution.train(*given, **tiny.TRAINING | options | {"tokens": 1500})
 
     monkeypatch.setattr(walkthrough, "train", train)
-    assert "empty" in qktrace("demo '' --model model --out demo", code=1)
+    assert "empty" in qktrace("demo '' --model model --out demo", code=2)
     assert not (tmp_path / "demo" / "dictionaries").exists()
     first, second = (qktrace(f"demo '{tiny.PROMPT}' --model model --out demo") for _ in range(2))
     assert second == first.replace("just trained", "trained earlier") != first

@@ -75,7 +75,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format_version": 3}, "format version 3.*upgrade"),
         ({"kind": "transcoder"}, "kind transcoder.*upgrade"),
         ({"format": "other"}, "not a qktrace manifest"),
         ({"settings": {}}, "damaged .settings.architecture"),

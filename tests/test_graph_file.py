@@ -34,7 +34,7 @@ def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
 
 def test_plain_h5py_reads_it_as_documented(gpt2, saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 2)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 3)
         assert json.loads(file["provenance"][0])["model"] == str(gpt2.model)
         names, edges, qk = file["nodes/name"][:], file["edges"], file["qk"]
         i, strongest = np.abs(edges["weight"]).argmax(), gpt2.graph.edges(top=1)[0]
@@ -57,8 +57,8 @@ def test_plain_h5py_reads_it_as_documented(gpt2, saved):
 def test_odd_tokens_survive_and_are_shown_escaped(gpt2, tmp_path):
     gpt2.tracer.trace("\xe9\0\x1b[", target="\0").save(tmp_path / "graph.h5")
     graph = graphs.load(tmp_path / "graph.h5")
-    assert graph.tokens == ["<s>", r"\xc3", r"\xa9", "\0", "\x1b", "["]
-    assert [graph.node(f"L0:token@{p}").label for p in (1, 3, 4)] == [r'"\xc3"', r'"\x00"', r'"\x1b"']
+    assert graph.tokens == ["<s>", "é⟨1/2⟩", "é⟨2/2⟩", "\0", "\x1b", "["]
+    assert [graph.node(f"L0:token@{p}").label for p in (1, 3, 4)] == ['"é⟨1/2⟩"', r'"\x00"', r'"\x1b"']
     assert quote('a "b"\n') == r'"a \"b\"\n"'
 
 
@@ -94,8 +94,8 @@ def test_a_file_that_is_no_graph_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
         graphs.load(saved)
 
 
@@ -193,6 +193,7 @@ def test_random_node_names_round_trip_and_are_distinct():
             generator.choice(list(Kind)),
             *(generator.randrange(1, 10**n) for n in (1, 2, 3)),
         )
+        layer *= kind != Kind.POSITION  # in any later layer that name is the position's token feature
         template = KINDS[kind].template
         key = generator.randrange(100) if "{key}" in template else -1
         node = NodeName(kind, layer, position, index if "{index}" in template else -1, key)

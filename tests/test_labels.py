@@ -15,6 +15,7 @@ from dictionaries.features.cues import Cues
 from dictionaries.features.firings import Firings
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
+from graphs.schema.labels import Wording
 from graphs.schema.tokens import texts_in_context
 
 N, LENGTH = 240, 33
@@ -53,7 +54,7 @@ def labelled(text, activations, promoted=(-1, -1, -1)):
         firings = Firings(rows, np.zeros_like(rows), values[rows], 1)
         columns = label_tests.tested_labels(cues, firings, np.array([promoted]))
     table = FeatureTable.of(Kind.FEATURE, index=np.zeros(1, int), **columns)
-    return table.automatic_label(0, model.spelling), columns
+    return Wording(table, 0, model.spelling).label(), columns
 
 
 def everywhere(tokens, holds):
@@ -161,9 +162,9 @@ EXAMPLE = {
 def test_features_that_were_described_without_a_test_give_their_tokens_shares(on, after, spread, label):
     columns = {"on_tokens": [0, 1], "on_shares": on, "after_tokens": [2, 3], "after_shares": after}
     table = described(**columns, **EXAMPLE, position_spread=spread, position_mean=7.2, firings=99)
-    assert table.automatic_label(0, SPELLINGS) == label
+    assert Wording(table, 0, SPELLINGS).label() == label
     rare = replace(table, firings=np.array([2]))
-    assert rare.automatic_label(0, SPELLINGS) == 'auto: unlabelled, as in "Mr[你]"'
+    assert Wording(rare, 0, SPELLINGS).label() == 'auto: unlabelled, as in "Mr[你]"'
     assert rare.relevance("aunt", [0]) < table.relevance("aunt", [0]) / 5
 
 

@@ -57,7 +57,8 @@ def test_a_request_that_cannot_fit_is_refused_before_the_model_runs_with_an_esti
     n_edges, needed = re.search(
         r"about ([\d,]+) edges would need about ([\d.]+) GB", str(error.value)
     ).groups()
-    assert int(n_edges.replace(",", "")) == pytest.approx(full.info().edges, rel=0.2)
+    most = 2.0 if each.token_features else 1.2  # the estimate counts every token feature as active
+    assert 0.8 < int(n_edges.replace(",", "")) / full.info().edges < most
     assert limited(each, 1.2 * float(needed)).trace(PROMPT, max_nodes=None).info().edges == full.info().edges
 
 

@@ -19,6 +19,7 @@ class Planted:
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
     float16_fingerprint = "0"
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self):
         generator, n = torch.Generator().manual_seed(0), PASSING + LASTING
@@ -38,6 +39,15 @@ class Planted:
         self.residuals = torch.einsum(
             "btf,blfd->tld", self.activations, self.directions * self.present[..., None]
         )
+
+    def hurried(self, precision):
+        return self
+
+    def embeddings(self, tokens):
+        return self.residuals[tokens, 0]
+
+    def logits_among(self, last, tokens):
+        return self.logits(last)[:, tokens]
 
     def reader(self, batch, length):
         return lambda tokens: self.residuals[tokens]

@@ -65,7 +65,8 @@ def test_the_encoder_reading_adds_up_to_each_activation_by_its_gradient(with_tok
         )
         reading = oracle.encoder(node.name)
         expected = [
-            reading @ jacobian[:, position_of(e.source)] @ oracle.by_layer[below][e.source] for e in edges
+            float(reading @ jacobian[:, position_of(e.source)] @ oracle.by_layer[below][e.source])
+            for e in edges
         ]
         assert [edge.weight for edge in edges] == pytest.approx(expected, abs=1e-7)
 

@@ -10,7 +10,7 @@ from attribution.models.model import Model
 from attribution.neurons import Neurons
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import token_label
+from graphs.schema.labels import Wording, token_label
 from graphs.schema.names import Head, NodeName
 from graphs.schema.tables import Unit
 from graphs.schema.tokens import quote, texts_in_context
@@ -47,8 +47,8 @@ class Labels:
         missing = sorted(neurons - self._of_neurons.keys())
         table = self._neurons.table(missing)
         for row, neuron in enumerate(missing):
-            self._of_neurons[neuron] = str(table.label[row]) or table.automatic_label(
-                row, self._model.spelling
+            self._of_neurons[neuron] = (
+                str(table.label[row]) or Wording(table, row, self._model.spelling).label()
             )
         return list(map(self._label, nodes))
 

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.kinds import OWN_TOKENS, Kind
-from graphs.schema.labels import RARE, Wording
 from graphs.schema.names import NodeName
 from graphs.schema.tokens import Spelling, is_split, split_characters, token_text
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
 
+RARE = 12  # firings: with no more, any three tokens hold a telling share
 _MATCHING_SHARE = 0.02
 
 
@@ -34,12 +34,15 @@ class Example:
     peak: int  # the token that the example was chosen for
     quantile: float  # of that activation, among the feature's nonzero ones; 1 for a top example
     focus: bool  # it is from a context that was sampled around a focus prompt's token
+    # The tokens as they are shown. Where several make one character, the strongest has the text of all.
+    texts: list[str] = field(default_factory=list)
 
     def around_peak(self, before: int, after: int) -> str:
         """The text of that many tokens on each side of the peak, which is in brackets."""
-        start = self.tokens[max(0, self.peak - before) : self.peak]
-        end = self.tokens[self.peak + 1 : self.peak + 1 + after]
-        return "".join([*start, f"[{self.tokens[self.peak]}]", *end])
+        texts = self.texts or self.tokens
+        start = texts[max(0, self.peak - before) : self.peak]
+        end = texts[self.peak + 1 : self.peak + 1 + after]
+        return "".join([*start, f"[{texts[self.peak]}]", *end])
 
 
 @dataclass(frozen=True)
@@ -150,34 +153,6 @@ class FeatureTable:
         ids = np.sort(np.concatenate([own, *columns]))  # several times faster than `np.unique`
         return ids[(ids >= 0) & (np.diff(ids, prepend=-1) > 0)].tolist()
 
-    def automatic_label(self, i: int, spelling: Spelling) -> str:
-        return Wording(self, i, spelling).label()
-
-    def feature(self, i: int, spelling: Spelling) -> Feature:
-        def valued(tokens: Ints, values: Floats) -> list[TokenValue]:
-            pairs = zip(tokens[i].tolist(), values[i].tolist(), strict=True)
-            return [TokenValue(wording.text(token), token, value) for token, value in pairs if token >= 0]
-
-        wording = Wording(self, i, spelling)
-        automatic = wording.label()
-        examples = np.flatnonzero(self.example_peak[i] >= 0).tolist()
-        test = LabelTest(str(self.label_kind[i]), float(self.label_score[i]), bool(self.label_passed[i]))
-        return Feature(
-            name=self.name(i),
-            label=str(self.label[i]) or automatic,
-            automatic_label=automatic,
-            firings=int(self.firings[i]),
-            density=float(self.density[i]),
-            fires_on=valued(self.on_tokens, self.on_shares),
-            fires_after=valued(self.after_tokens, self.after_shares),
-            promotes=valued(self.promoted_tokens, self.promoted_logits),
-            suppresses=valued(self.suppressed_tokens, self.suppressed_logits),
-            examples=[self.example(i, j, spelling) for j in examples],
-            driven_by=valued(self.driving_tokens, self.driving_scores),
-            related=valued(self.related_tokens, self.related_values),
-            test=test if test.kind else None,
-        )
-
     def relevance(self, text: str, tokens: Sequence[int]) -> Floats:
         """To a search for `text`, which `tokens` match. A user's label counts most, a logit least."""
         if not text:
@@ -198,23 +173,24 @@ class FeatureTable:
         return 3.0 * labelled + member + trust * (on + after + 0.01 * promotes)
 
     def example(self, i: int, j: int, spelling: Spelling) -> Example:
-        """The tokens of one character are joined, with the largest of their activations."""
         shown = self.example_tokens[i, j] >= 0
         spelled = list(map(spelling, self.example_tokens[i, j, shown].tolist()))
         activations = self.example_activations[i, j, shown].tolist()
         peak = int(shown[: self.example_peak[i, j]].sum())
+        texts = list(map(token_text, spelled))
         if any(map(is_split, spelled)):
             inside = {owner for _, owners in split_characters(spelled) for owner in owners[1:]}
-            cuts = [cut for cut in range(len(spelled) + 1) if cut not in inside]
-            spelled = [b"".join(spelled[start:stop]) for start, stop in pairwise(cuts)]
-            activations = [max(activations[start:stop], key=abs) for start, stop in pairwise(cuts)]
-            peak -= sum(owner <= peak for owner in inside)
+            for start, stop in pairwise(cut for cut in range(len(spelled) + 1) if cut not in inside):
+                strongest = max(range(start, stop), key=lambda k: (k == peak, abs(activations[k])))
+                texts[start:stop] = [""] * (stop - start)
+                texts[strongest] = token_text(b"".join(spelled[start:stop]))
         return Example(
             tokens=list(map(token_text, spelled)),
             activations=activations,
             peak=peak,
             quantile=float(self.example_quantile[i, j]),
             focus=bool(self.example_focus[i, j]),
+            texts=texts,
         )
 
 

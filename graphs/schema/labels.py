@@ -1,20 +1,19 @@
 """The wording of automatic labels. docs/features.md says how each kind is chosen and tested."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from graphs.schema.features import RARE, Feature, FeatureTable, Floats, Ints, LabelTest, TokenValue
 from graphs.schema.kinds import KINDS, OWN_TOKENS, Kind
 from graphs.schema.tokens import Spelling, is_split, quote, texts_in_context, token_text
-
-if TYPE_CHECKING:
-    from graphs.schema.features import FeatureTable
 
 AUTOMATIC = "auto: "  # the mark on every label that no person chose
 UNLABELLED = "unlabelled"
 NOT_DESCRIBED = "feature"  # the label of a published SAE's feature before a scan
-RARE = 12  # firings: with no more, any three tokens hold a telling share
+_NO_TOKEN = "no token stands out"  # of a neuron that has not been scanned
 # The last two are in graphs of format 1 and 2.
-_SAYS_NOTHING = tuple(AUTOMATIC + words for words in (UNLABELLED, "varied tokens", "rare,"))
+_SAYS_NOTHING = tuple(AUTOMATIC + words for words in (UNLABELLED, _NO_TOKEN, "varied tokens", "rare,"))
 
 # By kind of label. A kind that ends in "like" reads as the one without it, and then says so.
 _CLAIMS = {
@@ -50,9 +49,9 @@ def token_label(kind: Kind, text: str) -> str:
 
 
 class Wording:
-    """Words the automatic label of one row of a table."""
+    """Puts one row of a table into words: its automatic label, or its whole card."""
 
-    def __init__(self, table: "FeatureTable", row: int, spelling: Spelling) -> None:
+    def __init__(self, table: FeatureTable, row: int, spelling: Spelling) -> None:
         self._table = table
         self._row = row
         self._spelling = spelling
@@ -67,6 +66,33 @@ class Wording:
         where = self._tested() if table.label_kind[row] else self._untested()
         claims = [*filter(None, [where]), *(self._from_weights() if kind == Kind.NEURON else ())]
         return AUTOMATIC + (", ".join(claims) or self._unlabelled())
+
+    def feature(self) -> Feature:
+        table = self._table
+        i = self._row
+
+        def valued(tokens: Ints, values: Floats) -> list[TokenValue]:
+            pairs = zip(tokens[i].tolist(), values[i].tolist(), strict=True)
+            return [TokenValue(self._text(token), token, value) for token, value in pairs if token >= 0]
+
+        automatic = self.label()
+        examples = np.flatnonzero(table.example_peak[i] >= 0).tolist()
+        test = LabelTest(str(table.label_kind[i]), float(table.label_score[i]), bool(table.label_passed[i]))
+        return Feature(
+            name=table.name(i),
+            label=str(table.label[i]) or automatic,
+            automatic_label=automatic,
+            firings=int(table.firings[i]),
+            density=float(table.density[i]),
+            fires_on=valued(table.on_tokens, table.on_shares),
+            fires_after=valued(table.after_tokens, table.after_shares),
+            promotes=valued(table.promoted_tokens, table.promoted_logits),
+            suppresses=valued(table.suppressed_tokens, table.suppressed_logits),
+            examples=[table.example(i, j, self._spelling) for j in examples],
+            driven_by=valued(table.driving_tokens, table.driving_scores),
+            related=valued(table.related_tokens, table.related_values),
+            test=test if test.kind else None,
+        )
 
     def _tested(self) -> str | None:
         table = self._table
@@ -117,14 +143,14 @@ class Wording:
 
     def _unlabelled(self) -> str:
         if not (self._table.example_peak[self._row, :1] >= 0).any():
-            return UNLABELLED
+            return _NO_TOKEN if self._table.kind[self._row] == Kind.NEURON else UNLABELLED
         best = self._table.example(self._row, 0, self._spelling)
         return f"{UNLABELLED}, as in {quote(best.around_peak(_EXAMPLE_TOKENS, 0))}"
 
     def _quoted(self, tokens: Sequence[int]) -> list[str]:
-        return [quote(self.text(token)) for token in tokens if token >= 0]
+        return [quote(self._text(token)) for token in tokens if token >= 0]
 
-    def text(self, token: int) -> str:
+    def _text(self, token: int) -> str:
         """A part of a character shows as the character that it belongs to in the feature's examples."""
         if is_split(spelled := self._spelling(token)):
             for example in self._table.example_tokens[self._row].tolist():

@@ -115,8 +115,8 @@ def _token_card(feature: Feature) -> None:
 
 def _card(feature: Feature) -> None:
     def marked(example: Example) -> str:
-        pairs = zip(example.tokens, example.activations, strict=True)
-        return "".join(f"[{token}|{value:.1f}]" if value else token for token, value in pairs)
+        pairs = zip(example.texts, example.activations, strict=True)
+        return "".join(f"[{token}|{value:.1f}]" if value else token for token, value in pairs if token)
 
     if (test := feature.test) is not None:
         verdict = "passed" if test.passed else "did not pass"
