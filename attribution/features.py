@@ -66,9 +66,11 @@ class Features:
 
     def get(self, name: str) -> Feature:
         if (node := self._token_feature(name)) is not None:
-            return self._token_table(node.kind, node.layer, [node.index]).feature(0, self._spelling)
+            return Wording(
+                self._token_table(node.kind, node.layer, [node.index]), 0, self._spelling
+            ).feature()
         layer, index = self._parse(name)
-        return self._table(layer, self._store.labels()).feature(index, self._spelling)
+        return Wording(self._table(layer, self._store.labels()), index, self._spelling).feature()
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         """Features whose label holds `text`, or that fire on, follow or promote a token that does.

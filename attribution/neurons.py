@@ -43,7 +43,7 @@ class Neurons(Features):
         self._from_weights: dict[FeatureId, dict[str, np.ndarray]] = {}
 
     def get(self, name: str) -> Feature:
-        return self.table([self._parse(name)]).feature(0, self._spelling)
+        return Wording(self.table([self._parse(name)]), 0, self._spelling).feature()
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:

@@ -152,7 +152,7 @@ def tracers(folders: Sequence[Path]) -> Iterator[tuple[str, Tracer]]:
     for folder in folders:
         tracer = Tracer.load(folder)
         yield folder.name, tracer
-        manifest = tracer.dictionaries and tracer.dictionaries.manifest
+        manifest = None if tracer.dictionaries is None else tracer.dictionaries.manifest
         if manifest is None or manifest.token_features is None:
             yield f"{folder.name}, fitted", Tracer.load(folder, token_features=True)
 

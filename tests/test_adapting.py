@@ -27,11 +27,12 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     old, new = tmp_path / "old", tmp_path / "new"
     digits = torch.randint(10, (17_000,), generator=torch.Generator().manual_seed(0))
     (tmp_path / "digits.txt").write_text("".join(map(str, digits.tolist())))  # none of the prompt's tokens
-    settings = {**tiny.TRAINING, "tokens": 15_000, "text": tmp_path / "digits.txt"}
+    settings = {**tiny.TRAINING, "tokens": 15_000, "text": tmp_path / "digits.txt", "precision": "float32"}
     before = attribution.train(gpt2.model, old, **settings, **options)
     Features.load(old).set_labels({"L2:f5": "mine"})
     files = contents(old)
-    after = attribution.adapt(old, new, focus=tiny.PROMPT, tokens=30_000)  # a random model is slow to fit
+    # A random model is slow to fit, and its gain varies with rounding as it does with the seed.
+    after = attribution.adapt(old, new, focus=tiny.PROMPT, tokens=30_000, precision="float32")
     assert contents(old) == files
     # Past its first layer, a random model's residual hardly depends on the token.
     errors = squared_errors(new), squared_errors(old)

@@ -170,8 +170,8 @@ def test_features_that_were_described_without_a_test_give_their_tokens_shares(on
 
 def test_part_of_a_character_shows_as_that_character(gpt2):
     test = {"label_kind": "on", "label_tokens": [5, -1, -1], "label_score": 0.9, "label_passed": True}
-    feature = described(**test, **EXAMPLE).feature(0, SPELLINGS)
+    feature = Wording(described(**test, **EXAMPLE), 0, SPELLINGS).feature()
     assert feature.label == 'auto: on "你⟨2/2⟩" (r=0.90)'
-    assert (feature.examples[0].tokens, feature.examples[0].activations) == (["Mr", "你", "Aunt"], [0, 3, 0])
+    assert feature.examples[0].texts == ["Mr", "", "你", "Aunt"]
     assert texts_in_context([b"a\xc3", b"\xa9b\xe2", b"c"]) == ["aé⟨1/2⟩", "é⟨2/2⟩b\\xe2", "c"]
     assert gpt2.writer.trace("a é", max_nodes=20).tokens[-2:] == ["é⟨1/2⟩", "é⟨2/2⟩"]

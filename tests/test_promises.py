@@ -1,7 +1,7 @@
 """What users were promised: the public names stay, and files of format version 1 open whole.
 
 The first release wrote interface_76f7ff4.txt and the files in format_1. Neither they nor those in format_2
-are ever written again.
+and format_3 are ever written again.
 """
 
 import json
@@ -64,6 +64,22 @@ def test_a_graph_of_format_2_opens_whole_and_still_knows_its_model():
     now["neuron"] = graph.feature(next(node.name for node in graph.nodes() if node.kind == "neuron"))
     assert_within(json.loads((SAVED.with_name("format_2") / "graph.json").read_text()), now)
     tracer = attribution.Tracer.for_graph(graph, model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    assert tracer.verify(graph, ablations=0).passed
+
+
+def test_a_graph_of_format_3_and_its_dictionaries_of_format_2_open_whole_and_still_agree():
+    saved = SAVED.with_name("format_3")
+    graph = graphs.load(saved / "graph.h5")
+    expected = json.loads((saved / "graph.json").read_text())
+    now = {name: getattr(graph, name)(top=3) for name in ("nodes", "edges")}
+    now |= {"info": graph.info(), "sweeps": graph.sweeps, "class": graph.feature(expected["class"]["name"])}
+    assert_within(expected, now)
+    tracer = attribution.Tracer.load(saved / "sae", model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    assert_within(expected["class"], tracer.features.get(expected["class"]["name"]))
+    again = tracer.trace(graph.token_ids, target=5, max_nodes=None)
+    assert {"on_token", "on_class", "says", "feature"} <= {node.kind for node in graph.nodes()}
+    for node in graph.nodes():
+        assert again.node(node.name).activation == pytest.approx(node.activation, rel=1e-3, abs=1e-4)
     assert tracer.verify(graph, ablations=0).passed
 
 

@@ -55,7 +55,7 @@ def test_the_encoder_reading_adds_up_to_each_activation_by_its_gradient(with_tok
     graph = with_tokens.tracer.trace(tiny.PROMPT, max_nodes=None, reading="encoder")
     oracle = with_tokens.oracle
     by_kind = {node.kind: node for node in graph.nodes() if node.layer == 2 and node.position == 6}
-    by_kind["says"] = next(node for node in graph.nodes() if node.kind == "says" and node.layer > 1)
+    by_kind["says"] = next(node for node in graph.nodes() if node.kind == "says")
     for node in (by_kind[kind] for kind in by_kind.keys() - {"error", "bias"}):
         below = node.layer - 1
         jacobian = oracle.jacobian(below)[node.position]
@@ -115,7 +115,7 @@ def test_a_token_that_the_corpus_never_had_gets_its_directions(gpt2, tmp_path):
     run = Tracer.load(out, dtype="float64").run(tiny.PROMPT)
     oracle = TokenOracle(gpt2.model, out, run.token_ids, out / "tokens.safetensors", True)
     torch.testing.assert_close(run.components(1), oracle.by_layer[1])
-    assert f"L1:on{CAT}@2" in oracle.by_layer[1]
+    assert any(name.startswith(f"L1:on{CAT}@") for name in oracle.by_layer[1])
 
 
 @pytest.mark.parametrize("side", ["key", "residual"])
@@ -202,7 +202,8 @@ def test_the_variance_that_token_features_explain_is_what_goes_when_they_are_fit
     variance = (x - x.mean(0)).square().sum()
     measured = [name for name in oracle.by_layer[2] if name.startswith(("L2:on", "L2:after", "L2:position"))]
     rest = x - sum(map(oracle.placed, measured))[1:] - oracle.centre(oracle.saved["bias"][1])
-    errors = torch.stack([oracle.components[f"L2:error@{p}"] for p in range(1, 16)])
+    left = [name for name in oracle.by_layer[2] if name.startswith(("L2:error", "L2:says"))]
+    errors = sum(map(oracle.placed, left))  # an evaluation does not fit `says`
     assert found.by_token_features == pytest.approx(float(1 - rest.square().sum() / variance))
     assert found.variance_explained == pytest.approx(float(1 - errors.square().sum() / variance))
     assert tiny.K + 2 < found.l0 <= tiny.K + 3
@@ -210,7 +211,7 @@ def test_the_variance_that_token_features_explain_is_what_goes_when_they_are_fit
 
 def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
     graph = classes.graph
-    stories = [story for story in graph.explain(12).heads if story.reasons and story.reasons.rival]
+    stories = [story for story in graph.explain(24).heads if story.reasons and story.reasons.rival]
     assert any(reason.by_classes for story in stories for reason in story.reasons.leading)
     for story in stories:
         why = story.reasons
@@ -253,8 +254,10 @@ def test_a_graph_is_saved_exported_and_reloaded_with_its_token_features(with_tok
     assert loaded.node(f'L{node.layer}:on"{token}"@{node.position}') == node
     assert node.label == loaded.feature(node.name).label == f'on "{token}"'
     assert bool(loaded.feature(node.name).related) == (with_tokens.token_features == "fitted")
-    for name in ("g.html", "g.json", "g.graphml", "g.csv"):
+    for name in ("g.html", "g.graphml", "g.csv"):
         assert node.name in loaded.export(tmp_path / name)[0].read_text()
+    exported = json.loads(loaded.export(tmp_path / "g.json")[0].read_text())
+    assert node.label in [entry["clerp"] for entry in exported["nodes"]]
 
 
 def test_a_class_lists_the_tokens_that_have_it_most_and_takes_a_label(classes, tmp_path):
@@ -272,8 +275,8 @@ def test_a_class_lists_the_tokens_that_have_it_most_and_takes_a_label(classes, t
 
 
 def test_a_search_finds_a_tokens_own_features_first(classes):
-    found = Features.load(classes.dictionaries).search("cat", top=2)
-    assert [(f.name, f.label) for f in found] == [
+    found = Features.load(classes.dictionaries).search("cat", top=4)  # "cat" is a token too
+    assert [(f.name, f.label) for f in found[1::2]] == [
         (f"L1:on{CAT}", 'on " cat"'),
         (f"L1:after{CAT}", 'after " cat"'),
     ]

@@ -20,7 +20,6 @@ from graphs.schema.tables import Floats, GraphData, Ints
 
 HEADS = 5
 _LISTED = 3
-_SEARCHED_MOVES = 8  # the most important, of which those that can be read are listed first
 _EDGES = 2  # into a head's write, and out of it
 
 
@@ -40,9 +39,7 @@ class HeadStory:
     key: int
     roles: list[str]
     importance: float
-    moves: list[
-        Move
-    ]  # important positive ones between features, readable first; or the largest into its write
+    moves: list[Move]  # the most important that are positive, between features; or the largest into its write
     error_moved: float  # the share of its importance in edges from or into an error
     reasons: Reasons | None  # `None` if the file lacks its terms
     alike: list[str]  # the other listed heads at these positions whose terms are like its own
@@ -162,15 +159,10 @@ def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Mo
     named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))
     moves = [
         Move(nodes.component(source[i]), nodes.component(target[i]), float(loadings[i]))
-        for i in largest(named, _SEARCHED_MOVES)
+        for i in largest(named, _LISTED)
         if named[i]
     ]
-    return sorted(moves, key=_unreadable_ends)[:_LISTED], float(sizes[has_error].sum() / (sizes.sum() or 1.0))
-
-
-def _unreadable_ends(move: Move) -> int:
-    """A position's label is true, but says little about what was moved."""
-    return sum(not end.is_labelled or end.kind.startswith("position") for end in (move.source, move.target))
+    return moves, float(sizes[has_error].sum() / (sizes.sum() or 1.0))
 
 
 def _alike(source: TermSource, triple: Triple, listed: Sequence[Triple]) -> list[str]:

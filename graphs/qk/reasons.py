@@ -182,10 +182,10 @@ def _with_classes(reason: Reason, split: TermMatrix) -> Reason:
         inside.append([replace(node.whole, position=0) == wanted for node in nodes])
         is_class.append([node.kind in CLASSES for node in nodes])
     cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
-    pairs = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(
+    largest = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(
         _SEARCHED_PAIRS
     )
-    pairs = [pair for pair in pairs if pair.value > 0]
+    pairs = [pair for pair in largest if pair.value > 0]
     pairs.sort(
         key=lambda pair: sum(
             side.kind != "bias" and not side.is_labelled for side in (pair.query, pair.key) if side

@@ -93,7 +93,9 @@ export function description(graph, name, mostExamples = Infinity) {
   if (["on_token", "after_token"].includes(kindOf(name)))
     return [
       related("much like") || hint("This is the token's own part. What it shares with others is in classes."),
-      hint("It was measured by running the model on the token. It says which token, not what was made of it."),
+      hint(
+        "It was measured by running the model on the token. It says which token, not what was made of it.",
+      ),
     ];
   return [
     related("members"),

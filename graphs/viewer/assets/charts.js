@@ -23,7 +23,12 @@ export function shareBar(shares) {
   const apart = shares.some(([kind]) => kind === "token_features");
   const names = apart ? { token_features: "token features", features: "learned features" } : {};
   const words = ([kind, share]) =>
-    h("span", { "data-share": kind }, h("i", { class: kind }), `${names[kind] ?? kind} ${(100 * share).toFixed(0)}%`);
+    h(
+      "span",
+      { "data-share": kind },
+      h("i", { class: kind }),
+      `${names[kind] ?? kind} ${(100 * share).toFixed(0)}%`,
+    );
   const present = shares.filter(([kind, share]) => share > 0 || kind !== "sink");
   return h(
     "div",
