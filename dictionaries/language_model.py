@@ -57,6 +57,9 @@ class LanguageModel(Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def weights_dtype(self) -> str: ...
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of its residuals, which is never half precision."""
 

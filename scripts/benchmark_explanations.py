@@ -12,15 +12,18 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from explanation_prompts import OTHERS, REPEATS
+from sally import GPT2
 
-from attribution import Tracer
+from attribution import Run, Tracer
 from graphs import Component, Graph, TermMatrix
 
 INDUCTION_HEADS = ("5.1", "5.5", "6.9")
 STEERED_HEADS = tuple(f"{layer}.{head}" for layer in range(5, 12) for head in range(12))
+COPYING_LAYERS = range(6, 13)
 SCALES = (0.0, -1.0)
 LEADING_HEADS = 3
 TOP_TERMS = 5
@@ -30,13 +33,21 @@ UNTESTED = "tokens and positions"  # their labels are true by construction
 
 @dataclass
 class Tally:
-    matrices: dict[str, list[TermMatrix]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # by kind of prompt
-    passed: dict[str, dict[str, bool]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )  # by sort and feature
-    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # one for each prompt
+    # By kind of prompt; by sort of feature, with `None` for no test; and by figure, with one for each case.
+    matrices: dict[str, list[TermMatrix]] = field(default_factory=lambda: defaultdict(list))
+    passed: dict[str, dict[str, bool | None]] = field(default_factory=lambda: defaultdict(dict))
+    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+@cache
+def leading_heads() -> dict[str, list[tuple[str, int, int]]]:
+    """By prompt. They come from graphs with no dictionaries, so that every column has the same cases."""
+    tracer = Tracer.load(model=GPT2)
+    found = {}
+    for prompt, target, against in (case for cases in OTHERS.values() for case in cases):
+        stories = tracer.trace(prompt, target=target, against=against).explain(LEADING_HEADS).heads
+        found[prompt] = [(s.head, s.query, s.key) for s in stories if s.reasons and s.reasons.rival]
+    return found
 
 
 def top_pairs(matrix: TermMatrix) -> list[tuple[Component, Component]]:
@@ -53,7 +64,7 @@ def add_matrix(tally: Tally, tracer: Tracer, kind: str, matrix: TermMatrix) -> N
     for component in (component for pair in top_pairs(matrix) for component in pair):
         if component.kind in SORTS:
             test = tracer.features.get(component.name).test
-            tally.passed[SORTS[component.kind]][component.identity] = test is not None and test.passed
+            tally.passed[SORTS[component.kind]][component.identity] = None if test is None else test.passed
         elif component.is_token_feature:
             tally.passed[UNTESTED][component.identity] = True
 
@@ -62,6 +73,20 @@ def add_graph(tally: Tally, graph: Graph) -> None:
     tally.figures["influence in errors"].append(graph.scores.error)
     tally.figures["influence in pruned nodes"].append(graph.scores.pruned)
     tally.figures["influence in embeddings"].append(graph.scores.replacement)
+
+
+def add_says(tally: Tally, run: Run, repeated: int) -> None:
+    """At a repeat's last position, in each layer after the first induction heads."""
+    last = len(run.token_ids) - 1
+    for layer in COPYING_LAYERS:
+        parts = run.components(layer)
+        error = parts[f"L{layer}:error@{last}"]
+        said = [name for name in parts if ":says" in name and name.endswith(f"@{last}")]
+        taken = sum(float(parts[name].square().sum()) for name in said)
+        is_right = f"L{layer}:says{repeated}@{last}" in said
+        tally.figures["says: names the repeated token"].append(is_right)
+        tally.figures["says: names another token"].append(bool(said) and not is_right)
+        tally.figures["says: squared error taken"].append(taken / (taken + float(error.square().sum())))
 
 
 def add_steering(tally: Tally, tracer: Tracer, graph: Graph, matrices: Sequence[TermMatrix]) -> None:
@@ -99,15 +124,14 @@ def measure(tracer: Tracer) -> Tally:
                 add_matrix(tally, tracer, kind, matrix)
             graph = run.trace(target=earlier[key])
             add_graph(tally, graph)
+            add_says(tally, run, earlier[key])
             add_steering(tally, tracer, graph, matrices[:2])
     for kind, cases in OTHERS.items():
         for prompt, target, against in cases:
             run = tracer.run(prompt)
-            graph = run.trace(target=target, against=against)
-            add_graph(tally, graph)
-            for story in graph.explain(LEADING_HEADS).heads:
-                if story.reasons is not None and story.reasons.rival is not None:
-                    add_matrix(tally, tracer, kind, run.qk(story.head, story.query, story.key, versus="rest"))
+            add_graph(tally, run.trace(target=target, against=against))
+            for place in leading_heads()[prompt]:
+                add_matrix(tally, tracer, kind, run.qk(*place, versus="rest"))
     return tally
 
 
@@ -141,11 +165,15 @@ def rows(tally: Tally) -> Iterator[tuple[str, str]]:
     yield "labels that pass: all that are tested", share(tested)
     yield "labels that pass: all", share([*tested, *tally.passed[UNTESTED].values()])
     for name, values in tally.figures.items():
-        yield name, f"{statistics.mean(values):.3f}"
+        yield name, f"{statistics.mean(values):.3f} (n={len(values)})"
 
 
-def share(passed: Sequence[bool]) -> str:
-    return f"{sum(passed)} of {len(passed)} ({sum(passed) / len(passed):.0%})" if passed else "-"
+def share(passed: Sequence[bool | None]) -> str:
+    if None in passed:
+        return "not tested: scan first"
+    return (
+        f"{passed.count(True)} of {len(passed)} ({passed.count(True) / len(passed):.0%})" if passed else "-"
+    )
 
 
 def tracers(folders: Sequence[Path]) -> Iterator[tuple[str, Tracer]]:

@@ -11,8 +11,9 @@ from attribution.models.loading import load_model
 from dictionaries.corpus.cache import ResidualCache, write_shard
 from dictionaries.corpus.sampling import Batch
 from dictionaries.features import label_tests
-from dictionaries.features.cues import Cues
+from dictionaries.features.cues import UNUSED, Cues
 from dictionaries.features.firings import Firings
+from graphs import Component
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.labels import Wording
@@ -55,6 +56,30 @@ def labelled(text, activations, promoted=(-1, -1, -1)):
         columns = label_tests.tested_labels(cues, firings, np.array([promoted]))
     table = FeatureTable.of(Kind.FEATURE, index=np.zeros(1, int), **columns)
     return Wording(table, 0, model.spelling).label(), columns
+
+
+def test_a_copy_of_an_earlier_sequence_neither_chooses_nor_tests_a_label(text, tmp_path):
+    model, drawn, _, _ = text
+    sequences = torch.from_numpy(drawn[[0, 1, 0, 1, 2]])
+    write_shard(tmp_path / "shard", [Batch(sequences, torch.zeros(5, LENGTH - 1, tiny.N_LAYERS, 2))])
+    is_unused = Cues(model, ResidualCache([tmp_path / "shard"])).part.reshape(5, -1) == UNUSED
+    assert is_unused[2:4, 5:].all() and not is_unused[[0, 1, 4]].any()
+
+
+@pytest.mark.parametrize(
+    ("label", "is_read"),
+    [
+        ('auto: on " a" (r=0.90)', True),
+        ('auto: on " 5%" (r=0.90)', True),
+        ("about 90%", True),
+        ('auto: on " a" " b" 29%', False),
+        ('auto: varied tokens, promotes "s"', False),
+        ('auto: unlabelled, as in "[a]"', False),
+        ("feature", False),
+    ],
+)
+def test_only_a_label_that_passed_or_a_persons_can_be_read(label, is_read):
+    assert Component("L1:f0@1", label, 1.0).is_labelled == is_read
 
 
 def everywhere(tokens, holds):

@@ -18,6 +18,7 @@ import attribution
 import graphs
 from attribution import Edit, Features, Tracer
 from dictionaries.corpus.cache import ResidualCache
+from dictionaries.tokens import calibrating
 from dictionaries.training import fitting
 
 CAT = tiny.tokenizer()(" cat").input_ids[0]
@@ -213,33 +214,44 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
     graph = classes.graph
     stories = [story for story in graph.explain(24).heads if story.reasons and story.reasons.rival]
     assert any(reason.by_classes for story in stories for reason in story.reasons.leading)
+
+    def is_part(component, whole):
+        if whole.kind not in ("on", "after"):
+            return component.identity == whole.identity
+        token = graph.tokens[position_of(component.name) - (whole.kind == "after")]
+        return component.kind.startswith(f"{whole.kind}_") and whole.label == f'{whole.kind} "{token}"'
+
     for story in stories:
         why = story.reasons
-        terms = graph.qk(story.head, story.query, story.key, versus=why.rival.key).terms()
-
-        def is_part(component, whole):
-            is_direction = whole.kind in ("on", "after")
-            return (
-                component.kind.startswith(f"{whole.kind}_")
-                if is_direction
-                else component.identity == whole.identity
-            )
-
+        at_key, at_rival = (graph.qk(story.head, story.query, k).terms() for k in (story.key, why.rival.key))
+        signed = [(term, term.value) for term in at_key] + [(term, -term.value) for term in at_rival]
         for reason in why.leading:
             parts = [
-                term for term in terms if is_part(term.query, reason.query) and is_part(term.key, reason.key)
+                (t, v) for t, v in signed if is_part(t.query, reason.query) and is_part(t.key, reason.key)
             ]
-            assert reason.value == pytest.approx(sum(term.value for term in parts))
-            of_classes = [term for term in parts if "class" in term.query.kind + term.key.kind]
-            assert reason.by_classes == pytest.approx(sum(term.value for term in of_classes))
+            assert reason.value == pytest.approx(sum(value for _, value in parts))
+            assert reason.value >= 0.05 * why.rival.gap
+            of_classes = [value for term, value in parts if "class" in term.query.kind + term.key.kind]
+            assert reason.by_classes == pytest.approx(sum(of_classes))
             assert reason.readable == ("unlabelled" not in reason.query.label + reason.key.label)
             assert position_of(reason.key.name) == (why.rival.key if reason.on_rival else story.key)
-        if why.rival.gap < 0.5:
+            if reason.key.kind in ("on", "after"):  # a token that both keys have tells nothing apart
+                assert len({position_of(term.key.name) for term, _ in parts}) == 1
+        if (gap := why.rival.gap) < 0.5:
             assert why.held is None and "%" not in story.in_short
             continue
-        assert why.held == pytest.approx(sum(reason.value for reason in why.leading) / why.rival.gap)
-        assert why.readable == pytest.approx(sum(r.value for r in why.leading if r.readable) / why.rival.gap)
-        assert bool(story.advice) == (why.readable < 0.5) == story.in_short.startswith(("Only", "No large"))
+        assert why.held == pytest.approx(sum(reason.value for reason in why.leading) / gap)
+        assert why.readable == pytest.approx(sum(r.value for r in why.leading if r.readable) / gap)
+        assert (why.readable < 0.5) == story.in_short.startswith(("Only", "No large"))
+        error = sum(value for term, value in signed if "error" in (term.query.kind, term.key.kind))
+        assert bool(story.advice) == (why.readable < 0.5 or error >= 0.5 * gap)
+
+
+def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrating, "user_cache_path", lambda name: tmp_path)
+    for dtype in ("bfloat16", "float32"):
+        Tracer.load(model=gpt2.model, dtype=dtype, token_features=True)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 2
 
 
 def test_a_graph_is_saved_exported_and_reloaded_with_its_token_features(with_tokens, tmp_path):

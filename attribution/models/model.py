@@ -63,6 +63,10 @@ class Model:
         return self.transformer.final_norm.weight.device
 
     @property
+    def weights_dtype(self) -> str:
+        return str(self.module.dtype).removeprefix("torch.")
+
+    @property
     def dtype(self) -> torch.dtype:
         """What the engine works in, which is never half precision."""
         return self.transformer.final_norm.weight.dtype

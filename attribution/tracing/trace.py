@@ -114,7 +114,7 @@ def _provenance(state: PromptState, request: TraceRequest, n_candidates: int) ->
         n_heads=model.n_heads,
         windows=list(state.extent.windows),
         dtype=str(model.dtype).removeprefix("torch."),
-        weights_dtype=str(model.module.dtype).removeprefix("torch."),
+        weights_dtype=model.weights_dtype,
         dictionaries="" if dictionaries is None else dictionaries.source,
         dictionaries_kind=NO_DICTIONARIES if dictionaries is None else dictionaries.kind,
         dictionaries_fingerprint=fingerprint_of(dictionaries),

@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 
 _EXPECTED_TOKENS = 4096  # the text's commonest, among which the model's prediction is looked for
 _ROWS = 2048
+_COPIED_TOKENS = 6
 _FEATURES = 256  # at a time
 _OPENING_QUOTE = "\N{LEFT DOUBLE QUOTATION MARK}".encode()
 _CLOSING_QUOTE = "\N{RIGHT DOUBLE QUOTATION MARK}".encode()
@@ -35,7 +36,7 @@ class Cues:
         self.sequence: Ints = np.cumsum(self.position == 1) - 1
         # Every third sequence plays no part in choosing a label, and tests it.
         self.part: Ints = np.where(self.sequence % 3 == 2, HELD_OUT, CHOOSING)
-        self.part[self.role == Role.PREFIX] = UNUSED
+        self.part[(self.role == Role.PREFIX) | self._is_copied()] = UNUSED
         self.types: Ints = np.unique(np.append(self.token, self.previous))
 
     def __len__(self) -> int:
@@ -116,6 +117,12 @@ class Cues:
         pieces = (rows for shard in self._cache.last(model.n_layers) for rows in shard.split(_ROWS))
         best = [model.logits_among(x.to(model.device, model.dtype), tokens).argmax(1).cpu() for x in pieces]
         return common[torch.cat(best).numpy()]
+
+    def _is_copied(self) -> Mask:
+        """The rows that end a passage which an earlier sequence has too. They would test nothing new."""
+        passages = np.column_stack([np.roll(self.token, back) for back in range(_COPIED_TOKENS)])
+        _, first, passage = np.unique(passages, axis=0, return_index=True, return_inverse=True)
+        return (self.position >= _COPIED_TOKENS) & (self.sequence[first[passage]] != self.sequence)
 
     def _seen_before(self, values: Ints) -> Mask:
         seen = np.ones(len(self), dtype=bool)

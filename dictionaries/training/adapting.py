@@ -58,7 +58,13 @@ def adapt_dictionaries(
     added = _FEATURES_A_TOKEN * count_contexts(prompts, 1, n_contexts)
     settings = replace(old.settings, width=old.settings.width + added)
     check_memory(model, old.kind, settings.width, _BATCH)
-    identity = {"source": old.fingerprint, "focus": focus, "tokens": tokens, "seed": seed}
+    identity = {
+        "source": old.fingerprint,
+        "focus": focus,
+        "tokens": tokens,
+        "seed": seed,
+        "precision": precision,
+    }
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
         if team.leads and space.plan() is None:

@@ -12,7 +12,7 @@ from graphs.qk.rivals import Inhibitor, Rival, competition
 from graphs.qk.sources import NotStoredError, StoredTerms, TermSource
 from graphs.schema.kinds import CLASSES, TOKEN_DIRECTIONS, Kind
 from graphs.schema.labels import token_label
-from graphs.schema.names import NodeName, Triple
+from graphs.schema.names import NodeName, Triple, unplaced
 from graphs.schema.records import Component, feature_pairs
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term, TermMatrix
@@ -25,9 +25,10 @@ _CLASS_PAIRS = 2
 _SEARCHED_PAIRS = 4  # the largest, of which those that can be read are listed first
 _LEAST_REASON = 0.05  # of the gap, or of the largest reason if that is more
 _WRITERS = 3  # on each side
+_BY_TOKEN = ("token", "on", "after")  # the kinds that stand for one token
 _SEARCHED = 50  # terms, for positive ones
 
-Obstacle = Literal["error", "unlabelled", "spread"]
+Obstacle = Literal["error", "unlabelled", "shared", "spread"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ class Reasons:
     # count against the key.
     held: float | None = None  # the share of the gap that `leading` adds up to
     readable: float | None = None  # the same for those of them that can be read
-    obstacle: Obstacle | None = None  # what holds most of the rest, if less than half can be read
+    obstacle: Obstacle | None = (
+        None  # what holds most of the rest, if under half can be read or errors hold half
+    )
 
 
 def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | None:
@@ -97,8 +100,8 @@ def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | No
     if data.provenance.basis == "writes":
         return found
     keys = [triple.key] if found.rival is None else [triple.key, found.rival.key]
-    whole = [_with_whole_directions(source.matrix(triple._replace(key=key)), data.tokens) for key in keys]
-    return _judged(replace(found, leading=_leading(matrix, *whole)))
+    leading, shared = _leading([source.matrix(triple._replace(key=key)) for key in keys], data.tokens)
+    return _judged(replace(found, leading=leading), shared)
 
 
 def led_by_an_error(matrix: TermMatrix) -> list[QKSide]:
@@ -146,20 +149,25 @@ def _with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMat
     return replace(matrix, queries=sides[0], keys=sides[1], values=members[0] @ matrix.values @ members[1].T)
 
 
-def _leading(split: TermMatrix, at_key: TermMatrix, *at_rival: TermMatrix) -> list[Reason]:
-    """`split` is the same contrast as that of the other matrices, with each class apart."""
+def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[Reason], float]:
+    """From the matrices of the key and any rival. It also gives the sum of the terms that they share.
+
+    Those have a bias or the same token on both keys, and so cannot say what tells the two apart.
+    """
+    at_key, *at_rival = (_with_whole_directions(matrix, tokens) for matrix in split)
     matrix = contrast(at_key, *at_rival)
     own_columns = {component.identity: j for j, component in enumerate(at_key.keys)}
     of_rival = {component.identity: component for rival in at_rival for component in rival.keys}
+    shared = [key.identity for key in at_key.keys if key.kind in _BY_TOKEN and key.identity in of_rival]
     found: list[Reason] = []
     for term in matrix.terms(_SEARCHED):
         assert term.query is not None and term.key is not None
         any_query = term.query.kind == Kind.BIAS.word
-        if term.value <= 0 or not term.key.is_feature_or_embedding:
+        if term.value <= 0 or not term.key.is_feature_or_embedding or term.key.identity in shared:
             continue
         if not (any_query or term.query.is_feature_or_embedding):
             continue
-        if found and term.value < _LEAST_REASON * max(matrix.gap or 0.0, found[0].value):
+        if term.value < _LEAST_REASON * max(matrix.gap or 0.0, found[0].value if found else 0.0):
             break
         column = own_columns.get(term.key.identity)
         own = 0.0 if column is None else at_key.values[at_key.queries.index(term.query), column]
@@ -167,40 +175,47 @@ def _leading(split: TermMatrix, at_key: TermMatrix, *at_rival: TermMatrix) -> li
         key = of_rival[term.key.identity] if on_rival else term.key
         readable = key.is_labelled and (any_query or term.query.is_labelled)
         reason = Reason(term.query, key, term.value, term.attention_without, on_rival, readable)
-        found.append(_with_classes(reason, split))
+        found.append(_with_classes(reason, split, tokens))
         if len(found) == _REASONS:
             break
-    return sorted(found, key=lambda reason: not reason.readable)
-
-
-def _with_classes(reason: Reason, split: TermMatrix) -> Reason:
-    inside = []
-    is_class = []
-    for whole, side in ((reason.query, split.queries), (reason.key, split.keys)):
-        wanted = replace(NodeName.parse(whole.name), position=0)
-        nodes = [NodeName.parse(component.name) for component in side]
-        inside.append([replace(node.whole, position=0) == wanted for node in nodes])
-        is_class.append([node.kind in CLASSES for node in nodes])
-    cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
-    largest = replace(split, values=np.where(cells & (split.values > 0), split.values, 0.0)).terms(
-        _SEARCHED_PAIRS
+    rows = [query.kind != Kind.ERROR.word for query in matrix.queries]
+    columns = [key.kind == Kind.BIAS.word or key.identity in shared for key in matrix.keys]
+    return sorted(found, key=lambda reason: not reason.readable), float(
+        matrix.values[np.ix_(rows, columns)].sum()
     )
-    pairs = [pair for pair in largest if pair.value > 0]
-    pairs.sort(
-        key=lambda pair: sum(
-            side.kind != "bias" and not side.is_labelled for side in (pair.query, pair.key) if side
-        )
-    )
-    by_classes = float(split.values[cells].sum())
-    return replace(reason, by_classes=by_classes, class_pairs=pairs[:_CLASS_PAIRS])
 
 
-def _judged(found: Reasons) -> Reasons:
+def _with_classes(reason: Reason, split: Sequence[TermMatrix], tokens: Sequence[str]) -> Reason:
+    def of_classes(matrix: TermMatrix) -> TermMatrix:
+        inside = []
+        is_class = []
+        for whole, side in ((reason.query, matrix.queries), (reason.key, matrix.keys)):
+            inside.append([_whole(component, tokens).identity == whole.identity for component in side])
+            is_class.append([unplaced(component.name).kind in CLASSES for component in side])
+        cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
+        return replace(matrix, values=np.where(cells, matrix.values, 0.0))
+
+    def n_unlabelled(pair: Term) -> int:
+        return sum(side.kind != "bias" and not side.is_labelled for side in (pair.query, pair.key) if side)
+
+    matrix = contrast(*map(of_classes, split))
+    largest = replace(matrix, values=matrix.values.clip(min=0)).terms(_SEARCHED_PAIRS)
+    pairs = sorted((pair for pair in largest if pair.value > 0), key=n_unlabelled)
+    return replace(reason, by_classes=float(matrix.values.sum()), class_pairs=pairs[:_CLASS_PAIRS])
+
+
+def _judged(found: Reasons, shared: float) -> Reasons:
     if found.rival is None or (gap := found.rival.gap) < CLEAR_GAP:
         return found
     held = sum(reason.value for reason in found.leading) / gap
     readable = sum(reason.value for reason in found.leading if reason.readable) / gap
-    error = found.sums["error"] / gap
-    rest: dict[Obstacle, float] = {"error": error, "unlabelled": held - readable, "spread": 1 - held - error}
-    obstacle = max(rest, key=rest.__getitem__) if readable < ENOUGH else None
+    rest: dict[Obstacle, float] = {
+        "error": found.sums["error"] / gap,
+        "unlabelled": held - readable,
+        "shared": shared / gap,
+    }
+    rest["spread"] = 1 - readable - sum(rest.values())
+    obstacle: Obstacle | None = "error" if rest["error"] >= ENOUGH else None
+    if readable < ENOUGH:
+        obstacle = max(rest, key=rest.__getitem__)
     return replace(found, held=held, readable=readable, obstacle=obstacle)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from graphs.qk.edges import SIDES
 from graphs.qk.reasons import CLEAR_GAP, ENOUGH, Reason, Reasons
-from graphs.schema.labels import AUTOMATIC
+from graphs.schema.labels import AUTOMATIC, is_untested
 from graphs.schema.records import Component
 from graphs.schema.tables import Provenance
 from graphs.schema.tokens import quote
@@ -13,9 +13,9 @@ from graphs.schema.tokens import quote
 _SCORE = re.compile(r" \(r=[\d.]+\)$")
 
 
-def share_of(share: float, whole: str) -> str:
-    """A sum may exceed the gap that it is a part of, because other terms are negative."""
-    return f"{share:.0%} of {whole}" if share <= 1 else f"all of {whole}"
+def _share_of(share: float, whole: str) -> str:
+    beyond = ", while other terms count against it" if round(share, 2) > 1 else ""
+    return f"{share:.0%} of {whole}{beyond}"
 
 
 def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> str:
@@ -34,8 +34,11 @@ def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> s
         return f"No large part of {lead} can be read."
     why = _because(found.leading[0])
     if found.readable < ENOUGH:
-        return f"Only {share_of(found.readable, lead)} can be read. In that part, {why}."
-    return f"{why[0].upper()}{why[1:]}. Reasons that can be read hold {share_of(found.readable, lead)}."
+        return f"Only {_share_of(found.readable, lead)} can be read. In that part, {why}."
+    told = f"{why[0].upper()}{why[1:]}. Reasons that can be read hold {_share_of(found.readable, lead)}."
+    if found.obstacle == "error":
+        return f"{told} But terms with an error hold {found.sums['error'] / found.rival.gap:.0%} of it."
+    return told
 
 
 def advice(found: Reasons | None, made: Provenance, where: str) -> str:
@@ -47,16 +50,26 @@ def advice(found: Reasons | None, made: Provenance, where: str) -> str:
         return f"`{qk} --versus 0` says what draws it here from the sink."
     match found.obstacle:
         case "error" if not made.token_features:
-            return (
-                "Most of the rest is in errors. Trace again with --token-features, which needs no training."
-            )
+            return "Errors hold most of the rest. Trace again with --token-features, which needs no training."
         case "error":
             remedy = "train a larger preset" if made.dictionaries_kind != "tokens" else "train dictionaries"
-            return f"Most of the rest is in errors. `{qk} --basis writes` says who wrote them. Or {remedy}."
+            return f"Errors hold most of the rest. `{qk} --basis writes` says who wrote them. Or {remedy}."
         case "unlabelled":
             reason = next(reason for reason in found.leading if not reason.readable)
-            name = (reason.query if reason.key.is_labelled else reason.key).name.partition("@")[0]
+            unread = reason.query if reason.key.is_labelled else reason.key
+            if is_untested(unread.label):
+                return (
+                    "Most of the rest is in features with no tested label. Run "
+                    "`qktrace features DICTIONARIES --scan`, and trace again."
+                )
+            name = unread.name.partition("@")[0]
             return f"Most of the rest is in unlabelled features. `qktrace features GRAPH {name}` shows one."
+        case "shared":
+            assert found.rival is not None
+            return (
+                "Most of the rest is in what both keys have, such as a bias or the same token, and so comes "
+                f"from where they stand. `{qk} --versus {found.rival.key}` lists those terms."
+            )
         case "spread":
             return f"Most of the rest is in many small terms. `{qk} --versus rest --factors` groups them."
     return ""
@@ -70,7 +83,7 @@ def _plain(component: Component) -> str:
     if component.kind == "position":
         return f"at position {component.name.partition('@')[2]}"
     if component.kind == "says":
-        return label.replace("says", "about to say", 1)
+        return label.replace("says", "carrying a copy of", 1)
     if label.startswith(AUTOMATIC):
         return _SCORE.sub("", label.removeprefix(AUTOMATIC)).replace("promotes ", "promoting ", 1)
     return label if component.is_token_feature else f"labelled {quote(label)}"
@@ -86,7 +99,7 @@ def _by_writers(found: Reasons, gap: float, lead: str) -> str:
     parts = []
     for side in SIDES:
         if terms := [term for term in found.writers if getattr(term, side)]:
-            held = share_of(sum(term.value for term in terms) / gap, "it")
+            held = f"{sum(term.value for term in terms) / gap:.0%} of it"
             first = getattr(terms[0], side).label
             parts.append(f"On the {side} side {first} adds most, and the writers listed below hold {held}.")
     return " ".join([f"Writers explain {lead}.", *parts])

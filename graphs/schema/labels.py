@@ -1,5 +1,6 @@
 """The wording of automatic labels. docs/features.md says how each kind is chosen and tested."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +13,8 @@ AUTOMATIC = "auto: "  # the mark on every label that no person chose
 UNLABELLED = "unlabelled"
 NOT_DESCRIBED = "feature"  # the label of a published SAE's feature before a scan
 _NO_TOKEN = "no token stands out"  # of a neuron that has not been scanned
-# The last two are in graphs of format 1 and 2.
-_SAYS_NOTHING = tuple(AUTOMATIC + words for words in (UNLABELLED, _NO_TOKEN, "varied tokens", "rare,"))
+_SAYS_NOTHING = tuple(AUTOMATIC + words for words in (UNLABELLED, _NO_TOKEN))
+_UNTESTED = re.compile(rf"{AUTOMATIC}((on|after) .* \d+%|near position \d+|(varied tokens|rare),.*)")
 
 # By kind of label. A kind that ends in "like" reads as the one without it, and then says so.
 _CLAIMS = {
@@ -27,6 +28,7 @@ _CLAIMS = {
     "quotes": "inside quotes",
     "brackets": "inside brackets",
     "position": "at positions {0}-{1}",
+    "one position": "at position {0}",
     "earlier": "up to {0} tokens after {tokens}",
     "promotes": "promotes {tokens} and the like, where they are expected",
 }
@@ -40,7 +42,12 @@ _STANDING_OUT = 5.0  # standard deviations. By chance the top few of 50,000 toke
 
 
 def says_something(label: str) -> bool:
-    return label != NOT_DESCRIBED and not label.startswith(_SAYS_NOTHING)
+    return not (is_untested(label) or label.startswith(_SAYS_NOTHING))
+
+
+def is_untested(label: str) -> bool:
+    """Whether it is of a feature that has no description, or one from before labels had tests."""
+    return label == NOT_DESCRIBED or bool(_UNTESTED.fullmatch(label))
 
 
 def token_label(kind: Kind, text: str) -> str:
@@ -103,6 +110,8 @@ class Wording:
         named = self._quoted(table.label_tokens[row].tolist())
         token, previous, *_ = *named, "", ""
         numbers = table.label_numbers[row].tolist()
+        if kind == "position" and numbers[0] == numbers[1]:
+            kind = "one position"
         claim = _CLAIMS[kind].format(*numbers, tokens=" ".join(named), token=token, previous=previous)
         return f"{claim}{' and the like' if like else ''} (r={table.label_score[row]:.2f})"
 

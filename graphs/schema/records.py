@@ -46,9 +46,9 @@ class Component:
 
     @property
     def identity(self) -> str:
-        """What matches it at another position. Only the label tells one token's embedding from another."""
+        """What matches it at another position. Only its label says which token some stand for."""
         name = self.name.partition("@")[0]
-        return f"{name} {self.label}" if self.kind == "token" else name
+        return f"{name} {self.label}" if self.kind in ("token", "on", "after") else name
 
 
 def feature_pairs(rows: Sequence[Component], columns: Sequence[Component]) -> NDArray[np.bool_]:

@@ -11,7 +11,6 @@ from graphs import Comparison, Explanation, Graph, HeadClusters, Term
 from graphs.qk.edges import SIDES
 from graphs.qk.explanation import HeadStory
 from graphs.qk.reasons import ENOUGH, Reason, Reasons
-from graphs.qk.sentences import share_of
 from graphs.schema.tokens import quote
 
 _ROUNDING = 1e-4  # of a score
@@ -86,7 +85,7 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
         for term in reasons.terms[:1]:
             _entry("pair", term.value, f"{_pair(term)}  {_without(term)}")
     else:
-        held = "most favour the key" if reasons.held is None else f"hold {share_of(reasons.held, 'that')}"
+        held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
         _line("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
         for i, reason in enumerate(reasons.leading):
             _reason(reason, with_classes=i == 0 and reason.readable)
