@@ -31,7 +31,7 @@ from graphs.qk.together import SIMILARITY, HeadClusters, together
 from graphs.schema.annotations import Annotations, updated
 from graphs.schema.features import Feature
 from graphs.schema.frames import Records
-from graphs.schema.kinds import DESCRIBED, Kind
+from graphs.schema.kinds import DESCRIBED, TOKEN_FEATURES, Kind
 from graphs.schema.labels import Wording
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head, is_node_name, unplaced, with_token_id
@@ -123,11 +123,11 @@ class Graph:
         )
         if not len(rows):
             where = "in the model (--model)" if node.kind == Kind.NEURON else "in the dictionaries"
-            advice = (
-                f"look it up {where}"
-                if node.kind in DESCRIBED
-                else "only features, classes and neurons have any"
-            )
+            advice = "only features, classes and neurons have any"
+            if node.kind in DESCRIBED:
+                advice = f"look it up {where}"
+            elif node.kind in TOKEN_FEATURES:
+                advice = "it is a direction that was measured, and its label says all that is known of it"
             raise ValueError(f"this graph has no examples of {name}: {advice}")
         return Wording(table, int(rows[0]), self._data.spellings.__getitem__).feature()
 

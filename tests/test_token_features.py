@@ -8,6 +8,7 @@ from collections import defaultdict
 import pytest
 import tiny
 import torch
+from click.testing import CliRunner
 from comparing import assert_identical
 from oracle import layer_of, position_of
 from sae_lens import SAE
@@ -17,6 +18,7 @@ from token_oracle import TokenOracle
 import attribution
 import graphs
 from attribution import Edit, Features, Tracer
+from attribution.cli import main
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.tokens import calibrating
 from dictionaries.training import fitting
@@ -128,6 +130,30 @@ def test_a_whole_direction_is_steered_with_its_classes(with_tokens, side):
     seen = edited(oracle, {2: -2 * direction(oracle, 2, "after", position)}, side, [(2, 1)])
     assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
     assert result.runs[0].probability != pytest.approx(result.target.probability)
+
+
+def test_a_token_is_swapped_by_removing_its_direction_and_setting_anothers(setups):
+    alone = setups("gpt2", None, "fitted")
+    oracle = alone.oracle
+    position = active_place(alone, 2, "on")
+    edits = [f"L2:on@{position}", Edit(f"L2:on7@{position}", "set", 1)]
+    result = alone.tracer.steer(alone.graph, edits, side="query", heads="2.1", scales=[0], controls=0)
+    change = -direction(oracle, 2, "on", position)
+    change[position] += oracle.directions(7)[0, 1]
+    seen = edited(oracle, {2: change}, "query", [(2, 1)])
+    assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
+    own = Edit(f"L2:on{alone.graph.token_ids[position]}@{position}", "set", 1)
+    with pytest.raises(ValueError, match="twice"):
+        alone.tracer.steer(alone.graph, [edits[0], own], side="query", heads="2.1")
+
+
+def test_a_graph_shows_a_whole_direction_as_its_parts(classes, tmp_path):
+    classes.graph.save(tmp_path / "g.h5")
+    position = active_place(classes, 2, "on")
+    shown = CliRunner().invoke(main, ["features", str(tmp_path / "g.h5"), f"L2:on@{position}", "--json"])
+    parts = [name for name in classes.oracle.by_layer[2] if name.startswith("L2:on")]
+    expected = {name.partition("@")[0] for name in parts if position_of(name) == position}
+    assert {card["name"] for card in json.loads(shown.stdout)} == expected
 
 
 def test_says_is_scaled_where_it_is_and_can_be_set_for_any_token(classes):

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from dictionaries.features.cues import CHOOSING, HELD_OUT, UNUSED, Cues, Ints, Mask
 from dictionaries.features.firings import Firings, pick, ranked, sums_by_value
-from dictionaries.features.store import LABEL_KINDS, Columns
+from dictionaries.features.store import LABEL_KINDS, PASSING_SCORE, Columns
 
 Floats = NDArray[np.float64]
 
-PASSING_SCORE = 0.5
 _LEAST_HITS = 3  # held-out rows where the label holds and the feature fires
 _LEAST_SEQUENCES = 2  # that those hits are in
 _NAMED = 3  # tokens

@@ -33,6 +33,7 @@ LABEL_KINDS = (
     *("on like", "after like", "before like", "expecting like"),
     *("pair", "repeat", "repeated phrase", "quotes", "brackets", "position", "earlier", "promotes"),
 )
+PASSING_SCORE = 0.5  # of a label's test
 _LABEL = "label_"  # these columns have a file of their own, which older folders lack
 
 
@@ -73,6 +74,8 @@ class FeatureStore:
         noun = _NOUNS[self.letter]
         if layer not in self.widths:
             raise ValueError(f"{name} does not exist: there are {noun}s in layers {list(self.widths)}")
+        if noun == "class" and not 0 <= index < self.widths[layer]:
+            raise ValueError(f"class {index} does not exist: there are classes 0-{self.widths[layer] - 1}")
         if not 0 <= index < self.widths[layer]:
             raise ValueError(f"{name} does not exist: layer {layer} has {noun}s 0-{self.widths[layer] - 1}")
         return layer, index

@@ -48,30 +48,32 @@ def advice(found: Reasons | None, made: Provenance, where: str) -> str:
         return f"`{qk}` computes them."
     if found.rival is not None and found.rival.gap < CLEAR_GAP:
         return f"`{qk} --versus 0` says what draws it here from the sink."
+    versus = "" if found.rival is None else f"--versus {found.rival.key}"
     match found.obstacle:
         case "error" if not made.token_features:
-            return "Errors hold most of the rest. Trace again with --token-features, which needs no training."
+            return "What is unread is mostly in errors. Trace again with --token-features."
         case "error":
             remedy = "train a larger preset" if made.dictionaries_kind != "tokens" else "train dictionaries"
-            return f"Errors hold most of the rest. `{qk} --basis writes` says who wrote them. Or {remedy}."
+            writers = f"`{qk} {versus} --basis writes` says who wrote them"
+            return f"What is unread is mostly in errors. {writers}. Or {remedy}."
         case "unlabelled":
             reason = next(reason for reason in found.leading if not reason.readable)
             unread = reason.query if reason.key.is_labelled else reason.key
             if is_untested(unread.label):
                 return (
-                    "Most of the rest is in features with no tested label. Run "
+                    "What is unread is mostly in features with no tested label. Run "
                     "`qktrace features DICTIONARIES --scan`, and trace again."
                 )
             name = unread.name.partition("@")[0]
-            return f"Most of the rest is in unlabelled features. `qktrace features GRAPH {name}` shows one."
+            shown = f"`qktrace features GRAPH {name}` shows one"
+            return f"What is unread is mostly in unlabelled features. {shown}."
         case "shared":
-            assert found.rival is not None
             return (
-                "Most of the rest is in what both keys have, such as a bias or the same token, and so comes "
-                f"from where they stand. `{qk} --versus {found.rival.key}` lists those terms."
+                "What is unread is mostly in what both keys have, such as a bias or the same token, and "
+                f"so comes from where they stand. `{qk} {versus}` lists those terms."
             )
         case "spread":
-            return f"Most of the rest is in many small terms. `{qk} --versus rest --factors` groups them."
+            return f"What is unread is mostly in small terms. `{qk} {versus} --factors` groups them."
     return ""
 
 
@@ -91,8 +93,10 @@ def _plain(component: Component) -> str:
 
 def _because(reason: Reason) -> str:
     key = _plain(reason.key)
-    subject = "every query" if reason.query.kind == "bias" else f"a query that is {_plain(reason.query)}"
-    return f"{subject} {'avoids' if reason.on_rival else 'seeks'} a key that is {key}"
+    if reason.query.kind == "bias":
+        return f"the head's bias {'is against' if reason.on_rival else 'favours'} a key that is {key}"
+    verb = "avoids" if reason.on_rival else "seeks"
+    return f"a query that is {_plain(reason.query)} {verb} a key that is {key}"
 
 
 def _by_writers(found: Reasons, gap: float, lead: str) -> str:

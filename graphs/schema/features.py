@@ -52,6 +52,7 @@ class LabelTest:
     kind: str  # of claim, such as `on`, `after like`, `pair` or `position`
     score: float  # the correlation between where the claim holds and the feature's activation
     passed: bool
+    claim: str = ""  # in words
 
 
 @dataclass(frozen=True)

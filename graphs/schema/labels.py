@@ -84,7 +84,9 @@ class Wording:
 
         automatic = self.label()
         examples = np.flatnonzero(table.example_peak[i] >= 0).tolist()
-        test = LabelTest(str(table.label_kind[i]), float(table.label_score[i]), bool(table.label_passed[i]))
+        test = None
+        if kind := str(table.label_kind[i]):
+            test = LabelTest(kind, float(table.label_score[i]), bool(table.label_passed[i]), self._claim())
         return Feature(
             name=table.name(i),
             label=str(table.label[i]) or automatic,
@@ -98,14 +100,16 @@ class Wording:
             examples=[table.example(i, j, self._spelling) for j in examples],
             driven_by=valued(table.driving_tokens, table.driving_scores),
             related=valued(table.related_tokens, table.related_values),
-            test=test if test.kind else None,
+            test=test,
         )
 
     def _tested(self) -> str | None:
+        score = self._table.label_score[self._row]
+        return f"{self._claim()} (r={score:.2f})" if self._table.label_passed[self._row] else None
+
+    def _claim(self) -> str:
         table = self._table
         row = self._row
-        if not table.label_passed[row]:
-            return None
         kind, like, _ = str(table.label_kind[row]).partition(" like")
         named = self._quoted(table.label_tokens[row].tolist())
         token, previous, *_ = *named, "", ""
@@ -113,7 +117,7 @@ class Wording:
         if kind == "position" and numbers[0] == numbers[1]:
             kind = "one position"
         claim = _CLAIMS[kind].format(*numbers, tokens=" ".join(named), token=token, previous=previous)
-        return f"{claim}{' and the like' if like else ''} (r={table.label_score[row]:.2f})"
+        return f"{claim}{' and the like' if like else ''}"
 
     def _untested(self) -> str | None:
         """For features that were described before labels had tests: their commonest tokens, with a share."""

@@ -67,7 +67,8 @@ class NodeName:
         if (node := cls.match(name)) is None:
             raise ValueError(
                 f"{name!r} is not a node name: write one like L4:h11k5@6, L4:h11@6, L2:n1331@6, L2:mlp@6, "
-                "L5:f732@6, L5:on25737@6, L5:afterc12@6, L5:error@6, L0:token@6, logit:25737 or key:5.5@6"
+                "L5:f732@6, L5:on@6, L5:on25737@6, L5:afterc12@6, L8:says25737@14, L5:error@6, L0:token@6, "
+                "logit:25737 or key:5.5@6"
             )
         return node
 

@@ -14,7 +14,7 @@ from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
 from dictionaries.features.store import parse_feature
-from graphs.schema.kinds import CLASSES, OWN_TOKENS, Kind
+from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.labels import token_label
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import check_top
@@ -35,6 +35,8 @@ def partners(
     given = _parse(model, feature)
     if side not in ("query", "key"):
         raise ValueError(f"the side is {side!r}: choose query or key")
+    if given.kind != Kind.FEATURE and dictionaries.tokens is None:
+        raise ValueError(f"{feature} is a token feature: give dictionaries that were trained with those")
     check_exists(model, dictionaries, given)
     tables = list(_candidates(dictionaries, head.layer, given))
     nodes = [node for names, _ in tables for node in names]
@@ -68,6 +70,8 @@ def _parse(model: Model, feature: str) -> NodeName:
     name = with_token_id(feature.strip(), model.vocabulary.single).partition("@")[0]
     if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES):
         return unplaced(name)
+    if is_node_name(f"{name}@0") and unplaced(name).kind in TOKEN_FEATURES:
+        raise ValueError(f'{feature} has no partners: name a feature, a class, or a token as in L5:on" Aunt"')
     layer, index = parse_feature(feature)
     return NodeName(Kind.FEATURE, layer, 0, index)
 

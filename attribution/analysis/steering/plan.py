@@ -145,9 +145,20 @@ def in_heads(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> 
     return replace(edit, heads=tuple(head for head in heads if head.layer in reach(state, edit.node)))
 
 
+def _sets_what_is_absent(state: PromptState, *pair: ComponentEdit) -> bool:
+    """Whether one is a token's direction, and the other a part of another token's. That is a swap."""
+    parts = [edit for edit in pair if edit.node.kind not in TOKEN_DIRECTIONS]
+    if len(parts) != 1 or parts[0].span.stop is None:
+        return False
+    node = parts[0].node
+    return not state.basis.direction(node, node.layer, slice(parts[0].span.start, parts[0].span.stop))[
+        0
+    ].any()
+
+
 def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:
     for first, second in combinations(plan.components, 2):
-        if first.clashes(second):
+        if first.clashes(second) and not _sets_what_is_absent(state, first, second):
             raise ValueError(f"{first} and {second} would change one activation twice: keep one of them")
     for one, other in combinations(plan.outputs, 2):
         if one.head == other.head and one.span.overlaps(other.span):

@@ -1,6 +1,7 @@
 """The command that shows, searches and labels features and neurons."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
+from graphs.schema.kinds import TOKEN_DIRECTIONS
+from graphs.schema.names import NodeName
 
 _NAME = re.compile(
     r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL
@@ -74,7 +77,8 @@ def features(
                 "a graph only shows features by name: search, scan and label in its dictionaries, or for "
                 "neurons, give --model in place of the graph"
             )
-        found = list(map(graphs.load(dictionaries).feature, names))
+        graph = graphs.load(dictionaries)
+        found = [graph.feature(part) for name in names for part in _parts(graph, name)]
     else:
         if scan or token_features or dictionaries is None:
             tracer = attribution.Tracer.load(
@@ -97,6 +101,18 @@ def features(
         dictionary_reports.feature_cards(found)
     else:
         dictionary_reports.feature_list(found)
+
+
+def _parts(graph: graphs.Graph, name: str) -> list[str]:
+    """A token's direction, such as `L5:on@6`, stands for its own part and its classes, the largest first."""
+    whole = NodeName.match(name)
+    if whole is None or whole.kind not in TOKEN_DIRECTIONS:
+        return [name]
+    whole = replace(whole, position=whole.position % len(graph.tokens))
+    matrices = (graph.qk(*triple) for triple in graph.stored_qk())
+    components = [*graph.nodes(), *(own for matrix in matrices for own in (*matrix.queries, *matrix.keys))]
+    sizes = {own.name: own.activation for own in components if NodeName.parse(own.name).whole == whole}
+    return sorted(sizes, key=sizes.__getitem__, reverse=True) or [name]
 
 
 def _confirm(labels: dict[str, str], changed: int, as_json: bool) -> None:

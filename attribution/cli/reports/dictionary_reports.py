@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from attribution.cli.output import heading, say, table
+from dictionaries.features.store import PASSING_SCORE
 from graphs import Example, Feature, TokenValue
 from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES
 from graphs.schema.names import unplaced
@@ -110,7 +111,8 @@ def _token_card(feature: Feature) -> None:
     say("This direction is measured by running the model on the token, so its label needs no test.")
     _listed("Much like", feature.related, ".2f", " (cosines). What holds of this token may hold of those")
     if not feature.related:
-        say("It is the token's own part of the direction. What the token shares with others is in classes.")
+        say("It is the token's own part of the direction. What it shares with others is in classes,")
+        say("which `qktrace features GRAPH L5:on@6` shows for the token at position 6 of a graph.")
 
 
 def _card(feature: Feature) -> None:
@@ -119,8 +121,10 @@ def _card(feature: Feature) -> None:
         return "".join(f"[{token}|{value:.1f}]" if value else token for token, value in pairs if token)
 
     if (test := feature.test) is not None:
-        verdict = "passed" if test.passed else "did not pass"
-        say(f"Label test  its best label (of the kind {test.kind!r}) {verdict}, with r={test.score:.2f}")
+        verdict = "passed" if test.passed else "failed"
+        if not test.passed and test.score >= PASSING_SCORE:
+            verdict = "failed, because it fired too seldom in the held-out text"
+        say(f"Label test  {verdict}: {test.claim}, with r={test.score:.2f}")
     is_bare_neuron = feature.driven_by and not feature.firings
     if not is_bare_neuron:
         say(f"Density     {_density(feature)} of tokens ({feature.firings:,} firings)")

@@ -86,6 +86,8 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
             _entry("pair", term.value, f"{_pair(term)}  {_without(term)}")
     else:
         held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
+        if reasons.held is not None and reasons.readable != reasons.held:
+            held += f", and those that can be read to {reasons.readable:.0%}"
         _line("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
         for i, reason in enumerate(reasons.leading):
             _reason(reason, with_classes=i == 0 and reason.readable)
@@ -169,6 +171,17 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         say()
         say('How to read   "Carries" is the effect on that with all attention held fixed. "Net effect"')
         say('              lets later heads respond. "Without it" is the attention without one writer.')
+    elif found.heads:
+        say()
+        say(
+            'How to read   A reason is query x key, in units of the score. "Without it" is the attention without'
+        )
+        say(
+            '              that term. One "on the rival" helps by lowering the rival\'s score, and "not to" holds'
+        )
+        say(
+            '              another key down. "Moves" are edges, by importance, each in its own target\'s units.'
+        )
     for story in found.heads:
         _story(graph.tokens, story, of_writes)
     if not (found.heads or graph.loadings(top=1)):
@@ -177,6 +190,8 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         _mlps(graph.tokens, found)
     heading("How far to trust this")
     scores = found.scores
+    if any(story.roles for story in found.heads):
+        say("Roles         one in brackets is what the head does on test text, which it need not do here")
     say(f"Heads         these have {found.covered:.0%} of the importance of all attention between positions")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
@@ -190,6 +205,8 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
             f"Influence     {scores.replacement:.1%} reaches the embeddings through features, "
             f"{scores.error:.0%} ends in errors, {scores.pruned:.0%} in pruned nodes"
         )
+        if scores.pruned > ENOUGH:
+            say("              What is pruned hides its own errors. A larger --max-nodes follows more paths")
         if graph.provenance.token_features:
             say(
                 f"Inputs        {scores.token_features:.0%} of the nodes' input is from token features, and "
@@ -211,12 +228,12 @@ def next_steps(graph: Graph, path: Path) -> None:
     name = shlex.quote(str(path))
     where = f"--query {first.query} --key {first.key}"
     heading("Go on from here")
+    versus = " --versus rest" if first.reasons and first.reasons.rival else ""
     if graph.provenance.basis == "writes":
-        versus = " --versus rest" if first.reasons and first.reasons.rival else ""
         say(f"qktrace qk {name} --head {first.head} {where}{versus} --marginal key --neurons 5")
         say(f"qktrace edges {name} --side qk")
     else:
-        say(f"qktrace qk {name} --head {first.head} {where} --factors")
+        say(f"qktrace qk {name} --head {first.head} {where}{versus} --factors")
     say(f"qktrace together {name} {where}" if first.importance else f"qktrace paths {name}")
     say(f"qktrace steer {name} --side key --node auto --freeze-others")
     say(f"qktrace view {name} --live")

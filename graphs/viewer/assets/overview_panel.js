@@ -76,6 +76,7 @@ function storyCard(app, { head, query, key, reasons, in_short: why, advice }, { 
     reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
     graph.basis === "features" && h("p", { class: "why" }, why),
     advice !== "" && hint(advice),
+    graph.info.provenance.token_features === "trained" && term && hint("One term, with classes kept apart:"),
     graph.basis === "features" &&
       term &&
       h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
