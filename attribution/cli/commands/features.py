@@ -110,7 +110,10 @@ def _parts(graph: graphs.Graph, name: str) -> list[str]:
         return [name]
     whole = replace(whole, position=whole.position % len(graph.tokens))
     matrices = (graph.qk(*triple) for triple in graph.stored_qk())
-    components = [*graph.nodes(), *(own for matrix in matrices for own in (*matrix.queries, *matrix.keys))]
+    components: list[graphs.Node | graphs.Component] = [
+        *graph.nodes(),
+        *(own for matrix in matrices for own in (*matrix.queries, *matrix.keys)),
+    ]
     sizes = {own.name: own.activation for own in components if NodeName.parse(own.name).whole == whole}
     return sorted(sizes, key=sizes.__getitem__, reverse=True) or [name]
 

@@ -15,6 +15,11 @@ from graphs.schema.tokens import quote
 
 _ROUNDING = 1e-4  # of a score
 _MOSTLY_PRUNED = 0.8
+_HOW_TO_READ = (
+    'How to read   A reason is query x key, in units of the score. "Without it" is the attention without',
+    '              that term. One "on the rival" helps by lowering the rival, and "not to" holds another',
+    '              key down. "Moves" are edges, by importance. Their sizes compare only within one target.',
+)
 _WORTH_OPENING = 0.2  # of a reason: the share that its classes must have to be listed
 
 
@@ -173,15 +178,8 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         say('              lets later heads respond. "Without it" is the attention without one writer.')
     elif found.heads:
         say()
-        say(
-            'How to read   A reason is query x key, in units of the score. "Without it" is the attention without'
-        )
-        say(
-            '              that term. One "on the rival" helps by lowering the rival\'s score, and "not to" holds'
-        )
-        say(
-            '              another key down. "Moves" are edges, by importance, each in its own target\'s units.'
-        )
+        for line in _HOW_TO_READ:
+            say(line)
     for story in found.heads:
         _story(graph.tokens, story, of_writes)
     if not (found.heads or graph.loadings(top=1)):
