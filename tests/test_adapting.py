@@ -27,7 +27,7 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     old, new = tmp_path / "old", tmp_path / "new"
     digits = torch.randint(10, (17_000,), generator=torch.Generator().manual_seed(0))
     (tmp_path / "digits.txt").write_text("".join(map(str, digits.tolist())))  # none of the prompt's tokens
-    settings = {**tiny.TRAINING, "tokens": 15_000, "text": tmp_path / "digits.txt", "precision": "float32"}
+    settings = {**tiny.TRAINING, "tokens": 15_000, "text": tmp_path / "digits.txt"}
     before = attribution.train(gpt2.model, old, **settings, **options)
     Features.load(old).set_labels({"L2:f5": "mine"})
     files = contents(old)

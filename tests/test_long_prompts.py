@@ -48,7 +48,7 @@ def limited(setup, memory_gb):
 def test_a_request_that_cannot_fit_is_refused_before_the_model_runs_with_an_estimate_that_does(
     each, monkeypatch
 ):
-    gb = 0.002 if each.token_features else 0.001
+    gb = 0.003 if each.token_features else 0.001
     tracer, full = limited(each, gb), each.tracer.trace(PROMPT, max_nodes=None)
     assert tracer.trace(PROMPT, max_nodes=30).info().nodes == 30
     monkeypatch.setattr(tracer, "_pass", None)

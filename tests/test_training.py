@@ -9,6 +9,7 @@ import torch
 from sae_lens import SAE, SAETrainer, TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.saes.sae import TrainStepInput
+from safetensors.torch import load_file
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
@@ -291,3 +292,33 @@ def test_a_disk_too_small_for_the_residuals_is_refused_first(gpt2, tmp_path, mon
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
     with pytest.raises(ValueError, match=r"need 16.0 GB.*1.0 GB free"):
         train(gpt2, tmp_path / "dicts", tokens=10**8)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+@torch.no_grad()
+def test_the_faster_products_give_the_models_own_residuals_and_predictions(family):
+    model = load_model(tiny.model(family), tokenizer=tiny.tokenizer())
+    tokens = torch.randint(tiny.VOCABULARY, (3, 12), generator=torch.Generator().manual_seed(0))
+    exact = model.reader(3, 12)(tokens)
+    expected = centre(model.logits(exact[:, :, -1]))
+    for precision, tolerance in (("float32", 1e-4), ("bfloat16", 0.1)):
+        fast = model.hurried(precision)
+        residuals = fast.reader(3, 12)(tokens)
+        assert (residuals - exact).norm() < tolerance * exact.norm()
+        assert (centre(fast.logits(exact[:, :, -1])) - expected).norm() < tolerance * expected.norm()
+    assert (residuals - exact).norm() > 1e-4 * exact.norm()
+
+
+@pytest.mark.parametrize("options", [{}, {"kind": "crosscoder"}, tiny.WITH_TOKEN_FEATURES])
+def test_training_in_bfloat16_keeps_float32_weights_and_the_quality(gpt2, tmp_path, options):
+    (text := tmp_path / "text.txt").write_text(" ".join(str(i * i) for i in range(2000)))
+    explained = []
+    for precision in ("float32", "bfloat16"):
+        made = train(gpt2, tmp_path / precision, **options | {"text": text, "precision": precision})
+        assert made.precision == precision
+        explained.append([layer.variance_explained for layer in made.quality])
+    assert explained[1] == pytest.approx(explained[0], abs=0.03) and explained[1] != explained[0]
+    for path in (tmp_path / "bfloat16").glob("*/sae_weights.safetensors"):
+        assert {weight.dtype for weight in load_file(path).values()} == {torch.float32}
+    with pytest.raises(ValueError, match="precision is 'half'"):
+        train(gpt2, tmp_path / "other", precision="half")

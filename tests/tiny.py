@@ -26,7 +26,7 @@ N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48
 WIDTH, K = 64, 4
 WRITE_NODES = 150
 WINDOW = 6  # the prompt has 9 tokens
-TRAINING = {"tokens": 1500, "width": WIDTH, "k": K, "context": 16}
+TRAINING = {"tokens": 1500, "width": WIDTH, "k": K, "context": 16, "precision": "float32"}
 WITH_TOKEN_FEATURES = {**TRAINING, "k": K + 3, "token_features": True}
 
 _SHARED = {

@@ -18,6 +18,7 @@ Floats = NDArray[np.floating]
 
 RARE = 12  # firings: with no more, any three tokens hold a telling share
 _MATCHING_SHARE = 0.02
+_LEAST_SCORE = 0.05  # so that a list has features even where no label passed
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,8 @@ class FeatureTable:
     def relevance(self, text: str, tokens: Sequence[int]) -> Floats:
         """To a search for `text`, which `tokens` match. A user's label counts most, a logit least."""
         if not text:
-            readable = np.where(
-                self.label_kind == "", self.on_shares[:, 0], self.label_score * self.label_passed
-            )
+            tested = self.label_score.clip(min=_LEAST_SCORE) * np.where(self.label_passed, 1.0, 0.5)
+            readable = np.where(self.label_kind == "", self.on_shares[:, 0], tested)
             return (self.label != "") + self.density * readable**4
         on, after = (
             (shares * (shares >= _MATCHING_SHARE) * np.isin(ids, tokens)).sum(1)
