@@ -1,5 +1,6 @@
 """The large matrix products of training, taken as fast as the device allows."""
 
+from functools import cache
 from typing import Literal, get_args
 
 import torch
@@ -25,10 +26,7 @@ def chosen_precision(choice: PrecisionChoice, device: torch.device) -> Precision
         return choice
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    has = torch.cpu.get_capabilities()
-    return (
-        "bfloat16" if device.type == "cpu" and (has.get("avx512_bf16") or has.get("amx_bf16")) else "float32"
-    )
+    return "bfloat16" if device.type == "cpu" and _cpu_has_bfloat16() else "float32"
 
 
 def rounded(weight: Tensor, precision: Precision) -> Tensor:
@@ -49,11 +47,20 @@ def product(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -
     if not (x.numel() and len(weight)):  # as in the MLP of an attention-only model
         return x.new_zeros(*x.shape[:-1], len(weight))
     if weight.is_mkldnn or _suits_onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, None, "none", [], "").to(
+            x.dtype
+        )
     return torch.nn.functional.linear(x.to(weight.dtype), weight).to(x.dtype)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
     """torch would give a float32 product to MKL, which is slower. oneDNN is slow with a strided weight."""
-    is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-    return is_plain and torch.backends.mkldnn.is_available()
+    if not (weight.is_cpu and weight.is_contiguous() and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and _cpu_has_bfloat16())
+
+
+@cache
+def _cpu_has_bfloat16() -> bool:
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_bf16") or has.get("amx_bf16"))

@@ -61,14 +61,14 @@ def write_folder(
     layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
     cues = Cues(model, origin.cache)
-    describe(origin.exact_model, layers, origin.cache, cues, store, origin.earlier)
+    exact = model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
+    describe(exact, layers, origin.cache, cues, store, origin.earlier)
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
     tokens = None if token_work is None else token_work.features()
     token_settings = None if token_work is None else _write_tokens(home, token_work, cues, origin.earlier)
 
     # Quality is that of the model and the token features as a trace has them, in full precision.
-    exact = origin.exact_model
     measured = (
         None
         if tokens is None
