@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,13 +11,14 @@ from typing import Any, Literal
 import torch
 from tqdm import tqdm
 
+from attribution.models.model import Model
 from attribution.prompt_files import Entry
 from attribution.targets import Target, Token
 from attribution.tracing.request import has_own_position
 from dictionaries.progress import progress
 from dictionaries.team import joined
-from graphs import Graph
-from graphs.io.atomic import check_writable
+from graphs import Graph, load
+from graphs.io.atomic import check_writable, locked
 from graphs.io.hdf5 import holds_something_else, read_provenance
 from graphs.schema.tokens import printable
 
@@ -43,43 +45,77 @@ def target_of(entry: Entry, target: Target, against: Token | None, position: int
     return {**shared, **entry.target}
 
 
-def trace_entries(
-    entries: Sequence[Entry], out: Path, prepare: Prepare, overwrite: bool, device: torch.device
-) -> list[TracedPrompt]:
-    """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
-    with joined(device) as team:
-        share = entries[team.rank :: team.size]
-        results = []
-        with progress("Tracing", len(share), unit="prompts") as bar:
-            for entry in share:
-                results.append(result := _trace(entry, out / f"{entry.name}.h5", prepare, overwrite))
-                if result.error is not None:
-                    tqdm.write(printable(f"line {entry.line}: {result.error}"), sys.stderr)
-                bar.update()
-        return sorted((result for part in team.gathered(results) for result in part), key=lambda r: r.line)
+@dataclass
+class Batch:
+    """One run over a folder."""
 
+    out: Path
+    prepare: Prepare
+    rerun: Callable[[Graph], object]  # refuses a graph that the model would not give now
+    model: Model
+    overwrite: bool
+    has_rerun: bool = False
 
-def _trace(entry: Entry, path: Path, prepare: Prepare, overwrite: bool) -> TracedPrompt:
-    """Traces one line, or reports why not. A full disk is not the line's fault, and ends the run."""
-    try:
-        if entry.problem is not None:
-            raise ValueError(entry.problem)
-        check_writable(path)
-        request, work = prepare(entry)
-        if holds_something_else(path):
-            raise ValueError(f"{path} is not a graph, and is left as it is: move it, or rename the prompt")
-        if path.exists() and path.stat().st_size and not overwrite:
-            if (made := read_provenance(path)).request == request:
-                since = [f"since it was traced, it was {revision}" for revision in made.revisions]
-                return TracedPrompt(entry.line, path, "reused", None, [*since, *made.warnings])
-            raise ValueError(
-                f"{path} is of another prompt, target or settings, and is left as it is: choose another "
-                "folder, or replace it (--overwrite)"
+    def trace(self, entries: Sequence[Entry]) -> list[TracedPrompt]:
+        """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
+        with joined(self.model.device) as team, ExitStack() as lock:
+            if team.told(lambda: self._is_taken(lock)):
+                raise FileExistsError(
+                    f"another run is tracing into {self.out}: wait for it, or choose another folder"
+                )
+            share = entries[team.rank :: team.size]
+            results = []
+            with progress("Tracing", len(share), unit="prompts") as bar:
+                for entry in share:
+                    results.append(result := self._trace(entry, self.out / f"{entry.name}.h5"))
+                    if result.error is not None:
+                        tqdm.write(printable(f"line {entry.line}: {result.error}"), sys.stderr)
+                    bar.update()
+            return sorted(
+                (result for part in team.gathered(results) for result in part), key=lambda r: r.line
             )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # they go into the result
-            graph = work()
-    except (ValueError, IsADirectoryError, torch.OutOfMemoryError) as error:
-        return TracedPrompt(entry.line, path, "failed", str(error), [])
-    graph.save(path)
-    return TracedPrompt(entry.line, path, "traced", None, graph.provenance.warnings)
+
+    def _is_taken(self, lock: ExitStack) -> bool:
+        try:
+            lock.enter_context(locked(self.out / "prompts", wait=False))
+        except TimeoutError:
+            return True
+        return False
+
+    def _trace(self, entry: Entry, path: Path) -> TracedPrompt:
+        """Traces one line, or reports why not. A full disk is not the line's fault, and ends the run."""
+        try:
+            if entry.problem is not None:
+                raise ValueError(entry.problem)
+            request, work = self.prepare(entry)
+            if holds_something_else(path):
+                raise ValueError(
+                    f"{path} is not a graph, and is left as it is: move it, or rename the prompt"
+                )
+            if path.is_file() and path.stat().st_size and not self.overwrite:
+                return TracedPrompt(entry.line, path, "reused", None, self._reuse(path, request))
+            check_writable(path)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # they go into the result
+                graph = work()
+        except (ValueError, IsADirectoryError, PermissionError, torch.OutOfMemoryError) as error:
+            return TracedPrompt(entry.line, path, "failed", str(error), [])
+        graph.save(path)
+        return TracedPrompt(entry.line, path, "traced", None, graph.provenance.warnings)
+
+    def _reuse(self, path: Path, request: str) -> list[str]:
+        """Refuses a graph that is not the one asked for, or else returns its warnings."""
+        made = read_provenance(path)
+        remedy = "choose another folder, or replace it (--overwrite)"
+        if made.request != request or made.model_weights not in ([], list(self.model.weights)):
+            raise ValueError(
+                f"{path} is of another prompt, target, model or settings, and is left as it is: {remedy}"
+            )
+        # No hash covers the config, and older files have none of all weights. The predictions show both.
+        if not (self.has_rerun and made.model_weights):
+            try:
+                self.rerun(load(path))
+            except ValueError as error:
+                raise ValueError(f"{path} is left as it is, because {error}, or {remedy}") from error
+            self.has_rerun = True
+        return [*(f"since it was traced, it was {revision}" for revision in made.revisions), *made.warnings]

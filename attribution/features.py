@@ -49,7 +49,7 @@ class Features:
         self._classes: dict[Kind, Features] = {}
         self._token_layers = range(0)  # that have token features
         if manifest is not None and manifest.token_features is not None:
-            stores = class_stores(store.home, manifest.token_features.classes).values()
+            stores = class_stores(store.home, manifest.token_features.classes, store.check_owner).values()
             self._classes = dict(zip(CLASSES, map(Features, stores), strict=True))
             self._token_layers = range(1, manifest.model.n_layers + 1)
 
@@ -58,7 +58,7 @@ class Features:
         """Of anything that `Tracer.load` takes. The model is not loaded."""
         if isinstance(dictionaries, str | os.PathLike) and (Path(dictionaries) / FILE_NAME).exists():
             manifest = read_manifest(Path(dictionaries))
-            return cls(own_store(Path(dictionaries), manifest), manifest)
+            return cls(own_store(Path(dictionaries).resolve(), manifest), manifest)
         from dictionaries.collection import Dictionaries, feature_store
 
         loaded = Dictionaries.load(dictionaries)
@@ -151,7 +151,8 @@ class Features:
         if (spelled := text.encode()) not in self._spellings:
             remedy = f"{quote(' ' + text)} is one" if b" " + spelled in self._spellings else "give one token"
             raise ValueError(f"{quote(text)} is no token of the model: {remedy}")
-        return self._spellings.index(spelled)
+        # Tokens for raw bytes come first, and are not the ones that text is read as.
+        return len(self._spellings) - 1 - self._spellings[::-1].index(spelled)
 
     @cached_property
     def _spellings(self) -> list[bytes]:

@@ -9,6 +9,7 @@ import torch
 
 from attribution.engine.bases.tokens import DIRECTION_OF
 from attribution.features import Features
+from attribution.models.calls import uses_model
 from dictionaries.attached import Attached
 from dictionaries.features.store import FeatureStore
 from dictionaries.tokens.features import TokenFeatures
@@ -30,6 +31,7 @@ class FittedFeatures(Features):
     def __init__(self, store: FeatureStore, tokens: TokenFeatures) -> None:
         super().__init__(store)
         self._tokens = tokens
+        self._model = tokens.model
         self._token_layers = range(1, tokens.model.n_layers + 1)
         self._alike: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens, and token x side x layer cosines
 
@@ -51,7 +53,7 @@ class FittedFeatures(Features):
             related_values=np.take_along_axis(cosines, order, axis=1),
         )
 
-    @torch.no_grad()
+    @uses_model
     def _find_alike(self, tokens: Sequence[int]) -> None:
         """They are chosen by their embeddings, because measuring the whole vocabulary would take minutes."""
         if not tokens:

@@ -7,7 +7,7 @@ from attribution.run import Run, state_of
 from attribution.tracer import Tracer
 from graphs import Graph, Sweep, TermMatrix
 from graphs.schema.features import FeatureTable
-from graphs.schema.tables import units_in
+from graphs.schema.tables import identity, units_in
 from graphs.server.app import Expanding, Steering, Terms, Tracing
 
 
@@ -41,7 +41,7 @@ class LiveEngine:
         return sweep, [str(warning.message) for warning in caught]
 
     def _run(self, graph: Graph) -> Run:
-        if self._latest is None or self._latest[0] != graph.provenance.request:
+        if self._latest is None or self._latest[0] != identity(graph.provenance):
             self._latest = None  # so that two are never held
-            self._latest = graph.provenance.request, self._tracer.run(graph)
+            self._latest = identity(graph.provenance), self._tracer.run(graph)
         return self._latest[1]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attribution.features import Features
 from attribution.models.cached_reader import CachedReader
+from attribution.models.calls import uses_model
 from attribution.models.model import Model
 from attribution.models.transformer import Transformer
 from dictionaries.attached import SCAN_LENGTH
@@ -67,6 +68,7 @@ class Neurons(Features):
         scan(reading, layers, self._store, min(SCAN_LENGTH, model.context), sources, tokens)
         self._columns.cache_clear()
 
+    @uses_model
     def table(self, neurons: Sequence[FeatureId]) -> FeatureTable:
         """Describes these neurons, in their order."""
         if not neurons:
@@ -119,7 +121,6 @@ class Neurons(Features):
         }
         return {name: column.cpu().numpy() for name, column in columns.items()}
 
-    @torch.no_grad()
     def _scores(self, neurons: Sequence[FeatureId]) -> list[Float[Tensor, "neuron token"]]:
         """Each embedding through `W_in` or the gate, and each logit from `W_out`, less their means."""
         model = self._model

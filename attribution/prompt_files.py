@@ -1,45 +1,54 @@
-"""Prompts in files: one alone, or one a line as plain text or as JSON."""
+"""Prompts in files: one alone, one a line, or one a row of a table. Nothing here imports torch."""
 
-import json
 import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from attribution.models.model import Prompt
+from attribution import limits
+from attribution.arguments import listed
 from attribution.targets import chat, score_if_given
-from dictionaries.corpus.text_files import read_lines
+from dictionaries import tables
+from dictionaries.corpus.text_files import check_line, read_at_most, suffix_of
+from dictionaries.tables import Row, column_name
 
-Prompts = str | os.PathLike[str] | Sequence[Prompt]  # a file of them, or a list
+if TYPE_CHECKING:
+    from attribution.models.model import Prompt
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+Prompts = str | os.PathLike[str] | Iterable[Any]  # a file of them, or a list of prompts or of records
+
 _PROMPT_KEYS = ("prompt", "text", "token_ids", "messages")
+_NUMBER_KEYS = ("position", "query", "key", "versus")
 _NAME = re.compile(r"\w[\w .,+=@-]{0,99}")
+
+# pandas writes a column with gaps as 1.0.
+_Whole = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
+    model_config = ConfigDict(strict=True)
 
     prompt: str | None = None
     text: str | None = None
-    token_ids: list[int] | None = None
+    token_ids: list[_Whole] | None = None
     messages: list[dict[str, str]] | None = None
     system: str | None = None
     prefill: str | None = None
-    name: str | int | None = None
-    target: str | int | list[str | int] | None = None
-    against: str | int | None = None
-    position: int | None = None
+    name: str | _Whole | None = None
+    target: str | _Whole | list[str | _Whole] | dict[str, float] | None = None
+    against: str | _Whole | None = None
+    position: _Whole | None = None
     head: str | None = None
-    query: int | None = None
-    key: int | None = None
-    versus: int | None = None
+    query: _Whole | None = None
+    key: _Whole | None = None
+    versus: _Whole | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class Chat:
 class Entry:
     line: int
     name: str  # of its graph's file, without the suffix
-    prompt: Prompt
+    prompt: "Prompt"
     target: dict[str, Any]  # those of `target`, `against` and `position` that the line gives
     problem: str | None = None
 
@@ -74,81 +83,161 @@ def read_prompt(path: Path) -> str:
 
     Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
     """
-    text = "".join(read_lines(path)).removesuffix("\n")
+    lines = read_at_most(path, limits.PROMPT_CHARACTERS, limits.PROMPT_CHARACTERS)
+    for number, line in enumerate(lines, 1):
+        check_line(path, number, line)
+    text = "".join(lines).removesuffix("\n")
     if found := _hidden_characters(text):
         warnings.warn(f"{path} has {found}, which changes its tokens: it is traced as it is", stacklevel=2)
     return text
 
 
-def entries_of(prompts: Prompts) -> list[Entry]:
-    if not isinstance(prompts, str | os.PathLike):
-        return [Entry(line, "", prompt, {}) for line, prompt in enumerate(prompts, 1)]
-    if not Path(prompts).is_file():
-        raise FileNotFoundError(f"{prompts} is not a file: give one, or a list of prompts")
-    return read_entries(Path(prompts), None)
-
-
-def read_entries(path: Path, as_chat: Chat | None) -> list[Entry]:
+def entries_of(prompts: Prompts, as_chat: Chat | None = None) -> list[Entry]:
     """Without a name of its own, a graph is numbered by its prompt. Blank lines do not count."""
-    lines = [
-        (n, line.removesuffix("\n"))
-        for n, line in enumerate(read_lines(path, lenient=True), 1)
-        if line.strip()
-    ]
-    if not lines:
-        raise ValueError(f"{path} has no prompts: put one on each line")
-    if path.suffix.lower() == ".json" and lines[0][1].strip() in ("[", "{"):
-        raise ValueError(f"{path} is one JSON document: put one whole record on each line (JSON Lines)")
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or any(_is_record(text) for _, text in lines[:2])
+    if isinstance(prompts, str | os.PathLike):
+        source = os.fspath(prompts)
+        if not os.path.isfile(prompts):  # noqa: PTH113, since Path raises on a text too long for a name
+            raise FileNotFoundError(f"{source[:200]} is not a file: give one, or a list of prompts")
+        rows, are_strings = _read_rows(Path(prompts))
+    else:
+        source = "the list"
+        rows = _listed_rows(prompts)
+        are_strings = False
     entries = []
     first_lines = dict[str, int]()
-    ignored = set[str]()
-    for count, (number, text) in enumerate(lines, 1):
+    for count, row in enumerate(rows, 1):
         name = f"{count:05}"
         try:
-            if re.search(r"[\0\ud800-\udfff]", text):
-                raise ValueError("it has a NUL, or bytes that are not text: save the file as UTF-8")
-            record = _parsed(text) if is_json else _Record(prompt=text)
-            ignored.update(record.model_extra or ())
+            record = _record(row, are_strings)
             name = _name(record, name)
             # Some file systems ignore case.
-            if (first := first_lines.setdefault(name.casefold(), number)) != number:
-                raise ValueError(f"line {first} has the name {name} too: give each prompt its own")
-            entries.append(Entry(number, name, _prompt(record, as_chat), dict(_target(record))))
+            if (first := first_lines.setdefault(name.casefold(), row.number)) != row.number:
+                raise ValueError(f"{row.unit} {first} has the name {name} too: give each prompt its own")
+            entries.append(Entry(row.number, name, _prompt(record, as_chat), dict(_target(record))))
         except ValueError as error:
-            entries.append(Entry(number, name, "", {}, str(error)))
-    if ignored:
+            entries.append(Entry(row.number, name, "", {}, str(error)))
+    columns = {column for row in rows for column, _ in row.cells}
+    if ignored := sorted(name for name in columns if name and column_name(name) not in _Record.model_fields):
         known = ", ".join(_Record.model_fields)
-        warnings.warn(f"{path}: {', '.join(sorted(ignored))} is not used. The keys are {known}", stacklevel=2)
-    if not is_json and (odd := next((line for line in lines if _hidden_characters(line[1])), None)):
-        warnings.warn(
-            f"{path} has {_hidden_characters(odd[1])}, first on line {odd[0]}, which changes its tokens: "
-            "it is traced as it is",
-            stacklevel=2,
-        )
+        warnings.warn(f"{source}: {', '.join(ignored[:20])} is not used. The keys are {known}", stacklevel=2)
     return entries
+
+
+def _listed_rows(prompts: Any) -> list[Row]:
+    if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a data frame iterates over its names
+        prompts = prompts.astype(object).where(prompts.notna(), None).to_dict("records")
+    if isinstance(prompts, Mapping):
+        raise ValueError("the prompts are one dict: give a list of prompts, or of records")
+    rows = []
+    for number, given in enumerate(listed(prompts, "prompts", limits.PROMPTS), 1):
+        is_record = isinstance(given, Mapping) and "input_ids" not in given
+        rows.append(
+            Row(number, "item", list(given.items())) if is_record else Row(number, "item", bare=given)
+        )
+    return rows
+
+
+def _read_rows(path: Path) -> tuple[list[Row], bool]:
+    """A file's rows, and whether they are of a format whose cells are all strings."""
+    lines = read_at_most(path, tables.MOST_CHARACTERS, limits.PROMPTS)
+    filled = [(number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip()]
+    is_csv = suffix_of(path) in tables.CSV_SUFFIXES
+    header = tables.find_header(lines, _has_prompts) if is_csv else tables.find_header(lines[:1], _is_table)
+    if suffix_of(path) in tables.JSON_SUFFIXES or _is_json([text for _, text in filled]):
+        rows = list(tables.json_rows(path, lines))
+        header = None
+    elif header is not None:
+        rows = list(tables.csv_rows(path, lines, *header, trim=False))
+    else:
+        _check_plain(path, filled, is_csv)
+        rows = [Row(number, "line", bare=text, problem=tables.not_text(text)) for number, text in filled]
+    if not rows:
+        raise ValueError(f"{path} has no prompts: put one on each line")
+    if header is not None or rows[0].bare is not None:
+        _warn_of_hidden_characters(path, rows)
+    return rows, header is not None
+
+
+def _has_prompts(columns: list[str]) -> bool:
+    return any(name in _PROMPT_KEYS for name in columns)
+
+
+def _is_table(columns: list[str]) -> bool:
+    """For a file that is not named as a table, such as the .txt that a spreadsheet saves with tabs."""
+    return _has_prompts(columns) and sum(name in _Record.model_fields for name in columns) > 1
+
+
+def _is_json(lines: Sequence[str]) -> bool:
+    """Whether they open a list of records, or most start as JSON does and one of the first is a record."""
+    n_like_json = sum(line.lstrip().startswith(("{", "[", '"')) for line in lines)
+    opens_list = re.match(r'\s*\[\s*\{\s*"', "".join(lines[:3]))
+    return bool(opens_list) or (2 * n_like_json > len(lines) and any(map(_is_record, lines[:2])))
 
 
 def _is_record(line: str) -> bool:
     try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError):
+        record = tables.parse_json(line)
+    except ValueError:
         return False
-    return isinstance(record, dict) and not record.keys().isdisjoint(_PROMPT_KEYS)
+    return isinstance(record, dict) and _has_prompts(list(map(column_name, record)))
 
 
-def _parsed(line: str) -> _Record:
-    try:
-        value = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON ({error}): put one whole record on each line") from None
-    if not isinstance(value, dict | str):
+def _check_plain(path: Path, lines: Sequence[tuple[int, str]], is_csv: bool) -> None:
+    """Says what is in doubt when each line is taken as a prompt."""
+    if is_csv and lines:
+        missing = f"{path} has no column named {' or '.join(_PROMPT_KEYS)}"
+        if any(re.search('[,;\t"]', text) for _, text in lines):
+            raise ValueError(
+                f"{missing}, and starts with {lines[0][1][:80]!r}: name the column of prompts so, or if each "
+                "line is one whole prompt, rename the file to .txt"
+            )
+        warnings.warn(f"{missing}, so every line is a prompt, the first too", stacklevel=2)
+    if record := next((number for number, text in lines[:2] if _is_record(text)), None):
+        warnings.warn(
+            f"line {record} of {path} is traced as text: if the file is JSON Lines, name it .jsonl",
+            stacklevel=2,
+        )
+
+
+def _warn_of_hidden_characters(path: Path, rows: Sequence[Row]) -> None:
+    for row in rows:
+        texts = [row.bare, *(value for _, value in row.filled("prompt|text"))]
+        if found := "".join(_hidden_characters(text) for text in texts if isinstance(text, str)):
+            warnings.warn(
+                f"{path} has {found}, first on {row.unit} {row.number}, which changes its tokens: "
+                "it is traced as it is",
+                stacklevel=2,
+            )
+            return
+
+
+def _record(row: Row, are_strings: bool) -> _Record:
+    if row.problem is not None:
+        raise ValueError(row.problem)
+    if isinstance(row.bare, str):
+        return _Record(prompt=row.bare)
+    if row.unit == "item" and not row.cells:  # the model checks whatever else Python holds a prompt as
+        return _Record.model_construct(token_ids=row.bare)
+    if not row.cells:
         raise ValueError('it is not a record: write one like {"prompt": "..."}')
+    values = {key: value for key in _Record.model_fields if (value := row.get(key)) is not None}
+    if are_strings:
+        values = {key: _typed(key, text) for key, text in values.items()}
     try:
-        return _Record.model_validate(value if isinstance(value, dict) else {"prompt": value})
+        return _Record.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"its {first['loc'][0]} cannot be used: {first['msg'].lower()}") from None
+
+
+def _typed(key: str, text: str) -> Any:
+    """A CSV cell holds a number or a list as JSON. A target such as `33` or `[` is a token's text."""
+    if key in (*_NUMBER_KEYS, "token_ids", "messages") or (
+        key == "target" and re.match(r'[\[{]\s*["\d]', text)
+    ):
+        with suppress(ValueError):
+            return tables.parse_json(text)
+    return text
 
 
 def _name(record: _Record, otherwise: str) -> str:
@@ -158,10 +247,12 @@ def _name(record: _Record, otherwise: str) -> str:
     return name
 
 
-def _prompt(record: _Record, as_chat: Chat | None) -> Prompt:
-    given = [value for key in _PROMPT_KEYS if (value := getattr(record, key)) is not None]
-    if len(given) != 1:
-        raise ValueError(f"it has {len(given)} prompts: give one, as {' or '.join(_PROMPT_KEYS)}")
+def _prompt(record: _Record, as_chat: Chat | None) -> "Prompt":
+    keys = [key for key in _PROMPT_KEYS if getattr(record, key) is not None]
+    if len(keys) != 1:
+        found = f", in {' and '.join(keys)}" if keys else ""
+        raise ValueError(f"it has {len(keys)} prompts{found}: give one, as {' or '.join(_PROMPT_KEYS)}")
+    given = getattr(record, keys[0])
     shared = as_chat or Chat()
     system = shared.system if record.system is None else record.system
     prefill = shared.prefill if record.prefill is None else record.prefill
@@ -172,11 +263,11 @@ def _prompt(record: _Record, as_chat: Chat | None) -> Prompt:
             [] if prefill is None or roles[-1] == "assistant" else [{"role": "assistant", "content": prefill}]
         )
         return [*before, *record.messages, *after]
-    if system is None and prefill is None and (as_chat is None or not isinstance(given[0], str)):
-        return given[0]
-    if not isinstance(given[0], str):
+    if system is None and prefill is None and (as_chat is None or not isinstance(given, str)):
+        return given
+    if not isinstance(given, str):
         raise ValueError("system and prefill go with a prompt that is text or messages: leave them out")
-    return chat(given[0], system, prefill)
+    return chat(given, system, prefill)
 
 
 def _target(record: _Record) -> Iterator[tuple[str, Any]]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution import defaults
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
+from attribution.models.calls import uses_model
 from attribution.targets import Reading, Target, Token
 from attribution.tracing import whole_layers
 from attribution.tracing.expansion import expand
@@ -47,6 +47,7 @@ class Run:
 
     def __init__(self, state: PromptState, graph: Graph | None = None) -> None:
         self._state = state
+        self._model = state.model
         self._request = None if graph is None else request_of(data_of(graph))
         self._latest: tuple[object, TracedTarget] | None = None
 
@@ -54,7 +55,7 @@ class Run:
     def token_ids(self) -> list[int]:
         return list(self._state.token_ids)
 
-    @torch.no_grad()
+    @uses_model
     def components(self, layer: int, *, neurons: bool = True) -> dict[str, Float[Tensor, "d_model"]]:
         """The vectors of a layer by name. Those at one position add up to its residual.
 
@@ -64,8 +65,7 @@ class Run:
         self._check(layer, self._state.model.n_layers, "residual layers")
         return whole_layers.components(self._state, layer, neurons)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @uses_model
     def edges(self, layer: int, *, reading: Reading = "decoder", neurons: bool = True) -> LayerEdges:
         """The weights of all edges through block `layer`, as one matrix.
 
@@ -77,7 +77,7 @@ class Run:
         )
         return LayerEdges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
 
-    @torch.no_grad()
+    @uses_model
     def qk(
         self,
         head: str,
@@ -104,7 +104,7 @@ class Run:
             state.make_room(8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key")
         return select_terms(state.extent, terms, head, query, key, versus)
 
-    @torch.no_grad()
+    @uses_model
     def rivals(
         self, head: str, query: int, key: int | None = None, *, top: int = 10, basis: QKBasis = None
     ) -> Competition:
@@ -117,7 +117,7 @@ class Run:
             triple = triple._replace(key=1 + int(self._terms.scores(triple)[1:].argmax()))
         return competition(self._terms.in_basis(basis), triple, top)
 
-    @torch.no_grad()
+    @uses_model
     def qk_by_distance(
         self,
         head: str,
@@ -133,6 +133,7 @@ class Run:
         triple = self._state.extent.triple(head, query, key)
         return by_distance(self._state, self._terms.in_basis(basis), triple, top, farthest, features_only)
 
+    @uses_model
     def trace(
         self,
         *,
@@ -147,14 +148,9 @@ class Run:
         request = make_request(
             state.model, state.dictionaries, state.token_ids, target, against, position, max_nodes, reading
         )
-        with torch.inference_mode(False), torch.no_grad():
-            graph = trace(state, request, self._explain(request))
-        for message in graph.provenance.warnings:
-            warnings.warn(message, stacklevel=2)
-        return graph
+        return traced(self, request)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @uses_model
     def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
         """As `Tracer.expand`, for a graph of this prompt. Only the new nodes' edges are computed."""
         state = self._state
@@ -167,14 +163,17 @@ class Run:
 
     @cached_property
     def _terms(self) -> QKTerms:
-        with torch.inference_mode(False), torch.no_grad():
-            return QKTerms(
-                self._state, None if self._request is None else self._explain(self._request).gradients
-            )
+        return QKTerms(self._state, None if self._request is None else self._explain(self._request).gradients)
 
     def _explain(self, request: TraceRequest) -> TracedTarget:
         objective = make_objective(self._state, request)
-        same = objective.outputs, request.against, request.direction.tolist(), request.reading
+        same = (
+            objective.outputs,
+            request.weights,
+            request.against,
+            request.direction.tolist(),
+            request.reading,
+        )
         if self._latest is None or self._latest[0] != same:
             self._latest = None  # so that two backward passes are never held
             self._latest = same, traced_target(self._state, request, objective)
@@ -183,6 +182,14 @@ class Run:
     def _check(self, layer: int, last: int, what: str) -> None:
         if not 0 <= layer <= last:
             raise ValueError(f"layer {layer} does not exist: {self._state.model.name} has {what} 0-{last}")
+
+
+def traced(run: Run, request: TraceRequest) -> Graph:
+    """The graph of a request that has been checked."""
+    graph = trace(run._state, request, run._explain(request))
+    for message in graph.provenance.warnings:
+        warnings.warn(message, stacklevel=4)
+    return graph
 
 
 def state_of(run: Run) -> PromptState:

@@ -1,6 +1,6 @@
 """The ways to say what a graph should explain. Nothing here imports torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ class Direction:
     layer: int
 
 
-Target = Token | Sequence[Token] | AttentionScore | Direction | None
+Target = Token | Iterable[Token] | Mapping[Any, float] | AttentionScore | Direction | None
 
 
 def score_if_given(

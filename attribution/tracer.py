@@ -1,30 +1,33 @@
 """A model, with or without dictionaries: it traces prompts, expands scores and steers."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from attribution import defaults
+from attribution import defaults, limits
 from attribution.analysis.heads.partners import partners
 from attribution.analysis.heads.profile import profile
 from attribution.analysis.heads.results import HeadProfile, Partners
 from attribution.analysis.steering.choosing import Chooser, Edits, Heads
 from attribution.analysis.steering.generation import Sampling
-from attribution.analysis.steering.sweep import sweep
+from attribution.analysis.steering.sweep import checked_scales, sweep
 from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
-from attribution.batch import TracedPrompt, target_of, trace_entries
+from attribution.arguments import listed
+from attribution.batch import Batch, TracedPrompt, target_of
 from attribution.features import Features, Labeller
 from attribution.fitted_features import features_of
+from attribution.models.calls import uses_model
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
+from attribution.models.torch_settings import own_settings
 from attribution.neurons import Neurons
-from attribution.prompt_files import Chat, Entry, Prompts, entries_of, read_entries
-from attribution.run import Run
+from attribution.prompt_files import Chat, Entry, Prompts, entries_of
+from attribution.run import Run, traced
 from attribution.targets import Reading, Target, Token
 from attribution.tracing import memory
 from attribution.tracing.origins import check_predictions, check_traced_with, dictionaries_of
@@ -60,6 +63,7 @@ class Tracer:
         dictionaries: "Dictionaries | None",
         memory_gb: float | None = None,
         token_features: bool = False,
+        allow_other_weights: bool = False,
     ) -> None:
         self._model = model
         self._dictionaries = dictionaries
@@ -69,12 +73,13 @@ class Tracer:
         if dictionaries is not None:
             from dictionaries.collection import attach
 
-            self._attached = attach(dictionaries, model, model.dtype)
+            self._attached = attach(dictionaries, model, model.dtype, allow_other_weights)
         if token_features:
             self._attached = with_token_features(self._attached, model)
         self._features = self._neurons if self._attached is None else features_of(self._attached)
 
     @classmethod
+    @own_settings()
     @torch.inference_mode(False)
     def load(
         cls,
@@ -87,12 +92,14 @@ class Tracer:
         device_map: DeviceMap = None,
         memory_gb: float | None = None,
         token_features: bool = False,
+        allow_other_weights: bool = False,
     ) -> "Tracer":
         """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
         `dictionaries` is a folder that `train`, sae_lens or sparsify wrote, the name of a sae_lens release
         (`RELEASE:PATTERN` for some of its ids), or one or more sae_lens SAEs, which are copied.
-        `model` is a hub name, a folder or a transformers model. With dictionaries it must have their weights.
+        `model` is a hub name, a folder or a transformers model. With dictionaries it must have the weights
+        that they were trained on, unless `allow_other_weights` says that it is, say, a fine-tuned one.
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
         `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
@@ -109,7 +116,7 @@ class Tracer:
         if model is None:
             raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
         loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
-        return cls(loaded, found, memory_gb, token_features)
+        return cls(loaded, found, memory_gb, token_features, allow_other_weights)
 
     @classmethod
     def for_graph(
@@ -124,7 +131,7 @@ class Tracer:
         memory_gb: float | None = None,
     ) -> "Tracer":
         """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
-        made = graph.provenance
+        made = data_of(graph).provenance
         dictionaries = dictionaries_of(made) if dictionaries is None else dictionaries
         source = (made.model or None) if model is None else model
         if source is None and dictionaries is None:
@@ -139,6 +146,7 @@ class Tracer:
             device_map=device_map,
             memory_gb=memory_gb,
             token_features=made.token_features == "fitted",
+            allow_other_weights=made.other_weights,
         )
         tracer._check_graph(graph)
         return tracer
@@ -152,6 +160,7 @@ class Tracer:
         """The dictionaries' features, or with no dictionaries the model's neurons."""
         return self._features
 
+    @uses_model
     def evaluate(
         self,
         *,
@@ -176,6 +185,7 @@ class Tracer:
             loss_tokens,
         )
 
+    @uses_model
     def scan_features(
         self,
         *,
@@ -203,6 +213,7 @@ class Tracer:
         scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
         self._features = features_of(attached)
 
+    @uses_model
     def trace(
         self,
         prompt: Prompt,
@@ -216,8 +227,9 @@ class Tracer:
         """The attribution graph of `prompt`: text, token ids, or a chat's messages.
 
         `target` is one or more next tokens, as text or ids; by default the likeliest. Each logit is taken
-        less that of `against`, or less the mean, at `position`, by default the last. It may instead be the
-        name of a node that has inputs, a `Direction` or an `AttentionScore`.
+        less that of `against`, or less the mean, at `position`, by default the last. A dict gives each token
+        a weight in their sum. The target may instead be the name
+        of a node that has inputs, a `Direction` or an `AttentionScore`.
         `max_nodes=None` keeps every node that has a path to the target.
         `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries,
         and its `decoder` dotted with the residual with them. With `encoder` it is a feature's pre-activation.
@@ -227,13 +239,12 @@ class Tracer:
             self._model, self._attached, ids, target, against, position, max_nodes, reading
         )
         check_size(self._model, self._attached, request, self._budget(ids))
-        return self.run(ids).trace(
-            target=target, against=against, position=position, max_nodes=max_nodes, reading=reading
-        )
+        return traced(self.run(ids), request)
 
+    @uses_model
     def trace_prompts(
         self,
-        prompts: str | os.PathLike[str],
+        prompts: Prompts,
         out: str | os.PathLike[str],
         *,
         target: Target = None,
@@ -246,7 +257,7 @@ class Tracer:
         prefill: str | None = None,
         overwrite: bool = False,
     ) -> list[TracedPrompt]:
-        """Save a graph in the folder `out` for each line of a text or JSON Lines file.
+        """Save a graph in the folder `out` for each prompt of a list, a text file or a table.
 
         A graph that is already there is reused, and a bad line is reported and passed over. Under torchrun
         the processes share the lines. A line's own target takes the place of `target` and `against`.
@@ -255,7 +266,9 @@ class Tracer:
         chosen_reading(reading, self._attached)
         check_writable(Path(out) / "graph.h5")
         is_chat = chat or system is not None or prefill is not None
-        entries = read_entries(Path(prompts), Chat(system, prefill) if is_chat else None)
+        entries = entries_of(prompts, Chat(system, prefill) if is_chat else None)
+        if isinstance(target, Iterator):  # every prompt needs it
+            target = listed(target, "targets", limits.TARGETS)
 
         def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
             asked = target_of(entry, target, against, position)
@@ -264,12 +277,14 @@ class Tracer:
             work = partial(self.trace, request.token_ids, **asked)
             return request.digest(self._model, self._attached), work
 
-        return trace_entries(entries, Path(out), prepare, overwrite, self._model.device)
+        return Batch(Path(out), prepare, self._rerun, self._model, overwrite).trace(entries)
 
+    @uses_model
     def run(self, prompt: Prompt | Graph) -> Run:
         """One forward pass of a prompt, or of a graph's, for many traces, expansions and QK terms."""
         return Run(self._rerun(prompt), prompt) if isinstance(prompt, Graph) else Run(self._read(prompt))
 
+    @uses_model
     def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
         """The graph with each node's `top` strongest missing inputs, and all their edges to its nodes.
 
@@ -278,8 +293,7 @@ class Tracer:
         """
         return self.run(graph).expand(graph, nodes, top=top)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @uses_model
     def verify(self, graph: Graph, *, ablations: int = defaults.ABLATIONS, seed: int = 0) -> Verification:
         """Check the graph's sums against the model, and its effects and edges against real ablations.
 
@@ -288,6 +302,7 @@ class Tracer:
         self._check_graph(graph)
         return verify(self._pass(graph.token_ids), data_of(graph), ablations, seed)
 
+    @uses_model
     def qk(
         self,
         graph: Graph,
@@ -302,6 +317,7 @@ class Tracer:
         """As `Run.qk`, for any head and positions of the graph's prompt, stored or not."""
         return self.run(graph).qk(head, query, key, versus=versus, basis=basis, neurons=neurons)
 
+    @uses_model
     def rivals(
         self,
         graph: Graph,
@@ -315,7 +331,7 @@ class Tracer:
         """As `Run.rivals`, on the graph's prompt."""
         return self.run(graph).rivals(head, query, key, top=top, basis=basis)
 
-    @torch.no_grad()
+    @uses_model
     def together(
         self,
         graph: Graph,
@@ -331,7 +347,7 @@ class Tracer:
         ends = Ends(source, target, query, key)
         return together(data_of(graph), QKTerms(self._rerun(graph)), ends, top, similarity)
 
-    @torch.no_grad()
+    @uses_model
     def compare(self, first: Graph, second: Graph, *, top: int = 10) -> Comparison:
         """As `Graph.compare`, with the attention and the terms that either file lacks."""
         both = first, second
@@ -339,7 +355,7 @@ class Tracer:
             [data_of(graph) for graph in both], [QKTerms(self._rerun(graph)) for graph in both], top
         )
 
-    @torch.no_grad()
+    @uses_model
     def profile(
         self,
         head: str,
@@ -354,7 +370,7 @@ class Tracer:
         """
         return profile(self._model.extent(1).head(head), entries_of(prompts), self._read, min_attention, top)
 
-    @torch.no_grad()
+    @uses_model
     def partners(
         self,
         head: str,
@@ -371,7 +387,7 @@ class Tracer:
         attached = self._with_dictionaries("listing partners")
         return partners(self._model, attached, Labeller(self._features), head, feature, side, distance, top)
 
-    @torch.no_grad()
+    @uses_model
     def steer(
         self,
         graph: Graph,
@@ -403,12 +419,13 @@ class Tracer:
         `freeze_others` holds every other head's pattern at that of the clean pass.
         `generate` adds that many steered tokens to each run. `use_cache=False` makes them without a KV cache.
         """
+        scales = checked_scales(scales, controls)
         state = self._rerun(graph)
         plan = Chooser(state, data_of(graph), Ends(source, target, query, key), follow).plan(
             edits, side, heads, freeze_others, generate > 0
         )
         sampling = Sampling(generate, temperature, seed, use_cache)
-        return sweep(state, graph, plan, [float(scale) for scale in scales], controls, sampling)
+        return sweep(state, graph, plan, scales, controls, sampling)
 
     def _with_dictionaries(self, doing: str) -> Attached:
         if self._attached is None:
@@ -423,8 +440,6 @@ class Tracer:
     def _budget(self, token_ids: Sequence[int]) -> memory.Budget:
         return memory.plan(self._model, self._attached, len(token_ids), self._memory_gb)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def _pass(self, token_ids: Sequence[int]) -> PromptState:
         budget = self._budget(token_ids)
         return PromptState.of(self._model, self._attached, self._features, self._neurons, token_ids, budget)
@@ -437,4 +452,4 @@ class Tracer:
         return state
 
     def _check_graph(self, graph: Graph) -> None:
-        check_traced_with(graph.provenance, self._model, self._attached)
+        check_traced_with(data_of(graph).provenance, self._model, self._attached)

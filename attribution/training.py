@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from attribution import defaults
+from attribution.arguments import scalar
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model
+from attribution.models.torch_settings import own_settings
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
@@ -22,6 +24,7 @@ from dictionaries.training.run import train_dictionaries
 from dictionaries.training.workspace import check_destination
 
 
+@own_settings()
 @torch.inference_mode(False)
 def train(
     model: ModelSource,
@@ -68,12 +71,12 @@ def train(
         architecture,
         sources,
         _prompts(focus),
-        tokens,
-        width,
-        k,
-        context,
-        seed,
-        cache_gb,
+        scalar(tokens),
+        scalar(width),
+        scalar(k),
+        scalar(context),
+        scalar(seed),
+        scalar(cache_gb),
         token_features,
         precision,
     )
@@ -84,6 +87,7 @@ def train(
     )
 
 
+@own_settings()
 @torch.inference_mode(False)
 def adapt(
     dictionaries: str | os.PathLike[str],
@@ -105,7 +109,8 @@ def adapt(
     They are trained on `tokens` sampled tokens. The old features, and their labels, stay as they are.
     """
     source = Path(dictionaries).resolve()
-    tokens = defaults.ADAPTATION_TOKENS if tokens is None else tokens
+    tokens = defaults.ADAPTATION_TOKENS if tokens is None else scalar(tokens)
+    seed = scalar(seed)
     manifest = read_manifest(source)
     if not _prompts(focus):
         raise ValueError("there is nothing to adapt to: give the prompt that you mean to trace (--focus)")

@@ -1,7 +1,7 @@
 """Dictionaries as the engine takes them. It needs no sae_lens, which takes seconds to import."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from jaxtyping import Float
@@ -19,6 +19,14 @@ from dictionaries.tokens.places import Places
 SCAN_LENGTH = 128  # tokens in a sequence, where training did not set it
 
 
+@dataclass(frozen=True)
+class ModelMatch:
+    """How a model compares with the one that dictionaries were trained on."""
+
+    other_weights: bool = False  # it is another, and the user has allowed that
+    warning: str = ""  # for the reader of a graph
+
+
 @dataclass(frozen=True, eq=False)
 class Attached:
     """Dictionaries that have been checked against a model, on its device."""
@@ -33,6 +41,7 @@ class Attached:
     context: int | None  # the length of the training sequences, if it is known
     l0: Mapping[int, float]  # the active learned features to expect, in the layers where that is known
     tokens: TokenFeatures | None = None
+    match: ModelMatch = field(default_factory=ModelMatch)
 
     @property
     def length(self) -> int:

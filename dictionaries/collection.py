@@ -11,7 +11,7 @@ import torch
 from sae_lens import SAE
 
 from dictionaries import folder
-from dictionaries.attached import Attached
+from dictionaries.attached import Attached, ModelMatch
 from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
@@ -22,6 +22,7 @@ from dictionaries.manifest import (
     Manifest,
     ModelRecord,
     read_manifest,
+    same_weights,
 )
 from dictionaries.published import loading, sites
 from dictionaries.sae_layers import SaeLayer, own_layers
@@ -112,9 +113,16 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     )
 
 
-def attach(dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype) -> Attached:
+def attach(
+    dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype, allow_other_weights: bool = False
+) -> Attached:
     source, manifest = dictionaries.source or "the list", dictionaries.manifest
-    check_model(dictionaries._model, source, model)
+    match = check_model(dictionaries._model, source, model, allow_other_weights)
+    if manifest is not None and manifest.model.n_layers != model.n_layers:
+        raise ValueError(
+            f"{source} is for {manifest.model.n_layers} blocks, and the model has {model.n_layers}: train "
+            "dictionaries for this one"
+        )
     if manifest is not None and model.centred != manifest.convention.centred:
         raise ValueError(f"{source} records another centring than its model's norms use: train again")
     for sae in dictionaries._saes:
@@ -131,28 +139,44 @@ def attach(dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype)
     identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
     calibration = dictionaries._calibration
     tokens = None if calibration is None else TokenFeatures(model, calibration, first=True)
-    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens)
+    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens, match)
 
 
-def check_model(trained: ModelRecord, source: str, model: LanguageModel) -> None:
-    """Refuse any model but the one that dictionaries were trained on, as far as that can be told."""
+def check_model(
+    trained: ModelRecord, source: str, model: LanguageModel, allow_other_weights: bool = False
+) -> ModelMatch:
+    """Refuses any model but the one that dictionaries were trained on, as far as that can be told."""
     name = model.name or "this model"
-    ours = {model.fingerprint, model.float16_fingerprint}
-    if trained.fingerprint and not ours & {trained.fingerprint, trained.float16_fingerprint}:
-        raise ValueError(
-            f"{source} was trained on {trained.name or 'a model'} with weights {trained.fingerprint}, "
-            f"and {name} has weights {model.fingerprint}: use the same weights, "
-            "or train dictionaries for these"
-        )
     if trained.d_model != model.d_model or trained.n_layers > model.n_layers:
         raise ValueError(
             f"{source} has SAEs of size {trained.d_model} up to layer {trained.n_layers}, and {name} has "
             f"residuals of size {model.d_model} up to layer {model.n_layers}: use the model that they are for"
         )
-    named = trained.name and model.name and not trained.fingerprint
-    if named and Path(trained.name).name.lower() != Path(model.name).name.lower():
-        warnings.warn(
-            f"{source} is for {trained.name}, and has no fingerprint to tell whether {name} is that model: "
-            "check with `qktrace evaluate`",
-            stacklevel=2,
+    if _has_other_weights(trained, model):
+        difference = f"{source} was trained on {trained.name or 'a model'}, and {name} has other weights"
+        if not allow_other_weights:
+            raise ValueError(
+                f"{difference}: use the same weights, or train dictionaries for these. To trace a fine-tuned "
+                "model with its base's dictionaries, say so (--allow-other-weights)"
+            )
+        return ModelMatch(
+            True, f"{difference}, so their features may fit it less well and mean something else"
         )
+    names = {Path(either).name.lower() for either in (trained.name, model.name) if either}
+    if trained.weights or len(names) < 2:
+        return ModelMatch()
+    has = "a fingerprint of only some weights" if trained.fingerprint else "no fingerprint"
+    doubt = (
+        f"{source} is for {trained.name}, and has {has} to tell whether {name} is that model: "
+        "check with `qktrace evaluate`"
+    )
+    if not allow_other_weights:
+        warnings.warn(doubt, stacklevel=2)
+    return ModelMatch(allow_other_weights, doubt)
+
+
+def _has_other_weights(trained: ModelRecord, model: LanguageModel) -> bool:
+    if trained.weights:
+        return not same_weights(trained.weights, model.weights)
+    ours = {model.fingerprint, model.float16_fingerprint}
+    return bool(trained.fingerprint) and ours.isdisjoint({trained.fingerprint, trained.float16_fingerprint})

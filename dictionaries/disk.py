@@ -1,6 +1,8 @@
 """Writing a file so that a killed process leaves all of it or none."""
 
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,12 +22,16 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` if the block ends well."""
+    if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+        raise PermissionError(f"{path} is read-only, and is left as it is: make it writable")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
             yield partial
             flush(partial)
+            if path.exists():
+                shutil.copymode(path, partial)
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

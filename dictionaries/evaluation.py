@@ -49,6 +49,7 @@ class Evaluation:
 def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[HeldOut, str]:
     """The text to measure on, and a few words for it."""
     model, manifest, length = attached.model, attached.manifest, attached.length
+    attached.features.check_owner()
     held_out, openings = (None, None) if manifest is None else read_text(Path(attached.source))
     if held_out is not None and not sources.names:
         return held_out if tokens is None else held_out.first(tokens), "the text held out in training"

@@ -22,7 +22,11 @@ class LanguageModel(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """A hash of its weights."""
+        """A hash of a sample of its weights."""
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """Hashes of all of its weights."""
 
     @property
     def float16_fingerprint(self) -> str:

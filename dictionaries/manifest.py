@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -13,6 +14,8 @@ FORMAT_VERSION = 2  # it adds token features. A folder without them is still wri
 FILE_NAME = "manifest.json"
 TOKENS_FILE = "tokens.safetensors"
 TOKEN_DIRECTIONS = 3  # at a position: on, after and the position's own
+
+ROUNDED = "~"  # starts the hash of weights that were rounded to its precision
 
 DictionaryKind = Literal["sae", "crosscoder"]
 Precision = Literal["float32", "bfloat16"]
@@ -26,6 +29,7 @@ class ModelRecord:
     n_layers: int
     d_model: int
     float16_fingerprint: str = ""  # that of the same weights after a cast to float16
+    weights: tuple[str, ...] = ()  # hashes of every weight, which folders of the first release lack
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,16 @@ class Manifest:
     precision: Precision = "float32"  # of the large matrix products in training, or in the last adaptation
 
 
+def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Whether two models' hashes say that they are equal, or that one is the other cast to half precision."""
+    return any(
+        exact in theirs or ROUNDED + exact in theirs
+        for ours, theirs in ((first, second), (second, first))
+        for exact in ours
+        if not exact.startswith(ROUNDED)
+    )
+
+
 def hook_name(layer: int, n_layers: int) -> str:
     """sae_lens's name for x_layer."""
     return f"blocks.{layer}.hook_resid_pre" if layer < n_layers else f"blocks.{layer - 1}.hook_resid_post"
@@ -141,6 +155,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
     _check_links(folder)
     return manifest
+
+
+def check_not_replaced(folder: Path, fingerprint: str) -> None:
+    """Refuses a folder that now holds other dictionaries than those that were loaded from it."""
+    path = folder / FILE_NAME
+    if path.is_file() and json.loads(path.read_bytes()).get("fingerprint") != fingerprint:
+        raise ValueError(
+            f"{folder} has been replaced by other dictionaries since it was loaded, so its labels and "
+            "examples are of other features: load it again"
+        )
 
 
 def _check_links(folder: Path) -> None:

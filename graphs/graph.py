@@ -2,7 +2,7 @@
 
 import html
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from graphs.analysis.paths import strongest_paths
 from graphs.analysis.subgraphs import pruned
 from graphs.exports.formats import export
 from graphs.exports.graphml import network
-from graphs.io import hdf5
+from graphs.io import store
 from graphs.qk import explanation
 from graphs.qk.comparison import Comparison, compare
 from graphs.qk.contrasts import select_terms
@@ -171,7 +171,8 @@ class Graph:
         lookup = self._lookup
         starts = np.flatnonzero(data.nodes.kind == Kind.TOKEN) if source is None else lookup.rows(source)
         ends = np.arange(data.n_outputs) if target is None else lookup.rows(target)
-        weights = data.output_weights if target is None and len(data.targets.token) > 1 else 1.0
+        is_weighted = len(data.targets.token) > 1 or self.provenance.target_weights
+        weights = data.output_weights if target is None and is_weighted else 1.0
         found = Records(of=NodePath)
         for rows, strength, share in strongest_paths(data, starts, ends, weights, top):
             edges = list(map(self._edges.record, rows))
@@ -259,7 +260,7 @@ class Graph:
 
     def compare(self, other: "Graph", *, top: int = 10) -> Comparison:
         """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""
-        return compare([self._data, other._data], [self._stored, other._stored], top)
+        return compare([self._data, data_of(other)], [self._stored, other._stored], top)
 
     @property
     def sweeps(self) -> list[Sweep]:
@@ -312,16 +313,29 @@ class Graph:
         """Nodes by name, with the fields of `Node` and `Edge` as attributes."""
         return network(self._data)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HDF5 file. A file already there stays whole until the new one replaces it."""
-        hdf5.write(self._data, Path(path))
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one HDF5 file, keeping the annotations and sweeps that others have saved there.
+
+        Work that does not fit this graph is set aside in another file, with a warning that names it.
+        `overwrite` replaces all that the file has.
+        """
+        self._data = store.save(self._data, Path(path), overwrite)
 
 
 def data_of(graph: Graph) -> GraphData:
     """For the engine, which expands and verifies graphs."""
+    if not isinstance(graph, Graph):
+        raise ValueError(
+            f"{graph!r:.60} is not a graph: give what Tracer.trace(prompt) or graphs.load(path) returns"
+        )
     return graph._data
+
+
+def change_file(path: Path, change: Callable[[Graph], Graph]) -> Graph:
+    """Applies `change` to the graph that the file holds, with other writers kept waiting."""
+    return Graph(store.update(path, lambda data: data_of(change(Graph(data)))))
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """Read a graph's file. It needs neither torch nor the model."""
-    return Graph(hdf5.read(Path(path)))
+    return Graph(store.read(Path(path)))

@@ -33,25 +33,30 @@ def _plain(text: str) -> str:
 
 
 def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
-    """The likeliest tokens' probabilities against the scale, with the target's under the controls."""
+    """What the graph explains against the scale, with its controls. For logits, the likeliest tokens."""
     ax = axes(ax, 6.4, 3.6)
     order = np.argsort([run.scale for run in sweep.runs])
     runs = [sweep.runs[i] for i in order]
     scales = [run.scale for run in runs]
-    for i, (curve, colour) in enumerate(zip(sweep.curves, COLOURS, strict=False)):
-        values = np.array(curve.probabilities)[order]
-        label = _plain(quote(curve.token))
-        ax.plot(scales, values, "o-", color=colour, markersize=3, linewidth=1.2 if i else 2.4, label=label)
+    name = "value" if sweep.traced else _plain(quote(sweep.target.token))
+    curves = [(quote(curve.token), np.array(curve.probabilities)[order]) for curve in sweep.curves]
+    if sweep.traced:
+        curves = [(name, np.array([run.value for run in runs]))]
+    for i, ((label, values), colour) in enumerate(zip(curves, COLOURS, strict=False)):
+        ax.plot(
+            scales, values, "o-", color=colour, markersize=3, linewidth=1.2 if i else 2.4, label=_plain(label)
+        )
     if runs[0].controls:
-        controls = np.array([run.controls for run in runs])
-        label = _plain(f"{quote(sweep.target.token)}, control")
-        ax.plot(scales, np.median(controls, axis=1), "--", color="0.4", label=label)
+        controls = np.array([run.control_values if sweep.traced else run.controls for run in runs])
+        ax.plot(scales, np.median(controls, axis=1), "--", color="0.4", label=f"{name}, control")
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
-    for i, control in enumerate(runs[0].other_controls):
-        label = _plain(f"{quote(sweep.target.token)}, {control.kind}")
-        ax.plot(scales, [run.other_controls[i].probability for run in runs], ":", color="0.4", label=label)
+    for of_kind in zip(*(run.other_controls for run in runs), strict=True):
+        medians = np.array([control.value if sweep.traced else control.probability for control in of_kind])
+        ax.plot(scales, medians, ":", color="0.4", label=f"{name}, {of_kind[0].kind}")
     frozen = ", other heads frozen" if sweep.freeze_others else ""
-    ax.set(xlabel=f"scale (1 is the unmodified model{frozen})", ylabel="probability", ylim=(0, None))
+    ax.set(xlabel=f"scale (1 is the unmodified model{frozen})", ylabel=sweep.traced or "probability")
+    if not sweep.traced:
+        ax.set_ylim(bottom=0)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 

@@ -12,6 +12,8 @@ import attribution
 from dictionaries.corpus.cache import write_shard
 from dictionaries.tokens import calibrating
 
+pytest_plugins = ["browsing"]
+
 
 @dataclass
 class Setup:

@@ -9,8 +9,9 @@ from graphs.server.shelf import Shelf
 
 
 @contextmanager
-def serving(path, tracer=None):
-    server = Server(Shelf([path]), tracer and LiveEngine(tracer), port=0)
+def serving(paths, tracer=None, port=0):
+    shelf = Shelf(paths if isinstance(paths, list) else [paths])
+    server = Server(shelf, tracer and LiveEngine(tracer), port)
     thread = threading.Thread(target=server.run)
     thread.start()
     try:

@@ -7,9 +7,11 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
+import tiny
 from serving import serving
 
 import graphs
+from graphs.schema.tables import identity
 from graphs.server.app import Server
 from graphs.server.guard import MOST_BYTES
 from graphs.server.shelf import Shelf
@@ -112,3 +114,29 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(path):
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == 0
+
+
+def test_a_request_about_a_graph_that_the_file_no_longer_holds_is_refused(client, path, gpt2):
+    headers = {"X-Qktrace-Graph": identity(graphs.load(path).provenance)}
+    assert client.get("/api/graphs/0", headers=headers).json()["sweeps"] == 0
+    gpt2.tracer.trace(f"{tiny.PROMPT} saw", max_nodes=20).save(path)
+    before = path.read_bytes()
+    for method, route, body in [
+        ("PATCH", "annotations", {"notes": {"": "lost"}}),
+        ("POST", "terms", {"head": "1.1", "query": 3, "key": 2}),
+        ("POST", "expansions", {"node": "L2:error@8"}),
+        ("POST", "sweeps", {"edits": ["1.1"], "side": "key", "scales": [0]}),
+    ]:
+        response = client.request(method, f"/api/graphs/0/{route}", json=body, headers=headers)
+        assert response.status_code == 409 and "reload the page" in response.json()["error"]
+    assert path.read_bytes() == before
+
+
+def test_a_sweep_that_could_not_be_saved_is_saved_once_it_can_be(client, path):
+    path.chmod(0o400)
+    answer = client.post("/api/graphs/0/sweeps", json={"edits": ["1.1"], "side": "key", "scales": [0]}).json()
+    assert "read-only" in answer["warnings"][-1]
+    assert client.get("/api/graphs/0").json()["unsaved_sweeps"] == 1
+    path.chmod(0o600)
+    assert [client.get("/api/graphs/0").json()["unsaved_sweeps"] for _ in range(2)] == [0, 0]
+    assert len(graphs.load(path).sweeps) == 1

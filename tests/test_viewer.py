@@ -1,87 +1,20 @@
-"""The page in a real Chromium. Every test also fails on a console error or a request to anywhere else."""
+"""The page in a real Chromium."""
 
 import json
-import shutil
 import xml.etree.ElementTree as ET
-from contextlib import nullcontext
 
 import pytest
 import tiny
-from click.testing import CliRunner
-from playwright.sync_api import expect, sync_playwright
+from browsing import downloaded, drawn, exported, needs_chromium, node, numbers, settled
+from playwright.sync_api import expect
 from serving import serving
 
 import graphs
 from attribution import Tracer
-from attribution.cli import main
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\u202e"
 
-pytestmark = pytest.mark.skipif(
-    CHROMIUM is None, reason="chromium is not on PATH, so the viewer is not tested"
-)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-
-
-@pytest.fixture
-def page(browser):
-    context, problems, opened = browser.new_context(viewport={"width": 1440, "height": 860}), [], set()
-    page = context.new_page()
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.accept()))
-    page.on(
-        "request", lambda own: own.url.startswith(("data:", "blob:", *opened)) or problems.append(own.url)
-    )
-
-    def show(url):
-        opened.add(url.partition("?")[0])
-        page.goto(url)
-        page.wait_for_selector("body[data-ready]")
-
-    page.show, page.problems = show, problems
-    yield page
-    context.close()
-    assert not problems
-
-
-@pytest.fixture
-def path(gpt2, tmp_path):
-    gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=120).save(tmp_path / "g.h5")
-    return tmp_path / "g.h5"
-
-
-def exported(path):
-    return graphs.load(path).export(path.with_suffix(".html"))[0].as_uri()
-
-
-def node(page, name):
-    return page.locator(f'.picture [data-node="{name}"]')
-
-
-def drawn(page):
-    return page.locator(".picture [data-node]").evaluate_all("all => all.map(own => own.dataset.node)")
-
-
-def numbers(page, selector):
-    return page.locator(f"{selector} [data-value]").evaluate_all("all => all.map(own => +own.dataset.value)")
-
-
-def settled(page, tab):
-    page.wait_for_selector(f'.panel[data-tab="{tab}"]:not([aria-busy])')
-
-
-def downloaded(page, title):
-    with page.expect_download() as download:
-        page.get_by_role("button", name=title).click()
-    return download.value.path()
+pytestmark = needs_chromium
 
 
 def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page, path):
@@ -136,73 +69,6 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
     assert numbers(page, ".score") == pytest.approx([contrast.score, contrast.gap], abs=1e-5)
     page.locator('.picture [data-node*=":f"]').first.hover()
     expect(page.locator(".tooltip")).to_contain_text("fires on")
-
-
-def annotate(page):
-    first, second, third = [name for name in drawn(page) if ":f" in name][:3]
-    node(page, first).click()
-    page.keyboard.press("p")
-    page.get_by_label("Label").fill("my label")
-    expect(node(page, first)).to_contain_text("my label")
-    page.get_by_label("Note", exact=True).fill("my note")
-    for name in (second, third):
-        node(page, name).click(modifiers=["Shift"])
-    page.keyboard.press("g")
-    page.keyboard.type("pair\n")
-    expect(node(page, "pair")).to_be_visible()
-    return first, second, third
-
-
-def assert_annotated(page, graph, names):
-    first, *members = names
-    expect(node(page, first)).to_contain_text("my label")
-    expect(node(page, first).locator("circle")).to_be_visible()
-    assert "pair" in drawn(page) and not set(members) & set(drawn(page))
-    assert graph.annotations == graphs.Annotations(list(names), {first: "my label"}, {first: "my note"})
-    assert [(own.name, own.nodes) for own in graph.supernodes()] == [("pair", members)]
-
-
-def test_work_on_a_static_page_survives_a_reload_and_can_be_put_in_the_file(page, path):
-    page.show(url := exported(path))
-    names = annotate(page)
-    page.show(url)
-    file = downloaded(page, "Download annotations")
-    assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
-    assert_annotated(page, graphs.load(path), names)
-
-
-def test_work_on_a_served_page_is_in_the_file_even_after_a_hasty_reload(page, path):
-    with serving(path) as url:
-        page.show(url)
-        page.route("**/annotations", lambda route: None)  # no save gets through
-        names = annotate(page)
-        page.show(url + "&graph=0")
-        page.unroute_all(behavior="ignoreErrors")
-        page.show(url)
-        expect(page.get_by_role("status").last).to_have_text("Saved in the file")
-        page.evaluate("localStorage.clear()")
-        page.show(url + "&graph=0")
-        assert_annotated(page, graphs.load(path), names)
-
-
-@pytest.mark.parametrize("is_served", [False, True])
-def test_two_tabs_and_a_pruned_copy_lose_nothing_of_one_anothers(page, path, is_served):
-    graphs.load(path).prune(8).save(small := path.with_name("small.h5"))
-    with serving(path) if is_served else nullcontext(exported(path)) as url:
-        other = page.context.new_page()
-        other.goto(url)
-        page.show(url)
-        names = annotate(page)
-        other.get_by_label("Notes on this graph").fill("from the other tab")
-        expect(other.locator(".status")).to_contain_text("Saved in")
-        other.goto(exported(small))
-        node(other, graphs.load(small).outputs[0].name).click()
-        other.keyboard.press("p")
-        other.keyboard.press("p")
-        page.show(url)
-        expect(page.get_by_label("Notes on this graph")).to_have_value("from the other tab")
-        work = json.loads(downloaded(page, "Download annotations").read_text())
-    assert (work["supernodes"], work["labels"]) == ({"pair": list(names[1:])}, {names[0]: "my label"})
 
 
 def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):

@@ -10,6 +10,7 @@ import numpy as np
 
 import attribution
 import graphs
+from attribution import limits
 from attribution.defaults import DEVICE_MAPS, DTYPES
 
 PATH = click.Path(path_type=Path)
@@ -36,6 +37,11 @@ token_features = click.option(
     "--token-features",
     is_flag=True,
     help="Fit directions for tokens and positions to what the dictionaries miss. It needs no training.",
+)
+other_weights = click.option(
+    "--allow-other-weights",
+    is_flag=True,
+    help="Use the dictionaries on a --model that they were not trained on, such as a fine-tuned one.",
 )
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
@@ -127,6 +133,10 @@ class Numbers(click.ParamType):
             if ":" not in value:
                 return [float(number) for number in value.split(",")]
             first, last, count = value.split(":")
+            if int(count) > limits.SCALES:
+                self.fail(
+                    f"{value!r} has more than {limits.SCALES:,} numbers, which is the limit", param, ctx
+                )
             return np.linspace(float(first), float(last), int(count)).round(12).tolist()
         except ValueError:
             self.fail(

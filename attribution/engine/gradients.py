@@ -34,6 +34,7 @@ class Gradients:
     z: Mapping[int, Float[Tensor, "head position d_head"]]  # the real one of each head's `z`, by block
     triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
     triple_values: Float[Tensor, "n 2"]  # that effect, and the attention `A`
+    attention_effect: Float[Tensor, ""]  # the summed size of that effect over all triples
     outputs: tuple[NodeName, ...]
     output_values: Float[Tensor, "output"]
 
@@ -57,6 +58,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
     kept = {objective.depth: pair}
     z = {}
     strongest = Largest(MOST_HEAD_EFFECTS)
+    total = real.new_zeros(())
     for layer in reversed(range((objective.depth + 1) // 2)):
         block = forward.block(layer)
         at = forward.block_pass(layer)
@@ -64,7 +66,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         through_mlp = block.mlp.backward(at.mlp, pair) if reaches_mlp else torch.zeros_like(pair)
         written = block.after_attention(pair, through_mlp)
         through_heads, z[layer] = block.attention.backward(
-            at.attention, written, partial(_watch, strongest, layer)
+            at.attention, written, partial(_watch, strongest, total, layer)
         )
         pair = pair + through_mlp + through_heads
         kept |= {
@@ -75,16 +77,20 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         {depth: found[1] for depth, found in kept.items()},
         z,
         *strongest.result(n_axes=3, n_columns=2, like=real),
+        total,
         objective.outputs,
         objective.readings.value,
     )
 
 
-def _watch(strongest: Largest, layer: int, tile: Tile, pattern: Tensor, effect: Tensor) -> None:
-    """Collects the largest `A dT/dA`, without self-attention and the sink."""
+def _watch(
+    strongest: Largest, total: Tensor, layer: int, tile: Tile, pattern: Tensor, effect: Tensor
+) -> None:
+    """Collects the largest `A dT/dA` and adds up its size, without self-attention and the sink."""
     effect.diagonal(tile.queries.start - tile.keys.start, 1, 2).zero_()
     if tile.keys.start == 0:
         effect[:, :, 0] = 0
+    total += torch.linalg.vector_norm(effect, 1)
     strongest.add(layer, (0, tile.queries.start, tile.keys.start), effect, pattern)
 
 

@@ -11,6 +11,7 @@ from attribution.engine.components import Components, names_of, node_ids
 from attribution.engine.edges import RESIDUAL, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.qk import FrozenSide, head_input
+from attribution.models.sublayers.tiles import HeadInputs
 from attribution.models.transformer import Transformer
 from graphs.schema.names import NodeName
 
@@ -25,6 +26,8 @@ class Objective:
     weight: Float[Tensor, "output"]  # T's derivative by each output
     readings: PointReadings  # each output as an affine function of that stream, in the frozen model
     component: Components | None = None  # the output, if it is a component and not a readout
+    # If one head gives `T`: the same function, of that block's queries, keys and values.
+    of_heads: Callable[[HeadInputs], Float[Tensor, "..."]] | None = None
 
 
 def _readouts(
@@ -48,14 +51,17 @@ def logit_differences(
     return unembedding.rows(tokens) - row, unembedding.bias[tokens] - bias
 
 
-def logit_objective(forward: ForwardPass, outputs: tuple[NodeName, ...], against: int | None) -> Objective:
-    """One logit difference before any soft cap, or the sum of several, weighted by their probabilities."""
+def logit_objective(
+    forward: ForwardPass, outputs: tuple[NodeName, ...], against: int | None, weights: Sequence[float] = ()
+) -> Objective:
+    """One logit difference before any soft cap, or a sum of several: by `weights`, or by probability."""
     norm = forward.transformer.final_norm
     position = outputs[0].position
     x = forward.residuals[-1][position]
     tokens = forward.tokens.new_tensor([node.index for node in outputs])
     rows, bias = logit_differences(forward.transformer, tokens, against)
     weight = forward.probabilities(position)[tokens] if len(tokens) > 1 else x.new_ones(1)
+    weight = x.new_tensor(weights) if weights else weight
     depth = 2 * forward.n_layers
 
     def total(stream: Tensor) -> Tensor:
@@ -101,6 +107,10 @@ def score_objective(forward: ForwardPass, outputs: tuple[NodeName, ...]) -> Obje
         )
         return attention.scale * (head_input(attention, head, "query", stream, query) * sum(signed)).sum(-1)
 
+    def of_heads(heads: HeadInputs) -> Tensor:
+        signed = (sign * heads.key[..., head, key, :] for sign, key in zip(signs, keys, strict=True))
+        return attention.scale * (heads.query_at(query)[..., head, 0, :] * sum(signed)).sum(-1)
+
     key_side = FrozenSide(attention, at, head, "key")
     places = [(FrozenSide(attention, at, head, "query"), query), *((key_side, key) for key in keys)]
     (whole_query, *whole_keys), biases = zip(
@@ -121,4 +131,5 @@ def score_objective(forward: ForwardPass, outputs: tuple[NodeName, ...]) -> Obje
         total,
         torch.ones_like(value),
         _readouts(outputs, 2 * layer, vectors, offset, value),
+        of_heads=of_heads,
     )

@@ -4,12 +4,17 @@ import hashlib
 from collections.abc import Iterator
 
 import torch
+import xxhash
 from torch import Tensor
 
+from attribution.models.families.reader import stored
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
+from dictionaries.manifest import ROUNDED
 
 _SAMPLES_AN_AXIS = 256
+_PIECE = 2**19  # entries that are cast and hashed at a time
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def _weights(transformer: Transformer) -> Iterator[Tensor]:
@@ -37,8 +42,9 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
 
 
 def fingerprints(transformer: Transformer) -> tuple[str, str]:
-    """Hashes of an even grid of every weight, rounded so that float32 and bfloat16 copies agree.
+    """Hashes of an even grid of every weight, which is all that files of the first release know a model by.
 
+    They are rounded so that float32 and bfloat16 copies agree.
     A cast to float16 on the way rounds a few entries differently, so the second is that of such a copy.
     """
     digests = {torch.float32: hashlib.sha256(), torch.float16: hashlib.sha256()}
@@ -49,3 +55,46 @@ def fingerprints(transformer: Transformer) -> tuple[str, str]:
             digest.update(repr(tuple(weight.shape)).encode())
             digest.update(bits.numpy().astype("<i2").tobytes())
     return digests[torch.float32].hexdigest()[:32], digests[torch.float16].hexdigest()[:32]
+
+
+def _stored_weights(transformer: Transformer) -> Iterator[Tensor]:
+    """Every weight in its stored layout, so that none has to be transposed to be read."""
+    unembedding = transformer.unembedding
+    yield transformer.embedding.table
+    if not torch.equal(unembedding.table, transformer.embedding.table):
+        yield unembedding.table
+    if transformer.position_embedding is not None:
+        yield transformer.position_embedding
+    yield from (transformer.final_norm.weight, transformer.final_norm.bias, unembedding.bias)
+    for block in transformer.blocks.modules:
+        for name in sorted(name for name, _ in block.named_parameters(remove_duplicate=False)):
+            owner, _, leaf = name.rpartition(".")
+            yield stored(block.get_submodule(owner), leaf)
+
+
+def _pieces(transformer: Transformer) -> Iterator[Tensor]:
+    return (piece for weight in _stored_weights(transformer) for piece in weight.flatten().split(_PIECE))
+
+
+def _is_exact_in(transformer: Transformer, dtype: torch.dtype) -> bool:
+    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in _pieces(transformer))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().flatten().view(torch.uint8).numpy().data
+
+
+def weight_hashes(transformer: Transformer) -> tuple[str, ...]:
+    """Hashes of every entry of every weight, one for each precision that the model may be loaded in.
+
+    Those of a precision that changes some entry are marked as rounded. `same_weights` compares them.
+    """
+    exact = [dtype for dtype in _HALVES if _is_exact_in(transformer, dtype)] or [torch.float32]
+    hashes = {dtype: xxhash.xxh3_128() for dtype in (*exact, *_HALVES)}
+    for piece in _pieces(transformer):
+        for dtype, running in hashes.items():
+            running.update(bytes_of(piece.to(dtype)))
+    return tuple(
+        f"{ROUNDED * (dtype not in exact)}{str(dtype).removeprefix('torch.')}:{running.hexdigest()}"
+        for dtype, running in hashes.items()
+    )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeAlias
 
 import torch
@@ -14,11 +15,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, 
 from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
 from attribution.models.families.reader import WeightReader, working_device
-from attribution.models.fingerprint import fingerprints
+from attribution.models.fingerprint import fingerprints, weight_hashes
+from attribution.models.inspection import MERGE, check_hooks, check_modules, uncompiled
 from attribution.models.model import Model
+from attribution.models.private_copy import private_copy
 from attribution.models.reference import reference_pass
+from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
+from attribution.models.watch import Watch
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
@@ -42,6 +47,7 @@ ADAPTERS: dict[str, Callable[[Any, WeightReader], Transformer]] = {
 _MISMATCH_LIMIT = 1e-2
 
 
+@own_settings()
 def load_model(
     source: ModelSource,
     *,
@@ -56,26 +62,47 @@ def load_model(
     if isinstance(source, str | os.PathLike):
         name = _absolute_if_folder(os.fspath(source))
         chosen = choose_device(device)
-        module = _read(name, choose_dtype(dtype, chosen), device_map)
-        module = module.to(chosen) if device_map is None else module
+        given = _read(name, choose_dtype(dtype, chosen), device_map)
+        given = given.to(chosen) if device_map is None else given
     else:
-        module = source
+        given = source
         name = _absolute_if_folder(getattr(source, "name_or_path", ""))
-        _check_object(module, device, dtype, device_map)
-    if tokenizer is None:
-        if not name:
-            raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
-        with _explained(name):
-            tokenizer = AutoTokenizer.from_pretrained(name)
-    _check_weights(name or type(module).__name__, module)
+        _check_object(uncompiled(given), device, dtype, device_map)
+    check_modules(given)
+    check_hooks(given)
+    module = private_copy(given)
     transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
-    config = module.config.get_text_config()
-    vocabulary = Vocabulary(tokenizer, config)
     model = Model(
-        name, *fingerprints(transformer), module, transformer, vocabulary, config.max_position_embeddings
+        name,
+        *fingerprints(transformer),
+        weights=weight_hashes(transformer),
+        watch=Watch(None if isinstance(source, str | os.PathLike) else given),
+        module=module,
+        transformer=transformer,
+        vocabulary=Vocabulary(_tokenizer(name, tokenizer), module.config, _generation_ends(module)),
+        context=module.config.get_text_config().max_position_embeddings,
     )
     _check_adapter(model)
     return model
+
+
+def _tokenizer(name: str, given: Any) -> Any:
+    """With mistral-common installed, transformers would choose a class that cannot spell its tokens."""
+    if type(given).__name__ == "MistralCommonBackend":
+        raise ValueError(
+            "a MistralCommonBackend does not tell its tokens' bytes: leave out tokenizer=, or load it with "
+            "AutoTokenizer.from_pretrained(name, mistral_format=False)"
+        )
+    if given is not None:
+        return given
+    if not name:
+        raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
+    with _explained(name):
+        return AutoTokenizer.from_pretrained(name, mistral_format=False)
+
+
+def _generation_ends(module: PreTrainedModel) -> int | list[int] | None:
+    return getattr(getattr(module, "generation_config", None), "eos_token_id", None)
 
 
 def named_model(name: str, dictionaries: str) -> str:
@@ -88,14 +115,15 @@ def named_model(name: str, dictionaries: str) -> str:
 
 
 def _absolute_if_folder(name: str) -> str:
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+    path = Path(name).expanduser()
+    return str(path.resolve()) if name and path.is_dir() else name
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
         reason = " ".join(str(error).split())
         if isinstance(error.__cause__, GatedRepoError):
             raise ValueError(
@@ -104,7 +132,7 @@ def _explained(name: str) -> Iterator[None]:
             ) from error
         raise ValueError(
             f"cannot load model {name}: give a Hugging Face name that this machine can reach, or a folder "
-            f"with config.json, safetensors weights and a tokenizer. transformers said: {reason}"
+            f"with config.json, weights and a tokenizer. transformers said: {reason}"
         ) from error
 
 
@@ -117,14 +145,30 @@ def _check_family(name: str, family: str) -> None:
 
 
 def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
+    is_folder = Path(name).is_dir()
+    if not is_folder and (Path(name).is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(
+            f"there is no model folder {name}: say where the model is now (--model, model=)"
+        )
+    if is_folder and (Path(name) / "adapter_config.json").exists():
+        raise ValueError(
+            f"{name} holds an adapter (adapter_config.json), which the graph would ignore: {MERGE}, and save "
+            "the result in a folder of its own"
+        )
     with _explained(name):
         config, _ = PreTrainedConfig.get_config_dict(name)
         if "model_type" not in config:
             raise ValueError("it has no config.json that names a model_type")
     _check_family(name, config["model_type"])  # before any weights are downloaded
+    _check_not_quantised(name, config.get("quantization_config"))
     with _explained(name):
         module, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device_map, use_safetensors=True, output_loading_info=True
+            name,
+            dtype=dtype,
+            device_map=device_map,
+            use_safetensors=None if is_folder else True,  # a folder may have only .bin files
+            weights_only=True,
+            output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
@@ -137,9 +181,12 @@ def _check_object(
     module: Any, device: str | torch.device | None, dtype: str | torch.dtype | None, device_map: DeviceMap
 ) -> None:
     kind = type(module).__name__
+    if not isinstance(module, PreTrainedModel) and hasattr(module, "peft_config"):
+        raise ValueError(f"a {kind} has an adapter, which the graph would ignore: {MERGE}")
     if not isinstance(module, PreTrainedModel):
         raise ValueError(f"a {kind} is not a transformers model: give a hub name, a folder or such a model")
     _check_family(kind, module.config.model_type)
+    _check_not_quantised(kind, getattr(module.config, "quantization_config", None))
     if module.get_output_embeddings() is None:
         raise ValueError(f"a {kind} has no unembedding: load it with AutoModelForCausalLM")
     if device_map is not None:
@@ -153,8 +200,8 @@ def _check_object(
         raise ValueError(f"the model object is {module.dtype}, not {dtype}: cast it with .to() first")
 
 
-def _check_weights(name: str, module: PreTrainedModel) -> None:
-    if getattr(module.config, "quantization_config", None) is not None:
+def _check_not_quantised(name: str, quantisation: Any) -> None:
+    if quantisation is not None:
         raise ValueError(f"{name} is quantised, so its weights cannot be read: load a checkpoint that is not")
 
 
@@ -177,5 +224,5 @@ def _check_adapter(model: Model) -> None:
     if not mismatch <= _MISMATCH_LIMIT:
         raise ValueError(
             f"{name} does not compute what the {model.module.config.model_type} adapter describes (their "
-            f"logits differ by {mismatch:.1%}): remove any hooks or changed modules from it"
+            f"logits differ by {mismatch:.1%}): load it again, with no patches to transformers"
         )

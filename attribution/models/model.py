@@ -1,25 +1,31 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from attribution import limits
+from attribution.arguments import one_row
 from attribution.models.behaviour import behaviour_scores, roles
 from attribution.models.branching import BranchingReader
 from attribution.models.cached_reader import CachedReader
 from attribution.models.hurrying import hurried
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
+from attribution.models.watch import Watch
 from dictionaries.manifest import Precision
 from graphs.schema.names import Extent
 
-# Text, token ids, or a chat's messages, each with a role and a content.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+# Text, token ids, what a tokenizer returned, or a chat's messages, each with a role and a content.
+Prompt = str | Iterable[int] | Tensor | Mapping[str, Any] | Iterable[Mapping[str, str]]
+
+_CHARACTERS_A_TOKEN = 16  # a text of more than this for each position is measured by its start
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,9 @@ class Model:
     name: str  # a hub name or an absolute path; empty for an object that was never saved
     fingerprint: str
     float16_fingerprint: str
-    module: Any  # the transformers model, which only checks run
+    weights: tuple[str, ...]  # their hashes
+    watch: Watch
+    module: Any  # our own copy of the transformers model, which only checks run
     transformer: Transformer
     vocabulary: Vocabulary
     context: int  # the most positions that the model takes
@@ -133,19 +141,47 @@ class Model:
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt's token ids behind exactly one BOS."""
-        items: Sequence[Any] = prompt
-        if isinstance(prompt, str):
-            items = self.encode(prompt)
-        elif any(isinstance(item, Mapping) for item in items):
-            items = self.encode(self.vocabulary.chat_text(items))
-        ids = [self.vocabulary.checked(token) for token in items]
-        while ids and ids[0] == self.bos:
-            del ids[0]
+        items = _items_of(prompt)
+        if any(isinstance(item, Mapping) for item in items):
+            items = [self.vocabulary.chat_text(items)]
+        if items and isinstance(items[0], str):
+            if len(items) > 1:
+                raise ValueError(
+                    f"the prompt is a list of {len(items):,} texts: give one text, or token ids. For many "
+                    "prompts, use trace_prompts"
+                )
+            items = self._encode_prompt(items[0])
+        ids = list(dropwhile(self.bos.__eq__, map(self.vocabulary.checked, items)))
         if not ids:
             raise ValueError("the prompt is empty: give at least one token besides BOS")
         if len(ids) >= self.context:
-            raise ValueError(
-                f"the prompt has {len(ids) + 1} tokens with BOS, and {self.name or 'the model'} takes "
-                f"at most {self.context}: shorten it"
-            )
+            raise self._too_long(f"{len(ids) + 1}")
         return [self.bos, *ids]
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        """Tokenising takes some 200 bytes a character, so a text that is far too long is refused early."""
+        limits.check_prompt_length(len(text))
+        start = text[: _CHARACTERS_A_TOKEN * self.context]
+        if len(start) < len(text) and (n := len(self.encode(start))) > 2 * self.context:
+            raise self._too_long(f"over {n}")
+        return self.encode(text)
+
+    def _too_long(self, n_tokens: str) -> ValueError:
+        return ValueError(
+            f"the prompt has {n_tokens} tokens with BOS, and {self.name or 'the model'} takes "
+            f"at most {self.context}: shorten it"
+        )
+
+
+def _items_of(prompt: Prompt) -> list[Any]:
+    """A prompt's token ids or messages, or its text as a list of one."""
+    if isinstance(prompt, bytes | bytearray):
+        raise ValueError("the prompt is bytes, which would be read as token ids: decode it to text")
+    if isinstance(prompt, set | frozenset) or not isinstance(prompt, Iterable):
+        raise ValueError(f"the prompt is of type {type(prompt).__name__}: give text, token ids or messages")
+    most = limits.PROMPT_CHARACTERS
+    if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
+        return one_row(prompt, "token ids", most)
+    if not all(one_row(prompt.get("attention_mask", ()), "token ids", most)):
+        raise ValueError("the prompt has padding, which would be read as tokens: tokenise it with none")
+    return one_row(prompt["input_ids"], "token ids", most)

@@ -1,7 +1,7 @@
 """The model's own forward pass, by transformers, which the engine's is checked against."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,23 +40,6 @@ class _Upcasting(TorchFunctionMode):
         return _upcast(result) if function is functional.embedding else result
 
 
-@contextmanager
-def _as_defined(module: Any) -> Iterator[None]:
-    """Without dropout, and with eager attention: other kernels hide the pattern, or need half precision."""
-    config = module.config.get_text_config()
-    modes = [(part, part.training) for part in module.modules()]
-    kernel = config._attn_implementation
-    try:
-        module.eval()
-        config._attn_implementation = "eager"
-        with torch.no_grad(), _Upcasting():
-            yield
-    finally:
-        config._attn_implementation = kernel
-        for part, training in modes:
-            part.training = training
-
-
 def reference_pass(
     model: Model,
     tokens: Int[Tensor, "position"],
@@ -74,7 +57,7 @@ def reference_pass(
         for row in (row for row in rows if row[0] == layer):
             attention[row] = output[1][0, row[1], row[2]].to(model.device, copy=True)
 
-    with ExitStack() as hooks, _as_defined(model.module):
+    with ExitStack() as hooks, torch.no_grad(), _Upcasting():
         for layer, block in enumerate(model.transformer.blocks.modules):
             heads = next(part for part in block.children() if type(part).__name__.endswith("Attention"))
             hooks.enter_context(block.register_forward_hook(keep_stream))

@@ -1,21 +1,25 @@
 """Text to token ids, and token ids to the bytes that they stand for."""
 
-import operator
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from attribution.arguments import one_row, scalar
+from attribution.limits import TARGETS, check_prompt_length
 from graphs.schema.tokens import quote, token_text
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LISTED = 20
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, config: Any) -> None:
+    def __init__(self, tokenizer: Any, whole_config: Any, generation_ends: Any = None) -> None:
+        config = whole_config.get_text_config()
         self._tokenizer = tokenizer
         self.size: int = config.vocab_size
         self.n_spelled = min(self.size, len(tokenizer))  # a model may pad its embedding past the tokenizer
@@ -26,8 +30,10 @@ class Vocabulary:
                 "the tokenizer has no BOS or EOS token to start a prompt with: set its bos_token"
             )
         self.bos = usable[0]
-        ends = getattr(config, "eos_token_id", None)
-        self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.ends: set[int | None] = set()
+        named = [getattr(source, "eos_token_id", None) for source in (tokenizer, config, whole_config)]
+        for ends in (*named, generation_ends):
+            self.ends.update(ends if isinstance(ends, list) else [ends])
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)
@@ -89,28 +95,38 @@ class Vocabulary:
         return token_text(self.bytes_of(token))
 
     def checked(self, token: Any) -> int:
-        try:
-            token = operator.index(token)
-        except TypeError:
-            raise ValueError(f"{token!r} is not a token id: give a whole number") from None
+        token = scalar(token)
+        if isinstance(token, bool) or not isinstance(token, int):
+            raise ValueError(f"{token!r:.60} is not a token id: give a whole number")
         if not 0 <= token < self.size:
             raise ValueError(f"token id {token} does not exist: the model has ids 0-{self.size - 1}")
         return token
 
-    def single(self, token: str | int) -> int:
-        """The id of text that is exactly one token. Nothing is guessed: `Sally` is not ` Sally`."""
-        if not isinstance(token, str):
-            return self.checked(token)
-        pieces = self.encode(token)
-        # SentencePiece adds a space of its own, so look for the token that is spelled as asked.
-        for candidate in (pieces, self.encode(token.removeprefix(" ")), pieces[1:]):
-            if len(candidate) == 1 and self.text_of(candidate[0]) == token:
-                return self.checked(candidate[0])
-        if len(pieces) == 1:
+    def single(self, token: Any) -> int:
+        """The id of the token whose text is exactly that. Nothing is guessed: `Sally` is not ` Sally`."""
+        given = one_row(token, "tokens", TARGETS)
+        if len(given) != 1:
+            raise ValueError(f"there are {len(given):,} tokens where one is needed: give exactly one")
+        if not isinstance(text := given[0], str):
+            return self.checked(text)
+        check_prompt_length(len(text))
+        pieces = self.encode(text)
+        if len(pieces) == 1 and self.text_of(pieces[0]) == text:
             return self.checked(pieces[0])
+        if text.encode() in self._by_spelling:  # SentencePiece puts a space before what it encodes
+            return self._by_spelling[text.encode()]
         if not pieces:
-            raise ValueError(f"{quote(token)} has no tokens: give exactly one")
-        listed = ", ".join(quote(self.text_of(piece)) for piece in pieces)
-        spaced = f" {token}"
-        remedy = f"{quote(spaced)} is one token" if len(self.encode(spaced)) == 1 else "choose one of them"
-        raise ValueError(f"{quote(token)} is {len(pieces)} tokens ({listed}), not one: {remedy}")
+            raise ValueError(f"{quote(text)} has no tokens: give exactly one")
+        listed = ", ".join(quote(self.text_of(piece)) for piece in pieces[:_LISTED])
+        spaced = f" {text}"
+        remedy = (
+            f"{quote(spaced)} is one token" if spaced.encode() in self._by_spelling else "choose from those"
+        )
+        if len(pieces) == 1:
+            raise ValueError(f"no token has the text {quote(text)}, which is read as {listed}: give that")
+        raise ValueError(f"{quote(text[:200])} is {len(pieces)} tokens ({listed}), not one: {remedy}")
+
+    @cached_property
+    def _by_spelling(self) -> dict[bytes, int]:
+        """Of two with one spelling it has the later, since tokens for raw bytes come first."""
+        return {self.bytes_of(token): token for token in range(self.n_spelled)}

@@ -57,7 +57,7 @@ def make_objective(state: PromptState, request: TraceRequest) -> Objective:
     first = request.outputs[0]
     if first.kind == Kind.LOGIT:
         outputs = _likeliest(state, request) if request.wants_likeliest else request.outputs
-        return logit_objective(forward, outputs, request.against)
+        return logit_objective(forward, outputs, request.against, request.weights)
     if first.kind == Kind.QUERY:
         return score_objective(forward, request.outputs)
     if first.kind == Kind.DIRECTION:

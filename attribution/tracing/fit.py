@@ -98,7 +98,7 @@ def _added_to_older(state: PromptState, layer: int) -> float:
 def _warnings(state: PromptState, dictionaries: Attached, explained: list[float | None]) -> list[str]:
     manifest = dictionaries.manifest
     length = len(state.token_ids)
-    found = []
+    found = [dictionaries.match.warning] if dictionaries.match.warning else []
     if dictionaries.context is not None and length > dictionaries.context:
         found.append(
             f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "

@@ -7,6 +7,7 @@ from attribution.models.model import Model
 from attribution.tracing.request import fingerprint_of
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
+from dictionaries.manifest import same_weights
 from graphs import Graph, Provenance
 from graphs.schema.tokens import quote
 
@@ -41,7 +42,7 @@ def check_predictions(graph: Graph, state: PromptState) -> None:
 
 
 def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | None) -> None:
-    """Refuses a graph of other dictionaries, or with none, of another model."""
+    """Refuses a graph of other dictionaries, or of another model."""
     theirs = made.dictionaries_fingerprint
     ours = fingerprint_of(dictionaries)
     if theirs != ours:
@@ -56,9 +57,21 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             f"the graph was traced {had} token features, so its components are others: {remedy} "
             "(token_features), or trace the prompt again"
         )
-    if not ours and made.model_fingerprint not in (model.fingerprint, model.float16_fingerprint):
+    if not _is_its_model(made, model, dictionaries):
         raise ValueError(
-            f"the graph was traced on {made.model or 'a model'} with weights {made.model_fingerprint}, and "
-            f"{model.name or 'this model'} has weights {model.fingerprint}: use the same weights, or trace "
-            "the prompt again"
+            f"the graph was traced on {made.model or 'a model'}, and {model.name or 'this model'} now has "
+            "other weights: use the same weights, or trace the prompt again"
         )
+
+
+def _is_its_model(made: Provenance, model: Model, dictionaries: Attached | None) -> bool:
+    if made.model_weights:
+        return same_weights(made.model_weights, model.weights)
+    fingerprints = {model.fingerprint, model.float16_fingerprint}
+    if (
+        dictionaries is not None
+        and dictionaries.manifest is not None
+        and not dictionaries.match.other_weights
+    ):
+        fingerprints.add(dictionaries.manifest.model.fingerprint)  # the model may be a float16 copy of that
+    return made.model_fingerprint in fingerprints

@@ -1,13 +1,16 @@
 """What a user asks a trace for, checked against the model before anything is run."""
 
 import hashlib
-import operator
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
 
+from attribution import limits
+from attribution.arguments import one_row, scalar
 from attribution.models.model import Model
 from attribution.targets import AttentionScore, Direction, Reading, Target, Token
 from dictionaries.attached import Attached
@@ -22,7 +25,7 @@ from graphs.schema.kinds import (
     WRITES,
     Kind,
 )
-from graphs.schema.names import Extent, NodeName, is_node_name
+from graphs.schema.names import Extent, NodeName, is_node_name, whole_number
 from graphs.schema.tables import Floats, GraphData
 from graphs.schema.tokens import quote
 
@@ -38,6 +41,7 @@ class TraceRequest:
     position: int  # of the predictions
     reading: Reading
     max_nodes: int | None
+    weights: tuple[float, ...] = ()  # of the logits, if the user gave any
 
     @property
     def wants_likeliest(self) -> bool:
@@ -52,7 +56,7 @@ class TraceRequest:
         asked = self.token_ids, outputs, self.against, self.direction.tolist(), self.reading, self.max_nodes
         tools = model.fingerprint, str(model.module.dtype), fingerprint_of(dictionaries)
         fitted = ["fitted"] if dictionaries is not None and dictionaries.token_features == "fitted" else []
-        return hashlib.sha256(repr((asked, tools, *fitted)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((asked, tools, *fitted, *self.weights)).encode()).hexdigest()[:32]
 
 
 def fingerprint_of(dictionaries: Attached | None) -> str:
@@ -84,14 +88,14 @@ def make_request(
     extent = model.extent(len(token_ids))
     direction: Floats = np.empty(0)
     at = extent.position(-1 if position is None else position)
-    given = (
-        [target]
-        if isinstance(target, Token | AttentionScore | Direction | np.integer | None)
-        else list(target)
-    )
+    given = one_row(list(target) if isinstance(target, Mapping) else target, "targets", limits.TARGETS)
     rival = None if against is None else _token(model, against)
+    weights: tuple[float, ...] = ()
     if not (others := [one for one in given if has_own_position(one) or isinstance(one, Direction)]):
         outputs = tuple(NodeName(Kind.LOGIT, model.n_layers + 1, at, t) for t in _tokens(model, given, rival))
+        weights = _weights(target, len(outputs)) if isinstance(target, Mapping) else ()
+    elif isinstance(target, Mapping):
+        raise ValueError("only tokens can have weights: give a node, a direction or a score alone")
     elif len(given) > 1:
         raise ValueError("only tokens can be traced together: give a node, a direction or a score alone")
     elif rival is not None:
@@ -105,8 +109,9 @@ def make_request(
         outputs = _sides(extent, only)
     else:
         outputs = (_component(model, dictionaries, extent.node(str(only))),)
+    max_nodes = None if max_nodes is None else whole_number(max_nodes, "max_nodes")
     node_budget(max_nodes, len(outputs))
-    return TraceRequest(token_ids, outputs, rival, direction, at, reading, max_nodes)
+    return TraceRequest(token_ids, outputs, rival, direction, at, reading, max_nodes, weights)
 
 
 def request_of(data: GraphData) -> TraceRequest:
@@ -115,8 +120,9 @@ def request_of(data: GraphData) -> TraceRequest:
     outputs = tuple(map(data.nodes.placed, range(data.n_outputs)))
     against = next(iter(data.against.token.tolist()), None)
     reading = cast(Reading, made.reading if made.reading in get_args(Reading) else "decoder")
+    weights = tuple(made.target_weights)
     return TraceRequest(
-        data.token_ids, outputs, against, data.direction, made.position, reading, made.max_nodes
+        data.token_ids, outputs, against, data.direction, made.position, reading, made.max_nodes, weights
     )
 
 
@@ -143,8 +149,20 @@ def _tokens(model: Model, given: list, rival: int | None) -> list[int]:
     return tokens
 
 
+def _weights(target: Mapping[Any, Any], n_tokens: int) -> tuple[float, ...]:
+    if n_tokens < len(target):
+        raise ValueError("two of the weighted targets are one token: give each token one weight")
+    weights = list(map(scalar, target.values()))
+    for token, weight in zip(target, weights, strict=True):
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise ValueError(f"the weight of the target {token!r} is {weight!r}: give a finite number")
+    if not any(weights):
+        raise ValueError("all weights of the targets are zero, so there is nothing to explain: give others")
+    return tuple(map(float, weights))
+
+
 def _vector(model: Model, direction: Direction) -> Floats:
-    if not 0 <= operator.index(direction.layer) <= model.n_layers:
+    if not 0 <= whole_number(direction.layer, "a layer") <= model.n_layers:
         raise ValueError(
             f"layer {direction.layer} does not exist: {model.name or 'the model'} has residual layers "
             f"0-{model.n_layers}"

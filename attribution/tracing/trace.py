@@ -65,14 +65,16 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     )
     return Graph(
         GraphData(
-            provenance=_provenance(state, request, n_candidates),
+            provenance=_provenance(state, request, target.gradients, n_candidates),
             token_ids=state.token_ids,
             spellings=spellings | {token: state.model.spelling(token) for token in mentioned},
             predictions=predictions,
             targets=targets,
             against=against,
             direction=request.direction,
-            output_weights=targets.probability if logits else to_numpy(target.objective.weight),
+            output_weights=to_numpy(target.objective.weight)
+            if request.weights or not logits
+            else targets.probability,
             nodes=nodes,
             edges=edges,
             effect_sizes=candidates.effect_sizes,
@@ -102,7 +104,9 @@ def _version() -> str:
     return importlib.metadata.version("qktrace")
 
 
-def _provenance(state: PromptState, request: TraceRequest, n_candidates: int) -> Provenance:
+def _provenance(
+    state: PromptState, request: TraceRequest, gradients: Gradients, n_candidates: int
+) -> Provenance:
     model = state.model
     dictionaries = state.dictionaries
     suitability = fit.Fit() if dictionaries is None else fit.measure(state, dictionaries)
@@ -127,5 +131,9 @@ def _provenance(state: PromptState, request: TraceRequest, n_candidates: int) ->
         revisions=[],
         token_features="" if dictionaries is None else dictionaries.token_features,
         parallel=state.extent.parallel,
+        model_weights=list(model.weights),
+        other_weights=dictionaries is not None and dictionaries.match.other_weights,
+        target_weights=list(request.weights),
+        attention_effect=float(gradients.attention_effect),
         **vars(suitability),
     )

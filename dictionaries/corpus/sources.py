@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dictionaries.corpus.text_files import read_lines
+from dictionaries.corpus.text_files import read_lines, suffix_of
 from dictionaries.language_model import LanguageModel
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -61,7 +61,7 @@ class Sources:
 
     def _texts(self, files: Sequence[Path]) -> Iterator[str]:
         for path in files:
-            if path.suffix.lower() not in (".json", *_JSON_LINES):
+            if suffix_of(path) not in (".json", *_JSON_LINES):
                 yield from read_lines(path)
                 continue
             for number, line in enumerate(read_lines(path), 1):
@@ -97,9 +97,7 @@ def _visible(folder: Path) -> list[Path]:
 
 def text_files(path: Path) -> list[Path]:
     """The file itself, or those that a folder gives."""
-    return (
-        [file for file in _visible(path) if file.suffix.lower() in _IN_FOLDERS] if path.is_dir() else [path]
-    )
+    return [file for file in _visible(path) if suffix_of(file) in _IN_FOLDERS] if path.is_dir() else [path]
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,53 +1,135 @@
-"""Labels from JSON, JSON Lines or CSV, as programs and spreadsheets write them."""
+"""Which feature, and which label, each row of a user's table means."""
 
-import csv
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dictionaries.corpus.text_files import read_lines
+from dictionaries.corpus.text_files import read_at_most
 from dictionaries.features.store import feature_name, letter_of, parse_feature
+from dictionaries.tables import MOST_CHARACTERS, Row, column_name, csv_rows, find_header, json_rows
 
-_LABEL = ("label", "description", "explanation")
-_FEATURE = ("name", "feature", "index")
+# The names of columns, as regular expressions.
+_DESCRIPTION = "description|explanation"
+_FEATURE = "(feature|feat|latent)(_?(id|idx|index|number|no))?"
+_MAYBE_FEATURE = r".*(feat|latent).*|(unit|neuron)(_?(id|idx|index))?"
+_SITE = "component|site|sublayer|submodule|hook(_?(name|point))?|sae(_id)?"
+
+_MOST_LINES = 10_000_000
+_NAME = re.compile(r"\s*L\d+:\w")
+_OTHER_SITE = re.compile(r"att|mlp|transcoder|hook_[zqkv]\b|mid\b|neuron", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
 def read_labels(path: Path) -> dict[str, str]:
-    """A record with an empty label is passed over, so that a half-filled sheet erases nothing."""
-    lines = list(read_lines(path))
-    is_json = "".join(lines).lstrip()[:1] in ("{", "[")
-    labels: dict[str, str] = {}
-    for where, record in _json_records(path, lines) if is_json else _csv_records(path, lines):
+    """An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept."""
+    labels: dict[str, dict[str, None]] = {}
+    for row in _rows(path):
         try:
-            feature, label = _entry(record)
+            if row.problem is not None:
+                raise ValueError(row.problem)
+            if label := _label(row):
+                labels.setdefault(_feature(row), {})[label] = None
         except ValueError as error:
-            raise ValueError(f"{path}, {where}: {error}") from None
-        if label and labels.setdefault(feature, label) != label:
-            raise ValueError(f"{path}, {where}: {feature} has another label above: keep one")
+            raise ValueError(f"{path}, {row.unit} {row.number}: {error}") from None
     if not labels:
         raise ValueError(f"{path} has no labels: {_SHAPE}")
-    return labels
+    return {feature: "; ".join(texts) for feature, texts in labels.items()}
 
 
-def _entry(record: Any) -> tuple[str, str]:
-    fields = (
-        {str(key).strip().lower(): value for key, value in record.items()}
-        if isinstance(record, Mapping)
-        else {}
-    )
-    label, feature = (next((key for key in keys if key in fields), None) for keys in (_LABEL, _FEATURE))
-    if label is None or feature is None:
+def _rows(path: Path) -> Iterator[Row]:
+    lines = read_at_most(path, MOST_CHARACTERS, _MOST_LINES)
+    if next(filter(None, map(str.strip, lines)), "").startswith(("{", "[")):
+        for row in json_rows(path, lines):
+            if row.cells and all(_NAME.match(key) for key, _ in row.cells):  # as in {"L5:f732": "a label"}
+                yield from (replace(row, cells=[("name", name), ("label", text)]) for name, text in row.cells)
+            else:
+                yield row
+    elif (header := find_header(lines, _is_header)) is not None:
+        yield from csv_rows(path, lines, *header, trim=True)
+    else:
+        raise ValueError(f"{path} has no header line such as name,label or layer,feature,label: add one")
+
+
+def _is_header(columns: list[str]) -> bool:
+    labels = {name for name in columns if re.fullmatch(f"label|{_DESCRIPTION}|name", name)}
+    features = {name for name in columns if re.fullmatch(f"{_FEATURE}|index|name", name)}
+    return bool(labels and features) and labels | features != {"name"}
+
+
+def _label(row: Row) -> str:
+    """From the column `label`; or if there is none, from a description; or else from a name in words."""
+    columns = [column_name(column) for column, _ in row.cells]
+    choices = ["label", _DESCRIPTION]
+    if row.filled(f"{_FEATURE}|index") and not _given_name(row):
+        choices.append("name")
+    chosen = next((names for names in choices if any(re.fullmatch(names, name) for name in columns)), None)
+    if chosen is None:
         raise ValueError(f"a field is missing: {_SHAPE}")
-    if not isinstance(fields[label], str | None):
-        raise ValueError(f"the label {fields[label]!r} is not text: put it in quotes")
-    text, name = " ".join((fields[label] or "").split()), str(fields[feature]).strip()
-    if "layer" in fields and not name.startswith("L"):
-        return feature_name(_number(fields["layer"]), _number(name)), text
+    label = row.get(chosen)
+    if not isinstance(label, str | None):
+        raise ValueError(f"the label {label!r} is not text: put it in quotes")
+    return " ".join((label or "").split())
+
+
+def _given_name(row: Row) -> str | None:
+    name = row.get("name")
+    return name.strip() if isinstance(name, str) and _NAME.match(name) else None
+
+
+def _feature(row: Row) -> str:
+    shift = _layers_on(row)
+    name = _given_name(row)
+    if name is None:
+        return _numbered(row, shift)
+    name = _checked_name(name)
+    number = str(row.get(_FEATURE)).strip()
+    is_numbered = _NAME.match(number) or (number.isdecimal() and row.filled("layer"))
+    if is_numbered and letter_of(name) == "f" and (other := _numbered(row, shift)) != name:
+        raise ValueError(
+            f"the column 'name' says {name}, and {row.filled(_FEATURE)[0][0]!r} says {other}: remove one"
+        )
+    return name
+
+
+def _numbered(row: Row, shift: int) -> str:
+    """Beside a column for the feature, `index` is the row's own number."""
+    names = next((names for names in (_FEATURE, "index", "name") if row.filled(names)), None)
+    if names is None:
+        raise ValueError(f"a field is missing: {_SHAPE}")
+    value = str(row.get(names)).strip()
+    for column, other in row.filled(_MAYBE_FEATURE) if names == "index" else ():
+        if str(other).isdecimal() and str(other) != value:
+            raise ValueError(
+                f"the columns 'index' and {column!r} could both number the feature: rename the right one to "
+                "'feature'"
+            )
+    if (layer := row.get("layer")) is None or _NAME.match(value):
+        return _checked_name(value)
+    if re.fullmatch(r"\d+-[a-z].*", str(layer)):
+        raise ValueError(
+            f"the layer {layer!r} is one of Neuronpedia's, whose number need not be qktrace's: write the "
+            "layer whose input the SAE reads, which for resid_post is one more"
+        )
+    return feature_name(_number(layer) + shift, _number(value))
+
+
+def _layers_on(row: Row) -> int:
+    """1 if the row is of a block's output, which is the next layer here. Another site is refused."""
+    sites = [(column, str(site)) for column, site in row.filled(_SITE)]
+    for column, site in sites:
+        if _OTHER_SITE.search(site):
+            raise ValueError(
+                f"its {column} is {site!r}, and these dictionaries are of the residual stream: leave out the "
+                "rows of other sites"
+            )
+    return int(any("resid_post" in site.lower() for _, site in sites))
+
+
+def _checked_name(name: str) -> str:
     letter = letter_of(name)
-    return feature_name(*parse_feature(name, letter), letter), text
+    return feature_name(*parse_feature(name, letter), letter)
 
 
 def _number(value: Any) -> int:
@@ -57,56 +139,3 @@ def _number(value: Any) -> int:
             f"{value!r} is not a layer's or a feature's number: write plain digits, such as 1732"
         )
     return int(match[1])
-
-
-def _json_records(path: Path, lines: list[str]) -> Iterator[tuple[str, Any]]:
-    def read(text: str) -> Any:
-        # Pairs are kept apart, so that a feature that is named twice is noticed.
-        return json.loads(text, object_pairs_hook=_named_or_record)
-
-    try:
-        documents = [read("".join(lines))]
-    except ValueError as error:
-        try:
-            documents = [read(line) for line in lines if line.strip()]
-        except ValueError:
-            raise ValueError(f"{path} is not valid JSON ({error}): mend it") from None
-    records = (r for document in documents for r in (document if isinstance(document, list) else [document]))
-    return ((f"record {number}", record) for number, record in enumerate(records, 1))
-
-
-def _named_or_record(pairs: list[tuple[str, Any]]) -> Any:
-    if all(re.match(r"\s*L\d", key) for key, _ in pairs):
-        return [{"name": name, "label": label} for name, label in pairs]
-    return dict(pairs)
-
-
-def _csv_records(path: Path, lines: list[str]) -> Iterator[tuple[str, Any]]:
-    """The header is the first line that has a label column and a feature column, by any usual delimiter."""
-    for start, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            header = [
-                cell.strip().lower()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            if set(header) & set(_LABEL) and set(header) & set(_FEATURE):
-                yield from _rows(path, lines, start + 1, header, delimiter)
-                return
-    raise ValueError(f"{path} has no header line such as name,label or layer,feature,label: add one")
-
-
-def _rows(
-    path: Path, lines: list[str], start: int, header: list[str], delimiter: str
-) -> Iterator[tuple[str, Any]]:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            where = f"line {start + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ValueError(
-                    f"{path}, {where} has more cells than the header: quote a label with {delimiter!r}"
-                )
-            if any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != header:
-                yield where, dict(zip(header, cells + [""] * len(header), strict=False))
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {start + reader.line_num} is not CSV ({error}): mend it") from None

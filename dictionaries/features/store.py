@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from dictionaries.disk import replacing
-from dictionaries.manifest import Manifest
+from dictionaries.manifest import Manifest, check_not_replaced
 
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it
@@ -33,6 +34,7 @@ LABEL_KINDS = (
     *("on like", "after like", "before like", "expecting like"),
     *("pair", "repeat", "repeated phrase", "quotes", "brackets", "position", "earlier", "promotes"),
 )
+MOST_LABEL_CHARACTERS = 5_000
 PASSING_SCORE = 0.5  # of a label's test
 _LABEL = "label_"  # these columns have a file of their own, which older folders lack
 
@@ -54,12 +56,17 @@ def parse_feature(name: str, letter: str = "f") -> FeatureId:
     return int(match[1]), int(match[3])
 
 
+def _unowned() -> None:
+    """A store that is named by its fingerprint, or is still being written, cannot have changed hands."""
+
+
 @dataclass(frozen=True)
 class FeatureStore:
     home: Path
     widths: Mapping[int, int]  # by layer
     required: bool  # descriptions are part of a folder that qktrace trained, so their absence is damage
     letter: str = "f"  # of their names: `n` for a model's neurons
+    check_owner: Callable[[], None] = _unowned  # refuses a folder that now has other dictionaries
 
     @property
     def described(self) -> bool:
@@ -103,16 +110,17 @@ class FeatureStore:
             if self.required and not of_labels and self._file(file).exists():
                 continue
             own = {name: _compact(c) for name, c in columns.items() if name.startswith(_LABEL) == of_labels}
-            with replacing(self._file(file)) as partial:
-                save_file(own, partial)
+            with replacing(self._file(file)) as temporary:
+                save_file(own, temporary)
 
     def write_spellings(self, spellings: Sequence[bytes]) -> None:
         """This comes last, and marks the descriptions as complete."""
         data, offsets = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
-        with replacing(self._file("vocabulary")) as partial:
-            save_file({"data": data, "offsets": offsets}, partial)
+        with replacing(self._file("vocabulary")) as temporary:
+            save_file({"data": data, "offsets": offsets}, temporary)
 
     def labels(self) -> dict[FeatureId, str]:
+        self.check_owner()
         if not (path := self.home / "labels.json").exists():
             return {}
         try:
@@ -126,13 +134,20 @@ class FeatureStore:
     def update_labels(self, changes: Mapping[FeatureId, str]) -> None:
         """An empty label takes the user's away. Either all changes are made, or none."""
         changes = {self.checked(*feature): " ".join(label.split()) for feature, label in changes.items()}
+        for feature, label in changes.items():
+            if len(label) > MOST_LABEL_CHARACTERS:
+                raise ValueError(
+                    f"the label of {feature_name(*feature, self.letter)} has {len(label):,} characters, and "
+                    f"the limit is {MOST_LABEL_CHARACTERS:,}: shorten it"
+                )
         self.home.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.home / ".labels.lock"), replacing(self.home / "labels.json") as partial:
+        with FileLock(self.home / ".labels.lock"), replacing(self.home / "labels.json") as temporary:
             merged = sorted((self.labels() | changes).items())
             document = {feature_name(layer, i, self.letter): label for (layer, i), label in merged if label}
-            partial.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+            temporary.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     def _file(self, name: str) -> Path:
+        self.check_owner()
         return self.home / "features" / f"{name}.safetensors"
 
     def _read(self, name: str) -> Columns:
@@ -158,10 +173,14 @@ def _compact(column: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(column, {"f": np.float32, "i": np.int32, "b": np.bool_}[column.dtype.kind])
 
 
-def class_stores(folder: Path, n_classes: int) -> dict[str, FeatureStore]:
+def class_stores(
+    folder: Path, n_classes: int, check_owner: Callable[[], None] = _unowned
+) -> dict[str, FeatureStore]:
     """By side: `on` and `after`."""
     return {
-        side: FeatureStore(folder / CLASSES_FOLDER / side, {CLASS_LAYER: n_classes}, True, f"{side}c")
+        side: FeatureStore(
+            folder / CLASSES_FOLDER / side, {CLASS_LAYER: n_classes}, True, f"{side}c", check_owner
+        )
         for side in ("on", "after")
     }
 
@@ -172,6 +191,6 @@ def data_folder(kind: str, fingerprint: str) -> Path:
 
 
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
-    return FeatureStore(
-        folder, dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width), required=True
-    )
+    widths = dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width)
+    check_owner = partial(check_not_replaced, folder, manifest.fingerprint)
+    return FeatureStore(folder, widths, required=True, check_owner=check_owner)

@@ -55,5 +55,7 @@ def model_of(saes: dict[int, SAE], source: str) -> ModelRecord:
             raise ValueError(
                 f"{source} has SAEs for two {what}, {found[0]} and {found[1]}: give those of one"
             )
-    fingerprint = next(iter(saes.values())).cfg.metadata.model_fingerprint or ""
-    return ModelRecord(names[0] if names else "", fingerprint, max(saes), sizes[0])
+    metadata = next(iter(saes.values())).cfg.metadata
+    fingerprint = metadata.model_fingerprint or ""
+    weights = tuple(metadata.model_weights or ())
+    return ModelRecord(names[0] if names else "", fingerprint, max(saes), sizes[0], weights=weights)

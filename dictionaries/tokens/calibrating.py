@@ -114,7 +114,7 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
     """
     probe = Probe.of(model)
     sequences = _passage(model)
-    inputs = model.fingerprint, model.weights_dtype, sequences.tolist(), probe.contexts.tolist()
+    inputs = model.weights, model.weights_dtype, sequences.tolist(), probe.contexts.tolist()
     name = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     path = user_cache_path("qktrace") / "token-features" / f"{name}.safetensors"
     measure = Measurer(model, probe)

@@ -60,6 +60,7 @@ def adapt_dictionaries(
     check_memory(model, old.kind, settings.width, _BATCH)
     identity = {
         "source": old.fingerprint,
+        "model": model.weights[0],
         "focus": focus,
         "tokens": tokens,
         "seed": seed,

@@ -45,6 +45,7 @@ class Recipe:
         metadata = SAEMetadata(
             model_name=model.name,
             model_fingerprint=model.fingerprint,
+            model_weights=list(model.weights),
             context_size=settings.context,
             prepend_bos=True,
             seqpos_slice=[1, None],

@@ -108,6 +108,5 @@ def write_bare_folder(home: Path, model: LanguageModel, settings: Settings) -> N
 
 def _about(model: LanguageModel) -> tuple[ModelRecord, Convention]:
     sizes = model.n_layers, model.d_model
-    return ModelRecord(model.name, model.fingerprint, *sizes, model.float16_fingerprint), Convention(
-        model.centred, "none"
-    )
+    record = ModelRecord(model.name, model.fingerprint, *sizes, model.float16_fingerprint, model.weights)
+    return record, Convention(model.centred, "none")

@@ -42,7 +42,7 @@ def train_dictionaries(
     model = exact_model.hurried(precision)
     settings = request.settings(model)
     prompts = focus_tokens(model, request.focus)
-    identity = {"model": model.fingerprint, **request.identity(), **asdict(settings), "precision": precision}
+    identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         if not model.n_layers:
             if team.leads:

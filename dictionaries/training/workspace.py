@@ -1,6 +1,7 @@
 """Where a run keeps its work until it is done: a folder beside its destination, named `<out>.partial`."""
 
 import json
+import re
 import shutil
 import sys
 import uuid
@@ -20,6 +21,9 @@ from dictionaries.manifest import FILE_NAME, FORMAT
 from dictionaries.team import Team
 
 _MARK = "qktrace-run"
+_OWN_NAMES = re.compile(
+    r"layer_\d+|crosscoder|features|classes|(manifest|labels)\.json|(text|tokens)\.safetensors|\.labels\.lock"
+)
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -34,6 +38,17 @@ def check_destination(out: Path, overwrite: bool) -> None:
             raise FileExistsError(
                 f"{out} already exists and is left as it is: choose another folder ({remedy})"
             )
+
+
+def _copy_users_files(old: Path, new: Path) -> None:
+    """Graphs and notes that were saved among dictionaries outlive them."""
+    for path in old.iterdir():
+        if _OWN_NAMES.fullmatch(path.name):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new / path.name, follow_symlinks=False)
 
 
 @dataclass(frozen=True)
@@ -63,7 +78,8 @@ class Workspace:
             flush(path)
         try:
             check_destination(self.out, overwrite)
-            if self.out.exists() and any(self.out.iterdir()):
+            if self.out.exists():  # even if it is empty, because Windows cannot rename onto a folder
+                _copy_users_files(self.out, result)
                 shutil.rmtree(self.folder / "replaced", ignore_errors=True)
                 self.out.replace(self.folder / "replaced")
             result.replace(self.out)

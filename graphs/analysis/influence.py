@@ -23,6 +23,9 @@ class Scores:
     sink: float  # the same for the sink
     token_features: float = 0.0  # the part of `completeness` that comes from token features
     learned_features: float = 0.0  # and the part from a dictionary's features
+    # As circuit-tracer defines them. Pruned nodes do not count, and embeddings and errors count as complete.
+    circuit_tracer_replacement: float = 0.0
+    circuit_tracer_completeness: float = 0.0
 
 
 def kept_incoming(nodes: Nodes, edges: Edges) -> Floats:
@@ -58,19 +61,33 @@ def _passes_on(data: GraphData) -> NDArray[np.bool_]:
 
 def influence(data: GraphData) -> Floats:
     """`w (N + N^2 + ...)` for every node, in one sweep down the layers. An output keeps its own `w`."""
+    return _influence(data, kept_incoming(data.nodes, data.edges) + data.nodes.dropped_abs)
+
+
+def _influence(data: GraphData, incoming: Floats) -> Floats:
+    """Each edge counts as its share of `incoming`, which is by node and source kind."""
     nodes = data.nodes
     edges = data.edges
-    incoming = (kept_incoming(nodes, edges) + nodes.dropped_abs)[:, _COUNTED].sum(1)
-    normalised = share(np.abs(edges.weight), incoming[edges.target])
+    normalised = share(np.abs(edges.weight), incoming[:, _COUNTED].sum(1)[edges.target])
     flows = np.isin(nodes.kind[edges.source], _COUNTED) & _passes_on(data)[edges.target]
     result = np.zeros(len(nodes))
-    result[: data.n_outputs] = data.output_weights
+    result[: data.n_outputs] = np.abs(data.output_weights)
     into_depth = nodes.depth[edges.target]
     for depth in np.unique(into_depth)[::-1]:
         chosen = flows & (into_depth == depth)
         passed = result[edges.target[chosen]] * normalised[chosen]
         result += np.bincount(edges.source[chosen], passed, minlength=len(nodes))
     return result
+
+
+def _as_circuit_tracer(data: GraphData, kept: Floats) -> tuple[float, float]:
+    """Replacement and completeness on the kept edges alone, with errors as leaves."""
+    influence = _influence(data, kept)
+    passes_on = _passes_on(data)
+    embedded = influence[np.isin(data.nodes.kind, EMBEDDINGS)].sum()
+    error = influence[(data.nodes.kind == Kind.ERROR) & ~passes_on].sum()
+    from_errors = share(kept[:, Kind.ERROR], kept[:, _COUNTED].sum(1)) * passes_on
+    return float(embedded / (embedded + error or 1)), float(influence @ (1 - from_errors) / influence.sum())
 
 
 def scores(data: GraphData, influence: Floats) -> Scores:
@@ -88,6 +105,7 @@ def scores(data: GraphData, influence: Floats) -> Scores:
     pruned = weighted(nodes.dropped_abs[:, _COUNTED].sum(1), counted)
     ended = (embedded + error + pruned) or 1.0
     passed = float(passing.sum()) or 1.0
+    their_replacement, their_completeness = _as_circuit_tracer(data, kept)
     return Scores(
         replacement=embedded / ended,
         error=error / ended,
@@ -97,4 +115,6 @@ def scores(data: GraphData, influence: Floats) -> Scores:
         sink=weighted(incoming[:, Kind.SINK], incoming.sum(1)) / passed,
         token_features=weighted(kept[:, TOKEN_FEATURES].sum(1), counted) / passed,
         learned_features=weighted(kept[:, Kind.FEATURE], counted) / passed,
+        circuit_tracer_replacement=their_replacement,
+        circuit_tracer_completeness=their_completeness,
     )

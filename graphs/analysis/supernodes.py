@@ -75,10 +75,16 @@ def records(data: GraphData, lookup: Lookup) -> list[Supernode]:
     """Lists the supernodes. Writes add up, but features count only in their strongest layer."""
     nodes = data.nodes
     edges = data.edges
+    owner = np.zeros(len(nodes), np.int32)  # from 1 up, with 0 for none
+    for number, rows in enumerate(data.supernodes.values(), 1):
+        owner[rows] = number
+    of_source = owner[edges.source]
+    inside = of_source == owner[edges.target]
+    internals = np.bincount(of_source[inside], edges.weight[inside], len(data.supernodes) + 1)[1:]
+    depth = nodes.depth
     found = []
-    for name, rows in data.supernodes.items():
-        by_depth = np.bincount(nodes.depth[rows], nodes.effect[rows])
-        internal = edges.weight[np.isin(edges.source, rows) & np.isin(edges.target, rows)].sum(dtype=float)
+    for (name, rows), internal in zip(data.supernodes.items(), internals, strict=True):
+        by_depth = np.bincount(depth[rows], nodes.effect[rows])
         effect = float(
             by_depth.sum() if data.provenance.basis == "writes" else by_depth[np.abs(by_depth).argmax()]
         )

@@ -20,6 +20,13 @@ FORMATS: dict[str, tuple[str, dict[str, Callable[[GraphData], str]]]] = {
 }
 
 
+def _is_download(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"qktrace-annotations"' in file.read(100)
+
+
 def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
     format = format or next(
         (name for name, known in FORMATS.items() if known[0] == path.suffix.lower()), None
@@ -33,6 +40,8 @@ def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
         check_writable(file)
         if is_hdf5(file):
             raise FileExistsError(f"{file} is a graph's own file, and is left as it is: choose another name")
+        if _is_download(file):
+            raise FileExistsError(f"{file} holds annotations, and is left as it is: choose another name")
     for file, text in [(file, content(data)) for file, content in files.items()]:
         write_atomically(file, text.encode())
     return list(files)

@@ -152,7 +152,7 @@ def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict
 def _output(data: GraphData, i: int) -> dict[str, Any]:
     """Any output stands as a logit, with the weight that influence starts from as its probability."""
     nodes = data.nodes
-    weight = float(data.output_weights[i])
+    weight = abs(float(data.output_weights[i]))
     index, name = (int(nodes.index[i]), nodes.label[i]) if nodes.kind[i] == Kind.LOGIT else (i, nodes.name(i))
     place = data.provenance.n_layers + 1, index, int(nodes.position[i])
     extra = {"feature": index, "token_prob": weight, "is_target_logit": i == 0, "influence": None}

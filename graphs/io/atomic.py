@@ -1,8 +1,32 @@
-"""Replacing a file all at once."""
+"""Replacing a file all at once, and knowing which files must never be replaced."""
 
 import os
+import re
+import stat
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".npz")
+# What stands beside the weights of dictionaries, ours or published, or of a model.
+_BESIDE_WEIGHTS = re.compile(
+    r"(manifest|labels|cfg|\w*config|vocab|tekken|\w*tokens\w*|.*\.index)\.(json|yaml)"
+    r"|(tokenizer|merges|chat_template)\.\w+"
+)
+
+
+def _is_part_of_weights(path: Path) -> bool:
+    if path.suffix in _WEIGHTS:
+        return path.exists()
+    beside = (
+        (*path.parent.glob("*"), *path.parent.glob("features/*"))
+        if _BESIDE_WEIGHTS.fullmatch(path.name)
+        else ()
+    )
+    return any(file.suffix in _WEIGHTS for file in beside)
 
 
 def check_writable(path: Path) -> None:
@@ -18,6 +42,29 @@ def check_writable(path: Path) -> None:
         raise PermissionError(
             f"{path} cannot be written, because {existing} is read-only: choose another path"
         )
+    # The mode is read too, because to root every file is writable.
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(
+            f"{path} is read-only, and is left as it is: make it writable, or choose another path"
+        )
+    if _is_part_of_weights(path) or _is_part_of_weights(path.resolve()):
+        raise FileExistsError(
+            f"{path} is a part of dictionaries or of a model, and is left as it is: choose another name"
+        )
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """One process or thread at a time for `path`. The system lets go of the lock if its holder is killed."""
+    final = path.resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    lock = final.with_name(f".{final.name[:200]}.lock")
+    with FileLock(lock).acquire(blocking=wait, poll_interval=0.01):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()  # filelock starts again if it finds that it has locked a deleted file
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -28,6 +75,8 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
     partial = final.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("xb") as file:
+            if final.exists():
+                _copy_permissions(final, partial)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -39,3 +88,11 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    found = old.stat()
+    with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no chown
+        os.chown(new, -1, found.st_gid)
+        os.chown(new, found.st_uid, -1)
+    new.chmod(stat.S_IMODE(found.st_mode))

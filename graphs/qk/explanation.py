@@ -40,7 +40,7 @@ class HeadStory:
     roles: list[str]
     importance: float
     moves: list[Move]  # the most important that are positive, between features; or the largest into its write
-    error_moved: float  # the share of its importance in edges from or into an error
+    error_moved: float  # the share of its importance in kept edges from or into an error
     reasons: Reasons | None  # `None` if the file lacks its terms
     alike: list[str]  # the other listed heads at these positions whose terms are like its own
     # The next three are of its write from this key, which is a node in a graph with no dictionaries.
@@ -63,7 +63,7 @@ class Contributor:
 @dataclass(frozen=True)
 class Explanation(ShownAsTables):
     heads: list[HeadStory]
-    covered: float  # the listed heads' share of the importance of all heads between positions
+    covered: float  # the listed heads' share of the absolute effect of all attention between positions
     scores: Scores
     focus: list[str]
     focused_share: float
@@ -101,7 +101,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     bare = [f"layer {layer} has no dictionary" for layer in made.undecomposed if layer in layers]
     return Explanation(
         heads=stories,
-        covered=sum(story.importance for story in stories) / (float(table.importance.sum()) or 1.0),
+        covered=_covered(data, triples),
         scores=scores,
         focus=made.focus,
         focused_share=made.focused_share,
@@ -109,6 +109,15 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         mlps=_strongest(data, [Kind.MLP, Kind.MLP_REST]),
         neurons=_strongest(data, [Kind.NEURON]),
     )
+
+
+def _covered(data: GraphData, triples: Sequence[Triple]) -> float:
+    """It is by effect, which is measured for every head before any node is pruned. Importance is not."""
+    table = data.head_effects
+    sizes = np.abs(table.effect)
+    names = np.column_stack([table.layer, table.head, table.query, table.key])
+    listed = sum(float(sizes[(names == (*head, query, key)).all(1)].sum()) for head, query, key in triples)
+    return listed / (data.provenance.attention_effect or float(sizes.sum()) or 1.0)
 
 
 def _strongest(data: GraphData, kinds: Sequence[Kind]) -> list[Contributor]:

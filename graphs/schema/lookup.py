@@ -1,5 +1,6 @@
 """Between the names that users give and the rows of a graph's node table."""
 
+from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
@@ -53,8 +54,13 @@ class Lookup:
     def parts(self, whole: NodeName) -> list[int]:
         """The rows of a head's keys, an MLP's neurons or a token direction's parts, by size of effect."""
         nodes = self._data.nodes
-        here = np.flatnonzero((nodes.layer == whole.layer) & (nodes.position == whole.position))
-        rows = [
-            row for row in here.tolist() if nodes.kind[row] != whole.kind and nodes.name(row).whole == whole
-        ]
-        return sorted(rows, key=lambda row: -abs(nodes.effect[row]))
+        return sorted(self._parts.get(whole, ()), key=lambda row: -abs(nodes.effect[row]))
+
+    @cached_property
+    def _parts(self) -> dict[NodeName, list[int]]:
+        found = defaultdict(list)
+        for row in range(len(self._data.nodes)):
+            node = self._data.nodes.name(row)
+            if node.whole.kind != node.kind:
+                found[node.whole].append(row)
+        return found

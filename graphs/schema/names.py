@@ -1,11 +1,11 @@
 """The names of nodes, heads and positions, the same in the API, the commands and the files."""
 
-import operator
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphs.schema.kinds import KINDS, READOUTS, WRITES, Kind
 from graphs.schema.tokens import unquote
@@ -100,6 +100,14 @@ def unplaced(name: str) -> NodeName:
     return _parse_unplaced(name.partition("@")[0])
 
 
+def whole_number(value: Any, what: str) -> int:
+    """A whole number as JSON, pandas, numpy or torch may hold it, such as 1.0 or a tensor of one entry."""
+    number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or number % 1 != 0:
+        raise ValueError(f"{value!r:.60} cannot be {what}: give a whole number")
+    return int(number)
+
+
 class Head(NamedTuple):
     layer: int
     number: int
@@ -148,7 +156,7 @@ class Extent:
         return head
 
     def position(self, position: int) -> int:
-        position = operator.index(position)
+        position = whole_number(position, "a position")
         if not -self.n_positions <= position < self.n_positions:
             raise ValueError(
                 f"position {position} does not exist: the prompt has positions 0-{self.n_positions - 1}, "

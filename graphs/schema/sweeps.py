@@ -55,12 +55,13 @@ class Control:
     probability: float  # the median of `probabilities`
     logit: float  # the median too
     probabilities: list[float]
+    value: float | None = None  # the median of what the graph explains, as in `SteeredRun`
 
 
 @dataclass(frozen=True)
 class SteeredRun:
     scale: float
-    probability: float  # of the graph's first target
+    probability: float  # of the graph's first target, or if it has none, of the likeliest token
     control: float | None  # the median of `controls`, if there are any
     controls: list[float]  # that probability with random directions of the same norm
     logit: float  # that target's, less the mean or the graph's `against`
@@ -71,6 +72,9 @@ class SteeredRun:
     other_controls: list[Control] = field(
         default_factory=list
     )  # for token features, other tokens' directions
+    value: float | None = None  # of what the graph explains, if the sweep names that as `traced`
+    control_value: float | None = None  # the median of `control_values`
+    control_values: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -91,12 +95,14 @@ class Sweep:
     runs: list[SteeredRun]
     curves: list[Curve]  # the target's comes first
     request: str  # that of the graph's provenance
+    traced: str = ""  # what the graph explains, if that is a direction, a score, a node or a weighted sum
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each scale, with a column of attention for each head and pair that is reported."""
         return frame(
             {
                 "scale": run.scale,
+                **({"value": run.value, "control_value": run.control_value} if self.traced else {}),
                 "probability": run.probability,
                 "control": run.control,
                 "logit": run.logit,

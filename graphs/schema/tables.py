@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from graphs.schema.records import Component, Prediction
 from graphs.schema.sweeps import Sweep
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
+from graphs.schema.work import Seen
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
@@ -57,6 +59,10 @@ class Provenance:
     # dictionaries' errors or stand alone, and empty if the graph has none.
     token_features: str = ""
     by_token_features: list[float] = field(default_factory=list)  # their part of `variance_explained`
+    model_weights: list[str] = field(default_factory=list)  # hashes of every weight, which older files lack
+    other_weights: bool = False  # the dictionaries were trained on other weights, and the user allowed that
+    target_weights: list[float] = field(default_factory=list)  # of the targets' logits, if the user gave any
+    attention_effect: float | None = None  # the absolute effect of all attention between positions
 
     @property
     def basis(self) -> str:
@@ -177,6 +183,7 @@ class GraphData:
     features: FeatureTable  # those of the nodes and of the matrices
     sweeps: list[Sweep]
     annotations: Annotations
+    files: Mapping[Path, Seen] = field(default_factory=dict)  # that it came from or went to. It is not saved
 
     @property
     def n_outputs(self) -> int:
@@ -200,6 +207,18 @@ class GraphData:
         sizes = made.n_layers, made.n_heads, len(self.token_ids)
         token_id = partial(_token_in, self.token_ids, self.spellings)
         return Extent(made.model, *sizes, made.windows, made.parallel, token_id)
+
+
+def identity(made: Provenance) -> str:
+    """Equal for two graphs of one request on the very same weights, however they were pruned since."""
+    return "-".join([made.request, *(text.partition(":")[2] for text in made.model_weights[:1])])
+
+
+def same_graph(first: Provenance, second: Provenance) -> bool:
+    """As `identity`, but that an older file, with no hash of the weights, is judged by its request."""
+    if first.model_weights and second.model_weights:
+        return identity(first) == identity(second)
+    return first.request == second.request
 
 
 def _token_in(prompt: Sequence[int], spellings: Mapping[int, bytes], text: str) -> int:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Annotated, Any, Literal, Protocol
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
@@ -18,12 +18,15 @@ from starlette.exceptions import HTTPException
 from graphs.graph import Graph, data_of
 from graphs.schema.features import FeatureTable
 from graphs.schema.sweeps import Side, Sweep
+from graphs.schema.tables import identity
 from graphs.schema.terms import TermMatrix
 from graphs.server.guard import Guard, refusal
-from graphs.server.shelf import Shelf
+from graphs.server.shelf import ReplacedError, Shelf
 from graphs.server.work import Changes, Work
 from graphs.viewer.document import features_document, matrix_document
 from graphs.viewer.page import page
+
+Named = Annotated[str | None, Header(alias="X-Qktrace-Graph")]  # the identity of the graph that is meant
 
 
 class _Asked(BaseModel):
@@ -87,9 +90,16 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
         files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
         return page(data_of(shelf.get(graph)), {"graph": graph, "files": files, "live": engine is not None})
 
+    @app.get("/api/graphs/{number}")
+    def state(number: int, named: Named = None) -> dict[str, Any]:
+        unsaved = shelf.retry(number, named)
+        graph = shelf.get(number, named)
+        counts = {"sweeps": len(graph.sweeps), "unsaved_sweeps": unsaved}
+        return {"work": Work.of(graph), "revisions": graph.provenance.revisions, **counts}
+
     @app.patch("/api/graphs/{number}/annotations")
-    def save(number: int, asked: Changes) -> Work:
-        return Work.of(shelf.change(number, asked.onto))
+    def save(number: int, asked: Changes, named: Named = None) -> Work:
+        return Work.of(shelf.change(number, named, asked.onto))
 
     @app.post("/api/graphs")
     def trace(asked: Tracing) -> dict[str, int]:
@@ -97,24 +107,27 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
             return {"graph": shelf.add(live.trace(asked))}
 
     @app.post("/api/graphs/{number}/terms")
-    def terms(number: int, asked: Terms) -> dict[str, Any]:
+    def terms(number: int, asked: Terms, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            matrix, table, spellings = live.terms(shelf.get(number), asked)
+            matrix, table, spellings = live.terms(shelf.get(number, named), asked)
         return {"matrix": matrix_document(matrix), "features": features_document(table, spellings)}
 
     @app.post("/api/graphs/{number}/expansions")
-    def expand(number: int, asked: Expanding) -> dict[str, int]:
+    def expand(number: int, asked: Expanding, named: Named = None) -> dict[str, int]:
         with model() as live:
-            return {"nodes": shelf.change(number, lambda graph: live.expand(graph, asked)).info().nodes}
+            return {
+                "nodes": shelf.change(number, named, lambda graph: live.expand(graph, asked)).info().nodes
+            }
 
     @app.post("/api/graphs/{number}/sweeps")
-    def steer(number: int, asked: Steering) -> dict[str, Any]:
+    def steer(number: int, asked: Steering, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            sweep, warnings = live.steer(shelf.get(number), asked)
+            graph = shelf.get(number, named)
+            sweep, warnings = live.steer(graph, asked)
         try:
-            shelf.change(number, lambda graph: graph.with_sweep(sweep))
+            shelf.add_sweep(number, identity(graph.provenance), sweep)
         except OSError as error:
-            warnings.append(f"the sweep was not saved: {error}")
+            warnings.append(f"the sweep was not saved, and will be tried again: {error}")
         return {"sweep": asdict(sweep), "warnings": warnings}
 
     return app
@@ -126,7 +139,7 @@ def _explained(request: Request, error: Exception) -> JSONResponse:
         return refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail)
-    return refusal(400, str(error))
+    return refusal(409 if isinstance(error, ReplacedError) else 400, str(error))
 
 
 class Server:

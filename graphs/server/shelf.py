@@ -1,22 +1,33 @@
 """The graph files that a server was given, by number. Every change to one is saved at once."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 
-from graphs.graph import Graph, load
+from graphs.graph import Graph, change_file, data_of, load
+from graphs.io.store import save_beside
+from graphs.schema.sweeps import Sweep
+from graphs.schema.tables import identity
+
+
+class ReplacedError(ValueError):
+    """The file now holds another graph than the one that a page shows."""
 
 
 class Shelf:
+    """`named` is the identity of the graph that a request is about, if it says."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = list(paths)
         self._lock = threading.RLock()
-        self._loaded: dict[int, tuple[tuple[int, int], Graph]] = {}
+        self._loaded: dict[int, tuple[tuple[int, ...], Graph]] = {}
+        self._unsaved: dict[tuple[int, str], list[Sweep]] = defaultdict(list)
         for number in range(len(paths)):
             self.get(number)
 
-    def get(self, number: int) -> Graph:
+    def get(self, number: int, named: str | None = None) -> Graph:
         """As the file is now: a command may have changed it."""
         with self._lock:
             if not 0 <= number < len(self.paths):
@@ -25,22 +36,52 @@ class Shelf:
                 )
             if number not in self._loaded or self._loaded[number][0] != self._stamp(number):
                 self._loaded[number] = self._stamp(number), load(self.paths[number])
-            return self._loaded[number][1]
+            return self._checked(number, self._loaded[number][1], named)
 
-    def change(self, number: int, changed: Callable[[Graph], Graph]) -> Graph:
+    def change(self, number: int, named: str | None, changed: Callable[[Graph], Graph]) -> Graph:
+        """It also saves the graph's sweeps that could not be saved before."""
         with self._lock:
-            (graph := changed(self.get(number))).save(self.paths[number])
-            self._loaded[number] = self._stamp(number), graph
+            named = identity(self.get(number, named).provenance)
+
+            def with_unsaved(graph: Graph) -> Graph:
+                graph = self._checked(number, graph, named)
+                for sweep in self._unsaved[number, named]:
+                    graph = graph.with_sweep(sweep)
+                return changed(graph)
+
+            graph = change_file(self.paths[number], with_unsaved)
+            del self._unsaved[number, named]
             return graph
+
+    def add_sweep(self, number: int, named: str, sweep: Sweep) -> None:
+        with self._lock:
+            self._unsaved[number, named].append(sweep)
+            self.change(number, named, lambda graph: graph)
+
+    def retry(self, number: int, named: str | None) -> int:
+        """Tries again to save the sweeps that could not be saved, and returns how many still wait."""
+        with self._lock:
+            named = identity(self.get(number, named).provenance)
+            if self._unsaved[number, named]:
+                with suppress(OSError):
+                    self.change(number, named, lambda graph: graph)
+            return len(self._unsaved[number, named])
 
     def add(self, graph: Graph) -> int:
         """It is saved beside the first, under a name that is not taken."""
         with self._lock:
-            names = (self.paths[0].with_stem(f"{self.paths[0].stem}-{n}") for n in count(2))
-            graph.save(path := next(name for name in names if not name.exists()))
-            self.paths.append(path)
+            self.paths.append(save_beside(data_of(graph), self.paths[0]))
             return len(self.paths) - 1
 
-    def _stamp(self, number: int) -> tuple[int, int]:
-        path = self.paths[number]
-        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else (0, 0)
+    def _checked(self, number: int, graph: Graph, named: str | None) -> Graph:
+        if named not in (None, identity(graph.provenance)):
+            raise ReplacedError(
+                f"{self.paths[number].name} now holds another graph than this page shows: reload the page"
+            )
+        return graph
+
+    def _stamp(self, number: int) -> tuple[int, ...]:
+        if not self.paths[number].exists():
+            return ()
+        found = self.paths[number].stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -1,15 +1,19 @@
 """The page's record of what was done on it: annotations and supernodes, as one JSON document."""
 
 import warnings
-from collections import defaultdict
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from graphs.analysis.entries import changed, entries_of, with_entries
 from graphs.graph import Graph, data_of
 from graphs.schema.annotations import Annotations
+from graphs.schema.work import TABLES, Entries
 from graphs.viewer.document import work_document
+
+# By table and name, the values that the page has seen for an entry. Any other text is somebody else's.
+Before = dict[str, dict[str, list[str | bool | None]]]
 
 
 class Work(BaseModel):
@@ -22,6 +26,7 @@ class Work(BaseModel):
     labels: dict[str, str]
     notes: dict[str, str]
     supernodes: dict[str, list[str]]
+    before: Before = Field(default={}, exclude=True)
 
     @classmethod
     def of(cls, graph: Graph) -> "Work":
@@ -38,18 +43,30 @@ class Work(BaseModel):
                 f"{name} holds no annotations ({where}: {first['msg'].lower()}): give the page's download"
             ) from None
 
-    def onto(self, graph: Graph) -> Graph:
-        """In place of the graph's own annotations and supernodes."""
+    def onto(self, graph: Graph, overwrite: bool = False) -> Graph:
+        """Joins it to the graph's own annotations and supernodes, or with `overwrite` takes their place."""
         if self.graph != graph.provenance.request:
             raise ValueError("the annotations are of another graph: load them into that one")
-        bare = Graph(replace(data_of(graph), annotations=Annotations(), supernodes={}))
         supernodes = {node: name for name, nodes in self.supernodes.items() for node in nodes}
         if absent := supernodes.keys() - {node.name for node in graph.nodes()}:
             warnings.warn(
                 f"{len(absent)} grouped nodes, such as {min(absent)}, are not in this graph", stacklevel=2
             )
         pinned = dict.fromkeys(self.pinned, True)
-        return Changes.model_validate({**dict(self), "pinned": pinned, "supernodes": supernodes}).onto(bare)
+        own: Entries = {
+            "pinned": pinned,
+            "labels": self.labels,
+            "notes": self.notes,
+            "supernodes": supernodes,
+        }
+        if overwrite:
+            bare = Graph(replace(data_of(graph), annotations=Annotations(), supernodes={}))
+            return Changes.model_validate(own).onto(bare)
+        before = {
+            table: {name: [None] for name in own[table]} | self.before.get(table, {}) for table in TABLES
+        }
+        changes = {table: {name: own[table].get(name) for name in before[table]} for table in TABLES}
+        return Changes.model_validate({**changes, "before": before}).onto(graph)
 
 
 class Changes(BaseModel):
@@ -59,19 +76,17 @@ class Changes(BaseModel):
     labels: dict[str, str | None] = {}
     notes: dict[str, str | None] = {}
     supernodes: dict[str, str | None] = {}
+    before: Before = {}
 
     def onto(self, graph: Graph) -> Graph:
-        owners = {node: group.name for group in graph.supernodes() for node in group.nodes} | self.supernodes
-        present = {node.name for node in graph.nodes()}
-        groups = defaultdict(list)
-        for node, name in owners.items():
-            if name and node in present:
-                groups[name].append(node)
-        pinned = [
-            name for name, on in (dict.fromkeys(graph.annotations.pinned, True) | self.pinned).items() if on
-        ]
-        labels, notes = (
-            {name: text or "" for name, text in texts.items()} for texts in (self.labels, self.notes)
+        data = data_of(graph)
+        entries = changed(entries_of(data), dict(self), self.before)
+        groups = with_entries(data, entries).supernodes
+        # Made again by the public methods, which check every name and text.
+        bare = Graph(replace(data, annotations=Annotations(), supernodes={}))
+        grouped = bare.group(
+            {name: [str(data.nodes.name(row)) for row in rows] for name, rows in groups.items()}
         )
-        ungrouped = Graph(replace(data_of(graph), supernodes={}))
-        return ungrouped.group(groups).annotate(pinned=pinned, labels=labels, notes=notes)
+        return grouped.annotate(
+            pinned=list(entries["pinned"]), labels=entries["labels"], notes=entries["notes"]
+        )

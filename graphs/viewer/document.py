@@ -1,8 +1,10 @@
 """A graph as the JSON that the page reads. assets/unpack.js undoes the packing of its arrays."""
 
 import base64
+import hashlib
 import zlib
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import KINDS, READOUTS, Kind
 from graphs.schema.lookup import Lookup
-from graphs.schema.tables import GraphData, Ints
+from graphs.schema.tables import GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import is_split, printable, texts_in_context, token_text
 from graphs.viewer.summary import summarise
@@ -169,4 +171,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
         "work": work_document(data),
+        "identity": identity(data.provenance),
+        # A browser keeps the changes to two files of one graph apart by this.
+        "file": hashlib.sha256(bytes(next(reversed(list(data.files)), Path()))).hexdigest()[:16],
     }

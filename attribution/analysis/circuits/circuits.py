@@ -23,8 +23,10 @@ from attribution.analysis.circuits.results import (
 from attribution.analysis.circuits.scores import Scorer
 from attribution.analysis.circuits.weights import Weights
 from attribution.engine.forward import ForwardPass
+from attribution.models.calls import uses_model
 from attribution.models.loading import DeviceMap, ModelSource, load_model
 from attribution.models.model import Model, Prompt
+from attribution.models.torch_settings import own_settings
 from attribution.prompt_files import Prompts, entries_of
 from attribution.targets import Token
 from dictionaries.progress import progress
@@ -47,6 +49,7 @@ class Circuits:
         self._scorer = Scorer(self._weights)
 
     @classmethod
+    @own_settings()
     @torch.inference_mode(False)
     def load(
         cls,
@@ -72,6 +75,7 @@ class Circuits:
     def token(self, token_id: int) -> str:
         return self._model.vocabulary.text_of(self._model.vocabulary.checked(token_id))
 
+    @uses_model
     def qk(
         self, head: str, *, distance: int = defaults.DISTANCE, full: bool = False, keys_from: Heads = ()
     ) -> FactoredMatrix:
@@ -85,6 +89,7 @@ class Circuits:
         matrix = matrix @ self.ov(keys_from).T if keys_from else matrix
         return FactoredMatrix(from_tokens(matrix.left), from_tokens(matrix.right.T).T) if full else matrix
 
+    @uses_model
     def ov(self, heads: Heads, *, full: bool = False) -> FactoredMatrix:
         """A head's OV circuit: from the key's residual to the query's, or with `full` token to logits."""
         matrix, *later = map(self._weights.ov, self._chain(heads))
@@ -92,10 +97,12 @@ class Circuits:
             matrix = matrix @ later_head
         return self._weights.token_to_logit(matrix) if full else matrix
 
+    @uses_model
     def direct_path(self) -> FactoredMatrix:
         """The direct path, from a token to the logits."""
         return self._weights.direct_path()
 
+    @uses_model
     def virtual_weights(self, writer: str, reader: str) -> FactoredMatrix:
         """From `embedding`, `attention:L[.H]` or `mlp:L`, to a later part.
 
@@ -104,20 +111,24 @@ class Circuits:
         """
         return self._weights.between(writer, reader)
 
+    @uses_model
     def heads(self, *, distance: int = defaults.DISTANCE, seed: int = 0) -> Records[HeadScores]:
         """Every head's behaviour on repeated random tokens, and its copying and matching scores."""
         return Records(self._scorer.heads(distance, seed), HeadScores)
 
+    @uses_model
     def composition(
         self, kind: Literal["q", "k", "v"], *, distance: int = defaults.DISTANCE
     ) -> Records[Composition]:
         """The composition scores between every head and every later one, highest first."""
         return Records(composition(self._weights, kind, distance), Composition)
 
+    @uses_model
     def bigrams(self, token: Token | None = None, *, top: int = 10) -> Records[Bigram]:
         """Bigrams by the direct path alone: a token's likeliest successors, or the strongest pairs."""
         return Records(ngrams.bigrams(self._weights, self._spelled(token), top), Bigram)
 
+    @uses_model
     def skip_trigrams(
         self,
         head: str,
@@ -132,7 +143,7 @@ class Circuits:
             self._weights, self._head(head), self._spelled(source), distance, top, each
         )
 
-    @torch.no_grad()
+    @uses_model
     def pattern(
         self, prompt: Prompt, heads: Heads, *, value_weighted: bool = False
     ) -> Float[Tensor, "query key"]:
@@ -148,7 +159,7 @@ class Circuits:
             pattern = frozen_pass.pattern(forward, head) @ pattern
         return pattern
 
-    @torch.no_grad()
+    @uses_model
     def logit_paths(
         self, prompt: Prompt, target: Token | None = None, *, against: Token | None = None, position: int = -1
     ) -> LogitPaths:
@@ -160,13 +171,13 @@ class Circuits:
         rival = None if against is None else vocabulary.single(against)
         return expansion.logit_paths(forward, vocabulary, position, token, rival)
 
-    @torch.no_grad()
+    @uses_model
     def score_paths(self, prompt: Prompt, head: str, query: int, key: int) -> ScorePaths:
         """One score as terms between what the embedding and each earlier head and MLP wrote."""
         forward = self._pass(prompt, self._head(head).layer + 1)
         return expansion.score_paths(forward, self._model.extent(len(forward.span)).triple(head, query, key))
 
-    @torch.no_grad()
+    @uses_model
     def order_losses(self, prompts: Prompts, *, orders: int = 3) -> OrderLosses:
         """The loss with paths through at most 0, 1, ... `orders` heads, on a list or a file of prompts."""
         if orders < 0:

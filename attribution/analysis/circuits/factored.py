@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Complex, Float
 from torch import Tensor
 
+from attribution.models.torch_settings import own_settings
 from dictionaries.progress import progress
 from graphs.schema.ranking import check_top
 
@@ -39,15 +40,18 @@ class FactoredMatrix:
     def T(self) -> "FactoredMatrix":
         return FactoredMatrix(self.right.T, self.left.T)
 
+    @own_settings()
     def __matmul__(self, other: "FactoredMatrix") -> "FactoredMatrix":
         middle = self.right @ other.left
         if len(self.right) <= len(other.right):
             return FactoredMatrix(self.left, middle @ other.right)
         return FactoredMatrix(self.left @ middle, other.right)
 
+    @own_settings()
     def row(self, i: int) -> Float[Tensor, "columns"]:
         return self.left[i] @ self.right
 
+    @own_settings()
     def eigenvalues(self) -> Complex[Tensor, "n"]:
         """The nonzero eigenvalues, largest in size first. `AB` has the eigenvalues of `BA`."""
         if self.shape[0] != self.shape[1]:
@@ -63,6 +67,7 @@ class FactoredMatrix:
         values = self.eigenvalues()
         return float(values.real.sum() / (values.abs().sum() or 1))
 
+    @own_settings()
     def singular_values(self) -> Float[Tensor, "n"]:
         """The singular values, largest first. The cyclic shortcut of `eigenvalues` does not hold here."""
         return torch.linalg.svdvals(triangle(self.left) @ triangle(self.right.T).T)
@@ -71,6 +76,7 @@ class FactoredMatrix:
         """The Frobenius norm."""
         return float(self.singular_values().norm())
 
+    @own_settings()
     def top_entries(self, top: int = 10) -> list[tuple[int, int, float]]:
         """The row, the column and the value of the highest entries."""
         check_top(top)
@@ -83,6 +89,7 @@ class FactoredMatrix:
             found = sorted(found, key=lambda entry: -entry[2])[:top]
         return found
 
+    @own_settings()
     def row_maxima(self) -> Float[Tensor, "rows"]:
         return torch.cat([rows.amax(1) for _, rows in self._pieces()])
 

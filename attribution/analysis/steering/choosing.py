@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from attribution import limits
 from attribution.analysis.steering.counterparts import counterparts
 from attribution.analysis.steering.edits import Edit
 from attribution.analysis.steering.plan import (
@@ -13,6 +14,7 @@ from attribution.analysis.steering.plan import (
     in_heads,
     reach,
 )
+from attribution.arguments import listed
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs.analysis.loadings import sum_loadings, traced_triples
@@ -48,7 +50,11 @@ class Chooser:
     ) -> SteeringPlan:
         state = self._state
         shared = self._named(heads)
-        given = [edits] if isinstance(edits, str | Edit) else list(edits)
+        given = listed(edits, "edits", limits.EDITS)
+        if odd := [edit for edit in given if not isinstance(edit, str | Edit)]:
+            raise ValueError(
+                f"{odd[0]!r:.80} is not an edit: give an Edit, or a name such as 'L5:f732@6' or '5.10'"
+            )
         if not given:
             raise ValueError("there is no node to steer: give one or more")
         has_pair = "auto" in given or self._traced or (self._has_edge and self._importance)

@@ -33,6 +33,7 @@ class Edit:
             raise ValueError(f"the mode is {self.mode!r}: choose one of {', '.join(get_args(Mode))}")
         if not math.isfinite(self.value):
             raise ValueError(f"the value for {self.node} is {self.value}: give a finite number")
+        object.__setattr__(self, "value", float(self.value))  # a tensor could not be saved with the sweep
 
 
 def parse_edit(text: str, mode: Mode) -> Edit | str:

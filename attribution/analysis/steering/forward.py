@@ -12,6 +12,7 @@ from attribution.analysis.steering.changes import Change, Site
 from attribution.analysis.steering.plan import SteeringPlan
 from attribution.models.model import Model
 from attribution.models.sublayers.attention import Projection
+from attribution.models.sublayers.block import BlockPass
 from attribution.models.sublayers.tiles import HeadInputs
 
 
@@ -39,25 +40,29 @@ class EditedPass:
                 inputs = replace(inputs, **{side: edited})
         return inputs if past is None else inputs.behind(past, int(self.positions[0]))
 
-    def output(
+    def block(
         self, layer: int, x: Tensor, inputs: HeadInputs, clean: HeadInputs | None, rows: slice = slice(None)
-    ) -> Float[Tensor, "batch row d_model"]:
-        """x_{layer + 1}, before its edits, at these rows. `clean` is needed to freeze the other heads."""
+    ) -> BlockPass:
+        """The block's pass at these rows. `clean` is needed to freeze the other heads."""
         n = len(self.positions)
         if self.plan.freeze_others and clean is not None:  # clean queries and keys give the clean pattern
             free = torch.zeros(self.model.n_heads, 1, 1, dtype=torch.bool, device=x.device)
             free[[head.number for head in self.plan.heads if head.layer == layer]] = True
             query = inputs.query.where(free, clean.query[..., -n:, :])
             inputs = replace(inputs, query=query, key=inputs.key.where(free, clean.key))
-        gains = None
-        for change in self._at("output", layer):
-            gains = x.new_ones(len(x), n, self.model.n_heads) if gains is None else gains
-            gains[:, change.rows] += (self.strength[:, None] * change.heads[self.variant])[:, None]
+        gains = self.gains(layer)[:, rows] if self._at("output", layer) else None
         added = self._with("write", layer, torch.zeros_like(x))[:, rows] if self._at("write", layer) else None
         seen = slice(inputs.key.shape[-2] - n + range(n)[rows].stop)
         inputs = HeadInputs(inputs.query[:, :, rows], inputs.key[:, :, seen], inputs.value[:, :, seen])
         block = self.model.transformer.blocks[layer]
-        return block.forward(x[:, rows], inputs, None if gains is None else gains[:, rows], added).output
+        return block.forward(x[:, rows], inputs, gains, added)
+
+    def gains(self, layer: int) -> Float[Tensor, "batch n head"]:
+        """What each head's output is multiplied by."""
+        gains = self.strength.new_ones(len(self.variant), len(self.positions), self.model.n_heads)
+        for change in self._at("output", layer):
+            gains[:, change.rows] += (self.strength[:, None] * change.heads[self.variant])[:, None]
+        return gains
 
     @cached_property
     def _length(self) -> int:

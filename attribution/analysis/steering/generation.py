@@ -65,7 +65,7 @@ class _SteeredSequence:
         for layer in range(self._plan.first_layer, model.n_layers):
             x = edited.stream(layer, x)
             self._edited[layer] = edited.inputs(layer, x, self._edited.get(layer))
-            x = edited.output(layer, x, self._edited[layer], clean.block_pass(layer).attention.heads)
+            x = edited.block(layer, x, self._edited[layer], clean.block_pass(layer).attention.heads).output
         return model.logits(edited.stream(model.n_layers, x)[0, -1])
 
     def _rotates_as_before(self, length: int) -> bool:

@@ -1,33 +1,35 @@
-"""A sweep of scales, each beside its random controls, run from the first edited layer and position."""
+"""A sweep of scales, each beside its random controls."""
 
 import math
-import statistics
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
+from statistics import median
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution import limits
 from attribution.analysis.steering.changes import (
-    Draw,
     amount,
-    changes_by_layer,
     control_kinds,
     crowded_layers,
     rows_of,
 )
-from attribution.analysis.steering.forward import EditedPass
 from attribution.analysis.steering.generation import Sampling, generate
 from attribution.analysis.steering.plan import SteeringPlan, check_plan
-from attribution.analysis.steering.watching import attention_changes, queries_and_keys
+from attribution.analysis.steering.runs import Runs, check_room, run_all
+from attribution.analysis.steering.watching import attention_changes
+from attribution.arguments import one_row
 from attribution.models.sublayers.tiles import soft_capped
+from attribution.tracing.finding import make_objective
 from attribution.tracing.memory import batch_size
+from attribution.tracing.request import request_of
 from attribution.tracing.state import PromptState
 from graphs import Graph, Prediction
+from graphs.graph import data_of
 from graphs.schema.kinds import Kind
-from graphs.schema.names import Head
 from graphs.schema.sweeps import AppliedEdit, Control, Curve, SteeredRun, Sweep
 
 _TOP = 5
@@ -45,10 +47,6 @@ def sweep(
 ) -> Sweep:
     position = graph.provenance.position
     target = (graph.targets or graph.predictions)[0].token_id
-    if not scales or not all(map(math.isfinite, scales)):
-        raise ValueError(f"the scales are {scales}: give one or more finite numbers")
-    if n_controls < 0:
-        raise ValueError(f"the number of controls is {n_controls}: ask for zero or more")
     sampling.check(state, position + 1)
     check_plan(state, plan, position)
     if set(scales) == {1} and any(edit.mode != "scale" for edit in plan.components):
@@ -58,106 +56,119 @@ def sweep(
             f"layer {crowded[0]} has too few other heads for a control, so there is none", stacklevel=2
         )
         n_controls = 0
-
-    transformer = state.model.transformer
-
-    def measured(logits: Float[Tensor, "run vocabulary"]) -> Float[Tensor, "run 2"]:
-        """The target's probability, and its logit less the mean or the graph's `against`."""
-        probability = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)[:, target]
-        against = logits.mean(-1) if graph.against is None else logits[:, graph.against.token_id]
-        return torch.stack([probability, logits[:, target] - against], dim=1)
-
     kinds = control_kinds(plan) if n_controls else []
     draws = [(kind, sampling.seed + i) for kind in kinds for i in range(n_controls)]
-    final, watched = _run_all(state, plan, position, scales, draws)
-    logits = transformer.uncapped_logits(final[: len(scales)])
-    probabilities = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)
-    pieces = final[len(scales) :].split(batch_size(state.model, state.budget, len(state.token_ids)))
-    controls = torch.cat([measured(transformer.uncapped_logits(x)) for x in pieces])
-    controls = controls.view(len(kinds), n_controls, len(scales), 2)
-    if not (logits.isfinite().all() and controls.isfinite().all()):
+    check_room(state, plan, len(scales), len(draws))
+
+    traced = _traced(graph)
+    objective = make_objective(state, request_of(data_of(graph))) if traced else None
+    if objective is not None and 2 * plan.first_layer > objective.depth:
+        warnings.warn(f"every edit comes after {traced}, and cannot change it", stacklevel=2)
+    done = run_all(state, plan, position, scales, draws, objective)
+    measured = _measured(state, done, target, None if graph.against is None else graph.against.token_id)
+    if not measured.isfinite().all():
         raise ValueError(
             f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales and values"
         )
-
-    target_logits = measured(logits)[:, 1].tolist()
-    changes = [attention_changes(state, plan, head, position, watched[head]) for head in plan.heads]
+    steered = measured[: len(scales)].tolist()
+    controls = measured[len(scales) :].view(len(kinds), n_controls, len(scales), 3)
+    tops, curves = _predictions(state, done.final[: len(scales)], target)
+    changes = [attention_changes(state, plan, head, position, done.watched[head]) for head in plan.heads]
     prompt = state.token_ids[: position + 1]
     runs = []
-    for i, (scale, at_scale) in enumerate(zip(scales, probabilities, strict=True)):
+    for i, (scale, (probability, logit, value)) in enumerate(zip(scales, steered, strict=True)):
+        drawn = controls[:, :, i].mT.tolist()
         by_kind = [
-            Control(kind, statistics.median(drawn), statistics.median(drawn_logits), drawn)
-            for kind, (drawn, drawn_logits) in zip(kinds, controls[:, :, i].mT.tolist(), strict=True)
+            Control(kind, median(chances), median(logits), chances, median(values) if traced else None)
+            for kind, (chances, logits, values) in zip(kinds, drawn, strict=True)
         ]
         random = next(iter(by_kind), None)
         runs.append(
             SteeredRun(
                 scale=scale,
-                probability=float(at_scale[target]),
+                probability=probability,
                 control=None if random is None else random.probability,
                 controls=[] if random is None else random.probabilities,
-                logit=target_logits[i],
-                top=[
-                    _prediction(state, at_scale, token)
-                    for token in at_scale.topk(min(_TOP, len(at_scale))).indices.tolist()
-                ],
+                logit=logit,
+                top=tops[i],
                 attention=[change for head in changes for change in head[i]],
                 continuation=generate(state, plan, scale, prompt, sampling) if sampling.tokens else None,
                 control_logit=None if random is None else random.logit,
                 other_controls=by_kind[1:],
+                value=value if traced else None,
+                control_value=None if random is None else random.value,
+                control_values=drawn[0][2] if traced and drawn else [],
             )
         )
-    likeliest = probabilities.amax(0).argsort(descending=True)[:_CURVES].tolist()
     return Sweep(
         edits=list(_applied(state, plan)),
         heads=list(map(str, plan.heads)),
         freeze_others=plan.freeze_others,
         target=_prediction(state, state.forward.probabilities(position), target),
         runs=runs,
-        curves=[
-            Curve(state.model.vocabulary.text_of(token), token, probabilities[:, token].tolist())
-            for token in list(dict.fromkeys([target, *likeliest]))[:_CURVES]
-        ],
+        curves=curves,
         request=graph.provenance.request,
+        traced=traced,
     )
 
 
-def _run_all(
-    state: PromptState, plan: SteeringPlan, position: int, scales: Sequence[float], draws: Sequence[Draw]
-) -> tuple[Float[Tensor, "run d_model"], dict[Head, Float[Tensor, "scale 2 position d_head"]]]:
-    """Returns x_L at the prediction for each scale and then each control's, and what the heads saw."""
+def checked_scales(scales: Iterable[float], n_controls: int) -> list[float]:
+    given = one_row(scales, "scales", limits.SCALES)
+    bad = [scale for scale in given if not isinstance(scale, Real) or not math.isfinite(scale)]
+    if bad or not given:
+        raise ValueError(
+            f"the scales have {bad[0] if bad else 'no entry'!r}: give one or more finite numbers"
+        )
+    if n_controls < 0:
+        raise ValueError(f"the number of controls is {n_controls}: ask for zero or more")
+    limits.check_sweep(len(given), n_controls)
+    return list(map(float, given))
+
+
+def _traced(graph: Graph) -> str:
+    """What the graph explains, unless a token's probability and logit report that."""
+    first, *keys = graph.outputs
+    if graph.targets:
+        return "the weighted sum of logits" if graph.provenance.target_weights else ""
+    if first.kind == "query":
+        return f"the score of {first.name} for {' less '.join(key.name for key in keys)}"
+    return first.name
+
+
+def _batches(state: PromptState, final: Float[Tensor, "run d_model"]) -> Sequence[Tensor]:
+    """Few enough runs at a time for each to have a whole vocabulary's logits."""
+    return final.split(batch_size(state.model, state.budget, len(state.token_ids)))
+
+
+def _measured(state: PromptState, done: Runs, target: int, against: int | None) -> Float[Tensor, "run 3"]:
+    """The target's probability, its logit less the mean or that of `against`, and the objective's value."""
+    transformer = state.model.transformer
+    pieces = []
+    for final in _batches(state, done.final):
+        logits = transformer.uncapped_logits(final)
+        probability = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)[:, target]
+        baseline = logits.mean(-1) if against is None else logits[:, against]
+        pieces.append(torch.stack([probability, logits[:, target] - baseline], dim=1))
+    return torch.column_stack([torch.cat(pieces), done.values])
+
+
+def _predictions(
+    state: PromptState, final: Float[Tensor, "scale d_model"], target: int
+) -> tuple[list[list[Prediction]], list[Curve]]:
+    """The likeliest tokens at each scale, and the curves of the target and of the likeliest at any."""
     model = state.model
-    clean = state.forward
-    first = plan.first_layer
-    start = min(plan.first_position, position)
-    row = position - start
-    changes = changes_by_layer(state, plan, clean, clean.span[start:], draws)
-    n_variants = 1 + len(draws)
-    variants = torch.arange(n_variants, device=model.device).repeat_interleave(len(scales))
-    strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(n_variants)
-    step = batch_size(model, state.budget, len(state.token_ids))
-    finals = []
-    seen = defaultdict(list)
-    for variant, strength in zip(variants.split(step), strengths.split(step), strict=True):
-        edited = EditedPass(model, plan, changes, clean.positions[start:], variant, strength)
-        x = clean.residuals[first][start:].expand(len(variant), -1, -1)
-        for layer in range(first, model.n_layers):
-            x = edited.stream(layer, x)
-            unedited = clean.block_pass(layer).attention.heads
-            inputs = edited.inputs(layer, x, unedited)
-            for head in (head for head in plan.heads if head.layer == layer and variant[0] == 0):
-                seen[head].append(queries_and_keys(state, head, inputs)[variant == 0])
-            if layer < model.n_layers - 1:
-                x = edited.output(layer, x, inputs, unedited)
-            else:  # only the prediction's position is read from here on
-                x = edited.output(layer, x, inputs, unedited, slice(row, row + 1)).expand_as(x)
-        finals.append(edited.stream(model.n_layers, x)[:, row].clone())
-    below = {
-        head: queries_and_keys(state, head).expand(len(scales), -1, -1, -1)
-        for head in plan.heads
-        if head.layer < first
-    }
-    return torch.cat(finals), below | {head: torch.cat(parts) for head, parts in seen.items()}
+    tops = []
+    highest = final.new_zeros(model.vocabulary.size)
+    for batch in _batches(state, final):
+        probabilities = model.logits(batch).softmax(-1)
+        highest = torch.maximum(highest, probabilities.amax(0))
+        for at_scale in probabilities:
+            likeliest = at_scale.topk(min(_TOP, len(at_scale))).indices.tolist()
+            tops.append([_prediction(state, at_scale, token) for token in likeliest])
+    tokens = list(dict.fromkeys([target, *highest.argsort(descending=True)[:_CURVES].tolist()]))[:_CURVES]
+    chosen = torch.cat([model.logits(batch).softmax(-1)[:, tokens] for batch in _batches(state, final)])
+    curves = zip(tokens, chosen.T.tolist(), strict=True)
+    return tops, [Curve(model.vocabulary.text_of(token), token, curve) for token, curve in curves]
 
 
 def _prediction(state: PromptState, probabilities: Float[Tensor, "vocabulary"], token: int) -> Prediction:

@@ -5,7 +5,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from attribution.analysis.steering.plan import SteeringPlan
-from attribution.models.sublayers.tiles import HeadInputs
+from attribution.models.sublayers.tiles import HeadInputs, Tile
+from attribution.tracing.memory import batch_size
 from attribution.tracing.state import PromptState
 from graphs.schema.names import Head
 from graphs.schema.sweeps import AttentionChange
@@ -37,33 +38,46 @@ def attention_changes(
 
     The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
     """
-    query, key = torch.cat([queries_and_keys(state, head), steered]).unbind(1)
+    attention = state.forward.block(head.layer).attention
     as_query, as_key = _edited(state, plan, head, position)
     aim = plan.pair or (position, -1)
-    best: list[tuple[float, tuple[int, int], Tensor] | None] = [None] * 3
-    for tile in state.forward.block(head.layer).attention.tiles(HeadInputs(query, key, key)):
+    batches = steered.split(batch_size(state.model, state.budget, len(state.token_ids)))
+    clean_tiles, *steered_tiles = (
+        attention.tiles(HeadInputs(both[:, 0], both[:, 1], both[:, 1]))
+        for both in (queries_and_keys(state, head), *batches)
+    )
+    best: list[tuple[float, int, int, int] | None] = [None] * 3  # a size, and a tile's number, row and column
+    for number, tile in enumerate(clean_tiles):
         queries = state.forward.positions[tile.queries, None]
         keys = state.forward.positions[tile.keys]
-        scores = tile.masked(tile.scores())
-        pattern = tile.pattern()
         is_aim = (queries == aim[0]) & (keys == aim[1])
         is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
-        allowed = (is_aim | is_edited) & (keys > 0) & scores[0].isfinite()
-        moved = pattern[1:] - pattern[0]
+        allowed = (is_aim | is_edited) & (keys > 0) & tile.masked(tile.scores())[0].isfinite()
+        least = most = before = tile.pattern()[0]
+        for tiles in steered_tiles:
+            pattern = tiles[number].pattern()
+            least = torch.minimum(least, pattern.amin(0))
+            most = torch.maximum(most, pattern.amax(0))
         preferred = 2 * (queries != keys) + 4 * ((queries == aim[0]) & (queries != keys))
         preferred += 8 * is_aim
-        measures = pattern[0] + preferred, -moved.amin(0), moved.amax(0)
-        for i, measure in enumerate(measures):
+        for i, measure in enumerate((before + preferred, before - least, most - before)):
             size, cell = (measure * allowed + allowed - 1).flatten().max(0)
             if size >= (_LEAST_MOVED if i else 0) and ((old := best[i]) is None or size > old[0]):
-                row, column = divmod(int(cell), len(keys))
-                numbers = torch.stack([pattern[:, row, column], scores[:, row, column]])
-                best[i] = float(size), (int(queries[row]), int(keys[column])), numbers
-    pairs = sorted({pair: numbers.tolist() for _, pair, numbers in filter(None, best)}.items())
-    return [
-        [AttentionChange(str(head), q, k, a[0], a[i], s[0], s[i]) for (q, k), (a, s) in pairs]
-        for i in range(1, len(query))
-    ]
+                best[i] = float(size), number, *divmod(int(cell), len(keys))
+    found: list[list[AttentionChange]] = [[] for _ in steered]
+    for number, row, column in sorted({place[1:] for place in best if place is not None}):
+        tile = clean_tiles[number]
+        pair = tile.queries.start + row, tile.keys.start + column
+        (clean,) = _cell(tile, row, column)
+        cells = (cell for tiles in steered_tiles for cell in _cell(tiles[number], row, column))
+        for at_scale, (after, score) in zip(found, cells, strict=True):
+            at_scale.append(AttentionChange(str(head), *pair, clean[0], after, clean[1], score))
+    return found
+
+
+def _cell(tile: Tile, row: int, column: int) -> list[list[float]]:
+    """The attention and the score of one pair of positions, in each run."""
+    return torch.stack([tile.pattern()[:, row, column], tile.scores()[:, row, column]], dim=1).tolist()
 
 
 def _edited(state: PromptState, plan: SteeringPlan, head: Head, position: int) -> Bool[Tensor, "2 position"]:

@@ -11,6 +11,7 @@ from attribution.cli import options
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports
 from graphs.analysis.supernodes import LEAST_SIMILARITY, SIMILARITY
+from graphs.graph import change_file
 from graphs.io.atomic import check_writable
 from graphs.io.hdf5 import holds_something_else
 
@@ -24,10 +25,19 @@ def check_destination(out: Path | None) -> None:
             )
 
 
-def save_or_say_how(graph: graphs.Graph, out: Path | None, document: Any, report: Callable[[], None]) -> None:
-    """Print the JSON `document`, or if that is `None`, the report."""
+def changed(path: Path, out: Path | None, change: Callable[[graphs.Graph], graphs.Graph]) -> graphs.Graph:
+    """The graph at `path` after `change`. It is saved at `out`, if there is one."""
+    check_destination(out)
+    if out is not None and out.resolve() == path.resolve():
+        return change_file(path, change)
+    graph = change(graphs.load(path))
     if out is not None:
         graph.save(out)
+    return graph
+
+
+def report_change(out: Path | None, document: Any, report: Callable[[], None]) -> None:
+    """Print the JSON `document`, or if that is `None`, the report and whether the change was saved."""
     if document is not None:
         print_json(document)
         return
@@ -46,9 +56,8 @@ def prune(path: Path, max_nodes: int | None, max_edges: int | None, out: Path | 
     """Make a graph smaller. What goes is still counted in every sum and score."""
     if max_nodes is None and max_edges is None:
         raise click.UsageError("give --max-nodes, --max-edges or both")
-    check_destination(out)
-    pruned = graphs.load(path).prune(max_nodes, max_edges=max_edges)
-    save_or_say_how(pruned, out, pruned.info() if as_json else None, lambda: graph_reports.info(pruned))
+    pruned = changed(path, out, lambda graph: graph.prune(max_nodes, max_edges=max_edges))
+    report_change(out, pruned.info() if as_json else None, lambda: graph_reports.info(pruned))
 
 
 def _groups(assignments: tuple[str, ...]) -> dict[str, list[str]]:
@@ -92,9 +101,12 @@ def group(
     as_json: bool,
 ) -> None:
     """Group nodes into supernodes, and list them with their edges between positions."""
-    check_destination(out)
-    graph = graphs.load(path).group(_groups(assignments))
-    graph = graph.auto_group(similarity) if auto else graph
+
+    def grouped(graph: graphs.Graph) -> graphs.Graph:
+        graph = graph.group(_groups(assignments))
+        return graph.auto_group(similarity) if auto else graph
+
+    graph = changed(path, out, grouped)
     supernodes = graph.supernodes()
     edges = graph.edges(grouped=True, cross_position=True, top=top)
 
@@ -105,6 +117,6 @@ def group(
             graph_reports.edges(graph, edges, None)
 
     if as_json or assignments or auto or out:
-        save_or_say_how(graph, out, {"supernodes": supernodes, "edges": edges} if as_json else None, report)
+        report_change(out, {"supernodes": supernodes, "edges": edges} if as_json else None, report)
     else:
         report()

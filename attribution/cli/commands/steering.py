@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 import graphs
-from attribution import defaults
+from attribution import defaults, limits
 from attribution.analysis.steering.edits import parse_edit
 from attribution.cli import figures, options
 from attribution.cli.commands.editing import check_destination
@@ -75,6 +75,7 @@ def steer(
     given: dict[Mode, tuple[str, ...]] = {"scale": node, "set": set_, "add": add}
     if not (edits := [parse_edit(text, mode) for mode, texts in given.items() for text in texts]):
         raise click.UsageError("say what to steer: give --node, --set or --add. --node auto picks some")
+    limits.check_sweep(len(rest["scales"]), rest["controls"])
     graph = graphs.load(path)
     check_destination(out)
     result = options.tracer_for(graph, rest).steer(graph, edits, **rest)

@@ -14,9 +14,9 @@ import numpy as np
 
 import attribution
 import graphs
-from attribution import defaults
+from attribution import defaults, limits
 from attribution.cli import options
-from attribution.cli.commands.editing import check_destination, save_or_say_how
+from attribution.cli.commands.editing import changed, check_destination, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports, verification_reports
@@ -30,7 +30,9 @@ _PROMPT_OPTIONS = options.together(
     ),
     click.option("--token-ids", metavar="N,N,...", help="The prompt as token ids."),
     click.option(
-        "--prompts", type=options.PATH, help="A file with a prompt, or a JSON record, on each line."
+        "--prompts",
+        type=options.PATH,
+        help="A file with a prompt on each line, or a table in CSV, TSV, JSON or JSON Lines.",
     ),
     click.option(
         "--chat", "is_chat", is_flag=True, help="Put the prompt in the chat template, as the user's."
@@ -62,7 +64,7 @@ def _read_vector(path: Path) -> Any:
         return (
             json.loads(path.read_bytes())
             if path.suffix.lower() == ".json"
-            else np.load(path, allow_pickle=False)
+            else np.load(path, mmap_mode="r", allow_pickle=False)
         )
     except (OSError, ValueError, EOFError) as error:
         raise ValueError(
@@ -99,6 +101,7 @@ def _token_ids(text: str) -> list[int]:
     help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
 )
 @options.token_features
+@options.other_weights
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.h5; with --prompts, a folder.")
 @_PROMPT_OPTIONS
 @_TARGET_OPTIONS
@@ -153,6 +156,7 @@ def trace(
 
         prompt = read_prompt(prompt_file)
     text = prompt or ""
+    limits.check_prompt_length(len(text))
     given = (
         _token_ids(token_ids) if token_ids is not None else chat(text, system, prefill) if is_chat else text
     )
@@ -215,7 +219,8 @@ def expand(
     """
     graph = graphs.load(path)
     check_destination(out)
-    expanded = attribution.Tracer.for_graph(graph, **loading).expand(graph, nodes, top=top)
+    tracer = attribution.Tracer.for_graph(graph, **loading)
+    expanded = changed(path, out, lambda now: tracer.expand(now, nodes, top=top))
     before = {node.name for node in graph.nodes()}
     added = [node.name for node in expanded.nodes() if node.name not in before]
     lookup = Lookup(data_of(expanded))
@@ -231,7 +236,7 @@ def expand(
             heading(graph_reports.account(expanded, name))
             graph_reports.edges(expanded, edges, None)
 
-    save_or_say_how(expanded, out, {"added": added, "inputs": inputs} if as_json else None, report)
+    report_change(out, {"added": added, "inputs": inputs} if as_json else None, report)
 
 
 @click.command()

@@ -103,6 +103,7 @@ def train(
 )
 @options.token_features
 @options.moved_model
+@options.other_weights
 @options.placement
 @options.dtype
 @options.as_json
@@ -111,7 +112,10 @@ def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
 
     Without --text or --dataset, the text is what training held out, or else the model's own samples.
     """
-    loading = {name: text.pop(name) for name in ("model", "device", "device_map", "dtype", "token_features")}
+    loading = {
+        name: text.pop(name)
+        for name in ("model", "device", "device_map", "dtype", "token_features", "allow_other_weights")
+    }
     result = attribution.Tracer.load(dictionaries, **loading).evaluate(**text)
     if as_json:
         print_json(result)

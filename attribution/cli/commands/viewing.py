@@ -10,7 +10,7 @@ import click
 
 import graphs
 from attribution.cli import options
-from attribution.cli.commands.editing import check_destination, save_or_say_how
+from attribution.cli.commands.editing import changed, report_change
 from attribution.cli.output import print_json, say
 
 
@@ -64,14 +64,19 @@ def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
 @click.command()
 @options.graph_file
 @click.argument("annotations", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--overwrite", is_flag=True, help="Drop the graph's own pins, groups, names and notes first.")
 @options.new_graph
-def annotate(path: Path, annotations: Path, out: Path | None) -> None:
-    """Put the pins, groups, names and notes that were downloaded from a page in place of a graph's own."""
+def annotate(path: Path, annotations: Path, overwrite: bool, out: Path | None) -> None:
+    """Add the pins, groups, names and notes that were downloaded from a page to a graph.
+
+    What was changed or removed on the page is changed here too. A note that was changed in both places
+    keeps both texts.
+    """
     from graphs.server.work import Work
 
-    check_destination(out)
     work = Work.parse(annotations.read_bytes(), str(annotations))
+    changed(path, out, lambda graph: work.onto(graph, overwrite))
     counts = ", ".join(
         f"{len(getattr(work, what))} {what}" for what in ("pinned", "supernodes", "labels", "notes")
     )
-    save_or_say_how(work.onto(graphs.load(path)), out, None, lambda: say(counts))
+    report_change(out, None, lambda: say(counts))

@@ -69,7 +69,7 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
     elif of_writes:
         _reasons(tokens, story.reasons, of_writes)
     if not of_writes:
-        moved = [f"{story.error_moved:.0%} of what it moves"] if story.importance else []
+        moved = [f"{story.error_moved:.0%} of what it moves among the kept nodes"] if story.importance else []
         in_terms = (
             [] if story.reasons is None else [f"{story.reasons.shares['error']:.0%} of the terms' size"]
         )
@@ -190,7 +190,7 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
     scores = found.scores
     if any(story.roles for story in found.heads):
         say("Roles         one in brackets is what the head does on test text, which it need not do here")
-    say(f"Heads         these have {found.covered:.0%} of the importance of all attention between positions")
+    say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
         if scores.pruned > _MOSTLY_PRUNED:

@@ -35,6 +35,9 @@ def targets(found: Info) -> str:
     if found.targets:
         baseline = "the mean logit" if found.against is None else f"the logit of {quote(found.against.token)}"
         logits = (f"logit:{t.token_id} {quote(t.token)} {chance(t.probability)}" for t in found.targets)
+        if weights := found.provenance.target_weights:
+            weighted = (f"{weight:+g} x {logit}" for weight, logit in zip(weights, logits, strict=True))
+            return f"the sum of {', '.join(weighted)}; each less {baseline}"
         return f"{', '.join(logits)}; less {baseline}"
     if first.kind == "query":
         keys = " less ".join(f"{node.name} {quote(found.tokens[node.position])}" for node in others)
@@ -142,6 +145,11 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
             ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
             ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
         ],
+    )
+    say(
+        f"circuit-tracer's definitions, which leave out pruned nodes, give a replacement of "
+        f"{scores.circuit_tracer_replacement:.1%} and a completeness of "
+        f"{scores.circuit_tracer_completeness:.1%}."
     )
     heading("Where the effect lies, before pruning")
     columns = {"features": "features", "errors": "error", "bias": "bias", "sink": "sink", "kept": "kept"}

@@ -1,6 +1,6 @@
 """A sweep as text for a person."""
 
-from attribution.cli.output import chance, heading, say, table
+from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.wording import listed, place
 from graphs import Graph, Sweep
 from graphs.schema.sweeps import AppliedEdit
@@ -46,6 +46,9 @@ def sweep(graph: Graph, result: Sweep) -> None:
     others = [control.kind for control in result.runs[0].other_controls]
     if others:
         say(f'"Another token" is the median of {n_controls} runs with random tokens\' directions')
+    if result.traced:
+        _traced(result)
+        heading("The next token")
     target = quote(result.target.token)
     against = graph.against
     logit = "logit" if against is None else f"logit less {quote(against.token)}"
@@ -80,6 +83,19 @@ def sweep(graph: Graph, result: Sweep) -> None:
             [">scale", "text"],
             [(f"{r.scale:g}", r.continuation and quote(r.continuation.text)) for r in result.runs],
         )
+
+
+def _traced(result: Sweep) -> None:
+    heading(f"What the graph explains: {result.traced}")
+    others = [f">{control.kind}" for control in result.runs[0].other_controls]
+    values = [(run.value, run.control_value, *(c.value for c in run.other_controls)) for run in result.runs]
+    table(
+        [">scale", ">value", ">control", *others],
+        [
+            (f"{run.scale:g}", *("-" if value is None else signed(value) for value in row))
+            for run, row in zip(result.runs, values, strict=True)
+        ],
+    )
 
 
 def _attention(graph: Graph, result: Sweep) -> None:

@@ -7,7 +7,7 @@ is born at its sublayer and stays in the stream. Biases are in no component, and
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -127,9 +127,9 @@ class WriteBasis(Basis):
         readings = self._read(component, reader.of_outputs)
         total = self.value_function(component, component.vectors())
         weight = torch.ones_like(readings.value)
-        return Objective(
-            tuple(node_names(component.names)), int(readings.depth), total, weight, readings, component
-        )
+        (node,) = node_names(component.names)
+        of_heads = self._head_value(component, component.vectors()) if node.kind == Kind.HEAD_KEY else None
+        return Objective((node,), int(readings.depth), total, weight, readings, component, of_heads)
 
     def read_depth(self, born: int) -> int:
         """The depth of the input of the sublayer that writes at this one."""
@@ -153,18 +153,27 @@ class WriteBasis(Basis):
             return lambda x: (
                 block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
             )
-        attention = block.attention
-        per_value = attention.read_heads(reading, at.attention.raw[component.position])[0, node.index]
-        resting = writes.sink_values(at.attention)[node.index]
+        of_heads = self._head_value(component, reading)
         seen = self.forward.positions[: node.position + 1]
+        return lambda x: of_heads(block.attention.head_inputs(x[..., seen, :], seen, x.shape[-2]))
 
-        def total(x: Tensor) -> Tensor:
-            heads = attention.head_inputs(x[..., seen, :], seen, x.shape[-2])
-            (tile,) = attention.tiles(HeadInputs(heads.query[..., -1:, :], heads.key, heads.value))
+    def _head_value(
+        self, component: Components, reading: Float[Tensor, "1 d_model"]
+    ) -> Callable[[HeadInputs], Tensor]:
+        """`reading . write` of a head's write from one key, given its block's queries, keys and values."""
+        (node,) = node_names(component.names)
+        attention = self.forward.block(node.layer).attention
+        at = self.forward.block_pass(node.layer).attention
+        per_value = attention.read_heads(reading, at.raw[component.position])[0, node.index]
+        resting = writes.sink_values(at)[node.index]
+
+        def value(heads: HeadInputs) -> Tensor:
+            keys, values = (side[..., : node.position + 1, :] for side in (heads.key, heads.value))
+            (tile,) = attention.tiles(HeadInputs(heads.query_at(node.position), keys, values))
             weight = tile.pattern()[..., node.index, 0, node.key - tile.keys.start]
-            return weight * ((heads.value[..., node.index, node.key, :] - resting) @ per_value)
+            return weight * ((values[..., node.index, node.key, :] - resting) @ per_value)
 
-        return total
+        return value
 
     @property
     def opened(self) -> Names:

@@ -16,14 +16,14 @@ from attribution.models.sublayers.rotation import Rotation
 from attribution.models.transformer import Blocks, BlockShape, Embedding, Unembedding, working_dtype
 
 
-def _stored(module: Any, name: str) -> Tensor:
+def stored(module: Any, name: str) -> Tensor:
     with align_module_device(module):  # accelerate keeps an offloaded weight elsewhere until it is used
         return getattr(module, name).detach()
 
 
 def working_device(model: Any) -> torch.device:
     """Where the model's first operation runs."""
-    return _stored(model.get_input_embeddings(), "weight").device
+    return stored(model.get_input_embeddings(), "weight").device
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class WeightReader:
     device: torch.device
 
     def weights(self, module: Any, name: str = "weight") -> Tensor:
-        stored = _stored(module, name).to(self.device)
-        return stored.to(working_dtype(stored.dtype))
+        weight = stored(module, name).to(self.device)
+        return weight.to(working_dtype(weight.dtype))
 
     def linear(self, module: nn.Linear) -> Linear:
         weight = self.weights(module).T
@@ -49,11 +49,11 @@ class WeightReader:
         return Norm(weight, torch.zeros_like(weight), eps, centres=False, offset=offset)
 
     def embedding(self, model: Any, scale: float = 1.0) -> Embedding:
-        return Embedding(_stored(model.get_input_embeddings(), "weight").to(self.device), scale)
+        return Embedding(stored(model.get_input_embeddings(), "weight").to(self.device), scale)
 
     def unembedding(self, model: Any, soft_cap: float | None = None) -> Unembedding:
         module = model.get_output_embeddings()
-        table = _stored(module, "weight").to(self.device)
+        table = stored(module, "weight").to(self.device)
         zeros = table.new_zeros(len(table), dtype=working_dtype(table.dtype))
         return Unembedding(table, zeros if module.bias is None else self.weights(module, "bias"), soft_cap)
 

@@ -27,6 +27,9 @@ class HeadInputs:
     # The inputs of the QK-norms, by side.
     unnormed: Mapping[str, Float[Tensor, "... query head d_head"]] = field(default_factory=dict)
 
+    def query_at(self, position: int) -> Float[Tensor, "... head 1 d_head"]:
+        return self.query.narrow(-2, position - self.key.shape[-2], 1)
+
     def behind(self, past: "HeadInputs", n: int) -> "HeadInputs":
         """Puts the keys and values of `past`'s first `n` positions before its own."""
 

@@ -35,10 +35,13 @@ export class App {
         follow: false,
       },
     };
-    this.server = new Server(source.server);
+    this.server = new Server(source.server, source.identity);
     this.terms = new TermStore(source, graph, this.server);
     const report = (...status) => this.toolbar.report(...status);
-    this.work = new Work(source, graph, this.server, report, () => this.drawBoard());
+    this.work = new Work(source, graph, this.server, report, () => {
+      this.drawBoard();
+      for (const field of this.side.element.querySelectorAll("[data-entry]")) field.catchUp();
+    });
     this.tooltip = new Tooltip();
     this.toolbar = new Toolbar(this);
     this.board = new Board(this);
@@ -53,7 +56,7 @@ export class App {
       h("main", {}, this.board.element, this.side.element),
       this.tooltip.element,
     );
-    this.work.save();
+    this.work.start();
     return this.redraw();
   }
 
@@ -147,11 +150,6 @@ export class App {
 
   ungroup(name) {
     this.attempt(() => this.work.ungroup(name));
-  }
-
-  label(name, text) {
-    this.work.write("labels", name, text);
-    this.drawBoard();
   }
 
   renameGroup(name, text) {

@@ -73,43 +73,58 @@ export function heatMap(values, rowLabels, columnLabels, hovered) {
   );
 }
 
-export function sweepPlot({ runs, curves, target }) {
-  const order = [...runs.keys()].sort((a, b) => runs[a].scale - runs[b].scale);
-  const [least, most] = [runs[order[0]].scale, runs[order.at(-1)].scale];
-  const ceiling = Math.max(
-    ...curves.flatMap((own) => own.probabilities),
-    ...runs.flatMap((run) => run.controls),
-  );
-  const limit = [0.01, 0.1, 0.5, 1].find((own) => own >= ceiling) ?? 1;
-  const x = (scale) =>
-    PLOT.left + (PLOT.right - PLOT.left) * (most > least ? (scale - least) / (most - least) : 0.5);
-  const y = (probability) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * probability) / limit;
-  const points = (valueAt) => order.map((i) => [x(runs[i].scale), y(valueAt(i))]);
-  const series = curves.map((own, i) => ({
-    name: quote(own.token),
-    at: (j) => own.probabilities[j],
-    stroke: SERIES[i],
-  }));
-  const hasControl = runs[0].controls.length > 0;
-  if (hasControl)
+/** The lines of a sweep, its controls' values in each run, and the ends of the axis. */
+function sweepLines({ runs, curves, target, traced }) {
+  const measure = traced ? "value" : "probability";
+  const drawn = runs.map((run) => (traced ? run.control_values : run.controls));
+  const series = traced
+    ? [{ name: "value", at: (i) => runs[i].value, stroke: SERIES[0] }]
+    : curves.map((own, i) => ({
+        name: quote(own.token),
+        at: (j) => own.probabilities[j],
+        stroke: SERIES[i],
+      }));
+  if (drawn[0].length)
     series.push({
-      name: `${quote(target.token)} control`,
-      at: (i) => runs[i].control,
+      name: traced ? "control" : `${quote(target.token)} control`,
+      at: (i) => (traced ? runs[i].control_value : runs[i].control),
       stroke: FAINT,
       dash: "5 3",
     });
   for (const [j, { kind }] of runs[0].other_controls.entries())
-    series.push({ name: kind, at: (i) => runs[i].other_controls[j].probability, stroke: FAINT, dash: "1 3" });
-  const range = (end) => points((i) => Math[end](...runs[i].controls));
+    series.push({ name: kind, at: (i) => runs[i].other_controls[j][measure], stroke: FAINT, dash: "1 3" });
+  const values = runs.flatMap((_, i) => [...drawn[i], ...series.map(({ at }) => at(i))]);
+  const low = values.reduce((a, b) => Math.min(a, b), 0);
+  const high = values.reduce((a, b) => Math.max(a, b), 0);
+  const top = traced ? high : ([0.01, 0.1, 0.5].find((own) => own >= high) ?? 1);
+  return { series, drawn, bottom: low, height: top - low || 1 };
+}
+
+export function sweepPlot(sweep) {
+  const { runs, traced } = sweep;
+  const { series, drawn, bottom, height } = sweepLines(sweep);
+  const order = [...runs.keys()].sort((a, b) => runs[a].scale - runs[b].scale);
+  const [least, most] = [runs[order[0]].scale, runs[order.at(-1)].scale];
+  const x = (scale) =>
+    PLOT.left + (PLOT.right - PLOT.left) * (most > least ? (scale - least) / (most - least) : 0.5);
+  const y = (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * (value - bottom)) / height;
+  const points = (valueAt) => order.map((i) => [x(runs[i].scale), y(valueAt(i))]);
+  const hasControl = drawn[0].length > 0;
+  const range = (end) => points((i) => Math[end](...drawn[i]));
   const ticks = [
     ...new Set([0, 1, 2, 3].map((i) => runs[order[Math.round((i * (order.length - 1)) / 3)]].scale)),
   ];
   return svg(
     "svg",
-    { class: "plot", viewBox: "0 0 470 212", role: "img", "aria-label": "Probability against scale" },
-    [0, 0.5, 1].map((part) => [
-      svg("path", { d: `M${PLOT.left} ${y(part * limit)}H${PLOT.right}`, stroke: "#dde1e6" }),
-      text(PLOT.left - 5, y(part * limit) + 4, part * limit, { "text-anchor": "end", fill: FAINT }),
+    {
+      class: "plot",
+      viewBox: "0 0 470 212",
+      role: "img",
+      "aria-label": `${traced || "Probability"} against scale`,
+    },
+    [bottom, bottom + height / 2, bottom + height].map((level) => [
+      svg("path", { d: `M${PLOT.left} ${y(level)}H${PLOT.right}`, stroke: "#dde1e6" }),
+      text(PLOT.left - 5, y(level) + 4, +level.toPrecision(3), { "text-anchor": "end", fill: FAINT }),
     ]),
     ticks.map((scale) => text(x(scale), PLOT.bottom + 14, +scale.toPrecision(3), { fill: FAINT })),
     text((PLOT.left + PLOT.right) / 2, 208, "scale (1 is the unmodified model)", { fill: FAINT }),

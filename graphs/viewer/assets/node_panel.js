@@ -9,13 +9,30 @@ import { signed } from "./words.js";
 
 const LISTED = 8;
 
+/** Makes a field show one label or note and write to it. `catchUp` shows what was changed elsewhere. */
+function bound(app, field, table, name, written = () => {}) {
+  const typed = () => (table === "labels" ? field.value.trim() : field.value);
+  let shown = "";
+  field.dataset.entry = table;
+  field.catchUp = () => {
+    shown = app.work.current(table, name) ?? "";
+    if (typed() === shown) return;
+    // The caret stays at the end of the text that the user was typing, if that is still there.
+    const caret = Math.max(0, shown.lastIndexOf(field.value)) + field.selectionStart;
+    field.value = shown;
+    if (document.activeElement === field) field.setSelectionRange(caret, caret);
+  };
+  field.addEventListener("input", () => {
+    app.work.write(table, name, typed(), shown);
+    field.catchUp();
+    written();
+  });
+  field.catchUp();
+  return field;
+}
+
 export function noteField(app, name, title) {
-  const oninput = (event) => app.work.write("notes", name, event.target.value);
-  return h(
-    "textarea",
-    { rows: 2, placeholder: title, "aria-label": title, oninput },
-    app.work.notes.get(name) ?? "",
-  );
+  return bound(app, h("textarea", { rows: 2, placeholder: title, "aria-label": title }), "notes", name);
 }
 
 export function nodePanel(app) {
@@ -50,15 +67,9 @@ export function nodePanel(app) {
 }
 
 function labelField(app, name, title) {
-  const oninput = (event) => {
-    app.label(name, event.target.value.trim());
+  return bound(app, h("input", { "aria-label": "Label", placeholder: "Rename" }), "labels", name, () => {
+    app.drawBoard();
     title.replaceChildren(labelOf(app, app.component(name)));
-  };
-  return h("input", {
-    "aria-label": "Label",
-    placeholder: "Rename",
-    value: app.work.labels.get(name),
-    oninput,
   });
 }
 

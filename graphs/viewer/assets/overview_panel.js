@@ -22,9 +22,7 @@ export function overviewPanel(app) {
       section(
         `The heads that matter, each with ${ofWrites ? "the writers that draw" : "a feature pair that draws"} it`,
         explanation.heads.map((story, i) => storyCard(app, story, app.graph.summary.threads[i])),
-        hint(
-          `They have ${percent(explanation.covered)} of the importance of all attention between positions.`,
-        ),
+        hint(`They have ${percent(explanation.covered)} of the effect of all attention between positions.`),
       ),
     section(
       "Where the graph's influence ends",
@@ -55,10 +53,14 @@ function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_f
   return `${measured ? "token features, and " : ""}${kind === "sae" ? "SAEs" : "crosscoder features"} that were ${focus}`;
 }
 
-function explained({ info: { targets, against, outputs } }) {
+function explained({ info: { targets, against, outputs, provenance } }) {
   if (!targets.length)
     return `${outputs.map((own) => own.name).join(", ")}, with the value ${signed(outputs[0].value)}`;
-  const tokens = targets.map((own) => `${quote(own.token)} ${chance(own.probability)}`).join(", ");
+  const weight = (i) =>
+    i in provenance.target_weights ? ` with the weight ${provenance.target_weights[i]}` : "";
+  const tokens = targets
+    .map((own, i) => `${quote(own.token)} ${chance(own.probability)}${weight(i)}`)
+    .join(", ");
   return `the logit of ${tokens}, less ${against ? `that of ${quote(against.token)}` : "the mean"}`;
 }
 

@@ -1,7 +1,8 @@
 // The server that this page came from, if any.
 
 export class Server {
-  constructor(settings) {
+  constructor(settings, identity) {
+    this.identity = identity;
     this.served = settings !== null;
     Object.assign(this, { live: false, files: [], graph: 0 }, settings);
     this.token = new URLSearchParams(location.search).get("token");
@@ -11,8 +12,16 @@ export class Server {
     return this.request(`/api/graphs/${this.graph}/${what}`, body, method);
   }
 
+  state() {
+    return this.request(`/api/graphs/${this.graph}`, undefined, "GET");
+  }
+
   async request(path, body, method = "POST") {
-    const headers = { "Content-Type": "application/json", "X-Qktrace-Token": this.token };
+    const headers = {
+      "Content-Type": "application/json",
+      "X-Qktrace-Token": this.token,
+      "X-Qktrace-Graph": this.identity,
+    };
     const response = await fetch(path, { method, headers, body: JSON.stringify(body) }).catch(() => {
       throw new Error("The server does not answer: run `qktrace view` again.");
     });

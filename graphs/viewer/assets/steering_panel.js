@@ -3,7 +3,7 @@
 import { chip } from "./cards.js";
 import { bar, sweepPlot } from "./charts.js";
 import { choice, h, hint, section, table } from "./dom.js";
-import { chance, quote } from "./words.js";
+import { chance, quote, signed } from "./words.js";
 
 const SIDES = ["query", "key", "value", "residual"];
 
@@ -81,7 +81,7 @@ function form(app) {
 }
 
 function result(app, sweep) {
-  const { runs, edits, target } = sweep;
+  const { runs, edits, target, traced } = sweep;
   const index = app.state.run ?? runs.length - 1;
   const outcomes = runs.map((run) => [
     run.scale,
@@ -96,6 +96,12 @@ function result(app, sweep) {
           .join(", "),
   ]);
   const controls = [">control", ...runs[0].other_controls.map(({ kind }) => `>${kind}`)];
+  const values = runs.map((run) => [
+    run.scale,
+    ...[run, { value: run.control_value }, ...run.other_controls].map(({ value }) =>
+      value === null ? "-" : signed(value),
+    ),
+  ]);
   const level = (attention) => h("span", { class: "attended" }, bar(attention, 1), attention.toFixed(3));
   const changes = runs[index].attention.map((own) => [
     own.head,
@@ -109,7 +115,9 @@ function result(app, sweep) {
     edit.heads.join(", "),
   ]);
   return [
+    traced && h("p", {}, h("b", {}, "Explained: "), traced),
     sweepPlot(sweep),
+    traced && table([">scale", ">value", ...controls], values, { class: "values" }),
     table([">scale", `>p(${quote(target.token)})`, ...controls, "likeliest"], outcomes, { class: "runs" }),
     changes.length > 0 &&
       section(

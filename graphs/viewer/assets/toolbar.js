@@ -139,7 +139,7 @@ export class Toolbar {
         download("graph.svg", "image/svg+xml", svgFile(app.graph, app.view, app.board.layout)),
       ),
       button("Download annotations", () =>
-        download("annotations.json", "application/json", JSON.stringify(app.work.document(), null, 1)),
+        download("annotations.json", "application/json", JSON.stringify(app.work.download(), null, 1)),
       ),
       button("Load", () => chooser.click(), { title: "Load annotations that were downloaded" }),
       chooser,

@@ -1,9 +1,13 @@
 // Pins, supernodes, labels and notes: the file's, under the changes that this browser has made.
 // Changes are kept entry by entry, so other tabs, a newer file and a pruned copy lose nothing of one another's.
 
+import { Drafts } from "./drafts.js";
+import { joined } from "./joining.js";
+
 const FORMAT = "qktrace-annotations";
 const TABLES = ["pinned", "labels", "notes", "supernodes"]; // the last says which supernode a node is in
 const DELAY = 300; // milliseconds, in which more typing joins one save
+const POLL = 2000; // milliseconds between looks at the file
 
 function tablesOf({ pinned, labels, notes, supernodes }) {
   return {
@@ -22,39 +26,44 @@ function byGroup(owners) {
   return groups.map(([name, pairs]) => [name, pairs.map(([node]) => node)]);
 }
 
+function entryOf([table, name]) {
+  return `${table} ${name}`;
+}
+
 export class Work {
   /** `report` is told how safe the work is, and `changed` is called when it has changed elsewhere. */
-  constructor({ work }, graph, server, report, changed) {
-    Object.assign(this, { file: work, graph, server, report, changed, queue: Promise.resolve() });
-    Object.assign(this, { key: `${FORMAT}:${work.graph}`, changes: [], hasStorage: true, failed: false });
-    this.refresh();
-    addEventListener("storage", (event) => {
-      if (event.key !== this.key) return;
-      // A served tab forgets its changes once they are in the file, which this tab has not read again.
-      if (this.server.served) this.file = this.document();
-      this.refresh();
-      changed();
+  constructor({ work, identity, file }, graph, server, report, changed) {
+    Object.assign(this, {
+      file: work,
+      graph,
+      server,
+      report,
+      changed,
+      queue: Promise.resolve(),
+      failed: false,
     });
+    this.drafts = new Drafts(`${FORMAT}:${identity}:${file}`, !server.served);
+    this.refresh();
+  }
+
+  /** Takes up what earlier pages left unsaved, and begins to follow what other tabs and commands do. */
+  start() {
+    this.drafts.adopt(`${FORMAT}:${this.file.graph}`, (changes) => this.apply(changes));
+    this.save();
+    addEventListener("storage", ({ key }) => {
+      if (key?.startsWith(this.drafts.prefix)) this.catchUp();
+    });
+    addEventListener("focus", () => this.catchUp());
+    if (this.server.served) setInterval(() => document.hidden || this.catchUp(), POLL);
     addEventListener("beforeunload", (event) => {
-      if (this.changes.length && (this.failed || !this.hasStorage)) event.preventDefault();
+      if (this.drafts.changes.length && (this.failed || !this.drafts.areKept)) event.preventDefault();
     });
   }
 
-  /** A change is [table, name, value, the file's value when it was made]. Null is no value. */
-  refresh(rewrite = null) {
-    this.withStorage(() => {
-      this.changes = JSON.parse(localStorage.getItem(this.key) ?? "[]");
-    });
-    if (rewrite) {
-      this.changes = rewrite(this.changes);
-      this.withStorage(() => localStorage.setItem(this.key, JSON.stringify(this.changes)));
-    }
+  refresh() {
     this.tables = tablesOf(this.file);
-    for (const [table, name, value, before] of this.changes) {
-      const now = this.tables[table].get(name) ?? null;
-      const isOvertaken = now !== before && now !== null && now !== value;
-      const joined = table === "notes" && value && !now?.includes(value) ? `${now}\n${value}` : now;
-      const result = isOvertaken && !this.server.served ? joined : value;
+    for (const [table, name, value, ...before] of this.drafts.read()) {
+      const result = joined(table, before, value, this.current(table, name));
       if (result === null) this.tables[table].delete(name);
       else this.tables[table].set(name, result);
     }
@@ -67,42 +76,69 @@ export class Work {
     });
   }
 
-  withStorage(action) {
-    try {
-      if (this.hasStorage) action();
-    } catch {
-      this.hasStorage = false; // it is forbidden to this page, or full
-    }
+  current(table, name) {
+    return this.tables[table].get(name) ?? null;
   }
 
-  /** Entries are [table, name, value]. */
-  set(entries) {
+  /** A change with no values to replace takes the place of whatever is there. */
+  apply(changes) {
+    this.refresh();
     const file = tablesOf(this.file);
-    const made = entries.map(([table, name, value]) => [
-      table,
-      name,
-      value || null,
-      file[table].get(name) ?? null,
-    ]);
-    this.refresh((old) => [
-      ...new Map([...old, ...made].map((own) => [`${own[0]} ${own[1]}`, own])).values(),
-    ]);
+    const drafts = new Map(this.drafts.changes.map((change) => [entryOf(change), change]));
+    for (const change of changes) {
+      const [table, name, value, ...before] = change;
+      const now = this.current(table, name);
+      const result = joined(table, before.length ? before : [now], value || null, now);
+      const earlier = this.server.served ? [] : (drafts.get(entryOf(change))?.slice(3) ?? []);
+      drafts.set(entryOf(change), [
+        table,
+        name,
+        result,
+        ...new Set([...earlier, file[table].get(name) ?? null]),
+      ]);
+    }
+    this.drafts.write([...drafts.values()]);
+    this.refresh();
+  }
+
+  set(changes) {
+    this.apply(changes);
     this.save();
   }
 
-  document() {
-    const [labels, notes] = [this.labels, this.notes].map((own) => Object.fromEntries(own));
-    const supernodes = Object.fromEntries(byGroup(this.tables.supernodes));
-    return { ...this.file, pinned: [...this.pinned], labels, notes, supernodes };
+  /** The document to download. A later change replaces its values, should they be put in the file. */
+  download() {
+    this.refresh();
+    const file = tablesOf(this.file);
+    const before = TABLES.map((table) => new Map([...file[table]].map(([name, value]) => [name, [value]])));
+    for (const [table, name, , ...earlier] of this.drafts.changes) {
+      const seen = new Set([...earlier, file[table].get(name) ?? null]);
+      before[TABLES.indexOf(table)].set(name, [...seen]);
+    }
+    if (!this.server.served)
+      this.drafts.write(
+        this.drafts.changes.map(([table, name]) => {
+          const now = this.current(table, name);
+          return [table, name, now, ...new Set([...before[TABLES.indexOf(table)].get(name), now])];
+        }),
+      );
+    return {
+      ...this.file,
+      pinned: [...this.pinned],
+      labels: Object.fromEntries(this.labels),
+      notes: Object.fromEntries(this.notes),
+      supernodes: Object.fromEntries(byGroup(this.tables.supernodes)),
+      before: Object.fromEntries(TABLES.map((table, i) => [table, Object.fromEntries(before[i])])),
+    };
   }
 
-  /** Adds a download's entries to these. */
+  /** Adds a download's entries to these. Where a text differs, both are kept. */
   load(work) {
     if (work?.format !== FORMAT || work.format_version !== 1)
       throw new Error("That file holds no annotations.");
     if (work.graph !== this.file.graph) throw new Error("Those annotations are of another graph.");
     const tables = tablesOf(work);
-    this.set(TABLES.flatMap((table) => [...tables[table]].map((entry) => [table, ...entry])));
+    this.set(TABLES.flatMap((table) => [...tables[table]].map((entry) => [table, ...entry, null])));
   }
 
   members(name) {
@@ -117,8 +153,9 @@ export class Work {
     this.set(this.members(name).map((member) => ["pinned", member, isPinned]));
   }
 
-  write(table, name, text) {
-    this.set([[table, name, text.toWellFormed()]]);
+  /** `shown` is what the field had before this keystroke, which another tab may have changed since. */
+  write(table, name, text, shown) {
+    this.set([[table, name, text.toWellFormed(), shown.toWellFormed() || null]]);
   }
 
   /** Supernodes among `names` are merged in, and so are their notes. An existing `name` gains the nodes. */
@@ -130,8 +167,8 @@ export class Work {
     const note = [name, ...merged].flatMap((own) => this.notes.get(own) ?? []).join("\n");
     this.set([
       ...names.flatMap((own) => this.members(own)).map((member) => ["supernodes", member, name]),
-      ...merged.map((own) => ["notes", own, null]),
-      ["notes", name, note],
+      ...merged.map((own) => ["notes", own, null, this.current("notes", own)]),
+      ["notes", name, note, this.current("notes", name)],
     ]);
   }
 
@@ -141,25 +178,65 @@ export class Work {
   }
 
   save() {
-    if (!this.changes.length) return;
+    const { changes, areKept } = this.drafts;
+    if (!changes.length) return;
     if (!this.server.served) {
-      this.report(
-        this.hasStorage ? "Saved in this browser" : "Not saved: download the annotations",
-        !this.hasStorage,
-      );
+      this.report(areKept ? "Saved in this browser" : "Not saved: download the annotations", !areKept);
       return;
     }
     this.report("Saving…", false);
     clearTimeout(this.timer);
     this.timer = setTimeout(() => {
-      this.queue = this.queue.then(() => this.send());
+      this.timer = null;
+      this.catchUp();
     }, DELAY);
   }
 
+  /** One exchange with the server at a time, so that no answer is older than the one before it. */
+  catchUp() {
+    if (this.isQueued || this.timer) return;
+    this.isQueued = true;
+    this.queue = this.queue.then(async () => {
+      this.isQueued = false;
+      if (this.server.served) await (this.drafts.changes.length ? this.send() : this.look());
+      const shown = JSON.stringify(TABLES.map((table) => [...this.tables[table]]));
+      this.refresh();
+      if (shown !== JSON.stringify(TABLES.map((table) => [...this.tables[table]]))) this.changed();
+    });
+  }
+
+  async look() {
+    let state;
+    try {
+      state = await this.server.state();
+    } catch (error) {
+      this.failed = true;
+      this.report(error.message, true);
+      return;
+    }
+    this.file = state.work;
+    const { sweeps, info } = this.graph;
+    const isBehind = state.sweeps > sweeps.length || `${state.revisions}` !== `${info.provenance.revisions}`;
+    if (this.drafts.changes.length) return;
+    if (state.unsaved_sweeps) this.report("A sweep is not saved: the file cannot be written", true);
+    else if (isBehind)
+      this.report("Saved in the file, which has new sweeps or nodes: reload to see them", false);
+    else if (this.failed) this.report("Saved in the file", false);
+    this.failed = state.unsaved_sweeps > 0;
+  }
+
   async send() {
-    const sent = this.changes;
-    const entries = (table) => sent.filter((own) => own[0] === table).map((own) => own.slice(1, 3));
-    const body = Object.fromEntries(TABLES.map((table) => [table, Object.fromEntries(entries(table))]));
+    const sent = new Map(this.drafts.changes.map((change) => [entryOf(change), change]));
+    const byTable = (part) =>
+      Object.fromEntries(
+        TABLES.map((table) => [
+          table,
+          Object.fromEntries(
+            [...sent.values()].filter((own) => own[0] === table).map((own) => [own[1], part(own)]),
+          ),
+        ]),
+      );
+    const body = { ...byTable((change) => change[2]), before: byTable((change) => change.slice(3)) };
     try {
       this.file = await this.server.ask("annotations", body, "PATCH");
     } catch (error) {
@@ -167,10 +244,13 @@ export class Work {
       this.report(`Not saved, so download the annotations: ${error.message}`, true);
       return;
     }
-    const saved = new Set(sent.map((own) => JSON.stringify(own)));
-    this.refresh((changes) => changes.filter((own) => !saved.has(JSON.stringify(own))));
+    // What was typed meanwhile now replaces what was sent.
+    const rebased = (change) =>
+      sent.has(entryOf(change)) ? [...change.slice(0, 3), sent.get(entryOf(change))[2]] : change;
+    this.drafts.write(
+      this.drafts.changes.filter((change) => sent.get(entryOf(change)) !== change).map(rebased),
+    );
     this.failed = false;
-    if (!this.changes.length) this.report("Saved in the file", false);
-    this.changed();
+    if (!this.drafts.changes.length) this.report("Saved in the file", false);
   }
 }

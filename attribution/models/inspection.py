@@ -1,0 +1,106 @@
+"""Finding what makes a model object compute otherwise than its weights say.
+
+The engine reads weights and never calls the model, so it would pass over a hook or an adapter in silence.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from accelerate.hooks import AlignDevicesHook
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+MERGE = "merge any adapter into the weights first, as peft's merge_and_unload() does"
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_RECORDING = "transformers.utils.output_capturing"  # its hooks stay after output_hidden_states=True
+_OWN_PACKAGES = ("torch", "transformers", "attribution")
+_ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside what torch.compile returned, or else the module itself."""
+    while isinstance(module, nn.Module) and "_orig_mod" in module._modules:
+        module = module._orig_mod
+    return module
+
+
+def parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The model and each module in it, by the names that they have when nothing is compiled."""
+    for name, part in module.named_modules(remove_duplicate=False):
+        if "_orig_mod" not in part._modules:
+            yield ".".join(step for step in name.split(".") if step != "_orig_mod"), part
+
+
+def is_dispatched(part: nn.Module) -> bool:
+    """Whether accelerate has wrapped its `forward`, only to bring tensors to its device."""
+    hook = vars(part).get("_hf_hook")
+    return all(type(one) is AlignDevicesHook for one in getattr(hook, "hooks", [hook]))
+
+
+def _runs_its_own_forward(part: nn.Module) -> bool:
+    forward: Any = part.forward
+    while hasattr(forward, "_torchdynamo_orig_callable"):
+        forward = forward._torchdynamo_orig_callable
+    if is_dispatched(part) and isinstance(forward, partial):
+        forward = part._old_forward
+    written_in = getattr(type(part).forward, "__globals__", {}).get("__name__", "")
+    return forward == MethodType(type(part).forward, part) and written_in.split(".")[0] in _OWN_PACKAGES
+
+
+def check_hooks(module: nn.Module) -> None:
+    """Refuses hooks, a patched `forward`, and an attention function of the user's."""
+    if any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
+        raise ValueError(
+            "a hook is registered for all torch modules, and the graph would ignore it: remove it"
+        )
+    for name, part in module.named_modules():
+        hooks = (hook for kind in _HOOKS for hook in getattr(part, kind).values())
+        if any(getattr(hook, "__module__", None) != _RECORDING for hook in hooks):
+            raise ValueError(
+                f"{name or 'the model'} has a hook, and the graph would ignore it: remove the hook. To study "
+                "its change, make that in the weights, or by steering"
+            )
+    for name, part in parts(module):
+        if not _runs_its_own_forward(part):
+            raise ValueError(
+                f"{name or 'the model'} has a forward of its own in place of transformers', and the graph "
+                f"would ignore it: load the model again without that change, or {MERGE}"
+            )
+    kernel = uncompiled(module).config.get_text_config()._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(kernel)
+    if function is not None and not getattr(function, "__module__", "").startswith("transformers."):
+        raise ValueError(
+            f"the model uses the attention function {kernel!r}, which is not transformers' own, and the "
+            "graph would ignore it: load the model with attn_implementation='sdpa'"
+        )
+
+
+def check_modules(module: nn.Module) -> None:
+    """Refuses a module of another class than the one that the model's config puts in its place."""
+    config = copy.deepcopy(uncompiled(module).config)
+    with torch.device("meta"):
+        as_built = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    expected = {_in_any_block(name): type(part) for name, part in as_built.named_modules() if name}
+    for name, part in parts(module):
+        found = type(part)
+        wanted = expected.get(_in_any_block(name), found)
+        is_activation = wanted.__module__ in _ACTIVATIONS and found.__module__ in _ACTIVATIONS
+        is_no_dropout = (wanted, found) == (nn.Dropout, nn.Identity)
+        if found is not wanted and not is_activation and not is_no_dropout:
+            raise ValueError(
+                f"{name} is a {found.__module__}.{found.__name__} in place of the model's own "
+                f"{wanted.__name__}, and the graph would ignore the difference: put the original back, or "
+                f"{MERGE}"
+            )
+
+
+def _in_any_block(name: str) -> str:
+    """Users drop and repeat blocks without changing the config."""
+    return re.sub(r"\.\d+", ".0", name)

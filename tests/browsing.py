@@ -1,0 +1,82 @@
+"""A real Chromium. A test with `page` also fails on a console error or a request to anywhere else."""
+
+import shutil
+
+import pytest
+import tiny
+from playwright.sync_api import sync_playwright
+
+import graphs
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+needs_chromium = pytest.mark.skipif(
+    CHROMIUM is None, reason="chromium is not on PATH, so the viewer is not tested"
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+def is_problem(message):
+    """The page goes on asking for the file's state after a test has stopped its server."""
+    return message.type == "error" and not message.location["url"].endswith("/api/graphs/0")
+
+
+@pytest.fixture
+def page(browser):
+    context, problems, opened = browser.new_context(viewport={"width": 1440, "height": 860}), [], set()
+    page = context.new_page()
+    page.on("console", lambda message: is_problem(message) and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.accept()))
+    page.on(
+        "request", lambda own: own.url.startswith(("data:", "blob:", *opened)) or problems.append(own.url)
+    )
+
+    def show(url):
+        opened.add(url.partition("?")[0])
+        page.goto(url)
+        page.wait_for_selector("body[data-ready]")
+
+    page.show, page.problems = show, problems
+    page.may_be_refused = False
+    yield page
+    context.close()
+    assert [text for text in problems if not (page.may_be_refused and "Failed to load resource" in text)] == []
+
+
+@pytest.fixture
+def path(gpt2, tmp_path):
+    gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=120).save(tmp_path / "g.h5")
+    return tmp_path / "g.h5"
+
+
+def exported(path):
+    return graphs.load(path).export(path.with_suffix(".html"))[0].as_uri()
+
+
+def node(page, name):
+    return page.locator(f'.picture [data-node="{name}"]')
+
+
+def drawn(page):
+    return page.locator(".picture [data-node]").evaluate_all("all => all.map(own => own.dataset.node)")
+
+
+def numbers(page, selector):
+    return page.locator(f"{selector} [data-value]").evaluate_all("all => all.map(own => +own.dataset.value)")
+
+
+def settled(page, tab):
+    page.wait_for_selector(f'.panel[data-tab="{tab}"]:not([aria-busy])')
+
+
+def downloaded(page, title):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=title).click()
+    return download.value.path()

@@ -1,0 +1,387 @@
+"""The model that is traced is the model that was given, and it is left as it was."""
+
+import base64
+import copy
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import tiny
+import torch
+from click.testing import CliRunner
+from comparing import assert_identical
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AutoModelForCausalLM, GPT2Config
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import graphs
+from attribution import Circuits, Features, Tracer, train
+from attribution.cli import main
+from attribution.models.fingerprint import weight_hashes
+from attribution.models.loading import load_model
+from dictionaries.manifest import same_weights
+
+TOKENIZER = tiny.tokenizer()
+
+
+def tracer_of(model, dictionaries=None, **options):
+    return Tracer.load(dictionaries, model=model, tokenizer=TOKENIZER, **options)
+
+
+@torch.no_grad()
+def assert_is_of(graph, model):
+    chances = model(torch.tensor([graph.token_ids])).logits[0, -1].softmax(-1)
+    for prediction in graph.predictions:
+        assert prediction.probability == pytest.approx(float(chances[prediction.token_id]), rel=1e-3)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A model with rows that the first release's fingerprint passes over, its dictionaries, and an edit."""
+    folder = tmp_path_factory.mktemp("wide")
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=600, n_embd=16, n_layer=1, n_head=2, n_positions=32, bos_token_id=0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    train(saved(model, folder / "base"), folder / "dicts", **tiny.TRAINING)
+    model.transformer.wte.weight.data[5] += torch.randn(16)
+    saved(model, folder / "edited")
+    assert load_model(folder / "base").fingerprint == load_model(folder / "edited").fingerprint
+    return folder
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "qwen3", "gemma3", "phi3", "attention-only"])
+def test_a_change_to_any_weight_is_refused_by_what_knew_the_model_and_honoured_by_a_new_load(family):
+    model = tiny.model(family)
+    tracer = tracer_of(model)
+    graph = tracer.trace(tiny.PROMPT, max_nodes=15)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        row = int(torch.randint(len(weight), (), generator=generator))
+        before = weight.data[row].clone()
+        weight.data[row] = torch.nextafter(before, before + 1)
+        with pytest.raises(ValueError, match=rf"changed since it was loaded \({name}"):
+            tracer.run(tiny.PROMPT)
+        with pytest.raises(ValueError, match="other weights"):
+            Tracer.for_graph(graph, model=model, tokenizer=TOKENIZER)
+        weight.data[row] = before
+    assert tracer.verify(graph, ablations=0).passed
+    model.get_input_embeddings().weight.data[graph.token_ids[-1]] *= -1
+    assert_is_of(tracer_of(model).trace(tiny.PROMPT, max_nodes=15), model)
+
+
+def test_every_row_of_every_weight_is_in_a_models_identity():
+    model = tiny.lasting_model()
+    tracer = tracer_of(model)
+    loaded = load_model(model, tokenizer=TOKENIZER)
+    for weight in model.parameters():
+        for row in weight.data:
+            row.neg_()
+            assert not same_weights(weight_hashes(loaded.transformer), loaded.weights)
+            with pytest.raises(ValueError, match="changed since it was loaded"):
+                tracer.run([5])
+            row.neg_()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "olmo2", "attention-only"])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_a_hook_on_any_module_is_refused_before_loading_and_after(family, kind):
+    """It does nothing on a short prompt, so only inspection can find it."""
+    model = tiny.model(family)
+    tracer = tracer_of(model)
+    for name, module in model.named_modules():
+        with getattr(module, f"register_{kind}")(lambda *_: None):
+            with pytest.raises(ValueError, match=f"{name or 'the model'} has a hook"):
+                tracer.trace(tiny.PROMPT)
+            with pytest.raises(ValueError, match="has a hook"):
+                tracer_of(model)
+    assert_is_of(tracer.trace(tiny.PROMPT, max_nodes=15), model)
+
+
+class LowRank(nn.Module):
+    """As peft wraps a layer: the base's weight is still there to be read."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base_layer = base
+        self.lora_A = nn.Linear(base.in_features, base.out_features)
+        self.weight = base.weight
+        self.bias = base.bias
+
+    def forward(self, x):
+        return self.base_layer(x) + 1e-4 * self.lora_A(x)
+
+
+def own_attention(model):
+    AttentionInterface.register("mine", lambda *given, **named: sdpa_attention_forward(*given, **named))
+    model.config._attn_implementation = "mine"
+
+
+CHANGES = {
+    "merge any adapter": lambda m: setattr(a := m.model.layers[1].self_attn, "q_proj", LowRank(a.q_proj)),
+    "Identity in place of": lambda m: setattr(m.model.layers[0], "mlp", nn.Identity()),
+    "forward of its own": lambda m: setattr(m.model.layers[2].mlp, "forward", lambda x: x),
+    "attention function 'mine'": own_attention,
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_replaced_part_is_refused_before_loading_and_after(message):
+    model = tiny.model("llama")
+    tracer = tracer_of(model)
+    CHANGES[message](model)
+    with pytest.raises(ValueError, match=message):
+        tracer_of(model)
+    with pytest.raises(ValueError, match=f"{message}|changed since"):
+        tracer.trace(tiny.PROMPT)
+
+
+def test_every_way_in_notices_an_optimiser_step_and_a_changed_setting():
+    model = tiny.model("gpt2")
+    tracer = tracer_of(model)
+    circuits = Circuits.load(model, tokenizer=TOKENIZER)
+    graph = tracer.trace(tiny.PROMPT, max_nodes=15)
+    run = tracer.run(graph)
+    model.transformer.h[1].attn.scaling *= 2
+    with pytest.raises(ValueError, match=r"h.1.attn.scaling"):
+        tracer.trace(tiny.PROMPT)
+    model.transformer.h[1].attn.scaling /= 2
+    model(torch.tensor([graph.token_ids])).logits.square().sum().backward()
+    torch.optim.Adam(model.parameters(), lr=1e-6, fused=True).step()
+    for call in (
+        lambda: tracer.trace(tiny.PROMPT),
+        lambda: tracer.steer(graph, "1.1"),
+        lambda: tracer.verify(graph),
+        lambda: tracer.features.get("L1:n3"),
+        lambda: run.qk("1.1", 4, 2),
+        run.trace,
+        circuits.heads,
+    ):
+        with pytest.raises(ValueError, match="changed since it was loaded"):
+            call()
+
+
+def test_ordinary_use_of_a_model_is_no_change_and_a_compiled_one_is_traced():
+    model = tiny.model("phi3")
+    tracer = tracer_of(model)
+    graph = tracer.trace(tiny.PROMPT, max_nodes=15)
+    model(torch.arange(30)[None], output_hidden_states=True)  # it leaves hooks, and the long rotation
+    model.train().config.use_cache = False
+    assert_identical(tracer.trace(tiny.PROMPT, max_nodes=15), graph)
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    model.forward = torch.compile(model.forward, backend="eager")
+    compiled = tracer_of(torch.compile(model, backend="eager"))
+    assert_identical(compiled.trace(tiny.PROMPT, max_nodes=15), graph)
+    assert compiled.verify(graph, ablations=0).passed
+
+
+def test_a_swapped_activation_and_a_dropped_block_are_honoured():
+    model = tiny.model("gpt2")
+    model.transformer.h[0].mlp.act = nn.ReLU()
+    del model.transformer.h[2]
+    assert_is_of(tracer_of(model).trace(tiny.PROMPT, max_nodes=15), model)
+
+
+def test_a_cast_is_the_same_model_but_two_different_casts_are_not():
+    def hashes(*dtypes):
+        model = tiny.model("llama")
+        for dtype in dtypes:
+            model.to(dtype)
+        return load_model(model, tokenizer=TOKENIZER).weights
+
+    brain, half = torch.bfloat16, torch.float16
+    for cast in ([torch.float64], [brain], [half], [brain, torch.float32]):
+        assert same_weights(hashes(), hashes(*cast))
+    assert same_weights(hashes(brain), hashes(brain, half))
+    assert not same_weights(hashes(brain), hashes(half))
+
+
+def test_a_fine_tuned_model_needs_an_explicit_choice_which_the_graph_records(wide, tmp_path):
+    command = ["trace", "--token-ids", "7,5", "--dictionaries", wide / "dicts", "--model", wide / "edited"]
+    command = [*map(str, command), "--out", str(tmp_path / "g.h5")]
+    assert "--allow-other-weights" in CliRunner().invoke(main, command).output
+    assert "has other weights" in CliRunner().invoke(main, [*command, "--allow-other-weights"]).output
+    graph = graphs.load(tmp_path / "g.h5")
+    assert graph.provenance.other_weights
+    assert_is_of(graph, AutoModelForCausalLM.from_pretrained(wide / "edited"))
+    assert Tracer.for_graph(graph).verify(graph, ablations=0).passed
+    base = Tracer.load(wide / "dicts", allow_other_weights=True)
+    assert not base.trace([7, 5]).provenance.other_weights
+    with pytest.raises(ValueError, match="other weights"):
+        base.steer(graph, "0.1")
+
+
+def test_a_graph_of_another_model_is_never_reused(wide, tmp_path):
+    Tracer.load(model=wide / "base").trace_prompts([[7, 5]], tmp_path)
+    (result,) = Tracer.load(model=wide / "edited").trace_prompts([[7, 5]], tmp_path)
+    assert result.status == "failed" and "--overwrite" in result.error
+
+
+def test_a_graph_of_another_config_is_never_reused(tmp_path):
+    model = tiny.model("gpt2")
+    tracer_of(model).trace_prompts([tiny.PROMPT], tmp_path, max_nodes=15)
+    model.transformer.h[0].attn.scaling *= 5
+    (result,) = tracer_of(model).trace_prompts([tiny.PROMPT], tmp_path, max_nodes=15)
+    assert result.status == "failed" and "now gives" in result.error
+
+
+def test_older_dictionaries_say_that_they_cannot_vouch_for_a_model_of_another_name(wide, tmp_path):
+    folder = shutil.copytree(wide / "dicts", tmp_path / "dicts")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["model"]["weights"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.warns(UserWarning, match="only some weights"):
+        graph = Tracer.load(folder, model=wide / "edited").trace([7, 5])
+    assert "only some weights" in graph.provenance.warnings[0]
+
+
+def test_dictionaries_that_are_replaced_while_open_are_refused_and_keep_the_users_files(gpt2, tmp_path):
+    folder = shutil.copytree(gpt2.dictionaries, tmp_path / "dicts")
+    tracer = Tracer.load(folder)
+    features = Features.load(folder)
+    gpt2.graph.annotate(notes={"": "mine"}).save(folder / "g.h5")
+    train(gpt2.model, folder, seed=1, overwrite=True, **tiny.TRAINING)
+    for call in (
+        lambda: tracer.trace(tiny.PROMPT),
+        tracer.evaluate,
+        lambda: features.get("L1:f0"),
+        lambda: features.set_labels({"L1:f0": "of the old ones"}),
+    ):
+        with pytest.raises(ValueError, match="replaced by other dictionaries"):
+            call()
+    assert Features.load(folder).labels() == {}
+    assert graphs.load(folder / "g.h5").annotations.notes == {"": "mine"}
+
+
+class Tf32(TorchFunctionMode):
+    """Rounds the inputs of products as a GPU would, whenever torch's setting allows that."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        products = (torch.matmul, torch.Tensor.matmul, torch.addmm, nn.functional.linear)
+        if function in products and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            args = [x if x is None else x.half().to(x.dtype) for x in args]
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with Tf32():
+            yield
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+        assert torch.get_default_dtype() == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SETTINGS = {
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "tf32": tf32,
+    "float64": lambda: default_dtype(torch.float64),
+    "bfloat16": lambda: default_dtype(torch.bfloat16),
+    "default device": lambda: torch.device("meta"),
+    "no gradients": torch.no_grad,
+}
+
+
+@pytest.fixture(scope="module")
+def results(setups, tmp_path_factory):
+    def find():
+        folder = tmp_path_factory.mktemp("settings") / "dicts"
+        manifest = train(setups("llama").model, folder, **tiny.TRAINING)
+        tracer = Tracer.load(folder)
+        graph = tracer.trace(tiny.PROMPT, max_nodes=40)
+        assert tracer.verify(graph, ablations=5).passed
+        terms = tracer.qk(graph, "1.1", 4, 2).values.tolist()
+        circuit = Circuits.load(setups("llama").model).ov("1.1").positivity()
+        return manifest.fingerprint, graph.edges(), terms, tracer.steer(graph, "auto", side="key"), circuit
+
+    return find, find()
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_users_torch_settings_change_no_result_and_are_kept(results, setting):
+    find, expected = results
+    with SETTINGS[setting]():
+        assert find() == expected
+
+
+def test_threads_get_the_same_results_and_leave_the_model_as_it_was():
+    model = tiny.model("phi3").train()
+
+    def state():
+        parts = [
+            (m.training, len(m._forward_hooks), list(map(id, m._buffers.values()))) for m in model.modules()
+        ]
+        return parts, copy.deepcopy(model.config), model.config._attn_implementation
+
+    before = state()
+    tracers = [tracer_of(model), tracer_of(model)]
+    graph = tracers[0].trace(f"{tiny.PROMPT} {tiny.PROMPT}", max_nodes=15)  # it takes the long rotation
+    expected = tracers[0].verify(graph, ablations=3)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda tracer: tracer.verify(graph, ablations=3), tracers * 4))
+    assert expected.passed and found == [expected] * 8
+    assert state() == before
+
+
+def test_a_folder_of_bin_weights_is_read(gpt2, tmp_path):
+    folder = shutil.copytree(gpt2.model, tmp_path / "model")
+    torch.save(AutoModelForCausalLM.from_pretrained(folder).state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert load_model(folder).weights == load_model(gpt2.model).weights
+
+
+def test_a_moved_a_quantised_and_an_adapters_folder_each_get_their_own_message(gpt2, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no model folder .*--model"):
+        load_model(tmp_path / "gone")
+    folder = shutil.copytree(gpt2.model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="is quantised"):
+        load_model(folder)
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="merge any adapter"):
+        load_model(folder)
+
+
+def test_a_tekken_tokenizer_spells_its_tokens(tmp_path):
+    tiny.model("mistral").save_pretrained(tmp_path)
+    spellings = [*(bytes([byte]) for byte in sorted(bytes_to_unicode())), b" c", b"at", b" cat"]
+    vocabulary = [
+        {"rank": rank, "token_bytes": base64.b64encode(spelling).decode(), "token_str": None}
+        for rank, spelling in enumerate(spellings)
+    ]
+    special = [
+        {"rank": i, "token_str": text, "is_control": True} for i, text in enumerate(["<unk>", "<s>", "</s>"])
+    ]
+    config = {
+        "pattern": r" ?\p{L}+|.",
+        "num_vocab_tokens": len(vocabulary),
+        "default_vocab_size": len(vocabulary) + 3,
+        "default_num_special_tokens": 3,
+        "version": "v7",
+    }
+    document = {"config": config, "vocab": vocabulary, "special_tokens": special}
+    (tmp_path / "tekken.json").write_text(json.dumps(document))
+    assert Tracer.load(model=tmp_path).trace("a cat", max_nodes=15).tokens[1:] == ["a", " cat"]

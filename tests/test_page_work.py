@@ -1,0 +1,290 @@
+"""What is done on a page is kept, whatever other tabs and processes do meanwhile."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, nullcontext
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import tiny
+from browsing import downloaded, drawn, exported, needs_chromium, node
+from click.testing import CliRunner
+from playwright.sync_api import expect
+from serving import serving
+
+import graphs
+from attribution.cli import main
+from graphs.schema.work import joined
+
+pytestmark = needs_chromium
+
+
+def annotate(page):
+    first, second, third = [name for name in drawn(page) if ":f" in name][:3]
+    node(page, first).click()
+    page.keyboard.press("p")
+    page.get_by_label("Label").fill("my label")
+    expect(node(page, first)).to_contain_text("my label")
+    page.get_by_label("Note", exact=True).fill("my note")
+    for name in (second, third):
+        node(page, name).click(modifiers=["Shift"])
+    page.keyboard.press("g")
+    page.keyboard.type("pair\n")
+    expect(node(page, "pair")).to_be_visible()
+    return first, second, third
+
+
+def assert_annotated(page, graph, names):
+    first, *members = names
+    expect(node(page, first)).to_contain_text("my label")
+    expect(node(page, first).locator("circle")).to_be_visible()
+    assert "pair" in drawn(page) and not set(members) & set(drawn(page))
+    assert graph.annotations == graphs.Annotations(list(names), {first: "my label"}, {first: "my note"})
+    assert [(own.name, own.nodes) for own in graph.supernodes()] == [("pair", members)]
+
+
+def test_work_on_a_static_page_survives_a_reload_and_can_be_put_in_the_file(page, path):
+    page.show(url := exported(path))
+    names = annotate(page)
+    page.show(url)
+    file = downloaded(page, "Download annotations")
+    assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
+    assert_annotated(page, graphs.load(path), names)
+
+
+def test_work_on_a_served_page_is_in_the_file_even_after_a_hasty_reload(page, path):
+    with serving(path) as url:
+        page.show(url)
+        page.route("**/annotations", lambda route: None)  # no save gets through
+        names = annotate(page)
+        page.show(url + "&graph=0")
+        page.unroute_all(behavior="ignoreErrors")
+        page.show(url)
+        expect(page.get_by_role("status").last).to_have_text("Saved in the file")
+        page.evaluate("localStorage.clear()")
+        page.show(url + "&graph=0")
+        assert_annotated(page, graphs.load(path), names)
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_two_tabs_and_a_pruned_copy_lose_nothing_of_one_anothers(page, path, is_served):
+    graphs.load(path).prune(8).save(small := path.with_name("small.h5"))
+    with serving(path) if is_served else nullcontext(exported(path)) as url:
+        other = page.context.new_page()
+        other.goto(url)
+        page.show(url)
+        names = annotate(page)
+        other.get_by_label("Notes on this graph").fill("from the other tab")
+        expect(other.locator(".status")).to_contain_text("Saved in")
+        other.goto(exported(small))
+        node(other, graphs.load(small).outputs[0].name).click()
+        other.keyboard.press("p")
+        other.keyboard.press("p")
+        page.show(url)
+        expect(page.get_by_label("Notes on this graph")).to_have_value("from the other tab")
+        work = json.loads(downloaded(page, "Download annotations").read_text())
+    assert (work["supernodes"], work["labels"]) == ({"pair": list(names[1:])}, {names[0]: "my label"})
+
+
+def note(page):
+    return page.get_by_label("Notes on this graph")
+
+
+def type_and_save(page, text):
+    note(page).fill(text)
+    expect(page.locator(".status")).to_contain_text("Saved in", timeout=30_000)
+
+
+def notes_in(path):
+    return graphs.load(path).annotations.notes.get("", "").split("\n")
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_tab_shows_what_another_types(page, path, is_served):
+    with serving(path) if is_served else nullcontext(exported(path)) as url:
+        other = page.context.new_page()
+        other.goto(url)
+        page.show(url)
+        type_and_save(page, "first")
+        expect(note(other)).to_have_value("first")
+        type_and_save(other, "first, and second")
+        expect(note(page)).to_have_value("first, and second")
+
+
+def test_two_tabs_that_have_not_heard_of_each_other_keep_both_texts(page, path):
+    with serving(path) as url:
+        other = page.context.new_page()
+        other.route("**/api/graphs/0", lambda route: route.abort())
+        other.goto(url)
+        page.show(url)
+        type_and_save(page, "one")
+        type_and_save(other, "two")
+        expect(note(other)).to_have_value("one\ntwo")
+    assert notes_in(path) == ["one", "two"]
+
+
+def test_a_download_that_is_loaded_over_a_newer_note_keeps_both(page, path):
+    page.show(exported(path))
+    type_and_save(page, "older")
+    file = downloaded(page, "Download annotations")
+    type_and_save(page, "newer")
+    page.locator("input[type=file]").set_input_files(file)
+    expect(note(page)).to_have_value("newer\nolder")
+
+
+def test_a_draft_from_when_the_server_was_down_does_not_replace_a_newer_note(page, path):
+    with serving(path) as url:
+        page.show(url)
+    note(page).fill("draft")
+    expect(page.locator(".status")).to_contain_text("Not saved")
+    graphs.load(path).annotate(notes={"": "newer"}).save(path)
+    with serving(path, port=urlsplit(url).port) as url:
+        again = page.context.new_page()
+        again.goto(url)
+        expect(note(again)).to_have_value("newer\ndraft")
+        expect(again.locator(".status")).to_have_text("Saved in the file")
+    assert notes_in(path) == ["newer", "draft"]
+    page.may_be_refused = True
+
+
+def test_edits_after_a_download_outlive_its_import_and_a_new_export(page, path):
+    def imported(file):
+        assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
+
+    page.show(exported(path))
+    first, *_ = annotate(page)
+    file = downloaded(page, "Download annotations")
+    node(page, first).click()
+    page.keyboard.press("p")
+    page.get_by_label("Label").fill("later label")
+    page.get_by_label("Note", exact=True).fill("later note")
+    imported(file)
+    page.show(exported(path))
+    imported(downloaded(page, "Download annotations"))
+    found = graphs.load(path).annotations
+    assert (found.labels, found.notes) == ({first: "later label"}, {first: "later note"})
+    assert first not in found.pinned
+
+
+def test_a_draft_of_the_first_release_is_taken_up(page, path):
+    page.show(url := exported(path))
+    key = f"qktrace-annotations:{graphs.load(path).provenance.request}"
+    page.evaluate("key => localStorage.setItem(key, JSON.stringify([['notes', '', 'kept', null]]))", key)
+    for _ in range(2):
+        page.show(url)
+        expect(note(page)).to_have_value("kept")
+
+
+def test_two_files_of_one_prompt_keep_their_drafts_apart(page, path):
+    graphs.load(path).save(twin := path.with_name("twin.h5"))
+    with serving([path, twin]) as url:
+        page.route("**/annotations", lambda route: None)  # no save gets through
+        page.show(url)
+        note(page).fill("of the first")
+        other = page.context.new_page()
+        other.goto(f"{url}&graph=1")
+        type_and_save(other, "of the twin")
+        page.unroute_all(behavior="ignoreErrors")
+    assert notes_in(twin) == ["of the twin"]
+
+
+def test_a_page_whose_file_now_has_another_graph_says_to_reload_and_writes_nothing(page, path, gpt2):
+    with serving(path) as url:
+        page.show(url)
+        gpt2.tracer.trace("a dog", max_nodes=20).save(path)
+        note(page).fill("of the old graph")
+        expect(page.locator(".status")).to_contain_text("reload the page")
+        assert json.loads(downloaded(page, "Download annotations").read_text())["notes"] == {
+            "": "of the old graph"
+        }
+    assert graphs.load(path).annotations == graphs.Annotations()
+    page.may_be_refused = True
+
+
+def test_a_page_joins_texts_as_the_file_does(page):
+    texts = [None, "a", "b", "a\nb", "a\nc", "c\na", "a\nb\nc", "a\nc\nb", "ab"]
+    cases = [[[old], ours, theirs] for old, ours, theirs in product(texts, repeat=3)]
+    source = (files("graphs.viewer") / "assets/joining.js").read_text().replace("export ", "")
+    found = page.evaluate(f"cases => {{ {source}; return cases.map(own => joined('notes', ...own)) }}", cases)
+    assert found == [joined("notes", *case) for case in cases]
+    for ((old,), *edits), result in zip(cases, found, strict=True):
+        new_lines = {line for text in edits if text for line in text.split("\n")} - set(
+            (old or "").split("\n")
+        )
+        assert new_lines <= set((result or "").split("\n"))
+
+
+class Writer:
+    def __init__(self, path):
+        command = [sys.executable, Path(__file__).with_name("writer.py"), path]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.working_on = ("ready",)
+
+    def start(self, change):
+        self.working_on = change
+        print(json.dumps(change), file=self.process.stdin, flush=True)
+
+    def finish(self, kill=False):
+        """The changes that it has reported as saved."""
+        if kill:
+            self.process.kill()
+        change, self.working_on = self.working_on, None
+        answer = change and self.process.stdout.readline().strip()
+        assert kill or answer in (None, "ready", "saved")
+        return [change] if answer == "saved" else []
+
+
+def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_path):
+    """200 changes from two tabs and three processes at once, some of which are killed as they work."""
+    chance = random.Random(0)
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=80)
+    graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[0], controls=0)).save(path := tmp_path / "g.h5")
+    names = [found.name for found in graph.nodes()]
+    ungrouped = list(names)
+    saved = []
+    n_killed = 0
+    with serving(path) as url, ExitStack() as ending:
+        tabs = [page, page.context.new_page()]
+        page.show(url)
+        tabs[1].goto(url)
+        writers = [Writer(path) for _ in range(3)]
+        ending.callback(lambda: [writer.process.kill() for writer in writers])
+        for step in range(200):
+            text = f"change {step}."
+            if (who := chance.randrange(5)) >= len(writers):
+                tab = tabs[who - len(writers)]
+                note(tab).press("Control+End")
+                tab.keyboard.insert_text(f"\n{text}")
+                saved.append(("note", "", text))
+                continue
+            saved += writers[who].finish()
+            kind = chance.choice(["note", "label", "sweep", "group", "prune"])
+            name = ungrouped.pop() if kind == "group" else chance.choice(names[:4])
+            writers[who].start((kind, name, str(10_000 - step) if kind == "prune" else text))
+            if chance.random() < 0.1:
+                time.sleep(chance.random() * 0.3)
+                saved += writers[who].finish(kill=True)
+                writers[who] = Writer(path)
+                n_killed += 1
+        saved += [change for writer in writers for change in writer.finish()]
+        for tab in tabs:
+            expect(tab.locator(".status")).to_contain_text("Saved in the file", timeout=60_000)
+    found = graphs.load(path)
+    assert n_killed >= 5 and len(saved) >= 200 - n_killed
+    assert [change for change in saved if not has(found, *change)] == []
+
+
+def has(graph, kind, name, text):
+    if kind == "sweep":
+        return [text] in [sweep.heads for sweep in graph.sweeps]
+    if kind == "group":
+        return graph.node(name).supernode == text
+    if kind == "prune":
+        return f"pruned to {int(text):,} edges" in graph.provenance.revisions
+    return text in (graph.annotations.notes[""] if kind == "note" else graph.annotations.labels[name])

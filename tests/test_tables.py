@@ -1,0 +1,131 @@
+"""Tables of prompts and labels: which columns are read, and what is ambiguous."""
+
+import csv
+import gzip
+import io
+import json
+import warnings
+
+import pandas
+import pytest
+
+from attribution.prompt_files import entries_of, read_prompt
+from dictionaries.corpus.text_files import read_lines
+from dictionaries.features.label_files import read_labels
+
+RECORDS = [
+    {"prompt": 'one, "two"\nthree', "target": " dog", "position": 1},
+    {"prompt": " NA", "target": "33"},
+]
+EXPECTED = [(r["prompt"], {key: r[key] for key in r if key != "prompt"}) for r in RECORDS]
+
+
+def as_csv(delimiter):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+    writer.writerows([["Prompt", "TARGET", "position"], *(record.values() for record in RECORDS)])
+    return text.getvalue()
+
+
+PROMPT_FILES = {
+    "a.csv": as_csv(","),
+    "titled.csv": "My prompts\n\n" + as_csv(";"),
+    "a.tsv": as_csv("\t"),
+    "spreadsheet.txt": as_csv("\t"),
+    "pandas.csv": pandas.DataFrame(RECORDS).to_csv(),
+    "pandas.jsonl": pandas.DataFrame(RECORDS).to_json(orient="records", lines=True),
+    "a.json": json.dumps(RECORDS),
+    "indented.json": json.dumps(RECORDS, indent=2),
+    "indented.txt": json.dumps(RECORDS, indent=2),
+    "wrapped.json": json.dumps({"prompts": RECORDS}),
+    "lines.txt": "\n".join(map(json.dumps, RECORDS)),
+}
+
+
+def written(folder, name, text, encoding="utf-8"):
+    content = text.encode(encoding)
+    (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    return folder / name
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("suffix", "encoding"), [("", "utf-8"), ("", "utf-16"), (".gz", "utf-8-sig")])
+@pytest.mark.parametrize("name", PROMPT_FILES)
+def test_every_kind_of_table_gives_the_same_prompts(tmp_path, name, suffix, encoding):
+    entries = entries_of(written(tmp_path, name + suffix, PROMPT_FILES[name], encoding))
+    assert [(entry.prompt, entry.target) for entry in entries] == EXPECTED
+
+
+def test_records_and_a_data_frame_give_them_too():
+    for given in (RECORDS, iter(RECORDS), pandas.DataFrame(RECORDS)):
+        assert [(entry.prompt, entry.target) for entry in entries_of(given)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.txt", 'He read\n{"text": "hi"}\nand left', ["He read", '{"text": "hi"}', "and left"]),
+        ("a.txt", "text\nprompt, he said", ["text", "prompt, he said"]),
+        ("a.csv", "the cat\na dog", ["the cat", "a dog"]),
+        ("a.json", '["the cat", "a dog"]', ["the cat", "a dog"]),
+        ("a.json", '{"prompt": "the cat"}', ["the cat"]),
+        ("a.csv", 'token_ids\n"[5, 6]"', [[5, 6]]),
+    ],
+)
+def test_what_is_a_prompt(tmp_path, name, text, prompts):
+    with warnings.catch_warnings(action="ignore"):
+        assert [entry.prompt for entry in entries_of(written(tmp_path, name, text))] == prompts
+
+
+def test_an_ambiguous_table_of_prompts_names_its_columns(tmp_path):
+    with pytest.raises(ValueError, match=r"no column named prompt.*sentence,answer"):
+        entries_of(written(tmp_path, "a.csv", "sentence,answer\nthe cat, dog"))
+    both, twice, long = (
+        entries_of(written(tmp_path, "a.csv", text))[0].problem
+        for text in ("prompt,text\na,b", "prompt,Prompt\na,b", "prompt\none, two")
+    )
+    assert "in prompt and text" in both and "'prompt' and 'Prompt'" in twice and "more cells" in long
+
+
+def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
+    path = written(tmp_path, "a.txt.gz", "caf\xe9\nau lait\n")
+    assert (read_prompt(path), list(read_lines(path))) == ("caf\xe9\nau lait", ["caf\xe9\n", "au lait\n"])
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="not a whole gzip file"):
+        read_prompt(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("index,layer,feature_id,label\n0,3,57,a\n1,3,58,b", {"L3:f57": "a", "L3:f58": "b"}),
+        (",Layer,Feature Index,Label\n0,3,57,a", {"L3:f57": "a"}),
+        ("layer,feature,name,description\n3,57,Aunt,after Aunt", {"L3:f57": "after Aunt"}),
+        ("layer,feature,name\n3,57,Aunt", {"L3:f57": "Aunt"}),
+        ("name,label,description\nL3:f57,short,long", {"L3:f57": "short"}),
+        ("name,label\nL3:f57,a\nL3:f57,b\nL3:f57,a", {"L3:f57": "a; b"}),
+        ('{"L3:f57": "a", "L3:f57": "b"}', {"L3:f57": "a; b"}),
+        ("hook,layer,feature,label\nblocks.2.hook_resid_post,2,7,a", {"L3:f7": "a"}),
+        ("site,layer,feature,label\nresid_pre,2,7,a", {"L2:f7": "a"}),
+        pytest.param(f"name,label,examples\nL3:f57,a,{'x' * 200_000}", {"L3:f57": "a"}, id="a long line"),
+    ],
+)
+@pytest.mark.parametrize("name", ["labels.csv", "labels.gz"])
+def test_which_feature_a_row_labels(tmp_path, name, text, labels):
+    assert read_labels(written(tmp_path, name, text)) == labels
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("component,layer,feature,label\nattn,2,7,a", "its component is 'attn'"),
+        ('{"hook_name": "blocks.2.hook_mlp_out", "name": "L2:f7", "label": "a"}', "of the residual stream"),
+        ("layer,feature,feature_id,label\n2,7,8,a", "'feature' and 'feature_id'"),
+        ("index,layer,sae_feature,label\n0,2,7,a", "'index' and 'sae_feature'"),
+        ("name,layer,feature,label\nL2:f7,2,8,a", "'name' says L2:f7, and 'feature' says L2:f8"),
+        ("name,description,explanation\nL2:f7,a,b", "'description' and 'explanation'"),
+        ('{"layer": "5-gemmascope-res-16k", "index": "1", "description": "a"}', "is one more"),
+    ],
+)
+def test_an_ambiguous_label_or_one_of_another_site_is_refused(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_labels(written(tmp_path, "labels", text))
