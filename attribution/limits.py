@@ -1,6 +1,7 @@
 """The most that one call takes. docs/limits.md lists them. Nothing here imports torch."""
 
 PROMPT_CHARACTERS = 1_000_000
+PROMPT_MEGABYTES = 5  # of its file, which holds that many characters in any encoding
 PROMPTS = 1_000_000  # in a list, and lines in a file
 TARGETS = 100_000
 EDITS = 1_000

@@ -70,6 +70,8 @@ class Entry:
 
 def _hidden_characters(text: str) -> str:
     """In words, what the text has that an editor does not show and a tokenizer does."""
+    if len(text) > limits.PROMPT_CHARACTERS:  # it is refused anyway
+        return ""
     hidden = {
         "white space at the end of a line or of the prompt": re.search(r"[ \t]\n|\s\Z", text),
         "a no-break space": "\N{NO-BREAK SPACE}" in text,
@@ -83,7 +85,7 @@ def read_prompt(path: Path) -> str:
 
     Any other character may be the point of the prompt, so one that an editor hides is kept, with a warning.
     """
-    lines = read_at_most(path, limits.PROMPT_CHARACTERS, limits.PROMPT_CHARACTERS)
+    lines = read_at_most(path, limits.PROMPT_MEGABYTES, limits.PROMPT_CHARACTERS)
     for number, line in enumerate(lines, 1):
         check_line(path, number, line)
     text = "".join(lines).removesuffix("\n")
@@ -137,9 +139,13 @@ def _listed_rows(prompts: Any) -> list[Row]:
     return rows
 
 
+def prompt_lines(path: Path) -> list[str]:
+    return read_at_most(path, tables.MEGABYTES, limits.PROMPTS)
+
+
 def _read_rows(path: Path) -> tuple[list[Row], bool]:
     """A file's rows, and whether they are of a format whose cells are all strings."""
-    lines = read_at_most(path, tables.MOST_CHARACTERS, limits.PROMPTS)
+    lines = prompt_lines(path)
     filled = [(number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip()]
     is_csv = suffix_of(path) in tables.CSV_SUFFIXES
     header = tables.find_header(lines, _has_prompts) if is_csv else tables.find_header(lines[:1], _is_table)

@@ -61,6 +61,7 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
         if openings is not None and any(tuple(row[: openings.shape[1]]) in starts for row in found):
             warnings.warn(f"{name} has passages that were trained on, so these figures flatter", stacklevel=2)
         return hold_out(torch.tensor(found), []), name
+    sampling.check_sampled(tokens or _TOKENS)
     generator = seeds.generator(0, "evaluation")
     with progress("Sampling", n * (length - 1)) as bar:
         spans = split_evenly(range(n), sampling.batch_size(model, length))

@@ -10,11 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-MOST_CHARACTERS = 200_000_000
+MEGABYTES = 200  # the limit on a table, once it is unzipped
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 
 _DELIMITERS = ",;\t|"
+_LONGEST_HEADER = 100_000  # characters
 _HEADER_WITHIN = 100  # lines, since a spreadsheet may have a title and remarks above it
 
 IsHeader = Callable[[list[str]], bool]  # takes a line's cells, as column names
@@ -114,10 +115,10 @@ def _first_problem(values: Iterable[Any]) -> str | None:
 
 def find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, str] | None:
     """The index of the first line that names the wanted columns, and the delimiter between them."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MEGABYTES * 10**6))
     for index, line in enumerate(islice(lines, _HEADER_WITHIN)):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            if is_header(list(map(column_name, _header(line, delimiter)))):
+            if is_header(list(map(column_name, _header(line[:_LONGEST_HEADER], delimiter)))):
                 return index, delimiter
     return None
 

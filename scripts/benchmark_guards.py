@@ -7,19 +7,19 @@ Each refusal runs in a new process, which may grow by 2 GB once it has imported 
 
 import argparse
 import gzip
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
-from sally import GPT2, PROMPT
+from sally import GPT2, SALLY
+from timing import in_turns, ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attribution import Tracer
@@ -53,23 +53,12 @@ REFUSALS = {
 }
 
 
-def median_seconds(*jobs: Callable[[], object], rounds: int) -> list[float]:
-    """The jobs take turns, after one round that is not counted."""
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(rounds + 1):
-        for job, taken in zip(jobs, times, strict=True):
-            start = time.perf_counter()
-            job()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[1:]) for taken in times]
-
-
 def refusals() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         AutoModelForCausalLM.from_pretrained(GPT2).save_pretrained(folder / "model")
         AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder / "model")
-        Tracer.load(model=folder / "model").trace(PROMPT, max_nodes=50).save(folder / "g.h5")
+        Tracer.load(model=folder / "model").trace(SALLY, max_nodes=50).save(folder / "g.h5")
         (folder / "8mb.txt").write_text("the cat " * 10**6)
         (folder / "900kb.txt").write_text("the cat, " * 10**5)
         (folder / "many.txt").write_text("the cat\n" * 2 * 10**6)
@@ -80,45 +69,46 @@ def refusals() -> None:
                 [sys.executable, "-c", CAPPED, *command.split()], cwd=folder, capture_output=True, text=True
             )
             message = done.stderr.splitlines()[-1]
-            print(f"{what:26}{float(done.stdout.split()[-1]):5.2f} s  status {done.returncode}  {message[-110:]}")
+            seconds = float(done.stdout.split()[-1])
+            print(f"{what:26}{seconds:5.2f} s  status {done.returncode}  {message[-110:]}")
 
 
 def identity() -> None:
     """A model that qktrace loaded itself needs no check, so it is the baseline for a model object."""
     model = AutoModelForCausalLM.from_pretrained(GPT2)
-    start = time.perf_counter()
     checked = Tracer.load(model=model)
-    print(f"loading the object, which hashes every weight: {time.perf_counter() - start:.2f} s")
     unchecked = Tracer.load(model=GPT2)
-    jobs = [partial(tracer.trace, PROMPT) for tracer in (unchecked, checked)]
+    jobs = [partial(tracer.trace, SALLY) for tracer in (unchecked, checked)]
     jobs += [partial(tracer.run, "The") for tracer in (unchecked, checked)]
-    trace, checked_trace, run, checked_run = median_seconds(*jobs, rounds=9)
-    print(f"a warm trace: {trace:.3f} s, and with the check {checked_trace:.3f} s: {checked_trace / trace:.3f}")
-    print(f"the check alone: {checked_run - run:.3f} s, which is {(checked_run - run) / trace:.3f} of that trace")
+    trace, checked_trace, run, checked_run = in_turns(jobs, 9)
+    check = np.subtract(checked_run, run).tolist()
+    print(f"a warm trace of {median(trace):.3f} s is with the check {ratio(checked_trace, trace, '.2f')}")
+    print(f"the check alone, {median(check):.3f} s, is of that trace {ratio(check, trace, '.3f')}")
 
 
 def supernodes() -> None:
     """Every two nodes are one supernode."""
     tracer = Tracer.load(model=GPT2)
-    large = tracer.trace(PROMPT, max_nodes=10_000)
+    large = tracer.trace(SALLY, max_nodes=10_000)
     large = large.prune(max_edges=1_000_000)
     small = large.prune(1_000, max_edges=100_000)
     grouped = []
     for graph in (small, large):
         names = [node.name for node in graph.nodes()]
         grouped.append(graph.group({f"pair {i}": names[i : i + 2] for i in range(0, len(names), 2)}))
-    seconds = median_seconds(*(graph.supernodes for graph in grouped), rounds=9)
+    seconds = in_turns([graph.supernodes for graph in grouped], 9)
     for graph, taken in zip(grouped, seconds, strict=True):
         info = graph.info()
-        print(f"{info.nodes:,} nodes, {info.edges:,} edges, {info.supernodes:,} supernodes: {taken * 1e3:.1f} ms")
-    print(f"ratio {seconds[1] / seconds[0]:.1f}")
+        size = f"{info.nodes:,} nodes, {info.edges:,} edges, {info.supernodes:,} supernodes"
+        print(f"{size}: {median(taken) * 1e3:.1f} ms")
+    print(f"ratio {ratio(seconds[1], seconds[0])}")
 
 
 def sweep() -> None:
     """How far a sweep of 2,000 scales raises the process's memory, against its budget."""
     budget = 0.4
     tracer = Tracer.load(model=GPT2, memory_gb=budget)
-    graph = tracer.trace(PROMPT, max_nodes=50)
+    graph = tracer.trace(SALLY, max_nodes=50)
     process = psutil.Process()
     before = peak = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
@@ -126,7 +116,9 @@ def sweep() -> None:
         while not job.done():
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.005)
-    print(f"{len(job.result().runs):,} scales: {(peak - before) / 1e9 / budget:.2f} of a budget of {budget} GB")
+    print(
+        f"{len(job.result().runs):,} scales: {(peak - before) / 1e9 / budget:.2f} of a budget of {budget} GB"
+    )
 
 
 def main() -> None:

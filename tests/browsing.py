@@ -47,7 +47,9 @@ def page(browser):
     page.may_be_refused = False
     yield page
     context.close()
-    assert [text for text in problems if not (page.may_be_refused and "Failed to load resource" in text)] == []
+    assert [
+        text for text in problems if not (page.may_be_refused and "Failed to load resource" in text)
+    ] == []
 
 
 @pytest.fixture

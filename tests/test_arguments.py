@@ -141,7 +141,7 @@ def test_a_sweep_past_a_limit_is_refused(gpt2, options, message):
     [
         ("steer none.h5 --node 1.1 --scale=1:0:100000000000", "10,000 numbers"),
         ("steer none.h5 --node 1.1 --controls 100000000", "1,000 controls"),
-        ("trace --model ./none --prompt-file long.txt --out g.h5", "1,000,000 characters"),
+        ("trace --model ./none --prompt-file long.txt --out g.h5", "more than 5 MB"),
     ],
 )
 def test_a_command_checks_its_limits_before_it_loads_anything(command, message, tmp_path, monkeypatch):

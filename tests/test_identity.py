@@ -83,10 +83,11 @@ def test_every_row_of_every_weight_is_in_a_models_identity():
     model = tiny.lasting_model()
     tracer = tracer_of(model)
     loaded = load_model(model, tokenizer=TOKENIZER)
+    original = loaded.weights
     for weight in model.parameters():
         for row in weight.data:
             row.neg_()
-            assert not same_weights(weight_hashes(loaded.transformer), loaded.weights)
+            assert not same_weights(weight_hashes(loaded.transformer), original)
             with pytest.raises(ValueError, match="changed since it was loaded"):
                 tracer.run([5])
             row.neg_()

@@ -100,6 +100,9 @@ def stored_or_computed(
 def check_prompts(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file: give one with a prompt on each line")
+    from attribution.prompt_files import prompt_lines  # which imports pydantic
+
+    prompt_lines(path)  # a file past a limit is refused before the model is loaded
 
 
 def top(default: int, what: str) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, TypeAlias
@@ -75,7 +76,7 @@ def load_model(
     model = Model(
         name,
         *fingerprints(transformer),
-        weights=weight_hashes(transformer),
+        hash_weights=cache(partial(weight_hashes, transformer)),
         watch=Watch(None if isinstance(source, str | os.PathLike) else given),
         module=module,
         transformer=transformer,

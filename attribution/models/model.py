@@ -1,6 +1,6 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
@@ -35,12 +35,16 @@ class Model:
     name: str  # a hub name or an absolute path; empty for an object that was never saved
     fingerprint: str
     float16_fingerprint: str
-    weights: tuple[str, ...]  # their hashes
+    hash_weights: Callable[[], tuple[str, ...]]  # it runs once, when a hash is first needed
     watch: Watch
     module: Any  # our own copy of the transformers model, which only checks run
     transformer: Transformer
     vocabulary: Vocabulary
     context: int  # the most positions that the model takes
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return self.hash_weights()
 
     @property
     def n_layers(self) -> int:

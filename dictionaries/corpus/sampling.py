@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from dictionaries.language_model import LanguageModel
 
+_MOST_TOKENS = 10**10
 FOCUS_TOKENS = 5  # in a context: one of a prompt's, and those sampled after it
 FOCUS_PREFIX = 24  # the longest prefix before them, BOS included
 MEAN_FOCUS_LENGTH = FOCUS_PREFIX // 2 + FOCUS_TOKENS  # the rows that a context takes on disk
@@ -122,3 +123,9 @@ def _draw(logits: Float[Tensor, "batch vocabulary"], generator: torch.Generator)
     cumulative = logits.sub_(logits.amax(-1, keepdim=True)).exp_().cumsum_(-1)
     uniform = torch.rand(len(logits), 1, generator=generator).to(cumulative) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, uniform).clamp_(max=logits.shape[1] - 1).cpu()
+
+
+def check_sampled(tokens: int) -> None:
+    """A user's text ends by itself, so only sampling needs a limit."""
+    if tokens > _MOST_TOKENS:
+        raise ValueError(f"{tokens:,} tokens are too many to sample: ask for at most {_MOST_TOKENS:,}")

@@ -3,14 +3,12 @@
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
-
-MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
+from typing import Any
 
 
 def suffix_of(path: Path) -> str:
@@ -19,18 +17,23 @@ def suffix_of(path: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
-    """Undecodable bytes come through as surrogates, so that a message can name their line."""
+def _opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}: give a text file")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+            yield file
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not valid {error.encoding.upper()}: save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file ({error}): fetch it again, or rename it") from None
+
+
+def _lines(file: Any, start: bytes) -> Iterator[str]:
+    """Undecodable bytes come through as surrogates, so that a message can name their line."""
+    for line in io.TextIOWrapper(file, json.detect_encoding(start[:4]), "surrogateescape"):
+        yield line.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")  # files joined with `cat` carry their marks along
 
 
 def check_line(path: Path, number: int, line: str) -> None:
@@ -43,17 +46,19 @@ def check_line(path: Path, number: int, line: str) -> None:
 
 def read_lines(path: Path) -> Iterator[str]:
     """The file's lines as they are read, each ending in a plain newline if it ended at all."""
-    with opened(path) as file:
-        for number, line in enumerate(file, 1):
+    with _opened(path) as file:
+        for number, line in enumerate(_lines(file, file.peek(4)), 1):
             check_line(path, number, line)
-            yield line.lstrip(MARK)  # files joined with `cat` carry their marks along
+            yield line
 
 
-def read_at_most(path: Path, characters: int, lines: int) -> list[str]:
+def read_at_most(path: Path, megabytes: int, n_lines: int) -> list[str]:
     """The lines of a file that is within those limits. Bad bytes are left for the caller to refuse."""
-    with opened(path) as file:
-        text = file.read(characters + 1)
-    for found, most, what in ((len(text), characters, "characters"), (text.count("\n"), lines, "lines")):
-        if found > most:
-            raise ValueError(f"{path} has more than {most:,} {what}, which is the limit: shorten or split it")
-    return [line.lstrip(MARK) for line in re.findall(r".+\n?|\n", text)]
+    with _opened(path) as file:
+        content = file.read(megabytes * 10**6 + 1)
+        if len(content) > megabytes * 10**6:
+            raise ValueError(f"{path} has more than {megabytes} MB of text, which is the limit: give less")
+        lines = list(islice(_lines(io.BytesIO(content), content), n_lines + 1))
+    if len(lines) > n_lines:
+        raise ValueError(f"{path} has more than {n_lines:,} lines, which is the limit: give fewer")
+    return lines

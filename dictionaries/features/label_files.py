@@ -8,7 +8,7 @@ from typing import Any
 
 from dictionaries.corpus.text_files import read_at_most
 from dictionaries.features.store import feature_name, letter_of, parse_feature
-from dictionaries.tables import MOST_CHARACTERS, Row, column_name, csv_rows, find_header, json_rows
+from dictionaries.tables import MEGABYTES, Row, column_name, csv_rows, find_header, json_rows
 
 # The names of columns, as regular expressions.
 _DESCRIPTION = "description|explanation"
@@ -16,7 +16,7 @@ _FEATURE = "(feature|feat|latent)(_?(id|idx|index|number|no))?"
 _MAYBE_FEATURE = r".*(feat|latent).*|(unit|neuron)(_?(id|idx|index))?"
 _SITE = "component|site|sublayer|submodule|hook(_?(name|point))?|sae(_id)?"
 
-_MOST_LINES = 10_000_000
+_MOST_LINES = 5_000_000
 _NAME = re.compile(r"\s*L\d+:\w")
 _OTHER_SITE = re.compile(r"att|mlp|transcoder|hook_[zqkv]\b|mid\b|neuron", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
@@ -39,7 +39,7 @@ def read_labels(path: Path) -> dict[str, str]:
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    lines = read_at_most(path, MOST_CHARACTERS, _MOST_LINES)
+    lines = read_at_most(path, MEGABYTES, _MOST_LINES)
     if next(filter(None, map(str.strip, lines)), "").startswith(("{", "[")):
         for row in json_rows(path, lines):
             if row.cells and all(_NAME.match(key) for key, _ in row.cells):  # as in {"L5:f732": "a label"}

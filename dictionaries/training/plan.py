@@ -57,7 +57,7 @@ class Request:
         if not 0 < self.cache_gb < math.inf:
             raise ValueError(f"a cache of {self.cache_gb} GB cannot be used: give a size above 0")
         check_precision(self.precision)
-        check_amounts(self.n_tokens, self.seed)
+        check_amounts(self.n_tokens, self.seed, sampled=not self.sources.names)
 
     @property
     def amounts(self) -> Preset:
@@ -109,7 +109,9 @@ class Request:
         }
 
 
-def check_amounts(tokens: int, seed: int) -> None:
+def check_amounts(tokens: int, seed: int, sampled: bool = True) -> None:
+    if sampled:
+        sampling.check_sampled(tokens)
     if tokens < MIN_TOKENS:
         raise ValueError(f"{tokens} tokens are too few to train on: ask for at least {MIN_TOKENS}")
     if not 0 <= seed < 2**63:
