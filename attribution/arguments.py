@@ -12,6 +12,12 @@ def scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
+def as_dict(value: Any) -> Any:
+    """A pandas series that is indexed by text as a dict. Anything else stays as it is."""
+    is_by_text = hasattr(value, "to_dict") and any(isinstance(key, str) for key in value.index)
+    return value.to_dict() if is_by_text else value
+
+
 def listed(values: Any, what: str, most: int) -> list[Any]:
     """The items of a list, a generator, an array or a tensor. One value alone is a list of one."""
     values = scalar(values)

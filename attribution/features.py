@@ -1,6 +1,7 @@
 """Reading, searching and labelling features. For a folder that qktrace trained, this needs no torch."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -118,7 +119,16 @@ class Features:
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         """Set the labels in a JSON or CSV file, all or none, and say how many there were."""
-        self.set_labels(labels := read_labels(Path(path)))
+        labels = read_labels(Path(path))
+        replaced = [
+            f"{name} {quote(old)}" for name, old in self.labels().items() if labels.get(name, old) != old
+        ]
+        self.set_labels(labels)
+        if replaced:
+            warnings.warn(
+                f"{path} has replaced {len(replaced):,} earlier labels, such as {', '.join(replaced[:5])}",
+                stacklevel=2,
+            )
         return len(labels)
 
     def _parse(self, name: str) -> FeatureId:

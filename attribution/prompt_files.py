@@ -100,17 +100,16 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None) -> list[Entry]:
         source = os.fspath(prompts)
         if not os.path.isfile(prompts):  # noqa: PTH113, since Path raises on a text too long for a name
             raise FileNotFoundError(f"{source[:200]} is not a file: give one, or a list of prompts")
-        rows, are_strings = _read_rows(Path(prompts))
+        rows = _read_rows(Path(prompts))
     else:
         source = "the list"
         rows = _listed_rows(prompts)
-        are_strings = False
     entries = []
     first_lines = dict[str, int]()
     for count, row in enumerate(rows, 1):
         name = f"{count:05}"
         try:
-            record = _record(row, are_strings)
+            record = _record(row)
             name = _name(record, name)
             # Some file systems ignore case.
             if (first := first_lines.setdefault(name.casefold(), row.number)) != row.number:
@@ -127,6 +126,13 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None) -> list[Entry]:
 
 def _listed_rows(prompts: Any) -> list[Row]:
     if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a data frame iterates over its names
+        for name in prompts.select_dtypes("number"):
+            if column_name(str(name)) in ("target", "against"):
+                warnings.warn(
+                    f"the column {name!r} has numbers, which are read as token ids: if they are the tokens' "
+                    "text, make them strings",
+                    stacklevel=2,
+                )
         prompts = prompts.astype(object).where(prompts.notna(), None).to_dict("records")
     if isinstance(prompts, Mapping):
         raise ValueError("the prompts are one dict: give a list of prompts, or of records")
@@ -143,38 +149,33 @@ def prompt_lines(path: Path) -> list[str]:
     return read_at_most(path, tables.MEGABYTES, limits.PROMPTS)
 
 
-def _read_rows(path: Path) -> tuple[list[Row], bool]:
-    """A file's rows, and whether they are of a format whose cells are all strings."""
+def _read_rows(path: Path) -> list[Row]:
     lines = prompt_lines(path)
     filled = [(number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip()]
-    is_csv = suffix_of(path) in tables.CSV_SUFFIXES
-    header = tables.find_header(lines, _has_prompts) if is_csv else tables.find_header(lines[:1], _is_table)
-    if suffix_of(path) in tables.JSON_SUFFIXES or _is_json([text for _, text in filled]):
-        rows = list(tables.json_rows(path, lines))
-        header = None
-    elif header is not None:
-        rows = list(tables.csv_rows(path, lines, *header, trim=False))
-    else:
-        _check_plain(path, filled, is_csv)
-        rows = [Row(number, "line", bare=text, problem=tables.not_text(text)) for number, text in filled]
+    texts = [text for _, text in filled]
+    is_table = suffix_of(path) in (*tables.CSV_SUFFIXES, *tables.JSON_SUFFIXES) or _is_table(texts)
+    rows = tables.read_table(path, lines, _has_prompts, trim=False) if is_table else None
+    if rows is None:
+        _check_plain(path, filled, is_table)
+        rows = [
+            Row(number, "line", bare=text, problem=tables.not_text(text), is_text=True)
+            for number, text in filled
+        ]
     if not rows:
         raise ValueError(f"{path} has no prompts: put one on each line")
-    if header is not None or rows[0].bare is not None:
-        _warn_of_hidden_characters(path, rows)
-    return rows, header is not None
+    _warn_of_hidden_characters(path, rows)
+    return rows
 
 
 def _has_prompts(columns: list[str]) -> bool:
     return any(name in _PROMPT_KEYS for name in columns)
 
 
-def _is_table(columns: list[str]) -> bool:
-    """For a file that is not named as a table, such as the .txt that a spreadsheet saves with tabs."""
-    return _has_prompts(columns) and sum(name in _Record.model_fields for name in columns) > 1
-
-
-def _is_json(lines: Sequence[str]) -> bool:
-    """Whether they open a list of records, or most start as JSON does and one of the first is a record."""
+def _is_table(lines: Sequence[str]) -> bool:
+    """For a file that is not named as one: a spreadsheet's .txt with tabs, a JSON list, or JSON Lines."""
+    columns = [column_name(name) for line in lines[:1] for name in line[:10_000].split("\t")]
+    if len(columns) > 1 and _has_prompts(columns):
+        return True
     n_like_json = sum(line.lstrip().startswith(("{", "[", '"')) for line in lines)
     opens_list = re.match(r'\s*\[\s*\{\s*"', "".join(lines[:3]))
     return bool(opens_list) or (2 * n_like_json > len(lines) and any(map(_is_record, lines[:2])))
@@ -192,7 +193,7 @@ def _check_plain(path: Path, lines: Sequence[tuple[int, str]], is_csv: bool) -> 
     """Says what is in doubt when each line is taken as a prompt."""
     if is_csv and lines:
         missing = f"{path} has no column named {' or '.join(_PROMPT_KEYS)}"
-        if any(re.search('[,;\t"]', text) for _, text in lines):
+        if any(re.search(r'[,;]\S|\t|^"', text) for _, text in lines):  # prose has a space after a comma
             raise ValueError(
                 f"{missing}, and starts with {lines[0][1][:80]!r}: name the column of prompts so, or if each "
                 "line is one whole prompt, rename the file to .txt"
@@ -206,7 +207,7 @@ def _check_plain(path: Path, lines: Sequence[tuple[int, str]], is_csv: bool) -> 
 
 
 def _warn_of_hidden_characters(path: Path, rows: Sequence[Row]) -> None:
-    for row in rows:
+    for row in (row for row in rows if row.is_text):
         texts = [row.bare, *(value for _, value in row.filled("prompt|text"))]
         if found := "".join(_hidden_characters(text) for text in texts if isinstance(text, str)):
             warnings.warn(
@@ -217,7 +218,7 @@ def _warn_of_hidden_characters(path: Path, rows: Sequence[Row]) -> None:
             return
 
 
-def _record(row: Row, are_strings: bool) -> _Record:
+def _record(row: Row) -> _Record:
     if row.problem is not None:
         raise ValueError(row.problem)
     if isinstance(row.bare, str):
@@ -227,7 +228,7 @@ def _record(row: Row, are_strings: bool) -> _Record:
     if not row.cells:
         raise ValueError('it is not a record: write one like {"prompt": "..."}')
     values = {key: value for key in _Record.model_fields if (value := row.get(key)) is not None}
-    if are_strings:
+    if row.is_text:
         values = {key: _typed(key, text) for key, text in values.items()}
     try:
         return _Record.model_validate(values)

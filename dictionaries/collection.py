@@ -163,11 +163,11 @@ def check_model(
             True, f"{difference}, so their features may fit it less well and mean something else"
         )
     names = {Path(either).name.lower() for either in (trained.name, model.name) if either}
-    if trained.weights or len(names) < 2:
+    if trained.weights or (len(names) < 2 and not allow_other_weights):
         return ModelMatch()
     has = "a fingerprint of only some weights" if trained.fingerprint else "no fingerprint"
     doubt = (
-        f"{source} is for {trained.name}, and has {has} to tell whether {name} is that model: "
+        f"{source} is for {trained.name or 'a model'}, and has {has} to tell whether {name} is that model: "
         "check with `qktrace evaluate`"
     )
     if not allow_other_weights:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,10 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from dictionaries.corpus.text_files import suffix_of
+
 MEGABYTES = 200  # the limit on a table, once it is unzipped
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 
+_QUOTING = "put quotes around a whole cell that has any, and double those inside it"
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 100_000  # characters
 _HEADER_WITHIN = 100  # lines, since a spreadsheet may have a title and remarks above it
@@ -42,6 +46,7 @@ class Row:
     cells: Sequence[tuple[str, Any]] = ()  # each with its column's name as the file has it
     bare: Any = None  # a JSON value that is no object
     problem: str | None = None  # why it cannot be read
+    is_text: bool = False  # its format has only strings, so a number is there as its digits
 
     def filled(self, names: str) -> list[tuple[str, Any]]:
         """The cells that are not empty, of the columns whose names match that regular expression."""
@@ -62,8 +67,9 @@ class Row:
 
 def not_text(text: str) -> str | None:
     """What is wrong with text that has a NUL, or bytes that could not be decoded."""
-    has_bad_bytes = re.search(r"[\0\ud800-\udfff]", text)
-    return "it has a NUL, or bytes that are not text: save the file as UTF-8" if has_bad_bytes else None
+    if re.search(r"[\ud800-\udfff]", text):
+        return "it has bytes that are not text in UTF-8: save the file as UTF-8"
+    return "it has a NUL: give a plain text file" if "\0" in text else None
 
 
 def parse_json(text: str) -> Any:
@@ -73,7 +79,23 @@ def parse_json(text: str) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def json_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
+def read_table(path: Path, lines: Sequence[str], is_header: IsHeader, trim: bool) -> list[Row] | None:
+    """The rows of a file's lines, or `None` if they are not JSON and none of them is a header.
+
+    With `trim`, spaces at the start of a CSV cell are dropped. Otherwise they are part of its text.
+    """
+    start = "".join(islice(filter(str.strip, lines), 2))
+    if re.match(r'\s*(\{|\[\s*[{"\]])', start):
+        return list(_json_rows(path, lines))
+    if (
+        header := _find_header(lines, is_header, "\t" if suffix_of(path) == ".tsv" else _DELIMITERS)
+    ) is not None:
+        return list(_csv_rows(path, lines, *header, trim))
+    is_json = suffix_of(path) in JSON_SUFFIXES or (suffix_of(path) not in CSV_SUFFIXES and "\n{" in start)
+    return list(_json_rows(path, lines)) if is_json else None
+
+
+def _json_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
     """The records of one JSON document, or of one on each line, where a bad line costs only itself."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     try:
@@ -82,12 +104,14 @@ def json_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
         first = filled[0][1].strip() if filled else ""
         if first in ("[", "{") or (first.startswith("[") and not first.endswith("]")):
             raise ValueError(f"{path} is not valid JSON ({error}): mend it") from None
-        yield from (_json_line(number, line) for number, line in filled)
+        yield from (row for number, line in filled for row in _json_line(number, line))
         return
     if isinstance(document, _Object) and len(document) == 1:  # as in {"prompts": [{...}, ...]}
         ((key, inner),) = document.items()
         is_wrapper = (
-            key != "messages" and isinstance(inner, list) and not all(isinstance(i, int) for i in inner)
+            column_name(key) != "messages"
+            and isinstance(inner, list)
+            and not all(isinstance(i, int) for i in inner)
         )
         document = inner if is_wrapper else document
     if not isinstance(document, list):
@@ -96,11 +120,13 @@ def json_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
     yield from (_json_row(number, "record", value) for number, value in enumerate(document, 1))
 
 
-def _json_line(number: int, line: str) -> Row:
+def _json_line(number: int, line: str) -> list[Row]:
     try:
-        return _json_row(number, "line", parse_json(line))
+        value = parse_json(line)
     except ValueError as error:
-        return Row(number, "line", problem=f"it is not JSON ({error}): put one whole record on each line")
+        return [Row(number, "line", problem=f"it is not JSON ({error}): put one whole record on each line")]
+    is_batch = isinstance(value, list) and value and all(isinstance(item, _Object) for item in value)
+    return [_json_row(number, "line", item) for item in (value if is_batch else [value])]
 
 
 def _json_row(number: int, unit: str, value: Any) -> Row:
@@ -113,39 +139,51 @@ def _first_problem(values: Iterable[Any]) -> str | None:
     return next(filter(None, (not_text(value) for value in values if isinstance(value, str))), None)
 
 
-def find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, str] | None:
+def _find_header(lines: Sequence[str], is_header: IsHeader, delimiters: str) -> tuple[int, str] | None:
     """The index of the first line that names the wanted columns, and the delimiter between them."""
     csv.field_size_limit(max(csv.field_size_limit(), MEGABYTES * 10**6))
     for index, line in enumerate(islice(lines, _HEADER_WITHIN)):
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            if is_header(list(map(column_name, _header(line[:_LONGEST_HEADER], delimiter)))):
+        for delimiter in sorted(delimiters, key=line.count, reverse=True):
+            names = list(map(column_name, _header(line, delimiter)))
+            above = _header(lines[index - 1], delimiter) if index else []
+            # Under a line that is as wide, a name such as `text` is more likely a cell of a table.
+            is_under_title = sum(bool(cell.strip()) for cell in above) < sum(map(bool, names))
+            hangs_on_one_name = any(is_header([name]) for name in names)
+            if is_header(names) and (is_under_title or not hangs_on_one_name):
                 return index, delimiter
     return None
 
 
 def _header(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def csv_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, trim: bool) -> Iterator[Row]:
-    """The rows under the header at `start`. An empty cell is `None`.
-
-    Spaces after a delimiter are dropped with `trim`, or if the header has them. Otherwise they are text.
-    """
+def _csv_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, trim: bool) -> Iterator[Row]:
+    """The rows under the header at `start`. An empty cell is `None`."""
     header = _header(lines[start], delimiter)
-    trim = trim or f"{delimiter} " in lines[start]
+    if not trim and f"{delimiter} " in lines[start]:
+        trim = True
+        warnings.warn(
+            f"{path} has spaces in its header, so those before its cells are dropped too: put quotes around a "
+            "text that starts with a space",
+            stacklevel=2,
+        )
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=trim, strict=True)
     names = [name.strip().casefold() for name in header]
     number = start + 2
     try:
         for cells in reader:
             problem = _first_problem(cells)
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if any(cell.strip() or not trim for cell in cells[len(header) :]):
                 problem = f"it has more cells than the header: put quotes around a text with {delimiter!r}"
+            if any("\t" in cell and "\n" in cell for cell in cells) and delimiter == "\t":
+                problem = f"a quote opens a cell that takes in the next rows: {_QUOTING}"
             is_header_again = [cell.strip().casefold() for cell in cells] == names
             if any(cell.strip() for cell in cells) and not is_header_again:
                 values = [cell or None for cell in cells] + [None] * len(header)
-                yield Row(number, "line", list(zip(header, values, strict=False)), problem=problem)
+                yield Row(
+                    number, "line", list(zip(header, values, strict=False)), problem=problem, is_text=True
+                )
             number = start + 2 + reader.line_num
     except csv.Error as error:
-        raise ValueError(f"{path}, line {number} is not CSV ({error}): mend it") from None
+        raise ValueError(f"{path}, line {number} is not CSV ({str(error)!r}): {_QUOTING}") from None

@@ -48,7 +48,9 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
         )
     if runs[0].controls:
         controls = np.array([run.control_values if sweep.traced else run.controls for run in runs])
-        ax.plot(scales, np.median(controls, axis=1), "--", color="0.4", label=f"{name}, control")
+        ax.plot(
+            scales, np.median(controls, axis=1), "--", color="0.4", label=f"{name}, control and its range"
+        )
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
     for of_kind in zip(*(run.other_controls for run in runs), strict=True):
         medians = np.array([control.value if sweep.traced else control.probability for control in of_kind])

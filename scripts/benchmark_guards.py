@@ -78,9 +78,9 @@ def identity() -> None:
     model = AutoModelForCausalLM.from_pretrained(GPT2)
     checked = Tracer.load(model=model)
     unchecked = Tracer.load(model=GPT2)
-    jobs = [partial(tracer.trace, SALLY) for tracer in (unchecked, checked)]
-    jobs += [partial(tracer.run, "The") for tracer in (unchecked, checked)]
-    trace, checked_trace, run, checked_run = in_turns(jobs, 9)
+    traces = [partial(tracer.trace, SALLY) for tracer in (unchecked, checked)]
+    runs = [partial(tracer.run, "The") for tracer in (unchecked, checked)]
+    trace, checked_trace, run, checked_run = in_turns([*traces, *runs], 15)
     check = np.subtract(checked_run, run).tolist()
     print(f"a warm trace of {median(trace):.3f} s is with the check {ratio(checked_trace, trace, '.2f')}")
     print(f"the check alone, {median(check):.3f} s, is of that trace {ratio(check, trace, '.3f')}")

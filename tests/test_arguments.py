@@ -3,6 +3,7 @@
 from itertools import count
 
 import numpy as np
+import pandas
 import pytest
 import tiny
 import torch
@@ -40,6 +41,14 @@ def test_tensors_numpy_values_and_generators_give_the_graph_of_plain_ones(gpt2, 
         ["a dog", torch.tensor([7, 8])], tmp_path, target=iter([5, 6]), max_nodes=20
     )
     assert [len(graphs.load(result.path).targets) for result in results] == [2, 2]
+
+
+def test_a_series_by_token_gives_weights(gpt2):
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=pandas.Series({" cat": 1, " dog": 2}), max_nodes=20)
+    assert ([target.token for target in graph.targets], graph.provenance.target_weights) == (
+        [" cat", " dog"],
+        [1, 2],
+    )
 
 
 def test_a_sweep_of_tensors_can_be_saved(gpt2, tmp_path):

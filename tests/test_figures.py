@@ -44,6 +44,14 @@ def test_a_sweep_reports_the_direction_or_the_score_that_was_traced(gpt2, tmp_pa
     assert "the score of query:2.3@6 for key:2.3@2 less key:2.3@4" in printed
 
 
+def test_freezing_the_other_heads_leaves_a_traced_score_free(gpt2):
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=AttentionScore("2.3", 6, 2), max_nodes=20)
+    frozen, free = (
+        gpt2.tracer.steer(graph, "1.1", scales=[0], freeze_others=own).runs[0] for own in (True, False)
+    )
+    assert frozen.value == pytest.approx(free.value) != graph.outputs[0].value
+
+
 def test_an_edit_inside_a_traced_head_moves_its_score_by_that_components_terms(each):
     graph = each.tracer.trace(tiny.PROMPT, target=AttentionScore("2.3", 6, 2), max_nodes=20)
     terms = each.tracer.qk(graph, "2.3", 6, 2)
@@ -63,6 +71,12 @@ def test_a_sweep_reports_the_node_that_was_traced(family, name):
     assert clean.value == pytest.approx(graph.outputs[0].value) != steered.value
     if name == "L1:h2k3@5":
         assert family.writer.steer(graph, "1.2", scales=[0.5]).runs[0].value == pytest.approx(clean.value / 2)
+
+
+def test_an_edit_that_comes_after_the_traced_node_says_so(gpt2):
+    graph = gpt2.writer.trace(tiny.PROMPT, target="L1:h2k3@8", max_nodes=20)
+    with pytest.warns(UserWarning, match="that value cannot change"):
+        gpt2.writer.steer(graph, "L1:h2k3@8", side="residual")
 
 
 @pytest.mark.parametrize("basis", ["tracer", "writer"])

@@ -6,6 +6,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import wraps
 
 import pytest
 import tiny
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AutoModelForCausalLM, GPT2Config
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 import graphs
 from attribution import Circuits, Features, Tracer, train
@@ -132,6 +134,7 @@ CHANGES = {
     "Identity in place of": lambda m: setattr(m.model.layers[0], "mlp", nn.Identity()),
     "forward of its own": lambda m: setattr(m.model.layers[2].mlp, "forward", lambda x: x),
     "attention function 'mine'": own_attention,
+    "is_causal": lambda m: setattr(m.model.layers[0].self_attn, "is_causal", False),
 }
 
 
@@ -143,6 +146,17 @@ def test_a_replaced_part_is_refused_before_loading_and_after(message):
     with pytest.raises(ValueError, match=message):
         tracer_of(model)
     with pytest.raises(ValueError, match=f"{message}|changed since"):
+        tracer.trace(tiny.PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(modeling_llama, "apply_rotary_pos_emb"), (modeling_llama.LlamaMLP, "forward")]
+)
+def test_a_patch_of_transformers_is_refused_even_under_its_own_name(owner, name, monkeypatch):
+    tracer = tracer_of(tiny.model("llama"))
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, torch.no_grad()(wraps(real)(lambda *given: real(*given))))
+    with pytest.raises(ValueError, match=r"not transformers' own|forward of its own"):
         tracer.trace(tiny.PROMPT)
 
 

@@ -207,6 +207,17 @@ def test_a_page_whose_file_now_has_another_graph_says_to_reload_and_writes_nothi
     page.may_be_refused = True
 
 
+def test_a_group_of_nodes_that_the_file_has_lost_is_not_called_saved(page, path):
+    with serving(path) as url:
+        page.show(url)
+        graphs.load(path).prune(2).save(path)
+        for name in [name for name in drawn(page) if ":f" in name][:2]:
+            node(page, name).click(modifiers=["Shift"])
+        page.keyboard.press("g")
+        page.keyboard.type("pair\n")
+        expect(page.locator(".status")).to_contain_text("not saved whole")
+
+
 def test_a_page_joins_texts_as_the_file_does(page):
     texts = [None, "a", "b", "a\nb", "a\nc", "c\na", "a\nb\nc", "a\nc\nb", "ab"]
     cases = [[[old], ours, theirs] for old, ours, theirs in product(texts, repeat=3)]

@@ -11,7 +11,7 @@ import tiny
 from click.testing import CliRunner
 
 import graphs
-from attribution import Features, train
+from attribution import Features, Tracer, train
 from attribution.cli import main
 from graphs.io.atomic import locked
 from graphs.server.work import Work
@@ -86,6 +86,43 @@ def test_a_pruning_that_would_drop_anothers_group_sets_the_file_aside(path):
     with pytest.warns(UserWarning, match="g.kept-1.h5"):
         small.save(path)
     assert graphs.load(path.with_name("g.kept-1.h5")).node(weakest).supernode == "theirs"
+
+
+def test_pruning_a_file_in_place_keeps_the_groups_that_it_would_break(path):
+    graphs.load(path).group({"mine": [node.name for node in graphs.load(path).nodes()[-5:]]}).save(path)
+    assert "g.kept-1.h5" in qktrace("prune", path, "--max-nodes", 5, "--out", path).output
+    assert len(graphs.load(path.with_name("g.kept-1.h5")).supernodes()[0].nodes) == 5
+
+
+def test_saving_again_undoes_no_other_writers_expansion(gpt2, path):
+    graph = graphs.load(path).annotate(notes={"": "mine"})
+    expanded = gpt2.tracer.expand(graphs.load(path), "L3:error@8", top=200)
+    expanded.save(path)
+    for _ in range(2):
+        graph.save(path)
+        assert graphs.load(path).info().nodes == expanded.info().nodes > graph.info().nodes
+
+
+def test_a_file_that_was_made_anew_gets_the_graphs_work_back(path, sweeps):
+    bare = graphs.load(path)
+    graph = bare.annotate(notes={"": "mine"}).with_sweep(sweeps[0])
+    graph.save(path)
+    bare.save(path, overwrite=True)
+    graph.save(path)
+    assert (graphs.load(path).annotations, graphs.load(path).sweeps) == (graph.annotations, graph.sweeps)
+
+
+def test_the_sweeps_of_a_model_with_another_config_are_set_aside(tmp_path):
+    model = tiny.model("gpt2")
+    tracer = Tracer.load(model=model, tokenizer=tiny.tokenizer())
+    graph = tracer.trace(tiny.PROMPT, max_nodes=15)
+    graph.with_sweep(tracer.steer(graph, "1.1")).save(tmp_path / "g.h5")
+    model.transformer.h[0].attn.scaling *= 5
+    with pytest.warns(UserWarning, match="another graph"):
+        Tracer.load(model=model, tokenizer=tiny.tokenizer()).trace(tiny.PROMPT, max_nodes=15).save(
+            tmp_path / "g.h5"
+        )
+    assert graphs.load(tmp_path / "g.h5").sweeps == []
 
 
 def test_annotate_keeps_what_is_newer_in_the_file_unless_told_not_to(path, tmp_path):

@@ -65,7 +65,10 @@ def test_records_and_a_data_frame_give_them_too():
     [
         ("a.txt", 'He read\n{"text": "hi"}\nand left', ["He read", '{"text": "hi"}', "and left"]),
         ("a.txt", "text\nprompt, he said", ["text", "prompt, he said"]),
-        ("a.csv", "the cat\na dog", ["the cat", "a dog"]),
+        ("a.csv", "the cat\nWell, a dog", ["the cat", "Well, a dog"]),
+        ("a.tsv", "prompt\nWell,he went out,", ["Well,he went out,"]),
+        ("a.txt", "Name, text, and key go\na dog", ["Name, text, and key go", "a dog"]),
+        ("a.txt", '"the cat"\n{"prompt": "a dog"}', ["the cat", "a dog"]),
         ("a.json", '["the cat", "a dog"]', ["the cat", "a dog"]),
         ("a.json", '{"prompt": "the cat"}', ["the cat"]),
         ("a.csv", 'token_ids\n"[5, 6]"', [[5, 6]]),
@@ -78,12 +81,21 @@ def test_what_is_a_prompt(tmp_path, name, text, prompts):
 
 def test_an_ambiguous_table_of_prompts_names_its_columns(tmp_path):
     with pytest.raises(ValueError, match=r"no column named prompt.*sentence,answer"):
-        entries_of(written(tmp_path, "a.csv", "sentence,answer\nthe cat, dog"))
+        entries_of(written(tmp_path, "a.csv", "sentence,answer\nthe cat,text\na dog,audio"))
     both, twice, long = (
         entries_of(written(tmp_path, "a.csv", text))[0].problem
-        for text in ("prompt,text\na,b", "prompt,Prompt\na,b", "prompt\none, two")
+        for text in ("prompt,text\na,b", "prompt,Prompt\na,b", "prompt\none,")
     )
     assert "in prompt and text" in both and "'prompt' and 'Prompt'" in twice and "more cells" in long
+
+
+def test_what_a_table_leaves_in_doubt_is_said(tmp_path):
+    with pytest.warns(UserWarning, match="read as token ids"):
+        entries_of(pandas.DataFrame({"prompt": ["It is 19"], "target": [33]}))
+    with pytest.warns(UserWarning, match="are dropped too"):
+        entries_of(written(tmp_path, "a.csv", "prompt, target\nthe cat, sat"))
+    (entry,) = entries_of(written(tmp_path, "a.tsv", 'prompt\ttarget\n"Hello\ta\nhe said"\tb'))
+    assert "takes in the next rows" in entry.problem
 
 
 def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
@@ -105,6 +117,12 @@ def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
         ("name,label\nL3:f57,a\nL3:f57,b\nL3:f57,a", {"L3:f57": "a; b"}),
         ('{"L3:f57": "a", "L3:f57": "b"}', {"L3:f57": "a; b"}),
         ("hook,layer,feature,label\nblocks.2.hook_resid_post,2,7,a", {"L3:f7": "a"}),
+        ("hook,layer,feature,label\nblocks.2.hook_resid_post,3,7,a", {"L3:f7": "a"}),
+        ("Made by Matt, today, for all\nsae,name,label\ndicts/matt,L3:f7,a", {"L3:f7": "a"}),
+        (
+            '[{"name": "L3:f7", "label": "a"}]\n[{"name": "L3:f8", "label": "b"}]',
+            {"L3:f7": "a", "L3:f8": "b"},
+        ),
         ("site,layer,feature,label\nresid_pre,2,7,a", {"L2:f7": "a"}),
         pytest.param(f"name,label,examples\nL3:f57,a,{'x' * 200_000}", {"L3:f57": "a"}, id="a long line"),
     ],
@@ -119,6 +137,7 @@ def test_which_feature_a_row_labels(tmp_path, name, text, labels):
     [
         ("component,layer,feature,label\nattn,2,7,a", "its component is 'attn'"),
         ('{"hook_name": "blocks.2.hook_mlp_out", "name": "L2:f7", "label": "a"}', "of the residual stream"),
+        ("hook,layer,feature,label\nblocks.5.hook_resid_pre,2,7,a", "'layer' and 'hook'"),
         ("layer,feature,feature_id,label\n2,7,8,a", "'feature' and 'feature_id'"),
         ("index,layer,sae_feature,label\n0,2,7,a", "'index' and 'sae_feature'"),
         ("name,layer,feature,label\nL2:f7,2,8,a", "'name' says L2:f7, and 'feature' says L2:f8"),

@@ -4,7 +4,9 @@ The engine reads weights and never calls the model, so it would pass over a hook
 """
 
 import copy
+import inspect
 import re
+import sys
 from collections.abc import Iterator
 from functools import partial
 from types import MethodType
@@ -21,6 +23,8 @@ MERGE = "merge any adapter into the weights first, as peft's merge_and_unload() 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _RECORDING = "transformers.utils.output_capturing"  # its hooks stay after output_hidden_states=True
 _OWN_PACKAGES = ("torch", "transformers", "attribution")
+# The functions that a model's source in transformers calls by name.
+_STEPS = re.compile(r"rotate_half|apply_rotary_pos_emb|repeat_kv|eager_attention_forward|create_\w*mask")
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
 
 
@@ -50,12 +54,20 @@ def _runs_its_own_forward(part: nn.Module) -> bool:
         forward = forward._torchdynamo_orig_callable
     if is_dispatched(part) and isinstance(forward, partial):
         forward = part._old_forward
-    written_in = getattr(type(part).forward, "__globals__", {}).get("__name__", "")
-    return forward == MethodType(type(part).forward, part) and written_in.split(".")[0] in _OWN_PACKAGES
+    return forward == MethodType(type(part).forward, part) and not _is_patched(type(part).forward)
+
+
+def _is_patched(function: Any) -> bool:
+    """Whether a function, or one that it wraps, was written outside the libraries. Its name may hide that."""
+    while inspect.isfunction(function):
+        if function.__globals__.get("__name__", "").split(".")[0] not in _OWN_PACKAGES:
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
 
 
 def check_hooks(module: nn.Module) -> None:
-    """Refuses hooks, a patched `forward`, and an attention function of the user's."""
+    """Refuses hooks, a patched `forward`, and functions of the user's in place of transformers' own."""
     if any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
         raise ValueError(
             "a hook is registered for all torch modules, and the graph would ignore it: remove it"
@@ -73,13 +85,23 @@ def check_hooks(module: nn.Module) -> None:
                 f"{name or 'the model'} has a forward of its own in place of transformers', and the graph "
                 f"would ignore it: load the model again without that change, or {MERGE}"
             )
-    kernel = uncompiled(module).config.get_text_config()._attn_implementation
-    function = ALL_ATTENTION_FUNCTIONS.get(kernel)
-    if function is not None and not getattr(function, "__module__", "").startswith("transformers."):
-        raise ValueError(
-            f"the model uses the attention function {kernel!r}, which is not transformers' own, and the "
-            "graph would ignore it: load the model with attn_implementation='sdpa'"
-        )
+        if vars(part).get("is_causal") is False and "vision" not in name:
+            raise ValueError(
+                f"{name} has is_causal=False, and graphs are of causal attention: set it to True"
+            )
+    _check_functions(uncompiled(module))
+
+
+def _check_functions(module: Any) -> None:
+    kernel = module.config.get_text_config()._attn_implementation
+    source = vars(sys.modules[type(module.base_model).__module__])
+    functions = {f"the function {name}": source[name] for name in source if _STEPS.fullmatch(name)}
+    functions[f"the attention function {kernel!r}"] = ALL_ATTENTION_FUNCTIONS.get(kernel)
+    for name, function in functions.items():
+        if isinstance(function, partial) or _is_patched(function):
+            raise ValueError(
+                f"{name} is not transformers' own, and the graph would ignore the difference: undo that patch"
+            )
 
 
 def check_modules(module: nn.Module) -> None:

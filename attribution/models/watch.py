@@ -1,5 +1,6 @@
 """Noticing that a user's model object has changed since it was loaded."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from attribution.models.torch_settings import own_settings
 
 # What training loops and generation set, and which changes no logit.
 _IDLE_SETTINGS = ("_", "use_cache", "pad_token_id", "output_", "return_dict", "architectures", "dtype")
+_IDLE_ATTRIBUTES = ("_", "training", "gradient_checkpointing", "max_seq_len_cached")
 
 
 class Watch:
@@ -50,8 +52,8 @@ class Watch:
         if changed:
             more = f", and {len(changed) - 1:,} more" if len(changed) > 1 else ""
             raise ValueError(
-                f"the model has changed since it was loaded ({changed[0]}{more}): load it again. To keep "
-                "dictionaries that were trained before the change, pass allow_other_weights=True"
+                f"the model has changed since it was loaded ({changed[0]}{more}): load it again. If it has "
+                "dictionaries from before the change, pass allow_other_weights=True"
             )
 
 
@@ -66,13 +68,12 @@ def _state(module: nn.Module) -> dict[str, object]:
     }
     for name, part in parts(module):
         state[name] = type(part)
-        rotation = str(vars(part).get("rope_type"))
-        if isinstance(part, nn.Dropout) or "dynamic" in rotation or "longrope" in rotation:
-            continue  # those rotations rewrite their buffers as the model runs
-        for key, value in vars(part).items():
-            if isinstance(value, float) or key == "sliding_window":
+        for key, value in () if isinstance(part, nn.Dropout) else vars(part).items():
+            if isinstance(value, float | int | None) and not key.startswith(_IDLE_ATTRIBUTES):
                 state[f"{name}.{key}"] = value
-        for key, tensor in (part._parameters | part._buffers).items():
+        # Some rotations rewrite their buffers as the model runs.
+        buffers = {} if re.search("dynamic|longrope", str(vars(part).get("rope_type"))) else part._buffers
+        for key, tensor in (part._parameters | buffers).items():
             state[f"{name}.{key}"] = None if tensor is None else signature(tensor)
     return state
 

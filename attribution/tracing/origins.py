@@ -59,8 +59,8 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
         )
     if not _is_its_model(made, model, dictionaries):
         raise ValueError(
-            f"the graph was traced on {made.model or 'a model'}, and {model.name or 'this model'} now has "
-            "other weights: use the same weights, or trace the prompt again"
+            f"the graph was traced with other weights than those of {model.name or 'this model'}: give the "
+            "model as it was traced, with any edits (--model, model=), or trace the prompt again"
         )
 
 

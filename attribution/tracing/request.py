@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from attribution import limits
-from attribution.arguments import one_row, scalar
+from attribution.arguments import as_dict, one_row, scalar
 from attribution.models.model import Model
 from attribution.targets import AttentionScore, Direction, Reading, Target, Token
 from dictionaries.attached import Attached
@@ -88,6 +88,7 @@ def make_request(
     extent = model.extent(len(token_ids))
     direction: Floats = np.empty(0)
     at = extent.position(-1 if position is None else position)
+    target = as_dict(target)
     given = one_row(list(target) if isinstance(target, Mapping) else target, "targets", limits.TARGETS)
     rival = None if against is None else _token(model, against)
     weights: tuple[float, ...] = ()

@@ -8,7 +8,7 @@ from typing import Any
 
 from dictionaries.corpus.text_files import read_at_most
 from dictionaries.features.store import feature_name, letter_of, parse_feature
-from dictionaries.tables import MEGABYTES, Row, column_name, csv_rows, find_header, json_rows
+from dictionaries.tables import MEGABYTES, Row, column_name, read_table
 
 # The names of columns, as regular expressions.
 _DESCRIPTION = "description|explanation"
@@ -18,7 +18,10 @@ _SITE = "component|site|sublayer|submodule|hook(_?(name|point))?|sae(_id)?"
 
 _MOST_LINES = 5_000_000
 _NAME = re.compile(r"\s*L\d+:\w")
-_OTHER_SITE = re.compile(r"att|mlp|transcoder|hook_[zqkv]\b|mid\b|neuron", re.IGNORECASE)
+_OTHER_SITE = re.compile(
+    r"(?<![a-z])(att|attn|attention|mlp|transcoders?|hook_[zqkv]|mid|neurons?)(?![a-z])", re.IGNORECASE
+)
+_RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
@@ -39,17 +42,14 @@ def read_labels(path: Path) -> dict[str, str]:
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    lines = read_at_most(path, MEGABYTES, _MOST_LINES)
-    if next(filter(None, map(str.strip, lines)), "").startswith(("{", "[")):
-        for row in json_rows(path, lines):
-            if row.cells and all(_NAME.match(key) for key, _ in row.cells):  # as in {"L5:f732": "a label"}
-                yield from (replace(row, cells=[("name", name), ("label", text)]) for name, text in row.cells)
-            else:
-                yield row
-    elif (header := find_header(lines, _is_header)) is not None:
-        yield from csv_rows(path, lines, *header, trim=True)
-    else:
+    rows = read_table(path, read_at_most(path, MEGABYTES, _MOST_LINES), _is_header, trim=True)
+    if rows is None:
         raise ValueError(f"{path} has no header line such as name,label or layer,feature,label: add one")
+    for row in rows:
+        if row.cells and all(_NAME.match(key) for key, _ in row.cells):  # as in {"L5:f732": "a label"}
+            yield from (replace(row, cells=[("name", name), ("label", text)]) for name, text in row.cells)
+        else:
+            yield row
 
 
 def _is_header(columns: list[str]) -> bool:
@@ -79,21 +79,21 @@ def _given_name(row: Row) -> str | None:
 
 
 def _feature(row: Row) -> str:
-    shift = _layers_on(row)
+    _check_site(row)
     name = _given_name(row)
     if name is None:
-        return _numbered(row, shift)
+        return _numbered(row)
     name = _checked_name(name)
     number = str(row.get(_FEATURE)).strip()
     is_numbered = _NAME.match(number) or (number.isdecimal() and row.filled("layer"))
-    if is_numbered and letter_of(name) == "f" and (other := _numbered(row, shift)) != name:
+    if is_numbered and letter_of(name) == "f" and (other := _numbered(row)) != name:
         raise ValueError(
             f"the column 'name' says {name}, and {row.filled(_FEATURE)[0][0]!r} says {other}: remove one"
         )
     return name
 
 
-def _numbered(row: Row, shift: int) -> str:
+def _numbered(row: Row) -> str:
     """Beside a column for the feature, `index` is the row's own number."""
     names = next((names for names in (_FEATURE, "index", "name") if row.filled(names)), None)
     if names is None:
@@ -112,19 +112,33 @@ def _numbered(row: Row, shift: int) -> str:
             f"the layer {layer!r} is one of Neuronpedia's, whose number need not be qktrace's: write the "
             "layer whose input the SAE reads, which for resid_post is one more"
         )
-    return feature_name(_number(layer) + shift, _number(value))
+    return feature_name(_layer(row, _number(layer)), _number(value))
 
 
-def _layers_on(row: Row) -> int:
-    """1 if the row is of a block's output, which is the next layer here. Another site is refused."""
-    sites = [(column, str(site)) for column, site in row.filled(_SITE)]
-    for column, site in sites:
-        if _OTHER_SITE.search(site):
+def _check_site(row: Row) -> None:
+    for column, site in row.filled(_SITE):
+        if _OTHER_SITE.search(str(site)):
             raise ValueError(
                 f"its {column} is {site!r}, and these dictionaries are of the residual stream: leave out the "
                 "rows of other sites"
             )
-    return int(any("resid_post" in site.lower() for _, site in sites))
+
+
+def _layer(row: Row, given: int) -> int:
+    """A block's output, `resid_post`, is the next layer here. A hook's name settles which block is meant."""
+    for column, site in row.filled(_SITE):
+        if (match := _RESIDUAL.search(str(site))) is not None:
+            block = given if match[1] is None else int(match[1])
+            layer = block + (match[2].lower() == "post")
+            if given not in (block, layer):
+                raise ValueError(f"the columns 'layer' and {column!r} name different layers: mend one")
+            return layer
+    for column, site in row.filled(_SITE):
+        if re.search(r"layer_\d+[/_]width", str(site)):  # Gemma Scope's ids are alike at every site
+            raise ValueError(
+                f"its {column} does not say what the SAE reads: add a column site, such as resid_post"
+            )
+    return given
 
 
 def _checked_name(name: str) -> str:

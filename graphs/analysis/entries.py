@@ -1,16 +1,12 @@
 """A graph's pins, labels, notes and supernodes, entry by entry, so that two writers can both change them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from graphs.schema.annotations import Annotations
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData
 from graphs.schema.work import TABLES, Entries, joined
-
-Before = Mapping[str, Mapping[str, Sequence[Any]]]  # by table and name: the values that a change replaces
 
 
 def entries_of(data: GraphData) -> Entries:
@@ -25,8 +21,11 @@ def entries_of(data: GraphData) -> Entries:
     }
 
 
-def changed(found: Entries, changes: Entries, before: Before) -> Entries:
-    """The entries after these changes. One with nothing in `before` takes the place of whatever is there."""
+def with_changes(found: Entries, changes: Entries, before: Entries) -> Entries:
+    """The entries after these changes.
+
+    `before` lists the values that each replaces. One with no such list replaces whatever is there.
+    """
     result = {table: dict(found[table]) for table in TABLES}
     for table in TABLES:
         for name, value in changes[table].items():

@@ -7,11 +7,14 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from graphs.analysis.entries import changed, entries_of, with_entries
+from graphs.analysis.entries import entries_of, with_changes, with_entries
 from graphs.io import hdf5
 from graphs.io.atomic import check_writable, locked
+from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, same_graph
-from graphs.schema.work import TABLES, Seen
+from graphs.schema.work import TABLES, Entries, Seen
+
+_LOST_MEMBERS = "supernodes with nodes that the new graph lacks"
 
 
 def read(path: Path) -> GraphData:
@@ -22,7 +25,10 @@ def update(path: Path, change: Callable[[GraphData], GraphData]) -> GraphData:
     """Applies `change` to what the file holds, and saves the result there."""
     check_writable(path)
     with locked(path):
-        data = change(read(path))
+        old = read(path)
+        data = change(old)
+        if _lacks_members(data, entries_of(old)):
+            _set_aside(path, _LOST_MEMBERS)
         hdf5.write(data, path)
     return _seen_in(data, path)
 
@@ -70,31 +76,39 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     except ValueError:
         return ours, "content that this qktrace cannot read"
     in_file = _state(theirs)
-    if not same_graph(ours.provenance, theirs.provenance):
-        has_work = in_file.sweeps or any(in_file.entries.values())
+    has_work = bool(in_file.sweeps) or any(in_file.entries.values())
+    if not same_graph(ours, theirs):
         return ours, "another graph, with annotations or sweeps" if has_work else ""
 
     seen = ours.files.get(path.resolve(), Seen())
     now = _state(ours)
-    names = {table: {**seen.entries[table], **now.entries[table]} for table in TABLES}
-    entries = changed(
-        in_file.entries,
-        changes={table: {name: now.entries[table].get(name) for name in names[table]} for table in TABLES},
-        before={table: {name: [seen.entries[table].get(name)] for name in names[table]} for table in TABLES},
-    )
-    added = [sweep for sweep in ours.sweeps[len(seen.sweeps) :] if sweep not in theirs.sweeps]
-    # A graph that has only gained work leaves the file's nodes. One that is saved unchanged means to restore.
-    keeps_nodes = now.revisions == seen.revisions and now != seen
-    result = with_entries(replace(theirs if keeps_nodes else ours, sweeps=theirs.sweeps + added), entries)
+    # A file with no work at all may have been made anew, so it is not taken to have removed ours.
+    entries = _joined_entries(seen.entries if has_work else Seen().entries, now.entries, in_file.entries)
+    sweeps = theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps]
+    # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
+    is_restoring = now == seen and in_file.revisions in seen.saved_since
+    keeps_nodes = now.revisions == seen.revisions and not is_restoring
+    seen.saved_since.append(now.revisions)
+    for base in (theirs, ours) if keeps_nodes else (ours,):
+        result = with_entries(replace(base, sweeps=sweeps), entries)
+        if not _lacks_members(result, entries):
+            break
+    if _lacks_members(result, in_file.entries):
+        return result, _LOST_MEMBERS
+    is_anothers = seen.revisions is not None and in_file.revisions not in (seen.revisions, *seen.saved_since)
+    return result, "another pruning or expansion" if base is ours and is_anothers else ""
 
-    if len(entries_of(result)["supernodes"]) < len(entries["supernodes"]):
-        if not keeps_nodes:
-            return result, "supernodes with nodes that the new graph lacks"
-        return with_entries(replace(ours, sweeps=result.sweeps), entries), "another pruning of this graph"
-    both_revised = seen.revisions is not None and seen.revisions not in (in_file.revisions, now.revisions)
-    return (
-        result,
-        "another pruning or expansion" if both_revised and in_file.revisions != now.revisions else "",
+
+def _lacks_members(data: GraphData, entries: Entries) -> bool:
+    return not entries["supernodes"].keys() <= Lookup(data).row_of.keys()
+
+
+def _joined_entries(seen: Entries, ours: Entries, theirs: Entries) -> Entries:
+    names = {table: {**seen[table], **ours[table]} for table in TABLES}
+    return with_changes(
+        theirs,
+        changes={table: {name: ours[table].get(name) for name in names[table]} for table in TABLES},
+        before={table: {name: [seen[table].get(name)] for name in names[table]} for table in TABLES},
     )
 
 

@@ -214,11 +214,14 @@ def identity(made: Provenance) -> str:
     return "-".join([made.request, *(text.partition(":")[2] for text in made.model_weights[:1])])
 
 
-def same_graph(first: Provenance, second: Provenance) -> bool:
-    """As `identity`, but that an older file, with no hash of the weights, is judged by its request."""
-    if first.model_weights and second.model_weights:
-        return identity(first) == identity(second)
-    return first.request == second.request
+def same_graph(first: GraphData, second: GraphData) -> bool:
+    """Whether they have one request and one model. No hash covers a config, but the predictions show it."""
+    made = first.provenance, second.provenance
+    if made[0].request != made[1].request:
+        return False
+    if made[0].model_weights and made[1].model_weights and identity(made[0]) != identity(made[1]):
+        return False
+    return np.allclose(first.predictions.probability, second.predictions.probability, rtol=0.01, atol=1e-6)
 
 
 def _token_in(prompt: Sequence[int], spellings: Mapping[int, bytes], text: str) -> int:

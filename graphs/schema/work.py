@@ -23,6 +23,8 @@ class Seen:
     entries: Entries = field(default_factory=lambda: {table: {} for table in TABLES})
     sweeps: Sequence[Sweep] = ()
     revisions: Sequence[str] | None = None  # None if it has never met the file
+    # The revisions that graphs made from this one have saved there since. They all share this list.
+    saved_since: list[Sequence[str] | None] = field(default_factory=list, compare=False)
 
 
 def joined(table: str, before: Sequence[Any], ours: Any, theirs: Any) -> Any:

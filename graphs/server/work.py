@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from graphs.analysis.entries import changed, entries_of, with_entries
+from graphs.analysis.entries import entries_of, with_changes, with_entries
 from graphs.graph import Graph, data_of
 from graphs.schema.annotations import Annotations
 from graphs.schema.work import TABLES, Entries
@@ -80,7 +80,7 @@ class Changes(BaseModel):
 
     def onto(self, graph: Graph) -> Graph:
         data = data_of(graph)
-        entries = changed(entries_of(data), dict(self), self.before)
+        entries = with_changes(entries_of(data), dict(self), self.before)
         groups = with_entries(data, entries).supernodes
         # Made again by the public methods, which check every name and text.
         bare = Graph(replace(data, annotations=Annotations(), supernodes={}))

@@ -81,6 +81,14 @@ class SteeringPlan:
         )
 
     @property
+    def first_depth(self) -> int:
+        """That of the first stream that an edit changes, or that an edited head reads."""
+        depths = [
+            edit.node.depth if edit.side == "residual" else 2 * edit.layers[0] for edit in self.components
+        ]
+        return min([*depths, *(2 * edit.head.layer for edit in self.outputs)])
+
+    @property
     def first_position(self) -> int:
         return min(
             [*(edit.span.start for edit in self.components), *(edit.span.start for edit in self.outputs)]

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from numbers import Real
 from statistics import median
 
@@ -30,6 +31,7 @@ from attribution.tracing.state import PromptState
 from graphs import Graph, Prediction
 from graphs.graph import data_of
 from graphs.schema.kinds import Kind
+from graphs.schema.names import Head
 from graphs.schema.sweeps import AppliedEdit, Control, Curve, SteeredRun, Sweep
 
 _TOP = 5
@@ -62,8 +64,16 @@ def sweep(
 
     traced = _traced(graph)
     objective = make_objective(state, request_of(data_of(graph))) if traced else None
-    if objective is not None and 2 * plan.first_layer > objective.depth:
-        warnings.warn(f"every edit comes after {traced}, and cannot change it", stacklevel=2)
+    if objective is not None and plan.first_depth > objective.depth:
+        warnings.warn(
+            f"every edit is made after the model has computed {traced}, so that value cannot change",
+            stacklevel=2,
+        )
+    if (
+        objective is not None and objective.of_heads is not None
+    ):  # the traced head is watched, and never frozen
+        head = Head(objective.depth // 2, objective.outputs[0].index)
+        plan = replace(plan, heads=sorted({*plan.heads, head}))
     done = run_all(state, plan, position, scales, draws, objective)
     measured = _measured(state, done, target, None if graph.against is None else graph.against.token_id)
     if not measured.isfinite().all():

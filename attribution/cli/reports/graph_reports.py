@@ -147,7 +147,7 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
         ],
     )
     say(
-        f"circuit-tracer's definitions, which leave out pruned nodes, give a replacement of "
+        f"On the kept nodes alone, circuit-tracer's definitions give a replacement of "
         f"{scores.circuit_tracer_replacement:.1%} and a completeness of "
         f"{scores.circuit_tracer_completeness:.1%}."
     )

@@ -48,6 +48,8 @@ def sweep(graph: Graph, result: Sweep) -> None:
         say(f'"Another token" is the median of {n_controls} runs with random tokens\' directions')
     if result.traced:
         _traced(result)
+        if graph.outputs[0].kind not in ("logit", "query", "direction"):
+            say("A node's value is what its incoming edges add up to. It is not its activation.")
         heading("The next token")
     target = quote(result.target.token)
     against = graph.against

@@ -117,7 +117,9 @@ function result(app, sweep) {
   return [
     traced && h("p", {}, h("b", {}, "Explained: "), traced),
     sweepPlot(sweep),
+    runs[0].controls.length > 0 && hint("The grey band is the range of the controls."),
     traced && table([">scale", ">value", ...controls], values, { class: "values" }),
+    traced && h("p", {}, h("b", {}, "The next token")),
     table([">scale", `>p(${quote(target.token)})`, ...controls, "likeliest"], outcomes, { class: "runs" }),
     changes.length > 0 &&
       section(

@@ -8,6 +8,7 @@ const FORMAT = "qktrace-annotations";
 const TABLES = ["pinned", "labels", "notes", "supernodes"]; // the last says which supernode a node is in
 const DELAY = 300; // milliseconds, in which more typing joins one save
 const POLL = 2000; // milliseconds between looks at the file
+const LOST_NODES = "A supernode is not saved whole, because the file has been pruned: reload the page";
 
 function tablesOf({ pinned, labels, notes, supernodes }) {
   return {
@@ -217,7 +218,7 @@ export class Work {
     this.file = state.work;
     const { sweeps, info } = this.graph;
     const isBehind = state.sweeps > sweeps.length || `${state.revisions}` !== `${info.provenance.revisions}`;
-    if (this.drafts.changes.length) return;
+    if (this.drafts.changes.length || this.hasLostNodes) return;
     if (state.unsaved_sweeps) this.report("A sweep is not saved: the file cannot be written", true);
     else if (isBehind)
       this.report("Saved in the file, which has new sweeps or nodes: reload to see them", false);
@@ -251,6 +252,10 @@ export class Work {
       this.drafts.changes.filter((change) => sent.get(entryOf(change)) !== change).map(rebased),
     );
     this.failed = false;
-    if (!this.drafts.changes.length) this.report("Saved in the file", false);
+    const grouped = tablesOf(this.file).supernodes;
+    const isLeftOut = ([table, node, name]) => table === "supernodes" && name && !grouped.has(node);
+    this.hasLostNodes ||= [...sent.values()].some(isLeftOut);
+    if (this.hasLostNodes) this.report(LOST_NODES, true);
+    else if (!this.drafts.changes.length) this.report("Saved in the file", false);
   }
 }
