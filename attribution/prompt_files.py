@@ -163,6 +163,9 @@ def _read_rows(path: Path) -> list[Row]:
         ]
     if not rows:
         raise ValueError(f"{path} has no prompts: put one on each line")
+    if all(row.cells and not _has_prompts([column_name(name) for name, _ in row.cells]) for row in rows):
+        found = ", ".join(name for name, _ in rows[0].cells[:10])
+        raise ValueError(f"{path} has no column named {' or '.join(_PROMPT_KEYS)}, only {found}: rename one")
     _warn_of_hidden_characters(path, rows)
     return rows
 
@@ -228,8 +231,9 @@ def _record(row: Row) -> _Record:
     if not row.cells:
         raise ValueError('it is not a record: write one like {"prompt": "..."}')
     values = {key: value for key in _Record.model_fields if (value := row.get(key)) is not None}
-    if row.is_text:
-        values = {key: _typed(key, text) for key, text in values.items()}
+    for key, value in values.items():
+        if isinstance(value, str) and (row.is_text or key in _NUMBER_KEYS):
+            values[key] = _typed(key, value)
     try:
         return _Record.model_validate(values)
     except ValidationError as error:

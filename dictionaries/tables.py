@@ -164,8 +164,8 @@ def _csv_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, trim
     if not trim and f"{delimiter} " in lines[start]:
         trim = True
         warnings.warn(
-            f"{path} has spaces in its header, so those before its cells are dropped too: put quotes around a "
-            "text that starts with a space",
+            f"{path} has spaces in its header, so those before its cells are dropped too: put quotes around "
+            "a text that starts with a space",
             stacklevel=2,
         )
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=trim, strict=True)

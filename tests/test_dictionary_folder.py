@@ -29,7 +29,7 @@ def rewrite(folder, change):
 
 
 def test_another_model_is_refused_by_fingerprint(gpt2):
-    with pytest.raises(ValueError, match=r"was trained on .* with weights \w+, and this model has weights"):
+    with pytest.raises(ValueError, match=r"was trained on .*, and this model has other weights"):
         Tracer.load(gpt2.dictionaries, model=tiny.model("gpt2", seed=1), tokenizer=tiny.tokenizer())
 
 

@@ -109,7 +109,7 @@ def test_the_same_seed_gives_the_same_result_and_the_same_file(gpt2, tmp_path):
         tracer = attribution.Tracer.load(gpt2.dictionaries)
         graph = tracer.trace(tiny.PROMPT, max_nodes=40)
         sweep = tracer.steer(graph, "auto", side="key", generate=4, temperature=1, seed=seed)
-        graph.with_sweep(sweep).save(tmp_path / "g.h5")
+        graph.with_sweep(sweep).save(tmp_path / "g.h5", overwrite=True)
         assert_identical(graphs.load(tmp_path / "g.h5"), graph.with_sweep(sweep))
         return (tmp_path / "g.h5").read_bytes(), tracer.verify(graph, ablations=5, seed=seed)
 

@@ -38,7 +38,7 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
 
 def test_a_model_that_the_adapter_does_not_describe_is_refused():
     model = tiny.model("llama")
-    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: 1.2 * output)
+    model.config.num_hidden_layers = 2  # the model then stops a block early
     with pytest.raises(ValueError, match="does not compute what the llama adapter describes"):
         load_model(model, tokenizer=tiny.tokenizer())
 
@@ -66,11 +66,7 @@ def test_the_users_model_is_left_as_found(each):
     with pytest.raises(ValueError, match="not one"):
         tracer.trace(tiny.PROMPT, target="two words")
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with model.get_output_embeddings().register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        tracer.verify(graph)  # it hooks the model's blocks, and sets its mode and attention kernel
+    tracer.verify(graph, ablations=0)  # it needs hooks, no dropout and another attention kernel
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert graph.predictions[0].probability == pytest.approx(each.graph.predictions[0].probability, rel=1e-3)

@@ -18,6 +18,7 @@ class Planted:
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
     float16_fingerprint = "0"
+    weights = ("float32:0",)
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
     dtype = torch.float32
 

@@ -98,7 +98,9 @@ def test_a_graph_of_format_1_opens_whole():
         "terms": graph.qk(*graph.stored_qk()[0]).terms(3),
     }
     now["feature"] = graph.feature(next(node.name for node in graph.nodes() if node.kind == "feature"))
-    assert_within(json.loads((SAVED / "graph.json").read_text()), now)
+    expected = json.loads((SAVED / "graph.json").read_text())
+    del expected["explain"]["covered"]  # the first release left pruned attention out of that share
+    assert_within(expected, now)
 
 
 @pytest.mark.parametrize("kind", ["sae", "crosscoder"])

@@ -6,6 +6,7 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import pytest
 import tiny
 from click.testing import CliRunner
@@ -92,6 +93,15 @@ def test_pruning_a_file_in_place_keeps_the_groups_that_it_would_break(path):
     graphs.load(path).group({"mine": [node.name for node in graphs.load(path).nodes()[-5:]]}).save(path)
     assert "g.kept-1.h5" in qktrace("prune", path, "--max-nodes", 5, "--out", path).output
     assert len(graphs.load(path.with_name("g.kept-1.h5")).supernodes()[0].nodes) == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_the_user_has_open_keeps_its_work(path):
+    graph = graphs.load(path)
+    graph.annotate(notes={"": "theirs"}).save(path)
+    with h5py.File(path):
+        graph.annotate(notes={"": "ours"}).save(path)
+    assert graphs.load(path).annotations.notes == {"": "theirs\nours"}
 
 
 def test_saving_again_undoes_no_other_writers_expansion(gpt2, path):

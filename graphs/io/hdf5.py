@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from itertools import pairwise
 from pathlib import Path
@@ -78,6 +79,13 @@ def read_provenance(path: Path) -> Provenance:
     return _read(path, _get_provenance)
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    """By name, HDF5 would refuse a file that the user has open with other flags."""
+    with path.open("rb") as raw, h5py.File(raw, "r") as file:
+        yield file
+
+
 def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
@@ -86,7 +94,7 @@ def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
     if not h5py.is_hdf5(path):
         raise ValueError(foreign)
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with _opened(path) as file:
             version = int(file.attrs["format_version"]) if _is_ours(file) else None
             if version in range(1, FORMAT_VERSION + 1):
                 return get(file)
@@ -109,7 +117,7 @@ def holds_something_else(path: Path) -> bool:
     if not path.is_file() or path.stat().st_size == 0:
         return False
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with _opened(path) as file:
             return not _is_ours(file)
     except OSError:
         return not h5py.is_hdf5(path)  # a graph that was cut short may be replaced

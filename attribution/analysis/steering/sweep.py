@@ -75,7 +75,8 @@ def sweep(
         head = Head(objective.depth // 2, objective.outputs[0].index)
         plan = replace(plan, heads=sorted({*plan.heads, head}))
     done = run_all(state, plan, position, scales, draws, objective)
-    measured = _measured(state, done, target, None if graph.against is None else graph.against.token_id)
+    against = None if graph.against is None else graph.against.token_id
+    measured = _measured(state, done, len(scales), target, against)
     if not measured.isfinite().all():
         raise ValueError(
             f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales and values"
@@ -150,11 +151,14 @@ def _batches(state: PromptState, final: Float[Tensor, "run d_model"]) -> Sequenc
     return final.split(batch_size(state.model, state.budget, len(state.token_ids)))
 
 
-def _measured(state: PromptState, done: Runs, target: int, against: int | None) -> Float[Tensor, "run 3"]:
+def _measured(
+    state: PromptState, done: Runs, n_scales: int, target: int, against: int | None
+) -> Float[Tensor, "run 3"]:
     """The target's probability, its logit less the mean or that of `against`, and the objective's value."""
     transformer = state.model.transformer
     pieces = []
-    for final in _batches(state, done.final):
+    # The edit's runs are batched as for the curves, so that both have the same digits.
+    for final in (*_batches(state, done.final[:n_scales]), *_batches(state, done.final[n_scales:])):
         logits = transformer.uncapped_logits(final)
         probability = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)[:, target]
         baseline = logits.mean(-1) if against is None else logits[:, against]
