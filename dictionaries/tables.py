@@ -87,9 +87,8 @@ def read_table(path: Path, lines: Sequence[str], is_header: IsHeader, trim: bool
     start = "".join(islice(filter(str.strip, lines), 2))
     if re.match(r'\s*(\{|\[\s*[{"\]])', start):
         return list(_json_rows(path, lines))
-    if (
-        header := _find_header(lines, is_header, "\t" if suffix_of(path) == ".tsv" else _DELIMITERS)
-    ) is not None:
+    header = _find_header(lines, is_header, "\t" if suffix_of(path) == ".tsv" else _DELIMITERS)
+    if header is not None:
         return list(_csv_rows(path, lines, *header, trim))
     is_json = suffix_of(path) in JSON_SUFFIXES or (suffix_of(path) not in CSV_SUFFIXES and "\n{" in start)
     return list(_json_rows(path, lines)) if is_json else None

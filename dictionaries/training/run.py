@@ -38,9 +38,9 @@ def train_dictionaries(
     exact_model: LanguageModel, out: Path, request: Request, overwrite: bool = False
 ) -> Manifest:
     """`out` appears whole, at the end. Under torchrun, every process calls this."""
+    settings = request.settings(exact_model)
     precision = chosen_precision(request.precision, exact_model.device)
     model = exact_model.hurried(precision)
-    settings = request.settings(model)
     prompts = focus_tokens(model, request.focus)
     identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
