@@ -420,11 +420,12 @@ class Tracer:
         `generate` adds that many steered tokens to each run. `use_cache=False` makes them without a KV cache.
         """
         scales = checked_scales(scales, controls)
+        sampling = Sampling(generate, temperature, seed, use_cache)
+        sampling.check(self._model, data_of(graph).provenance.position + 1)
         state = self._rerun(graph)
         plan = Chooser(state, data_of(graph), Ends(source, target, query, key), follow).plan(
             edits, side, heads, freeze_others, generate > 0
         )
-        sampling = Sampling(generate, temperature, seed, use_cache)
         return sweep(state, graph, plan, scales, controls, sampling)
 
     def _with_dictionaries(self, doing: str) -> Attached:

@@ -11,6 +11,7 @@ from attribution.analysis.steering.changes import changes_by_layer
 from attribution.analysis.steering.forward import EditedPass
 from attribution.analysis.steering.plan import SteeringPlan
 from attribution.engine.forward import ForwardPass
+from attribution.models.model import Model
 from attribution.models.sublayers.tiles import HeadInputs
 from attribution.tracing.state import PromptState
 from graphs.schema.sweeps import Continuation
@@ -24,15 +25,17 @@ class Sampling:
     seed: int
     cache: bool
 
-    def check(self, state: PromptState, n_prompt: int) -> None:
+    def check(self, model: Model, n_prompt: int) -> None:
         if self.tokens < 0 or not 0 <= self.temperature < math.inf or not 0 <= self.seed < 2**62:
             raise ValueError(
                 "the tokens to generate, the temperature and the seed cannot be negative or infinite"
             )
-        if self.tokens > (room := state.model.context - n_prompt):
+        if self.tokens > (room := model.context - n_prompt):
             raise ValueError(
                 f"the model's context has room for {room} more tokens: generate no more than that"
             )
+
+    def make_room(self, state: PromptState, n_prompt: int) -> None:
         shape = state.model.transformer.blocks.shape
         per_position = 5 * state.model.n_layers * shape.n_heads * shape.d_head * state.model.dtype.itemsize
         n_bytes = bool(self.tokens) * (n_prompt + self.tokens) * per_position

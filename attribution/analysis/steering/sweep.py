@@ -49,7 +49,7 @@ def sweep(
 ) -> Sweep:
     position = graph.provenance.position
     target = (graph.targets or graph.predictions)[0].token_id
-    sampling.check(state, position + 1)
+    sampling.make_room(state, position + 1)
     check_plan(state, plan, position)
     if set(scales) == {1} and any(edit.mode != "scale" for edit in plan.components):
         warnings.warn("scale 1 is the unmodified model: scale 0 sets or adds the value in full", stacklevel=2)
