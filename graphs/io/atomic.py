@@ -2,7 +2,7 @@
 
 import os
 import re
-import stat
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -95,4 +95,4 @@ def _copy_permissions(old: Path, new: Path) -> None:
     with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no chown
         os.chown(new, -1, found.st_gid)
         os.chown(new, found.st_uid, -1)
-    new.chmod(stat.S_IMODE(found.st_mode))
+    shutil.copymode(old, new)

@@ -76,9 +76,7 @@ class SteeringPlan:
 
     @property
     def first_layer(self) -> int:
-        return min(
-            [*(edit.layers[0] for edit in self.components), *(edit.head.layer for edit in self.outputs)]
-        )
+        return self.first_depth // 2
 
     @property
     def first_depth(self) -> int:

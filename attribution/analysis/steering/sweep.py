@@ -69,9 +69,8 @@ def sweep(
             f"every edit is made after the model has computed {traced}, so that value cannot change",
             stacklevel=2,
         )
-    if (
-        objective is not None and objective.of_heads is not None
-    ):  # the traced head is watched, and never frozen
+    # A traced head is watched, and never frozen.
+    if objective is not None and objective.of_heads is not None:
         head = Head(objective.depth // 2, objective.outputs[0].index)
         plan = replace(plan, heads=sorted({*plan.heads, head}))
     done = run_all(state, plan, position, scales, draws, objective)
