@@ -3,22 +3,19 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tqdm import tqdm
 
 from attribution.models.model import Model
 from attribution.prompt_files import Entry
-from attribution.targets import Target, Token
-from attribution.tracing.request import has_own_position
+from attribution.sharing import sole_team
 from dictionaries.progress import progress
-from dictionaries.team import joined
 from graphs import Graph, load
-from graphs.io.atomic import check_writable, locked
+from graphs.io.atomic import check_writable
 from graphs.io.hdf5 import holds_something_else, read_provenance
 from graphs.schema.tokens import printable
 
@@ -35,16 +32,6 @@ class TracedPrompt:
     warnings: list[str]
 
 
-def target_of(entry: Entry, target: Target, against: Token | None, position: int | None) -> dict[str, Any]:
-    """The arguments of one line's trace. Its own target takes the place of the shared one."""
-    shared = {
-        "target": target,
-        "against": None if "target" in entry.target else against,
-        "position": None if has_own_position(entry.target.get("target")) else position,
-    }
-    return {**shared, **entry.target}
-
-
 @dataclass
 class Batch:
     """One run over a folder."""
@@ -58,11 +45,8 @@ class Batch:
 
     def trace(self, entries: Sequence[Entry]) -> list[TracedPrompt]:
         """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
-        with joined(self.model.device) as team, ExitStack() as lock:
-            if team.told(lambda: self._is_taken(lock)):
-                raise FileExistsError(
-                    f"another run is tracing into {self.out}: wait for it, or choose another folder"
-                )
+        taken = f"another run is tracing into {self.out}: wait for it, or choose another folder"
+        with sole_team(self.model.device, self.out / "prompts", taken) as team:
             share = entries[team.rank :: team.size]
             results = []
             with progress("Tracing", len(share), unit="prompts") as bar:
@@ -74,13 +58,6 @@ class Batch:
             return sorted(
                 (result for part in team.gathered(results) for result in part), key=lambda r: r.line
             )
-
-    def _is_taken(self, lock: ExitStack) -> bool:
-        try:
-            lock.enter_context(locked(self.out / "prompts", wait=False))
-        except TimeoutError:
-            return True
-        return False
 
     def _trace(self, entry: Entry, path: Path) -> TracedPrompt:
         """Traces one line, or reports why not. A full disk is not the line's fault, and ends the run."""

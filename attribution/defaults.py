@@ -1,6 +1,9 @@
 """Defaults that the Python API and the commands share. `--help` shows them without importing torch."""
 
 MAX_NODES = 1000
+STEPS = 5
+LEADING_HEADS = 10
+HELD_OUT = 0.5
 EXPAND_INPUTS = 20
 ABLATIONS = 250
 DTYPES = ("float32", "float64", "bfloat16", "float16")

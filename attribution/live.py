@@ -25,7 +25,9 @@ class LiveEngine:
 
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
         run = self._run(graph)
-        matrix = run.qk(asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis)
+        matrix = run.qk(
+            asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis, of="prompt"
+        )
         return matrix, *state_of(run).labels.extract(units_in([matrix]))
 
     def expand(self, graph: Graph, asked: Expanding) -> Graph:

@@ -4,9 +4,8 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from attribution import limits
 from attribution.arguments import listed
-from attribution.targets import chat, score_if_given
+from attribution.targets import chat, parsed, score_if_given, tokens_in
 from dictionaries import tables
 from dictionaries.corpus.text_files import check_line, read_at_most, suffix_of
 from dictionaries.tables import Row, column_name
@@ -26,6 +25,24 @@ Prompts = str | os.PathLike[str] | Iterable[Any]  # a file of them, or a list of
 
 _PROMPT_KEYS = ("prompt", "text", "token_ids", "messages")
 _NUMBER_KEYS = ("position", "query", "key", "versus")
+_JSON_KEYS = (*_NUMBER_KEYS, "token_ids", "messages", "weights", "roles")
+# The public data sets of auto-circuit and of feature-circuits, each by its column of prompts. An empty name
+# is for a column that is passed over.
+_LAYOUTS = {
+    "clean": {
+        "clean": "prompt",
+        "corrupt": "counterfactual",
+        "answers": "target",
+        "wrong_answers": "against",
+    },
+    "clean_prefix": {
+        "clean_prefix": "prompt",
+        "patch_prefix": "counterfactual",
+        "clean_answer": "target",
+        "patch_answer": "against",
+        "case": "",
+    },
+}
 _NAME = re.compile(r"\w[\w .,+=@-]{0,99}")
 
 # pandas writes a column with gaps as 1.0.
@@ -42,8 +59,12 @@ class _Record(BaseModel):
     system: str | None = None
     prefill: str | None = None
     name: str | _Whole | None = None
-    target: str | _Whole | list[str | _Whole] | dict[str, float] | None = None
-    against: str | _Whole | None = None
+    counterfactual: str | list[_Whole] | list[dict[str, str]] | None = None
+    target: str | _Whole | list[str | _Whole] | dict[str | int, float] | Callable[[Any], Any] | None = None
+    against: str | _Whole | list[str | _Whole] | None = None
+    weights: dict[str | int, float] | None = None
+    metric: str | None = None
+    roles: dict[str, str | _Whole | list[str | _Whole] | None] | None = None
     position: _Whole | None = None
     head: str | None = None
     query: _Whole | None = None
@@ -58,14 +79,21 @@ class Chat:
     system: str | None = None
     prefill: str | None = None
 
+    @classmethod
+    def if_asked(cls, chat: bool, system: str | None, prefill: str | None) -> "Chat | None":
+        return cls(system, prefill) if chat or system is not None or prefill is not None else None
+
 
 @dataclass(frozen=True)
 class Entry:
     line: int
     name: str  # of its graph's file, without the suffix
     prompt: "Prompt"
-    target: dict[str, Any]  # those of `target`, `against` and `position` that the line gives
+    target: dict[str, Any]  # those of `target`, `against`, `position` and `metric` that the line gives
     problem: str | None = None
+    unit: str = "line"  # what `line` counts: lines, the records of a JSON list, or the items of a Python one
+    twin: "Prompt | None" = None
+    roles: dict[str, Any] = field(default_factory=dict)
 
 
 def _hidden_characters(text: str) -> str:
@@ -104,6 +132,7 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None) -> list[Entry]:
     else:
         source = "the list"
         rows = _listed_rows(prompts)
+    rows = list(map(_in_our_words, rows))
     entries = []
     first_lines = dict[str, int]()
     for count, row in enumerate(rows, 1):
@@ -114,14 +143,28 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None) -> list[Entry]:
             # Some file systems ignore case.
             if (first := first_lines.setdefault(name.casefold(), row.number)) != row.number:
                 raise ValueError(f"{row.unit} {first} has the name {name} too: give each prompt its own")
-            entries.append(Entry(row.number, name, _prompt(record, as_chat), dict(_target(record))))
+            prompt = _prompt(record, as_chat)
+            target = dict(_target(record))
+            roles = {role: place for role, place in (record.roles or {}).items() if place is not None}
+            entries.append(
+                Entry(row.number, name, prompt, target, None, row.unit, _twin(record, as_chat), roles)
+            )
         except ValueError as error:
-            entries.append(Entry(row.number, name, "", {}, str(error)))
+            entries.append(Entry(row.number, name, "", {}, str(error), row.unit))
     columns = {column for row in rows for column, _ in row.cells}
     if ignored := sorted(name for name in columns if name and column_name(name) not in _Record.model_fields):
         known = ", ".join(_Record.model_fields)
         warnings.warn(f"{source}: {', '.join(ignored[:20])} is not used. The keys are {known}", stacklevel=2)
     return entries
+
+
+def _in_our_words(row: Row) -> Row:
+    """A row of a public layout, with the columns that stand for ours renamed."""
+    columns = [column_name(name) for name, _ in row.cells]
+    layout = next((names for column, names in _LAYOUTS.items() if column in columns), None)
+    if layout is None or any(name in _PROMPT_KEYS for name in columns):
+        return row
+    return replace(row, cells=[(layout.get(column_name(name), name), value) for name, value in row.cells])
 
 
 def _listed_rows(prompts: Any) -> list[Row]:
@@ -171,7 +214,7 @@ def _read_rows(path: Path) -> list[Row]:
 
 
 def _has_prompts(columns: list[str]) -> bool:
-    return any(name in _PROMPT_KEYS for name in columns)
+    return any(name in _PROMPT_KEYS or name in _LAYOUTS for name in columns)
 
 
 def _is_table(lines: Sequence[str]) -> bool:
@@ -211,7 +254,7 @@ def _check_plain(path: Path, lines: Sequence[tuple[int, str]], is_csv: bool) -> 
 
 def _warn_of_hidden_characters(path: Path, rows: Sequence[Row]) -> None:
     for row in (row for row in rows if row.is_text):
-        texts = [row.bare, *(value for _, value in row.filled("prompt|text"))]
+        texts = [row.bare, *(value for _, value in _in_our_words(row).filled("prompt|text|counterfactual"))]
         if found := "".join(_hidden_characters(text) for text in texts if isinstance(text, str)):
             warnings.warn(
                 f"{path} has {found}, first on {row.unit} {row.number}, which changes its tokens: "
@@ -242,12 +285,11 @@ def _record(row: Row) -> _Record:
 
 
 def _typed(key: str, text: str) -> Any:
-    """A CSV cell holds a number or a list as JSON. A target such as `33` or `[` is a token's text."""
-    if key in (*_NUMBER_KEYS, "token_ids", "messages") or (
-        key == "target" and re.match(r'[\[{]\s*["\d]', text)
-    ):
-        with suppress(ValueError):
-            return tables.parse_json(text)
+    """A CSV cell holds a number, a list or a table of weights in its text."""
+    if key in ("target", "against"):
+        return tokens_in(text)
+    if key in _JSON_KEYS or (key == "counterfactual" and re.match(r"\[\s*(\d+\s*,|\{)", text)):
+        return parsed(text)
     return text
 
 
@@ -281,9 +323,33 @@ def _prompt(record: _Record, as_chat: Chat | None) -> "Prompt":
     return chat(given, system, prefill)
 
 
+def _twin(record: _Record, as_chat: Chat | None) -> "Prompt | None":
+    """It is put into a chat just as its prompt is."""
+    if (twin := record.counterfactual) is None:
+        return None
+    key = (
+        "prompt"
+        if isinstance(twin, str)
+        else "messages"
+        if twin and isinstance(twin[0], dict)
+        else "token_ids"
+    )
+    if record.messages and key == "prompt":
+        raise ValueError("its prompt is messages, and its counterfactual is text: give both as messages")
+    return _prompt(record.model_copy(update=dict.fromkeys(_PROMPT_KEYS) | {key: twin}), as_chat)
+
+
 def _target(record: _Record) -> Iterator[tuple[str, Any]]:
     score = score_if_given(record.head, record.query, record.key, record.versus)
     if score is not None and record.target is not None:
         raise ValueError("it has both a target and a score to trace: leave one out")
-    found = {"target": score or record.target, "against": record.against, "position": record.position}
+    if record.weights is not None and (score is not None or record.target is not None):
+        raise ValueError("it has both weights and a target: leave one out")
+    target = score or record.target if record.weights is None else record.weights
+    found = {
+        "target": target,
+        "against": record.against,
+        "position": record.position,
+        "metric": record.metric,
+    }
     return ((key, value) for key, value in found.items() if value is not None)

@@ -12,7 +12,8 @@ from attribution import defaults
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
 from attribution.models.calls import uses_model
-from attribution.targets import Reading, Target, Token
+from attribution.models.model import Prompt
+from attribution.targets import Against, Estimate, Reading, Target
 from attribution.tracing import whole_layers
 from attribution.tracing.expansion import expand
 from attribution.tracing.finding import make_objective
@@ -25,8 +26,10 @@ from attribution.tracing.trace import trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
 from graphs.qk.contrasts import rival_keys, select_terms
+from graphs.qk.differences import TermDifferences
 from graphs.qk.rivals import Competition, competition
-from graphs.qk.sources import QKBasis
+from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
+from graphs.schema.metrics import Measure
 from graphs.schema.terms import Versus
 
 
@@ -42,13 +45,15 @@ class LayerEdges:
 class Run:
     """Get one from `Tracer.run`. It keeps the forward pass, and the backward pass of its latest target.
 
-    In the run of a graph, QK terms have their effects on that graph's target.
+    In the run of a graph, QK terms have their effects on that graph's target, and are less its twin's if
+    it has one. All else is of the prompt alone.
     """
 
     def __init__(self, state: PromptState, graph: Graph | None = None) -> None:
         self._state = state
         self._model = state.model
         self._request = None if graph is None else request_of(data_of(graph))
+        self._twinned = state
         self._latest: tuple[object, TracedTarget] | None = None
 
     @property
@@ -72,9 +77,9 @@ class Run:
         The `effect` reading needs a target, and so the run of a graph. `neurons` is as in `components`.
         """
         self._check(layer, self._state.model.n_layers - 1, "blocks")
-        gradients = (
-            self._explain(self._request).gradients.real if self._request and reading == "effect" else None
-        )
+        gradients = None
+        if self._request and reading == "effect":
+            gradients = self._explain(self._request.alone).gradients.real
         return LayerEdges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
 
     @uses_model
@@ -87,22 +92,30 @@ class Run:
         versus: Versus = None,
         basis: QKBasis = None,
         neurons: int = 0,
+        of: Whose | None = None,
     ) -> TermMatrix:
         """The QK terms of any head and positions, or with `versus` their contrast with other keys'.
 
         `basis` is `features`, `writes`, or one for each side as in `writes,features`. On a side that is by
         writers, `neurons` takes that many of the leading neurons out of their MLPs.
+        Against a twin the terms are the `difference`, unless they are `of` the `prompt` or the `twin`.
         """
         state = self._state
         triple = state.extent.triple(head, query, key)
         rivals = rival_keys(state.extent, triple, versus)
+        counterfactual = self._request.counterfactual if self._request else ()
+        of = whose_terms(of, bool(counterfactual))
         terms = self._terms.in_basis(basis)
         if neurons:
             terms = terms.opening_neurons(triple, rivals, neurons)
         if versus == "rest":
             n_terms = terms.size(triple, neurons) * len(rivals)
             state.make_room(8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key")
-        return select_terms(state.extent, terms, head, query, key, versus)
+        source: MatrixSource = terms
+        if of != "prompt" and (twin := self._with_twin(counterfactual).twin):
+            of_twin = QKTerms(twin).like(terms)
+            source = of_twin if of == "twin" else TermDifferences(terms, of_twin)
+        return select_terms(state.extent, source, head, query, key, versus)
 
     @uses_model
     def rivals(
@@ -138,15 +151,30 @@ class Run:
         self,
         *,
         target: Target = None,
-        against: Token | None = None,
+        against: Against = None,
         position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
         reading: Reading | None = None,
+        metric: Measure | None = None,
+        counterfactual: Prompt | None = None,
+        estimate: Estimate | None = None,
+        steps: int | None = None,
     ) -> Graph:
         """As `Tracer.trace`."""
         state = self._state
         request = make_request(
-            state.model, state.dictionaries, state.token_ids, target, against, position, max_nodes, reading
+            state.model,
+            state.dictionaries,
+            state.token_ids,
+            target=target,
+            against=against,
+            position=position,
+            max_nodes=max_nodes,
+            reading=reading,
+            metric=metric,
+            counterfactual=counterfactual,
+            estimate=estimate,
+            steps=steps,
         )
         return traced(self, request)
 
@@ -159,11 +187,26 @@ class Run:
             raise ValueError("the graph is of another prompt: use Tracer.run(graph)")
         check_traced_with(data.provenance, state.model, state.dictionaries)
         names = [nodes] if isinstance(nodes, str) else list(nodes)
-        return Graph(expand(state, self._explain(request_of(data)), data, names, top))
+        request = request_of(data)
+        return Graph(
+            expand(self._with_twin(request.counterfactual), self._explain(request), data, names, top)
+        )
 
     @cached_property
     def _terms(self) -> QKTerms:
-        return QKTerms(self._state, None if self._request is None else self._explain(self._request).gradients)
+        request = self._request
+        if request is None or not (request.metric is None or request.metric.is_runnable):
+            return QKTerms(self._state)
+        return QKTerms(self._state, self._explain(request.alone).gradients)
+
+    def _with_twin(self, token_ids: Sequence[int]) -> PromptState:
+        """It keeps the latest twin's pass."""
+        if not token_ids:
+            return self._state
+        if self._twinned.twin is None or self._twinned.twin.token_ids != list(token_ids):
+            self._twinned = self._state  # so that two are never held
+            self._twinned = self._state.with_twin(token_ids)
+        return self._twinned
 
     def _explain(self, request: TraceRequest) -> TracedTarget:
         objective = make_objective(self._state, request)
@@ -173,10 +216,13 @@ class Run:
             request.against,
             request.direction.tolist(),
             request.reading,
+            request.metric and (request.metric.metric, request.metric.function),
+            request.counterfactual,
+            request.steps,
         )
         if self._latest is None or self._latest[0] != same:
             self._latest = None  # so that two backward passes are never held
-            self._latest = same, traced_target(self._state, request, objective)
+            self._latest = same, traced_target(self._with_twin(request.counterfactual), request, objective)
         return self._latest[1]
 
     def _check(self, layer: int, last: int, what: str) -> None:
@@ -186,7 +232,7 @@ class Run:
 
 def traced(run: Run, request: TraceRequest) -> Graph:
     """The graph of a request that has been checked."""
-    graph = trace(run._state, request, run._explain(request))
+    graph = trace(run._with_twin(request.counterfactual), request, run._explain(request))
     for message in graph.provenance.warnings:
         warnings.warn(message, stacklevel=4)
     return graph

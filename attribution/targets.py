@@ -1,11 +1,16 @@
 """The ways to say what a graph should explain. Nothing here imports torch."""
 
-from collections.abc import Iterable, Mapping
+import ast
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Token = str | int
 Reading = Literal["decoder", "encoder", "effect"]
+Estimate = Literal["integrated", "gradient"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,10 @@ class Direction:
     layer: int
 
 
-Target = Token | Iterable[Token] | Mapping[Any, float] | AttentionScore | Direction | None
+Target = (
+    Token | Iterable[Token] | Mapping[Any, float] | Callable[[Any], Any] | AttentionScore | Direction | None
+)
+Against = Token | Iterable[Token] | None
 
 
 def score_if_given(
@@ -37,6 +45,19 @@ def score_if_given(
     if (head, query, key, versus) != (None,) * 4:
         raise ValueError("a score to trace needs a head, a query and a key: give all three")
     return None
+
+
+def parsed(text: str) -> Any:
+    """The value that a cell or an option spells, as JSON or as pandas writes it, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
+
+
+def tokens_in(text: str) -> Any:
+    """A list of tokens or a table of weights, if the text spells one. `33` and `[` are tokens themselves."""
+    return parsed(text) if re.match(r"""[\[{]\s*["'\d]""", text) else text
 
 
 def chat(text: str, system: str | None, prefill: str | None) -> list[dict[str, str]]:

@@ -1,217 +1,52 @@
 """A model, with or without dictionaries: it traces prompts, expands scores and steers."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import torch
-
-from attribution import defaults, limits
+from attribution import defaults
 from attribution.analysis.heads.partners import partners
 from attribution.analysis.heads.profile import profile
 from attribution.analysis.heads.results import HeadProfile, Partners
 from attribution.analysis.steering.choosing import Chooser, Edits, Heads
 from attribution.analysis.steering.generation import Sampling
 from attribution.analysis.steering.sweep import checked_scales, sweep
+from attribution.analysis.tasks.settings import Names, checked_settings
 from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
-from attribution.arguments import listed
-from attribution.batch import Batch, TracedPrompt, target_of
-from attribution.features import Features, Labeller
-from attribution.fitted_features import features_of
+from attribution.batch import Batch, TracedPrompt
+from attribution.features import Labeller
+from attribution.loaded import Loaded
 from attribution.models.calls import uses_model
-from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
-from attribution.models.model import Model, Prompt
-from attribution.models.torch_settings import own_settings
-from attribution.neurons import Neurons
+from attribution.models.model import Prompt
 from attribution.prompt_files import Chat, Entry, Prompts, entries_of
 from attribution.run import Run, traced
-from attribution.targets import Reading, Target, Token
-from attribution.tracing import memory
-from attribution.tracing.origins import check_predictions, check_traced_with, dictionaries_of
+from attribution.targets import Against, Estimate, Reading, Target
+from attribution.tasks import TaskRunner
+from attribution.tracing.metrics import check_measure, make_metric
 from attribution.tracing.request import chosen_reading, make_request
-from attribution.tracing.state import PromptState
+from attribution.tracing.rows import shared_target, target_of
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
-from dictionaries.attached import Attached, with_token_features
-from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.features.scanning import scan
-from graphs import Graph, TermMatrix
+from attribution.tracing.twins import steps_of
+from graphs import Graph, Task, TermMatrix
 from graphs.graph import data_of
 from graphs.io.atomic import check_writable
 from graphs.qk.comparison import Comparison, compare
 from graphs.qk.ends import Ends
 from graphs.qk.rivals import Competition
-from graphs.qk.sources import QKBasis
+from graphs.qk.sources import QKBasis, Whose
 from graphs.qk.together import SIMILARITY, HeadClusters, together
+from graphs.schema.metrics import Measure
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.terms import Versus
 
-if TYPE_CHECKING:  # these import sae_lens, which takes seconds and which a model alone does not need
-    from dictionaries.collection import Dictionaries, Source
-    from dictionaries.evaluation import Evaluation
 
-
-class Tracer:
+class Tracer(Loaded):
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
-
-    def __init__(
-        self,
-        model: Model,
-        dictionaries: "Dictionaries | None",
-        memory_gb: float | None = None,
-        token_features: bool = False,
-        allow_other_weights: bool = False,
-    ) -> None:
-        self._model = model
-        self._dictionaries = dictionaries
-        self._memory_gb = memory_gb
-        self._neurons = Neurons(model)
-        self._attached: Attached | None = None
-        if dictionaries is not None:
-            from dictionaries.collection import attach
-
-            self._attached = attach(dictionaries, model, model.dtype, allow_other_weights)
-        if token_features:
-            self._attached = with_token_features(self._attached, model)
-        self._features = self._neurons if self._attached is None else features_of(self._attached)
-
-    @classmethod
-    @own_settings()
-    @torch.inference_mode(False)
-    def load(
-        cls,
-        dictionaries: "Source | None" = None,
-        *,
-        model: ModelSource | None = None,
-        tokenizer: Any = None,
-        device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        device_map: DeviceMap = None,
-        memory_gb: float | None = None,
-        token_features: bool = False,
-        allow_other_weights: bool = False,
-    ) -> "Tracer":
-        """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
-
-        `dictionaries` is a folder that `train`, sae_lens or sparsify wrote, the name of a sae_lens release
-        (`RELEASE:PATTERN` for some of its ids), or one or more sae_lens SAEs, which are copied.
-        `model` is a hub name, a folder or a transformers model. With dictionaries it must have the weights
-        that they were trained on, unless `allow_other_weights` says that it is, say, a fine-tuned one.
-        `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
-        `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
-        `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
-        `token_features` fits directions for each token and position to what the dictionaries miss, or with
-        no dictionaries to the residuals. Dictionaries that were trained with token features always use them.
-        """
-        memory.check_memory_gb(memory_gb)
-        found = None
-        if dictionaries is not None:
-            from dictionaries.collection import Dictionaries
-
-            found = Dictionaries.load(dictionaries)
-            model = named_model(found.model_name, found.source) if model is None else model
-        if model is None:
-            raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
-        loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
-        return cls(loaded, found, memory_gb, token_features, allow_other_weights)
-
-    @classmethod
-    def for_graph(
-        cls,
-        graph: Graph,
-        *,
-        dictionaries: "Source | None" = None,
-        model: ModelSource | None = None,
-        tokenizer: Any = None,
-        device: str | torch.device | None = None,
-        device_map: DeviceMap = None,
-        memory_gb: float | None = None,
-    ) -> "Tracer":
-        """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
-        made = data_of(graph).provenance
-        dictionaries = dictionaries_of(made) if dictionaries is None else dictionaries
-        source = (made.model or None) if model is None else model
-        if source is None and dictionaries is None:
-            raise ValueError("the graph was traced on a model object: pass it again as model=")
-        dtype = made.weights_dtype if isinstance(source, str | os.PathLike | None) else None
-        tracer = cls.load(
-            dictionaries,
-            model=source,
-            tokenizer=tokenizer,
-            device=device,
-            dtype=dtype,
-            device_map=device_map,
-            memory_gb=memory_gb,
-            token_features=made.token_features == "fitted",
-            allow_other_weights=made.other_weights,
-        )
-        tracer._check_graph(graph)
-        return tracer
-
-    @property
-    def dictionaries(self) -> "Dictionaries | None":
-        return self._dictionaries
-
-    @property
-    def features(self) -> Features:
-        """The dictionaries' features, or with no dictionaries the model's neurons."""
-        return self._features
-
-    @uses_model
-    def evaluate(
-        self,
-        *,
-        text: Paths = (),
-        dataset: str | os.PathLike[str] | None = None,
-        split: str = "train",
-        text_field: str = "text",
-        tokens: int | None = None,
-        loss_tokens: int = defaults.LOSS_TOKENS,
-    ) -> "Evaluation":
-        """Each layer's quality on at most `tokens` tokens, and its spliced loss on the first `loss_tokens`.
-
-        Without `text` or `dataset`, that is the text held out in training, or else the model's own samples.
-        By default all of the held-out text is used, and 25,000 tokens of any other.
-        """
-        from dictionaries.evaluation import evaluate
-
-        return evaluate(
-            self._with_dictionaries("evaluating"),
-            Sources.of(text, dataset, split, text_field),
-            tokens,
-            loss_tokens,
-        )
-
-    @uses_model
-    def scan_features(
-        self,
-        *,
-        text: Paths = (),
-        dataset: str | os.PathLike[str] | None = None,
-        split: str = "train",
-        text_field: str = "text",
-        tokens: int = defaults.SCAN_TOKENS,
-    ) -> None:
-        """Find and keep examples for published SAEs, or for the neurons, in that text or the model's own.
-
-        Dictionaries that were trained before labels had tests get tested labels, and keep their examples.
-        """
-        sources = Sources.of(text, dataset, split, text_field)
-        if (attached := self._attached) is None:
-            self._neurons.scan(sources, tokens)
-            return
-        if attached.kind == "tokens":
-            raise ValueError("token features need no examples: leave them out to scan the model's neurons")
-        if attached.manifest is not None and attached.features.has_tested_labels:
-            raise ValueError(
-                f"{attached.source} has had its examples since it was trained: only published SAEs "
-                "are scanned"
-            )
-        scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
-        self._features = features_of(attached)
 
     @uses_model
     def trace(
@@ -219,24 +54,43 @@ class Tracer:
         prompt: Prompt,
         *,
         target: Target = None,
-        against: Token | None = None,
+        against: Against = None,
         position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
         reading: Reading | None = None,
+        metric: Measure | None = None,
+        counterfactual: Prompt | None = None,
+        estimate: Estimate | None = None,
+        steps: int | None = None,
     ) -> Graph:
         """The attribution graph of `prompt`: text, token ids, or a chat's messages.
 
         `target` is one or more next tokens, as text or ids; by default the likeliest. Each logit is taken
         less that of `against`, or less the mean, at `position`, by default the last. A dict gives each token
-        a weight in their sum. The target may instead be the name
-        of a node that has inputs, a `Direction` or an `AttentionScore`.
+        a weight in their sum. With a `metric`, or several tokens `against`, the graph explains one number:
+        the targets' `logit`, `log-probability` or `probability`, less the others'. The target may instead be
+        a function of the logits, the name of a node that has inputs, a `Direction` or an `AttentionScore`.
+        With a `counterfactual` of the same length, the graph explains what differs between the two prompts.
+        Its effects are by `integrated` gradients over some `steps`, or by the prompt's own `gradient`.
         `max_nodes=None` keeps every node that has a path to the target.
-        `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries,
-        and its `decoder` dotted with the residual with them. With `encoder` it is a feature's pre-activation.
+        `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries or
+        with a twin, and otherwise its `decoder` dotted with the residual. With `encoder` it is a feature's
+        pre-activation.
         """
         ids = self._model.prompt_ids(prompt)
         request = make_request(
-            self._model, self._attached, ids, target, against, position, max_nodes, reading
+            self._model,
+            self._attached,
+            ids,
+            target=target,
+            against=against,
+            position=position,
+            max_nodes=max_nodes,
+            reading=reading,
+            metric=metric,
+            counterfactual=counterfactual,
+            estimate=estimate,
+            steps=steps,
         )
         check_size(self._model, self._attached, request, self._budget(ids))
         return traced(self.run(ids), request)
@@ -248,7 +102,7 @@ class Tracer:
         out: str | os.PathLike[str],
         *,
         target: Target = None,
-        against: Token | None = None,
+        against: Against = None,
         position: int | None = None,
         max_nodes: int | None = defaults.MAX_NODES,
         reading: Reading | None = None,
@@ -256,28 +110,83 @@ class Tracer:
         system: str | None = None,
         prefill: str | None = None,
         overwrite: bool = False,
+        metric: Measure | None = None,
+        estimate: Estimate | None = None,
+        steps: int | None = None,
     ) -> list[TracedPrompt]:
         """Save a graph in the folder `out` for each prompt of a list, a text file or a table.
 
         A graph that is already there is reused, and a bad line is reported and passed over. Under torchrun
         the processes share the lines. A line's own target takes the place of `target` and `against`.
-        With `chat`, `system` or `prefill`, each text is a user's message.
+        With `chat`, `system` or `prefill`, each text is a user's message. `estimate` and `steps` are for the
+        lines that have a counterfactual.
         """
         chosen_reading(reading, self._attached)
+        check_measure(metric)
+        steps_of(estimate, steps)
         check_writable(Path(out) / "graph.h5")
-        is_chat = chat or system is not None or prefill is not None
-        entries = entries_of(prompts, Chat(system, prefill) if is_chat else None)
-        if isinstance(target, Iterator):  # every prompt needs it
-            target = listed(target, "targets", limits.TARGETS)
+        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill))
+        shared = shared_target(target, against, position, metric)
 
         def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
-            asked = target_of(entry, target, against, position)
-            asked.update(max_nodes=max_nodes, reading=reading)
+            asked = target_of(entry, shared)
+            asked.update(
+                max_nodes=max_nodes, reading=reading, counterfactual=entry.twin, estimate=None, steps=None
+            )
+            if entry.twin is not None:
+                asked.update(estimate=estimate, steps=steps)
             request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
             work = partial(self.trace, request.token_ids, **asked)
             return request.digest(self._model, self._attached), work
 
         return Batch(Path(out), prepare, self._rerun, self._model, overwrite).trace(entries)
+
+    @uses_model
+    def task(
+        self,
+        prompts: Prompts,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        target: Target = None,
+        against: Against = None,
+        metric: Measure | None = None,
+        keep: Names = (),
+        estimate: Estimate | None = None,
+        steps: int | None = None,
+        leading: int = defaults.LEADING_HEADS,
+        sizes: Iterable[int] | None = None,
+        held_out: float = defaults.HELD_OUT,
+        seed: int = 0,
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
+    ) -> Task:
+        """Study one behaviour over many prompts: which heads do it, why they look there, and if they suffice.
+
+        `prompts` is a table or a list of records, each with a `prompt`, its tokens to measure and usually a
+        `counterfactual`. `target`, `against` and `metric` are for rows that have none, and are as in `trace`.
+        Effects are means over some prompts, and faithfulness is measured on the `held_out` share, drawn by
+        `seed`: for the top heads at each of `sizes`, and for the heads or the features in `keep`.
+        The `leading` heads are really patched, and each gets an account.
+        With `out` the result is saved, a stopped run resumes, and a finished one is only added to.
+        """
+        check_measure(metric)
+        settings = checked_settings(self._model, steps_of(estimate, steps), leading, sizes, held_out, seed)
+        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill))
+        runner = TaskRunner(self._model, self._attached, self._pass, self._budget, self.trace)
+        shared = shared_target(target, against, None, metric)
+        return runner.run(entries, shared, settings, keep, None if out is None else Path(out))
+
+    @uses_model
+    def with_function(self, graph: Graph, function: Callable[[Any], Any]) -> Graph:
+        """A graph from a file, joined again with the function of the logits that it explains.
+
+        No file can hold a function, and `expand`, `verify` and `steer` run it.
+        """
+        made = data_of(graph).provenance.metric
+        if made is None or made.signature != make_metric(self._model, function, None, None).metric.signature:
+            raise ValueError("the graph was not traced with this function: give the one that was its target")
+        return Graph(replace(data_of(graph), function=function))
 
     @uses_model
     def run(self, prompt: Prompt | Graph) -> Run:
@@ -313,9 +222,10 @@ class Tracer:
         versus: Versus = None,
         basis: QKBasis = None,
         neurons: int = 0,
+        of: Whose | None = None,
     ) -> TermMatrix:
         """As `Run.qk`, for any head and positions of the graph's prompt, stored or not."""
-        return self.run(graph).qk(head, query, key, versus=versus, basis=basis, neurons=neurons)
+        return self.run(graph).qk(head, query, key, versus=versus, basis=basis, neurons=neurons, of=of)
 
     @uses_model
     def rivals(
@@ -408,7 +318,7 @@ class Tracer:
         seed: int = 0,
         use_cache: bool = True,
     ) -> Sweep:
-        """Sweep edits to the graph's prompt over `scales`, beside `controls` runs with random directions.
+        """Sweep edits to the graph's prompt over `scales`, beside `controls` runs of each kind of control.
 
         An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the components
         that draw the carrying heads to their key. On the query, key or value side only that input of `heads`
@@ -427,30 +337,3 @@ class Tracer:
             edits, side, heads, freeze_others, generate > 0
         )
         return sweep(state, graph, plan, scales, controls, sampling)
-
-    def _with_dictionaries(self, doing: str) -> Attached:
-        if self._attached is None:
-            raise ValueError(
-                f"{doing} needs dictionaries, and this tracer has only a model: load some with it"
-            )
-        return self._attached
-
-    def _read(self, prompt: Prompt) -> PromptState:
-        return self._pass(self._model.prompt_ids(prompt))
-
-    def _budget(self, token_ids: Sequence[int]) -> memory.Budget:
-        return memory.plan(self._model, self._attached, len(token_ids), self._memory_gb)
-
-    def _pass(self, token_ids: Sequence[int]) -> PromptState:
-        budget = self._budget(token_ids)
-        return PromptState.of(self._model, self._attached, self._features, self._neurons, token_ids, budget)
-
-    def _rerun(self, graph: Graph) -> PromptState:
-        """Runs the graph's prompt again, on the model and the dictionaries that it was traced with."""
-        self._check_graph(graph)
-        state = self._pass(graph.token_ids)
-        check_predictions(graph, state)
-        return state
-
-    def _check_graph(self, graph: Graph) -> None:
-        check_traced_with(data_of(graph).provenance, self._model, self._attached)

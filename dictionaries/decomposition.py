@@ -1,6 +1,6 @@
 """Residuals as exact sums of components: all that the engine asks of any kind of dictionary."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,7 +59,7 @@ class _Active:
 
 def decompose(
     layers: Mapping[int, Layer],
-    stream: Sequence[Float[Tensor, "position d_model"]],
+    stream: Iterable[Float[Tensor, "position d_model"]],
     centred: bool,
     tokens: TokenRows | None = None,
 ) -> Iterator[Decomposition]:

@@ -4,7 +4,7 @@ from graphs.analysis.coverage import Dropped, LayerShare
 from graphs.analysis.influence import Scores
 from graphs.analysis.info import Info
 from graphs.graph import Graph, load
-from graphs.plots import plot_loadings, plot_sweep, plot_terms
+from graphs.plots import plot_faithfulness, plot_head_effects, plot_loadings, plot_sweep, plot_terms
 from graphs.qk.comparison import Comparison
 from graphs.qk.explanation import Explanation
 from graphs.qk.rivals import Competition
@@ -28,6 +28,7 @@ from graphs.schema.records import (
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import Provenance
 from graphs.schema.terms import Term, TermMatrix
+from graphs.task import Task, load_task
 
 __all__ = [
     "Annotations",
@@ -56,10 +57,14 @@ __all__ = [
     "Scores",
     "Supernode",
     "Sweep",
+    "Task",
     "Term",
     "TermMatrix",
     "TokenValue",
     "load",
+    "load_task",
+    "plot_faithfulness",
+    "plot_head_effects",
     "plot_loadings",
     "plot_sweep",
     "plot_terms",

@@ -24,9 +24,10 @@ from graphs.io import store
 from graphs.qk import explanation
 from graphs.qk.comparison import Comparison, compare
 from graphs.qk.contrasts import select_terms
+from graphs.qk.differences import stored_terms
 from graphs.qk.edges import qk_edges
 from graphs.qk.ends import Ends
-from graphs.qk.sources import QKBasis, StoredTerms
+from graphs.qk.sources import QKBasis, StoredTerms, Whose
 from graphs.qk.together import SIMILARITY, HeadClusters, together
 from graphs.schema.annotations import Annotations, updated
 from graphs.schema.features import Feature
@@ -86,6 +87,11 @@ class Graph:
         return self._data.listed(self._data.predictions)
 
     @property
+    def twin_tokens(self) -> list[str]:
+        """The counterfactual's. If there is one, every effect and edge is the prompt's less the twin's."""
+        return list(self._data.twin_tokens)
+
+    @property
     def targets(self) -> list[Prediction]:
         """The next tokens that the graph explains. There are none if its outputs are not logits."""
         return self._data.listed(self._data.targets)
@@ -97,7 +103,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Node]:
-        """What the graph explains: logits, a feature, an error, a direction or the sides of a score."""
+        """What the graph explains: logits, a metric, a node, a direction or the sides of a score."""
         return self._nodes.outputs()
 
     @cached_property
@@ -201,6 +207,7 @@ class Graph:
     def heads(self, top: int | None = None) -> Records[HeadEffect]:
         """Where heads look, by size of effect. The sink and self-attention are left out."""
         table = self._data.head_effects
+        has_twin = bool(self.provenance.counterfactual)
         found = [
             HeadEffect(
                 head=(name := str(Head(table.layer[i], table.head[i]))),
@@ -209,6 +216,8 @@ class Graph:
                 attention=float(table.attention[i]),
                 effect=float(table.effect[i]),
                 roles=self.provenance.head_roles.get(name, []),
+                twin_attention=float(table.twin_attention[i]) if has_twin else None,
+                by_attention=float(table.by_attention[i]) if has_twin else None,
             )
             for i in largest(table.effect, top)
         ]
@@ -224,13 +233,21 @@ class Graph:
         return Records(found, HeadLoading)
 
     def qk(
-        self, head: str, query: int, key: int, *, versus: Versus = None, basis: QKBasis = None
+        self,
+        head: str,
+        query: int,
+        key: int,
+        *,
+        versus: Versus = None,
+        basis: QKBasis = None,
+        of: Whose | None = None,
     ) -> TermMatrix:
         """Stored QK terms, or with `versus` their contrast with another key's. Raises `NotStoredError`.
 
         With `basis="writes"` the components are the heads and MLPs that wrote each side, in any graph.
+        Against a twin the terms are the `difference`, unless they are `of` the `prompt` or the `twin`.
         """
-        return select_terms(self._extent, StoredTerms(self._data, basis), head, query, key, versus)
+        return select_terms(self._extent, stored_terms(self._data, basis, of), head, query, key, versus)
 
     def stored_qk(self) -> list[tuple[str, int, int]]:
         """The (head, query, key) of every term matrix that the graph holds."""

@@ -1,6 +1,7 @@
 """Figures for a paper, by matplotlib. Each is drawn on `ax`, or a new figure, and returns the axes."""
 
 from collections.abc import Sequence
+from textwrap import fill
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from graphs.schema.ranking import largest
 from graphs.schema.records import Component, Edge
 from graphs.schema.sweeps import Sweep
+from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import printable, quote
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LABEL = 44  # characters
+_NUMBERED_HEADS = 12
 
 
 def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
@@ -49,14 +52,23 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
     if runs[0].controls:
         controls = np.array([run.control_values if sweep.traced else run.controls for run in runs])
         ax.plot(
-            scales, np.median(controls, axis=1), "--", color="0.4", label=f"{name}, control and its range"
+            scales,
+            np.median(controls, axis=1),
+            "--",
+            color="0.4",
+            label=f"{name}, random control and its range",
         )
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
-    for of_kind in zip(*(run.other_controls for run in runs), strict=True):
+    for of_kind, style in zip(
+        zip(*(run.other_controls for run in runs), strict=True), (":", "-."), strict=False
+    ):
         medians = np.array([control.value if sweep.traced else control.probability for control in of_kind])
-        ax.plot(scales, medians, ":", color="0.4", label=f"{name}, {of_kind[0].kind}")
+        ax.plot(scales, medians, style, color="0.4", label=f"{name}, {of_kind[0].kind} control")
     frozen = ", other heads frozen" if sweep.freeze_others else ""
-    ax.set(xlabel=f"scale (1 is the unmodified model{frozen})", ylabel=sweep.traced or "probability")
+    ax.set(
+        xlabel=f"scale (1 is the unmodified model{frozen})",
+        ylabel=fill(_plain(sweep.traced or "probability"), _LABEL),
+    )
     if not sweep.traced:
         ax.set_ylim(bottom=0)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
@@ -94,7 +106,14 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
         range(len(labels[1])), labels[1], fontsize=8, rotation=50, ha="right", rotation_mode="anchor"
     )
     versus = "" if matrix.versus is None else f", less {matrix.versus}"
-    ax.set(title=f"Head {matrix.head}, attention {matrix.attention:.2f}", ylabel=f"query {matrix.query}")
+    twin = (
+        ""
+        if matrix.twin_attention is None
+        else f", less its twin's terms (attention {matrix.twin_attention:.2f})"
+    )
+    ax.set(
+        title=f"Head {matrix.head}, attention {matrix.attention:.2f}{twin}", ylabel=f"query {matrix.query}"
+    )
     ax.set_xlabel(f"key {matrix.key}{versus}")
     ax.figure.colorbar(image, ax=ax, shrink=0.7, label="term")
     return ax
@@ -103,3 +122,84 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
 def _labels(components: Sequence[Component]) -> list[str]:
     texts = (c.name if c.label == c.kind else f"{c.name} {c.label}" for c in components)
     return [_plain(text if len(text) <= _LABEL else f"{text[: _LABEL - 3]}...") for text in texts]
+
+
+def plot_head_effects(task: TaskResult, ax: "Axes | None" = None) -> "Axes":
+    """A task's mean effect of every head, by layer and head. The leading heads show their numbers."""
+    cells = {tuple(map(int, row.head.split("."))): row for row in task.heads}
+    n_layers, n_heads = np.max(list(cells), axis=0) + 1
+    effects = np.array([[cells[layer, head].effect for head in range(n_heads)] for layer in range(n_layers)])
+    ax = axes(ax, 5.6, 4.6)
+    limit = float(np.abs(effects).max()) or 1.0
+    image = ax.imshow(effects, cmap="RdBu", vmin=-limit, vmax=limit, origin="lower", aspect="auto")
+    for (layer, head), row in list(cells.items())[:_NUMBERED_HEADS]:
+        colour = "white" if abs(row.effect) > 0.6 * limit else "black"
+        ax.text(
+            head,
+            layer,
+            f"{row.effect:+.2f}",
+            ha="center",
+            va="center",
+            fontsize=75 / max(n_heads, 12),
+            color=colour,
+        )
+    ax.set(xlabel="head", ylabel="layer", title=f"Mean effect over {task.chosen_on:,} prompts")
+    ax.set(xticks=range(0, n_heads, 1 + n_heads // 20), yticks=range(0, n_layers, 1 + n_layers // 20))
+    ax.figure.colorbar(image, ax=ax, label=f"effect against the {task.baseline}")
+    return ax
+
+
+def plot_faithfulness(task: TaskResult, ax: "Axes | None" = None, *, features: bool = False) -> "Axes":
+    """A task's faithfulness against the number of heads, or of `features`, that are kept."""
+    unit = "features" if features else "heads"
+    curves = {"the top heads": [(point.heads, point.value, point.error) for point in task.faithfulness]}
+    if features:
+        points = task.feature_faithfulness
+        curves = {
+            "the top features, and the errors": [
+                (point.features, point.value, point.error) for point in points
+            ],
+            "the top features alone": [(point.features, point.alone, point.alone_error) for point in points],
+        }
+    if not any(curves.values()):
+        needs = "dictionaries and held-out prompts" if features else "held-out prompts"
+        raise ValueError(f"the task has no faithfulness curve for {unit}: run it with {needs}")
+    ax = axes(ax, 5.6, 4.0)
+    ax.axhline(1, color="0.7", linewidth=0.8)
+    ax.axhline(0, color="0.7", linewidth=0.8)
+    for (label, curve), colour, marker in zip(curves.items(), COLOURS, "os", strict=False):
+        sizes, values, errors = np.array(curve, dtype=float).T
+        ax.errorbar(sizes, values, errors, marker=marker, markersize=4, color=colour, label=label)
+    named = [own for own in task.circuits if own.value is not None and (own.alone is not None) == features]
+    if named:
+        ax.plot(
+            [len(own.members) for own in named],
+            np.array([own.value for own in named]),
+            "D",
+            color=COLOURS[2],
+            label="a named circuit",
+        )
+    ax.set_xscale("symlog", linthresh=10 if features else 1, linscale=0.3)
+    ax.set_xticks(sizes, [f"{size:,.0f}" for size in sizes], fontsize=8, rotation=45 if features else 0)
+    ax.minorticks_off()
+    ax.set(xlabel=f"{unit} kept", ylabel="faithfulness", title=f"On {task.held_out:,} held-out prompts")
+    ax.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2)
+    return ax
+
+
+def plot_task(task: TaskResult) -> "Axes":
+    """A new figure with the map of heads and each curve that the task has. It returns the map's axes."""
+    from matplotlib import pyplot
+
+    curves = [
+        features
+        for features, points in ((False, task.faithfulness), (True, task.feature_faithfulness))
+        if points
+    ]
+    size = 5.2 * (1 + len(curves)), 4.4
+    first, *others = pyplot.subplots(1, 1 + len(curves), figsize=size, layout="constrained", squeeze=False)[
+        1
+    ][0]
+    for ax, features in zip(others, curves, strict=True):
+        plot_faithfulness(task, ax, features=features)
+    return plot_head_effects(task, first)

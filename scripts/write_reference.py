@@ -61,6 +61,10 @@ def foreign_base(own: type) -> Any:
     )
 
 
+def is_ours(own: type) -> bool:
+    return own.__module__.partition(".")[0] in ("attribution", "dictionaries", "graphs")
+
+
 def described(name: str, own: Any) -> Iterator[str]:
     if not inspect.isclass(own):
         yield f"| `{name}{signature(own)}` | {summary(own.__doc__)} |"
@@ -73,7 +77,10 @@ def described(name: str, own: Any) -> Iterator[str]:
     fields = [field.name for field in declared if field.name[0] != "_"]
     listed = f"Fields: {', '.join(f'`{field}`' for field in fields)}" if fields else ""
     yield f"| **`{name}`** | {f'{text} {listed}'.strip()} |"
-    for member, value in vars(own).items():
+    members = {
+        name: value for base in reversed(own.__mro__) if is_ours(base) for name, value in vars(base).items()
+    }
+    for member, value in members.items():
         if member[0] != "_" and isinstance(value, property | cached_property):
             yield f"| `.{member}` | {summary(value.__doc__)} |"
         elif member[0] != "_" and member not in fields and callable(method := getattr(own, member)):

@@ -21,9 +21,9 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli i
 
 # Each package's parts, lowest first. A part may import those before it, and none after it.
 PARTS = {
-    "graphs": "schema analysis qk io viewer exports plots graph server",
+    "graphs": "schema analysis qk io viewer exports plots graph task server",
     "attribution": """defaults limits arguments targets models engine prompt_files features fitted_features
-        neurons tracing analysis batch run tracer training walkthrough live cli""",
+        neurons sharing tracing analysis batch tasks run loaded tracer training walkthrough live cli""",
 }
 
 

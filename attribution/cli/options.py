@@ -1,9 +1,10 @@
 """Arguments and options that several commands share."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 import numpy as np
@@ -11,7 +12,11 @@ import numpy as np
 import attribution
 import graphs
 from attribution import limits
-from attribution.defaults import DEVICE_MAPS, DTYPES
+from attribution.defaults import DEVICE_MAPS, DTYPES, STEPS
+from attribution.targets import Estimate, tokens_in
+from graphs.graph import data_of
+from graphs.schema.metrics import Measure
+from graphs.task import task_of
 
 PATH = click.Path(path_type=Path)
 
@@ -46,6 +51,11 @@ other_weights = click.option(
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
 )
+chat = (
+    click.option("--chat", is_flag=True, help="Put the prompt in the chat template, as the user's."),
+    click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
+    click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
+)
 basis = click.option(
     "--basis",
     metavar="features|writes",
@@ -75,6 +85,86 @@ corpus = together(
     click.option("--split", default="train", help="The data set's split."),
     click.option("--text-field", default="text", help="The field of a record or a row with the text."),
 )
+
+
+metric = together(
+    click.option(
+        "--against",
+        metavar="TOKEN",
+        multiple=True,
+        help="Subtract this token's logit, in place of the mean. It repeats, or is a JSON list.",
+    ),
+    click.option(
+        "--metric",
+        type=click.Choice(get_args(Measure)),
+        help="Explain one number: the targets' summed probability, or their mean logit or log-probability, "
+        "less that of --against.",
+    ),
+)
+estimate = together(
+    click.option(
+        "--estimate",
+        type=click.Choice(get_args(Estimate)),
+        help="How effects against a twin are found. The gradient is faster.  [default: integrated]",
+    ),
+    click.option(
+        "--steps", type=click.IntRange(1, limits.STEPS), help=f"Of the integration.  [default: {STEPS}]"
+    ),
+)
+sources = together(
+    click.option(
+        "--model", help="A Hugging Face name or a folder.  [default: the one that the dictionaries name]"
+    ),
+    click.option(
+        "--dictionaries",
+        metavar="DIR|RELEASE",
+        help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
+    ),
+    token_features,
+    other_weights,
+)
+
+
+def tokens_of(given: Sequence[str]) -> Any:
+    """The tokens of an option that repeats. Each may be a JSON list, and one alone a table of weights."""
+    values = list(map(tokens_in, given))
+    if len(values) == 1 and isinstance(values[0], dict):
+        return values[0]
+    if any(isinstance(value, dict) for value in values):
+        raise click.UsageError("weights stand alone: put all the tokens in one table of them")
+    return [token for value in values for token in (value if isinstance(value, list) else [value])] or None
+
+
+def check_sources(given: dict[str, Any]) -> None:
+    if given["model"] is None and given["dictionaries"] is None:
+        raise click.UsageError("give a --model such as distilbert/distilgpt2, or --dictionaries, or both")
+
+
+def tracer_for_share(loading: dict[str, Any]) -> "attribution.Tracer":
+    """For a command whose prompts torchrun's processes share. Each takes its own device."""
+    from dictionaries.team import local_device
+
+    if loading["device_map"] is None:
+        loading["device"] = local_device(loading["device"])
+    return attribution.Tracer.load(**loading)
+
+
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def task_in(graph: graphs.Graph) -> graphs.Task | None:
+    """The task that the graph's file holds, if it holds one."""
+    return None if data_of(graph).task is None else task_of(graph)
+
+
+def one_prompt(graph: graphs.Graph) -> graphs.Graph:
+    """For a command about one prompt. On a task's file it says that this is the example."""
+    if (task := data_of(graph).task) is not None:
+        click.echo(
+            f"This is about the task's example prompt alone, {task.unit} {task.example_line}.", err=True
+        )
+    return graph
 
 
 def take_loading(given: dict[str, Any]) -> dict[str, Any]:

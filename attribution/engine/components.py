@@ -180,6 +180,15 @@ def named(
     return torch.stack(torch.broadcast_tensors(*columns), dim=-1).view(-1, 5)
 
 
+def places_of(wanted: Int[Tensor, "n"], ids: Int[Tensor, "id"]) -> Int[Tensor, "n"]:
+    """Where each of `wanted` stands among the distinct `ids`, or -1 if it is not there."""
+    if not len(ids):
+        return torch.full_like(wanted, -1)
+    ascending, order = ids.sort()
+    nearest = torch.searchsorted(ascending, wanted).clamp_(max=len(ids) - 1)
+    return order[nearest].where(ascending[nearest] == wanted, -1)
+
+
 def same_position(
     sources: Int[Tensor, "source"], targets: Int[Tensor, "target"]
 ) -> list[tuple[slice, slice]]:

@@ -16,7 +16,8 @@ class ForwardPass:
 
     Without `keep_blocks` only the last block's record is held, and any other is run again when it is needed.
     With `past` the tokens continue that pass's. Tensors and the arguments called `rows` then cover the new
-    positions alone.
+    positions alone. `streams` are the first residuals, from `x_0` on, if they are known or are not the
+    tokens' own.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class ForwardPass:
         keep_blocks: bool = True,
         n_blocks: int | None = None,
         past: "ForwardPass | None" = None,
+        streams: Sequence[Float[Tensor, "position d_model"]] = (),
     ) -> None:
         device = transformer.final_norm.weight.device
         start = 0 if past is None else past.span.stop
@@ -39,10 +41,11 @@ class ForwardPass:
             start:
         ]  # the sink's is unread
         self.positions = torch.arange(start, self.span.stop, device=device)
-        self.residuals = [transformer.embed(self.tokens, self.positions)]  # x_0..x_L, not centred
+        self.residuals = list(streams) or [transformer.embed(self.tokens, self.positions)]  # not centred
+        self.keeps_blocks = keep_blocks
         self._passes: dict[int, BlockPass] = {}
         self._probabilities: dict[int, Tensor] = {}
-        for layer in range(len(transformer.blocks) if n_blocks is None else n_blocks):
+        for layer in range(self.n_layers, len(transformer.blocks) if n_blocks is None else n_blocks):
             block = self.block(layer)
             heads = block.attention.head_inputs(self.residuals[-1], self.positions, self.span.stop)
             if past is not None:
@@ -61,12 +64,14 @@ class ForwardPass:
 
     def block_pass(self, layer: int) -> BlockPass:
         if layer not in self._passes:
-            self.release()
+            if not self.keeps_blocks:
+                self._passes.clear()
             self._passes[layer] = self.block(layer).forward(self.residuals[layer])
         return self._passes[layer]
 
     def release(self) -> None:
         """Lets go of the blocks' records."""
+        self.keeps_blocks = False
         self._passes.clear()
 
     def centre(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:

@@ -33,7 +33,7 @@ class Gradients:
     frozen: ByDepth  # with patterns and norm denominators frozen
     z: Mapping[int, Float[Tensor, "head position d_head"]]  # the real one of each head's `z`, by block
     triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
-    triple_values: Float[Tensor, "n 2"]  # that effect, and the attention `A`
+    triple_values: Float[Tensor, "n column"]  # that effect and the attention `A`, as `HeadEffects` has them
     attention_effect: Float[Tensor, ""]  # the summed size of that effect over all triples
     outputs: tuple[NodeName, ...]
     output_values: Float[Tensor, "output"]
@@ -66,7 +66,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         through_mlp = block.mlp.backward(at.mlp, pair) if reaches_mlp else torch.zeros_like(pair)
         written = block.after_attention(pair, through_mlp)
         through_heads, z[layer] = block.attention.backward(
-            at.attention, written, partial(_watch, strongest, total, layer)
+            at.attention, written, partial(collect_triples, strongest, total, layer)
         )
         pair = pair + through_mlp + through_heads
         kept |= {
@@ -83,15 +83,15 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
     )
 
 
-def _watch(
-    strongest: Largest, total: Tensor, layer: int, tile: Tile, pattern: Tensor, effect: Tensor
+def collect_triples(
+    strongest: Largest, total: Tensor, layer: int, tile: Tile, pattern: Tensor, effect: Tensor, *more: Tensor
 ) -> None:
-    """Collects the largest `A dT/dA` and adds up its size, without self-attention and the sink."""
+    """Collects a tile's largest effects and adds up their size, without self-attention and the sink."""
     effect.diagonal(tile.queries.start - tile.keys.start, 1, 2).zero_()
     if tile.keys.start == 0:
         effect[:, :, 0] = 0
     total += torch.linalg.vector_norm(effect, 1)
-    strongest.add(layer, (0, tile.queries.start, tile.keys.start), effect, pattern)
+    strongest.add(layer, (0, tile.queries.start, tile.keys.start), effect, pattern, *more)
 
 
 def score_gradients(

@@ -10,6 +10,7 @@ from torch import Tensor
 from attribution.engine.components import Components, names_of, node_ids
 from attribution.engine.edges import RESIDUAL, PointReadings
 from attribution.engine.forward import ForwardPass
+from attribution.engine.metrics import Measurement
 from attribution.engine.qk import FrozenSide, head_input
 from attribution.models.sublayers.tiles import HeadInputs
 from attribution.models.transformer import Transformer
@@ -28,6 +29,13 @@ class Objective:
     component: Components | None = None  # the output, if it is a component and not a readout
     # If one head gives `T`: the same function, of that block's queries, keys and values.
     of_heads: Callable[[HeadInputs], Float[Tensor, "..."]] | None = None
+    label: str = ""  # of the output, if its name does not say what it is
+    twin: "Objective | None" = None  # the same number on a counterfactual prompt
+
+    @property
+    def explained(self) -> Float[Tensor, "output"]:
+        """Each output's value, less the twin's if there is one."""
+        return self.readings.value - (0 if self.twin is None else self.twin.readings.value)
 
 
 def _readouts(
@@ -70,6 +78,29 @@ def logit_objective(
     vectors = norm.frozen_transposed(rows, x)
     readings = _readouts(outputs, depth, vectors, rows @ norm.bias + bias, rows @ norm(x) + bias)
     return Objective(outputs, depth, total, weight, readings)
+
+
+def metric_objective(forward: ForwardPass, node: NodeName, metric: Measurement) -> Objective:
+    """A function of the logits. Its one output reads by the function's tangent on this prompt."""
+    transformer = forward.transformer
+    norm = transformer.final_norm
+    unembedding = transformer.unembedding
+    depth = 2 * forward.n_layers
+
+    def of_normed(normed: Tensor) -> Tensor:
+        return metric(unembedding.linear(normed) + unembedding.bias, unembedding.soft_cap)
+
+    def total(stream: Tensor) -> Tensor:
+        return of_normed(norm(stream[..., node.position, :]))
+
+    x = forward.residuals[-1][node.position]
+    with torch.enable_grad():
+        normed = norm(x).detach().requires_grad_()
+        (row,) = torch.autograd.grad(value := of_normed(normed), normed)
+    value = value.detach()
+    offset = value + row @ (norm.bias - normed.detach())
+    readings = _readouts([node], depth, norm.frozen_transposed(row[None], x), offset[None], value[None])
+    return Objective((node,), depth, total, x.new_ones(1), readings, label=metric.metric.description)
 
 
 def linear_objective(

@@ -35,8 +35,8 @@ def connect(state: PromptState, target: TracedTarget, groups: Sequence[Component
     nodes = stacked([output_nodes(state, target.objective), component_nodes(state, target.gradients, groups)])
     index = NodeIndex(nodes, state.model.device)
     pieces = chain(
-        state.basis.output_edges(target.objective, target.reader),
-        state.basis.edges(targets_in(groups), target.reader),
+        state.graph_basis.output_edges(target.objective, target.reader),
+        state.graph_basis.edges(targets_in(groups), target.reader),
     )
     return nodes, stacked(
         [connect_piece(piece, index.has(piece.sources.ids), nodes, index) for piece in pieces]

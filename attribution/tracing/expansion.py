@@ -42,12 +42,17 @@ def expand(
     n_before = len(data.nodes)
     outputs = {str(node): node for node in target.objective.outputs}
     asked = [_parse(state, data, outputs, name) for name in names]
-    parts = [part for node in asked for part in state.basis.strongest_parts(node, target.gradients.real, top)]
+    parts = [
+        part
+        for node in asked
+        for part in state.basis.strongest_parts(node, target.gradients.real, top, state.twin_forward)
+    ]
     opened = state.opening([*asked, *parts])
     named = [found for node in asked for found in _as_components(opened, target, node, parts)]
+    alone = replace(opened, twin=None)
     inputs = (
-        opened.basis.strongest_inputs(*_incoming(opened, target, node), top + _n_inputs(data, node))
-        for node in named
+        opened.basis.strongest_inputs(*_incoming(alone, target, node), top + _n_inputs(data, node))
+        for node in (named if opened.basis.has_sums else ())
     )
     opened = opened.opening(list(chain(*inputs)))
     if opened.basis is not state.basis:
@@ -112,9 +117,9 @@ def _n_inputs(data: GraphData, node: NodeName) -> int:
 def _incoming(state: PromptState, target: TracedTarget, node: NodeName) -> tuple[Incoming, int]:
     """The edges into one node from all that it reads, and its column among their targets."""
     if node in target.objective.outputs:
-        pieces = state.basis.output_edges(target.objective, target.reader)
+        pieces = state.graph_basis.output_edges(target.objective, target.reader)
     else:
-        pieces = state.basis.edges([find_component(state, node, "it has no inputs")], target.reader)
+        pieces = state.graph_basis.edges([find_component(state, node, "it has no inputs")], target.reader)
     wanted = _ids(state, [node])
     return next(
         (piece, int((piece.targets == wanted).nonzero())) for piece in pieces if wanted in piece.targets
@@ -202,7 +207,7 @@ class _Expansion:
         into_old = taken(added, added.target < len(data.nodes))  # which no longer count as dropped
         nodes.dropped[:] -= np.bincount(into_old.target, into_old.weight, minlength=len(nodes))
         nodes.dropped_abs[:] = (nodes.dropped_abs - kept_incoming(nodes, into_old)).clip(0)
-        features, spellings = state.labels.extract(shown_units(nodes, data.matrices.values()))
+        features, spellings = state.labels.extract(shown_units(nodes, data.described_matrices))
         return replace(
             data,
             nodes=nodes,
@@ -216,11 +221,11 @@ class _Expansion:
 
     def _new_edges(self, nodes: Nodes, new: Int[Tensor, "n"]) -> Iterator[Edges]:
         """The edges from the new nodes into the old ones, and from all nodes into the new ones."""
-        basis = self._state.basis
+        basis = self._state.graph_basis
         reader = self._target.reader
         index = NodeIndex(nodes, self._state.model.device)
         old_targets, new_targets = (
-            targets_in(components_in(self._state, ids, basis.depths[-1]))
+            targets_in(components_in(self._state, ids, self._state.basis.depths[-1]))
             for ids in (self._index.ids[self._data.n_outputs :], new)
         )
         into_old = chain(

@@ -7,7 +7,14 @@ import torch
 from attribution.engine.bases.basis import Reader
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.components import Components
-from attribution.engine.objective import Objective, linear_objective, logit_objective, score_objective
+from attribution.engine.objective import (
+    Objective,
+    linear_objective,
+    logit_objective,
+    metric_objective,
+    score_objective,
+)
+from attribution.tracing.metrics import runnable
 from attribution.tracing.request import TraceRequest, check_exists
 from attribution.tracing.state import PromptState
 from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
@@ -20,7 +27,7 @@ _COVERED_PROBABILITY = 0.95
 
 def at_every_position(state: PromptState, node: NodeName) -> Components:
     """The components with the node's name but for its position, where they are born."""
-    born = state.basis.components(node.depth)
+    born = state.graph_basis.components(node.depth)
     return born[
         (born.kind == node.kind)
         & (born.index == node.index)
@@ -58,6 +65,8 @@ def make_objective(state: PromptState, request: TraceRequest) -> Objective:
     if first.kind == Kind.LOGIT:
         outputs = _likeliest(state, request) if request.wants_likeliest else request.outputs
         return logit_objective(forward, outputs, request.against, request.weights)
+    if request.metric is not None:
+        return metric_objective(forward, first, runnable(request.metric))
     if first.kind == Kind.QUERY:
         return score_objective(forward, request.outputs)
     if first.kind == Kind.DIRECTION:

@@ -6,7 +6,7 @@ The model's and the dictionaries' weights are already loaded, and are not counte
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,8 @@ _CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
 _COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
 _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
 _USUAL_L0 = 32.0  # for SAEs that do not say
+_TASK_TOKENS = 512  # in a batch. On a CPU more are no faster
+_TASK_READINGS = 250  # vectors at a position, while the routes into the leading heads are followed
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -55,6 +57,12 @@ class Budget:
             if self.given:
                 limit = f"the budget is {_gigabytes(self.total)}: {remedy}, or raise memory_gb (--memory-gb)"
             raise ValueError(f"{what} would need about {_gigabytes(self._with(n_bytes))}, and {limit}")
+
+    def with_twin(self) -> "Budget":
+        """The twin takes as much again, and so do their differences and the passes in between."""
+        budget = replace(self, base=3 * self.base, passes=3 * self.passes)
+        budget.require(0, "the prompt with its twin", "shorten them")
+        return budget
 
     def _with(self, n_bytes: float) -> float:
         return self.base + min(n_bytes + _MOST_CHUNK_BYTES, n_bytes / (1 - _CHUNK_SHARE))
@@ -154,6 +162,18 @@ def batch_size(model: Model, budget: Budget, n: int) -> int:
     sizes = model.transformer.blocks.sizes(n)
     one_copy = model.dtype.itemsize * (sizes.kept + sizes.working + 3 * model.vocabulary.size)
     return max(1, budget.chunk // one_copy)
+
+
+def task_batch_size(model: Model, budget: Budget, n: int) -> int:
+    """How many prompts of `n` tokens a task runs at a time, each with its twin and its gradients."""
+    sizes = model.transformer.blocks.sizes(n)
+    n_passes = 2 + (0 if model.transformer.blocks.copied_bytes else 3)  # what autograd keeps counts as three
+    passes = n_passes * model.n_layers * (sizes.kept + n * n * model.n_heads)
+    readings = n * model.d_model * (_TASK_READINGS + 4 * model.n_heads)
+    one_prompt = model.dtype.itemsize * (passes + readings + 4 * model.vocabulary.size)
+    budget.require(one_prompt, f"a task's prompt of {n:,} tokens", "shorten it")
+    most_tokens = _TASK_TOKENS if model.device.type == "cpu" else 16 * _TASK_TOKENS
+    return max(1, min(most_tokens // n, (budget.total - budget.base) // (2 * one_prompt)))
 
 
 def edge_bytes(model: Model, n_edges: float) -> float:

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
-from attribution.engine.components import Components, Names, names_of, node_ids, node_names
+from attribution.engine.bases.basis import Basis
+from attribution.engine.components import Components, Names, names_of, node_ids, node_names, places_of
 from attribution.engine.gradients import Gradients, effects
 from attribution.engine.objective import Objective
 from attribution.tracing.host import to_numpy
 from attribution.tracing.state import PromptState
 from graphs.analysis.supernodes import LEAST_SIMILARITY
 from graphs.schema.kinds import Kind
+from graphs.schema.labels import in_place_of
+from graphs.schema.names import NodeName
 from graphs.schema.tables import Cosines, Ints, Nodes, stacked
 
 
@@ -37,8 +41,9 @@ class NodeIndex:
 
 
 def _table(
-    state: PromptState, names: Names, activation: Tensor, effect: Tensor, frozen_effect: Tensor
+    names: Names, labels: list[str], activations: Sequence[Tensor], effect: Tensor, frozen_effect: Tensor
 ) -> Nodes:
+    """`activations` are the prompt's, and then any twin's."""
     kind, layer, position, index, key = to_numpy(names.T.contiguous())
     zeros = np.zeros_like(to_numpy(effect))
     return Nodes(
@@ -47,8 +52,9 @@ def _table(
         position=position,
         index=index,
         key=key,
-        label=np.array(state.labels.of(node_names(names)), dtype=np.str_),
-        activation=to_numpy(activation),
+        label=np.array(labels, dtype=np.str_),
+        activation=to_numpy(activations[0]),
+        twin_activation=to_numpy(activations[1]) if activations[1:] else zeros.copy(),
         effect=to_numpy(effect),
         frozen_effect=to_numpy(frozen_effect),
         value=zeros,
@@ -60,25 +66,50 @@ def _table(
 
 def output_nodes(state: PromptState, objective: Objective) -> Nodes:
     """An output's effect is its own part of T."""
-    effect = objective.weight * objective.readings.value
+    effect = objective.weight * objective.explained
     activation = torch.ones_like(effect) if objective.component is None else objective.component.activation
-    return _table(state, names_of(objective.outputs, effect.device), activation, effect, effect)
+    labels = [objective.label] if objective.label else state.labels.of(objective.outputs)
+    activations = [activation] * (2 if state.twin else 1)
+    return _table(names_of(objective.outputs, effect.device), labels, activations, effect, effect)
 
 
 def component_nodes(state: PromptState, gradients: Gradients, groups: Sequence[Components]) -> Nodes:
     """The rows of one or more groups of components, each at its birth. What they read is filled in later."""
+    names = torch.cat([group.names for group in groups])
+    activations = [torch.cat([group.activation for group in groups])]
+    if state.twin is not None:
+        activations = [_activations_in(side.basis, groups) for side in (state, state.twin)]
     return _table(
-        state,
-        names=torch.cat([group.names for group in groups]),
-        activation=torch.cat([group.activation for group in groups]),
+        names,
+        _labels(state, node_names(names)),
+        activations,
         effect=torch.cat([effects(group, gradients.real) for group in groups]),
         frozen_effect=torch.cat([effects(group, gradients.frozen) for group in groups]),
     )
 
 
+def _activations_in(basis: Basis, groups: Sequence[Components]) -> Float[Tensor, "n"]:
+    """Those of the components of these names in one prompt. An absent one's is zero."""
+    tables = [basis.components(group.depth) for group in groups]
+    found = (
+        pad(table.activation, (0, 1))[places_of(group.ids, table.ids)]
+        for group, table in zip(groups, tables, strict=True)
+    )
+    return torch.cat(list(found))
+
+
+def _labels(state: PromptState, nodes: Sequence[NodeName]) -> list[str]:
+    """The prompt's labels. A token that the twin has changed says to what."""
+    labels = state.labels.of(nodes)
+    for i, node in enumerate(nodes):
+        if state.twin and node.kind == Kind.TOKEN:
+            labels[i] = in_place_of(labels[i], *state.twin.labels.of([node]))
+    return labels
+
+
 def components_in(state: PromptState, ids: Int[Tensor, "id"], depth: int) -> list[Components]:
     """The components with these ids, by the depth of their birth, from `depth` down."""
-    tables = (state.basis.components(born) for born in reversed(state.basis.depths) if born <= depth)
+    tables = (state.graph_basis.components(born) for born in reversed(state.basis.depths) if born <= depth)
     return [table[table.is_new & torch.isin(table.ids, ids)] for table in tables]
 
 
@@ -94,7 +125,7 @@ def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components])
     vectors = state.forward.residuals[0].new_zeros(len(nodes), state.model.d_model)
     for group in groups:
         kept = index.has(group.ids)
-        vectors[index.rows(group.ids[kept])] = torch.nn.functional.normalize(group.vectors()[kept], dim=1)
+        vectors[index.rows(group.ids[kept])] = normalize(group.vectors()[kept], dim=1)
     place = nodes.position.astype(np.int64) * 256 + nodes.kind
     order = np.argsort(place, kind="stable").astype(np.int32)
     for rows in np.split(order, np.flatnonzero(np.diff(place[order])) + 1):

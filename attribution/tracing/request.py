@@ -1,18 +1,20 @@
 """What a user asks a trace for, checked against the model before anything is run."""
 
 import hashlib
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, cast, get_args
+from dataclasses import dataclass, replace
+from typing import cast, get_args
 
 import numpy as np
 import torch
 
 from attribution import limits
-from attribution.arguments import as_dict, one_row, scalar
-from attribution.models.model import Model
-from attribution.targets import AttentionScore, Direction, Reading, Target, Token
+from attribution.arguments import as_dict, one_row
+from attribution.engine.metrics import Measurement
+from attribution.models.model import Model, Prompt
+from attribution.targets import Against, AttentionScore, Direction, Estimate, Reading, Target
+from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
+from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import (
@@ -25,9 +27,9 @@ from graphs.schema.kinds import (
     WRITES,
     Kind,
 )
+from graphs.schema.metrics import Measure
 from graphs.schema.names import Extent, NodeName, is_node_name, whole_number
 from graphs.schema.tables import Floats, GraphData
-from graphs.schema.tokens import quote
 
 _LIKELIEST = -1  # in place of a token id, until the model has run
 
@@ -42,6 +44,9 @@ class TraceRequest:
     reading: Reading
     max_nodes: int | None
     weights: tuple[float, ...] = ()  # of the logits, if the user gave any
+    metric: Measurement | None = None  # if the one output is a metric
+    counterfactual: tuple[int, ...] = ()
+    steps: int = 0  # over which the gradients against it are integrated
 
     @property
     def wants_likeliest(self) -> bool:
@@ -56,7 +61,15 @@ class TraceRequest:
         asked = self.token_ids, outputs, self.against, self.direction.tolist(), self.reading, self.max_nodes
         tools = model.fingerprint, str(model.module.dtype), fingerprint_of(dictionaries)
         fitted = ["fitted"] if dictionaries is not None and dictionaries.token_features == "fitted" else []
-        return hashlib.sha256(repr((asked, tools, *fitted, *self.weights)).encode()).hexdigest()[:32]
+        metric = [] if self.metric is None else [self.metric.metric]
+        twin = [(self.counterfactual, self.steps)] if self.counterfactual else []
+        text = repr((asked, tools, *fitted, *self.weights, *metric, *twin))
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @property
+    def alone(self) -> "TraceRequest":
+        """The same request with no twin."""
+        return replace(self, counterfactual=(), steps=0)
 
 
 def fingerprint_of(dictionaries: Attached | None) -> str:
@@ -77,42 +90,88 @@ def chosen_reading(reading: Reading | None, dictionaries: Attached | None) -> Re
 def make_request(
     model: Model,
     dictionaries: Attached | None,
-    token_ids: list[int],
+    prompt: list[int],
+    *,
     target: Target,
-    against: Token | None,
+    against: Against,
     position: int | None,
     max_nodes: int | None,
     reading: Reading | None,
+    metric: Measure | None,
+    counterfactual: Prompt | None,
+    estimate: Estimate | None,
+    steps: int | None,
 ) -> TraceRequest:
-    reading = chosen_reading(reading, dictionaries)
-    extent = model.extent(len(token_ids))
-    direction: Floats = np.empty(0)
-    at = extent.position(-1 if position is None else position)
+    max_nodes = None if max_nodes is None else whole_number(max_nodes, "max_nodes")
+    reading = chosen_reading(reading or (None if counterfactual is None else "effect"), dictionaries)
+    at = model.extent(len(prompt)).position(-1 if position is None else position)
+    request = TraceRequest(prompt, (), None, np.empty(0), at, reading, max_nodes)
     target = as_dict(target)
     given = one_row(list(target) if isinstance(target, Mapping) else target, "targets", limits.TARGETS)
-    rival = None if against is None else _token(model, against)
-    weights: tuple[float, ...] = ()
-    if not (others := [one for one in given if has_own_position(one) or isinstance(one, Direction)]):
-        outputs = tuple(NodeName(Kind.LOGIT, model.n_layers + 1, at, t) for t in _tokens(model, given, rival))
-        weights = _weights(target, len(outputs)) if isinstance(target, Mapping) else ()
+    if not any(has_own_position(one) or isinstance(one, Direction) for one in given):
+        tokens = target if isinstance(target, Mapping) else given[0] if len(given) == 1 else given
+        request = _of_logits(model, request, tokens, against, metric)
     elif isinstance(target, Mapping):
         raise ValueError("only tokens can have weights: give a node, a direction or a score alone")
     elif len(given) > 1:
         raise ValueError("only tokens can be traced together: give a node, a direction or a score alone")
-    elif rival is not None:
+    elif against is not None:
         raise ValueError("against subtracts one logit from another, and the target is no logit: leave it out")
-    elif isinstance(only := others[0], Direction):
+    elif metric is not None:
+        raise ValueError("a metric is of tokens, and the target is none: leave it out")
+    elif isinstance(only := given[0], Direction):
         direction = _vector(model, only)
         outputs = (NodeName(Kind.DIRECTION, int(only.layer) + 1, at),)
+        request = replace(request, outputs=outputs, direction=direction)
     elif position is not None:
         raise ValueError("a node or a score has its own position: leave out position")
     elif isinstance(only, AttentionScore):
-        outputs = _sides(extent, only)
+        request = replace(request, outputs=_sides(model.extent(len(prompt)), only))
+    elif counterfactual is not None:
+        raise ValueError(
+            "a node reads its input otherwise in each prompt, so it cannot be traced against a "
+            "counterfactual: choose tokens, a direction or a score"
+        )
     else:
-        outputs = (_component(model, dictionaries, extent.node(str(only))),)
-    max_nodes = None if max_nodes is None else whole_number(max_nodes, "max_nodes")
-    node_budget(max_nodes, len(outputs))
-    return TraceRequest(token_ids, outputs, rival, direction, at, reading, max_nodes, weights)
+        node = model.extent(len(prompt)).node(str(only))
+        request = replace(request, outputs=(_component(model, dictionaries, node),))
+    node_budget(max_nodes, len(request.outputs))
+    if counterfactual is not None:
+        return _against_twin(model, request, counterfactual, steps_of(estimate, steps))
+    if estimate is not None or steps is not None:
+        raise ValueError("estimate and steps are for effects against a counterfactual: give one, or neither")
+    return request
+
+
+def _of_logits(
+    model: Model, request: TraceRequest, target: Target, against: Against, measure: Measure | None
+) -> TraceRequest:
+    """Each token is an output of its own, unless they make up a metric."""
+    rivals = [] if against is None else token_ids(model, against, "tokens to measure against")
+    if callable(target) or measure is not None or len(rivals) > 1:
+        metric = make_metric(model, target, rivals or None, measure)
+        output = NodeName(Kind.METRIC, model.n_layers + 1, request.position)
+        return replace(request, outputs=(output,), metric=metric)
+    listed = list(target) if isinstance(target, Mapping) else target
+    tokens = [_LIKELIEST] if target is None else token_ids(model, listed, "targets")
+    check_apart(model, tokens, rivals)
+    return replace(
+        request,
+        outputs=tuple(NodeName(Kind.LOGIT, model.n_layers + 1, request.position, token) for token in tokens),
+        against=next(iter(rivals), None),
+        weights=tuple(weights_of(target, len(tokens))) if isinstance(target, Mapping) else (),
+    )
+
+
+def _against_twin(model: Model, request: TraceRequest, counterfactual: Prompt, steps: int) -> TraceRequest:
+    twin = twin_ids(model, request.token_ids, counterfactual)
+    read = request.outputs[0].position
+    if twin[: read + 1] == request.token_ids[: read + 1]:
+        raise ValueError(
+            f"the target is read at position {read}, and the counterfactual differs only after that: change "
+            "an earlier token"
+        )
+    return replace(request, counterfactual=tuple(twin), steps=steps)
 
 
 def request_of(data: GraphData) -> TraceRequest:
@@ -121,9 +180,18 @@ def request_of(data: GraphData) -> TraceRequest:
     outputs = tuple(map(data.nodes.placed, range(data.n_outputs)))
     against = next(iter(data.against.token.tolist()), None)
     reading = cast(Reading, made.reading if made.reading in get_args(Reading) else "decoder")
-    weights = tuple(made.target_weights)
     return TraceRequest(
-        data.token_ids, outputs, against, data.direction, made.position, reading, made.max_nodes, weights
+        data.token_ids,
+        outputs,
+        against,
+        data.direction,
+        made.position,
+        reading,
+        made.max_nodes,
+        weights=tuple(made.target_weights),
+        metric=Measurement(made.metric, data.function) if made.metric else None,
+        counterfactual=tuple(made.counterfactual),
+        steps=made.steps,
     )
 
 
@@ -131,35 +199,6 @@ def has_own_position(target: object) -> bool:
     """Whether a target says where it is read, as a score and a component do."""
     is_component = isinstance(target, str) and is_node_name(target) and "@" in target
     return is_component or isinstance(target, AttentionScore)
-
-
-def _token(model: Model, token: Token) -> int:
-    node = NodeName.match(token) if isinstance(token, str) else None
-    return model.vocabulary.single(node.index if node is not None and node.kind == Kind.LOGIT else token)
-
-
-def _tokens(model: Model, given: list, rival: int | None) -> list[int]:
-    tokens = [_LIKELIEST] if given == [None] else list(dict.fromkeys(_token(model, token) for token in given))
-    if not tokens:
-        raise ValueError("the list of targets is empty: give a token, or None for the likeliest")
-    if rival is not None and rival in tokens:
-        raise ValueError(
-            f"{quote(model.vocabulary.text_of(rival))} is both a target and what it is measured against, "
-            "so their difference is zero: choose two different tokens"
-        )
-    return tokens
-
-
-def _weights(target: Mapping[Any, Any], n_tokens: int) -> tuple[float, ...]:
-    if n_tokens < len(target):
-        raise ValueError("two of the weighted targets are one token: give each token one weight")
-    weights = list(map(scalar, target.values()))
-    for token, weight in zip(target, weights, strict=True):
-        if not isinstance(weight, int | float) or not math.isfinite(weight):
-            raise ValueError(f"the weight of the target {token!r} is {weight!r}: give a finite number")
-    if not any(weights):
-        raise ValueError("all weights of the targets are zero, so there is nothing to explain: give others")
-    return tuple(map(float, weights))
 
 
 def _vector(model: Model, direction: Direction) -> Floats:

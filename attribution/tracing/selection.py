@@ -50,7 +50,9 @@ def wiring_of_names(state: PromptState, names: Names) -> Wiring:
 def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
     outputs = wiring_of(state.extent, target.objective.outputs)
     tables = {
-        depth: state.basis.components(depth) for depth in state.basis.depths if depth <= outputs.reads.max()
+        depth: state.graph_basis.components(depth)
+        for depth in state.basis.depths
+        if depth <= outputs.reads.max()
     }
     columns = []
     for table in tables.values():

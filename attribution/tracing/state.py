@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.differences import Differences
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.tokens import TokenBasis
 from attribution.engine.bases.writes import WriteBasis
@@ -33,6 +36,9 @@ class PromptState:
     writes: WriteBasis  # with nothing opened: the heads and the MLPs, which any prompt can be read by
     labels: Labels
     budget: Budget
+    features: Features
+    neurons: Neurons
+    twin: "PromptState | None" = None  # a counterfactual prompt, with the same parts opened
 
     @classmethod
     def of(
@@ -43,9 +49,11 @@ class PromptState:
         neurons: Neurons,
         token_ids: Sequence[int],
         budget: Budget,
+        streams: Sequence[Tensor] = (),
     ) -> "PromptState":
-        """Runs the prompt."""
-        forward = ForwardPass(model.transformer, token_ids, keep_blocks=budget.fits(budget.passes))
+        """Runs the prompt, unless its residuals are given as `streams`."""
+        keeps = budget.fits(budget.passes)
+        forward = ForwardPass(model.transformer, token_ids, keep_blocks=keeps, streams=streams)
         if not forward.residuals[-1].isfinite().all():
             raise ValueError("the model gives NaN or infinite values on this prompt: check its weights")
         writes = WriteBasis(forward, budget.chunk)
@@ -57,10 +65,44 @@ class PromptState:
         decomposed = () if dictionaries is None else dictionaries.decomposed
         labels = Labels(model, forward, features, neurons, decomposed)
         extent = model.extent(len(token_ids))
-        return cls(model, dictionaries, list(token_ids), extent, forward, basis, writes, labels, budget)
+        return cls(
+            model,
+            dictionaries,
+            list(token_ids),
+            extent,
+            forward,
+            basis,
+            writes,
+            labels,
+            budget,
+            features,
+            neurons,
+        )
+
+    def with_twin(self, token_ids: Sequence[int]) -> "PromptState":
+        """Runs a twin of the same length. With no tokens it is the state as it is."""
+        if not token_ids:
+            return self
+        budget = self.budget.with_twin()
+        if not budget.fits(budget.passes):
+            self.forward.release()
+        twin = self.of(self.model, self.dictionaries, self.features, self.neurons, token_ids, budget)
+        return replace(self, twin=twin, budget=budget)
+
+    @property
+    def twin_forward(self) -> ForwardPass | None:
+        return None if self.twin is None else self.twin.forward
+
+    @cached_property
+    def graph_basis(self) -> Basis | Differences:
+        """What a graph's nodes and edges are made of: the prompt's components, less any twin's."""
+        return self.basis if self.twin is None else Differences(self.basis, self.twin.basis)
 
     def with_basis(self, basis: Basis) -> "PromptState":
-        return replace(self, basis=basis)
+        if basis is self.basis:
+            return self
+        twin = self.twin and self.twin.with_basis(self.twin.basis.opening(basis.opened))
+        return replace(self, basis=basis, twin=twin)
 
     def opening(self, nodes: Sequence[NodeName]) -> "PromptState":
         """The state in which any keys and neurons among these nodes are components."""

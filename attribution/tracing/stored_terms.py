@@ -31,13 +31,15 @@ class TermsToStore:
     by_writers: dict[Triple, TermMatrix]  # for the leading heads whose terms an error leads
     searched: Ints
     cosines: Cosines
+    of_twin: dict[Triple, TermMatrix]  # at the same triples as the first two, if there is a twin
+    of_twin_by_writers: dict[Triple, TermMatrix]
 
 
 def store_terms(
     state: PromptState, nodes: Nodes, edges: Edges, head_effects: HeadEffects, gradients: Gradients
 ) -> TermsToStore:
     loadings = sum_loadings(nodes, edges)
-    leading = leading_triples(nodes, loadings, HEADS)
+    leading = leading_triples(nodes, loadings, head_effects if state.twin else None, HEADS)
     terms = QKTerms(state, gradients)
     most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
     chosen = []
@@ -63,12 +65,19 @@ def store_terms(
         pair = [triple, *(triple._replace(key=key) for key in rivals[triple][:1])]
         if led_by_an_error(contrast(*(matrices[member] for member in pair))):
             unexplained += pair
+    twin = state.twin and QKTerms(state.twin)
     return TermsToStore(
         matrices=matrices,
-        by_writers=dict(zip(unexplained, terms.in_basis("writes").matrices(unexplained), strict=True)),
+        by_writers=_by_triple(terms.in_basis("writes"), unexplained),
         searched=np.flatnonzero([triple in searched for triple in matrices]),
         cosines=_cosines(terms, matrices, chosen, loadings),
+        of_twin=_by_triple(twin, sorted(matrices)) if twin else {},
+        of_twin_by_writers=_by_triple(twin.in_basis("writes"), unexplained) if twin else {},
     )
+
+
+def _by_triple(terms: QKTerms, triples: Sequence[Triple]) -> dict[Triple, TermMatrix]:
+    return dict(zip(triples, terms.matrices(triples), strict=True))
 
 
 def _ranked(nodes: Nodes, leading: Sequence[Triple], loadings: Loadings, heads: HeadEffects) -> list[Triple]:

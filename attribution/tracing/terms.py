@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.openings import leading_neurons
-from attribution.engine.components import Components, node_ids, node_names
+from attribution.engine.components import Components, node_ids, node_names, places_of
 from attribution.engine.forward import pattern_of
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
@@ -68,6 +68,12 @@ class QKTerms:
         state = self._state
         words = side_bases(basis, state.basis.name)
         return self._with_bases([state.writes if word == "writes" else state.basis for word in words])
+
+    def like(self, other: "QKTerms") -> "QKTerms":
+        """The terms of this prompt in the bases that another's are in, with the same neurons opened."""
+        state = self._state
+        ours = {state.basis.name: state.basis, "writes": state.writes}
+        return self._with_bases([ours[basis.name].opening(basis.opened) for basis in other._bases.values()])
 
     def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":
         """The terms with `count` neurons taken out of their MLPs on each side: those of largest marginal."""
@@ -175,8 +181,8 @@ class QKTerms:
         matrix = self.matrix(triple)
         scale = self._forward.block(head.layer).attention.scale
         queries = self._side(head, "query", query)
-        ours, order = self._identities(self.components("key", head.layer, key)).sort()
-        at_key = np.column_stack([matrix.values[:, order.cpu().numpy()], np.zeros(len(queries))])
+        ours = self._identities(self.components("key", head.layer, key))
+        at_key = np.column_stack([matrix.values, np.zeros(len(queries))])  # the last is for what it lacks
         visible = self._state.extent.keys(head.layer, query)
         others = sorted(set(visible) - {0, key})
         least = np.zeros(query + 1)
@@ -184,9 +190,7 @@ class QKTerms:
         for start in range(0, len(others), step):
             piece = self._bases["key"].stream(2 * head.layer, others[start : start + step])
             terms = score_terms(queries, self.frozen(head, "key").project(piece), scale).numpy()
-            theirs = self._identities(piece)
-            nearest = torch.searchsorted(ours, theirs).clamp_(max=len(ours) - 1)
-            column = nearest.where(ours[nearest] == theirs, len(ours)).cpu().numpy()
+            column = places_of(self._identities(piece), ours).cpu().numpy()
             np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms, at_key[:, column]).min(0))
         keys = np.flatnonzero(least)
         return keys[np.lexsort((least[keys], -attention_moved(matrix, keys, least[keys])))][:top].tolist()

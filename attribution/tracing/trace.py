@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -39,24 +40,25 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     outputs = target.objective.outputs
     if state.basis.has_sums:  # the edges are counted only after the keys and neurons have been listed
         check_size(state.model, state.dictionaries, request, state.budget)
-    opened = state.opening(outputs).basis.opened_for_graph(target.gradients, request.max_nodes)
+    opened = state.opening(outputs).basis.opened_for_graph(
+        target.gradients, request.max_nodes, state.twin_forward
+    )
     state = state.with_basis(opened)
     candidates = selection.find_candidates(state, target)
     groups = candidates.groups(selection.choose(state, target, candidates, request.max_nodes))
     nodes, edges = assembly.without_strays(*assembly.connect(state, target, groups), len(outputs))
     head_effects = _head_effects(target.gradients)
     terms = store_terms(state, nodes, edges, head_effects, target.gradients)
-    features, spellings = state.labels.extract(shown_units(nodes, terms.matrices.values()))
+    features, spellings = state.labels.extract(
+        shown_units(nodes, [*terms.matrices.values(), *terms.of_twin.values()])
+    )
 
-    probabilities = state.forward.probabilities(request.position)
-    likeliest = probabilities.topk(min(_PREDICTIONS, len(probabilities))).indices.tolist()
     logits = [node.index for node in outputs if node.kind == Kind.LOGIT]
     rival = [] if request.against is None else [request.against]
-    predictions, targets, against = (
-        Tokens(np.array(tokens, dtype=np.int32), to_numpy(probabilities[tokens]))
-        for tokens in (likeliest, logits, rival)
-    )
-    mentioned = sorted({*state.token_ids, *likeliest, *logits, *rival})
+    predictions, targets, against = (_tokens(state, request, listed) for listed in (None, logits, rival))
+    twin_predictions = _tokens(state.twin, request, None) if state.twin else _tokens(state, request, [])
+    predicted = *predictions.token.tolist(), *twin_predictions.token.tolist()
+    mentioned = sorted({*state.token_ids, *request.counterfactual, *predicted, *logits, *rival})
     n_candidates = (
         len(outputs)
         + len(candidates)
@@ -65,7 +67,7 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     )
     return Graph(
         GraphData(
-            provenance=_provenance(state, request, target.gradients, n_candidates),
+            provenance=_provenance(state, request, target, n_candidates),
             token_ids=state.token_ids,
             spellings=spellings | {token: state.model.spelling(token) for token in mentioned},
             predictions=predictions,
@@ -89,14 +91,41 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
             features=features,
             sweeps=[],
             annotations=Annotations(),
+            twin_predictions=twin_predictions,
+            twin_matrices=terms.of_twin,
+            twin_writer_matrices=terms.of_twin_by_writers,
+            function=request.metric.function if request.metric else None,
         )
     )
 
 
+def _tokens(state: PromptState, request: TraceRequest, tokens: list[int] | None) -> Tokens:
+    """Those next tokens with their probabilities, or the likeliest."""
+    probabilities = state.forward.probabilities(request.position)
+    if tokens is None:
+        tokens = probabilities.topk(min(_PREDICTIONS, len(probabilities))).indices.tolist()
+    return Tokens(np.array(tokens, dtype=np.int32), to_numpy(probabilities[tokens]))
+
+
 def _head_effects(gradients: Gradients) -> HeadEffects:
     layer, head, query, key = to_numpy(gradients.triples.T)
-    effect, attention = to_numpy(gradients.triple_values.T)
-    return HeadEffects(layer, head, query, key, attention, effect)
+    effect, attention, *of_twin = to_numpy(gradients.triple_values.T)
+    twin_attention, by_attention = of_twin or np.zeros((2, len(effect)), effect.dtype)
+    return HeadEffects(layer, head, query, key, attention, effect, twin_attention, by_attention)
+
+
+def _against_twin(state: PromptState, request: TraceRequest, target: TracedTarget) -> dict[str, Any]:
+    """The fields of `Provenance` that are about a twin."""
+    if state.twin is None:
+        return {}
+    objective = target.objective
+    change = state.forward.residuals[0] - state.twin.forward.residuals[0]
+    return {
+        "counterfactual": list(request.counterfactual),
+        "steps": request.steps,
+        "explained": [float(objective.total(s.forward.stream(objective.depth))) for s in (state, state.twin)],
+        "embedding_effect": float((target.gradients.real[0] * change).sum()),
+    }
 
 
 @cache
@@ -105,7 +134,7 @@ def _version() -> str:
 
 
 def _provenance(
-    state: PromptState, request: TraceRequest, gradients: Gradients, n_candidates: int
+    state: PromptState, request: TraceRequest, target: TracedTarget, n_candidates: int
 ) -> Provenance:
     model = state.model
     dictionaries = state.dictionaries
@@ -134,6 +163,8 @@ def _provenance(
         model_weights=list(model.weights),
         other_weights=dictionaries is not None and dictionaries.match.other_weights,
         target_weights=list(request.weights),
-        attention_effect=float(gradients.attention_effect),
+        attention_effect=float(target.gradients.attention_effect),
+        metric=request.metric.metric if request.metric else None,
+        **_against_twin(state, request, target),
         **vars(suitability),
     )

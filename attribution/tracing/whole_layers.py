@@ -6,7 +6,7 @@ from torch import Tensor
 
 from attribution.engine.bases.basis import Basis, Reader
 from attribution.engine.bases.openings import count_keys, every_part
-from attribution.engine.components import Components, node_names
+from attribution.engine.components import Components, node_names, places_of
 from attribution.engine.gradients import ByDepth
 from attribution.targets import Reading
 from attribution.tracing.assembly import targets_in
@@ -45,11 +45,11 @@ def edges(
 
     weights = sources.directions.new_zeros(len(sources), len(target_ids))
     for piece in basis.edges(groups, reader):
-        columns = _places(target_ids, piece.targets)
+        columns = places_of(piece.targets, target_ids)
         if piece.sources is sources:  # a block's targets come in order, and a slice is much the faster
             weights[:, int(columns[0]) : int(columns[-1]) + 1] = piece.weights()
         else:
-            weights[_places(sources.ids, piece.sources.ids)[:, None], columns] = piece.weights()
+            weights[places_of(piece.sources.ids, sources.ids)[:, None], columns] = piece.weights()
     return _names(sources), [name for group in groups for name in _names(group)], weights
 
 
@@ -67,8 +67,3 @@ def _opened(state: PromptState, depth: int, neurons: bool) -> Basis:
 
 def _names(table: Components) -> list[str]:
     return list(map(str, node_names(table.names)))
-
-
-def _places(ids: Tensor, wanted: Tensor) -> Tensor:
-    ascending, order = ids.sort()
-    return order[torch.searchsorted(ascending, wanted)]

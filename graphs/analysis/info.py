@@ -1,6 +1,6 @@
 """A graph at a glance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphs.analysis.coverage import Dropped, LayerShare, dropped, layer_shares
 from graphs.analysis.influence import Scores, scores
@@ -27,6 +27,8 @@ class Info(ShownAsTables):
     layers: list[LayerShare]
     dropped: Dropped
     provenance: Provenance
+    twin_tokens: list[str] = field(default_factory=list)
+    twin_predictions: list[Prediction] = field(default_factory=list)
 
 
 def info(data: GraphData, nodes: NodeList) -> Info:
@@ -46,4 +48,6 @@ def info(data: GraphData, nodes: NodeList) -> Info:
         layers=layer_shares(data),
         dropped=dropped(data),
         provenance=data.provenance,
+        twin_tokens=list(data.twin_tokens),
+        twin_predictions=data.listed(data.twin_predictions),
     )

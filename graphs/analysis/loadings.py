@@ -9,7 +9,7 @@ from graphs.analysis.influence import all_incoming, share
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.ranking import largest
-from graphs.schema.tables import Edges, Floats, Ints, Nodes
+from graphs.schema.tables import Edges, Floats, HeadEffects, Ints, Nodes
 
 _TURNS = (0, 0, 0, 1, 1)  # of every five leading writes, three are by importance and two by net effect
 
@@ -82,9 +82,18 @@ def traced_triples(nodes: Nodes) -> list[Triple]:
     ]
 
 
-def leading_triples(nodes: Nodes, loadings: Loadings, top: int) -> list[Triple]:
-    """A traced score, and then the triples of most importance, or with no dictionaries the leading writes."""
-    if (nodes.kind == Kind.HEAD_KEY).any():
+def leading_triples(nodes: Nodes, loadings: Loadings, changes: HeadEffects | None, top: int) -> list[Triple]:
+    """A traced score, and then the triples of most importance, or with no dictionaries the leading writes.
+
+    Against a twin they are the largest of the `changes`, with one key for each head and query.
+    """
+    if changes is not None:
+        columns = (column.tolist() for column in (changes.layer, changes.head, changes.query, changes.key))
+        first_keys: dict[tuple[Head, int], int] = {}
+        for layer, head, query, key in zip(*columns, strict=True):
+            first_keys.setdefault((Head(layer, head), query), key)
+        leading = [Triple(*place, key) for place, key in first_keys.items()]
+    elif (nodes.kind == Kind.HEAD_KEY).any():
         leading = _leading_writes(nodes, loadings, top)
     else:
         leading = list(loadings.strongest(loadings.importance, top))

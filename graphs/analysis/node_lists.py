@@ -36,6 +36,9 @@ class NodeList:
             dropped=float(nodes.dropped[row]),
             dropped_abs=float(nodes.dropped_abs[row].sum()),
             supernode=self._lookup.supernode_of.get(row),
+            twin_activation=float(nodes.twin_activation[row])
+            if self._data.provenance.counterfactual
+            else None,
         )
 
     def outputs(self) -> list[Node]:

@@ -79,7 +79,7 @@ def subgraph(data: GraphData, nodes: Mask, edges: Mask) -> GraphData:
     alike = taken(data.likenesses, nodes[data.likenesses.first] & nodes[data.likenesses.second])
     supernodes = {name: [int(row[i]) for i in rows if nodes[i]] for name, rows in data.supernodes.items()}
 
-    shown = shown_units(table, data.matrices.values())
+    shown = shown_units(table, data.described_matrices)
     units = zip(data.features.kind, data.features.layer, data.features.index, strict=True)
     return replace(
         data,

@@ -9,6 +9,7 @@ from graphs.analysis.edge_lists import EdgeList
 from graphs.analysis.node_lists import NodeList
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData
+from graphs.schema.tasks import METRIC, TaskResult
 from graphs.schema.tokens import printable
 
 if TYPE_CHECKING:
@@ -31,12 +32,28 @@ def network(data: GraphData) -> "networkx.DiGraph[str]":
 
 
 def graphml(data: GraphData) -> str:
-    import networkx
-
     graph = network(data)
     for _, _, edge in graph.edges(data=True):
         for part in ("heads", "heads_direct"):
             edge |= {f"{part} {head}": loading for head, loading in edge.pop(part).items() if loading}
+    return _written(graph)
+
+
+def mean_graphml(task: TaskResult) -> str:
+    """A task's mean graph. Two nodes may be joined through a query, a key and a value."""
+    import networkx
+
+    graph: networkx.MultiDiGraph[str] = networkx.MultiDiGraph(**asdict(task.metric))
+    graph.add_node(METRIC, label="the metric", effect=task.change)
+    graph.add_nodes_from((node.name, asdict(node)) for node in task.nodes)
+    for edge in task.edges:
+        graph.add_edge(edge.source, edge.target, weight=edge.weight, through=edge.through, basis=edge.basis)
+    return _written(graph)
+
+
+def _written(graph: "networkx.DiGraph[str]") -> str:
+    import networkx
+
     for attributes in (graph.graph, *graph.nodes.values()):
         flat = {name: _scalar(value) for name, value in attributes.items() if value is not None}
         attributes.clear()

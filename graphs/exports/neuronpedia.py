@@ -75,6 +75,10 @@ def neuronpedia(data: GraphData) -> str:
     )
     prompt = b"".join(data.spellings[token] for token in data.token_ids).decode(errors="replace")
     words = re.findall(r"[a-z0-9]+", "".join(data.tokens[1:]).lower())[:5]
+    description = _DESCRIPTIONS[made.basis]
+    if made.counterfactual:
+        twin = "".join(data.twin_tokens[1:])
+        description += f" Each edge is less that of the prompt {twin!r}. The QK terms are not."
     generator = {"name": "qktrace", "version": made.qktrace_version}
     document = {
         "metadata": {
@@ -84,7 +88,7 @@ def neuronpedia(data: GraphData) -> str:
             "prompt": prompt,
             "schema_version": 1,
             "node_threshold": 1.0,
-            "info": {"description": _DESCRIPTIONS[made.basis], "generator": generator},
+            "info": {"description": description, "generator": generator},
         },
         "qParams": {
             "pinnedIds": pinned,

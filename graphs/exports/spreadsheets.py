@@ -1,13 +1,20 @@
-"""Edges and QK terms as CSV. A head is two columns, because a spreadsheet would read 5.10 as 5.1."""
+"""Edges, QK terms and a task's tables as CSV.
+
+A head is two columns, because a spreadsheet would read 5.10 as 5.1.
+"""
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from graphs.qk.differences import stored_terms
 from graphs.schema.kinds import READOUTS
+from graphs.schema.names import Triple
 from graphs.schema.tables import GraphData
+from graphs.schema.tasks import TaskResult
 from graphs.schema.tokens import printable
 
 
@@ -46,6 +53,7 @@ def edges_csv(data: GraphData) -> str:
 
 def terms_csv(data: GraphData) -> str:
     renamed = data.annotations.labels
+    source = stored_terms(data)
     sides = ("query", "key")
     return _table(
         [
@@ -69,8 +77,54 @@ def terms_csv(data: GraphData) -> str:
                 term.effect,
                 term.attention_without,
             ]
-            for (head, query, key), matrix in data.matrices.items()
-            for term in matrix.terms()
+            for head, query, key in data.matrices
+            for term in source.matrix(Triple(head, query, key)).terms()
             for pair in [list(filter(None, (term.query, term.key)))]
         ),
     )
+
+
+def _records(rows: Iterable[Mapping[str, Any]]) -> str:
+    """A column for each field. A place that is counted from the end stays a number."""
+
+    def cells(row: Mapping[str, Any]) -> dict[str, Any]:
+        found = dict(zip(("layer", "head"), row["head"].split("."), strict=True)) if "head" in row else {}
+        for name, value in row.items():
+            value = ", ".join(value) if isinstance(value, list) else value
+            is_text = isinstance(value, str) and not value.removeprefix("-").isdecimal()
+            found.setdefault(name, _text(value) if is_text else value)
+        return found
+
+    table = list(map(cells, rows))
+    return _table(list(table[0]), (list(row.values()) for row in table)) if table else ""
+
+
+def _pairs(task: TaskResult) -> str:
+    return _records(
+        {
+            "head": account.head,
+            "query_place": account.query,
+            "key_place": account.key,
+            "basis": terms.basis,
+            **vars(pair),
+        }
+        for account in task.accounts
+        for terms in account.terms
+        for pair in terms.pairs
+    )
+
+
+def _faithfulness(task: TaskResult) -> str:
+    columns = dict.fromkeys(("heads", "features", "value", "error", "alone", "alone_error"))
+    return _records(columns | vars(point) for point in (*task.faithfulness, *task.feature_faithfulness))
+
+
+# By what is added to the file's name.
+TASK_TABLES: dict[str, Callable[[TaskResult], str]] = {
+    "": lambda task: _records(map(vars, task.heads)),
+    "-effects": lambda task: _records(map(vars, (*task.mlps, *task.features, *task.errors))),
+    "-pairs": _pairs,
+    "-edges": lambda task: _records(map(vars, task.edges)),
+    "-faithfulness": _faithfulness,
+    "-prompts": lambda task: _records(map(vars, task.prompts)),
+}

@@ -22,15 +22,17 @@ from graphs.schema.names import Head, Triple
 from graphs.schema.records import Component
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
+from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Read = TypeVar("Read")
 
 _TABLES = {
     "predictions": Tokens,
+    "twin_predictions": Tokens,
     "targets": Tokens,
     "against": Tokens,
     "nodes": Nodes,
@@ -41,10 +43,16 @@ _TABLES = {
     "features": FeatureTable,
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes", "searched", "opened")
-_MATRICES = {"matrices": "qk", "writer_matrices": "qk_writes"}  # each field's group
+_MATRICES = {  # each field's group
+    "matrices": "qk",
+    "writer_matrices": "qk_writes",
+    "twin_matrices": "qk_twin",
+    "twin_writer_matrices": "qk_twin_writes",
+}
 _TRIPLE = ("layer", "head", "query", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
-_MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, "query_effects", "query_attention")
+_QUERY_COLUMNS = ("query_effects", "query_attention")
+_MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, *_QUERY_COLUMNS)
 
 
 def write(data: GraphData, path: Path) -> None:
@@ -66,8 +74,8 @@ def write(data: GraphData, path: Path) -> None:
         _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
         for name, group in _MATRICES.items():
             _put_matrices(file, group, getattr(data, name))
-        documents = (json.dumps(asdict(sweep)).encode() for sweep in data.sweeps)
-        _put_ragged(file, "sweeps", [np.frombuffer(document, np.uint8) for document in documents], np.uint8)
+        _put_records(file, "sweeps", data.sweeps)
+        _put_records(file, "task", [data.task] if data.task else [])
     write_atomically(path, image.getbuffer())
 
 
@@ -151,13 +159,23 @@ def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
     return [data[start:end] for start, end in pairwise(_get(file, f"{group}/offsets"))]
 
 
+def _put_records(file: h5py.File, group: str, records: Sequence[Any]) -> None:
+    documents = (json.dumps(asdict(record)).encode() for record in records)
+    _put_ragged(file, group, [np.frombuffer(document, np.uint8) for document in documents], np.uint8)
+
+
+def _get_records(file: h5py.File, group: str, record: type[Read]) -> list[Read]:
+    return [_parsed(record, document.tobytes()) for document in _get_ragged(file, group)]
+
+
 def _put_matrices(file: h5py.File, group: str, matrices: Mapping[Triple, TermMatrix]) -> None:
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
     _put(file, group, dict(zip(_TRIPLE, triples.T, strict=True)))
     _put(file, group, {"soft_cap": np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)})
     for field in _MATRIX_ARRAYS:
+        arrays = (getattr(matrix, field) for matrix in matrices.values())
         _put_ragged(
-            file, f"{group}/{field}", [getattr(matrix, field) for matrix in matrices.values()], np.float64
+            file, f"{group}/{field}", [() if array is None else array for array in arrays], np.float64
         )
     rows: dict[Component, int] = {}
     for side in ("queries", "keys"):
@@ -175,10 +193,13 @@ def _get_matrices(file: h5py.File, group: str) -> dict[Triple, TermMatrix]:
     matrices = {}
     for layer, number, query, key, cap, rows, keys, *rest in zip(*triples, *ragged, strict=True):
         arrays: dict[str, Any] = dict(zip(_MATRIX_ARRAYS, rest, strict=True))
-        if not 0 <= key <= query or any(len(arrays[name]) != query + 1 for name in _MATRIX_ROWS):
-            raise ValueError("a term matrix does not fit its attention row")
-        if not len(rows) == len(arrays["query_effects"]) == len(arrays["query_attention"]):
-            raise ValueError("a term matrix does not fit its query components")
+        if not (
+            len(arrays["gradient_row"]) or len(arrays["query_effects"])
+        ):  # a twin's terms have no effects
+            arrays |= {"gradient_row": None, "query_effects": None}
+        sizes = dict.fromkeys(_MATRIX_ROWS, query + 1) | dict.fromkeys(_QUERY_COLUMNS, len(rows))
+        if not 0 <= key <= query or any(arrays[n] is not None and len(arrays[n]) != sizes[n] for n in sizes):
+            raise ValueError("a term matrix does not fit its attention row or its query components")
         arrays["values"] = arrays["values"].reshape(len(rows), len(keys))
         head = Head(layer, number)
         sides = tuple(components[i] for i in rows), tuple(components[i] for i in keys)
@@ -226,6 +247,7 @@ def _get_graph(file: h5py.File) -> GraphData:
         spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
         supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
         annotations=_parsed(Annotations, str(_get(file, "annotations")[0])),
-        sweeps=[_parsed(Sweep, document.tobytes()) for document in _get_ragged(file, "sweeps")],
+        sweeps=_get_records(file, "sweeps", Sweep),
+        task=None if "task" in absent else next(iter(_get_records(file, "task", TaskResult)), None),
         **found,
     )

@@ -27,8 +27,18 @@ _ADDED_IN = {
         "features/label_score",
         "features/label_passed",
     ),
+    4: (
+        "nodes/twin_activation",
+        "head_effects/twin_attention",
+        "head_effects/by_attention",
+        "twin_predictions/token",
+        "twin_predictions/probability",
+        "qk_twin",
+        "qk_twin_writes",
+        "task",
+    ),
 }
-_N_KINDS = {1: 6, 2: 15}  # that a version's tables by kind have columns for
+_N_KINDS = {1: 6, 2: 15, 3: 23}  # that a version's tables by kind have columns for
 
 
 def absent_from(version: int) -> set[str]:
@@ -45,12 +55,18 @@ def migrated(found: dict[str, Any], version: int) -> dict[str, Any]:
     if not len(features["index"]):  # the columns of an empty table had one axis, whatever they are for
         features = {"kind": Kind.FEATURE, "index": features["index"]}
     new_kinds = [(0, 0), (0, len(Kind) - _N_KINDS[version])]
-    no_keys = {"key": np.full_like(nodes["index"], -1)}
+    added = {"key": np.full_like(nodes["index"], -1), "twin_activation": np.zeros_like(nodes["activation"])}
+    heads = found["head_effects"]
     return {
         "opened": np.empty((0, 5), np.int32),
         "writer_matrices": {},
+        "twin_matrices": {},
+        "twin_writer_matrices": {},
         **found,
-        "nodes": no_keys | nodes | {"dropped_abs": np.pad(nodes["dropped_abs"], new_kinds)},
+        "twin_predictions": {name: column[:0] for name, column in found["predictions"].items()},
+        "head_effects": heads
+        | dict.fromkeys(("twin_attention", "by_attention"), np.zeros_like(heads["effect"])),
+        "nodes": added | nodes | {"dropped_abs": np.pad(nodes["dropped_abs"], new_kinds)},
         "features": vars(FeatureTable.of(**features)),
         "effect_sizes": np.pad(found["effect_sizes"], new_kinds),
     }

@@ -40,9 +40,8 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     heads = data.head_effects
     members = np.array([row for rows in data.supernodes.values() for row in rows], dtype=int)
     compared = np.append(data.term_likenesses.first, data.term_likenesses.second)
-    triples = np.array([(*t.head, t.query) for t in (*data.matrices, *data.writer_matrices)], int).reshape(
-        -1, 3
-    )
+    triples = np.array([(*t.head, t.query) for t in (*data.matrices, *data.writer_matrices)], int)
+    triples = triples.reshape(-1, 3)
     yield "an edge's end", np.append(data.edges.source, data.edges.target), len(nodes)
     yield "a supernode's node", members, len(nodes)
     yield "a likeness's node", np.append(data.likenesses.first, data.likenesses.second), len(nodes)
@@ -80,14 +79,26 @@ def checked(data: GraphData) -> GraphData:
         raise ValueError("a table has the wrong number of layers")
     if (nodes.depth[edges.source] >= nodes.depth[edges.target]).any():
         raise ValueError("an edge does not lead upwards")
-    tables = nodes, edges, data.head_effects, data.predictions, data.targets, data.against
+    _check_twin(data)
+    predicted = data.predictions, data.twin_predictions, data.targets, data.against
+    tables = nodes, edges, data.head_effects, *predicted
     numbers = [column for table in tables for column in vars(table).values() if column.dtype.kind == "f"]
-    numbers += [matrix.values for matrix in (*data.matrices.values(), *data.writer_matrices.values())]
+    numbers += [matrix.values for matrix in (*data.described_matrices, *data.writer_matrices.values())]
     if not all(np.isfinite(column).all() for column in numbers):
         raise ValueError("it has NaN or infinite numbers")
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
         raise ValueError("the logit nodes are not the targets")
-    mentioned = {*data.token_ids, *data.predictions.token, *data.targets.token, *data.against.token}
+    mentioned = {*data.token_ids, *made.counterfactual, *(t for table in predicted for t in table.token)}
     if not mentioned.union(data.features.tokens()) <= data.spellings.keys():
         raise ValueError("a token has no spelling")
     return data
+
+
+def _check_twin(data: GraphData) -> None:
+    made = data.provenance
+    if not made.counterfactual:
+        return
+    stored = (data.matrices, data.twin_matrices), (data.writer_matrices, data.twin_writer_matrices)
+    is_whole = len(made.explained) == 2 and all(own.keys() == twin.keys() for own, twin in stored)
+    if not is_whole or len(made.counterfactual) != len(data.token_ids):
+        raise ValueError("the twin does not fit the prompt")

@@ -78,6 +78,8 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     in_file = _state(theirs)
     has_work = bool(in_file.sweeps) or any(in_file.entries.values())
     if not same_graph(ours, theirs):
+        if theirs.task and not ours.task:
+            return ours, "the results of a task"
         return ours, "another graph, with annotations or sweeps" if has_work else ""
 
     seen = ours.files.get(path.resolve(), Seen())
@@ -90,7 +92,7 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        result = with_entries(replace(base, sweeps=sweeps), entries)
+        result = with_entries(replace(base, sweeps=sweeps, task=ours.task or theirs.task), entries)
         if not _lacks_members(result, entries):
             break
     if _lacks_members(result, in_file.entries):

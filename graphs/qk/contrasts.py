@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphs.qk.rivals import strongest_rivals
-from graphs.qk.sources import TermSource
+from graphs.qk.sources import MatrixSource
 from graphs.schema.names import Extent, Triple
 from graphs.schema.records import Component
 from graphs.schema.softmax import softmax
@@ -29,7 +29,7 @@ def rival_keys(extent: Extent, triple: Triple, versus: Versus) -> list[int]:
 
 
 def select_terms(
-    extent: Extent, source: TermSource, head: str, query: int, key: int, versus: Versus
+    extent: Extent, source: MatrixSource, head: str, query: int, key: int, versus: Versus
 ) -> TermMatrix:
     """The matrix or the contrast that a user asked for."""
     triple = extent.triple(head, query, key)
@@ -38,7 +38,7 @@ def select_terms(
     return replace(found, versus=versus if versus == "rest" else rivals[0]) if rivals else found
 
 
-def against_strongest_rival(extent: Extent, source: TermSource, triple: Triple) -> TermMatrix:
+def against_strongest_rival(extent: Extent, source: MatrixSource, triple: Triple) -> TermMatrix:
     """The contrast with the other key of highest score, or where there is none, the key's own terms."""
     rival = next(iter(strongest_rivals(source.matrix(triple).score_row, triple.key, 1)), None)
     return select_terms(extent, source, str(triple.head), triple.query, triple.key, rival)

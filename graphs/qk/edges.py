@@ -7,7 +7,8 @@ import numpy as np
 
 from graphs.analysis.loadings import sum_loadings, traced_triples
 from graphs.qk.contrasts import against_strongest_rival
-from graphs.qk.sources import NotStoredError, StoredTerms
+from graphs.qk.differences import stored_terms
+from graphs.qk.sources import NotStoredError
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName, Triple
 from graphs.schema.ranking import largest
@@ -62,10 +63,11 @@ def _write(triple: Triple) -> NodeName:
 
 
 def edges_into(data: GraphData, triple: Triple, importance: float) -> Iterator[QKEdge]:
-    """The edges from every component of both sides of one stored score."""
-    matrix = data.matrices[triple]
+    """The edges from every component of both sides of one stored score. Any twin's are subtracted."""
+    source = stored_terms(data)
+    matrix = source.matrix(triple)
     try:
-        contrast = against_strongest_rival(data.extent, StoredTerms(data), triple)
+        contrast = against_strongest_rival(data.extent, source, triple)
     except NotStoredError:  # the score was stored only as another key's rival
         return
     target = str(_write(triple))

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphs.analysis.influence import Scores, effect_per_weight
 from graphs.analysis.loadings import leading_triples, sum_loadings
+from graphs.qk.changes import Change, change_in_short, change_of
 from graphs.qk.reasons import Reasons, reasons
 from graphs.qk.sentences import advice, in_short
 from graphs.qk.sources import NotStoredError, TermSource
@@ -49,6 +50,8 @@ class HeadStory:
     feeds: list[Move] = field(default_factory=list)  # its largest outgoing edges
     in_short: str = ""  # why it looks there, and how much of that can be read
     advice: str = ""  # what to try next, if that is little
+    change: Change | None = None  # against a twin
+    what_differs: str = ""  # that change in a few sentences
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,15 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     check_top(top)
     made = data.provenance
     table = sum_loadings(data.nodes, data.edges)
-    triples = leading_triples(data.nodes, table, top)
+    triples = leading_triples(data.nodes, table, data.head_effects if made.counterfactual else None, top)
     cells = table.strongest(table.importance, None)
     per_weight = effect_per_weight(data)
+    own = " --of prompt" if made.counterfactual else ""
     stories = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
         why = reasons(data, source, triple)
+        change = change_of(data, triple)
         story = HeadStory(
             head=str(triple.head),
             query=triple.query,
@@ -94,7 +99,9 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             reasons=why,
             alike=_alike(source, triple, triples),
             in_short=in_short(why, data.tokens, made.basis == "writes"),
-            advice=advice(why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}"),
+            advice=advice(why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}{own}"),
+            change=change,
+            what_differs="" if change is None else change_in_short(change, data.tokens),
         )
         stories.append(_with_write(data, triple, story, per_weight))
     layers = {triple.head.layer for triple in triples}

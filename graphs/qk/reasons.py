@@ -138,7 +138,7 @@ def _whole(component: Component, tokens: Sequence[str]) -> Component:
     return Component(str(whole), token_label(whole.kind, token), 1.0)
 
 
-def _with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMatrix:
+def with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMatrix:
     """The rows and the columns of each token direction summed. Its query marginals are not to be used."""
     sides = []
     members = []
@@ -154,7 +154,7 @@ def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[R
 
     Those have a bias or the same token on both keys, and so cannot say what tells the two apart.
     """
-    at_key, *at_rival = (_with_whole_directions(matrix, tokens) for matrix in split)
+    at_key, *at_rival = (with_whole_directions(matrix, tokens) for matrix in split)
     matrix = contrast(at_key, *at_rival)
     own_columns = {component.identity: j for j, component in enumerate(at_key.keys)}
     of_rival = {component.identity: component for rival in at_rival for component in rival.keys}

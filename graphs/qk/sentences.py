@@ -77,7 +77,7 @@ def advice(found: Reasons | None, made: Provenance, where: str) -> str:
     return ""
 
 
-def _plain(component: Component) -> str:
+def in_words(component: Component) -> str:
     """An automatic label reads on from "the query is". A person's label may be anything."""
     label = component.label
     if component.kind == "token":
@@ -92,11 +92,15 @@ def _plain(component: Component) -> str:
 
 
 def _because(reason: Reason) -> str:
-    key = _plain(reason.key)
-    if reason.query.kind == "bias":
-        return f"the head's bias {'is against' if reason.on_rival else 'favours'} a key that is {key}"
-    verb = "avoids" if reason.on_rival else "seeks"
-    return f"a query that is {_plain(reason.query)} {verb} a key that is {key}"
+    query = None if reason.query.kind == "bias" else in_words(reason.query)
+    return seeking(query, in_words(reason.key), reason.on_rival)
+
+
+def seeking(query: str | None, key: str, on_rival: bool) -> str:
+    """A pair as a clause, from what each side is. A query of `None` is the bias."""
+    if query is None:
+        return f"the head's bias {'is against' if on_rival else 'favours'} a key that is {key}"
+    return f"a query that is {query} {'avoids' if on_rival else 'seeks'} a key that is {key}"
 
 
 def _by_writers(found: Reasons, gap: float, lead: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations
-from typing import Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from graphs.schema.terms import TermMatrix
 
 # "features" or "writes", or one for each side, as in "writes,features". None is the graph's own.
 QKBasis = str | None
+Whose = Literal["difference", "prompt", "twin"]
+
+
+def whose_terms(of: Whose | None, has_twin: bool) -> Whose:
+    """Checks the choice. By default a prompt's terms are less its twin's, if it has one."""
+    if of not in (None, *get_args(Whose)):
+        raise ValueError(f"the terms cannot be of {of!r}: choose one of {', '.join(get_args(Whose))}")
+    if not has_twin and of not in (None, "prompt"):
+        raise ValueError(f"there are no terms of the {of} without a twin: trace with a counterfactual")
+    return of or ("difference" if has_twin else "prompt")
 
 
 def side_bases(basis: QKBasis, traced: str) -> tuple[str, str]:
@@ -32,12 +42,14 @@ class NotStoredError(LookupError):
     """The graph's file does not hold these QK terms. `Tracer`'s method of the same name computes them."""
 
 
-class TermSource(Protocol):
+class MatrixSource(Protocol):
     def matrix(self, triple: Triple) -> TermMatrix: ...
 
     def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
         """Several matrices at once, which a source that computes them does faster."""
 
+
+class TermSource(MatrixSource, Protocol):
     def similarity(self, triples: Sequence[Triple]) -> Floats:
         """Triple x triple: how alike their terms are, as a cosine."""
 
@@ -46,10 +58,12 @@ class TermSource(Protocol):
 
 
 class StoredTerms:
-    def __init__(self, data: GraphData, basis: QKBasis = None) -> None:
+    def __init__(self, data: GraphData, basis: QKBasis = None, of_twin: bool = False) -> None:
         self._data = data
         query, key = side_bases(basis, data.provenance.basis)
         stored = {"writes": data.writer_matrices, data.provenance.basis: data.matrices}
+        if of_twin:
+            stored = {"writes": data.twin_writer_matrices, data.provenance.basis: data.twin_matrices}
         self._matrices = stored[query] if query == key else {}
 
     def matrix(self, triple: Triple) -> TermMatrix:

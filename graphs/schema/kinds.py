@@ -34,6 +34,7 @@ class Kind(IntEnum):
     AFTER_CLASS = 20
     POSITION_FEATURE = 21  # the position's direction in a layer after the embeddings
     SAYS = 22  # what the stream holds where an earlier token is about to be repeated
+    METRIC = 23  # a function of the logits
 
     @property
     def word(self) -> str:
@@ -88,6 +89,7 @@ KINDS = {
     Kind.AFTER_CLASS: _part_of(Kind.AFTER, "L{layer}:afterc{index}@{position}"),
     Kind.POSITION_FEATURE: Traits("L{layer}:position@{position}", "unit", measured=True),
     Kind.SAYS: Traits("L{layer}:says{index}@{position}", "unit", measured=True),
+    Kind.METRIC: Traits("metric:{read}@{position}", "readout"),
 }
 
 
@@ -105,6 +107,7 @@ DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
 TOKEN_FEATURES = tuple(kind for kind, traits in KINDS.items() if traits.measured)
 TOKEN_DIRECTIONS = (Kind.ON, Kind.AFTER)
 OWN_TOKENS = (Kind.ON_TOKEN, Kind.AFTER_TOKEN)  # their number is a token id
+OF_ONE_TOKEN = (*OWN_TOKENS, Kind.SAYS)
 CLASSES = (Kind.ON_CLASS, Kind.AFTER_CLASS)
 FEATURES = (Kind.FEATURE, *TOKEN_FEATURES)  # learned or measured
 DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]

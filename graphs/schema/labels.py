@@ -55,6 +55,13 @@ def token_label(kind: Kind, text: str) -> str:
     return f"{(KINDS[kind].whole or kind).word} {quote(text)}"
 
 
+def in_place_of(label: str, twin: str) -> str:
+    """Of a component that stands for one token in a prompt, and for another in its twin."""
+    return (
+        label if label == twin else f"{label} in place of {twin.removeprefix('on ').removeprefix('after ')}"
+    )
+
+
 class Wording:
     """Puts one row of a table into words: its automatic label, or its whole card."""
 

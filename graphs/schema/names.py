@@ -51,6 +51,12 @@ class NodeName:
         return KINDS[self.kind].template.format(read=self.layer - 1, **vars(self))
 
     @property
+    def unit(self) -> str:
+        """Its name with no position. A `*` stands for any token, as in `L5:on*`."""
+        template = KINDS[self.kind].template.partition("@")[0]
+        return template.format(layer=self.layer, index="*" if self.index < 0 else self.index)
+
+    @property
     def depth(self) -> int:
         """Where it is born."""
         return 2 * self.layer + KINDS[self.kind].depth_offset

@@ -75,6 +75,7 @@ class Node:
     dropped: float  # incoming weight from nodes that were not kept
     dropped_abs: float
     supernode: str | None  # the one that it belongs to
+    twin_activation: float | None = None  # if the graph is against a twin
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,9 @@ class HeadEffect:
     attention: float
     effect: float  # attention times the target's gradient with respect to it
     roles: list[str]  # what it clearly does on repeated random tokens, if anything
+    # Against a twin, `effect` is that of the change in what the head takes from the key.
+    twin_attention: float | None = None
+    by_attention: float | None = None  # the part of it that the change in attention gives
 
 
 @dataclass(frozen=True)

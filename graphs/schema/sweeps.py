@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     import pandas
 
 Side = Literal["query", "key", "value", "residual"]
-Mode = Literal["scale", "set", "add"]
-ControlKind = Literal["random", "another token"]
+Mode = Literal["scale", "set", "add", "twin"]
+ControlKind = Literal["random", "another token", "active"]
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,7 @@ class SteeredRun:
     attention: list[AttentionChange]
     continuation: Continuation | None
     control_logit: float | None = None  # the median of the controls' `logit`
-    other_controls: list[Control] = field(
-        default_factory=list
-    )  # for token features, other tokens' directions
+    other_controls: list[Control] = field(default_factory=list)  # of the harder kinds
     value: float | None = None  # of what the graph explains, if the sweep names that as `traced`
     control_value: float | None = None  # the median of `control_values`
     control_values: list[float] = field(default_factory=list)
@@ -95,7 +93,8 @@ class Sweep:
     runs: list[SteeredRun]
     curves: list[Curve]  # the target's comes first
     request: str  # that of the graph's provenance
-    traced: str = ""  # what the graph explains, if that is a direction, a score, a node or a weighted sum
+    traced: str = ""  # what the graph explains, if that is a direction, a score, a node or a metric
+    control_kinds: dict[ControlKind, str] = field(default_factory=dict)  # what each control puts in
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each scale, with a column of attention for each head and pair that is reported."""

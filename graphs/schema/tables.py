@@ -1,6 +1,6 @@
 """A graph's data, column by column, as its file holds it. docs/file-formats.md describes each column."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from graphs.schema.annotations import Annotations
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, NO_DICTIONARIES, Kind
+from graphs.schema.metrics import Metric
 from graphs.schema.names import Extent, NodeName, Triple, unplaced
 from graphs.schema.records import Component, Prediction
 from graphs.schema.sweeps import Sweep
+from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
 from graphs.schema.work import Seen
@@ -63,6 +65,14 @@ class Provenance:
     other_weights: bool = False  # the dictionaries were trained on other weights, and the user allowed that
     target_weights: list[float] = field(default_factory=list)  # of the targets' logits, if the user gave any
     attention_effect: float | None = None  # the absolute effect of all attention between positions
+    metric: Metric | None = None  # what the graph explains, if its output is a metric
+    # A twin's token ids. The effects and the edges are then the prompt's less the twin's.
+    counterfactual: list[int] = field(default_factory=list)
+    steps: int = 0  # over which the gradients were integrated; 0 for the prompt's own
+    explained: list[float] = field(default_factory=list)  # with a twin: `T` on the prompt and on the twin
+    embedding_effect: float | None = (
+        None  # with a twin: that of the changed tokens, which estimates the change
+    )
 
     @property
     def basis(self) -> str:
@@ -89,6 +99,7 @@ class Nodes:
     key: Ints  # the position that a head's write is from; otherwise -1
     label: NDArray[np.str_]
     activation: Floats
+    twin_activation: Floats  # zero where there is no twin
     effect: Floats
     frozen_effect: Floats
     value: Floats  # what a target's reading finds in the forward pass
@@ -148,6 +159,10 @@ class HeadEffects:
     key: Ints
     attention: Floats
     effect: Floats
+    twin_attention: Floats  # these two are zero where there is no twin
+    by_attention: (
+        Floats  # the part of the effect that the change in attention gives, and not that in the value
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +198,11 @@ class GraphData:
     features: FeatureTable  # those of the nodes and of the matrices
     sweeps: list[Sweep]
     annotations: Annotations
+    twin_predictions: Tokens  # these three are empty where there is no twin
+    twin_matrices: dict[Triple, TermMatrix]
+    twin_writer_matrices: dict[Triple, TermMatrix]
+    task: TaskResult | None = None  # the study of many prompts, of which this graph's is an example
+    function: Callable[[Any], Any] | None = None  # the metric, if it is the user's own. It is not saved
     files: Mapping[Path, Seen] = field(default_factory=dict)  # that it came from or went to. It is not saved
 
     @property
@@ -192,6 +212,15 @@ class GraphData:
     @cached_property
     def tokens(self) -> list[str]:
         return texts_in_context([self.spellings[token] for token in self.token_ids])
+
+    @cached_property
+    def twin_tokens(self) -> list[str]:
+        return texts_in_context([self.spellings[token] for token in self.provenance.counterfactual])
+
+    @property
+    def described_matrices(self) -> list[TermMatrix]:
+        """Those whose features the graph has to describe."""
+        return [*self.matrices.values(), *self.twin_matrices.values()]
 
     def text_of(self, token: int) -> str:
         return token_text(self.spellings[token])
@@ -205,7 +234,7 @@ class GraphData:
     def extent(self) -> Extent:
         made = self.provenance
         sizes = made.n_layers, made.n_heads, len(self.token_ids)
-        token_id = partial(_token_in, self.token_ids, self.spellings)
+        token_id = partial(_token_in, [*self.token_ids, *made.counterfactual], self.spellings)
         return Extent(made.model, *sizes, made.windows, made.parallel, token_id)
 
 

@@ -50,7 +50,11 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TermMatrix:
-    """Why one head gave one key its score. `values` adds up to `score`, or in a contrast to `gap`."""
+    """Why one head gave one key its score. `values` adds up to `score`, or in a contrast to `gap`.
+
+    In a difference each term is the prompt's less its twin's, and `values` adds up to `change`. Removing a
+    term then means giving it the twin's value. All that is not named as the twin's is the prompt's.
+    """
 
     head: str
     query: int
@@ -69,6 +73,8 @@ class TermMatrix:
     versus: Versus = None  # in a contrast, what was subtracted
     held_by: tuple[HeldBy, ...] = ()  # in a contrast, one for each of `keys`
     _parts: tuple[Part, ...] = field(default=())  # in a contrast, the key's and then the rivals'
+    twin_score_row: Floats | None = None  # in a difference
+    twin_attention_row: Floats | None = None
 
     def __repr__(self) -> str:
         versus = "" if self.versus is None else f" less {self.versus}"
@@ -98,6 +104,18 @@ class TermMatrix:
         """In a contrast, the score less the rival's."""
         return float(sum(p.weight * self.score_row[p.key] for p in self._parts)) if self._parts else None
 
+    @property
+    def change(self) -> float | None:
+        """In a difference, the score or the gap less the twin's, with the rivals weighted as here."""
+        if (twin := self.twin_score_row) is None:
+            return None
+        weights = [(part.key, part.weight) for part in self._parts] or [(self.key, 1.0)]
+        return float(sum(weight * (self.score_row[key] - twin[key]) for key, weight in weights))
+
+    @property
+    def twin_attention(self) -> float | None:
+        return None if self.twin_attention_row is None else float(self.twin_attention_row[self.key])
+
     def marginal(self, side: Literal["query", "key"]) -> Floats:
         """Each component of one side against the whole of the other, in the order of `queries` or `keys`."""
         if side not in ("query", "key"):
@@ -124,7 +142,7 @@ class TermMatrix:
             (rows if marginal == "query" else columns) if marginal else np.outer(rows, columns)
         )
         order = listed[largest(values[listed], top)]
-        if marginal == "query":
+        if marginal == "query" and self.twin_score_row is None:
             effects = [None] * len(values) if self.query_effects is None else self.query_effects.tolist()
             without = self.query_attention.tolist()
             found = (Term(self.queries[i], None, float(values[i]), effects[i], without[i]) for i in order)
@@ -140,6 +158,7 @@ class TermMatrix:
     def _repr_html_(self) -> str:
         facts = f"Head {self.head} from {self.query} to {self.key}: attention {self.attention:.3f}"
         total = f"score {self.score:.4g}" if self.gap is None else f"gap {self.gap:.4g} against {self.versus}"
+        total += "" if self.change is None else f", which is {self.change:+.4g} from the twin's"
         table = self.terms(_SHOWN)._repr_html_()
         return f"<p>{facts}, {total}. The largest of {self.values.size:,} terms:</p>{table}"
 
@@ -174,13 +193,16 @@ class TermMatrix:
         return {**found, "features": left}  # in layer 0, the embeddings
 
     def _records(
-        self, values: Floats, cells: NDArray[np.intp], marginal: Literal["key"] | None
+        self, values: Floats, cells: NDArray[np.intp], marginal: Literal["query", "key"] | None
     ) -> list[Term]:
         parts = self._parts or (Part(self.key, 1.0, np.arange(len(self.keys)), self.values),)
-        rows, columns = np.divmod(cells, len(self.keys))
+        rows, columns = np.divmod(cells, 1 if marginal == "query" else len(self.keys))
         removed = np.zeros((len(cells), len(parts)))
         keys = [part.key for part in parts]
         for i, part in enumerate(parts):
+            if marginal == "query":
+                removed[:, i] = part.values.sum(1)[rows]
+                continue
             place = np.full(len(self.keys), -1)  # of each column among the part's
             place[part.columns] = np.arange(len(part.columns))
             terms = part.values.sum(0, keepdims=True) if marginal else part.values
@@ -188,9 +210,11 @@ class TermMatrix:
         attention = attention_after(self.score_row, self.soft_cap, keys, -removed)[:, 0]
         gradients = self.gradient_row
         effects = [None] * len(cells) if gradients is None else (removed @ gradients[keys]).tolist()
-        held_by = self.held_by or (None,) * len(self.keys)
+        queries = [None] if marginal == "key" else self.queries
+        key_side = [None] if marginal == "query" else self.keys
+        held_by = self.held_by if self.held_by and marginal != "query" else (None,) * len(key_side)
         return [
-            Term(None if marginal else self.queries[i], self.keys[j], value, effect, without, held_by[j])
+            Term(queries[i], key_side[j], value, effect, without, held_by[j])
             for i, j, value, effect, without in zip(
                 rows, columns, values[cells].tolist(), effects, attention.tolist(), strict=True
             )

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -170,6 +170,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "matrices": matrices,
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
+        "task": data.task and asdict(replace(data.task, prompts=[])),
         "work": work_document(data),
         "identity": identity(data.provenance),
         # A browser keeps the changes to two files of one graph apart by this.

@@ -38,6 +38,7 @@ def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
         f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
     )
     title = printable("".join(data.tokens[1:]))[-_TITLE:]
+    styles = "".join((_ASSETS / name).read_text(encoding="utf-8") for name in ("style.css", "task.css"))
     as_text = document.replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">
@@ -48,7 +49,7 @@ def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 <title>qktrace: {html.escape(title)}</title>
-<style nonce="{nonce}">{(_ASSETS / "style.css").read_text(encoding="utf-8")}</style>
+<style nonce="{nonce}">{styles}</style>
 <script type="importmap" nonce="{nonce}">{_import_map()}</script>
 </head>
 <body>

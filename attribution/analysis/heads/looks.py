@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from attribution.analysis.heads.results import Look
+from attribution.analysis.heads.results import PAIRS_A_LOOK, Look
 from attribution.engine.bases.basis import Reader
 from attribution.engine.components import Components, node_names
 from attribution.models.sublayers.tiles import TILE_QUERIES
@@ -17,13 +17,13 @@ from attribution.tracing.terms import QKTerms
 from graphs import Component, TermMatrix
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, Triple
+from graphs.schema.ranking import largest
 from graphs.schema.records import feature_pairs
 from graphs.schema.softmax import Floats
 
 Pair = tuple[Component, Component, float]
 
 _LOOKS_A_PROMPT = 16
-_PAIRS_A_LOOK = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,15 @@ def study(state: PromptState, head: Head, line: int, least: float) -> tuple[int,
 def _strongest(rows: tuple[Component, ...], columns: tuple[Component, ...], values: Floats) -> list[Pair]:
     """The largest positive entries between features."""
     named = values * feature_pairs(rows, columns)
-    cells = zip(*np.unravel_index(np.argsort(-named, axis=None)[:_PAIRS_A_LOOK], named.shape), strict=True)
-    return [(rows[i], columns[j], float(named[i, j])) for i, j in cells if named[i, j] > 0]
+    return [(rows[i], columns[j], float(named[i, j])) for i, j in strongest_cells(named)]
+
+
+def strongest_cells(values: Floats) -> list[tuple[int, int]]:
+    """The few largest positive entries, which are the ones that count as recurring."""
+    cells = zip(
+        *np.unravel_index(largest(values.clip(min=0).ravel(), PAIRS_A_LOOK), values.shape), strict=True
+    )
+    return [(int(i), int(j)) for i, j in cells if values[i, j] > 0]
 
 
 def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatrix) -> list[Pair]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from graphs.schema.frames import ShownAsTables
 
+PAIRS_A_LOOK = 5  # the largest terms of one look, which are the ones that count as recurring
+
 
 @dataclass(frozen=True)
 class TermByDistance:

@@ -10,16 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from attribution.analysis.steering.controls import Draw, StandIns
 from attribution.analysis.steering.edits import Span
-from attribution.analysis.steering.plan import ComponentEdit, SteeringPlan
+from attribution.analysis.steering.plan import ComponentEdit, HeadEdit, SteeringPlan
 from attribution.engine.forward import ForwardPass
 from attribution.tracing.state import PromptState
-from graphs.schema.kinds import TOKEN_DIRECTIONS, Kind
-from graphs.schema.sweeps import ControlKind, Side
+from graphs.schema.sweeps import Side
 
 # Where a change is made: in one input of some heads, in x_l, in what attention writes, or in heads' outputs.
 Site = Side | Literal["write", "output"]
-Draw = tuple[ControlKind, int]  # one control, with its seed
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Change:
     rows: slice  # among the positions that are run
     heads: Float[Tensor, "variant head"]  # 1 for a head that gets it; for outputs, what is added to the gain
     vectors: Float[Tensor, "variant row d_model"]  # empty for outputs
+    goal: Float[Tensor, "row d_head"] | None = None  # what a head's input is set to. `vectors` are as wide
 
 
 def rows_of(span: Span, positions: range) -> slice:
@@ -45,60 +45,90 @@ def changes_by_layer(
     model = state.model
     found = defaultdict(list)
     generators = [torch.Generator().manual_seed(seed) for _, seed in draws]
+    drawing = [(kind, generator) for (kind, _), generator in zip(draws, generators, strict=True)]
     for edit in plan.components:
-        basis = state.basis_of(edit.node)
-        controls = [
-            (basis.token_control(edit.node, generator) if kind == "another token" else None)
-            or basis.control(edit.node, model.n_tokens, generator)
-            for (kind, _), generator in zip(draws, generators, strict=True)
-        ]
+        stand_ins = StandIns(state, plan, edit, drawing)
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
         for layer in edit.layers if rows.stop > rows.start else ():
-            activation, directions = basis.on(clean).direction(
-                edit.node, layer, rows_of(edit.span, clean.span)
-            )
-            change = amount(edit, activation)[:, None]
-            vectors = change * directions
-            sizes = change.sign() * vectors.norm(dim=1, keepdim=True)
-            others = (sizes * normalize(clean.centre(control(layer)), dim=0) for control in controls)
+            _, sign, vectors = added(state, plan, edit, clean, layer)
+            sizes = (sign * vectors.norm(dim=1))[:, None]
+            directions = stand_ins.directions(layer, edit.span.among(positions))
+            others = (sizes * normalize(clean.centre(direction), dim=1) for direction in directions)
             heads = vectors.new_zeros(1 + len(draws), model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
             found[layer].append(Change(site, rows, heads, torch.stack([vectors, *others])))
     orders = [
         [torch.randperm(model.n_heads, generator=generator).tolist() for _ in range(model.n_layers)]
         for generator in generators
-        if plan.outputs
+        if plan.whole_heads
     ]
-    for output in plan.outputs:
-        layer, number = output.head
+    for whole in plan.whole_heads:
+        layer, number = whole.head
+        rows = rows_of(whole.span, positions)
+        if whole.side != "output":
+            found[layer].append(_to_twins_input(state, plan, whole, positions, generators))
+            continue
         edited = _scaled_heads(plan, layer)
-        stand_ins = (
+        other_heads = (
             [head for head in order[layer] if head not in edited][edited.index(number)] for order in orders
         )
         gains = clean.residuals[0].new_zeros(1 + len(draws), model.n_heads)
-        gains[range(len(gains)), [number, *stand_ins]] = output.value - 1
-        found[layer].append(
-            Change("output", rows_of(output.span, positions), gains, gains.new_empty(0, 0, 0))
-        )
+        gains[range(len(gains)), [number, *other_heads]] = whole.value - 1
+        found[layer].append(Change("output", rows, gains, gains.new_empty(0, 0, 0)))
     return found
 
 
-def control_kinds(plan: SteeringPlan) -> list[ControlKind]:
-    """A token's direction, or a part of it, is also set against other tokens' directions."""
-    of_tokens = any(edit.node.whole.kind in (*TOKEN_DIRECTIONS, Kind.SAYS) for edit in plan.components)
-    return ["random", "another token"] if of_tokens else ["random"]
+def added(
+    state: PromptState, plan: SteeringPlan, edit: ComponentEdit, clean: ForwardPass, layer: int
+) -> tuple[Float[Tensor, "row"], Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
+    """At the edit's positions: the clean activation, the sign of its change, and what is added."""
+    basis = state.basis_of(edit.node).on(clean)
+    activation, directions = basis.direction(edit.node, layer, rows_of(edit.span, clean.span))
+    if edit.mode != "twin":
+        change = _amount(edit, activation)
+        return activation, change.sign(), change[:, None] * directions
+    assert plan.twin is not None
+    inside = edit.span.among(clean.span)
+    there, of_twin = plan.twin.basis_of(edit.node).direction(
+        edit.node, layer, slice(inside.start, inside.stop)
+    )
+    vectors = there[:, None] * of_twin - activation[:, None] * directions
+    return activation, torch.where(there > activation, 1, -1), vectors
 
 
-def amount(edit: ComponentEdit, activation: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+def _amount(edit: ComponentEdit, activation: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
     """The new activation less the old."""
     if edit.mode == "add":
         return torch.full_like(activation, edit.value)
     return edit.value - activation if edit.mode == "set" else (edit.value - 1) * activation
 
 
+def _to_twins_input(
+    state: PromptState,
+    plan: SteeringPlan,
+    edit: HeadEdit,
+    positions: range,
+    generators: Sequence[torch.Generator],
+) -> Change:
+    assert plan.twin is not None
+    layer, number = edit.head
+    inside = list(edit.span.among(positions))
+    own, goal = (
+        getattr(side.forward.block_pass(layer).attention.heads, edit.side)[number, inside]
+        for side in (state, plan.twin)
+    )
+    sizes = (goal - own).norm(dim=1, keepdim=True)
+    drawn = (torch.randn(own.shape[1], generator=generator).to(own) for generator in generators)
+    heads = own.new_zeros(1 + len(generators), state.model.n_heads)
+    heads[:, number] = 1
+    vectors = torch.stack([goal - own, *(sizes * normalize(direction, dim=0) for direction in drawn)])
+    return Change(edit.side, rows_of(edit.span, positions), heads, vectors, goal)
+
+
 def _scaled_heads(plan: SteeringPlan, layer: int) -> list[int]:
-    return sorted({edit.head.number for edit in plan.outputs if edit.head.layer == layer})
+    scaled = (edit.head for edit in plan.whole_heads if edit.side == "output")
+    return sorted({head.number for head in scaled if head.layer == layer})
 
 
 def crowded_layers(state: PromptState, plan: SteeringPlan) -> list[int]:

@@ -8,7 +8,7 @@ from attribution.analysis.steering.counterparts import counterparts
 from attribution.analysis.steering.edits import Edit
 from attribution.analysis.steering.plan import (
     ComponentEdit,
-    OutputEdit,
+    HeadEdit,
     SteeringPlan,
     checked,
     in_heads,
@@ -63,13 +63,18 @@ class Chooser:
             picked, shared = self._pick(side, shared, pair)
             given = [*picked, *(edit for edit in given if edit != "auto")]
         wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given]
+        twin = None
+        if any(edit.mode == "twin" for edit in wanted):
+            twin = state.with_twin(self._data.provenance.counterfactual).twin
+            if twin is None:
+                raise ValueError("the graph has no twin to take a value from: trace with a counterfactual")
         found = [(checked(state, edit, side, generating), edit.heads) for edit in wanted]
         pairs = [
             (edit, self._named(heads) if heads else shared)
             for edit, heads in found
             if isinstance(edit, ComponentEdit)
         ]
-        outputs = list(dict.fromkeys(edit for edit, _ in found if isinstance(edit, OutputEdit)))
+        outputs = list(dict.fromkeys(edit for edit, _ in found if isinstance(edit, HeadEdit)))
 
         if self._follow and not any(edit.has_counterparts for edit, _ in pairs):
             raise ValueError("these edits cannot be followed: that needs a feature, on a side of a head")
@@ -92,7 +97,7 @@ class Chooser:
             *(head for _, chosen in placed for head in chosen),
             *(e.head for e in outputs),
         ]
-        return SteeringPlan(components, outputs, list(dict.fromkeys(watched)), freeze_others, pair)
+        return SteeringPlan(components, outputs, list(dict.fromkeys(watched)), freeze_others, pair, twin)
 
     def _named(self, heads: Heads) -> list[Head] | None:
         if isinstance(heads, str):

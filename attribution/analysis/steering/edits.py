@@ -19,7 +19,8 @@ class Edit:
 
     `node` is a component at a position or a span, such as `L5:f732@6` or `L5:f732@3:7`; or a head, such as
     `5.5` or `5.5@14`, whose output is then scaled. The default removes it. `side` and `heads` take the place
-    of the sweep's.
+    of the sweep's. The mode `twin` gives a component the value that it has in the graph's counterfactual. For
+    a head that is its query, its key or its value if the side says so, and otherwise its output.
     """
 
     node: str
@@ -37,9 +38,11 @@ class Edit:
 
 
 def parse_edit(text: str, mode: Mode) -> Edit | str:
-    """Reads an edit that is written as `[SIDE/]NAME[=VALUE]`, or `auto`."""
+    """Reads an edit that is written as `[SIDE/]NAME[=VALUE]`, where the value may be `twin`; or `auto`."""
     side: Any
     side, name, equals, value = _EDIT.findall(text.strip())[0]
+    if value == "twin" and mode != "add":
+        return Edit(name, "twin", side=side or None)
     try:
         number = float(value) if equals or mode != "scale" else 0.0
     except ValueError:

@@ -36,7 +36,10 @@ class EditedPass:
         for side in sides:
             for change in self._at(side, layer):
                 edited = getattr(inputs, side).clone()
-                edited[:, :, change.rows] += self._projected(layer, side, change, x, inputs)
+                if change.goal is None:
+                    edited[:, :, change.rows] += self._projected(layer, side, change, x, inputs)
+                else:
+                    edited[:, :, change.rows] += self._towards_goal(change, edited[:, :, change.rows])
                 inputs = replace(inputs, **{side: edited})
         return inputs if past is None else inputs.behind(past, int(self.positions[0]))
 
@@ -50,12 +53,12 @@ class EditedPass:
             free[[head.number for head in self.plan.heads if head.layer == layer]] = True
             query = inputs.query.where(free, clean.query[..., -n:, :])
             inputs = replace(inputs, query=query, key=inputs.key.where(free, clean.key))
-        gains = self.gains(layer)[:, rows] if self._at("output", layer) else None
+        scaled = self.gains(layer)[:, rows, :, None].mul if self._at("output", layer) else None
         added = self._with("write", layer, torch.zeros_like(x))[:, rows] if self._at("write", layer) else None
         seen = slice(inputs.key.shape[-2] - n + range(n)[rows].stop)
         inputs = HeadInputs(inputs.query[:, :, rows], inputs.key[:, :, seen], inputs.value[:, :, seen])
         block = self.model.transformer.blocks[layer]
-        return block.forward(x[:, rows], inputs, gains, added)
+        return block.forward(x[:, rows], inputs, scaled, added)
 
     def gains(self, layer: int) -> Float[Tensor, "batch n head"]:
         """What each head's output is multiplied by."""
@@ -79,6 +82,13 @@ class EditedPass:
             x = x.clone()
             x[:, change.rows] += self._added(change)
         return x
+
+    def _towards_goal(self, change: Change, now: Float[Tensor, "batch head row d_head"]) -> Tensor:
+        """The step starts from the input as it is in this run, so scale 0 sets it whatever else is edited."""
+        assert change.goal is not None
+        is_edit = (self.variant == 0)[:, None, None, None]
+        step = (change.goal - now).where(is_edit, change.vectors[self.variant, None])
+        return step * (self.strength[:, None] * change.heads[self.variant])[:, :, None, None]
 
     def _projected(
         self, layer: int, side: Projection, change: Change, x: Tensor, inputs: HeadInputs

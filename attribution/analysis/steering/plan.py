@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import get_args
+from typing import Literal, get_args
 
 from attribution.analysis.steering.edits import Edit, Span, parse_span
 from attribution.tracing.finding import at_every_position, inactive
@@ -57,10 +57,17 @@ class ComponentEdit:
 
 
 @dataclass(frozen=True)
-class OutputEdit:
+class HeadEdit:
+    """It scales a head's output, or sets one of its inputs to the twin's."""
+
     head: Head
     span: Span
     value: float
+    side: Literal["output", "query", "key", "value"] = "output"
+
+    @property
+    def first_carrier(self) -> int:
+        return self.head.layer + (self.side in ("output", "query"))
 
     def __str__(self) -> str:
         return str(self.head) if self.span == Span(1, None) else f"{self.head}@{self.span}"
@@ -69,10 +76,11 @@ class OutputEdit:
 @dataclass(frozen=True)
 class SteeringPlan:
     components: Sequence[ComponentEdit]
-    outputs: Sequence[OutputEdit]
+    whole_heads: Sequence[HeadEdit]
     heads: Sequence[Head]  # edited or watched, and never frozen
     freeze_others: bool
     pair: tuple[int, int] | None  # the query and the key that the sweep is about, if that is known
+    twin: PromptState | None = None  # if an edit takes its value from there
 
     @property
     def first_layer(self) -> int:
@@ -84,12 +92,12 @@ class SteeringPlan:
         depths = [
             edit.node.depth if edit.side == "residual" else 2 * edit.layers[0] for edit in self.components
         ]
-        return min([*depths, *(2 * edit.head.layer for edit in self.outputs)])
+        return min([*depths, *(2 * edit.head.layer for edit in self.whole_heads)])
 
     @property
     def first_position(self) -> int:
         return min(
-            [*(edit.span.start for edit in self.components), *(edit.span.start for edit in self.outputs)]
+            [*(edit.span.start for edit in self.components), *(edit.span.start for edit in self.whole_heads)]
         )
 
 
@@ -98,16 +106,20 @@ def reach(state: PromptState, node: NodeName) -> range:
     return state.basis_of(node).reach(node)
 
 
-def checked(
-    state: PromptState, edit: Edit, side: Side | None, generating: bool
-) -> ComponentEdit | OutputEdit:
+def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool) -> ComponentEdit | HeadEdit:
     """Turns what a user wrote into an edit of this prompt, or says why it is none."""
     what, at, where = with_token_id(edit.node, state.extent.token_id).partition("@")
     if what[:1].isdigit():
         head = state.extent.head(what)
-        if edit.mode != "scale":
+        span = _span(state, edit, where if at else ":")
+        if edit.mode == "scale":
+            return HeadEdit(head, span, edit.value)
+        if edit.mode != "twin":
             raise ValueError(f"the output of head {head} has no activation to {edit.mode}: scale it")
-        return OutputEdit(head, parse_span(where if at else ":", state.extent, edit.node), edit.value)
+        if (side := edit.side or side or "residual") in ("query", "key", "value"):
+            return HeadEdit(head, span, 0.0, side)
+        write = f"L{head.layer}:h{head.number}@{span}"
+        return checked(state, replace(edit, node=write, side=side), side, generating)
     if (node := NodeName.match(f"{what}@0")) is None or not at:
         node = NodeName.parse(edit.node)
     if node.kind == Kind.MLP_REST:
@@ -120,7 +132,7 @@ def checked(
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
             "dictionaries a feature or an error"
         )
-    if (span := parse_span(where, state.extent, edit.node)).start == 0:
+    if (span := _span(state, edit, where)).start == 0:
         raise ValueError(f"position 0 is the sink, and has no components to steer: start {edit.node} at 1")
     node = state.extent.node(f"{what}@{span.start}")
     check_exists(state.model, state.dictionaries, node)
@@ -135,13 +147,21 @@ def checked(
 
     result = ComponentEdit(node, span, edit.mode, edit.value, side)
     may_fire_later = generating and span.stop is None
-    if node.kind not in (*WRITES, *TOKEN_DIRECTIONS) and (
-        node.kind not in FEATURES or (edit.mode == "scale" and not may_fire_later)
+    if (
+        edit.mode != "twin"
+        and node.kind not in (*WRITES, *TOKEN_DIRECTIONS)
+        and (node.kind not in FEATURES or (edit.mode == "scale" and not may_fire_later))
     ):
         found = at_every_position(state, node)
         if set(found.position.tolist()).isdisjoint(span.among(state.forward.span)):
             raise inactive(found, node, str(result), "scaling it would do nothing", "set a value (--set)")
     return result
+
+
+def _span(state: PromptState, edit: Edit, where: str) -> Span:
+    """The twin ends with the prompt, so its values do not go on through generated tokens."""
+    span = parse_span(where, state.extent, edit.node)
+    return replace(span, stop=span.stop or len(state.token_ids)) if edit.mode == "twin" else span
 
 
 def in_heads(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> ComponentEdit:
@@ -166,20 +186,24 @@ def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:
     for first, second in combinations(plan.components, 2):
         if first.clashes(second) and not _sets_what_is_absent(state, first, second):
             raise ValueError(f"{first} and {second} would change one activation twice: keep one of them")
-    for one, other in combinations(plan.outputs, 2):
-        if one.head == other.head and one.span.overlaps(other.span):
-            raise ValueError(f"{one} and {other} would scale one output twice: keep one of them")
-    edited = {head for edit in plan.components for head in edit.heads} | {edit.head for edit in plan.outputs}
+    for one, other in combinations(plan.whole_heads, 2):
+        if (one.head, one.side) == (other.head, other.side) and one.span.overlaps(other.span):
+            verb = "scale" if one.side == "output" else "set"
+            raise ValueError(f"{one} and {other} would {verb} one {one.side} twice: keep one of them")
+    edited = {head for edit in plan.components for head in edit.heads} | {
+        edit.head for edit in plan.whole_heads
+    }
     idle = [str(head) for head in plan.heads if head not in edited]
     if idle and any(edit.side != "residual" for edit in plan.components):
         warnings.warn(f"no node is in the layer of {', '.join(idle)}: watched, not edited", stacklevel=2)
 
     # A flat sweep would read as a finding, where the edit simply has no path to the prediction.
-    movers = [(str(e), e.span, e.first_carrier) for e in plan.components]
-    for name, span, first_mover in [*movers, *((str(e), e.span, e.head.layer + 1) for e in plan.outputs)]:
+    edits: list[ComponentEdit | HeadEdit] = [*plan.components, *plan.whole_heads]
+    for edit in edits:
+        span = edit.span
         ends_before = span.stop is not None and span.stop <= position
-        if span.start > position or (ends_before and first_mover == state.model.n_layers):
+        if span.start > position or (ends_before and edit.first_carrier == state.model.n_layers):
             warnings.warn(
-                f"{name} cannot change the prediction: no later head can carry it to position {position}",
+                f"{edit} cannot change the prediction: no later head can carry it to position {position}",
                 stacklevel=2,
             )

@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.analysis.steering.changes import Draw, changes_by_layer
+from attribution.analysis.steering.changes import changes_by_layer
+from attribution.analysis.steering.controls import Draw
 from attribution.analysis.steering.forward import EditedPass
 from attribution.analysis.steering.plan import SteeringPlan
 from attribution.analysis.steering.watching import queries_and_keys

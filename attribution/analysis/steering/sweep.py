@@ -12,17 +12,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution import limits
-from attribution.analysis.steering.changes import (
-    amount,
-    control_kinds,
-    crowded_layers,
-    rows_of,
-)
+from attribution.analysis.steering.changes import added, crowded_layers
+from attribution.analysis.steering.controls import control_kinds
 from attribution.analysis.steering.generation import Sampling, generate
 from attribution.analysis.steering.plan import SteeringPlan, check_plan
 from attribution.analysis.steering.runs import Runs, check_room, run_all
 from attribution.analysis.steering.watching import attention_changes
 from attribution.arguments import one_row
+from attribution.engine.metrics import Measurement
 from attribution.models.sublayers.tiles import soft_capped
 from attribution.tracing.finding import make_objective
 from attribution.tracing.memory import batch_size
@@ -32,7 +29,7 @@ from graphs import Graph, Prediction
 from graphs.graph import data_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head
-from graphs.schema.sweeps import AppliedEdit, Control, Curve, SteeredRun, Sweep
+from graphs.schema.sweeps import AppliedEdit, Control, Curve, Mode, SteeredRun, Sweep
 
 _TOP = 5
 _CURVES = 6
@@ -58,7 +55,7 @@ def sweep(
             f"layer {crowded[0]} has too few other heads for a control, so there is none", stacklevel=2
         )
         n_controls = 0
-    kinds = control_kinds(plan) if n_controls else []
+    kinds = control_kinds(state, plan) if n_controls else {}
     draws = [(kind, sampling.seed + i) for kind in kinds for i in range(n_controls)]
     check_room(state, plan, len(scales), len(draws))
 
@@ -119,6 +116,7 @@ def sweep(
         curves=curves,
         request=graph.provenance.request,
         traced=traced,
+        control_kinds=kinds,
     )
 
 
@@ -140,6 +138,13 @@ def _traced(graph: Graph) -> str:
     first, *keys = graph.outputs
     if graph.targets:
         return "the weighted sum of logits" if graph.provenance.target_weights else ""
+    if (metric := graph.provenance.metric) is not None:
+        if Measurement(metric, data_of(graph).function).is_runnable:
+            return metric.description
+        warnings.warn(
+            f"no file can hold {metric.description}, so the sweep reports the next token", stacklevel=3
+        )
+        return ""
     if first.kind == "query":
         return f"the score of {first.name} for {' less '.join(key.name for key in keys)}"
     return first.name
@@ -191,9 +196,8 @@ def _prediction(state: PromptState, probabilities: Float[Tensor, "vocabulary"], 
 def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
     labels = state.labels.of([edit.node for edit in plan.components])
     for edit, label in zip(plan.components, labels, strict=True):
-        rows = rows_of(edit.span, state.forward.span)
-        activation, _ = state.basis_of(edit.node).direction(edit.node, edit.node.layer, rows)
-        changed = amount(edit, activation).nonzero()[:, 0]
+        activation, sign, vectors = added(state, plan, edit, state.forward, edit.node.layer)
+        changed = (vectors.any(1) if edit.mode == "twin" else sign).nonzero()[:, 0]
         if not len(changed):
             warnings.warn(f"the edit of {edit} changes no activation in the prompt", stacklevel=2)
         names_one_position = len(activation) > 1 and edit.node.kind in _LABELLED_BY_PLACE
@@ -209,8 +213,7 @@ def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
             counterpart_of=edit.counterpart_of,
             cosine=edit.cosine,
         )
-    for output in plan.outputs:
-        positions = list(output.span.among(state.forward.span))
-        yield AppliedEdit(
-            str(output), "head", "scale", output.value, "output", [str(output.head)], positions, []
-        )
+    for whole in plan.whole_heads:
+        positions = list(whole.span.among(state.forward.span))
+        mode: Mode = "scale" if whole.side == "output" else "twin"
+        yield AppliedEdit(str(whole), "head", mode, whole.value, whole.side, [str(whole.head)], positions, [])

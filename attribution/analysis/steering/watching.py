@@ -89,8 +89,9 @@ def _edited(state: PromptState, plan: SteeringPlan, head: Head, position: int) -
     for edit in [in_head for in_head in plan.components if head in in_head.heads] or plan.components:
         sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
         found[sides, edit.span.start : edit.span.stop] = True
-    for output in plan.outputs:
-        edited = output.span.among(range(len(state.token_ids)))
-        found[1, list(edited)] |= output.head.layer < head.layer
+    for whole in plan.whole_heads:
+        edited = whole.span.among(range(len(state.token_ids)))
+        is_its_key = whole.side in ("key", "value") and whole.head == head
+        found[1, list(edited)] |= whole.head.layer < head.layer or is_its_key
         found[0, position if position in edited else list(edited)] = True
     return found

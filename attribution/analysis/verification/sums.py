@@ -92,8 +92,8 @@ def _conservation_errors(state: PromptState, target: TracedTarget, data: GraphDa
     index = NodeIndex(nodes, state.model.device)
     groups = components_in(state, index.ids[data.n_outputs :], int(nodes.depth[0]))
     pieces = chain(
-        state.basis.output_edges(objective, target.reader),
-        state.basis.edges(targets_in(groups), target.reader),
+        state.graph_basis.output_edges(objective, target.reader),
+        state.graph_basis.edges(targets_in(groups), target.reader),
     )
     errors = np.full(len(nodes), np.nan)  # a target that this pass does not have fails the check
     for piece in pieces:
@@ -105,6 +105,8 @@ def _conservation_errors(state: PromptState, target: TracedTarget, data: GraphDa
     outputs = slice(data.n_outputs)
     weight = to_numpy(objective.weight) / (2 if nodes.kind[0] == Kind.QUERY else 1)
     total = float(objective.total(real(objective.depth)))
+    if state.twin is not None:
+        total -= float(objective.total(state.twin.forward.stream(objective.depth)))
     is_target = np.isin(nodes.kind, TARGETS)
     is_target[outputs] = True
     return np.append(

@@ -14,11 +14,15 @@ from graphs.schema.tables import GraphData
 def verify(state: PromptState, data: GraphData, ablations: int, seed: int) -> Verification:
     if ablations < 0 or not 0 <= seed < 2**63:
         raise ValueError(f"ablations is {ablations} and the seed {seed}: give whole numbers from 0 up")
-    target = traced_target(state, request_of(data))
+    request = request_of(data)
+    state = state.with_twin(request.counterfactual)
+    target = traced_target(state, request)
     state = state.as_in(data)
     sums = [*check_sums(state, target, data), *check_recomputed(state, target, data)]
     passed = all(check.passed for check in sums)
     if not ablations:
         return Verification(passed, sums, [], [], [])
     nodes, listed = ablate_nodes(state, target, data, ablations, seed)
-    return Verification(passed, sums, nodes, ablate_edges(state, target, data, ablations, seed), listed)
+    # Against a twin an edge is the difference of two passes' edges, which no one ablation measures.
+    edges = [] if state.twin else ablate_edges(state, target, data, ablations, seed)
+    return Verification(passed, sums, nodes, edges, listed)

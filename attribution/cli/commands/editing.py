@@ -29,8 +29,8 @@ def changed(path: Path, out: Path | None, change: Callable[[graphs.Graph], graph
     """The graph at `path` after `change`. It is saved at `out`, if there is one."""
     check_destination(out)
     if out is not None and out.resolve() == path.resolve():
-        return change_file(path, change)
-    graph = change(graphs.load(path))
+        return options.one_prompt(change_file(path, change))
+    graph = change(options.one_prompt(graphs.load(path)))
     if out is not None:
         graph.save(out)
     return graph

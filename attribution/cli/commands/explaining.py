@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import graphs
 from attribution.cli import options
 from attribution.cli.output import print_json
-from attribution.cli.reports import explanation_reports
+from attribution.cli.reports import explanation_reports, task_reports
 from graphs.qk.comparison import EXPANDED_HEADS
 from graphs.qk.explanation import HEADS
 from graphs.qk.together import SIMILARITY
@@ -18,10 +19,20 @@ from graphs.qk.together import SIMILARITY
 @options.graph_file
 @options.top(HEADS, "heads")
 @options.as_json
-def explain(path: Path, top: int, as_json: bool) -> None:
-    """Start here: the heads that matter, where each looks, what it moves and why, on one page."""
+@click.pass_context
+def explain(ctx: click.Context, /, path: Path, top: int, as_json: bool) -> None:
+    """Start here: the heads that matter, where each looks, what it moves and why, on one page.
+
+    For a task it lists all of the leading heads, unless --top is given.
+    """
     graph = graphs.load(path)
-    if as_json:
+    if (task := options.task_in(graph)) is not None:
+        top = len(task.accounts) if ctx.get_parameter_source("top") == ParameterSource.DEFAULT else top
+        if as_json:
+            print_json({"metric": task.metric, "heads": task.accounts[:top], "warnings": task.warnings})
+        else:
+            task_reports.explanation(task, top, path)
+    elif as_json:
         print_json(graph.explain(top))
     else:
         explanation_reports.explanation(graph, graph.explain(top), path)
@@ -39,7 +50,7 @@ def explain(path: Path, top: int, as_json: bool) -> None:
 @options.as_json
 def together(path: Path, as_json: bool, **rest: Any) -> None:
     """Rank the heads that carry some edges, and cluster them by how alike their QK terms are."""
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     found = options.stored_or_computed("together", graph, options.take_loading(rest), **rest)
     if as_json:
         print_json(found)
@@ -55,7 +66,7 @@ def together(path: Path, as_json: bool, **rest: Any) -> None:
 @options.as_json
 def compare(paths: tuple[Path, Path], top: int, stored_only: bool, as_json: bool, **loading: Any) -> None:
     """Show which heads, edges and terms differ between two graphs."""
-    first, second = map(graphs.load, paths)
+    first, second = (options.one_prompt(graphs.load(path)) for path in paths)
     found = first.compare(second, top=top)
     if not stored_only and any(head.terms is None for head in found.heads[:EXPANDED_HEADS]):
         click.echo("Some terms are not in the files: loading the model to compute them.", err=True)

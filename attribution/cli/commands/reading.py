@@ -4,11 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import graphs
-from attribution.cli import options
+from attribution.cli import figures, options
 from attribution.cli.output import print_json
-from attribution.cli.reports import graph_reports
+from attribution.cli.reports import graph_reports, task_reports
+from graphs.graph import data_of
+from graphs.plots import plot_task
+from graphs.schema.tasks import MeanEdge
 
 
 def show_info(graph: graphs.Graph, as_json: bool) -> None:
@@ -22,8 +26,14 @@ def show_info(graph: graphs.Graph, as_json: bool) -> None:
 @options.graph_file
 @options.as_json
 def info(path: Path, as_json: bool) -> None:
-    """Show a graph's prompt, predictions, size and what it leaves unexplained."""
-    show_info(graphs.load(path), as_json)
+    """Show a graph's prompt, predictions, size and what it leaves unexplained, or a task's results."""
+    graph = graphs.load(path)
+    if (task := options.task_in(graph)) is None:
+        show_info(graph, as_json)
+    elif as_json:
+        print_json(data_of(graph).task)
+    else:
+        task_reports.summary(task)
 
 
 @click.command()
@@ -41,9 +51,21 @@ def info(path: Path, as_json: bool) -> None:
 )
 @options.top(20, "edges")
 @options.as_json
-def edges(path: Path, side: str, as_json: bool, **filters: Any) -> None:
-    """List edges by size with their residual, MLP and head parts, or with --side what steers each head."""
+@click.pass_context
+def edges(ctx: click.Context, /, path: Path, side: str, as_json: bool, **filters: Any) -> None:
+    """List edges by size with their residual, MLP and head parts, or with --side what steers each head.
+
+    For a task they are the edges of its mean graph.
+    """
     graph = graphs.load(path)
+    if (task := options.task_in(graph)) is not None:
+        is_default = ctx.get_parameter_source("side") == ParameterSource.DEFAULT
+        mean = _mean_edges(task, None if is_default else side, **filters)
+        if as_json:
+            print_json(mean)
+        else:
+            task_reports.edges(task, mean)
+        return
     if side != "value":
         if filters.pop("grouped") | filters.pop("cross_position"):
             raise click.UsageError("--grouped and --cross-position are for value edges: leave them out")
@@ -60,6 +82,34 @@ def edges(path: Path, side: str, as_json: bool, **filters: Any) -> None:
         graph_reports.edges(graph, found, filters["head"])
 
 
+def _mean_edges(
+    task: graphs.Task,
+    side: str | None,
+    source: str | None,
+    target: str | None,
+    head: str | None,
+    top: int,
+    **others: bool,
+) -> list[MeanEdge]:
+    if any(others.values()):
+        raise click.UsageError("--grouped and --cross-position are for one prompt's graph: leave them out")
+    unit = head and "L{}:h{}".format(*data_of(task.example).extent.head(head))
+    sides = ["query", "key"] if side == "qk" else [side]
+
+    def is_named(name: str | None, end: str) -> bool:
+        return name in (None, end, end.partition("@")[0])
+
+    found = [
+        edge
+        for edge in task.edges
+        if is_named(source, edge.source)
+        and is_named(target, edge.target)
+        and (side is None or edge.through in sides)
+        if is_named(unit, edge.target) or edge.through == f"head {head}"
+    ]
+    return sorted(found, key=lambda edge: -abs(edge.weight))[:top]
+
+
 @click.command()
 @options.graph_file
 @click.option("--source", metavar="NAME", help="A node or a supernode.  [default: any token]")
@@ -72,7 +122,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
     A path's strength is the product of its edges, each as a share of its target's absolute input.
     An edge that is read by effect counts as positive if it has the sign of its target's effect.
     """
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     found = graph.paths(source, target, top=top)
     if as_json:
         print_json(found)
@@ -83,14 +133,27 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
 @click.command()
 @options.graph_file
 @options.top(20, "rows")
+@figures.option
 @options.as_json
-def heads(path: Path, top: int, as_json: bool) -> None:
+def heads(path: Path, top: int, plot: Path | None, as_json: bool) -> None:
     """List where heads look, by size of effect on the target.
 
     Attention to the sink and to the query's own position is left out. A graph holds the largest 20,000.
+    For a task it lists whole heads by their mean effect, and --plot draws them beside the faithfulness curve.
     """
     graph = graphs.load(path)
-    if as_json:
+    if (task := options.task_in(graph)) is not None:
+        if as_json:
+            print_json(task.heads[:top])
+        else:
+            task_reports.heads(task, top)
+        if plot is not None:
+            figures.save(plot_task(task), plot)
+    elif plot is not None:
+        raise click.UsageError(
+            "--plot draws the heads of a task, and this is one prompt's graph: leave it out"
+        )
+    elif as_json:
         print_json(graph.heads(top))
     else:
         graph_reports.heads(graph, graph.heads(top))

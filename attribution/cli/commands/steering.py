@@ -28,7 +28,12 @@ _SIDES = get_args(Side)
     "auto picks the components that draw the heads to their key. Repeats.",
 )
 @click.option(
-    "--set", "set_", metavar="NAME=VALUE", multiple=True, help="Set an activation, even a zero one. Repeats."
+    "--set",
+    "set_",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="Set an activation, even a zero one. NAME=twin takes a component, or a head's input as in "
+    "query/9.9=twin, from the graph's counterfactual. Repeats.",
 )
 @click.option("--add", metavar="NAME=VALUE", multiple=True, help="Add to an activation. Repeats.")
 @click.option(
@@ -47,7 +52,10 @@ _SIDES = get_args(Side)
 )
 @click.option("--freeze-others", is_flag=True, help="Hold all other heads' patterns at the clean pass's.")
 @click.option(
-    "--controls", type=click.IntRange(min=0), default=defaults.CONTROLS, help="Random runs at each scale."
+    "--controls",
+    type=click.IntRange(min=0),
+    default=defaults.CONTROLS,
+    help="Runs of each kind of control, at each scale.",
 )
 @click.option("--generate", type=click.IntRange(min=0), default=0, help="Tokens to generate at each scale.")
 @click.option("--temperature", type=click.FloatRange(min=0), default=0.0, help="For --generate; 0 is greedy.")
@@ -68,7 +76,7 @@ def steer(
     as_json: bool,
     **rest: Any,
 ) -> None:
-    """Edit components inside chosen heads, over a sweep of scales, beside a random control.
+    """Edit components inside chosen heads, over a sweep of scales, beside controls.
 
     An edit may name its own side, as in --set query/L3:f732@14=5.
     """
@@ -76,7 +84,7 @@ def steer(
     if not (edits := [parse_edit(text, mode) for mode, texts in given.items() for text in texts]):
         raise click.UsageError("say what to steer: give --node, --set or --add. --node auto picks some")
     limits.check_sweep(len(rest["scales"]), rest["controls"])
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     check_destination(out)
     result = options.tracer_for(graph, rest).steer(graph, edits, **rest)
     if out is not None:

@@ -1,15 +1,15 @@
 """Commands about one query's scores."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import click
 
 import graphs
 from attribution.cli import figures, options
 from attribution.cli.output import print_json, say
-from attribution.cli.reports import term_reports
-from graphs.qk.sources import side_bases
+from attribution.cli.reports import task_reports, term_reports
+from graphs.qk.sources import Whose, side_bases, whose_terms
 from graphs.schema.terms import Versus
 
 _MOSTLY_BIAS = 0.8
@@ -24,22 +24,27 @@ _FACTS = (
     "sink_gap",
     "versus",
     "gap",
+    "change",
+    "twin_attention",
 )
 
-_head_and_query = options.together(
-    click.option("--head", metavar="L.H", required=True, help="Such as 5.5."),
-    click.option("--query", type=int, required=True, help="The position that looks."),
-)
+_head = click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
 
 
 @click.command()
 @options.graph_file
-@_head_and_query
-@click.option("--key", type=int, required=True, help="The position that is looked at.")
+@_head
+@click.option("--query", type=int, help="The position that looks.")
+@click.option("--key", type=int, help="The position that is looked at.")
 @click.option(
     "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
 )
 @options.basis
+@click.option(
+    "--of",
+    type=click.Choice(get_args(Whose)),
+    help="In a graph with a twin: whose terms to show.  [default: the difference]",
+)
 @click.option(
     "--neurons", type=click.IntRange(min=0), default=0, help="Take this many neurons out of each side's MLPs."
 )
@@ -55,10 +60,11 @@ _head_and_query = options.together(
 def qk(
     path: Path,
     head: str,
-    query: int,
-    key: int,
+    query: int | None,
+    key: int | None,
     versus: Versus,
     basis: str | None,
+    of: Whose | None,
     neurons: int,
     marginal: Literal["query", "key"] | None,
     features_only: bool,
@@ -73,26 +79,42 @@ def qk(
     """Expand one attention score into query x key terms.
 
     Terms that the file does not hold are computed from the model, and any dictionaries, that it names.
+    For a task, --head alone lists the pairs that recur among its prompts.
     """
     if by_distance and (versus is not None or marginal or neurons):
         raise click.UsageError(
             "--by-distance moves one key's own terms: leave out --versus, --marginal and --neurons"
         )
     graph = graphs.load(path)
+    if query is None and key is None and (task := options.task_in(graph)) is not None:
+        if any((versus is not None, of, neurons, marginal, factors, by_distance, plot)):
+            raise click.UsageError(
+                "a task's recurring pairs take only --basis and --top: give --query and --key too"
+            )
+        _recurring(task, head, basis, top, as_json)
+        return
+    if query is None or key is None:
+        raise click.UsageError(
+            "give --query and --key: the position that looks, and the one that is looked at"
+        )
+    options.one_prompt(graph)
     side_bases(basis, graph.provenance.basis)  # which refuses a wrong one before the model loads
+    whose_terms(of, bool(graph.twin_tokens))
+    if by_distance and of not in (None, "prompt"):
+        raise click.UsageError("--by-distance moves the prompt's own terms: leave out --of")
     more: dict[str, Any] = {}
     if by_distance:
         run = options.tracer_for(graph, loading).run(graph)
-        matrix = run.qk(head, query, key, basis=basis)
+        matrix = run.qk(head, query, key, basis=basis, of="prompt")
         more["by_distance"] = run.qk_by_distance(
             head, query, key, top=top, farthest=farthest, features_only=features_only, basis=basis
         )
     elif neurons:
         tracer = options.tracer_for(graph, loading)
-        matrix = tracer.qk(graph, head, query, key, versus=versus, basis=basis, neurons=neurons)
+        matrix = tracer.qk(graph, head, query, key, versus=versus, basis=basis, neurons=neurons, of=of)
     else:
         matrix = options.stored_or_computed(
-            "qk", graph, loading, head, query, key, versus=versus, basis=basis
+            "qk", graph, loading, head, query, key, versus=versus, basis=basis, of=of
         )
     if factors:
         more["factors"] = matrix.factors(features_only=features_only)
@@ -102,12 +124,12 @@ def qk(
         document = {fact: getattr(matrix, fact) for fact in _FACTS} | {"shares": matrix.shares()}
         print_json({**document, "terms": list(map(_term_document, terms)), "remainder": remainder, **more})
     else:
-        term_reports.summary(graph, matrix)
+        term_reports.summary(graph, matrix, of == "twin")
         say()
         if by_distance:
             term_reports.distances(more["by_distance"])
         else:
-            term_reports.terms(terms, remainder, marginal)
+            term_reports.terms(terms, remainder, marginal, matrix.change is not None)
         if factors:
             term_reports.factors(more["factors"])
         if versus is None and not by_distance and matrix.shares()["bias"] > _MOSTLY_BIAS:
@@ -115,6 +137,20 @@ def qk(
             say("Softmax ignores what all keys share, which is most of this: --versus rest takes it away.")
     if plot is not None:
         figures.save(graphs.plot_terms(matrix), plot)
+
+
+def _recurring(task: graphs.Task, head: str, basis: str | None, top: int, as_json: bool) -> None:
+    account = task.account(head)
+    wanted = set(side_bases(basis, task.example.provenance.basis))
+    if not account.terms:
+        raise ValueError(f"head {head} has no other key to choose from {account.query}, and so has no pairs")
+    if (terms := next((terms for terms in account.terms if {terms.basis} == wanted), None)) is None:
+        raise ValueError("a task's pairs have both sides in one basis: choose features or writes")
+    if as_json:
+        where = {"head": account.head, "query": account.query, "key": account.key}
+        print_json(where | vars(terms) | {"pairs": terms.pairs[:top]})
+    else:
+        task_reports.pairs(task, account, terms, top)
 
 
 def _term_document(term: graphs.Term) -> dict[str, Any]:
@@ -128,7 +164,8 @@ def _term_document(term: graphs.Term) -> dict[str, Any]:
 
 @click.command()
 @options.graph_file
-@_head_and_query
+@_head
+@click.option("--query", type=int, required=True, help="The position that looks.")
 @click.option("--key", type=int, help="The key that wins.  [default: the one with most attention]")
 @options.basis
 @options.top(8, "rivals and terms")
@@ -145,7 +182,7 @@ def rivals(
     **loading: Any,
 ) -> None:
     """Show why a head did not look elsewhere: its other keys, and the terms that hold them down."""
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     found = options.tracer_for(graph, loading).rivals(graph, head, query, key, top=top, basis=basis)
     if as_json:
         print_json(found)

@@ -1,7 +1,6 @@
 """Commands that make a graph with the model, add to it, or check it."""
 
 import json
-import os
 import re
 import shlex
 import warnings
@@ -14,13 +13,13 @@ import numpy as np
 
 import attribution
 import graphs
-from attribution import defaults, limits
+from attribution import defaults, limits, targets
 from attribution.cli import options
 from attribution.cli.commands.editing import changed, check_destination, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports, verification_reports
-from attribution.targets import Direction, Reading, Target, chat, score_if_given
+from attribution.targets import Direction, Reading, Target, score_if_given
 from graphs.graph import data_of
 from graphs.schema.lookup import Lookup
 
@@ -34,21 +33,24 @@ _PROMPT_OPTIONS = options.together(
         type=options.PATH,
         help="A file with a prompt on each line, or a table in CSV, TSV, JSON or JSON Lines.",
     ),
+    *options.chat,
     click.option(
-        "--chat", "is_chat", is_flag=True, help="Put the prompt in the chat template, as the user's."
+        "--counterfactual",
+        metavar="TEXT",
+        help="A twin with as many tokens. The graph then explains what differs between the two.",
     ),
-    click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
-    click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
+    options.estimate,
 )
 _TARGET_OPTIONS = options.together(
     click.option(
         "--target",
         metavar="TOKEN|NODE",
         multiple=True,
-        help='A next token such as " Sally" or logit:25737, which repeats; or a node such as L2:n1331@6 or '
-        "L5:f732@6.  [default: the likeliest tokens]",
+        help='A next token such as " Sally" or logit:25737, which repeats; a JSON list of them, or weights '
+        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6 or L5:f732@6.  '
+        "[default: the likeliest tokens]",
     ),
-    click.option("--against", metavar="TOKEN", help="Subtract this token's logit, in place of the mean."),
+    options.metric,
     click.option("--position", type=int, help="Where logits or a direction are read.  [default: the last]"),
     click.option("--direction", type=options.PATH, help="Trace the vector in this .npy or .json file."),
     click.option("--layer", type=int, help="The residual layer that --direction is in."),
@@ -80,7 +82,7 @@ def _target(given: dict[str, Any]) -> Target:
         raise click.UsageError("--direction and --layer go together: give both")
     if sum(map(bool, (tokens, path, score))) > 1:
         raise click.UsageError("give only one of --target, --direction and --head")
-    return Direction(_read_vector(path), layer) if path else score or tokens or None
+    return Direction(_read_vector(path), layer) if path else score or options.tokens_of(tokens)
 
 
 def _token_ids(text: str) -> list[int]:
@@ -92,16 +94,7 @@ def _token_ids(text: str) -> list[int]:
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option(
-    "--model", help="A Hugging Face name or a folder.  [default: the one that the dictionaries name]"
-)
-@click.option(
-    "--dictionaries",
-    metavar="DIR|RELEASE",
-    help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
-)
-@options.token_features
-@options.other_weights
+@options.sources
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.h5; with --prompts, a folder.")
 @_PROMPT_OPTIONS
 @_TARGET_OPTIONS
@@ -111,7 +104,7 @@ def _token_ids(text: str) -> list[int]:
 @click.option(
     "--reading",
     type=click.Choice(get_args(Reading)),
-    help="What a node's edges add up to.  [default: effect, or with dictionaries decoder]",
+    help="What a node's edges add up to.  [default: effect; with dictionaries and no twin, decoder]",
 )
 @click.option("--overwrite", is_flag=True, help="With --prompts, trace again what is already in the folder.")
 @options.placement
@@ -123,7 +116,8 @@ def trace(
     prompt_file: Path | None,
     token_ids: str | None,
     prompts: Path | None,
-    is_chat: bool,
+    counterfactual: str | None,
+    chat: bool,
     system: str | None,
     prefill: str | None,
     out: Path,
@@ -139,14 +133,18 @@ def trace(
     """
     if sum(source is not None for source in (prompt, prompt_file, token_ids, prompts)) != 1:
         raise click.UsageError("give one of a PROMPT, --prompt-file, --token-ids and --prompts")
-    if rest["model"] is None and rest["dictionaries"] is None:
-        raise click.UsageError("give a --model such as distilbert/distilgpt2, or --dictionaries, or both")
-    is_chat = is_chat or system is not None or prefill is not None
+    options.check_sources(rest)
+    is_chat = chat or system is not None or prefill is not None
     if is_chat and token_ids is not None:
         raise click.UsageError("--token-ids are traced as they are: leave out the chat's options")
-    settings = {name: rest.pop(name) for name in ("against", "position", "reading")}
+    settings = {name: rest.pop(name) for name in ("position", "reading", "metric", "estimate", "steps")}
+    settings["against"] = options.tokens_of(rest.pop("against"))
     settings |= {"target": _target(rest), "max_nodes": max_nodes if isinstance(max_nodes, int) else None}
     if prompts is not None:
+        if counterfactual is not None:
+            raise click.UsageError(
+                "each of --prompts has its own twin: put it in a column named counterfactual"
+            )
         chatting = {"chat": is_chat, "system": system, "prefill": prefill}
         _trace_many(prompts, out, as_json, rest, {**settings, **chatting, "overwrite": overwrite})
         return
@@ -155,11 +153,14 @@ def trace(
         from attribution.prompt_files import read_prompt
 
         prompt = read_prompt(prompt_file)
-    text = prompt or ""
-    limits.check_prompt_length(len(text))
-    given = (
-        _token_ids(token_ids) if token_ids is not None else chat(text, system, prefill) if is_chat else text
-    )
+
+    def as_prompt(text: str) -> Any:
+        limits.check_prompt_length(len(text))
+        return targets.chat(text, system, prefill) if is_chat else text
+
+    given = as_prompt(prompt or "") if token_ids is None else _token_ids(token_ids)
+    if counterfactual is not None:
+        settings["counterfactual"] = as_prompt(counterfactual)
     tracer = attribution.Tracer.load(**rest)
     with warnings.catch_warnings():
         if not as_json:
@@ -178,12 +179,8 @@ def _trace_many(
     prompts: Path, out: Path, as_json: bool, loading: dict[str, Any], settings: dict[str, Any]
 ) -> None:
     options.check_prompts(prompts)
-    from dictionaries.team import local_device
-
-    if loading["device_map"] is None:
-        loading["device"] = local_device(loading["device"])
-    results = attribution.Tracer.load(**loading).trace_prompts(prompts, out, **settings)
-    if os.environ.get("RANK", "0") != "0":
+    results = options.tracer_for_share(loading).trace_prompts(prompts, out, **settings)
+    if not options.is_leader():
         return
     counts = Counter(result.status for result in results)
     failed = [r for r in results if r.status == "failed"]
@@ -217,7 +214,7 @@ def expand(
     NODE is any node with inputs. It need not be in the graph: it may be from a term matrix. A whole head or
     MLP, such as L4:h11@6 or L2:mlp@6, is opened into its keys or neurons of most effect.
     """
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     check_destination(out)
     tracer = attribution.Tracer.for_graph(graph, **loading)
     expanded = changed(path, out, lambda now: tracer.expand(now, nodes, top=top))
@@ -258,7 +255,7 @@ def verify(
 
     It exits with status 1 if a sum does not hold.
     """
-    graph = graphs.load(path)
+    graph = options.one_prompt(graphs.load(path))
     result = attribution.Tracer.for_graph(graph, **loading).verify(graph, ablations=ablations, seed=seed)
     if as_json:
         print_json(result)

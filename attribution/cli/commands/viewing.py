@@ -53,7 +53,10 @@ def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loadin
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.html.")
 @options.as_json
 def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
-    """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet."""
+    """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet.
+
+    For a task, csv writes its tables and graphml its mean graph. Neuronpedia gets its example prompt.
+    """
     written = graphs.load(path).export(out, format_)
     if as_json:
         print_json(list(map(str, written)))

@@ -8,6 +8,7 @@ from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports import graph_reports
 from attribution.cli.reports.wording import named, place
 from graphs import Comparison, Explanation, Graph, HeadClusters, Term
+from graphs.qk.changes import Change
 from graphs.qk.edges import SIDES
 from graphs.qk.explanation import HeadStory
 from graphs.qk.reasons import ENOUGH, Reason, Reasons
@@ -19,6 +20,10 @@ _HOW_TO_READ = (
     'How to read   A reason is query x key, in units of the score. "Without it" is the attention without',
     '              that term. One "on the rival" helps by lowering the rival, and "not to" holds another',
     '              key down. "Moves" are edges, by importance. Their sizes compare only within one target.',
+)
+_HOW_TO_READ_A_TWIN = (
+    'How to read   "Differs" and the edges are the prompt less its twin. "Why" is of the prompt alone, in',
+    '              units of the score, and "without it" is the attention without that term.',
 )
 _WORTH_OPENING = 0.2  # of a reason: the share that its classes must have to be listed
 
@@ -37,14 +42,17 @@ def _looks(tokens: Sequence[str], story: HeadStory) -> str:
 
 
 def _in_short(tokens: Sequence[str], stories: Sequence[HeadStory], path: Path) -> None:
-    """The heads that can be read come first."""
+    """The heads that can be read come first. Against a twin it says what differs, in order of effect."""
 
     def is_unread(story: HeadStory) -> bool:
         return bool(story.advice) or story.reasons is None or (story.reasons.readable or 0.0) < ENOUGH
 
     heading("In short")
-    for story in sorted(stories, key=is_unread):
+    for story in stories if any(story.change for story in stories) else sorted(stories, key=is_unread):
         say(f"{_looks(tokens, story)}.")
+        if story.change is not None:
+            say(f"  {story.what_differs}")
+            continue
         say(f"  {story.in_short}")
         if story.advice:
             say(f"  {story.advice.replace('GRAPH', shlex.quote(str(path)))}")
@@ -55,8 +63,12 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
     size = f"importance {story.importance:.2f}"
     if story.effect is not None:
         size = f"carries {story.frozen_effect:+.2f}, net effect {story.effect:+.2f}"
+    if story.change is not None:
+        size = f"effect against the twin {story.change.effect:+.2f}"
     alike = f"; its terms are like those of {', '.join(story.alike)}" if story.alike else ""
     heading(f"{_looks(tokens, story)} ({attention}{size}{alike})")
+    if story.change is not None and story.change.is_in_attention:
+        _change(tokens, story.change)
     if story.reasons is not None and not of_writes:
         _reasons(tokens, story.reasons, of_writes)
     for i, move in enumerate(story.moves):
@@ -76,6 +88,18 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
         _line("error", " and ".join(moved + in_terms))
         if story.reasons is not None and story.reasons.error_sides:
             _behind_the_error(story.reasons)
+
+
+def _change(tokens: Sequence[str], change: Change) -> None:
+    if change.gap is None:
+        return
+    lead = "score" if change.rival is None else f"lead over {place(tokens, change.rival)}"
+    _line("differs", f"its {lead} is {signed(change.gap)} from the twin's. These differ most that way:")
+    for term in change.terms:
+        side = "" if term.query and term.key else "query" if term.query else "key"
+        _entry(
+            side, term.value, f"{_pair(term)}  (as in the twin, attention {chance(term.attention_without)})"
+        )
 
 
 def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
@@ -170,9 +194,14 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
     of_writes = graph.provenance.basis == "writes"
     graph_reports.prompt(graph)
     say(f"Explained     {graph_reports.targets(graph.info())}")
+    graph_reports.difference(graph.provenance)
     if found.heads:
         _in_short(graph.tokens, found.heads, path)
-    if of_writes and found.heads:
+    if graph.twin_tokens and found.heads:
+        say()
+        for line in _HOW_TO_READ_A_TWIN:
+            say(line)
+    elif of_writes and found.heads:
         say()
         say('How to read   "Carries" is the effect on that with all attention held fixed. "Net effect"')
         say('              lets later heads respond. "Without it" is the attention without one writer.')
@@ -233,7 +262,10 @@ def next_steps(graph: Graph, path: Path) -> None:
     else:
         say(f"qktrace qk {name} --head {first.head} {where}{versus} --factors")
     say(f"qktrace together {name} {where}" if first.importance else f"qktrace paths {name}")
-    say(f"qktrace steer {name} --side key --node auto --freeze-others")
+    if graph.twin_tokens:
+        say(f"qktrace steer {name} --set query/{first.head}@{first.query}=twin --scale 1,0")
+    else:
+        say(f"qktrace steer {name} --side key --node auto --freeze-others")
     say(f"qktrace view {name} --live")
 
 

@@ -1,11 +1,11 @@
 """A graph's summary, edges, paths and supernodes as text for a person."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.dictionary_reports import focus_notice
-from attribution.cli.reports.wording import described, listed, named, place
-from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, QKEdge, Supernode
+from attribution.cli.reports.wording import described, estimated, listed, named, place
+from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, Provenance, QKEdge, Supernode
 from graphs.schema.tokens import quote
 
 _SHOWN_TOKENS = 60
@@ -18,16 +18,32 @@ _TOKEN_FEATURES = {
 }
 
 
-def prompt(graph: Graph) -> None:
-    tokens = graph.tokens
-    places = [f"{position}:{quote(token)}" for position, token in enumerate(tokens)]
+def _placed(tokens: Iterable[tuple[int, str]]) -> str:
+    places = [f"{position}:{quote(token)}" for position, token in tokens]
     if len(places) > _SHOWN_TOKENS:
         half = _SHOWN_TOKENS // 2
         places[half:-half] = [f"... {len(places) - 2 * half} more (--json lists them) ..."]
-    say(f"Tokens        {' '.join(places)}")
+    return " ".join(places)
+
+
+def prompt(graph: Graph) -> None:
+    tokens = graph.tokens
+    say(f"Tokens        {_placed(enumerate(tokens))}")
     position = graph.provenance.position
     where = "" if position == len(tokens) - 1 else f"after {place(tokens, position)}: "
     say(f"Predictions   {where}{listed(graph.predictions[:5])}")
+    if twin := graph.provenance.counterfactual:
+        changed = ((i, text) for i, text in enumerate(graph.twin_tokens) if twin[i] != graph.token_ids[i])
+        say(f"Twin          has {_placed(changed)}, and predicts {listed(graph.info().twin_predictions[:3])}")
+
+
+def difference(made: Provenance) -> None:
+    """What a graph against a twin explains, and how well its effects add up to that."""
+    if not made.counterfactual or made.embedding_effect is None:
+        return
+    own, twin = made.explained
+    say(f"Difference    {signed(own - twin)}: it is {signed(own)} here, and {signed(twin)} on the twin")
+    say(f"Effects       are against the twin, {estimated(made.steps, made.embedding_effect, own - twin)}")
 
 
 def targets(found: Info) -> str:
@@ -39,11 +55,14 @@ def targets(found: Info) -> str:
             weighted = (f"{weight:+g} x {logit}" for weight, logit in zip(weights, logits, strict=True))
             return f"the sum of {', '.join(weighted)}; each less {baseline}"
         return f"{', '.join(logits)}; less {baseline}"
+    if found.provenance.metric is not None:
+        return first.label if found.twin_tokens else f"{first.label}, which is {signed(first.value)}"
     if first.kind == "query":
         keys = " less ".join(f"{node.name} {quote(found.tokens[node.position])}" for node in others)
         query = f"{first.name} {quote(found.tokens[first.position])}"
-        return f"the score {signed(first.value)} of {query} for {keys}"
-    return f"{described(first.name, first.label, first.kind)}, with the value {signed(first.value)}"
+        return f"the score {'' if found.twin_tokens else signed(first.value) + ' '}of {query} for {keys}"
+    value = "" if found.twin_tokens else f", with the value {signed(first.value)}"
+    return described(first.name, first.label, first.kind) + value
 
 
 def info(graph: Graph) -> None:
@@ -63,6 +82,7 @@ def info(graph: Graph) -> None:
         say(f"Focus         {focus_notice(made.focus)}{covered}")
     prompt(graph)
     say(f"Targets       {targets(found)}")
+    difference(made)
     say(
         f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
         f"({made.reading} reading), {found.term_matrices} QK term matrices"
@@ -232,20 +252,28 @@ def nodes(graph: Graph, names: Sequence[str]) -> None:
 
 def heads(graph: Graph, found: Sequence[HeadEffect]) -> None:
     tokens = graph.tokens
+
+    def figures(row: HeadEffect) -> list[str]:
+        if row.twin_attention is None or row.by_attention is None:
+            return [f"{row.attention:.3f}", signed(row.effect)]
+        return [
+            f"{row.attention:.3f}",
+            f"{row.twin_attention:.3f}",
+            signed(row.effect),
+            signed(row.by_attention),
+        ]
+
+    columns = [">in the twin", ">effect", ">by attention"] if graph.twin_tokens else [">effect"]
     table(
-        ["head", "query", "key", ">attention", ">effect", "role"],
+        ["head", "query", "key", ">attention", *columns, "role"],
         [
-            (
-                h.head,
-                place(tokens, h.query),
-                place(tokens, h.key),
-                f"{h.attention:.3f}",
-                signed(h.effect),
-                ", ".join(h.roles),
-            )
+            (h.head, place(tokens, h.query), place(tokens, h.key), *figures(h), ", ".join(h.roles))
             for h in found
         ],
     )
+    if graph.twin_tokens:
+        say()
+        say('Effects are against the twin. "By attention" is the part that the change in attention gives.')
 
 
 def account(graph: Graph, name: str) -> str:

@@ -14,6 +14,8 @@ def _edit(edit: AppliedEdit) -> str:
         return f"Scaling the output of head {edit.node}" + (
             f" to {edit.value:g} at scale 0" if edit.value else ""
         )
+    if edit.label == "head" and edit.node[0].isdigit():
+        return f"Setting the {edit.side} of head {edit.node} to the twin's at scale 0"
     what = edit.node if f":{edit.label}@" in edit.node else f"{edit.node} {edit.label}"
     where = (
         "in the residual stream"
@@ -23,6 +25,7 @@ def _edit(edit: AppliedEdit) -> str:
     action = {
         "scale": f"Scaling {what}" + (f" to {edit.value:g} times at scale 0" if edit.value else ""),
         "set": f"Setting {what} to {edit.value:.3g} at scale 0",
+        "twin": f"Setting {what} to the twin's at scale 0",
         "add": f"Adding {edit.value:.3g} at scale 0 to {what}",
     }[edit.mode]
     followed = (
@@ -37,18 +40,12 @@ def sweep(graph: Graph, result: Sweep) -> None:
     if result.freeze_others:
         but = f" but {', '.join(result.heads)}" if result.heads else ""
         say(f"All heads{but} keep their clean patterns")
-    if n_controls := len(result.runs[0].controls):
-        kinds = {
-            "other heads of the same layer" if e.side == "output" else "directions of the same norm"
-            for e in result.edits
-        }
-        say(f"The control is the median of {n_controls} runs with random {' and '.join(sorted(kinds))}")
+    for kind, words in result.control_kinds.items():
+        say(f'The control "{kind}" is the median of {len(result.runs[0].controls)} runs with {words}')
     others = [control.kind for control in result.runs[0].other_controls]
-    if others:
-        say(f'"Another token" is the median of {n_controls} runs with random tokens\' directions')
     if result.traced:
         _traced(result)
-        if graph.outputs[0].kind not in ("logit", "query", "direction"):
+        if graph.outputs[0].kind not in ("logit", "metric", "query", "direction"):
             say("A node's value is what its incoming edges add up to. It is not its activation.")
         heading("The next token")
     target = quote(result.target.token)
@@ -58,10 +55,9 @@ def sweep(graph: Graph, result: Sweep) -> None:
         [
             ">scale",
             f">p({target})",
-            ">control",
-            *(f">{kind}" for kind in others),
+            *(f">{kind}" for kind in ("random", *others)),
             f">{logit}",
-            ">control",
+            *(f">{kind}" for kind in ("random", *others)),
             "top predictions",
         ],
         [
@@ -72,6 +68,7 @@ def sweep(graph: Graph, result: Sweep) -> None:
                 *(chance(control.probability) for control in run.other_controls),
                 f"{run.logit:+.2f}",
                 "-" if run.control_logit is None else f"{run.control_logit:+.2f}",
+                *(f"{control.logit:+.2f}" for control in run.other_controls),
                 listed(run.top[:3]),
             )
             for run in result.runs
@@ -92,7 +89,7 @@ def _traced(result: Sweep) -> None:
     others = [f">{control.kind}" for control in result.runs[0].other_controls]
     values = [(run.value, run.control_value, *(c.value for c in run.other_controls)) for run in result.runs]
     table(
-        [">scale", ">value", ">control", *others],
+        [">scale", ">value", ">random", *others],
         [
             (f"{run.scale:g}", *("-" if value is None else signed(value) for value in row))
             for run, row in zip(result.runs, values, strict=True)

@@ -26,8 +26,8 @@ def shares(matrix: TermMatrix) -> str:
     return ", ".join([f"{found['features']:.0%} {pairs}", *others])
 
 
-def summary(graph: Graph, matrix: TermMatrix) -> None:
-    tokens = graph.tokens
+def summary(graph: Graph, matrix: TermMatrix, of_twin: bool) -> None:
+    tokens = graph.twin_tokens if of_twin else graph.tokens
     notes = [] if matrix.soft_cap is None else [f"{signed(matrix.capped_score)} after the soft cap"]
     notes.append(
         "the sink is outside the window"
@@ -40,7 +40,13 @@ def summary(graph: Graph, matrix: TermMatrix) -> None:
     )
     if matrix.gap is not None:
         rival = f"key {place(tokens, matrix.versus)}" if isinstance(matrix.versus, int) else "the other keys"
-        say(f"Terms less those of {rival}: they add up to the gap of {signed(matrix.gap)}")
+        sums = "the gap is" if matrix.change is not None else "they add up to the gap of"
+        say(f"Terms less those of {rival}: {sums} {signed(matrix.gap)}")
+    if matrix.change is not None:
+        say(
+            f"Each term is less the twin's, where the attention is {matrix.twin_attention:.3f}. They add up "
+            f"to the change of {signed(matrix.change)} in the {'score' if matrix.gap is None else 'gap'}"
+        )
     say(f"By absolute size the terms are {shares(matrix)}")
     if (layer := int(matrix.head.split(".")[0])) in graph.provenance.undecomposed and matrix.shares()[
         "error"
@@ -54,7 +60,9 @@ def _effect(effect: float | None) -> str:
     return "-" if effect is None else signed(effect)
 
 
-def terms(found: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None) -> None:
+def terms(
+    found: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None, is_difference: bool
+) -> None:
     sides = [f"{name} side" for name in ("query", "key") if marginal in (None, name)]
     held_by = ["held by"] if any(term.held_by for term in found) else []
     rows = [
@@ -67,8 +75,9 @@ def terms(found: Sequence[Term], remainder: float, marginal: Literal["query", "k
         )
         for term in found
     ]
+    without = ">attention with the twin's" if is_difference else ">attention without"
     table(
-        [">term" if marginal is None else ">marginal", *sides, *held_by, ">effect", ">attention without"],
+        [">term" if marginal is None else ">marginal", *sides, *held_by, ">effect", without],
         [*rows, (signed(remainder), "all others")],
     )
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from attribution.cli.output import chance
+from attribution.cli.output import chance, signed
 from graphs import Component, Prediction
 from graphs.schema.tokens import quote
+
+_NEAR = 0.3  # of a change
 
 
 def place(tokens: Sequence[str], position: int) -> str:
@@ -21,3 +23,13 @@ def described(name: str, label: str, kind: str) -> str:
 
 def named(component: Component) -> str:
     return described(component.name, component.label, component.kind)
+
+
+def estimated(steps: int, of_tokens: float, change: float) -> str:
+    """How effects against a baseline were found. The tokens' own effects should add up to the change."""
+    how = f"by gradients integrated over {steps} steps" if steps else "by the gradient on the prompt"
+    told = f"{how}. Those of the changed tokens add up to {signed(of_tokens)}"
+    if abs(of_tokens - change) <= _NEAR * abs(change):
+        return told
+    remedy = "raise --steps" if steps else "try --estimate integrated"
+    return f"{told}, which is far from {signed(change)}: {remedy}"

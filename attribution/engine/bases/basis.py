@@ -14,7 +14,7 @@ from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByDepth, Gradients
 from attribution.engine.objective import Objective
 from attribution.targets import Reading
-from graphs.schema.kinds import EMBEDDINGS, Kind
+from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
 from graphs.schema.names import NodeName
 
 Control = Callable[[int], Float[Tensor, "d_model"]]  # a direction in each layer, of any length
@@ -116,11 +116,15 @@ class Basis(ABC):
         """The basis in which these parts of sums are components too."""
         return self
 
-    def opened_for_graph(self, gradients: Gradients, max_nodes: int | None) -> "Basis":
-        """The basis with the parts that a graph of this size may need."""
+    def opened_for_graph(
+        self, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
+    ) -> "Basis":
+        """The basis with the parts that a graph of this size may need, by their effects against any twin."""
         return self
 
-    def strongest_parts(self, node: NodeName, gradients: ByDepth, count: int) -> list[NodeName]:
+    def strongest_parts(
+        self, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
+    ) -> list[NodeName]:
         """If the node is a sum, its unopened parts of most effect."""
         return []
 
@@ -148,6 +152,18 @@ class Basis(ABC):
         token = draw_another(n_tokens, int(self.forward.tokens[node.position]), generator)
         return lambda layer: self.forward.transformer.embedding(token)
 
+    def control_name(self, node: NodeName) -> str:
+        """What `control` draws from."""
+        return "random tokens' embeddings" if node.kind in EMBEDDINGS else self._control_name(node)
+
+    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
+        """The active components at these positions that are of the node's sort. It may be among them."""
+        stream = self.stream(depth, positions)
+        return stream[stream.is_among(UNITS)]
+
+    @abstractmethod
+    def peers_name(self, node: NodeName) -> str: ...
+
     def token_control(self, node: NodeName, generator: torch.Generator) -> Control | None:
         """Draws another token's direction, if the component is a token's or a part of one."""
         return None
@@ -159,6 +175,9 @@ class Basis(ABC):
     @abstractmethod
     def _control(self, node: NodeName, generator: torch.Generator) -> Control:
         """As `control`, for what is no embedding."""
+
+    @abstractmethod
+    def _control_name(self, node: NodeName) -> str: ...
 
     def _gaussian(self, generator: torch.Generator) -> Control:
         like = self.forward.residuals[0]

@@ -1,6 +1,10 @@
-"""Choosing the keys and the neurons to take out of their sums, without ever listing them all."""
+"""Choosing the keys and the neurons to take out of their sums, without ever listing them all.
 
-from collections.abc import Sequence
+Where there is a `twin`, an effect is the prompt's less the twin's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -11,6 +15,7 @@ from attribution.engine.components import Names, named
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByDepth
 from attribution.engine.largest import Largest
+from attribution.models.sublayers.tiles import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
 
@@ -46,7 +51,7 @@ def every_part(forward: ForwardPass, depth: int, neurons: bool = True) -> Names:
 
 
 def strongest_keys(
-    forward: ForwardPass, gradients: Sequence[ByDepth], count: int
+    forward: ForwardPass, gradients: Sequence[ByDepth], count: int, twin: ForwardPass | None = None
 ) -> tuple[Names, dict[int, float]]:
     """The heads' writes from one key that have most effect by any of the gradients.
 
@@ -56,8 +61,10 @@ def strongest_keys(
     totals = forward.residuals[0].new_zeros(forward.n_layers)
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 1 in gradients[0]):
         stacked = torch.stack([by_depth[2 * layer + 1] for by_depth in gradients])
-        at = forward.block_pass(layer).attention
-        for tile, effects in writes.head_key_effects(forward.block(layer).attention, at, stacked):
+        of_twin = None if twin is None else _key_effects(twin, layer, stacked)
+        for tile, effects in _key_effects(forward, layer, stacked):
+            if of_twin is not None:
+                effects -= next(of_twin)[1]
             sizes = effects.abs_()
             totals[layer] += sizes[0].sum()
             largest.add(layer, (0, tile.queries.start, tile.keys.start), sizes.amax(0), sizes[0])
@@ -67,16 +74,32 @@ def strongest_keys(
     return named(Kind.HEAD_KEY, layers, query, head, key), dict(enumerate(left_out.tolist()))
 
 
-def strongest_neurons(forward: ForwardPass, gradients: ByDepth, count: int) -> Names:
+def _key_effects(forward: ForwardPass, layer: int, gradients: Tensor) -> Iterator[tuple[Tile, Tensor]]:
+    at = forward.block_pass(layer).attention
+    return writes.head_key_effects(forward.block(layer).attention, at, gradients)
+
+
+def _neuron_effects(layer: int, rows: Tensor | slice, gradient: Tensor, forward: ForwardPass) -> Tensor:
+    return writes.neuron_effects(
+        forward.block(layer).mlp, forward.block_pass(layer).mlp, rows, gradient[rows]
+    )
+
+
+def _less_twin(
+    effects: Callable[[ForwardPass], Tensor], forward: ForwardPass, twin: ForwardPass | None
+) -> Tensor:
+    return effects(forward) if twin is None else effects(forward) - effects(twin)
+
+
+def strongest_neurons(
+    forward: ForwardPass, gradients: ByDepth, count: int, twin: ForwardPass | None
+) -> Names:
     """The neurons, each at one position, that have most effect."""
     largest = Largest(count)
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 2 in gradients):
         gradient = gradients[2 * layer + 2]
         start = 1 + int(gradient[1:].any(1).byte().argmax())  # the last block matters at one position alone
-        rows = slice(start, None)
-        effect = writes.neuron_effects(
-            forward.block(layer).mlp, forward.block_pass(layer).mlp, rows, gradient[rows]
-        )
+        effect = _less_twin(partial(_neuron_effects, layer, slice(start, None), gradient), forward, twin)
         largest.add(layer, (start, 0), effect)
     layers, position, neuron = largest.result(n_axes=2, n_columns=1, like=forward.residuals[0])[0].T
     return named(Kind.NEURON, layers, position, neuron)
@@ -104,18 +127,23 @@ def leading_neurons(
 
 
 def parts_of(
-    forward: ForwardPass, whole: NodeName, gradient: Float[Tensor, "position d_model"]
+    forward: ForwardPass,
+    whole: NodeName,
+    gradient: Float[Tensor, "position d_model"],
+    twin: ForwardPass | None,
 ) -> tuple[Names, Float[Tensor, "n"]]:
     """A head's keys or an MLP's neurons at one position, and the size of each one's effect."""
-    block = forward.block(whole.layer)
-    at = forward.block_pass(whole.layer)
     row = forward.positions[whole.position, None]
     if whole.kind == Kind.MLP:
-        effect = writes.neuron_effects(block.mlp, at.mlp, row, gradient[row])[0]
-        return named(
-            Kind.NEURON, whole.layer, row, torch.arange(len(effect), device=row.device)
-        ), effect.abs()
-    per_value = block.attention.read_heads(gradient[row], at.attention.raw[row])[0, whole.index]
-    pattern = forward.pattern_rows(whole.layer, row)[whole.index, 0]
-    effect = pattern * (writes.key_values(at.attention)[whole.index] @ per_value)
-    return named(Kind.HEAD_KEY, whole.layer, row, whole.index, forward.positions), effect.abs()
+        effect = _less_twin(partial(_neuron_effects, whole.layer, row, gradient), forward, twin)[0]
+        neurons = torch.arange(len(effect), device=row.device)
+        return named(Kind.NEURON, whole.layer, row, neurons), effect.abs()
+
+    def by_key(side: ForwardPass) -> Float[Tensor, "key"]:
+        at = side.block_pass(whole.layer).attention
+        per_value = side.block(whole.layer).attention.read_heads(gradient[row], at.raw[row])[0, whole.index]
+        pattern = side.pattern_rows(whole.layer, row)[whole.index, 0]
+        return pattern * (writes.key_values(at)[whole.index] @ per_value)
+
+    names = named(Kind.HEAD_KEY, whole.layer, row, whole.index, forward.positions)
+    return names, _less_twin(by_key, forward, twin).abs()

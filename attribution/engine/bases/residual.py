@@ -1,6 +1,6 @@
 """A residual basis: dictionaries describe `x_l` afresh in each layer, as features, a bias and an error."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,7 @@ from graphs.schema.names import NodeName
 
 class ResidualBasis(Basis):
     name = "features"
+    knows_tokens = False  # whether how it splits a residual depends on the prompt's tokens
 
     def __init__(
         self, forward: ForwardPass, chunk_bytes: int, layers: Mapping[int, Layer], lasting: tuple[Kind, ...]
@@ -30,7 +31,7 @@ class ResidualBasis(Basis):
         self.lasting = lasting
         self.depths = range(0, 2 * forward.n_layers + 1, 2)
         self._by_layer: list[Components] = []
-        self._decompositions = self._decompose(slice(1, None), forward.n_layers)
+        self._decompositions = self._decompose_own(slice(1, None), forward.n_layers)
 
     def on(self, forward: ForwardPass) -> "ResidualBasis":
         return ResidualBasis(forward, self.chunk_bytes, self.layers, self.lasting)
@@ -97,6 +98,20 @@ class ResidualBasis(Basis):
             vectors[~is_feature], offsets[~is_feature] = self._error_effects(targets[~is_feature], gradient)
         return Components.of(targets.depth, targets.names, vectors), offsets
 
+    def split(
+        self, rows: Int[Tensor, "n"], streams: Iterable[Float[Tensor, "n d_model"]]
+    ) -> Iterator[Components]:
+        """The components of other `x_1..x_L` at these positions. Each is named by its place among `rows`.
+
+        A stream is read only when its layer is asked for, so it may depend on the layers before.
+        """
+        places = torch.arange(len(rows), device=rows.device)
+        for layer, found in enumerate(self._decompose(rows, streams), 1):
+            yield Components.joined(2 * layer, self._parts(layer, found, places))
+
+    def peers_name(self, node: NodeName) -> str:
+        return "other active features"
+
     def inactive_feature(self, node: NodeName) -> Components:
         """A feature with an activation of zero, which only its encoder can read by."""
         names = named(node.kind, node.layer, self.forward.positions[node.position, None], node.index)
@@ -155,34 +170,35 @@ class ResidualBasis(Basis):
         offsets.index_add_(0, held.position, held.dot(gradient), alpha=-1)
         return vectors, offsets
 
-    def _decompose(self, rows: slice, last: int) -> Iterator[Decomposition]:
-        residuals = [x[rows] for x in self.forward.residuals[1 : last + 1]]
-        return decompose(self.layers, residuals, self.forward.transformer.final_norm.centres)
+    def _decompose_own(self, rows: slice, last: int) -> Iterator[Decomposition]:
+        return self._decompose(rows, [x[rows] for x in self.forward.residuals[1 : last + 1]])
+
+    def _decompose(self, rows: Tensor | slice, streams: Iterable[Tensor]) -> Iterator[Decomposition]:
+        return decompose(self.layers, streams, self.forward.transformer.final_norm.centres)
 
     def _components(self, layer: int, found: Decomposition | None) -> Components:
         """One layer's table, from the decomposition of every position after the sink. Layer 0 needs none."""
-        depth = 2 * layer
         positions = self.forward.positions[1:]
         if found is None:
             parts = self._embedding_components()
-            bias = torch.zeros_like(parts[0].directions[:1])
+            parts.append(_biases(0, positions, torch.zeros_like(parts[0].directions[:1])))
         else:
-            names = named(Kind.FEATURE, found.born, found.position + 1, found.feature)
-            features = Components(depth, names, found.activation, found.row, found.decoder)
-            errors = Components.of(depth, named(Kind.ERROR, layer, positions), found.error)
-            parts = [*self._measured_components(layer, found), features, errors]
-            bias = found.bias
-        row = (positions - 1).clamp(max=len(bias) - 1)  # most dictionaries have one bias for all positions
-        biases = Components(depth, named(Kind.BIAS, layer, positions), bias.new_ones(len(row)), row, bias)
-        return Components.joined(depth, [self._sink(depth), *parts, biases])
+            parts = self._parts(layer, found, positions)
+        return Components.joined(2 * layer, [self._sink(2 * layer), *parts])
 
-    def _measured_components(self, layer: int, found: Decomposition) -> list[Components]:
-        return []
+    def _parts(self, layer: int, found: Decomposition, positions: Int[Tensor, "row"]) -> list[Components]:
+        """The components of a decomposition, whose rows are named as these positions."""
+        names = named(Kind.FEATURE, found.born, positions[found.position], found.feature)
+        return [
+            Components(2 * layer, names, found.activation, found.row, found.decoder),
+            Components.of(2 * layer, named(Kind.ERROR, layer, positions), found.error),
+            _biases(layer, positions, found.bias),
+        ]
 
     def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         x = self.forward.residuals[node.layer][rows]
         if node.kind == Kind.ERROR:
-            *_, last = self._decompose(rows, layer)
+            *_, last = self._decompose_own(rows, layer)
             return x.new_ones(len(x)), last.error
         x = self._dictionary_input(node.layer, x, rows)
         dictionary = self.layers[node.layer]
@@ -196,3 +212,14 @@ class ResidualBasis(Basis):
             return self._gaussian(generator)
         feature = self.forward.tokens.new_tensor(draw_another(dictionary.width, node.index, generator))
         return lambda layer: dictionary.decoder(feature, layer)
+
+    def _control_name(self, node: NodeName) -> str:
+        return (
+            "random features of the same dictionary" if node.layer in self.layers else "Gaussian directions"
+        )
+
+
+def _biases(layer: int, positions: Int[Tensor, "n"], bias: Float[Tensor, "1_or_n d_model"]) -> Components:
+    """Most dictionaries have one bias for all positions."""
+    row = torch.arange(len(positions), device=positions.device).clamp(max=len(bias) - 1)
+    return Components(2 * layer, named(Kind.BIAS, layer, positions), bias.new_ones(len(row)), row, bias)

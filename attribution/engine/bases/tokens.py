@@ -1,6 +1,6 @@
 """A residual basis with token features, beside a dictionary's features or alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -28,6 +28,8 @@ Readings = tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]
 
 class TokenBasis(ResidualBasis):
     """A fitted direction is split into its token's classes and the token's own part, if there are classes."""
+
+    knows_tokens = True
 
     def __init__(
         self,
@@ -80,21 +82,24 @@ class TokenBasis(ResidualBasis):
         """Whether token features are fitted to that layer's residual, and not to a dictionary's error."""
         return self._tokens.first or layer not in self.layers
 
-    def _decompose(self, rows: slice, last: int) -> Iterator[Decomposition]:
-        return _decompositions(self.forward, self.layers, self._tokens, rows, last)
+    def _decompose(self, rows: Tensor | slice, streams: Iterable[Tensor]) -> Iterator[Decomposition]:
+        return _decompositions(self.forward, self.layers, self._tokens, rows, streams)
 
     def _dictionary_input(self, layer: int, x: Float[Tensor, "n d_model"], rows: Tensor | slice) -> Tensor:
         if not self._tokens.first:
             return x
         return x - self._tokens.at(_places(self.forward, rows)).fit(layer, x).total
 
-    def _measured_components(self, layer: int, found: Decomposition) -> list[Components]:
+    def _components(self, layer: int, found: Decomposition | None) -> Components:
+        if found is not None and found.tokens is not None:
+            self._fits[layer] = found.tokens
+        return super()._components(layer, found)
+
+    def _parts(self, layer: int, found: Decomposition, positions: Int[Tensor, "row"]) -> list[Components]:
         fit = found.tokens
         assert fit is not None
-        self._fits[layer] = fit
         measured = fit.measured
         depth = 2 * layer
-        positions = measured.places.position
         parts = []
         for side in (ON, AFTER):
             row = measured.rows[:, side]
@@ -113,7 +118,7 @@ class TokenBasis(ResidualBasis):
         assert said is not None
         names = named(Kind.SAYS, layer, positions[said.row], said.token)
         parts.append(Components.of(depth, names, said.direction, said.amount))
-        return [part[part.activation != 0] for part in parts]
+        return [*(part[part.activation != 0] for part in parts), *super()._parts(layer, found, positions)]
 
     def _encoders(self, features: Components) -> Readings:
         """While the same components stay active, each stage of the decomposition is affine in `x`."""
@@ -184,7 +189,7 @@ class TokenBasis(ResidualBasis):
     def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         if node.kind not in TOKEN_FEATURES:
             return super()._direction(node, layer, rows)
-        *_, last = self._decompose(rows, node.layer)
+        *_, last = self._decompose_own(rows, node.layer)
         fit = last.tokens
         said = last.said
         assert fit is not None and said is not None
@@ -220,11 +225,14 @@ def _places(forward: ForwardPass, rows: Tensor | slice) -> Places:
 
 
 def _decompositions(
-    forward: ForwardPass, layers: Mapping[int, Layer], tokens: TokenFeatures, rows: slice, last: int
+    forward: ForwardPass,
+    layers: Mapping[int, Layer],
+    tokens: TokenFeatures,
+    rows: Tensor | slice,
+    streams: Iterable[Tensor],
 ) -> Iterator[Decomposition]:
     """Nothing is measured until the first layer is asked for."""
-    residuals = [x[rows] for x in forward.residuals[1 : last + 1]]
     candidates = tokens.says.candidates(forward.all_tokens)
-    decompositions = decompose(layers, residuals, tokens.model.centred, tokens.at(_places(forward, rows)))
+    decompositions = decompose(layers, streams, tokens.model.centred, tokens.at(_places(forward, rows)))
     for layer, found in enumerate(decompositions, 1):
         yield found.with_said(candidates.fit(layer, found.error, forward.positions[rows]))

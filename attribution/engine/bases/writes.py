@@ -16,8 +16,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.bases import openings
-from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, draw_another, only_among
+from attribution.engine.bases import openings, single_writes
+from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.components import Components, Names, named, node_ids, node_names
 from attribution.engine.edges import MLP, Incoming, PointEdges, PointReadings
@@ -25,7 +25,7 @@ from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByDepth, Gradients
 from attribution.engine.objective import Objective, Total
 from attribution.models.sublayers.tiles import HeadInputs
-from graphs.schema.kinds import KINDS, LASTING, NO_DICTIONARIES, Kind
+from graphs.schema.kinds import LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.names import NodeName
 
 NODES_A_NEURON = 25  # a graph opens one neuron for this many nodes
@@ -189,16 +189,20 @@ class WriteBasis(Basis):
         is_first = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:-1]
         return WriteBasis(self.forward, self.chunk_bytes, opened[order[is_first]], self._sums)
 
-    def opened_for_graph(self, gradients: Gradients, max_nodes: int | None) -> "WriteBasis":
+    def opened_for_graph(
+        self, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
+    ) -> "WriteBasis":
         """Opens the keys and the neurons of most effect. Any of the keys may be a node, but few neurons are.
 
         Describing a neuron takes two passes over the vocabulary, and most say little alone.
         """
         if max_nodes is None:
             return self.opening(openings.every_part(self.forward, max(gradients.real)))
-        keys, left_out = openings.strongest_keys(self.forward, [gradients.real, gradients.frozen], max_nodes)
+        keys, left_out = openings.strongest_keys(
+            self.forward, [gradients.real, gradients.frozen], max_nodes, twin
+        )
         neurons = openings.strongest_neurons(
-            self.forward, gradients.real, math.ceil(max_nodes / NODES_A_NEURON)
+            self.forward, gradients.real, math.ceil(max_nodes / NODES_A_NEURON), twin
         )
         basis = WriteBasis(self.forward, self.chunk_bytes, self._opened, self._sums).opening(
             torch.cat([keys, neurons])
@@ -207,10 +211,12 @@ class WriteBasis(Basis):
         basis.unlisted = Unlisted(n_keys - len(keys), Kind.HEAD_KEY, left_out)
         return basis
 
-    def strongest_parts(self, node: NodeName, gradients: ByDepth, count: int) -> list[NodeName]:
+    def strongest_parts(
+        self, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
+    ) -> list[NodeName]:
         if node.kind not in (Kind.HEAD, Kind.MLP, Kind.MLP_REST) or node.depth not in gradients:
             return []
-        names, sizes = openings.parts_of(self.forward, node.whole, gradients[node.depth])
+        names, sizes = openings.parts_of(self.forward, node.whole, gradients[node.depth], twin)
         if node.kind != Kind.HEAD:
             sizes *= ~torch.isin(node_ids(names), node_ids(self._opened))
         return node_names(names[sizes.topk(min(count, int(sizes.count_nonzero()))).indices])
@@ -346,47 +352,20 @@ class WriteBasis(Basis):
         included[alone, targets.index[alone]] = True
         return included
 
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
-        forward = self.forward
-        block = forward.block(node.layer)
-        at = forward.block_pass(node.layer)
-        row = forward.positions[rows] - forward.span.start
-        index = torch.full_like(row, node.index)
-        ones = forward.residuals[0].new_ones(len(row))
+    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
         if node.kind == Kind.NEURON:
-            return writes.activations(block.mlp, at.mlp, row, index), block.mlp.neuron_directions(
-                index, at.mlp.raw[row]
-            )
-        if node.kind == Kind.MLP:
-            return ones, writes.mlp_sums(block.mlp, at.mlp, rows)
-        if node.kind == Kind.HEAD:
-            return ones, writes.head_sums(
-                block.attention, at.attention, rows, writes.sink_values(at.attention)
-            )[node.index]
-        directions = writes.head_key_directions(
-            block.attention, at.attention, index, row, torch.full_like(row, node.key)
-        )
-        return forward.pattern_rows(node.layer, row)[node.index, :, node.key], directions
+            return single_writes.most_active_neurons(self.forward, node.layer, positions)
+        return super().peers(node, depth, positions)
+
+    def peers_name(self, node: NodeName) -> str:
+        return "other active neurons" if node.kind == Kind.NEURON else "other heads' and MLPs' writes"
+
+    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        return single_writes.direction(self.forward, node, rows)
 
     def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        """Another head's write there, another neuron's row, or the MLP's activations in shuffled order."""
-        mlp = self.forward.block(node.layer).mlp
-        at = self.forward.block_pass(node.layer).mlp
-        rows = slice(node.position, node.position + 1)
-        if node.kind == Kind.MLP:
-            shuffled = writes.activations(mlp, at, rows)[
-                :, torch.randperm(mlp.n_neurons, generator=generator)
-            ]
-            vectors = mlp.post_norm.linear(shuffled @ mlp.down.weight)
-        else:
-            is_head = KINDS[node.kind].sublayer == "attention"
-            n_peers = self._shape.n_heads if is_head else mlp.n_neurons
-            if n_peers < 2:
-                return self._gaussian(generator)
-            other = NodeName(
-                Kind.HEAD if is_head else Kind.NEURON,
-                node.layer,
-                index=draw_another(n_peers, node.index, generator),
-            )
-            _, vectors = self._direction(other, node.layer, rows)
-        return (lambda layer: vectors[0]) if vectors.any() else self._gaussian(generator)
+        vector = single_writes.stand_in(self.forward, node, generator)
+        return self._gaussian(generator) if vector is None else lambda layer: vector
+
+    def _control_name(self, node: NodeName) -> str:
+        return single_writes.STAND_INS[node.whole.kind if node.kind == Kind.HEAD_KEY else node.kind]

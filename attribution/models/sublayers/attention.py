@@ -16,6 +16,7 @@ from attribution.models.sublayers.sizes import Sizes
 from attribution.models.sublayers.tiles import TILE_QUERIES, HeadInputs, Tile, tiles
 
 Projection = Literal["query", "key", "value"]
+EditOfZ = Callable[[Float[Tensor, "... n head d_head"]], Float[Tensor, "... n head d_head"]]
 
 # Is shown each tile of a backward pass, its pattern `A`, and `A dT/dA`, which it may overwrite.
 Watcher = Callable[[Tile, Float[Tensor, "head query key"], Float[Tensor, "head query key"]], None]
@@ -129,11 +130,11 @@ class Attention:
         return torch.cat([part.transpose(-2, -3) for part in parts], dim=-3)
 
     def forward(
-        self, x: Float[Tensor, "... n d_model"], heads: HeadInputs, gains: Float[Tensor, "... n head"] | None
+        self, x: Float[Tensor, "... n d_model"], heads: HeadInputs, edit: EditOfZ | None
     ) -> AttentionPass:
-        """Attends with `heads`, which a caller may have edited or cached. `gains` scale each head's `z`."""
+        """Attends with `heads`, which a caller may have edited or cached. `W_O` gets `z` after any `edit`."""
         z = self.mix(heads)
-        raw = self.output((z if gains is None else z * gains[..., None]).flatten(-2))
+        raw = self.output((z if edit is None else edit(z)).flatten(-2))
         return AttentionPass(x, heads, z, raw, self.post_norm(raw))
 
     def backward(

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.models.sublayers.attention import Attention, AttentionPass
+from attribution.models.sublayers.attention import Attention, AttentionPass, EditOfZ
 from attribution.models.sublayers.mlp import Mlp, MlpPass
 from attribution.models.sublayers.sizes import Sizes
 from attribution.models.sublayers.tiles import HeadInputs
@@ -34,17 +34,17 @@ class Block:
         self,
         x: Float[Tensor, "... n d_model"],
         heads: HeadInputs | None = None,
-        gains: Float[Tensor, "... n head"] | None = None,
+        edit: EditOfZ | None = None,
         added: Float[Tensor, "... n d_model"] | None = None,
     ) -> BlockPass:
         """Runs the block, on a whole sequence unless `heads` gives the queries, keys and values.
 
-        `gains` scale each head's output, and `added` joins what attention writes.
+        `edit` changes the heads' outputs, and `added` joins what attention writes.
         """
         if heads is None:
             length = x.shape[-2]
             heads = self.attention.head_inputs(x, torch.arange(length, device=x.device), length)
-        attention = self.attention.forward(x, heads, gains)
+        attention = self.attention.forward(x, heads, edit)
         from_heads = attention.write if added is None else attention.write + added
         mlp = self.mlp.forward(x if self.parallel else x + from_heads)
         output = mlp.write + from_heads + x if self.parallel else mlp.input + mlp.write

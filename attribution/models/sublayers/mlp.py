@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attribution.models.sublayers.linear import Linear
 from attribution.models.sublayers.norm import NO_NORM, Norm
+from attribution.models.sublayers.secants import secant
 from attribution.models.sublayers.sizes import Sizes
 
 
@@ -99,6 +100,23 @@ class Mlp:
         constant = at_zero.index_select(0, place).mul_(neurons).sum(1)
         denominator = self.norm.denominator(at.input[positions])[place]
         return self.norm.transposed(sum(readings[1:], readings[0])).div_(denominator), constant
+
+    def read_change(
+        self, reading: Float[Tensor, "... d_model"], at: MlpPass, other: MlpPass
+    ) -> Float[Tensor, "... d_model"]:
+        """The reading of the change in the input that finds exactly what `reading` finds in the write's.
+
+        The activation function is replaced by its secant between the two passes.
+        """
+        neurons = self.down.transposed(self.post_norm.read_change(reading, at.raw, other.raw))
+        slopes = [secant(self.activation, at.pre[0], other.pre[0])]
+        if len(self.inputs) == 2:
+            mean_gate = (self.activation(at.pre[0]) + self.activation(other.pre[0])) / 2
+            slopes = [slopes[0] * (at.pre[1] + other.pre[1]) / 2, mean_gate]
+        first, *others = (
+            linear.transposed(slope * neurons) for linear, slope in zip(self.inputs, slopes, strict=True)
+        )
+        return self.norm.read_change(sum(others, first), at.input, other.input)
 
     def constant_write(self, raw: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
         """What is written when every neuron is zero."""

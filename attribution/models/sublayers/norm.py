@@ -58,6 +58,15 @@ class Norm:
         result[0] -= unit * self._mean(result[0] * unit)
         return result
 
+    def read_change(self, reading: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        """The reading of `x - other` that finds exactly what `reading` finds in the change of the output."""
+        first = self.denominator(x)
+        second = self.denominator(other)
+        middle = self.centre(x + other) / 2
+        gained = self.transposed(reading)
+        rescaling = 2 * self._mean(gained * middle) / (first * second * (first + second))
+        return gained * (1 / first + 1 / second) / 2 - middle * rescaling
+
     def _mean(self, x: Tensor) -> Tensor:
         return x.mean(tuple(range(-self.weight.ndim, 0)), keepdim=True)
 
@@ -85,6 +94,9 @@ class _Identity(Norm):
 
     def backward(self, x: Tensor, gradients: Tensor) -> Tensor:
         return gradients
+
+    def read_change(self, reading: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        return reading
 
 
 NO_NORM: Norm = _Identity(torch.tensor(1.0, device="cpu"), torch.tensor(0.0, device="cpu"), 0.0, False)

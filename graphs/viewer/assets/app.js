@@ -15,6 +15,7 @@ const EDGES_A_NODE = 1.25;
 export class App {
   constructor(source, graph) {
     this.graph = graph;
+    this.isExample = Boolean(source.task);
     this.state = {
       nodeCount: graph.summary.shown,
       edgeCount: Math.ceil(EDGES_A_NODE * graph.summary.shown),

@@ -74,7 +74,7 @@ export function heatMap(values, rowLabels, columnLabels, hovered) {
 }
 
 /** The lines of a sweep, its controls' values in each run, and the ends of the axis. */
-function sweepLines({ runs, curves, target, traced }) {
+function sweepLines({ runs, curves, traced }) {
   const measure = traced ? "value" : "probability";
   const drawn = runs.map((run) => (traced ? run.control_values : run.controls));
   const series = traced
@@ -86,13 +86,18 @@ function sweepLines({ runs, curves, target, traced }) {
       }));
   if (drawn[0].length)
     series.push({
-      name: traced ? "control" : `${quote(target.token)} control`,
+      name: "random control",
       at: (i) => (traced ? runs[i].control_value : runs[i].control),
       stroke: FAINT,
       dash: "5 3",
     });
   for (const [j, { kind }] of runs[0].other_controls.entries())
-    series.push({ name: kind, at: (i) => runs[i].other_controls[j][measure], stroke: FAINT, dash: "1 3" });
+    series.push({
+      name: kind,
+      at: (i) => runs[i].other_controls[j][measure],
+      stroke: FAINT,
+      dash: j ? "7 2 1 2" : "1 3",
+    });
   const values = runs.flatMap((_, i) => [...drawn[i], ...series.map(({ at }) => at(i))]);
   const low = values.reduce((a, b) => Math.min(a, b), 0);
   const high = values.reduce((a, b) => Math.max(a, b), 0);

@@ -18,6 +18,7 @@ export function overviewPanel(app) {
   return [
     h("p", { class: "explained" }, h("b", {}, "Explained: "), explained(app.graph)),
     h("p", {}, h("b", {}, `After ${app.graph.place(made.position)}: `), likeliest.join(", ")),
+    made.counterfactual.length > 0 && twinLines(info),
     explanation.heads.length > 0 &&
       section(
         `The heads that matter, each with ${ofWrites ? "the writers that draw" : "a feature pair that draws"} it`,
@@ -47,6 +48,16 @@ export function overviewPanel(app) {
   ];
 }
 
+function twinLines({ twin_tokens: twin, provenance: { explained } }) {
+  return [
+    h("p", { class: "twin" }, h("b", {}, "Against the twin: "), quote(twin.slice(1).join(""))),
+    hint(
+      `It is ${signed(explained[0])} here and ${signed(explained[1])} there. `,
+      "Each effect and each edge is the prompt's less the twin's. QK terms are the prompt's own.",
+    ),
+  ];
+}
+
 function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_features: measured }) {
   if (kind === "tokens") return "token features alone";
   const focus = share ? `focused on ${percent(share)} of these tokens` : "not focused on this prompt";
@@ -54,6 +65,7 @@ function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_f
 }
 
 function explained({ info: { targets, against, outputs, provenance } }) {
+  if (provenance.metric) return provenance.metric.description;
   if (!targets.length)
     return `${outputs.map((own) => own.name).join(", ")}, with the value ${signed(outputs[0].value)}`;
   const weight = (i) =>
@@ -65,7 +77,11 @@ function explained({ info: { targets, against, outputs, provenance } }) {
 }
 
 /** The pair is the one that is drawn: the strongest whose features are both nodes. */
-function storyCard(app, { head, query, key, reasons, in_short: why, advice }, { pair }) {
+function storyCard(
+  app,
+  { head, query, key, reasons, in_short: why, advice, what_differs: differs },
+  { pair },
+) {
   const { graph } = app;
   const isDrawn = (own) =>
     [own.query, own.key].every(({ name }, side) => graph.rowOf.get(name) === pair?.[side]);
@@ -76,6 +92,7 @@ function storyCard(app, { head, query, key, reasons, in_short: why, advice }, { 
     button(graph.headName(head), () => app.openTerms({ head, query, key }), { class: "head" }),
     ` looks from ${graph.place(query)} to ${graph.place(key)}`,
     reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
+    differs !== "" && h("p", { class: "why" }, differs),
     graph.basis === "features" && h("p", { class: "why" }, why),
     advice !== "" && hint(advice),
     graph.info.provenance.token_features === "trained" && term && hint("One term, with classes kept apart:"),

@@ -57,7 +57,9 @@ function form(app) {
     "form",
     { class: "sweep", onsubmit },
     h("label", { class: "wide" }, "Edits ", input("edits", "Edits", { required: true })),
-    hint("auto, or names such as L5:f732@6, a span L5:f732@3:7, a value to set L5:f732@6=8, or a head 5.5."),
+    hint(
+      "auto, or names such as L5:f732@6, a span L5:f732@3:7, a value to set L5:f732@6=8 or =twin, or a head 5.5.",
+    ),
     h(
       "div",
       { class: "controls" },
@@ -95,7 +97,7 @@ function result(app, sweep) {
           .map((own) => `${quote(own.token)} ${chance(own.probability)}`)
           .join(", "),
   ]);
-  const controls = [">control", ...runs[0].other_controls.map(({ kind }) => `>${kind}`)];
+  const controls = [">random", ...runs[0].other_controls.map(({ kind }) => `>${kind}`)];
   const values = runs.map((run) => [
     run.scale,
     ...[run, { value: run.control_value }, ...run.other_controls].map(({ value }) =>
@@ -117,7 +119,8 @@ function result(app, sweep) {
   return [
     traced && h("p", {}, h("b", {}, "Explained: "), traced),
     sweepPlot(sweep),
-    runs[0].controls.length > 0 && hint("The grey band is the range of the controls."),
+    runs[0].controls.length > 0 && hint("The grey band is the range of the random controls."),
+    Object.entries(sweep.control_kinds).map(([kind, words]) => hint(`The control "${kind}" is ${words}.`)),
     traced && table([">scale", ">value", ...controls], values, { class: "values" }),
     traced && h("p", {}, h("b", {}, "The next token")),
     table([">scale", `>p(${quote(target.token)})`, ...controls, "likeliest"], outcomes, { class: "runs" }),

@@ -133,6 +133,7 @@ export class Toolbar {
     const onchange = () => app.load(chooser.files[0]).finally(() => Object.assign(chooser, { value: "" }));
     const chooser = h("input", { type: "file", accept: ".json", hidden: true, onchange });
     return [
+      app.isExample && button("Back to the task", () => document.body.classList.add("on-task")),
       server.files.length > 1 &&
         choice("Graph", [...server.files.entries()], server.graph, (graph) => server.open(graph)),
       button("Save SVG", () =>

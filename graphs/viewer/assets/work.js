@@ -161,7 +161,7 @@ export class Work {
 
   /** Supernodes among `names` are merged in, and so are their notes. An existing `name` gains the nodes. */
   group(name, names) {
-    if (!name || /^(L\d+|logit|query|key|direction):\S+$|\p{C}|(?! )\p{Z}/u.test(name)) {
+    if (!name || /^(L\d+|logit|query|key|direction|metric):\S+$|\p{C}|(?! )\p{Z}/u.test(name)) {
       throw new Error("A supernode needs a printable name that is no node's.");
     }
     const merged = names.filter((own) => own !== name && this.supernodes.has(own));

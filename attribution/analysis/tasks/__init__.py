@@ -1,0 +1,1 @@
+"""A behaviour over many prompts: mean effects, routes, recurring QK pairs and faithfulness."""

@@ -1,0 +1,163 @@
+"""From a task's sums to the account of each leading head."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from attribution.analysis.tasks.means import Means
+from attribution.analysis.tasks.places import SINK
+from attribution.analysis.tasks.routes import Leaders
+from attribution.analysis.tasks.sentences import in_short
+from attribution.analysis.tasks.sums import Key
+from attribution.engine.routes import SIDES
+from attribution.engine.units import unit_of
+from graphs import Component
+from graphs.qk.sentences import in_words, seeking
+from graphs.schema.kinds import Kind
+from graphs.schema.labels import says_something
+from graphs.schema.names import Head, NodeName
+from graphs.schema.ranking import largest
+from graphs.schema.tasks import (
+    BasisName,
+    HeadAccount,
+    MeanLook,
+    MeanMarginal,
+    MeanWriter,
+    RecurringTerm,
+    RecurringTerms,
+    Route,
+)
+
+_LOOKS = 6
+_WRITERS = 5
+_PAIRS = 15
+_MARGINALS = 4
+_OF_TOKENS = {Kind.TOKEN: "on", Kind.ON: "on", Kind.AFTER: "after", Kind.SAYS: "carrying a copy of"}
+
+
+def _looks(means: Means, head: Head, query: str) -> list[MeanLook]:
+    """By attention."""
+    n_with_query = sum(query in case.places for case in means.chosen)
+    found = [
+        MeanLook(place, attention / n_with_query, of_twin / n_with_query, effect / means.n)
+        for (*looker, place), cells in means.sums["looks"].items()
+        for attention, of_twin, effect in [cells.tolist()]
+        if Head(*looker) == head and attention + of_twin > 0
+    ]
+    return sorted(found, key=lambda look: -look.attention)
+
+
+def main_looks(means: Means, leaders: Leaders) -> dict[Head, tuple[str, str]]:
+    """Each head's query, and the key that it takes most of its effect from. Nothing comes from the sink."""
+
+    def key_of(head: Head, query: str) -> str:
+        looks = [look for look in _looks(means, head, query) if look.key != SINK]
+        return max(looks, key=lambda look: abs(look.effect)).key if looks else query
+
+    return {head: (query, key_of(head, query)) for head, query in leaders.heads.items()}
+
+
+def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAccount]:
+    routes = means.sums["routes"]
+    places = [place for (place,) in routes]
+    for number, (head, (query, key)) in enumerate(main_looks(means, leaders).items()):
+        by_side = []
+        for row, side in enumerate(SIDES, len(SIDES) * number):
+            table = np.stack([by_reader[row] for by_reader in routes.values()], axis=1) / means.n
+            totals = table.sum(1)
+            writers = [
+                MeanWriter(
+                    writer.unit, means.label(writer), places[int(np.abs(table[i]).argmax())], float(totals[i])
+                )
+                for i in largest(totals, _WRITERS)
+                for writer in [means.writers[i]]
+                if totals[i]
+            ]
+            by_side.append(Route(side, float(totals.sum()), writers))
+        effect = float(means.effect[means.ranking[head]])
+        looks = _looks(means, head, query)
+        bases: tuple[BasisName, ...] = ("features", "writes")
+        account = HeadAccount(
+            head=str(head),
+            effect=effect,
+            patched=float(means.sums["patched"][head]) / means.n,
+            query=query,
+            key=key,
+            looks=[look for i, look in enumerate(looks) if i < _LOOKS or look.key == key],
+            routes=by_side,
+            unrouted=effect - sum(route.effect for route in by_side),
+            terms=[_terms(means, head, basis) for basis in bases if (*head, basis) in means.sums["gaps"]],
+            in_short=[],
+        )
+        yield replace(account, in_short=in_short(account, means.places, has_twins))
+
+
+def _terms(means: Means, head: Head, basis: BasisName) -> RecurringTerms:
+    n, gap, error = means.sums["gaps"][*head, basis].tolist()
+    counts = means.sums["counts of pairs"]
+    pairs = sorted((pair for pair in counts if pair[:3] == (*head, basis)), key=lambda pair: -counts[pair][1])
+    listed = [_term(means, pair, n) for pair in pairs[:_PAIRS]]
+    queries, keys = (_marginals(means, (*head, basis, side), n) for side in range(2))
+    return RecurringTerms(basis, int(n), gap / n, error / n, listed, queries, keys)
+
+
+def _marginals(means: Means, side: Key, n_prompts: float) -> list[MeanMarginal]:
+    totals = {
+        unit_of(key[-1]): float(total) for key, total in means.sums["marginals"].items() if key[:-1] == side
+    }
+    units = sorted((u for u in totals if totals[u] > 0 and u.kind != Kind.BIAS), key=lambda u: -totals[u])
+    return [
+        MeanMarginal(unit.unit, means.label(unit), totals[unit] / n_prompts) for unit in units[:_MARGINALS]
+    ]
+
+
+def _term(means: Means, pair: Key, n_prompts: float) -> RecurringTerm:
+    count, total, on_rivals, same_token = means.sums["counts of pairs"][pair].tolist()
+    units = list(map(unit_of, pair[-2:]))
+    avoids = 2 * on_rivals > count
+    details = [
+        Counter(
+            {
+                key[-1]: int(n[0])
+                for key, n in means.sums["counts of details"].items()
+                if key[:-1] == (*pair, side)
+            }
+        )
+        for side in range(2)
+    ]
+    if avoids:  # what it stands for at the key is not what is avoided
+        details[1].clear()
+    (query_label, query), (key_label, key) = (
+        _described(means, *side) for side in zip(units, details, strict=True)
+    )
+    of_tokens = all(unit.kind in _OF_TOKENS for unit in units) and not avoids
+    if of_tokens and 2 * same_token > count:
+        key = f"{_OF_TOKENS[units[1].kind]} that same token"
+    return RecurringTerm(
+        query=units[0].unit,
+        key=units[1].unit,
+        query_label=query_label,
+        key_label=key_label,
+        share=count / n_prompts,
+        mean=total / count,
+        on_rivals=avoids,
+        same_token=same_token / count if of_tokens else None,
+        in_words=seeking(None if units[0].kind == Kind.BIAS else query, key, avoids),
+        readable=says_something(query_label) and says_something(key_label),
+    )
+
+
+def _described(means: Means, unit: NodeName, details: Counter) -> tuple[str, str]:
+    """A unit's label, and the words for it that read on from "a key that is"."""
+    if unit.kind in _OF_TOKENS:
+        label = f"{_OF_TOKENS[unit.kind]} {means.some_tokens(details) or 'a token of the other keys'}"
+        return label, label
+    label = "any query" if unit.kind == Kind.BIAS else means.label(unit)
+    if unit.kind in (Kind.HEAD, Kind.MLP):
+        label += "".join(f" from [{place}]" for place, _ in details.most_common(1))
+        return label, f"written by {label}"
+    if unit.kind in (Kind.POSITION, Kind.POSITION_FEATURE):
+        return label, "at its position"
+    return label, in_words(Component(f"{unit.unit}@0", label, 1.0))

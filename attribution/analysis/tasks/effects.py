@@ -1,0 +1,62 @@
+"""The first two stages of a task: whether the model does it, and what every head, MLP and feature adds."""
+
+from collections.abc import Sequence
+
+import torch
+
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.features import add_feature_effects
+from attribution.analysis.tasks.passes import Passes, add_activations, add_by_place
+from attribution.analysis.tasks.sums import Sums
+from attribution.engine.batches import Contrasted
+from graphs.schema.metrics import Metric
+
+_ABOVE_ZERO = "the metric is above 0"
+_LIKELIEST = "the likeliest token is a target"
+
+
+def rule_of(metric: Metric) -> str:
+    """What counts as doing the task. Zero is the line only where some tokens are set against others."""
+    has_both_signs = min(metric.weights, default=-1) < 0 < max(metric.weights, default=1)
+    is_balanced = metric.measure != "log-probability" or abs(sum(metric.weights)) < 1e-9
+    return _ABOVE_ZERO if has_both_signs and is_balanced else _LIKELIEST
+
+
+def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
+    """For each prompt: its metric, whether that is right, and whether its likeliest token is a target."""
+    sums = Sums()
+    transformer = passes.model.transformer
+    done = passes.prompts(cases)
+    logits = transformer.uncapped_logits(done.x[-1][:, -1])
+    values = torch.stack(
+        [case.metric(row, transformer.unembedding.soft_cap) for case, row in zip(cases, logits, strict=True)]
+    )
+    for case, value, top in zip(cases, values.tolist(), logits.argmax(1).tolist(), strict=True):
+        metric = case.metric.metric
+        is_target = dict(zip(metric.tokens, metric.weights, strict=True)).get(top, 0) > 0
+        sums.add(
+            "prompts",
+            (case.number,),
+            [value, value > 0 if rule_of(metric) == _ABOVE_ZERO else is_target, is_target],
+        )
+    if not cases[0].twin:
+        add_activations(sums, cases, done, values.isfinite())
+    return sums
+
+
+def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:
+    sums.add_each("baselines", ((case.number,) for case in cases), batch.values[1])
+
+
+def measure_effects(passes: Passes, cases: Sequence[Case]) -> Sums:
+    sums = Sums()
+    batch = passes.contrasted(cases)
+    add_baselines(sums, cases, batch)
+    gradients = batch.gradients(passes.steps)
+    effects = batch.effects(gradients)
+    totals = effects.sum(1).cpu().double()
+    sums.add("writers", (), torch.stack([totals, totals.square(), totals > 0, totals < 0]).sum(1))
+    add_by_place(sums, "writers by place", cases, effects)
+    if passes.dictionaries is not None:
+        add_feature_effects(sums, passes, cases, batch, gradients)
+    return sums

@@ -1,0 +1,82 @@
+"""A task's mean graph: its leading units at their places, and the mean edges among them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from attribution.analysis.tasks.means import Means
+from attribution.analysis.tasks.routes import Leaders
+from attribution.engine.units import unit_of
+from graphs.schema.names import Head, NodeName
+from graphs.schema.tasks import METRIC, BasisName, MeanEdge, MeanNode
+
+_EDGES = 120  # in each basis
+
+Placed = tuple[NodeName, str, float]  # a unit, its place and its effect
+
+
+def mean_graph(means: Means, leaders: Leaders) -> tuple[list[MeanNode], list[MeanEdge]]:
+    writers = [
+        (means.writers[writer], place, float(means.by_place[writer, means.place_names.index(place)]))
+        for writer, place in leaders.nodes
+    ]
+    features = [
+        (unit_of(id_), place, float(total) / means.n)
+        for (id_, place), total in means.sums["feature nodes"].items()
+    ]
+    of_writes = _graph(means, "writes", writers, list(_writer_edges(means, leaders)))
+    of_features = _graph(means, "features", features, list(_feature_edges(means, features)))
+    return of_writes[0] + of_features[0], of_writes[1] + of_features[1]
+
+
+def _name(unit: NodeName, place: str) -> str:
+    return f"{unit.unit}@{place}"
+
+
+def _graph(
+    means: Means, basis: BasisName, placed: Sequence[Placed], edges: list[MeanEdge]
+) -> tuple[list[MeanNode], list[MeanEdge]]:
+    edges = sorted((edge for edge in edges if edge.weight), key=lambda edge: -abs(edge.weight))[:_EDGES]
+    listed = defaultdict[str, float](float)
+    for edge in edges:
+        listed[edge.target] += edge.weight
+    nodes = [
+        MeanNode(
+            name := _name(unit, place),
+            means.label(unit),
+            basis,
+            unit.depth,
+            place,
+            effect,
+            effect - listed[name] if unit.depth else 0.0,
+        )
+        for unit, place, effect in sorted(placed, key=lambda node: -abs(node[2]))
+    ]
+    return nodes, edges
+
+
+def _writer_edges(means: Means, leaders: Leaders) -> Iterator[MeanEdge]:
+    routes = means.sums["routes"]
+    for row, reader in enumerate(leaders.readers(means.writers)):
+        if reader.writer is not None and reader.place is None:  # a whole head, which is no node
+            continue
+        target = METRIC if reader.writer is None else _name(means.writers[reader.writer], reader.place or "")
+        for writer, place in leaders.nodes:
+            weight = float(routes[place,][row, writer]) / means.n
+            yield MeanEdge(_name(means.writers[writer], place), target, "writes", reader.through, weight)
+
+
+def _feature_edges(means: Means, features: Sequence[Placed]) -> Iterator[MeanEdge]:
+    for (source, source_place, target, target_place), paths in means.sums["feature edges"].items():
+        above = unit_of(target)
+        names = [
+            "residual",
+            "MLP",
+            *(f"head {Head(above.layer - 1, head)}" for head in range(means.model.n_heads)),
+        ]
+        ends = _name(unit_of(source), source_place), _name(above, target_place)
+        yield MeanEdge(*ends, "features", names[int(np.abs(paths).argmax())], float(paths.sum()) / means.n)
+    for unit, place, effect in features:
+        if unit.layer == means.model.n_layers:
+            yield MeanEdge(_name(unit, place), METRIC, "features", "residual", effect)

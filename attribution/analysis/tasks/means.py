@@ -1,0 +1,152 @@
+"""From a task's sums to its mean effects, and to the heads and nodes that lead."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.passes import Passes
+from attribution.analysis.tasks.places import SINK, meaning_of
+from attribution.analysis.tasks.routes import Leaders
+from attribution.analysis.tasks.sums import mean_and_spread
+from attribution.engine.units import unit_of
+from attribution.tracing.labels import Labels
+from graphs.schema.kinds import KINDS, OWN_TOKENS, Kind
+from graphs.schema.names import Head, NodeName
+from graphs.schema.ranking import largest
+from graphs.schema.tasks import MeanEffect, MeanHeadEffect, Place
+from graphs.schema.tokens import quote
+
+_NODES = 32  # of the mean graph, in each basis
+_FEATURES = 200
+_TOKENS = 3
+_ANY_TOKEN = {
+    **{kind: f"the token's own part of {(KINDS[kind].whole or kind).word}" for kind in OWN_TOKENS},
+    Kind.ON: "on the token",
+    Kind.AFTER: "after the token before",
+    Kind.SAYS: "a copy of an earlier token",
+    Kind.POSITION_FEATURE: "the position",
+    Kind.POSITION: "the position",
+    Kind.TOKEN: "the token's embedding",
+}
+
+
+class Means:
+    """The means over the prompts that choose the circuit, once their effects have been measured."""
+
+    def __init__(self, passes: Passes, cases: Sequence[Case], labels: Labels) -> None:
+        self.sums = passes.sums
+        self.model = passes.model
+        self.writers = passes.writers
+        self.chosen = [case for case in cases if not case.held_out]
+        self.n = len(self.chosen)
+        self._cases = cases
+        self._labels = labels
+        total, squares, *self._signs = self.sums["writers"][()]
+        self.effect, self._spread = mean_and_spread(total, squares, self.n)
+        self.place_names = [place for (place,) in self.sums["writers by place"]]
+        self.by_place = (
+            np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
+        )  # writer x place
+
+    @cached_property
+    def ranking(self) -> dict[Head, int]:
+        """Every head by size of effect, with its number among the writers."""
+        ranked = ((int(i), self.writers[i]) for i in largest(self.effect, None))
+        return {Head(writer.layer, writer.index): i for i, writer in ranked if writer.kind == Kind.HEAD}
+
+    @cached_property
+    def feature_ranking(self) -> list[int]:
+        """The ids of the features, without the errors, by size of effect."""
+        table = self.sums["features"]
+        ids = [id_ for (id_,) in table if unit_of(id_).kind != Kind.ERROR]
+        return sorted(ids, key=lambda id_: (-abs(table[id_,][0]), id_))
+
+    def main_place(self, writer: int) -> str:
+        return self.place_names[int(np.abs(self.by_place[writer]).argmax())]
+
+    def leaders(self, count: int) -> Leaders:
+        heads = {head: self.main_place(writer) for head, writer in list(self.ranking.items())[:count]}
+        cells = zip(
+            *np.unravel_index(largest(self.by_place.ravel(), _NODES), self.by_place.shape), strict=True
+        )
+        nodes = [
+            (int(writer), self.place_names[place]) for writer, place in cells if self.by_place[writer, place]
+        ]
+        nominated = self.sums["counts of features by place"]
+        features = sorted(
+            (key for key in nominated if nominated[key][1]), key=lambda key: -abs(nominated[key][1])
+        )
+        return Leaders(heads, nodes, [(unit, place) for unit, place in features[:_NODES]])
+
+    def heads(self) -> list[MeanHeadEffect]:
+        patched = self.sums["patched"]
+        return [
+            MeanHeadEffect(
+                head=str(head),
+                effect=float(self.effect[i]),
+                spread=float(self._spread[i]),
+                agreement=float(self._signs[bool(self.effect[i] < 0)][i]) / self.n,
+                place=self.main_place(i),
+                patched=float(patched[head]) / self.n if head in patched else None,
+                roles=self.model.head_roles.get(str(head), []),
+            )
+            for head, i in self.ranking.items()
+        ]
+
+    def mlps(self) -> list[MeanEffect]:
+        ranked = ((i, self.writers[i]) for i in largest(self.effect, None) if self.model.n_neurons)
+        return [
+            MeanEffect(mlp.unit, self.label(mlp), float(self.effect[i]), float(self._spread[i]))
+            for i, mlp in ranked
+            if mlp.kind == Kind.MLP
+        ]
+
+    def features(self) -> list[MeanEffect]:
+        return list(map(self._feature, self.feature_ranking[:_FEATURES]))
+
+    def errors(self) -> list[MeanEffect]:
+        return [
+            self._feature(id_) for (id_,) in sorted(self.sums["features"]) if unit_of(id_).kind == Kind.ERROR
+        ]
+
+    def label(self, unit: NodeName) -> str:
+        if unit.kind == Kind.HEAD:
+            roles = self.model.head_roles.get(head := f"{unit.layer}.{unit.index}")
+            return f"head {head} ({', '.join(roles)})" if roles else f"head {head}"
+        if unit.kind == Kind.MLP:
+            return f"MLP {unit.layer}"
+        return _ANY_TOKEN.get(unit.kind) or self._labels.of([unit])[0]
+
+    def some_tokens(self, counts: Counter[int]) -> str:
+        """The commonest tokens in quotes, and whether there are others."""
+        shown = " ".join(
+            quote(self.model.vocabulary.text_of(token)) for token, _ in counts.most_common(_TOKENS)
+        )
+        return shown + (" ..." if len(counts) > _TOKENS else "")
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Those of all prompts, in the order in which they usually stand."""
+        tokens = defaultdict[str, Counter[int]](Counter)
+        offsets = Counter[str]()
+        for case in self._cases:
+            for position, (place, token) in enumerate(zip(case.places, case.tokens, strict=True)):
+                tokens[place][token] += 1
+                offsets[place] += position - len(case.tokens)
+        named = {place for case in self._cases if case.names_roles for place in case.places}
+        found = []
+        for name, counts in tokens.items():
+            label = f"[{name}]" if name == SINK else f"[{name}] {self.some_tokens(counts)}"
+            meaning = meaning_of(name, name not in named)
+            found.append(Place(name, label, meaning, counts.total(), offsets[name] / counts.total()))
+        found.sort(key=lambda place: (place.name != SINK, place.from_end))
+        return {place.name: place for place in found}
+
+    def _feature(self, id_: int) -> MeanEffect:
+        unit = unit_of(id_)
+        total, squares = self.sums["features"][id_,]
+        mean, spread = mean_and_spread(total, squares, self.n)
+        return MeanEffect(unit.unit, self.label(unit), float(mean), float(spread))

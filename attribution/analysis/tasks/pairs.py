@@ -1,0 +1,114 @@
+"""The stage that finds why each leading head looks at its key: the QK pairs that recur among the prompts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from attribution.analysis.heads.looks import strongest_cells
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.passes import Passes
+from attribution.analysis.tasks.sums import Sums
+from attribution.engine.bases.basis import Basis
+from attribution.engine.components import Components
+from attribution.engine.qk import score_terms
+from attribution.engine.units import summed, unit_ids, unit_of
+from attribution.engine.writes import leading_keys
+from attribution.tracing.state import PromptState
+from attribution.tracing.terms import QKTerms
+from graphs.qk.rivals import strongest_rivals
+from graphs.schema.kinds import NAMED, Kind
+from graphs.schema.names import Head, NodeName, Triple
+from graphs.schema.softmax import softmax
+
+_RIVALS = 24  # the keys of highest score, which hold nearly all of the softmax among the others
+
+
+def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Sequence[Case]) -> Sums:
+    """`looks` has each head's places of query and key."""
+    sums = Sums()
+    done = passes.prompts(cases)
+    for i, case in enumerate(cases):
+        state = passes.state_of(case.tokens, [x[i] for x in done.x])
+        terms = QKTerms(state)
+        triples = [
+            Triple(head, *map(case.places.index, places))
+            for head, places in sorted(looks.items())
+            if set(places) <= set(case.places)
+        ]
+        for triple in (t for t in triples if t.key in state.extent.keys(t.head.layer, t.query)):
+            if rivals := strongest_rivals(terms.scores(triple), triple.key, _RIVALS):
+                for basis in dict.fromkeys([state.basis, state.writes]):
+                    _add_pairs(sums, case, state, terms, basis, triple, rivals)
+    return sums
+
+
+def _add_pairs(
+    sums: Sums,
+    case: Case,
+    state: PromptState,
+    terms: QKTerms,
+    basis: Basis,
+    triple: Triple,
+    rivals: list[int],
+) -> None:
+    """The terms of the contrast with the other keys, with each side's components summed by unit."""
+    head, query, key = triple
+    attention = state.forward.block(head.layer).attention
+    weights = np.zeros(query + 1)
+    weights[rivals] = -softmax(terms.scores(triple)[rivals], attention.soft_cap)
+    weights[key] = 1
+    at_query = basis.stream(2 * head.layer, [query])
+    at_keys = basis.stream(2 * head.layer, sorted([key, *rivals]))
+    weight = torch.from_numpy(weights)[at_keys.position.cpu(), None]
+    projected = terms.frozen(head, "key").project(at_keys)
+    rows, queries = summed(_units(at_query), terms.frozen(head, "query").project(at_query))
+    columns, keys = summed(
+        _units(at_keys), torch.stack([projected * weight, projected * (weight == 1)], dim=1)
+    )
+    contrast, own = (score_terms(queries, side, attention.scale).numpy() for side in keys.unbind(1))
+
+    row_units, column_units = (list(map(unit_of, ids.tolist())) for ids in (rows, columns))
+    row_kinds, column_kinds = (np.array([unit.kind for unit in units]) for units in (row_units, column_units))
+    with_error = np.logical_or.outer(row_kinds == Kind.ERROR, column_kinds == Kind.ERROR)
+    where = *head, basis.name
+    sums.add("gaps", where, [1, contrast.sum(), contrast[with_error].sum()])
+    for side, (ids, marginals) in enumerate([(rows, contrast.sum(1)), (columns, contrast.sum(0))]):
+        sums.add_each("marginals", ((*where, side, id_) for id_ in ids.tolist()), marginals)
+    # A query's bias says that every query favours the key. A key's bias is in all keys, and says nothing.
+    is_named = np.outer(np.isin(row_kinds, [*NAMED, Kind.BIAS]), np.isin(column_kinds, NAMED))
+    for i, j in strongest_cells(contrast * is_named):
+        pair = *where, int(rows[i]), int(columns[j])
+        details = (
+            _detail(case, state, at_query, row_units[i], query),
+            _detail(case, state, at_keys, column_units[j], key),
+        )
+        is_one_token = details[0] == details[1] and isinstance(details[0], int)
+        sums.add("counts of pairs", pair, [1, contrast[i, j], own[i, j] < contrast[i, j] / 2, is_one_token])
+        for side, detail in enumerate(details):
+            if detail is not None:
+                sums.add("counts of details", (*pair, side, detail), [1])
+
+
+def _units(components: Components) -> Int[Tensor, "n"]:
+    return unit_ids(components.names, whole_directions=True).cpu()
+
+
+def _detail(
+    case: Case, state: PromptState, table: Components, unit: NodeName, position: int
+) -> int | str | None:
+    """What a unit stands for at that position: a token's id, or the place that a head reads most."""
+    if unit.kind in (Kind.TOKEN, Kind.ON, Kind.AFTER):
+        return case.tokens[position - (unit.kind == Kind.AFTER)]
+    if unit.kind == Kind.SAYS:
+        return next(
+            iter(table.index[(table.kind == Kind.SAYS) & (table.position == position)].tolist()), None
+        )
+    if unit.kind != Kind.HEAD:
+        return None
+    forward = state.forward
+    pattern = forward.pattern_rows(unit.layer, forward.positions[position, None])
+    keys, _ = leading_keys(forward.block_pass(unit.layer).attention, pattern)
+    return case.places[int(keys[unit.index])]

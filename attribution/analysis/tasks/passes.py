@@ -1,0 +1,97 @@
+"""A batch of a task's prompts through the model, beside their twins or the task's mean."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.sums import Key, Sums
+from attribution.engine.batches import BatchPass, Contrasted, run_batch
+from attribution.models.model import Model
+from attribution.tracing.state import PromptState
+from dictionaries.attached import Attached
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+
+StateOf = Callable[[Sequence[int], Sequence[Tensor]], PromptState]  # from a prompt's tokens and residuals
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What every stage of a task works with. `sums` are those of all prompts so far."""
+
+    model: Model
+    dictionaries: Attached | None
+    state_of: StateOf
+    sums: Sums
+    steps: int
+
+    @property
+    def writers(self) -> list[NodeName]:
+        """In the order of the engine's effects: the embeddings, and then each layer's heads and its MLP."""
+        found = [NodeName(Kind.TOKEN, 0)]
+        for layer in range(self.model.n_layers):
+            found += [NodeName(Kind.HEAD, layer, index=head) for head in range(self.model.n_heads)]
+            found.append(NodeName(Kind.MLP, layer))
+        return found
+
+    def prompts(self, cases: Sequence[Case]) -> BatchPass:
+        return run_batch(self.model.transformer, self._tensor([case.tokens for case in cases]))
+
+    def contrasted(self, cases: Sequence[Case]) -> Contrasted:
+        start = 1
+        if cases[0].twin:
+            twins = self._tensor([case.twin for case in cases])
+            baseline = run_batch(self.model.transformer, twins)
+            start = int((twins != self._tensor([case.tokens for case in cases])).any(0).byte().argmax())
+        else:
+            baseline = self._means(cases)
+        metrics = [case.metric for case in cases]
+        return Contrasted(self.model.transformer, metrics, self.prompts(cases), baseline, start)
+
+    def states(self, cases: Sequence[Case], batch: Contrasted) -> Iterator[tuple[PromptState, PromptState]]:
+        """Each prompt and its baseline on their own. The task's mean is read with the prompt's tokens."""
+        for i, case in enumerate(cases):
+            own = self.state_of(case.tokens, [x[i] for x in batch.prompt.x])
+            yield own, self.state_of(case.twin or case.tokens, [x[i] for x in batch.baseline.x])
+
+    def _tensor(self, rows: Sequence[Sequence[int]]) -> Int[Tensor, "batch position"]:
+        return torch.tensor(rows, device=self.model.device)
+
+    def _means(self, cases: Sequence[Case]) -> BatchPass:
+        """At each position, the mean of every prompt's activations at that place."""
+        model = self.model
+        totals = self.sums["activations"]
+        keys, place = np.unique([case.places for case in cases], return_inverse=True)
+        table = np.stack([totals[key,][1:] / totals[key,][0] for key in keys.tolist()])
+        means = torch.from_numpy(table).to(model.dtype).to(model.device)
+        d_z = model.n_heads * model.transformer.blocks.shape.d_head
+        widths = [model.d_model] * (2 * model.n_layers + 1) + [d_z] * model.n_layers
+        rows = self._tensor(place.reshape(len(cases), -1).tolist())
+        parts = [part[rows] for part in means.split(widths, dim=1)]
+        x = parts[: model.n_layers + 1]
+        z = [part.unflatten(-1, (model.n_heads, -1)) for part in parts[-model.n_layers :]]
+        positions = torch.arange(rows.shape[1], device=model.device)
+        heads = [
+            block.attention.head_inputs(stream, positions, len(positions))
+            for block, stream in zip(model.transformer.blocks, x, strict=False)
+        ]
+        return BatchPass(x, z, parts[model.n_layers + 1 : -model.n_layers], heads)
+
+
+def add_activations(sums: Sums, cases: Sequence[Case], done: BatchPass, usable: Tensor) -> None:
+    """Adds a batch's usable prompts to the sums by place that the task's mean is made from."""
+    columns = [torch.ones_like(done.x[0][..., :1]), *done.x, *done.mlp, *(z.flatten(-2) for z in done.z)]
+    add_by_place(sums, "activations", cases, torch.cat(columns, dim=-1).where(usable[:, None, None], 0))
+
+
+def add_by_place(sums: Sums, name: str, cases: Sequence[Case], values: Tensor, before: Key = ()) -> None:
+    """Adds values whose first axes are the batch and the position. A key is `before` and then the place."""
+    keys, place = np.unique([case.places for case in cases], return_inverse=True)
+    totals = values.new_zeros(len(keys), *values.shape[2:])
+    totals.index_add_(0, torch.from_numpy(place.ravel()).to(values.device), values.flatten(0, 1))
+    sums.add_each(name, ((*before, key) for key in keys.tolist()), totals)

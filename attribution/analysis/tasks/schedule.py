@@ -1,0 +1,87 @@
+"""Running a stage of a task over its prompts: in batches, shared among processes, and resumable."""
+
+import io
+import time
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+
+import numpy as np
+
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.sums import Sums
+from dictionaries.progress import progress
+from dictionaries.team import Team
+from graphs.io.atomic import write_atomically
+
+Work = Callable[[Sequence[Case]], Sums]
+
+_WORK_A_SAVE = 20  # so that saving takes at most a twentieth of the time
+_MOST_COUNTED = 50_000  # keys in a table whose name starts with `counts`
+
+
+class Schedule:
+    """All processes hold the same sums. The leader keeps them at `path`, for a run that is stopped.
+
+    A stage goes through its prompts in a fixed order, so any number of processes can resume it.
+    """
+
+    def __init__(self, team: Team, path: Path | None, request: str, batch_sizes: Mapping[int, int]) -> None:
+        self._team = team
+        self._path = path if team.leads else None
+        self._request = request
+        self._batch_sizes = team.gathered(batch_sizes)[0]  # by length
+        self.sums: Sums = team.gathered(self._read())[0]
+        self._next_save = 0.0
+
+    def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
+        """Adds `work`'s sums for all the cases that this stage has not yet done."""
+        team = self._team
+        done = int(self.sums["done"].get((stage,), 0))
+        batches = self._batches(sorted(cases, key=lambda case: len(case.tokens))[done:])
+        with progress(title or stage, len(cases) - done, shown=team.leads, unit="prompts") as bar:
+            while shared := list(islice(batches, team.size)):
+                own = work(shared[team.rank]) if team.rank < len(shared) else Sums()
+                for part in team.gathered(own):
+                    self.sums.merge(part)
+                for name in [name for name in self.sums.tables if name.startswith("counts")]:
+                    self.sums.trim(name, _MOST_COUNTED)
+                self.sums.add("done", (stage,), n_done := sum(map(len, shared)))
+                bar.update(n_done)
+                if time.monotonic() >= self._next_save:
+                    self._save()
+        self._save()
+
+    def finish(self) -> None:
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+    def _batches(self, cases: Sequence[Case]) -> Iterator[list[Case]]:
+        """Prompts of one length need no padding."""
+        for length, alike in groupby(cases, key=lambda case: len(case.tokens)):
+            while batch := list(islice(alike, self._batch_sizes[length])):
+                yield batch
+
+    def _save(self) -> None:
+        if self._path is None:
+            return
+        start = time.monotonic()
+        image = io.BytesIO()
+        np.savez(image, allow_pickle=False, request=np.array(self._request), **dict(self.sums.arrays()))
+        write_atomically(self._path, image.getbuffer())
+        self._next_save = start + _WORK_A_SAVE * (time.monotonic() - start)
+
+    def _read(self) -> Sums:
+        if self._path is None or not self._path.exists():
+            return Sums()
+        try:
+            with self._path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                if arrays["request"] == self._request:
+                    return Sums.of_arrays(arrays)
+            problem = "is of other prompts or settings"
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            problem = "is damaged"
+        warnings.warn(f"{self._path} {problem}, so the task starts again", stacklevel=2)
+        return Sums()

@@ -1,0 +1,184 @@
+"""A whole task, stage by stage. Each stage goes once through its prompts, and keeps only sums."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean, stdev
+
+from attribution.analysis.tasks.accounts import accounts, main_looks
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.effects import measure_effects, rule_of, try_prompts
+from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
+from attribution.analysis.tasks.mean_graph import mean_graph
+from attribution.analysis.tasks.means import Means
+from attribution.analysis.tasks.pairs import find_pairs
+from attribution.analysis.tasks.passes import Passes
+from attribution.analysis.tasks.routes import follow_routes
+from attribution.analysis.tasks.schedule import Schedule
+from attribution.analysis.tasks.settings import Settings
+from graphs.schema.tasks import FeaturesKept, HeadsKept, NamedCircuit, PromptResult, TaskMetric, TaskResult
+
+_FEATURE_COUNTS = (0, 10, 30, 100, 300, 1000, 3000, 10_000)
+_DOES_THE_TASK = 0.7  # of the prompts
+
+
+@dataclass
+class Study:
+    """`tell` shows the user a line while the work goes on."""
+
+    passes: Passes
+    schedule: Schedule
+    settings: Settings
+    cases: list[Case]
+    skipped: dict[int, str]
+    tell: Callable[[str], None]
+
+    def try_prompts(self) -> None:
+        """Finds whether the model does the task. A prompt whose metric is not finite is passed over."""
+        self.schedule.run("Trying", self.cases, partial(try_prompts, self.passes))
+        for case in self.cases:
+            if not math.isfinite(self._value(case)):
+                self.skipped[case.line] = "its metric is NaN or infinite"
+        self.cases = [case for case in self.cases if math.isfinite(self._value(case))]
+        if all(case.held_out for case in self.cases) or (self.settings.held_out and not self._held_out):
+            raise ValueError("the metric is NaN or infinite on too many prompts: check it, and the model")
+        self.tell(f"The model does the task on {self._n_right:,} of {len(self.cases):,} prompts.")
+
+    def example(self) -> Case:
+        """Of the prompts that choose the circuit and are right, the one with the median metric."""
+        chosen = [case for case in self.cases if not case.held_out]
+        right = [case for case in chosen if self._is_right(case)] or chosen
+        return sorted(right, key=self._value)[len(right) // 2]
+
+    def result(self, unit: str, request: str) -> TaskResult:
+        passes = self.passes
+        run = self.schedule.run
+        example = self.example()
+        has_twins = bool(example.twin)
+        run("Ranking", [case for case in self.cases if not case.held_out], partial(measure_effects, passes))
+        means = Means(passes, self.cases, passes.state_of(example.tokens, ()).labels)
+        leaders = means.leaders(self.settings.leading)
+        if leaders.heads:
+            run("Following the leading heads", means.chosen, partial(follow_routes, passes, leaders))
+            run("Finding QK pairs", means.chosen, partial(find_pairs, passes, main_looks(means, leaders)))
+        nodes, edges = mean_graph(means, leaders) if leaders.heads else ([], [])
+        of_heads, of_features = self._curves(means)
+        prompts = [
+            PromptResult(
+                case.line, self._value(case), self._baseline(case), self._is_right(case), case.held_out
+            )
+            for case in self.cases
+        ]
+        return TaskResult(
+            metric=self._metric(example, prompts),
+            baseline="twin" if has_twins else "mean",
+            steps=passes.steps,
+            chosen_on=means.n,
+            held_out=len(self._held_out),
+            change=fmean(row.prompt - row.twin for row in prompts if not row.held_out),
+            embedding_effect=float(means.effect[0]),
+            heads=means.heads(),
+            mlps=means.mlps(),
+            features=means.features(),
+            errors=means.errors(),
+            accounts=list(accounts(means, leaders, has_twins)),
+            places=list(means.places.values()),
+            nodes=nodes,
+            edges=edges,
+            faithfulness=of_heads,
+            feature_faithfulness=of_features,
+            kept=None,
+            circuits=[],
+            prompts=prompts,
+            skipped=dict(sorted(self.skipped.items())),
+            unit=unit,
+            example_line=example.line,
+            warnings=self._warnings(prompts, has_twins),
+            request=request,
+        )
+
+    def with_circuit(self, result: TaskResult, names: list[str], circuit: Circuits) -> TaskResult:
+        """The result with the faithfulness of one more named circuit."""
+        self.schedule.run(
+            circuit.name, self._held_out, partial(judge, self.passes, circuit), "Judging your circuit"
+        )
+        measured = partial(faithfulness, self.passes.sums, circuit.name)
+        if circuit.heads:
+            named = NamedCircuit(names, *measured("heads", len(names)), alone=None)
+        else:
+            alone, _ = measured("features", len(names), False)
+            named = NamedCircuit(names, *measured("features", len(names), True), alone=alone)
+        others = [other for other in result.circuits if set(other.members) != set(names)]
+        return replace(result, kept=named.value, circuits=[*others, named])
+
+    def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept]]:
+        if not self._held_out:
+            return [], []
+        features = means.feature_ranking
+        counts = [*(count for count in _FEATURE_COUNTS if count < len(features)), None] if features else []
+        curve = Circuits("curve", list(means.ranking), self.settings.sizes, features, counts)
+        self.schedule.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
+        measured = partial(faithfulness, self.passes.sums, curve.name)
+        return (
+            [HeadsKept(size, *measured("heads", size)) for size in curve.head_counts],
+            [
+                FeaturesKept(
+                    len(features) if count is None else count,
+                    *measured("features", count, True),
+                    *measured("features", count, False),
+                )
+                for count in counts
+            ],
+        )
+
+    def _metric(self, example: Case, prompts: Sequence[PromptResult]) -> TaskMetric:
+        has_tokens = all(case.metric.function is None for case in self.cases)
+        return TaskMetric(
+            description=example.metric.metric.description,
+            prompt=fmean(row.prompt for row in prompts),
+            twin=fmean(row.twin for row in prompts),
+            prompts=len(prompts),
+            right=self._n_right,
+            rule=", or ".join(dict.fromkeys(rule_of(case.metric.metric) for case in self.cases)),
+            likeliest=sum(int(self._tried(case)[2]) for case in self.cases) if has_tokens else None,
+        )
+
+    def _warnings(self, prompts: Sequence[PromptResult], has_twins: bool) -> list[str]:
+        found = []
+        if self._n_right < _DOES_THE_TASK * len(prompts):
+            found.append(
+                "the model fails on many of these prompts, so its circuit may not be one for the task"
+            )
+        changes = [row.prompt - row.twin for row in prompts if row.held_out]
+        if len(changes) > 1 and abs(fmean(changes)) <= 2 * stdev(changes) / math.sqrt(len(changes)):
+            remedy = "choose twins that change the answer" if has_twins else "give counterfactuals"
+            found.append(
+                "on the held-out prompts the metric is not clearly apart from the baseline's, so "
+                f"faithfulness is a ratio of noise: {remedy}, or more prompts"
+            )
+        if len({case.metric.metric.measure for case in self.cases}) > 1:
+            found.append("the rows have different kinds of metric, and the means mix their units")
+        if self.passes.dictionaries is not None and self.passes.dictionaries.match.warning:
+            found.append(self.passes.dictionaries.match.warning)
+        return found
+
+    @property
+    def _held_out(self) -> list[Case]:
+        return [case for case in self.cases if case.held_out]
+
+    @property
+    def _n_right(self) -> int:
+        return sum(map(self._is_right, self.cases))
+
+    def _tried(self, case: Case) -> list[float]:
+        return self.passes.sums["prompts"][case.number,].tolist()
+
+    def _value(self, case: Case) -> float:
+        return self._tried(case)[0]
+
+    def _is_right(self, case: Case) -> bool:
+        return bool(self._tried(case)[1])
+
+    def _baseline(self, case: Case) -> float:
+        return float(self.passes.sums["baselines"][case.number,])

@@ -1,0 +1,260 @@
+"""A task's results as text for a person."""
+
+import shlex
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from attribution.analysis.heads.results import PAIRS_A_LOOK
+from attribution.cli.output import heading, say, signed, table
+from attribution.cli.reports.wording import described, estimated
+from graphs import Task
+from graphs.schema.tasks import METRIC, HeadAccount, MeanEdge, MeanEffect, MeanHeadEffect, RecurringTerms
+from graphs.schema.tokens import quote
+
+_HEADS = 10
+_OTHERS = 5  # MLPs, and rows that were passed over
+_FEATURES = 10
+_WRITERS = 3
+_PAIRS = 3
+_MEMBERS = 30
+_POOR = 0.5  # an estimate is marked if patching differs from it by this share of the larger
+_VISIBLE = 0.05  # of the largest effect
+
+
+def _twins(task: Task) -> str:
+    return "the twins" if task.baseline == "twin" else "the task's mean"
+
+
+def _ratio(value: float | None, error: float | None = None) -> str:
+    return "-" if value is None else f"{value:.2f}" + ("" if error is None else f" +- {error:.2f}")
+
+
+def verdict(task: Task) -> None:
+    metric = task.metric
+    how = estimated(task.steps, task.embedding_effect, task.change)
+    say(
+        f"The model does the task on {metric.right:,} of {metric.prompts:,} prompts, where {metric.rule}.",
+        "bold",
+    )
+    say(f"Metric        {signed(metric.prompt)} on the prompts, and {signed(metric.twin)} on {_twins(task)}")
+    say(f"Example       {task.unit} {task.example_line} is {quote(''.join(task.example.tokens[1:])[-200:])}")
+    say(f"              and its metric is {metric.description}")
+    if metric.likeliest is not None:
+        say(f"Likeliest     token is a target on {metric.likeliest:,} prompts")
+    say(f"Split         {task.chosen_on:,} prompts rank the heads, and {task.held_out:,} others judge them")
+    say(f"Effects       are against {_twins(task)}, {how}")
+    for line, problem in list(task.skipped.items())[:_OTHERS]:
+        say(f"Passed over   {task.unit} {line}: {problem}")
+    if len(task.skipped) > _OTHERS:
+        say(f"              and {len(task.skipped) - _OTHERS:,} more rows, which --json lists")
+    for message in task.warnings:
+        say(f"Warning       {message}")
+
+
+def summary(task: Task) -> None:
+    verdict(task)
+    heading("Heads, by the size of their mean effect")
+    heads(task, listed := max(_HEADS, len(task.accounts)))
+    if task.mlps:
+        say(f"MLPs: {', '.join(f'{row.label} {signed(row.effect)}' for row in task.mlps[:_OTHERS])}")
+    if task.features:
+        heading("Features, by the size of their mean effect")
+        _effects(task.features[:_FEATURES])
+        say(
+            f"Each layer's error: {', '.join(f'{row.name[:-6]} {signed(row.effect)}' for row in task.errors)}"
+        )
+    places(task, {row.place for row in task.heads[:listed]})
+    faithfulness(task)
+
+
+def places(task: Task, names: Container[str]) -> None:
+    heading("Places: the positions that are matched from prompt to prompt, with their commonest tokens")
+    rows = [
+        (place.label, f"{place.prompts:,}", place.meaning) for place in task.places if place.name in names
+    ]
+    table(["place", ">prompts", "meaning"], rows)
+
+
+def _places_in(account: HeadAccount) -> list[str]:
+    writers = [writer.place for route in account.routes for writer in route.writers[:1]]
+    return [account.query, account.key, *writers]
+
+
+def heads(task: Task, top: int) -> None:
+    labels = {place.name: place.label for place in task.places}
+    least = _VISIBLE * abs(task.heads[0].effect)
+
+    def is_poor(row: MeanHeadEffect) -> bool:
+        real = row.effect if row.patched is None else row.patched
+        return abs(real - row.effect) > max(least, _POOR * max(abs(real), abs(row.effect)))
+
+    def patched(row: MeanHeadEffect) -> str:
+        return "" if row.patched is None else signed(row.patched) + (" !" if is_poor(row) else "  ")
+
+    shown = task.heads[:top]
+    table(
+        ["head", ">effect", ">spread", ">same sign", ">patched  ", "mostly at", "role"],
+        [
+            (
+                row.head,
+                signed(row.effect),
+                f"{row.spread:.3f}",
+                f"{row.agreement:.0%}",
+                patched(row),
+                labels[row.place],
+                ", ".join(row.roles),
+            )
+            for row in shown
+        ],
+    )
+    say('"Patched" is the real fall in the metric when that head alone takes its output from the baseline.')
+    if any(map(is_poor, shown)):
+        why = "Other heads make up for it, or the estimate is poor" if task.steps else "The estimate is poor"
+        say(f"! marks a head where that is far from the estimate. {why}.")
+
+
+def _effects(rows: Sequence[MeanEffect]) -> None:
+    table(
+        ["feature", ">effect", ">spread"],
+        [(f"{r.name} {r.label}", signed(r.effect), f"{r.spread:.3f}") for r in rows],
+    )
+
+
+def faithfulness(task: Task) -> None:
+    if task.faithfulness or task.feature_faithfulness or task.circuits:
+        heading(f"Faithfulness on {task.held_out:,} held-out prompts")
+        say(f"What is not kept is from {_twins(task)}. 1 is the whole behaviour, and +- a standard error.")
+    if task.faithfulness:
+        table(
+            [">top heads", ">faithfulness"], [(p.heads, _ratio(p.value, p.error)) for p in task.faithfulness]
+        )
+    if task.feature_faithfulness:
+        say()
+        table(
+            [">top features", ">with the errors kept", ">alone"],
+            [
+                (f"{p.features:,}", _ratio(p.value, p.error), _ratio(p.alone, p.alone_error))
+                for p in task.feature_faithfulness
+            ],
+        )
+    for circuit in task.circuits:
+        alone = "" if circuit.alone is None else f" with the errors kept, and {circuit.alone:.2f} alone"
+        n = len(circuit.members)
+        names = f"these {n:,}: {' '.join(circuit.members[:_MEMBERS])}{' ...' * (n > _MEMBERS)}"
+        say(f"Kept          {_ratio(circuit.value, circuit.error)}{alone}, with {names}")
+
+
+def explanation(task: Task, top: int, path: Path) -> None:
+    verdict(task)
+    shown = task.accounts[:top]
+    roles = {row.head: f" ({', '.join(row.roles)})" if row.roles else "" for row in task.heads}
+    if shown:
+        places(task, {place for account in shown for place in _places_in(account)})
+        heading("In short")
+    for account in shown:
+        say(
+            f"Head {account.head}{roles[account.head]} has the effect {account.effect:+.2f} "
+            f"(patched alone, {account.patched:+.2f})."
+        )
+        for sentence in account.in_short:
+            say(f"  {sentence}")
+    if shown:
+        say()
+        say("How to read   A role in brackets is what a head does on test text, which it need not do here.")
+        say('              "Query", "key" and "value" split the effect by the input whose change gives it.')
+        say('              "Why" lists QK pairs, with the share of prompts that have each and its mean term.')
+    for account in shown:
+        _account(task, account)
+    faithfulness(task)
+    name = shlex.quote(str(path))
+    heading("Go on from here")
+    say(f"qktrace heads {name} --plot heads.png")
+    for account in shown[:1]:
+        say(f"qktrace qk {name} --head {account.head}")
+        say(f"qktrace edges {name}")
+    say(f"qktrace view {name}")
+
+
+def _line(title: str, text: str) -> None:
+    say(f"  {title:8}{text}")
+
+
+def _account(task: Task, account: HeadAccount) -> None:
+    labels = {place.name: place.label for place in task.places}
+    heading(f"Head {account.head}, from {labels[account.query]}")
+    for i, look in enumerate(
+        look for j, look in enumerate(account.looks) if j < _PAIRS or look.key == account.key
+    ):
+        figures = f"{look.attention:.2f} (baseline {look.twin_attention:.2f}), effect {look.effect:+.2f}"
+        _line("" if i else "looks", f"{figures}  at {labels[look.key]}")
+    for route in account.routes:
+        writers = (
+            f"{w.label} at [{w.place}] {w.effect:+.2f}"
+            for w in route.writers[:_WRITERS]
+            if round(w.effect, 2)
+        )
+        _line(route.side, f"{route.effect:+.2f}  {', '.join(writers)}".rstrip())
+    if round(account.unrouted, 2):
+        _line(
+            "other",
+            f"{account.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
+        )
+    for terms in account.terms:
+        _line("why", f"{_lead(account, terms)}:")
+        for pair in terms.pairs[:_PAIRS]:
+            note = _note(pair.on_rivals, pair.same_token)
+            sides = f"{_side(pair.query, pair.query_label)}  x  {_side(pair.key, pair.key_label)}"
+            _line("", f"{pair.share:>4.0%} {signed(pair.mean):>7}  {sides}{f'  ({note})' if note else ''}")
+
+
+def _side(name: str, label: str) -> str:
+    return label if label.startswith(("any query", "head ", "MLP ")) else described(name, label, "error")
+
+
+def _note(on_rivals: bool, same_token: float | None) -> str:
+    return "lowers the other keys" if on_rivals else f"one token in {same_token:.0%}" if same_token else ""
+
+
+def _lead(account: HeadAccount, terms: RecurringTerms) -> str:
+    errors = f", of which terms with an error give {signed(terms.error)}" if terms.basis == "features" else ""
+    by = "features" if terms.basis == "features" else "writers"
+    return f"by {by}, [{account.key}] leads the other keys by {signed(terms.gap)}{errors}"
+
+
+def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> None:
+    labels = {place.name: place.label for place in task.places}
+    say(f"Head {account.head}, from {labels[account.query]} to {labels[account.key]}")
+    say(f"On average over {terms.prompts:,} prompts, {_lead(account, terms)}")
+    say()
+    table(
+        [">prompts", ">mean term", "query side", "key side", "note"],
+        [
+            (
+                f"{p.share:.0%}",
+                signed(p.mean),
+                _side(p.query, p.query_label),
+                _side(p.key, p.key_label),
+                _note(p.on_rivals, p.same_token),
+            )
+            for p in terms.pairs[:top]
+        ],
+    )
+    say()
+    for side, marginals in (("query", terms.queries), ("key", terms.keys)):
+        listed = ", ".join(f"{_side(own.name, own.label)} {signed(own.value)}" for own in marginals)
+        say(f"Most of the lead on the {side} side: {listed or 'the bias'}")
+    say(f"A prompt has a pair if that is among its {PAIRS_A_LOOK} largest terms with no error.")
+    say("With --query and --key, this command gives all the terms of the example prompt.")
+
+
+def edges(task: Task, found: Sequence[MeanEdge]) -> None:
+    if not found:
+        say("No edge of the mean graph matches.")
+        return
+    names = {METRIC: "the metric"} | {node.name: described(node.name, node.label, "") for node in task.nodes}
+    table(
+        ["source", "target", "through", ">mean effect"],
+        [(names[edge.source], names[edge.target], edge.through, signed(edge.weight)) for edge in found],
+    )
+    say()
+    say("These are edges of the task's mean graph. After the @ is a place, as `explain` lists them.")

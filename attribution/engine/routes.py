@@ -1,0 +1,99 @@
+"""Where the change in a head's or an MLP's output comes from: which of its inputs, and which writers.
+
+Nothing here is an estimate. A product's change is split evenly, `d(ab) = mean(a) db + mean(b) da`, and norms,
+softmaxes and activations are read through their secants. So the parts add up to the change that is read.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.engine.batches import BatchPass, Contrasted, Stream
+from attribution.models.sublayers.attention import Attention, Projection
+from attribution.models.sublayers.block import Block
+from attribution.models.sublayers.secants import read_softmax_change, secant
+from attribution.models.sublayers.tiles import HeadInputs, Tile, soft_capped
+
+SIDES: tuple[Projection, ...] = ("query", "key", "value")
+
+
+@dataclass(frozen=True)
+class HeadChange:
+    readings: list[Stream]  # of the change in the block's input: through the query, the key and the value
+    patterns: Float[Tensor, "2 batch query key"]  # on the prompts and on the baselines
+    by_key: Float[Tensor, "batch query key"]  # what is read in the change of `A (v[k] - v[0])`
+
+
+def head_change(
+    batch: Contrasted, layer: int, head: int, reading: Float[Tensor, "batch position d_head"]
+) -> HeadChange:
+    """Takes a reading of the change in one head's `z` back to its block's input."""
+    attention = batch.transformer.blocks[layer].attention
+    both = [side.heads[layer] for side in (batch.prompt, batch.baseline)]
+    query, key, value = (torch.stack([getattr(heads, side)[:, head] for heads in both]) for side in SIDES)
+    whole = slice(0, query.shape[-2])
+    tile = Tile(HeadInputs(query, key, value), whole, whole, attention.scale, attention.window, None)
+    scores = tile.scores()
+    capped = partial(soft_capped, cap=attention.soft_cap)
+    log_patterns = tile.masked(capped(scores).clone()).log_softmax(-1)
+    patterns = log_patterns.exp()
+
+    of_keys = reading @ (value - value[..., :1, :]).mT
+    of_scores = read_softmax_change(of_keys.mean(0), *log_patterns) * attention.scale
+    if attention.soft_cap is not None:
+        of_scores *= secant(capped, *scores)
+    of_sides = of_scores @ key.mean(0), of_scores.mT @ query.mean(0), patterns.mean(0).mT @ reading
+    inputs = batch.prompt.x[layer], batch.baseline.x[layer]
+    readings = [
+        attention.norm.read_change(_through_projection(attention, side, head, found, *both), *inputs)
+        for side, found in zip(SIDES, of_sides, strict=True)
+    ]
+    taken = patterns * of_keys
+    return HeadChange(readings, patterns, taken[0] - taken[1])
+
+
+def _through_projection(
+    attention: Attention, side: Projection, head: int, reading: Tensor, own: HeadInputs, other: HeadInputs
+) -> Stream:
+    """From a reading of the change in one head's query, key or value to one of the normed input's."""
+    n = reading.shape[1]
+    by_head = reading.new_zeros(*reading.shape[:2], attention.n_heads, attention.d_head)
+    by_head[:, :, head] = reading
+    if side != "value":
+        by_head = attention.rotation(n).transposed()(by_head, torch.arange(n, device=reading.device))
+        by_head = attention.head_norm(side).read_change(by_head, own.unnormed[side], other.unnormed[side])
+    return attention.projection(side).transposed(attention.merge(side, by_head))
+
+
+def mlp_change(batch: Contrasted, layer: int, reading: Stream) -> Stream:
+    """Takes a reading of the change in an MLP's write back to its input."""
+    block = batch.transformer.blocks[layer]
+    passes = [block.mlp.forward(_mlp_input(block, side, layer)) for side in (batch.prompt, batch.baseline)]
+    return block.mlp.read_change(reading, *passes)
+
+
+def _mlp_input(block: Block, side: BatchPass, layer: int) -> Stream:
+    return side.x[layer] if block.parallel else side.x[layer + 1] - side.mlp[layer]
+
+
+def written_changes(batch: Contrasted) -> Iterator[Float[Tensor, "writer batch position d_model"]]:
+    """The change in the embeddings, and then in what each layer's heads and its MLP write."""
+    prompt = batch.prompt
+    baseline = batch.baseline
+    yield (prompt.x[0] - baseline.x[0])[None]
+    for layer, block in enumerate(batch.transformer.blocks):
+        own, other = (_head_writes(block.attention, side.z[layer]) for side in (prompt, baseline))
+        yield torch.cat([own - other, (prompt.mlp[layer] - baseline.mlp[layer])[None]])
+
+
+def _head_writes(
+    attention: Attention, z: Float[Tensor, "batch position head d_head"]
+) -> Float[Tensor, "head batch position d_model"]:
+    rows = z.flatten(0, 1)
+    return attention.head_writes(rows.transpose(0, 1), attention.output(rows.flatten(1))).unflatten(
+        1, z.shape[:2]
+    )

@@ -1,0 +1,28 @@
+"""One run at a time for a result, whose work torchrun's processes may share."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from dictionaries.team import Team, joined
+from graphs.io.atomic import locked
+
+
+@contextmanager
+def sole_team(device: torch.device, path: Path | None, refusal: str) -> Iterator[Team]:
+    """This run's processes, whose leader holds the lock on any `path`. A second run gets the `refusal`."""
+    with joined(device) as team, ExitStack() as lock:
+
+        def is_taken() -> bool:
+            try:
+                if path is not None:
+                    lock.enter_context(locked(path, wait=False))
+            except TimeoutError:
+                return True
+            return False
+
+        if team.told(is_taken):
+            raise FileExistsError(refusal)
+        yield team

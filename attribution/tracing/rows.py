@@ -1,0 +1,33 @@
+"""The target of one row of a file of prompts: its own, or the one that all rows share."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attribution import limits
+from attribution.arguments import listed
+from attribution.prompt_files import Entry
+from attribution.targets import Against, Target
+from attribution.tracing.request import has_own_position
+from graphs.schema.metrics import Measure
+
+
+def shared_target(
+    target: Target, against: Against, position: int | None, metric: Measure | None
+) -> dict[str, Any]:
+    """The arguments that every row needs, and so cannot be generators."""
+    given = {"target": target, "against": against, "position": position, "metric": metric}
+    return {
+        name: listed(value, "targets", limits.TARGETS) if isinstance(value, Iterator) else value
+        for name, value in given.items()
+    }
+
+
+def target_of(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's `target`, `against`, `position` and `metric`. Its own target takes the shared one's place."""
+    own = entry.target.get("target")
+    unsuited = [] if own is None else ["against"]
+    if has_own_position(own):
+        unsuited += ["position", "metric"]
+    if callable(own):
+        unsuited += ["metric"]
+    return {**shared, **dict.fromkeys(unsuited), **entry.target}

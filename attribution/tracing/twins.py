@@ -1,0 +1,51 @@
+"""Checking a counterfactual twin against its prompt, and how effects against it are to be estimated."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import get_args
+
+from attribution import defaults, limits
+from attribution.models.model import Model, Prompt
+from attribution.targets import Estimate
+from graphs.schema.names import whole_number
+from graphs.schema.tokens import quote, texts_in_context
+
+_SHOWN = 40  # tokens of each prompt
+
+
+def twin_ids(model: Model, prompt: Sequence[int], counterfactual: Prompt) -> list[int]:
+    try:
+        twin = model.prompt_ids(counterfactual)
+    except ValueError as error:
+        raise ValueError(f"the counterfactual cannot be used, because {error}") from None
+    if twin == list(prompt):
+        raise ValueError("the counterfactual has the same tokens as the prompt: change one or more")
+    if len(twin) != len(prompt):
+        first = next(i for i, (ours, theirs) in enumerate(zip_longest(prompt, twin)) if ours != theirs)
+        start = 1 if max(len(prompt), len(twin)) <= _SHOWN else max(1, first - _SHOWN // 4)
+        raise ValueError(
+            f"the prompt has {len(prompt) - 1} tokens and the counterfactual has {len(twin) - 1}, so their "
+            f"positions do not match. The prompt is {_shown(model, prompt, start)} and the counterfactual is "
+            f"{_shown(model, twin, start)}: choose words that take as many tokens"
+        )
+    return twin
+
+
+def _shown(model: Model, token_ids: Sequence[int], start: int) -> str:
+    texts = texts_in_context(list(map(model.spelling, token_ids)))
+    shown = [f"{i}:{quote(text)}" for i, text in enumerate(texts)][start : start + _SHOWN]
+    return f"[{'... ' * (start > 1)}{' '.join(shown)}{' ...' * (len(texts) > start + _SHOWN)}]"
+
+
+def steps_of(estimate: Estimate | None, steps: int | None) -> int:
+    """The number of points that gradients are integrated over, which is 0 for the prompt's own gradient."""
+    if estimate not in (None, *get_args(Estimate)):
+        raise ValueError(f"the estimate is {estimate!r}: choose {' or '.join(get_args(Estimate))}")
+    if estimate == "gradient":
+        if steps is not None:
+            raise ValueError("steps are for the integrated estimate: leave them out, or choose that one")
+        return 0
+    steps = defaults.STEPS if steps is None else whole_number(steps, "a number of steps")
+    if not 1 <= steps <= limits.STEPS:
+        raise ValueError(f"steps is {steps}: give from 1 to {limits.STEPS:,}")
+    return steps

@@ -1,0 +1,223 @@
+"""What a study of one behaviour over many prompts found. docs/tasks.md defines each figure.
+
+A *place* is a position that is matched between prompts: a role's name, `last`, or a count from the end.
+A *unit* is a head, an MLP or a feature, whatever its position is.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Baseline = Literal["twin", "mean"]
+HeadSide = Literal["query", "key", "value"]
+BasisName = Literal["writes", "features"]
+METRIC = "metric"  # the name of the mean graph's output
+
+
+class TaskWarning(UserWarning):
+    """One of a result's own `warnings`."""
+
+
+@dataclass(frozen=True)
+class TaskMetric:
+    """Whether the model does the task. The means are over all prompts."""
+
+    description: str  # of the example prompt's metric
+    prompt: float
+    twin: float  # on the twins, or on the task's mean residual
+    prompts: int
+    right: int  # the prompts on which `rule` holds
+    rule: str
+    likeliest: int | None  # the prompts whose likeliest token is a target, unless the metric is a function
+
+
+@dataclass(frozen=True)
+class PromptResult:
+    line: int
+    prompt: float  # its metric
+    twin: float
+    right: bool
+    held_out: bool
+
+
+@dataclass(frozen=True)
+class MeanHeadEffect:
+    head: str
+    effect: float
+    spread: float  # the standard deviation over prompts
+    agreement: float  # the share of prompts on which it has the mean's sign
+    place: str  # where most of it is
+    patched: float | None  # the real fall in the metric with this head alone patched, if it is a leading one
+    roles: list[str]  # what it clearly does on repeated random tokens, if anything
+
+
+@dataclass(frozen=True)
+class MeanEffect:
+    """Of an MLP, of a feature, or of a layer's error."""
+
+    name: str
+    label: str
+    effect: float
+    spread: float
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    label: str  # its name, with the commonest tokens there
+    meaning: str  # empty for a role that the user named
+    prompts: int  # that have it
+    from_end: float  # its mean position, counted from the end
+
+
+@dataclass(frozen=True)
+class MeanLook:
+    key: str  # a place
+    attention: float  # these two are means over the prompts that have the query's place
+    twin_attention: float
+    effect: float  # of the change in what the head takes from there
+
+
+@dataclass(frozen=True)
+class MeanWriter:
+    name: str
+    label: str
+    place: str  # where it writes most of this
+    effect: float
+
+
+@dataclass(frozen=True)
+class Route:
+    """The part of a head's effect that comes from the change in one of its inputs."""
+
+    side: HeadSide
+    effect: float
+    writers: list[MeanWriter]  # the largest parts of that
+
+
+@dataclass(frozen=True)
+class RecurringTerm:
+    """A query x key pair that is often among the strongest for a head's key over the other keys."""
+
+    query: str  # units
+    key: str
+    query_label: str
+    key_label: str
+    share: float  # of the prompts, in which it is among the strongest
+    mean: float  # its term in those
+    on_rivals: bool  # it mostly works by lowering the other keys
+    same_token: (
+        float | None
+    )  # if both sides stand for tokens: the share of those prompts where it is one token
+    in_words: str
+    readable: bool  # both labels say what their units stand for
+
+
+@dataclass(frozen=True)
+class MeanMarginal:
+    name: str
+    label: str
+    value: float
+
+
+@dataclass(frozen=True)
+class RecurringTerms:
+    basis: BasisName
+    prompts: int  # that have both places, and some other key
+    gap: float  # the mean lead of the key over the others, which each prompt's terms add up to
+    error: float  # the mean sum of the terms with an error
+    pairs: list[RecurringTerm]
+    queries: list[MeanMarginal]  # the units that add most to the gap, each against the whole other side
+    keys: list[MeanMarginal]
+
+
+@dataclass(frozen=True)
+class HeadAccount:
+    """Where a leading head looks, what changes its output, and why it looks there."""
+
+    head: str
+    effect: float
+    patched: float
+    query: str  # the place with most of its effect
+    key: str  # the place that it takes most of that from
+    looks: list[MeanLook]
+    routes: list[Route]
+    unrouted: float  # what the routes leave of `effect`. Against twins it is only rounding
+    terms: list[RecurringTerms]  # by features, if there are any, and then by writers
+    in_short: list[str]  # sentences
+
+
+@dataclass(frozen=True)
+class MeanNode:
+    name: str  # a unit at a place, such as L9:h9@last
+    label: str
+    basis: BasisName
+    depth: int
+    place: str
+    effect: float
+    unlisted: float  # the part of `effect` that its listed edges do not give
+
+
+@dataclass(frozen=True)
+class MeanEdge:
+    source: str
+    target: str  # a node, or `metric`
+    basis: BasisName
+    through: str  # query, key, value, MLP or residual; between features, the head that carries most of it
+    weight: float
+
+
+@dataclass(frozen=True)
+class HeadsKept:
+    """A point of the faithfulness curve. `value` is `None` if prompts and twins have the same metric."""
+
+    heads: int
+    value: float | None
+    error: float | None  # its standard error
+
+
+@dataclass(frozen=True)
+class FeaturesKept:
+    features: int
+    value: float | None  # with the errors left as the run computes them
+    error: float | None
+    alone: float | None  # with the errors taken from the twin too
+    alone_error: float | None
+
+
+@dataclass(frozen=True)
+class NamedCircuit:
+    """The faithfulness of heads, or of features, that the user named."""
+
+    members: list[str]
+    value: float | None
+    error: float | None
+    alone: float | None  # as in `FeaturesKept`
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    metric: TaskMetric
+    baseline: Baseline
+    steps: int  # over which the gradients were integrated; 0 for each prompt's own
+    chosen_on: int  # the prompts that effects are the means of
+    held_out: int  # the prompts that faithfulness is measured on
+    change: float  # the mean of the metric less the twin's, on the first of those
+    embedding_effect: float  # that of the changed tokens, which is the estimate of `change`
+    heads: list[MeanHeadEffect]  # every head, by size of effect
+    mlps: list[MeanEffect]
+    features: list[MeanEffect]  # the largest
+    errors: list[MeanEffect]  # one for each layer with features
+    accounts: list[HeadAccount]  # of the leading heads
+    places: list[Place]
+    nodes: list[MeanNode]  # the mean graph
+    edges: list[MeanEdge]
+    faithfulness: list[HeadsKept]
+    feature_faithfulness: list[FeaturesKept]
+    kept: float | None  # the faithfulness of the last of `circuits`
+    circuits: list[NamedCircuit]
+    prompts: list[PromptResult]
+    skipped: dict[int, str]  # by line, why a row could not be used
+    unit: str  # what a line is in this task's file: a line, a record or an item
+    example_line: int  # of the prompt whose graph is in the same file
+    warnings: list[str]
+    request: str  # a hash of the prompts, the settings, the model and the dictionaries
