@@ -12,7 +12,7 @@ import attribution
 from dictionaries.corpus.cache import write_shard
 from dictionaries.tokens import calibrating
 
-pytest_plugins = ["browsing"]
+pytest_plugins = ["browsing", "commands"]
 
 
 @dataclass

@@ -376,3 +376,45 @@ def test_a_head_with_no_node_in_its_layer_is_only_watched(gpt2):
 def test_bad_edits(gpt2, node, options, message):
     with pytest.raises(ValueError, match=message):
         gpt2.tracer.steer(gpt2.graph, node, **{"side": "key", "heads": "1.1", **options})
+
+
+def test_the_harder_control_takes_away_another_active_feature_at_the_same_norm(gpt2):
+    name = gpt2.feature(1, 6)
+    sweep = gpt2.tracer.steer(gpt2.graph, name, side="residual", scales=[0], controls=12)
+    vectors = gpt2.oracle.components
+    others = [
+        other for other in vectors if other.startswith("L1:f") and other.endswith("@6") and other != name
+    ]
+    expected = []
+    for other in others:
+        amount = -gpt2.graph.node(other).activation * float(vectors[name].norm() / vectors[other].norm())
+        edit = Edit(other, "add", amount)
+        expected.append(
+            gpt2.tracer.steer(gpt2.graph, edit, side="residual", scales=[0], controls=0).runs[0].probability
+        )
+    (active,) = sweep.runs[0].other_controls
+    assert {round(p, 10) for p in active.probabilities} == {round(p, 10) for p in expected}
+    assert sweep.control_kinds == {
+        "random": "random features of the same dictionary, at the same norm",
+        "active": "other active features at the same position and norm",
+    }
+
+
+@pytest.mark.parametrize(
+    ("edit", "random", "active"),
+    [
+        ("L0:h1@6", "the writes of random heads", "other heads' and MLPs' writes"),
+        ("L0:n3@2:7", "random neurons", "other active neurons"),
+        ("L0:mlp@6", "shuffled order", "other heads' and MLPs' writes"),
+        ("L0:token@6", "tokens' embeddings", None),
+        ("1.1", "other heads of the same layer", None),
+    ],
+)
+def test_every_control_of_a_write_says_which_kind_it_is(gpt2, edit, random, active):
+    sweep = gpt2.writer.steer(gpt2.write_graph, edit, side="residual", scales=[0], controls=3)
+    (run,) = sweep.runs
+    assert random in sweep.control_kinds["random"]
+    assert [control.kind for control in run.other_controls] == ["active"] * bool(active)
+    for control in run.other_controls:
+        assert sweep.control_kinds["active"].startswith(active)
+        assert not {run.probability, sweep.target.probability} & set(control.probabilities)

@@ -4,7 +4,6 @@ Nothing here is an estimate. A product's change is split evenly, `d(ab) = mean(a
 softmaxes and activations are read through their secants. So the parts add up to the change that is read.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -80,20 +79,22 @@ def _mlp_input(block: Block, side: BatchPass, layer: int) -> Stream:
     return side.x[layer] if block.parallel else side.x[layer + 1] - side.mlp[layer]
 
 
-def written_changes(batch: Contrasted) -> Iterator[Float[Tensor, "writer batch position d_model"]]:
-    """The change in the embeddings, and then in what each layer's heads and its MLP write."""
+def read_writers(
+    batch: Contrasted, readings: Float[Tensor, "reader batch position d_model"]
+) -> Float[Tensor, "batch position reader writer"]:
+    """What each reading finds in the change of the embeddings, and of each layer's heads and its MLP."""
     prompt = batch.prompt
     baseline = batch.baseline
-    yield (prompt.x[0] - baseline.x[0])[None]
+    found = [torch.einsum("rbpd,bpd->bpr", readings, prompt.x[0] - baseline.x[0])[..., None]]
     for layer, block in enumerate(batch.transformer.blocks):
-        own, other = (_head_writes(block.attention, side.z[layer]) for side in (prompt, baseline))
-        yield torch.cat([own - other, (prompt.mlp[layer] - baseline.mlp[layer])[None]])
-
-
-def _head_writes(
-    attention: Attention, z: Float[Tensor, "batch position head d_head"]
-) -> Float[Tensor, "head batch position d_model"]:
-    rows = z.flatten(0, 1)
-    return attention.head_writes(rows.transpose(0, 1), attention.output(rows.flatten(1))).unflatten(
-        1, z.shape[:2]
-    )
+        attention = block.attention
+        raw = (attention.output(side.z[layer].flatten(-2)) for side in (prompt, baseline))
+        by_head = attention.output.weight.unflatten(0, (attention.n_heads, -1))
+        changes = torch.einsum("bphe,hed->bphd", prompt.z[layer] - baseline.z[layer], by_head)
+        found.append(
+            torch.einsum("rbpd,bphd->bprh", attention.post_norm.read_change(readings, *raw), changes)
+        )
+        found.append(
+            torch.einsum("rbpd,bpd->bpr", readings, prompt.mlp[layer] - baseline.mlp[layer])[..., None]
+        )
+    return torch.cat(found, dim=-1)

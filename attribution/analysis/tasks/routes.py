@@ -12,7 +12,7 @@ from attribution.analysis.tasks.features import FeatureNode, add_feature_graph
 from attribution.analysis.tasks.passes import Passes, add_by_place
 from attribution.analysis.tasks.sums import Sums
 from attribution.engine.batches import BatchGradients, Contrasted, Stream
-from attribution.engine.routes import SIDES, head_change, mlp_change, written_changes
+from attribution.engine.routes import SIDES, head_change, mlp_change, read_writers
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
 
@@ -68,9 +68,7 @@ def follow_routes(passes: Passes, leaders: Leaders, cases: Sequence[Case]) -> Su
         if reader.writer is not None and reader.through in (SIDES[0], "MLP"):
             found = _readings(sums, leaders, cases, batch, gradients, writers[reader.writer], reader.place)
             readings[row : row + len(found)] = torch.stack(found)
-    read = torch.cat(
-        [torch.einsum("rbpd,wbpd->bprw", readings, change) for change in written_changes(batch)], -1
-    )
+    read = read_writers(batch, readings)
     add_by_place(sums, "routes", cases, read * _is_born_before(passes, readers).to(read))
     if leaders.features:
         add_feature_graph(sums, passes, leaders.features, cases, batch, gradients)

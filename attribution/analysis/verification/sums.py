@@ -27,6 +27,7 @@ _POSITIONS = 32  # whose components are added up at a time
 # Wide enough for another machine's float32 rounding, which Pythia's large scores amplify.
 _SUM_LIMIT = 1e-3
 _ATTENTION_LIMIT = 1e-2
+_ROUNDING_SHARE = 0.01
 
 
 def check_sums(state: PromptState, target: TracedTarget, data: GraphData) -> list[Check]:
@@ -89,6 +90,8 @@ def _conservation_errors(state: PromptState, target: TracedTarget, data: GraphDa
     objective = target.objective
     totals = np.bincount(data.edges.target, data.edges.weight, len(nodes)) + nodes.dropped + nodes.constant
     sizes = all_incoming(nodes, data.edges) + np.abs(nodes.constant)
+    if state.twin is not None:  # a node that hardly differs still has the rounding of its two values
+        sizes += _ROUNDING_SHARE * sizes.mean()
     index = NodeIndex(nodes, state.model.device)
     groups = components_in(state, index.ids[data.n_outputs :], int(nodes.depth[0]))
     pieces = chain(

@@ -1,6 +1,7 @@
 """A task's results as text for a person."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def summary(task: Task) -> None:
         say(f"MLPs: {', '.join(f'{row.label} {signed(row.effect)}' for row in task.mlps[:_OTHERS])}")
     if task.features:
         heading("Features, by the size of their mean effect")
-        _effects(task.features[:_FEATURES])
+        _features(task.features)
         say(
             f"Each layer's error: {', '.join(f'{row.name[:-6]} {signed(row.effect)}' for row in task.errors)}"
         )
@@ -113,10 +114,23 @@ def heads(task: Task, top: int) -> None:
         say(f"! marks a head where that is far from the estimate. {why}.")
 
 
-def _effects(rows: Sequence[MeanEffect]) -> None:
+def _features(ranked: Sequence[MeanEffect]) -> None:
+    """A token feature is the same in every layer, so it gets one row, for the layer of its largest effect."""
+    by_feature = defaultdict(list)
+    for row in ranked:
+        unit = row.name.partition(":")[2]
+        by_feature[row.name if unit.startswith("f") else unit].append(row)
     table(
-        ["feature", ">effect", ">spread"],
-        [(f"{r.name} {r.label}", signed(r.effect), f"{r.spread:.3f}") for r in rows],
+        ["feature", ">effect", ">spread", "smaller in"],
+        [
+            (
+                f"{row.name} {row.label}",
+                signed(row.effect),
+                f"{row.spread:.3f}",
+                " ".join(own.name.partition(":")[0] for own in others),
+            )
+            for row, *others in list(by_feature.values())[:_FEATURES]
+        ],
     )
 
 
