@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -19,17 +19,54 @@ import graphs
 SCALES = (1.0, 0.5, 0.0, -0.5, -1.0, -1.5, -2.0)
 
 
-def _options(name: str, description: str | None, is_synthetic: bool) -> argparse.Namespace:
+def _parser(name: str, description: str | None, without: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", help="a Hugging Face name or a folder")
-    parser.add_argument("--dictionaries", type=Path, help="by default quick ones, trained once")
+    parser.add_argument("--dictionaries", type=Path, help=f"by default {without}")
     parser.add_argument("--out", type=Path, default=HOME / name, help="where the graph, page and figures go")
     parser.add_argument(
         "--device", default=torch.accelerator.current_accelerator(check_available=True) or "cpu"
     )
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    return parser
+
+
+def run_task(
+    name: str, description: str | None, model: str, rows: Sequence[Any], **asked: Any
+) -> graphs.Task:
+    """Runs a study's task, and writes its file and its page. A finished one is not run again."""
+    parser = _parser(name, description, "none")
+    parser.add_argument("--prompts", type=Path, help="a task's file, in place of the study's own prompts")
+    options = parser.parse_args()
+    source = options.model or (None if options.dictionaries else model)
+    tracer = attribution.Tracer.load(
+        options.dictionaries, model=source, device=options.device, dtype=options.dtype
+    )
+    task = tracer.task(options.prompts or rows, options.out / "task.h5", **asked)
+    print(f"The page is {task.export(options.out / 'task.html')[0]}")
+    print(
+        f"Right on {task.metric.right} of {task.metric.prompts}: {task.metric.prompt:+.2f}, twins {task.metric.twin:+.2f}"
+    )
+    return task
+
+
+def print_accounts(task: graphs.Task, published: Mapping[str, str]) -> None:
+    print(f"{sum(row.head in published for row in task.heads[:10])} of the top 10 heads are published:")
+    for account in task.accounts:
+        print(
+            f"\n{account.head} {account.effect:+.2f}, patched {account.patched:+.2f} {published.get(account.head, '')}"
+        )
+        print(*(f"    {sentence}" for sentence in account.in_short), sep="\n")
+    top = next(point for point in task.faithfulness if point.heads == len(published))
+    print(
+        f"\nFaithfulness: the top {top.heads} heads {top.value:.2f}, and the published ones {task.kept:.2f}"
+    )
+
+
+def _options(name: str, description: str | None, is_synthetic: bool) -> argparse.Namespace:
+    parser = _parser(name, description, "quick ones, trained once")
     if is_synthetic:
         parser.add_argument("--paper", action="store_true", help="use the paper's prompts, with your model")
     options = parser.parse_args()

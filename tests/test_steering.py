@@ -254,10 +254,11 @@ def test_sweeps_are_saved_with_their_graph_and_drawn(gpt2, tmp_path):
     assert graphs.load(tmp_path / "g.h5").sweeps == [result]
     with pytest.raises(ValueError, match="another graph"):
         gpt2.tracer.trace("the cat").with_sweep(result)
-    target, *_, control = graphs.plot_sweep(result).lines
+    target, *_, control, harder = graphs.plot_sweep(result).lines
     runs = sorted(result.runs, key=lambda run: run.scale)
     assert target.get_xydata().tolist() == [[run.scale, run.probability] for run in runs]
     assert control.get_ydata().tolist() == pytest.approx([run.control for run in runs])
+    assert harder.get_ydata().tolist() == [run.other_controls[0].probability for run in runs]
 
 
 @pytest.mark.parametrize("freeze_others", [False, True])

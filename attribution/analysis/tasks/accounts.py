@@ -16,7 +16,7 @@ from attribution.engine.units import unit_of
 from graphs import Component
 from graphs.qk.sentences import in_words, seeking
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import says_something
+from graphs.schema.labels import AUTOMATIC, says_something
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import (
@@ -160,4 +160,6 @@ def _described(means: Means, unit: NodeName, details: Counter) -> tuple[str, str
         return label, f"written by {label}"
     if unit.kind in (Kind.POSITION, Kind.POSITION_FEATURE):
         return label, "at its position"
+    if not says_something(label):
+        return label, f"marked by {unit.unit} ({label.removeprefix(AUTOMATIC)})"
     return label, in_words(Component(f"{unit.unit}@0", label, 1.0))

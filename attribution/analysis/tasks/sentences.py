@@ -6,6 +6,7 @@ from graphs.qk.reasons import CLEAR_GAP, ENOUGH
 from graphs.schema.tasks import HeadAccount, Place, RecurringTerms
 
 _WORTH_NAMING = 0.2  # of the size of all routes, or of one route
+_LARGE = 0.1  # of the lead, for a pair
 _RECURS = 0.5  # of the prompts
 
 
@@ -26,13 +27,13 @@ def _routes(account: HeadAccount) -> str:
             leading = [w for w in route.writers if w.effect / route.effect >= _WORTH_NAMING][:2]
             names = " and ".join(f"{writer.label} at [{writer.place}]" for writer in leading)
             parts.append(
-                f"Through its {route.side} come {route.effect:+.2f}, from {names or 'many writers'}."
+                f"Its {route.side} gives {route.effect:+.2f} of the effect, from {names or 'many writers'}."
             )
     return " ".join(parts) or "None of its inputs differs."
 
 
 def _why(by_basis: list[RecurringTerms]) -> str:
-    """By a pair that recurs and can be read, of features if there is one, or else by writers alone."""
+    """By a large pair that recurs, of features if there is one. If none can be read, by writers too."""
     if not by_basis:
         return "It has no other key to choose but the sink."
     if (gap := by_basis[0].gap) < CLEAR_GAP:
@@ -40,9 +41,12 @@ def _why(by_basis: list[RecurringTerms]) -> str:
     errors = by_basis[0].error / gap
     lead = f"The key's score leads the others' by {gap:.1f}"
     lead += f", and terms with an error hold {errors:.0%} of that." if errors >= ENOUGH else "."
-    for pair in (pair for terms in by_basis for pair in terms.pairs):
-        if pair.readable and pair.share >= _RECURS and pair.mean >= _WORTH_NAMING * gap / 2:
-            return f"{lead} In {pair.share:.0%} of the prompts {pair.in_words}, which gives {pair.mean:+.1f}."
+    pairs = [p for terms in by_basis for p in terms.pairs if p.share >= _RECURS and p.mean >= _LARGE * gap]
+    told = "No one pair gives a tenth of that in half of the prompts."
+    if pair := next((pair for pair in pairs if pair.readable), next(iter(pairs), None)):
+        told = f"In {pair.share:.0%} of the prompts {pair.in_words}, which gives {pair.mean:+.1f}."
+        if pair.readable:
+            return f"{lead} {told}"
     sides = {"query": by_basis[-1].queries, "key": by_basis[-1].keys}
     most = [
         f"{first.label} on the {side} side ({first.value:+.1f})"
@@ -50,4 +54,4 @@ def _why(by_basis: list[RecurringTerms]) -> str:
         for first in own[:1]
     ]
     writers = f" Of the writers, most comes from {', and from '.join(most)}." if most else ""
-    return f"{lead} No large pair that can be read recurs.{writers}"
+    return f"{lead} {told}{writers}"

@@ -116,7 +116,9 @@ class Study:
         if not self._held_out:
             return [], []
         features = means.feature_ranking
-        counts = [*(count for count in _FEATURE_COUNTS if count < len(features)), None] if features else []
+        counts = (
+            [*(count for count in _FEATURE_COUNTS if 2 * count < len(features)), None] if features else []
+        )
         curve = Circuits("curve", list(means.ranking), self.settings.sizes, features, counts)
         self.schedule.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
         measured = partial(faithfulness, self.passes.sums, curve.name)

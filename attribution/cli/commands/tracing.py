@@ -260,5 +260,5 @@ def verify(
     if as_json:
         print_json(result)
     else:
-        verification_reports.verification(result)
+        verification_reports.verification(result, bool(graph.twin_tokens))
     ctx.exit(0 if result.passed else 1)

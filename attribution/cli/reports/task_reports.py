@@ -1,5 +1,6 @@
 """A task's results as text for a person."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -213,7 +214,7 @@ def _account(task: Task, account: HeadAccount) -> None:
             "other",
             f"{account.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
         )
-    for terms in account.terms:
+    for terms in account.terms[: 1 if account.head.startswith("0.") else None]:  # layer 0's two are the same
         _line("why", f"{_lead(account, terms)}:")
         for pair in terms.pairs[:_PAIRS]:
             note = _note(pair.on_rivals, pair.same_token)
@@ -222,7 +223,8 @@ def _account(task: Task, account: HeadAccount) -> None:
 
 
 def _side(name: str, label: str) -> str:
-    return label if label.startswith(("any query", "head ", "MLP ")) else described(name, label, "error")
+    """Only a learned feature and an error need their names. The labels of all others say which they are."""
+    return described(name, label, "error") if re.search(r":(f\d+|error)$", name) else label
 
 
 def _note(on_rivals: bool, same_token: float | None) -> str:

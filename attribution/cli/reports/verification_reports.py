@@ -17,7 +17,7 @@ def _agreements(first: str, second: str, rows: Sequence[Agreement]) -> None:
     )
 
 
-def verification(result: Verification) -> None:
+def verification(result: Verification, has_twin: bool) -> None:
     say("The graph's sums against the model's own forward pass, and its numbers against a new trace", "bold")
     table(
         ["check", ">count", ">worst", ">limit", "result"],
@@ -27,7 +27,8 @@ def verification(result: Verification) -> None:
         ],
     )
     if result.nodes:
-        heading("Nodes: each is taken out of the real model, and the fall in the target is measured")
+        how = "is given the twin's value in" if has_twin else "is taken out of"
+        heading(f"Nodes: each {how} the real model, and the fall in the target is measured")
         _agreements("predicted by", "ablated", result.nodes)
         say("An effect is a slope, so it predicts the removal of large nodes poorly. That fails no check.")
     if result.edges:

@@ -6,7 +6,8 @@ import { text } from "./shapes.js";
 import { brief, clipped, signed } from "./words.js";
 
 const PLOT = { left: 38, right: 450, top: 10, bottom: 170 };
-const NODE = { width: 104, height: 20, gap: 6, rise: 36 };
+const NODE = { height: 20, gap: 6, rise: 32 };
+const WIDTHS = { writes: 104, features: 210 }; // of a node
 const DASHES = { query: "7 3", key: "2 3" };
 const DRAWN_EDGES = 45;
 
@@ -129,11 +130,11 @@ function arranged(task, basis) {
     const cells = depths.map((depth) =>
       nodes.filter((own) => own.place === place.name && own.depth === depth),
     );
-    const width = (NODE.width + NODE.gap) * Math.max(...cells.map((cell) => cell.length)) + 2 * NODE.gap;
+    const width = (WIDTHS[basis] + NODE.gap) * Math.max(...cells.map((cell) => cell.length)) + 2 * NODE.gap;
     for (const [row, cell] of cells.entries())
       for (const [i, { name }] of cell.entries())
         centres.set(name, [
-          left + width / 2 + (i - (cell.length - 1) / 2) * (NODE.width + NODE.gap),
+          left + width / 2 + (i - (cell.length - 1) / 2) * (WIDTHS[basis] + NODE.gap),
           NODE.rise * (row + 1.5),
         ]);
     columns.push({ place, left, width });
@@ -149,7 +150,7 @@ export function meanCircuit(task, basis, chosen) {
   const largest = Math.max(...edges.map((own) => Math.abs(own.weight)));
   const line = ({ source, target, through, weight }) => {
     const [[x1, y1], [x2, y2]] = [source, target].map((name) => centres.get(name));
-    const bow = x1 === x2 && y1 - y2 > NODE.rise ? NODE.width * 0.7 : 0;
+    const bow = x1 === x2 && y1 - y2 > NODE.rise ? WIDTHS[basis] * 0.7 : 0;
     const style = {
       d: `M${x1} ${y1}Q${(x1 + x2) / 2 + bow} ${(y1 + y2) / 2} ${x2} ${y2}`,
       fill: "none",
@@ -170,9 +171,18 @@ export function meanCircuit(task, basis, chosen) {
       ?.slice(1)
       .join(".");
     const unit = name.split("@")[0];
-    const words = head ?? (basis === "writes" ? brief(label).replace("the token's ", "") : unit);
+    const words =
+      head ??
+      (basis === "writes"
+        ? brief(label).replace("the token's ", "")
+        : `${unit} ${clipped(brief(label).replace(/^error$/, ""), 18)}`);
     const [x, y] = centres.get(name);
-    const size = { x: x - NODE.width / 2, y: y - NODE.height / 2, width: NODE.width, height: NODE.height };
+    const size = {
+      x: x - WIDTHS[basis] / 2,
+      y: y - NODE.height / 2,
+      width: WIDTHS[basis],
+      height: NODE.height,
+    };
     return svg(
       "g",
       { "data-node": name, ...(head && { class: "clickable", onclick: () => chosen(head) }) },
@@ -187,8 +197,7 @@ export function meanCircuit(task, basis, chosen) {
     "svg",
     {
       class: "plot circuit",
-      width,
-      height,
+      style: { width: `${width}px` },
       viewBox: `0 0 ${width} ${height}`,
       role: "img",
       "aria-label": "The mean circuit",

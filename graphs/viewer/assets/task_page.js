@@ -135,11 +135,12 @@ export class TaskPage {
         .slice(0, WRITERS)
         .map((own) => `${own.label} at [${own.place}] ${signed(own.effect)}`)
         .join(", ");
+    const side = (name, label) => (/:f\d+$/.test(name) ? `${name} ${label}` : label);
     const pair = (own) => [
       percent(own.share),
       signed(own.mean),
-      own.query_label,
-      own.key_label + (own.on_rivals ? " (lowers the other keys)" : ""),
+      side(own.query, own.query_label),
+      side(own.key, own.key_label) + (own.on_rivals ? " (lowers the other keys)" : ""),
     ];
     return [
       sentences.map((sentence) => h("p", {}, sentence)),
