@@ -1,8 +1,8 @@
 """A task's estimates of head effects against patching every head with plain hooks, and its memory.
 
 It runs the indirect object on GPT-2 small. Each estimate ranks the heads on half of the prompts, and its top
-26 are judged on the other half, beside the published 26. The patching is on the first half too. It is batched,
-and asks transformers for the last position's logits alone.
+26 are judged on the other half, beside the published 26. The patching is on the first half too. It is
+batched, and asks transformers for the last position's logits alone.
 """
 
 import argparse
@@ -103,12 +103,12 @@ def compare(rows: Sequence[dict[str, Any]]) -> None:
         print(
             f"{name}: Pearson {pearson:.3f}, {patching / seconds:.1f} times as fast ({seconds:.1f} s); "
             f"{sum(row.head in published for row in task.heads[:10])} of the top 10 are published; "
-            f"faithfulness of the top 26 {task.faithfulness[0].value:.2f}, and of the published {task.kept:.2f}"
+            f"faithfulness of the top 26 {task.faithfulness[0].value:.2f}, and of those {task.kept:.2f}"
         )
 
 
 def peak_gigabytes(n_prompts: int) -> float:
-    """Of a whole task in this process. The model is the smaller distilgpt2, so that many prompts are quick."""
+    """Of a whole task in this process, on the smaller distilgpt2 so that many prompts are quick."""
     tracer = attribution.Tracer.load(model="distilbert/distilgpt2", device="cpu")
     tracer.task(indirect_object(n_prompts), estimate="gradient", leading=2, sizes=[4])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

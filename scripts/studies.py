@@ -45,9 +45,10 @@ def run_task(
         options.dictionaries, model=source, device=options.device, dtype=options.dtype
     )
     task = tracer.task(options.prompts or rows, options.out / "task.h5", **asked)
+    metric = task.metric
     print(f"The page is {task.export(options.out / 'task.html')[0]}")
     print(
-        f"Right on {task.metric.right} of {task.metric.prompts}: {task.metric.prompt:+.2f}, twins {task.metric.twin:+.2f}"
+        f"Right on {metric.right} of {metric.prompts} prompts: {metric.prompt:+.2f}, twins {metric.twin:+.2f}"
     )
     return task
 
@@ -56,7 +57,8 @@ def print_accounts(task: graphs.Task, published: Mapping[str, str]) -> None:
     print(f"{sum(row.head in published for row in task.heads[:10])} of the top 10 heads are published:")
     for account in task.accounts:
         print(
-            f"\n{account.head} {account.effect:+.2f}, patched {account.patched:+.2f} {published.get(account.head, '')}"
+            f"\n{account.head} {account.effect:+.2f}, patched {account.patched:+.2f}",
+            published.get(account.head, ""),
         )
         print(*(f"    {sentence}" for sentence in account.in_short), sep="\n")
     top = next(point for point in task.faithfulness if point.heads == len(published))

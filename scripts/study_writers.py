@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from sally import GPT2, SALLY
 from studies import position_of
-from study_indirect_object import NAMES, PUBLISHED, TEMPLATES
+from task_prompts import INDIRECT_OBJECT_HEADS, NAMES, TEMPLATES
 
 import attribution
 import graphs
@@ -112,7 +112,7 @@ def main() -> None:
         matrix = tracer.qk(
             graph, NAME_MOVER, -1, position_of(graph, answer), versus=position_of(graph, subject)
         )
-        ranks.append(report(tracer, graph, matrix, "query", PUBLISHED["S-inhibition"].split()))
+        ranks.append(report(tracer, graph, matrix, "query", INDIRECT_OBJECT_HEADS["S-inhibition"].split()))
     print(f"The best S-inhibition head's ranks on the query side are {ranks}")
 
 

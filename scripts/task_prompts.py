@@ -19,14 +19,14 @@ INDIRECT_OBJECT_CIRCUIT = {
 }
 GREATER_THAN_CIRCUIT = ["5.1", "5.5", "6.9", "7.10", "8.8", "8.11", "9.1"]
 
-_TEMPLATES = (
+TEMPLATES = (
     "When {} and {} went to the store, {} gave a drink to",
     "After {} and {} left the office, {} handed the keys to",
     "While {} and {} were working in the garden, {} passed a shovel to",
     "Then, {} and {} had a long argument, and afterwards {} said to",
     "Friends {} and {} found a ring at the station. {} gave it to",
 )
-_NAMES = "Mary John Alice Tom Sarah David Laura James Emma Paul Anna Mark Kate Peter Rachel Adam Lisa Kevin"
+NAMES = "Mary John Alice Tom Sarah David Laura James Emma Paul Anna Mark Kate Peter Rachel Adam Lisa Kevin"
 _EVENTS = "war reign project siege journey strike treaty drought voyage dispute"
 _SUBJECTS = "boy girl teacher doctor farmer author pilot officer student driver"
 _OBJECTS = "car house table door window tree truck desk"
@@ -37,9 +37,9 @@ def indirect_object(n: int = 200) -> list[Row]:
     generator = random.Random(0)
     rows: list[Row] = []
     for i in range(n):
-        wanted, subject, *others = generator.sample(_NAMES.split(), 5)
+        wanted, subject, *others = generator.sample(NAMES.split(), 5)
         pair = (wanted, subject) if i % 2 else (subject, wanted)
-        template = _TEMPLATES[i % len(_TEMPLATES)]
+        template = TEMPLATES[i % len(TEMPLATES)]
         texts = {"prompt": template.format(*pair, subject), "counterfactual": template.format(*others)}
         roles = {"object": wanted, "subject": [subject, 1], "repeat": [subject, 2]}
         rows.append({**texts, "target": f" {wanted}", "against": f" {subject}", "roles": roles})

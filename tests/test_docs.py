@@ -40,6 +40,7 @@ def test_the_readmes_commands_and_the_docs_python_run_as_they_are_written(tmp_pa
         "README.md",
         "docs/guide.md",
         "docs/steering.md",
+        "docs/tasks.md",
         "docs/circuits.md",
         "docs/file-formats.md",
     ):
