@@ -106,7 +106,8 @@ def main() -> None:
     print(f"4.11 leads the key side in {ranks.count(1)} of {len(ranks)} contrasts; its ranks are {ranks}\n")
 
     ranks = []
-    for template, answer, subject in zip(TEMPLATES, NAMES[::2], NAMES[1::2], strict=True):
+    names = NAMES.split()[: 2 * len(TEMPLATES)]
+    for template, answer, subject in zip(TEMPLATES, names[::2], names[1::2], strict=True):
         print(prompt := template.format(answer, subject, subject))
         graph = tracer.trace(prompt, target=f" {answer}", against=f" {subject}", max_nodes=200)
         matrix = tracer.qk(
