@@ -255,7 +255,7 @@ def _check_plain(path: Path, lines: Sequence[tuple[int, str]], is_csv: bool) -> 
 def _warn_of_hidden_characters(path: Path, rows: Sequence[Row]) -> None:
     for row in (row for row in rows if row.is_text):
         texts = [row.bare, *(value for _, value in _in_our_words(row).filled("prompt|text|counterfactual"))]
-        if found := "".join(_hidden_characters(text) for text in texts if isinstance(text, str)):
+        if found := max((_hidden_characters(text) for text in texts if isinstance(text, str)), default=""):
             warnings.warn(
                 f"{path} has {found}, first on {row.unit} {row.number}, which changes its tokens: "
                 "it is traced as it is",
@@ -281,7 +281,10 @@ def _record(row: Row) -> _Record:
         return _Record.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"its {first['loc'][0]} cannot be used: {first['msg'].lower()}") from None
+        hint = ', written as JSON with straight quotes, such as {"subject": "keys"}' * (
+            first["loc"] == ("roles",)
+        )
+        raise ValueError(f"its {first['loc'][0]} cannot be used: {first['msg'].lower()}{hint}") from None
 
 
 def _typed(key: str, text: str) -> Any:

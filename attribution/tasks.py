@@ -75,7 +75,7 @@ class TaskRunner:
                 tell(f"{unit} {line} is passed over: {problem}")
             schedule = Schedule(team, progress_file, request, batch_sizes)
             passes = Passes(self.model, self.dictionaries, self.state_of, schedule.sums, settings.steps)
-            study = Study(passes, schedule, settings, cases, skipped, tell)
+            study = Study(passes, schedule, settings, cases, skipped, unit, tell)
             is_done = team.told(lambda: _holds(out, request))
             if circuit is not None or not is_done:
                 study.try_prompts()
@@ -83,7 +83,7 @@ class TaskRunner:
                 tell(f"{out} has this task already.")
                 data = data_of(load(out))
             else:
-                result = study.result(unit, request)
+                result = study.result(request)
                 data = replace(data_of(self._example(study.example(), settings.steps)), task=result)
             if circuit is not None and data.task is not None:
                 data = replace(data, task=study.with_circuit(data.task, names, circuit))

@@ -1,10 +1,11 @@
 """What users were promised: the public names stay, and files of format version 1 open whole.
 
-The first release wrote interface_76f7ff4.txt and the files in format_1. Neither they nor those in format_2
-and format_3 are ever written again.
+The first release wrote interface_76f7ff4.txt and the files in format_1. Neither they nor those of the
+later formats are ever written again.
 """
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import interface
@@ -14,6 +15,7 @@ from comparing import assert_identical
 
 import attribution
 import graphs
+from graphs.graph import data_of
 
 SAVED = Path(__file__).with_name("format_1")
 RELEASED = set(Path(__file__).with_name("interface_76f7ff4.txt").read_text().splitlines())
@@ -80,6 +82,19 @@ def test_a_graph_of_format_3_and_its_dictionaries_of_format_2_open_whole_and_sti
     assert {"on_token", "on_class", "says", "feature"} <= {node.kind for node in graph.nodes()}
     for node in graph.nodes():
         assert again.node(node.name).activation == pytest.approx(node.activation, rel=1e-3, abs=1e-4)
+    assert tracer.verify(graph, ablations=0).passed
+
+
+def test_a_task_of_format_4_and_its_graph_against_a_twin_open_whole():
+    saved = SAVED.with_name("format_4")
+    expected = json.loads((saved / "graph.json").read_text())
+    task = graphs.load_task(saved / "task.h5")
+    graph = task.example
+    now = {name: getattr(graph, name)(top=3) for name in ("nodes", "edges", "heads")}
+    now |= {"info": graph.info(), "terms": graph.qk(*graph.stored_qk()[0]).terms(3)}
+    now |= {"sweeps": graph.sweeps, "task": data_of(graph).task}
+    assert_within(expected, json.loads(json.dumps(now, default=asdict)))
+    tracer = attribution.Tracer.for_graph(graph, model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
     assert tracer.verify(graph, ablations=0).passed
 
 

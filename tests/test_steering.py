@@ -379,6 +379,26 @@ def test_bad_edits(gpt2, node, options, message):
         gpt2.tracer.steer(gpt2.graph, node, **{"side": "key", "heads": "1.1", **options})
 
 
+def test_the_harder_control_of_a_negative_neuron_takes_its_peers_away_too(setups):
+    setup = setups("llama")
+    run = setup.writer.run(tiny.PROMPT)
+    vectors = {name: vector for name, vector in run.components(1).items() if ":n" in name and "@8" in name}
+    graph = setup.writer.trace(tiny.PROMPT, target=5, max_nodes=None)
+    name = min(vectors, key=lambda name: graph.node(name).activation)
+    assert graph.node(name).activation < 0
+
+    def without(other):
+        edit = Edit(
+            other, "add", -graph.node(other).activation * float(vectors[name].norm() / vectors[other].norm())
+        )
+        return setup.writer.steer(graph, edit, side="residual", scales=[0], controls=0).runs[0].probability
+
+    (active,) = (
+        setup.writer.steer(graph, name, side="residual", scales=[0], controls=4).runs[0].other_controls
+    )
+    assert {round(p, 10) for p in active.probabilities} <= {round(without(other), 10) for other in vectors}
+
+
 def test_the_harder_control_takes_away_another_active_feature_at_the_same_norm(gpt2):
     name = gpt2.feature(1, 6)
     sweep = gpt2.tracer.steer(gpt2.graph, name, side="residual", scales=[0], controls=12)

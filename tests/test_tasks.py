@@ -10,6 +10,7 @@ from oracle import Oracle, StockSaes
 from patching import HEADS, Patcher, logit_difference, rows
 
 import attribution
+import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
 
@@ -215,14 +216,17 @@ def test_feature_effects_and_faithfulness_are_those_of_stock_saes_and_hooks(gpt2
     top = [row.name for row in task.features[:30]]
     point = next(point for point in task.feature_faithfulness if point.features == 30)
     assert (point.value, point.alone) == pytest.approx((with_features(top, True), with_features(top, False)))
+    assert (last := task.feature_faithfulness[-1]).features == len(task.features)
+    assert last.alone == pytest.approx(with_features([row.name for row in task.features], False))
+    every = [f"L{layer}:f{i}" for layer in saes for i in range(tiny.WIDTH)]
+    assert task.all_features == pytest.approx(with_features(every, False))
     named = task.circuits[0]
     assert (task.kept, named.alone) == pytest.approx([with_features(named.members, e) for e in (True, False)])
 
 
 @pytest.mark.parametrize("twins", [True, False])
-def test_every_feature_with_the_errors_is_the_whole_behaviour_and_none_alone_is_nothing(with_tokens, twins):
+def test_no_feature_alone_is_none_of_the_behaviour(with_tokens, twins):
     task = with_tokens.tracer.task(rows(4, twins=twins), steps=1, leading=2, sizes=[])
-    assert task.feature_faithfulness[-1].value == pytest.approx(1)
     assert task.feature_faithfulness[0].alone == pytest.approx(0, abs=1e-9)
     assert any(node.basis == "features" for node in task.nodes)
 
@@ -295,3 +299,61 @@ def test_a_repeated_prompt_is_never_on_both_sides_of_the_split(gpt2):
     task = gpt2.writer.task(ROWS * 2, estimate="gradient", leading=0, sizes=[])
     assert [row.held_out for row in task.prompts[:8]] == [row.held_out for row in task.prompts[8:]]
     assert task.chosen_on == task.held_out == 8
+
+
+def test_the_standard_error_of_faithfulness_is_that_of_a_ratio_of_means(gpt2):
+    task = gpt2.tracer.task(ROWS, estimate="gradient", leading=0, sizes=[3])
+    patcher = Patcher(gpt2.model)
+    kept = []
+    whole = []
+    for row in list(halves(task))[1]:
+        measured = logit_difference(row)
+        twin, z, _ = patcher.of(row["counterfactual"])
+        outside = set(HEADS) - {head.head for head in task.heads[:3]}
+        kept.append(float(measured(patcher.patched(row["token_ids"], outside, z)) - measured(twin)))
+        whole.append(float(measured(patcher.of(row["token_ids"])[0]) - measured(twin)))
+    left = np.array(kept) - fmean(kept) / fmean(whole) * np.array(whole)
+    assert task.faithfulness[0].error == pytest.approx(stdev(left) / len(left) ** 0.5 / abs(fmean(whole)))
+
+
+def test_rows_that_are_each_others_twins_are_never_split(gpt2):
+    mirrors = [row | {"token_ids": row["counterfactual"], "counterfactual": row["token_ids"]} for row in ROWS]
+    task = gpt2.tracer.task(ROWS + mirrors, estimate="gradient", leading=0, sizes=[])
+    held_out = [row.held_out for row in task.prompts]
+    assert held_out[:8] == held_out[8:] and sum(held_out) == 8
+
+
+def test_attention_is_a_mean_over_the_prompts_that_have_both_places(gpt2):
+    given = [row | {"roles": {"rare" if i < 2 else "usual": 3}} for i, row in enumerate(ROWS)]
+    together, alone = (
+        gpt2.tracer.task(some, estimate="gradient", leading=12, held_out=0) for some in (given, given[:2])
+    )
+    first, second = (
+        {(own.head, own.query): look for own in task.accounts for look in own.looks if look.key == "rare"}
+        for task in (together, alone)
+    )
+    assert (shared := [place for place in first if place in second and first[place].prompts == 2])
+    assert [first[p].attention for p in shared] == pytest.approx([second[p].attention for p in shared])
+
+
+def test_a_row_whose_twin_has_no_finite_metric_is_passed_over(gpt2):
+    patcher = Patcher(gpt2.model)
+    own, twin = (float(patcher.of(ROWS[0][side])[0][5]) for side in ("token_ids", "counterfactual"))
+    odd = ROWS[0] | {
+        "target": lambda logits: ((logits[5] - (own + twin) / 2) * (own - twin)).log(),
+        "against": None,
+    }
+    task = gpt2.tracer.task([odd, *ROWS[1:]], estimate="gradient", leading=0, sizes=[2])
+    assert list(task.skipped) == [1] and np.isfinite(task.metric.twin)
+
+
+def test_another_function_is_another_task_and_the_first_is_kept(gpt2, tmp_path):
+    given = [{name: row[name] for name in ("token_ids", "counterfactual")} for row in ROWS]
+    quick = {"estimate": "gradient", "leading": 0, "sizes": [2]}
+    first = gpt2.tracer.task(given, tmp_path / "t.h5", target=lambda x: x[5] - x[9], **quick)
+    with pytest.warns(UserWarning, match="other prompts or settings"):
+        second = gpt2.tracer.task(
+            given, tmp_path / "t.h5", target=lambda x: (x[5] - x[9]).clamp(-2, 2), **quick
+        )
+    assert second.metric.prompt != first.metric.prompt
+    assert graphs.load_task(tmp_path / "t.kept-1.h5").metric == first.metric

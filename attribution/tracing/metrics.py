@@ -16,6 +16,7 @@ from graphs.schema.metrics import Measure, Metric
 from graphs.schema.names import NodeName
 from graphs.schema.tokens import quote
 
+_PROBES = ((1, 0), (-4, 2), (15, -100), (-50, 0))  # sizes and means of the logits that tell functions apart
 _NAMED_TOKENS = 3
 
 
@@ -109,7 +110,9 @@ def _of_function(model: Model, function: OfLogits) -> Measurement:
             f"{model.vocabulary.size:,} logits, and must compute its result from them with torch"
         )
     described = f"the Python function {name} of the logits"
-    return Measurement(Metric("function", described, signature=f"{float(value.detach()):.4g}"), function)
+    values = (function((size * fixed + mean).to(model.dtype).to(model.device)) for size, mean in _PROBES)
+    signature = " ".join(f"{float(found.detach()):.4g}" for found in values)
+    return Measurement(Metric("function", described, signature=signature), function)
 
 
 def runnable(measurement: Measurement) -> Measurement:

@@ -77,6 +77,8 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
         return ours, "content that this qktrace cannot read"
     in_file = _state(theirs)
     has_work = bool(in_file.sweeps) or any(in_file.entries.values())
+    if theirs.task and ours.task and theirs.task.request != ours.task.request:
+        return ours, "the results of a task with other prompts or settings"
     if not same_graph(ours, theirs):
         if theirs.task and not ours.task:
             return ours, "the results of a task"

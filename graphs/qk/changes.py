@@ -81,7 +81,9 @@ def change_in_short(change: Change, tokens: list[str]) -> str:
         f"here and {change.twin_attention:.2f} there."
     )
     if not change.is_in_attention:
-        return f"{said} The effect comes from what the key holds, and not from where the head looks."
+        return (
+            f"{said} The effect comes from the value that it reads there, and not from where the head looks."
+        )
     said += f" That change in attention gives {change.by_attention:+.2f}."
     if change.gap is None or not change.terms:
         return said

@@ -72,7 +72,8 @@ class Place:
 @dataclass(frozen=True)
 class MeanLook:
     key: str  # a place
-    attention: float  # these two are means over the prompts that have the query's place
+    prompts: int  # that have both it and the query's place
+    attention: float  # these two are means over those
     twin_attention: float
     effect: float  # of the change in what the head takes from there
 
@@ -213,6 +214,7 @@ class TaskResult:
     edges: list[MeanEdge]
     faithfulness: list[HeadsKept]
     feature_faithfulness: list[FeaturesKept]
+    all_features: float | None  # the faithfulness of every feature, ranked or not, with no errors
     kept: float | None  # the faithfulness of the last of `circuits`
     circuits: list[NamedCircuit]
     prompts: list[PromptResult]

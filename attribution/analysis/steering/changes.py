@@ -51,10 +51,15 @@ def changes_by_layer(
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
         for layer in edit.layers if rows.stop > rows.start else ():
-            _, sign, vectors = added(state, plan, edit, clean, layer)
+            activation, sign, vectors = added(state, plan, edit, clean, layer)
             sizes = (sign * vectors.norm(dim=1))[:, None]
+            # An active peer comes with its own sign, and must shrink or grow as the edited component does.
+            growths = sizes.where(activation[:, None] >= 0, -sizes)
             directions = stand_ins.directions(layer, edit.span.among(positions))
-            others = (sizes * normalize(clean.centre(direction), dim=1) for direction in directions)
+            others = (
+                (growths if kind == "active" else sizes) * normalize(clean.centre(direction), dim=1)
+                for (kind, _), direction in zip(draws, directions, strict=True)
+            )
             heads = vectors.new_zeros(1 + len(draws), model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
             found[layer].append(Change(site, rows, heads, torch.stack([vectors, *others])))

@@ -70,7 +70,9 @@ class Span:
 def parse_span(text: str, extent: Extent, name: str) -> Span:
     """Reads a span as a Python slice of the prompt, but without the sink unless it is asked for."""
     if (match := _SPAN.fullmatch(text)) is None:
-        raise ValueError(f"{name!r} has no position or span: end it in one like @6, @-1, @3:7 or @3:")
+        raise ValueError(
+            f"{name!r} has no position or span in numbers: end it in one like @6, @-1, @3:7 or @3:"
+        )
     start, stop, only = match.groups()
     if only is not None:
         return Span(position := extent.position(int(only)), position + 1)

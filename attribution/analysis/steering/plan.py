@@ -137,8 +137,9 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
     node = state.extent.node(f"{what}@{span.start}")
     check_exists(state.model, state.dictionaries, node)
     if (side := edit.side or side) is None or side not in get_args(Side):
+        given = "not given" if side is None else repr(side)
         raise ValueError(
-            f"the side for {edit.node} is {side!r}: choose one of {', '.join(get_args(Side))} (--side)"
+            f"the side for {edit.node} is {given}: choose one of {', '.join(get_args(Side))} (--side)"
         )
     if side != "residual" and reach(state, node).start == state.model.n_layers:
         raise ValueError(

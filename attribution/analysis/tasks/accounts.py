@@ -39,9 +39,9 @@ _OF_TOKENS = {Kind.TOKEN: "on", Kind.ON: "on", Kind.AFTER: "after", Kind.SAYS: "
 
 def _looks(means: Means, head: Head, query: str) -> list[MeanLook]:
     """By attention."""
-    n_with_query = sum(query in case.places for case in means.chosen)
+    counts = Counter(place for case in means.chosen if query in case.places for place in set(case.places))
     found = [
-        MeanLook(place, attention / n_with_query, of_twin / n_with_query, effect / means.n)
+        MeanLook(place, counts[place], attention / counts[place], of_twin / counts[place], effect / means.n)
         for (*looker, place), cells in means.sums["looks"].items()
         for attention, of_twin, effect in [cells.tolist()]
         if Head(*looker) == head and attention + of_twin > 0
@@ -91,7 +91,7 @@ def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAc
             terms=[_terms(means, head, basis) for basis in bases if (*head, basis) in means.sums["gaps"]],
             in_short=[],
         )
-        yield replace(account, in_short=in_short(account, means.places, has_twins))
+        yield replace(account, in_short=in_short(account, means.places, has_twins, means.n))
 
 
 def _terms(means: Means, head: Head, basis: BasisName) -> RecurringTerms:

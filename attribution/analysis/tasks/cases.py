@@ -48,12 +48,10 @@ def _case(model: Model, number: int, entry: Entry, asked: dict[str, Any], has_tw
     if entry.problem is not None:
         raise ValueError(entry.problem)
     if has_twins != (entry.twin is not None):
-        state = (
-            "has no counterfactual, as most rows do"
-            if has_twins
-            else "has a counterfactual, and most rows have none"
+        own, others = ("no", "one") if has_twins else ("a", "none")
+        raise ValueError(
+            f"it has {own} counterfactual, and most rows have {others}: give one in every row, or in none"
         )
-        raise ValueError(f"it {state}: give one in every row, or in none")
     if asked["target"] is None or isinstance(asked["target"], AttentionScore | Direction):
         raise ValueError("it has no tokens to measure: give a target, with any against, or weights")
     tokens = model.prompt_ids(entry.prompt)
@@ -75,11 +73,19 @@ def _case(model: Model, number: int, entry: Entry, asked: dict[str, Any], has_tw
 
 
 def split(cases: Sequence[Case], held_out: float, seed: int) -> list[Case]:
-    """Holds out that share of the distinct prompts, whatever order the rows are in."""
-    draws = {case.number: hashlib.sha256(repr((seed, case.tokens)).encode()).digest() for case in cases}
+    """Holds out that share of the distinct prompts, whatever order the rows are in.
+
+    Two prompts that are each other's twins have the same effects, and so count as one.
+    """
+    pairs = {(tuple(case.tokens), tuple(case.twin)) for case in cases}
+    mirrored = {prompt: min(prompt, twin) for prompt, twin in sorted(pairs) if (twin, prompt) in pairs}
+    prompts = {case.number: list(mirrored.get(tuple(case.tokens), case.tokens)) for case in cases}
+    draws = {row: hashlib.sha256(repr((seed, tokens)).encode()).digest() for row, tokens in prompts.items()}
     distinct = sorted(set(draws.values()))
     if held_out and len(distinct) < 2:
-        raise ValueError("the task has one prompt, and faithfulness is measured on others: give two or more")
+        raise ValueError(
+            "the task has one prompt or one pair, and faithfulness is measured on others: give two or more"
+        )
     count = min(max(round(held_out * len(distinct)), bool(held_out)), len(distinct) - 1)
     judging = set(distinct[:count])
     return [replace(case, held_out=draws[case.number] in judging) for case in cases]

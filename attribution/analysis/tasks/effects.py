@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.features import add_feature_effects
 from attribution.analysis.tasks.passes import Passes, add_activations, add_by_place
 from attribution.analysis.tasks.sums import Sums
-from attribution.engine.batches import Contrasted
+from attribution.engine.batches import Contrasted, measure
+from attribution.models.model import Model
 from graphs.schema.metrics import Metric
 
 _ABOVE_ZERO = "the metric is above 0"
 _LIKELIEST = "the likeliest token is a target"
+_FAR_LIKELIER = 3.0  # in logits
 
 
 def rule_of(metric: Metric) -> str:
@@ -23,7 +27,9 @@ def rule_of(metric: Metric) -> str:
 
 
 def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
-    """For each prompt: its metric, whether that is right, and whether its likeliest token is a target."""
+    """For each prompt: its metric, whether that is right, whether its likeliest token is a target, and
+    whether a target seems to lack its leading space.
+    """
     sums = Sums()
     transformer = passes.model.transformer
     done = passes.prompts(cases)
@@ -31,17 +37,27 @@ def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
     values = torch.stack(
         [case.metric(row, transformer.unembedding.soft_cap) for case, row in zip(cases, logits, strict=True)]
     )
-    for case, value, top in zip(cases, values.tolist(), logits.argmax(1).tolist(), strict=True):
-        metric = case.metric.metric
-        is_target = dict(zip(metric.tokens, metric.weights, strict=True)).get(top, 0) > 0
-        sums.add(
-            "prompts",
-            (case.number,),
-            [value, value > 0 if rule_of(metric) == _ABOVE_ZERO else is_target, is_target],
+    if cases[0].twin and any(case.metric.function for case in cases):  # tokens' metrics are always finite
+        last = passes.twins(cases).x[-1][:, -1]
+        values = values.where(
+            measure(transformer, [case.metric for case in cases], last).isfinite(), torch.nan
         )
+    for case, value, row in zip(cases, values.tolist(), logits, strict=True):
+        metric = case.metric.metric
+        targets = [token for token, weight in zip(metric.tokens, metric.weights, strict=True) if weight > 0]
+        is_target = int(row.argmax()) in targets
+        is_right = value > 0 if rule_of(metric) == _ABOVE_ZERO else is_target
+        lacks_space = not is_target and _lacks_space(passes.model, targets, row)
+        sums.add("prompts", (case.number,), [value, is_right, is_target, lacks_space])
     if not cases[0].twin:
         add_activations(sums, cases, done, values.isfinite())
     return sums
+
+
+def _lacks_space(model: Model, targets: Sequence[int], logits: Float[Tensor, "vocabulary"]) -> bool:
+    """Whether the model far prefers the first target with a space before it."""
+    spaced = model.encode(f" {model.vocabulary.text_of(targets[0])}") if targets else []
+    return len(spaced) == 1 and bool(logits[spaced[0]] - logits[targets[0]] > _FAR_LIKELIER)
 
 
 def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:

@@ -47,7 +47,9 @@ def judge(passes: Passes, circuits: Circuits, cases: Sequence[Case]) -> Sums:
         for head in circuits.heads[:count]:
             outside[head] = False
         _add(sums, (circuits.name, "heads", count), batch, batch.patched(outside.to(model.device)))
-    if runs := [(count, errors) for count in circuits.feature_counts for errors in (True, False)]:
+    # All features with the errors would be the model itself.
+    runs = [(count, errors) for count in circuits.feature_counts for errors in (True, False)]
+    if runs := [run for run in runs if run != (None, True)]:
         for run, values in zip(
             runs, _with_features(passes, circuits.features, runs, cases, batch), strict=True
         ):

@@ -42,11 +42,14 @@ class Passes:
     def prompts(self, cases: Sequence[Case]) -> BatchPass:
         return run_batch(self.model.transformer, self._tensor([case.tokens for case in cases]))
 
+    def twins(self, cases: Sequence[Case]) -> BatchPass:
+        return run_batch(self.model.transformer, self._tensor([case.twin for case in cases]))
+
     def contrasted(self, cases: Sequence[Case]) -> Contrasted:
         start = 1
         if cases[0].twin:
             twins = self._tensor([case.twin for case in cases])
-            baseline = run_batch(self.model.transformer, twins)
+            baseline = self.twins(cases)
             start = int((twins != self._tensor([case.tokens for case in cases])).any(0).byte().argmax())
         else:
             baseline = self._means(cases)

@@ -32,6 +32,7 @@ class Study:
     settings: Settings
     cases: list[Case]
     skipped: dict[int, str]
+    unit: str  # what the numbers of the rows count, such as `line`
     tell: Callable[[str], None]
 
     def try_prompts(self) -> None:
@@ -39,7 +40,7 @@ class Study:
         self.schedule.run("Trying", self.cases, partial(try_prompts, self.passes))
         for case in self.cases:
             if not math.isfinite(self._value(case)):
-                self.skipped[case.line] = "its metric is NaN or infinite"
+                self.skipped[case.line] = "its metric is NaN or infinite, on the prompt or on its twin"
         self.cases = [case for case in self.cases if math.isfinite(self._value(case))]
         if all(case.held_out for case in self.cases) or (self.settings.held_out and not self._held_out):
             raise ValueError("the metric is NaN or infinite on too many prompts: check it, and the model")
@@ -51,7 +52,7 @@ class Study:
         right = [case for case in chosen if self._is_right(case)] or chosen
         return sorted(right, key=self._value)[len(right) // 2]
 
-    def result(self, unit: str, request: str) -> TaskResult:
+    def result(self, request: str) -> TaskResult:
         passes = self.passes
         run = self.schedule.run
         example = self.example()
@@ -88,11 +89,14 @@ class Study:
             edges=edges,
             faithfulness=of_heads,
             feature_faithfulness=of_features,
+            all_features=faithfulness(passes.sums, "curve", "features", None, False)[0]
+            if of_features
+            else None,
             kept=None,
             circuits=[],
             prompts=prompts,
             skipped=dict(sorted(self.skipped.items())),
-            unit=unit,
+            unit=self.unit,
             example_line=example.line,
             warnings=self._warnings(prompts, has_twins),
             request=request,
@@ -116,20 +120,16 @@ class Study:
         if not self._held_out:
             return [], []
         features = means.feature_ranking
-        counts = (
-            [*(count for count in _FEATURE_COUNTS if 2 * count < len(features)), None] if features else []
-        )
-        curve = Circuits("curve", list(means.ranking), self.settings.sizes, features, counts)
+        counts = [count for count in _FEATURE_COUNTS if 2 * count < len(features)]
+        counts += [len(features)] if features else []
+        with_all = [*counts, None] if features else []
+        curve = Circuits("curve", list(means.ranking), self.settings.sizes, features, with_all)
         self.schedule.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
         measured = partial(faithfulness, self.passes.sums, curve.name)
         return (
             [HeadsKept(size, *measured("heads", size)) for size in curve.head_counts],
             [
-                FeaturesKept(
-                    len(features) if count is None else count,
-                    *measured("features", count, True),
-                    *measured("features", count, False),
-                )
+                FeaturesKept(count, *measured("features", count, True), *measured("features", count, False))
                 for count in counts
             ],
         )
@@ -158,6 +158,11 @@ class Study:
             found.append(
                 "on the held-out prompts the metric is not clearly apart from the baseline's, so "
                 f"faithfulness is a ratio of noise: {remedy}, or more prompts"
+            )
+        if unspaced := [case for case in self.cases if self._tried(case)[3]]:
+            found.append(
+                f"on {len(unspaced):,} prompts, such as {self.unit} {unspaced[0].line}, a target is "
+                "far likelier with a space before it: a leading space is a part of a token"
             )
         if len({case.metric.metric.measure for case in self.cases}) > 1:
             found.append("the rows have different kinds of metric, and the means mix their units")

@@ -61,7 +61,7 @@ def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
     if as_json:
         print_json(list(map(str, written)))
     for file in () if as_json else written:
-        say(f"Wrote {file} ({file.stat().st_size / 1e6:.1f} MB)")
+        say(f"Wrote {file} ({max(file.stat().st_size / 1e6, 0.001):.3g} MB)")
 
 
 @click.command()

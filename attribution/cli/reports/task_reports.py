@@ -33,7 +33,7 @@ def _ratio(value: float | None, error: float | None = None) -> str:
 
 def verdict(task: Task) -> None:
     metric = task.metric
-    how = estimated(task.steps, task.embedding_effect, task.change)
+    how = estimated(task.steps, task.embedding_effect, task.change if task.baseline == "twin" else None)
     say(
         f"The model does the task on {metric.right:,} of {metric.prompts:,} prompts, where {metric.rule}.",
         "bold",
@@ -42,7 +42,7 @@ def verdict(task: Task) -> None:
     say(f"Example       {task.unit} {task.example_line} is {quote(''.join(task.example.tokens[1:])[-200:])}")
     say(f"              and its metric is {metric.description}")
     if metric.likeliest is not None:
-        say(f"Likeliest     token is a target on {metric.likeliest:,} prompts")
+        say(f"Top token     a target is the likeliest token on {metric.likeliest:,} prompts")
     say(f"Split         {task.chosen_on:,} prompts rank the heads, and {task.held_out:,} others judge them")
     say(f"Effects       are against {_twins(task)}, {how}")
     for line, problem in list(task.skipped.items())[:_OTHERS]:
@@ -95,7 +95,7 @@ def heads(task: Task, top: int) -> None:
 
     shown = task.heads[:top]
     table(
-        ["head", ">effect", ">spread", ">same sign", ">patched  ", "mostly at", "role"],
+        ["head", ">effect", ">spread", ">same sign", ">patched  ", "mostly at", "on test text"],
         [
             (
                 row.head,
@@ -109,7 +109,12 @@ def heads(task: Task, top: int) -> None:
             for row in shown
         ],
     )
-    say('"Patched" is the real fall in the metric when that head alone takes its output from the baseline.')
+    if task.accounts:
+        say(
+            f'"Patched" is the real fall in the metric when that head\'s output alone is from {_twins(task)}.'
+        )
+    if len(shown) < len(task.heads):
+        say(f"These are {len(shown)} of {len(task.heads):,} heads. `qktrace heads --top` lists more.")
     if any(map(is_poor, shown)):
         why = "Other heads make up for it, or the estimate is poor" if task.steps else "The estimate is poor"
         say(f"! marks a head where that is far from the estimate. {why}.")
@@ -152,6 +157,8 @@ def faithfulness(task: Task) -> None:
                 for p in task.feature_faithfulness
             ],
         )
+    if task.all_features is not None:
+        say(f"All features  {task.all_features:.2f} alone, with those that only the held-out prompts have")
     for circuit in task.circuits:
         alone = "" if circuit.alone is None else f" with the errors kept, and {circuit.alone:.2f} alone"
         n = len(circuit.members)
@@ -177,6 +184,7 @@ def explanation(task: Task, top: int, path: Path) -> None:
         say()
         say("How to read   A role in brackets is what a head does on test text, which it need not do here.")
         say('              "Query", "key" and "value" split the effect by the input whose change gives it.')
+        say("              A writer's figure is summed over all places, and the one named has most of it.")
         say('              "Why" lists QK pairs, with the share of prompts that have each and its mean term.')
     for account in shown:
         _account(task, account)
@@ -204,7 +212,7 @@ def _account(task: Task, account: HeadAccount) -> None:
         _line("" if i else "looks", f"{figures}  at {labels[look.key]}")
     for route in account.routes:
         writers = (
-            f"{w.label} at [{w.place}] {w.effect:+.2f}"
+            f"{w.label} {w.effect:+.2f} (mostly [{w.place}])"
             for w in route.writers[:_WRITERS]
             if round(w.effect, 2)
         )
@@ -234,7 +242,7 @@ def _note(on_rivals: bool, same_token: float | None) -> str:
 def _lead(account: HeadAccount, terms: RecurringTerms) -> str:
     errors = f", of which terms with an error give {signed(terms.error)}" if terms.basis == "features" else ""
     by = "features" if terms.basis == "features" else "writers"
-    return f"by {by}, [{account.key}] leads the other keys by {signed(terms.gap)}{errors}"
+    return f"by {by}, the score of [{account.key}] less the other keys' is {signed(terms.gap)}{errors}"
 
 
 def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> None:
