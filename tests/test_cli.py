@@ -146,7 +146,9 @@ def test_steer_says_exactly_what_it_did(qktrace, gpt2):
         "Scaling L2:error@8 on the query side of 2.0, 2.3",
         "All heads but 1.1, 2.0, 2.3 keep their clean patterns",
     ]
-    logits, (scale, probability, _, logit) = gpt2.oracle.clean.logits, map(float, lines[6].split()[:4])
+    logits = gpt2.oracle.clean.logits
+    first_run = next(line for line in lines if line.split()[:1] == ["1"])
+    scale, probability, _, _, logit = map(float, first_run.split()[:5])
     assert (scale, probability) == pytest.approx((1, float(logits.softmax(0)[unlikely])), rel=0.05)
     assert logit == pytest.approx(float(logits[unlikely] - logits[gpt2.graph.token_ids[2]]), abs=0.005)
 

@@ -34,7 +34,7 @@ def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
 
 def test_plain_h5py_reads_it_as_documented(gpt2, saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 3)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 4)
         assert json.loads(file["provenance"][0])["model"] == str(gpt2.model)
         names, edges, qk = file["nodes/name"][:], file["edges"], file["qk"]
         i, strongest = np.abs(edges["weight"]).argmax(), gpt2.graph.edges(top=1)[0]
@@ -94,8 +94,8 @@ def test_a_file_that_is_no_graph_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 4
-    with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
+        file.attrs["format_version"] = 99
+    with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
         graphs.load(saved)
 
 

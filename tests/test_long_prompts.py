@@ -31,8 +31,8 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     graph = run.trace(max_nodes=150)
     assert len(run._state.forward._passes) == 1
     assert_same_graph(graph, expected)
-    assert [astuple(row)[:-1] for row in graph.heads()] == [
-        pytest.approx(astuple(row)[:-1]) for row in expected.heads(30)
+    assert [astuple(row)[:5] for row in graph.heads()] == [
+        pytest.approx(astuple(row)[:5]) for row in expected.heads(30)
     ]
     assert graph.stored_qk() == expected.stored_qk()
     for triple in graph.stored_qk():

@@ -164,7 +164,7 @@ def test_a_target_is_one_token_or_is_refused_with_its_pieces(gpt2):
     assert [t.token for t in gpt2.tracer.trace(tiny.PROMPT, target=" cat").targets] == [" cat"]
     with pytest.raises(ValueError, match=r'"dog" is \d tokens \("d.*" dog" is one token'):
         gpt2.tracer.trace(tiny.PROMPT, target="dog")
-    with pytest.raises(ValueError, match="two different tokens"):
+    with pytest.raises(ValueError, match="choose different tokens"):
         gpt2.tracer.trace(tiny.PROMPT, target=" cat", against=" cat")
 
 

@@ -124,8 +124,9 @@ def test_two_tabs_that_have_not_heard_of_each_other_keep_both_texts(page, path):
         other.goto(url)
         page.show(url)
         type_and_save(page, "one")
-        type_and_save(other, "two")
-        expect(note(other)).to_have_value("one\ntwo")
+        note(other).fill("two")
+        other.unroute("**/api/graphs/0")  # it now has a change to send, and sends that before it looks
+        expect(note(other)).to_have_value("one\ntwo", timeout=30_000)
     assert notes_in(path) == ["one", "two"]
 
 

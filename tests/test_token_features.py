@@ -165,7 +165,7 @@ def test_says_is_scaled_where_it_is_and_can_be_set_for_any_token(classes):
     result = classes.tracer.steer(classes.graph, edits, side="residual", heads="2.1", scales=[0])
     seen = edited(oracle, {active.layer: added - oracle.placed(active.name)}, "residual", [])
     assert result.runs[0].probability == pytest.approx(seen.logits.softmax(-1)[result.target.token_id].item())
-    assert [control.kind for control in result.runs[0].other_controls] == ["another token"]
+    assert [control.kind for control in result.runs[0].other_controls] == ["another token", "active"]
 
 
 def test_one_control_is_other_tokens_directions_at_the_same_norm(classes):
@@ -178,13 +178,12 @@ def test_one_control_is_other_tokens_directions_at_the_same_norm(classes):
         change = torch.zeros_like(oracle.clean.stream[1])
         change[position] = -size * torch.nn.functional.normalize(oracle.directions(token)[0, 0], dim=0)
         expected.append(oracle.run({1: change.add}).logits.softmax(-1)[result.target.token_id].item())
-    (control,) = result.runs[0].other_controls
+    control, _ = result.runs[0].other_controls
     assert control.kind == "another token" and len(set(control.probabilities)) > 5
     assert all(min(abs(p - own) for own in expected) < 1e-9 for p in control.probabilities)
     assert control.probability == pytest.approx(statistics.median(control.probabilities))
-    assert (
-        not classes.tracer.steer(classes.graph, classes.feature(1, 4), side="residual").runs[0].other_controls
-    )
+    learned = classes.tracer.steer(classes.graph, classes.feature(1, 4), side="residual")
+    assert "another token" not in learned.control_kinds
 
 
 def test_any_tokens_feature_can_be_set_by_its_text(setups):

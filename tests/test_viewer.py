@@ -82,9 +82,10 @@ def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
         page.wait_for_selector(".plot")
         sweep = gpt2.tracer.steer(graph, feature, side="key", heads="1.1")
         shown = [float(cell) for cell in page.locator(".runs td.number").all_inner_texts()]
-        assert shown == pytest.approx(
-            [x for run in sweep.runs for x in (run.scale, run.probability, run.control)], rel=0.06
+        rows = (
+            (run.scale, run.probability, run.control, run.other_controls[0].probability) for run in sweep.runs
         )
+        assert shown == pytest.approx([x for row in rows for x in row], rel=0.06)
         assert f"{sweep.runs[-1].attention[0].after:.3f}" in page.inner_text(".changes")
         assert graphs.load(path).sweeps == [sweep]
 

@@ -113,11 +113,11 @@ def heads(task: Task, top: int) -> None:
         say(
             f'"Patched" is the real fall in the metric when that head\'s output alone is from {_twins(task)}.'
         )
-    if len(shown) < len(task.heads):
-        say(f"These are {len(shown)} of {len(task.heads):,} heads. `qktrace heads --top` lists more.")
     if any(map(is_poor, shown)):
         why = "Other heads make up for it, or the estimate is poor" if task.steps else "The estimate is poor"
         say(f"! marks a head where that is far from the estimate. {why}.")
+    if len(shown) < len(task.heads):
+        say(f"These are {len(shown)} of {len(task.heads):,} heads. `qktrace heads --top` lists more.")
 
 
 def _features(ranked: Sequence[MeanEffect]) -> None:
