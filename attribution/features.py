@@ -18,13 +18,14 @@ from dictionaries.features.store import (
     FeatureStore,
     class_stores,
     feature_name,
+    letter_of,
     own_store,
     parse_feature,
 )
 from dictionaries.manifest import FILE_NAME, Manifest, read_manifest
 from graphs import Feature
 from graphs.schema.features import FeatureTable
-from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_FEATURES, Kind
+from graphs.schema.kinds import CLASSES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.labels import NOT_DESCRIBED, Wording
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
@@ -34,12 +35,14 @@ from graphs.schema.tokens import printable, quote, token_text
 if TYPE_CHECKING:
     from dictionaries.collection import Source
 
+_CODED_KINDS = {"a": Kind.ATTN_FEATURE, "t": Kind.MLP_FEATURE}
 _WHOLE_WORD = 2.5  # the relevance of a token's own features to a search for it: below only a user's label
 
 
 class Features:
     """Get one from `Features.load` or `Tracer.features`. A feature is named as `L5:f732`, or as a node.
 
+    A feature of a transcoder is named as `L4:t732`, and one of attention as `L4:a732`.
     Token features are named as `L5:on25737`, `L5:on" Aunt"` or `L5:afterc12`. They have the same number in
     every layer, so lists give them once, under layer 1.
     """
@@ -48,6 +51,7 @@ class Features:
         self._store = store
         self._columns = cache(store.columns)
         self._classes: dict[Kind, Features] = {}
+        self._coded = {_CODED_KINDS[letter]: Features(part) for letter, part in store.parts.items()}
         self._token_layers = range(0)  # that have token features
         if manifest is not None and manifest.token_features is not None:
             stores = class_stores(store.home, manifest.token_features.classes, store.check_owner).values()
@@ -70,8 +74,9 @@ class Features:
             return Wording(
                 self._token_table(node.kind, node.layer, [node.index]), 0, self._spelling
             ).feature()
-        layer, index = self._parse(name)
-        return Wording(self._table(layer, self._store.labels()), index, self._spelling).feature()
+        owner = self._owner(name)
+        layer, index = owner._parse(name)
+        return Wording(owner._table(layer, owner._store.labels()), index, self._spelling).feature()
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         """Features whose label holds `text`, or that fire on, follow or promote a token that does.
@@ -79,8 +84,10 @@ class Features:
         Case is ignored. If some token is `text` as a whole word, tokens that merely contain it do not count.
         An empty search lists the labelled features, and then common ones with the best automatic labels.
         """
-        labels = self._store.labels()
-        tables = [self._table(layer, labels) for layer in self._store.widths]
+        tables = []
+        for owner in (self, *self._coded.values()):
+            labels = owner._store.labels()
+            tables += [owner._table(layer, labels) for layer in owner._store.widths]
         tables += [self._class_table(kind) for kind in self._classes]
         wanted = text.strip().casefold()
         spelled = [token_text(s).strip().casefold() for s in self._spellings]
@@ -97,7 +104,7 @@ class Features:
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
-        stores = [self._store, *(classes._store for classes in self._classes.values())]
+        stores = [own._store for own in (self, *self._classes.values(), *self._coded.values())]
         return {
             feature_name(*feature, store.letter): label
             for store in stores
@@ -109,7 +116,8 @@ class Features:
         changes: dict[Features, dict[FeatureId, str]] = defaultdict(dict)
         for name, label in labels.items():
             if (node := self._token_feature(name)) is None:
-                changes[self][self._parse(name)] = label
+                owner = self._owner(name)
+                changes[owner][owner._parse(name)] = label
             elif node.kind in CLASSES:
                 changes[self._classes[node.kind]][CLASS_LAYER, node.index] = label
             else:
@@ -119,7 +127,7 @@ class Features:
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         """Set the labels in a JSON or CSV file, all or none, and say how many there were."""
-        labels = read_labels(Path(path))
+        labels = read_labels(Path(path), list(self._store.parts))
         replaced = [
             f"{name} {quote(old)}" for name, old in self.labels().items() if labels.get(name, old) != old
         ]
@@ -130,6 +138,15 @@ class Features:
                 stacklevel=2,
             )
         return len(labels)
+
+    def _owner(self, name: str) -> "Features":
+        """Those of the sublayers that a name is of, if there are dictionaries of sublayers."""
+        if not self._coded:
+            return self
+        if (kind := _CODED_KINDS.get(letter_of(name))) is None or kind not in self._coded:
+            examples = " or ".join(feature_name(4, 732, letter) for letter in self._store.parts)
+            raise ValueError(f"{name!r} is no feature of these dictionaries: write one like {examples}")
+        return self._coded[kind]
 
     def _parse(self, name: str) -> FeatureId:
         return self._store.checked(*parse_feature(name, self._store.letter))
@@ -181,7 +198,8 @@ class Features:
         classes = self._classes[kind]
         return classes._table(CLASS_LAYER, classes._store.labels(), kind)
 
-    def _table(self, layer: int, labels: Mapping[FeatureId, str], kind: Kind = Kind.FEATURE) -> FeatureTable:
+    def _table(self, layer: int, labels: Mapping[FeatureId, str], kind: Kind | None = None) -> FeatureTable:
+        kind = _CODED_KINDS.get(self._store.letter, Kind.FEATURE) if kind is None else kind
         if not self._store.described:
             raise ValueError(
                 "published SAEs come without examples: find some first, with `qktrace features --scan` or "
@@ -211,19 +229,20 @@ class Labeller:
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._given = features._store.labels()
+        owners = {Kind.FEATURE: features, **features._coded}
+        self._given = given = {kind: owner._store.labels() for kind, owner in owners.items()}
         self._described = features._store.described
-        self._table = cache(lambda layer: features._table(layer, self._given))
+        self._table = cache(lambda kind, layer: owners[kind]._table(layer, given[kind]))
         self._class_table = cache(features._class_table)
         self.label = cache(self._label)
         self.class_label = cache(self._class_label)
 
-    def _label(self, layer: int, index: int) -> str:
-        if (given := self._given.get((layer, index))) is not None:
+    def _label(self, layer: int, index: int, kind: Kind = Kind.FEATURE) -> str:
+        if (given := self._given[kind].get((layer, index))) is not None:
             return printable(given)
         if not self._described:
             return NOT_DESCRIBED
-        return Wording(self._table(layer), index, self._features._spelling).label()
+        return Wording(self._table(kind, layer), index, self._features._spelling).label()
 
     def _class_label(self, kind: Kind, index: int) -> str:
         table = self._class_table(kind)
@@ -233,7 +252,7 @@ class Labeller:
         """What a graph carries of these features, and the spellings of the tokens in it."""
         indices = defaultdict(list)
         for kind, layer, index in sorted(units):
-            if self._described or kind != Kind.FEATURE:
+            if self._described or kind not in LEARNED:
                 indices[kind, layer].append(index)
         table = FeatureTable.joined([self._rows(*place, chosen) for place, chosen in indices.items()])
         table = replace(
@@ -243,6 +262,6 @@ class Labeller:
         return table, dict(zip(tokens, map(self._features._spelling, tokens), strict=True))
 
     def _rows(self, kind: Kind, layer: int, indices: Sequence[int]) -> FeatureTable:
-        if kind == Kind.FEATURE:
-            return self._table(layer)[np.array(indices)]
+        if kind in LEARNED:
+            return self._table(kind, layer)[np.array(indices)]
         return self._features._token_table(kind, layer, indices)

@@ -19,7 +19,7 @@ from attribution.tracing.origins import check_predictions, check_traced_with, di
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached, with_token_features
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.features.scanning import scan
+from dictionaries.features.scanning import scan, scan_coders
 from graphs import Graph
 from graphs.graph import data_of
 
@@ -70,8 +70,9 @@ class Loaded:
     ) -> Self:
         """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
-        `dictionaries` is a folder that `train`, sae_lens or sparsify wrote, the name of a sae_lens release
-        (`RELEASE:PATTERN` for some of its ids), or one or more sae_lens SAEs, which are copied.
+        `dictionaries` is a folder that `train`, sae_lens, sparsify or circuit-tracer wrote, such a folder on
+        the hub, the name of a sae_lens release, or one or more sae_lens SAEs, which are copied.
+        `NAME:PATTERN` chooses among a source's SAEs, and `NAME+NAME` uses two published sets together.
         `model` is a hub name, a folder or a transformers model. With dictionaries it must have the weights
         that they were trained on, unless `allow_other_weights` says that it is, say, a fine-tuned one.
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
@@ -184,7 +185,10 @@ class Loaded:
                 f"{attached.source} has had its examples since it was trained: only published SAEs "
                 "are scanned"
             )
-        scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
+        if attached.coders:
+            scan_coders(self._model, attached.coders, attached.features, attached.length, sources, tokens)
+        else:
+            scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
         self._features = features_of(attached)
 
     def _with_dictionaries(self, doing: str) -> Attached:

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.features import Features
-from attribution.models.cached_reader import CachedReader
 from attribution.models.calls import uses_model
 from attribution.models.model import Model
 from attribution.models.transformer import Transformer
@@ -21,6 +20,7 @@ from dictionaries.corpus.sources import Sources
 from dictionaries.features.description import N_TOKENS
 from dictionaries.features.scanning import scan
 from dictionaries.features.store import FeatureId, FeatureStore, data_folder, parse_feature
+from dictionaries.sublayers import Site, Sublayer
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
@@ -64,8 +64,9 @@ class Neurons(Features):
         if not self._store.widths:
             raise ValueError(f"{model.name or 'the model'} has no neurons to scan")
         layers = {layer: _FiringNeurons(model.transformer, layer) for layer in self._store.widths}
-        reading = _ReadingMlpInputs(**{name: getattr(model, name) for name in model.__dataclass_fields__})
-        scan(reading, layers, self._store, min(SCAN_LENGTH, model.context), sources, tokens)
+        length = min(SCAN_LENGTH, model.context)
+        inputs = model.layout((Site(Sublayer(layer, "mlp"), "stream") for layer in layers), length)
+        scan(model.viewed(inputs), layers, self._store, length, sources, tokens)
         self._columns.cache_clear()
 
     @uses_model
@@ -166,17 +167,6 @@ def _spread(centred: Float[Tensor, "row column"]) -> Float[Tensor, "row 1"]:
 def _prominence(top_scores: Float[Tensor, "neuron token"]) -> Float[Tensor, "neuron"]:
     """The middle score of the three tokens that a label would name."""
     return top_scores[:, :3].median(1).values.float()
-
-
-class _ReadingMlpInputs(Model):
-    """The model as a scan of neurons sees it: its layers are each MLP's input, then x_L to sample from."""
-
-    @property
-    def n_layers(self) -> int:
-        return super().n_layers + 1
-
-    def reader(self, batch: int, length: int) -> CachedReader:
-        return CachedReader(self.transformer, batch, length, mlp_inputs=True)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from functools import cached_property
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution import defaults
+from attribution import defaults, limits
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
+from attribution.arguments import listed
 from attribution.models.calls import uses_model
 from attribution.models.model import Prompt
 from attribution.targets import Against, Estimate, Reading, Target
@@ -35,7 +36,7 @@ from graphs.schema.terms import Versus
 
 @dataclass(frozen=True, eq=False)
 class LayerEdges:
-    """Every edge through one block, unpruned."""
+    """Every edge through one block, or into some targets, unpruned."""
 
     sources: list[str]  # all components that the block reads
     targets: list[str]  # the features and errors of its output, or with no dictionaries what it writes
@@ -81,6 +82,17 @@ class Run:
         if self._request and reading == "effect":
             gradients = self._explain(self._request.alone).gradients.real
         return LayerEdges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
+
+    @uses_model
+    def edges_through_attention(self, targets: str | Sequence[str]) -> LayerEdges:
+        """With transcoders: circuit-tracer's edges into features such as `L4:t732@6`, or into `logit:25737`.
+
+        Each is from an embedding, or from a feature or an error of an MLP, and is summed over all paths
+        through frozen attention and skip terms. Into a feature it is a part of the pre-activation.
+        """
+        names = [targets] if isinstance(targets, str) else listed(targets, "targets", limits.TARGETS)
+        position = self._request.position if self._request else len(self._state.token_ids) - 1
+        return LayerEdges(*whole_layers.through_attention(self._state, names, position))
 
     @uses_model
     def qk(

@@ -15,7 +15,7 @@ from attribution.models.torch_settings import own_settings
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.manifest import Architecture, DictionaryKind, read_manifest
+from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, read_manifest
 from dictionaries.products import PrecisionChoice, check_precision
 from dictionaries.team import local_device
 from dictionaries.training.adapting import adapt_dictionaries
@@ -51,14 +51,17 @@ def train(
     device_map: DeviceMap = None,
     token_features: bool = False,
     precision: PrecisionChoice = "auto",
+    attention: AttentionKind | None = None,
 ) -> Manifest:
-    """Train an SAE for each layer of `model`, or one crosscoder, and save them in the new folder `out`.
+    """Train an SAE for each layer of `model`, one crosscoder, or transcoders, in the new folder `out`.
 
     The corpus is `tokens` tokens of `text` and `dataset`, or without either, of the model's own samples,
     in sequences of `context` tokens. `focus` prompts add sampled contexts around their tokens. `width`
     features are born in each layer, and `k` of them are active at a position. `preset` decides whatever
     is `None`. A run that was killed resumes when it is called again in the same way.
 
+    With `kind="transcoder"` each MLP gets one. `attention` is then `sae` (the default) for an SAE of each
+    attention output, `mtc` for multi-token transcoders, or `heads` for no dictionary there.
     With `token_features`, directions for each token and position are measured, and the dictionaries learn
     only what those leave. They take 3 of the `k`.
     `precision` is that of the model's and the encoder's large matrix products. `auto` chooses bfloat16 where
@@ -79,6 +82,7 @@ def train(
         scalar(cache_gb),
         token_features,
         precision,
+        attention or ("sae" if kind == "transcoder" else None),
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
@@ -112,6 +116,8 @@ def adapt(
     tokens = defaults.ADAPTATION_TOKENS if tokens is None else scalar(tokens)
     seed = scalar(seed)
     manifest = read_manifest(source)
+    if manifest.kind == "transcoder":
+        raise ValueError(f"{source} has transcoders, which cannot be adapted: train new ones with the focus")
     if not _prompts(focus):
         raise ValueError("there is nothing to adapt to: give the prompt that you mean to trace (--focus)")
     if source.is_relative_to(Path(out).resolve()):

@@ -7,6 +7,7 @@ from typing import Literal
 from jaxtyping import Float
 from torch import Tensor
 
+from dictionaries.coders import Coder
 from dictionaries.decomposition import Decomposition, decompose
 from dictionaries.features.store import FeatureStore, data_folder
 from dictionaries.language_model import LanguageModel
@@ -42,6 +43,7 @@ class Attached:
     l0: Mapping[int, float]  # the active learned features to expect, in the layers where that is known
     tokens: TokenFeatures | None = None
     match: ModelMatch = field(default_factory=ModelMatch)
+    coders: Sequence[Coder] = ()  # the dictionaries of sublayers, in order. There are then no `layers`
 
     @property
     def length(self) -> int:
@@ -73,6 +75,10 @@ def with_token_features(attached: Attached | None, model: LanguageModel) -> Atta
     if not model.n_layers:
         raise ValueError(
             f"{model.name or 'the model'} has no blocks, and so no token features: leave them out"
+        )
+    if attached is not None and attached.coders:
+        raise ValueError(
+            "token features describe the residual stream, which transcoders do not: leave them out"
         )
     if attached is None:
         store = FeatureStore(data_folder("tokens", model.fingerprint), {}, required=False)

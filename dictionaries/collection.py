@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ from sae_lens import SAE
 
 from dictionaries import folder
 from dictionaries.attached import Attached, ModelMatch
-from dictionaries.features.store import FeatureStore, data_folder, own_store
+from dictionaries.features.store import FeatureStore, data_folder, own_store, sublayer_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
 from dictionaries.manifest import (
@@ -24,7 +25,9 @@ from dictionaries.manifest import (
     read_manifest,
     same_weights,
 )
-from dictionaries.published import loading, sites
+from dictionaries.published import loading, sites, sources
+from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published.sets import CoderSet
 from dictionaries.sae_layers import SaeLayer, own_layers
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.features import TokenFeatures
@@ -43,14 +46,20 @@ class Dictionaries:
     _saes: Sequence[SAE]
     _layers: Mapping[int, Layer]
     _calibration: Calibration | None = None  # of the token features that they were trained after
+    _set: CoderSet | None = None  # if they are of sublayers. They then have no layers
 
     @classmethod
     @torch.inference_mode(False)
     def load(cls, source: Source) -> "Dictionaries":
-        """From a folder (qktrace's, sae_lens's or sparsify's), a release's name, or objects to copy."""
+        """From a folder, a sae_lens release, a repository on the hub, or objects to copy.
+
+        A folder is qktrace's, sae_lens's, sparsify's or circuit-tracer's. Published sets are used together if
+        their names are joined by `+`.
+        """
         if isinstance(source, Dictionaries):
             if source.manifest is None:
-                return cls._published(source.source, loading.from_objects(source._saes))
+                mapped = source._set.mapped if source._set else ()
+                return cls._published(source.source, [*loading.from_objects(source._saes), *mapped])
             saes = list(map(loading.for_inference, source._saes))
             return cls._own(source.source, source.manifest, saes, source._calibration)
         if not isinstance(source, str | os.PathLike):
@@ -58,18 +67,11 @@ class Dictionaries:
             return cls._published(
                 "", loading.from_objects(given.values() if isinstance(given, Mapping) else given)
             )
-        name, path = os.fspath(source), Path(source).resolve()
-        if not path.is_dir():
-            if loading.is_release(name):
-                return cls._published(name, loading.from_release(name))
-            similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
-            raise FileNotFoundError(
-                f"dictionary folder {name} does not exist: give one, or a sae_lens release{similar}. "
-                "A model alone is given as --model, or model="
-            )
+        path = Path(source).resolve()
         # A folder of ours that has lost its manifest must not pass for published SAEs.
         if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
-            return cls._published(str(path), loading.from_folder(path))
+            names = sources.names_in(os.fspath(source))
+            return cls._published(sources.JOINT.join(names), chain.from_iterable(map(sources.read, names)))
         manifest = read_manifest(path)
         saes = folder.read_saes(path, manifest)
         return cls._own(str(path), manifest, saes, folder.read_calibration(path, manifest))
@@ -78,19 +80,35 @@ class Dictionaries:
     def _own(
         cls, source: str, manifest: Manifest, saes: list[SAE], calibration: Calibration | None
     ) -> "Dictionaries":
-        layers = own_layers([sae.requires_grad_(False) for sae in saes], manifest.convention.centred)
-        return cls(source, manifest.fingerprint, manifest, manifest.model, saes, layers, calibration)
+        saes = [sae.requires_grad_(False) for sae in saes]
+        shared = source, manifest.fingerprint, manifest, manifest.model, saes
+        if manifest.sublayers:
+            return cls(*shared, {}, _set=CoderSet([(source, sae) for sae in saes]))
+        return cls(*shared, own_layers(saes, manifest.convention.centred), calibration)
 
     @classmethod
-    def _published(cls, source: str, found: Iterator[loading.Named]) -> "Dictionaries":
-        saes = loading.by_layer(found, source or "the list")
+    def _published(cls, source: str, given: Iterable[sources.Found]) -> "Dictionaries":
+        name = source or "the list"
+        found = list(given)
+        named = [own for own in found if not isinstance(own, MappedCoder)]
+        if len(named) < len(found) or any(loading.is_of_a_sublayer(sae) for _, sae in named):
+            coders = CoderSet.of(found)
+            return cls(
+                source, coders.fingerprint(), None, coders.model(name), coders.modules, {}, _set=coders
+            )
+        saes = loading.by_layer(named, name)
+        if len(sizes := sorted({sae.cfg.d_in for sae in saes.values()})) > 1:
+            raise ValueError(
+                f"{name} has SAEs for two sizes of residual, {sizes[0]} and {sizes[1]}: give those of one"
+            )
         layers = {i: SaeLayer(i, sae.requires_grad_(False), sites.is_centred(sae)) for i, sae in saes.items()}
-        model = sites.model_of(saes, source or "the list")
+        model = sites.model_of(list(saes.values()), (), max(saes), sizes[0], name)
         return cls(source, loading.fingerprint(saes), None, model, list(saes.values()), layers)
 
     @property
     def kind(self) -> DictionaryKind:
-        return "sae" if self.manifest is None else self.manifest.kind
+        """Any dictionaries of sublayers count as `transcoder`."""
+        return "transcoder" if self._set else "sae" if self.manifest is None else self.manifest.kind
 
     @property
     def model_name(self) -> str:
@@ -99,7 +117,9 @@ class Dictionaries:
 
     @property
     def layers(self) -> list[int]:
-        """Those that have a dictionary."""
+        """Those that have a dictionary, or for transcoders the blocks that have one."""
+        if self._set is not None:
+            return sorted({coder.sublayer.block for coder in self._set.coders()})
         return list(self._layers)
 
 
@@ -108,6 +128,9 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
     home = data_folder("published", dictionaries.fingerprint)
+    if dictionaries._set is not None:
+        widths = {coder.sublayer: coder.features.width for coder in dictionaries._set.coders()}
+        return sublayer_store(home, widths, required=False)
     return FeatureStore(
         home, {layer: own.width for layer, own in dictionaries._layers.items()}, required=False
     )
@@ -128,7 +151,12 @@ def attach(
     for sae in dictionaries._saes:
         sae.to(device=model.device, dtype=dtype)
     layers, metadata = dictionaries._layers, [sae.cfg.metadata for sae in dictionaries._saes]
-    if manifest is not None:
+    coders = []
+    if dictionaries._set is not None:
+        dictionaries._set.check_sizes(model)
+        coders = dictionaries._set.coders(model.centred, dtype)
+        l0 = {}
+    elif manifest is not None:
         measured = TOKEN_DIRECTIONS if manifest.token_features else 0
         l0 = {quality.layer: quality.l0 - measured for quality in manifest.quality}
     else:
@@ -139,7 +167,7 @@ def attach(
     identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
     calibration = dictionaries._calibration
     tokens = None if calibration is None else TokenFeatures(model, calibration, first=True)
-    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens, match)
+    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens, match, coders)
 
 
 def check_model(
@@ -147,7 +175,12 @@ def check_model(
 ) -> ModelMatch:
     """Refuses any model but the one that dictionaries were trained on, as far as that can be told."""
     name = model.name or "this model"
-    if trained.d_model != model.d_model or trained.n_layers > model.n_layers:
+    if not trained.d_model and trained.n_layers > model.n_layers:
+        raise ValueError(
+            f"{source} is for {trained.n_layers} blocks or more, and {name} has {model.n_layers}: use the "
+            "model that it is for"
+        )
+    if trained.d_model not in (0, model.d_model) or trained.n_layers > model.n_layers:
         raise ValueError(
             f"{source} has SAEs of size {trained.d_model} up to layer {trained.n_layers}, and {name} has "
             f"residuals of size {model.d_model} up to layer {model.n_layers}: use the model that they are for"

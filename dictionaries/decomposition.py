@@ -13,6 +13,7 @@ from dictionaries.tokens.features import TokenFit, TokenRows
 from dictionaries.tokens.says import Said
 
 _ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
+_LEAST_ROWS = 64  # so that a very wide encoder is not read again for every few positions
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Decomposition:
 
 
 @dataclass(frozen=True)
-class _Active:
+class Active:
     """The features born in one layer that fire."""
 
     layer: Layer
@@ -64,7 +65,7 @@ def decompose(
     tokens: TokenRows | None = None,
 ) -> Iterator[Decomposition]:
     """Split each of x_1..x_L, as the model has them. With `centred`, every part and their sum is centred."""
-    alive: list[_Active] = []
+    alive: list[Active] = []
     for layer, x in enumerate(stream, 1):
         alive = [active for active in alive if layer in active.layer.reach]
         own = layers.get(layer)
@@ -76,7 +77,7 @@ def decompose(
             bias = tokens.bias(layer)
         if own is not None:
             bias = own.bias(x)
-            alive.append(_encode(own, x))
+            alive.append(encode(own, x))
         found = replace(_assemble(layer, alive, x, bias, centred), tokens=fit)
         if tokens is not None and fit is None:
             fit = tokens.fit_error(layer, found.error)
@@ -84,17 +85,17 @@ def decompose(
         yield found
 
 
-def _encode(layer: Layer, x: Float[Tensor, "position d_model"]) -> _Active:
-    step, pieces = max(1, _ENCODED_CELLS // layer.width), []
+def encode(layer: Layer, x: Float[Tensor, "position d_model"]) -> Active:
+    step, pieces = max(_LEAST_ROWS, _ENCODED_CELLS // layer.width), []
     for first in range(0, max(len(x), 1), step):
         dense = layer.encode(x[first : first + step])
         position, feature = dense.nonzero(as_tuple=True)
         pieces.append((position + first, feature, dense[position, feature]))
     position, feature, activation = (torch.cat(column) for column in zip(*pieces, strict=True))
-    return _Active(layer, position, feature, activation, layer.scale(x))
+    return Active(layer, position, feature, activation, layer.scale(x))
 
 
-def _assemble(layer: int, alive: Sequence[_Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:
+def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:
     none = torch.empty(0, dtype=torch.long, device=x.device)
     columns, decoders = [(none, none, none, x[:0, 0], none)], [x[:0]]
     for active in alive:

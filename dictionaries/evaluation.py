@@ -1,7 +1,9 @@
 """How well dictionaries rebuild held-out text, and how much of the model's loss that recovers."""
 
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,12 +19,18 @@ from dictionaries.corpus.shards import check_enough, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
 from dictionaries.folder import read_text
 from dictionaries.language_model import LanguageModel
+from dictionaries.manifest import LayerQuality
 from dictionaries.progress import progress
 from dictionaries.quality import tally_text
+from dictionaries.sublayer_quality import split_sequences, tally_sublayers
+from dictionaries.sublayers import SublayerKind
 from dictionaries.tokens.places import Places
 
 _TOKENS = 25_000
 _LOGIT_ROWS = 128
+
+# From sequences and their residuals, for each dictionary: x_L with its reconstruction, and with its mean.
+Splice = Callable[[Tensor, Sequence[Tensor]], Iterator[list[Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class LayerEvaluation:
     ablated_loss: float  # the same with the layer's mean residual
     loss_recovered: float  # (ablated_loss - loss) / (ablated_loss - clean_loss)
     by_token_features: float = 0.0  # the part of `variance_explained` that token features give
+    sublayer: SublayerKind | None = None  # whose output is replaced, if that is not the residual stream
 
 
 @dataclass(frozen=True)
@@ -71,50 +80,73 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
 
 @torch.no_grad()
 def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_tokens: int) -> Evaluation:
-    """One layer is replaced at a time. Position 0 has no dictionary, and keeps its own residual."""
+    """One layer or sublayer is replaced at a time. Position 0 has no dictionary, and keeps its own value."""
     if (fewest := loss_tokens if tokens is None else min(tokens, loss_tokens)) < 1:
         raise ValueError(f"{fewest} tokens cannot be measured on: ask for some hundreds or more")
-    model = attached.model
-    layers = attached.decomposed
     text, name = _text(attached, sources, tokens)
-    tally = tally_text(model, attached.layers, attached.tokens, text)
     spliced = text.first(loss_tokens)
     if not spliced.unseen[:, :-1].any():
         raise ValueError(f"the first {loss_tokens} held-out tokens were all trained on too: ask for more")
-    clean, losses = 0.0, {layer: [0.0, 0.0] for layer in layers}
-    with progress("Splicing", spliced.unseen.numel() * len(layers)) as bar:
+    model = attached.model
+    qualities, splice = (_of_sublayers if attached.coders else _of_layers)(attached, text)
+    clean = 0.0
+    losses = torch.zeros(len(qualities), 2, dtype=torch.float64)
+    with progress("Splicing", spliced.unseen.numel() * len(qualities)) as bar:
         for sequences, unseen in spliced.pieces():
-            sequences, counted = sequences.to(model.device), unseen[:, :-1].to(model.device)
+            sequences = sequences.to(model.device)
+            loss = partial(_summed_loss, model, sequences=sequences, counted=unseen[:, :-1].to(model.device))
             stream = model.reader(*sequences.shape)(sequences).unbind(2)
-            clean += _summed_loss(model, stream[-1], sequences, counted)
-            decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream], Places.of(sequences))
-            for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
-                if layer not in layers:
-                    continue
-                rebuilt = x[:, 1:] - parts.error.view_as(x[:, 1:])
-                for i, rest in enumerate(
-                    (rebuilt, tally.mean(layer).to(x.dtype).to(x.device).expand_as(rebuilt))
-                ):
-                    last = model.run_from(layer, torch.cat([x[:, :1], rest], dim=1))
-                    losses[layer][i] += _summed_loss(model, last, sequences, counted)
+            clean += loss(stream[-1])
+            for totals, runs in zip(losses, splice(sequences, stream), strict=True):
+                totals += totals.new_tensor(list(map(loss, runs)))
                 bar.update(unseen.numel())
-
-    n, rows = int(spliced.unseen[:, :-1].sum()), []
-    for layer, (loss, ablated) in losses.items():
-        found, recovered = tally.quality(layer), (ablated - loss) / (ablated - clean)
-        rows.append(
-            LayerEvaluation(
-                layer,
-                found.variance_explained,
-                found.l0,
-                found.dead,
-                loss / n,
-                ablated / n,
-                recovered,
-                found.by_token_features,
-            )
+    n = int(spliced.unseen[:, :-1].sum())
+    rows = [
+        LayerEvaluation(
+            found.layer,
+            found.variance_explained,
+            found.l0,
+            found.dead,
+            rebuilt / n,
+            ablated / n,
+            (ablated - rebuilt) / (ablated - clean) if ablated != clean else 1.0,
+            found.by_token_features,
+            found.sublayer,
         )
-    return Evaluation(name, tally.n, n, clean / n, rows)
+        for found, (rebuilt, ablated) in zip(qualities, losses.tolist(), strict=True)
+    ]
+    return Evaluation(name, int(text.unseen.sum()), n, clean / n, rows)
+
+
+def _of_layers(attached: Attached, text: HeldOut) -> tuple[list[LayerQuality], Splice]:
+    model = attached.model
+    tally = tally_text(model, attached.layers, attached.tokens, text)
+
+    def splice(sequences: Tensor, stream: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream], Places.of(sequences))
+        for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
+            if layer in attached.decomposed:
+                values = _rebuilt_and_mean(x[:, 1:], parts.error, tally.mean(layer))
+                yield [model.run_from(layer, torch.cat([x[:, :1], value], dim=1)) for value in values]
+
+    return list(map(tally.quality, attached.decomposed)), splice
+
+
+def _of_sublayers(attached: Attached, text: HeldOut) -> tuple[list[LayerQuality], Splice]:
+    model = attached.model
+    tallies = tally_sublayers(model, attached.coders, text)
+
+    def splice(sequences: Tensor, stream: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        splits = split_sequences(model, attached.coders, sequences)
+        for tally, (split, output, x) in zip(tallies, splits, strict=True):
+            values = _rebuilt_and_mean(output.unflatten(0, (len(x), -1)), split.error, tally.mean)
+            yield [model.run_with(split.coder.output, value, x) for value in values]
+
+    return [tally.quality() for tally in tallies], splice
+
+
+def _rebuilt_and_mean(real: Float[Tensor, "batch n width"], error: Tensor, mean: Tensor) -> list[Tensor]:
+    return [real - error.view_as(real), mean.to(real.dtype).to(real.device).expand_as(real)]
 
 
 def _summed_loss(

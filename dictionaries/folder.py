@@ -15,10 +15,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from dictionaries.architectures import transcoder  # noqa: F401, since it registers its architecture
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.held_out import HeldOut
 from dictionaries.disk import writing
 from dictionaries.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
+from dictionaries.sublayers import Sublayer
 from dictionaries.tokens.calibration import Calibration
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
@@ -31,6 +33,11 @@ def parts(kind: DictionaryKind, n_layers: int) -> dict[str, range]:
     """The subfolders that sae_lens opens, each with the layers that it reads."""
     layers = range(1, n_layers + 1)
     return {"crosscoder": layers} if kind == "crosscoder" else {f"layer_{i}": range(i, i + 1) for i in layers}
+
+
+def name_of(sublayer: Sublayer) -> str:
+    """That of the subfolder with its dictionary."""
+    return f"{sublayer.kind}_{sublayer.block}"
 
 
 def fingerprint(folder: Path, names: Sequence[str], has_tokens: bool = False) -> str:
@@ -63,8 +70,10 @@ def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
 
 
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
-    names = parts(manifest.kind, manifest.model.n_layers)
-    saes = [_read_part(folder / name, layers[0], manifest) for name, layers in names.items()]
+    # A dictionary of the residual stream has to be for its own layer. Any other says where it reads.
+    names: dict[str, int | None] = dict.fromkeys(map(name_of, manifest.sublayers))
+    names = names or {name: own[0] for name, own in parts(manifest.kind, manifest.model.n_layers).items()}
+    saes = [_read_part(folder / name, layer, manifest) for name, layer in names.items()]
     has_tokens = manifest.token_features is not None
     if has_tokens and not (folder / TOKENS_FILE).is_file():
         raise ValueError(f"{folder} has lost its {TOKENS_FILE}: restore the folder, or train again")
@@ -86,7 +95,7 @@ def check_declared_size(path: Path) -> None:
         raise ValueError(f"{SAE_CFG_FILENAME} declares more weights than {SAE_WEIGHTS_FILENAME} holds")
 
 
-def _read_part(path: Path, layer: int, manifest: Manifest) -> SAE:
+def _read_part(path: Path, layer: int | None, manifest: Manifest) -> SAE:
     try:
         check_declared_size(path)
         sae = SAE.load_from_disk(
@@ -104,8 +113,10 @@ def _read_part(path: Path, layer: int, manifest: Manifest) -> SAE:
         )
     if not all(weight.isfinite().all() for weight in sae.parameters()):
         raise ValueError(f"{path} has NaN or infinite weights: restore the folder, or train again")
+    if layer is None or isinstance(sae, Crosscoder):
+        return sae
     expected = hook_name(layer, manifest.model.n_layers)
-    if not isinstance(sae, Crosscoder) and sae.cfg.metadata.hook_name != expected:
+    if sae.cfg.metadata.hook_name != expected:
         raise ValueError(
             f"{path} holds an SAE for {sae.cfg.metadata.hook_name}, and layer {layer} is {expected}: "
             "restore the folder, or train again"

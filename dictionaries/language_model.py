@@ -1,13 +1,15 @@
 """What this package needs from a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dictionaries.corpus.layout import Layout
 from dictionaries.manifest import Precision
+from dictionaries.sublayers import Site
 
 # Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
 ResidualReader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
@@ -37,6 +39,15 @@ class LanguageModel(Protocol):
 
     @property
     def d_model(self) -> int: ...
+
+    @property
+    def n_heads(self) -> int: ...
+
+    @property
+    def n_neurons(self) -> int: ...
+
+    @property
+    def has_post_norms(self) -> bool: ...
 
     @property
     def centred(self) -> bool:
@@ -77,6 +88,19 @@ class LanguageModel(Protocol):
 
     def reader(self, batch: int, length: int) -> ResidualReader:
         """A fresh reader for `batch` sequences of at most `length` tokens."""
+
+    def layout(self, sites: Iterable[Site], length: int) -> Layout: ...
+
+    def viewed(self, layout: Layout) -> "LanguageModel":
+        """The model as a sampler and a cache see it, if its layers are the layout's columns and then x_L."""
+
+    def written(self, site: Site, directions: Float[Tensor, "n width"]) -> Float[Tensor, "n d_model"]:
+        """Directions at a sublayer's output as they reach the stream, but for a post-norm's denominator."""
+
+    def run_with(
+        self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
+    ) -> Float[Tensor, "batch n d_model"]:
+        """x_L of whole sequences, if `x` enters the site's block and the site has `value` after the sink."""
 
     def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchReader:
         """A reader for any number of continuations, of `n` tokens each."""

@@ -9,15 +9,19 @@ from typing import Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from dictionaries.sublayers import Sublayer, SublayerKind
+
 FORMAT = "qktrace-dictionaries"
-FORMAT_VERSION = 2  # it adds token features. A folder without them is still written as version 1
+# Version 2 adds token features, and 3 transcoders. A folder is written as the oldest version that holds it.
+FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 TOKENS_FILE = "tokens.safetensors"
 TOKEN_DIRECTIONS = 3  # at a position: on, after and the position's own
 
 ROUNDED = "~"  # starts the hash of weights that were rounded to its precision
 
-DictionaryKind = Literal["sae", "crosscoder"]
+DictionaryKind = Literal["sae", "crosscoder", "transcoder"]
+AttentionKind = Literal["sae", "mtc", "heads"]  # what splits attention's output, beside transcoders
 Precision = Literal["float32", "bfloat16"]
 Architecture = Literal["sparse-topk", "topk", "batchtopk", "jumprelu"]
 
@@ -65,12 +69,13 @@ class Settings:
 class LayerQuality:
     """Measured on held-out text, without position 0."""
 
-    layer: int
+    layer: int  # or for a sublayer's dictionary, its block
     variance_explained: float  # about the mean
     l0: float  # active features a position, with older layers' and with each token direction counted once
     dead: float  # the share of the features born here that never fired on the held-out text
     variance: float  # the mean squared distance of a residual from the mean
     by_token_features: float = 0.0  # the part of `variance_explained` that token features give
+    sublayer: SublayerKind | None = None  # whose output it is of, if that is not the residual stream
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,12 @@ class Manifest:
     adaptations: tuple[Adaptation, ...] = ()  # oldest first
     token_features: TokenSettings | None = None
     precision: Precision = "float32"  # of the large matrix products in training, or in the last adaptation
+    attention: AttentionKind | None = None  # of a folder of transcoders
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """Those that have a dictionary."""
+        return [Sublayer(row.layer, row.sublayer) for row in self.quality if row.sublayer]
 
 
 def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
@@ -122,7 +133,7 @@ def hook_name(layer: int, n_layers: int) -> str:
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    version = 1 if manifest.token_features is None else FORMAT_VERSION
+    version = 3 if manifest.kind == "transcoder" else 2 if manifest.token_features else 1
     document = {"format": FORMAT, "format_version": version, **asdict(manifest)}
     (folder / FILE_NAME).write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -151,7 +162,11 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise ValueError(f"{path} is damaged ({field}: {first['msg']}): restore it, or train again") from None
-    if len(manifest.quality) != manifest.model.n_layers:
+    blocks = {row.layer for row in manifest.quality if row.sublayer}
+    n_rows = (
+        len(blocks & set(range(manifest.model.n_layers))) if kind == "transcoder" else len(manifest.quality)
+    )
+    if n_rows != manifest.model.n_layers:
         raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
     _check_links(folder)
     return manifest

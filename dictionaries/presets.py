@@ -27,3 +27,10 @@ WITH_TOKEN_FEATURES = {
     "standard": replace(PRESETS["standard"], tokens=240_000, held_out_tokens=12_000),
     "full": PRESETS["full"],
 }
+
+# A transcoder does not start near its target as an SAE does, so a short run needs larger steps.
+FOR_TRANSCODERS = {
+    "quick": replace(PRESETS["quick"], learning_rate=4e-3),
+    "standard": replace(PRESETS["standard"], learning_rate=3e-3),
+    "full": PRESETS["full"],
+}

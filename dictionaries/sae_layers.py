@@ -1,4 +1,4 @@
-"""The features born in one layer of an SAE or a crosscoder, as a `Layer`."""
+"""The features born in one layer of an SAE, a transcoder or a crosscoder, as a `Layer`."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from sae_lens import SAE
 from torch import Tensor
 
 from dictionaries.architectures.crosscoder import Crosscoder, pair
+from dictionaries.coders import HeadMix
 from dictionaries.layers import Layer, centre
 
 _SAE_LENS_NORM_EPS = 1e-5
@@ -77,6 +78,15 @@ class SaeLayer:
         if (scale := self.scale(x)) is not None:
             rows = rows / (scale[:, None] + _SAE_LENS_NORM_EPS * self._layer_normed)
         return centre(rows) if self.centred or self._layer_normed else rows, offsets
+
+    def skipping(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"] | None:
+        if not hasattr(self.sae, "W_skip"):
+            return None
+        return centre(self.sae.W_skip).T if self.centred else self.sae.W_skip.T
+
+    @property
+    def mix(self) -> HeadMix | None:
+        return HeadMix(self.sae.head_mix, self.sae.cfg.k) if hasattr(self.sae, "head_mix") else None
 
     @property
     def _rescaled(self) -> bool:

@@ -19,7 +19,7 @@ import statistics
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
@@ -32,6 +32,7 @@ import psutil
 import timing
 import torch
 from autograd_baseline import Baseline
+from safetensors.torch import load_file
 from sally import SALLY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -66,6 +67,7 @@ class Bench:
         if (manifest := dictionaries.Dictionaries.load(self.folder).manifest) is None:
             raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
         self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
+        self.k = manifest.settings.k
         print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")
         # Prose that every machine has: the language reference that comes with Python.
         text = options.text.read_text() if options.text else " ".join(topics["specialnames"].split())
@@ -94,13 +96,23 @@ class Bench:
         for length in LENGTHS:
             graphs: dict[str, list[Any]] = {name: [] for name in tracers}
             traces = (partial(trace, tracers[name], self.prompts(length), graphs[name]) for name in tracers)
-            plain, *traced = timing.in_turns([partial(forward, self.prompts(length)), *traces], self.repeats)
+            work = [partial(forward, self.prompts(length)), self.encoding(length), *traces]
+            plain, encoding, *traced = timing.in_turns(work, self.repeats)
+            beyond = [whole - part for whole, part in zip(traced[0], encoding, strict=True)]
             print(f"{length:5,} tokens: forward {statistics.median(plain):.2f} s")
             for name, seconds in zip(tracers, traced, strict=True):
                 print(
                     f"  {name}: {statistics.median(seconds):.2f} s, which is {timing.ratio(seconds, plain)} "
                     f"passes; largest file {max(map(file_bytes, graphs[name])) / 1e6:.1f} MB"
                 )
+            print(f"  dictionaries, beyond their encoding: {timing.ratio(beyond, plain)} passes")
+
+    def encoding(self, length: int) -> Callable[[], object]:
+        """Every encoder's product and its top k, on as many rows as a prompt has."""
+        files = sorted(self.folder.glob("*/sae_weights.safetensors"))
+        encoders = [load_file(file)["W_enc"].to(self.device, copy=True) for file in files]
+        x = torch.randn(length - 1, encoders[0].shape[-2], device=self.device)
+        return lambda: [(x @ encoder).topk(self.k, sorted=False) for encoder in encoders]
 
     def baseline(self) -> None:
         if self.checkout is None:

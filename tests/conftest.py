@@ -12,7 +12,7 @@ import attribution
 from dictionaries.corpus.cache import write_shard
 from dictionaries.tokens import calibrating
 
-pytest_plugins = ["browsing", "commands"]
+pytest_plugins = ["browsing", "coded", "commands"]
 
 
 @dataclass

@@ -199,8 +199,9 @@ def test_sparsify_saes_read_a_blocks_raw_output_less_the_decoder_bias(gpt2, tmp_
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("layers.1.mlp", {}, "not the residual stream"),
-        ("layers.1", {"transcode": True}, "trained with transcode"),
+        ("layers.1.mlp.act", {}, "which qktrace cannot use"),
+        ("layers.1", {"transcode": True}, "which qktrace cannot use"),
+        ("layers.1", {"skip_connection": True}, "an SAE with skip_connection"),
     ],
 )
 def test_other_sparsify_coders_are_refused(gpt2, tmp_path, name, config, message):
@@ -267,8 +268,8 @@ def test_published_saes_are_evaluated_scanned_and_labelled(gpt2, tmp_path):
 @pytest.mark.parametrize(
     ("saes", "message"),
     [
-        (lambda m: [stock(m, "blocks.1.hook_mlp_out")], "not the residual stream"),
-        (lambda m: [stock(m, "blocks.1.hook_resid_mid")], "not the residual stream"),
+        (lambda m: [stock(m, "blocks.1.mlp.hook_post")], "which qktrace cannot use"),
+        (lambda m: [stock(m, "blocks.1.hook_resid_mid")], "which qktrace cannot use"),
         (lambda m: [stock(m, None)], "does not say where it reads"),
         (lambda m: [stock(m, "blocks.0.hook_resid_pre")], "no SAE past the embeddings"),
         (
@@ -280,7 +281,7 @@ def test_published_saes_are_evaluated_scanned_and_labelled(gpt2, tmp_path):
         (lambda m: [stock(m, "h.0", options={"d_in": 8})], "SAEs of size 8"),
         (
             lambda m: [stock(m, "h.0", "transcoder", options={"d_out": 32, "apply_b_dec_to_input": False})],
-            "linear decoder",
+            "which qktrace cannot use",
         ),
         (
             lambda m: [stock(m, "h.0", "temporal", options={"n_heads": 1, "bottleneck_factor": 2})],

@@ -1,5 +1,6 @@
 """Killed runs, existing folders, rounds and several processes."""
 
+import json
 import os
 import socket
 import subprocess
@@ -41,6 +42,8 @@ def fail_at(monkeypatch, owner, name, call):
         ({}, trainer.TeamTrainer, "step", 50),
         ({"kind": "crosscoder"}, trainer.TeamTrainer, "step", 17),
         ({"architecture": "batchtopk"}, trainer.TeamTrainer, "step", 17),
+        ({"kind": "transcoder"}, trainer.TeamTrainer, "step", 50),
+        ({"kind": "transcoder", "attention": "mtc", "focus": ()}, trainer.TeamTrainer, "step", 5),
         ({}, results, "write_manifest", 1),
         ({"token_features": True}, rests, "_subtract", 3),
         ({"token_features": True}, rests, "train_classes", 1),
@@ -52,12 +55,12 @@ def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch:
         needed = fail_at(patch, owner, name, None)
-        whole = attribution.train(gpt2.model, tmp_path / "whole", **SETTINGS, **options)
+        whole = attribution.train(gpt2.model, tmp_path / "whole", **SETTINGS | options)
     calls = fail_at(monkeypatch, owner, name, call)
     with pytest.raises(KeyboardInterrupt):
-        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, **options)
+        attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS | options)
     assert not (tmp_path / "dicts").exists()
-    assert attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS, **options) == whole
+    assert attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS | options) == whole
     assert len(calls) == len(needed) + 1  # nothing was done twice
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dicts", "whole"]
 
@@ -164,8 +167,18 @@ with open(f"steps_{os.environ['RANK']}", "w") as file:
 """
 
 
-@pytest.mark.parametrize("token_features", [False, True])
-def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, monkeypatch, token_features):
+@pytest.mark.parametrize(
+    ("options", "part", "shares"),
+    [
+        ({}, "layer_1", {256}),
+        ({"token_features": True}, "layer_1", {256}),
+        ({"kind": "transcoder", "attention": "mtc", "focus": ()}, "attention_0", {256, 17 * 15}),
+    ],
+)
+def test_two_processes_survive_a_death_and_train_what_one_does(
+    gpt2, tmp_path, monkeypatch, options, part, shares
+):
+    settings = SETTINGS | options
     (tmp_path / "worker.py").write_text(WORKER)
 
     def torchrun(die_at):
@@ -180,14 +193,14 @@ def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, m
             "--master-addr=127.0.0.1",
         ]
         command += [f"--master-port={port}", "worker.py", "train", gpt2.model, "--out=dicts"]
-        command += [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-        command += ["--token-features"] * token_features
+        flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if value}
+        command += [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         env = {**os.environ, "DIE_AT": str(die_at), "GLOO_SOCKET_IFNAME": loopback}
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
 
     steps = fail_at(monkeypatch, trainer.TeamTrainer, "step", None)
-    alone = attribution.train(gpt2.model, tmp_path / "alone", **SETTINGS, token_features=token_features)
+    alone = attribution.train(gpt2.model, tmp_path / "alone", **settings)
     killed = torchrun(die_at=45)
     assert killed.returncode != 0 and not (tmp_path / "dicts").exists()
     resumed = torchrun(die_at=0)
@@ -195,14 +208,12 @@ def test_two_processes_survive_a_death_and_train_what_one_does(gpt2, tmp_path, m
     assert "Resuming" in resumed.stderr and resumed.stdout.count("Saved in") == 1
     # The leader may have been stopped while it saved the last step that both took.
     n_steps = sum(own.sae.cfg.d_sae == tiny.WIDTH for own, _ in steps)  # not those that find classes
-    taken = [(tmp_path / f"steps_{rank}").read_text() for rank in (0, 1)]
-    assert taken in [[f"{[256] * (n_steps - done)}\n"] * 2 for done in (43, 44)]
+    first, second = (json.loads((tmp_path / f"steps_{rank}").read_text()) for rank in (0, 1))
+    assert first == second and set(first) == shares and n_steps - len(first) in (43, 44)
 
     together = Dictionaries.load(tmp_path / "dicts").manifest
     assert together.corpus == alone.corpus
-    weights = [
-        load_file(tmp_path / run / "layer_1" / "sae_weights.safetensors") for run in ("alone", "dicts")
-    ]
+    weights = [load_file(tmp_path / run / part / "sae_weights.safetensors") for run in ("alone", "dicts")]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
     assert [q.variance_explained for q in together.quality] == pytest.approx(
         [q.variance_explained for q in alone.quality], abs=2e-3

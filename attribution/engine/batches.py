@@ -38,6 +38,12 @@ class BatchGradients:
 
     x: Sequence[Stream]
     z: Sequence[Float[Tensor, "batch position head d_head"]]
+    attention: Sequence[Stream]  # of what each block's attention writes
+
+    def by_depth(self, row: int) -> dict[int, Float[Tensor, "position d_model"]]:
+        """One prompt's."""
+        even = {2 * layer: gradient[row] for layer, gradient in enumerate(self.x)}
+        return even | {2 * layer + 1: gradient[row] for layer, gradient in enumerate(self.attention)}
 
 
 def run_batch(transformer: Transformer, tokens: Int[Tensor, "batch position"]) -> BatchPass:
@@ -87,11 +93,12 @@ class Contrasted:
         points = midpoints(steps)
         x = [torch.zeros_like(stream) for stream in self.prompt.x]
         z = [torch.zeros_like(mixed) for mixed in self.prompt.z]
+        written = [torch.zeros_like(stream) for stream in self.prompt.mlp]
         for point in points:
             embeddings = self.prompt.x[0].lerp(self.baseline.x[0], point)[:, self.start :]
-            for total, gradient in zip([*x, *z], self._gradients_at(embeddings), strict=True):
+            for total, gradient in zip([*x, *z, *written], self._gradients_at(embeddings), strict=True):
                 total[:, self.start :].add_(gradient, alpha=1 / len(points))
-        return BatchGradients(x, z)
+        return BatchGradients(x, z, written)
 
     def effects(self, gradients: BatchGradients) -> Float[Tensor, "batch position writer"]:
         """`g . (c - c_baseline)` of the embeddings, and then of each layer's heads and its MLP."""
@@ -124,19 +131,21 @@ class Contrasted:
 
     @torch.enable_grad()
     def _gradients_at(self, embeddings: Stream) -> Sequence[Tensor]:
-        """Those of `x_0..x_L`, and then of each `z`."""
+        """Those of `x_0..x_L`, then of each `z`, and then of what each attention writes."""
 
-        def step(layer: int, x: Stream) -> tuple[Tensor, Tensor]:
+        def step(layer: int, x: Stream) -> tuple[Tensor, ...]:
             done = self._rerun(layer, x)
-            return done.output, done.attention.z
+            return done.output, done.attention.z, done.attention.write
 
-        run: Callable[..., tuple[Tensor, Tensor]] = step
+        run: Callable[..., tuple[Tensor, ...]] = step
         if self.transformer.blocks.copied_bytes:  # autograd would hold every block's upcast weights
             run = partial(checkpoint, step, use_reentrant=False)
         x = [embeddings.detach().requires_grad_()]
         z = []
+        written = []
         for layer in range(len(self.prompt.z)):
-            output, mixed = run(layer, x[-1])
+            output, mixed, write = run(layer, x[-1])
+            written.append(write)
             x.append(output)
             z.append(mixed)
-        return torch.autograd.grad(self._measure(x[-1]).sum(), [*x, *z])
+        return torch.autograd.grad(self._measure(x[-1]).sum(), [*x, *z, *written])

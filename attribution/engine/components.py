@@ -35,6 +35,10 @@ def node_ids(names: Names) -> Int[Tensor, "n"]:
     return ((layer * 2**20 + position) * 2**29 + unit) * 2**5 + kind
 
 
+def births(names: Names) -> Int[Tensor, "n"]:
+    return 2 * names[:, 1] + names.new_tensor(DEPTH_OFFSETS)[names[:, 0]]
+
+
 @dataclass(frozen=True, eq=False)
 class Components:
     """Component `i` is `activation[i] * directions[row[i]]`. They are in order of position.
@@ -83,6 +87,12 @@ class Components:
         directions = self.directions.index_select(0, used)
         return Components(self.depth, self.names[chosen], self.activation[chosen], row, directions)
 
+    def where(self, chosen: Bool[Tensor, "n"]) -> "Components":
+        """As indexing, but it shares all the directions and copies none. That suits a choice of most."""
+        return Components(
+            self.depth, self.names[chosen], self.activation[chosen], self.row[chosen], self.directions
+        )
+
     @property
     def kind(self) -> Int[Tensor, "n"]:
         return self.names[:, 0]
@@ -116,7 +126,7 @@ class Components:
     @cached_property
     def born(self) -> Int[Tensor, "n"]:
         """The depth at which each enters the stream."""
-        return 2 * self.layer + self.row.new_tensor(DEPTH_OFFSETS)[self.kind]
+        return births(self.names)
 
     @property
     def is_new(self) -> Bool[Tensor, "n"]:

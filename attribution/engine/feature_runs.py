@@ -1,27 +1,33 @@
 """Real runs in which only some features are left to the model, and all others are the baseline's."""
 
 from collections import deque
-from collections.abc import Callable, Container
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.bases.residual import ResidualBasis
+from attribution.engine.bases.basis import Keeps
+from attribution.engine.coded_writes import coded_write
 from attribution.engine.components import Components
+from attribution.models.sites import SublayerPass
+from attribution.models.sublayers.block import BlockPass
+from dictionaries.coders import split_outputs
+from dictionaries.sublayers import Sublayer
+from graphs.schema.kinds import ERRORS
 
-# For each of some components and each run: whether the run leaves it as the model computes it.
-Keeps = Callable[[Components], Bool[Tensor, "run component"]]
+if TYPE_CHECKING:
+    from attribution.engine.bases.residual import ResidualBasis
+    from attribution.engine.bases.transcoders import TranscoderBasis
 
 
 def run_with_features(
-    own: ResidualBasis, baseline: ResidualBasis, keeps: Keeps, n_runs: int, layers: Container[int], start: int
+    own: "ResidualBasis", baseline: "ResidualBasis", keeps: Keeps, n_runs: int, start: int
 ) -> Float[Tensor, "run d_model"]:
-    """`x_L` at the last position. In each of `layers` the stream is split, and what is not kept is replaced.
+    """In each layer that has features the stream is split, and what is not kept is replaced.
 
-    The two prompts are the same before `start`. Token features would carry the prompt's token into a stream
-    that no longer has it. So each residual is split with the tokens of the prompt that it is nearer to.
+    Token features would carry the prompt's token into a stream that no longer has it. So each residual is
+    split with the tokens of the prompt that it is nearer to.
     """
     forward = own.forward
     positions = forward.positions[start:]
@@ -39,7 +45,7 @@ def run_with_features(
         for queue in waiting:
             queue.append(x.flatten(0, 1))
         tables = list(map(next, splits))
-        if layer not in layers:
+        if not (layer in own.layers or own.knows_tokens):
             continue
         live = [_kept_in_own_run(table, keeps, len(positions), len(rows)).view_as(x) for table in tables]
         clean, other = (basis.forward.residuals[layer][start:] for basis in (own, baseline))
@@ -47,6 +53,48 @@ def run_with_features(
         table = baseline.components(2 * layer)
         held = [_total(table, kept, len(forward.span))[start:] for kept in keeps(table)]
         x = other + live[0].where(is_nearer[..., None], live[-1]) - torch.stack(held)
+    return x[:, -1]
+
+
+def run_with_coders(
+    own: "TranscoderBasis", baseline: "TranscoderBasis", keeps: Keeps, n_runs: int
+) -> Float[Tensor, "run d_model"]:
+    """Each sublayer that has a dictionary is split as it runs, and what is not kept is replaced."""
+    forward = own.forward
+    length = len(forward.span) - 1
+    rows = torch.arange(n_runs * length, device=forward.positions.device)
+    running: dict[Sublayer, SublayerPass] = {}
+    splits = split_outputs(own.coded.coders.values(), lambda site: running[site.sublayer].value(site.place))
+    tables: list[tuple[Components, Components]] = []  # of the runs and of the baseline
+
+    def replaced(live: Components, held: Components) -> Float[Tensor, "run position d_model"]:
+        taken = _kept_in_own_run(live, lambda table: ~keeps(table), length, len(rows)).unflatten(
+            0, (n_runs, -1)
+        )
+        return torch.stack([_total(held, ~kept, length + 1)[1:] for kept in keeps(held)]) - taken
+
+    def change(sublayer: Sublayer, done: BlockPass) -> Float[Tensor, "run position d_model"]:
+        running[sublayer] = SublayerPass.of(forward.block(sublayer.block), done, sublayer.kind)
+        live = coded_write(next(splits), running[sublayer], rows, forward.centre, 0)
+        held = baseline.coded[sublayer.depth]
+        running.clear()
+        keeps_errors = keeps(held.table[held.table.is_among(ERRORS)])[:, :, None]  # a bias goes with them
+        total = (
+            replaced(live.table, held.table)
+            + (held.bias - live.bias.unflatten(0, (n_runs, -1))) * ~keeps_errors
+        )
+        for older in tables if sublayer.depth in own.growing else ():
+            total += replaced(*(own.later_write(table, sublayer.depth) for table in older))
+        if own.growing and sublayer.kind == "mlp":
+            tables.append((live.table, held.table))
+        return total
+
+    x = forward.residuals[0][1:].expand(n_runs, -1, -1)
+    for layer in range(forward.n_layers):
+        done = forward.rerun_block(layer, x)
+        if 2 * layer + 1 in own.coded.coders:
+            done = forward.rerun_block(layer, x, change(Sublayer(layer, "attention"), done))
+        x = done.output + (change(Sublayer(layer, "mlp"), done) if 2 * layer + 2 in own.coded.coders else 0)
     return x[:, -1]
 
 
@@ -58,5 +106,4 @@ def _kept_in_own_run(
 
 
 def _total(table: Components, kept: Bool[Tensor, "component"], n_rows: int) -> Float[Tensor, "row d_model"]:
-    columns = {name: getattr(table, name)[kept] for name in ("names", "activation", "row")}
-    return replace(table, **columns).total(n_rows)
+    return table.where(kept).total(n_rows)

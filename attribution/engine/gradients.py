@@ -37,6 +37,7 @@ class Gradients:
     attention_effect: Float[Tensor, ""]  # the summed size of that effect over all triples
     outputs: tuple[NodeName, ...]
     output_values: Float[Tensor, "output"]
+    by_pattern: Float[Tensor, "head key"] | None  # as in `OfAttention`
 
 
 def effects(components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
@@ -53,6 +54,8 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         (real,) = torch.autograd.grad(objective.total(x), x)
     weighted = objective.weight[:, None] * objective.readings.vectors
     frozen = torch.zeros_like(real).index_add_(0, objective.readings.position, weighted)
+    if objective.of_attention is not None:
+        frozen = objective.of_attention.frozen
 
     pair = torch.stack([real, frozen])
     kept = {objective.depth: pair}
@@ -80,6 +83,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         total,
         objective.outputs,
         objective.readings.value,
+        None if objective.of_attention is None else objective.of_attention.by_pattern,
     )
 
 
@@ -113,6 +117,8 @@ def score_gradients(
         by_attention[cell] = gradients.output_values[0] / pattern[cell].clamp(
             min=torch.finfo(pattern.dtype).tiny
         )
+    if gradients.by_pattern is not None and first.layer == layer and first.position in queries:
+        by_attention[:, queries.index(first.position)] = gradients.by_pattern
     result = pattern * (by_attention - (pattern * by_attention).sum(-1, keepdim=True))
     if (cap := forward.block(layer).attention.soft_cap) is not None:
         result *= 1 - (scores / cap).tanh().square()

@@ -12,11 +12,21 @@ from attribution.engine.edges import RESIDUAL, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.metrics import Measurement
 from attribution.engine.qk import FrozenSide, head_input
+from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.tiles import HeadInputs
 from attribution.models.transformer import Transformer
 from graphs.schema.names import NodeName
 
 Total = Callable[[Float[Tensor, "... position d_model"]], Float[Tensor, "..."]]
+
+
+@dataclass(frozen=True)
+class OfAttention:
+    """What a number that reads many keys through many heads has in place of one reading."""
+
+    value: Callable[[AttentionPass], Float[Tensor, "..."]]  # of a pass at the prompt's last positions
+    frozen: Float[Tensor, "position d_model"]  # its gradient in the frozen model
+    by_pattern: Float[Tensor, "head key"]  # its derivative by the attention from its position
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Objective:
     component: Components | None = None  # the output, if it is a component and not a readout
     # If one head gives `T`: the same function, of that block's queries, keys and values.
     of_heads: Callable[[HeadInputs], Float[Tensor, "..."]] | None = None
+    of_attention: "OfAttention | None" = None  # if it is a feature or an error of attention's output
     label: str = ""  # of the output, if its name does not say what it is
     twin: "Objective | None" = None  # the same number on a counterfactual prompt
 

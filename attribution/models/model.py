@@ -1,7 +1,7 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import dropwhile
 from typing import Any
@@ -16,10 +16,14 @@ from attribution.models.behaviour import behaviour_scores, roles
 from attribution.models.branching import BranchingReader
 from attribution.models.cached_reader import CachedReader
 from attribution.models.hurrying import hurried
+from attribution.models.sites import OF_HEADS, module_of, output_with, written
+from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
 from attribution.models.watch import Watch
+from dictionaries.corpus.layout import Layout
 from dictionaries.manifest import Precision
+from dictionaries.sublayers import Site
 from graphs.schema.names import Extent
 
 # Text, token ids, what a tokenizer returned, or a chat's messages, each with a role and a content.
@@ -61,6 +65,10 @@ class Model:
     @property
     def d_model(self) -> int:
         return self.transformer.embedding.table.shape[1]
+
+    @property
+    def has_post_norms(self) -> bool:
+        return bool(self.n_layers) and self.transformer.blocks[0].mlp.post_norm is not NO_NORM
 
     @property
     def centred(self) -> bool:
@@ -115,6 +123,25 @@ class Model:
 
     def reader(self, batch: int, length: int) -> CachedReader:
         return CachedReader(self.transformer, batch, length)
+
+    def layout(self, sites: Iterable[Site], length: int) -> Layout:
+        """The sites must be in the order of their blocks."""
+        d_heads = self.n_heads * self.transformer.blocks.shape.d_head
+        widths = {"pattern": self.n_heads * length, **dict.fromkeys(OF_HEADS, d_heads)}
+        return Layout({site: widths.get(site.place, self.d_model) for site in sites}, self.d_model, length)
+
+    def viewed(self, layout: Layout) -> "Model":
+        return _Viewed(**{field.name: getattr(self, field.name) for field in fields(Model)}, columns=layout)
+
+    def written(self, site: Site, directions: Float[Tensor, "n width"]) -> Float[Tensor, "n d_model"]:
+        block = self.transformer.blocks[site.sublayer.block]
+        return written(module_of(block, site.sublayer.kind), site.place, directions)
+
+    def run_with(
+        self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
+    ) -> Float[Tensor, "batch n d_model"]:
+        layer = site.sublayer.block
+        return self.run_from(layer + 1, output_with(self.transformer.blocks[layer], site, value, x))
 
     def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchingReader:
         return BranchingReader(self.transformer, contexts, n)
@@ -175,6 +202,20 @@ class Model:
             f"the prompt has {n_tokens} tokens with BOS, and {self.name or 'the model'} takes "
             f"at most {self.context}: shorten it"
         )
+
+
+@dataclass(frozen=True)
+class _Viewed(Model):
+    """Its layers are a layout's columns, and then x_L to sample from."""
+
+    columns: Layout
+
+    @property
+    def n_layers(self) -> int:
+        return self.columns.n_columns + 1
+
+    def reader(self, batch: int, length: int) -> CachedReader:
+        return CachedReader(self.transformer, batch, length, self.columns)
 
 
 def _items_of(prompt: Prompt) -> list[Any]:

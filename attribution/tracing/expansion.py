@@ -16,14 +16,14 @@ from attribution.tracing.finding import find_component
 from attribution.tracing.host import to_numpy
 from attribution.tracing.memory import edge_bytes
 from attribution.tracing.nodes import NodeIndex, component_nodes, components_in, node_cosines
-from attribution.tracing.request import check_exists
+from attribution.tracing.request import check_exists, check_is_node
 from attribution.tracing.selection import find_candidates
 from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget
 from graphs.analysis.influence import kept_incoming
 from graphs.analysis.subgraphs import subgraph
 from graphs.schema.annotations import renamed
-from graphs.schema.kinds import READOUTS, TARGETS, WRITES, Kind
+from graphs.schema.kinds import READOUTS, TARGETS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.tables import Edges, GraphData, Nodes, shown_units, stacked, taken
@@ -81,8 +81,7 @@ def _parse(state: PromptState, data: GraphData, outputs: dict[str, NodeName], na
     if node.kind not in TARGETS:
         choices = "a head, a neuron, an MLP" if state.basis.name == "writes" else "a feature, an error"
         raise ValueError(f"{name} has no inputs: choose {choices} or one of the outputs")
-    if node.kind in WRITES and state.basis.name != "writes":
-        raise ValueError(f"{name} is no node of a graph of features: trace the prompt with no dictionaries")
+    check_is_node(state.dictionaries, node)
     return node
 
 

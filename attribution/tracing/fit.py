@@ -1,11 +1,14 @@
 """How well the dictionaries suit one prompt, and what a reader must be warned of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from attribution.engine.bases.transcoders import TranscoderBasis
+from attribution.tracing import sublayer_fit
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
+from graphs.schema.tables import SublayerFit
 
 _ERROR_RATIO = 2.5
 _L0_RATIO = 2.0
@@ -23,22 +26,29 @@ class Fit:
     added_to_older: list[float] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     by_token_features: list[float] = field(default_factory=list)
+    sublayers: list[SublayerFit] = field(default_factory=list)
 
 
-def measure(state: PromptState, dictionaries: Attached) -> Fit:
+def measure(state: PromptState) -> Fit:
+    if (dictionaries := state.dictionaries) is None:
+        return Fit()
     layers = range(1, state.model.n_layers + 1)
     focus = [] if dictionaries.manifest is None else list(dictionaries.manifest.corpus.focus)
     focused = {token for prompt in focus for token in state.model.encode(prompt)}
+    share = sum(token in focused for token in state.token_ids[1:]) / (len(state.token_ids) - 1)
+    general = Fit(focus, share, warnings=_general_warnings(state, dictionaries))
+    if isinstance(state.basis, TranscoderBasis):
+        rows, warnings = sublayer_fit.measure(state.basis, dictionaries)
+        return replace(general, sublayers=rows, warnings=general.warnings + warnings)
     explained = [_variance_explained(state, dictionaries, layer) for layer in layers]
-    return Fit(
-        focus=focus,
-        focused_share=sum(token in focused for token in state.token_ids[1:]) / (len(state.token_ids) - 1),
+    return replace(
+        general,
         undecomposed=[layer for layer in layers if layer not in dictionaries.decomposed],
         variance_explained=explained,
         added_to_older=[
             _added_to_older(state, layer) for layer in layers[:-1] if dictionaries.kind == "crosscoder"
         ],
-        warnings=_warnings(state, dictionaries, explained),
+        warnings=general.warnings + _warnings(state, dictionaries, explained),
         by_token_features=[
             _by_token_features(state, dictionaries, layer) for layer in layers if dictionaries.tokens
         ],
@@ -95,8 +105,7 @@ def _added_to_older(state: PromptState, layer: int) -> float:
     return float((older[1:] * written).sum() / written.square().sum())
 
 
-def _warnings(state: PromptState, dictionaries: Attached, explained: list[float | None]) -> list[str]:
-    manifest = dictionaries.manifest
+def _general_warnings(state: PromptState, dictionaries: Attached) -> list[str]:
     length = len(state.token_ids)
     found = [dictionaries.match.warning] if dictionaries.match.warning else []
     if dictionaries.context is not None and length > dictionaries.context:
@@ -104,6 +113,13 @@ def _warnings(state: PromptState, dictionaries: Attached, explained: list[float 
             f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "
             f"{dictionaries.context}: expect larger errors after that, or train with a longer context"
         )
+    return found
+
+
+def _warnings(state: PromptState, dictionaries: Attached, explained: list[float | None]) -> list[str]:
+    manifest = dictionaries.manifest
+    length = len(state.token_ids)
+    found = []
     poor = []
     unusual = []
     for layer, here in enumerate(explained, 1):

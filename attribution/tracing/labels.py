@@ -70,15 +70,23 @@ class Labels:
 
     def extract(self, units: set[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
         """The descriptions that a graph carries of these, and the spellings of the tokens in them."""
+        table, spellings = self._features.extract(unit for unit in units if unit[0] != Kind.NEURON)
         if neurons := sorted((layer, index) for kind, layer, index in units if kind == Kind.NEURON):
-            table = self._neurons.table(neurons)
-            return table, {token: self._model.spelling(token) for token in table.tokens()}
-        return self._features.extract(units)
+            of_neurons = self._neurons.table(neurons)
+            spellings |= {token: self._model.spelling(token) for token in of_neurons.tokens()}
+            table = FeatureTable.joined([table, of_neurons]) if len(table.index) else of_neurons
+        return table, spellings
 
     def _label(self, node: NodeName) -> str:
         match node.kind:
-            case Kind.FEATURE:
-                return self._features.label(node.layer, node.index)
+            case Kind.FEATURE | Kind.ATTN_FEATURE | Kind.MLP_FEATURE:
+                return self._features.label(node.layer, node.index, node.kind)
+            case Kind.ATTN_REST:
+                return f"weaker features of attention {node.layer}"
+            case Kind.SKIP:
+                return f"skip term of MLP {node.layer}"
+            case Kind.REST:
+                return "all other features"
             case Kind.ON_CLASS | Kind.AFTER_CLASS:
                 return self._features.class_label(node.kind, node.index)
             case Kind.ON | Kind.ON_TOKEN:

@@ -25,6 +25,7 @@ _CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
 _COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
 _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
 _USUAL_L0 = 32.0  # for SAEs that do not say
+_CODED_COPIES = 3  # of a sublayer's active decoder rows
 _TASK_TOKENS = 512  # in a batch. On a CPU more are no faster
 _TASK_READINGS = 250  # vectors at a position, while the routes into the leading heads are followed
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -136,11 +137,13 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
     blocks = model.transformer.blocks
     sizes = blocks.sizes(n)
     d_heads = blocks.shape.n_heads * blocks.shape.d_head
-    if (
-        dictionaries is None
-    ):  # a table for each sublayer, and each MLP's vectors once more when they are joined
+    if dictionaries is None or dictionaries.coders:
+        # A table for each sublayer, and each MLP's vectors once more when they are joined.
         vectors: list[float] = [n] * (2 * model.n_layers + 1)
         n_components = sum(vectors)
+        for coder in dictionaries.coders if dictionaries else ():
+            vectors[coder.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * _USUAL_L0, coder.features.width)
+            n_components += n * _USUAL_L0
     else:
         vectors, n_components = _feature_tables(model, dictionaries, n)
     residuals_and_gradients = n * (model.n_layers + 1 + 2 * len(vectors))
@@ -186,8 +189,9 @@ def expected_edges(
     """Estimates a graph's edges before the model runs. With a budget it is too low: kept nodes bunch up."""
     extent = model.extent(n)
     read = wiring_of(extent, outputs)
-    if dictionaries is None:
-        n_nodes, n_edges = _of_writes(model, extent, read)
+    if dictionaries is None or dictionaries.coders:
+        coded = {coder.sublayer.depth for coder in dictionaries.coders} if dictionaries else set()
+        n_nodes, n_edges = _of_writes(model, extent, read, coded)
     else:
         n_nodes, n_edges = _of_features(model, dictionaries, extent, read)
     return n_edges * (1.0 if max_nodes is None else min(1.0, max_nodes / max(n_nodes, 1))) ** 2
@@ -212,15 +216,17 @@ def _of_features(
     return float((born[layer[found]] + 2).sum()), float(n_edges.sum())
 
 
-def _of_writes(model: Model, extent: Extent, outputs: Wiring) -> tuple[float, float]:
+def _of_writes(model: Model, extent: Extent, outputs: Wiring, coded: set[int]) -> tuple[float, float]:
     """Nodes and edges with every key and neuron opened, up to the outputs' depth and position."""
     position = np.arange(1.0, outputs.stop.max())
     sources = np.ones_like(position)  # at each position
     n_edges = 0.0
-    for window in extent.windows[: outputs.reads.max() // 2]:
+    for layer, window in enumerate(extent.windows[: outputs.reads.max() // 2]):
         seen = window or extent.n_positions
-        n_edges += model.n_heads * np.minimum(position[::-1], seen) @ sources
-        sources = sources + model.n_heads * np.minimum(position, seen)
-        n_edges += model.n_neurons * sources.sum()
-        sources = sources + model.n_neurons
+        is_coded = 2 * layer + 1 in coded
+        n_edges += (_USUAL_L0 if is_coded else model.n_heads) * np.minimum(position[::-1], seen) @ sources
+        sources = sources + (_USUAL_L0 if is_coded else model.n_heads * np.minimum(position, seen))
+        of_mlp = _USUAL_L0 if 2 * layer + 2 in coded else model.n_neurons
+        n_edges += of_mlp * sources.sum()
+        sources = sources + of_mlp
     return float(sources.sum()), float(n_edges)

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 
 from attribution.engine.bases.basis import Basis
 from attribution.engine.components import Components, Names, names_of, node_ids, node_names, places_of
-from attribution.engine.gradients import Gradients, effects
+from attribution.engine.gradients import Gradients
 from attribution.engine.objective import Objective
 from attribution.tracing.host import to_numpy
 from attribution.tracing.state import PromptState
@@ -83,8 +83,8 @@ def component_nodes(state: PromptState, gradients: Gradients, groups: Sequence[C
         names,
         _labels(state, node_names(names)),
         activations,
-        effect=torch.cat([effects(group, gradients.real) for group in groups]),
-        frozen_effect=torch.cat([effects(group, gradients.frozen) for group in groups]),
+        effect=torch.cat([state.basis.effects(group, gradients.real) for group in groups]),
+        frozen_effect=torch.cat([state.basis.effects(group, gradients.frozen) for group in groups]),
     )
 
 
@@ -119,7 +119,7 @@ def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components])
     They join the copies of one concept that each layer's dictionary finds again. Writes have no such copies.
     """
     found = [Cosines(np.empty(0, np.int32), np.empty(0, np.int32), nodes.effect[:0])]
-    if state.basis.name == "writes":
+    if state.basis.has_sums:
         return found[0]
     index = NodeIndex(nodes, state.model.device)
     vectors = state.forward.residuals[0].new_zeros(len(nodes), state.model.d_model)

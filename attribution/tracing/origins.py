@@ -1,7 +1,6 @@
 """Finding what a saved graph was traced with, and checking that it is still the same."""
 
 import math
-from pathlib import Path
 
 from attribution.models.model import Model
 from attribution.tracing.request import fingerprint_of
@@ -18,11 +17,11 @@ def dictionaries_of(made: Provenance) -> str | None:
     """The folder or the release of a graph's dictionaries, if it has any."""
     if not made.dictionaries_fingerprint:
         return None
-    from dictionaries.published.loading import is_release  # which imports sae_lens
+    from dictionaries.published.sources import can_exist, names_in  # which imports sae_lens
 
     if not made.dictionaries:
         raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
-    if not Path(made.dictionaries).is_dir() and not is_release(made.dictionaries):
+    if not all(map(can_exist, names_in(made.dictionaries))):
         raise FileNotFoundError(
             f"the graph's dictionaries are no longer at {made.dictionaries}: say where they are "
             "(--dictionaries)"

@@ -16,9 +16,12 @@ from attribution.targets import Against, AttentionScore, Direction, Estimate, Re
 from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
+from dictionaries.coders import Coder
+from dictionaries.sublayers import Sublayer
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import (
     CLASSES,
+    CODED,
     FEATURES,
     KINDS,
     OWN_TOKENS,
@@ -77,9 +80,9 @@ def fingerprint_of(dictionaries: Attached | None) -> str:
 
 
 def chosen_reading(reading: Reading | None, dictionaries: Attached | None) -> Reading:
-    """Checks a reading. By default features read by their decoder, and heads and neurons by the effect."""
+    """Checks a reading. By default a residual's features read by the decoder, and all else by the effect."""
     if reading is None:
-        return "effect" if dictionaries is None else "decoder"
+        return "effect" if dictionaries is None or dictionaries.coders else "decoder"
     if reading not in get_args(Reading):
         raise ValueError(f"reading is {reading!r}: choose decoder or encoder, or effect")
     if reading == "encoder" and dictionaries is None:
@@ -239,6 +242,8 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
             f"{node} cannot be a target with no dictionaries: choose a head's write from one key such as "
             "L4:h11k5@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
+    if dictionaries is not None and dictionaries.coders:
+        return _of_a_sublayer(model, dictionaries, node)
     if dictionaries is not None and (
         node.kind not in (*FEATURES, Kind.ERROR) or 0 in (node.layer, node.position)
     ):
@@ -253,6 +258,46 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
     return node
 
 
+def _of_a_sublayer(model: Model, dictionaries: Attached, node: NodeName) -> NodeName:
+    check_exists(model, dictionaries, node)
+    if node.kind not in (*CODED, Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
+        raise ValueError(
+            f"{node} cannot be a target: choose a feature such as L4:t732@6 or L4:a732@6, a sublayer's "
+            "error, or where there is no dictionary, a head's write from one key or a neuron"
+        )
+    check_is_node(dictionaries, node)
+    return node
+
+
+def check_is_node(dictionaries: Attached | None, node: NodeName) -> None:
+    """Refuses a head or a neuron, if dictionaries describe what it writes."""
+    if dictionaries is None or node.kind not in WRITES:
+        return
+    if not dictionaries.coders or _coder_of(dictionaries, node):
+        raise ValueError(f"{node} is no node of a graph of features: trace the prompt with no dictionaries")
+
+
+def _coder_of(dictionaries: Attached | None, node: NodeName) -> Coder | None:
+    coders = () if dictionaries is None else dictionaries.coders
+    return next((coder for coder in coders if coder.sublayer.depth == node.depth), None)
+
+
+def _check_coded(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
+    if (coder := _coder_of(dictionaries, node)) is None:
+        sublayer = Sublayer(node.layer, KINDS[node.kind].sublayer or "mlp")
+        raise ValueError(f"{node} does not exist: {sublayer} has no dictionary of its own here")
+    if node.index >= (width := coder.features.width):
+        raise ValueError(f"{node} does not exist: {coder.sublayer} has features 0-{width - 1}")
+    has = {
+        Kind.SKIP: coder.features.skipping(model.transformer.final_norm.weight) is not None,
+        Kind.ATTN_REST: coder.features.mix is not None,
+    }
+    if not has.get(node.kind, True):
+        raise ValueError(
+            f"{node} does not exist: the {coder.description} of {coder.sublayer} has no such part"
+        )
+
+
 def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
     """Refuses a feature that the dictionaries do not have, and a neuron that the model does not."""
     if node.kind in (Kind.FEATURE, Kind.ERROR) and dictionaries is None:
@@ -260,6 +305,13 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             f"{node} does not exist: with no dictionaries there are no features and no errors. Choose a head "
             "such as L4:h11@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
+    if node.kind in (Kind.FEATURE, Kind.ERROR) and dictionaries is not None and dictionaries.coders:
+        raise ValueError(
+            f"{node} does not exist: these dictionaries are of sublayers. Choose a feature such as L4:t732@6 "
+            "or L4:a732@6, or an error such as L4:mlp_error@6"
+        )
+    if node.kind in CODED:
+        _check_coded(model, dictionaries, node)
     if node.kind in TOKEN_FEATURES:
         _check_token_feature(model, dictionaries, node)
     if node.kind == Kind.FEATURE and dictionaries is not None:
@@ -267,7 +319,7 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             raise ValueError(f"{node} does not exist: layer {node.layer} has no feature components")
         if node.index >= (width := dictionaries.layers[node.layer].width):
             raise ValueError(f"{node} does not exist: its layer has features 0-{width - 1}")
-    if KINDS[node.kind].sublayer == "mlp" and max(node.index, 0) >= model.n_neurons:
+    if node.whole.kind == Kind.MLP and max(node.index, 0) >= model.n_neurons:
         has = f"neurons 0-{model.n_neurons - 1} in each MLP" if model.n_neurons else "no MLPs"
         raise ValueError(f"{node} does not exist: {model.name or 'the model'} has {has}")
 

@@ -9,7 +9,6 @@ from jaxtyping import Int
 from torch import Tensor
 
 from attribution.engine.components import Components, Names, node_ids
-from attribution.engine.gradients import effects
 from attribution.tracing.host import to_numpy
 from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget
@@ -58,8 +57,9 @@ def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
     for table in tables.values():
         row = (table.is_new & table.is_nonzero).nonzero()[:, 0]
         has_keys = bool((table.kind == Kind.HEAD_KEY).any())
-        frozen = effects(table, target.gradients.frozen if has_keys else {})
-        columns.append((table.names[row], row, effects(table, target.gradients.real)[row], frozen[row]))
+        frozen = state.basis.effects(table, target.gradients.frozen if has_keys else {})
+        real = state.basis.effects(table, target.gradients.real)
+        columns.append((table.names[row], row, real[row], frozen[row]))
     names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))
     wired = wiring_of_names(state, names)
     found = reaching(state.extent, wired, outputs)

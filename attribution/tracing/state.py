@@ -11,6 +11,7 @@ from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.differences import Differences
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.tokens import TokenBasis
+from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import names_of
 from attribution.engine.forward import ForwardPass
@@ -58,7 +59,9 @@ class PromptState:
             raise ValueError("the model gives NaN or infinite values on this prompt: check its weights")
         writes = WriteBasis(forward, budget.chunk)
         basis: Basis = writes
-        if dictionaries is not None:
+        if dictionaries is not None and dictionaries.coders:
+            basis = TranscoderBasis(forward, budget.chunk, dictionaries.coders)
+        elif dictionaries is not None:
             shared = forward, budget.chunk, dictionaries.layers, LASTING[dictionaries.kind]
             tokens = dictionaries.tokens
             basis = ResidualBasis(*shared) if tokens is None else TokenBasis(*shared, tokens)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 import numpy as np
+import torch
 
 from attribution.engine.gradients import Gradients
 from attribution.tracing.state import PromptState
@@ -23,6 +24,8 @@ _RIVALS = 2
 _COMPARED = 12  # heads at one pair of positions
 _MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer are stored
 _MOST_WRITE_TERMS = 500_000  # every head below is a row and a column
+_LONGEST_SIDE = 200  # beyond it, a matrix lists only the leading features of sublayers, and sums the others
+_LISTED = 12  # on each side of a matrix, by each of three measures
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,24 @@ def store_terms(
     most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
     chosen = []
     n_terms = 0
+    is_large = False
     for triple in _ranked(nodes, leading, loadings, head_effects):
         if n_terms < most_terms or triple in leading:
             chosen.append(triple)
-            n_terms += (1 + _RIVALS) * state.basis.side_size(triple.head.layer, triple.query) ** 2
+            size = state.basis.side_size(triple.head.layer, triple.query)
+            is_large |= size > _LONGEST_SIDE
+            n_terms += (1 + _RIVALS) * (min(size, _LONGEST_SIDE) if state.basis.has_sums else size) ** 2
 
     terms.prepare_rows(chosen)
     rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in chosen}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
+    twin = None if state.twin is None else QKTerms(state.twin)
+    if is_large and state.dictionaries is not None and state.dictionaries.coders:
+        sources = filter(None, (terms, twin))
+        found_units = (own.leading_units(t, rivals[t], _LISTED) for own in sources for t in sorted(chosen))
+        units = torch.cat(list(found_units)).unique()
+        terms = terms.listing(units)
+        twin = None if twin is None else twin.listing(units)
     # A search for inhibitory terms would work out every sum at every key.
     searched = [] if state.basis.has_sums else leading
     found = {}
@@ -65,7 +78,6 @@ def store_terms(
         pair = [triple, *(triple._replace(key=key) for key in rivals[triple][:1])]
         if led_by_an_error(contrast(*(matrices[member] for member in pair))):
             unexplained += pair
-    twin = state.twin and QKTerms(state.twin)
     return TermsToStore(
         matrices=matrices,
         by_writers=_by_triple(terms.in_basis("writes"), unexplained),

@@ -14,6 +14,7 @@ from attribution.engine.components import Components, node_ids, node_names, plac
 from attribution.engine.forward import pattern_of
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
+from attribution.engine.units import summed, unit_ids
 from attribution.tracing.similarity import term_cosines
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
@@ -53,7 +54,7 @@ class QKTerms:
         self._state = state
         self._forward = state.forward
         self._gradients = gradients
-        default = state.writes if state.basis.has_sums else state.basis
+        default = state.basis.closed
         self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
         self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
@@ -67,13 +68,35 @@ class QKTerms:
         """The terms of the same prompt in the basis that a user named."""
         state = self._state
         words = side_bases(basis, state.basis.name)
-        return self._with_bases([state.writes if word == "writes" else state.basis for word in words])
+        return self._with_bases([state.writes if word == "writes" else state.basis.closed for word in words])
 
     def like(self, other: "QKTerms") -> "QKTerms":
         """The terms of this prompt in the bases that another's are in, with the same neurons opened."""
         state = self._state
-        ours = {state.basis.name: state.basis, "writes": state.writes}
+        ours = {state.basis.name: state.basis.closed, "writes": state.writes}
         return self._with_bases([ours[basis.name].opening(basis.opened) for basis in other._bases.values()])
+
+    def listing(self, units: Int[Tensor, "unit"]) -> "QKTerms":
+        """The terms in which all features of sublayers but these are one row, or one column."""
+        listed = {basis: basis.listing(units) for basis in self._bases.values()}
+        return self._with_bases([listed[basis] for basis in self._bases.values()])
+
+    def leading_units(self, triple: Triple, rivals: Sequence[int], count: int) -> Int[Tensor, "unit"]:
+        """On each side, those with the largest terms, and the largest terms and marginals against a rival."""
+        head, query, key = triple
+        at_query = self._bases["query"].stream(2 * head.layer, [query])
+        at_keys = self._bases["key"].stream(2 * head.layer, sorted([key, *rivals[:1]]))
+        projected = self.frozen(head, "key").project(at_keys)
+        is_own = (at_keys.position == key).cpu()[:, None]
+        signed = torch.stack([projected * is_own, projected.where(is_own, -projected)], dim=1)
+        columns, keys = summed(unit_ids(at_keys.names).cpu(), signed.float())
+        queries = self.frozen(head, "query").project(at_query).float()
+        own, contrast = (queries @ side.T for side in keys.unbind(1))
+        found = []
+        for axis, units in ((1, unit_ids(at_query.names).cpu()), (0, columns)):
+            sizes = torch.stack([own.abs().amax(axis), contrast.abs().amax(axis), contrast.sum(axis).abs()])
+            found.append(units[sizes.topk(min(count, len(units))).indices.flatten()])
+        return torch.cat(found).to(at_query.names.device)
 
     def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":
         """The terms with `count` neurons taken out of their MLPs on each side: those of largest marginal."""
@@ -142,9 +165,9 @@ class QKTerms:
         positions = sorted({position for triple in triples for position in triple[1:]})
         for basis in set(self._bases.values()):
             basis.prepare(positions)
-        if any(Kind.HEAD in basis.lasting for basis in self._bases.values()):
-            below = max((triple.head.layer for triple in triples), default=0)
-            self._state.labels.prepare_heads(range(below), positions)
+        below = 2 * max((triple.head.layer for triple in triples), default=0)
+        layers = {layer for basis in self._bases.values() for layer in basis.head_layers(below)}
+        self._state.labels.prepare_heads(sorted(layers), positions)
 
     def prepare_rows(self, triples: Iterable[Triple]) -> None:
         """Finds these queries' scores, attention and gradients, a layer at a time."""

@@ -138,7 +138,7 @@ def _provenance(
 ) -> Provenance:
     model = state.model
     dictionaries = state.dictionaries
-    suitability = fit.Fit() if dictionaries is None else fit.measure(state, dictionaries)
+    suitability = fit.measure(state)
     return Provenance(
         qktrace_version=_version(),
         model=model.name,

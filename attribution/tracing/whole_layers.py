@@ -1,19 +1,30 @@
 """All of one layer's components, and all of one block's edges, with nothing pruned."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.bases.basis import Basis, Reader
-from attribution.engine.bases.openings import count_keys, every_part
+from attribution.engine.bases.openings import every_part
+from attribution.engine.bases.transcoders import TranscoderBasis
+from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import Components, node_names, places_of
+from attribution.engine.edges import PointReadings
 from attribution.engine.gradients import ByDepth
+from attribution.engine.objective import logit_objective
+from attribution.engine.through_attention import sources_of, weights_through_attention
 from attribution.targets import Reading
 from attribution.tracing.assembly import targets_in
+from attribution.tracing.finding import find_component
 from attribution.tracing.request import chosen_reading
 from attribution.tracing.state import PromptState
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
 
 _COPIES = 4  # of the vectors, while their tables are joined
+_SPREAD_COPIES = 8  # of a target's gradient at every position
 
 
 def components(state: PromptState, layer: int, neurons: bool) -> dict[str, Float[Tensor, "d_model"]]:
@@ -53,13 +64,50 @@ def edges(
     return _names(sources), [name for group in groups for name in _names(group)], weights
 
 
+def through_attention(
+    state: PromptState, names: Sequence[str], position: int
+) -> tuple[list[str], list[str], Float[Tensor, "source target"]]:
+    """As `edges`, for circuit-tracer's edges into some MLP features, or into logits at that position."""
+    basis = state.basis.closed
+    if not isinstance(basis, TranscoderBasis):
+        raise ValueError("edges through attention join transcoders' features: trace with transcoders")
+    readings = []
+    nodes = list(dict.fromkeys(map(state.extent.node, names)))
+    for node in nodes:
+        if node.kind == Kind.LOGIT:
+            output = NodeName(
+                Kind.LOGIT, state.model.n_layers + 1, position, state.model.vocabulary.checked(node.index)
+            )
+            readings.append(logit_objective(state.forward, (output,), None, ()).readings)
+        elif node.kind == Kind.MLP_FEATURE:
+            readings += basis.readings(
+                [find_component(state, node, "it has no inputs")], Reader("encoder", {})
+            )
+        else:
+            raise ValueError(
+                f"{node} has no edges through attention: choose a feature like L4:t732@6, or a logit"
+            )
+    if not readings:
+        raise ValueError("there is no target: give a feature like L4:t732@6, or a logit like logit:25737")
+    sources = [name for table in sources_of(basis) for name in _names(table)]
+    n_bytes = 2 * len(sources) * len(nodes) * state.model.dtype.itemsize
+    state.make_room(n_bytes, f"a matrix of {len(sources):,} x {len(nodes):,} edges", "give fewer targets")
+    step = max(1, basis.chunk_bytes // (_SPREAD_COPIES * state.forward.residuals[0].nbytes))
+    pieces = (PointReadings.joined(readings[start : start + step]) for start in range(0, len(readings), step))
+    return (
+        sources,
+        list(map(str, nodes)),
+        torch.cat([weights_through_attention(basis, own) for own in pieces], 1),
+    )
+
+
 def _opened(state: PromptState, depth: int, neurons: bool) -> Basis:
     """The state's basis, in which any keys that are born by `depth` are opened, and perhaps any neurons."""
-    if not state.basis.has_sums:
+    if not isinstance(state.basis, WriteBasis):
         return state.basis
     model = state.model
     n_neurons = depth // 2 * model.n_neurons * (len(state.token_ids) - 1) if neurons else 0
-    count = count_keys(state.forward, depth) + n_neurons
+    count = state.basis.count_keys(depth) + n_neurons
     remedy = "shorten the prompt" + (", or give neurons=False" if neurons else "")
     state.make_room(_COPIES * count * model.d_model * model.dtype.itemsize, f"{count:,} components", remedy)
     return state.basis.opening(every_part(state.forward, depth, neurons))

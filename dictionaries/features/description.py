@@ -45,14 +45,27 @@ def describe(
     with progress("Describing", len(cache) * len(layers)) as bar:
         for layer, own in layers.items():
             features = range(0 if earlier is None else earlier.widths[layer], own.width)
-            firings = _fire(own, cache, features, model.device, bar)
-            columns = _statistics(firings, cues) | _logits(model, own, features)
-            columns |= tested_labels(cues, firings, columns["promoted_tokens"])
+            columns = described(model, own, own.reach[:1], cache, cues, features, bar)
             if earlier is not None:
                 old = untested(earlier.widths[layer]) | earlier.columns(layer)
                 columns = {name: np.concatenate([old[name], new]) for name, new in columns.items()}
             store.write_columns(layer, columns)
     store.write_spellings([model.spelling(token) for token in range(model.n_tokens)])
+
+
+def described(
+    model: LanguageModel,
+    layer: Firing,
+    reads: range,
+    cache: ResidualCache,
+    cues: Cues,
+    features: range,
+    bar: tqdm,
+) -> Columns:
+    """The descriptions of some features of a layer, which `reads` those columns of the cache."""
+    firings = _fire(layer, reads, cache, features, model.device, bar)
+    columns = _statistics(firings, cues) | _logits(model, layer, features)
+    return columns | tested_labels(cues, firings, columns["promoted_tokens"])
 
 
 def describe_classes(
@@ -86,10 +99,13 @@ def describe_classes(
         stores[side].write_columns(CLASS_LAYER, columns)
 
 
-def _fire(layer: Firing, cache: ResidualCache, features: range, device: torch.device, bar: tqdm) -> Firings:
+def _fire(
+    layer: Firing, reads: range, cache: ResidualCache, features: range, device: torch.device, bar: tqdm
+) -> Firings:
     found = []
     for rows in torch.arange(len(cache)).split(_CHUNK):
-        dense = layer.encode(cache.read(layer.reach[:1], rows)[0].to(device).float())[:, features.start :]
+        x = cache.read(reads, rows).transpose(0, 1).flatten(1)
+        dense = layer.encode(x.to(device).float())[:, features.start :]
         row, feature = dense.nonzero(as_tuple=True)
         found.append((rows[row.cpu()], feature.cpu(), dense[row, feature].cpu()))
         bar.update(len(rows))

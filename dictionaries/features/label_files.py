@@ -1,7 +1,7 @@
 """Which feature, and which label, each row of a user's table means."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,23 @@ _NAME = re.compile(r"\s*L\d+:\w")
 _OTHER_SITE = re.compile(
     r"(?<![a-z])(att|attn|attention|mlp|transcoders?|hook_[zqkv]|mid|neurons?)(?![a-z])", re.IGNORECASE
 )
+_SUBLAYER_WORDS = {"a": r"(?<![a-z])(att|attn|attention|hook_z)(?![a-z])", "t": "mlp|transcoder"}
 _RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
-def read_labels(path: Path) -> dict[str, str]:
-    """An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept."""
+def read_labels(path: Path, letters: Sequence[str] = ()) -> dict[str, str]:
+    """An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept.
+
+    `letters` are those of the features' names, if the dictionaries are of sublayers.
+    """
     labels: dict[str, dict[str, None]] = {}
     for row in _rows(path):
         try:
             if row.problem is not None:
                 raise ValueError(row.problem)
             if label := _label(row):
-                labels.setdefault(_feature(row), {})[label] = None
+                labels.setdefault(_of_sublayer(row, letters) if letters else _feature(row), {})[label] = None
         except ValueError as error:
             raise ValueError(f"{path}, {row.unit} {row.number}: {error}") from None
     if not labels:
@@ -91,6 +95,25 @@ def _feature(row: Row) -> str:
             f"the column 'name' says {name}, and {row.filled(_FEATURE)[0][0]!r} says {other}: remove one"
         )
     return name
+
+
+def _of_sublayer(row: Row, letters: Sequence[str]) -> str:
+    """A layer and a number name a feature only if there is one kind of sublayer, or the row says which."""
+    if (name := _given_name(row)) is not None:
+        return _checked_name(name)
+    sites = " ".join(str(site) for _, site in row.filled(_SITE))
+    if _RESIDUAL.search(sites):
+        raise ValueError(
+            "it is of the residual stream, and these dictionaries are of sublayers: leave it out"
+        )
+    if letter_of(name := _numbered(row)) != "f":
+        return name
+    said = [letter for letter, words in _SUBLAYER_WORDS.items() if re.search(words, sites, re.IGNORECASE)]
+    if len(chosen := said or letters) != 1:
+        raise ValueError(
+            "it could be of attention or of the MLP: add a column site, or write a name like L4:t732"
+        )
+    return feature_name(*parse_feature(name), chosen[0])
 
 
 def _numbered(row: Row) -> str:

@@ -1,11 +1,13 @@
 """Finding examples for what comes without any: the features of published SAEs, and a model's neurons."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from dictionaries.coders import Coder
 from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import ResidualCache, check_space
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
@@ -13,6 +15,7 @@ from dictionaries.corpus.sources import Sources
 from dictionaries.features.cues import Cues
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
+from dictionaries.features.sublayers import describe_coders
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Firing
 from dictionaries.progress import progress
@@ -28,9 +31,32 @@ def scan(
     tokens: int,
 ) -> None:
     """Runs the layers over the user's text, or the model's own, and stores what they fire on."""
+    with _cached(model, store.home, length, sources, tokens) as cache:
+        describe(model, layers, cache, Cues(model, cache), store)
+
+
+@torch.no_grad()
+def scan_coders(
+    model: LanguageModel,
+    coders: Sequence[Coder],
+    store: FeatureStore,
+    length: int,
+    sources: Sources,
+    tokens: int,
+) -> None:
+    """The same for dictionaries of sublayers."""
+    sites = (site for coder in coders for site in (coder.sites if coder.features.mix else [coder.input]))
+    layout = model.layout(sites, length)
+    with _cached(model.viewed(layout), store.home, length, sources, tokens) as cache:
+        describe_coders(model, coders, layout, cache, store)
+
+
+@contextmanager
+def _cached(
+    model: LanguageModel, home: Path, length: int, sources: Sources, tokens: int
+) -> Iterator[ResidualCache]:
     if tokens < MIN_TOKENS:
         raise ValueError(f"{tokens} tokens are too few to find examples in: ask for at least {MIN_TOKENS}")
-    home = store.home
     n = n_sequences(tokens, length)
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home, prefix=".", suffix=".partial") as folder:
@@ -41,5 +67,4 @@ def scan(
         with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
             for span in spans:
                 shards.make(span, bar)
-        cache = ResidualCache([shards.path(span) for span in spans])
-        describe(model, layers, cache, Cues(model, cache), store)
+        yield ResidualCache([shards.path(span) for span in spans])

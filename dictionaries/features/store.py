@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,12 +18,20 @@ from safetensors.numpy import save_file
 
 from dictionaries.disk import replacing
 from dictionaries.manifest import Manifest, check_not_replaced
+from dictionaries.sublayers import LETTERS, Sublayer
 
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it
 
-_NAME = re.compile(r"L(\d+):(f|n|onc|afterc)(\d+)(?:@-?\d+)?", re.ASCII)
-_NOUNS = {"f": "feature", "n": "neuron", "onc": "class", "afterc": "class"}
+_NAME = re.compile(r"L(\d+):(f|a|t|n|onc|afterc)(\d+)(?:@-?\d+)?", re.ASCII)
+_NOUNS = {
+    "f": "feature",
+    "a": "attention feature",
+    "t": "MLP feature",
+    "n": "neuron",
+    "onc": "class",
+    "afterc": "class",
+}
 
 CLASSES_FOLDER = "classes"
 CLASS_LAYER = 1  # a class is the same in every layer, and is stored under this one
@@ -44,9 +52,9 @@ def feature_name(layer: int, index: int, letter: str = "f") -> str:
 
 
 def letter_of(name: str) -> str:
-    """That of a class's name, and for any other name that of a feature."""
+    """That of a class's name or of a sublayer's feature's, and for any other name `f`."""
     match = _NAME.fullmatch(name.strip())
-    return match[2] if match and _NOUNS[match[2]] == "class" else "f"
+    return match[2] if match and match[2] != "n" else "f"
 
 
 def parse_feature(name: str, letter: str = "f") -> FeatureId:
@@ -67,6 +75,7 @@ class FeatureStore:
     required: bool  # descriptions are part of a folder that qktrace trained, so their absence is damage
     letter: str = "f"  # of their names: `n` for a model's neurons
     check_owner: Callable[[], None] = _unowned  # refuses a folder that now has other dictionaries
+    parts: Mapping[str, "FeatureStore"] = field(default_factory=dict)  # of sublayers' features, by letter
 
     @property
     def described(self) -> bool:
@@ -185,12 +194,28 @@ def class_stores(
     }
 
 
+def sublayer_store(
+    home: Path, widths: Mapping[Sublayer, int], required: bool, check_owner: Callable[[], None] = _unowned
+) -> FeatureStore:
+    """It has no features of its own. Its parts have those of attention and of the MLPs, by block."""
+    parts = {
+        letter: FeatureStore(home / "sublayers" / kind, by_block, required, letter, check_owner)
+        for kind, letter in LETTERS.items()
+        if (by_block := {own.block: width for own, width in widths.items() if own.kind == kind})
+    }
+    return FeatureStore(home, {}, required, check_owner=check_owner, parts=parts)
+
+
 def data_folder(kind: str, fingerprint: str) -> Path:
     """Where the examples and labels go of what has no folder of ours: published SAEs, and neurons."""
     return user_data_path("qktrace") / kind / fingerprint
 
 
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
-    widths = dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width)
     check_owner = partial(check_not_replaced, folder, manifest.fingerprint)
+    if manifest.sublayers:
+        return sublayer_store(
+            folder, dict.fromkeys(manifest.sublayers, manifest.settings.width), True, check_owner
+        )
+    widths = dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width)
     return FeatureStore(folder, widths, required=True, check_owner=check_owner)

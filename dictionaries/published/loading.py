@@ -10,16 +10,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
-from sae_lens import SAE, TrainingSAE
+from sae_lens import SAE, TrainingSAE, Transcoder
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
-from dictionaries.decomposition import decompose
+from dictionaries.coders import summed
+from dictionaries.decomposition import encode
 from dictionaries.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
 from dictionaries.published import sparsify
-from dictionaries.published.sites import is_centred, layer_of
+from dictionaries.published.sites import input_of, is_centred, layer_of
 from dictionaries.sae_layers import SaeLayer
 
 Named = tuple[str, SAE]
@@ -49,11 +50,15 @@ def similar_releases(name: str) -> list[str]:
     return get_close_matches(name.partition(":")[0], get_pretrained_saes_directory(), cutoff=0.75)
 
 
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern or "*") for pattern in patterns.split(","))
+
+
 def from_release(name: str) -> Iterator[Named]:
     """`RELEASE`, or `RELEASE:PATTERN,...` for those of its SAEs whose ids match a shell pattern."""
     release, _, patterns = name.partition(":")
     listed = get_pretrained_saes_directory()[release]
-    ids = [i for i in listed.saes_map if any(fnmatchcase(i, p or "*") for p in patterns.split(","))]
+    ids = [i for i in listed.saes_map if _matches(i, patterns)]
     if not ids:
         raise ValueError(
             f"no SAE of {release} has an id like {patterns}: its ids are like {next(iter(listed.saes_map))}"
@@ -71,8 +76,8 @@ def from_release(name: str) -> Iterator[Named]:
         yield f"{release}:{sae_id}", sae
 
 
-def from_folder(folder: Path) -> Iterator[Named]:
-    """Every SAE in the folder or below it."""
+def from_folder(folder: Path, patterns: str) -> Iterator[Named]:
+    """Every SAE in the folder or below it, or those whose subfolders match one of the shell patterns."""
     files = [file for name in (SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS) for file in sorted(folder.rglob(name))]
     # Read as published SAEs, they would lose their labels and hide their focus.
     if ours := sorted(folder.rglob(TEXT_FILE)):
@@ -81,10 +86,14 @@ def from_folder(folder: Path) -> Iterator[Named]:
         )
     if not files:
         raise FileNotFoundError(
-            f"{folder} has no manifest.json, and no SAE that sae_lens or sparsify saved: give a folder with "
-            "those, or one that `qktrace train` wrote"
+            f"{folder} has no manifest.json, and no SAE that sae_lens or sparsify saved, nor "
+            "circuit-tracer's config.yaml: give a folder with those, or one that `qktrace train` wrote"
         )
-    for file in files:
+    names = {file: file.parent.relative_to(folder).as_posix() for file in files}
+    chosen = [file for file in files if _matches(names[file], patterns)]
+    if not chosen:
+        raise ValueError(f"no SAE in {folder} has a name like {patterns}: they are like {names[files[0]]}")
+    for file in chosen:
         try:
             read = sparsify.read_sparsify if file.name == sparsify.WEIGHTS else _read_sae_lens
             yield str(file.parent), read(file.parent)
@@ -148,10 +157,10 @@ def by_layer(found: Iterable[Named], source: str) -> dict[int, SAE]:
         if layer in placed:
             raise ValueError(
                 f"{placed[layer][0]} and {name} are both for layer {layer}: give one SAE a layer "
-                "(for a release, choose among its ids as RELEASE:PATTERN)"
+                "(choose among them as RELEASE:PATTERN or FOLDER:PATTERN)"
             )
         if layer > 0:
-            _check(sae, layer, name)
+            check_decoder(sae, f"layer {layer}", name)
             placed[layer] = name, sae
     if not placed:
         raise ValueError(
@@ -160,26 +169,31 @@ def by_layer(found: Iterable[Named], source: str) -> dict[int, SAE]:
     return {layer: placed[layer][1] for layer in sorted(placed)}
 
 
+def is_of_a_sublayer(sae: SAE) -> bool:
+    return isinstance(sae, Transcoder) or input_of(sae) is not None
+
+
 @torch.no_grad()
-def _check(sae: SAE, layer: int, name: str) -> None:
+def check_decoder(sae: SAE, where: str, name: str) -> None:
     """Features and a bias must add up to what the SAE itself decodes."""
     refusal = f"{name} is a {sae.cfg.architecture()}, which does not rebuild its input by a linear decoder"
-    if sae.cfg.metadata.hook_name_out or "transcoder" in sae.cfg.architecture():
-        raise ValueError(f"{refusal}: choose an SAE")
+    if sae.cfg.metadata.hook_name_out and not isinstance(sae, Transcoder):
+        raise ValueError(f"{refusal}: choose an SAE, or one of sae_lens's transcoders")
     if not all(weight.isfinite().all() for weight in sae.parameters()):
         raise ValueError(f"{name} has NaN or infinite weights: fetch it again")
     x = 1 + 3 * torch.randn(8, sae.cfg.d_in, generator=torch.Generator().manual_seed(0))
     try:
-        (parts,) = decompose({1: SaeLayer(1, sae, False)}, [x], centred=False)
+        layer = SaeLayer(0, sae, False)
+        ours = summed(encode(layer, x), 0, len(x)) + layer.bias(x)
         theirs = sae.decode(sae.encode(x))
     except (RuntimeError, ValueError, IndexError) as error:
         raise ValueError(f"{refusal}: choose another architecture") from error
-    if not (x - parts.error - theirs).norm() <= 1e-3 * (theirs.norm() + x.norm()):
+    if not (ours - theirs).norm() <= 1e-3 * (theirs.norm() + x.norm()):
         raise ValueError(f"{refusal}: choose another architecture")
     if sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
         warnings.warn(
             f"{name} was trained on scaled residuals, and comes without the scale. It is used as it is, as "
-            f"sae_lens would: check layer {layer} with `qktrace evaluate`",
+            f"sae_lens would: check {where} with `qktrace evaluate`",
             stacklevel=2,
         )
 

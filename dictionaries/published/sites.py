@@ -1,15 +1,88 @@
 """Where a published SAE reads, for which model, and in which convention."""
 
 import re
+from collections.abc import Sequence
 
-from sae_lens import SAE
+from sae_lens import SAE, Transcoder
+from sae_lens.saes.sae import SAEMetadata
 
+from dictionaries.coders import Coder
 from dictionaries.manifest import ModelRecord
+from dictionaries.sae_layers import SaeLayer
+from dictionaries.sublayers import INPUTS, Place, Site, Sublayer, SublayerKind
 
+CHOICES = (
+    "choose SAEs of hook_resid_pre or hook_resid_post; or transcoders of MLPs, and SAEs of hook_z, "
+    "hook_attn_out or hook_mlp_out"
+)
 _LENS = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|in|resid_post|out)")
 # A transformers block by its module's name. What is recorded there is the block's output.
 _MODULE = re.compile(r"(?:\w+\.)*(?:h|layers)[._](\d+)(?:\.output)?")
 _EMBEDDING = re.compile(r"hook_embed|(?:\w+\.)*(?:embed_tokens|embed_in|wte)")
+# By the end of a hook's name: TransformerLens's, and then those of transformers' modules.
+_PLACES: dict[str, tuple[SublayerKind, Place]] = {
+    r"hook_resid_mid|hook_mlp_in": ("mlp", "stream"),
+    r"ln2\.hook_normalized": ("mlp", "normalised"),
+    r"mlp\.hook_in|pre_feedforward_layernorm(\.output)?|mlp\.input": ("mlp", "normed"),
+    r"mlp\.hook_out|mlp(\.output)?": ("mlp", "raw"),
+    r"hook_mlp_out|post_feedforward_layernorm(\.output)?": ("mlp", "write"),
+    r"ln1\.hook_normalized": ("attention", "normalised"),
+    r"(attn\.)?hook_z|self_attn\.o_proj\.input": ("attention", "z"),
+    r"attn\.hook_out|(attn|self_attn|attention)(\.output)?": ("attention", "raw"),
+    r"hook_attn_out": ("attention", "write"),
+}
+_IN_BLOCK = re.compile(r"(?:\w+\.)*?(?:blocks|h|layers)[._](\d+)\.(.+)")
+
+
+def site_of(hook: str | None) -> Site | None:
+    """The place inside a block that a hook is at, if it is at one that qktrace knows."""
+    if (match := _IN_BLOCK.fullmatch(hook or "")) is None:
+        return None
+    found = (own for end, own in _PLACES.items() if re.fullmatch(end, match[2]))
+    return next((Site(Sublayer(int(match[1]), kind), place) for kind, place in found), None)
+
+
+def input_of(sae: SAE) -> Site | None:
+    """Where it reads, unless that is the stream between blocks.
+
+    A module's name settles it if there is one. sae_lens gives Gemma Scope 2's transcoders a hook before the
+    norm, while their own config names the norm's output.
+    """
+    metadata = sae.cfg.metadata
+    if (site := site_of(metadata.hf_hook_name) or site_of(metadata.hook_name)) is None:
+        return None
+    processing = metadata.model_from_pretrained_kwargs or {}
+    if site.place == "z" and processing.get("fold_value_biases"):
+        return site._replace(place="unbiased z")
+    return site._replace(place="normalised") if site.place == "normed" and processing.get("fold_ln") else site
+
+
+def coder_of(sae: SAE, name: str, centres: bool) -> Coder:
+    """For a dictionary of a sublayer. TransformerLens centres only a model that `centres` its norms."""
+    metadata = sae.cfg.metadata
+    reads = input_of(sae)
+    writes = reads
+    if isinstance(sae, Transcoder):
+        writes = site_of(metadata.hf_hook_name_out) or site_of(metadata.hook_name_out)
+    shown = metadata.hook_name + (
+        f" and predicts {metadata.hook_name_out}" if isinstance(sae, Transcoder) else ""
+    )
+    if reads is None or writes is None or not fit_together(reads, writes, hasattr(sae, "head_mix")):
+        raise ValueError(f"{name} reads {shown}, which qktrace cannot use: {CHOICES}")
+    if metadata.hook_head_index is not None:
+        raise ValueError(f"{name} is of one head alone: choose an SAE of all of a block's heads")
+    sae.turn_off_forward_pass_hook_z_reshaping()
+    centred = centres and is_centred(sae) and reads.place in ("stream", "raw", "write")
+    return Coder(reads.sublayer, reads.place, writes.place, SaeLayer(reads.sublayer.block, sae, centred))
+
+
+def fit_together(reads: Site, writes: Site, is_multi_token: bool = False) -> bool:
+    """Whether they are an output that is rebuilt, or a sublayer's input and its output."""
+    if reads.sublayer != writes.sublayer or writes.place in INPUTS:
+        return False
+    return reads == writes or (
+        reads.place in INPUTS and is_multi_token == (reads.sublayer.kind == "attention")
+    )
 
 
 def layer_of(hook: str | None, name: str) -> int:
@@ -22,10 +95,7 @@ def layer_of(hook: str | None, name: str) -> int:
         return int(match[1]) + 1
     if _EMBEDDING.fullmatch(hook):
         return 0
-    raise ValueError(
-        f"{name} reads {hook}, which is not the residual stream between two blocks: choose SAEs of "
-        "hook_resid_pre or hook_resid_post"
-    )
+    raise ValueError(f"{name} reads {hook}, which qktrace cannot use: {CHOICES}")
 
 
 def is_centred(sae: SAE) -> bool:
@@ -46,16 +116,14 @@ def hub_name(name: str) -> str:
         return name
 
 
-def model_of(saes: dict[int, SAE], source: str) -> ModelRecord:
-    """The fingerprint is empty unless qktrace trained them, and `n_layers` is the least that they need."""
-    names = sorted({hub_name(name) for sae in saes.values() if (name := sae.cfg.metadata.model_name)})
-    sizes = sorted({sae.cfg.d_in for sae in saes.values()})
-    for found, what in ((names, "models"), (sizes, "sizes of residual")):
-        if len(found) > 1:
-            raise ValueError(
-                f"{source} has SAEs for two {what}, {found[0]} and {found[1]}: give those of one"
-            )
-    metadata = next(iter(saes.values())).cfg.metadata
+def model_of(
+    saes: Sequence[SAE], more: Sequence[str], n_layers: int, d_model: int, source: str
+) -> ModelRecord:
+    """`more` are other names for the model. The fingerprint is empty unless qktrace trained the SAEs."""
+    given = filter(None, [*(sae.cfg.metadata.model_name for sae in saes), *more])
+    if len(names := sorted(set(map(hub_name, given)))) > 1:
+        raise ValueError(f"{source} has SAEs for two models, {names[0]} and {names[1]}: give those of one")
+    metadata = saes[0].cfg.metadata if saes else SAEMetadata()
     fingerprint = metadata.model_fingerprint or ""
     weights = tuple(metadata.model_weights or ())
-    return ModelRecord(names[0] if names else "", fingerprint, max(saes), sizes[0], weights=weights)
+    return ModelRecord(names[0] if names else "", fingerprint, n_layers, d_model, weights=weights)

@@ -94,7 +94,7 @@ def adapt_dictionaries(
         steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
         recipe = Recipe(model, old.kind, in_training, len(steps), old.settings.width, precision)
         fitting = Fitting(recipe, space.folder / "checkpoints", team)
-        start = partial(_start, fitting, dict(zip(fitting.parts.values(), saes, strict=True)), cache)
+        start = partial(_start, fitting, dict(zip(fitting.recipe.parts.values(), saes, strict=True)), cache)
         fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")
         if team.leads:
             adapted = list(fitting.results())

@@ -66,7 +66,7 @@ def _train_encoder(
     sae = recipe.blank(range(1, 2))
     generator = seeds.generator(seed, "classes")
     starts.from_examples(sae, whitened.cpu(), k, generator)
-    trainer = recipe.trainer(sae, Team())
+    trainer = recipe.trainer(sae, range(1, 2), Team())
     order = (row for _ in count() for row in torch.randperm(len(summaries), generator=generator).tolist())
     with progress("Finding classes", n_steps * _BATCH) as bar:
         for _ in range(n_steps):

@@ -12,7 +12,7 @@ from sae_lens import SAE, TrainingSAE
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from dictionaries import folder, seeds
+from dictionaries import seeds
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.layers import centre
 from dictionaries.progress import progress
@@ -37,20 +37,16 @@ class Fitting:
     home: Path
     team: Team
 
-    @property
-    def parts(self) -> dict[str, range]:
-        return folder.parts(self.recipe.kind, self.recipe.model.n_layers)
-
     def checkpoint(self, layers: range) -> Checkpoint:
         return Checkpoint(self.home / f"{layers[0]}.safetensors")
 
     def steps_done(self) -> dict[range, int]:
-        return {layers: self.team.told(self.checkpoint(layers).step) for layers in self.parts.values()}
+        return {layers: self.team.told(self.checkpoint(layers).step) for layers in self.recipe.parts.values()}
 
     def residuals(
         self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"]
     ) -> Float[Tensor, "layer n d_model"]:
-        return self._prepared(cache.read(layers, rows))
+        return self._prepared(layers, cache.read(layers, rows))
 
     def fit(
         self, cache: ResidualCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str
@@ -66,17 +62,21 @@ class Fitting:
                 self.team.wait()
 
     def results(self) -> Iterator[SAE]:
-        for layers in self.parts.values():
+        for layers in self.recipe.parts.values():
             sae = self.recipe.blank(layers)
             yield self.recipe.finished(sae, self.checkpoint(layers).load(sae))
 
-    def _prepared(self, stored: Tensor) -> Tensor:
-        return centre(stored.float()) if self.recipe.model.centred else stored.float()
+    def _prepared(self, layers: range, stored: Float[Tensor, "layer n d_model"]) -> Tensor:
+        x = stored.float()
+        if self.recipe.model.centred:
+            n = self.recipe.n_whitened(layers)
+            x[:n] = centre(x[:n])
+        return x
 
     def _begin(self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], start: Start) -> None:
         generator = seeds.generator(self.recipe.settings.seed, "whitening")
         drawn = rows[torch.randperm(len(rows), generator=generator)[:_WHITENING_ROWS]]
-        examples = self.residuals(cache, layers, drawn)
+        examples = self.residuals(cache, layers[: self.recipe.n_whitened(layers)], drawn)
         if not examples.isfinite().all():
             raise ValueError("the model gives NaN or infinite residuals on this text: check its weights")
         sae, whitening = self.recipe.blank(layers), partial_whitening(examples)
@@ -88,7 +88,7 @@ class Fitting:
     ) -> None:
         checkpoint, sae = self.checkpoint(layers), self.recipe.blank(layers)
         whitening = checkpoint.load(sae)
-        trainer = self.recipe.trainer(sae, self.team)
+        trainer = self.recipe.trainer(sae, layers, self.team)
         checkpoint.restore(trainer)
         done, whiten = trainer.n_training_steps, whitening.to(sae.device)
         chosen = islice(self._order(rows, layers, steps.start), done - steps.start, len(steps))
@@ -100,22 +100,21 @@ class Fitting:
             due = trainer.n_training_steps == steps.stop or time.monotonic() - saved >= CHECKPOINT_SECONDS
             if due and self.team.leads:
                 if not loss.isfinite():
-                    raise ValueError(
-                        f"training diverged in layer {layers[0]}: try another seed, or other text"
-                    )
+                    name = next(name for name, own in self.recipe.parts.items() if own == layers)
+                    raise ValueError(f"training diverged in {name}: try another seed, or other text")
                 checkpoint.save(sae, whitening, trainer)
                 saved = time.monotonic()
 
     def _order(self, rows: Int[Tensor, "n"], layers: range, first_step: int) -> Iterator[Int[Tensor, "own"]]:
         """This process's part of each batch. The batches are the same however many processes there are."""
         settings = self.recipe.settings
-        rows = rows.repeat(-(-settings.batch // len(rows)))
+        size = self.recipe.batch_size(layers)
+        groups = rows.view(-1, self.recipe.sequence_rows(layers))
+        groups = groups.repeat(-(-size // len(groups)), 1)
         for epoch in count():
             generator = seeds.generator(settings.seed, "order", layers[0], first_step, epoch)
-            order = torch.randperm(len(rows), generator=generator)[
-                : len(rows) // settings.batch * settings.batch
-            ]
-            yield from rows[order].view(-1, settings.batch)[:, self.team.rank :: self.team.size]
+            order = torch.randperm(len(groups), generator=generator)[: len(groups) // size * size]
+            yield from groups[order.view(-1, size)[:, self.team.rank :: self.team.size]].flatten(1)
 
     def _batches(
         self, cache: ResidualCache, layers: range, chosen: Iterator[Int[Tensor, "own"]]
@@ -124,4 +123,4 @@ class Fitting:
         at_once = max(1, _BLOCK_BYTES // (2 * len(layers) * model.d_model * self.recipe.settings.batch))
         while block := list(islice(chosen, at_once)):
             stored = cache.read(layers, torch.cat(block)).to(model.device)
-            yield from map(self._prepared, stored.chunk(len(block), dim=1))
+            yield from (self._prepared(layers, batch) for batch in stored.chunk(len(block), dim=1))

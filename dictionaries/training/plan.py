@@ -13,8 +13,8 @@ from dictionaries.corpus.cache import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import TOKEN_DIRECTIONS, Architecture, DictionaryKind, Settings
-from dictionaries.presets import PRESETS, WITH_TOKEN_FEATURES, Preset
+from dictionaries.manifest import TOKEN_DIRECTIONS, Architecture, AttentionKind, DictionaryKind, Settings
+from dictionaries.presets import FOR_TRANSCODERS, PRESETS, WITH_TOKEN_FEATURES, Preset
 from dictionaries.products import PrecisionChoice, check_precision
 
 MIN_CONTEXT = 8
@@ -39,6 +39,7 @@ class Request:
     cache_gb: float
     token_features: bool = False
     precision: PrecisionChoice = "auto"
+    attention: AttentionKind | None = None  # for transcoders, and for no other kind
 
     def check(self) -> None:
         """All that can be refused before a model is downloaded."""
@@ -50,17 +51,39 @@ class Request:
         for name, choices in options.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} is {value!r}: choose one of {', '.join(choices)}")
-        if self.kind == "crosscoder" and self.architecture != "sparse-topk":
+        if self.kind != "sae" and self.architecture != "sparse-topk":
             raise ValueError(
-                f"a crosscoder cannot be {self.architecture}: leave the architecture at sparse-topk"
+                f"a {self.kind} cannot be {self.architecture}: leave the architecture at sparse-topk"
             )
+        self._check_attention()
         if not 0 < self.cache_gb < math.inf:
             raise ValueError(f"a cache of {self.cache_gb} GB cannot be used: give a size above 0")
         check_precision(self.precision)
         check_amounts(self.n_tokens, self.seed, sampled=not self.sources.names)
 
+    def _check_attention(self) -> None:
+        if self.attention not in (None, *get_args(AttentionKind)):
+            raise ValueError(
+                f"attention is {self.attention!r}: choose one of {', '.join(get_args(AttentionKind))}"
+            )
+        if self.attention and self.kind != "transcoder":
+            raise ValueError(
+                "attention says what goes with transcoders: add --kind transcoder, or leave it out"
+            )
+        if self.attention and self.token_features:
+            raise ValueError(
+                "token features describe the residual stream, which transcoders do not: choose one"
+            )
+        if self.attention == "mtc" and self.focus:
+            raise ValueError(
+                "multi-token transcoders train on whole sequences, which a focus does not give: leave it "
+                "out, and give text like your prompts"
+            )
+
     @property
     def amounts(self) -> Preset:
+        if self.kind == "transcoder":
+            return FOR_TRANSCODERS[self.preset]
         return (WITH_TOKEN_FEATURES if self.token_features else PRESETS)[self.preset]
 
     @property
@@ -100,6 +123,7 @@ class Request:
         chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
         return {
             "kind": self.kind,
+            "attention": self.attention,
             "token_features": self.token_features,
             "tokens": self.n_tokens,
             "focus": self.focus,
@@ -121,7 +145,8 @@ def check_amounts(tokens: int, seed: int, sampled: bool = True) -> None:
 def _weight_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
     """Of all layers' dictionaries."""
     n = model.n_layers
-    return 4 * width * model.d_model * (n + (n * (n + 1) // 2 if kind == "crosscoder" else n))
+    matrices = {"sae": 2 * n, "crosscoder": n + n * (n + 1) // 2, "transcoder": 4 * n}
+    return 4 * width * model.d_model * matrices[kind]
 
 
 def checkpoint_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
@@ -176,9 +201,12 @@ class Plan:
         return rounds
 
 
-def make_plan(request: Request, settings: Settings, shards: Shards, prompts: list[list[int]]) -> Plan:
+def make_plan(
+    request: Request, settings: Settings, model: LanguageModel, shards: Shards, prompts: list[list[int]]
+) -> Plan:
     """Any text is tokenised here, because only then is its size known."""
-    model, length, tokens = shards.model, settings.context, request.n_tokens
+    length = settings.context
+    tokens = request.n_tokens
     n_trained = n_sequences(tokens, length)
     n_held_out = n_sequences(min(request.amounts.held_out_tokens, tokens / 10), length)
     wanted = n_trained + n_held_out
@@ -193,11 +221,11 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
         prompts, _CONTEXTS_A_TOKEN, round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
     )
     rows = tokens + n_contexts * sampling.MEAN_FOCUS_LENGTH
-    fits = max(1, int(request.cache_gb * 1e9 / token_bytes(model) * n_trained / rows))  # sequences
-    shard = min(fits, sampling.batch_size(model, length))
+    fits = max(1, int(request.cache_gb * 1e9 / token_bytes(shards.model) * n_trained / rows))  # sequences
+    shard = min(fits, sampling.batch_size(shards.model, length))
     checkpoints = checkpoint_bytes(model, request.kind, settings.width)
     if request.token_features:  # two directions for each distinct token, of which there are fewer than this
         checkpoints += 2 * token_bytes(model) * min(model.n_tokens, rows)
     remedy = "lower --cache-gb or the width, or train into a folder on another disk"
-    check_space(shards.folder, model, min(rows, rows * fits // n_trained), remedy, checkpoints)
+    check_space(shards.folder, shards.model, min(rows, rows * fits // n_trained), remedy, checkpoints)
     return Plan(n_trained, n_held_out, n_contexts, shard, fits // shard)

@@ -8,6 +8,7 @@ from sae_lens import SAE, TrainingSAE
 from sae_lens.config import SAETrainerConfig
 from sae_lens.saes.sae import SAEMetadata
 
+from dictionaries import folder
 from dictionaries.architectures.crosscoder import (
     Crosscoder,
     CrosscoderTrainingConfig,
@@ -15,6 +16,7 @@ from dictionaries.architectures.crosscoder import (
     pair,
 )
 from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
+from dictionaries.architectures.transcoder import TrainingTranscoder
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import DictionaryKind, Precision, Settings, hook_name
 from dictionaries.published.loading import for_inference
@@ -39,18 +41,40 @@ class Recipe:
     frozen: int = 0  # in an adaptation, the features that are there already and do not change
     precision: Precision = "float32"  # of the sparse step's one dense product
 
-    def blank(self, layers: range) -> TrainingSAE:
-        """On the CPU, with weights that are yet to be filled in."""
-        model, settings = self.model, self.settings
-        metadata = SAEMetadata(
+    @property
+    def parts(self) -> dict[str, range]:
+        """Each dictionary's subfolder, with the layers that it trains on."""
+        return folder.parts(self.kind, self.model.n_layers)
+
+    def n_whitened(self, layers: range) -> int:
+        """How many of a dictionary's layers are activations. Any after those are attention."""
+        return len(layers)
+
+    def sequence_rows(self, layers: range) -> int:
+        """How many neighbouring rows a dictionary needs together."""
+        return 1
+
+    def batch_size(self, layers: range) -> int:
+        """In groups of `sequence_rows`."""
+        return max(1, self.settings.batch // self.sequence_rows(layers))
+
+    def metadata(self) -> SAEMetadata:
+        model = self.model
+        return SAEMetadata(
             model_name=model.name,
             model_fingerprint=model.fingerprint,
             model_weights=list(model.weights),
-            context_size=settings.context,
+            context_size=self.settings.context,
             prepend_bos=True,
             seqpos_slice=[1, None],
             centred=model.centred,
         )
+
+    def blank(self, layers: range) -> TrainingSAE:
+        """On the CPU, with weights that are yet to be filled in."""
+        model = self.model
+        settings = self.settings
+        metadata = self.metadata()
         n, k = len(layers), settings.k
         shared = {"d_in": n * model.d_model, "d_sae": n * settings.width, "metadata": metadata}
         if self.kind == "crosscoder":
@@ -79,12 +103,12 @@ class Recipe:
             )
             return sae_lens.JumpReLUTrainingSAE(config)
 
-    def trainer(self, sae: TrainingSAE, team: Team) -> TeamTrainer:
+    def trainer(self, sae: TrainingSAE, layers: range, team: Team) -> TeamTrainer:
         settings, n_steps = self.settings, self.n_steps
         silence = _DEAD_RARITY * settings.width // (settings.k * settings.batch)
         config = SAETrainerConfig(
-            total_training_samples=n_steps * settings.batch,
-            train_batch_size_samples=settings.batch,
+            total_training_samples=n_steps * self.batch_size(layers),
+            train_batch_size_samples=self.batch_size(layers),
             lr=settings.learning_rate,
             lr_end=0.0,
             lr_warm_up_steps=n_steps // 20,
@@ -100,7 +124,7 @@ class Recipe:
                 )
             else:
                 parameter.register_hook(torch.zeros_like)
-        if isinstance(sae, SparseTopKTrainingSAE | TrainingCrosscoder):
+        if isinstance(sae, SparseTopKTrainingSAE | TrainingCrosscoder | TrainingTranscoder):
             sae.precision = self.precision
         trainer = TeamTrainer(team, config, sae, iter(()))
         decay = min(_MOST_WEIGHT_DECAY, settings.decay / (settings.learning_rate * n_steps))

@@ -15,7 +15,8 @@ from dictionaries.corpus.held_out import HeldOut
 from dictionaries.disk import writing
 from dictionaries.features.cues import Cues
 from dictionaries.features.description import describe, describe_classes
-from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores
+from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores, sublayer_store
+from dictionaries.features.sublayers import describe_coders
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import (
     TOKENS_FILE,
@@ -28,11 +29,14 @@ from dictionaries.manifest import (
     TokenSettings,
     write_manifest,
 )
+from dictionaries.published.sites import coder_of
 from dictionaries.quality import tally_text
 from dictionaries.sae_layers import own_layers
+from dictionaries.sublayer_quality import tally_sublayers
 from dictionaries.tokens.features import TokenFeatures
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.rests import TokenWork
+from dictionaries.training.sublayers import SublayerRecipe
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def write_folder(
     home: Path, recipe: Recipe, saes: Sequence[SAE], origin: Origin, token_work: TokenWork | None
 ) -> None:
     model = recipe.model
-    names = list(folder.parts(recipe.kind, model.n_layers))
+    names = list(recipe.parts)
     for name, sae in zip(names, saes, strict=True):
         folder.write_sae(home / name, sae, of_rests=token_work is not None)
     folder.write_text(home, origin.held_out, origin.openings)
@@ -84,6 +88,33 @@ def write_folder(
     write_manifest(
         Manifest(recipe.kind, fingerprint, record, convention, *made, precision=recipe.precision), home
     )
+
+
+def write_sublayers(home: Path, recipe: SublayerRecipe, saes: Sequence[SAE], origin: Origin) -> None:
+    model = recipe.model
+    names = list(recipe.parts)
+    for name, sae in zip(names, saes, strict=True):
+        folder.write_sae(home / name, sae, of_rests=False)
+    folder.write_text(home, origin.held_out, origin.openings)
+
+    coders = [
+        coder_of(sae.to(model.device), name, model.centred) for name, sae in zip(names, saes, strict=True)
+    ]
+    widths = {coder.sublayer: coder.features.width for coder in coders}
+    exact = model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
+    describe_coders(exact, coders, recipe.layout, origin.cache, sublayer_store(home, widths, required=True))
+    quality = tuple(tally.quality() for tally in tally_sublayers(exact, coders, origin.measured))
+    manifest = Manifest(
+        recipe.kind,
+        folder.fingerprint(home, names),
+        *_about(model),
+        origin.corpus,
+        recipe.settings,
+        quality,
+        precision=recipe.precision,
+        attention=recipe.attention,
+    )
+    write_manifest(manifest, home)
 
 
 def _write_tokens(home: Path, work: TokenWork, cues: Cues, earlier: FeatureStore | None) -> TokenSettings:

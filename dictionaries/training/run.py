@@ -11,6 +11,7 @@ from sae_lens import TrainingSAE
 from torch import Tensor
 
 from dictionaries import seeds
+from dictionaries.architectures.transcoder import TrainingTranscoder
 from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import ResidualCache, Role
 from dictionaries.corpus.held_out import HeldOut, hold_out
@@ -26,7 +27,8 @@ from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.rests import TokenWork
-from dictionaries.training.results import Origin, write_bare_folder, write_folder
+from dictionaries.training.results import Origin, write_bare_folder, write_folder, write_sublayers
+from dictionaries.training.sublayers import SublayerRecipe, training_layout
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 
@@ -41,6 +43,7 @@ def train_dictionaries(
     settings = request.settings(exact_model)
     precision = chosen_precision(request.precision, exact_model.device)
     model = exact_model.hurried(precision)
+    layout = training_layout(model, request.attention, settings.context) if request.attention else None
     prompts = focus_tokens(model, request.focus)
     identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
@@ -50,9 +53,11 @@ def train_dictionaries(
                 space.publish(result, overwrite)
             team.wait()
             return read_manifest(space.out)
-        shards = Shards(model, space.folder, settings.context, settings.seed)
+        shards = Shards(
+            model if layout is None else model.viewed(layout), space.folder, settings.context, settings.seed
+        )
         if team.leads and space.plan() is None:
-            plan = make_plan(request, settings, shards, prompts)
+            plan = make_plan(request, settings, model, shards, prompts)
             if request.sources.names:  # so that text with nothing to hold out is refused before any work
                 _held_out(shards, plan, is_text=True)
             space.save_plan(asdict(plan))
@@ -60,6 +65,10 @@ def train_dictionaries(
         plan = Plan(**(space.plan() or {}))
         rounds = plan.rounds(settings)
         recipe = Recipe(model, request.kind, settings, rounds[-1].steps.stop, precision=precision)
+        if layout is not None and request.attention is not None:
+            recipe = SublayerRecipe(**vars(recipe), layout=layout, attention=request.attention)
+        if team.size > (fewest := min(map(recipe.batch_size, recipe.parts.values()))):
+            raise ValueError(f"a batch has {fewest} sequences to share out: use at most that many processes")
         fitting = Fitting(recipe, space.folder / "checkpoints", team)
         tokens = TokenWork(model, space.folder, team) if request.token_features else None
         done = min(fitting.steps_done().values())
@@ -81,7 +90,10 @@ def train_dictionaries(
             if tokens is not None:
                 tokens.table.open(len(rounds))
             origin = _origin(request, shards, plan, rounds, settings.width, exact_model)
-            write_folder(result, fitting.recipe, list(fitting.results()), origin, tokens)
+            if isinstance(recipe, SublayerRecipe):
+                write_sublayers(result, recipe, list(fitting.results()), origin)
+            else:
+                write_folder(result, recipe, list(fitting.results()), origin, tokens)
             space.publish(result, overwrite)
     return read_manifest(space.out)
 
@@ -116,8 +128,11 @@ def _start(
     examples: Float[Tensor, "layer n d_model"],
 ) -> None:
     settings = fitting.recipe.settings
-    if layers[0] == 1:
-        starts.from_examples(sae, examples, settings.k, seeds.generator(settings.seed, "start"))
+    generator = seeds.generator(settings.seed, "start")
+    if isinstance(sae, TrainingTranscoder):
+        starts.from_pairs(sae, examples, generator)
+    elif layers[0] == 1 or fitting.recipe.kind == "transcoder":
+        starts.from_examples(sae, examples, settings.k, generator)
     else:
         starts.from_neighbour(sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae))
 

@@ -11,6 +11,8 @@ from dictionaries.training.whitening import Whitening
 
 _LEAN = 0.5
 _ENCODER_NORM = 0.6
+_DECODER_NORM = 0.2  # of a transcoder
+_OTHER_HEADS = 0.1  # their weight in a mix
 _CLUSTER_ROUNDS = 8
 _RIDGE = 0.02
 
@@ -27,6 +29,22 @@ def from_examples(
         encoder.copy_(_ENCODER_NORM * decoder)
         if hasattr(sae, "threshold"):
             sae.threshold.fill_((x[:1024] @ encoder.T).topk(k).values[:, -1].mean().relu())
+
+
+@torch.no_grad()
+def from_pairs(sae: TrainingSAE, examples: Float[Tensor, "2 n d_model"], generator: torch.Generator) -> None:
+    """A transcoder's feature leans towards a real input, and writes a little of what went with such inputs.
+
+    Each feature of a multi-token one starts on one head.
+    """
+    x, target = examples
+    width = len(sae.W_dec)
+    noise = normalize(torch.randn(sae.W_dec.shape, generator=generator))
+    encoder = normalize(noise + normalize(x[torch.randint(len(x), (width,), generator=generator)]))
+    sae.W_enc.copy_(_ENCODER_NORM * encoder.T)
+    sae.W_dec.copy_(_DECODER_NORM * normalize(sae.encode(x).T @ target))
+    if n_heads := sae.cfg.n_heads:
+        sae.head_mix.fill_(_OTHER_HEADS)[range(width), torch.arange(width) % n_heads] = 1
 
 
 @torch.no_grad()

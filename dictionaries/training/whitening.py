@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
-from sae_lens import SAE
+from sae_lens import SAE, Transcoder
 from torch import Tensor
 
 from dictionaries.architectures.crosscoder import Crosscoder
@@ -24,7 +24,10 @@ class Whitening:
         return Whitening(*(part.float().to(device) for part in vars(self).values()))
 
     def __call__(self, x: Float[Tensor, "layer n d_model"]) -> Float[Tensor, "layer n d_model"]:
-        return (x - self.mean.to(x)[:, None]) @ self.matrix.to(x)
+        """Any layers of `x` beyond its own are left as they are."""
+        n = len(self.mean)
+        whitened = (x[:n] - self.mean.to(x)[:, None]) @ self.matrix.to(x)
+        return whitened if n == len(x) else torch.cat([whitened, x[n:]])
 
     def reversed(self) -> "Whitening":
         return Whitening(-(self.mean[:, None] @ self.matrix)[:, 0], self.inverse, self.matrix)
@@ -32,7 +35,8 @@ class Whitening:
     def fold_into(self, sae: SAE) -> None:
         """An SAE of whitened residuals becomes one of residuals as they come."""
         parts = vars(self).values()
-        sae.fold_activation_whitening(*(part if isinstance(sae, Crosscoder) else part[0] for part in parts))
+        by_layer = isinstance(sae, Crosscoder | Transcoder)
+        sae.fold_activation_whitening(*(part if by_layer else part[0] for part in parts))
 
 
 def partial_whitening(residuals: Float[Tensor, "layer n d_model"]) -> Whitening:

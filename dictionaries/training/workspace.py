@@ -22,7 +22,8 @@ from dictionaries.team import Team
 
 _MARK = "qktrace-run"
 _OWN_NAMES = re.compile(
-    r"layer_\d+|crosscoder|features|classes|(manifest|labels)\.json|(text|tokens)\.safetensors|\.labels\.lock"
+    r"(layer|attention|mlp)_\d+|crosscoder|features|classes|sublayers|"
+    r"(manifest|labels)\.json|(text|tokens)\.safetensors|\.labels\.lock"
 )
 
 

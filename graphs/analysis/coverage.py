@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphs.analysis.influence import all_incoming, share
-from graphs.schema.kinds import NAMED, TOKEN_FEATURES, Kind
+from graphs.schema.kinds import ERRORS, NAMED, TOKEN_FEATURES, Kind
 from graphs.schema.tables import GraphData
 
 
@@ -42,7 +42,7 @@ def layer_shares(data: GraphData) -> list[LayerShare]:
     kept = np.bincount(nodes.layer[rest], np.abs(nodes.effect[rest]), minlength=len(totals))
     measured = sizes[:, TOKEN_FEATURES].sum(1)
     named = sizes[:, [kind for kind in NAMED if kind not in TOKEN_FEATURES]].sum(1)
-    unnamed = sizes[:, [Kind.ERROR, Kind.BIAS, Kind.SINK]].T
+    unnamed = sizes[:, ERRORS].sum(1), sizes[:, Kind.BIAS], sizes[:, Kind.SINK]
     parts = (named, *unnamed, np.minimum(kept, totals), measured)
     return [
         LayerShare(layer, float(total), *(float(part[layer] / total) for part in parts))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.schema.kinds import EMBEDDINGS, NAMED, TOKEN_FEATURES, UNITS, Kind
+from graphs.schema.kinds import EMBEDDINGS, ERRORS, LEARNED, NAMED, TOKEN_FEATURES, UNITS, Kind
 from graphs.schema.tables import Edges, Floats, GraphData, Nodes
 
-_COUNTED = [*NAMED, Kind.ERROR]  # bias and sink are reported apart
+_COUNTED = [*NAMED, *ERRORS]  # bias and sink are reported apart
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _as_circuit_tracer(data: GraphData, kept: Floats) -> tuple[float, float]:
     influence = _influence(data, kept)
     passes_on = _passes_on(data)
     embedded = influence[np.isin(data.nodes.kind, EMBEDDINGS)].sum()
-    error = influence[(data.nodes.kind == Kind.ERROR) & ~passes_on].sum()
-    from_errors = share(kept[:, Kind.ERROR], kept[:, _COUNTED].sum(1)) * passes_on
+    error = influence[np.isin(data.nodes.kind, ERRORS) & ~passes_on].sum()
+    from_errors = share(kept[:, ERRORS].sum(1), kept[:, _COUNTED].sum(1)) * passes_on
     return float(embedded / (embedded + error or 1)), float(influence @ (1 - from_errors) / influence.sum())
 
 
@@ -101,7 +101,7 @@ def scores(data: GraphData, influence: Floats) -> Scores:
         return float(passing @ share(part, whole))
 
     embedded = weighted(kept[:, EMBEDDINGS].sum(1), counted)
-    error = weighted(kept[:, Kind.ERROR], counted)
+    error = weighted(kept[:, ERRORS].sum(1), counted)
     pruned = weighted(nodes.dropped_abs[:, _COUNTED].sum(1), counted)
     ended = (embedded + error + pruned) or 1.0
     passed = float(passing.sum()) or 1.0
@@ -114,7 +114,7 @@ def scores(data: GraphData, influence: Floats) -> Scores:
         bias=weighted(incoming[:, Kind.BIAS], incoming.sum(1)) / passed,
         sink=weighted(incoming[:, Kind.SINK], incoming.sum(1)) / passed,
         token_features=weighted(kept[:, TOKEN_FEATURES].sum(1), counted) / passed,
-        learned_features=weighted(kept[:, Kind.FEATURE], counted) / passed,
+        learned_features=weighted(kept[:, LEARNED].sum(1), counted) / passed,
         circuit_tracer_replacement=their_replacement,
         circuit_tracer_completeness=their_completeness,
     )

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from graphs.schema.kinds import DEPTH_OFFSETS, KINDS, READOUTS, TARGETS, WRITES, Kind
+from graphs.schema.kinds import DEPTH_OFFSETS, KINDS, OF_SUBLAYERS, READOUTS, TARGETS, Kind
 from graphs.schema.names import Extent, NodeName
 from graphs.schema.tables import Floats, Ints, Mask
 
@@ -110,7 +110,7 @@ def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring,
     readers = [order[depths == depth] for depth in range(len(read))]
     kept = np.zeros(len(effect), dtype=bool)
 
-    is_write = np.isin(nodes.kind, WRITES)
+    is_write = np.isin(nodes.kind, OF_SUBLAYERS)
 
     @cache
     def strongest_reader(depth: int, last: int, position: int) -> int | None:

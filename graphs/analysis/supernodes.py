@@ -86,7 +86,7 @@ def records(data: GraphData, lookup: Lookup) -> list[Supernode]:
     for (name, rows), internal in zip(data.supernodes.items(), internals, strict=True):
         by_depth = np.bincount(depth[rows], nodes.effect[rows])
         effect = float(
-            by_depth.sum() if data.provenance.basis == "writes" else by_depth[np.abs(by_depth).argmax()]
+            by_depth.sum() if data.provenance.is_by_sublayer else by_depth[np.abs(by_depth).argmax()]
         )
         found.append(Supernode(name, [lookup.names[row] for row in rows], effect, float(internal)))
     return sorted(found, key=lambda supernode: -abs(supernode.effect))

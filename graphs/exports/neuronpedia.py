@@ -13,7 +13,7 @@ import numpy as np
 
 from graphs.analysis.influence import influence
 from graphs.analysis.supernodes import records
-from graphs.schema.kinds import KINDS, TOKEN_FEATURES, WRITES, Kind
+from graphs.schema.kinds import ERRORS, KINDS, UNITS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName, Triple
 from graphs.schema.records import Component
@@ -26,6 +26,8 @@ _DESCRIPTIONS = {
     "features": "Edges join residual-stream features of adjacent layers. Biases, the sink and edges into "
     "errors are left out. A node's QK terms are those of the head that loads most on its inputs from "
     "another position.",
+    "transcoder": "Nodes are features of what each sublayer writes, or its heads where it has no dictionary. "
+    "Each edge crosses at most one head. Edges into errors are left out.",
     "writes": "Nodes are the model's own heads, each from one key, its neurons and its MLPs. Edges are "
     "in the units of the output. A head's QK terms are between the writers of its query and of its key.",
 }
@@ -69,13 +71,13 @@ def neuronpedia(data: GraphData) -> str:
             ]
         described[row]["qk_tracing_results"] = results
 
-    linked = listed[edges.source] & ((nodes.kind != Kind.ERROR) | is_output)[edges.target]
+    linked = listed[edges.source] & (~np.isin(nodes.kind, ERRORS) | is_output)[edges.target]
     ends = zip(
         *(column[linked].tolist() for column in (edges.source, edges.target, edges.weight)), strict=True
     )
     prompt = b"".join(data.spellings[token] for token in data.token_ids).decode(errors="replace")
     words = re.findall(r"[a-z0-9]+", "".join(data.tokens[1:]).lower())[:5]
-    description = _DESCRIPTIONS[made.basis]
+    description = _DESCRIPTIONS["transcoder" if made.sublayers else made.basis]
     if made.counterfactual:
         twin = "".join(data.twin_tokens[1:])
         description += f" Each edge is less that of the prompt {twin!r}. The QK terms are not."
@@ -136,21 +138,22 @@ def _node(data: GraphData, component: Component, labels: dict[str, str]) -> dict
     label = labels.get(component.name, component.label)
     layer = node.layer
     position = node.position
-    if node.kind == Kind.FEATURE:
+    if node.kind in (Kind.FEATURE, Kind.MLP_FEATURE):
         pairing = (layer + node.index) * (layer + node.index + 1) // 2 + node.index
         numbers = {"feature": pairing, "activation": component.activation}
         return _described(layer, node.index, position, "cross layer transcoder", label) | numbers
     # These get no feature number, for which the page would show some transcoder's card.
-    if node.kind in (*WRITES, *TOKEN_FEATURES):
+    if node.kind in UNITS:
         unit = component.name.partition(":")[2].partition("@")[0].replace("_", "")
         kind = "lorsa" if KINDS[node.kind].sublayer == "attention" else "cross layer transcoder"
         return _described(layer, unit, position, kind, label) | {"activation": component.activation}
     if node.kind == Kind.TOKEN:
         token = data.token_ids[position]
         return _described("E", token, position, "embedding", label) | {"feature": token}
-    if layer == 0:
-        return _described("E", node.kind.word, position, "embedding", label)
-    return _described(layer, node.kind.word, position, "mlp reconstruction error", label)
+    word = node.kind.word.replace("_", "")
+    if node.depth == 0:
+        return _described("E", word, position, "embedding", label)
+    return _described(layer, word, position, "mlp reconstruction error", label)
 
 
 def _output(data: GraphData, i: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 Read = TypeVar("Read")
 

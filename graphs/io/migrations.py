@@ -37,8 +37,14 @@ _ADDED_IN = {
         "qk_twin_writes",
         "task",
     ),
+    5: (
+        "features/destination_tokens",
+        "features/destination_shares",
+        "features/head_weights",
+        "features/head_shares",
+    ),
 }
-_N_KINDS = {1: 6, 2: 15, 3: 23}  # that a version's tables by kind have columns for
+_N_KINDS = {1: 6, 2: 15, 3: 23, 4: 24}  # that a version's tables by kind have columns for
 
 
 def absent_from(version: int) -> set[str]:
@@ -57,15 +63,16 @@ def migrated(found: dict[str, Any], version: int) -> dict[str, Any]:
     new_kinds = [(0, 0), (0, len(Kind) - _N_KINDS[version])]
     added = {"key": np.full_like(nodes["index"], -1), "twin_activation": np.zeros_like(nodes["activation"])}
     heads = found["head_effects"]
+    no_predictions = {name: column[:0] for name, column in found["predictions"].items()}
     return {
         "opened": np.empty((0, 5), np.int32),
         "writer_matrices": {},
         "twin_matrices": {},
         "twin_writer_matrices": {},
         **found,
-        "twin_predictions": {name: column[:0] for name, column in found["predictions"].items()},
-        "head_effects": heads
-        | dict.fromkeys(("twin_attention", "by_attention"), np.zeros_like(heads["effect"])),
+        "twin_predictions": no_predictions | found.get("twin_predictions", {}),
+        "head_effects": dict.fromkeys(("twin_attention", "by_attention"), np.zeros_like(heads["effect"]))
+        | heads,
         "nodes": added | nodes | {"dropped_abs": np.pad(nodes["dropped_abs"], new_kinds)},
         "features": vars(FeatureTable.of(**features)),
         "effect_sizes": np.pad(found["effect_sizes"], new_kinds),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
-from graphs.schema.kinds import LASTING, WRITES, Kind
+from graphs.schema.kinds import LASTING, OF_SUBLAYERS, Kind
 from graphs.schema.tables import GraphData
 
 _MOST_COMPRESSION = 1100  # deflate reaches 1,032
@@ -51,7 +51,7 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     yield "a node's layer", nodes.layer, made.n_layers + 2
 
     kind, layer, position, index, key = data.opened.T
-    is_write = np.isin(nodes.kind, WRITES)
+    is_write = np.isin(nodes.kind, OF_SUBLAYERS)
     is_head = nodes.kind == Kind.HEAD_KEY
     layers = [heads.layer, triples[:, 0], nodes.layer[is_write], layer]
     numbers = [heads.head, triples[:, 1], nodes.index[is_head], index[kind == Kind.HEAD_KEY]]

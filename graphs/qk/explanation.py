@@ -13,7 +13,7 @@ from graphs.qk.sentences import advice, in_short
 from graphs.qk.sources import NotStoredError, TermSource
 from graphs.qk.together import SIMILARITY, clusters
 from graphs.schema.frames import ShownAsTables
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import ERRORS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
 from graphs.schema.records import Component
@@ -73,6 +73,7 @@ class Explanation(ShownAsTables):
     warnings: list[str]
     mlps: list[Contributor] = field(default_factory=list)  # with no dictionaries: those of most effect
     neurons: list[Contributor] = field(default_factory=list)
+    mlp_features: list[Contributor] = field(default_factory=list)  # with transcoders
 
 
 def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Explanation:
@@ -115,6 +116,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         warnings=[*made.warnings, *bare],
         mlps=_strongest(data, [Kind.MLP, Kind.MLP_REST]),
         neurons=_strongest(data, [Kind.NEURON]),
+        mlp_features=_strongest(data, [Kind.MLP_FEATURE]),
     )
 
 
@@ -171,7 +173,7 @@ def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Mo
     target = edges.target[rows]
     loadings = edges.heads[rows, head.number]
     sizes = np.abs(loadings) * per_weight[target]
-    has_error = (nodes.kind[source] == Kind.ERROR) | (nodes.kind[target] == Kind.ERROR)
+    has_error = np.isin(nodes.kind[source], ERRORS) | np.isin(nodes.kind[target], ERRORS)
     named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))
     moves = [
         Move(nodes.component(source[i]), nodes.component(target[i]), float(loadings[i]))

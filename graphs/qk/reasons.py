@@ -106,7 +106,10 @@ def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | No
 
 def led_by_an_error(matrix: TermMatrix) -> list[QKSide]:
     """The sides on which, biases aside, the highest term or the highest marginal is an error's."""
-    kinds = [np.array([component.kind for component in side]) for side in (matrix.queries, matrix.keys)]
+    sides = matrix.queries, matrix.keys
+    kinds = [
+        np.array(["error" if component.is_error else component.kind for component in side]) for side in sides
+    ]
     unbiased = np.where(np.outer(*(side != "bias" for side in kinds)), matrix.values, -np.inf)
     cell = np.unravel_index(unbiased.argmax(), unbiased.shape)
     found = []
@@ -178,7 +181,7 @@ def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[R
         found.append(_with_classes(reason, split, tokens))
         if len(found) == _REASONS:
             break
-    rows = [query.kind != Kind.ERROR.word for query in matrix.queries]
+    rows = [not query.is_error for query in matrix.queries]
     columns = [key.kind == Kind.BIAS.word or key.identity in shared for key in matrix.keys]
     return sorted(found, key=lambda reason: not reason.readable), float(
         matrix.values[np.ix_(rows, columns)].sum()

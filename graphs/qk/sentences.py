@@ -50,10 +50,16 @@ def advice(found: Reasons | None, made: Provenance, where: str) -> str:
         return f"`{qk} --versus 0` says what draws it here from the sink."
     versus = "" if found.rival is None else f"--versus {found.rival.key}"
     match found.obstacle:
-        case "error" if not made.token_features:
+        case "error" if not (made.token_features or made.sublayers):
             return "What is unread is mostly in errors. Trace again with --token-features."
         case "error":
-            remedy = "train a larger preset" if made.dictionaries_kind != "tokens" else "train dictionaries"
+            remedy = (
+                "use larger dictionaries"
+                if made.sublayers
+                else "train a larger preset"
+                if made.dictionaries_kind != "tokens"
+                else "train dictionaries"
+            )
             writers = f"`{qk} {versus} --basis writes` says who wrote them"
             return f"What is unread is mostly in errors. {writers}. Or {remedy}."
         case "unlabelled":
@@ -84,6 +90,8 @@ def in_words(component: Component) -> str:
         return f"on {label}"
     if component.kind == "position":
         return f"at position {component.name.partition('@')[2]}"
+    if component.kind in ("head", "mlp"):
+        return f"written by {label}"
     if component.kind == "says":
         return label.replace("says", "carrying a copy of", 1)
     if label.startswith(AUTOMATIC):

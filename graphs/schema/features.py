@@ -57,6 +57,15 @@ class LabelTest:
 
 
 @dataclass(frozen=True)
+class HeadShare:
+    """One head's part in carrying a multi-token feature."""
+
+    head: str
+    weight: float  # in the feature's mix
+    share: float  # of the summed squares of weight x attention x activation
+
+
+@dataclass(frozen=True)
 class Feature(ShownAsTables):
     name: str  # such as L5:f732
     label: str  # the user's if there is one, and otherwise the automatic one
@@ -73,6 +82,9 @@ class Feature(ShownAsTables):
     # For a class: the tokens that have it most. For a token with no classes: like tokens, with their cosines.
     related: list[TokenValue] = field(default_factory=list)
     test: LabelTest | None = None  # of the automatic label, if it had one
+    # A multi-token feature fires at a source token. These are its destination tokens, and its heads by size.
+    arrives_at: list[TokenValue] = field(default_factory=list)
+    heads: list[HeadShare] = field(default_factory=list)
 
 
 def _column(dtype: type, n_axes: int = 1, blank: int | str = 0) -> dict[str, Any]:
@@ -116,6 +128,10 @@ class FeatureTable:
     label_numbers: Ints = field(metadata=_column(np.int32, 2))
     label_score: Floats = field(metadata=_column(np.float32))
     label_passed: NDArray[np.bool_] = field(metadata=_column(np.bool_))
+    destination_tokens: Ints = field(metadata=_column(np.int32, 2, -1))
+    destination_shares: Floats = field(metadata=_column(np.float32, 2))
+    head_weights: Floats = field(metadata=_column(np.float32, 2))
+    head_shares: Floats = field(metadata=_column(np.float32, 2))
 
     @classmethod
     def of(cls, kind: Kind | Ints, **columns: Any) -> "FeatureTable":

@@ -35,6 +35,13 @@ class Kind(IntEnum):
     POSITION_FEATURE = 21  # the position's direction in a layer after the embeddings
     SAYS = 22  # what the stream holds where an earlier token is about to be repeated
     METRIC = 23  # a function of the logits
+    ATTN_FEATURE = 24  # of an SAE of attention's output, or of a multi-token transcoder
+    ATTN_ERROR = 25
+    ATTN_REST = 26  # the sum of a multi-token transcoder's weaker features
+    MLP_FEATURE = 27  # of a transcoder, or of an SAE of the MLP's output
+    MLP_ERROR = 28
+    SKIP = 29  # a transcoder's skip term
+    REST = 30  # on one side of a stored term matrix, the sum of the features that are not listed
 
     @property
     def word(self) -> str:
@@ -54,6 +61,7 @@ class Traits:
     whole: Kind | None = None  # the sum that it is a part of
     described: bool = False  # a graph carries what it fires on and promotes
     measured: bool = False  # it is a token feature, whose direction was measured and not learned
+    coded: bool = False  # a dictionary of its sublayer gives it
 
     @property
     def depth_offset(self) -> int:
@@ -90,6 +98,15 @@ KINDS = {
     Kind.POSITION_FEATURE: Traits("L{layer}:position@{position}", "unit", measured=True),
     Kind.SAYS: Traits("L{layer}:says{index}@{position}", "unit", measured=True),
     Kind.METRIC: Traits("metric:{read}@{position}", "readout"),
+    Kind.ATTN_FEATURE: Traits(
+        "L{layer}:a{index}@{position}", "unit", "attention", described=True, coded=True
+    ),
+    Kind.ATTN_ERROR: Traits("L{layer}:attn_error@{position}", "error", "attention", coded=True),
+    Kind.ATTN_REST: Traits("L{layer}:attn_rest@{position}", "unit", "attention", coded=True),
+    Kind.MLP_FEATURE: Traits("L{layer}:t{index}@{position}", "unit", "mlp", described=True, coded=True),
+    Kind.MLP_ERROR: Traits("L{layer}:mlp_error@{position}", "error", "mlp", coded=True),
+    Kind.SKIP: Traits("L{layer}:skip@{position}", "unit", "mlp", coded=True),
+    Kind.REST: Traits("L{layer}:rest@{position}", "constant"),
 }
 
 
@@ -100,16 +117,24 @@ def _with_role(*roles: Role) -> tuple[Kind, ...]:
 EMBEDDINGS = _with_role("embedding")
 UNITS = _with_role("unit")
 READOUTS = _with_role("readout")
-NAMED = _with_role("embedding", "unit")  # those whose label says something
+ERRORS = _with_role("error")
+NAMED = _with_role("embedding", "unit")  # all components but errors, biases and the sink
+TELLING = tuple(
+    kind for kind in NAMED if kind not in (Kind.ATTN_REST, Kind.SKIP)
+)  # their labels say something
 TARGETS = _with_role("unit", "error")  # the components that edges lead into
-WRITES = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
+OF_SUBLAYERS = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
+CODED = tuple(kind for kind in OF_SUBLAYERS if KINDS[kind].coded)
+WRITES = tuple(kind for kind in OF_SUBLAYERS if kind not in CODED)  # the model's own heads, neurons and MLPs
 DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
 TOKEN_FEATURES = tuple(kind for kind, traits in KINDS.items() if traits.measured)
 TOKEN_DIRECTIONS = (Kind.ON, Kind.AFTER)
 OWN_TOKENS = (Kind.ON_TOKEN, Kind.AFTER_TOKEN)  # their number is a token id
 OF_ONE_TOKEN = (*OWN_TOKENS, Kind.SAYS)
 CLASSES = (Kind.ON_CLASS, Kind.AFTER_CLASS)
-FEATURES = (Kind.FEATURE, *TOKEN_FEATURES)  # learned or measured
+CODED_FEATURES = (Kind.ATTN_FEATURE, Kind.MLP_FEATURE)
+LEARNED = (Kind.FEATURE, *CODED_FEATURES)
+FEATURES = (*LEARNED, *TOKEN_FEATURES)
 DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]
 
 NO_DICTIONARIES = "none"
@@ -119,5 +144,6 @@ LASTING: dict[str, tuple[Kind, ...]] = {
     "sae": (),
     "tokens": (),  # token features, and no dictionary
     "crosscoder": (Kind.FEATURE,),
+    "transcoder": (*EMBEDDINGS, *OF_SUBLAYERS),  # any dictionaries of sublayers
     NO_DICTIONARIES: (*EMBEDDINGS, *WRITES),
 }

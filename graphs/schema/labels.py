@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphs.schema.features import RARE, Feature, FeatureTable, Floats, Ints, LabelTest, TokenValue
+from graphs.schema.features import RARE, Feature, FeatureTable, Floats, HeadShare, Ints, LabelTest, TokenValue
 from graphs.schema.kinds import KINDS, OWN_TOKENS, Kind
 from graphs.schema.tokens import Spelling, is_split, quote, texts_in_context, token_text
 
@@ -79,6 +79,9 @@ class Wording:
             return token_label(kind, token_text(self._spelling(int(table.index[row]))))
         where = self._tested() if table.label_kind[row] else self._untested()
         claims = [*filter(None, [where]), *(self._from_weights() if kind == Kind.NEURON else ())]
+        if claims and (heads := self._heads()):
+            by = f"head {heads[0].head}" + " and others" * (heads[0].share < _STRONG_SHARE)
+            return f"{AUTOMATIC}brought by {by} from a source that is {claims[0]}"
         return AUTOMATIC + (", ".join(claims) or self._unlabelled())
 
     def feature(self) -> Feature:
@@ -108,7 +111,18 @@ class Wording:
             driven_by=valued(table.driving_tokens, table.driving_scores),
             related=valued(table.related_tokens, table.related_values),
             test=test,
+            arrives_at=valued(table.destination_tokens, table.destination_shares),
+            heads=self._heads(),
         )
+
+    def _heads(self) -> list[HeadShare]:
+        """Those that carry a multi-token feature, by their shares."""
+        table = self._table
+        weights = table.head_weights[self._row].tolist()
+        shares = table.head_shares[self._row].tolist()
+        heads = (f"{table.layer[self._row]}.{number}" for number in range(len(shares)))
+        found = list(map(HeadShare, heads, weights, shares)) if any(shares) else []
+        return sorted(found, key=lambda own: -own.share)
 
     def _tested(self) -> str | None:
         score = self._table.label_score[self._row]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from graphs.schema.kinds import KINDS, READOUTS, WRITES, Kind
+from graphs.schema.kinds import KINDS, OF_SUBLAYERS, READOUTS, Kind
 from graphs.schema.tokens import unquote
 
 
@@ -73,8 +73,8 @@ class NodeName:
         if (node := cls.match(name)) is None:
             raise ValueError(
                 f"{name!r} is not a node name: write one like L4:h11k5@6, L4:h11@6, L2:n1331@6, L2:mlp@6, "
-                "L5:f732@6, L5:on@6, L5:on25737@6, L5:afterc12@6, L8:says25737@14, L5:error@6, L0:token@6, "
-                "logit:25737 or key:5.5@6"
+                "L5:f732@6, L4:t732@6, L4:a732@6, L5:on@6, L5:on25737@6, L5:afterc12@6, L8:says25737@14, "
+                "L5:error@6, L0:token@6, logit:25737 or key:5.5@6"
             )
         return node
 
@@ -190,7 +190,7 @@ class Extent:
                 f"0-{self.n_layers}"
             )
         node = replace(node, position=self.position(node.position))
-        if node.kind in WRITES:
+        if node.kind in OF_SUBLAYERS:
             self._check_write(node)
         return node
 
@@ -199,7 +199,7 @@ class Extent:
             raise ValueError(
                 f"node {node} does not exist: {self.model or 'the model'} has blocks 0-{self.n_layers - 1}"
             )
-        if KINDS[node.kind].sublayer == "attention":
+        if node.whole.kind == Kind.HEAD:
             self.head(head := f"{node.layer}.{node.index}")
             if node.kind == Kind.HEAD_KEY:
                 self.triple(head, node.position, node.key)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.schema.kinds import NAMED, TOKEN_FEATURES
+from graphs.schema.kinds import ERRORS, TELLING, TOKEN_FEATURES
 from graphs.schema.labels import says_something
 from graphs.schema.names import unplaced
 
@@ -32,8 +32,12 @@ class Component:
 
     @property
     def is_feature_or_embedding(self) -> bool:
-        """Whether `features_only` keeps it: true for all but a bias, an error and the sink."""
-        return unplaced(self.name).kind in NAMED
+        """Whether `features_only` keeps it: all but a bias, an error, the sink, a rest and a skip term."""
+        return unplaced(self.name).kind in TELLING
+
+    @property
+    def is_error(self) -> bool:
+        return unplaced(self.name).kind in ERRORS
 
     @property
     def is_token_feature(self) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from graphs.schema.annotations import Annotations
 from graphs.schema.features import FeatureTable
-from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, NO_DICTIONARIES, Kind
+from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.metrics import Metric
 from graphs.schema.names import Extent, NodeName, Triple, unplaced
 from graphs.schema.records import Component, Prediction
@@ -29,6 +29,18 @@ Unit = tuple[Kind, int, int]  # a feature or a neuron: its kind, layer and numbe
 
 
 @dataclass(frozen=True)
+class SublayerFit:
+    """How well one sublayer's dictionary predicts its output on a graph's prompt."""
+
+    layer: int  # its block
+    sublayer: str  # attention or mlp
+    dictionary: str  # such as transcoder or attention SAE
+    reads: str  # the place of its input
+    variance_explained: float | None
+    l0: float
+
+
+@dataclass(frozen=True)
 class Provenance:
     """What a graph was made from: enough to load it again, and what a reader has to be told."""
 
@@ -41,7 +53,7 @@ class Provenance:
     dtype: str  # of the engine's numbers
     weights_dtype: str  # that the model's weights were held in
     dictionaries: str  # the folder, or the release; empty for SAE objects, and where there are none
-    dictionaries_kind: str  # sae, crosscoder, none, or tokens for token features alone
+    dictionaries_kind: str  # sae, crosscoder, transcoder, none, or tokens for token features alone
     dictionaries_fingerprint: str
     head_roles: dict[str, list[str]]  # for the heads whose scores on repeated random tokens are clear
     focus: list[str]  # the prompts that the dictionaries were focused on
@@ -73,6 +85,13 @@ class Provenance:
     embedding_effect: float | None = (
         None  # with a twin: that of the changed tokens, which estimates the change
     )
+    # With dictionaries of sublayers: one row for each of them.
+    sublayers: list[SublayerFit] = field(default_factory=list)
+
+    @property
+    def is_by_sublayer(self) -> bool:
+        """Whether its nodes are parts of what sublayers write, and stay in the stream."""
+        return Kind.TOKEN in LASTING[self.dictionaries_kind]
 
     @property
     def basis(self) -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from graphs.schema.factors import Factors, factorised
 from graphs.schema.frames import Records
-from graphs.schema.kinds import TOKEN_FEATURES, Kind
+from graphs.schema.kinds import ERRORS, TOKEN_FEATURES, Kind
 from graphs.schema.ranking import largest
 from graphs.schema.records import Component
 from graphs.schema.softmax import Floats, attention_after, capped
@@ -183,9 +183,10 @@ class TermMatrix:
         rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
         left = np.ones(self.values.shape, dtype=bool)
         found = {}
-        for kind in (Kind.ERROR, Kind.SINK, Kind.BIAS):
-            found[kind.word] = left & ((rows == kind.word)[:, None] | (columns == kind.word))
-            left &= ~found[kind.word]
+        for sort, kinds in {"error": ERRORS, "sink": [Kind.SINK], "bias": [Kind.BIAS]}.items():
+            words = [kind.word for kind in kinds]
+            found[sort] = left & np.logical_or.outer(np.isin(rows, words), np.isin(columns, words))
+            left &= ~found[sort]
         measured = [np.isin(side, [kind.word for kind in TOKEN_FEATURES]) for side in (rows, columns)]
         if measured[0].any() or measured[1].any():
             found["token_features"] = np.outer(*measured)

@@ -69,6 +69,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
         "driving_tokens",
         "related_tokens",
         "on_tokens",
+        "destination_tokens",
         "after_tokens",
         "promoted_tokens",
         "suppressed_tokens",
@@ -80,6 +81,8 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
         "driving_scores",
         "related_values",
         "on_shares",
+        "destination_shares",
+        "head_shares",
         "after_shares",
         "promoted_logits",
         "suppressed_logits",
@@ -121,7 +124,7 @@ def work_document(data: GraphData) -> dict[str, Any]:
 def _levels(data: GraphData) -> tuple[Ints, list[str]]:
     """Each node's row in the picture, and the rows' names. Heads and MLPs take a row each."""
     n_layers = data.provenance.n_layers
-    if data.provenance.basis == "features":
+    if not data.provenance.is_by_sublayer:
         return data.nodes.layer, [*(f"L{layer}" for layer in range(n_layers + 1)), "out"]
     sublayers = (f"{letter}{layer}" for layer in range(n_layers) for letter in "AM")
     names = ["emb", *sublayers, "out"]
@@ -149,6 +152,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
     return {
         "info": asdict(facts),
         "basis": data.provenance.basis,
+        "bySublayer": data.provenance.is_by_sublayer,
         "kinds": {kind.word: asdict(traits) for kind, traits in KINDS.items()},
         "levels": level_names,
         "tokens": list(map(printable, data.tokens)),

@@ -15,7 +15,7 @@ import numpy as np
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
 from graphs.qk.explanation import Explanation, HeadStory
-from graphs.schema.kinds import CLASSES, NAMED, OWN_TOKENS, Kind
+from graphs.schema.kinds import CLASSES, ERRORS, LEARNED, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
@@ -25,7 +25,7 @@ from graphs.schema.tables import GraphData
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
 # An MLP or a position says little, unless the story has it.
-_TELLING = (Kind.FEATURE, *OWN_TOKENS, *CLASSES, Kind.SAYS, Kind.ERROR, Kind.HEAD_KEY)
+_TELLING = (*LEARNED, *OWN_TOKENS, *CLASSES, Kind.SAYS, *ERRORS, Kind.HEAD_KEY)
 _A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from attribution.analysis.heads.results import PAIRS_A_LOOK, Look
 from attribution.engine.bases.basis import Reader
-from attribution.engine.components import Components, node_names
+from attribution.engine.components import Components, node_names, places_of
 from attribution.models.sublayers.tiles import TILE_QUERIES
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
@@ -75,16 +75,19 @@ def strongest_cells(values: Floats) -> list[tuple[int, int]]:
 
 
 def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatrix) -> list[Pair]:
-    """The head's largest direct loadings, from the key's features to the query's in the next layer."""
-    above = state.basis.components(2 * head.layer + 2).at(matrix.query)
+    """The head's largest direct loadings, from the key's features to those that it writes at the query."""
+    born = next(depth for depth in state.basis.depths if depth > 2 * head.layer)
+    above = state.basis.components(born).at(matrix.query)
     if not len(targets := above[above.is_target & above.is_among(FEATURES)]):
         return []
     loadings = []
     for piece in state.basis.edges([targets], Reader("decoder", {}), sources.ids):
         ends = torch.cartesian_prod(
-            *(torch.arange(len(ids), device=ids.device) for ids in (sources.ids, piece.targets))
+            *(torch.arange(len(ids), device=ids.device) for ids in (piece.sources.ids, piece.targets))
         )
-        loadings.append(piece.parts(*ends.T).heads_direct[:, head.number].view(len(sources), -1))
+        found = piece.parts(*ends.T).heads_direct[:, head.number].view(len(piece.sources), -1)
+        # A bias is a row of the matrix, and in a write basis it is no source.
+        loadings.append(pad(found, (0, 0, 0, 1))[places_of(sources.ids, piece.sources.ids)])
     names = node_names(targets.names)
     records = tuple(
         Component(str(name), label, 1.0) for name, label in zip(names, state.labels.of(names), strict=True)

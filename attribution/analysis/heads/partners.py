@@ -8,13 +8,14 @@ from torch import Tensor
 
 from attribution.analysis.circuits.weights import reading
 from attribution.analysis.heads.results import Partner, Partners
+from attribution.engine.coded_writes import FEATURE_KINDS
 from attribution.engine.qk import QKSide
 from attribution.features import Labeller
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
 from dictionaries.features.store import parse_feature
-from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_FEATURES, Kind
+from graphs.schema.kinds import CLASSES, CODED_FEATURES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.labels import token_label
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import check_top
@@ -35,13 +36,15 @@ def partners(
     given = _parse(model, feature)
     if side not in ("query", "key"):
         raise ValueError(f"the side is {side!r}: choose query or key")
-    if given.kind != Kind.FEATURE and dictionaries.tokens is None:
+    if given.kind not in LEARNED and dictionaries.tokens is None:
         raise ValueError(f"{feature} is a token feature: give dictionaries that were trained with those")
     check_exists(model, dictionaries, given)
     tables = list(_candidates(dictionaries, head.layer, given))
     nodes = [node for names, _ in tables for node in names]
     if given not in nodes:
-        raise ValueError(f"head {head} does not read {_name(given)}: choose a head of layer {given.layer}")
+        raise ValueError(
+            f"head {head} does not read {_name(given)}: choose a head of layer {(given.depth + 1) // 2}"
+        )
     block = model.transformer.blocks[head.layer]
     if not 0 <= distance < (seen := model.n_visible(head.layer)):
         raise ValueError(f"head {head} sees distances 0-{seen - 1}, and not {distance}: choose one of them")
@@ -56,7 +59,7 @@ def partners(
             return token_label(node.kind, model.vocabulary.text_of(node.index))
         if node.kind in CLASSES:
             return labeller.class_label(node.kind, node.index)
-        return labeller.label(node.layer, node.index)
+        return labeller.label(node.layer, node.index, node.kind)
 
     def strongest(sign: int) -> list[Partner]:
         best = (sign * values).topk(min(top, int((sign * values > 0).sum()))).indices.tolist()
@@ -68,7 +71,7 @@ def partners(
 
 def _parse(model: Model, feature: str) -> NodeName:
     name = with_token_id(feature.strip(), model.vocabulary.single).partition("@")[0]
-    if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES):
+    if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES, *CODED_FEATURES):
         return unplaced(name)
     if is_node_name(f"{name}@0") and unplaced(name).kind in TOKEN_FEATURES:
         raise ValueError(f'{feature} has no partners: name a feature, a class, or a token as in L5:on" Aunt"')
@@ -92,6 +95,12 @@ def _candidates(
             numbers = torch.arange(dictionary.width, device=dictionaries.model.device)
             names = [NodeName(Kind.FEATURE, born, 0, i) for i in range(dictionary.width)]
             yield names, dictionary.decoder(numbers, layer)
+    for coder in (coder for coder in dictionaries.coders if coder.sublayer.block < layer):
+        block, kind = coder.sublayer
+        numbers = torch.arange(coder.features.width, device=dictionaries.model.device)
+        rows = coder.written_below(layer, numbers)
+        names = [NodeName(FEATURE_KINDS[kind], block, 0, i) for i in range(len(rows))]
+        yield names, dictionaries.model.written(coder.output, rows)
     if (tokens := dictionaries.tokens) is None or not layer:
         return
     for side, (own, shared) in enumerate(zip(OWN_TOKENS, CLASSES, strict=True)):

@@ -50,19 +50,24 @@ def changes_by_layer(
         stand_ins = StandIns(state, plan, edit, drawing)
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
+        directions: list[Tensor] = []
+        made: Tensor | float = 0.0  # a residual edit stays in the stream, so a later layer adds only the rest
         for layer in edit.layers if rows.stop > rows.start else ():
             activation, sign, vectors = added(state, plan, edit, clean, layer)
             sizes = (sign * vectors.norm(dim=1))[:, None]
             # An active peer comes with its own sign, and must shrink or grow as the edited component does.
             growths = sizes.where(activation[:, None] >= 0, -sizes)
-            directions = stand_ins.directions(layer, edit.span.among(positions))
+            if edit.side != "residual" or not directions:
+                directions = stand_ins.directions(layer, edit.span.among(positions))
             others = (
                 (growths if kind == "active" else sizes) * normalize(clean.centre(direction), dim=1)
                 for (kind, _), direction in zip(draws, directions, strict=True)
             )
             heads = vectors.new_zeros(1 + len(draws), model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
-            found[layer].append(Change(site, rows, heads, torch.stack([vectors, *others])))
+            every = torch.stack([vectors, *others])
+            found[layer].append(Change(site, rows, heads, every - made))
+            made = every if edit.side == "residual" else made
     orders = [
         [torch.randperm(model.n_heads, generator=generator).tolist() for _ in range(model.n_layers)]
         for generator in generators

@@ -77,7 +77,9 @@ class Chooser:
         outputs = list(dict.fromkeys(edit for edit, _ in found if isinstance(edit, HeadEdit)))
 
         if self._follow and not any(edit.has_counterparts for edit, _ in pairs):
-            raise ValueError("these edits cannot be followed: that needs a feature, on a side of a head")
+            raise ValueError(
+                "these edits cannot be followed: that needs a feature of a residual, on a side of a head"
+            )
 
         automatic: dict[Side, set[Head]] = defaultdict(set)
         for edit, named in pairs:
@@ -160,7 +162,7 @@ class Chooser:
             matrix = select_terms(state.extent, terms, str(head), query, key, "rest" if has_rivals else None)
             # A writer is at the rivals too. Only the key's is edited, so it must raise the key's own score.
             at_key = terms.matrix(Triple(head, query, key))
-            is_bounded = side == "key" and state.basis.name == "writes"
+            is_bounded = side == "key" and state.basis.has_sums
             bounds = zip(at_key.keys, at_key.marginal("key").tolist(), strict=True) if is_bounded else ()
             most = {component.name: value for component, value in bounds}
             for term in matrix.terms(marginal=side, features_only=True):

@@ -56,6 +56,9 @@ class _SteeredSequence:
     def logits(self, token_ids: list[int], use_cache: bool) -> Float[Tensor, "vocabulary"]:
         """The logits after these tokens, of which it runs only the new ones if it can."""
         model = self._state.model
+        use_cache &= not any(
+            self._state.basis.needs_whole_prompt(edit.node) for edit in self._plan.components
+        )
         past = self._clean if use_cache and self._rotates_as_before(len(token_ids)) else None
         if past is None:
             self._edited.clear()

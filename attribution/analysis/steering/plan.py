@@ -10,7 +10,7 @@ from attribution.analysis.steering.edits import Edit, Span, parse_span
 from attribution.tracing.finding import at_every_position, inactive
 from attribution.tracing.request import check_exists
 from attribution.tracing.state import PromptState
-from graphs.schema.kinds import FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
+from graphs.schema.kinds import CODED, ERRORS, FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
 from graphs.schema.names import Head, NodeName, with_token_id
 from graphs.schema.sweeps import Mode, Side
 
@@ -25,16 +25,17 @@ class ComponentEdit:
     heads: tuple[Head, ...] = ()  # those whose input it changes; none on the residual side
     counterpart_of: str | None = None
     cosine: float | None = None
+    last_write: int = 0  # the depth of that, for a component that writes again after its birth
 
     def __str__(self) -> str:
         return f"{str(self.node).partition('@')[0]}@{self.span}"
 
     @property
     def layers(self) -> list[int]:
-        """The layers where it is made: a residual edit at its birth, and a side edit in its heads'."""
-        return (
-            [self.node.depth // 2] if self.side == "residual" else sorted({head.layer for head in self.heads})
-        )
+        """The layers where it is made: a residual edit where it is written, and a side edit in its heads'."""
+        if self.side == "residual":
+            return list(range(self.node.depth // 2, max(self.node.depth, self.last_write) // 2 + 1))
+        return sorted({head.layer for head in self.heads})
 
     @property
     def first_carrier(self) -> int:
@@ -45,7 +46,7 @@ class ComponentEdit:
 
     @property
     def has_counterparts(self) -> bool:
-        return self.side != "residual" and self.node.kind in FEATURES
+        return self.side != "residual" and self.node.kind in FEATURES and self.node.kind not in CODED
 
     def clashes(self, other: "ComponentEdit") -> bool:
         """Whether both would take away the same activation, as a sum and one of its parts do."""
@@ -127,7 +128,7 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} cannot be steered, because it depends on the neurons listed beside it: choose the "
             f"whole MLP, L{node.layer}:mlp@{where}, or some neurons"
         )
-    if node.kind not in (*NAMED, Kind.ERROR):
+    if node.kind not in (*NAMED, *ERRORS):
         raise ValueError(
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
             "dictionaries a feature or an error"
@@ -146,7 +147,7 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} comes after the last block's heads, so no head reads it: use side residual"
         )
 
-    result = ComponentEdit(node, span, edit.mode, edit.value, side)
+    result = ComponentEdit(node, span, edit.mode, edit.value, side, last_write=state.basis.last_write(node))
     may_fire_later = generating and span.stop is None
     if (
         edit.mode != "twin"

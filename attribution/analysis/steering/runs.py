@@ -101,6 +101,8 @@ def _value(state: PromptState, objective: Objective, last: Float[Tensor, "batch 
 
 def _value_in_block(state: PromptState, objective: Objective, edited: EditedPass, done: BlockPass) -> Tensor:
     """A score or a head's write is read from the head's own inputs, which may be edited apart."""
+    if objective.of_attention is not None:
+        return objective.of_attention.value(done.attention)
     if objective.of_heads is None:
         return _value(state, objective, done.mlp.input if objective.depth % 2 else done.attention.input)
     value = objective.of_heads(done.attention.heads)

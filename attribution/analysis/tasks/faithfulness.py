@@ -13,10 +13,8 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Key, Sums
-from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.batches import Contrasted, measure
 from attribution.engine.components import Components, places_of
-from attribution.engine.feature_runs import run_with_features
 from attribution.engine.units import unit_ids
 from attribution.tracing.memory import batch_size
 from graphs.schema.kinds import FEATURES
@@ -65,17 +63,14 @@ def _with_features(
     batch: Contrasted,
 ) -> Float[Tensor, "run batch"]:
     """The metric in runs that each keep so many features, and perhaps the errors."""
-    assert passes.dictionaries is not None
-    layers = passes.dictionaries.decomposed
     ids = torch.tensor(ranked, dtype=torch.long, device=passes.model.device)
     found = []
     for case, (own, baseline) in zip(cases, passes.states(cases, batch), strict=True):
-        assert isinstance(own.basis, ResidualBasis) and isinstance(baseline.basis, ResidualBasis)
         step = batch_size(passes.model, own.budget, len(case.tokens))
         last = []
         for some in (runs[first : first + step] for first in range(0, len(runs), step)):
             keeps = partial(_keeps, ids, some)
-            last.append(run_with_features(own.basis, baseline.basis, keeps, len(some), layers, batch.start))
+            last.append(own.basis.run_keeping(baseline.basis, keeps, len(some), batch.start))
         found.append(measure(passes.model.transformer, [case.metric] * len(runs), torch.cat(last)))
     return torch.stack(found, dim=1)
 
@@ -83,7 +78,7 @@ def _with_features(
 def _keeps(
     ranked: Int[Tensor, "feature"], runs: Sequence[tuple[int | None, bool]], table: Components
 ) -> Bool[Tensor, "run component"]:
-    """A bias goes with the errors. It differs between prompts only in an SAE that normalises each token."""
+    """All that is no feature goes with the errors: a bias, a skip term and a rest."""
     rank = places_of(unit_ids(table.names), ranked)
     is_feature = table.is_among(FEATURES)
     return torch.stack(

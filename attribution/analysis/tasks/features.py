@@ -13,7 +13,7 @@ from attribution.engine.batches import BatchGradients, Contrasted
 from attribution.engine.components import Components
 from attribution.engine.edges import link
 from attribution.engine.units import summed, unit_ids, unit_of
-from graphs.schema.kinds import TARGETS
+from graphs.schema.kinds import TARGETS, WRITES
 
 FeatureNode = tuple[int, str]  # a unit's id, and a place
 
@@ -21,7 +21,7 @@ _NOMINATED = 100  # features at a position, of each prompt, for a place in the m
 
 
 def _born(table: Components) -> Components:
-    return table[table.is_new & table.is_among(TARGETS)]
+    return table[table.is_new & table.is_among(TARGETS) & ~table.is_among(WRITES)]
 
 
 def add_feature_effects(
@@ -32,12 +32,13 @@ def add_feature_effects(
     units = []
     totals = []
     for i, (case, states) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
+        by_depth = gradients.by_depth(i)
         ids = []
         effects = []
         for sign, state in zip((1, -1), states, strict=True):
             for table in (_born(state.basis.components(depth)) for depth in state.basis.depths):
                 ids.append(unit_ids(table.names) * n + table.position)
-                effects.append(sign * table.dot(gradients.x[table.depth // 2][i]))
+                effects.append(sign * state.basis.effects(table, by_depth))
         placed, effect = summed(torch.cat(ids), torch.cat(effects))
         top = effect.abs().topk(min(_NOMINATED, len(effect))).indices
         nominated = ((id_ // n, case.places[id_ % n]) for id_ in placed[top].tolist())
@@ -62,7 +63,8 @@ def add_feature_graph(
 ) -> None:
     """The nodes' effects, and their edges: each is the prompt's less the baseline's, read by effect."""
     assert passes.dictionaries is not None
-    has_edges = all(layer.has_encoder for layer in passes.dictionaries.layers.values())
+    layers = [*passes.dictionaries.layers.values(), *(coder.features for coder in passes.dictionaries.coders)]
+    has_edges = all(layer.has_encoder for layer in layers)
     depths = sorted({unit_of(unit).depth for unit, _ in nodes})
     for i, (case, (own, baseline)) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
         n = len(case.tokens)
@@ -70,14 +72,16 @@ def add_feature_graph(
             [unit * n + case.places.index(at) for unit, at in nodes if at in case.places]
         )
         differences = Differences(own.basis, baseline.basis)
-        by_depth = {2 * layer: gradient[i] for layer, gradient in enumerate(gradients.x)}
+        by_depth = gradients.by_depth(i)
         tables = map(_born, map(differences.components, depths))
         groups = [table[torch.isin(unit_ids(table.names) * n + table.position, wanted)] for table in tables]
         key_of: dict[int, Key] = {}
         for group in groups:
             keys = _keys(case, group)
             key_of |= dict(zip(group.ids.tolist(), keys, strict=True))
-            sums.add_each("feature nodes", keys, group.dot(by_depth[group.depth]))
+            sums.add_each("feature nodes", keys, own.basis.effects(group, by_depth))
+            if (last := own.basis.depths[-1]) == group.depth or own.basis.has_sums:
+                sums.add_each("direct effects", keys, own.basis.grown(group, last).dot(by_depth[last]))
         among = torch.cat([group.ids for group in groups])
         for piece in differences.edges(groups, Reader("effect", by_depth), among) if has_edges else ():
             links = link(piece, torch.ones_like(piece.sources.ids, dtype=torch.bool))

@@ -26,7 +26,7 @@ def mean_graph(means: Means, leaders: Leaders) -> tuple[list[MeanNode], list[Mea
         for (id_, place), total in means.sums["feature nodes"].items()
     ]
     of_writes = _graph(means, "writes", writers, list(_writer_edges(means, leaders)))
-    of_features = _graph(means, "features", features, list(_feature_edges(means, features)))
+    of_features = _graph(means, "features", features, list(_feature_edges(means)))
     return of_writes[0] + of_features[0], of_writes[1] + of_features[1]
 
 
@@ -67,16 +67,15 @@ def _writer_edges(means: Means, leaders: Leaders) -> Iterator[MeanEdge]:
             yield MeanEdge(_name(means.writers[writer], place), target, "writes", reader.through, weight)
 
 
-def _feature_edges(means: Means, features: Sequence[Placed]) -> Iterator[MeanEdge]:
+def _feature_edges(means: Means) -> Iterator[MeanEdge]:
     for (source, source_place, target, target_place), paths in means.sums["feature edges"].items():
         above = unit_of(target)
         names = [
             "residual",
             "MLP",
-            *(f"head {Head(above.layer - 1, head)}" for head in range(means.model.n_heads)),
+            *(f"head {Head((above.depth - 1) // 2, head)}" for head in range(means.model.n_heads)),
         ]
         ends = _name(unit_of(source), source_place), _name(above, target_place)
         yield MeanEdge(*ends, "features", names[int(np.abs(paths).argmax())], float(paths.sum()) / means.n)
-    for unit, place, effect in features:
-        if unit.layer == means.model.n_layers:
-            yield MeanEdge(_name(unit, place), METRIC, "features", "residual", effect)
+    for (unit, place), total in means.sums["direct effects"].items():
+        yield MeanEdge(_name(unit_of(unit), place), METRIC, "features", "residual", float(total) / means.n)

@@ -13,7 +13,7 @@ from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import mean_and_spread
 from attribution.engine.units import unit_of
 from attribution.tracing.labels import Labels
-from graphs.schema.kinds import KINDS, OWN_TOKENS, Kind
+from graphs.schema.kinds import FEATURES, KINDS, OWN_TOKENS, Kind
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEffect, MeanHeadEffect, Place
@@ -61,7 +61,7 @@ class Means:
     def feature_ranking(self) -> list[int]:
         """The ids of the features, without the errors, by size of effect."""
         table = self.sums["features"]
-        ids = [id_ for (id_,) in table if unit_of(id_).kind != Kind.ERROR]
+        ids = [id_ for (id_,) in table if unit_of(id_).kind in FEATURES]
         return sorted(ids, key=lambda id_: (-abs(table[id_,][0]), id_))
 
     def main_place(self, writer: int) -> str:
@@ -109,7 +109,9 @@ class Means:
 
     def errors(self) -> list[MeanEffect]:
         return [
-            self._feature(id_) for (id_,) in sorted(self.sums["features"]) if unit_of(id_).kind == Kind.ERROR
+            self._feature(id_)
+            for (id_,) in sorted(self.sums["features"])
+            if unit_of(id_).kind not in FEATURES
         ]
 
     def label(self, unit: NodeName) -> str:

@@ -19,7 +19,7 @@ from attribution.engine.writes import leading_keys
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs.qk.rivals import strongest_rivals
-from graphs.schema.kinds import NAMED, Kind
+from graphs.schema.kinds import ERRORS, TELLING, Kind
 from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.softmax import softmax
 
@@ -72,13 +72,13 @@ def _add_pairs(
 
     row_units, column_units = (list(map(unit_of, ids.tolist())) for ids in (rows, columns))
     row_kinds, column_kinds = (np.array([unit.kind for unit in units]) for units in (row_units, column_units))
-    with_error = np.logical_or.outer(row_kinds == Kind.ERROR, column_kinds == Kind.ERROR)
+    with_error = np.logical_or.outer(np.isin(row_kinds, ERRORS), np.isin(column_kinds, ERRORS))
     where = *head, basis.name
     sums.add("gaps", where, [1, contrast.sum(), contrast[with_error].sum()])
     for side, (ids, marginals) in enumerate([(rows, contrast.sum(1)), (columns, contrast.sum(0))]):
         sums.add_each("marginals", ((*where, side, id_) for id_ in ids.tolist()), marginals)
     # A query's bias says that every query favours the key. A key's bias is in all keys, and says nothing.
-    is_named = np.outer(np.isin(row_kinds, [*NAMED, Kind.BIAS]), np.isin(column_kinds, NAMED))
+    is_named = np.outer(np.isin(row_kinds, [*TELLING, Kind.BIAS]), np.isin(column_kinds, TELLING))
     for i, j in strongest_cells(contrast * is_named):
         pair = *where, int(rows[i]), int(columns[j])
         details = (

@@ -10,7 +10,6 @@ from torch import Tensor
 from attribution.analysis.verification.agreement import agreement
 from attribution.analysis.verification.results import Ablation, Agreement
 from attribution.engine.components import Components, node_names
-from attribution.engine.gradients import effects
 from attribution.tracing.host import to_numpy
 from attribution.tracing.memory import batch_size
 from attribution.tracing.nodes import NodeIndex
@@ -19,10 +18,10 @@ from attribution.tracing.state import PromptState
 from attribution.tracing.target import TracedTarget
 from dictionaries.progress import progress
 from graphs.analysis.influence import influence
-from graphs.schema.kinds import NAMED, UNITS, Kind
+from graphs.schema.kinds import ERRORS, NAMED, UNITS
 from graphs.schema.tables import GraphData, Mask
 
-REMOVABLE = (*NAMED, Kind.ERROR)  # the model is never without its biases and its sink
+REMOVABLE = (*NAMED, *ERRORS)  # the model is never without its biases and its sink
 
 
 def drawn(allowed: Mask, count: int, seed: int) -> Mask:
@@ -47,13 +46,21 @@ def changes_without(
         batch = removed[first : first + step]
         start = int(batch.position[0])
         clean = forward.residuals[first_layer][start:].repeat(len(batch) + 1, 1, 1)
-        taken_out = torch.zeros_like(clean)
-        taken_out[range(len(batch)), batch.position - start] = -batch.vectors()
+        taken_out = _taken_out(batch, clean, start)
         x = clean if of_attention else clean + taken_out
         for layer in range(first_layer, (depth + 1) // 2):
             done = forward.rerun_block(layer, x, taken_out if of_attention and layer == first_layer else None)
             x = done.output if 2 * layer + 2 <= depth else done.mlp.input
+            if 2 * layer + 2 <= depth and 2 * layer + 2 in state.basis.growing:
+                x = x + _taken_out(state.basis.later_write(batch, 2 * layer + 2), clean, start)
         yield torch.nn.functional.pad(x[:-1] - x[-1], (0, 0, start, 0))
+
+
+def _taken_out(removed: Components, like: Float[Tensor, "batch n d_model"], start: int) -> Tensor:
+    """For each sequence of the batch, minus its own component at its position."""
+    change = torch.zeros_like(like)
+    change[range(len(removed)), removed.position - start] = -removed.vectors()
+    return change
 
 
 def ablate_nodes(
@@ -83,7 +90,7 @@ def ablate_nodes(
     # What the graph says is read from the graph.
     rows = index.rows(candidates.ids)[chosen]
     in_graph, is_unit, is_kept = (mask[chosen] for mask in (in_graph, is_unit, is_kept))
-    fresh = to_numpy(torch.cat([effects(group, target.gradients.frozen) for group in groups]))
+    fresh = to_numpy(torch.cat([state.basis.effects(group, target.gradients.frozen) for group in groups]))
     effect = np.where(in_graph, data.nodes.effect[rows], candidates.effect[chosen])
     frozen = np.where(in_graph, data.nodes.frozen_effect[rows], fresh)
     found = [

@@ -68,7 +68,8 @@ def _write_trials(
         sources = Components.joined(depth, components_in(state, index.ids[edges.source[incoming]], depth))
         weight = dict(zip(edges.source[incoming].tolist(), edges.weight[incoming].tolist(), strict=True))
 
-        value = basis.value_function(component, basis.write_readings(component, reader))
+        value = basis.value_function(component, reader)
+        sources = basis.grown(sources, basis.read_depth(depth))
         clean = state.forward.stream(basis.read_depth(depth))
         falls = []
         for position, vector in zip(sources.position[:, None], sources.vectors()[:, None], strict=True):

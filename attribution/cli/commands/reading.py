@@ -12,6 +12,8 @@ from attribution.cli.output import print_json
 from attribution.cli.reports import graph_reports, task_reports
 from graphs.graph import data_of
 from graphs.plots import plot_task
+from graphs.schema.names import NodeName
+from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEdge
 
 
@@ -49,15 +51,27 @@ def info(path: Path, as_json: bool) -> None:
     default="value",
     help="query, key, or qk for both: the edges that steer heads' attention.",
 )
+@click.option(
+    "--through-attention",
+    is_flag=True,
+    help="With transcoders: circuit-tracer's edges into --target, summed over all heads. It loads the model.",
+)
 @options.top(20, "edges")
+@options.reloading
 @options.as_json
 @click.pass_context
-def edges(ctx: click.Context, /, path: Path, side: str, as_json: bool, **filters: Any) -> None:
+def edges(
+    ctx: click.Context, /, path: Path, side: str, through_attention: bool, as_json: bool, **filters: Any
+) -> None:
     """List edges by size with their residual, MLP and head parts, or with --side what steers each head.
 
     For a task they are the edges of its mean graph.
     """
     graph = graphs.load(path)
+    loading = options.take_loading(filters)
+    if through_attention:
+        _through_attention(options.one_prompt(graph), loading, side, as_json, **filters)
+        return
     if (task := options.task_in(graph)) is not None:
         is_default = ctx.get_parameter_source("side") == ParameterSource.DEFAULT
         mean = _mean_edges(task, None if is_default else side, **filters)
@@ -80,6 +94,41 @@ def edges(ctx: click.Context, /, path: Path, side: str, as_json: bool, **filters
         print_json(found)
     else:
         graph_reports.edges(graph, found, filters["head"])
+
+
+def _through_attention(
+    graph: graphs.Graph,
+    loading: dict[str, Any],
+    side: str,
+    as_json: bool,
+    target: str | None,
+    top: int,
+    **others: Any,
+) -> None:
+    from attribution.run import state_of  # which imports torch
+
+    if side != "value" or any(others.values()):
+        raise click.UsageError(
+            "--through-attention lists all edges into one --target: leave out other filters"
+        )
+    run = options.tracer_for(graph, loading).run(graph)
+    found = run.edges_through_attention(target or graph.outputs[0].name)
+    weights = found.weights[:, 0].cpu().numpy()
+    rows = [row for row in largest(weights, top).tolist() if weights[row]]
+    labels = state_of(run).labels.of([NodeName.parse(found.sources[row]) for row in rows])
+    listed = [
+        {
+            "source": found.sources[row],
+            "label": label,
+            "target": found.targets[0],
+            "weight": float(weights[row]),
+        }
+        for row, label in zip(rows, labels, strict=True)
+    ]
+    if as_json:
+        print_json(listed)
+    else:
+        graph_reports.edges_through_attention(graph, found.targets[0], listed)
 
 
 def _mean_edges(

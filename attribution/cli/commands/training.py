@@ -12,7 +12,7 @@ from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
-from dictionaries.manifest import Architecture, DictionaryKind, Precision
+from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, Precision
 from dictionaries.presets import PRESETS
 
 _ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype", "precision")
@@ -26,7 +26,13 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
     "--kind",
     type=click.Choice(get_args(DictionaryKind)),
     default="sae",
-    help="An SAE a layer, or one crosscoder.",
+    help="An SAE a layer, one crosscoder, or a transcoder for each MLP.",
+)
+@click.option(
+    "--attention",
+    type=click.Choice(get_args(AttentionKind)),
+    help="Beside transcoders: SAEs of attention's output, multi-token transcoders, or the bare heads.  "
+    "[default: sae]",
 )
 @click.option(
     "--preset", type=click.Choice(list(PRESETS)), default=defaults.PRESET, help=f"Tokens: {_PRESETS}."

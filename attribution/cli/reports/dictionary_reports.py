@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from attribution.cli.output import heading, say, table
 from dictionaries.features.store import PASSING_SCORE
+from dictionaries.sublayers import Sublayer
 from graphs import Example, Feature, TokenValue
 from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES
 from graphs.schema.names import unplaced
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
     from dictionaries.evaluation import LayerEvaluation
     from dictionaries.manifest import LayerQuality
 
+_HEADS = 4
 _ARCHITECTURES = {"sparse-topk": "TopK", "topk": "TopK", "batchtopk": "BatchTopK", "jumprelu": "JumpReLU"}
+_BESIDE = {None: "", "heads": "", "sae": " and attention SAEs", "mtc": " and multi-token transcoders"}
 
 
 def focus_notice(focus: Sequence[str]) -> str:
@@ -33,11 +36,11 @@ def quality(manifest: "Manifest") -> None:
     settings = manifest.settings
     source = "sampled from the model" if corpus.source == "sampled" else f"of {', '.join(corpus.files)}"
     extra = f", and {corpus.focus_tokens:,} focus tokens" if corpus.focus else ""
-    what = (
-        "A weakly causal crosscoder"
-        if manifest.kind == "crosscoder"
-        else f"{_ARCHITECTURES[settings.architecture]} SAEs"
-    )
+    what = {
+        "sae": f"{_ARCHITECTURES[settings.architecture]} SAEs",
+        "crosscoder": "A weakly causal crosscoder",
+        "transcoder": f"Transcoders{_BESIDE[manifest.attention]}",
+    }[manifest.kind]
     say(f"{what} for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
     if (tokens := manifest.token_features) is not None:
         say(f"They learned what is left after 3 token features, with {tokens.classes:,} classes")
@@ -52,7 +55,15 @@ def quality(manifest: "Manifest") -> None:
 def _fit(layers: Sequence["LayerQuality | LayerEvaluation"]) -> tuple[list[str], list[list[object]]]:
     """A table's columns and rows."""
     columns = [">layer", ">variance explained", ">L0", ">never fired"]
-    rows = [[q.layer, f"{q.variance_explained:.3f}", f"{q.l0:.1f}", f"{q.dead:.1%}"] for q in layers]
+    rows: list[list[object]] = [
+        [
+            Sublayer(q.layer, q.sublayer) if q.sublayer else q.layer,
+            f"{q.variance_explained:.3f}",
+            f"{q.l0:.1f}",
+            f"{q.dead:.1%}",
+        ]
+        for q in layers
+    ]
     if any(q.by_token_features for q in layers):
         columns[2:2] = ">by token features", ">by learned features"
         for row, q in zip(rows, layers, strict=True):
@@ -131,6 +142,10 @@ def _card(feature: Feature) -> None:
     _listed("Members", feature.related, ".2f")
     _listed("Fires on", feature.fires_on, ".0%")
     _listed("After", feature.fires_after, ".0%")
+    _listed("Arrives at", feature.arrives_at, ".0%", " (the destinations; the lines above are of the source)")
+    if feature.heads:
+        heads = (f"{own.head} {own.share:.0%} (weight {own.weight:+.2f})" for own in feature.heads[:_HEADS])
+        say(f"Carried by  {', '.join(heads)}")
     _listed("Driven by", feature.driven_by, "+.1f", " (standard deviations; chance gives about 4)")
     _listed("Promotes", feature.promotes, "+.2f")
     _listed("Suppresses", feature.suppresses, "+.2f")

@@ -182,7 +182,10 @@ def _behind_the_error(reasons: Reasons) -> None:
 
 
 def _mlps(tokens: Sequence[str], found: Explanation) -> None:
-    heading("The MLPs and the neurons of most effect")
+    heading("The MLPs and the neurons of most effect" if found.mlps else "The MLP features of most effect")
+    for i, feature in enumerate(found.mlp_features):
+        where = f"on {quote(tokens[feature.position])}"
+        _entry("" if i else "features", feature.effect, f"{named(feature.component)}  ({where})")
     for i, mlp in enumerate(found.mlps):
         _entry("" if i else "MLPs", mlp.effect, named(mlp.component))
     for i, neuron in enumerate(found.neurons):
@@ -213,7 +216,7 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         _story(graph.tokens, story, of_writes)
     if not (found.heads or graph.loadings(top=1)):
         heading("No head carries an edge of this graph between two positions.")
-    if found.mlps or found.neurons:
+    if found.mlps or found.neurons or found.mlp_features:
         _mlps(graph.tokens, found)
     heading("How far to trust this")
     scores = found.scores

@@ -1,11 +1,15 @@
 """A graph's summary, edges, paths and supernodes as text for a person."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.dictionary_reports import focus_notice
 from attribution.cli.reports.wording import described, estimated, listed, named, place
+from dictionaries.sublayers import INPUTS, Place
 from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, Provenance, QKEdge, Supernode
+from graphs.schema.names import NodeName
+from graphs.schema.tables import SublayerFit
 from graphs.schema.tokens import quote
 
 _SHOWN_TOKENS = 60
@@ -78,6 +82,7 @@ def info(graph: Graph) -> None:
         say("Dictionaries  none: the nodes are token features, and all else in the stream is error")
     else:
         kind = made.dictionaries_kind + _TOKEN_FEATURES[made.token_features]
+        kind = _of_sublayers(made) if made.sublayers else kind
         say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({kind})")
         say(f"Focus         {focus_notice(made.focus)}{covered}")
     prompt(graph)
@@ -102,6 +107,9 @@ def info(graph: Graph) -> None:
             f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt"
             + apart
         )
+    for i, (kind, rows) in enumerate(_by_dictionary(made).items()):
+        shown = ", ".join(f"L{row.layer} {_explained(row.variance_explained)}" for row in rows)
+        say(f"{'' if i else 'Fit':14}variance explained on this prompt by each {kind}: {shown}")
     if made.undecomposed:
         layers = ", ".join(map(str, made.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
@@ -116,6 +124,29 @@ def info(graph: Graph) -> None:
         _shares_of_writes(found)
     else:
         _shares_of_features(found, bool(made.token_features))
+
+
+def _by_dictionary(made: Provenance) -> dict[str, list[SublayerFit]]:
+    """The last block's cross-layer transcoder has no later block, and is listed with the others."""
+    found: dict[str, list[SublayerFit]] = {}
+    for row in made.sublayers:
+        is_last = row.dictionary == "transcoder" and "cross-layer transcoder" in found
+        found.setdefault("cross-layer transcoder" if is_last else row.dictionary, []).append(row)
+    return found
+
+
+def _of_sublayers(made: Provenance) -> str:
+    kinds = [
+        f"{len(rows)} {kind}{'s' * (len(rows) > 1)}" + (f", read {INPUTS[reads]}" if reads in INPUTS else "")
+        for kind, rows in _by_dictionary(made).items()
+        for reads in [cast(Place, rows[0].reads)]
+    ]
+    others = ["the model's own heads and neurons elsewhere"] * (len(made.sublayers) < 2 * made.n_layers)
+    return "; ".join([*kinds, *others])
+
+
+def _explained(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
 
 
 def _shares_of_writes(found: Info) -> None:
@@ -142,6 +173,10 @@ def _shares_of_writes(found: Info) -> None:
 
 def _shares_of_features(found: Info, has_token_features: bool) -> None:
     scores = found.scores
+    constants = [
+        ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
+        ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
+    ]
     apart = [
         ("  token features", f"{scores.token_features:.1%}", "of incoming weight, a part of the above"),
         ("  learned features", f"{scores.learned_features:.1%}", "likewise"),
@@ -162,8 +197,7 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
                 "of incoming weight is from kept features and embeddings",
             ),
             *(apart if has_token_features else []),
-            ("bias", f"{scores.bias:.1%}", "of incoming weight is from biases, left out above"),
-            ("sink", f"{scores.sink:.1%}", "is from the attention sink, left out above"),
+            *([] if found.provenance.sublayers else constants),
         ],
     )
     say(
@@ -173,6 +207,8 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
     )
     heading("Where the effect lies, before pruning")
     columns = {"features": "features", "errors": "error", "bias": "bias", "sink": "sink", "kept": "kept"}
+    if found.provenance.sublayers:
+        columns = {"features and heads": "features", "errors": "error", "kept": "kept"}
     if has_token_features:
         columns = {"token features": "token_features", "learned": columns.pop("features"), **columns}
     table(
@@ -186,6 +222,21 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
             for row in found.layers
         ],
     )
+
+
+def edges_through_attention(graph: Graph, target: str, found: Sequence[Mapping[str, Any]]) -> None:
+    say(f"Edges into {target}, each summed over all paths through frozen attention, as in circuit-tracer")
+    say()
+    nodes = (NodeName.parse(edge["source"]) for edge in found)
+    rows = [
+        (
+            described(edge["source"], edge["label"], node.kind.word),
+            quote(graph.tokens[node.position]),
+            signed(edge["weight"]),
+        )
+        for edge, node in zip(found, nodes, strict=True)
+    ]
+    table(["source", "on", ">weight"], rows)
 
 
 def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:

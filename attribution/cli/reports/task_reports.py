@@ -62,9 +62,8 @@ def summary(task: Task) -> None:
     if task.features:
         heading("Features, by the size of their mean effect")
         _features(task.features)
-        say(
-            f"Each layer's error: {', '.join(f'{row.name[:-6]} {signed(row.effect)}' for row in task.errors)}"
-        )
+        errors = (f"{row.name.removesuffix(':error')} {signed(row.effect)}" for row in task.errors)
+        say(f"Each layer's error: {', '.join(errors)}")
     places(task, {row.place for row in task.heads[:listed]})
     faithfulness(task)
 
@@ -125,7 +124,7 @@ def _features(ranked: Sequence[MeanEffect]) -> None:
     by_feature = defaultdict(list)
     for row in ranked:
         unit = row.name.partition(":")[2]
-        by_feature[row.name if unit.startswith("f") else unit].append(row)
+        by_feature[row.name if re.fullmatch(r"[fat]\d+", unit) else unit].append(row)
     table(
         ["feature", ">effect", ">spread", "smaller in"],
         [
@@ -232,7 +231,9 @@ def _account(task: Task, account: HeadAccount) -> None:
 
 def _side(name: str, label: str) -> str:
     """Only a learned feature and an error need their names. The labels of all others say which they are."""
-    return described(name, label, "error") if re.search(r":(f\d+|error)$", name) else label
+    return (
+        described(name, label, name.partition(":")[2]) if re.search(r":([fat]\d+|\w*error)$", name) else label
+    )
 
 
 def _note(on_rivals: bool, same_token: float | None) -> str:

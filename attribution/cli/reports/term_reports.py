@@ -12,7 +12,8 @@ from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
 def _noun(side: Sequence[Component], head: str) -> str:
     if head.startswith("0."):
         return "embedding"
-    return "writer" if any(component.kind == "head" for component in side) else "feature"
+    kinds = {component.kind for component in side}
+    return "writer" if "head" in kinds and "mlp_error" not in kinds else "feature"
 
 
 def shares(matrix: TermMatrix) -> str:

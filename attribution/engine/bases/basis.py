@@ -2,21 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.components import Components, Names, named, names_of
 from attribution.engine.edges import Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByDepth, Gradients
+from attribution.engine.gradients import ByDepth, Gradients, effects
 from attribution.engine.objective import Objective
 from attribution.targets import Reading
 from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
 from graphs.schema.names import NodeName
 
+# For each of some components and each run: whether the run leaves it as the model computes it.
+Keeps = Callable[[Components], Bool[Tensor, "run component"]]
 Control = Callable[[int], Float[Tensor, "d_model"]]  # a direction in each layer, of any length
 
 
@@ -50,6 +52,7 @@ class Basis(ABC):
     lasting: tuple[Kind, ...]  # the kinds that stay in the stream once they are born
     depths: range  # where components are born
     unlisted: Unlisted | None = None
+    growing: Sequence[int] = ()  # the depths at which older components write again
 
     def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
         self.forward = forward
@@ -80,6 +83,23 @@ class Basis(ABC):
         """The layers `l` whose `x_l` has this component."""
         first = (node.depth + 1) // 2
         return range(first, (self.forward.n_layers if node.kind in self.lasting else first) + 1)
+
+    def later_write(self, components: Components, depth: int) -> Components:
+        """What each of them adds at one of the `growing` depths, which for most is nothing."""
+        return replace(components, depth=depth, directions=torch.zeros_like(components.directions))
+
+    def grown(self, components: Components, depth: int, since: int = 0) -> Components:
+        """Components as they are at `depth`, with all that they have written after `since`."""
+        for later in (later for later in self.growing if since < later <= depth):
+            directions = components.directions + self.later_write(components, later).directions
+            components = replace(components, directions=directions)
+        return components
+
+    def effects(self, components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
+        """`dT/dx . c` for components at their birth, and for all that they write later."""
+        later = (depth for depth in self.growing if depth > components.depth and depth in gradients)
+        writes = (self.later_write(components, depth) for depth in later)
+        return sum((effects(write, gradients) for write in writes), effects(components, gradients))
 
     # How each reads its input.
 
@@ -112,6 +132,19 @@ class Basis(ABC):
     def opened(self) -> Names:
         return names_of([], self.forward.tokens.device)
 
+    @property
+    def closed(self) -> "Basis":
+        """The same basis with nothing opened."""
+        return self
+
+    def head_layers(self, depth: int) -> list[int]:
+        """The blocks whose heads are components, and have written by `depth`."""
+        return []
+
+    def listing(self, units: Int[Tensor, "unit"]) -> "Basis":
+        """The basis whose `stream` has one sum in place of all features of sublayers but these."""
+        return self
+
     def opening(self, names: Names) -> "Basis":
         """The basis in which these parts of sums are components too."""
         return self
@@ -132,7 +165,24 @@ class Basis(ABC):
         """The parts of sums that have the largest edges into one target."""
         return []
 
+    def run_keeping(
+        self, baseline: "Basis", keeps: Keeps, n_runs: int, start: int
+    ) -> Float[Tensor, "run d_model"]:
+        """`x_L` at the last position, in real runs where the features that are not kept are the baseline's.
+
+        The two prompts are the same before `start`.
+        """
+        raise NotImplementedError("a basis with no dictionaries has no features to keep")
+
     # Steering.
+
+    def last_write(self, node: NodeName) -> int:
+        """The last depth at which a component adds to the stream."""
+        return node.depth
+
+    def needs_whole_prompt(self, node: NodeName) -> bool:
+        """Whether its `direction` cannot be found from a pass that continues another."""
+        return False
 
     def direction(
         self, node: NodeName, layer: int, rows: slice

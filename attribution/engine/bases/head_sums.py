@@ -1,6 +1,6 @@
 """Every head's whole write at a position, with the biases there. Only the positions in use are held."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxtyping import Float
@@ -11,17 +11,26 @@ from attribution.engine.forward import ForwardPass
 
 _LEAST_HELD = 8  # positions
 
+Biases = Callable[[int], Float[Tensor, "position d_model"]]  # by depth: what a sublayer adds to the bias
+
 
 class AtPosition(NamedTuple):
-    heads: Float[Tensor, "layer head d_model"]
-    bias: Float[Tensor, "depth d_model"]  # the part of the stream that is the same in every prompt
+    heads: Float[Tensor, "layer head d_model"]  # of the `layers`
+    bias: Float[Tensor, "depth d_model"]  # the part of the stream that is in no component
 
 
 class HeadSums:
-    def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
+    """The sublayers at the `coded` depths have dictionaries, which have their own `biases` and no heads."""
+
+    def __init__(
+        self, forward: ForwardPass, chunk_bytes: int, coded: Container[int] = (), biases: Biases | None = None
+    ) -> None:
+        self.layers = [layer for layer in range(forward.n_layers) if 2 * layer + 1 not in coded]
         self._forward = forward
+        self._coded = coded
+        self._biases = biases
         self._held: dict[int, AtPosition] = {}
-        n_vectors = forward.n_layers * (forward.transformer.blocks.shape.n_heads + 2) + 1
+        n_vectors = len(self.layers) * forward.transformer.blocks.shape.n_heads + 2 * forward.n_layers + 1
         self.capacity = max(_LEAST_HELD, chunk_bytes // (2 * n_vectors * forward.residuals[0][0].nbytes))
 
     def prepare(self, positions: Iterable[int]) -> None:
@@ -41,17 +50,22 @@ class HeadSums:
         forward = self._forward
         rows = forward.positions[positions]
         x = forward.residuals[0]
-        heads = x.new_empty(len(rows), forward.n_layers, forward.transformer.blocks.shape.n_heads, x.shape[1])
+        heads = x.new_empty(len(rows), len(self.layers), forward.transformer.blocks.shape.n_heads, x.shape[1])
         added = x.new_zeros(len(rows), 2 * forward.n_layers + 1, x.shape[1])
         for layer in range(forward.n_layers):
             block = forward.block(layer)
             at = forward.block_pass(layer)
             resting = writes.sink_values(at.attention)
-            sums = writes.head_sums(block.attention, at.attention, rows, resting)
-            heads[:, layer] = forward.centre(sums).transpose(0, 1)
+            if layer in self.layers:
+                sums = writes.head_sums(block.attention, at.attention, rows, resting)
+                heads[:, self.layers.index(layer)] = forward.centre(sums).transpose(0, 1)
             added[:, 2 * layer + 1] = block.attention.constant_write(resting, at.attention.raw[rows])
             added[:, 2 * layer + 2] = block.mlp.constant_write(at.mlp.raw[rows])
+            for depth in (2 * layer + 1, 2 * layer + 2):
+                if self._biases is not None and depth in self._coded:
+                    added[:, depth] = self._biases(depth)[rows]
             if positions[0] == 0:  # BOS is in every prompt, so all that is at its position is constant
+                added[0, 2 * layer + 1] = at.attention.write[0]
                 added[0, 2 * layer + 2] = at.mlp.write[0]
         if positions[0] == 0:
             added[0, 0] = x[0]

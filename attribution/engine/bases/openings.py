@@ -20,18 +20,15 @@ from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
 
 
-def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], n_layers: int) -> Int[Tensor, "n layer"]:
-    """How many keys other than the sink each position sees in each of the first layers."""
-    windows = [window or len(forward.span) for window in forward.transformer.blocks.windows[:n_layers]]
+def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], layers: list[int]) -> Int[Tensor, "n layer"]:
+    """How many keys other than the sink each position sees in each of these layers."""
+    windows = [forward.transformer.blocks.windows[layer] or len(forward.span) for layer in layers]
     return positions[:, None].minimum(positions.new_tensor(windows))
 
 
-def count_keys(forward: ForwardPass, depth: int) -> int:
-    """How many writes of a head from a key are born by `depth`."""
-    return (
-        int(keys_seen(forward, forward.positions, (depth + 1) // 2).sum())
-        * forward.transformer.blocks.shape.n_heads
-    )
+def count_keys(forward: ForwardPass, layers: list[int]) -> int:
+    """How many writes from a key the heads of these layers have."""
+    return int(keys_seen(forward, forward.positions, layers).sum()) * forward.transformer.blocks.shape.n_heads
 
 
 def every_part(forward: ForwardPass, depth: int, neurons: bool = True) -> Names:

@@ -8,7 +8,8 @@ is born at its sublayer and stays in the stream. Biases are in no component, and
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from attribution.engine import writes
 from attribution.engine.bases import openings, single_writes
 from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, only_among
 from attribution.engine.bases.head_sums import HeadSums
-from attribution.engine.components import Components, Names, named, node_ids, node_names
+from attribution.engine.components import Components, Names, births, named, node_ids, node_names
 from attribution.engine.edges import MLP, Incoming, PointEdges, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByDepth, Gradients
@@ -46,20 +47,32 @@ class WriteBasis(Basis):
     has_sums = True
     lasting = LASTING[NO_DICTIONARIES]
 
-    def __init__(
-        self,
-        forward: ForwardPass,
-        chunk_bytes: int,
-        opened: Names | None = None,
-        sums: HeadSums | None = None,
-    ) -> None:
+    def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
         super().__init__(forward, chunk_bytes)
         self.depths = range(2 * forward.n_layers + 1)
         self._shape = forward.transformer.blocks.shape
-        self._opened = super().opened if opened is None else opened  # in order of layer, and then of position
-        self._sums = sums or HeadSums(forward, chunk_bytes)
+        self._plain = list(self.depths[1:])  # where the sublayer is split into its own heads or neurons
+        self._sums = HeadSums(forward, chunk_bytes)
+        self._closed: WriteBasis | None = None
+        self._open(super().opened)
+
+    def _open(self, opened: Names) -> None:
+        """Sets the opened parts, in order of layer and then of position, and forgets all that they change."""
+        self._opened = opened
         self._born: dict[int, Components] = {}
-        self._columns: dict[int, _Column] = {}
+        self._columns: dict[tuple[int, int], _Column] = {}
+        self._latest: Components | None = None
+
+    def _with_opened(self, opened: Names) -> "WriteBasis":
+        other = copy(self)
+        other._closed = self.closed
+        other.unlisted = None
+        other._open(opened)
+        return other
+
+    @property
+    def closed(self) -> "WriteBasis":
+        return self._closed or self
 
     def on(self, forward: ForwardPass) -> "WriteBasis":
         return WriteBasis(forward, self.chunk_bytes)
@@ -67,16 +80,14 @@ class WriteBasis(Basis):
     def components(self, depth: int) -> Components:
         """What is left of a head's sum is not among them, so it is never a node."""
         if depth not in self._born:
-            layer, is_mlp = divmod(depth - 1, 2)
-            parts = (
-                self._embedding_components()
-                if layer < 0
-                else self._mlp(layer)
-                if is_mlp
-                else self._keys(layer)
-            )
-            self._born[depth] = Components.joined(depth, parts)
+            self._born[depth] = Components.joined(depth, self._born_at(depth))
         return self._born[depth]
+
+    def _born_at(self, depth: int) -> list[Components]:
+        layer, is_mlp = divmod(depth - 1, 2)
+        return (
+            self._embedding_components() if layer < 0 else self._mlp(layer) if is_mlp else self._keys(layer)
+        )
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         self.prepare(positions)
@@ -95,6 +106,11 @@ class WriteBasis(Basis):
         self, targets: Sequence[Components], reader: Reader, among: Int[Tensor, "id"] | None = None
     ) -> Iterator[Incoming]:
         """A target reads its own sublayer's input at one position: a head at its key, and an MLP in place."""
+        readings = self.readings(targets, reader)
+        return self.point_edges(PointReadings.joined(readings), among) if readings else iter(())
+
+    def readings(self, targets: Sequence[Components], reader: Reader) -> list[PointReadings]:
+        """How targets that each read one position read it, in pieces."""
         readings = []
         for born in filter(len, targets):
             sizes = self.forward.block((born.depth - 1) // 2).mlp.sizes(1)
@@ -102,12 +118,16 @@ class WriteBasis(Basis):
             readings += [
                 self._read(born[start : start + step], reader) for start in range(0, len(born), step)
             ]
-        return self.point_edges(PointReadings.joined(readings), among) if readings else iter(())
+        return readings
 
     def point_edges(
         self, readings: PointReadings, among: Int[Tensor, "id"] | None = None
     ) -> Iterator[Incoming]:
-        readings = readings.by_position()
+        stages = readings.depth.new_tensor(list(map(self._stage, self.depths)))[readings.depth]
+        for stage in stages.unique().tolist():
+            yield from self._point_edges(readings[stages == stage].by_position(), among)
+
+    def _point_edges(self, readings: PointReadings, among: Int[Tensor, "id"] | None) -> Iterator[Incoming]:
         positions = readings.position.unique_consecutive().tolist()
         for first in range(0, len(positions), _POSITIONS_A_PIECE):
             here = positions[first : first + _POSITIONS_A_PIECE]
@@ -125,7 +145,7 @@ class WriteBasis(Basis):
 
     def objective(self, component: Components, reader: Reader) -> Objective:
         readings = self._read(component, reader.of_outputs)
-        total = self.value_function(component, component.vectors())
+        total = self.value_function(component, reader.of_outputs)
         weight = torch.ones_like(readings.value)
         (node,) = node_names(component.names)
         of_heads = self._head_value(component, component.vectors()) if node.kind == Kind.HEAD_KEY else None
@@ -141,8 +161,9 @@ class WriteBasis(Basis):
             return reader.gradients[targets.depth][targets.position]
         return targets.vectors()
 
-    def value_function(self, component: Components, reading: Float[Tensor, "1 d_model"]) -> Total:
-        """`reading . write` of one component, as its real sublayer computes it from the stream."""
+    def value_function(self, component: Components, reader: Reader) -> Total:
+        """One component's value, as its real sublayer computes it from the stream."""
+        reading = self.write_readings(component, reader)
         (node,) = node_names(component.names)
         block = self.forward.block(node.layer)
         at = self.forward.block_pass(node.layer)
@@ -181,13 +202,14 @@ class WriteBasis(Basis):
 
     def opening(self, names: Names) -> "WriteBasis":
         is_part = torch.isin(names[:, 0], names.new_tensor([Kind.HEAD_KEY, Kind.NEURON]))
+        is_part &= torch.isin(births(names), names.new_tensor(self._plain))
         new = names[is_part & ~torch.isin(node_ids(names), node_ids(self._opened))]
         if not len(new):
             return self
         opened = torch.cat([self._opened, new])
         ids, order = node_ids(opened).sort()
         is_first = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:-1]
-        return WriteBasis(self.forward, self.chunk_bytes, opened[order[is_first]], self._sums)
+        return self._with_opened(opened[order[is_first]])
 
     def opened_for_graph(
         self, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
@@ -198,23 +220,29 @@ class WriteBasis(Basis):
         """
         if max_nodes is None:
             return self.opening(openings.every_part(self.forward, max(gradients.real)))
-        keys, left_out = openings.strongest_keys(
-            self.forward, [gradients.real, gradients.frozen], max_nodes, twin
-        )
-        neurons = openings.strongest_neurons(
-            self.forward, gradients.real, math.ceil(max_nodes / NODES_A_NEURON), twin
-        )
-        basis = WriteBasis(self.forward, self.chunk_bytes, self._opened, self._sums).opening(
-            torch.cat([keys, neurons])
-        )
-        n_keys = openings.count_keys(self.forward, max(gradients.real))
-        basis.unlisted = Unlisted(n_keys - len(keys), Kind.HEAD_KEY, left_out)
+        real = self._at_plain(gradients.real)
+        keys, left_out = openings.strongest_keys(self.forward, [real, gradients.frozen], max_nodes, twin)
+        neurons = openings.strongest_neurons(self.forward, real, math.ceil(max_nodes / NODES_A_NEURON), twin)
+        basis = self._with_opened(self._opened).opening(torch.cat([keys, neurons]))
+        basis.unlisted = Unlisted(self.count_keys(max(gradients.real)) - len(keys), Kind.HEAD_KEY, left_out)
         return basis
+
+    def count_keys(self, depth: int) -> int:
+        """How many writes of a head from a key are born by `depth`."""
+        return openings.count_keys(self.forward, self.head_layers(depth))
+
+    def head_layers(self, depth: int) -> list[int]:
+        return [layer for layer in self._sums.layers if 2 * layer < depth]
+
+    def _at_plain(self, gradients: ByDepth) -> ByDepth:
+        return {depth: gradients[depth] for depth in self._plain if depth in gradients}
 
     def strongest_parts(
         self, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
     ) -> list[NodeName]:
-        if node.kind not in (Kind.HEAD, Kind.MLP, Kind.MLP_REST) or node.depth not in gradients:
+        if node.kind not in (Kind.HEAD, Kind.MLP, Kind.MLP_REST) or node.depth not in self._at_plain(
+            gradients
+        ):
             return []
         names, sizes = openings.parts_of(self.forward, node.whole, gradients[node.depth], twin)
         if node.kind != Kind.HEAD:
@@ -223,34 +251,36 @@ class WriteBasis(Basis):
 
     def strongest_inputs(self, incoming: Incoming, column: int, count: int) -> list[NodeName]:
         """Only heads are opened for this. An MLP's sum is a node as it is."""
-        assert isinstance(incoming, PointEdges)
+        if not isinstance(incoming, PointEdges):
+            return []
         reading = incoming.readings[column : column + 1]
         vectors = torch.zeros_like(self.forward.residuals[0]).index_copy_(
             0, reading.position, reading.vectors
         )
-        everywhere = dict.fromkeys(range(int(reading.depth) + 1), vectors)
+        everywhere = self._at_plain(dict.fromkeys(range(int(reading.depth) + 1), vectors))
         n_opened = int((self._opened[:, 2] == reading.position).sum())
         return node_names(openings.strongest_keys(self.forward, [everywhere], count + n_opened)[0])
 
     def _stream_at(self, depth: int, position: int) -> Components:
-        """The components at one position in order of birth, and then the bias. All depths share one table."""
-        if position not in self._columns:
+        """The components at one position in order of birth, and then the bias. A stage has one table."""
+        stage = self._stage(depth)
+        if (stage, position) not in self._columns:
             if len(self._columns) >= self._sums.capacity:
                 self._columns.clear()
-            every = Components.joined(self.depths[-1], self._sources(self.depths[-1], [position]))
+            every = Components.joined(stage, self._sources(stage, [position]))
             order = every.born.argsort(stable=True)
             biases = named(
                 Kind.BIAS,
                 self.forward.tokens.new_tensor(self.depths) // 2,
                 every.position.new_tensor([position]),
             )
-            self._columns[position] = _Column(
+            self._columns[stage, position] = _Column(
                 every.born[order].tolist(),
                 torch.cat([every.names[order], biases]),
                 torch.cat([every.activation[order], every.activation.new_ones(len(biases))]),
                 torch.cat([every.directions[every.row[order]], self._sums.at([position])[0].bias]),
             )
-        born, *table = self._columns[position]
+        born, *table = self._columns[stage, position]
         rows = torch.tensor([*range(bisect_right(born, depth)), len(born) + depth], device=table[0].device)
         names, activation, directions = (column.index_select(0, rows) for column in table)
         return Components.of(depth, names, directions, activation)
@@ -289,28 +319,43 @@ class WriteBasis(Basis):
         kinds = torch.where(n_opened[left] > 0, int(Kind.MLP_REST), int(Kind.MLP))
         return [neurons, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
 
-    @cached_property
-    def _listed(self) -> Components:
-        return Components.joined(self.depths[-1], list(map(self.components, self.depths)))
+    def _stage(self, depth: int) -> int:
+        """The last depth at which the components are the same vectors as at this one."""
+        return next((later - 1 for later in self.growing if later > depth), self.depths[-1])
 
-    def _sources(self, depth: int, positions: list[int]) -> list[Components]:
-        """All at these ascending positions that is born by `depth`: what is listed, and the heads' rests."""
+    def _listed(self, stage: int) -> Components:
+        """Every component but the heads' rests, as it is in that stage. The latest is kept to grow from."""
+        latest = self._latest
+        if latest is None or latest.depth > stage:
+            latest = Components.joined(0, list(map(self.components, self.depths)))
+        if latest.depth != stage:
+            latest = replace(self.grown(latest, stage, since=latest.depth), depth=stage)
+        self._latest = latest
+        return latest
+
+    def _sources(self, depth: int, positions: list[int], most: bool = False) -> list[Components]:
+        """All at these ascending positions that is born by `depth`: what is listed, and the heads' rests.
+
+        If they are `most` of the positions, copying their directions would be a waste.
+        """
         here = self.forward.positions[positions]
-        listed = self._listed[torch.isin(self._listed.position, here) & (self._listed.born <= depth)]
-        n_layers = (depth + 1) // 2
-        rests = torch.stack([found.heads[:n_layers] for found in self._sums.at(positions)])
-        n_left = openings.keys_seen(self.forward, here, n_layers)[:, :, None].repeat(
-            1, 1, self._shape.n_heads
-        )
+        every = self._listed(self._stage(depth))
+        is_source = torch.isin(every.position, here) & (every.born <= depth)
+        listed = every.where(is_source) if most else every[is_source]
+        if not (layers := self.head_layers(depth)):
+            return [listed]
+        rests = torch.stack([found.heads[: len(layers)] for found in self._sums.at(positions)])
+        n_left = openings.keys_seen(self.forward, here, layers)[:, :, None].repeat(1, 1, self._shape.n_heads)
+        numbers = here.new_tensor(layers)
         if len(keys := listed[listed.kind == Kind.HEAD_KEY]):
-            cell = (
-                torch.searchsorted(here, keys.position) * n_layers + keys.layer
-            ) * self._shape.n_heads + keys.index
+            place = torch.searchsorted(here, keys.position)
+            layer = torch.searchsorted(numbers, keys.layer.contiguous())
+            cell = (place * len(layers) + layer) * self._shape.n_heads + keys.index
             rests.view(-1, rests.shape[-1]).index_add_(0, cell, keys.vectors(), alpha=-1)
             n_left.view(-1).index_add_(0, cell, torch.ones_like(cell), alpha=-1)
         place, layer, head = n_left.nonzero(as_tuple=True)
         row = n_left.flatten().nonzero()[:, 0]
-        names = named(Kind.HEAD, layer, here[place], head)
+        names = named(Kind.HEAD, numbers[layer], here[place], head)
         return [listed, Components(depth, names, rests.new_ones(len(row)), row, rests.flatten(0, 2))]
 
     def _read(self, targets: Components, reader: Reader) -> PointReadings:

@@ -124,6 +124,13 @@ class Attention:
     def tiles(self, heads: HeadInputs) -> list[Tile]:
         return tiles(heads, self.scale, self.window, self.soft_cap)
 
+    def pattern(self, heads: HeadInputs) -> Float[Tensor, "... head query key"]:
+        """The whole of it, which the engine's own passes never hold."""
+        n_keys = heads.key.shape[-2]
+        tiles = self.tiles(heads)
+        padded = [torch.nn.functional.pad(t.pattern(), (t.keys.start, n_keys - t.keys.stop)) for t in tiles]
+        return torch.cat(padded, dim=-2)
+
     def mix(self, heads: HeadInputs) -> Float[Tensor, "... query head d_head"]:
         """`z = A v`."""
         parts = (tile.pattern() @ heads.value[..., tile.keys, :] for tile in self.tiles(heads))
@@ -133,8 +140,8 @@ class Attention:
         self, x: Float[Tensor, "... n d_model"], heads: HeadInputs, edit: EditOfZ | None
     ) -> AttentionPass:
         """Attends with `heads`, which a caller may have edited or cached. `W_O` gets `z` after any `edit`."""
-        z = self.mix(heads)
-        raw = self.output((z if edit is None else edit(z)).flatten(-2))
+        z = self.mix(heads) if edit is None else edit(self.mix(heads))
+        raw = self.output(z.flatten(-2))
         return AttentionPass(x, heads, z, raw, self.post_norm(raw))
 
     def backward(

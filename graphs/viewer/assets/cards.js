@@ -76,6 +76,14 @@ export function featureCard(app, component) {
   );
 }
 
+/** The heads that carry most of a multi-token feature. */
+function carriers(name, shares) {
+  const layer = name.slice(1, name.indexOf(":"));
+  const ranked = [...shares.entries()].filter(([, share]) => share).sort((a, b) => b[1] - a[1]);
+  const entry = ([head, share]) => h("span", {}, `${layer}.${head}`, h("small", {}, percent(share)));
+  return ranked.length > 0 && h("p", { class: "tokens" }, h("b", {}, "carried by"), ranked.slice(0, 4).map(entry));
+}
+
 export function description(graph, name, mostExamples = Infinity) {
   const { table, i } = graph.features.get(unplaced(name)) ?? {};
   if (!table) return null;
@@ -102,6 +110,8 @@ export function description(graph, name, mostExamples = Infinity) {
     list("driven by", "driving_tokens", "driving_scores", (score) => `${score.toFixed(1)}σ`),
     list("fires on", "on_tokens", "on_shares", percent),
     list("after", "after_tokens", "after_shares", percent),
+    list("arrives at", "destination_tokens", "destination_shares", percent),
+    carriers(name, [...row(table.head_shares, i)]),
     list("promotes", "promoted_tokens", "promoted_logits", signed),
     list("suppresses", "suppressed_tokens", "suppressed_logits", signed),
     isScanned

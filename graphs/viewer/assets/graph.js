@@ -11,8 +11,9 @@ export class Graph {
     return new Graph(source, ...tables);
   }
 
-  constructor({ info, basis, tokens, explanation, summary, sweeps, levels }, nodes, edges, features) {
-    Object.assign(this, { info, basis, tokens, explanation, summary, sweeps, levels, nodes, edges });
+  constructor(source, nodes, edges, features) {
+    const { info, basis, bySublayer, tokens, explanation, summary, sweeps, levels } = source;
+    Object.assign(this, { info, basis, bySublayer, tokens, explanation, summary, sweeps, levels, nodes, edges });
     this.size = nodes.name.length;
     this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
     this.inputs = nodes.name.map(() => []);

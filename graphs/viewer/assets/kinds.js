@@ -22,7 +22,8 @@ export function kindOf(name) {
   for (const [word, { pattern }] of kinds) if (pattern.test(bare)) return word;
 }
 
-/** True for a component whose label says something: no error, bias or sink. */
+/** True for a component whose label says something: no error, bias, sink, rest or skip term. */
 export function isNamed(name) {
-  return ["embedding", "unit"].includes(traitsOf(kindOf(name)).role);
+  const kind = kindOf(name);
+  return ["embedding", "unit"].includes(traitsOf(kind).role) && !["attn_rest", "skip"].includes(kind);
 }

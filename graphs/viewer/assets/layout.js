@@ -14,7 +14,7 @@ export function layOut(graph, items) {
   const cells = [...Map.groupBy(items.values(), (item) => `${item.level} ${item.position}`).values()];
   const across = Math.max(size.across, Math.ceil(Math.sqrt(Math.max(...cells.map((cell) => cell.length)))));
   const columns = placeColumns(graph.tokens.length, cells, across, size);
-  const rows = placeRows(cells, across, size, graph.basis === "writes" ? 0.5 : 1);
+  const rows = placeRows(cells, across, size, graph.bySublayer ? 0.5 : 1);
   for (const cell of cells) {
     const column = columns.find((own) => own.first === cell[0].position);
     const row = rows.find((own) => own.level === cell[0].level);

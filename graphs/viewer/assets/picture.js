@@ -136,9 +136,15 @@ export function drawLegend({ basis, info }) {
       [node("neuron"), "neuron (↑ promotes)"],
     ],
   };
+  const sublayers = new Set(info.provenance.sublayers.map(({ sublayer }) => sublayer));
+  const ofSublayers = [
+    sublayers.has("mlp") ? [node("mlp_feature"), "MLP feature"] : [node("neuron"), "neuron"],
+    sublayers.has("attention") ? [node("attn_feature"), "attention feature"] : components.writes[0],
+    [node("error"), "error"],
+  ];
   const lines = [
     [
-      ...components[basis],
+      ...(sublayers.size ? ofSublayers : components[basis]),
       [node("token"), "embedding"],
       [node("supernode"), "supernode"],
       [node("logit"), "output"],

@@ -19,6 +19,7 @@ const OUTPUT = [square, { fill: INK, stroke: INK }];
 const UNIT = [round, { fill: "#fff", stroke: "#49525e" }];
 const TOKEN_FEATURE = [round, { fill: "#e3f1fb", stroke: "#0072b2" }];
 const MLP = [square, { fill: "#eef0f3", stroke: "#49525e" }];
+const ERROR = [pointed, { fill: "#e4e6ea", stroke: FAINT }];
 const LOOKS = {
   feature: UNIT,
   neuron: UNIT,
@@ -31,8 +32,14 @@ const LOOKS = {
   head_key: [pointed, { fill: "#f6ecf8", stroke: ATTENTION }],
   mlp: MLP,
   mlp_rest: MLP,
+  mlp_feature: UNIT,
+  attn_feature: [round, { fill: "#f6ecf8", stroke: ATTENTION }],
+  attn_rest: MLP,
+  skip: MLP,
   supernode: [round, { fill: "#fdf0c8", stroke: INK, "stroke-width": 2.2 }],
-  error: [pointed, { fill: "#e4e6ea", stroke: FAINT }],
+  error: ERROR,
+  attn_error: ERROR,
+  mlp_error: ERROR,
   token: EMBEDDING,
   position: EMBEDDING,
   bias: CONSTANT,

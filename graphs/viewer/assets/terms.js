@@ -82,10 +82,12 @@ export function marginals({ queries, keys, values }) {
   ];
 }
 
+const sortOf = (kind) => (traitsOf(kind).role === "error" ? "error" : kind);
+
 /** How the terms' absolute sizes divide. A term counts under the first of these that it has. */
 export function shares({ queries, keys, values }, basis) {
   const sizes = { [basis]: 0, bias: 0, error: 0, sink: 0 };
-  const [rows, columns] = [queries, keys].map((side) => side.map(({ name }) => kindOf(name)));
+  const [rows, columns] = [queries, keys].map((side) => side.map(({ name }) => sortOf(kindOf(name))));
   const isMeasured = (kind) => traitsOf(kind).measured;
   if ([...rows, ...columns].some(isMeasured)) sizes.token_features = 0;
   for (const [i, first] of rows.entries()) {

@@ -1,0 +1,257 @@
+"""The write basis with dictionaries. A sublayer that has one is split by it, and any other as with none."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine import coded_readings
+from attribution.engine.bases.basis import Basis, Control, Keeps, Reader, draw_another, only_among
+from attribution.engine.bases.head_sums import HeadSums
+from attribution.engine.bases.writes import WriteBasis
+from attribution.engine.coded_readings import PlaceReadings
+from attribution.engine.coded_writes import CodedWrites, sublayer_pass
+from attribution.engine.components import Components, named, node_names
+from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
+from attribution.engine.feature_runs import run_with_coders
+from attribution.engine.forward import ForwardPass
+from attribution.engine.key_edges import KeyEdges, KeyReadings
+from attribution.engine.objective import Objective, OfAttention, Total
+from attribution.engine.units import unit_ids
+from attribution.models.sites import SublayerPass, module_of, written
+from attribution.models.sublayers.attention import Attention, AttentionPass
+from dictionaries.coders import Coder
+from graphs.schema.kinds import CODED_FEATURES, LASTING, Kind
+from graphs.schema.names import NodeName
+
+
+class TranscoderBasis(WriteBasis):
+    name = "features"
+    lasting = LASTING["transcoder"]
+
+    def __init__(self, forward: ForwardPass, chunk_bytes: int, coders: Sequence[Coder]) -> None:
+        super().__init__(forward, chunk_bytes)
+        self.coded = CodedWrites(forward, coders)
+        self._coders = self.coded.coders
+        self._plain = [depth for depth in self._plain if depth not in self._coders]
+        self._sums = HeadSums(forward, chunk_bytes, self._coders, self.coded.bias)
+        self._units: Int[Tensor, "unit"] | None = None  # the features that `stream` lists, if not all
+        self.growing = sorted({2 * block + 2 for coder in coders for block in coder.features.reach[1:]})
+
+    def on(self, forward: ForwardPass) -> "TranscoderBasis":
+        if forward is self.forward:
+            return self
+        return TranscoderBasis(forward, self.chunk_bytes, list(self._coders.values()))
+
+    def components(self, depth: int) -> Components:
+        return self.coded[depth].table if depth in self._coders else super().components(depth)
+
+    def listing(self, units: Int[Tensor, "unit"]) -> "TranscoderBasis":
+        other = copy(self)
+        other._units = units
+        return other
+
+    def _stream_at(self, depth: int, position: int) -> Components:
+        every = super()._stream_at(depth, position)
+        if self._units is None:
+            return every
+        is_left = every.is_among(CODED_FEATURES) & ~torch.isin(unit_ids(every.names), self._units)
+        rest = ((every.activation * is_left) @ every.directions)[None]
+        name = named(Kind.REST, depth // 2, every.position[:1])
+        return (
+            Components.joined(depth, [every[~is_left], Components.of(depth, name, rest)])
+            if is_left.any()
+            else every
+        )
+
+    def side_size(self, layer: int, position: int) -> int:
+        coded = (self.components(depth) for depth in self._coders if depth <= 2 * layer)
+        spans = (table.span(range(position, position + 1)) for table in coded)
+        plain = (self._shape.n_heads if depth % 2 else 1 for depth in self._plain if depth <= 2 * layer)
+        return sum(span.stop - span.start for span in spans) + sum(plain) + 3
+
+    def later_write(self, components: Components, depth: int) -> Components:
+        """A cross-layer transcoder's feature writes at each later MLP too."""
+        directions = torch.zeros_like(components.directions)
+        is_older = (components.kind == Kind.MLP_FEATURE) & (components.born < depth)
+        block, row, index = torch.stack([components.layer, components.row, components.index])[
+            :, is_older
+        ].unique(dim=1)
+        for born in block.unique().tolist():
+            features = self._coders[2 * born + 2].features
+            if depth // 2 - 1 in features.reach:
+                directions[row[block == born]] = features.decoder(index[block == born], depth // 2 - 1)
+        return replace(components, depth=depth, directions=self.forward.centre(directions))
+
+    # How each reads its input.
+
+    def edges(
+        self, targets: Sequence[Components], reader: Reader, among: Int[Tensor, "id"] | None = None
+    ) -> Iterator[Incoming]:
+        """A feature of attention reads all keys. Any other target reads one position."""
+        yield from super().edges(
+            [born for born in targets if not self._reads_keys(born.depth)], reader, among
+        )
+        of_attention = (born for born in targets if len(born) and self._reads_keys(born.depth))
+        for born in sorted(of_attention, key=lambda born: born.depth):
+            depth = born.depth - 1
+            keys = list(range(int(born.position[-1]) + 1))
+            listed, *rests = self._sources(depth, keys[1:], most=True)
+            sources = only_among(Components.joined(depth, [listed, *rests]) if rests else listed, among)
+            bias = torch.stack([found.bias[depth] for found in self._sums.at(keys)])
+            per_target = 4 * len(sources) + 2 * bias.numel()
+            step = max(1, self.chunk_bytes // (per_target * bias.element_size()))
+            for start in range(0, len(born), step):
+                yield KeyEdges(self._read_keys(born[start : start + step], reader, len(keys)), sources, bias)
+
+    def objective(self, component: Components, reader: Reader) -> Objective:
+        if not self._reads_keys(component.depth):
+            return super().objective(component, reader)
+        reader = reader.of_outputs
+        through = self._read_keys(component, reader, len(self.forward.span))
+        places, _ = self._places(component, reader)
+        clean = self._sublayer(component.depth)
+
+        def value(at: AttentionPass) -> Tensor:
+            return coded_readings.real_value(places, clean, replace(clean, at=at))
+
+        of_attention = OfAttention(value, through.vectors[:, 0], _by_pattern(places, clean))
+        nothing = torch.zeros_like(through.vectors[0])
+        depth = torch.full_like(component.position, through.depth)
+        path = torch.full_like(depth, RESIDUAL)
+        readings = PointReadings(
+            through.ids, depth, component.position, path, nothing, through.value, through.value
+        )
+        return Objective(
+            tuple(node_names(component.names)),
+            through.depth,
+            self.value_function(component, reader),
+            torch.ones_like(through.value),
+            readings,
+            component,
+            of_attention=of_attention,
+        )
+
+    def value_function(self, component: Components, reader: Reader) -> Total:
+        if component.depth not in self._coders:
+            return super().value_function(component, reader)
+        places, _ = self._places(component, reader)
+        clean = self._sublayer(component.depth)
+        return lambda x: coded_readings.real_value(places, clean, clean.on(x))
+
+    def _reads_keys(self, depth: int) -> bool:
+        return depth % 2 == 1 and depth in self._coders
+
+    def _sublayer(self, depth: int) -> SublayerPass:
+        return sublayer_pass(self.forward, self._coders[depth].sublayer)
+
+    def _places(self, targets: Components, reader: Reader) -> tuple[PlaceReadings, Float[Tensor, "target"]]:
+        """The targets' readings of their dictionary's places, and their values."""
+        reading = self.write_readings(targets, reader)
+        units = replace(targets, activation=torch.ones_like(targets.activation))
+        if reader.reading == "effect":
+            per_unit = self.effects(units, reader.gradients)
+        else:
+            per_unit = (reading * units.vectors()).sum(1)
+        if reader.reading == "encoder":  # all but a feature have no encoder, and read by themselves
+            per_unit = per_unit.masked_fill(targets.is_among(CODED_FEATURES), 1)
+        coded = self.coded[targets.depth]
+        places = coded_readings.place_readings(
+            coded, self._sublayer(targets.depth), targets, reading, per_unit
+        )
+        return places, per_unit * targets.activation
+
+    def _read(self, targets: Components, reader: Reader) -> PointReadings:
+        if targets.depth not in self._coders:
+            return super()._read(targets, reader)
+        places, value = self._places(targets, reader)
+        vectors, offset = coded_readings.through_mlp(places, self._sublayer(targets.depth))
+        depth = torch.full_like(targets.position, self.read_depth(targets.depth))
+        return PointReadings(
+            targets.ids, depth, targets.position, torch.full_like(depth, MLP), vectors, offset, value
+        )
+
+    def _read_keys(self, targets: Components, reader: Reader, n_keys: int) -> KeyReadings:
+        places, value = self._places(targets, reader)
+        queries, place = targets.position.unique_consecutive(return_inverse=True)
+        pattern = self.forward.pattern_rows(targets.depth // 2, queries).transpose(0, 1)[place, :, :n_keys]
+        return coded_readings.through_attention(
+            places, self._sublayer(targets.depth), pattern, targets, value
+        )
+
+    def run_keeping(
+        self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
+    ) -> Float[Tensor, "run d_model"]:
+        assert isinstance(baseline, TranscoderBasis)
+        return run_with_coders(self, baseline, keeps, n_runs)
+
+    # Steering.
+
+    def last_write(self, node: NodeName) -> int:
+        if node.kind != Kind.MLP_FEATURE:
+            return node.depth
+        return 2 * self._coders[node.depth].features.reach.stop
+
+    def needs_whole_prompt(self, node: NodeName) -> bool:
+        return node.depth in self._coders and self._coders[node.depth].features.mix is not None
+
+    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
+        stream = self.stream(depth, positions)
+        return stream[stream.is_among(CODED_FEATURES)]
+
+    def peers_name(self, node: NodeName) -> str:
+        return "other active features"
+
+    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        coded = self.coded[node.depth]
+        n_rows = len(coded.bias)
+        if node.kind not in CODED_FEATURES:
+            activations = coded.bias.new_ones(n_rows)
+            vectors = coded.table[coded.table.kind == node.kind].vectors()
+        else:
+            active = coded.split.active
+            own = active.feature == node.index
+            activations = coded.bias.new_zeros(n_rows).index_put_(
+                (active.position[own],), active.activation[own]
+            )
+            if coded.split.carried is not None:  # it may be in the rest
+                activations = coded.split.carried.arrived[:, node.index]
+            vectors = self._decoder(node.depth, node.index, layer).expand(n_rows, -1)
+            vectors = vectors if coded.gains is None else vectors * coded.gains[:, None]
+        chosen = slice(rows.start - self.coded.first, rows.stop - self.coded.first)
+        return activations[chosen], vectors[chosen]
+
+    def _decoder(self, depth: int, feature: int, layer: int) -> Float[Tensor, "d_model"]:
+        coder = self._coders[depth]
+        module = module_of(self.forward.block(coder.sublayer.block), coder.sublayer.kind)
+        return written(
+            module, coder.writes, coder.written_below(layer, self.forward.tokens.new_tensor(feature))
+        )
+
+    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
+        feature = draw_another(self._coders[node.depth].features.width, node.index, generator)
+        return partial(self._decoder, node.depth, feature)
+
+    def _control_name(self, node: NodeName) -> str:
+        return "random features of the same dictionary"
+
+
+def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "head key"]:
+    """The derivative of one target's value by the attention from its position."""
+    attention = clean.module
+    at = clean.at
+    assert isinstance(attention, Attention) and isinstance(at, AttentionPass)
+    with torch.enable_grad():
+        z = at.z.detach().requires_grad_()
+        changed = replace(clean, at=attention.forward(at.input, at.heads, lambda _: z))
+        (of_z,) = torch.autograd.grad(coded_readings.real_value(places, clean, changed), z)
+    found = (at.heads.value @ of_z[int(places.position), :, :, None])[..., 0]
+    if places.of_carried is None:
+        return found
+    return found + coded_readings.carried_by_pattern(
+        places, clean, clean.value(places.coded.split.coder.reads)
+    )

@@ -1,0 +1,111 @@
+"""What a sublayer with a dictionary writes, as components of the stream."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine.components import Components, named
+from attribution.engine.forward import ForwardPass
+from attribution.models.sites import SublayerPass, written
+from dictionaries.coders import Coder, Split, split_outputs
+from dictionaries.sublayers import Site, Sublayer
+from graphs.schema.kinds import Kind
+
+FEATURE_KINDS = {"attention": Kind.ATTN_FEATURE, "mlp": Kind.MLP_FEATURE}
+_ERROR_KINDS = {"attention": Kind.ATTN_ERROR, "mlp": Kind.MLP_ERROR}
+
+Centre = Callable[[Tensor], Tensor]
+
+
+def sublayer_pass(forward: ForwardPass, sublayer: Sublayer) -> SublayerPass:
+    return SublayerPass.of(forward.block(sublayer.block), forward.block_pass(sublayer.block), sublayer.kind)
+
+
+@dataclass(frozen=True)
+class CodedWrite:
+    """`write = components + older + bias`, row by row. `older` is in the components of earlier blocks."""
+
+    split: Split
+    table: Components
+    older: Float[Tensor, "row d_model"]
+    bias: Float[Tensor, "row d_model"]
+    gains: Float[Tensor, "row"] | None  # what a row's decoders are multiplied by, if anything
+
+
+def coded_write(
+    split: Split, sublayer: SublayerPass, positions: Int[Tensor, "row"], centre: Centre, first: int
+) -> CodedWrite:
+    """The split is of the pass's rows from `first` on, which are named as these positions."""
+    coder = split.coder
+    block, kind = coder.sublayer
+    active = split.active
+    found = sublayer.denominators(coder.writes)
+    denominators = None if found is None else found[..., first:, :].reshape(-1, 1)
+
+    def in_stream(vectors: Tensor, constant: Tensor | float = 0.0) -> Tensor:
+        result = centre(written(sublayer.module, coder.writes, vectors) + constant)
+        return (result if denominators is None else result / denominators).expand(len(positions), -1)
+
+    gains = active.scale
+    if denominators is not None:
+        gains = (1 if gains is None else gains) / denominators[:, 0]
+    distinct, row = active.feature.unique(return_inverse=True)
+    directions = centre(written(sublayer.module, coder.writes, coder.features.decoder(distinct, block)))
+    names = named(FEATURE_KINDS[kind], block, positions[active.position], active.feature)
+    depth = coder.sublayer.depth
+    features = Components(depth, names, active.activation, row, directions)
+    if gains is not None:
+        features = Components.of(
+            depth, names, directions[row] * gains[active.position, None], active.activation
+        )
+    sums = {Kind.ATTN_REST: split.rest, Kind.SKIP: split.skip, _ERROR_KINDS[kind]: split.error}
+    others = [
+        Components.of(depth, named(own, block, positions), in_stream(vectors))
+        for own, vectors in sums.items()
+        if vectors is not None
+    ]
+    bias = in_stream(split.bias, sublayer.constant(coder.writes, split.bias))
+    older = in_stream(split.older) if split.older.any() else bias.new_zeros(()).expand_as(bias)
+    return CodedWrite(split, Components.joined(depth, [features, *others]), older, bias, gains)
+
+
+class CodedWrites:
+    """One pass's sublayers, split as they are asked for. A row is a position of the pass, less any sink."""
+
+    def __init__(self, forward: ForwardPass, coders: Sequence[Coder]) -> None:
+        self.coders = {coder.sublayer.depth: coder for coder in coders}
+        self.first = int(forward.span.start == 0)
+        self._forward = forward
+        self._found: dict[int, CodedWrite] = {}
+        # Only a cross-layer transcoder's split depends on those before it.
+        crossing = any(len(coder.features.reach) > 1 for coder in coders)
+        self._in_turn = self._split([own for own in coders if crossing and own.sublayer.kind == "mlp"])
+
+    def __getitem__(self, depth: int) -> CodedWrite:
+        forward = self._forward
+        while depth not in self._found:
+            split = (depth % 2 == 0 and next(self._in_turn, None)) or next(self._split([self.coders[depth]]))
+            sublayer = split.coder.sublayer
+            self._found[sublayer.depth] = coded_write(
+                split,
+                sublayer_pass(forward, sublayer),
+                forward.positions[self.first :],
+                forward.centre,
+                self.first,
+            )
+        return self._found[depth]
+
+    def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
+        """With a row of zeros for the sink."""
+        return torch.nn.functional.pad(self[depth].bias, (0, 0, self.first, 0))
+
+    def _split(self, coders: Sequence[Coder]) -> Iterator[Split]:
+        return split_outputs(coders, partial(_value_at, self._forward, self.first))
+
+
+def _value_at(forward: ForwardPass, first: int, site: Site) -> Tensor:
+    return sublayer_pass(forward, site.sublayer).value(site.place)[None, first:]

@@ -1,0 +1,94 @@
+"""How well each sublayer's dictionary suits one prompt.
+
+A graph adds up whatever a dictionary reads, because the error takes the rest. So only these figures can show
+that a dictionary was given the wrong input.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from attribution.engine.bases.transcoders import TranscoderBasis
+from attribution.engine.coded_writes import CodedWrites, sublayer_pass
+from dictionaries.attached import Attached
+from dictionaries.coders import Coder
+from dictionaries.sublayer_quality import visible
+from dictionaries.sublayers import INPUTS
+from graphs.schema.tables import SublayerFit
+
+_PLAUSIBLE = 0.1  # the least variance explained, for the median dictionary of a kind
+_WORSE_THAN_NONE = -0.5  # and for any one
+_CLEARLY_BETTER = 0.2
+_LEAST_TOKENS = 4  # that give a prompt a variance of its own
+_HOOKS = {"stream": "hook_resid_mid", "normalised": "ln2.hook_normalized", "normed": "mlp.hook_in"}
+
+
+def measure(basis: TranscoderBasis, dictionaries: Attached) -> tuple[list[SublayerFit], list[str]]:
+    """Each dictionary's figures, and warnings where they are implausible."""
+    rows = [_fit(basis, basis.coded, dictionaries, coder) for coder in dictionaries.coders]
+    return rows, list(_warnings(basis, dictionaries, rows))
+
+
+def _fit(basis: TranscoderBasis, coded: CodedWrites, dictionaries: Attached, coder: Coder) -> SublayerFit:
+    """The error is set against held-out text's variance if that is known, and else against the prompt's."""
+    split = coded[coder.sublayer.depth].split
+    centred = dictionaries.model.centred
+    if dictionaries.manifest is not None:
+        variance = dictionaries.manifest.quality[
+            dictionaries.manifest.sublayers.index(coder.sublayer)
+        ].variance
+    else:
+        output = visible(coder, centred, sublayer_pass(basis.forward, coder.sublayer).value(coder.writes)[1:])
+        variance = float(output.var(0).sum()) if len(output) >= _LEAST_TOKENS else 0.0
+    error = float(visible(coder, centred, split.error).square().sum(1).mean())
+    active = split.active.activation if split.carried is None else split.carried.activations
+    return SublayerFit(
+        *coder.sublayer,
+        dictionary=coder.description,
+        reads=coder.reads,
+        variance_explained=1 - error / variance if variance > 0 else None,
+        l0=int(active.count_nonzero()) / len(split.error),
+    )
+
+
+def _median(rows: Sequence[SublayerFit]) -> float:
+    return median(row.variance_explained or 0.0 for row in rows)
+
+
+def _warnings(basis: TranscoderBasis, dictionaries: Attached, rows: Sequence[SublayerFit]) -> Iterator[str]:
+    for kind in ("attention", "mlp"):
+        own = [row for row in rows if row.sublayer == kind and row.variance_explained is not None]
+        if not own:
+            continue
+        worst = min(own, key=lambda row: row.variance_explained or 0.0)
+        if _median(own) < _PLAUSIBLE:
+            told = f"the median {own[0].dictionary} explains {_median(own):.2f}"
+        elif _median([worst]) < _WORSE_THAN_NONE:
+            told = f"the {worst.dictionary} of block {worst.layer} explains {_median([worst]):.2f}"
+        else:
+            continue
+        remedy = "train on more text, or on text like it"
+        if dictionaries.manifest is None:
+            coders = [coder for coder in dictionaries.coders if coder.sublayer.kind == kind]
+            remedy = _better_input(basis, dictionaries, coders, _median(own)) or (
+                "check with `qktrace evaluate` that they suit this model and this text"
+            )
+        yield f"on this prompt {told} of the variance, so little that its features may mean nothing: {remedy}"
+
+
+def _better_input(basis: TranscoderBasis, dictionaries: Attached, coders: Sequence[Coder], now: float) -> str:
+    """Tries transcoders on the MLP's other inputs, and says which one they seem to have been trained on."""
+    if any(coder.reads not in INPUTS or coder.sublayer.kind != "mlp" for coder in coders):
+        return ""
+    found = {}
+    for place in (place for place in INPUTS if place != coders[0].reads):
+        moved = [replace(coder, reads=place) for coder in coders]
+        coded = CodedWrites(basis.forward, moved)
+        found[place] = _median([_fit(basis, coded, dictionaries, coder) for coder in moved])
+    best = max(found, key=found.__getitem__)
+    if found[best] < max(now, 0) + _CLEARLY_BETTER:
+        return ""
+    return (
+        f"they read the stream {INPUTS[coders[0].reads]}, and would explain {found[best]:.2f} "
+        f"{INPUTS[best]}. If they were trained so, name {_HOOKS[best]} as their input hook"
+    )

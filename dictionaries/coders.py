@@ -1,0 +1,175 @@
+"""Dictionaries of what one sublayer writes, and the exact split that they give of its output."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from dictionaries.decomposition import Active, encode
+from dictionaries.layers import Layer
+from dictionaries.sublayers import Place, Site, Sublayer
+
+_QUERIES = 128  # whose multi-token activations are worked out at a time
+
+
+@dataclass(frozen=True)
+class HeadMix:
+    """What makes a transcoder a multi-token one."""
+
+    weights: Float[Tensor, "width head"]
+    k: int  # features fire at a source
+
+
+class WriteLayer(Layer, Protocol):
+    """Its `reach` and its decoders count blocks: those whose sublayer's output it predicts."""
+
+    def skipping(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"] | None:
+        """The matrix of its skip term, if it has one, with the type and the device of `x`."""
+
+    @property
+    def mix(self) -> HeadMix | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Coder:
+    """A transcoder of any kind, or an SAE of a sublayer's output, which reads where it writes."""
+
+    sublayer: Sublayer
+    reads: Place
+    writes: Place
+    features: WriteLayer
+
+    @property
+    def input(self) -> Site:
+        return Site(self.sublayer, self.reads)
+
+    @property
+    def output(self) -> Site:
+        return Site(self.sublayer, self.writes)
+
+    @property
+    def sites(self) -> list[Site]:
+        """All that splitting its sublayer's output takes."""
+        pattern = [] if self.features.mix is None else [Site(self.sublayer, "pattern")]
+        return list(dict.fromkeys([self.input, self.output, *pattern]))
+
+    def written_below(self, layer: int, features: Int[Tensor, "..."]) -> Float[Tensor, "... d_out"]:
+        """All that a unit of each feature has written when it reaches `x_layer`, or else in its own block."""
+        blocks = self.features.reach[: max(1, layer - self.sublayer.block)]
+        first, *later = (self.features.decoder(features, block) for block in blocks)
+        return sum(later, first)
+
+    @property
+    def description(self) -> str:
+        if self.reads == self.writes:
+            return "attention SAE" if self.sublayer.kind == "attention" else "MLP SAE"
+        if self.features.mix is not None:
+            return "multi-token transcoder"
+        return "cross-layer transcoder" if len(self.features.reach) > 1 else "transcoder"
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A multi-token transcoder's features: where they fire, and how much of each arrives where."""
+
+    features: Int[Tensor, "batch key slot"]
+    activations: Float[Tensor, "batch key slot"]
+    arrived: Float[Tensor, "row width"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """`output = active features + rest + skip + older + bias + error`, at the place where the coder writes.
+
+    Rows are the positions of a batch of sequences, end to end. A multi-token transcoder has something of most
+    features at each position, so only the strongest count as active there, and the others are its `rest`.
+    """
+
+    coder: Coder
+    active: Active
+    carried: Carried | None
+    rest: Float[Tensor, "row d_out"] | None
+    skip: Float[Tensor, "row d_out"] | None
+    older: Float[Tensor, "row d_out"]  # from the features of cross-layer transcoders of earlier blocks
+    bias: Float[Tensor, "1_or_row d_out"]
+    error: Float[Tensor, "row d_out"]
+
+
+def split_outputs(coders: Iterable[Coder], value_at: Callable[[Site], Tensor]) -> Iterator[Split]:
+    """Splits each coder's sublayer in turn. A site is read only then, so it may depend on those before.
+
+    A value's axes are the sequence, each position after the sink, and its width. For a pattern the last is
+    the head and the key.
+    """
+    alive: list[Active] = []
+    for coder in coders:
+        block = coder.sublayer.block
+        features = coder.features
+        x = value_at(coder.input)
+        output = value_at(coder.output).flatten(0, 1)
+        rows = x.flatten(0, 1)
+        older = torch.zeros_like(output)
+        for active in alive if coder.sublayer.kind == "mlp" else ():
+            older += summed(active, block, len(rows)) if block in active.layer.reach else 0
+        carried = None
+        if features.mix is None:
+            active = encode(features, rows)
+        else:
+            carried = carry(features, features.mix, x, value_at(Site(coder.sublayer, "pattern")))
+            active = _strongest(features, block, carried.arrived, features.mix.k)
+        listed = summed(active, block, len(rows))
+        rest = (
+            None if carried is None else unlisted(active, carried.arrived) @ every_decoder(features, block, x)
+        )
+        skip = None if (matrix := features.skipping(rows)) is None else rows @ matrix
+        bias = features.bias(rows)
+        error = output - listed - older - bias - sum(part for part in (rest, skip) if part is not None)
+        alive += [active] if len(features.reach) > 1 else []
+        yield Split(coder, active, carried, rest, skip, older, bias, error)
+
+
+def every_decoder(features: Layer, block: int, like: Tensor) -> Float[Tensor, "width d_out"]:
+    return features.decoder(torch.arange(features.width, device=like.device), block)
+
+
+def unlisted(active: Active, by_feature: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+    """The table with zeros for the features that are active in each row."""
+    return by_feature.index_put((active.position, active.feature), by_feature.new_zeros(()))
+
+
+def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"]:
+    """What the active features write in that block."""
+    decoder, row = active.decoders(block)
+    if not len(row):
+        return decoder.new_zeros(n_rows, decoder.shape[1])
+    starts = torch.searchsorted(active.position, torch.arange(n_rows, device=row.device))
+    return embedding_bag(row, decoder, starts, per_sample_weights=active.activation, mode="sum")
+
+
+def carry(
+    features: Layer,
+    mix: HeadMix,
+    x: Float[Tensor, "batch key d_in"],
+    pattern: Float[Tensor, "batch query head key_and_sink"],
+) -> Carried:
+    """`arrived[q, f] = sum_k sum_h mix[f, h] A_h[q, k] a_f[k]`. Nothing fires at the sink."""
+    activations, fired = features.encode(x.flatten(0, 1)).unflatten(0, x.shape[:2]).topk(mix.k)
+    by_head = mix.weights[fired] * activations[..., None]
+    pieces = []
+    for queries in pattern[..., 1 : 1 + x.shape[1]].split(_QUERIES, dim=1):
+        amounts = torch.einsum("bqhk,bksh->bqks", queries, by_head).flatten(2)
+        arrived = amounts.new_zeros(*amounts.shape[:2], features.width)
+        pieces.append(arrived.scatter_add_(2, fired.flatten(1)[:, None].expand_as(amounts), amounts))
+    return Carried(fired, activations, torch.cat(pieces, dim=1).flatten(0, 1))
+
+
+def _strongest(features: Layer, block: int, arrived: Float[Tensor, "row width"], count: int) -> Active:
+    sizes = arrived.abs() * every_decoder(features, block, arrived).norm(dim=1)
+    chosen = sizes.topk(count).indices.sort().values
+    position, slot = arrived.gather(1, chosen).nonzero(as_tuple=True)
+    feature = chosen[position, slot]
+    return Active(features, position, feature, arrived[position, feature], None)

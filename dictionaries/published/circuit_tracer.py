@@ -1,0 +1,219 @@
+"""Transcoders as circuit-tracer keeps them: a `config.yaml`, and files for each layer.
+
+The files are mapped into memory and never copied, so a decoder row is read only when its feature is active.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import parse_qs, urlparse
+
+import numpy as np
+import torch
+import yaml
+from huggingface_hub import hf_hub_download
+from jaxtyping import Float, Int
+from pydantic import BaseModel, PositiveInt, ValidationError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from dictionaries.coders import Coder
+from dictionaries.folder import UNREADABLE
+from dictionaries.published.sites import fit_together, site_of
+
+CONFIG = "config.yaml"
+FILES = (CONFIG, "layer_*.safetensors", "W_enc_*.safetensors", "W_dec_*.safetensors")
+
+_CAST_ROWS = 4096  # of an encoder at a time
+_HASHED_ROWS = 64
+
+
+class _Config(BaseModel):
+    model_name: str = ""
+    model_kind: Literal["transcoder_set", "cross_layer_transcoder"]
+    feature_input_hook: str
+    feature_output_hook: str
+    transcoders: list[str] | None = None
+    activation: str | None = None
+    k: PositiveInt | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class MappedLayer:
+    """The features born in one block, as a `WriteLayer`."""
+
+    block: int
+    encoders: Float[Tensor, "width d_model"]
+    b_enc: Float[Tensor, "width"]
+    decoders: Float[Tensor, "width block d_model"]
+    b_dec: Float[Tensor, "d_model"]
+    threshold: Tensor | None
+    k: int | None
+    skip: Float[Tensor, "d_in d_out"] | None
+    dtype: torch.dtype = torch.float32  # of the rows that it hands out
+    has_encoder = True
+    mix = None
+
+    @property
+    def width(self) -> int:
+        return len(self.b_enc)
+
+    @property
+    def reach(self) -> range:
+        return range(self.block, self.block + self.decoders.shape[1])
+
+    def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
+        """circuit-tracer's TopK has no ReLU, so a feature among the top k may be negative."""
+        pre = torch.cat(
+            [x @ rows.to(x).T for rows in self.encoders.split(_CAST_ROWS)], dim=1
+        ) + self.b_enc.to(x)
+        if self.k is None:
+            return pre * (pre > (0 if self.threshold is None else self.threshold.to(x)))
+        top, features = pre.topk(self.k, sorted=False)
+        return torch.zeros_like(pre).scatter_(1, features, top)
+
+    def encoder(self, features: Int[Tensor, "n"], x: Tensor) -> tuple[Float[Tensor, "n d_model"], Tensor]:
+        return self.encoders[features.cpu()].to(x), self.b_enc[features.cpu()].to(x)
+
+    def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
+        return self.decoders[:, layer - self.block][features.cpu()].to(features.device, self.dtype)
+
+    def scale(self, x: Tensor) -> None:
+        return None
+
+    def bias(self, x: Tensor) -> Float[Tensor, "1 d_model"]:
+        return self.b_dec[None].to(x)
+
+    def skipping(self, x: Tensor) -> Float[Tensor, "d_in d_out"] | None:
+        return None if self.skip is None else self.skip.to(x)
+
+    def digest(self) -> bytes:
+        """Of its biases and thresholds, and of some rows of each matrix. All of them would take minutes."""
+        matrices = (matrix for matrix in (self.encoders, self.decoders, self.skip) if matrix is not None)
+        vectors = [vector for vector in (self.b_enc, self.b_dec, self.threshold) if vector is not None]
+        digest = hashlib.sha256(repr((tuple(self.decoders.shape), self.k)).encode())
+        for part in [*vectors, *(matrix[:: max(1, len(matrix) // _HASHED_ROWS)] for matrix in matrices)]:
+            if not part.isfinite().all():
+                raise ValueError(
+                    f"the transcoder of MLP {self.block} has NaN or infinite weights: fetch it again"
+                )
+            digest.update(part.float().contiguous().numpy().astype("<f4", copy=False).tobytes())
+        return digest.digest()
+
+
+@dataclass(frozen=True)
+class MappedCoder:
+    name: str  # of its file
+    model_name: str
+    coder: Coder
+    layer: MappedLayer
+
+
+def read_set(folder: Path) -> list[MappedCoder]:
+    config = _read_config(folder / CONFIG)
+    is_cross_layer = config.model_kind == "cross_layer_transcoder"
+    if config.transcoders is None:
+        stem = "W_enc" if is_cross_layer else "layer"
+        files = list(takewhile(Path.is_file, (folder / f"{stem}_{i}.safetensors" for i in count())))
+        if not files or len(files) < len(list(folder.glob(f"{stem}_[0-9]*.safetensors"))):
+            raise FileNotFoundError(f"{folder} has no {stem}_{len(files)}.safetensors: fetch the set again")
+    elif not (files := [_fetched(folder, name) for name in config.transcoders]):
+        raise ValueError(f"{folder / CONFIG} lists no transcoders: list a file for each layer")
+    found = []
+    for block, file in enumerate(files):
+        hooks = config.feature_input_hook, config.feature_output_hook
+        reads, writes = (site_of(f"blocks.{block}.{hook}") for hook in hooks)
+        if reads is None or writes is None or reads.sublayer.kind != "mlp" or not fit_together(reads, writes):
+            raise ValueError(
+                f"{folder / CONFIG} has transcoders from {hooks[0]} to {hooks[1]}, which qktrace cannot use: "
+                "they must read hook_resid_mid, ln2.hook_normalized or mlp.hook_in, and predict hook_mlp_out "
+                "or mlp.hook_out"
+            )
+        try:
+            layer = _read_layer(file, block, config.k, len(files) - block if is_cross_layer else 1)
+        except UNREADABLE as error:
+            raise ValueError(f"{file} cannot be read as a transcoder ({error}): fetch it again") from error
+        coder = Coder(reads.sublayer, reads.place, writes.place, layer)
+        found.append(MappedCoder(str(file), config.model_name, coder, layer))
+    return found
+
+
+def _read_config(path: Path) -> _Config:
+    """Its `k` is left only if the activation is TopK."""
+    try:
+        config = _Config.model_validate(yaml.safe_load(path.read_bytes()))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML ({' '.join(str(error).split())}): mend it") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "the whole"
+        raise ValueError(
+            f"{path} is no config of circuit-tracer's ({field}: {first['msg']}): mend it"
+        ) from None
+    activation = re.sub(r"[_-]", "", config.activation or "relu").lower()
+    if activation not in ("relu", "jumprelu", "topk"):
+        raise ValueError(f"{path} has the activation {config.activation}: choose relu, jump_relu or topk")
+    if activation == "topk" and config.k is None:
+        raise ValueError(f"{path} has the activation topk, and does not say how many are active: add k")
+    return config.model_copy(update={"k": config.k if activation == "topk" else None})
+
+
+def _fetched(folder: Path, name: str) -> Path:
+    """A file that the config lists: a path, or `hf://owner/repository/file?revision=...`."""
+    address = urlparse(name)
+    if address.scheme != "hf":
+        return folder / name
+    repository, _, file = address.path.lstrip("/").partition("/")
+    (revision,) = parse_qs(address.query).get("revision", [None])[:1]
+    try:
+        return Path(hf_hub_download(f"{address.netloc}/{repository}", file, revision=revision))
+    except Exception as error:  # the hub's errors have no one base
+        raise ValueError(
+            f"cannot fetch {name}, which {folder / CONFIG} lists: check that this machine can reach it on "
+            f"Hugging Face. The reason: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _read_layer(file: Path, block: int, k: int | None, n_blocks: int) -> MappedLayer:
+    """The names in a file say whose layout it has. Each is brought to `MappedLayer`'s."""
+    saved: dict[str, Any]
+    if file.suffix == ".npz":  # Gemma Scope's, which cannot be mapped
+        saved = {name: torch.from_numpy(array) for name, array in np.load(file).items()}
+        saved["W_enc"] = saved["W_enc"].T
+    else:
+        saved = load_file(file)
+    if "w_enc" in saved:  # Gemma Scope 2's, whose cross-layer decoders include the earlier blocks
+        decoders = saved["w_dec"] if saved["w_dec"].ndim == 2 else saved["w_dec"][:, block:]
+        saved |= {"W_enc": saved["w_enc"].T, "W_dec": decoders, "skip": saved.get("affine_skip_connection")}
+    elif f"W_enc_{block}" in saved:  # a cross-layer transcoder's, whose skip matrix is not transposed
+        saved |= load_file(file.with_name(f"W_dec_{block}.safetensors"))
+        saved = {name.removesuffix(f"_{block}"): tensor for name, tensor in saved.items()}
+        saved["skip"] = saved.get("W_skip")
+    elif "W_skip" in saved:
+        saved["skip"] = saved["W_skip"].T
+    decoders = saved["W_dec"] if saved["W_dec"].ndim == 3 else saved["W_dec"][:, None]
+    threshold = saved.get("activation_function.threshold", saved.get("threshold"))
+    layer = MappedLayer(
+        block, saved["W_enc"], saved["b_enc"], decoders, saved["b_dec"], threshold, k, saved.get("skip")
+    )
+    _check_shapes(layer, n_blocks)
+    return layer
+
+
+def _check_shapes(layer: MappedLayer, n_blocks: int) -> None:
+    d_model = len(layer.b_dec)
+    shapes = {
+        "encoder": (layer.encoders, (layer.width, d_model)),
+        "decoder": (layer.decoders, (layer.width, n_blocks, d_model)),
+        "skip matrix": (layer.skip, (d_model, d_model)),
+    }
+    for name, (tensor, shape) in shapes.items():
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"its {name} has the shape {tuple(tensor.shape)}, and should have {shape}")
+    if layer.threshold is not None and layer.threshold.numel() not in (1, layer.width):
+        raise ValueError(f"it has {layer.threshold.numel()} thresholds for {layer.width} features")
+    if (layer.k or 0) > layer.width:
+        raise ValueError(f"k is {layer.k}, and it has {layer.width} features")

@@ -1,0 +1,228 @@
+"""Other projects' transcoders and SAEs of sublayers, against each source's definition."""
+
+import shutil
+
+import numpy as np
+import published_sets as sets
+import pytest
+import tiny
+import torch
+import yaml
+from coder_oracle import CoderOracle
+from safetensors.torch import load_file
+
+import graphs
+from attribution import Features, Tracer
+from dictionaries import Dictionaries
+from dictionaries.published import circuit_tracer, sources
+
+pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
+
+
+def load(source, setup):
+    return Tracer.load(source, model=setup.model, dtype="float64", device="cpu")
+
+
+def assert_as_defined(tracer, setup, plains):
+    run = tracer.run(tiny.PROMPT)
+    oracle = CoderOracle(setup.model, run.token_ids, plains)
+    found = run.components(tiny.N_LAYERS, neurons=False)
+    expected = {name: oracle.vector(name, tiny.N_LAYERS) for name in oracle.coded}
+    features = [name for name in found if graphs.Component(name, "", 1).kind.endswith("_feature")]
+    assert len(features) > 20 and set(features) <= expected.keys()
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-4, atol=1e-5)
+    assert tracer.verify(run.trace(max_nodes=100), ablations=0).passed
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (
+            "per-layer",
+            {"reads": "mlp.hook_in", "writes": "mlp.hook_out", "activation": "relu", "skip": False},
+        ),
+        ("per-layer", {"reads": "mlp.hook_in", "writes": "mlp.hook_out"}),
+        ("per-layer", {"activation": "topk"}),
+        ("cross-layer", {"reads": "ln2.hook_normalized", "activation": "relu", "skip": False}),
+        ("cross-layer", {"activation": "topk"}),
+        ("gemma-scope", {"reads": "ln2.hook_normalized", "skip": False}),
+        ("gemma-scope-2", {"reads": "mlp.hook_in"}),
+        ("gemma-scope-2-cross-layer", {"reads": "mlp.hook_in"}),
+    ],
+)
+def test_each_of_circuit_tracers_layouts_and_hooks(setups, tmp_path, layout, options):
+    plains = sets.circuit_tracer(tmp_path, layout, **options)
+    assert_as_defined(load(tmp_path, setups("gemma2")), setups("gemma2"), plains)
+
+
+def test_a_modules_name_settles_where_an_sae_lens_transcoder_reads(gpt2, tmp_path):
+    module = "model.layers.1.pre_feedforward_layernorm.output"
+    plain = sets.of_sae_lens(tmp_path, 1, "hook_resid_mid", predicts="hook_mlp_out", hf_hook_name=module)
+    plain.reads = "normed"
+    assert_as_defined(load(tmp_path, gpt2), gpt2, [plain])
+
+
+def test_an_sae_of_z_is_given_it_without_the_value_bias_if_transformer_lens_folded_that(gpt2, tmp_path):
+    folding = {"fold_ln": True, "fold_value_biases": True, "center_writing_weights": True}
+    plain = sets.of_sae_lens(tmp_path, 1, "attn.hook_z", model_from_pretrained_kwargs=folding)
+    plain.reads = plain.writes = "unbiased z"
+    assert_as_defined(load(tmp_path, gpt2), gpt2, [plain])
+
+
+def test_sets_are_joined_and_chosen_from_and_a_graph_finds_them_again(gpt2, tmp_path):
+    plains = sets.circuit_tracer(tmp_path / "mlps", "per-layer")
+    plains.append(sets.of_sparsify(tmp_path / "others", 1, "self_attn"))
+    sets.of_sparsify(tmp_path / "others", 1, "mlp")
+    with pytest.raises(ValueError, match="both for MLP 1"):
+        Dictionaries.load(f"{tmp_path}/mlps+{tmp_path}/others")
+    tracer = load(f"{tmp_path}/mlps+{tmp_path}/others:*attn", gpt2)
+    assert_as_defined(tracer, gpt2, plains)
+    graph = tracer.trace(tiny.PROMPT, max_nodes=50)
+    assert Tracer.for_graph(graph).verify(graph, ablations=0).passed
+    assert Dictionaries.load(tracer.dictionaries).fingerprint == graph.provenance.dictionaries_fingerprint
+
+
+def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path, monkeypatch):
+    plains = sets.circuit_tracer(tmp_path / "files", "gemma-scope-2")
+    config = yaml.safe_load((tmp_path / "files" / "config.yaml").read_text())
+    config["transcoders"] = [f"hf://lab/weights/{name}?revision=v2" for name in config["transcoders"]]
+    (tmp_path / "repository" / "small").mkdir(parents=True)
+    (tmp_path / "repository" / "small" / "config.yaml").write_text(yaml.safe_dump(config))
+    asked = []
+
+    def snapshot(repository, revision, allow_patterns):
+        asked.append((repository, revision, "small/config.yaml" in allow_patterns))
+        return str(tmp_path / "repository")
+
+    def one_file(repository, file, revision):
+        asked.append((repository, revision, True))
+        return tmp_path / "files" / file
+
+    monkeypatch.setattr(sources, "snapshot_download", snapshot)
+    monkeypatch.setattr(circuit_tracer, "hf_hub_download", one_file)
+    tracer = load("lab/sets/small@v1", gpt2)
+    assert asked == [("lab/sets", "v1", True), *[("lab/weights", "v2", True)] * tiny.N_LAYERS]
+    assert tracer.dictionaries.source == "lab/sets/small@v1"
+    assert_as_defined(tracer, gpt2, plains)
+    with pytest.raises(FileNotFoundError, match="the hub has no dictionaries under that name"):
+        Dictionaries.load("lab/sets/large")
+
+
+def test_a_large_set_is_never_copied_into_memory(gpt2, tmp_path):
+    width = 2**18
+    sets.circuit_tracer(tmp_path, "cross-layer", skip=False, activation="topk")
+    for block in sets.BLOCKS:
+        own = {f"W_enc_{block}": torch.randn(width, sets.D), f"b_enc_{block}": torch.zeros(width)}
+        sets.save(own | {f"b_dec_{block}": torch.zeros(sets.D)}, tmp_path / f"W_enc_{block}.safetensors")
+        decoders = torch.randn(width, tiny.N_LAYERS - block, sets.D)
+        sets.save({f"W_dec_{block}": decoders}, tmp_path / f"W_dec_{block}.safetensors")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        graph = load(tmp_path, gpt2).trace("the cat", max_nodes=50)
+    assert any(node.kind == "mlp_feature" for node in graph.nodes())
+    mapped = {path.stat().st_size for path in tmp_path.iterdir()}  # the profiler counts a mapping as memory
+    largest = max({event.self_cpu_memory_usage for event in profile.events()} - mapped)
+    assert 0 < largest < (tmp_path / "W_dec_2.safetensors").stat().st_size / 4
+
+
+def copy_of_the_mlps(folder, setup, reads):
+    """Transcoders that are nearly the model's own MLPs, as they read after the norm and its gain."""
+    sets.circuit_tracer(folder, "per-layer", reads=reads, activation="relu", skip=False)
+    weights = load_file(setup.model / "model.safetensors")
+    names = {"W_enc": "c_fc.weight", "b_enc": "c_fc.bias", "W_dec": "c_proj.weight", "b_dec": "c_proj.bias"}
+    for block in sets.BLOCKS:
+        own = {ours: weights[f"transformer.h.{block}.mlp.{theirs}"] for ours, theirs in names.items()}
+        sets.save(own | {"W_enc": own["W_enc"].T}, folder / f"layer_{block}.safetensors")
+
+
+def test_a_wrong_input_hook_is_warned_of_with_the_one_that_fits(gpt2, tmp_path):
+    copy_of_the_mlps(tmp_path / "right", gpt2, "mlp.hook_in")
+    copy_of_the_mlps(tmp_path / "wrong", gpt2, "hook_resid_mid")
+    tracer = load(tmp_path / "right", gpt2)
+    made = tracer.trace(tiny.PROMPT, max_nodes=20).provenance
+    assert not made.warnings and [(row.layer, row.reads) for row in made.sublayers] == [
+        (i, "normed") for i in range(3)
+    ]
+    oracle = CoderOracle(gpt2.model, tracer.run(tiny.PROMPT).token_ids, [])
+    places = oracle.places(1, "mlp", oracle.stream_into(1, "mlp"))
+    mlp = oracle.blocks[1].mlp
+    error = oracle.centre(places["write"] - mlp.c_proj(mlp.c_fc(places["normed"]).relu()))[1:]
+    variance = oracle.centre(places["write"])[1:].var(0).sum()
+    assert made.sublayers[1].variance_explained == pytest.approx(
+        float(1 - error.square().sum(1).mean() / variance)
+    )
+    with pytest.warns(UserWarning, match="may mean nothing.*before the norm.*name mlp.hook_in"):
+        load(tmp_path / "wrong", gpt2).trace(tiny.PROMPT, max_nodes=20)
+
+
+def test_published_sets_are_evaluated_scanned_and_labelled(gpt2, tmp_path):
+    copy_of_the_mlps(tmp_path / "set", gpt2, "mlp.hook_in")
+    tracer = load(tmp_path / "set", gpt2)
+    evaluation = tracer.evaluate(tokens=600, loss_tokens=200)
+    assert [(row.layer, row.sublayer) for row in evaluation.layers] == [(i, "mlp") for i in range(3)]
+    assert all(row.variance_explained > 0.95 and row.loss_recovered > 0.7 for row in evaluation.layers)
+    with pytest.raises(ValueError, match="come without examples"):
+        tracer.features.get("L1:t5")
+    tracer.scan_features(tokens=600)
+    (tmp_path / "labels.csv").write_text("layer,feature,label\n1,5,a label\n")
+    Features.load(tmp_path / "set").import_labels(tmp_path / "labels.csv")
+    found = tracer.features.get("L1:t5")
+    assert found.label == "a label" and found.examples and found.promotes
+    with pytest.raises(ValueError, match="write one like L4:t732"):
+        tracer.features.get("L1:f5")
+
+
+def edited(**changes):
+    def edit(folder):
+        config = yaml.safe_load((folder / "config.yaml").read_text()) | changes
+        (folder / "config.yaml").write_text(
+            yaml.safe_dump({k: v for k, v in config.items() if v is not None})
+        )
+
+    return edit
+
+
+def with_tensors(**changes):
+    def edit(folder):
+        path = folder / "layer_1.safetensors"
+        sets.save({name: tensor.clone() for name, tensor in load_file(path).items()} | changes, path)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (edited(feature_input_hook=None), "feature_input_hook: Field required"),
+        (edited(feature_input_hook="hook_resid_pre"), "from hook_resid_pre to hook_mlp_out"),
+        (edited(activation="topk"), "add k"),
+        (edited(activation="groupmax"), "has the activation groupmax"),
+        (edited(model_kind="cross_layer_transcoder"), "has no W_enc_0.safetensors"),
+        (edited(transcoders=[]), "lists no transcoders"),
+        (lambda folder: (folder / "config.yaml").write_text("a: ["), "not valid YAML"),
+        (lambda folder: (folder / "layer_1.safetensors").unlink(), "has no layer_1.safetensors"),
+        (
+            lambda folder: (folder / "layer_1.safetensors").write_bytes(b"cut"),
+            "cannot be read as a transcoder",
+        ),
+        (
+            lambda folder: shutil.copy(folder / "layer_1.safetensors", folder / "layer_3.safetensors"),
+            "4 blocks or",
+        ),
+        (with_tensors(W_enc=torch.zeros(sets.D, sets.WIDTH)), "its encoder has the shape"),
+        (with_tensors(b_enc=torch.full([sets.WIDTH], np.nan)), "NaN or infinite"),
+        (lambda folder: sets.of_sae_lens(folder, 1, "attn.hook_z", hook_head_index=2), "one head alone"),
+    ],
+)
+def test_a_set_that_cannot_be_used_is_refused(gpt2, tmp_path, damage, message):
+    sets.circuit_tracer(tmp_path, "per-layer")
+    damage(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        load(tmp_path, gpt2)
+
+
+def test_dictionaries_of_sublayers_do_not_mix_with_those_of_the_stream(gpt2, tmp_path):
+    sets.circuit_tracer(tmp_path, "per-layer")
+    with pytest.raises(ValueError, match="A graph has one or the other"):
+        Dictionaries.load(f"{tmp_path}+{gpt2.dictionaries / 'layer_1'}")
+    with pytest.raises(ValueError, match="token features describe the residual stream"):
+        Tracer.load(tmp_path, model=gpt2.model, token_features=True)
