@@ -76,7 +76,7 @@ class Components:
         names = torch.cat([part.names for part in parts])
         order = names[:, 2].argsort(stable=True)
         activation = torch.cat([part.activation for part in parts])
-        directions = torch.cat([part.directions for part in parts])
+        directions = parts[0].directions if len(parts) == 1 else torch.cat([p.directions for p in parts])
         return cls(depth, names[order], activation[order], torch.cat(rows)[order], directions)
 
     def __len__(self) -> int:
@@ -87,7 +87,7 @@ class Components:
         directions = self.directions.index_select(0, used)
         return Components(self.depth, self.names[chosen], self.activation[chosen], row, directions)
 
-    def where(self, chosen: Bool[Tensor, "n"]) -> "Components":
+    def where(self, chosen: Bool[Tensor, "n"] | Int[Tensor, "chosen"]) -> "Components":
         """As indexing, but it shares all the directions and copies none. That suits a choice of most."""
         return Components(
             self.depth, self.names[chosen], self.activation[chosen], self.row[chosen], self.directions

@@ -41,15 +41,16 @@ class KeyReadings:
         amounts = torch.einsum("thk,ksh->kts", self.gates, slots.mix) * slots.amounts.transpose(0, 1)
         return torch.baddbmm(vectors, amounts, slots.encoders)
 
-    def by_head(
-        self, key: int, sources: Float[Tensor, "source d_model"]
-    ) -> Float[Tensor, "source target head"]:
-        """The edges from some vectors at one key."""
-        read = (sources @ self.heads.flatten(0, 1).T).unflatten(1, self.heads.shape[:2])
+    def by_head(self, sources: Components) -> Float[Tensor, "source target head"]:
+        """The edges from some components, each of which is at a key."""
+        vectors = sources.vectors()
+        read = (vectors @ self.heads.flatten(0, 1).T).unflatten(1, self.heads.shape[:2])
         if (slots := self.slots) is not None:
-            by_slot = (sources @ slots.encoders[key].T)[:, None] * slots.amounts[:, key]
-            read += by_slot @ slots.mix[key]
-        return read.mul_(self.gates[:, :, key])
+            for rows, _ in same_position(sources.position, sources.position):
+                key = int(sources.position[rows.start])
+                by_slot = (vectors[rows] @ slots.encoders[key].T)[:, None] * slots.amounts[:, key]
+                read[rows] += by_slot @ slots.mix[key]
+        return read.mul_(self.gates.permute(2, 0, 1)[sources.position])
 
 
 class KeyEdges:
@@ -75,13 +76,8 @@ class KeyEdges:
         return weights.mul_(sources.activation[:, None])
 
     def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
-        heads = self._bias.new_zeros(len(source), self._readings.heads.shape[1])
         used, place = source.unique(return_inverse=True)
-        sources = self.sources[used]
-        for rows, _ in same_position(sources.position, sources.position):
-            edges = ((place >= rows.start) & (place < rows.stop)).nonzero()[:, 0]
-            by_head = self._readings.by_head(int(sources.position[rows.start]), sources.vectors(rows))
-            heads[edges] = by_head[place[edges] - rows.start, target[edges]]
+        heads = self._readings.by_head(self.sources.where(used))[place, target]
         nothing = heads.new_zeros(len(source))
         return Parts(nothing, nothing, heads, heads)
 

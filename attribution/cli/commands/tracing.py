@@ -171,7 +171,8 @@ def trace(
     if not as_json:
         say()
         say(f"Saved as {out}. Next: qktrace explain {shlex.quote(str(out))}")
-    if graph.scores.error > graph.scores.replacement and not graph.provenance.token_features:
+    made = graph.provenance
+    if graph.scores.error > graph.scores.replacement and not (made.token_features or made.sublayers):
         click.echo("\nMore of this graph ends in errors than in embeddings. Try --token-features.", err=True)
 
 

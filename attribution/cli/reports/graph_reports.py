@@ -136,11 +136,11 @@ def _by_dictionary(made: Provenance) -> dict[str, list[SublayerFit]]:
 
 
 def _of_sublayers(made: Provenance) -> str:
-    kinds = [
-        f"{len(rows)} {kind}{'s' * (len(rows) > 1)}" + (f", read {INPUTS[reads]}" if reads in INPUTS else "")
-        for kind, rows in _by_dictionary(made).items()
-        for reads in [cast(Place, rows[0].reads)]
-    ]
+    kinds = []
+    for kind, rows in _by_dictionary(made).items():
+        reads = cast(Place, rows[0].reads)
+        is_told = reads in INPUTS and rows[0].sublayer == "mlp"  # attention's input is never in doubt
+        kinds.append(f"{len(rows)} {kind}{'s' * (len(rows) > 1)}{f', read {INPUTS[reads]}' if is_told else ''}")
     others = ["the model's own heads and neurons elsewhere"] * (len(made.sublayers) < 2 * made.n_layers)
     return "; ".join([*kinds, *others])
 

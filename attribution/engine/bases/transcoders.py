@@ -100,8 +100,7 @@ class TranscoderBasis(WriteBasis):
         for born in sorted(of_attention, key=lambda born: born.depth):
             depth = born.depth - 1
             keys = list(range(int(born.position[-1]) + 1))
-            listed, *rests = self._sources(depth, keys[1:], most=True)
-            sources = only_among(Components.joined(depth, [listed, *rests]) if rests else listed, among)
+            sources = only_among(Components.joined(depth, self._sources(depth, keys[1:], most=True)), among)
             bias = torch.stack([found.bias[depth] for found in self._sums.at(keys)])
             per_target = 4 * len(sources) + 2 * bias.numel()
             step = max(1, self.chunk_bytes // (per_target * bias.element_size()))
