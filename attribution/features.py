@@ -104,7 +104,7 @@ class Features:
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
-        stores = [own._store for own in (self, *self._classes.values(), *self._coded.values())]
+        stores = [part._store for part in (self, *self._classes.values(), *self._coded.values())]
         return {
             feature_name(*feature, store.letter): label
             for store in stores

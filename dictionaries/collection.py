@@ -90,7 +90,7 @@ class Dictionaries:
     def _published(cls, source: str, given: Iterable[sources.Found]) -> "Dictionaries":
         name = source or "the list"
         found = list(given)
-        named = [own for own in found if not isinstance(own, MappedCoder)]
+        named = [item for item in found if not isinstance(item, MappedCoder)]
         if len(named) < len(found) or any(loading.is_of_a_sublayer(sae) for _, sae in named):
             coders = CoderSet.of(found)
             return cls(

@@ -72,7 +72,9 @@ def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
     # A dictionary of the residual stream has to be for its own layer. Any other says where it reads.
     names: dict[str, int | None] = dict.fromkeys(map(name_of, manifest.sublayers))
-    names = names or {name: own[0] for name, own in parts(manifest.kind, manifest.model.n_layers).items()}
+    names = names or {
+        name: layers[0] for name, layers in parts(manifest.kind, manifest.model.n_layers).items()
+    }
     saes = [_read_part(folder / name, layer, manifest) for name, layer in names.items()]
     has_tokens = manifest.token_features is not None
     if has_tokens and not (folder / TOKENS_FILE).is_file():

@@ -39,7 +39,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import attribution
 import dictionaries
 
-LENGTHS = (15, 100, 1000)
 TIGHT_BUDGET_GB = 0.8
 TOLERANCE = 1e-4  # of a block's largest edge
 PRODUCT_SIZE = 3072
@@ -64,6 +63,7 @@ class Bench:
         self.folder, self.device, self.repeats = timing.dictionaries(options), options.device, options.repeats
         self.tracer = attribution.Tracer.load(self.folder, device=self.device)
         self.checkout = options.baseline
+        self.lengths = options.lengths
         if (manifest := dictionaries.Dictionaries.load(self.folder).manifest) is None:
             raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
         self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
@@ -93,11 +93,11 @@ class Bench:
             "dictionaries": self.tracer,
             "no dictionaries": attribution.Tracer.load(model=self.model, device=self.device),
         }
-        for length in LENGTHS:
+        for length in self.lengths:
             graphs: dict[str, list[Any]] = {name: [] for name in tracers}
             traces = (partial(trace, tracers[name], self.prompts(length), graphs[name]) for name in tracers)
-            work = [partial(forward, self.prompts(length)), self.encoding(length), *traces]
-            plain, encoding, *traced = timing.in_turns(work, self.repeats)
+            passes = partial(forward, self.prompts(length))
+            plain, encoding, *traced = timing.in_turns([passes, self.encoding(length), *traces], self.repeats)
             beyond = [whole - part for whole, part in zip(traced[0], encoding, strict=True)]
             print(f"{length:5,} tokens: forward {statistics.median(plain):.2f} s")
             for name, seconds in zip(tracers, traced, strict=True):
@@ -125,7 +125,7 @@ class Bench:
         with ExitStack() as stack:
             checkouts = source_folder(), self.checkout.resolve()
             processes = [stack.enter_context(process_in(checkout)) for checkout in checkouts]
-            for length in LENGTHS:
+            for length in self.lengths:
                 work = [partial(trace, process, self.prompts(length)) for process in processes]
                 ours, theirs = timing.in_turns(work, self.repeats)
                 print(
@@ -134,7 +134,7 @@ class Bench:
                 )
 
     def memory(self) -> None:
-        prompt = next(self.prompts(LENGTHS[-1]))
+        prompt = next(self.prompts(self.lengths[-1]))
         for folder, budget in product((self.folder, None), (None, TIGHT_BUDGET_GB)):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 loaded, peak = process.submit(peak_memory, folder, self.model, prompt, budget).result()
@@ -259,6 +259,7 @@ def main() -> None:
     parser = timing.parser(__doc__)
     parser.add_argument("--only", choices=sections, action="append")
     parser.add_argument("--baseline", type=Path, help="a checkout of another commit of qktrace")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[15, 100, 1000], help="of the prompts")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to cut the prompts from")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # long prompts pass the dictionaries' training context

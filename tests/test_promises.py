@@ -98,6 +98,24 @@ def test_a_task_of_format_4_and_its_graph_against_a_twin_open_whole():
     assert tracer.verify(graph, ablations=0).passed
 
 
+def test_a_graph_of_format_5_and_its_transcoders_of_format_3_open_whole_and_still_agree():
+    saved = SAVED.with_name("format_5")
+    graph = graphs.load(saved / "graph.h5")
+    expected = json.loads((saved / "graph.json").read_text())
+    name = expected["feature"]["name"]
+    now = {name: getattr(graph, name)(top=3) for name in ("nodes", "edges")}
+    now |= {"info": graph.info(), "terms": graph.qk(*graph.stored_qk()[0]).terms(3)}
+    now |= {"sweeps": graph.sweeps, "feature": graph.feature(name)}
+    assert_within(expected, json.loads(json.dumps(now, default=asdict)))
+    tracer = attribution.Tracer.load(saved / "mtc", model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    assert_within(expected["feature"], tracer.features.get(name))
+    assert expected["feature"]["label"] == "a label" and expected["feature"]["heads"]
+    again = tracer.trace(graph.token_ids, target=5, max_nodes=None)
+    for node in graph.nodes():
+        assert again.node(node.name).effect == pytest.approx(node.effect, rel=1e-3, abs=1e-4)
+    assert tracer.verify(graph, ablations=0).passed
+
+
 def test_a_graph_of_format_1_is_the_same_after_it_is_saved_again(tmp_path):
     graphs.load(SAVED / "graph.h5").save(tmp_path / "graph.h5")
     assert_identical(graphs.load(tmp_path / "graph.h5"), graphs.load(SAVED / "graph.h5"))

@@ -64,8 +64,8 @@ def coded_write(
         )
     sums = {Kind.ATTN_REST: split.rest, Kind.SKIP: split.skip, _ERROR_KINDS[kind]: split.error}
     others = [
-        Components.of(depth, named(own, block, positions), in_stream(vectors))
-        for own, vectors in sums.items()
+        Components.of(depth, named(part, block, positions), in_stream(vectors))
+        for part, vectors in sums.items()
         if vectors is not None
     ]
     bias = in_stream(split.bias, sublayer.constant(coder.writes, split.bias))
@@ -82,8 +82,9 @@ class CodedWrites:
         self._forward = forward
         self._found: dict[int, CodedWrite] = {}
         # Only a cross-layer transcoder's split depends on those before it.
-        crossing = any(len(coder.features.reach) > 1 for coder in coders)
-        self._in_turn = self._split([own for own in coders if crossing and own.sublayer.kind == "mlp"])
+        is_cross_layer = any(len(coder.features.reach) > 1 for coder in coders)
+        of_mlps = [coder for coder in coders if coder.sublayer.kind == "mlp"]
+        self._in_turn = self._split(of_mlps if is_cross_layer else [])
 
     def __getitem__(self, depth: int) -> CodedWrite:
         forward = self._forward

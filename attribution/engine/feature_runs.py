@@ -1,43 +1,58 @@
 """Real runs in which only some features are left to the model, and all others are the baseline's."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Protocol
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.bases.basis import Keeps
-from attribution.engine.coded_writes import coded_write
+from attribution.engine.bases.basis import Basis, Keeps
+from attribution.engine.coded_writes import CodedWrites, coded_write
 from attribution.engine.components import Components
+from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.block import BlockPass
-from dictionaries.coders import split_outputs
+from dictionaries.coders import Coder, split_outputs
 from dictionaries.sublayers import Sublayer
 from graphs.schema.kinds import ERRORS
 
-if TYPE_CHECKING:
-    from attribution.engine.bases.residual import ResidualBasis
-    from attribution.engine.bases.transcoders import TranscoderBasis
+
+class Splitting(Protocol):
+    """A basis that can split any residual stream into its features."""
+
+    @property
+    def forward(self) -> ForwardPass: ...
+
+    @property
+    def layers(self) -> Container[int]: ...
+
+    @property
+    def knows_tokens(self) -> bool: ...
+
+    def components(self, depth: int) -> Components: ...
+
+    def split(self, positions: Int[Tensor, "row"], residuals: Iterable[Tensor]) -> Iterator[Components]: ...
 
 
 def run_with_features(
-    own: "ResidualBasis", baseline: "ResidualBasis", keeps: Keeps, n_runs: int, start: int
+    basis: Splitting, baseline: Splitting, keeps: Keeps, n_runs: int, start: int
 ) -> Float[Tensor, "run d_model"]:
     """In each layer that has features the stream is split, and what is not kept is replaced.
 
     Token features would carry the prompt's token into a stream that no longer has it. So each residual is
     split with the tokens of the prompt that it is nearer to.
     """
-    forward = own.forward
+    forward = basis.forward
     positions = forward.positions[start:]
     rows = positions.repeat(n_runs)
-    differs = own.knows_tokens and not torch.equal(forward.tokens, baseline.forward.tokens)
-    bases = [own, baseline] if differs else [own]
+    differs = basis.knows_tokens and not torch.equal(forward.tokens, baseline.forward.tokens)
+    bases = [basis, baseline] if differs else [basis]
     waiting: list[deque[Tensor]] = [deque() for _ in bases]
     splits = [
-        basis.split(rows, map(deque.pop, [queue] * forward.n_layers))
-        for basis, queue in zip(bases, waiting, strict=True)
+        side.split(rows, map(deque.pop, [queue] * forward.n_layers))
+        for side, queue in zip(bases, waiting, strict=True)
     ]
     x = forward.residuals[0][start:].expand(n_runs, -1, -1)
     for layer in range(1, forward.n_layers + 1):
@@ -45,10 +60,10 @@ def run_with_features(
         for queue in waiting:
             queue.append(x.flatten(0, 1))
         tables = list(map(next, splits))
-        if not (layer in own.layers or own.knows_tokens):
+        if not (layer in basis.layers or basis.knows_tokens):
             continue
         live = [_kept_in_own_run(table, keeps, len(positions), len(rows)).view_as(x) for table in tables]
-        clean, other = (basis.forward.residuals[layer][start:] for basis in (own, baseline))
+        clean, other = (side.forward.residuals[layer][start:] for side in (basis, baseline))
         is_nearer = forward.centre(x - clean).norm(dim=-1) <= forward.centre(x - other).norm(dim=-1)
         table = baseline.components(2 * layer)
         held = [_total(table, kept, len(forward.span))[start:] for kept in keeps(table)]
@@ -57,44 +72,43 @@ def run_with_features(
 
 
 def run_with_coders(
-    own: "TranscoderBasis", baseline: "TranscoderBasis", keeps: Keeps, n_runs: int
+    basis: Basis, coders: Mapping[int, Coder], baseline: CodedWrites, keeps: Keeps, n_runs: int
 ) -> Float[Tensor, "run d_model"]:
     """Each sublayer that has a dictionary is split as it runs, and what is not kept is replaced."""
-    forward = own.forward
+    forward = basis.forward
     length = len(forward.span) - 1
     rows = torch.arange(n_runs * length, device=forward.positions.device)
     running: dict[Sublayer, SublayerPass] = {}
-    splits = split_outputs(own.coded.coders.values(), lambda site: running[site.sublayer].value(site.place))
+    splits = split_outputs(coders.values(), lambda site: running[site.sublayer].value(site.place))
     tables: list[tuple[Components, Components]] = []  # of the runs and of the baseline
 
     def replaced(live: Components, held: Components) -> Float[Tensor, "run position d_model"]:
-        taken = _kept_in_own_run(live, lambda table: ~keeps(table), length, len(rows)).unflatten(
-            0, (n_runs, -1)
-        )
-        return torch.stack([_total(held, ~kept, length + 1)[1:] for kept in keeps(held)]) - taken
+        taken = _kept_in_own_run(live, lambda table: ~keeps(table), length, len(rows))
+        given = torch.stack([_total(held, ~kept, length + 1)[1:] for kept in keeps(held)])
+        return given - taken.view_as(given)
 
     def change(sublayer: Sublayer, done: BlockPass) -> Float[Tensor, "run position d_model"]:
         running[sublayer] = SublayerPass.of(forward.block(sublayer.block), done, sublayer.kind)
         live = coded_write(next(splits), running[sublayer], rows, forward.centre, 0)
-        held = baseline.coded[sublayer.depth]
+        held = baseline[sublayer.depth]
         running.clear()
         keeps_errors = keeps(held.table[held.table.is_among(ERRORS)])[:, :, None]  # a bias goes with them
         total = (
             replaced(live.table, held.table)
             + (held.bias - live.bias.unflatten(0, (n_runs, -1))) * ~keeps_errors
         )
-        for older in tables if sublayer.depth in own.growing else ():
-            total += replaced(*(own.later_write(table, sublayer.depth) for table in older))
-        if own.growing and sublayer.kind == "mlp":
+        for older in tables if sublayer.depth in basis.growing else ():
+            total += replaced(*(basis.later_write(table, sublayer.depth) for table in older))
+        if basis.growing and sublayer.kind == "mlp":
             tables.append((live.table, held.table))
         return total
 
     x = forward.residuals[0][1:].expand(n_runs, -1, -1)
     for layer in range(forward.n_layers):
         done = forward.rerun_block(layer, x)
-        if 2 * layer + 1 in own.coded.coders:
+        if 2 * layer + 1 in coders:
             done = forward.rerun_block(layer, x, change(Sublayer(layer, "attention"), done))
-        x = done.output + (change(Sublayer(layer, "mlp"), done) if 2 * layer + 2 in own.coded.coders else 0)
+        x = done.output + (change(Sublayer(layer, "mlp"), done) if 2 * layer + 2 in coders else 0)
     return x[:, -1]
 
 

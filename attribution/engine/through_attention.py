@@ -43,10 +43,8 @@ def weights_through_attention(
             gradient += _through_heads(forward, depth // 2, gradient)
             continue
         weights[depth // 2] += _dotted(tables[depth // 2], gradient)
-        for older, total in zip(
-            tables[: depth // 2] if depth in basis.growing else (), weights, strict=False
-        ):
-            total += _dotted(basis.later_write(older, depth), gradient)
+        for older in range(depth // 2) if depth in basis.growing else ():
+            weights[older] += _dotted(basis.later_write(tables[older], depth), gradient)
         if depth in basis.coded.coders and basis.coded[depth].split.skip is not None:
             waiting[basis.read_depth(depth)] = _through_skip(basis, depth, gradient)
     return torch.cat(weights)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 
 import numpy as np
 import torch
@@ -60,9 +60,9 @@ def store_terms(
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
     twin = None if state.twin is None else QKTerms(state.twin)
     if is_large and state.dictionaries is not None and state.dictionaries.coders:
-        sources = filter(None, (terms, twin))
-        found_units = (own.leading_units(t, rivals[t], _LISTED) for own in sources for t in sorted(chosen))
-        units = torch.cat(list(found_units)).unique()
+        wanted = product(filter(None, (terms, twin)), sorted(chosen))
+        leaders = [source.leading_units(triple, rivals[triple], _LISTED) for source, triple in wanted]
+        units = torch.cat(leaders).unique()
         terms = terms.listing(units)
         twin = None if twin is None else twin.listing(units)
     # A search for inhibitory terms would work out every sum at every key.

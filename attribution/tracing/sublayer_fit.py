@@ -57,12 +57,12 @@ def _median(rows: Sequence[SublayerFit]) -> float:
 
 def _warnings(basis: TranscoderBasis, dictionaries: Attached, rows: Sequence[SublayerFit]) -> Iterator[str]:
     for kind in ("attention", "mlp"):
-        own = [row for row in rows if row.sublayer == kind and row.variance_explained is not None]
-        if not own:
+        fits = [row for row in rows if row.sublayer == kind and row.variance_explained is not None]
+        if not fits:
             continue
-        worst = min(own, key=lambda row: row.variance_explained or 0.0)
-        if _median(own) < _PLAUSIBLE:
-            told = f"the median {own[0].dictionary} explains {_median(own):.2f}"
+        worst = min(fits, key=lambda row: row.variance_explained or 0.0)
+        if _median(fits) < _PLAUSIBLE:
+            told = f"the median {fits[0].dictionary} explains {_median(fits):.2f}"
         elif _median([worst]) < _WORSE_THAN_NONE:
             told = f"the {worst.dictionary} of block {worst.layer} explains {_median([worst]):.2f}"
         else:
@@ -70,7 +70,7 @@ def _warnings(basis: TranscoderBasis, dictionaries: Attached, rows: Sequence[Sub
         remedy = "train on more text, or on text like it"
         if dictionaries.manifest is None:
             coders = [coder for coder in dictionaries.coders if coder.sublayer.kind == kind]
-            remedy = _better_input(basis, dictionaries, coders, _median(own)) or (
+            remedy = _better_input(basis, dictionaries, coders, _median(fits)) or (
                 "check with `qktrace evaluate` that they suit this model and this text"
             )
         yield f"on this prompt {told} of the variance, so little that its features may mean nothing: {remedy}"

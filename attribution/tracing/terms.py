@@ -91,10 +91,12 @@ class QKTerms:
         signed = torch.stack([projected * is_own, projected.where(is_own, -projected)], dim=1)
         columns, keys = summed(unit_ids(at_keys.names).cpu(), signed.float())
         queries = self.frozen(head, "query").project(at_query).float()
-        own, contrast = (queries @ side.T for side in keys.unbind(1))
+        at_key, contrast = (queries @ side.T for side in keys.unbind(1))
         found = []
         for axis, units in ((1, unit_ids(at_query.names).cpu()), (0, columns)):
-            sizes = torch.stack([own.abs().amax(axis), contrast.abs().amax(axis), contrast.sum(axis).abs()])
+            sizes = torch.stack(
+                [at_key.abs().amax(axis), contrast.abs().amax(axis), contrast.sum(axis).abs()]
+            )
             found.append(units[sizes.topk(min(count, len(units))).indices.flatten()])
         return torch.cat(found).to(at_query.names.device)
 

@@ -97,7 +97,7 @@ def through_attention(
     return (
         sources,
         list(map(str, nodes)),
-        torch.cat([weights_through_attention(basis, own) for own in pieces], 1),
+        torch.cat([weights_through_attention(basis, piece) for piece in pieces], 1),
     )
 
 

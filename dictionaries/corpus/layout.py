@@ -42,6 +42,6 @@ class Layout:
 
     def unpack(self, site: Site, packed: Float[Tensor, "... column d_model"], first: int = 1) -> Tensor:
         """A site's value, from columns that start with the one numbered `first`."""
-        own = self.columns[site]
-        value = packed[..., own.start - first : own.stop - first, :].flatten(-2)[..., : self.widths[site]]
+        span = self.columns[site]
+        value = packed[..., span.start - first : span.stop - first, :].flatten(-2)[..., : self.widths[site]]
         return value.unflatten(-1, (-1, self.length)) if site.place == "pattern" else value

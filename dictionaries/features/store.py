@@ -201,7 +201,7 @@ def sublayer_store(
     parts = {
         letter: FeatureStore(home / "sublayers" / kind, by_block, required, letter, check_owner)
         for kind, letter in LETTERS.items()
-        if (by_block := {own.block: width for own, width in widths.items() if own.kind == kind})
+        if (by_block := {sub.block: width for sub, width in widths.items() if sub.kind == kind})
     }
     return FeatureStore(home, {}, required, check_owner=check_owner, parts=parts)
 

@@ -24,12 +24,11 @@ class CoderSet:
 
     @classmethod
     def of(cls, found: Sequence[Found]) -> "CoderSet":
-        saes = [own for own in found if not isinstance(own, MappedCoder)]
-        result = cls(saes, [own for own in found if isinstance(own, MappedCoder)])
+        saes = [item for item in found if not isinstance(item, MappedCoder)]
+        result = cls(saes, [item for item in found if isinstance(item, MappedCoder)])
         if others := [name for name, sae in saes if not loading.is_of_a_sublayer(sae)]:
-            sites.layer_of(
-                dict(saes)[others[0]].cfg.metadata.hook_name, others[0]
-            )  # it refuses any other hook
+            hook = dict(saes)[others[0]].cfg.metadata.hook_name
+            sites.layer_of(hook, others[0])  # it refuses a hook that is of neither
             raise ValueError(
                 f"{others[0]} is of the residual stream, and others are of sublayers. A graph has one or the "
                 "other: choose among them as RELEASE:PATTERN or FOLDER:PATTERN"
@@ -57,22 +56,22 @@ class CoderSet:
     def model(self, source: str) -> ModelRecord:
         """Its sizes are checked dictionary by dictionary, since the heads' values may have another."""
         n_layers = max(coder.features.reach.stop for coder in self.coders())
-        return sites.model_of(self.modules, [own.model_name for own in self.mapped], n_layers, 0, source)
+        return sites.model_of(self.modules, [file.model_name for file in self.mapped], n_layers, 0, source)
 
     def fingerprint(self) -> str:
         """A hash of what they compute. Graphs store it, so what is hashed here must never change."""
         digest = hashlib.sha256(
-            repr([(*own.sublayer, own.reads, own.writes) for own in self.coders()]).encode()
+            repr([(*one.sublayer, one.reads, one.writes) for one in self.coders()]).encode()
         )
         by_depth = {sites.coder_of(sae, name, True).sublayer.depth: sae for name, sae in self.saes}
         digest.update(loading.fingerprint(dict(sorted(by_depth.items()))).encode())
-        for own in sorted(self.mapped, key=lambda own: own.coder.sublayer):
-            digest.update(own.layer.digest())
+        for file in sorted(self.mapped, key=lambda file: file.coder.sublayer):
+            digest.update(file.layer.digest())
         return digest.hexdigest()[:32]
 
     def check_sizes(self, model: LanguageModel) -> None:
         sizes = [(sae.cfg.d_in, sae.W_dec.shape[-1]) for sae in self.modules]
-        sizes += [(len(own.layer.b_dec),) * 2 for own in self.mapped]
+        sizes += [(len(file.layer.b_dec),) * 2 for file in self.mapped]
         for (name, coder), (d_in, d_out) in zip(self._named(False, model.dtype), sizes, strict=True):
             widths = model.layout(coder.sites, 1).widths
             if coder.sublayer.kind == "mlp" and not model.n_neurons:
@@ -92,6 +91,7 @@ class CoderSet:
     def _named(self, centres: bool, dtype: torch.dtype) -> list[tuple[str, Coder]]:
         found = [(name, sites.coder_of(sae, name, centres)) for name, sae in self.saes]
         mapped = (
-            (own.name, replace(own.coder, features=replace(own.layer, dtype=dtype))) for own in self.mapped
+            (file.name, replace(file.coder, features=replace(file.layer, dtype=dtype)))
+            for file in self.mapped
         )
         return [*found, *mapped]

@@ -38,7 +38,7 @@ def site_of(hook: str | None) -> Site | None:
     """The place inside a block that a hook is at, if it is at one that qktrace knows."""
     if (match := _IN_BLOCK.fullmatch(hook or "")) is None:
         return None
-    found = (own for end, own in _PLACES.items() if re.fullmatch(end, match[2]))
+    found = (place for end, place in _PLACES.items() if re.fullmatch(end, match[2]))
     return next((Site(Sublayer(int(match[1]), kind), place) for kind, place in found), None)
 
 

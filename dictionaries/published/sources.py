@@ -62,7 +62,7 @@ def _downloaded(name: str) -> tuple[Path, str]:
     """`OWNER/REPOSITORY[/FOLDER][@REVISION][:PATTERN,...]`, as circuit-tracer names its sets."""
     ((repository, inside, revision, patterns),) = _ON_THE_HUB.findall(name)
     subfolders = [f"{pattern}/" for pattern in patterns.split(",")] if patterns else ["*"]
-    files = [*circuit_tracer.FILES, sparsify.RUN, *(own + file for own in subfolders for file in _OF_ONE)]
+    files = [*circuit_tracer.FILES, sparsify.RUN, *(start + file for start in subfolders for file in _OF_ONE)]
     wanted = [f"{inside}/{file}".lstrip("/") for file in files]
     try:
         folder = Path(

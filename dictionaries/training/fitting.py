@@ -100,7 +100,7 @@ class Fitting:
             due = trainer.n_training_steps == steps.stop or time.monotonic() - saved >= CHECKPOINT_SECONDS
             if due and self.team.leads:
                 if not loss.isfinite():
-                    name = next(name for name, own in self.recipe.parts.items() if own == layers)
+                    name = next(name for name, span in self.recipe.parts.items() if span == layers)
                     raise ValueError(f"training diverged in {name}: try another seed, or other text")
                 checkpoint.save(sae, whitening, trainer)
                 saved = time.monotonic()

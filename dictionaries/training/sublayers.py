@@ -48,7 +48,7 @@ class SublayerRecipe(Recipe):
     @property
     def sublayers(self) -> dict[range, Sublayer]:
         every = dict.fromkeys(site.sublayer for site in self.layout.widths)
-        return {self.layout.span(s for s in self.layout.widths if s.sublayer == own): own for own in every}
+        return {self.layout.span(s for s in self.layout.widths if s.sublayer == one): one for one in every}
 
     @property
     def parts(self) -> dict[str, range]:

@@ -119,9 +119,8 @@ UNITS = _with_role("unit")
 READOUTS = _with_role("readout")
 ERRORS = _with_role("error")
 NAMED = _with_role("embedding", "unit")  # all components but errors, biases and the sink
-TELLING = tuple(
-    kind for kind in NAMED if kind not in (Kind.ATTN_REST, Kind.SKIP)
-)  # their labels say something
+# Those whose label says something.
+TELLING = tuple(kind for kind in NAMED if kind not in (Kind.ATTN_REST, Kind.SKIP))
 TARGETS = _with_role("unit", "error")  # the components that edges lead into
 OF_SUBLAYERS = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
 CODED = tuple(kind for kind in OF_SUBLAYERS if KINDS[kind].coded)

@@ -122,7 +122,7 @@ class Wording:
         shares = table.head_shares[self._row].tolist()
         heads = (f"{table.layer[self._row]}.{number}" for number in range(len(shares)))
         found = list(map(HeadShare, heads, weights, shares)) if any(shares) else []
-        return sorted(found, key=lambda own: -own.share)
+        return sorted(found, key=lambda head: -head.share)
 
     def _tested(self) -> str | None:
         score = self._table.label_score[self._row]

@@ -37,6 +37,7 @@ class Component:
 
     @property
     def is_error(self) -> bool:
+        """Whether it is what a dictionary misses, of the stream or of a sublayer."""
         return unplaced(self.name).kind in ERRORS
 
     @property

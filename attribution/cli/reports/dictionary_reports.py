@@ -144,7 +144,9 @@ def _card(feature: Feature) -> None:
     _listed("After", feature.fires_after, ".0%")
     _listed("Arrives at", feature.arrives_at, ".0%", " (the destinations; the lines above are of the source)")
     if feature.heads:
-        heads = (f"{own.head} {own.share:.0%} (weight {own.weight:+.2f})" for own in feature.heads[:_HEADS])
+        heads = (
+            f"{head.head} {head.share:.0%} (weight {head.weight:+.2f})" for head in feature.heads[:_HEADS]
+        )
         say(f"Carried by  {', '.join(heads)}")
     _listed("Driven by", feature.driven_by, "+.1f", " (standard deviations; chance gives about 4)")
     _listed("Promotes", feature.promotes, "+.2f")

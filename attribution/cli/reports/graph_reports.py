@@ -140,7 +140,9 @@ def _of_sublayers(made: Provenance) -> str:
     for kind, rows in _by_dictionary(made).items():
         reads = cast(Place, rows[0].reads)
         is_told = reads in INPUTS and rows[0].sublayer == "mlp"  # attention's input is never in doubt
-        kinds.append(f"{len(rows)} {kind}{'s' * (len(rows) > 1)}{f', read {INPUTS[reads]}' if is_told else ''}")
+        kinds.append(
+            f"{len(rows)} {kind}{'s' * (len(rows) > 1)}{f', read {INPUTS[reads]}' if is_told else ''}"
+        )
     others = ["the model's own heads and neurons elsewhere"] * (len(made.sublayers) < 2 * made.n_layers)
     return "; ".join([*kinds, *others])
 

@@ -60,13 +60,11 @@ class TranscoderBasis(WriteBasis):
         if self._units is None:
             return every
         is_left = every.is_among(CODED_FEATURES) & ~torch.isin(unit_ids(every.names), self._units)
+        if not is_left.any():
+            return every
         rest = ((every.activation * is_left) @ every.directions)[None]
         name = named(Kind.REST, depth // 2, every.position[:1])
-        return (
-            Components.joined(depth, [every[~is_left], Components.of(depth, name, rest)])
-            if is_left.any()
-            else every
-        )
+        return Components.joined(depth, [every[~is_left], Components.of(depth, name, rest)])
 
     def side_size(self, layer: int, position: int) -> int:
         coded = (self.components(depth) for depth in self._coders if depth <= 2 * layer)
@@ -78,9 +76,8 @@ class TranscoderBasis(WriteBasis):
         """A cross-layer transcoder's feature writes at each later MLP too."""
         directions = torch.zeros_like(components.directions)
         is_older = (components.kind == Kind.MLP_FEATURE) & (components.born < depth)
-        block, row, index = torch.stack([components.layer, components.row, components.index])[
-            :, is_older
-        ].unique(dim=1)
+        columns = torch.stack([components.layer, components.row, components.index])
+        block, row, index = columns[:, is_older].unique(dim=1)
         for born in block.unique().tolist():
             features = self._coders[2 * born + 2].features
             if depth // 2 - 1 in features.reach:
@@ -186,7 +183,7 @@ class TranscoderBasis(WriteBasis):
         self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
     ) -> Float[Tensor, "run d_model"]:
         assert isinstance(baseline, TranscoderBasis)
-        return run_with_coders(self, baseline, keeps, n_runs)
+        return run_with_coders(self, self._coders, baseline.coded, keeps, n_runs)
 
     # Steering.
 
@@ -213,9 +210,9 @@ class TranscoderBasis(WriteBasis):
             vectors = coded.table[coded.table.kind == node.kind].vectors()
         else:
             active = coded.split.active
-            own = active.feature == node.index
+            is_it = active.feature == node.index
             activations = coded.bias.new_zeros(n_rows).index_put_(
-                (active.position[own],), active.activation[own]
+                (active.position[is_it],), active.activation[is_it]
             )
             if coded.split.carried is not None:  # it may be in the rest
                 activations = coded.split.carried.arrived[:, node.index]
