@@ -117,15 +117,16 @@ class Run:
         rivals = rival_keys(state.extent, triple, versus)
         counterfactual = self._request.counterfactual if self._request else ()
         of = whose_terms(of, bool(counterfactual))
-        terms = self._terms.in_basis(basis)
+        twinned = self._with_twin(() if of == "prompt" else counterfactual)
+        terms = self._terms.as_in(twinned).in_basis(basis)
         if neurons:
             terms = terms.opening_neurons(triple, rivals, neurons)
         if versus == "rest":
             n_terms = terms.size(triple, neurons) * len(rivals)
             state.make_room(8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key")
         source: MatrixSource = terms
-        if of != "prompt" and (twin := self._with_twin(counterfactual).twin):
-            of_twin = QKTerms(twin).like(terms)
+        if twinned.twin is not None:
+            of_twin = QKTerms(twinned.twin).like(terms)
             source = of_twin if of == "twin" else TermDifferences(terms, of_twin)
         return select_terms(state.extent, source, head, query, key, versus)
 

@@ -1,11 +1,11 @@
 """Dictionaries of what one sublayer writes, and the exact split that they give of its output."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -139,6 +139,24 @@ def every_decoder(features: Layer, block: int, like: Tensor) -> Float[Tensor, "w
 def unlisted(active: Active, by_feature: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
     """The table with zeros for the features that are active in each row."""
     return by_feature.index_put((active.position, active.feature), by_feature.new_zeros(()))
+
+
+def is_listed(split: Split) -> Bool[Tensor, "row width"]:
+    """Which of a multi-token transcoder's features are components, and not in its rest."""
+    assert split.carried is not None
+    return ~unlisted(split.active, torch.ones_like(split.carried.arrived, dtype=torch.bool))
+
+
+def relisted(split: Split, listed: Bool[Tensor, "row width"]) -> Split:
+    """The same split of a multi-token transcoder, with these features as its components."""
+    assert split.carried is not None
+    features = split.coder.features
+    arrived = split.carried.arrived
+    position, feature = (arrived * listed).nonzero(as_tuple=True)
+    rest = (arrived * ~listed) @ every_decoder(features, split.coder.sublayer.block, arrived)
+    return replace(
+        split, active=Active(features, position, feature, arrived[position, feature], None), rest=rest
+    )
 
 
 def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"]:

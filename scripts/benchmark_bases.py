@@ -28,7 +28,7 @@ MODEL = "distilbert/distilgpt2"
 KINDS: dict[str, dict[str, Any]] = {
     "SAEs": {"tokens": 58_000},
     "token features": {"tokens": 50_000, "token_features": True},
-    "crosscoder": {"tokens": 28_000, "kind": "crosscoder"},
+    "crosscoder": {"tokens": 42_000, "kind": "crosscoder"},
     "attention SAEs": {"tokens": 33_000, "kind": "transcoder", "attention": "sae"},
     "MTCs": {"tokens": 21_000, "kind": "transcoder", "attention": "mtc"},
     "transcoders alone": {"tokens": 56_000, "kind": "transcoder", "attention": "heads"},

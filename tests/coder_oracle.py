@@ -48,6 +48,7 @@ class CoderOracle(WriteOracle):
     def __init__(self, model_folder, token_ids, plains):
         super().__init__(model_folder, token_ids)
         self.plains = {(plain.block, plain.kind): plain for plain in plains}
+        self.twin = None
 
     def stream_into(self, block, kind, seen=None):
         return self.input_of(f"L{block}:{'h0' if kind == 'attention' else 'mlp'}@1", seen)
@@ -125,12 +126,17 @@ class CoderOracle(WriteOracle):
         }
 
     def listed(self, plain):
-        """Which features are components. Of a multi-token transcoder's, those are the strongest."""
-        activations = self.clean_activations[plain.block, plain.kind]
+        """Which features are components. A multi-token one has to be strong here or in the twin."""
+        is_active = self.clean_activations[plain.block, plain.kind] != 0
         if plain.mix is None:
-            return activations != 0
-        sizes = activations.abs() * plain.decoders[plain.block].norm(dim=1)
-        return (sizes >= sizes.topk(tiny.K).values[:, -1:]) & (activations != 0)
+            return is_active
+        return is_active & (self.strongest(plain) | (self.twin or self).strongest(plain))
+
+    def strongest(self, plain):
+        sizes = self.clean_activations[plain.block, plain.kind].abs() * plain.decoders[plain.block].norm(
+            dim=1
+        )
+        return (sizes >= sizes.topk(tiny.K).values[:, -1:]) & (sizes > 0)
 
     def parts(self, block, kind, x=None, head=None):
         """A sublayer's components by name, as functions of its input."""

@@ -1,6 +1,8 @@
 """Other projects' transcoders and SAEs of sublayers, against each source's definition."""
 
+import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import published_sets as sets
@@ -67,6 +69,18 @@ def test_an_sae_of_z_is_given_it_without_the_value_bias_if_transformer_lens_fold
     plain = sets.of_sae_lens(tmp_path, 1, "attn.hook_z", model_from_pretrained_kwargs=folding)
     plain.reads = plain.writes = "unbiased z"
     assert_as_defined(load(tmp_path, gpt2), gpt2, [plain])
+
+
+def test_an_older_sparsify_transcoder_is_known_by_its_run_and_reads_less_its_decoder_bias(gpt2, tmp_path):
+    plain = sets.of_sparsify(tmp_path, 1, "mlp", transcode=True, skip=True)
+    (tmp_path / "layers.1.mlp" / "cfg.json").write_text(json.dumps({"k": tiny.K, "skip_connection": True}))
+    (tmp_path / "config.json").write_text(json.dumps({"transcode": True}))
+    assert_as_defined(load(tmp_path, gpt2), gpt2, [replace(plain, pre=lambda x: plain.pre(x - plain.bias))])
+
+
+def test_a_release_that_sums_a_cross_layer_transcoders_decoders_is_refused(gpt2):
+    with pytest.raises(ValueError, match="give the cross-layer transcoder itself, mntss/clt"):
+        load("mntss-gemma-2-2b-2.5m-clt-as-per-layer", gpt2)
 
 
 def test_sets_are_joined_and_chosen_from_and_a_graph_finds_them_again(gpt2, tmp_path):
@@ -152,6 +166,12 @@ def test_a_wrong_input_hook_is_warned_of_with_the_one_that_fits(gpt2, tmp_path):
     )
     with pytest.warns(UserWarning, match="may mean nothing.*before the norm.*name mlp.hook_in"):
         load(tmp_path / "wrong", gpt2).trace(tiny.PROMPT, max_nodes=20)
+
+
+def test_in_a_layer_norm_model_hook_normalized_is_tried_after_the_gain_too(gpt2, tmp_path):
+    copy_of_the_mlps(tmp_path, gpt2, "ln2.hook_normalized")
+    with pytest.warns(UserWarning, match="of the variance: they read.*name mlp.hook_in"):
+        load(tmp_path, gpt2).trace(tiny.PROMPT, max_nodes=20)
 
 
 def test_published_sets_are_evaluated_scanned_and_labelled(gpt2, tmp_path):

@@ -262,6 +262,19 @@ def test_edges_through_attention_are_autograd_in_the_replacement_model(coded_set
     assert found.weights[crossing, 0].abs().max() > 1e-4
 
 
+def test_a_multi_token_feature_that_is_weak_in_the_twin_is_not_taken_as_absent(coded_sets):
+    coded = coded_sets("gpt2", "mtc")
+    graph = coded.tracer.trace(tiny.PROMPT, counterfactual=TWIN, target=TARGET, max_nodes=None, steps=2)
+    twin = type(coded.oracle)(coded.model, graph.provenance.counterfactual, coded.plains)
+    n_weak = 0
+    for node in (node for node in graph.nodes() if node.kind == "attn_feature"):
+        block, _, (feature,), position = parsed(node.name)
+        in_twin = twin.clean_activations[block, "attention"][position, feature]
+        close(node.twin_activation, float(in_twin))
+        n_weak += in_twin != 0 and not twin.strongest(twin.plains[block, "attention"])[position, feature]
+    assert n_weak
+
+
 def test_a_task_ranks_features_and_keeps_them_in_real_runs(coded_once):
     given = rows(4)
     task = coded_once.tracer.task(given, estimate="gradient", leading=2, sizes=[])
@@ -273,6 +286,7 @@ def test_a_task_ranks_features_and_keeps_them_in_real_runs(coded_once):
     effects = []
     for row in (given[own.line - 1] for own in task.prompts if not own.held_out):
         own, twin = oracle_of(row["token_ids"]), oracle_of(row["counterfactual"])
+        own.twin, twin.twin = twin, own
         measured = logit_difference(row)
         gradients = {
             key: own.gradient_at(*key, lambda seen, m=measured: m(seen.uncapped[-1])) for key in own.plains

@@ -17,7 +17,7 @@ from attribution.engine.key_edges import KeyReadings, Slots
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
-from dictionaries.coders import Coder, every_decoder, unlisted
+from dictionaries.coders import Coder, every_decoder, is_listed
 from dictionaries.sublayers import INPUTS
 from graphs.schema.kinds import CODED_FEATURES, ERRORS, Kind
 
@@ -51,7 +51,7 @@ def place_readings(
     of_input = x.new_zeros(len(targets), x.shape[1])
 
     if coded.split.carried is not None:
-        in_rest = unlisted(coded.split.active, torch.ones_like(coded.split.carried.arrived))
+        in_rest = ~is_listed(coded.split)
         decoders = every_decoder(coder.features, coder.sublayer.block, x)
         of_rest = reading * (targets.kind == Kind.ATTN_REST)[:, None]
         of_carried = (of_rest @ decoders.T) * in_rest[row] - of_write @ decoders.T

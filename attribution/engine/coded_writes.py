@@ -1,6 +1,6 @@
 """What a sublayer with a dictionary writes, as components of the stream."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass, written
-from dictionaries.coders import Coder, Split, split_outputs
+from dictionaries.coders import Coder, Split, is_listed, relisted, split_outputs
 from dictionaries.sublayers import Site, Sublayer
 from graphs.schema.kinds import Kind
 
@@ -74,38 +74,41 @@ def coded_write(
 
 
 class CodedWrites:
-    """One pass's sublayers, split as they are asked for. A row is a position of the pass, less any sink."""
+    """One pass's sublayers, split as they are asked for. A row is a position of the pass, less any sink.
 
-    def __init__(self, forward: ForwardPass, coders: Sequence[Coder]) -> None:
+    A multi-token feature that the `twin` lists is listed here too, so that the two can be compared by name.
+    """
+
+    def __init__(
+        self, forward: ForwardPass, coders: Sequence[Coder], twin: "CodedWrites | None" = None
+    ) -> None:
         self.coders = {coder.sublayer.depth: coder for coder in coders}
         self.first = int(forward.span.start == 0)
         self._forward = forward
+        self._twin = twin
         self._found: dict[int, CodedWrite] = {}
-        # Only a cross-layer transcoder's split depends on those before it.
-        is_cross_layer = any(len(coder.features.reach) > 1 for coder in coders)
-        of_mlps = [coder for coder in coders if coder.sublayer.kind == "mlp"]
-        self._in_turn = self._split(of_mlps if is_cross_layer else [])
+        self._is_cross_layer = any(len(coder.features.reach) > 1 for coder in coders)
 
     def __getitem__(self, depth: int) -> CodedWrite:
-        forward = self._forward
-        while depth not in self._found:
-            split = (depth % 2 == 0 and next(self._in_turn, None)) or next(self._split([self.coders[depth]]))
-            sublayer = split.coder.sublayer
-            self._found[sublayer.depth] = coded_write(
-                split,
-                sublayer_pass(forward, sublayer),
-                forward.positions[self.first :],
-                forward.centre,
-                self.first,
-            )
+        if depth not in self._found:
+            coders = [self.coders[depth]]
+            if self._is_cross_layer and depth % 2 == 0:  # each one's split depends on those before it
+                coders = [coder for coder in self.coders.values() if coder.sublayer.kind == "mlp"]
+            for split in split_outputs(coders, partial(_value_at, self._forward, self.first)):
+                self._found[split.coder.sublayer.depth] = self._in_stream(split)
         return self._found[depth]
 
     def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
         """With a row of zeros for the sink."""
         return torch.nn.functional.pad(self[depth].bias, (0, 0, self.first, 0))
 
-    def _split(self, coders: Sequence[Coder]) -> Iterator[Split]:
-        return split_outputs(coders, partial(_value_at, self._forward, self.first))
+    def _in_stream(self, split: Split) -> CodedWrite:
+        forward = self._forward
+        sublayer = split.coder.sublayer
+        if self._twin is not None and split.carried is not None:
+            split = relisted(split, is_listed(split) | is_listed(self._twin[sublayer.depth].split))
+        positions = forward.positions[self.first :]
+        return coded_write(split, sublayer_pass(forward, sublayer), positions, forward.centre, self.first)
 
 
 def _value_at(forward: ForwardPass, first: int, site: Site) -> Tensor:

@@ -1,7 +1,7 @@
 """Real runs in which only some features are left to the model, and all others are the baseline's."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -14,7 +14,7 @@ from attribution.engine.components import Components
 from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.block import BlockPass
-from dictionaries.coders import Coder, split_outputs
+from dictionaries.coders import is_listed, relisted, split_outputs
 from dictionaries.sublayers import Sublayer
 from graphs.schema.kinds import ERRORS
 
@@ -72,10 +72,11 @@ def run_with_features(
 
 
 def run_with_coders(
-    basis: Basis, coders: Mapping[int, Coder], baseline: CodedWrites, keeps: Keeps, n_runs: int
+    basis: Basis, prompt: CodedWrites, baseline: CodedWrites, keeps: Keeps, n_runs: int
 ) -> Float[Tensor, "run d_model"]:
     """Each sublayer that has a dictionary is split as it runs, and what is not kept is replaced."""
     forward = basis.forward
+    coders = prompt.coders
     length = len(forward.span) - 1
     rows = torch.arange(n_runs * length, device=forward.positions.device)
     running: dict[Sublayer, SublayerPass] = {}
@@ -89,8 +90,12 @@ def run_with_coders(
 
     def change(sublayer: Sublayer, done: BlockPass) -> Float[Tensor, "run position d_model"]:
         running[sublayer] = SublayerPass.of(forward.block(sublayer.block), done, sublayer.kind)
-        live = coded_write(next(splits), running[sublayer], rows, forward.centre, 0)
+        split = next(splits)
         held = baseline[sublayer.depth]
+        if split.carried is not None:  # a feature that is replaced has to be listed on both sides
+            listed = is_listed(prompt[sublayer.depth].split) | is_listed(held.split)
+            split = relisted(split, listed.repeat(n_runs, 1))
+        live = coded_write(split, running[sublayer], rows, forward.centre, 0)
         running.clear()
         keeps_errors = keeps(held.table[held.table.is_among(ERRORS)])[:, :, None]  # a bias goes with them
         total = (

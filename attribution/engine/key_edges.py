@@ -69,10 +69,12 @@ class KeyEdges:
         vectors = self._readings.vectors
         weights = vectors.new_zeros(len(sources), len(self.targets))
         keys = torch.arange(len(vectors), device=vectors.device)
-        for rows, key in same_position(sources.position, keys):
-            torch.mm(
-                sources.directions.index_select(0, sources.row[rows]), vectors[key.start].T, out=weights[rows]
-            )
+        first_seeing = self._readings.gates.any(1).byte().argmax(0).tolist()  # the first target, by key
+        for (rows, _), first, read in zip(
+            same_position(sources.position, keys), first_seeing, vectors, strict=True
+        ):
+            directions = sources.directions.index_select(0, sources.row[rows])
+            weights[rows, first:] = directions @ read[first:].T
         return weights.mul_(sources.activation[:, None])
 
     def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:

@@ -90,7 +90,11 @@ class PromptState:
         if not budget.fits(budget.passes):
             self.forward.release()
         twin = self.of(self.model, self.dictionaries, self.features, self.neurons, token_ids, budget)
-        return replace(self, twin=twin, budget=budget)
+        return replace(self.beside(twin), twin=twin.beside(self), budget=budget)
+
+    def beside(self, other: "PromptState") -> "PromptState":
+        """The state whose components can be matched by name with the other's."""
+        return replace(self, basis=self.basis.beside(other.basis))
 
     @property
     def twin_forward(self) -> ForwardPass | None:

@@ -18,8 +18,9 @@ from graphs.schema.tables import SublayerFit
 
 _PLAUSIBLE = 0.1  # the least variance explained, for the median dictionary of a kind
 _WORSE_THAN_NONE = -0.5  # and for any one
-_CLEARLY_BETTER = 0.2
+_CLEARLY_BETTER = 0.1
 _LEAST_TOKENS = 4  # that give a prompt a variance of its own
+_CHECK = "check with `qktrace evaluate` that they suit this model and this text"
 _HOOKS = {"stream": "hook_resid_mid", "normalised": "ln2.hook_normalized", "normed": "mlp.hook_in"}
 
 
@@ -56,24 +57,38 @@ def _median(rows: Sequence[SublayerFit]) -> float:
 
 
 def _warnings(basis: TranscoderBasis, dictionaries: Attached, rows: Sequence[SublayerFit]) -> Iterator[str]:
+    is_published = dictionaries.manifest is None
     for kind in ("attention", "mlp"):
         fits = [row for row in rows if row.sublayer == kind and row.variance_explained is not None]
         if not fits:
             continue
-        worst = min(fits, key=lambda row: row.variance_explained or 0.0)
-        if _median(fits) < _PLAUSIBLE:
-            told = f"the median {fits[0].dictionary} explains {_median(fits):.2f}"
-        elif _median([worst]) < _WORSE_THAN_NONE:
-            told = f"the {worst.dictionary} of block {worst.layer} explains {_median([worst]):.2f}"
-        else:
-            continue
-        remedy = "train on more text, or on text like it"
-        if dictionaries.manifest is None:
+        fault = _fault(fits)
+        # In a LayerNorm model, TransformerLens's `hook_normalized` is after the gain unless that is folded.
+        is_in_doubt = dictionaries.model.centred and fits[0].reads == "normalised"
+        better = ""
+        if is_published and (fault or is_in_doubt):
             coders = [coder for coder in dictionaries.coders if coder.sublayer.kind == kind]
-            remedy = _better_input(basis, dictionaries, coders, _median(fits)) or (
-                "check with `qktrace evaluate` that they suit this model and this text"
-            )
-        yield f"on this prompt {told} of the variance, so little that its features may mean nothing: {remedy}"
+            better = _better_input(basis, dictionaries, coders, _median(fits))
+        if fault:
+            remedy = better or (_CHECK if is_published else "train on more text, or on text like it")
+            doubt = "so little that its features may mean nothing"
+            yield f"on this prompt {fault} of the variance, {doubt}: {remedy}"
+        elif better:
+            yield f"on this prompt {_explained(fits)} of the variance: {better}"
+
+
+def _explained(fits: Sequence[SublayerFit]) -> str:
+    return f"the median {fits[0].dictionary} explains {_median(fits):.2f}"
+
+
+def _fault(fits: Sequence[SublayerFit]) -> str:
+    """What is implausible in the figures of one kind of sublayer, if anything."""
+    worst = min(fits, key=lambda row: row.variance_explained or 0.0)
+    if _median(fits) < _PLAUSIBLE:
+        return _explained(fits)
+    if _median([worst]) < _WORSE_THAN_NONE:
+        return f"the {worst.dictionary} of block {worst.layer} explains {_median([worst]):.2f}"
+    return ""
 
 
 def _better_input(basis: TranscoderBasis, dictionaries: Attached, coders: Sequence[Coder], now: float) -> str:

@@ -70,6 +70,10 @@ class QKTerms:
         words = side_bases(basis, state.basis.name)
         return self._with_bases([state.writes if word == "writes" else state.basis.closed for word in words])
 
+    def as_in(self, state: PromptState) -> "QKTerms":
+        """The terms of the same prompt, with the components that another state of it has."""
+        return self if state.basis is self._state.basis else QKTerms(state, self._gradients)
+
     def like(self, other: "QKTerms") -> "QKTerms":
         """The terms of this prompt in the bases that another's are in, with the same neurons opened."""
         state = self._state

@@ -58,6 +58,11 @@ def from_release(name: str) -> Iterator[Named]:
     """`RELEASE`, or `RELEASE:PATTERN,...` for those of its SAEs whose ids match a shell pattern."""
     release, _, patterns = name.partition(":")
     listed = get_pretrained_saes_directory()[release]
+    if listed.conversion_func == "mntss_clt_layer_transcoder":
+        raise ValueError(
+            f"{release} sums each cross-layer feature's decoders, and so predicts no one MLP: give the "
+            f"cross-layer transcoder itself, {listed.repo_id}"
+        )
     ids = [i for i in listed.saes_map if _matches(i, patterns)]
     if not ids:
         raise ValueError(

@@ -27,7 +27,7 @@ def read_sparsify(folder: Path) -> SAE:
     config = json.loads((folder / "cfg.json").read_bytes())
     module = folder.parent if folder.name.startswith("seed") else folder
     run = json.loads((module.parent / RUN).read_bytes()) if (module.parent / RUN).is_file() else {}
-    transcodes = bool(config.get("transcode"))
+    transcodes = bool(config.get("transcode", run.get("transcode")))
     if config.get("signed") or (config.get("skip_connection") and not transcodes):
         option = "signed" if config.get("signed") else "skip_connection"
         raise ValueError(f"it is an SAE with {option}, and qktrace takes plain TopK SAEs from sparsify")
@@ -44,6 +44,8 @@ def read_sparsify(folder: Path) -> SAE:
         metadata.hook_name = f"{module.name}.input"
         metadata.hook_name_out = module.name
         weights |= {"W_skip": saved["W_skip"]} if config.get("skip_connection") else {}
+        if "transcode" not in config:  # an older sparsify's, which took the decoder bias from the input
+            weights["b_enc"] = weights["b_enc"] - weights["b_dec"] @ weights["W_enc"]
         sae = TopKTranscoder(
             TopKTranscoderConfig(**shared, d_out=len(saved["b_dec"]), has_skip="W_skip" in weights)
         )

@@ -59,8 +59,9 @@ class Passes:
     def states(self, cases: Sequence[Case], batch: Contrasted) -> Iterator[tuple[PromptState, PromptState]]:
         """Each prompt and its baseline on their own. The task's mean is read with the prompt's tokens."""
         for i, case in enumerate(cases):
-            own = self.state_of(case.tokens, [x[i] for x in batch.prompt.x])
-            yield own, self.state_of(case.twin or case.tokens, [x[i] for x in batch.baseline.x])
+            prompt = self.state_of(case.tokens, [x[i] for x in batch.prompt.x])
+            baseline = self.state_of(case.twin or case.tokens, [x[i] for x in batch.baseline.x])
+            yield prompt.beside(baseline), baseline.beside(prompt)
 
     def _tensor(self, rows: Sequence[Sequence[int]]) -> Int[Tensor, "batch position"]:
         return torch.tensor(rows, device=self.model.device)

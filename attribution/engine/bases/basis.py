@@ -62,6 +62,10 @@ class Basis(ABC):
     def on(self, forward: ForwardPass) -> "Basis":
         """The same basis, for another pass of the model."""
 
+    def beside(self, twin: "Basis") -> "Basis":
+        """The basis in which this pass is compared with a twin's, component by component."""
+        return self
+
     # Where components are born, and how far they reach.
 
     @abstractmethod

@@ -33,9 +33,11 @@ class TranscoderBasis(WriteBasis):
     name = "features"
     lasting = LASTING["transcoder"]
 
-    def __init__(self, forward: ForwardPass, chunk_bytes: int, coders: Sequence[Coder]) -> None:
+    def __init__(
+        self, forward: ForwardPass, chunk_bytes: int, coders: Sequence[Coder], twin: CodedWrites | None = None
+    ) -> None:
         super().__init__(forward, chunk_bytes)
-        self.coded = CodedWrites(forward, coders)
+        self.coded = CodedWrites(forward, coders, twin)
         self._coders = self.coded.coders
         self._plain = [depth for depth in self._plain if depth not in self._coders]
         self._sums = HeadSums(forward, chunk_bytes, self._coders, self.coded.bias)
@@ -46,6 +48,13 @@ class TranscoderBasis(WriteBasis):
         if forward is self.forward:
             return self
         return TranscoderBasis(forward, self.chunk_bytes, list(self._coders.values()))
+
+    def beside(self, twin: Basis) -> Basis:
+        assert isinstance(twin, TranscoderBasis)
+        coders = list(self._coders.values())
+        if all(coder.features.mix is None for coder in coders):
+            return self
+        return TranscoderBasis(self.forward, self.chunk_bytes, coders, twin.coded).opening(self.opened)
 
     def components(self, depth: int) -> Components:
         return self.coded[depth].table if depth in self._coders else super().components(depth)
@@ -183,7 +192,7 @@ class TranscoderBasis(WriteBasis):
         self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
     ) -> Float[Tensor, "run d_model"]:
         assert isinstance(baseline, TranscoderBasis)
-        return run_with_coders(self, self._coders, baseline.coded, keeps, n_runs)
+        return run_with_coders(self, self.coded, baseline.coded, keeps, n_runs)
 
     # Steering.
 
