@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import attribution
+import graphs
 from attribution.models.families.attention_only_model import AttentionOnlyConfig
 from dictionaries.architectures.transcoder import TrainingTranscoder, TranscoderTrainingConfig
 
@@ -167,7 +168,7 @@ def test_the_commands_work_on_multi_token_transcoders(qktrace, tmp_path):
     assert qktrace("steer t.h5 --side key --node auto --controls 1 --json")["edits"]
     assert qktrace("edges t.h5 --side qk --json") and qktrace("paths t.h5 --json")
     through = qktrace("edges t.h5 --through-attention --top 3 --json")
-    assert [edge["target"] for edge in through] == [qktrace("nodes t.h5 --json")[0]["name"]] * 3
+    assert [edge["target"] for edge in through] == [graphs.load(tmp_path / "t.h5").outputs[0].name] * 3
     assert through[0]["source"] in qktrace("edges t.h5 --through-attention")
     assert "trace with transcoders" in qktrace("edges g.h5 --through-attention", code=2)
     qktrace("prune t.h5 --max-nodes 60 --out small.h5")
