@@ -81,7 +81,9 @@ function carriers(name, shares) {
   const layer = name.slice(1, name.indexOf(":"));
   const ranked = [...shares.entries()].filter(([, share]) => share).sort((a, b) => b[1] - a[1]);
   const entry = ([head, share]) => h("span", {}, `${layer}.${head}`, h("small", {}, percent(share)));
-  return ranked.length > 0 && h("p", { class: "tokens" }, h("b", {}, "carried by"), ranked.slice(0, 4).map(entry));
+  return (
+    ranked.length > 0 && h("p", { class: "tokens" }, h("b", {}, "carried by"), ranked.slice(0, 4).map(entry))
+  );
 }
 
 export function description(graph, name, mostExamples = Infinity) {

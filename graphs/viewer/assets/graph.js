@@ -13,7 +13,18 @@ export class Graph {
 
   constructor(source, nodes, edges, features) {
     const { info, basis, bySublayer, tokens, explanation, summary, sweeps, levels } = source;
-    Object.assign(this, { info, basis, bySublayer, tokens, explanation, summary, sweeps, levels, nodes, edges });
+    Object.assign(this, {
+      info,
+      basis,
+      bySublayer,
+      tokens,
+      explanation,
+      summary,
+      sweeps,
+      levels,
+      nodes,
+      edges,
+    });
     this.size = nodes.name.length;
     this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
     this.inputs = nodes.name.map(() => []);
