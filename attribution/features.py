@@ -202,8 +202,8 @@ class Features:
         kind = _CODED_KINDS.get(self._store.letter, Kind.FEATURE) if kind is None else kind
         if not self._store.described:
             raise ValueError(
-                "published SAEs come without examples: find some first, with `qktrace features --scan` or "
-                "Tracer.scan_features"
+                "published dictionaries come without examples: find some first, with "
+                "`qktrace features DICTIONARIES --scan` or Tracer.scan_features"
             )
         columns = self._columns(layer)  # first, because it checks the declared width
         index = np.arange(self._store.widths[layer], dtype=np.int32)

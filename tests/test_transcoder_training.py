@@ -126,7 +126,7 @@ def test_a_multi_token_transcoder_finds_a_planted_skip_trigram_and_its_head(tmp_
     found = feature.fires_on[0].token, feature.arrives_at[0].token, feature.promotes[0].token
     assert found == (SOURCE, DESTINATION, PREDICTED)
     assert feature.heads[0].head == "0.2" and feature.heads[0].share > 0.8
-    assert feature.label.startswith('auto: brought by head 0.2 from a source that is on " cat"')
+    assert feature.label.startswith('auto: fed by head 0.2 from a source that is on " cat"')
     edge = graph.edges(target=node.name, top=1)[0]
     assert edge.source == "L0:token@2" and edge.heads["0.2"] > 0.9 * edge.weight
 

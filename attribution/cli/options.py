@@ -118,7 +118,8 @@ sources = together(
     click.option(
         "--dictionaries",
         metavar="DIR|RELEASE",
-        help="A folder, or a sae_lens release. Without any, the nodes are the model's heads and neurons.",
+        help="SAEs or transcoders: a folder, a sae_lens release or a Hugging Face repository, or several "
+        "joined by +. Without any, the nodes are the model's heads and neurons.",
     ),
     token_features,
     other_weights,

@@ -85,7 +85,7 @@ def through_attention(
             )
         else:
             raise ValueError(
-                f"{node} has no edges through attention: choose a feature like L4:t732@6, or a logit"
+                f"{node} has no edges through attention: choose an MLP's feature, like L4:t732@6, or a logit"
             )
     if not readings:
         raise ValueError("there is no target: give a feature like L4:t732@6, or a logit like logit:25737")

@@ -119,7 +119,9 @@ def read_set(folder: Path) -> list[MappedCoder]:
         stem = "W_enc" if is_cross_layer else "layer"
         files = list(takewhile(Path.is_file, (folder / f"{stem}_{i}.safetensors" for i in count())))
         if not files or len(files) < len(list(folder.glob(f"{stem}_[0-9]*.safetensors"))):
-            raise FileNotFoundError(f"{folder} has no {stem}_{len(files)}.safetensors: fetch the set again")
+            raise FileNotFoundError(
+                f"{folder} has no {stem}_{len(files)}.safetensors: give each block a file, numbered from 0"
+            )
     elif not (files := [_fetched(folder, name) for name in config.transcoders]):
         raise ValueError(f"{folder / CONFIG} lists no transcoders: list a file for each layer")
     found = []
@@ -135,7 +137,10 @@ def read_set(folder: Path) -> list[MappedCoder]:
         try:
             layer = _read_layer(file, block, config.k, len(files) - block if is_cross_layer else 1)
         except UNREADABLE as error:
-            raise ValueError(f"{file} cannot be read as a transcoder ({error}): fetch it again") from error
+            reason = f"it has no tensor {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{file} cannot be read as a transcoder ({reason}): mend it, or fetch it again"
+            ) from error
         coder = Coder(reads.sublayer, reads.place, writes.place, layer)
         found.append(MappedCoder(str(file), config.model_name, coder, layer))
     return found
@@ -150,14 +155,17 @@ def _read_config(path: Path) -> _Config:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "the whole"
+        remedy = "choose transcoder_set or cross_layer_transcoder" if field == "model_kind" else "mend it"
         raise ValueError(
-            f"{path} is no config of circuit-tracer's ({field}: {first['msg']}): mend it"
+            f"{path} is no config of circuit-tracer's ({field}: {first['msg']}): {remedy}"
         ) from None
     activation = re.sub(r"[_-]", "", config.activation or "relu").lower()
     if activation not in ("relu", "jumprelu", "topk"):
         raise ValueError(f"{path} has the activation {config.activation}: choose relu, jump_relu or topk")
     if activation == "topk" and config.k is None:
         raise ValueError(f"{path} has the activation topk, and does not say how many are active: add k")
+    if config.k is not None and config.activation is None:
+        raise ValueError(f"{path} has a k and no activation: add `activation: topk`, or leave k out")
     return config.model_copy(update={"k": config.k if activation == "topk" else None})
 
 
@@ -212,7 +220,8 @@ def _check_shapes(layer: MappedLayer, n_blocks: int) -> None:
     }
     for name, (tensor, shape) in shapes.items():
         if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"its {name} has the shape {tuple(tensor.shape)}, and should have {shape}")
+            hint = ", which is its transpose" if tensor.shape[::-1] == shape else ""
+            raise ValueError(f"its {name} has the shape {tuple(tensor.shape)}, and should have {shape}{hint}")
     if layer.threshold is not None and layer.threshold.numel() not in (1, layer.width):
         raise ValueError(f"it has {layer.threshold.numel()} thresholds for {layer.width} features")
     if (layer.k or 0) > layer.width:

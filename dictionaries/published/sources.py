@@ -78,6 +78,8 @@ def _downloaded(name: str) -> tuple[Path, str]:
 
 
 def _missing(name: str, more: str) -> FileNotFoundError:
+    if Path(name).name == circuit_tracer.CONFIG:
+        return FileNotFoundError(f"{name} is no folder of dictionaries: give the folder that holds it")
     similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
     return FileNotFoundError(
         f"dictionary folder {name} does not exist{more}: give one, or a sae_lens release{similar}. "

@@ -81,7 +81,7 @@ class Wording:
         claims = [*filter(None, [where]), *(self._from_weights() if kind == Kind.NEURON else ())]
         if claims and (heads := self._heads()):
             by = f"head {heads[0].head}" + " and others" * (heads[0].share < _STRONG_SHARE)
-            return f"{AUTOMATIC}brought by {by} from a source that is {claims[0]}"
+            return f"{AUTOMATIC}fed by {by} from a source that is {claims[0]}"
         return AUTOMATIC + (", ".join(claims) or self._unlabelled())
 
     def feature(self) -> Feature:
@@ -179,7 +179,8 @@ class Wording:
         if not (self._table.example_peak[self._row, :1] >= 0).any():
             return _NO_TOKEN if self._table.kind[self._row] == Kind.NEURON else UNLABELLED
         best = self._table.example(self._row, 0, self._spelling)
-        return f"{UNLABELLED}, as in {quote(best.around_peak(_EXAMPLE_TOKENS, 0))}"
+        where = "from a source " if self._heads() else ""
+        return f"{UNLABELLED}, {where}as in {quote(best.around_peak(_EXAMPLE_TOKENS, 0))}"
 
     def _quoted(self, tokens: Sequence[int]) -> list[str]:
         return [quote(self._text(token)) for token in tokens if token >= 0]

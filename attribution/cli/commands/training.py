@@ -114,7 +114,7 @@ def train(
 @options.dtype
 @options.as_json
 def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
-    """Measure how well DICTIONARIES, a folder or a sae_lens release, rebuild each layer.
+    """Measure how well DICTIONARIES, which are SAEs or transcoders, rebuild each layer.
 
     Without --text or --dataset, the text is what training held out, or else the model's own samples.
     """

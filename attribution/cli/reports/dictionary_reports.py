@@ -81,6 +81,10 @@ def evaluation(result: "Evaluation") -> None:
     for row, layer in zip(rows, result.layers, strict=True):
         row += f"{layer.loss:.3f}", f"{layer.ablated_loss:.3f}", f"{layer.loss_recovered:.1%}"
     table([*columns, ">spliced loss", ">mean-ablated", ">recovered"], rows)
+    if any(layer.sublayer == "mlp" and layer.variance_explained < 0 for layer in result.layers):
+        say()
+        say("A variance explained under 0 is worse than no dictionary, and often means a wrong input hook.")
+        say("For published transcoders, `qktrace trace` tries the other hooks and names one that fits.")
 
 
 def _density(feature: Feature) -> str:

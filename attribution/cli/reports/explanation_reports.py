@@ -198,6 +198,8 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
     graph_reports.prompt(graph)
     say(f"Explained     {graph_reports.targets(graph.info())}")
     graph_reports.difference(graph.provenance)
+    if graph.provenance.sublayers and found.warnings:
+        say("Warning       this graph has warnings: read them below before anything else")
     if found.heads:
         _in_short(graph.tokens, found.heads, path)
     if graph.twin_tokens and found.heads:

@@ -1,6 +1,7 @@
 """A graph's summary, edges, paths and supernodes as text for a person."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import mean
 from typing import Any, cast
 
 from attribution.cli.output import chance, heading, say, signed, table
@@ -110,6 +111,9 @@ def info(graph: Graph) -> None:
     for i, (kind, rows) in enumerate(_by_dictionary(made).items()):
         shown = ", ".join(f"L{row.layer} {_explained(row.variance_explained)}" for row in rows)
         say(f"{'' if i else 'Fit':14}variance explained on this prompt by each {kind}: {shown}")
+    if made.sublayers:
+        l0 = mean(row.l0 for row in made.sublayers)
+        say(f"              {l0:,.0f} features are active at a token, in the mean dictionary")
     if made.undecomposed:
         layers = ", ".join(map(str, made.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
@@ -228,6 +232,7 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
 
 def edges_through_attention(graph: Graph, target: str, found: Sequence[Mapping[str, Any]]) -> None:
     say(f"Edges into {target}, each summed over all paths through frozen attention, as in circuit-tracer")
+    say("They are of the prompt alone, with no twin, and a logit is taken less the mean logit.")
     say()
     nodes = (NodeName.parse(edge["source"]) for edge in found)
     rows = [

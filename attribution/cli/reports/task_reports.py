@@ -63,7 +63,7 @@ def summary(task: Task) -> None:
         heading("Features, by the size of their mean effect")
         _features(task.features)
         errors = (f"{row.name.removesuffix(':error')} {signed(row.effect)}" for row in task.errors)
-        say(f"Each layer's error: {', '.join(errors)}")
+        say(f"In no feature, by layer: {', '.join(errors)}")
     places(task, {row.place for row in task.heads[:listed]})
     faithfulness(task)
 
