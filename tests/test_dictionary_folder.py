@@ -75,8 +75,8 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version 3.*upgrade"),
-        ({"kind": "transcoder"}, "kind transcoder.*upgrade"),
+        ({"format_version": 4}, "format version 4.*upgrade"),
+        ({"kind": "lorsa"}, "kind lorsa.*upgrade"),
         ({"format": "other"}, "not a qktrace manifest"),
         ({"settings": {}}, "damaged .settings.architecture"),
         ({"quality": []}, "one row a layer"),

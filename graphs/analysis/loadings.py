@@ -64,9 +64,7 @@ def sum_loadings(
     places, group = np.unique(cells, return_inverse=True)
 
     def summed(values: Floats) -> Floats:
-        cell = group[:, None] * values.shape[1] + np.arange(values.shape[1])
-        totals = np.bincount(cell.ravel(), values.ravel(), len(places) * values.shape[1])
-        return totals.reshape(len(places), values.shape[1])
+        return np.stack([np.bincount(group, column, len(places)) for column in values.T], axis=1)
 
     carried = np.where(nodes.kind == Kind.HEAD_KEY, nodes.frozen_effect, nodes.effect)
     importance = sizes * share(np.abs(carried), all_incoming(nodes, edges))[target, None]
