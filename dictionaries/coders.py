@@ -98,6 +98,14 @@ class Split:
     bias: Float[Tensor, "1_or_row d_out"]
     error: Float[Tensor, "row d_out"]
 
+    def activations_of(self, feature: int) -> Float[Tensor, "row"]:
+        """One feature's activation in each row, which for a multi-token one may be in the rest."""
+        if self.carried is not None:
+            return self.carried.arrived[:, feature]
+        is_it = self.active.feature == feature
+        zeros = self.error.new_zeros(len(self.error))
+        return zeros.index_put_((self.active.position[is_it],), self.active.activation[is_it])
+
 
 def split_outputs(coders: Iterable[Coder], value_at: Callable[[Site], Tensor]) -> Iterator[Split]:
     """Splits each coder's sublayer in turn. A site is read only then, so it may depend on those before.
@@ -122,9 +130,7 @@ def split_outputs(coders: Iterable[Coder], value_at: Callable[[Site], Tensor]) -
             carried = carry(features, features.mix, x, value_at(Site(coder.sublayer, "pattern")))
             active = _strongest(features, block, carried.arrived, features.mix.k)
         listed = summed(active, block, len(rows))
-        rest = (
-            None if carried is None else unlisted(active, carried.arrived) @ every_decoder(features, block, x)
-        )
+        rest = None if carried is None else _rest(active, carried, block)
         skip = None if (matrix := features.skipping(rows)) is None else rows @ matrix
         bias = features.bias(rows)
         error = output - listed - older - bias - sum(part for part in (rest, skip) if part is not None)
@@ -136,15 +142,19 @@ def every_decoder(features: Layer, block: int, like: Tensor) -> Float[Tensor, "w
     return features.decoder(torch.arange(features.width, device=like.device), block)
 
 
-def unlisted(active: Active, by_feature: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
-    """The table with zeros for the features that are active in each row."""
-    return by_feature.index_put((active.position, active.feature), by_feature.new_zeros(()))
+def _rest(active: Active, carried: Carried, block: int) -> Float[Tensor, "row d_out"]:
+    """What the multi-token features write that are not among the active ones."""
+    arrived = carried.arrived
+    unlisted = arrived.index_put((active.position, active.feature), arrived.new_zeros(()))
+    return unlisted @ every_decoder(active.layer, block, arrived)
 
 
 def is_listed(split: Split) -> Bool[Tensor, "row width"]:
     """Which of a multi-token transcoder's features are components, and not in its rest."""
     assert split.carried is not None
-    return ~unlisted(split.active, torch.ones_like(split.carried.arrived, dtype=torch.bool))
+    listed = torch.zeros_like(split.carried.arrived, dtype=torch.bool)
+    listed[split.active.position, split.active.feature] = True
+    return listed
 
 
 def relisted(split: Split, listed: Bool[Tensor, "row width"]) -> Split:
@@ -153,10 +163,8 @@ def relisted(split: Split, listed: Bool[Tensor, "row width"]) -> Split:
     features = split.coder.features
     arrived = split.carried.arrived
     position, feature = (arrived * listed).nonzero(as_tuple=True)
-    rest = (arrived * ~listed) @ every_decoder(features, split.coder.sublayer.block, arrived)
-    return replace(
-        split, active=Active(features, position, feature, arrived[position, feature], None), rest=rest
-    )
+    active = Active(features, position, feature, arrived[position, feature], None)
+    return replace(split, active=active, rest=_rest(active, split.carried, split.coder.sublayer.block))
 
 
 def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"]:

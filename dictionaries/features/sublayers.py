@@ -58,8 +58,9 @@ def describe_coders(
             if coder.features.mix is not None:
                 columns |= _destinations(model, coder, layout, cache, cues)
             store.parts[LETTERS[coder.sublayer.kind]].write_columns(coder.sublayer.block, columns)
+    spellings = [model.spelling(token) for token in range(model.n_tokens)]
     for part in (*store.parts.values(), store):
-        part.write_spellings([model.spelling(token) for token in range(model.n_tokens)])
+        part.write_spellings(spellings)
 
 
 def _destinations(

@@ -53,13 +53,8 @@ def advice(found: Reasons | None, made: Provenance, where: str) -> str:
         case "error" if not (made.token_features or made.sublayers):
             return "What is unread is mostly in errors. Trace again with --token-features."
         case "error":
-            remedy = (
-                "use larger dictionaries"
-                if made.sublayers
-                else "train a larger preset"
-                if made.dictionaries_kind != "tokens"
-                else "train dictionaries"
-            )
+            remedies = {"transcoder": "use larger dictionaries", "tokens": "train dictionaries"}
+            remedy = remedies.get(made.dictionaries_kind, "train a larger preset")
             writers = f"`{qk} {versus} --basis writes` says who wrote them"
             return f"What is unread is mostly in errors. {writers}. Or {remedy}."
         case "unlabelled":

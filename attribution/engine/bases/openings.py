@@ -26,11 +26,6 @@ def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], layers: list[in
     return positions[:, None].minimum(positions.new_tensor(windows))
 
 
-def count_keys(forward: ForwardPass, layers: list[int]) -> int:
-    """How many writes from a key the heads of these layers have."""
-    return int(keys_seen(forward, forward.positions, layers).sum()) * forward.transformer.blocks.shape.n_heads
-
-
 def every_part(forward: ForwardPass, depth: int, neurons: bool = True) -> Names:
     """The names of all the keys, and all the neurons, that are born by `depth`."""
     shape = forward.transformer.blocks.shape

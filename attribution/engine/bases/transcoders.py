@@ -134,7 +134,7 @@ class TranscoderBasis(WriteBasis):
         return Objective(
             tuple(node_names(component.names)),
             through.depth,
-            self.value_function(component, reader),
+            lambda x: coded_readings.real_value(places, clean, clean.on(x)),
             torch.ones_like(through.value),
             readings,
             component,
@@ -218,13 +218,7 @@ class TranscoderBasis(WriteBasis):
             activations = coded.bias.new_ones(n_rows)
             vectors = coded.table[coded.table.kind == node.kind].vectors()
         else:
-            active = coded.split.active
-            is_it = active.feature == node.index
-            activations = coded.bias.new_zeros(n_rows).index_put_(
-                (active.position[is_it],), active.activation[is_it]
-            )
-            if coded.split.carried is not None:  # it may be in the rest
-                activations = coded.split.carried.arrived[:, node.index]
+            activations = coded.split.activations_of(node.index)
             vectors = self._decoder(node.depth, node.index, layer).expand(n_rows, -1)
             vectors = vectors if coded.gains is None else vectors * coded.gains[:, None]
         chosen = slice(rows.start - self.coded.first, rows.stop - self.coded.first)

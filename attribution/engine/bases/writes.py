@@ -85,9 +85,9 @@ class WriteBasis(Basis):
 
     def _born_at(self, depth: int) -> list[Components]:
         layer, is_mlp = divmod(depth - 1, 2)
-        return (
-            self._embedding_components() if layer < 0 else self._mlp(layer) if is_mlp else self._keys(layer)
-        )
+        if layer < 0:
+            return self._embedding_components()
+        return self._mlp(layer) if is_mlp else self._keys(layer)
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         self.prepare(positions)
@@ -229,7 +229,8 @@ class WriteBasis(Basis):
 
     def count_keys(self, depth: int) -> int:
         """How many writes of a head from a key are born by `depth`."""
-        return openings.count_keys(self.forward, self.head_layers(depth))
+        seen = openings.keys_seen(self.forward, self.forward.positions, self.head_layers(depth))
+        return int(seen.sum()) * self._shape.n_heads
 
     def head_layers(self, depth: int) -> list[int]:
         return [layer for layer in self._sums.layers if 2 * layer < depth]
