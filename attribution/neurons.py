@@ -28,6 +28,7 @@ from graphs.schema.labels import Wording
 from graphs.schema.tokens import printable
 
 _AT_A_TIME = 128  # neurons, each with a score for every token
+_EMBEDDINGS = 1024  # at a time
 _USUAL_NEURONS = 96  # from all layers, which show how much each token's score varies
 _FIRING_SHARE = 0.02  # in a scan, a neuron fires where it is among this share of its MLP's most active
 
@@ -128,10 +129,12 @@ class Neurons(Features):
         transformer = model.transformer
         inputs = []
         outputs = []
-        for layer, index in neurons:  # copied, so that an upcast block is not kept alive by one row
+        for layer, index in neurons:
             mlp = transformer.blocks[layer].mlp
-            inputs.append(mlp.norm.transposed(mlp.inputs[0].weight[:, index]).clone())
-            outputs.append(mlp.post_norm.linear(mlp.down.weight[index]).clone())
+            inputs.append(mlp.norm.transposed(mlp.inputs[0].columns(slice(index, index + 1)).weight[:, 0]))
+            outputs.append(
+                mlp.post_norm.linear(mlp.down.rows(index)).clone()
+            )  # or an offloaded block would stay
         directions = torch.nn.functional.normalize(transformer.final_norm.centre(torch.stack(outputs)), dim=1)
         drives = transformer.embedding.dot(torch.stack(inputs))[:, : model.n_tokens].div_(
             self._embedding_sizes
@@ -151,7 +154,7 @@ class Neurons(Features):
     def _embedding_sizes(self) -> Float[Tensor, "token"]:
         """Embeddings are compared at one size, as a norm gives them to the MLP."""
         transformer = self._model.transformer
-        pieces = torch.arange(self._model.n_tokens, device=self._model.device).split(8192)
+        pieces = torch.arange(self._model.n_tokens, device=self._model.device).split(_EMBEDDINGS)
         return torch.cat(
             [transformer.final_norm.denominator(transformer.embedding(piece))[:, 0] for piece in pieces]
         )
@@ -186,10 +189,10 @@ class _FiringNeurons:
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         mlp = self.transformer.blocks[self.layer].mlp
-        activations = mlp.neurons(*mlp.pre_activations(x.to(mlp.down.weight.dtype))).float()
+        activations = mlp.neurons(*mlp.pre_activations(x.to(mlp.down.bias.dtype))).float()
         top = activations.abs().topk(max(1, round(_FIRING_SHARE * self.width))).indices
         return torch.zeros_like(activations).scatter_(1, top, activations.gather(1, top))
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
         mlp = self.transformer.blocks[self.layer].mlp
-        return mlp.post_norm.linear(mlp.down.weight[features])
+        return mlp.post_norm.linear(mlp.down.rows(features))

@@ -31,6 +31,7 @@ from dictionaries.published.sets import CoderSet
 from dictionaries.sae_layers import SaeLayer, own_layers
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.probe import Measurer
 
 Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
 
@@ -166,7 +167,9 @@ def attach(
     context = min((own.context_size for own in metadata if own.context_size), default=None)
     identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
     calibration = dictionaries._calibration
-    tokens = None if calibration is None else TokenFeatures(model, calibration, first=True)
+    tokens = None
+    if calibration is not None:
+        tokens = TokenFeatures(model, calibration, True, Measurer(model, calibration.probe, on_disk=True))
     return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens, match, coders)
 
 

@@ -20,8 +20,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if the block ends well."""
+def replacing(path: Path, durably: bool = True) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` if the block ends well.
+
+    Unless it is written `durably`, a power cut may leave it empty.
+    """
     if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
         raise PermissionError(f"{path} is read-only, and is left as it is: make it writable")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,7 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with writing(path):
             yield partial
-            flush(partial)
+            if durably:
+                flush(partial)
             if path.exists():
                 shutil.copymode(path, partial)
             partial.replace(path)

@@ -31,6 +31,10 @@ class LanguageModel(Protocol):
         """Hashes of all of its weights."""
 
     @property
+    def identity(self) -> str:
+        """A hash of all that decides what it computes: its weights, their precision and its settings."""
+
+    @property
     def float16_fingerprint(self) -> str:
         """The hash that they would have after a cast to float16."""
 

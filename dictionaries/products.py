@@ -1,7 +1,11 @@
-"""The large matrix products of training, taken as fast as the device allows."""
+"""Products with large weights, taken as fast as the device allows.
+
+`times` keeps the precision of its input, whatever the weights are stored in. The engine uses nothing else.
+`product` may round its input to bfloat16, which only training can afford.
+"""
 
 from functools import cache
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -13,6 +17,58 @@ PrecisionChoice = Literal["auto", Precision]
 
 _LARGEST_PACKED = 2**24  # bytes. Packing makes a copy, for which a large model may leave no room
 _USUAL_ROWS = 256
+_CPU_PIECE = 2**21  # weights that are cast at a time: so few stay in the processor's cache
+_DEVICE_PIECE = 2**25
+_LEAST_FOR_ONEDNN = 3 * 2**18  # weights. For fewer, preparing for each new shape takes what it saves
+_FEW_ROWS = 24
+
+
+def times(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_in d_out"]) -> Float[Tensor, "... d_out"]:
+    """`x @ weight`, in the precision and on the device of `x`. Its gradient is by `x` alone.
+
+    A weight that is stored otherwise is cast a piece at a time, so no whole copy of it is ever made.
+    """
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Times.apply(x, weight)
+    if not (x.numel() and weight.numel()):
+        return x @ weight.to(x)
+    if (weight.dtype, weight.device) == (x.dtype, x.device):
+        # If a large weight is stored input by input, oneDNN is faster than MKL only for few rows.
+        is_slow = weight.stride(1) == 1 and x.numel() > _FEW_ROWS * len(weight)
+        return x @ weight if is_slow else _piece_product(x, weight)
+    size = _CPU_PIECE if x.is_cpu else _DEVICE_PIECE
+    d_in, d_out = weight.shape
+    if weight.stride(0) == 1:  # the pieces follow the order in which it is stored
+        pieces = weight.split(max(1, size // d_in), dim=1)
+        return torch.cat([_piece_product(x, piece.to(x)) for piece in pieces], dim=-1)
+    step = max(1, size // d_out)
+    total = x.new_zeros(*x.shape[:-1], d_out)
+    for part, piece in zip(x.split(step, dim=-1), weight.split(step), strict=True):
+        total += _piece_product(part, piece.to(x))
+    return total
+
+
+class _Times(torch.autograd.Function):
+    """autograd would keep every cast piece until the backward pass. This keeps the weight as it is stored."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.weight = weight
+        return times(x, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return times(gradient, context.weight.T), None
+
+
+def _piece_product(x: Tensor, weight: Float[Tensor, "d_in d_out"]) -> Tensor:
+    if weight.numel() >= _LEAST_FOR_ONEDNN and (_suits_onednn(weight) or _suits_onednn(weight.T)):
+        return _onednn_product(x.contiguous(), weight.T)
+    return x @ weight
+
+
+def _onednn_product(x: Tensor, weight: Float[Tensor, "d_out d_in"]) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 def check_precision(choice: PrecisionChoice) -> None:
@@ -47,9 +103,7 @@ def product(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"]) -
     if not (x.numel() and len(weight)):  # as in the MLP of an attention-only model
         return x.new_zeros(*x.shape[:-1], len(weight))
     if weight.is_mkldnn or _suits_onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, None, "none", [], "").to(
-            x.dtype
-        )
+        return _onednn_product(x.to(weight.dtype), weight).to(x.dtype)
     return torch.nn.functional.linear(x.to(weight.dtype), weight).to(x.dtype)
 
 

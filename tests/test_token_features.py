@@ -20,7 +20,6 @@ import graphs
 from attribution import Edit, Features, Tracer
 from attribution.cli import main
 from dictionaries.corpus.cache import ResidualCache
-from dictionaries.tokens import calibrating
 from dictionaries.training import fitting
 
 CAT = tiny.tokenizer()(" cat").input_ids[0]
@@ -273,7 +272,7 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
 
 
 def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibrating, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr("dictionaries.kept.user_cache_path", lambda name: tmp_path)
     for dtype in ("bfloat16", "float32"):
         Tracer.load(model=gpt2.model, dtype=dtype, token_features=True)
     assert len(list(tmp_path.rglob("*.safetensors"))) == 2

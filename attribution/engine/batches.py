@@ -138,7 +138,7 @@ class Contrasted:
             return done.output, done.attention.z, done.attention.write
 
         run: Callable[..., tuple[Tensor, ...]] = step
-        if self.transformer.blocks.copied_bytes:  # autograd would hold every block's upcast weights
+        if self.transformer.blocks.copied_bytes:  # autograd would hold a copy of every offloaded block
             run = partial(checkpoint, step, use_reentrant=False)
         x = [embeddings.detach().requires_grad_()]
         z = []

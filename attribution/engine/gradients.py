@@ -1,7 +1,7 @@
 """The backward pass: `dT/dx` at every depth, in the unmodified model and in the frozen one.
 
-Each sublayer's step is written out, because autograd would hold every layer's patterns and upcast weights
-until the end. The two gradients share each product with a weight matrix.
+Each sublayer's step is written out, because autograd would hold every layer's patterns until the end.
+The two gradients share each product with a weight matrix.
 """
 
 from collections.abc import Container, Mapping
@@ -16,6 +16,7 @@ from attribution.engine.components import Components
 from attribution.engine.forward import ForwardPass
 from attribution.engine.largest import Largest
 from attribution.engine.objective import Objective
+from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.sublayers.tiles import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
@@ -23,6 +24,7 @@ from graphs.schema.names import NodeName
 MOST_HEAD_EFFECTS = 20_000
 
 ByDepth = Mapping[int, Float[Tensor, "position d_model"]]
+ByBlock = Mapping[int, Float[Tensor, "position d_mlp"]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Gradients:
     real: ByDepth  # at an odd depth, of what attention writes
     frozen: ByDepth  # with patterns and norm denominators frozen
     z: Mapping[int, Float[Tensor, "head position d_head"]]  # the real one of each head's `z`, by block
+    neurons: ByBlock  # the real one of the neurons, in the blocks where it was kept. It saves a product
     triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
     triple_values: Float[Tensor, "n column"]  # that effect and the attention `A`, as `HeadEffects` has them
     attention_effect: Float[Tensor, ""]  # the summed size of that effect over all triples
@@ -60,13 +63,19 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
     pair = torch.stack([real, frozen])
     kept = {objective.depth: pair}
     z = {}
+    neurons = {}
+    # Only a basis that splits each sublayer reads the neurons. It freezes a post-norm, which this does not.
+    keeps_neurons = forward.keeps_blocks and 1 in depths
     strongest = Largest(MOST_HEAD_EFFECTS)
     total = real.new_zeros(())
     for layer in reversed(range((objective.depth + 1) // 2)):
         block = forward.block(layer)
         at = forward.block_pass(layer)
-        reaches_mlp = 2 * layer + 2 <= objective.depth
-        through_mlp = block.mlp.backward(at.mlp, pair) if reaches_mlp else torch.zeros_like(pair)
+        through_mlp = torch.zeros_like(pair)
+        if 2 * layer + 2 <= objective.depth:
+            through_mlp, of_neurons = block.mlp.backward(at.mlp, pair)
+            if keeps_neurons and block.mlp.post_norm is NO_NORM:
+                neurons[layer] = of_neurons.clone()
         written = block.after_attention(pair, through_mlp)
         through_heads, z[layer] = block.attention.backward(
             at.attention, written, partial(collect_triples, strongest, total, layer)
@@ -79,6 +88,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         {depth: found[0] for depth, found in kept.items()},
         {depth: found[1] for depth, found in kept.items()},
         z,
+        neurons,
         *strongest.result(n_axes=3, n_columns=2, like=real),
         total,
         objective.outputs,

@@ -56,7 +56,7 @@ class FrozenSide:
         self._rotation = attention.rotation(len(at.input))
         self._input = at.input
         projection = attention.head_projection(side, head)
-        weight = exact(projection.weight)  # W_Q or W_K
+        weight = exact(projection.stored)  # W_Q or W_K
         scaled = weight * exact(norm.gain).expand(len(weight))[:, None]
         self._weight = scaled.sub_(scaled.mean(0)) if norm.centres else scaled
         self._bias = exact(norm.bias).expand(len(weight)) @ weight + exact(projection.bias)

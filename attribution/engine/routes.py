@@ -89,8 +89,7 @@ def read_writers(
     for layer, block in enumerate(batch.transformer.blocks):
         attention = block.attention
         raw = (attention.output(side.z[layer].flatten(-2)) for side in (prompt, baseline))
-        by_head = attention.output.weight.unflatten(0, (attention.n_heads, -1))
-        changes = torch.einsum("bphe,hed->bphd", prompt.z[layer] - baseline.z[layer], by_head)
+        changes = torch.einsum("bphe,hed->bphd", prompt.z[layer] - baseline.z[layer], attention.w_o)
         found.append(
             torch.einsum("rbpd,bphd->bprh", attention.post_norm.read_change(readings, *raw), changes)
         )

@@ -24,9 +24,9 @@ def twin_gradients(
 
     The frozen gradients, and those of `z` that give QK terms their effects, stay the prompt's own.
     """
-    own = backward(forward, objective, depths)
-    real = own.real
-    z = own.z
+    alone = replace(backward(forward, objective, depths), neurons={})
+    real = alone.real
+    z = alone.z
     if steps:
         real = {depth: torch.zeros_like(gradient) for depth, gradient in real.items()}
         z = {layer: torch.zeros_like(gradient) for layer, gradient in z.items()}
@@ -42,7 +42,7 @@ def twin_gradients(
         for means, gradients in ((real, found.real), (z, found.z)):
             for key, mean in means.items():
                 mean.add_(gradients[key], alpha=1 / steps)
-    return _with_triples(replace(own, real=real), forward, twin, z)
+    return _with_triples(replace(alone, real=real), forward, twin, z)
 
 
 def _with_triples(gradients: Gradients, forward: ForwardPass, twin: ForwardPass, z: OfZ) -> Gradients:

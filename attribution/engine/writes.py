@@ -36,10 +36,15 @@ def head_sums(
     return attention.head_writes((at.z[rows] - baseline).transpose(0, 1), at.raw[rows])
 
 
-def _in_own_head(
-    values: Float[Tensor, "n d_head"], head: Int[Tensor, "n"], n_heads: int
-) -> Float[Tensor, "n head d_head"]:
-    return torch.nn.functional.one_hot(head, n_heads)[:, :, None] * values[:, None]
+def _through_own_head(
+    vectors: Float[Tensor, "n d_in"], head: Int[Tensor, "n"], weights: Float[Tensor, "head d_in d_out"]
+) -> Float[Tensor, "n d_out"]:
+    """Multiplies each vector by its own head's matrix. The heads' vectors are padded to one length."""
+    counts = torch.nn.functional.one_hot(head, len(weights)).cumsum(0)
+    slot = counts.gather(1, head[:, None])[:, 0] - 1
+    padded = vectors.new_zeros(len(weights), int(slot.max()) + 1 if len(slot) else 0, vectors.shape[1])
+    padded[head, slot] = vectors
+    return (padded @ weights)[head, slot]
 
 
 def head_key_directions(
@@ -50,20 +55,26 @@ def head_key_directions(
     key: Int[Tensor, "n"],
 ) -> Float[Tensor, "n d_model"]:
     """`(v[k] - v[0]) W_O`: what a head writes from a key for each unit of attention."""
-    z = _in_own_head(at.heads.value[head, key] - sink_values(at)[head], head, attention.n_heads)
-    return attention.post_norm.frozen(z.flatten(1) @ attention.output.weight, at.raw[row])
+    values = at.heads.value[head, key] - sink_values(at)[head]
+    return attention.post_norm.frozen(_through_own_head(values, head, attention.w_o), at.raw[row])
 
 
 def head_key_readings(
     attention: Attention,
     at: AttentionPass,
     head: Int[Tensor, "n"],
+    row: Int[Tensor, "n"],
     key: Int[Tensor, "n"],
-    reading: Float[Tensor, "n d_head"],
+    reading: Float[Tensor, "n d_model"],
 ) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
-    """Takes readings of `v[k] - v[0]` to readings of the input at the key, and their constants."""
-    vectors = attention.read_input(_in_own_head(reading, head, attention.n_heads), at.input[key])
-    return vectors, (reading * (attention.value_at_zero - sink_values(at))[head]).sum(1)
+    """Takes readings of `head_key_directions` to readings of the input at the key, and their constants."""
+    of_value = _through_own_head(
+        attention.post_norm.frozen_transposed(reading, at.raw[row]), head, attention.w_o.mT
+    )
+    w_v = attention.value.weight.T.unflatten(0, (-1, attention.d_head))  # a group of heads shares one
+    of_normed = _through_own_head(of_value, head * len(w_v) // attention.n_heads, w_v)
+    constants = (of_value * (attention.value_at_zero - sink_values(at))[head]).sum(1)
+    return attention.norm.frozen_transposed(of_normed, at.input[key]), constants
 
 
 def head_key_effects(

@@ -37,7 +37,7 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
             *mlp.inputs,
             mlp.down,
         ):
-            yield from (linear.weight, linear.bias)
+            yield from (linear.stored, linear.bias)
     yield from (transformer.final_norm.weight, transformer.final_norm.bias, transformer.unembedding.table.T)
 
 
@@ -50,8 +50,9 @@ def fingerprints(transformer: Transformer) -> tuple[str, str]:
     digests = {torch.float32: hashlib.sha256(), torch.float16: hashlib.sha256()}
     for weight in _weights(transformer):
         grid = weight[tuple(slice(None, None, max(1, size // _SAMPLES_AN_AXIS)) for size in weight.shape)]
+        grid = grid.contiguous().cpu().float()
         for dtype, digest in digests.items():
-            bits = grid.cpu().float().to(dtype).bfloat16().contiguous().view(torch.int16)
+            bits = grid.to(dtype).bfloat16().view(torch.int16)
             digest.update(repr(tuple(weight.shape)).encode())
             digest.update(bits.numpy().astype("<i2").tobytes())
     return digests[torch.float32].hexdigest()[:32], digests[torch.float16].hexdigest()[:32]
@@ -77,7 +78,8 @@ def _pieces(transformer: Transformer) -> Iterator[Tensor]:
 
 
 def _is_exact_in(transformer: Transformer, dtype: torch.dtype) -> bool:
-    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in _pieces(transformer))
+    others = (piece for piece in _pieces(transformer) if piece.dtype != dtype)
+    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in others)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -6,6 +6,7 @@ because some models' scores are small differences of large numbers.
 
 from dataclasses import dataclass, replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -36,7 +37,9 @@ class _FastUnembedding(Unembedding):
 
 def hurried(transformer: Transformer, precision: Precision) -> Transformer:
     def fast(linear: Linear, precision: Precision = precision) -> Linear:
-        return _FastLinear(linear.weight, linear.bias, prepared(linear.weight.T, precision))
+        if linear.stored.dtype not in (linear.bias.dtype, getattr(torch, precision)):
+            return linear  # a second copy of half-precision weights would take what they were meant to save
+        return _FastLinear(linear.stored, linear.bias, prepared(linear.stored.T, precision))
 
     def block(exact: Block) -> Block:
         attention = replace(

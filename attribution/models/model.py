@@ -7,6 +7,7 @@ from itertools import dropwhile
 from typing import Any
 
 import torch
+import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -20,8 +21,9 @@ from attribution.models.sites import OF_HEADS, module_of, output_with, written
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
-from attribution.models.watch import Watch
+from attribution.models.watch import Watch, settings_of
 from dictionaries.corpus.layout import Layout
+from dictionaries.kept import cache_path, keep, read_kept
 from dictionaries.manifest import Precision
 from dictionaries.sublayers import Site
 from graphs.schema.names import Extent
@@ -49,6 +51,12 @@ class Model:
     @property
     def weights(self) -> tuple[str, ...]:
         return self.hash_weights()
+
+    @cached_property
+    def identity(self) -> str:
+        return xxhash.xxh3_128_hexdigest(
+            repr((self.weights, self.weights_dtype, settings_of(self.module))).encode()
+        )
 
     @property
     def n_layers(self) -> int:
@@ -101,7 +109,12 @@ class Model:
 
     @cached_property
     def head_roles(self) -> dict[str, list[str]]:
-        return roles(behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0))
+        """They take a pass of 260 tokens, and so are kept on disk."""
+        path = cache_path("head-roles", self.identity, self.bos, self.vocabulary.ordinary())
+        if (scores := read_kept(path)) is None:
+            scores = behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0)
+            keep(path, scores)
+        return roles(scores)
 
     def n_visible(self, layer: int) -> int:
         """The most positions that a query of that block can see, its own included."""

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from attribution.models.model import Model
 from attribution.models.transformer import working_dtype
+from dictionaries.products import times
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class _Upcasting(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if function is functional.linear and len(args) == 3 and args[1].dtype != working_dtype(args[1].dtype):
+            x, weight, bias = args
+            return times(_upcast(x), weight.T) + (0 if bias is None else bias)
         if function in (functional.linear, functional.layer_norm, torch.addmm):
             args = list(map(_upcast, args))
             kwargs = {key: _upcast(x) for key, x in (kwargs or {}).items()}

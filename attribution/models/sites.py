@@ -23,7 +23,7 @@ def written(module: Attention | Mlp, place: Place, vectors: Float[Tensor, "... w
     """What vectors at an output place add to the stream, but for a post-norm's denominator."""
     if place in OF_HEADS:
         assert isinstance(module, Attention)
-        vectors = vectors @ module.output.weight
+        vectors = module.output.linear(vectors)
     return vectors if place == "write" else module.post_norm.linear(vectors)
 
 

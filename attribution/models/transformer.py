@@ -1,4 +1,4 @@
-"""A whole model. Its weights stay as they are stored, and are brought to the engine a piece at a time."""
+"""A whole model. Its weights stay in the precision that they are stored in."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -14,8 +14,9 @@ from attribution.models.sublayers.block import Block, BlockPass
 from attribution.models.sublayers.norm import Norm
 from attribution.models.sublayers.sizes import Sizes
 from attribution.models.sublayers.tiles import soft_capped
+from dictionaries.products import times
 
-_UPCAST_ROWS = 8192
+_SUMMED_ROWS = 512
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,9 +32,9 @@ class BlockShape:
 
 
 class Blocks:
-    """The blocks in the engine's precision and on its device.
+    """The blocks on the engine's device.
 
-    One that is stored like that shares the model's weights. Any other is a copy, and only the last is kept.
+    One that is stored there shares the model's weights. Any other is a copy, and only the last is kept.
     """
 
     def __init__(
@@ -86,17 +87,6 @@ class Blocks:
         return self._held[layer]
 
 
-def _upcast(table: Float[Tensor, "vocabulary d_model"]) -> Iterator[Float[Tensor, "token d_model"]]:
-    """The table in the engine's precision: whole if it is stored like that, or else a piece at a time."""
-    dtype = working_dtype(table.dtype)
-    return (piece.to(dtype) for piece in table.split(len(table) if table.dtype == dtype else _UPCAST_ROWS))
-
-
-def _dot_with_rows(x: Tensor, table: Float[Tensor, "vocabulary d_model"]) -> Float[Tensor, "... vocabulary"]:
-    pieces = [torch.nn.functional.linear(x, piece) for piece in _upcast(table)]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
-
-
 @dataclass(frozen=True)
 class Embedding:
     table: Float[Tensor, "vocabulary d_model"]  # in the stored precision
@@ -107,7 +97,7 @@ class Embedding:
 
     def dot(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         """Dots `x` with every token's embedding."""
-        return _dot_with_rows(x * self.scale, self.table)
+        return times(x * self.scale, self.table.T)
 
 
 @dataclass(frozen=True)
@@ -121,10 +111,11 @@ class Unembedding:
 
     @cached_property
     def mean_row(self) -> Float[Tensor, "d_model"]:
-        return torch.stack([piece.sum(0) for piece in _upcast(self.table)]).sum(0) / len(self.table)
+        sums = [piece.sum(0, dtype=self.bias.dtype) for piece in self.table.split(_SUMMED_ROWS)]
+        return torch.stack(sums).sum(0) / len(self.table)
 
     def linear(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
-        return _dot_with_rows(x, self.table)
+        return times(x, self.table.T)
 
 
 @dataclass(frozen=True)

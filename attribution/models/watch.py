@@ -57,7 +57,12 @@ class Watch:
             )
 
 
-def _state(module: nn.Module) -> dict[str, object]:
+def settings_of(module: nn.Module) -> str:
+    """All but the weights that decides what the model computes, as text."""
+    return repr(_state(module, with_weights=False))
+
+
+def _state(module: nn.Module, with_weights: bool = True) -> dict[str, object]:
     """By name, all that decides what the model computes."""
     signature = cache(_signature)  # tied weights are read once
     config = uncompiled(module).config.get_text_config()
@@ -73,7 +78,7 @@ def _state(module: nn.Module) -> dict[str, object]:
                 state[f"{name}.{key}"] = value
         # Some rotations rewrite their buffers as the model runs.
         buffers = {} if re.search("dynamic|longrope", str(vars(part).get("rope_type"))) else part._buffers
-        for key, tensor in (part._parameters | buffers).items():
+        for key, tensor in ((part._parameters if with_weights else {}) | buffers).items():
             state[f"{name}.{key}"] = None if tensor is None else signature(tensor)
     return state
 

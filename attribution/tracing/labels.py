@@ -45,11 +45,12 @@ class Labels:
         """Labels the nodes together, because each batch of neurons takes a pass over the vocabulary."""
         neurons = {(node.layer, node.index) for node in nodes if node.kind == Kind.NEURON}
         missing = sorted(neurons - self._of_neurons.keys())
-        table = self._neurons.table(missing)
-        for row, neuron in enumerate(missing):
-            self._of_neurons[neuron] = (
-                str(table.label[row]) or Wording(table, row, self._model.spelling).label()
-            )
+        if missing:
+            table = self._neurons.table(missing)
+            for row, neuron in enumerate(missing):
+                self._of_neurons[neuron] = (
+                    str(table.label[row]) or Wording(table, row, self._model.spelling).label()
+                )
         return list(map(self._label, nodes))
 
     def prepare_heads(self, layers: Iterable[int], positions: Iterable[int]) -> None:
@@ -81,6 +82,12 @@ class Labels:
         match node.kind:
             case Kind.FEATURE | Kind.ATTN_FEATURE | Kind.MLP_FEATURE:
                 return self._features.label(node.layer, node.index, node.kind)
+            case Kind.HEAD:
+                if (node.layer, node.position) not in self._of_heads:
+                    self.prepare_heads([node.layer], [node.position])
+                return self._of_heads[node.layer, node.position][node.index]
+            case Kind.HEAD_KEY:
+                return self._head(Head(node.layer, node.index), node.key)
             case Kind.ATTN_REST:
                 return f"weaker features of attention {node.layer}"
             case Kind.SKIP:
@@ -97,12 +104,6 @@ class Labels:
                 return token_label(node.kind, self._model.vocabulary.text_of(node.index))
             case Kind.POSITION_FEATURE:
                 return f"at position {node.position}"
-            case Kind.HEAD:
-                if (node.layer, node.position) not in self._of_heads:
-                    self.prepare_heads([node.layer], [node.position])
-                return self._of_heads[node.layer, node.position][node.index]
-            case Kind.HEAD_KEY:
-                return self._head(Head(node.layer, node.index), node.key)
             case Kind.NEURON:
                 return self._of_neurons[node.layer, node.index]
             case Kind.MLP:

@@ -27,6 +27,7 @@ _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
 _USUAL_L0 = 32.0  # for SAEs that do not say
 _CODED_COPIES = 3  # of a sublayer's active decoder rows
 _TASK_TOKENS = 512  # in a batch. On a CPU more are no faster
+_TASK_BYTES = 2**31  # of a batch on a CPU. A model that fills them is at full speed on fewer tokens
 _TASK_READINGS = 250  # vectors at a position, while the routes into the leading heads are followed
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -42,7 +43,7 @@ class Budget:
     total: int
     given: bool  # by the user; otherwise it is what is free
     base: int  # the residuals, their components and gradients, and the work on one block
-    passes: int  # every block's pass. Where these do not fit, each is run again when it is needed
+    passes: int  # every block's pass and neuron gradient. If these do not fit, each is worked out when needed
 
     @property
     def chunk(self) -> int:
@@ -154,7 +155,7 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
         total=_free_bytes(model.device) if memory_gb is None else int(memory_gb * 1e9),
         given=memory_gb is not None,
         base=int(base + 2 * blocks.copied_bytes + _COMPONENT_BYTES * n_components),
-        passes=model.dtype.itemsize * sizes.kept * model.n_layers,
+        passes=model.dtype.itemsize * (sizes.kept + n * model.n_neurons) * model.n_layers,
     )
     budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
     return budget
@@ -175,8 +176,10 @@ def task_batch_size(model: Model, budget: Budget, n: int) -> int:
     readings = n * model.d_model * (_TASK_READINGS + 4 * model.n_heads)
     one_prompt = model.dtype.itemsize * (passes + readings + 4 * model.vocabulary.size)
     budget.require(one_prompt, f"a task's prompt of {n:,} tokens", "shorten it")
-    most_tokens = _TASK_TOKENS if model.device.type == "cpu" else 16 * _TASK_TOKENS
-    return max(1, min(most_tokens // n, (budget.total - budget.base) // (2 * one_prompt)))
+    enough = 16 * _TASK_TOKENS // n
+    if model.device.type == "cpu":
+        enough = min(_TASK_TOKENS // n, _TASK_BYTES // one_prompt)
+    return max(1, min(enough, (budget.total - budget.base) // (2 * one_prompt)))
 
 
 def edge_bytes(model: Model, n_edges: float) -> float:

@@ -23,7 +23,7 @@ _TRIPLES = 24  # from each of three rankings
 _RIVALS = 2
 _COMPARED = 12  # heads at one pair of positions
 _MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer are stored
-_MOST_WRITE_TERMS = 500_000  # every head below is a row and a column
+_MOST_WRITE_TERMS = 300_000  # every head below is a row and a column
 _LONGEST_SIDE = 200  # beyond it, a matrix lists only the leading features of sublayers, and sums the others
 _LISTED = 12  # on each side of a matrix, by each of three measures
 
@@ -45,18 +45,19 @@ def store_terms(
     leading = leading_triples(nodes, loadings, head_effects if state.twin else None, HEADS)
     terms = QKTerms(state, gradients)
     most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
-    chosen = []
+    n_rivals = {}
     n_terms = 0
     is_large = False
     for triple in _ranked(nodes, leading, loadings, head_effects):
         if n_terms < most_terms or triple in leading:
-            chosen.append(triple)
+            n_rivals[triple] = 1 if state.basis.has_sums and triple not in leading else _RIVALS
             size = state.basis.side_size(triple.head.layer, triple.query)
             is_large |= size > _LONGEST_SIDE
-            n_terms += (1 + _RIVALS) * (min(size, _LONGEST_SIDE) if state.basis.has_sums else size) ** 2
+            n_terms += (1 + n_rivals[triple]) * (min(size, _LONGEST_SIDE) if state.basis.has_sums else size) ** 2
 
+    chosen = list(n_rivals)
     terms.prepare_rows(chosen)
-    rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in chosen}
+    rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, n) for triple, n in n_rivals.items()}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
     twin = None if state.twin is None else QKTerms(state.twin)
     if is_large and state.dictionaries is not None and state.dictionaries.coders:

@@ -34,4 +34,4 @@ def traced_target(
         gradients = twin_gradients(
             state.forward, state.twin.forward, objective, state.basis.depths, request.steps
         )
-    return TracedTarget(objective, gradients, Reader(request.reading, gradients.real))
+    return TracedTarget(objective, gradients, Reader(request.reading, gradients.real, gradients.neurons))

@@ -27,6 +27,17 @@ from graphs.schema.softmax import Floats, softmax
 _SEARCHED_TERMS = 2**21  # at a time
 _MOST_HELD = 256  # rows of attention, and tables of components
 _MATRICES_AT_A_TIME = 32
+_FLOAT32_BITS = 24
+
+
+def _without_noise(terms: Floats) -> Floats:
+    """Rounds to what float32 resolves in a score of 1, or in the largest term if that is smaller.
+
+    The components are in float32, so later digits say nothing, and they would be most of a graph's file.
+    """
+    _, exponent = np.frexp(min(0.5, np.abs(terms).max(initial=0)))
+    step = np.ldexp(1.0, exponent - _FLOAT32_BITS)
+    return np.rint(terms / step) * step
 
 
 @dataclass(frozen=True)
@@ -148,7 +159,9 @@ class QKTerms:
             key=key,
             queries=self._at("query", head.layer, query)[1],
             keys=self._at("key", head.layer, key)[1],
-            values=values.numpy(),
+            values=_without_noise(values.numpy())
+            if self._state.model.dtype == torch.float32
+            else values.numpy(),
             score_row=row.scores,
             attention_row=row.attention,
             value_norms=row.value_norms,

@@ -1,18 +1,18 @@
 """Finding the means and the position directions of token features, from some text."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int
-from platformdirs import user_cache_path
 from torch import Tensor
 
 from dictionaries import seeds
 from dictionaries.corpus.sampling import read_size
+from dictionaries.kept import cache_path
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import centre
+from dictionaries.progress import progress
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.features import POSITION, TokenFeatures
 from dictionaries.tokens.passage import SENTENCES
@@ -114,13 +114,18 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
     """
     probe = Probe.of(model)
     sequences = _passage(model)
-    inputs = model.weights, model.weights_dtype, sequences.tolist(), probe.contexts.tolist()
-    name = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    path = user_cache_path("qktrace") / "token-features" / f"{name}.safetensors"
-    measure = Measurer(model, probe)
+    inputs = model.identity, sequences.tolist(), probe.contexts.tolist()
+    path = cache_path("token-features", *inputs).with_suffix(".safetensors")
     if not path.is_file():
-        calibrate(model, probe, measure, Places.of(sequences), _read(model, sequences)).save(path)
-    return TokenFeatures(model, Calibration.load(path, "delete it, and it is made again"), False, measure)
+        with progress(
+            f"Calibrating token features, once for {model.name or 'this model'}", 2, unit="steps"
+        ) as bar:
+            residuals = _read(model, sequences)
+            bar.update()
+            calibrate(model, probe, Measurer(model, probe), Places.of(sequences), residuals).save(path)
+            bar.update()
+    calibration = Calibration.load(path, "delete it, and it is made again")
+    return TokenFeatures(model, calibration, False, Measurer(model, probe, on_disk=True))
 
 
 def _passage(model: LanguageModel) -> Int[Tensor, "sequence length"]:

@@ -4,11 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dictionaries.kept import cache_path, keep, read_kept
 from dictionaries.language_model import BranchReader, LanguageModel
 from dictionaries.layers import centre
 
@@ -23,6 +25,7 @@ _CONTEXTS = (
 _CONTEXT_TOKENS = 9
 _ROWS = 768  # that go through the model at a time
 _KEPT_BYTES = 2**28
+_DISK_BYTES = 2**29
 
 # The side's axis has the token's own position, and then each follower's.
 Measured = Float[Tensor, "token side layer d_model"]
@@ -45,19 +48,25 @@ class Probe:
 
 
 class Measurer:
-    """Gives the mean residuals of tokens over a probe's contexts, and keeps the latest."""
+    """Gives the mean residuals of tokens over a probe's contexts, at these `sides`, and keeps the latest.
 
-    def __init__(self, model: LanguageModel, probe: Probe) -> None:
+    With `on_disk` they are also kept for later runs, until the model's folder of them is full.
+    """
+
+    def __init__(
+        self, model: LanguageModel, probe: Probe, on_disk: bool = False, sides: slice = slice(None)
+    ) -> None:
         self._model = model
         self._probe = probe
+        self._on_disk = on_disk
+        self._sides = sides
         self._followers = probe.followers.reshape(len(probe.contexts), -1).to(model.device)
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
 
     def __call__(self, tokens: Int[Tensor, "token"]) -> Measured:
         wanted = tokens.tolist()
         if missing := sorted(set(wanted) - self._kept.keys()):
-            rows = (row.clone() for batch in self.batches(torch.tensor(missing)) for row in batch)
-            self._kept.update(zip(missing, rows, strict=True))
+            self._kept.update(self._read_or_measure(missing) if self._on_disk else self._measure(missing))
         for token in wanted:
             self._kept.move_to_end(token)
         found = torch.stack([self._kept[token] for token in wanted])
@@ -71,7 +80,26 @@ class Measurer:
         for batch in tokens.to(self._model.device).split(_ROWS // (n_contexts * (1 + n_followers))):
             followers = self._followers[:, None].expand(-1, len(batch), -1)
             residuals = self._reader(torch.cat([batch[:, None].expand(n_contexts, -1, 1), followers], dim=2))
-            yield centre(residuals) if self._model.centred else residuals
+            yield (centre(residuals) if self._model.centred else residuals)[:, self._sides]
+
+    def _measure(self, tokens: list[int]) -> dict[int, Tensor]:
+        rows = (row.clone() for batch in self.batches(torch.tensor(tokens)) for row in batch)
+        return dict(zip(tokens, rows, strict=True))
+
+    def _read_or_measure(self, tokens: list[int]) -> dict[int, Tensor]:
+        saved = {token: read_kept(self._folder / str(token)) for token in tokens}
+        found = {token: row.to(self._model.device) for token, row in saved.items() if row is not None}
+        if missing := [token for token in tokens if token not in found]:
+            found |= self._measure(missing)
+            room = _DISK_BYTES // found[missing[0]].nbytes - sum(1 for _ in self._folder.glob("*"))
+            for token in missing[: max(0, room)]:
+                keep(self._folder / str(token), found[token])
+        return found
+
+    @cached_property
+    def _folder(self) -> Path:
+        probe = self._probe.contexts.tolist(), self._probe.followers.tolist()
+        return cache_path("token-directions", self._model.identity, probe, self._sides)
 
     @cached_property
     def _reader(self) -> BranchReader:

@@ -60,7 +60,7 @@ class Says:
         context = model.encode(_CONTEXT)
         context = context[max(0, len(context) + len(followers) - room) :]
         probe = Probe(torch.tensor([[model.bos, *context]]), torch.tensor([followers]))
-        self._measure = Measurer(model, probe)
+        self._measure = Measurer(model, probe, on_disk=True, sides=slice(-1, None))
 
     def directions(self, tokens: Int[Tensor, "token"]) -> Float[Tensor, "token layer d_model"]:
         return self._measure(tokens)[:, -1] - self._mean
@@ -78,4 +78,4 @@ class Says:
     def _mean(self) -> Float[Tensor, "layer d_model"]:
         """Over tokens that are spread evenly through the vocabulary."""
         tokens = torch.arange(_MEAN_TOKENS) * self._model.n_tokens // _MEAN_TOKENS
-        return torch.cat([batch[:, -1] for batch in self._measure.batches(tokens)]).mean(0)
+        return self._measure(tokens)[:, -1].mean(0)

@@ -140,7 +140,11 @@ def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
         array = np.asarray(column)
         if array.dtype.kind == "U":
             array = np.strings.encode(array, "utf-8")
-        filters = {"compression": "gzip", "shuffle": True, "fletcher32": True} if array.size else {}
+        if group == "edges" and name == "heads_direct" and np.array_equal(array, columns["heads"]):
+            file[f"{group}/{name}"] = file[f"{group}/heads"]  # one dataset under two names
+            continue
+        is_dense = 4 * np.count_nonzero(array) > array.size  # shuffling would scatter a few numbers' bytes
+        filters = {"compression": "gzip", "shuffle": bool(is_dense), "fletcher32": True} if array.size else {}
         file.create_dataset(f"{group}/{name}", data=array, **filters)
 
 

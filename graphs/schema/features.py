@@ -189,13 +189,21 @@ class FeatureTable:
         promotes = np.isin(self.promoted_tokens, tokens).sum(1)
         return 3.0 * labelled + member + trust * (on + after + 0.01 * promotes)
 
-    def example(self, i: int, j: int, spelling: Spelling) -> Example:
-        shown = self.example_tokens[i, j] >= 0
-        spelled = list(map(spelling, self.example_tokens[i, j, shown].tolist()))
+    def example(self, i: int, j: int, spelling: Spelling, before: int | None = None) -> Example:
+        """A feature's `j`th example. With `before`, it may have only the peak and so many tokens before."""
+        tokens = self.example_tokens[i, j].tolist()
+        at_peak = int(self.example_peak[i, j])
+        shown = [place for place, token in enumerate(tokens) if token >= 0]
+        near = [] if before is None else [place for place in shown if at_peak - before <= place <= at_peak]
+        if (
+            near and b"".join(spelling(tokens[place]) for place in near).isascii()
+        ):  # or a character could be cut
+            shown = near
+        spelled = [spelling(tokens[place]) for place in shown]
         activations = self.example_activations[i, j, shown].tolist()
-        peak = int(shown[: self.example_peak[i, j]].sum())
+        peak = sum(place < at_peak for place in shown)
         texts = list(map(token_text, spelled))
-        if any(map(is_split, spelled)):
+        if not b"".join(spelled).isascii() and any(map(is_split, spelled)):
             inside = {owner for _, owners in split_characters(spelled) for owner in owners[1:]}
             for start, stop in pairwise(cut for cut in range(len(spelled) + 1) if cut not in inside):
                 strongest = max(range(start, stop), key=lambda k: (k == peak, abs(activations[k])))

@@ -178,7 +178,7 @@ class Wording:
     def _unlabelled(self) -> str:
         if not (self._table.example_peak[self._row, :1] >= 0).any():
             return _NO_TOKEN if self._table.kind[self._row] == Kind.NEURON else UNLABELLED
-        best = self._table.example(self._row, 0, self._spelling)
+        best = self._table.example(self._row, 0, self._spelling, _EXAMPLE_TOKENS)
         where = "from a source " if self._heads() else ""
         return f"{UNLABELLED}, {where}as in {quote(best.around_peak(_EXAMPLE_TOKENS, 0))}"
 

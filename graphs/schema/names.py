@@ -21,6 +21,10 @@ def _pattern(template: str) -> re.Pattern[str]:
 
 # Features are tried first, because most names are theirs.
 _PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
+_FIELDS = {name: f"{{{i}}}" for i, name in enumerate(("layer", "read", "index", "key", "position"))}
+_TEMPLATES = {
+    kind: traits.template.format(**_FIELDS) for kind, traits in KINDS.items()
+}  # by number, for speed
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 _BY_TEXT = re.compile(
     r"(L\d+:(?:on|after|says))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
@@ -48,7 +52,7 @@ class NodeName:
     key: int = -1  # the position that a head's write is from
 
     def __str__(self) -> str:
-        return KINDS[self.kind].template.format(read=self.layer - 1, **vars(self))
+        return _TEMPLATES[self.kind].format(self.layer, self.layer - 1, self.index, self.key, self.position)
 
     @property
     def unit(self) -> str:

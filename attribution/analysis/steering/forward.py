@@ -96,7 +96,7 @@ class EditedPass:
         """A change to one input of the heads. With denominators frozen, a score moves by the edit's terms."""
         attention = self.model.transformer.blocks[layer].attention
         normed = attention.norm.frozen(self._added(change), x[:, change.rows])
-        added = attention.split(normed @ attention.projection(side).weight)
+        added = attention.split(attention.projection(side).linear(normed))
         if side != "value":
             added = attention.head_norm(side).frozen(added, inputs.unnormed[side][:, change.rows])
             added = attention.rotation(self._length)(added, self.positions[change.rows])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -11,7 +11,7 @@ from torch import Tensor
 from attribution.engine.components import Components, Names, named, names_of
 from attribution.engine.edges import Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByDepth, Gradients, effects
+from attribution.engine.gradients import ByBlock, ByDepth, Gradients, effects
 from attribution.engine.objective import Objective
 from attribution.targets import Reading
 from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
@@ -28,6 +28,7 @@ class Reader:
 
     reading: Reading
     gradients: ByDepth  # which only the `effect` reading uses
+    neurons: ByBlock = field(default_factory=dict)  # the same gradients at the neurons, where they are known
 
     @property
     def of_outputs(self) -> "Reader":

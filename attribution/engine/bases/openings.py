@@ -13,7 +13,7 @@ from torch import Tensor
 from attribution.engine import writes
 from attribution.engine.components import Names, named
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByDepth
+from attribution.engine.gradients import ByBlock, ByDepth
 from attribution.engine.largest import Largest
 from attribution.models.sublayers.tiles import Tile
 from graphs.schema.kinds import Kind
@@ -84,14 +84,20 @@ def _less_twin(
 
 
 def strongest_neurons(
-    forward: ForwardPass, gradients: ByDepth, count: int, twin: ForwardPass | None
+    forward: ForwardPass, gradients: ByDepth, known: ByBlock, count: int, twin: ForwardPass | None
 ) -> Names:
-    """The neurons, each at one position, that have most effect."""
+    """The neurons, each at one position, that have most effect. Some blocks' own gradients may be `known`."""
     largest = Largest(count)
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 2 in gradients):
         gradient = gradients[2 * layer + 2]
         start = 1 + int(gradient[1:].any(1).byte().argmax())  # the last block matters at one position alone
-        effect = _less_twin(partial(_neuron_effects, layer, slice(start, None), gradient), forward, twin)
+        rows = slice(start, None)
+        if layer in known and twin is None:
+            effect = known[layer][rows] * writes.activations(
+                forward.block(layer).mlp, forward.block_pass(layer).mlp, rows
+            )
+        else:
+            effect = _less_twin(partial(_neuron_effects, layer, rows, gradient), forward, twin)
         largest.add(layer, (start, 0), effect)
     layers, position, neuron = largest.result(n_axes=2, n_columns=1, like=forward.residuals[0])[0].T
     return named(Kind.NEURON, layers, position, neuron)

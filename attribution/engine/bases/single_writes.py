@@ -52,7 +52,7 @@ def stand_in(
     if node.kind == Kind.MLP:
         activations = writes.activations(mlp, forward.block_pass(node.layer).mlp, rows)
         shuffled = activations[:, torch.randperm(mlp.n_neurons, generator=generator)]
-        vectors = mlp.post_norm.linear(shuffled @ mlp.down.weight)
+        vectors = mlp.post_norm.linear(mlp.down.linear(shuffled))
     else:
         is_head = KINDS[node.kind].sublayer == "attention"
         n_peers = forward.transformer.blocks.shape.n_heads if is_head else mlp.n_neurons

@@ -222,7 +222,8 @@ class WriteBasis(Basis):
             return self.opening(openings.every_part(self.forward, max(gradients.real)))
         real = self._at_plain(gradients.real)
         keys, left_out = openings.strongest_keys(self.forward, [real, gradients.frozen], max_nodes, twin)
-        neurons = openings.strongest_neurons(self.forward, real, math.ceil(max_nodes / NODES_A_NEURON), twin)
+        n_neurons = math.ceil(max_nodes / NODES_A_NEURON)
+        neurons = openings.strongest_neurons(self.forward, real, gradients.neurons, n_neurons, twin)
         basis = self._with_opened(self._opened).opening(torch.cat([keys, neurons]))
         basis.unlisted = Unlisted(self.count_keys(max(gradients.real)) - len(keys), Kind.HEAD_KEY, left_out)
         return basis
@@ -366,19 +367,24 @@ class WriteBasis(Basis):
         at = self.forward.block_pass(layer)
         reading = self.write_readings(targets, reader)
         if is_mlp:
-            neurons = writes.neuron_readings(
-                block.mlp, at.mlp, targets.position, reading, self._neurons_of(targets)
-            )
+            included = self._neurons_of(targets)
+            if reader.reading == "effect" and layer in reader.neurons:
+                neurons = reader.neurons[layer][targets.position].mul_(included)
+            else:
+                neurons = writes.neuron_readings(block.mlp, at.mlp, targets.position, reading, included)
             vectors, offset = block.mlp.transposed(at.mlp, neurons, targets.position)
             position = targets.position
             path = torch.full_like(position, MLP)
         else:
             position = targets.key
             path = targets.index
-            by_head = block.attention.read_heads(reading, at.attention.raw[targets.position])
-            of_value = by_head[targets.row.new_tensor(range(len(path))), path] * targets.activation[:, None]
             vectors, offset = writes.head_key_readings(
-                block.attention, at.attention, path, position, of_value
+                block.attention,
+                at.attention,
+                path,
+                targets.position,
+                position,
+                reading * targets.activation[:, None],
             )
         depth = torch.full_like(position, self.read_depth(targets.depth))
         return PointReadings(

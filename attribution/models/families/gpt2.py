@@ -17,7 +17,7 @@ def adapt(model: Any, read: WeightReader) -> Transformer:
 
     def conv1d(module: Any) -> Linear:
         """GPT-2's Conv1D is a linear map whose weight is already d_in x d_out."""
-        return Linear(read.weights(module), read.weights(module, "bias"))
+        return Linear(read.matrix(module), read.weights(module, "bias"))
 
     def block(module: Any) -> Block:
         heads = module.attn

@@ -25,7 +25,7 @@ def adapt(model: Any, read: WeightReader) -> Transformer:
     def block(module: Any) -> Block:
         heads = module.attention
         fused = read.linear(heads.query_key_value)
-        query, key, value = map(Linear, apart(fused.weight), apart(fused.bias))
+        query, key, value = map(Linear, apart(fused.stored), apart(fused.bias))
         attention = Attention(
             norm=read.layer_norm(module.input_layernorm),
             query=query,

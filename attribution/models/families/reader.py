@@ -28,7 +28,7 @@ def working_device(model: Any) -> torch.device:
 
 @dataclass(frozen=True)
 class WeightReader:
-    """Reads weights. One is shared with the model if it is on `device` and not in half precision."""
+    """Reads weights. A matrix that is on `device` is shared with the model, whatever its precision."""
 
     device: torch.device
 
@@ -36,10 +36,13 @@ class WeightReader:
         weight = stored(module, name).to(self.device)
         return weight.to(working_dtype(weight.dtype))
 
+    def matrix(self, module: Any) -> Tensor:
+        return stored(module, "weight").to(self.device)
+
     def linear(self, module: nn.Linear) -> Linear:
-        weight = self.weights(module).T
-        bias = weight.new_zeros(weight.shape[1]) if module.bias is None else self.weights(module, "bias")
-        return Linear(weight, bias)
+        weight = self.matrix(module)
+        zeros = weight.new_zeros(len(weight), dtype=working_dtype(weight.dtype))
+        return Linear(weight.T, zeros if module.bias is None else self.weights(module, "bias"))
 
     def layer_norm(self, module: nn.LayerNorm) -> Norm:
         return Norm(self.weights(module), self.weights(module, "bias"), module.eps, centres=True)
@@ -49,23 +52,17 @@ class WeightReader:
         return Norm(weight, torch.zeros_like(weight), eps, centres=False, offset=offset)
 
     def embedding(self, model: Any, scale: float = 1.0) -> Embedding:
-        return Embedding(stored(model.get_input_embeddings(), "weight").to(self.device), scale)
+        return Embedding(self.matrix(model.get_input_embeddings()), scale)
 
     def unembedding(self, model: Any, soft_cap: float | None = None) -> Unembedding:
-        module = model.get_output_embeddings()
-        table = stored(module, "weight").to(self.device)
-        zeros = table.new_zeros(len(table), dtype=working_dtype(table.dtype))
-        return Unembedding(table, zeros if module.bias is None else self.weights(module, "bias"), soft_cap)
+        linear = self.linear(model.get_output_embeddings())
+        return Unembedding(linear.stored.T, linear.bias, soft_cap)
 
     def blocks(
         self, modules: Sequence[Any], read: Callable[[Any], Block], if_none: BlockShape | None = None
     ) -> Blocks:
         def copied_bytes(module: Any) -> int:
-            return sum(
-                weight.numel() * working_dtype(weight.dtype).itemsize
-                for weight in module.parameters()
-                if (weight.device, weight.dtype) != (self.device, working_dtype(weight.dtype))
-            )
+            return sum(weight.nbytes for weight in module.parameters() if weight.device != self.device)
 
         return Blocks(modules, read, copied_bytes, if_none)
 

@@ -55,14 +55,18 @@ class Attention:
 
     @property
     def d_head(self) -> int:
-        return self.query.weight.shape[1] // self.n_heads
+        return self.query.d_out // self.n_heads
+
+    @property
+    def w_o(self) -> Float[Tensor, "head d_head d_model"]:
+        return self.output.weight.unflatten(0, (self.n_heads, -1))
 
     @property
     def is_rotary(self) -> bool:
         return self.rotation(1).cos.shape[-1] > 0
 
     def sizes(self, n: int) -> Sizes:
-        d_heads, d_model = self.output.weight.shape
+        d_heads, d_model = self.output.stored.shape
         tile = self.n_heads * min(n, TILE_QUERIES)
         return Sizes(
             kept=n * (2 * d_model + 6 * d_heads),
@@ -80,9 +84,8 @@ class Attention:
     def head_projection(self, side: Projection, head: int) -> Linear:
         """One query head's `W_Q`, `W_K` or `W_V`, from d_model to d_head."""
         whole = self.projection(side)
-        shared = head * (whole.weight.shape[1] // self.d_head) // self.n_heads
-        columns = slice(shared * self.d_head, (shared + 1) * self.d_head)
-        return Linear(whole.weight[:, columns], whole.bias[columns])
+        shared = head * (whole.d_out // self.d_head) // self.n_heads
+        return whole.columns(slice(shared * self.d_head, (shared + 1) * self.d_head))
 
     def one_head(
         self, side: Projection, head: int, normed: Float[Tensor, "... d_model"]
@@ -103,7 +106,7 @@ class Attention:
 
     def merge(self, side: Projection, heads: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... d_out"]:
         """The transpose of `split`: a group's heads add up."""
-        n_shared = self.projection(side).weight.shape[1] // self.d_head
+        n_shared = self.projection(side).d_out // self.d_head
         return heads.unflatten(-2, (n_shared, -1)).sum(-2).flatten(-2)
 
     def head_inputs(
@@ -158,7 +161,7 @@ class Attention:
         for side, gradient in sides.items():
             unrotated = unrotate(gradient.transpose(0, 1), positions)
             unnormed = self.head_norm(side).backward(at.heads.unnormed[side], unrotated[None])[0]
-            normed[0].addmm_(self.merge(side, unnormed), self.projection(side).weight.T)
+            normed[0] += self.projection(side).transposed(self.merge(side, unnormed))
         return self.norm.backward(at.input, normed), z[0].clone()
 
     def _backward_through_pattern(
@@ -182,13 +185,13 @@ class Attention:
 
     def values_of(self, parts: Float[Tensor, "... d_model"]) -> Float[Tensor, "... head d_head"]:
         """What parts of the input add to each head's value, before the norm's denominator."""
-        return self.split(self.norm.linear(parts) @ self.value.weight)
+        return self.split(self.value.linear(self.norm.linear(parts)))
 
     def head_writes(
         self, z: Float[Tensor, "head n d_head"], raw: Float[Tensor, "n d_model"]
     ) -> Float[Tensor, "head n d_model"]:
         """Each head's `z W_O`, through the post-norm as it is frozen at `raw`."""
-        return self.post_norm.frozen(z @ self.output.weight.unflatten(0, (self.n_heads, -1)), raw)
+        return self.post_norm.frozen(z @ self.w_o, raw)
 
     def read_heads(
         self, reading: Float[Tensor, "... n d_model"], raw: Float[Tensor, "n d_model"]

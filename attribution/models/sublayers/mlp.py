@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attribution.models.sublayers.linear import Linear
 from attribution.models.sublayers.norm import NO_NORM, Norm
@@ -34,7 +35,7 @@ class Mlp:
 
     @property
     def n_neurons(self) -> int:
-        return len(self.down.weight)
+        return self.down.d_in
 
     def sizes(self, n: int) -> Sizes:
         d_model = len(self.down.bias)
@@ -61,26 +62,27 @@ class Mlp:
 
     def backward(
         self, at: MlpPass, gradients: Float[Tensor, "2 position d_model"]
-    ) -> Float[Tensor, "2 position d_model"]:
-        """Takes gradients from the write to the input."""
+    ) -> tuple[Float[Tensor, "2 position d_model"], Float[Tensor, "position d_mlp"]]:
+        """Takes gradients from the write to the input. It also returns the real gradient of the neurons."""
         if not gradients[:, 0].any() and (start := int(gradients.any(dim=(0, 2)).byte().argmax())):
             # The block below a target has no gradient before the target's position.
             later = MlpPass(
                 at.input[start:], tuple(pre[start:] for pre in at.pre), at.raw[start:], at.write[start:]
             )
-            return torch.nn.functional.pad(self.backward(later, gradients[:, start:]), (0, 0, start, 0))
+            of_input, of_neurons = self.backward(later, gradients[:, start:])
+            return pad(of_input, (0, 0, start, 0)), pad(of_neurons, (0, 0, start, 0))
         neurons = self.down.transposed(self.post_norm.backward(at.raw, gradients))
         _, slopes = self._tangent(at.pre)
         first, *others = (
             linear.transposed(slope * neurons) for linear, slope in zip(self.inputs, slopes, strict=True)
         )
-        return self.norm.backward(at.input, sum(others, first))
+        return self.norm.backward(at.input, sum(others, first)), neurons[0]
 
     def neuron_directions(
         self, neurons: Int[Tensor, "n"], raw: Float[Tensor, "n d_model"]
     ) -> Float[Tensor, "n d_model"]:
         """Those rows of `W_out`, through the post-norm as it is frozen at `raw`."""
-        return self.post_norm.frozen(self.down.weight[neurons], raw)
+        return self.post_norm.frozen(self.down.rows(neurons), raw)
 
     def read_neurons(self, reading: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_mlp"]:
         """Takes a reading of the write to one of the neurons, but for a post-norm's denominator."""

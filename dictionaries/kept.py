@@ -1,0 +1,31 @@
+"""The user's cache folder, for what depends on a model alone. Anything in it can be deleted at any time."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from dictionaries.disk import replacing
+
+
+def cache_path(kind: str, *inputs: object) -> Path:
+    """Where something of that kind is kept, if it is worked out from these inputs alone."""
+    return user_cache_path("qktrace") / kind / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
+def read_kept(path: Path) -> Tensor | None:
+    """A tensor that was kept, unless it is missing or damaged."""
+    try:
+        return load(path.read_bytes())["kept"]
+    except (OSError, KeyError, SafetensorError):
+        return None
+
+
+def keep(path: Path, tensor: Tensor) -> None:
+    """A folder that cannot be written to costs only time, and so is no error."""
+    with suppress(OSError), replacing(path, durably=False) as partial:
+        partial.write_bytes(save({"kept": tensor.cpu().contiguous()}))
