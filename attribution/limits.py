@@ -7,6 +7,7 @@ TARGETS = 100_000
 STEPS = 1_000  # of integrated gradients
 LEADING_HEADS = 50  # that a task gives an account of
 SIZES = 1_000  # on its faithfulness curve
+LAYERS = 1_000  # that are named for training
 EDITS = 1_000
 SCALES = 10_000
 CONTROLS = 1_000

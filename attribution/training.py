@@ -1,14 +1,14 @@
 """Training and adapting dictionaries for a Hugging Face model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from attribution import defaults
-from attribution.arguments import scalar
+from attribution import defaults, limits
+from attribution.arguments import one_row, scalar
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model
 from attribution.models.torch_settings import own_settings
@@ -22,6 +22,7 @@ from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
 from dictionaries.training.run import train_dictionaries
 from dictionaries.training.workspace import check_destination
+from graphs.schema.names import whole_number
 
 
 @own_settings()
@@ -52,6 +53,7 @@ def train(
     token_features: bool = False,
     precision: PrecisionChoice = "auto",
     attention: AttentionKind | None = None,
+    layers: int | Iterable[int] | None = None,
 ) -> Manifest:
     """Train an SAE for each layer of `model`, one crosscoder, or transcoders, in the new folder `out`.
 
@@ -60,6 +62,8 @@ def train(
     features are born in each layer, and `k` of them are active at a position. `preset` decides whatever
     is `None`. A run that was killed resumes when it is called again in the same way.
 
+    With `layers`, only those get a dictionary. An SAE of layer `l` describes what block `l`'s heads read, and
+    transcoders are numbered by their blocks.
     With `kind="transcoder"` each MLP gets one. `attention` is then `sae` (the default) for an SAE of each
     attention output, `mtc` for multi-token transcoders, or `heads` for no dictionary there.
     With `token_features`, directions for each token and position are measured, and the dictionaries learn
@@ -83,6 +87,9 @@ def train(
         token_features,
         precision,
         attention or ("sae" if kind == "transcoder" else None),
+        None
+        if layers is None
+        else tuple(whole_number(i, "a layer") for i in one_row(layers, "layers", limits.LAYERS)),
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded

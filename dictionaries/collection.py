@@ -85,7 +85,7 @@ class Dictionaries:
         shared = source, manifest.fingerprint, manifest, manifest.model, saes
         if manifest.sublayers:
             return cls(*shared, {}, _set=CoderSet([(source, sae) for sae in saes]))
-        return cls(*shared, own_layers(saes, manifest.convention.centred), calibration)
+        return cls(*shared, own_layers(saes, manifest.layers, manifest.convention.centred), calibration)
 
     @classmethod
     def _published(cls, source: str, given: Iterable[sources.Found]) -> "Dictionaries":
@@ -159,7 +159,7 @@ def attach(
         l0 = {}
     elif manifest is not None:
         measured = TOKEN_DIRECTIONS if manifest.token_features else 0
-        l0 = {quality.layer: quality.l0 - measured for quality in manifest.quality}
+        l0 = {row.layer: row.l0 - measured for row in manifest.quality if row.layer in layers}
     else:
         l0 = {layer: own.l0 for layer, own in zip(layers, metadata, strict=True) if own.l0}
         if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to

@@ -29,10 +29,11 @@ TEXT_FILE = "text.safetensors"
 REST_MARK = "trained_on_what_qktrace_token_features_leave:"
 
 
-def parts(kind: DictionaryKind, n_layers: int) -> dict[str, range]:
+def parts(kind: DictionaryKind, layers: Sequence[int]) -> dict[str, range]:
     """The subfolders that sae_lens opens, each with the layers that it reads."""
-    layers = range(1, n_layers + 1)
-    return {"crosscoder": layers} if kind == "crosscoder" else {f"layer_{i}": range(i, i + 1) for i in layers}
+    if kind == "crosscoder":
+        return {"crosscoder": range(1, len(layers) + 1)}
+    return {f"layer_{i}": range(i, i + 1) for i in layers}
 
 
 def name_of(sublayer: Sublayer) -> str:
@@ -72,9 +73,7 @@ def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
     # A dictionary of the residual stream has to be for its own layer. Any other says where it reads.
     names: dict[str, int | None] = dict.fromkeys(map(name_of, manifest.sublayers))
-    names = names or {
-        name: layers[0] for name, layers in parts(manifest.kind, manifest.model.n_layers).items()
-    }
+    names = names or {name: layers[0] for name, layers in parts(manifest.kind, manifest.layers).items()}
     saes = [_read_part(folder / name, layer, manifest) for name, layer in names.items()]
     has_tokens = manifest.token_features is not None
     if has_tokens and not (folder / TOKENS_FILE).is_file():

@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from dictionaries.sublayers import Sublayer, SublayerKind
 
 FORMAT = "qktrace-dictionaries"
-# Version 2 adds token features, and 3 transcoders. A folder is written as the oldest version that holds it.
-FORMAT_VERSION = 3
+# Version 2 adds token features, 3 transcoders, and 4 layers with no dictionary. A folder is written as the
+# oldest version that holds it.
+FORMAT_VERSION = 4
 FILE_NAME = "manifest.json"
 TOKENS_FILE = "tokens.safetensors"
 TOKEN_DIRECTIONS = 3  # at a position: on, after and the position's own
@@ -110,11 +111,26 @@ class Manifest:
     token_features: TokenSettings | None = None
     precision: Precision = "float32"  # of the large matrix products in training, or in the last adaptation
     attention: AttentionKind | None = None  # of a folder of transcoders
+    only_layers: tuple[int, ...] = ()  # those that have a dictionary, unless all do. Transcoders' are blocks
+
+    @property
+    def layers(self) -> Sequence[int]:
+        """Those that have a dictionary, or for transcoders the blocks that have one."""
+        return self.only_layers or every_layer(self.kind, self.model.n_layers)
+
+    def quality_of(self, layer: int) -> LayerQuality | None:
+        """There is none for a layer with neither a dictionary nor token features."""
+        return next((row for row in self.quality if row.layer == layer), None)
 
     @property
     def sublayers(self) -> list[Sublayer]:
         """Those that have a dictionary."""
         return [Sublayer(row.layer, row.sublayer) for row in self.quality if row.sublayer]
+
+
+def every_layer(kind: DictionaryKind, n_layers: int) -> range:
+    """Those that can have a dictionary of that kind: blocks for transcoders, and otherwise `x_1..x_L`."""
+    return range(n_layers) if kind == "transcoder" else range(1, n_layers + 1)
 
 
 def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
@@ -134,6 +150,7 @@ def hook_name(layer: int, n_layers: int) -> str:
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     version = 3 if manifest.kind == "transcoder" else 2 if manifest.token_features else 1
+    version = 4 if manifest.only_layers else version
     document = {"format": FORMAT, "format_version": version, **asdict(manifest)}
     (folder / FILE_NAME).write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -162,11 +179,14 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise ValueError(f"{path} is damaged ({field}: {first['msg']}): restore it, or train again") from None
-    blocks = {row.layer for row in manifest.quality if row.sublayer}
-    n_rows = (
-        len(blocks & set(range(manifest.model.n_layers))) if kind == "transcoder" else len(manifest.quality)
-    )
-    if n_rows != manifest.model.n_layers:
+    possible = every_layer(manifest.kind, manifest.model.n_layers)
+    measured = possible if manifest.token_features else manifest.layers
+    rows = list(dict.fromkeys(row.layer for row in manifest.quality))
+    if (
+        len(rows) != len(measured)
+        or rows != list(measured)
+        or not all(i in possible for i in manifest.only_layers)
+    ):
         raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
     _check_links(folder)
     return manifest

@@ -1,5 +1,6 @@
 """The features born in one layer of an SAE, a transcoder or a crosscoder, as a `Layer`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -132,8 +133,8 @@ class CrosscoderLayer:
         return centre(rows) if self.centred else rows, self.sae.b_enc[i, features] - rows @ self.sae.b_dec[i]
 
 
-def own_layers(saes: list[SAE], centred: bool) -> dict[int, Layer]:
-    """For what qktrace trains: one crosscoder, or an SAE for each of layers 1..L."""
+def own_layers(saes: list[SAE], layers: Sequence[int], centred: bool) -> dict[int, Layer]:
+    """For what qktrace trains: one crosscoder, or an SAE for each of the layers."""
     if saes and isinstance(only := saes[0], Crosscoder):
-        return {layer: CrosscoderLayer(layer, only, centred) for layer in range(1, only.cfg.n_layers + 1)}
-    return {layer: SaeLayer(layer, sae, centred) for layer, sae in enumerate(saes, 1)}
+        return {layer: CrosscoderLayer(layer, only, centred) for layer in layers}
+    return {layer: SaeLayer(layer, sae, centred) for layer, sae in zip(layers, saes, strict=True)}

@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
@@ -236,3 +237,16 @@ class Numbers(click.ParamType):
             self.fail(
                 f"{value!r} is not a list of numbers such as 1,0,-2, or a range such as 1:-2:21", param, ctx
             )
+
+
+class Layers(click.ParamType):
+    name = "L,L-L,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        matches = [
+            re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip(), re.ASCII) for part in value.split(",")
+        ]
+        spans = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else None for match in matches]
+        if not all(spans):
+            self.fail(f"{value!r} is not a list of layers such as 5,12-14", param, ctx)
+        return [layer for span in spans for layer in span or ()]

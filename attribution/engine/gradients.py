@@ -50,8 +50,13 @@ def effects(components: Components, gradients: ByDepth) -> Float[Tensor, "compon
     return components.dot(gradients[components.depth])
 
 
-def backward(forward: ForwardPass, objective: Objective, depths: Container[int]) -> Gradients:
-    """Takes the objective's gradients down through the model, and keeps those at `depths`."""
+def backward(
+    forward: ForwardPass, objective: Objective, depths: Container[int], only_real: bool = False
+) -> Gradients:
+    """Takes the objective's gradients down through the model, and keeps those at `depths`.
+
+    With `only_real` it takes half the time, and finds no frozen gradients and no triples.
+    """
     with torch.enable_grad():
         x = forward.stream(objective.depth).detach().requires_grad_()
         (real,) = torch.autograd.grad(objective.total(x), x)
@@ -60,13 +65,13 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
     if objective.of_attention is not None:
         frozen = objective.of_attention.frozen
 
-    pair = torch.stack([real, frozen])
+    pair = torch.stack([real] if only_real else [real, frozen])
     kept = {objective.depth: pair}
     z = {}
     neurons = {}
     # Only a basis that splits each sublayer reads the neurons. It freezes a post-norm, which this does not.
-    keeps_neurons = forward.keeps_blocks and 1 in depths
-    strongest = Largest(MOST_HEAD_EFFECTS)
+    keeps_neurons = forward.keeps_blocks and 1 in depths and not only_real
+    strongest = Largest(0 if only_real else MOST_HEAD_EFFECTS)
     total = real.new_zeros(())
     for layer in reversed(range((objective.depth + 1) // 2)):
         block = forward.block(layer)
@@ -86,7 +91,7 @@ def backward(forward: ForwardPass, objective: Objective, depths: Container[int])
         }
     return Gradients(
         {depth: found[0] for depth, found in kept.items()},
-        {depth: found[1] for depth, found in kept.items()},
+        {depth: found[1] for depth, found in kept.items() if not only_real},
         z,
         neurons,
         *strongest.result(n_axes=3, n_columns=2, like=real),

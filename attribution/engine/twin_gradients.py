@@ -38,7 +38,7 @@ def twin_gradients(
             n_blocks=(objective.depth + 1) // 2,
             streams=[forward.residuals[0].lerp(twin.residuals[0], point)],
         )
-        found = backward(between, objective, depths)
+        found = backward(between, objective, depths, only_real=True)
         for means, gradients in ((real, found.real), (z, found.z)):
             for key, mean in means.items():
                 mean.add_(gradients[key], alpha=1 / steps)

@@ -57,8 +57,8 @@ def measure(state: PromptState) -> Fit:
 
 def _variance(state: PromptState, dictionaries: Attached, layer: int) -> float:
     """A prompt hardly has a mean, so the error is set against held-out text's variance if that is known."""
-    if dictionaries.manifest is not None:
-        return dictionaries.manifest.quality[layer - 1].variance
+    if dictionaries.manifest is not None and (held_out := dictionaries.manifest.quality_of(layer)):
+        return held_out.variance
     x = state.forward.centre(state.forward.residuals[layer][1:])
     tokens = None if layer in dictionaries.layers else dictionaries.tokens
     mean = x.mean(0) if tokens is None else tokens.calibration.bias[layer - 1]
@@ -126,8 +126,8 @@ def _warnings(state: PromptState, dictionaries: Attached, explained: list[float 
         l0 = int((state.basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
         if here is not None and manifest is None and layer in dictionaries.layers and here < _LEAST_EXPLAINED:
             poor.append(f"{here:.2f} in layer {layer}")
-        elif here is not None and manifest is not None:
-            held_out = manifest.quality[layer - 1].variance_explained
+        elif here is not None and manifest is not None and (quality := manifest.quality_of(layer)):
+            held_out = quality.variance_explained
             if 1 - here > _ERROR_RATIO * (1 - held_out):
                 poor.append(f"{here:.2f} against {held_out:.2f} in layer {layer}")
         if (usual := dictionaries.l0.get(layer)) and not usual / _L0_RATIO <= l0 <= usual * _L0_RATIO:

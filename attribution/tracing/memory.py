@@ -20,7 +20,8 @@ from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent, NodeName
 
-_MOST_CHUNK_BYTES = 2**28  # larger chunks are no faster
+_MOST_CHUNK_BYTES = 2**28  # larger chunks are no faster, in a model up to the width below
+_NARROW = 768
 _CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
 _COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
 _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
@@ -44,11 +45,12 @@ class Budget:
     given: bool  # by the user; otherwise it is what is free
     base: int  # the residuals, their components and gradients, and the work on one block
     passes: int  # every block's pass and neuron gradient. If these do not fit, each is worked out when needed
+    most_chunk: int
 
     @property
     def chunk(self) -> int:
         """For one piece of a product that is worked out in pieces."""
-        return min(_MOST_CHUNK_BYTES, int(_CHUNK_SHARE * (self.total - self.base)))
+        return min(self.most_chunk, int(_CHUNK_SHARE * (self.total - self.base)))
 
     def fits(self, n_bytes: float) -> bool:
         return self._with(n_bytes) <= self.total
@@ -67,7 +69,7 @@ class Budget:
         return budget
 
     def _with(self, n_bytes: float) -> float:
-        return self.base + min(n_bytes + _MOST_CHUNK_BYTES, n_bytes / (1 - _CHUNK_SHARE))
+        return self.base + min(n_bytes + self.most_chunk, n_bytes / (1 - _CHUNK_SHARE))
 
 
 def check_memory_gb(memory_gb: float | None) -> None:
@@ -156,6 +158,7 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
         given=memory_gb is not None,
         base=int(base + 2 * blocks.copied_bytes + _COMPONENT_BYTES * n_components),
         passes=model.dtype.itemsize * (sizes.kept + n * model.n_neurons) * model.n_layers,
+        most_chunk=int(_MOST_CHUNK_BYTES * max(1, model.d_model / _NARROW)),
     )
     budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
     return budget

@@ -53,7 +53,9 @@ def store_terms(
             n_rivals[triple] = 1 if state.basis.has_sums and triple not in leading else _RIVALS
             size = state.basis.side_size(triple.head.layer, triple.query)
             is_large |= size > _LONGEST_SIDE
-            n_terms += (1 + n_rivals[triple]) * (min(size, _LONGEST_SIDE) if state.basis.has_sums else size) ** 2
+            n_terms += (1 + n_rivals[triple]) * (
+                min(size, _LONGEST_SIDE) if state.basis.has_sums else size
+            ) ** 2
 
     chosen = list(n_rivals)
     terms.prepare_rows(chosen)

@@ -217,5 +217,5 @@ def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
         return sublayer_store(
             folder, dict.fromkeys(manifest.sublayers, manifest.settings.width), True, check_owner
         )
-    widths = dict.fromkeys(range(1, manifest.model.n_layers + 1), manifest.settings.width)
+    widths = dict.fromkeys(manifest.layers, manifest.settings.width)
     return FeatureStore(folder, widths, required=True, check_owner=check_owner)

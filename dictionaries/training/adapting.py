@@ -57,7 +57,7 @@ def adapt_dictionaries(
     n_contexts = tokens // sampling.FOCUS_TOKENS
     added = _FEATURES_A_TOKEN * count_contexts(prompts, 1, n_contexts)
     settings = replace(old.settings, width=old.settings.width + added)
-    check_memory(model, old.kind, settings.width, _BATCH)
+    check_memory(model, old.kind, len(old.layers), settings.width, _BATCH)
     identity = {
         "source": old.fingerprint,
         "model": model.weights[0],
@@ -75,7 +75,7 @@ def adapt_dictionaries(
                 model,
                 rows,
                 "free some space",
-                checkpoint_bytes(model, old.kind, settings.width),
+                checkpoint_bytes(model, old.kind, len(old.layers), settings.width),
             )
             space.save_plan({})
         mine = [span for span in spans[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
@@ -92,7 +92,9 @@ def adapt_dictionaries(
         is_focus = cache.column("role") == Role.FOCUS
         in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
         steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
-        recipe = Recipe(model, old.kind, in_training, len(steps), old.settings.width, precision)
+        recipe = Recipe(
+            model, old.kind, in_training, len(steps), old.settings.width, precision, old.only_layers
+        )
         fitting = Fitting(recipe, space.folder / "checkpoints", team)
         start = partial(_start, fitting, dict(zip(fitting.recipe.parts.values(), saes, strict=True)), cache)
         fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")

@@ -13,7 +13,14 @@ from dictionaries.corpus.cache import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import TOKEN_DIRECTIONS, Architecture, AttentionKind, DictionaryKind, Settings
+from dictionaries.manifest import (
+    TOKEN_DIRECTIONS,
+    Architecture,
+    AttentionKind,
+    DictionaryKind,
+    Settings,
+    every_layer,
+)
 from dictionaries.presets import FOR_TRANSCODERS, PRESETS, WITH_TOKEN_FEATURES, Preset
 from dictionaries.products import PrecisionChoice, check_precision
 
@@ -40,6 +47,7 @@ class Request:
     token_features: bool = False
     precision: PrecisionChoice = "auto"
     attention: AttentionKind | None = None  # for transcoders, and for no other kind
+    layers: tuple[int, ...] | None = None  # that get a dictionary; by default all
 
     def check(self) -> None:
         """All that can be refused before a model is downloaded."""
@@ -56,6 +64,10 @@ class Request:
                 f"a {self.kind} cannot be {self.architecture}: leave the architecture at sparse-topk"
             )
         self._check_attention()
+        if self.layers is not None and self.kind == "crosscoder":
+            raise ValueError("a crosscoder spans every layer: leave out the layers, or train SAEs")
+        if self.layers == ():
+            raise ValueError("the list of layers is empty: name one or more, or leave it out for all")
         if not 0 < self.cache_gb < math.inf:
             raise ValueError(f"a cache of {self.cache_gb} GB cannot be used: give a size above 0")
         check_precision(self.precision)
@@ -90,6 +102,17 @@ class Request:
     def n_tokens(self) -> int:
         return self.amounts.tokens if self.tokens is None else self.tokens
 
+    def chosen_layers(self, model: LanguageModel) -> tuple[int, ...]:
+        """Those that get a dictionary, in order."""
+        possible = every_layer(self.kind, model.n_layers)
+        if wrong := [layer for layer in self.layers or () if layer not in possible]:
+            meaning = "blocks" if self.kind == "transcoder" else "layers"
+            raise ValueError(
+                f"layer {wrong[0]} can have no dictionary: {model.name or 'the model'} has {meaning} "
+                f"{possible.start}-{possible.stop - 1}"
+            )
+        return tuple(sorted(set(self.layers or possible)))
+
     def settings(self, model: LanguageModel) -> Settings:
         preset = self.amounts
         k = self.k
@@ -108,7 +131,7 @@ class Request:
             raise ValueError(
                 f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
             )
-        check_memory(model, self.kind, width, preset.batch)
+        check_memory(model, self.kind, len(self.chosen_layers(model)), width, preset.batch)
         schedule = preset.epochs, preset.batch, preset.learning_rate, preset.decay
         learned = k - TOKEN_DIRECTIONS * self.token_features
         return Settings(self.architecture, width, learned, context, self.seed, *schedule)
@@ -142,31 +165,31 @@ def check_amounts(tokens: int, seed: int, sampled: bool = True) -> None:
         raise ValueError(f"seed {seed} is out of range: choose 0 to 2**63 - 1")
 
 
-def _weight_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
-    """Of all layers' dictionaries."""
-    n = model.n_layers
+def _weight_bytes(model: LanguageModel, kind: DictionaryKind, n: int, width: int) -> int:
+    """Of the dictionaries of `n` layers."""
     matrices = {"sae": 2 * n, "crosscoder": n + n * (n + 1) // 2, "transcoder": 4 * n}
     return 4 * width * model.d_model * matrices[kind]
 
 
-def checkpoint_bytes(model: LanguageModel, kind: DictionaryKind, width: int) -> int:
+def checkpoint_bytes(model: LanguageModel, kind: DictionaryKind, n_layers: int, width: int) -> int:
     """A checkpoint is three times its weights, and the next is written beside it. The result is one more."""
-    return (6 if kind == "crosscoder" else 4) * _weight_bytes(model, kind, width)
+    return (6 if kind == "crosscoder" else 4) * _weight_bytes(model, kind, n_layers, width)
 
 
-def check_memory(model: LanguageModel, kind: DictionaryKind, width: int, batch: int) -> None:
-    whole, at_once = _weight_bytes(model, kind, width), model.n_layers if kind == "crosscoder" else 1
-    own = whole * at_once // max(1, model.n_layers)
+def check_memory(model: LanguageModel, kind: DictionaryKind, n_layers: int, width: int, batch: int) -> None:
+    whole = _weight_bytes(model, kind, n_layers, width)
+    at_once = n_layers if kind == "crosscoder" else 1
+    trained = whole * at_once // max(1, n_layers)
     # In training: gradients, two of Adam's moments, a copy to save, and a few arrays of batch x features.
-    in_training = 6 * own + 5 * 4 * batch * at_once * width
-    needs = {"cpu": (max(whole, 3 * own), psutil.virtual_memory().available)}
+    in_training = 6 * trained + 5 * 4 * batch * at_once * width
+    needs = {"cpu": (max(whole, 3 * trained), psutil.virtual_memory().available)}
     free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else needs["cpu"][1]
     needs[str(model.device)] = max(whole, in_training), free
     for device, (needed, free) in needs.items():
         if needed > free:
             raise ValueError(
-                f"dictionaries of width {width:,} for {model.n_layers} layers need {needed / 1e9:,.1f} GB, "
-                f"and {device} has {free / 1e9:,.1f} GB free: choose a smaller width"
+                f"dictionaries of width {width:,} for {n_layers} layers need {needed / 1e9:,.1f} GB, "
+                f"and {device} has {free / 1e9:,.1f} GB free: choose a smaller width, or fewer layers"
             )
 
 
@@ -223,7 +246,7 @@ def make_plan(
     rows = tokens + n_contexts * sampling.MEAN_FOCUS_LENGTH
     fits = max(1, int(request.cache_gb * 1e9 / token_bytes(shards.model) * n_trained / rows))  # sequences
     shard = min(fits, sampling.batch_size(shards.model, length))
-    checkpoints = checkpoint_bytes(model, request.kind, settings.width)
+    checkpoints = checkpoint_bytes(model, request.kind, len(request.chosen_layers(model)), settings.width)
     if request.token_features:  # two directions for each distinct token, of which there are fewer than this
         checkpoints += 2 * token_bytes(model) * min(model.n_tokens, rows)
     remedy = "lower --cache-gb or the width, or train into a folder on another disk"

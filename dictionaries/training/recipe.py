@@ -1,5 +1,6 @@
 """From a run's settings to sae_lens objects, and back to dictionaries that are ready to use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sae_lens
@@ -18,7 +19,7 @@ from dictionaries.architectures.crosscoder import (
 from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
 from dictionaries.architectures.transcoder import TrainingTranscoder
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import DictionaryKind, Precision, Settings, hook_name
+from dictionaries.manifest import DictionaryKind, Precision, Settings, every_layer, hook_name
 from dictionaries.published.loading import for_inference
 from dictionaries.team import Team
 from dictionaries.training.trainer import TeamTrainer
@@ -40,11 +41,16 @@ class Recipe:
     n_steps: int
     frozen: int = 0  # in an adaptation, the features that are there already and do not change
     precision: Precision = "float32"  # of the sparse step's one dense product
+    only_layers: tuple[int, ...] = ()  # as in a manifest
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return self.only_layers or every_layer(self.kind, self.model.n_layers)
 
     @property
     def parts(self) -> dict[str, range]:
         """Each dictionary's subfolder, with the layers that it trains on."""
-        return folder.parts(self.kind, self.model.n_layers)
+        return folder.parts(self.kind, self.layers)
 
     def n_whitened(self, layers: range) -> int:
         """How many of a dictionary's layers are activations. Any after those are attention."""

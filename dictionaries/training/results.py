@@ -62,7 +62,7 @@ def write_folder(
         folder.write_sae(home / name, sae, of_rests=token_work is not None)
     folder.write_text(home, origin.held_out, origin.openings)
 
-    layers = own_layers([sae.to(model.device) for sae in saes], model.centred)
+    layers = own_layers([sae.to(model.device) for sae in saes], recipe.layers, model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
     cues = Cues(model, origin.cache)
     exact = model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
@@ -81,12 +81,21 @@ def write_folder(
         )
     )
     tally = tally_text(exact, layers, measured, origin.measured)
-    quality = tuple(map(tally.quality, layers))
+    quality = tuple(map(tally.quality, layers if tokens is None else range(1, model.n_layers + 1)))
     fingerprint = folder.fingerprint(home, names, has_tokens=tokens is not None)
     record, convention = _about(model)
     made = origin.corpus, recipe.settings, quality, origin.adaptations, token_settings
     write_manifest(
-        Manifest(recipe.kind, fingerprint, record, convention, *made, precision=recipe.precision), home
+        Manifest(
+            recipe.kind,
+            fingerprint,
+            record,
+            convention,
+            *made,
+            precision=recipe.precision,
+            only_layers=recipe.only_layers,
+        ),
+        home,
     )
 
 
@@ -113,6 +122,7 @@ def write_sublayers(home: Path, recipe: SublayerRecipe, saes: Sequence[SAE], ori
         quality,
         precision=recipe.precision,
         attention=recipe.attention,
+        only_layers=recipe.only_layers,
     )
     write_manifest(manifest, home)
 

@@ -43,9 +43,14 @@ def train_dictionaries(
     settings = request.settings(exact_model)
     precision = chosen_precision(request.precision, exact_model.device)
     model = exact_model.hurried(precision)
-    layout = training_layout(model, request.attention, settings.context) if request.attention else None
+    layers = request.chosen_layers(model)
+    only_layers = layers if len(layers) < model.n_layers else ()
+    layout = (
+        training_layout(model, request.attention, settings.context, layers) if request.attention else None
+    )
     prompts = focus_tokens(model, request.focus)
     identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
+    identity |= {"layers": only_layers} if only_layers else {}
     with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
         if not model.n_layers:
             if team.leads:
@@ -64,7 +69,9 @@ def train_dictionaries(
         team.wait()
         plan = Plan(**(space.plan() or {}))
         rounds = plan.rounds(settings)
-        recipe = Recipe(model, request.kind, settings, rounds[-1].steps.stop, precision=precision)
+        recipe = Recipe(
+            model, request.kind, settings, rounds[-1].steps.stop, precision=precision, only_layers=only_layers
+        )
         if layout is not None and request.attention is not None:
             recipe = SublayerRecipe(**vars(recipe), layout=layout, attention=request.attention)
         if team.size > (fewest := min(map(recipe.batch_size, recipe.parts.values()))):
@@ -131,7 +138,7 @@ def _start(
     generator = seeds.generator(settings.seed, "start")
     if isinstance(sae, TrainingTranscoder):
         starts.from_pairs(sae, examples, generator)
-    elif layers[0] == 1 or fitting.recipe.kind == "transcoder":
+    elif layers[0] - 1 not in fitting.recipe.layers or fitting.recipe.kind == "transcoder":
         starts.from_examples(sae, examples, settings.k, generator)
     else:
         starts.from_neighbour(sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae))

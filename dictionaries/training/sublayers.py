@@ -27,9 +27,11 @@ _PLACES: dict[str, Sequence[Place]] = {
 }
 
 
-def training_layout(model: LanguageModel, attention: AttentionKind, length: int) -> Layout:
+def training_layout(
+    model: LanguageModel, attention: AttentionKind, length: int, blocks: Sequence[int]
+) -> Layout:
     sites = []
-    for block in range(model.n_layers):
+    for block in blocks:
         sites += [Site(Sublayer(block, "attention"), place) for place in _PLACES[attention]]
         sites += [Site(Sublayer(block, "mlp"), place) for place in _PLACES["mlp"] if model.n_neurons]
     if not sites:

@@ -64,11 +64,11 @@ def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:
     sums.add_each("baselines", ((case.number,) for case in cases), batch.values[1])
 
 
-def measure_effects(passes: Passes, cases: Sequence[Case]) -> Sums:
+def measure_effects(passes: Passes, keep_gradients: bool, cases: Sequence[Case]) -> Sums:
     sums = Sums()
     batch = passes.contrasted(cases)
     add_baselines(sums, cases, batch)
-    gradients = batch.gradients(passes.steps)
+    gradients = passes.gradients(cases, batch, keep_gradients)
     effects = batch.effects(gradients)
     totals = effects.sum(1).cpu().double()
     sums.add("writers", (), torch.stack([totals, totals.square(), totals > 0, totals < 0]).sum(1))

@@ -38,10 +38,14 @@ def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Seq
             for head, places in sorted(looks.items())
             if set(places) <= set(case.places)
         ]
-        for triple in (t for t in triples if t.key in state.extent.keys(t.head.layer, t.query)):
-            if rivals := strongest_rivals(terms.scores(triple), triple.key, _RIVALS):
-                for basis in dict.fromkeys([state.basis, state.writes]):
-                    _add_pairs(sums, case, state, terms, basis, triple, rivals)
+        seen = [
+            triple for triple in triples if triple.key in state.extent.keys(triple.head.layer, triple.query)
+        ]
+        rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in seen}
+        state.writes.prepare(position for triple in seen for position in (*triple[1:], *rivals[triple]))
+        for triple in filter(rivals.get, seen):
+            for basis in dict.fromkeys([state.basis, state.writes]):
+                _add_pairs(sums, case, state, terms, basis, triple, rivals[triple])
     return sums
 
 

@@ -1,7 +1,7 @@
 """A batch of a task's prompts through the model, beside their twins or the task's mean."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.sums import Key, Sums
-from attribution.engine.batches import BatchPass, Contrasted, run_batch
+from attribution.engine.batches import BatchGradients, BatchPass, Contrasted, run_batch
 from attribution.models.model import Model
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
+
+_KEPT_BYTES = 2**28
 
 StateOf = Callable[[Sequence[int], Sequence[Tensor]], PromptState]  # from a prompt's tokens and residuals
 
@@ -29,6 +31,8 @@ class Passes:
     state_of: StateOf
     sums: Sums
     steps: int
+    # By the numbers of a batch's cases. They are kept from one stage for the next only if all of them fit.
+    kept_gradients: dict[tuple[int, ...], BatchGradients] = field(default_factory=dict)
 
     @property
     def writers(self) -> list[NodeName]:
@@ -55,6 +59,17 @@ class Passes:
             baseline = self._means(cases)
         metrics = [case.metric for case in cases]
         return Contrasted(self.model.transformer, metrics, self.prompts(cases), baseline, start)
+
+    def gradients(self, cases: Sequence[Case], batch: Contrasted, keep: bool = False) -> BatchGradients:
+        numbers = tuple(case.number for case in cases)
+        found = self.kept_gradients.pop(numbers, None) or batch.gradients(self.steps)
+        if keep:
+            self.kept_gradients[numbers] = found
+        return found
+
+    def can_keep_gradients(self, cases: Sequence[Case]) -> bool:
+        per_token = 3 * self.model.n_layers * self.model.d_model * self.model.dtype.itemsize
+        return per_token * sum(len(case.tokens) for case in cases) <= _KEPT_BYTES
 
     def states(self, cases: Sequence[Case], batch: Contrasted) -> Iterator[tuple[PromptState, PromptState]]:
         """Each prompt and its baseline on their own. The task's mean is read with the prompt's tokens."""

@@ -54,7 +54,7 @@ def follow_routes(passes: Passes, leaders: Leaders, cases: Sequence[Case]) -> Su
     sums = Sums()
     model = passes.model
     batch = passes.contrasted(cases)
-    gradients = batch.gradients(passes.steps)
+    gradients = passes.gradients(cases, batch)
     for head in leaders.heads:
         alone = torch.zeros(model.n_layers, model.n_heads, dtype=torch.bool, device=model.device)
         alone[head] = True

@@ -57,7 +57,8 @@ class Study:
         run = self.schedule.run
         example = self.example()
         has_twins = bool(example.twin)
-        run("Ranking", [case for case in self.cases if not case.held_out], partial(measure_effects, passes))
+        chosen = [case for case in self.cases if not case.held_out]
+        run("Ranking", chosen, partial(measure_effects, passes, passes.can_keep_gradients(chosen)))
         means = Means(passes, self.cases, passes.state_of(example.tokens, ()).labels)
         leaders = means.leaders(self.settings.leading)
         if leaders.heads:

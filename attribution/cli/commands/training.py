@@ -42,6 +42,11 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
     is_flag=True,
     help="Measure directions for tokens and positions, and learn only the rest. Best for new prompts.",
 )
+@click.option(
+    "--layers",
+    type=options.Layers(),
+    help="Train only these, such as 5,12-14. The heads of block L read layer L.  [default: all]",
+)
 @options.corpus
 @click.option("--focus", metavar="PROMPT", multiple=True, help="Add contexts around its tokens. Repeats.")
 @click.option("--from", "source", type=options.PATH, help="Adapt these dictionaries to the focus prompts.")

@@ -42,6 +42,9 @@ def quality(manifest: "Manifest") -> None:
         "transcoder": f"Transcoders{_BESIDE[manifest.attention]}",
     }[manifest.kind]
     say(f"{what} for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
+    if manifest.only_layers:
+        others = "have token features alone" if manifest.token_features else "are not split into features"
+        say(f"Layers: {', '.join(map(str, manifest.only_layers))}. The others {others}")
     if (tokens := manifest.token_features) is not None:
         say(f"They learned what is left after 3 token features, with {tokens.classes:,} classes")
     say(f"Trained on {corpus.tokens:,} tokens {source}{extra}")
