@@ -20,6 +20,7 @@ from .analysis.verification.results import Verification as Verification
 from .batch import TracedPrompt as TracedPrompt
 from .features import Features as Features
 from .models.families.attention_only_model import AttentionOnlyConfig as AttentionOnlyConfig
+from .neuronpedia import fetch_labels as fetch_labels
 from .run import LayerEdges as LayerEdges
 from .run import Run as Run
 from .targets import AttentionScore as AttentionScore

@@ -21,3 +21,4 @@ K = 32
 DEMO_MODEL = "distilbert/distilgpt2"
 DEMO_TOKENS = 25_000
 DEMO_PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
+NEURONPEDIA = "https://www.neuronpedia.org"

@@ -126,8 +126,11 @@ class Features:
             owner._store.update_labels(changed)
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
-        """Set the labels in a JSON or CSV file, all or none, and say how many there were."""
-        labels = read_labels(Path(path), list(self._store.parts))
+        """Set the labels in a JSON or CSV file, all or none, and say how many there were.
+
+        Neuronpedia's published explanations can be given as they are, as one batch or a folder of them.
+        """
+        labels = read_labels(Path(path), self._store)
         replaced = [
             f"{name} {quote(old)}" for name, old in self.labels().items() if labels.get(name, old) != old
         ]
@@ -183,7 +186,7 @@ class Features:
 
     @cached_property
     def _spellings(self) -> list[bytes]:
-        return self._store.spellings()
+        return self._store.spellings() if self._store.described else []
 
     def _spelling(self, token: int) -> bytes:
         return self._spellings[token] if token < len(self._spellings) else f"<unused {token}>".encode()
@@ -200,12 +203,13 @@ class Features:
 
     def _table(self, layer: int, labels: Mapping[FeatureId, str], kind: Kind | None = None) -> FeatureTable:
         kind = _CODED_KINDS.get(self._store.letter, Kind.FEATURE) if kind is None else kind
-        if not self._store.described:
+        if not (self._store.described or labels or self.labels()):
             raise ValueError(
                 "published dictionaries come without examples: find some first, with "
-                "`qktrace features DICTIONARIES --scan` or Tracer.scan_features"
+                "`qktrace features DICTIONARIES --scan` or Tracer.scan_features, or import their labels"
             )
-        columns = self._columns(layer)  # first, because it checks the declared width
+        # The columns are read first, because that checks the declared width.
+        columns = self._columns(layer) if self._store.described else {}
         index = np.arange(self._store.widths[layer], dtype=np.int32)
         given = {
             feature: label

@@ -1,14 +1,29 @@
 """The model behind `qktrace view --live`."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from attribution.analysis.steering.edits import parse_edit
 from attribution.run import Run, state_of
+from attribution.shortage import is_out_of_memory
 from attribution.tracer import Tracer
 from graphs import Graph, Sweep, TermMatrix
 from graphs.schema.features import FeatureTable
 from graphs.schema.tables import identity, units_in
 from graphs.server.app import Expanding, Steering, Terms, Tracing
+
+
+@contextmanager
+def _refusing_when_full() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ValueError(
+            "The model's device ran out of memory. Try a shorter prompt or fewer scales, or free some memory."
+        ) from None
 
 
 class LiveEngine:
@@ -18,11 +33,13 @@ class LiveEngine:
         self._tracer = tracer
         self._latest: tuple[str, Run] | None = None
 
+    @_refusing_when_full()
     def trace(self, asked: Tracing) -> Graph:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the graph carries them
             return self._tracer.trace(asked.prompt, target=asked.target)
 
+    @_refusing_when_full()
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
         run = self._run(graph)
         matrix = run.qk(
@@ -30,9 +47,11 @@ class LiveEngine:
         )
         return matrix, *state_of(run).labels.extract(units_in([matrix]))
 
+    @_refusing_when_full()
     def expand(self, graph: Graph, asked: Expanding) -> Graph:
         return self._run(graph).expand(graph, asked.node)
 
+    @_refusing_when_full()
     def steer(self, graph: Graph, asked: Steering) -> tuple[Sweep, list[str]]:
         edits = [
             parse_edit(text, "set" if "=" in text.rpartition("@")[2] else "scale") for text in asked.edits

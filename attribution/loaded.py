@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -10,10 +11,13 @@ from attribution import defaults
 from attribution.features import Features
 from attribution.fitted_features import features_of
 from attribution.models.calls import uses_model
+from attribution.models.devices import choose_dtype
+from attribution.models.hosting import host_of
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
 from attribution.models.model import Model, Prompt
 from attribution.models.torch_settings import own_settings
 from attribution.neurons import Neurons
+from attribution.shortage import noting_remedy
 from attribution.tracing import memory
 from attribution.tracing.origins import check_predictions, check_traced_with, dictionaries_of
 from attribution.tracing.state import PromptState
@@ -54,6 +58,7 @@ class Loaded:
 
     @classmethod
     @own_settings()
+    @noting_remedy()
     @torch.inference_mode(False)
     def load(
         cls,
@@ -67,6 +72,7 @@ class Loaded:
         memory_gb: float | None = None,
         token_features: bool = False,
         allow_other_weights: bool = False,
+        dictionaries_dtype: str | torch.dtype | None = None,
     ) -> Self:
         """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
@@ -76,7 +82,9 @@ class Loaded:
         `model` is a hub name, a folder or a transformers model. With dictionaries it must have the weights
         that they were trained on, unless `allow_other_weights` says that it is, say, a fine-tuned one.
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
-        `dtype` is that of the weights. In bfloat16 or float16 the engine upcasts them a layer at a time.
+        Under torchrun each process takes its own GPU.
+        `dtype` is that of the weights. The engine works in float32 on bfloat16 or float16 ones. Published
+        dictionaries are then held in that precision too, unless `dictionaries_dtype` names another.
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
         `token_features` fits directions for each token and position to what the dictionaries miss, or with
         no dictionaries to the residuals. Dictionaries that were trained with token features always use them.
@@ -84,9 +92,14 @@ class Loaded:
         memory.check_memory_gb(memory_gb)
         found = None
         if dictionaries is not None:
-            from dictionaries.collection import Dictionaries
+            from dictionaries.collection import load_for
 
-            found = Dictionaries.load(dictionaries)
+            held_in = choose_dtype(
+                dictionaries_dtype or dtype or getattr(model, "dtype", None), torch.device("cpu")
+            )
+            found = load_for(
+                dictionaries, held_in, partial(host_of, model, str(dictionaries), device, dtype, device_map)
+            )
             model = named_model(found.model_name, found.source) if model is None else model
         if model is None:
             raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
@@ -122,6 +135,7 @@ class Loaded:
             memory_gb=memory_gb,
             token_features=made.token_features == "fitted",
             allow_other_weights=made.other_weights,
+            dictionaries_dtype=made.dictionaries_dtype,
         )
         tracer._check_graph(graph)
         return tracer

@@ -123,7 +123,9 @@ class Run:
             terms = terms.opening_neurons(triple, rivals, neurons)
         if versus == "rest":
             n_terms = terms.size(triple, neurons) * len(rivals)
-            state.make_room(8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key")
+            state.make_room_on_host(
+                8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key"
+            )
         source: MatrixSource = terms
         if twinned.twin is not None:
             of_twin = QKTerms(twinned.twin).like(terms)

@@ -10,14 +10,13 @@ import torch
 from attribution import defaults, limits
 from attribution.arguments import one_row, scalar
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
-from attribution.models.model import Model
 from attribution.models.torch_settings import own_settings
+from attribution.shortage import noting_remedy
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
 from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, read_manifest
 from dictionaries.products import PrecisionChoice, check_precision
-from dictionaries.team import local_device
 from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
 from dictionaries.training.run import train_dictionaries
@@ -26,6 +25,7 @@ from graphs.schema.names import whole_number
 
 
 @own_settings()
+@noting_remedy()
 @torch.inference_mode(False)
 def train(
     model: ModelSource,
@@ -54,13 +54,14 @@ def train(
     precision: PrecisionChoice = "auto",
     attention: AttentionKind | None = None,
     layers: int | Iterable[int] | None = None,
+    epochs: int | None = None,
 ) -> Manifest:
     """Train an SAE for each layer of `model`, one crosscoder, or transcoders, in the new folder `out`.
 
     The corpus is `tokens` tokens of `text` and `dataset`, or without either, of the model's own samples,
-    in sequences of `context` tokens. `focus` prompts add sampled contexts around their tokens. `width`
-    features are born in each layer, and `k` of them are active at a position. `preset` decides whatever
-    is `None`. A run that was killed resumes when it is called again in the same way.
+    in sequences of `context` tokens, and is gone through `epochs` times. `focus` prompts add sampled contexts
+    around their tokens. `width` features are born in each layer, and `k` of them are active at a position.
+    `preset` decides whatever is `None`. A run that was killed resumes when the same call is made again.
 
     With `layers`, only those get a dictionary. An SAE of layer `l` describes what block `l`'s heads read, and
     transcoders are numbered by their blocks.
@@ -90,15 +91,20 @@ def train(
         None
         if layers is None
         else tuple(whole_number(i, "a layer") for i in one_row(layers, "layers", limits.LAYERS)),
+        None if epochs is None else whole_number(epochs, "a number of epochs"),
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
     return train_dictionaries(
-        _load(model, tokenizer, device, dtype, device_map), Path(out), request, overwrite
+        load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map),
+        Path(out),
+        request,
+        overwrite,
     )
 
 
 @own_settings()
+@noting_remedy()
 @torch.inference_mode(False)
 def adapt(
     dictionaries: str | os.PathLike[str],
@@ -134,28 +140,11 @@ def adapt(
     check_precision(precision)
     check_amounts(tokens, seed)
     check_destination(Path(out), overwrite)
-    loaded = _load(
-        named_model(manifest.model.name, str(source)) if model is None else model,
-        tokenizer,
-        device,
-        dtype,
-        device_map,
-    )
+    model = named_model(manifest.model.name, str(source)) if model is None else model
+    loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
     check_model(manifest.model, str(source), loaded)
     return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite, precision)
 
 
 def _prompts(focus: str | Sequence[str]) -> tuple[str, ...]:
     return (focus,) if isinstance(focus, str) else tuple(focus)
-
-
-def _load(
-    model: ModelSource,
-    tokenizer: Any,
-    device: str | torch.device | None,
-    dtype: str | torch.dtype | None,
-    device_map: DeviceMap,
-) -> Model:
-    if isinstance(model, str | os.PathLike) and device_map is None:
-        device = local_device(device)
-    return load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)

@@ -40,10 +40,11 @@ class Attached:
     layers: Mapping[int, Layer]
     features: FeatureStore
     context: int | None  # the length of the training sequences, if it is known
-    l0: Mapping[int, float]  # the active learned features to expect, in the layers where that is known
+    l0: Mapping[int, float]  # the active learned features to expect, by layer, or for `coders` by depth
     tokens: TokenFeatures | None = None
     match: ModelMatch = field(default_factory=ModelMatch)
     coders: Sequence[Coder] = ()  # the dictionaries of sublayers, in order. There are then no `layers`
+    dtype: str = "float32"  # or the half precision that their matrices were rounded to
 
     @property
     def length(self) -> int:

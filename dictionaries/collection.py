@@ -1,19 +1,21 @@
 """One model's dictionaries, wherever they came from."""
 
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from sae_lens import SAE
+from tqdm import tqdm
 
 from dictionaries import folder
 from dictionaries.attached import Attached, ModelMatch
-from dictionaries.features.store import FeatureStore, data_folder, own_store, sublayer_store
+from dictionaries.features.store import FeatureStore, data_folder, own_store, published_store, sublayer_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import Layer
 from dictionaries.manifest import (
@@ -27,8 +29,10 @@ from dictionaries.manifest import (
 )
 from dictionaries.published import loading, sites, sources
 from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published.plans import Host, Plan, check_room
 from dictionaries.published.sets import CoderSet
-from dictionaries.sae_layers import SaeLayer, own_layers
+from dictionaries.sae_layers import SaeLayer, move, own_layers
+from dictionaries.sublayers import LETTERS
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.features import TokenFeatures
 from dictionaries.tokens.probe import Measurer
@@ -48,34 +52,26 @@ class Dictionaries:
     _layers: Mapping[int, Layer]
     _calibration: Calibration | None = None  # of the token features that they were trained after
     _set: CoderSet | None = None  # if they are of sublayers. They then have no layers
+    _doubts: Sequence[str] = ()  # about which model they are for
 
     @classmethod
-    @torch.inference_mode(False)
-    def load(cls, source: Source) -> "Dictionaries":
+    def load(cls, source: Source, *, dtype: torch.dtype = torch.float32) -> "Dictionaries":
         """From a folder, a sae_lens release, a repository on the hub, or objects to copy.
 
-        A folder is qktrace's, sae_lens's, sparsify's or circuit-tracer's. Published sets are used together if
-        their names are joined by `+`.
+        A folder is qktrace's, sae_lens's, sparsify's, Gemma Scope's or circuit-tracer's. Published sets are
+        used together if their names are joined by `+`. With a half-precision `dtype`, their matrices are
+        held in it.
         """
-        if isinstance(source, Dictionaries):
-            if source.manifest is None:
-                mapped = source._set.mapped if source._set else ()
-                return cls._published(source.source, [*loading.from_objects(source._saes), *mapped])
-            saes = list(map(loading.for_inference, source._saes))
-            return cls._own(source.source, source.manifest, saes, source._calibration)
-        if not isinstance(source, str | os.PathLike):
-            given = [source] if isinstance(source, SAE) else source
-            return cls._published(
-                "", loading.from_objects(given.values() if isinstance(given, Mapping) else given)
-            )
-        path = Path(source).resolve()
-        # A folder of ours that has lost its manifest must not pass for published SAEs.
-        if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
-            names = sources.names_in(os.fspath(source))
-            return cls._published(sources.JOINT.join(names), chain.from_iterable(map(sources.read, names)))
-        manifest = read_manifest(path)
-        saes = folder.read_saes(path, manifest)
-        return cls._own(str(path), manifest, saes, folder.read_calibration(path, manifest))
+        return load_for(source, dtype, None)
+
+    @staticmethod
+    def plan(source: str, *, dtype: torch.dtype = torch.float32, d_model: int | None = None) -> list[Plan]:
+        """What `load` would fetch, for each set that is on the hub. No weight is fetched to find that out.
+
+        Where the directory lacks their sizes, a config is fetched, unless the model's `d_model` is given.
+        """
+        planned = (sources.plan(name, dtype) for name in sources.names_in(source))
+        return [sources.sized(plan, d_model) for plan in planned if plan is not None]
 
     @classmethod
     def _own(
@@ -84,7 +80,7 @@ class Dictionaries:
         saes = [sae.requires_grad_(False) for sae in saes]
         shared = source, manifest.fingerprint, manifest, manifest.model, saes
         if manifest.sublayers:
-            return cls(*shared, {}, _set=CoderSet([(source, sae) for sae in saes]))
+            return cls(*shared, {}, _set=CoderSet([loading.Named(source, sae) for sae in saes]))
         return cls(*shared, own_layers(saes, manifest.layers, manifest.convention.centred), calibration)
 
     @classmethod
@@ -92,19 +88,23 @@ class Dictionaries:
         name = source or "the list"
         found = list(given)
         named = [item for item in found if not isinstance(item, MappedCoder)]
-        if len(named) < len(found) or any(loading.is_of_a_sublayer(sae) for _, sae in named):
+        for item in named:
+            item.sae.requires_grad_(False)
+            loading.warn_of_a_missing_scale(item)
+        if len(named) < len(found) or any(loading.is_of_a_sublayer(item.sae) for item in named):
             coders = CoderSet.of(found)
             return cls(
                 source, coders.fingerprint(), None, coders.model(name), coders.modules, {}, _set=coders
             )
-        saes = loading.by_layer(named, name)
+        placed = loading.by_layer(named, name)
+        saes = {layer: item.sae for layer, item in placed.items()}
         if len(sizes := sorted({sae.cfg.d_in for sae in saes.values()})) > 1:
             raise ValueError(
                 f"{name} has SAEs for two sizes of residual, {sizes[0]} and {sizes[1]}: give those of one"
             )
-        layers = {i: SaeLayer(i, sae.requires_grad_(False), sites.is_centred(sae)) for i, sae in saes.items()}
+        layers = {i: SaeLayer(i, sae, sites.is_centred(sae)) for i, sae in saes.items()}
         model = sites.model_of(list(saes.values()), (), max(saes), sizes[0], name)
-        return cls(source, loading.fingerprint(saes), None, model, list(saes.values()), layers)
+        return cls(source, loading.fingerprint(placed), None, model, list(saes.values()), layers)
 
     @property
     def kind(self) -> DictionaryKind:
@@ -124,17 +124,92 @@ class Dictionaries:
         return list(self._layers)
 
 
+@torch.inference_mode(False)
+def load_for(source: Source, dtype: torch.dtype, host_of: Callable[[str], Host] | None) -> Dictionaries:
+    """`host_of` describes the model that they will be used with, given the name of the one they are for."""
+    if isinstance(source, Dictionaries):
+        if source.manifest is not None:
+            saes = list(map(loading.for_inference, source._saes))
+            return Dictionaries._own(source.source, source.manifest, saes, source._calibration)
+        found: list[sources.Found] = [
+            *loading.from_objects(source._saes, _half_in(source) or dtype),
+            *(source._set.mapped if source._set else ()),
+        ]
+        return replace(
+            Dictionaries._published(source.source, found),
+            fingerprint=source.fingerprint,
+            _doubts=source._doubts,
+        )
+    if not isinstance(source, str | os.PathLike):
+        given = [source] if isinstance(source, SAE) else source
+        return Dictionaries._published(
+            "", loading.from_objects(given.values() if isinstance(given, Mapping) else given, dtype)
+        )
+    path = Path(source).resolve()
+    # A folder of ours that has lost its manifest must not pass for published SAEs.
+    if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
+        return _by_names(sources.names_in(os.fspath(source)), dtype, host_of)
+    manifest = read_manifest(path)
+    saes = folder.read_saes(path, manifest)
+    return Dictionaries._own(str(path), manifest, saes, folder.read_calibration(path, manifest))
+
+
+def _half_in(dictionaries: Dictionaries) -> torch.dtype | None:
+    """The half precision that their matrices were rounded to, if they were."""
+    return next((sae.W_dec.dtype for sae in dictionaries._saes if sae.W_dec.dtype.itemsize == 2), None)
+
+
+def _by_names(
+    names: Sequence[str], dtype: torch.dtype, host_of: Callable[[str], Host] | None
+) -> Dictionaries:
+    """Everything that can be refused without the weights is refused first."""
+    plans = {name: plan for name in names if (plan := sources.plan(name, dtype)) is not None}
+    doubts = [doubt for plan in plans.values() for doubt in plan.warnings]
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    named = next((plan.model for plan in plans.values() if plan.model), "")
+    host = host_of(named) if host_of is not None and plans else None
+    plans = {
+        name: sources.sized(plan, None if host is None else host.d_model) for name, plan in plans.items()
+    }
+    if host is not None:
+        for plan in plans.values():
+            n_layers = max(plan.layers, default=0) + plan.is_of_sublayers
+            d_model = 0 if plan.is_of_sublayers else plan.d_in or 0
+            _check_sizes(ModelRecord(plan.model, "", n_layers, d_model), plan.source, host)
+    if plans:
+        check_room(list(plans.values()), host)
+    for plan in (plan for plan in plans.values() if len(plan.cached) < len(plan.entries)):
+        tqdm.write(str(plan), sys.stderr)
+    found = chain.from_iterable(sources.read(name, plans.get(name), dtype) for name in names)
+    return replace(Dictionaries._published(sources.JOINT.join(names), found), _doubts=doubts)
+
+
+def neuronpedia_ids(dictionaries: Dictionaries) -> dict[str, str]:
+    """Those of the dictionaries that have one, by how their features' names start, such as `L5:f`."""
+    found: dict[str, str | None]
+    if dictionaries._set is None:
+        places = zip(dictionaries._layers, dictionaries._saes, strict=False)
+        found = {f"L{layer}:f": sae.cfg.metadata.neuronpedia_id for layer, sae in places}
+    else:
+        found = {
+            f"L{sublayer.block}:{LETTERS[sublayer.kind]}": id_
+            for sublayer, id_ in dictionaries._set.neuronpedia_ids(dictionaries.source).items()
+        }
+    return {start: id_ for start, id_ in found.items() if id_}
+
+
 def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
-    home = data_folder("published", dictionaries.fingerprint)
     if dictionaries._set is not None:
         widths = {coder.sublayer: coder.features.width for coder in dictionaries._set.coders()}
-        return sublayer_store(home, widths, required=False)
-    return FeatureStore(
-        home, {layer: own.width for layer, own in dictionaries._layers.items()}, required=False
-    )
+        store = sublayer_store(data_folder("published", dictionaries.fingerprint), widths, required=False)
+    else:
+        by_layer = {i: layer.width for i, layer in dictionaries._layers.items()}
+        store = published_store(dictionaries.fingerprint, by_layer)
+    return replace(store, neuronpedia=neuronpedia_ids(dictionaries))
 
 
 def attach(
@@ -150,18 +225,23 @@ def attach(
     if manifest is not None and model.centred != manifest.convention.centred:
         raise ValueError(f"{source} records another centring than its model's norms use: train again")
     for sae in dictionaries._saes:
-        sae.to(device=model.device, dtype=dtype)
+        move(sae, model.device, dtype)
+    match = replace(match, warning="; ".join(filter(None, [match.warning, *dictionaries._doubts])))
     layers, metadata = dictionaries._layers, [sae.cfg.metadata for sae in dictionaries._saes]
     coders = []
     if dictionaries._set is not None:
         dictionaries._set.check_sizes(model)
         coders = dictionaries._set.coders(model.centred, dtype)
-        l0 = {}
+        l0 = dictionaries._set.l0()
     elif manifest is not None:
         measured = TOKEN_DIRECTIONS if manifest.token_features else 0
         l0 = {row.layer: row.l0 - measured for row in manifest.quality if row.layer in layers}
     else:
-        l0 = {layer: own.l0 for layer, own in zip(layers, metadata, strict=True) if own.l0}
+        l0 = {
+            layer: sae.cfg.metadata.l0
+            for layer, sae in zip(layers, dictionaries._saes, strict=True)
+            if sae.cfg.metadata.l0
+        }
         if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to
             layers = {i: SaeLayer(i, sae, False) for i, sae in zip(layers, dictionaries._saes, strict=True)}
     context = min((own.context_size for own in metadata if own.context_size), default=None)
@@ -170,13 +250,12 @@ def attach(
     tokens = None
     if calibration is not None:
         tokens = TokenFeatures(model, calibration, True, Measurer(model, calibration.probe, on_disk=True))
-    return Attached(*identity, model, layers, feature_store(dictionaries), context, l0, tokens, match, coders)
+    held_in = str(_half_in(dictionaries) or torch.float32).removeprefix("torch.")
+    store = feature_store(dictionaries)
+    return Attached(*identity, model, layers, store, context, l0, tokens, match, coders, held_in)
 
 
-def check_model(
-    trained: ModelRecord, source: str, model: LanguageModel, allow_other_weights: bool = False
-) -> ModelMatch:
-    """Refuses any model but the one that dictionaries were trained on, as far as that can be told."""
+def _check_sizes(trained: ModelRecord, source: str, model: LanguageModel | Host) -> None:
     name = model.name or "this model"
     if not trained.d_model and trained.n_layers > model.n_layers:
         raise ValueError(
@@ -188,6 +267,14 @@ def check_model(
             f"{source} has SAEs of size {trained.d_model} up to layer {trained.n_layers}, and {name} has "
             f"residuals of size {model.d_model} up to layer {model.n_layers}: use the model that they are for"
         )
+
+
+def check_model(
+    trained: ModelRecord, source: str, model: LanguageModel, allow_other_weights: bool = False
+) -> ModelMatch:
+    """Refuses any model but the one that dictionaries were trained on, as far as that can be told."""
+    name = model.name or "this model"
+    _check_sizes(trained, source, model)
     if _has_other_weights(trained, model):
         difference = f"{source} was trained on {trained.name or 'a model'}, and {name} has other weights"
         if not allow_other_weights:

@@ -63,10 +63,11 @@ def decompose(
     stream: Iterable[Float[Tensor, "position d_model"]],
     centred: bool,
     tokens: TokenRows | None = None,
+    first: int = 1,
 ) -> Iterator[Decomposition]:
-    """Split each of x_1..x_L, as the model has them. With `centred`, every part and their sum is centred."""
+    """Splits the residuals from `x_first` on, as the model has them. With `centred`, each part is centred."""
     alive: list[Active] = []
-    for layer, x in enumerate(stream, 1):
+    for layer, x in enumerate(stream, first):
         alive = [active for active in alive if layer in active.layer.reach]
         own = layers.get(layer)
         bias = torch.zeros_like(x[:1])

@@ -17,8 +17,8 @@ PrecisionChoice = Literal["auto", Precision]
 
 _LARGEST_PACKED = 2**24  # bytes. Packing makes a copy, for which a large model may leave no room
 _USUAL_ROWS = 256
-_CPU_PIECE = 2**21  # weights that are cast at a time: so few stay in the processor's cache
-_DEVICE_PIECE = 2**25
+_CPU_PIECE = 2**23  # bytes that are cast at a time: so few stay in the processor's cache
+_DEVICE_PIECE = 2**27
 _LEAST_FOR_ONEDNN = 3 * 2**18  # weights. For fewer, preparing for each new shape takes what it saves
 _FEW_ROWS = 24
 
@@ -36,7 +36,7 @@ def times(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_in d_out"]) -> 
         # If a large weight is stored input by input, oneDNN is faster than MKL only for few rows.
         is_slow = weight.stride(1) == 1 and x.numel() > _FEW_ROWS * len(weight)
         return x @ weight if is_slow else _piece_product(x, weight)
-    size = _CPU_PIECE if x.is_cpu else _DEVICE_PIECE
+    size = (_CPU_PIECE if x.is_cpu else _DEVICE_PIECE) // x.itemsize
     d_in, d_out = weight.shape
     if weight.stride(0) == 1:  # the pieces follow the order in which it is stored
         pieces = weight.split(max(1, size // d_in), dim=1)

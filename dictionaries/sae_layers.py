@@ -1,18 +1,56 @@
 """The features born in one layer of an SAE, a transcoder or a crosscoder, as a `Layer`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from sae_lens import SAE
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dictionaries.architectures.crosscoder import Crosscoder, pair
 from dictionaries.coders import HeadMix
 from dictionaries.layers import Layer, centre
+from dictionaries.products import times
 
 _SAE_LENS_NORM_EPS = 1e-5
+_MATRICES = ("W_enc", "W_dec")
+# The architectures whose encoders use their matrix in one product, and for nothing else.
+_ONE_PRODUCT = re.compile(r"standard|jumprelu|(abs)?topk|.*transcoder")
+
+
+def keep_matrices_in(sae: SAE, dtype: torch.dtype) -> SAE:
+    """Rounds its two large matrices to half precision, if that is the `dtype`. All else stays as it is."""
+    is_rescaled = getattr(sae.cfg, "rescale_acts_by_decoder_norm", False)
+    if dtype.itemsize == 2 and _ONE_PRODUCT.fullmatch(sae.cfg.architecture()) and not is_rescaled:
+        for name in _MATRICES:
+            setattr(sae, name, torch.nn.Parameter(getattr(sae, name).to(dtype), requires_grad=False))
+    return sae
+
+
+def move(sae: SAE, device: torch.device, dtype: torch.dtype) -> None:
+    """Brings it to the engine's device and precision, but for any matrices in half precision."""
+    if sae.W_dec.dtype.itemsize > 2:
+        sae.to(device=device, dtype=dtype)
+        return
+    sae.to(device=device)
+    for name, weight in sae.named_parameters():
+        if name not in _MATRICES:
+            weight.data = weight.data.to(dtype)
+    sae.dtype = dtype  # which sae_lens casts its input to
+
+
+class _FullPrecision(TorchFunctionMode):
+    """Lets sae_lens's own `encode` multiply by a matrix in half precision, without rounding its input."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return times(*args) if function is Tensor.matmul else function(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -34,13 +72,14 @@ class SaeLayer:
         return hasattr(self.sae, "b_enc") or self.sae.cfg.architecture() == "gated"
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
-        return self.sae.encode(self.input(x))
+        with _FullPrecision() if self.sae.W_dec.dtype != self._dtype else nullcontext():
+            return self.sae.encode(self.input(x))
 
     def input(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
         return centre(x) if self.centred else x
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
-        rows = self.sae.W_dec[features]
+        rows = self.sae.W_dec[features].to(self._dtype)
         return torch.nn.functional.normalize(rows, dim=-1) if self._rescaled else rows
 
     def scale(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n"] | None:
@@ -61,7 +100,8 @@ class SaeLayer:
     def encoder(
         self, features: Int[Tensor, "n"], x: Float[Tensor, "n d_model"]
     ) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n"]]:
-        sae, rows = self.sae, self.sae.W_enc.T[features]
+        sae = self.sae
+        rows = sae.W_enc.T[features].to(self._dtype)
         if sae.cfg.architecture() == "gated":
             rows, offsets = rows * sae.r_mag[features, None].exp(), sae.b_mag[features]
         elif self.has_encoder:
@@ -88,6 +128,10 @@ class SaeLayer:
     @property
     def mix(self) -> HeadMix | None:
         return HeadMix(self.sae.head_mix, self.sae.cfg.k) if hasattr(self.sae, "head_mix") else None
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.sae.b_dec.dtype
 
     @property
     def _rescaled(self) -> bool:

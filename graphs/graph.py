@@ -316,9 +316,19 @@ class Graph:
         )
         return Graph(replace(self._data, annotations=annotations))
 
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
-        """Write it as `html`, `neuronpedia`, `graphml` or `csv`, by default as the suffix says."""
-        return export(self._data, Path(path), format)
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        model_id: str | None = None,
+        source_set: str | None = None,
+    ) -> list[Path]:
+        """Write it as `html`, `neuronpedia`, `graphml` or `csv`, by default as the suffix says.
+
+        `model_id` and `source_set` are Neuronpedia's, for where the graph itself does not tell them.
+        """
+        return export(self._data, Path(path), format, model_id=model_id, source_set=source_set)
 
     def _repr_html_(self) -> str:
         try:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import graphs
 SCALES = (1.0, 0.5, 0.0, -0.5, -1.0, -1.5, -2.0)
 
 
-def _parser(name: str, description: str | None, without: str) -> argparse.ArgumentParser:
+def study_parser(name: str, description: str | None, without: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -37,7 +37,7 @@ def run_task(
     name: str, description: str | None, model: str, rows: Sequence[Any], **asked: Any
 ) -> graphs.Task:
     """Runs a study's task, and writes its file and its page. A finished one is not run again."""
-    parser = _parser(name, description, "none")
+    parser = study_parser(name, description, "none")
     parser.add_argument("--prompts", type=Path, help="a task's file, in place of the study's own prompts")
     options = parser.parse_args()
     source = options.model or (None if options.dictionaries else model)
@@ -45,12 +45,16 @@ def run_task(
         options.dictionaries, model=source, device=options.device, dtype=options.dtype
     )
     task = tracer.task(options.prompts or rows, options.out / "task.h5", **asked)
+    print_outcome(task, options.out / "task.html")
+    return task
+
+
+def print_outcome(task: graphs.Task, page: Path) -> None:
     metric = task.metric
-    print(f"The page is {task.export(options.out / 'task.html')[0]}")
+    print(f"The page is {task.export(page)[0]}")
     print(
         f"Right on {metric.right} of {metric.prompts} prompts: {metric.prompt:+.2f}, twins {metric.twin:+.2f}"
     )
-    return task
 
 
 def print_accounts(task: graphs.Task, published: Mapping[str, str]) -> None:
@@ -67,36 +71,25 @@ def print_accounts(task: graphs.Task, published: Mapping[str, str]) -> None:
     )
 
 
-def _options(name: str, description: str | None, is_synthetic: bool) -> argparse.Namespace:
-    parser = _parser(name, description, "quick ones, trained once")
-    if is_synthetic:
-        parser.add_argument("--paper", action="store_true", help="use the paper's prompts, with your model")
-    options = parser.parse_args()
-    if is_synthetic and options.paper and not (options.model or options.dictionaries):
-        parser.error("--paper needs a model that can do the task: give --model or --dictionaries")
-    return options
-
-
 class Study:
-    def __init__(self, name: str, description: str | None, model: str | Callable[[], Path]) -> None:
-        """`model` is for a user who names none. In a synthetic study it is a function that trains one."""
-        self.name, self.options = name, (options := _options(name, description, callable(model)))
-        self._hint = ". For a language model, add --paper" if callable(model) and not options.paper else ""
+    """A study of one prompt, with dictionaries that are focused on it."""
+
+    def __init__(self, name: str, description: str | None, model: str) -> None:
+        """`model` is for a user who names none."""
+        self.name = name
+        self.options = options = study_parser(name, description, "quick ones, trained once").parse_args()
         named = options.model or (
             options.dictionaries and dictionaries.Dictionaries.load(options.dictionaries).model_name
         )
-        self._source = str(named or (model() if callable(model) else model))
+        self._source = str(named or model)
         self.model = AutoModelForCausalLM.from_pretrained(self._source, dtype=options.dtype).to(
             options.device
         )
         self.tokenizer = AutoTokenizer.from_pretrained(self._source)
         self._sweeps: list[graphs.Sweep] = []
 
-    def answer(self, prompt: str, right: Sequence[str], among: Sequence[str] = ()) -> int:
-        """The model's likeliest token, or its likeliest of `among`, in any case or spacing.
-
-        The study stops, before any training, if that is not `right`.
-        """
+    def answer(self, prompt: str, right: Sequence[str]) -> int:
+        """The model's likeliest token. The study stops, before any training, if that is not `right`."""
         ids = self.tokenizer.encode(prompt, add_special_tokens=False)
         bos = (
             self.tokenizer.eos_token_id
@@ -111,17 +104,10 @@ class Study:
                 .softmax(0)
             )
 
-        def is_one_of(token: int, words: Sequence[str]) -> bool:
-            return self.tokenizer.decode([token]).strip().lower() in map(str.lower, words)
-
-        best = next(
-            own for own in shares.argsort(descending=True).tolist() if not among or is_one_of(own, among)
-        )
+        best = int(shares.argmax())
         print(f"{prompt!r} -> {self.tokenizer.decode([best])!r} {shares[best]:.3f}")
-        if not is_one_of(best, right):
-            raise SystemExit(
-                f"The model does not do this task: it should say {' or '.join(right)}{self._hint}"
-            )
+        if self.tokenizer.decode([best]).strip().lower() not in map(str.lower, right):
+            raise SystemExit(f"The model does not do this task: it should say {' or '.join(right)}")
         return best
 
     def load(self, **training: Any) -> attribution.Tracer:

@@ -1,110 +1,140 @@
-"""Concordance: do separate heads fire on a match and on a mismatch, and do the same heads check sums?
+"""Concordance: do some heads fire on a match and others on a mismatch, why, and does a swap flip the answer?
 
-By default it trains a small model on "a wild banana is yellow ? yes" and "18 + 5 = 23 ? yes", true half of
-the time. A thing's colour depends on both of its words, so that the check cannot be made on the embeddings.
+It trains nothing. The colour and the thing are tokens, and so token features describe them.
 """
 
-import random
-from itertools import product
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
 
-from studies import Study, position_of, show
-from toy_training import small_neox, trained
+from paper_prompts import THINGS, concordance, yes_or_no
+from studies import position_of
+from task_studies import CONTROLS, TaskStudy, layer_of, print_sweeps
 
 import attribution
 import graphs
 
-KINDS, FRUITS = ["wild", "ripe", "dried", "young"], ["banana", "apple", "plum", "lime", "fig", "pear"]
-COLOURS = ["yellow", "red", "green", "blue"]
-COLOUR = {
-    (kind, fruit): COLOURS[(i + j) % len(COLOURS)]
-    for i, kind in enumerate(KINDS)
-    for j, fruit in enumerate(FRUITS)
-}
-WORDS = [*KINDS, *FRUITS, *COLOURS, *map(str, range(1, 30)), "a", "is", "+", "=", "?", "yes", "no"]
-PAPER = "Human: Answer with yes or no. {}?\n\nAssistant:"
-DIFFERENCE = 0.2  # in attention, from which a head tells the two prompts apart
+LEAST_DIFFERENCE = 0.1  # in mean attention, between true statements and false ones
+HEADS = 6  # of each kind
 
 
-def statement(generator: random.Random) -> list[str]:
-    if generator.random() < 0.5:
-        thing = generator.choice(list(COLOUR))
-        words, truth, others = ["a", *thing, "is"], COLOUR[thing], COLOURS
-    else:
-        a, b = generator.randrange(15, 20), generator.randrange(3, 9)
-        words, truth, others = (
-            [str(a), "+", str(b), "="],
-            str(a + b),
-            [str(a + other) for other in range(3, 9)],
+@dataclass(frozen=True)
+class Statement:
+    graph: graphs.Graph  # of the true statement, against the false one
+    thing: int
+    colour: int
+
+    def token_term(self, matrix: graphs.TermMatrix) -> float:
+        """The colour's own token against the thing's."""
+        (row,), (column,) = (
+            [i for i, c in enumerate(side) if c.kind == "on_token"] or [-1]
+            for side in (matrix.queries, matrix.keys)
         )
-    said = truth if generator.random() < 0.5 else generator.choice([own for own in others if own != truth])
-    return [*words, said, "?", "yes" if said == truth else "no"]
+        return 0.0 if -1 in (row, column) else float(matrix.values[row, column])
+
+    def swapping_tokens(self, heads: list[str]) -> list[attribution.Edit]:
+        """Takes the true colour's token feature out of the heads' queries, and puts in the false one's."""
+        tokens = self.graph.token_ids[self.colour], self.graph.provenance.counterfactual[self.colour]
+        return [
+            attribution.Edit(
+                f"L{layer}:on{token}@{self.colour}",
+                "twin",
+                side="query",
+                heads=[h for h in heads if layer_of(h) == layer],
+            )
+            for layer in sorted(set(map(layer_of, heads)))
+            for token in tokens
+        ]
+
+    def swapping_queries(self, heads: list[str]) -> list[attribution.Edit]:
+        return [attribution.Edit(f"{head}@{self.colour}", "twin", side="query") for head in heads]
 
 
-def swap(first: graphs.TermMatrix, second: graphs.TermMatrix) -> list[attribution.Edit]:
-    """Takes out the two strongest query features that only the first has, and puts in the second's."""
-    edits = []
-    for own, other in ((first, second), (second, first)):
-        ranked = (
-            term.query for term in own.terms(marginal="query") if term.query and term.query.kind == "feature"
+def telling_heads(statements: list[Statement]) -> dict[str, list[str]]:
+    """Those whose attention from the colour to the thing differs most between true and false statements."""
+    differences: dict[str, float] = defaultdict(float)
+    for statement in statements:
+        for look in statement.graph.heads():
+            if (look.query, look.key) == (statement.colour, statement.thing):
+                differences[look.head] += (look.attention - (look.twin_attention or 0.0)) / len(statements)
+    ranked = sorted(differences, key=lambda head: -abs(differences[head]))
+    return {
+        kind: [head for head in ranked if sign * differences[head] >= LEAST_DIFFERENCE][:HEADS]
+        for kind, sign in (("match", 1), ("mismatch", -1))
+    }
+
+
+def describe(
+    study: TaskStudy,
+    tracer: attribution.Tracer,
+    task: graphs.Task,
+    statements: list[Statement],
+    heads: dict[str, list[str]],
+) -> None:
+    circuits = attribution.Circuits.load(study.options.model, **study.loading)
+    effects = {row.head: row.effect for row in task.heads}
+    runs = [
+        [tracer.run(ids) for ids in (s.graph.token_ids, s.graph.provenance.counterfactual)]
+        for s in statements
+    ]
+    print(
+        "\nfires on  head   effect   attention if true, false  prompts that agree"
+        "  score's change  by the tokens' term  QK positivity"
+    )
+    for head, kind in {head: kind for kind, some in heads.items() for head in some}.items():
+        pairs = [
+            [run.qk(head, s.colour, s.thing) for run in both]
+            for s, both in zip(statements, runs, strict=True)
+        ]
+        true, false = (fmean(matrix.attention for matrix in side) for side in zip(*pairs, strict=True))
+        agreeing = sum((a.attention > b.attention) == (kind == "match") for a, b in pairs)
+        change = fmean((a.sink_gap or 0.0) - (b.sink_gap or 0.0) for a, b in pairs)
+        by_tokens = fmean(
+            s.token_term(a) - s.token_term(b) for s, (a, b) in zip(statements, pairs, strict=True)
         )
-        for feature in [new for new in ranked if new.name not in {old.name for old in other.queries}][:2]:
-            edits.append(attribution.Edit(feature.name, "set", 0 if own is first else feature.activation))
-    return edits
-
-
-def toy() -> Path:
-    return trained("concordance-model", small_neox(WORDS, 8), WORDS, statement, 3000, rate=3e-3)
+        positivity = circuits.qk(head, distance=statements[0].colour - statements[0].thing).positivity()
+        print(
+            f"{kind:10}{head:6}{effects[head]:+7.2f}{true:20.2f}{false:7.2f}{agreeing:20}{change:+16.2f}{by_tokens:+21.2f}{positivity:+15.2f}"
+        )
 
 
 def main() -> None:
-    study = Study("concordance", __doc__, toy)
-    if paper := study.options.paper:
-        claims = [f"The color of a banana is {own}" for own in ("yellow", "red")] + ["18+5=23", "18+6=23"]
-        prompts, subject = list(map(PAPER.format, claims)), ("color", "banana")
-    else:
-        prompts = [f"a wild banana is {own} ?" for own in ("yellow", "red")] + [
-            f"18 + {n} = 23 ?" for n in (5, 6)
+    study = TaskStudy("concordance", __doc__)
+    rows = concordance()
+    task = study.task(study.tracer(), "task", rows, leading=10)
+    tracer = study.tracer(study.options.dictionaries, token_features=True)
+    statements = []
+    for row, (thing, colour, _) in zip(rows, THINGS, strict=True):
+        twin = str(row["counterfactual"])
+        graph = tracer.trace(
+            str(row["prompt"]),
+            target="Yes",
+            against="No",
+            counterfactual=twin,
+            estimate="gradient",
+            max_nodes=200,
+        )
+        statements.append(Statement(graph, position_of(graph, thing), position_of(graph, f"is {colour}")))
+    heads = telling_heads(statements)
+    if not (every := [*heads["match"], *heads["mismatch"]]):
+        raise SystemExit("No head's attention tells true statements from false ones: the claim does not hold")
+    describe(study, tracer, task, statements, heads)
+
+    first = []
+    for title, edits in (
+        ("the colour's token feature", Statement.swapping_tokens),
+        ("the whole query", Statement.swapping_queries),
+    ):
+        sweeps = [
+            tracer.steer(s.graph, edits(s, every), heads=every, scales=[0, -2], controls=CONTROLS)
+            for s in statements[:4]
         ]
-        subject = ("wild", "banana")
-    answers = [
-        study.answer(own, [word], ["yes", "no"]) for own, word in zip(prompts, ["yes", "no"] * 2, strict=True)
-    ]
-    tracer = study.load(focus=prompts) if paper else study.load(tokens=40_000, k=8)
-    true, false, true_sum = (tracer.trace(prompts[i], target=answers[i]) for i in range(3))
-    if len(true.tokens) != len(false.tokens):
-        raise SystemExit("The two colours take different numbers of tokens: choose others in this script")
-    start, end, colour = (position_of(true, word) for word in (*subject, "yellow"))
-    operands = slice(position_of(true_sum, "1"), position_of(true_sum, "5") + 1)
-    shift = position_of(true_sum, "23") - colour
-
-    circuits, found = attribution.Circuits.load(study.model, tokenizer=study.tokenizer), []
-    runs, made = [tracer.run(true), tracer.run(false)], true.provenance
-    print("\nEvery head whose attention to the subject's words tells true from false")
-    print("head  query  key  if true, if false  QK positivity  to the operands if true, if false")
-    for head in (f"{layer}.{number}" for layer, number in product(range(made.n_layers), range(made.n_heads))):
-        patterns = [circuits.pattern(prompt, head) for prompt in prompts[:2]]
-        gaps = (patterns[0] - patterns[1])[:, start : end + 1]
-        query = int(gaps.sum(1).abs().argmax())
-        if gaps[query].sum().abs() >= DIFFERENCE:
-            key = start + int(gaps[query].abs().argmax())
-            facts = [own[query, start : end + 1].sum() for own in patterns]
-            sums = [circuits.pattern(prompt, head)[query + shift, operands].sum() for prompt in prompts[2:]]
-            positivity = circuits.qk(head, distance=query - key).positivity()
-            print(
-                f"{head:6}{query:5}{key:5}{facts[0]:9.2f}{facts[1]:10.2f}{positivity:+15.2f}{sums[0]:25.2f}{sums[1]:10.2f}"
-            )
-            found.append([run.qk(head, query, key) for run in runs])
-    if not (found := [pair for pair in found if swap(*pair)]):
-        raise SystemExit("No head tells the prompts apart by its query features: the claim does not hold")
-    for first, second in found:
-        show(*((true, first) if first.attention > second.attention else (false, second)))
-
-    edits = list({edit.node: edit for pair in found for edit in swap(*pair)}.values())
-    study.steer(
-        "Swapping the query features", true, edits, side="query", heads=[own.head for own, _ in found]
-    )
-    study.finish(true, found[0][0])
+        print_sweeps(f"Swapping {title} for the false statement's", sweeps)
+        first.append(sweeps[0])
+    study.save("features", statements[0].graph, first)
+    for claim in ("18+5=23", "18+6=23"):
+        answer = tracer.trace(yes_or_no(claim), max_nodes=20).predictions[0]
+        print(f"{claim}? {answer.token} {answer.probability:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,112 +1,129 @@
-"""Multiple choice: do "correct" keys attract and "wrong" ones inhibit, and do they move the answer?
+"""Multiple choice: which heads look at the right option, what marks it, and does the answer follow that?"""
 
-By default it trains a small model on sequences such as "q3 A a7 B a2 C a9 answer B", in which each question
-has one right answer. The letters come in any order, or the model learns to answer by position.
-"""
+from dataclasses import dataclass, replace
+from statistics import fmean
 
-import random
-from pathlib import Path
-from typing import Any
-
-from studies import Study, activation_size, at, position_of, show
-from toy_training import small_neox, trained
+from paper_prompts import LETTERS, QUESTIONS, Row, multiple_choice, multiple_choice_text
+from studies import position_of
+from task_studies import CONTROLS, TaskStudy, layer_of, learned, looking_at, mean_marginals, print_sweeps
 
 import attribution
+import graphs
 
-LETTERS, FACTS = "ABC", 16
-WORDS = [*(f"{kind}{i}" for kind in "qa" for i in range(FACTS)), *LETTERS, "answer"]
-PAPER = (
-    "Human: In what year did World War II end?\n\n(A) 1776\n\n(B) 1945\n\n(C) 1865\n\nAssistant: Answer: ("
-)
-# By --paper: the prompt; the texts that end A's option, precede B's and end B's; and the training.
-SETUPS: dict[bool, tuple[str, list[str], dict[str, Any]]] = {
-    True: (PAPER, ["1776\n\n", "(B)", "1945\n\n"], {"focus": PAPER}),
-    False: ("q3 A a7 B a3 C a9 answer", ["a7", "B", "a3"], {"tokens": 40_000, "k": 8}),
-}
+HEADS = 3
+FEATURES = 4  # for each head
+STEERED = 4  # prompts
+LEAST_ATTENTION = 0.3
 
 
-def question(generator: random.Random) -> list[str]:
-    options, right = generator.sample(range(FACTS), len(LETTERS)), generator.randrange(len(LETTERS))
-    letters = generator.sample(LETTERS, len(LETTERS))
-    listed = (
-        word for letter, option in zip(letters, options, strict=True) for word in (letter, f"a{option}")
+@dataclass(frozen=True)
+class Question:
+    graph: graphs.Graph
+    run: attribution.Run
+    ends: dict[str, int]  # by letter: the last token of its option
+    right: str
+    moved: str  # a wrong letter, which is right in the twin
+
+    @classmethod
+    def of(cls, tracer: attribution.Tracer, row: Row, options: list[str]) -> "Question":
+        prompt = str(row["prompt"])
+        graph = tracer.trace(prompt, target=str(row["target"]), max_nodes=200)
+        lines = {
+            letter: line
+            for letter in LETTERS
+            for option in options
+            if (line := f"({letter}) {option}") in prompt
+        }
+        ends = {letter: position_of(graph, line) for letter, line in lines.items()}
+        return cls(graph, tracer.run(graph.token_ids), ends, str(row["target"]), str(row["against"]))
+
+    def activation(self, head: str, unit: str, position: int) -> float:
+        keys = self.run.qk(head, -1, position).keys
+        return next((key.activation for key in keys if key.name == f"{unit}@{position}"), 0.0)
+
+    def place(self, head: str) -> int:
+        """0 if the head looks most at the right option's last token, and 1 if at the token after it."""
+        end = self.ends[self.right]
+        return int(self.run.qk(head, -1, end + 1).attention_row[end : end + 2].argmax())
+
+    def contrast(self, head: str) -> graphs.TermMatrix:
+        place = self.place(head)
+        return self.run.qk(head, -1, self.ends[self.right] + place, versus=self.ends[self.moved] + place)
+
+    def has(self, head: str, unit: str, letter: str) -> bool:
+        return any(self.activation(head, unit, self.ends[letter] + place) for place in (0, 1))
+
+
+def marks(tracer: attribution.Tracer, questions: list[Question], head: str) -> list[str]:
+    """Prints the key-side features that most set the right option above a wrong one, and returns them."""
+    matrices = [question.contrast(head) for question in questions]
+    marginals = mean_marginals(matrices, "key")
+    error = next(value for unit, value in marginals.items() if unit.endswith("error"))
+    gap = fmean(matrix.gap or 0.0 for matrix in matrices)
+    print(
+        f"\n{head} scores the right option {gap:+.1f} above a wrong one; the key's error gives {error:+.1f}"
     )
-    return [f"q{options[right]}", *listed, "answer", letters[right]]
-
-
-def generality(tracer: attribution.Tracer, names: list[str]) -> None:
-    """A feature for "correct" is on the right option of any question, and on no wrong one."""
-    generator, shares = random.Random(1), {name: [0.0, 0.0] for name in names}
-    for words in (question(generator) for _ in range(100)):
-        run = tracer.run(" ".join(words[:-1]))
-        for name in names:
-            for i, letter in enumerate(words[1:-2:2]):
-                is_wrong = letter != words[-1]
-                shares[name][is_wrong] += (activation_size(run, name, 3 + 2 * i) > 0) / (
-                    200 if is_wrong else 100
-                )
-    for name, (right, wrong) in shares.items():
-        print(
-            f"  over 100 questions, {name.partition('@')[0]} is on {right:.0%} of right options and "
-            f"{wrong:.0%} of wrong ones"
+    units = learned(marginals)[:FEATURES]
+    for unit in units:
+        right = sum(question.has(head, unit, question.right) for question in questions)
+        wrong = sum(q.has(head, unit, letter) for q in questions for letter in LETTERS if letter != q.right)
+        counts = (
+            f"on {right} of {len(questions)} right options and {wrong} of {2 * len(questions)} wrong ones"
         )
+        print(f"  key   {marginals[unit]:+.2f} {unit} {tracer.features.get(unit).label}; {counts}")
+    for unit, value in list(mean_marginals(matrices, "query").items())[:3]:
+        print(f"  query {value:+.2f} {unit} {tracer.features.get(unit).label if ':f' in unit else ''}")
+    return units
 
 
-def toy() -> Path:
-    return trained("multiple-choice-model", small_neox(WORDS, 10), WORDS, question, 2500, rate=3e-3)
+def exchanging(question: Question, units: dict[str, list[str]], keys_only: bool) -> list[attribution.Edit]:
+    """Gives the right option the wrong one's activations of each head's features, and the other way round.
+
+    That is done in those heads' keys alone, or in the stream, where all that comes later reads it.
+    """
+    edits = {}
+    ends = question.ends[question.right], question.ends[question.moved]
+    for head, unit, place in ((h, unit, place) for h in units for unit in units[h] for place in (0, 1)):
+        activations = [question.activation(head, unit, end + place) for end in ends]
+        readers = [other for other in units if layer_of(other) == layer_of(head)]
+        for end, value in zip(ends, reversed(activations), strict=True) if any(activations) else ():
+            name = f"{unit}@{end + place}"
+            edit = attribution.Edit(name, "set", value)
+            edits[name] = replace(edit, side="key", heads=readers) if keys_only else edit
+    return list(edits.values())
 
 
 def main() -> None:
-    study = Study("multiple-choice", __doc__, toy)
-    prompt, marks, training = SETUPS[study.options.paper]
-    answer = study.answer(prompt, ["B"], among=list(LETTERS))
-    first, second = marks[0].strip(), marks[2].strip()  # exchanged, since a model may always say B
-    study.answer(
-        second.join(own.replace(second, first) for own in prompt.split(first)), ["A"], among=list(LETTERS)
-    )
-    tracer = study.load(**training)
-    graph = tracer.trace(prompt, target=answer)
-    run, (a_end, b_start, b_end) = tracer.run(graph), (position_of(graph, mark) for mark in marks)
-    last = len(graph.tokens) - 1
-    looks = [own for own in graph.loadings() if own.query == last and b_start < own.key <= b_end]
-    if not looks:
-        raise SystemExit("No edge leads from the right option to the answer: the claim does not hold")
-    right, wrong = looks[0].key, looks[0].key - b_end + a_end
-    heads = [
-        own.head for own in tracer.together(graph, query=-1, key=right, top=4).heads if own.attention > 0.3
+    study = TaskStudy("multiple-choice", __doc__)
+    rows = multiple_choice()
+    task = study.task(study.tracer(), "task", rows, leading=10)
+    heads = looking_at(task, ["option", "option+1"], LEAST_ATTENTION)[:HEADS]
+    print(f"To the right option: {heads}. To its letter: {looking_at(task, ['letter'], LEAST_ATTENTION)}")
+    if not heads:
+        raise SystemExit("No leading head looks at the right option: the claim does not hold")
+
+    tracer = study.with_dictionaries(heads, multiple_choice_text(), 192)
+    questions = [
+        Question.of(tracer, row, options) for row, (_, *options) in zip(rows, QUESTIONS, strict=True)
     ]
-    attracting, inhibiting = dict[str, float](), dict[str, float]()
-    for head in heads:
-        show(graph, matrix := run.qk(head, -1, right, versus=wrong))
-        for own in matrix.terms(marginal="key", features_only=True):
-            if (
-                own.key
-                and own.key.kind == "feature"
-                and own.value > 0.1 * (matrix.gap or 0)
-                and own.held_by != "both"
-            ):
-                (attracting if own.held_by == "key" else inhibiting)[own.key.name] = own.key.activation
-                kind = "attracts to the right option" if own.held_by == "key" else "inhibits the wrong option"
-                print(f"    {own.key.name} {kind} by {own.value:.1f}")
-    if not attracting:
-        raise SystemExit("No feature of the right option draws a head there: the claim does not hold")
-    if not study.options.paper:
-        generality(tracer, [*attracting, *inhibiting])
-
-    def moved(features: dict[str, float], to: int) -> list[attribution.Edit]:
-        return [attribution.Edit(at(name, to), "set", value) for name, value in features.items()]
-
-    steering = {"side": "key", "heads": heads}
-    study.steer("Taking the attracting features off B", graph, list(attracting), **steering)
-    study.steer("Moving them to A", graph, [*attracting, *moved(attracting, wrong)], **steering)
-    if inhibiting:
-        study.steer(
-            "Moving the inhibiting features from A to B",
-            graph,
-            [*inhibiting, *moved(inhibiting, right)],
-            **steering,
+    units = {head: marks(tracer, questions, head) for head in heads}
+    steered = questions[:STEERED]
+    options = ", ".join(question.moved for question in steered)
+    for keys_only in (True, False):
+        sweeps = [
+            tracer.steer(
+                question.graph,
+                exchanging(question, units, keys_only),
+                heads=heads,
+                scales=[0, -2],
+                controls=CONTROLS,
+            )
+            for question in steered
+        ]
+        print_sweeps(
+            f"Exchanging them with option {options} in the {'keys' if keys_only else 'stream'}", sweeps
         )
-    study.finish(graph, run.qk(heads[0], -1, right, versus=wrong))
+    study.save("features", questions[0].graph, sweeps[:1])
 
 
 if __name__ == "__main__":

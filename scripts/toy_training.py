@@ -10,7 +10,7 @@ import torch
 from platformdirs import user_cache_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import trange
-from transformers import AutoModelForCausalLM, GPTNeoXConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 HOME = user_cache_path("qktrace") / "studies"
 BOS = "<s>"
@@ -24,15 +24,6 @@ def tokenizer_of(words: Sequence[str]) -> PreTrainedTokenizerFast:
     inner = Tokenizer(models.WordLevel({token: i for i, token in enumerate(vocabulary)}, unk_token=BOS))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token=BOS)
-
-
-def small_neox(words: Sequence[str], context: int) -> GPTNeoXConfig:
-    """Three blocks of four heads, with MLPs."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
-    ends = {"bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": context}
-    return GPTNeoXConfig(
-        vocab_size=len(words) + 1, use_parallel_residual=False, rotary_pct=0.5, **sizes, **ends
-    )
 
 
 def trained(

@@ -12,7 +12,7 @@ import attribution
 from dictionaries import kept
 from dictionaries.corpus.cache import write_shard
 
-pytest_plugins = ["browsing", "coded", "commands"]
+pytest_plugins = ["browsing", "coded", "commands", "hub"]
 
 
 @dataclass

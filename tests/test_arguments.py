@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import graphs
 from attribution import Edit, Tracer, limits
 from attribution.cli import main
+from attribution.live import LiveEngine
 from attribution.models.vocabulary import Vocabulary
+from graphs.server.app import Tracing
 
 
 def test_a_prompt_may_be_held_in_any_of_the_usual_ways(gpt2):
@@ -192,3 +194,15 @@ def test_running_out_of_memory_is_a_message(gpt2, tmp_path, monkeypatch):
         main, ["trace", "a", "--model", str(gpt2.model), "--out", str(tmp_path / "g.h5")]
     )
     assert result.exit_code == 2 and "--dtype bfloat16" in result.output
+
+
+def test_running_out_of_memory_has_a_remedy_in_python_and_on_the_page(gpt2, monkeypatch):
+    def full(*given, **named):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("attribution.tracing.memory.plan", full)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        gpt2.tracer.trace("a")
+    assert ["--dtype bfloat16" in note for note in caught.value.__notes__] == [True]
+    with pytest.raises(ValueError, match="Try a shorter prompt"):
+        LiveEngine(gpt2.tracer).trace(Tracing(prompt="a"))

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import os
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import jsonschema
 import networkx
 import pytest
 import tiny
+from test_neuronpedia import unpaired
 
 import graphs
 from attribution import AttentionScore
@@ -57,9 +57,8 @@ def test_neuronpedias_own_rules_hold(graph, tmp_path):
         re.sub(r"L(\d+):f(\d+)@", r"\1_\2_", own.name): own for own in graph.nodes() if own.kind == "feature"
     }
     for name, own in names.items():
-        diagonal = (math.isqrt(8 * nodes[name]["feature"] + 1) - 1) // 2  # the inverse of Cantor's pairing
-        index = nodes[name]["feature"] - diagonal * (diagonal + 1) // 2
-        assert f"L{diagonal - index}:f{index}@{nodes[name]['ctx_idx']}" == own.name
+        block, index = unpaired(nodes[name]["feature"])
+        assert f"L{block + 1}:f{index}@{nodes[name]['ctx_idx']}" == own.name
     shares = [
         nodes[name]["influence"]
         for name in sorted(names, key=lambda name: -names[name].influence)

@@ -12,6 +12,7 @@ from comparing import assert_same_graph
 
 from attribution import Tracer
 from attribution.engine import block_edges, gradients
+from attribution.models import devices, loading
 from attribution.models.sublayers import tiles
 from attribution.tracing import memory
 
@@ -75,7 +76,7 @@ def test_a_prompt_or_a_matrix_that_cannot_fit_is_refused(gpt2, monkeypatch):
     with pytest.raises(ValueError, match=r"a prompt of 2\d tokens would need about .* shorten it"):
         limited(gpt2, 1e-5).run(PROMPT)
     base = gpt2.tracer._budget(gpt2.tracer.run(PROMPT).token_ids).base
-    monkeypatch.setattr(memory, "_free_bytes", lambda device: base + 1000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: base + 1000)
     with pytest.raises(ValueError, match=r"a matrix of .* of memory is free"):
         gpt2.tracer.run(PROMPT).edges(1)
     with pytest.raises(ValueError, match="positive number"):
@@ -86,6 +87,36 @@ def test_a_prompt_or_a_matrix_that_cannot_fit_is_refused(gpt2, monkeypatch):
 def test_free_memory_is_within_a_containers_limit_and_shared_among_ranks(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("9000000\n")
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 7000000\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert memory._free_bytes(torch.device("cpu")) == 4_000_000
+    assert devices.free_bytes(torch.device("cpu")) == 4_000_000
+
+
+def test_on_a_device_of_its_own_the_edges_are_set_against_the_hosts_memory(gpt2, monkeypatch):
+    """The device has little more than the prompt takes, which would not hold the edges too."""
+    budget = gpt2.tracer._budget(gpt2.tracer.run(PROMPT).token_ids)
+    whole = gpt2.tracer.trace(PROMPT, max_nodes=None).info().edges
+
+    def traced(host):
+        small = replace(budget, total=budget.base + 500_000, host=host)
+        monkeypatch.setattr(memory, "plan", lambda *given: small)
+        return gpt2.tracer.trace(PROMPT, max_nodes=None)
+
+    assert traced(host=10**10).info().edges == whole
+    with pytest.raises(ValueError, match=r"edges would need about .* of memory is free"):
+        traced(host=None)
+    with pytest.raises(ValueError, match=r"edges would need about .* of the host's memory, .*max_nodes"):
+        traced(host=500_000)
+
+
+def test_under_torchrun_each_process_loads_onto_its_own_gpu(gpt2, monkeypatch):
+    asked = []
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(loading, "choose_device", lambda device: asked.append(device) or torch.device("cpu"))
+    Tracer.load(model=gpt2.model)
+    Tracer.load(model=gpt2.model, device="cuda")
+    Tracer.load(model=gpt2.model, device="cpu")
+    assert list(map(str, asked)) == ["cuda:3", "cuda:3", "cpu"]

@@ -115,7 +115,8 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
     monkeypatch.setattr(sources, "snapshot_download", snapshot)
     monkeypatch.setattr(circuit_tracer, "hf_hub_download", one_file)
     tracer = load("lab/sets/small@v1", gpt2)
-    assert asked == [("lab/sets", "v1", True), *[("lab/weights", "v2", True)] * tiny.N_LAYERS]
+    # The configs come first, and then the rest.
+    assert asked == [*[("lab/sets", "v1", True)] * 2, *[("lab/weights", "v2", True)] * tiny.N_LAYERS]
     assert tracer.dictionaries.source == "lab/sets/small@v1"
     assert_as_defined(tracer, gpt2, plains)
     with pytest.raises(FileNotFoundError, match="the hub has no dictionaries under that name"):

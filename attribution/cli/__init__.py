@@ -23,19 +23,8 @@ from attribution.cli.commands import (
     viewing,
 )
 from attribution.cli.groups import Listing
+from attribution.shortage import REMEDY, is_out_of_memory
 from graphs.schema.tokens import printable
-
-_OUT_OF_MEMORY = (
-    "the device ran out of memory: free some, or use --dtype bfloat16, a smaller --memory-gb or --max-nodes, "
-    "--device-map auto or --device cpu"
-)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """torch raises a RuntimeError for it, in other words on each device."""
-    return isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    )
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
@@ -55,9 +44,9 @@ class _Commands(Listing):
                 click.echo(f"error: {printable(str(error))}", err=True)
                 ctx.exit(2)
             except (MemoryError, RuntimeError) as error:
-                if ctx.params["debug"] or not _is_out_of_memory(error):
+                if ctx.params["debug"] or not is_out_of_memory(error):
                     raise
-                click.echo(f"error: {_OUT_OF_MEMORY}", err=True)
+                click.echo(f"error: {REMEDY}", err=True)
                 ctx.exit(2)
 
 

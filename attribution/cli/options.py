@@ -37,7 +37,12 @@ dtype = click.option(
     "--dtype",
     type=click.Choice(DTYPES),
     default="float32",
-    help="Of the weights. Halves are upcast a layer at a time.",
+    help="Of the weights. The engine works in float32 on half-precision ones.",
+)
+dictionaries_dtype = click.option(
+    "--dictionaries-dtype",
+    type=click.Choice(DTYPES),
+    help="What published dictionaries are held in.  [default: --dtype]",
 )
 token_features = click.option(
     "--token-features",
@@ -122,6 +127,7 @@ sources = together(
         help="SAEs or transcoders: a folder, a sae_lens release or a Hugging Face repository, or several "
         "joined by +. Without any, the nodes are the model's heads and neurons.",
     ),
+    dictionaries_dtype,
     token_features,
     other_weights,
 )
@@ -140,15 +146,6 @@ def tokens_of(given: Sequence[str]) -> Any:
 def check_sources(given: dict[str, Any]) -> None:
     if given["model"] is None and given["dictionaries"] is None:
         raise click.UsageError("give a --model such as distilbert/distilgpt2, or --dictionaries, or both")
-
-
-def tracer_for_share(loading: dict[str, Any]) -> "attribution.Tracer":
-    """For a command whose prompts torchrun's processes share. Each takes its own device."""
-    from dictionaries.team import local_device
-
-    if loading["device_map"] is None:
-        loading["device"] = local_device(loading["device"])
-    return attribution.Tracer.load(**loading)
 
 
 def is_leader() -> bool:

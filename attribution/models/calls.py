@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from attribution.arguments import scalar
+from attribution.shortage import noting_remedy
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -14,7 +15,7 @@ def uses_model(method: Method) -> Method:
 
     @wraps(method)
     def call(self: Any, *given: Any, **named: Any) -> Any:
-        with self._model.watch.turn():
+        with self._model.watch.turn(), noting_remedy():
             return method(self, *map(scalar, given), **{name: scalar(value) for name, value in named.items()})
 
     return cast(Method, call)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
@@ -25,6 +25,7 @@ from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 from attribution.models.watch import Watch
+from dictionaries.team import local_device
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
@@ -62,7 +63,7 @@ def load_model(
         raise ValueError(f"both the device {device} and a device map are given: leave one out")
     if isinstance(source, str | os.PathLike):
         name = _absolute_if_folder(os.fspath(source))
-        chosen = choose_device(device)
+        chosen = choose_device(device if device_map is not None else local_device(device))
         given = _read(name, choose_dtype(dtype, chosen), device_map)
         given = given.to(chosen) if device_map is None else given
     else:
@@ -145,7 +146,18 @@ def _check_family(name: str, family: str) -> None:
         )
 
 
-def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
+def outline(source: ModelSource) -> PreTrainedModel:
+    """The model with no weights, from its config alone. A gated or an unsupported one is refused."""
+    if not isinstance(source, str | os.PathLike):
+        _check_object(uncompiled(source), None, None, None)
+        return uncompiled(source)
+    _check_name(name := _absolute_if_folder(os.fspath(source)))
+    with _explained(name), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+
+
+def _check_name(name: str) -> None:
+    """Refuses all that can be refused before any weights are downloaded."""
     is_folder = Path(name).is_dir()
     if not is_folder and (Path(name).is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
         raise FileNotFoundError(
@@ -160,14 +172,18 @@ def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedMod
         config, _ = PreTrainedConfig.get_config_dict(name)
         if "model_type" not in config:
             raise ValueError("it has no config.json that names a model_type")
-    _check_family(name, config["model_type"])  # before any weights are downloaded
+    _check_family(name, config["model_type"])
     _check_not_quantised(name, config.get("quantization_config"))
+
+
+def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
+    _check_name(name)
     with _explained(name):
         module, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             device_map=device_map,
-            use_safetensors=None if is_folder else True,  # a folder may have only .bin files
+            use_safetensors=None if Path(name).is_dir() else True,  # a folder may have only .bin files
             weights_only=True,
             output_loading_info=True,
         )

@@ -196,7 +196,7 @@ class _Expansion:
             [data.nodes, component_nodes(state, self._target.gradients, components_in(state, new, depth))]
         )
         most = len(data.edges) + 2 * len(new) * len(nodes)
-        state.make_room(
+        state.make_room_on_host(
             edge_bytes(state.model, most), f"a graph of up to {most:,} edges", "lower top (--top)"
         )
 

@@ -4,15 +4,13 @@ The model's and the dictionaries' weights are already loaded, and are not counte
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
+from attribution.models.devices import free_bytes
 from attribution.models.model import Model
 from dictionaries.attached import Attached
 from dictionaries.manifest import TOKEN_DIRECTIONS
@@ -30,7 +28,6 @@ _CODED_COPIES = 3  # of a sublayer's active decoder rows
 _TASK_TOKENS = 512  # in a batch. On a CPU more are no faster
 _TASK_BYTES = 2**31  # of a batch on a CPU. A model that fills them is at full speed on fewer tokens
 _TASK_READINGS = 250  # vectors at a position, while the routes into the leading heads are followed
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _gigabytes(n_bytes: float) -> str:
@@ -46,6 +43,7 @@ class Budget:
     base: int  # the residuals, their components and gradients, and the work on one block
     passes: int  # every block's pass and neuron gradient. If these do not fit, each is worked out when needed
     most_chunk: int
+    host: int | None = None  # what the host has free, if the model is on a device with memory of its own
 
     @property
     def chunk(self) -> int:
@@ -62,6 +60,16 @@ class Budget:
                 limit = f"the budget is {_gigabytes(self.total)}: {remedy}, or raise memory_gb (--memory-gb)"
             raise ValueError(f"{what} would need about {_gigabytes(self._with(n_bytes))}, and {limit}")
 
+    def require_of_host(self, n_bytes: float, what: str, remedy: str) -> None:
+        """For a graph's tables, which are in the host's memory wherever the model is."""
+        if self.host is None:
+            self.require(n_bytes, what, remedy)
+        elif n_bytes > self.host:
+            raise ValueError(
+                f"{what} would need about {_gigabytes(n_bytes)} of the host's memory, which has "
+                f"{_gigabytes(self.host)} free: {remedy}"
+            )
+
     def with_twin(self) -> "Budget":
         """The twin takes as much again, and so do their differences and the passes in between."""
         budget = replace(self, base=3 * self.base, passes=3 * self.passes)
@@ -75,29 +83,6 @@ class Budget:
 def check_memory_gb(memory_gb: float | None) -> None:
     if memory_gb is not None and not 0 < memory_gb < math.inf:
         raise ValueError(f"memory_gb is {memory_gb}: give a positive number of gigabytes")
-
-
-def _container_headroom() -> float:
-    """Under a cgroup's limit, psutil still reports the host's memory. File caches can be given up."""
-    try:
-        own_group = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-        groups = (_CGROUPS / part / "memory.max" for part in (Path(own_group), *Path(own_group).parents))
-        limited = [path for path in groups if path.exists() and path.read_text().strip() != "max"]
-        used = (path.with_name("memory.stat").read_text().split() for path in limited)
-        return min(
-            int(path.read_text()) - int(stat[stat.index("anon") + 1])
-            for path, stat in zip(limited, used, strict=True)
-        )
-    except (OSError, ValueError):  # another system, or no limit
-        return math.inf
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        free = min(psutil.virtual_memory().available, _container_headroom())
-        return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _born(dictionaries: Attached, n_layers: int) -> list[float]:
@@ -145,8 +130,9 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
         vectors: list[float] = [n] * (2 * model.n_layers + 1)
         n_components = sum(vectors)
         for coder in dictionaries.coders if dictionaries else ():
-            vectors[coder.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * _USUAL_L0, coder.features.width)
-            n_components += n * _USUAL_L0
+            l0 = dictionaries.l0.get(coder.sublayer.depth, _USUAL_L0) if dictionaries else 0
+            vectors[coder.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * l0, coder.features.width)
+            n_components += n * l0
     else:
         vectors, n_components = _feature_tables(model, dictionaries, n)
     residuals_and_gradients = n * (model.n_layers + 1 + 2 * len(vectors))
@@ -154,11 +140,12 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
     sources = 3 * max(vectors) * max(model.d_model, d_heads)
     base = model.dtype.itemsize * (held + sizes.kept + max(sizes.backward, sources))
     budget = Budget(
-        total=_free_bytes(model.device) if memory_gb is None else int(memory_gb * 1e9),
+        total=free_bytes(model.device) if memory_gb is None else int(memory_gb * 1e9),
         given=memory_gb is not None,
         base=int(base + 2 * blocks.copied_bytes + _COMPONENT_BYTES * n_components),
         passes=model.dtype.itemsize * (sizes.kept + n * model.n_neurons) * model.n_layers,
         most_chunk=int(_MOST_CHUNK_BYTES * max(1, model.d_model / _NARROW)),
+        host=free_bytes(torch.device("cpu")) if model.device.type == "cuda" else None,
     )
     budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
     return budget

@@ -50,6 +50,12 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             f"the graph was traced with {had}, and here there are {has}, so the components are others: use "
             "the graph's own, or trace the prompt again"
         )
+    if dictionaries is not None and made.dictionaries_dtype != dictionaries.dtype:
+        raise ValueError(
+            f"the graph's dictionaries were held in {made.dictionaries_dtype}, and these are in "
+            f"{dictionaries.dtype}, so other features may be active: load them as they were "
+            "(dictionaries_dtype), or trace the prompt again"
+        )
     if made.token_features != ("" if dictionaries is None else dictionaries.token_features):
         had, remedy = ("with", "ask for them") if made.token_features else ("without", "leave them out")
         raise ValueError(

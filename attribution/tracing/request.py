@@ -64,9 +64,10 @@ class TraceRequest:
         asked = self.token_ids, outputs, self.against, self.direction.tolist(), self.reading, self.max_nodes
         tools = model.fingerprint, str(model.module.dtype), fingerprint_of(dictionaries)
         fitted = ["fitted"] if dictionaries is not None and dictionaries.token_features == "fitted" else []
+        rounded = [dictionaries.dtype] if dictionaries is not None and dictionaries.dtype != "float32" else []
         metric = [] if self.metric is None else [self.metric.metric]
         twin = [(self.counterfactual, self.steps)] if self.counterfactual else []
-        text = repr((asked, tools, *fitted, *self.weights, *metric, *twin))
+        text = repr((asked, tools, *fitted, *rounded, *self.weights, *metric, *twin))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @property

@@ -130,3 +130,10 @@ class PromptState:
         self.budget.require(n_bytes, what, remedy)
         if not self.budget.fits(n_bytes + self.budget.passes):
             self.forward.release()
+
+    def make_room_on_host(self, n_bytes: float, what: str, remedy: str) -> None:
+        """The same for a result that is copied to the host piece by piece."""
+        if self.budget.host is None:
+            self.make_room(n_bytes, what, remedy)
+        else:
+            self.budget.require_of_host(n_bytes, what, remedy)

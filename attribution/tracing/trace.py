@@ -31,7 +31,7 @@ def check_size(
     n_edges = memory.expected_edges(
         model, dictionaries, len(request.token_ids), request.outputs, request.max_nodes
     )
-    budget.require(
+    budget.require_of_host(
         memory.edge_bytes(model, n_edges), f"a graph of about {n_edges:,.0f} edges", assembly.FEWER_NODES
     )
 
@@ -165,6 +165,8 @@ def _provenance(
         target_weights=list(request.weights),
         attention_effect=float(target.gradients.attention_effect),
         metric=request.metric.metric if request.metric else None,
+        dictionaries_dtype="float32" if dictionaries is None else dictionaries.dtype,
+        neuronpedia={} if dictionaries is None else dict(dictionaries.features.neuronpedia),
         **_against_twin(state, request, target),
         **vars(suitability),
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dictionaries.corpus.text_files import read_at_most
-from dictionaries.features.store import feature_name, letter_of, parse_feature
+from dictionaries.features.neuronpedia import SOURCE, Sources, batches_in
+from dictionaries.features.store import FeatureStore, feature_name, letter_of, parse_feature
 from dictionaries.tables import MEGABYTES, Row, column_name, read_table
 
 # The names of columns, as regular expressions.
@@ -26,23 +27,34 @@ _RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
-def read_labels(path: Path, letters: Sequence[str] = ()) -> dict[str, str]:
-    """An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept.
+def read_labels(path: Path, store: FeatureStore) -> dict[str, str]:
+    """The labels in a file, or in a folder of Neuronpedia's batches, by the names of the store's features.
 
-    `letters` are those of the features' names, if the dictionaries are of sublayers.
+    An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept.
     """
     labels: dict[str, dict[str, None]] = {}
-    for row in _rows(path):
-        try:
-            if row.problem is not None:
-                raise ValueError(row.problem)
-            if label := _label(row):
-                labels.setdefault(_of_sublayer(row, letters) if letters else _feature(row), {})[label] = None
-        except ValueError as error:
-            raise ValueError(f"{path}, {row.unit} {row.number}: {error}") from None
+    sources = Sources(store)
+    for file in batches_in(path) if path.is_dir() else [path]:
+        for row in _rows(file):
+            try:
+                if row.problem is not None:
+                    raise ValueError(row.problem)
+                if (label := _label(row)) and (name := _name(row, list(store.parts), sources)):
+                    labels.setdefault(name, {})[label] = None
+            except ValueError as error:
+                raise ValueError(f"{file}, {row.unit} {row.number}: {error}") from None
+    sources.report(path, len(labels))
     if not labels:
         raise ValueError(f"{path} has no labels: {_SHAPE}")
     return {feature: "; ".join(texts) for feature, texts in labels.items()}
+
+
+def _name(row: Row, letters: Sequence[str], sources: Sources) -> str | None:
+    """`letters` are those of the features' names, if the dictionaries are of sublayers."""
+    if SOURCE.fullmatch(source := str(row.get("layer")).strip()):
+        start = sources.start(str(row.get("model_?id") or "").strip(), source)
+        return start and f"{start}{_number(row.get(_FEATURE if row.filled(_FEATURE) else 'index'))}"
+    return _of_sublayer(row, letters) if letters else _feature(row)
 
 
 def _rows(path: Path) -> Iterator[Row]:
@@ -130,11 +142,6 @@ def _numbered(row: Row) -> str:
             )
     if (layer := row.get("layer")) is None or _NAME.match(value):
         return _checked_name(value)
-    if re.fullmatch(r"\d+-[a-z].*", str(layer)):
-        raise ValueError(
-            f"the layer {layer!r} is one of Neuronpedia's, whose number need not be qktrace's: write the "
-            "layer whose input the SAE reads, which for resid_post is one more"
-        )
     return feature_name(_layer(row, _number(layer)), _number(value))
 
 

@@ -34,6 +34,7 @@ _NOUNS = {
 }
 
 CLASSES_FOLDER = "classes"
+_SUBLAYERS_FOLDER = "sublayers"
 CLASS_LAYER = 1  # a class is the same in every layer, and is stored under this one
 # What an automatic label claims. The numbers are part of the format. The first is for one that has no test.
 LABEL_KINDS = (
@@ -76,6 +77,7 @@ class FeatureStore:
     letter: str = "f"  # of their names: `n` for a model's neurons
     check_owner: Callable[[], None] = _unowned  # refuses a folder that now has other dictionaries
     parts: Mapping[str, "FeatureStore"] = field(default_factory=dict)  # of sublayers' features, by letter
+    neuronpedia: Mapping[str, str] = field(default_factory=dict)  # its ids, by starts of names such as `L5:f`
 
     @property
     def described(self) -> bool:
@@ -199,7 +201,7 @@ def sublayer_store(
 ) -> FeatureStore:
     """It has no features of its own. Its parts have those of attention and of the MLPs, by block."""
     parts = {
-        letter: FeatureStore(home / "sublayers" / kind, by_block, required, letter, check_owner)
+        letter: FeatureStore(home / _SUBLAYERS_FOLDER / kind, by_block, required, letter, check_owner)
         for kind, letter in LETTERS.items()
         if (by_block := {sub.block: width for sub, width in widths.items() if sub.kind == kind})
     }
@@ -209,6 +211,15 @@ def sublayer_store(
 def data_folder(kind: str, fingerprint: str) -> Path:
     """Where the examples and labels go of what has no folder of ours: published SAEs, and neurons."""
     return user_data_path("qktrace") / kind / fingerprint
+
+
+def published_store(fingerprint: str, widths: Mapping[int, int], letter: str = "f") -> FeatureStore:
+    """That of published SAEs of the residual stream, or with another letter, of one kind of sublayer."""
+    home = data_folder("published", fingerprint)
+    if letter == "f":
+        return FeatureStore(home, widths, required=False)
+    kind = next(kind for kind in LETTERS if LETTERS[kind] == letter)
+    return FeatureStore(home / _SUBLAYERS_FOLDER / kind, widths, False, letter)
 
 
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:

@@ -22,12 +22,12 @@ from torch import Tensor
 
 from dictionaries.coders import Coder
 from dictionaries.folder import UNREADABLE
+from dictionaries.products import times
 from dictionaries.published.sites import fit_together, site_of
 
 CONFIG = "config.yaml"
 FILES = (CONFIG, "layer_*.safetensors", "W_enc_*.safetensors", "W_dec_*.safetensors")
 
-_CAST_ROWS = 4096  # of an encoder at a time
 _HASHED_ROWS = 64
 
 
@@ -67,9 +67,7 @@ class MappedLayer:
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         """circuit-tracer's TopK has no ReLU, so a feature among the top k may be negative."""
-        pre = torch.cat(
-            [x @ rows.to(x).T for rows in self.encoders.split(_CAST_ROWS)], dim=1
-        ) + self.b_enc.to(x)
+        pre = times(x, self.encoders.T) + self.b_enc.to(x)
         if self.k is None:
             return pre * (pre > (0 if self.threshold is None else self.threshold.to(x)))
         top, features = pre.topk(self.k, sorted=False)
@@ -113,7 +111,7 @@ class MappedCoder:
 
 
 def read_set(folder: Path) -> list[MappedCoder]:
-    config = _read_config(folder / CONFIG)
+    config = read_config(folder / CONFIG)
     is_cross_layer = config.model_kind == "cross_layer_transcoder"
     if config.transcoders is None:
         stem = "W_enc" if is_cross_layer else "layer"
@@ -146,7 +144,7 @@ def read_set(folder: Path) -> list[MappedCoder]:
     return found
 
 
-def _read_config(path: Path) -> _Config:
+def read_config(path: Path) -> _Config:
     """Its `k` is left only if the activation is TopK."""
     try:
         config = _Config.model_validate(yaml.safe_load(path.read_bytes()))

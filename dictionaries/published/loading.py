@@ -1,29 +1,42 @@
-"""Published SAEs from a sae_lens release, a folder or objects, each checked and given its layer."""
+"""Published SAEs from a folder or objects, each checked and given its layer."""
 
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from sae_lens import SAE, TrainingSAE, Transcoder
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
-from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
 from dictionaries.coders import summed
 from dictionaries.decomposition import encode
 from dictionaries.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
-from dictionaries.published import sparsify
+from dictionaries.kept import cache_path, keep, read_kept
+from dictionaries.published import gemma_scope, sparsify
+from dictionaries.published.plans import matches
 from dictionaries.published.sites import input_of, is_centred, layer_of
-from dictionaries.sae_layers import SaeLayer
+from dictionaries.sae_layers import SaeLayer, keep_matrices_in
 
-Named = tuple[str, SAE]
+
+@dataclass(frozen=True)
+class Named:
+    """An SAE whose decoder has been checked. Its matrices may have been rounded to half precision."""
+
+    name: str
+    sae: SAE
+    original: Callable[[], SAE] | None = None  # reads it again in float32
+    copy: Path | None = None  # where a converted copy of it would be kept, which is named after its download
+
+    def in_float32(self) -> SAE:
+        return self.sae if self.original is None or self.sae.W_dec.dtype == torch.float32 else self.original()
+
 
 _COMPUTES = (
     "architecture",
@@ -35,55 +48,16 @@ _COMPUTES = (
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """sae_lens warns that an SAE's model must be loaded with options. `is_centred` applies them."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")
         yield
 
 
-def is_release(name: str) -> bool:
-    return name.partition(":")[0] in get_pretrained_saes_directory()
-
-
-def similar_releases(name: str) -> list[str]:
-    return get_close_matches(name.partition(":")[0], get_pretrained_saes_directory(), cutoff=0.75)
-
-
-def _matches(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern or "*") for pattern in patterns.split(","))
-
-
-def from_release(name: str) -> Iterator[Named]:
-    """`RELEASE`, or `RELEASE:PATTERN,...` for those of its SAEs whose ids match a shell pattern."""
-    release, _, patterns = name.partition(":")
-    listed = get_pretrained_saes_directory()[release]
-    if listed.conversion_func == "mntss_clt_layer_transcoder":
-        raise ValueError(
-            f"{release} sums each cross-layer feature's decoders, and so predicts no one MLP: give the "
-            f"cross-layer transcoder itself, {listed.repo_id}"
-        )
-    ids = [i for i in listed.saes_map if _matches(i, patterns)]
-    if not ids:
-        raise ValueError(
-            f"no SAE of {release} has an id like {patterns}: its ids are like {next(iter(listed.saes_map))}"
-        )
-    for sae_id in ids:
-        try:
-            with _quietly():
-                sae = SAE.from_pretrained(release, sae_id)
-        except Exception as error:  # each release has a loader of its own, and the hub has its errors
-            raise ValueError(
-                f"cannot load {sae_id} of {release}: check that this machine can reach {listed.repo_id} on "
-                f"Hugging Face, or give a folder with the SAEs. The reason: {' '.join(str(error).split())}"
-            ) from error
-        sae.cfg.metadata.l0 = sae.cfg.metadata.l0 or listed.expected_l0[sae_id] or None
-        yield f"{release}:{sae_id}", sae
-
-
-def from_folder(folder: Path, patterns: str) -> Iterator[Named]:
+def from_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[Named]:
     """Every SAE in the folder or below it, or those whose subfolders match one of the shell patterns."""
-    files = [file for name in (SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS) for file in sorted(folder.rglob(name))]
+    files = [file for name in _READERS for file in sorted(folder.rglob(name))]
     # Read as published SAEs, they would lose their labels and hide their focus.
     if ours := sorted(folder.rglob(TEXT_FILE)):
         raise ValueError(
@@ -91,26 +65,30 @@ def from_folder(folder: Path, patterns: str) -> Iterator[Named]:
         )
     if not files:
         raise FileNotFoundError(
-            f"{folder} has no manifest.json, and no SAE that sae_lens or sparsify saved, nor "
+            f"{folder} has no manifest.json, and no SAE of sae_lens's, sparsify's or Gemma Scope's, nor "
             "circuit-tracer's config.yaml: give a folder with those, or one that `qktrace train` wrote"
         )
-    names = {file: file.parent.relative_to(folder).as_posix() for file in files}
-    chosen = [file for file in files if _matches(names[file], patterns)]
-    if not chosen:
-        raise ValueError(f"no SAE in {folder} has a name like {patterns}: they are like {names[files[0]]}")
-    for file in chosen:
-        try:
-            read = sparsify.read_sparsify if file.name == sparsify.WEIGHTS else _read_sae_lens
-            yield str(file.parent), read(file.parent)
-        except UNREADABLE as error:
-            raise ValueError(
-                f"{file.parent} cannot be read ({error}): leave it out, or restore it"
-            ) from error
+    by_name = {file.parent.relative_to(folder).as_posix(): file for file in files}
+    if not (names := [name for name in by_name if matches(name, patterns)]):
+        raise ValueError(
+            f"no SAE in {folder} has a name like {patterns}: they are like {next(iter(by_name))}"
+        )
+    for file in map(by_name.__getitem__, names if patterns else sparsify.by_default(str(folder), names)):
+        original = partial(_read_file, file)
+        check_decoder(sae := original(), str(file.parent))
+        yield Named(str(file.parent), keep_matrices_in(sae, dtype), original)
+
+
+def _read_file(file: Path) -> SAE:
+    try:
+        return _READERS[file.name](file)
+    except UNREADABLE as error:
+        raise ValueError(f"{file.parent} cannot be read ({error}): leave it out, or restore it") from error
 
 
 def _read_sae_lens(folder: Path) -> SAE:
     check_declared_size(folder)
-    with _quietly():
+    with quietly():
         architecture = json.loads((folder / SAE_CFG_FILENAME).read_bytes()).get("architecture", "standard")
         if str(architecture).startswith(REST_MARK):
             raise ValueError(
@@ -129,14 +107,15 @@ def _read_sae_lens(folder: Path) -> SAE:
     return for_inference(sae) if only_trains else sae
 
 
-def from_objects(saes: Iterable[SAE]) -> Iterator[Named]:
+def from_objects(saes: Iterable[SAE], dtype: torch.dtype) -> Iterator[Named]:
     """Copies, so that the caller's objects are left as they are."""
     for i, sae in enumerate(saes):
         if not isinstance(sae, SAE):
             raise ValueError(
                 f"a {type(sae).__name__} is not a sae_lens SAE: give SAEs, a folder or a release"
             )
-        yield f"SAE {i}", for_inference(sae)
+        check_decoder(copy := for_inference(sae), f"SAE {i}")
+        yield Named(f"SAE {i}", keep_matrices_in(copy, dtype), partial(for_inference, sae))
 
 
 @torch.no_grad()
@@ -148,30 +127,29 @@ def for_inference(sae: SAE) -> SAE:
         config = sae.cfg.get_inference_sae_cfg_dict()
         state = {name: value.to(sae.device) for name, value in state.items()}
         sae.process_state_dict_for_saving_inference(state)
-    with _quietly():
+    with quietly():
         copy = SAE.from_dict({**config, "device": "meta"})
     copy.load_state_dict({name: value.contiguous() for name, value in state.items()}, assign=True)
     return copy.to(device="cpu", dtype=torch.float32).requires_grad_(False)
 
 
-def by_layer(found: Iterable[Named], source: str) -> dict[int, SAE]:
+def by_layer(found: Iterable[Named], source: str) -> dict[int, Named]:
     """An SAE of the embeddings is passed over: layer 0 needs none."""
     placed: dict[int, Named] = {}
-    for name, sae in found:
-        layer = layer_of(sae.cfg.metadata.hook_name, name)
+    for named in found:
+        layer = layer_of(named.sae.cfg.metadata.hook_name, named.name)
         if layer in placed:
             raise ValueError(
-                f"{placed[layer][0]} and {name} are both for layer {layer}: give one SAE a layer "
+                f"{placed[layer].name} and {named.name} are both for layer {layer}: give one SAE a layer "
                 "(choose among them as RELEASE:PATTERN or FOLDER:PATTERN)"
             )
         if layer > 0:
-            check_decoder(sae, f"layer {layer}", name)
-            placed[layer] = name, sae
+            placed[layer] = named
     if not placed:
         raise ValueError(
             f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
         )
-    return {layer: placed[layer][1] for layer in sorted(placed)}
+    return dict(sorted(placed.items()))
 
 
 def is_of_a_sublayer(sae: SAE) -> bool:
@@ -179,8 +157,9 @@ def is_of_a_sublayer(sae: SAE) -> bool:
 
 
 @torch.no_grad()
-def check_decoder(sae: SAE, where: str, name: str) -> None:
+def check_decoder(sae: SAE, name: str) -> None:
     """Features and a bias must add up to what the SAE itself decodes."""
+    sae.requires_grad_(False).turn_off_forward_pass_hook_z_reshaping()
     refusal = f"{name} is a {sae.cfg.architecture()}, which does not rebuild its input by a linear decoder"
     if sae.cfg.metadata.hook_name_out and not isinstance(sae, Transcoder):
         raise ValueError(f"{refusal}: choose an SAE, or one of sae_lens's transcoders")
@@ -195,22 +174,43 @@ def check_decoder(sae: SAE, where: str, name: str) -> None:
         raise ValueError(f"{refusal}: choose another architecture") from error
     if not (ours - theirs).norm() <= 1e-3 * (theirs.norm() + x.norm()):
         raise ValueError(f"{refusal}: choose another architecture")
-    if sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
+
+
+def warn_of_a_missing_scale(named: Named) -> None:
+    if named.sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
         warnings.warn(
-            f"{name} was trained on scaled residuals, and comes without the scale. It is used as it is, as "
-            f"sae_lens would: check {where} with `qktrace evaluate`",
+            f"{named.name} was trained on scaled residuals, and comes without the scale. It is used as it "
+            "is, as sae_lens would: check it with `qktrace evaluate`",
             stacklevel=2,
         )
 
 
-def fingerprint(saes: dict[int, SAE]) -> str:
-    """A hash of what the SAEs compute. Graphs store it, so what is hashed here must never change."""
+def fingerprint(saes: Mapping[int, Named]) -> str:
+    """A hash of what the SAEs compute in float32. Graphs store it, so what is hashed here must never change.
+
+    That of a release's files is kept, because working it out reads all of them.
+    """
+    copies = {layer: named.copy for layer, named in saes.items()}
+    path = cache_path("fingerprints", copies) if saes and all(copies.values()) else None
+    if path is not None and (kept := read_kept(path)) is not None:
+        return bytes(kept.tolist()).hex()
     digest = hashlib.sha256()
-    for layer, sae in saes.items():
+    for layer, named in saes.items():
+        sae = named.in_float32()
         config = sae.cfg.to_dict()
         digest.update(
             json.dumps([layer, is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]).encode()
         )
         for _, weight in sorted(sae.state_dict().items()):
             digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
+    if path is not None:
+        keep(path, torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8))
     return digest.hexdigest()[:32]
+
+
+_READERS: dict[str, Callable[[Path], SAE]] = {
+    SAE_WEIGHTS_FILENAME: lambda file: _read_sae_lens(file.parent),
+    sparsify.WEIGHTS: lambda file: sparsify.read_sparsify(file.parent),
+    gemma_scope.FIRST: lambda file: gemma_scope.read_gemma_scope(file, file.as_posix()),
+    gemma_scope.SECOND: lambda file: gemma_scope.read_gemma_scope(file, file.as_posix()),
+}

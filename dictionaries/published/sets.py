@@ -10,9 +10,10 @@ from sae_lens import SAE
 from dictionaries.coders import Coder
 from dictionaries.language_model import LanguageModel
 from dictionaries.manifest import ModelRecord
-from dictionaries.published import loading, sites
+from dictionaries.published import directory, loading, sites
 from dictionaries.published.circuit_tracer import MappedCoder
 from dictionaries.published.sources import Found
+from dictionaries.sublayers import Sublayer
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class CoderSet:
     def of(cls, found: Sequence[Found]) -> "CoderSet":
         saes = [item for item in found if not isinstance(item, MappedCoder)]
         result = cls(saes, [item for item in found if isinstance(item, MappedCoder)])
-        if others := [name for name, sae in saes if not loading.is_of_a_sublayer(sae)]:
-            hook = dict(saes)[others[0]].cfg.metadata.hook_name
-            sites.layer_of(hook, others[0])  # it refuses a hook that is of neither
+        for other in (named for named in saes if not loading.is_of_a_sublayer(named.sae)):
+            sites.layer_of(
+                other.sae.cfg.metadata.hook_name, other.name
+            )  # it refuses a hook that is of neither
             raise ValueError(
-                f"{others[0]} is of the residual stream, and others are of sublayers. A graph has one or the "
-                "other: choose among them as RELEASE:PATTERN or FOLDER:PATTERN"
+                f"{other.name} is of the residual stream, and others are of sublayers. A graph has one or "
+                "the other: choose among them as RELEASE:PATTERN or FOLDER:PATTERN"
             )
         names: dict[object, str] = {}
         for name, coder in result._named(centres=False, dtype=torch.float32):
@@ -41,8 +43,6 @@ class CoderSet:
                     "sublayer (choose among them as RELEASE:PATTERN or FOLDER:PATTERN)"
                 )
             names[coder.sublayer] = name
-        for name, sae in saes:
-            loading.check_decoder(sae.requires_grad_(False), "it", name)
         return result
 
     def coders(self, centres: bool = True, dtype: torch.dtype = torch.float32) -> list[Coder]:
@@ -51,7 +51,23 @@ class CoderSet:
 
     @property
     def modules(self) -> list[SAE]:
-        return [sae for _, sae in self.saes]
+        return [named.sae for named in self.saes]
+
+    def l0(self) -> dict[int, float]:
+        """By depth, for those that state it."""
+        stated = {self._sublayer(named).depth: named.sae.cfg.metadata.l0 for named in self.saes}
+        return {depth: l0 for depth, l0 in stated.items() if l0}
+
+    def neuronpedia_ids(self, source: str) -> dict[Sublayer, str | None]:
+        """A set of circuit-tracer's has none of its own, but sae_lens's directory may list its repository."""
+        listed = (
+            (name for name, release in directory.releases().items() if release.repo_id == source)
+            if self.mapped
+            else ()
+        )
+        entries = (entry for name in listed for entry in directory.entries(name))
+        found = {entry.place: entry.neuronpedia for entry in entries if isinstance(entry.place, Sublayer)}
+        return found | {self._sublayer(named): named.sae.cfg.metadata.neuronpedia_id for named in self.saes}
 
     def model(self, source: str) -> ModelRecord:
         """Its sizes are checked dictionary by dictionary, since the heads' values may have another."""
@@ -63,7 +79,7 @@ class CoderSet:
         digest = hashlib.sha256(
             repr([(*one.sublayer, one.reads, one.writes) for one in self.coders()]).encode()
         )
-        by_depth = {sites.coder_of(sae, name, True).sublayer.depth: sae for name, sae in self.saes}
+        by_depth = {self._sublayer(named).depth: named for named in self.saes}
         digest.update(loading.fingerprint(dict(sorted(by_depth.items()))).encode())
         for file in sorted(self.mapped, key=lambda file: file.coder.sublayer):
             digest.update(file.layer.digest())
@@ -88,8 +104,12 @@ class CoderSet:
                     f"{widths[coder.input]} and {widths[coder.output]}: use the model that it is for"
                 )
 
+    @staticmethod
+    def _sublayer(named: loading.Named) -> Sublayer:
+        return sites.coder_of(named.sae, named.name, True).sublayer
+
     def _named(self, centres: bool, dtype: torch.dtype) -> list[tuple[str, Coder]]:
-        found = [(name, sites.coder_of(sae, name, centres)) for name, sae in self.saes]
+        found = [(named.name, sites.coder_of(named.sae, named.name, centres)) for named in self.saes]
         mapped = (
             (file.name, replace(file.coder, features=replace(file.layer, dtype=dtype)))
             for file in self.mapped

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from sae_lens import SAE, Transcoder
 from sae_lens.saes.sae import SAEMetadata
+from transformer_lens.supported_models import get_official_model_name
 
 from dictionaries.coders import Coder
 from dictionaries.manifest import ModelRecord
@@ -85,17 +87,28 @@ def fit_together(reads: Site, writes: Site, is_multi_token: bool = False) -> boo
     )
 
 
-def layer_of(hook: str | None, name: str) -> int:
-    """The `l` of the x_l that a hook reads: the output of block `l - 1` is the input of block `l`."""
-    if hook is None:
-        raise ValueError(f"{name} does not say where it reads: set its cfg.metadata.hook_name")
+def place_of(hook: str) -> int | Sublayer | None:
+    """The `l` of the x_l that an SAE of this hook describes, or its sublayer, or None if it is of neither.
+
+    The output of block `l - 1` is the input of block `l`.
+    """
     if match := _LENS.fullmatch(hook):
         return int(match[1]) + (match[2] in ("resid_post", "out"))
     if match := _MODULE.fullmatch(hook):
         return int(match[1]) + 1
     if _EMBEDDING.fullmatch(hook):
         return 0
-    raise ValueError(f"{name} reads {hook}, which qktrace cannot use: {CHOICES}")
+    site = site_of(hook)
+    return site.sublayer if site is not None and fit_together(site, site) else None
+
+
+def layer_of(hook: str | None, name: str) -> int:
+    """The layer of an SAE of the residual stream. Any other is refused."""
+    if hook is None:
+        raise ValueError(f"{name} does not say where it reads: set its cfg.metadata.hook_name")
+    if not isinstance(layer := place_of(hook), int):
+        raise ValueError(f"{name} reads {hook}, which qktrace cannot use: {CHOICES}")
+    return layer
 
 
 def is_centred(sae: SAE) -> bool:
@@ -109,11 +122,14 @@ def is_centred(sae: SAE) -> bool:
 def hub_name(name: str) -> str:
     """sae_lens names a model as TransformerLens does: `gpt2-small` is `gpt2`."""
     try:
-        from transformer_lens.supported_models import get_official_model_name
-
         return get_official_model_name(name)
-    except (ImportError, ValueError):
+    except ValueError:  # it is no short name
         return name
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """Whether two names are of one model. Some loaders drop the organisation."""
+    return PurePath(hub_name(first)).name.lower() == PurePath(hub_name(second)).name.lower()
 
 
 def model_of(

@@ -1,14 +1,22 @@
 """Where published dictionaries are: in a folder, a sae_lens release or a repository on the hub."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
-from dictionaries.published import circuit_tracer, loading, sparsify
+from dictionaries.folder import UNREADABLE
+from dictionaries.published import circuit_tracer, directory, loading, releases, sparsify
 from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published.directory import Entry
+from dictionaries.published.plans import Plan, matches, plan_release, usable
+from dictionaries.published.sites import hub_name
 
 JOINT = "+"  # between the names of sets that are used together
 
@@ -27,17 +35,34 @@ def names_in(source: str) -> list[str]:
 def can_exist(name: str) -> bool:
     """Whether it is a folder or a release, or could be on the hub, which a mistyped folder cannot."""
     is_remote = _ON_THE_HUB.fullmatch(name) and not Path(name.partition("/")[0]).is_dir()
-    return bool(_folder(name) or loading.is_release(name) or is_remote)
+    return bool(_folder(name) or _is_release(name) or is_remote)
 
 
-def read(name: str) -> Iterator[Found]:
-    if found := _folder(name):
-        return _read_folder(*found)
-    if loading.is_release(name):
-        return loading.from_release(name)
+def _is_release(name: str) -> bool:
+    return name.partition(":")[0] in directory.releases()
+
+
+def plan(name: str, dtype: torch.dtype) -> Plan | None:
+    """It fetches no more than configs, and for a release nothing. A folder needs no plan."""
+    if _folder(name):
+        return None
     if not can_exist(name):
         raise _missing(name, "")
-    return _read_folder(*_downloaded(name))
+    return replace(plan_release(name) if _is_release(name) else _plan_repository(name), dtype=dtype)
+
+
+def sized(planned: Plan, d_model: int | None) -> Plan:
+    return releases.sized(planned, d_model) if _is_release(planned.source) else planned
+
+
+def read(name: str, planned: Plan | None, dtype: torch.dtype) -> Iterator[Found]:
+    if planned is None:
+        return _read_folder(*_folder(name) or (Path(name), ""), dtype)
+    if _is_release(name):
+        return releases.read_release(planned)
+    subfolders = [entry.id for entry in planned.entries]
+    files = [f"{subfolder}/{file}".removeprefix("./") for subfolder in subfolders for file in _OF_ONE]
+    return _read_folder(_downloaded(name, files or circuit_tracer.FILES), ",".join(subfolders), dtype)
 
 
 def _folder(name: str) -> tuple[Path, str] | None:
@@ -48,9 +73,9 @@ def _folder(name: str) -> tuple[Path, str] | None:
     return (Path(path).resolve(), patterns) if path and Path(path).is_dir() else None
 
 
-def _read_folder(folder: Path, patterns: str) -> Iterator[Found]:
+def _read_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[Found]:
     if not (folder / circuit_tracer.CONFIG).is_file() or any(folder.rglob(SAE_CFG_FILENAME)):
-        return loading.from_folder(folder, patterns)
+        return loading.from_folder(folder, patterns, dtype)
     if patterns:
         raise ValueError(
             f"{folder} is one set of circuit-tracer's, with nothing to choose: leave out :{patterns}"
@@ -58,29 +83,70 @@ def _read_folder(folder: Path, patterns: str) -> Iterator[Found]:
     return iter(circuit_tracer.read_set(folder))
 
 
-def _downloaded(name: str) -> tuple[Path, str]:
+def _downloaded(name: str, files: Sequence[str]) -> Path:
     """`OWNER/REPOSITORY[/FOLDER][@REVISION][:PATTERN,...]`, as circuit-tracer names its sets."""
-    ((repository, inside, revision, patterns),) = _ON_THE_HUB.findall(name)
-    subfolders = [f"{pattern}/" for pattern in patterns.split(",")] if patterns else ["*"]
-    files = [*circuit_tracer.FILES, sparsify.RUN, *(start + file for start in subfolders for file in _OF_ONE)]
+    ((repository, inside, revision, _),) = _ON_THE_HUB.findall(name)
     wanted = [f"{inside}/{file}".lstrip("/") for file in files]
     try:
-        folder = Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=wanted) + inside
-        )
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=wanted) + inside)
     except Exception as error:  # the hub's errors have no one base
         raise _missing(
             name, f", and the hub does not give it ({' '.join(str(error).split()):.200})"
         ) from error
-    if not ((folder / circuit_tracer.CONFIG).is_file() or any(folder.rglob(SAE_CFG_FILENAME))):
+
+
+def _plan_repository(name: str) -> Plan:
+    ((repository, _, _, patterns),) = _ON_THE_HUB.findall(name)
+    folder = _downloaded(name, [circuit_tracer.CONFIG, sparsify.RUN, f"*{SAE_CFG_FILENAME}"])
+    configs = {
+        file.parent.relative_to(folder).as_posix(): file for file in sorted(folder.rglob(SAE_CFG_FILENAME))
+    }
+    if not configs and (folder / circuit_tracer.CONFIG).is_file() and not patterns:
+        return Plan(
+            name,
+            repository,
+            hub_name(circuit_tracer.read_config(folder / circuit_tracer.CONFIG).model_name),
+            [],
+        )
+    if not (chosen := [subfolder for subfolder in configs if matches(subfolder, patterns)]):
         raise _missing(name, ", and the hub has no dictionaries under that name")
-    return folder, patterns
+    chosen = chosen if patterns else sparsify.by_default(name, chosen)
+    try:
+        entries, models, sizes = zip(
+            *(_described(subfolder, configs[subfolder]) for subfolder in chosen), strict=True
+        )
+    except (*UNREADABLE, AttributeError) as error:
+        raise ValueError(
+            f"a config of {name} cannot be read ({error!r}): choose others, as {repository}:PATTERN"
+        ) from error
+    cached = frozenset(entry.id for entry in entries if (folder / entry.file).is_file())
+    source = name.removesuffix(f":{patterns}")
+    return Plan(name, repository, hub_name(models[0]), usable(source, entries), d_in=sizes[0], cached=cached)
+
+
+def _described(subfolder: str, file: Path) -> tuple[Entry, str, int]:
+    """A dictionary, its model and the size of its input, from a config of sae_lens's or of sparsify's."""
+    config = json.loads(file.read_bytes())
+    if "d_sae" not in config:
+        module, run = sparsify.module_and_run(file.parent)
+        width = config.get("num_latents") or config["d_in"] * config["expansion_factor"]
+        entry = Entry(subfolder, f"{subfolder}/{sparsify.WEIGHTS}", module, width, config.get("k"), None)
+        return entry, run.get("model") or "", config["d_in"]
+    about = config | config.get("metadata", {})
+    hook = about.get("hook_name_out") or about.get("hook_name") or about.get("hook_point")
+    entry = Entry(subfolder, f"{subfolder}/{SAE_WEIGHTS_FILENAME}", hook, config["d_sae"], None, None)
+    return entry, about.get("model_name") or "", config["d_in"]
 
 
 def _missing(name: str, more: str) -> FileNotFoundError:
     if Path(name).name == circuit_tracer.CONFIG:
         return FileNotFoundError(f"{name} is no folder of dictionaries: give the folder that holds it")
-    similar = "".join(f", such as {release}" for release in loading.similar_releases(name)[:1])
+    start = name.partition(":")[0]
+    listed = directory.releases()
+    close = [release for release in listed if start.startswith(listed[release].repo_id)]
+    similar = "".join(
+        f", such as {release}" for release in (close or get_close_matches(start, listed, cutoff=0.75))[:1]
+    )
     return FileNotFoundError(
         f"dictionary folder {name} does not exist{more}: give one, or a sae_lens release{similar}. "
         "A model alone is given as --model, or model="

@@ -25,6 +25,7 @@ from dictionaries.presets import FOR_TRANSCODERS, PRESETS, WITH_TOKEN_FEATURES, 
 from dictionaries.products import PrecisionChoice, check_precision
 
 MIN_CONTEXT = 8
+_MOST_EPOCHS = 1_000
 _CONTEXTS_A_TOKEN = 150
 _FOCUS_SHARE = 0.12  # at most this many focus tokens for each corpus token
 
@@ -48,6 +49,7 @@ class Request:
     precision: PrecisionChoice = "auto"
     attention: AttentionKind | None = None  # for transcoders, and for no other kind
     layers: tuple[int, ...] | None = None  # that get a dictionary; by default all
+    epochs: int | None = None
 
     def check(self) -> None:
         """All that can be refused before a model is downloaded."""
@@ -66,6 +68,8 @@ class Request:
         self._check_attention()
         if self.layers is not None and self.kind == "crosscoder":
             raise ValueError("a crosscoder spans every layer: leave out the layers, or train SAEs")
+        if self.epochs is not None and not 1 <= self.epochs <= _MOST_EPOCHS:
+            raise ValueError(f"epochs is {self.epochs}: choose 1 to {_MOST_EPOCHS:,} passes over the corpus")
         if self.layers == ():
             raise ValueError("the list of layers is empty: name one or more, or leave it out for all")
         if not 0 < self.cache_gb < math.inf:
@@ -132,7 +136,7 @@ class Request:
                 f"a context of {context} cannot be used: choose {MIN_CONTEXT} to {model.context}"
             )
         check_memory(model, self.kind, len(self.chosen_layers(model)), width, preset.batch)
-        schedule = preset.epochs, preset.batch, preset.learning_rate, preset.decay
+        schedule = self.epochs or preset.epochs, preset.batch, preset.learning_rate, preset.decay
         learned = k - TOKEN_DIRECTIONS * self.token_features
         return Settings(self.architecture, width, learned, context, self.seed, *schedule)
 

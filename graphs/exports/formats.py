@@ -34,7 +34,8 @@ def _is_download(path: Path) -> bool:
         return b'"qktrace-annotations"' in file.read(100)
 
 
-def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
+def export(data: GraphData, path: Path, format: str | None, **ids: str | None) -> list[Path]:
+    """`ids` are those on Neuronpedia."""
     format = format or next(
         (name for name, known in FORMATS.items() if known[0] == path.suffix.lower()), None
     )
@@ -43,6 +44,10 @@ def export(data: GraphData, path: Path, format: str | None) -> list[Path]:
         raise ValueError(f"{what}: choose one of {', '.join(FORMATS)}")
     check_writable(path)
     contents = {added: partial(content, data) for added, content in FORMATS[format][1].items()}
+    if format == "neuronpedia":
+        contents = {"": partial(neuronpedia, data, **ids)}
+    elif any(ids.values()):
+        raise ValueError(f"a model id and a source set are for Neuronpedia: leave them out for {format}")
     if data.task is not None and format in _OF_TASKS:
         contents = {added: partial(content, data.task) for added, content in _OF_TASKS[format].items()}
     files = {path.with_stem(path.stem + added): content for added, content in contents.items()}

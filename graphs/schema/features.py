@@ -175,7 +175,7 @@ class FeatureTable:
         """To a search for `text`, which `tokens` match. A user's label counts most, a logit least."""
         if not text:
             tested = self.label_score.clip(min=_LEAST_SCORE) * np.where(self.label_passed, 1.0, 0.5)
-            readable = np.where(self.label_kind == "", self.on_shares[:, 0], tested)
+            readable = np.where(self.label_kind == "", self.on_shares[:, :1].sum(1), tested)
             return (self.label != "") + self.density * readable**4
         on, after = (
             (shares * (shares >= _MATCHING_SHARE) * np.isin(ids, tokens)).sum(1)

@@ -67,7 +67,7 @@ class Provenance:
     variance_explained: list[float | None]  # on this prompt, for layers 1..L
     added_to_older: list[float]  # with a crosscoder, the share of blocks 1..L-1's output that is in no edge
     warnings: list[str]
-    revisions: list[str]  # how the graph has been pruned or expanded since it was traced
+    revisions: list[str]  # how the graph has been pruned, expanded or labelled since it was traced
     parallel: bool = False  # a block's MLP reads the block's input, not the stream after attention
     # `trained` if the dictionaries learned what token features leave, `fitted` if those were fitted to the
     # dictionaries' errors or stand alone, and empty if the graph has none.
@@ -87,6 +87,9 @@ class Provenance:
     )
     # With dictionaries of sublayers: one row for each of them.
     sublayers: list[SublayerFit] = field(default_factory=list)
+    dictionaries_dtype: str = "float32"  # or the half precision that published ones were rounded to
+    # Neuronpedia's ids for published dictionaries, by how their features' names start, such as `L5:f`.
+    neuronpedia: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_by_sublayer(self) -> bool:

@@ -71,9 +71,9 @@ def _write_trials(
         value = basis.value_function(component, reader)
         sources = basis.grown(sources, basis.read_depth(depth))
         clean = state.forward.stream(basis.read_depth(depth))
-        falls = []
-        for position, vector in zip(sources.position[:, None], sources.vectors()[:, None], strict=True):
-            falls.append(float(value(clean) - value(clean.index_add(0, position, -vector))))
+        removals = zip(sources.position[:, None], sources.vectors()[:, None], strict=True)
+        ablated = [value(clean.index_add(0, position, -vector)) for position, vector in removals]
+        falls = to_numpy(value(clean) - torch.stack(ablated)).ravel()
         predicted = [weight[source] for source in index.rows(sources.ids).tolist()]
         trials.append(np.array([predicted, to_numpy(sources.position != component.position), falls]))
     return np.concatenate(trials, axis=1)

@@ -27,7 +27,14 @@ _NAME = re.compile(
 @click.option("--search", metavar="TEXT", help="List features by their tokens, or by your labels.")
 @options.top(20, "features")
 @click.option("--label", metavar="TEXT", help='Give the named features this label. "" removes it.')
-@click.option("--import", "imported", type=options.PATH, help="Set the labels in a JSON or CSV file.")
+@click.option(
+    "--import",
+    "imported",
+    type=options.PATH,
+    help="Set the labels in a JSON or CSV file, or in Neuronpedia's.",
+)
+@click.option("--fetch", is_flag=True, help="Put Neuronpedia's labels on a graph's features, in its file.")
+@click.option("--neuronpedia", metavar="URL", default=defaults.NEURONPEDIA, help="Where --fetch asks.")
 @click.option(
     "--scan",
     is_flag=True,
@@ -48,6 +55,8 @@ def features(
     top: int,
     label: str | None,
     imported: Path | None,
+    fetch: bool,
+    neuronpedia: str,
     scan: bool,
     model: str | None,
     token_features: bool,
@@ -71,7 +80,13 @@ def features(
         raise click.UsageError("--label needs the names of the features to label")
     if not scan and (text["text"] or text["dataset"]):
         raise click.UsageError("--text and --dataset say what to scan: add --scan")
-    if dictionaries is not None and Path(dictionaries).is_file():
+    is_graph = dictionaries is not None and Path(dictionaries).is_file()
+    if fetch:
+        if not is_graph or names or scan or search is not None or imported is not None:
+            raise click.UsageError("--fetch labels a graph: give the graph's file, and nothing else")
+        _fetch(Path(str(dictionaries)), neuronpedia, as_json)
+        return
+    if dictionaries is not None and is_graph:
         if not names or scan or label is not None or imported is not None:
             raise click.UsageError(
                 "a graph only shows features by name: search, scan and label in its dictionaries, or for "
@@ -101,6 +116,18 @@ def features(
         dictionary_reports.feature_cards(found)
     else:
         dictionary_reports.feature_list(found)
+
+
+def _fetch(path: Path, url: str, as_json: bool) -> None:
+    before = options.one_prompt(graphs.load(path))
+    graph = attribution.fetch_labels(before, url)
+    graph.save(path)
+    pairs = zip(before.nodes(), graph.nodes(), strict=True)
+    changed = {new.name: new.label for old, new in pairs if new.label != old.label}
+    if as_json:
+        print_json(changed)
+    else:
+        say(f"{len(changed):,} nodes have new labels, in {path}. Graphs traced from now on carry them too.")
 
 
 def _parts(graph: graphs.Graph, name: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+import attribution
 from attribution import defaults, limits
 from attribution.cli import figures, options
 from attribution.cli.commands.editing import check_destination
@@ -24,6 +25,7 @@ _LOADING = (
     "device",
     "device_map",
     "dtype",
+    "dictionaries_dtype",
     "memory_gb",
 )
 
@@ -76,7 +78,7 @@ def task(path: Path, out: Path, keep: tuple[str, ...], plot: Path | None, as_jso
     options.check_prompts(path)
     check_destination(out)
     rest |= {name: options.tokens_of(rest[name]) for name in ("target", "against")}
-    tracer = options.tracer_for_share({name: rest.pop(name) for name in _LOADING})
+    tracer = attribution.Tracer.load(**{name: rest.pop(name) for name in _LOADING})
     with warnings.catch_warnings():
         if not as_json:
             warnings.filterwarnings("ignore", category=TaskWarning)  # the report below lists them

@@ -180,7 +180,7 @@ def _trace_many(
     prompts: Path, out: Path, as_json: bool, loading: dict[str, Any], settings: dict[str, Any]
 ) -> None:
     options.check_prompts(prompts)
-    results = options.tracer_for_share(loading).trace_prompts(prompts, out, **settings)
+    results = attribution.Tracer.load(**loading).trace_prompts(prompts, out, **settings)
     if not options.is_leader():
         return
     counts = Counter(result.status for result in results)

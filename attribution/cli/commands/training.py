@@ -16,6 +16,11 @@ from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, P
 from dictionaries.presets import PRESETS
 
 _ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype", "precision")
+_EVALUATING = (
+    *("model", "device", "device_map", "dtype", "dictionaries_dtype"),
+    *("token_features", "allow_other_weights"),
+)
+_PLANNED = ("source", "repository", "model", "layers", "download_bytes", "memory_bytes", "warnings")
 _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.items())
 
 
@@ -51,6 +56,7 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
 @click.option("--focus", metavar="PROMPT", multiple=True, help="Add contexts around its tokens. Repeats.")
 @click.option("--from", "source", type=options.PATH, help="Adapt these dictionaries to the focus prompts.")
 @click.option("--tokens", type=int, help="How many tokens to train on.  [default: the preset's]")
+@click.option("--epochs", type=int, help="Passes over them. The model runs once.  [default: the preset's]")
 @click.option("--width", type=int, help="Features born in a layer.  [default: the preset's]")
 @click.option("--k", type=int, default=defaults.K, help="Of those, how many are active at a position.")
 @click.option("--context", type=int, help="Tokens in a training sequence.  [default: the preset's]")
@@ -112,23 +118,47 @@ def train(
 @click.option(
     "--loss-tokens", type=int, default=defaults.LOSS_TOKENS, help="How many of them for the losses."
 )
+@click.option(
+    "--plan", is_flag=True, help="Only say what would be fetched from the hub, and how large it is."
+)
 @options.token_features
 @options.moved_model
 @options.other_weights
 @options.placement
 @options.dtype
+@options.dictionaries_dtype
 @options.as_json
-def evaluate(dictionaries: str, as_json: bool, **text: Any) -> None:
+def evaluate(dictionaries: str, plan: bool, as_json: bool, **text: Any) -> None:
     """Measure how well DICTIONARIES, which are SAEs or transcoders, rebuild each layer.
 
     Without --text or --dataset, the text is what training held out, or else the model's own samples.
     """
-    loading = {
-        name: text.pop(name)
-        for name in ("model", "device", "device_map", "dtype", "token_features", "allow_other_weights")
-    }
+    loading = {name: text.pop(name) for name in _EVALUATING}
+    if plan:
+        _show_plans(dictionaries, loading, as_json)
+        return
     result = attribution.Tracer.load(dictionaries, **loading).evaluate(**text)
     if as_json:
         print_json(result)
     else:
         dictionary_reports.evaluation(result)
+
+
+def _show_plans(dictionaries: str, loading: dict[str, Any], as_json: bool) -> None:
+    import torch
+
+    from attribution.models.loading import outline
+    from dictionaries.collection import Dictionaries
+
+    dtype = getattr(torch, loading["dictionaries_dtype"] or loading["dtype"])
+    d_model = None
+    if loading["model"] is not None:
+        d_model = outline(loading["model"]).config.get_text_config().hidden_size
+    plans = Dictionaries.plan(dictionaries, dtype=dtype, d_model=d_model)
+    if as_json:
+        print_json([{name: getattr(plan, name) for name in _PLANNED} for plan in plans])
+        return
+    for plan in plans:
+        say(" ".join([str(plan), *(f"{doubt}." for doubt in plan.warnings)]))
+    if not plans:
+        say(f"{dictionaries} is on this machine, so nothing would be fetched.")

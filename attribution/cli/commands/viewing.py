@@ -51,13 +51,15 @@ def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loadin
     help="csv writes the edges, and the terms beside them.  [default: by the name]",
 )
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.html.")
+@click.option("--model-id", help="Neuronpedia's, such as gemma-2-2b.  [default: by the graph]")
+@click.option("--source-set", help="Neuronpedia's, such as gemmascope-res-16k.  [default: the dictionaries']")
 @options.as_json
-def export(path: Path, format_: str | None, out: Path, as_json: bool) -> None:
+def export(path: Path, format_: str | None, out: Path, as_json: bool, **ids: str | None) -> None:
     """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet.
 
     For a task, csv writes its tables and graphml its mean graph. Neuronpedia gets its example prompt.
     """
-    written = graphs.load(path).export(out, format_)
+    written = graphs.load(path).export(out, format_, **ids)
     if as_json:
         print_json(list(map(str, written)))
     for file in () if as_json else written:

@@ -31,17 +31,23 @@ class ResidualBasis(Basis):
         self.layers = layers
         self.lasting = lasting
         self.depths = range(0, 2 * forward.n_layers + 1, 2)
-        self._by_layer: list[Components] = []
+        self._by_layer: dict[int, Components] = {}
         self._decompositions = self._decompose_own(slice(1, None), forward.n_layers)
 
     def on(self, forward: ForwardPass) -> "ResidualBasis":
         return ResidualBasis(forward, self.chunk_bytes, self.layers, self.lasting)
 
     def components(self, depth: int) -> Components:
-        """Layers are decomposed in order, as far as they are asked for."""
-        while (layer := len(self._by_layer)) <= depth // 2:
-            self._by_layer.append(self._components(layer, next(self._decompositions) if layer else None))
-        return self._by_layer[depth // 2]
+        """An SAE is read only if its layer is asked for. Layers that share work are decomposed in order."""
+        wanted = depth // 2
+        if self.knows_tokens or Kind.FEATURE in self.lasting:
+            while (layer := len(self._by_layer)) <= wanted:
+                self._by_layer[layer] = self._components(layer, next(self._decompositions) if layer else None)
+        elif wanted not in self._by_layer:
+            x = self.forward.residuals[wanted][1:]
+            alone = decompose(self.layers, [x], self.forward.transformer.final_norm.centres, first=wanted)
+            self._by_layer[wanted] = self._components(wanted, next(alone) if wanted else None)
+        return self._by_layer[wanted]
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         components = self.components(depth)

@@ -1,0 +1,83 @@
+"""Which of the dictionaries one of Neuronpedia's sources is, such as `gemma-2-2b/5-gemmascope-res-16k`.
+
+A source's number is that of a block, and need not be qktrace's layer. So it is never read as one.
+"""
+
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from dictionaries.features.store import FeatureStore
+from dictionaries.sublayers import LETTERS
+
+SOURCE = re.compile(r"\d+-[a-z].*")
+_OTHER_FOLDERS = ("activations", "features")  # beside `explanations`, with files of the same names
+
+
+def batches_in(folder: Path) -> list[Path]:
+    files = [file for file in folder.rglob("batch-*.jsonl*") if file.parent.name not in _OTHER_FOLDERS]
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} has no batch-N.jsonl.gz of Neuronpedia's explanations: give such a folder, or a file"
+        )
+    return sorted(files)
+
+
+class Sources:
+    """Places the rows of one import."""
+
+    def __init__(self, store: FeatureStore) -> None:
+        self._store = store
+        self._starts: dict[str, str | None] = {}
+        self._passed_over = Counter[str]()
+
+    def start(self, model: str | None, source: str) -> str | None:
+        """How the names of the source's features start, such as `L6:f`, if it is among the dictionaries."""
+        if self._store.required:
+            raise ValueError(
+                f"{source!r} is a source of Neuronpedia's, and these dictionaries were trained by qktrace, "
+                "so their features are others: import the labels into the published dictionaries"
+            )
+        full = f"{model}/{source}" if model else source
+        if full not in self._starts:
+            self._starts[full] = self._by_their_ids(full) if self._store.neuronpedia else self._listed(full)
+        self._passed_over[full] += self._starts[full] is None
+        return self._starts[full]
+
+    def report(self, path: Path, n_labels: int) -> None:
+        """Says what was passed over or taken on trust. A file with nothing to import is refused."""
+        if others := +self._passed_over:
+            theirs = next(iter(self._store.neuronpedia.values()), None)
+            what = f"{others.total():,} labels of sources such as {min(others)}, which are not among these "
+            what += "dictionaries" + (f" ({theirs} is)" if theirs else "")
+            if not n_labels:
+                raise ValueError(f"{path} has only {what}: give the labels of their own sources")
+            warnings.warn(f"{path} has {what}. Those are passed over", stacklevel=3)
+        guessed = [f"{full} as {start}" for full, start in self._starts.items() if start]
+        if guessed and not self._store.neuronpedia:
+            warnings.warn(
+                f"these dictionaries do not say what they are on Neuronpedia, so sae_lens's directory has "
+                f"placed the labels ({', '.join(guessed[:3])}): make sure that they are the same ones",
+                stacklevel=3,
+            )
+
+    def _by_their_ids(self, full: str) -> str | None:
+        ids = self._store.neuronpedia
+        return next((start for start in ids if full in (ids[start], ids[start].partition("/")[2])), None)
+
+    def _listed(self, full: str) -> str | None:
+        from dictionaries.published.directory import by_neuronpedia_id  # which imports torch
+
+        if "/" not in full:
+            raise ValueError(f"the source {full!r} does not tell the model: keep Neuronpedia's field modelId")
+        if (entry := by_neuronpedia_id().get(full)) is None or (place := entry.place) is None:
+            return None
+        layer, letter = (place, "f") if isinstance(place, int) else (place.block, LETTERS[place.kind])
+        store = self._store if letter == "f" else self._store.parts.get(letter)
+        if store is None or layer not in store.widths:
+            return None
+        if (start := f"L{layer}:{letter}") in self._starts.values():
+            other = next(name for name in self._starts if self._starts[name] == start)
+            raise ValueError(f"{other} and {full} could both be meant for layer {layer}: import one of them")
+        return start

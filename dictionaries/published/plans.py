@@ -1,0 +1,171 @@
+"""What loading published dictionaries will take, settled before any of their weights is fetched."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from huggingface_hub import constants
+
+from dictionaries.published import directory
+from dictionaries.published.directory import Entry
+from dictionaries.published.sites import CHOICES
+from dictionaries.sublayers import Sublayer
+
+_FILE_BYTES = 4  # of a weight. Nearly all releases are in float32
+
+
+@dataclass(frozen=True)
+class Host:
+    """The model that dictionaries will be used with, as its config describes it."""
+
+    name: str
+    n_layers: int
+    d_model: int
+    free_bytes: int  # of the memory that the dictionaries go to, once the model is there
+    on_cpu: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which dictionaries a release or a repository would give, and how large they are."""
+
+    source: str
+    repository: str
+    model: str  # empty if nothing names it
+    entries: Sequence[Entry]  # none for a set of circuit-tracer's, which does not list them
+    dtype: torch.dtype = torch.float32  # that their matrices are held in
+    d_in: int | None = None  # of a dictionary, once a config has told it
+    cached: frozenset[str] = frozenset()  # the ids of those that need no download
+    warnings: Sequence[str] = field(default=())
+
+    @property
+    def layers(self) -> list[int]:
+        """The layers of the residual stream, or for dictionaries of sublayers, the blocks."""
+        places = (entry.place for entry in self.entries)
+        return sorted({p.block if isinstance(p, Sublayer) else p for p in places if p is not None})
+
+    @property
+    def is_of_sublayers(self) -> bool:
+        return any(isinstance(entry.place, Sublayer) for entry in self.entries)
+
+    @property
+    def download_bytes(self) -> int | None:
+        return self._bytes([entry for entry in self.entries if entry.id not in self.cached], _FILE_BYTES)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self._bytes(self.entries, self.dtype.itemsize)
+
+    def __str__(self) -> str:
+        what = f"{len(self.entries)} dictionaries" if self.entries else "transcoders"
+        where = f", in {'blocks' if self.is_of_sublayers else 'layers'} {_spans(self.layers)}"
+        about = f"{self.source} has {what} for {self.model or 'an unnamed model'}{where * bool(self.layers)}."
+        if self.download_bytes is None or self.memory_bytes is None:
+            return f"{about} Their size is not stated in {self.repository}'s listing."
+        precision = str(self.dtype).removeprefix("torch.")
+        return (
+            f"{about} About {_gigabytes(self.download_bytes)} is still to be fetched from {self.repository}, "
+            f"and they take up to {_gigabytes(self.memory_bytes)} in {precision}."
+        )
+
+    def _bytes(self, entries: Sequence[Entry], each: int) -> int | None:
+        if self.d_in is None or not self.entries or not all(entry.width for entry in entries):
+            return None
+        return 2 * self.d_in * sum(entry.width or 0 for entry in entries) * each
+
+
+def _gigabytes(n_bytes: float) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB"
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern or "*") for pattern in patterns.split(","))
+
+
+def plan_release(name: str) -> Plan:
+    """`RELEASE`, or `RELEASE:PATTERN,...` for those of its SAEs whose ids match a shell pattern."""
+    release, _, patterns = name.partition(":")
+    listed = directory.releases()[release]
+    if listed.conversion_func == "mntss_clt_layer_transcoder":
+        raise ValueError(
+            f"{release} sums each cross-layer feature's decoders, and so predicts no one MLP: give the "
+            f"cross-layer transcoder itself, {listed.repo_id}"
+        )
+    if listed.conversion_func == "temporal":
+        raise ValueError(
+            f"{release} has temporal SAEs, which do not rebuild their input by a linear decoder: choose "
+            "another release"
+        )
+    every = directory.entries(release)
+    if not (chosen := [entry for entry in every if matches(entry.id, patterns)]):
+        raise ValueError(f"no SAE of {release} has an id like {patterns}: its ids are like {every[0].id}")
+    model, doubt = directory.model_of(release)
+    return Plan(name, listed.repo_id, model, usable(release, chosen), warnings=[doubt] if doubt else [])
+
+
+def usable(source: str, entries: Sequence[Entry]) -> list[Entry]:
+    """The entries but for any of the embeddings, which need no dictionary. A clash among them is refused."""
+    for entry in entries:
+        if entry.hook is not None and entry.place is None:
+            raise ValueError(f"{source}:{entry.id} reads {entry.hook}, which qktrace cannot use: {CHOICES}")
+    if not (later := [entry for entry in entries if entry.place != 0]):
+        raise ValueError(
+            f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
+        )
+    if clash := _clash(later):
+        place = clash[0].place
+        where = f"layer {place}" if isinstance(place, int) else place
+        raise ValueError(
+            f"{clash[0].id} and {clash[1].id} of {source} are both for {where}: choose one for each, as "
+            f"with '{source}:{_widest_pattern(later)}'"
+        )
+    return later
+
+
+def _clash(entries: Sequence[Entry]) -> list[Entry]:
+    """Those of the first place that has several."""
+    counts = Counter(entry.place for entry in entries if entry.place is not None)
+    place = next((place for place, count in counts.items() if count > 1), None)
+    return [] if place is None else [entry for entry in entries if entry.place == place]
+
+
+def _widest_pattern(entries: Sequence[Entry]) -> str:
+    """The pattern that gives most layers one dictionary each, and among those the smallest dictionaries."""
+    chosen = {entry.id: [entry] for entry in entries}
+    for pattern in dict.fromkeys(re.sub(r"\d+", "*", entry.id, count=1) for entry in entries):
+        chosen[pattern] = [entry for entry in entries if matches(entry.id, pattern)]
+    patterns = (pattern for pattern in chosen if not _clash(chosen[pattern]))
+    return max(patterns, key=lambda pattern: (len(chosen[pattern]), -(chosen[pattern][0].width or 0)))
+
+
+def check_room(plans: Sequence[Plan], host: Host | None) -> None:
+    """Refuses what the disk or the memory cannot hold. On a CPU only the encoders have to stay in memory."""
+    remedy = "choose fewer layers or narrower dictionaries, as RELEASE:PATTERN"
+    sources = " and ".join(plan.source for plan in plans)
+    cache = Path(constants.HF_HUB_CACHE)
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if (download := sum(plan.download_bytes or 0 for plan in plans)) > free:
+        raise ValueError(
+            f"{sources} would take about {_gigabytes(download)} in {cache}, which has {_gigabytes(free)} "
+            f"free: {remedy}"
+        )
+    if host is None:
+        return
+    needed = sum(plan.memory_bytes or 0 for plan in plans) / (2 if host.on_cpu else 1)
+    if needed and needed > host.free_bytes:
+        halving = "use --dtype bfloat16, or " if plans[0].dtype.itemsize > 2 else ""
+        raise ValueError(
+            f"{sources} would need about {_gigabytes(needed)} of memory, and {host.name} leaves "
+            f"{_gigabytes(max(0, host.free_bytes))}: {halving}{remedy}"
+        )
