@@ -75,7 +75,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4}, "format version 4.*upgrade"),
+        ({"format_version": 5}, "format version 5.*upgrade"),
         ({"kind": "lorsa"}, "kind lorsa.*upgrade"),
         ({"format": "other"}, "not a qktrace manifest"),
         ({"settings": {}}, "damaged .settings.architecture"),

@@ -116,6 +116,17 @@ def test_a_graph_of_format_5_and_its_transcoders_of_format_3_open_whole_and_stil
     assert tracer.verify(graph, ablations=0).passed
 
 
+def test_dictionaries_of_format_4_open_with_their_one_layer():
+    folder = SAVED.with_name("format_5") / "one_layer"
+    tracer = attribution.Tracer.load(folder, model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    (recorded,) = tracer.dictionaries.manifest.quality
+    (measured,) = tracer.evaluate().layers
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 4
+    assert (recorded.layer, measured.layer, tracer.dictionaries.layers) == (2, 2, [2])
+    assert measured.variance_explained == pytest.approx(recorded.variance_explained, abs=1e-3)
+    assert tracer.features.get("L2:f0").label == "a label"
+
+
 def test_a_graph_of_format_1_is_the_same_after_it_is_saved_again(tmp_path):
     graphs.load(SAVED / "graph.h5").save(tmp_path / "graph.h5")
     assert_identical(graphs.load(tmp_path / "graph.h5"), graphs.load(SAVED / "graph.h5"))
