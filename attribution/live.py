@@ -3,14 +3,19 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from attribution.analysis.steering.edits import parse_edit
+from attribution.models.model import Prompt
 from attribution.run import Run, state_of
 from attribution.shortage import is_out_of_memory
+from attribution.targets import chat
 from attribution.tracer import Tracer
 from graphs import Graph, Sweep, TermMatrix
 from graphs.schema.features import FeatureTable
+from graphs.schema.names import is_node_name
 from graphs.schema.tables import identity, units_in
+from graphs.schema.tokens import printable, texts_in_context
 from graphs.server.app import Expanding, Steering, Terms, Tracing
 
 
@@ -26,6 +31,10 @@ def _refusing_when_full() -> Iterator[None]:
         ) from None
 
 
+def _as_prompt(text: str, asked: Tracing) -> Prompt:
+    return chat(text, None, None) if asked.chat else text
+
+
 class LiveEngine:
     """It keeps the passes of the graph that was last asked about."""
 
@@ -33,17 +42,46 @@ class LiveEngine:
         self._tracer = tracer
         self._latest: tuple[str, Run] | None = None
 
+    @property
+    def model_name(self) -> str:
+        return self._tracer._model.name
+
+    def tokens(self, asked: Tracing) -> dict[str, Any]:
+        model = self._tracer._model
+        found: dict[str, Any] = {"prompt": [], "counterfactual": [], "problems": {}, "spaced": {}}
+        for name in ("prompt", "counterfactual", "target", "against"):
+            if not (text := getattr(asked, name)):
+                continue
+            try:
+                if name in found:
+                    spelled = list(map(model.spelling, model.prompt_ids(_as_prompt(text, asked))))
+                    found[name] = list(map(printable, texts_in_context(spelled)))
+                    continue
+                # After a word, the next token usually starts with a space.
+                if asked.prompt[-1:].isalnum() and text[0].isalnum() and len(model.encode(f" {text}")) == 1:
+                    found["spaced"][name] = f" {text}"
+                if not is_node_name(text):
+                    model.vocabulary.single(text)
+            except ValueError as error:
+                found["problems"][name] = str(error)
+        return found
+
     @_refusing_when_full()
     def trace(self, asked: Tracing) -> Graph:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the graph carries them
-            return self._tracer.trace(asked.prompt, target=asked.target)
+            return self._tracer.trace(
+                _as_prompt(asked.prompt, asked),
+                target=asked.target,
+                against=asked.against,
+                counterfactual=_as_prompt(asked.counterfactual, asked) if asked.counterfactual else None,
+            )
 
     @_refusing_when_full()
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
         run = self._run(graph)
         matrix = run.qk(
-            asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis, of="prompt"
+            asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis, of=asked.of
         )
         return matrix, *state_of(run).labels.extract(units_in([matrix]))
 

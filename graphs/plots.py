@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_LABEL = 44  # characters
+_LINE = 30  # characters of a label, on each of its lines
+_SIGNED = 0.1  # of the largest term. Those above it show their sign
 _NUMBERED_HEADS = 12
 
 
@@ -35,9 +36,13 @@ def _plain(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
 
+def _plain_lines(text: str) -> str:
+    return fill(printable(text), _LINE).replace("$", r"\$")
+
+
 def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
     """What the graph explains against the scale, with its controls. For logits, the likeliest tokens."""
-    ax = axes(ax, 6.4, 3.6)
+    ax = axes(ax, 4.2, 4.2)
     order = np.argsort([run.scale for run in sweep.runs])
     runs = [sweep.runs[i] for i in order]
     scales = [run.scale for run in runs]
@@ -56,22 +61,22 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
             np.median(controls, axis=1),
             "--",
             color="0.4",
-            label=f"{name}, random control and its range",
+            label="random control, with range",
         )
         ax.fill_between(scales, controls.min(1), controls.max(1), color="0.4", alpha=0.15, linewidth=0)
     for of_kind, style in zip(
         zip(*(run.other_controls for run in runs), strict=True), (":", "-."), strict=False
     ):
         medians = np.array([control.value if sweep.traced else control.probability for control in of_kind])
-        ax.plot(scales, medians, style, color="0.4", label=f"{name}, {of_kind[0].kind} control")
+        ax.plot(scales, medians, style, color="0.4", label=f"{of_kind[0].kind} control")
     frozen = ", other heads frozen" if sweep.freeze_others else ""
     ax.set(
         xlabel=f"scale (1 is the unmodified model{frozen})",
-        ylabel=fill(_plain(sweep.traced or "probability"), _LABEL),
+        ylabel=_plain_lines(sweep.traced or "probability"),
     )
     if not sweep.traced:
         ax.set_ylim(bottom=0)
-    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    ax.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=2)
     return ax
 
 
@@ -98,22 +103,26 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
         rest = [values[order[top:]].sum(0)] if len(order) > top else []
         values = np.array([*values[order[:top]], *rest]).T
         labels.append([*_labels([components[i] for i in order[:top]]), *["all others"] * len(rest)])
-    ax = axes(ax, 9, 7.5)
-    limit = float(np.abs(values).max()) or 1.0
-    image = ax.imshow(values, cmap="RdBu", vmin=-limit, vmax=limit)
-    ax.set_yticks(range(len(labels[0])), labels[0], fontsize=8)
-    ax.set_xticks(
-        range(len(labels[1])), labels[1], fontsize=8, rotation=50, ha="right", rotation_mode="anchor"
+    # A row or a column is as large as the longest of its side's labels needs.
+    height, width = (
+        len(side) * 0.125 * (0.5 + max(label.count("\n") + 1 for label in side)) for side in labels
     )
+    ax = axes(ax, 2.9 + width, 2.7 + height)
+    limit = float(np.abs(values).max()) or 1.0
+    image = ax.imshow(values, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+    for row, column in np.argwhere(np.abs(values) > _SIGNED * limit):
+        colour = "white" if abs(values[row, column]) > 0.6 * limit else "black"
+        ax.text(column, row, "+-"[int(values[row, column] < 0)], ha="center", va="center", color=colour)
+    ax.set_yticks(range(len(labels[0])), labels[0], fontsize=8)
+    ax.set_xticks(range(len(labels[1])), labels[1], fontsize=8, rotation=90, multialignment="right")
     versus = "" if matrix.versus is None else f", less {matrix.versus}"
     twin = (
         ""
         if matrix.twin_attention is None
         else f", less its twin's terms (attention {matrix.twin_attention:.2f})"
     )
-    ax.set(
-        title=f"Head {matrix.head}, attention {matrix.attention:.2f}{twin}", ylabel=f"query {matrix.query}"
-    )
+    ax.set_title(fill(f"Head {matrix.head}, attention {matrix.attention:.2f}{twin}", _LINE), fontsize=10)
+    ax.set_ylabel(f"query {matrix.query}")
     ax.set_xlabel(f"key {matrix.key}{versus}")
     ax.figure.colorbar(image, ax=ax, shrink=0.7, label="term")
     return ax
@@ -121,7 +130,7 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
 
 def _labels(components: Sequence[Component]) -> list[str]:
     texts = (c.name if c.label == c.kind else f"{c.name} {c.label}" for c in components)
-    return [_plain(text if len(text) <= _LABEL else f"{text[: _LABEL - 3]}...") for text in texts]
+    return [_plain_lines(text) for text in texts]
 
 
 def plot_head_effects(task: TaskResult, ax: "Axes | None" = None) -> "Axes":
@@ -170,11 +179,11 @@ def plot_faithfulness(task: TaskResult, ax: "Axes | None" = None, *, features: b
     for (label, curve), colour, marker in zip(curves.items(), COLOURS, "os", strict=False):
         sizes, values, errors = np.array(curve, dtype=float).T
         ax.errorbar(sizes, values, errors, marker=marker, markersize=4, color=colour, label=label)
-    named = [own for own in task.circuits if own.value is not None and (own.alone is not None) == features]
+    named = [one for one in task.circuits if one.value is not None and (one.alone is not None) == features]
     if named:
         ax.plot(
-            [len(own.members) for own in named],
-            np.array([own.value for own in named]),
+            [len(circuit.members) for circuit in named],
+            np.array([circuit.value for circuit in named]),
             "D",
             color=COLOURS[2],
             label="a named circuit",

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from paper_prompts import OPPOSITES, OTHER_QUESTIONS, opposites, opposites_text, pairs_of
 from studies import activation_size, position_of
-from task_studies import CONTROLS, TaskStudy, learned, looking_at, mean_marginals, print_sweeps
+from task_studies import CONTROLS, TaskStudy, layer_of, learned, looking_at, mean_marginals, print_sweeps
 from transformers import AutoTokenizer
 
 import attribution
@@ -82,6 +82,9 @@ def main() -> None:
             ),
             sep=", ",
         )
+        # Many heads fetch the word, and the others would make up for an edit of three.
+        layers = sorted(set(map(layer_of, heads[language])))
+        every = [f"{layer}.{head}" for layer in layers for head in range(found[0].provenance.n_heads)]
         first = []
         for side, units in why(tracer, language, heads[language], found).items():
             sweeps = []
@@ -92,10 +95,8 @@ def main() -> None:
                     unit for unit in sorted(units) if activation_size(run, unit, position % len(graph.tokens))
                 ]
                 edits = [attribution.Edit(f"{unit}@{position}", side=side) for unit in active]  # type: ignore[arg-type]
-                sweeps.append(
-                    tracer.steer(graph, edits, heads=heads[language], scales=[0, -2], controls=CONTROLS)
-                )
-            print_sweeps(f"Scaling those {side} features", sweeps)
+                sweeps.append(tracer.steer(graph, edits, heads=every, scales=[0, -2], controls=CONTROLS))
+            print_sweeps(f"Scaling those {side} features in every head of their layers", sweeps)
             first.append(sweeps[0])
         study.save(f"{language.lower()}-features", found[0], first)
 

@@ -29,17 +29,17 @@ def is_problem(message):
 
 @pytest.fixture
 def page(browser):
-    context, problems, opened = browser.new_context(viewport={"width": 1440, "height": 860}), [], set()
+    context, problems, opened = browser.new_context(viewport={"width": 1366, "height": 768}), [], set()
     page = context.new_page()
     page.on("console", lambda message: is_problem(message) and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.accept()))
     page.on(
-        "request", lambda own: own.url.startswith(("data:", "blob:", *opened)) or problems.append(own.url)
+        "request", lambda sent: sent.url.startswith(("data:", "blob:", *opened)) or problems.append(sent.url)
     )
 
     def show(url):
-        opened.add(url.partition("?")[0])
+        opened.add(url.partition("?")[0].removesuffix("new"))
         page.goto(url)
         page.wait_for_selector("body[data-ready]")
 
@@ -67,11 +67,13 @@ def node(page, name):
 
 
 def drawn(page):
-    return page.locator(".picture [data-node]").evaluate_all("all => all.map(own => own.dataset.node)")
+    return page.locator(".picture [data-node]").evaluate_all("all => all.map(node => node.dataset.node)")
 
 
 def numbers(page, selector):
-    return page.locator(f"{selector} [data-value]").evaluate_all("all => all.map(own => +own.dataset.value)")
+    return page.locator(f"{selector} [data-value]").evaluate_all(
+        "all => all.map(cell => +cell.dataset.value)"
+    )
 
 
 def settled(page, tab):

@@ -9,8 +9,10 @@ from graphs.server.shelf import Shelf
 
 
 @contextmanager
-def serving(paths, tracer=None, port=0):
-    shelf = Shelf(paths if isinstance(paths, list) else [paths])
+def serving(paths, tracer=None, port=0, folder=None):
+    shelf = Shelf(paths if isinstance(paths, list) else [paths], folder)
+    if tracer is not None:
+        shelf.list_earlier()
     server = Server(shelf, tracer and LiveEngine(tracer), port)
     thread = threading.Thread(target=server.run)
     thread.start()

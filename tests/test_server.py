@@ -140,3 +140,15 @@ def test_a_sweep_that_could_not_be_saved_is_saved_once_it_can_be(client, path):
     path.chmod(0o600)
     assert [client.get("/api/graphs/0").json()["unsaved_sweeps"] for _ in range(2)] == [0, 0]
     assert len(graphs.load(path).sweeps) == 1
+
+
+def test_graphs_that_were_traced_are_listed_again_after_a_restart(client, path, gpt2):
+    path.with_name("g-2.h5").write_text("mine")
+    client.post("/api/graphs", json={"prompt": "a dog"})
+    with serving(path, gpt2.tracer) as url, client_of(url) as later:
+        assert '"files":["g.h5","g-3.h5"]' in later.get("/").text
+
+
+def test_view_needs_a_graph_or_a_model(qktrace):
+    assert "give a GRAPH to look at, or a --model" in qktrace("view", 2)
+    assert "has its own settings" in qktrace("view g.h5 --token-features", 2)

@@ -267,9 +267,13 @@ def test_the_page_shows_the_task_and_leads_to_its_example(gpt2, page, tmp_path):
             assert page.locator(".curve circle").count() == len(task.faithfulness) + 2 * len(
                 task.feature_faithfulness
             )
-            assert page.locator(".circuit [data-node]").count() == len(task.nodes) + 2
+            page.get_by_label("all", exact=True).check()
+            for basis in ("features", "writes"):
+                page.get_by_label("of", exact=True).select_option(basis)
+                n_nodes = sum(node.basis == basis for node in task.nodes)
+                assert page.locator(".circuit [data-node]").count() == n_nodes + 1
             second = task.accounts[1]
-            page.locator(f'[data-head="{second.head}"]').click()
+            page.locator(f'.heads [data-head="{second.head}"]').click()
             assert " ".join(second.in_short[0].split()) in " ".join(
                 page.locator(".account").inner_text().split()
             )

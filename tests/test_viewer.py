@@ -23,7 +23,7 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
     (edge,) = graph.edges(source=story.moves[0].source.name, target=story.moves[0].target.name)
     page.show(exported(path))
     assert len(drawn(page)) <= 40
-    source, target = (node(page, name).locator("g").bounding_box() for name in (edge.source, edge.target))
+    source, target = (node(page, name).locator("path").bounding_box() for name in (edge.source, edge.target))
     ends = [
         (box["x"] + box["width"] / 2, box["y"] + box["height"] * side)
         for box, side in ((source, 0), (target, 1))
@@ -39,8 +39,14 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
 
     page.click(f'.parts [data-head="{story.head}"]')
     settled(page, "qk")
+    contrast = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
+    assert numbers(page, ".terms")[:8] == pytest.approx([term.value for term in contrast.terms(8)], abs=1e-5)
+    assert numbers(page, ".score") == pytest.approx([contrast.gap], abs=1e-5)
+
+    page.get_by_label("Contrast with").select_option("null")
+    expect(page.locator(".terms")).to_contain_text("without it")
     matrix = graph.qk(story.head, story.query, story.key)
-    terms = matrix.terms(10)
+    terms = matrix.terms(8)
     values = [term.value for term in terms]
     assert numbers(page, ".terms") == pytest.approx([*values, matrix.score - sum(values)], abs=1e-5)
     assert page.locator(".terms code").all_inner_texts() == [
@@ -49,24 +55,19 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
     without = page.locator(".terms td:last-child").all_inner_texts()[: len(terms)]
     assert list(map(float, without)) == pytest.approx([term.attention_without for term in terms], abs=6e-4)
     for side in ("query", "key"):
-        assert numbers(page, f"table.{side}") == pytest.approx(
+        assert numbers(page, f"table.{side}")[:-1] == pytest.approx(
             [t.value for t in matrix.terms(6, marginal=side)], abs=1e-5
         )
     expect(page.locator("[data-share=error]")).to_have_text(f"error {matrix.shares()['error']:.0%}")
     page.locator(".panel").evaluate("panel => panel.scrollTo(0, panel.scrollHeight)")
-    expect(page.locator(".heat rect")).to_have_count(matrix.values.size)
+    expect(page.locator(".heat .scale")).to_be_visible()
+    cells = page.locator("[data-term]").evaluate_all("all => all.map(cell => +cell.dataset.term)")
+    assert sum(cells) == pytest.approx(matrix.score, abs=1e-4) and len(cells) > 4
 
     page.get_by_label("Attention", exact=True).select_option("true")
     settled(page, "qk")
-    weights = page.locator("[data-weight]").evaluate_all("all => all.map(own => +own.dataset.weight)")
-    assert weights == pytest.approx(matrix.attention_row * matrix.value_norms, rel=1e-5)
-    page.get_by_label("Contrast with").select_option(str(story.reasons.rival.key))
-    expect(page.locator(".terms")).to_contain_text("held by")
-    contrast = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
-    assert numbers(page, ".terms")[:10] == pytest.approx(
-        [term.value for term in contrast.terms(10)], abs=1e-5
-    )
-    assert numbers(page, ".score") == pytest.approx([contrast.score, contrast.gap], abs=1e-5)
+    weights = page.locator("[data-weight]").evaluate_all("all => all.map(bar => +bar.dataset.weight)")
+    assert weights[:5] == pytest.approx(sorted(matrix.attention_row * matrix.value_norms)[::-1][:5], rel=1e-5)
     page.locator('.picture [data-node*=":f"]').first.hover()
     expect(page.locator(".tooltip")).to_contain_text("fires on")
 
@@ -91,22 +92,28 @@ def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
 
         page.keyboard.press("Escape")
         page.keyboard.press("4")
-        for name, value in {"head": "2.3", "query": "3", "key": "2"}.items():
+        page.may_be_refused = True
+        for name, value in {"head": "9.3", "query": "3", "key": "2"}.items():
             page.fill(f"[name={name}]", value)
         page.keyboard.press("Enter")
+        expect(page.locator(".panel [role=alert]")).to_contain_text("Head 9.3 does not exist")
+        page.fill("[name=head]", "2.3")
+        page.keyboard.press("Enter")
         page.get_by_label("Contrast with").select_option("rest")
-        expect(page.locator(".terms")).to_contain_text("held by")
-        expected = gpt2.tracer.qk(graph, "2.3", 3, 2, versus="rest").terms(10)
-        assert numbers(page, ".terms")[:10] == pytest.approx([term.value for term in expected], abs=1e-5)
+        expect(page.locator(".score")).to_contain_text("over the other keys")
+        expected = gpt2.tracer.qk(graph, "2.3", 3, 2, versus="rest").terms(8)
+        assert numbers(page, ".terms")[:8] == pytest.approx([term.value for term in expected], abs=1e-5)
 
         name = next(own for own in drawn(page) if graph.node(own).dropped_abs)
         node(page, name).click()
         with page.expect_event("load"):
             page.get_by_role("button", name="Expand").click()
         settled(page, "node")
-        assert graphs.load(path).info().nodes > graph.info().nodes
+        added = {found.name for found in graphs.load(path).nodes()} - {found.name for found in graph.nodes()}
+        assert added and added <= set(drawn(page))
 
-        page.get_by_label("Prompt").fill("a dog saw")
+        page.get_by_role("button", name="New prompt").click()
+        page.get_by_label("Prompt", exact=True).fill("a dog saw")
         page.get_by_role("button", name="Trace").click()
         expect(page).to_have_title("qktrace: a dog saw")
 
@@ -134,7 +141,7 @@ def test_hostile_tokens_labels_and_notes_stay_text(page, gpt2, tmp_path):
     texts = [
         own.text for own in ET.parse(downloaded(page, "Save SVG")).iter("{http://www.w3.org/2000/svg}text")
     ]
-    assert any(text.startswith("</script><img") for text in texts if text)
+    assert "</script><img" in "".join(filter(None, texts))
 
 
 def test_search_keys_sliders_and_zoom(page, path):
@@ -174,11 +181,11 @@ def test_a_graph_of_writes_opens_on_its_heads_and_leads_to_their_terms(gpt2, pag
     write = story.moves[0].target.name
     expect(page.locator(".story").first).to_contain_text(story.reasons.writers[0].query.label)
     node(page, write).click()
-    page.get_by_role("button", name="Why it attends").click()
+    page.get_by_role("button", name=f"Why {story.head} attends").click()
     expect(page.locator("table.terms")).to_be_visible()
     expect(page.locator('[data-share="writes"]')).to_be_visible()
 
     neuron = next(found.name for found in graph.nodes() if found.kind == "neuron")
-    page.get_by_placeholder("Search nodes").fill(neuron)
+    page.get_by_label("Search nodes and heads").fill(neuron)
     page.keyboard.press("Enter")
     expect(page.locator(".tokens", has_text="driven by").first).to_be_visible()

@@ -13,10 +13,11 @@ from attribution.tracing.terms import QKTerms
 from graphs import TermMatrix
 from graphs.analysis.loadings import Loadings, leading_triples, sum_loadings, traced_triples
 from graphs.qk.contrasts import contrast
+from graphs.qk.edges import SIDES
 from graphs.qk.explanation import HEADS
-from graphs.qk.reasons import led_by_an_error
 from graphs.qk.rivals import strongest_rivals
-from graphs.schema.names import Head, Triple
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked
 
 _TRIPLES = 24  # from each of three rankings
@@ -31,7 +32,7 @@ _LISTED = 12  # on each side of a matrix, by each of three measures
 @dataclass(frozen=True)
 class TermsToStore:
     matrices: dict[Triple, TermMatrix]  # the ranked triples', each followed by its rivals'
-    by_writers: dict[Triple, TermMatrix]  # for the leading heads whose terms an error leads
+    by_writers: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' and their rivals'
     searched: Ints
     cosines: Cosines
     of_twin: dict[Triple, TermMatrix]  # at the same triples as the first two, if there is a twin
@@ -45,10 +46,15 @@ def store_terms(
     leading = leading_triples(nodes, loadings, head_effects if state.twin else None, HEADS)
     terms = QKTerms(state, gradients)
     most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
+    of_features = state.basis.name == "features"
+    terms.prepare_rows(leading)
+    pairs = [_with_rival(terms, triple) for triple in leading]
+    by_writers = _by_triple(terms.in_basis("writes") if of_features else terms, list(chain(*pairs)))
+    behind = [_behind(contrast(*map(by_writers.__getitem__, pair)), head_effects) for pair in pairs]
     n_rivals = {}
     n_terms = 0
     is_large = False
-    for triple in _ranked(nodes, leading, loadings, head_effects):
+    for triple in _ranked(nodes, [*leading, *chain(*behind)], loadings, head_effects):
         if n_terms < most_terms or triple in leading:
             n_rivals[triple] = 1 if state.basis.has_sums and triple not in leading else _RIVALS
             size = state.basis.side_size(triple.head.layer, triple.query)
@@ -75,20 +81,37 @@ def store_terms(
         keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in searched else ())]
         found[triple] = {other: terms.matrix(other) for other in (triple._replace(key=key) for key in keys)}
     matrices = dict(chain(*(found[triple].items() for triple in chosen)))
-
-    unexplained = []
-    for triple in leading if state.basis.name == "features" else ():
-        pair = [triple, *(triple._replace(key=key) for key in rivals[triple][:1])]
-        if led_by_an_error(contrast(*(matrices[member] for member in pair))):
-            unexplained += pair
+    by_writers = by_writers if of_features else {}
     return TermsToStore(
         matrices=matrices,
-        by_writers=_by_triple(terms.in_basis("writes"), unexplained),
+        by_writers=by_writers,
         searched=np.flatnonzero([triple in searched for triple in matrices]),
         cosines=_cosines(terms, matrices, chosen, loadings),
         of_twin=_by_triple(twin, sorted(matrices)) if twin else {},
-        of_twin_by_writers=_by_triple(twin.in_basis("writes"), unexplained) if twin else {},
+        of_twin_by_writers=_by_triple(twin.in_basis("writes"), list(by_writers)) if twin else {},
     )
+
+
+def _with_rival(terms: QKTerms, triple: Triple) -> list[Triple]:
+    rivals = strongest_rivals(terms.scores(triple), triple.key, 1)
+    return [triple, *(triple._replace(key=key) for key in rivals)]
+
+
+def _behind(by_writers: TermMatrix, heads: HeadEffects) -> list[Triple]:
+    """On each side, the head that writes most of the key's lead, at its own key of most effect."""
+    found = []
+    for side, components in zip(SIDES, (by_writers.queries, by_writers.keys), strict=True):
+        marginals = by_writers.marginal(side) * [part.kind == Kind.HEAD.word for part in components]
+        if marginals.max() <= 0:
+            continue
+        writer = NodeName.parse(components[int(marginals.argmax())].name)
+        is_its = (
+            (heads.layer == writer.layer) & (heads.head == writer.index) & (heads.query == writer.position)
+        )
+        found += [
+            Triple(Head(writer.layer, writer.index), writer.position, int(k)) for k in heads.key[is_its][:1]
+        ]
+    return found
 
 
 def _by_triple(terms: QKTerms, triples: Sequence[Triple]) -> dict[Triple, TermMatrix]:
@@ -96,7 +119,7 @@ def _by_triple(terms: QKTerms, triples: Sequence[Triple]) -> dict[Triple, TermMa
 
 
 def _ranked(nodes: Nodes, leading: Sequence[Triple], loadings: Loadings, heads: HeadEffects) -> list[Triple]:
-    """Those that an explanation lists, then in turn those of most importance, loading and effect."""
+    """Those that are given, and then in turn those of most importance, loading and effect."""
     columns = (column[:_TRIPLES].tolist() for column in (heads.layer, heads.head, heads.query, heads.key))
     rankings = (
         loadings.strongest(loadings.importance, _TRIPLES),

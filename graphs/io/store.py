@@ -50,9 +50,9 @@ def save(data: GraphData, path: Path, overwrite: bool = False) -> GraphData:
 
 
 def save_beside(data: GraphData, path: Path) -> Path:
-    """Saves a graph beside `path`, under a numbered name that is not taken."""
-    for number in count(2):
-        with locked(name := path.with_stem(f"{path.stem}-{number}")):
+    """Saves a graph at `path`, or if that is taken, beside it under a numbered name."""
+    for number in count(1):
+        with locked(name := path.with_stem(f"{path.stem}-{number}") if number > 1 else path):
             if not name.exists():
                 hdf5.write(data, name)
                 break

@@ -10,6 +10,7 @@ from graphs.schema.records import Component
 from graphs.schema.tables import Provenance
 from graphs.schema.tokens import quote
 
+_NOTABLE = 0.1  # of a gap
 _SCORE = re.compile(r" \(r=[\d.]+\)$")
 
 
@@ -106,11 +107,45 @@ def seeking(query: str | None, key: str, on_rival: bool) -> str:
     return f"a query that is {query} {'avoids' if on_rival else 'seeks'} a key that is {key}"
 
 
-def _by_writers(found: Reasons, gap: float, lead: str) -> str:
-    parts = []
+def in_numbers(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> tuple[str, str]:
+    """Why a head looks there, and what that leaves unexplained, in the units of its terms."""
+    if found is None or found.rival is None or (gap := found.rival.gap) < CLEAR_GAP:
+        return in_short(found, tokens, of_writes), ""
+    lead = f"Its lead over {found.rival.key} {quote(tokens[found.rival.key])} is {gap:+.2f}"
+    if of_writes:
+        if not (held := _held_by_writers(found, gap)):
+            return "No head or MLP draws it there.", f"{lead}, which comes from the biases."
+        left = " and ".join(f"{gap * (1 - share):+.2f} in the {side}" for side, share in held.items())
+        return f"It is drawn most by {_first_writers(found)}.", f"{lead}. The leading writers leave {left}."
+    errors = f", with {error:+.2f} in errors" if abs(error := found.sums["error"]) >= _NOTABLE * gap else ""
+    if not found.readable:
+        return "No large part of its reason can be read.", f"{lead}. All of it is unexplained{errors}."
+    why = _because(found.leading[0])
+    why = f"In part, {why}." if found.readable < ENOUGH else f"{why[0].upper()}{why[1:]}."
+    read = gap * found.readable
+    return (
+        why,
+        f"{lead}. What can be read gives {read:+.2f}, and leaves {gap - read:+.2f} unexplained{errors}.",
+    )
+
+
+def _held_by_writers(found: Reasons, gap: float) -> dict[str, float]:
+    """By side: the share of the gap that its leading writers hold."""
+    by_side = {side: [term.value for term in found.writers if getattr(term, side)] for side in SIDES}
+    return {side: sum(values) / gap for side, values in by_side.items() if values}
+
+
+def _first_writers(found: Reasons) -> str:
+    clauses = []
     for side in SIDES:
-        if terms := [term for term in found.writers if getattr(term, side)]:
-            held = f"{sum(term.value for term in terms) / gap:.0%} of it"
-            first = getattr(terms[0], side).label
-            parts.append(f"On the {side} side {first} adds most, and the writers listed below hold {held}.")
-    return " ".join([f"Writers explain {lead}.", *parts])
+        for writer in [getattr(term, side) for term in found.writers if getattr(term, side)][:1]:
+            embedding = "the embedding of " if writer.kind in ("token", "position") else ""
+            clauses.append(f"{embedding}{writer.label} in its {side}")
+    return ", and ".join(clauses)
+
+
+def _by_writers(found: Reasons, gap: float, lead: str) -> str:
+    if not (held := _held_by_writers(found, gap)):
+        return f"No head or MLP adds to {lead}, which comes from the biases."
+    shares = " and ".join(f"{share:.0%} of it in the {side}" for side, share in held.items())
+    return f"What adds most to {lead} is {_first_writers(found)}. The leading writers hold {shares}."

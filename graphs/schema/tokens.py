@@ -1,5 +1,6 @@
 """Showing tokens. They are bytes, and may be half a character, a control code or markup."""
 
+import codecs
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -49,6 +50,16 @@ def texts_in_context(tokens: Sequence[bytes]) -> list[str]:
                 starts[owner] = span.stop
                 before[owner] = marked
     return [before[i] + token_text(whole[starts[i] : stops[i]]) + after[i] for i in range(len(tokens))]
+
+
+def as_typed(tokens: Sequence[bytes]) -> list[str]:
+    """Pieces that join up to the text, one for each token. A character goes to the token that completes it.
+
+    Line breaks and spaces are kept. What would be hidden, or would reorder the text, is spelled out.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pieces = (decoder.decode(token, final=i == len(tokens) - 1) for i, token in enumerate(tokens))
+    return ["".join(c if c.isspace() else printable(c) for c in piece) for piece in pieces]
 
 
 def printable(text: str) -> str:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from graphs.graph import Graph, data_of
+from graphs.qk.sources import Whose
 from graphs.schema.features import FeatureTable
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.tables import identity
@@ -24,7 +25,7 @@ from graphs.server.guard import Guard, refusal
 from graphs.server.shelf import ReplacedError, Shelf
 from graphs.server.work import Changes, Work
 from graphs.viewer.document import features_document, matrix_document
-from graphs.viewer.page import page
+from graphs.viewer.page import page, start_page
 
 Named = Annotated[str | None, Header(alias="X-Qktrace-Graph")]  # the identity of the graph that is meant
 
@@ -36,6 +37,9 @@ class _Asked(BaseModel):
 class Tracing(_Asked):
     prompt: str
     target: str | None = None
+    against: str | None = None
+    counterfactual: str | None = None
+    chat: bool = False
 
 
 class Terms(_Asked):
@@ -44,6 +48,7 @@ class Terms(_Asked):
     key: int
     versus: int | Literal["rest"] | None = None
     basis: Literal["features", "writes"] | None = None
+    of: Whose = "prompt"
 
 
 class Expanding(_Asked):
@@ -60,6 +65,12 @@ class Steering(_Asked):
 
 
 class Engine(Protocol):
+    @property
+    def model_name(self) -> str: ...
+
+    def tokens(self, asked: Tracing) -> dict[str, Any]:
+        """The tokens of the prompt and of any twin, and what is wrong or doubtful about the request."""
+
     def trace(self, asked: Tracing) -> Graph: ...
 
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
@@ -78,17 +89,31 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
     for kind in (ValueError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explained)
 
-    @contextmanager
-    def model() -> Iterator[Engine]:
+    def live_engine() -> Engine:
         if engine is None:
             raise ValueError("that needs the model: run `qktrace view` with --live")
+        return engine
+
+    def served(graph: int | None) -> dict[str, Any]:
+        files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
+        return {"graph": graph, "files": files, "live": engine is not None}
+
+    @contextmanager
+    def model() -> Iterator[Engine]:
         with busy:
-            yield engine
+            yield live_engine()
 
     @app.get("/", response_class=HTMLResponse)
     def show(graph: int = 0) -> str:
-        files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
-        return page(data_of(shelf.get(graph)), {"graph": graph, "files": files, "live": engine is not None})
+        return page(data_of(shelf.get(graph)), served(graph))
+
+    @app.get("/new", response_class=HTMLResponse)
+    def start() -> str:
+        return start_page(served(None) | {"model": live_engine().model_name})
+
+    @app.post("/api/tokens")
+    def tokens(asked: Tracing) -> dict[str, Any]:
+        return live_engine().tokens(asked)
 
     @app.get("/api/graphs/{number}")
     def state(number: int, named: Named = None) -> dict[str, Any]:
@@ -113,11 +138,11 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
         return {"matrix": matrix_document(matrix), "features": features_document(table, spellings)}
 
     @app.post("/api/graphs/{number}/expansions")
-    def expand(number: int, asked: Expanding, named: Named = None) -> dict[str, int]:
+    def expand(number: int, asked: Expanding, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            return {
-                "nodes": shelf.change(number, named, lambda graph: live.expand(graph, asked)).info().nodes
-            }
+            before = {node.name for node in shelf.get(number, named).nodes()}
+            after = shelf.change(number, named, lambda graph: live.expand(graph, asked)).nodes()
+        return {"nodes": len(after), "added": [node.name for node in after if node.name not in before]}
 
     @app.post("/api/graphs/{number}/sweeps")
     def steer(number: int, asked: Steering, named: Named = None) -> dict[str, Any]:
@@ -153,7 +178,8 @@ class Server:
                 f"port {port} cannot be used ({error.strerror}): choose another, or 0 for any"
             ) from error
         token = secrets.token_urlsafe(24)
-        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/?token={token}"
+        first = "" if shelf.folder is None else "new"
+        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/{first}?token={token}"
         config = uvicorn.Config(
             make_app(shelf, engine, token), log_level="warning", ws="none", proxy_headers=False
         )

@@ -1,5 +1,6 @@
 """The graph files that a server was given, by number. Every change to one is saved at once."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,9 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from graphs.graph import Graph, change_file, data_of, load
+from graphs.io.hdf5 import is_hdf5
 from graphs.io.store import save_beside
 from graphs.schema.sweeps import Sweep
-from graphs.schema.tables import identity
+from graphs.schema.tables import GraphData, identity
+from graphs.schema.tokens import as_typed
+
+_NAMING_WORDS = 6
+_NAME_CHARACTERS = 48
 
 
 class ReplacedError(ValueError):
@@ -19,8 +25,10 @@ class ReplacedError(ValueError):
 class Shelf:
     """`named` is the identity of the graph that a request is about, if it says."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
+        """New graphs go in `folder`, or with none, beside the first of `paths`."""
         self.paths = list(paths)
+        self.folder = folder
         self._lock = threading.RLock()
         self._loaded: dict[int, tuple[tuple[int, ...], Graph]] = {}
         self._unsaved: dict[tuple[int, str], list[Sweep]] = defaultdict(list)
@@ -68,10 +76,25 @@ class Shelf:
             return len(self._unsaved[number, named])
 
     def add(self, graph: Graph) -> int:
-        """It is saved beside the first, under a name that is not taken."""
+        """It is saved under a name that is not taken."""
         with self._lock:
-            self.paths.append(save_beside(data_of(graph), self.paths[0]))
+            data = data_of(graph)
+            first = self.paths[0] if self.folder is None else self.folder / f"{_last_words(data)}.h5"
+            first.parent.mkdir(parents=True, exist_ok=True)
+            self.paths.append(save_beside(data, first))
             return len(self.paths) - 1
+
+    def list_earlier(self) -> None:
+        """Lists the graphs that an earlier server traced. Each is read when it is opened."""
+        if self.folder is not None:
+            found = sorted(self.folder.glob("*.h5"), key=lambda path: path.stat().st_mtime_ns)
+        else:
+            first = self.paths[0]
+            numbered = re.compile(rf"{re.escape(first.stem)}-(\d+){re.escape(first.suffix)}")
+            beside = (path for path in first.parent.iterdir() if numbered.fullmatch(path.name))
+            found = sorted(beside, key=lambda path: (len(path.name), path.name))
+        given = {path.resolve() for path in self.paths}
+        self.paths += [path for path in found if path.resolve() not in given and is_hdf5(path)]
 
     def _checked(self, number: int, graph: Graph, named: str | None) -> Graph:
         if named not in (None, identity(graph.provenance)):
@@ -85,3 +108,9 @@ class Shelf:
             return ()
         found = self.paths[number].stat()
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _last_words(data: GraphData) -> str:
+    """Of the prompt, as a file's name."""
+    text = "".join(as_typed([data.spellings[token] for token in data.token_ids[1:]]))
+    return "-".join(re.findall(r"[^\W_]+", text.lower())[-_NAMING_WORDS:])[-_NAME_CHARACTERS:] or "prompt"

@@ -21,7 +21,7 @@ from graphs.schema.kinds import KINDS, READOUTS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
-from graphs.schema.tokens import is_split, printable, texts_in_context, token_text
+from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context, token_text
 from graphs.viewer.summary import summarise
 
 _MOST_EDGES = 400_000
@@ -49,9 +49,10 @@ def matrix_document(matrix: TermMatrix) -> dict[str, Any]:
     return {
         **{
             name: getattr(matrix, name)
-            for name in ("head", "query", "key", "soft_cap", "versus", "gap", "held_by")
+            for name in ("head", "query", "key", "soft_cap", "versus", "held_by", "twin_attention")
         },
         **{side: [list(vars(c).values()) for c in getattr(matrix, side)] for side in ("queries", "keys")},
+        "total": next(total for total in (matrix.change, matrix.gap, matrix.score) if total is not None),
         "values": packed(matrix.values, dtype),
         "rows": packed(rows, dtype),
     }
@@ -143,12 +144,32 @@ def graph_document(data: GraphData) -> dict[str, Any]:
     facts = info(data, NodeList(data, Lookup(data)))
     explanation = explain(data, StoredTerms(data), facts.scores, HEADS)
     components: dict[tuple[Any, ...], int] = {}
-    matrices = [matrix_document(matrix) for matrix in data.matrices.values()]
+    stored = {
+        ("writes", "prompt"): data.writer_matrices,
+        ("writes", "twin"): data.twin_writer_matrices,
+        (data.provenance.basis, "prompt"): data.matrices,
+        (data.provenance.basis, "twin"): data.twin_matrices,
+    }
+    matrices = [
+        matrix_document(matrix) | {"basis": basis, "of": whose}
+        for (basis, whose), table in stored.items()
+        for matrix in table.values()
+    ]
     for matrix in matrices:  # many share their components
         for side in ("queries", "keys"):
             matrix[side] = [components.setdefault(tuple(row), len(components)) for row in matrix[side]]
     level, level_names = _levels(data)
-    numbers = ("block", "position", "index", "key", "activation", "effect", "value", "constant", "dropped")
+    prompts = data.token_ids, data.provenance.counterfactual
+    numbers: tuple[str, ...] = (
+        "block",
+        "position",
+        "index",
+        "key",
+        "activation",
+        "twin_activation",
+        "effect",
+    )
+    numbers += ("value", "constant", "dropped")
     return {
         "info": asdict(facts),
         "basis": data.provenance.basis,
@@ -156,6 +177,8 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "kinds": {kind.word: asdict(traits) for kind, traits in KINDS.items()},
         "levels": level_names,
         "tokens": list(map(printable, data.tokens)),
+        "twinTokens": list(map(printable, data.twin_tokens)),
+        "typed": [as_typed([data.spellings[token] for token in ids]) for ids in prompts if ids],
         "explanation": asdict(explanation),
         "summary": asdict(summarise(data, explanation)),
         "nodes": {

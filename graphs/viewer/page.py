@@ -13,6 +13,7 @@ from graphs.schema.tokens import printable
 from graphs.viewer.document import graph_document
 
 _ASSETS = files("graphs.viewer") / "assets"
+_STYLES = ("style.css", "frame.css", "panels.css", "task.css")
 _TITLE = 60  # characters
 
 
@@ -31,14 +32,23 @@ def _import_map() -> str:
 
 def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
     """`server` tells a served page which graph it is, and what it may ask for."""
-    document = json.dumps({**graph_document(data), "server": server}, separators=(",", ":"), allow_nan=False)
+    document = graph_document(data)
+    return _html(document, printable("".join(document["typed"][0][1:]))[-_TITLE:], server)
+
+
+def start_page(server: Mapping[str, Any]) -> str:
+    """A live server's page with no graph, where a prompt is typed."""
+    return _html({}, "a new prompt", server)
+
+
+def _html(content: Mapping[str, Any], title: str, server: Mapping[str, Any] | None) -> str:
+    document = json.dumps({**content, "server": server}, separators=(",", ":"), allow_nan=False)
     nonce = hashlib.sha256(document.encode()).hexdigest()[:32]  # no text in the document can foresee it
     policy = (
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
         f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
     )
-    title = printable("".join(data.tokens[1:]))[-_TITLE:]
-    styles = "".join((_ASSETS / name).read_text(encoding="utf-8") for name in ("style.css", "task.css"))
+    styles = "".join((_ASSETS / name).read_text(encoding="utf-8") for name in _STYLES)
     as_text = document.replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">

@@ -7,7 +7,7 @@ came from.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
 from graphs.qk.explanation import Explanation, HeadStory
+from graphs.qk.sentences import in_numbers
 from graphs.schema.kinds import CLASSES, ERRORS, LEARNED, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
@@ -26,6 +27,8 @@ _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
 # An MLP or a position says little, unless the story has it.
 _TELLING = (*LEARNED, *OWN_TOKENS, *CLASSES, Kind.SAYS, *ERRORS, Kind.HEAD_KEY)
+_OUTPUTS = 3
+_LEAST_OUTPUT = 0.1  # of the first one's weight
 _A_CELL = 2  # nodes of one depth and position, beyond which only the story adds any
 
 
@@ -39,12 +42,15 @@ class Thread:
     edge: tuple[int, int] | None
     pair: tuple[int, int] | None  # the query's and the key's component
     origin: tuple[int, int] | None  # the edge by which most of the key's came from another position
+    why: str
+    unexplained: str  # how much of its lead `why` leaves, if it clearly leads
 
 
 @dataclass(frozen=True)
 class Summary:
     order: list[int]
-    shown: int
+    shown: int  # the most that a page opens on, if they fit
+    story: int  # how many of the first are the outputs and the threads' nodes
     threads: list[Thread]
 
 
@@ -53,10 +59,14 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     depth = nodes.depth
     lookup = Lookup(data)
     threads = [_thread(data, lookup, story) for story in explanation.heads]
-    ends = (
-        row for thread in threads for pair in (thread.edge, thread.pair, thread.origin) for row in pair or ()
-    )
-    chosen = dict.fromkeys([*range(data.n_outputs), *ends])
+    pairs = [
+        *(pair for thread in threads for pair in (thread.edge, thread.pair)),
+        *(t.origin for t in threads),
+    ]
+    weights = np.abs(data.output_weights[:_OUTPUTS])
+    outputs = np.flatnonzero(weights >= _LEAST_OUTPUT * weights[0]).tolist()
+    chosen = dict.fromkeys([*outputs, *(row for pair in pairs for row in pair or ())])
+    n_story = len(chosen)
     positions = set(nodes.position[list(chosen)].tolist())
     tokens = (nodes.kind == Kind.TOKEN) & np.isin(nodes.position, list(positions))
     chosen |= dict.fromkeys(np.flatnonzero(tokens).tolist())
@@ -73,7 +83,7 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
             if len(chosen) < _NODES[data.provenance.basis] and row not in chosen and cells[cell] < room:
                 chosen[row] = None
                 cells[cell] = cells[cell] + 1
-    return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), threads)
+    return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), n_story, threads)
 
 
 def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
@@ -95,10 +105,12 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
         pairs = product([term.query for term in writers], [term.key for term in writers])
     elif story.reasons:
         pairs = ((term.query, term.key) for term in story.reasons.terms)
+    sentences = in_numbers(story.reasons, data.tokens, data.provenance.basis == "writes")
+    thread = Thread(story.head, story.query, story.key, edge, None, None, *sentences)
     for query, key in ((row(query), row(key)) for query, key in pairs):
         if query is not None and key is not None and data.nodes.position[key] == story.key:
-            return Thread(story.head, story.query, story.key, edge, (query, key), _origin(data, key))
-    return Thread(story.head, story.query, story.key, edge, None, None)
+            return replace(thread, pair=(query, key), origin=_origin(data, key))
+    return thread
 
 
 def _origin(data: GraphData, node: int) -> tuple[int, int] | None:

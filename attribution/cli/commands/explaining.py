@@ -21,7 +21,7 @@ from graphs.qk.together import SIMILARITY
 @options.as_json
 @click.pass_context
 def explain(ctx: click.Context, /, path: Path, top: int, as_json: bool) -> None:
-    """Start here: the heads that matter, where each looks, what it moves and why, on one page.
+    """Say which heads matter, where each looks, what it moves and why, on one page.
 
     For a task it lists all of the leading heads, unless --top is given.
     """

@@ -1,6 +1,7 @@
 """Commands that show a graph, or hand it to other tools."""
 
 import contextlib
+import hashlib
 import threading
 import webbrowser
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import click
 
+import attribution
 import graphs
 from attribution.cli import options
 from attribution.cli.commands.editing import changed, report_change
@@ -15,24 +17,50 @@ from attribution.cli.output import print_json, say
 
 
 @click.command()
-@click.argument("paths", metavar="GRAPH...", nargs=-1, required=True, type=options.PATH)
+@click.argument("paths", metavar="[GRAPH]...", nargs=-1, type=options.PATH)
 @click.option("--live", is_flag=True, help="Load the model, to trace, expand, compute terms and steer.")
+@click.option("--model", help="With no GRAPH, the model to trace. Otherwise where the graph's has moved to.")
+@click.option("--dictionaries", metavar="DIR|RELEASE", help="The same for dictionaries.")
+@options.token_features
+@options.dtype
+@click.option(
+    "--out",
+    type=options.PATH,
+    help="With no GRAPH, the folder for new graphs.  [default: in your data folder]",
+)
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. 0 takes any that is free."
 )
 @click.option("--browser/--no-browser", default=True, help="Open the page.")
-@options.reloading
-def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loading: Any) -> None:
-    """Serve graphs in the viewer. Pins, groups, notes and sweeps are saved in their files."""
+@options.placement
+@options.memory
+def view(
+    paths: tuple[Path, ...], live: bool, out: Path | None, port: int, browser: bool, **loading: Any
+) -> None:
+    """Open graphs in a browser, or with --model alone, a page to type prompts in.
+
+    Pins, groups, notes and sweeps are saved in the graphs' files.
+    """
     from graphs.server.app import Server
     from graphs.server.shelf import Shelf
 
+    if paths and (out or loading["token_features"] or loading["dtype"] != "float32"):
+        raise click.UsageError("a GRAPH has its own settings: leave out --out, --token-features and --dtype")
+    if not (paths or loading["model"] or loading["dictionaries"]):
+        raise click.UsageError("give a GRAPH to look at, or a --model such as distilbert/distilgpt2 to trace")
+    if out is not None and out.exists() and not out.is_dir():
+        raise click.UsageError(f"--out is {out}, which is a file: give a folder")
     shelf = Shelf(paths)
     engine = None
-    if live:
+    if live or not paths:
         from attribution.live import LiveEngine
 
-        engine = LiveEngine(options.tracer_for(shelf.get(0), loading))
+        tracer = options.tracer_for(shelf.get(0), loading) if paths else attribution.Tracer.load(**loading)
+        engine = LiveEngine(tracer)
+        if not paths:
+            shelf.folder = out or _folder_for(engine.model_name, loading)
+            click.echo(f"New graphs are saved in {shelf.folder}", err=True)
+        shelf.list_earlier()
     server = Server(shelf, engine, port)
     say(f"Open {server.url}")
     click.echo("Ctrl-C stops the server.", err=True)
@@ -40,6 +68,18 @@ def view(paths: tuple[Path, ...], live: bool, port: int, browser: bool, **loadin
         threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         server.run()
+
+
+def _folder_for(model: str, loading: dict[str, Any]) -> Path:
+    """One for each model, dictionaries and precision, since a server can work only on its own graphs."""
+    from dictionaries.features.store import data_folder
+
+    dictionaries = loading["dictionaries"] or ""
+    source = (
+        str(Path(dictionaries).resolve()) if dictionaries and Path(dictionaries).is_dir() else dictionaries
+    )
+    settings = repr((model, source, loading["token_features"], loading["dtype"]))
+    return data_folder("traced", f"{Path(model).name}-{hashlib.sha256(settings.encode()).hexdigest()[:8]}")
 
 
 @click.command()

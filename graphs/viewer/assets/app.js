@@ -2,31 +2,33 @@
 
 import { Board } from "./board.js";
 import { Tooltip } from "./cards.js";
-import { h } from "./dom.js";
-import { Server } from "./server.js";
+import { button, h } from "./dom.js";
+import { explained, Refusal, Server } from "./server.js";
 import { Side } from "./side.js";
 import { TermStore } from "./terms.js";
 import { Toolbar } from "./toolbar.js";
-import { buildView } from "./view.js";
+import { buildView, opening } from "./view.js";
+import { count, sentence } from "./words.js";
 import { Work } from "./work.js";
 
-const EDGES_A_NODE = 1.25;
+const SUBJECT = ["tab", "node", "component", "edge", "terms"]; // the state that Back goes back to
 
 export class App {
   constructor(source, graph) {
     this.graph = graph;
     this.isExample = Boolean(source.task);
     this.state = {
-      nodeCount: graph.summary.shown,
-      edgeCount: Math.ceil(EDGES_A_NODE * graph.summary.shown),
+      isOpening: true, // the nodes are those that fit, and nobody has asked for others
       revealed: new Set(),
       chosen: new Set(),
       tab: "overview",
       node: null,
+      component: null, // what the node panel shows, if that is no node of the graph
       edge: null,
       terms: null,
       weighted: false,
       featuresOnly: false,
+      isSplit: false,
       draft: {
         edits: "auto",
         side: "key",
@@ -36,6 +38,7 @@ export class App {
         follow: false,
       },
     };
+    this.history = [];
     this.server = new Server(source.server, source.identity);
     this.terms = new TermStore(source, graph, this.server);
     const report = (...status) => this.toolbar.report(...status);
@@ -53,12 +56,19 @@ export class App {
   start() {
     document.body.append(
       this.toolbar.element,
-      this.notice,
       h("main", {}, this.board.element, this.side.element),
       this.tooltip.element,
     );
+    this.board.element.append(this.notice);
     this.work.start();
-    return this.redraw();
+    return this.redraw(opening(this.graph, this.work, this.board.settings()));
+  }
+
+  resized() {
+    if (this.state.isOpening)
+      Object.assign(this.state, opening(this.graph, this.work, this.board.settings()));
+    this.drawBoard();
+    this.toolbar.draw();
   }
 
   knows(name) {
@@ -75,11 +85,27 @@ export class App {
   }
 
   /** For a change that leaves the same nodes and edges drawn. */
-  update(changes) {
+  update(changes, isNew = false) {
     Object.assign(this.state, changes);
     this.board.highlight();
     this.toolbar.draw();
-    return this.side.draw();
+    return this.side.draw(isNew);
+  }
+
+  /** Turns the panel to another subject, which Back undoes. */
+  go(subject) {
+    this.history.push(Object.fromEntries(SUBJECT.map((name) => [name, this.state[name]])));
+    this.side.fold(false);
+    return this.update({ ...subject, listed: undefined, keysListed: undefined, mapSize: undefined }, true);
+  }
+
+  back() {
+    if (this.history.length) this.update(this.history.pop(), true);
+  }
+
+  say(message) {
+    const close = button("×", () => this.say(""), { class: "link", "aria-label": "Close the message" });
+    this.notice.replaceChildren(...(message ? [h("span", {}, message), close] : []));
   }
 
   /** It leaves the panel, where the user may be typing. */
@@ -95,37 +121,57 @@ export class App {
   }
 
   /** More nodes bring more edges with them. */
-  resize(name, count) {
+  resize(name, wanted) {
     const more =
       name === "nodeCount"
-        ? { edgeCount: Math.ceil((this.state.edgeCount * count) / this.state.nodeCount) }
+        ? { edgeCount: Math.ceil((this.state.edgeCount * wanted) / this.state.nodeCount) }
         : {};
-    Object.assign(this.state, { [name]: count }, more);
+    Object.assign(this.state, { [name]: wanted, isOpening: false }, more);
     cancelAnimationFrame(this.frame);
     this.frame = requestAnimationFrame(() => this.redraw());
   }
 
-  reveal(names, changes = {}) {
+  reveal(names) {
     const hidden = names
       .flatMap((name) => this.work.members(name))
-      .filter((name) => !this.view.owner[this.graph.rowOf.get(name)]);
+      .filter((name) => this.graph.rowOf.has(name) && !this.view.owner[this.graph.rowOf.get(name)]);
+    if (!hidden.length) return;
     for (const name of hidden) this.state.revealed.add(name);
-    return hidden.length
-      ? this.redraw({ ...changes, edgeCount: this.state.edgeCount + 2 * hidden.length })
-      : this.update(changes);
+    Object.assign(this.state, { isOpening: false, edgeCount: this.state.edgeCount + 2 * hidden.length });
+    this.drawBoard();
+    this.toolbar.draw();
   }
 
   openNode(node) {
-    this.reveal([node], { tab: "node", node });
+    this.reveal([node]);
+    this.go({ tab: "node", node, component: null });
     this.board.viewport.bringIn(this.view.owner[this.rowsOf(node)[0]].box);
   }
 
+  /** A row or a column of a term matrix need not be a node. */
+  openComponent(component) {
+    if (this.knows(component.name)) this.openNode(component.name);
+    else this.go({ tab: "node", node: null, component });
+  }
+
   openEdge(source, target) {
-    this.reveal([source, target], { tab: "edge", edge: { source, target } });
+    this.reveal([source, target]);
+    this.go({ tab: "edge", edge: { source, target } });
   }
 
   openTerms(terms) {
-    this.update({ tab: "qk", terms, listed: undefined });
+    this.go({ tab: "qk", terms });
+  }
+
+  /** The same head's terms with other settings. */
+  showTerms(terms) {
+    this.update({ terms });
+  }
+
+  showExpanded(node, added) {
+    this.reveal(added);
+    this.openNode(node);
+    if (added.length) this.say(`The graph has gained ${count(added.length, "node")}.`);
   }
 
   toggleChosen(name) {
@@ -142,9 +188,9 @@ export class App {
     this.attempt(() => {
       this.work.group(
         name,
-        [...chosen].filter((own) => this.knows(own)),
+        [...chosen].filter((member) => this.knows(member)),
       );
-      Object.assign(this.state, { chosen: new Set(), tab: "node", node: name });
+      Object.assign(this.state, { chosen: new Set(), tab: "node", node: name, component: null });
       this.work.pin(name, true);
     });
   }
@@ -161,11 +207,15 @@ export class App {
   }
 
   load(file) {
-    return this.attempt(async () => this.work.load(JSON.parse(await file.text())));
+    return this.attempt(async () => {
+      const work = await new Response(file).json().catch(() => null);
+      this.work.load(work);
+    });
   }
 
   prepareSweep(draft) {
-    this.update({ tab: "steering", draft: { ...this.state.draft, ...draft } });
+    Object.assign(this.state.draft, draft);
+    this.go({ tab: "steering" });
   }
 
   runSweep() {
@@ -173,34 +223,34 @@ export class App {
     const words = (text) => text.match(/(?:"(?:\\.|[^"])*"|[^\s,])+/g) ?? []; // a quoted token may hold either
     const asked = { ...draft, edits: words(draft.edits), scales: words(draft.scales).map(Number) };
     this.attempt(async () => {
+      if (!asked.scales.length || !asked.scales.every(Number.isFinite))
+        throw new Refusal("The scales must be numbers, such as 1, 0, -2.");
       const { sweep, warnings } = await this.server.ask("sweeps", asked);
       Object.assign(this.state, { sweep: this.graph.sweeps.push(sweep) - 1, run: null });
-      return warnings.join(". ");
+      return warnings.map(sentence).join(" ");
     }, "Steering…");
-  }
-
-  trace(prompt, target) {
-    this.attempt(
-      async () => this.server.open((await this.server.request("/api/graphs", { prompt, target })).graph),
-      "Tracing…",
-    );
   }
 
   expand(node) {
     this.attempt(async () => {
-      await this.server.ask("expansions", { node });
-      this.server.open(this.server.graph, node);
+      const { added } = await this.server.ask("expansions", { node });
+      if (!added.length) return "The graph has all of that node's inputs already.";
+      this.server.open(this.server.graph, node, added);
+      return "Expanding…";
     }, "Expanding…");
   }
 
-  /** Does it and redraws. What it returns, or why it failed, is shown. */
+  /** Does it and redraws. What it returns, or why it failed, is shown. The model does one thing at a time. */
   async attempt(action, meanwhile = "") {
-    this.notice.textContent = meanwhile;
+    if (meanwhile && this.isWaiting) return;
+    this.isWaiting ||= Boolean(meanwhile);
+    this.say(meanwhile);
     try {
-      this.notice.textContent = (await action()) ?? "";
+      this.say(await action());
     } catch (error) {
-      this.notice.textContent = error.message;
+      this.say(explained(error));
     }
+    if (meanwhile) this.isWaiting = false;
     await this.redraw();
   }
 }

@@ -1,74 +1,99 @@
-// The graph on the screen. What is selected is drawn on a sheet of its own, so a click repaints little.
+// The graph on the screen. What is selected has a sheet of its own, between the edges and the nodes.
 
+import { isSameLook, placeBadges } from "./badges.js";
 import { featureCard } from "./cards.js";
 import { INK } from "./colours.js";
 import { h, svg } from "./dom.js";
-import { distanceTo, layOut } from "./layout.js";
-import { drawLegend, drawPicture, LEGEND, largestOf } from "./picture.js";
-import { drawItem, drawLinks, FONT, line, outline } from "./shapes.js";
+import { distanceTo, layOut, pathOf } from "./layout.js";
+import { entriesOf, legendElements } from "./legend.js";
+import { FONT } from "./measure.js";
+import { drawEdges, drawNodes } from "./picture.js";
+import { drawLinks, largestOf, outline } from "./shapes.js";
 import { Viewport } from "./viewport.js";
 
 const REACH = 7; // pixels from an edge, within which a click hits it
 const MOST_HIGHLIGHTED = 40; // links
+const SHEETS = ["edges", "selection", "picture"];
 
 export class Board {
   constructor(app) {
     this.app = app;
-    this.sheets = [svg("g"), svg("g", { "font-family": FONT })];
-    const sheets = this.sheets.map((sheet, i) => svg("svg", { class: i ? "selection" : "picture" }, sheet));
-    const label = "The graph. Arrow keys move between nodes.";
+    this.sheets = Object.fromEntries(SHEETS.map((name) => [name, svg("g", { "font-family": FONT })]));
+    const sheets = SHEETS.map((name) => svg("svg", { class: `sheet ${name}` }, this.sheets[name]));
+    const label = "The graph. Arrow keys move between nodes, and Enter goes to the node's edges.";
     this.area = h("div", { class: "area", tabindex: 0, role: "application", "aria-label": label }, sheets);
-    const legend = svg(
-      "svg",
-      { class: "legend", viewBox: `0 0 ${LEGEND.width} ${LEGEND.height}` },
-      drawLegend(app.graph),
-    );
-    this.element = h("div", { class: "board" }, this.area, legend);
+    this.legend = h("div", { class: "legend" });
+    this.element = h("div", { class: "board" }, this.area, this.legend);
     const move = (transform) => {
-      for (const sheet of this.sheets) sheet.setAttribute("transform", transform);
+      for (const name of SHEETS) this.sheets[name].setAttribute("transform", transform);
     };
     this.viewport = new Viewport(this.area, move, (event) => this.clicked(event));
     this.area.addEventListener("pointermove", (event) => this.hovered(event));
     this.area.addEventListener("pointerleave", () => app.tooltip.hide());
-    new ResizeObserver(() => this.viewport.fitted && this.fit()).observe(this.area);
+    new ResizeObserver(() => {
+      const isNew = JSON.stringify(this.room) !== JSON.stringify(this.filled);
+      if (this.layout && this.room.width > 0 && isNew) app.resized();
+    }).observe(this.area);
+  }
+
+  get room() {
+    return { width: this.area.clientWidth - 8, height: this.area.clientHeight - 4 };
+  }
+
+  /** For `layOut`. */
+  settings() {
+    const { graph, terms, state } = this.app;
+    const strips = graph.summary.threads
+      .filter((look) => terms.canGet(look))
+      .map((look) => graph.levelOf(look));
+    return { axis: graph.axis, strips, style: state.style, room: this.room };
   }
 
   fit() {
-    if (this.layout) this.viewport.fit(this.layout);
+    this.viewport.fit(this.layout);
   }
 
   draw() {
-    const { graph, view } = this.app;
-    this.layout = layOut(graph, view.items);
-    this.largest = largestOf(view.links);
-    this.sheets[0].replaceChildren(drawPicture(graph, view, this.layout));
+    const { app } = this;
+    this.filled = this.room;
+    this.layout = layOut([...app.view.items.values()], this.settings());
+    this.badges = placeBadges(app, this.layout);
+    this.largest = largestOf(app.view.links);
+    this.sheets.edges.replaceChildren(...drawEdges(app, this.layout, this.badges));
+    this.sheets.picture.replaceChildren(...drawNodes(app, this.badges));
+    this.legend.replaceChildren(...legendElements(entriesOf(app, this.badges)));
     if (this.viewport.fitted) this.fit();
     this.highlight();
   }
 
+  /** The links and the boxes of what the panel is about. */
+  selected() {
+    const { view, state } = this.app;
+    if (state.tab === "node") {
+      const focus = view.items.get(state.node);
+      const links = view.links.filter((link) => link.source === focus || link.target === focus);
+      return { links: links.slice(0, MOST_HIGHLIGHTED), boxes: focus ? [focus] : [] };
+    }
+    if (state.tab === "edge") {
+      const boxes = [state.edge?.source, state.edge?.target].map((name) => view.items.get(name));
+      const links = view.links.filter(({ source, target }) => source === boxes[0] && target === boxes[1]);
+      return { links, boxes: boxes.filter(Boolean) };
+    }
+    const badge = state.tab === "qk" && this.badges.find((look) => isSameLook(look, state.terms));
+    return { links: badge?.link ? [badge.link] : [], boxes: badge ? [badge, ...(badge.pair ?? [])] : [] };
+  }
+
   highlight() {
     const { view, state } = this.app;
-    const [focus, chosen] = [
-      view.items.get(state.node),
-      [...state.chosen].flatMap((name) => view.items.get(name) ?? []),
-    ];
-    const isSelected = ({ source, target }) =>
-      source.name === state.edge?.source && target.name === state.edge?.target;
-    const touches = (link) => state.tab === "node" && (link.source === focus || link.target === focus);
-    const showsEdge = ["edge", "qk"].includes(state.tab);
-    const links = view.links.filter(showsEdge ? isSelected : touches).slice(0, MOST_HIGHLIGHTED);
-    const ends = new Set(links.flatMap((link) => [link.source, link.target]));
-    const outlined = new Set([
-      ...chosen,
-      ...(showsEdge ? ends : state.tab === "node" && focus ? [focus] : []),
-    ]);
-    this.sheets[1].replaceChildren(
-      ...links.map((link) =>
-        svg("path", { d: line(link), stroke: showsEdge ? "#f0e442" : "#fff", "stroke-width": 7 }),
-      ),
+    const { links, boxes } = this.selected();
+    const halo = { fill: "none", stroke: state.tab === "node" ? "#fff" : "#f0e442", "stroke-width": 7 };
+    this.sheets.selection.replaceChildren(
+      ...links.map((link) => svg("path", { d: pathOf(link), ...halo })),
       ...drawLinks(links, this.largest, 1),
-      ...[...outlined].map((item) => outline(item, chosen.includes(item) ? "#e69f00" : INK)),
-      ...[...(this.layout.labelled ? [] : ends)].map((item) => drawItem(item, false)),
+      ...boxes.map((item) => outline(item, INK)),
+      ...[...state.chosen]
+        .flatMap((name) => view.items.get(name) ?? [])
+        .map((item) => outline(item, "#e69f00")),
     );
   }
 
@@ -100,13 +125,11 @@ export class Board {
 
   hovered(event) {
     const { app } = this;
-    const own = event.target.closest("[data-node], [data-head]");
-    const item = event.buttons ? null : app.view.items.get(own?.dataset.node);
-    this.area.classList.toggle(
-      "pointing",
-      Boolean(own || (app.view.links.length < 2000 && this.linkAt(event))),
-    );
-    if (item) app.tooltip.show(own, () => featureCard(app, item));
+    const under = event.target.closest("[data-node], [data-head]");
+    const item = event.buttons ? null : app.view.items.get(under?.dataset.node);
+    const isOnLink = !under && app.view.links.length < 2000 && this.linkAt(event);
+    this.area.classList.toggle("pointing", Boolean(under || isOnLink));
+    if (item) app.tooltip.show(under, () => featureCard(app, item));
     else app.tooltip.hide();
   }
 
@@ -116,10 +139,8 @@ export class Board {
     const items = [...view.items.values()];
     const from = view.items.get(state.node)?.box;
     const cost = ({ box }) => {
-      const [ahead, aside] = [
-        (box.x - from.x) * dx + (box.y - from.y) * dy,
-        (box.x - from.x) * dy + (box.y - from.y) * dx,
-      ];
+      const ahead = (box.x - from.x) * dx + (box.y - from.y) * dy;
+      const aside = (box.x - from.x) * dy + (box.y - from.y) * dx;
       return ahead > 0 ? ahead + (dy ? 0.5 : 8) * Math.abs(aside) : Infinity;
     };
     const next = from ? items.reduce((a, b) => (cost(b) < cost(a) ? b : a)) : items[0];

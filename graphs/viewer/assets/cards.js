@@ -1,7 +1,9 @@
 // What a feature or a neuron fires on and promotes, in the node panel and on hover.
 
-import { h, hint, section } from "./dom.js";
+import { button, h, hint, prose, section, svg } from "./dom.js";
 import { kindOf } from "./kinds.js";
+import { markSymbol } from "./legend.js";
+import { markOf } from "./marks.js";
 import { row } from "./unpack.js";
 import { brief, isAutomatic, percent, quote, signed, unplaced } from "./words.js";
 
@@ -32,21 +34,20 @@ export class Tooltip {
 }
 
 export function labelOf(app, { name, label }) {
-  const own = app.work.labels.get(name) ?? label;
-  return h("span", { class: isAutomatic(own) ? "label automatic" : "label" }, brief(own));
+  const shown = app.work.labels.get(name) ?? label;
+  return h("span", { class: isAutomatic(shown) ? "label automatic" : "label" }, prose(brief(shown)));
 }
 
-/** A component by its label and name. It shows its card on hover, and on a click opens it or does `action`. */
-export function chip(app, component, action = null) {
+/** A component by its label and name. It shows its card on hover, and opens it on a click. */
+export function chip(app, component) {
   const show = () => app.tooltip.show(element, () => featureCard(app, component));
   const hide = () => app.tooltip.hide();
-  const open = app.knows(component.name) ? () => app.openNode(component.name) : show;
   const events = {
     onpointerenter: show,
     onfocus: show,
     onpointerleave: hide,
     onblur: hide,
-    onclick: action ?? open,
+    onclick: () => app.openComponent(component),
   };
   const element = h(
     "button",
@@ -55,6 +56,32 @@ export function chip(app, component, action = null) {
     h("code", {}, component.name),
   );
   return element;
+}
+
+/** A head at a pair of positions. It is a button only if its terms can be shown. */
+export function headButton(app, { head, query, key }) {
+  const name = app.graph.headName(head);
+  if (!app.terms.canGet({ head, query, key })) return h("span", { class: "bare-head" }, name);
+  return button(name, () => app.openTerms({ head, query, key }), { class: "head", "data-head": head });
+}
+
+/** From a head's write to that head's own terms, if they can be shown. */
+export function writerButton(app, name) {
+  const [, layer, number, key, query] = name.match(/^L(\d+):h(\d+)(?:k(\d+))?@(\d+)$/) ?? [];
+  const head = `${layer}.${number}`;
+  const look = key
+    ? { head, query: Number(query), key: Number(key) }
+    : query && app.terms.lookOf(head, Number(query));
+  if (!look || !app.terms.canGet(look)) return null;
+  return button(`Why ${head} attends`, () => app.openTerms(look), { class: "link", "data-writer": head });
+}
+
+/** The mark of a component's family, and what that family is. */
+export function familyLine({ graph, work }, name) {
+  const kind = work.supernodes.has(name) ? "supernode" : kindOf(name);
+  const mark = markOf(kind, graph.info.provenance.sublayers);
+  const symbol = svg("svg", { width: 24, height: 14, viewBox: "-1 -7 24 14" }, markSymbol(mark));
+  return h("p", { class: "hint family" }, symbol, mark.meaning);
 }
 
 export function featureCard(app, component) {
@@ -71,6 +98,7 @@ export function featureCard(app, component) {
         ? `, activation ${component.activation.toPrecision(3)}`
         : "",
     ),
+    familyLine(app, component.name),
     note && h("p", { class: "note" }, note),
     description(app.graph, component.name, HOVERED_EXAMPLES),
   );
@@ -101,12 +129,9 @@ export function description(graph, name, mostExamples = Infinity) {
   const isScanned = table.example_peak.shape[1] > 0;
   const related = (title) => list(title, "related_tokens", "related_values", (value) => value.toFixed(2));
   if (["on_token", "after_token"].includes(kindOf(name)))
-    return [
-      related("much like") || hint("This is the token's own part. What it shares with others is in classes."),
-      hint(
-        "It was measured by running the model on the token. It says which token, not what was made of it.",
-      ),
-    ];
+    return (
+      related("much like") || hint("This is the token's own part. What it shares with others is in classes.")
+    );
   return [
     related("members"),
     list("driven by", "driving_tokens", "driving_scores", (score) => `${score.toFixed(1)}σ`),
@@ -123,12 +148,14 @@ export function description(graph, name, mostExamples = Infinity) {
             ? examples.map(([j]) => example(table, i, j))
             : hint("It never fired in the text that was scanned."),
         )
-      : hint("These come from the weights. `qktrace features --scan` finds examples for later graphs."),
+      : hint("These come from the weights alone. No text has been scanned for examples."),
   ];
 }
 
 function example(table, i, j) {
-  const [tokens, shades] = [table.example_tokens, table.example_shades].map((own) => row(row(own, i), j));
+  const [tokens, shades] = [table.example_tokens, table.example_shades].map((column) =>
+    row(row(column, i), j),
+  );
   const [sizes, quantile] = [row(table.example_largest, i), row(table.example_quantile, i)[j]];
   const strength = sizes[j] / (Math.max(...sizes) || 1) / 255;
   const texts = table.example_texts[`${i} ${j}`];

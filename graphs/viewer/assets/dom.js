@@ -58,6 +58,13 @@ export function whenSeen(build) {
   return place;
 }
 
+/** Text in which no line breaks inside a quoted token, where that would hide its space. */
+export function prose(text) {
+  return text
+    .split(/((?<=^|[ (])"(?:\\.|[^"\\]){1,14}")/)
+    .map((part, i) => (i % 2 ? h("span", { class: "quoted" }, part) : part));
+}
+
 export function hint(...children) {
   return h("p", { class: "hint" }, children);
 }
@@ -70,6 +77,11 @@ export function choice(label, options, current, changed) {
     options.map(([value, text]) => h("option", { value: String(value), selected: value === current }, text)),
   );
   return h("label", {}, `${label} `, select);
+}
+
+export function checkbox(label, checked, changed) {
+  const input = h("input", { type: "checkbox", checked, onchange: () => changed(input.checked) });
+  return h("label", { class: "flag" }, input, ` ${label}`);
 }
 
 export function download(name, type, text) {

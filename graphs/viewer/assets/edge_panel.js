@@ -1,25 +1,19 @@
 // One edge, or all between two supernodes, split among the residual, the MLP and the heads.
 
-import { chip } from "./cards.js";
+import { chip, headButton } from "./cards.js";
 import { bar, number } from "./charts.js";
-import { button, h, hint, section, table } from "./dom.js";
+import { h, hint, section, table } from "./dom.js";
 
 export function edgePanel(app) {
-  const { graph, terms, server } = app;
+  const { graph, terms } = app;
   const { source, target } = app.state.edge ?? {};
   if (!app.knows(source) || !app.knows(target)) return hint("Click an edge to see which heads carry it.");
   const edges = graph.between(app.rowsOf(source), app.rowsOf(target));
   const { weight, residual, mlp, heads } = graph.parts(edges);
-  const largest = Math.max(...[residual, mlp, ...heads.map((own) => own.loading)].map(Math.abs));
+  const largest = Math.max(...[residual, mlp, ...heads.map((look) => look.loading)].map(Math.abs));
   const row = (name, value, where = "") => [name, bar(value, largest), number(value), where];
-  const headRow = ({ head, query, key, loading }) => {
-    const isThere = server.live || terms.has(head, query, key);
-    const open = button(graph.headName(head), () => app.openTerms({ head, query, key }), {
-      class: isThere ? "head" : "head absent",
-      "data-head": head,
-    });
-    return row(open, loading, edges.length > 1 ? `${key} → ${query}` : "");
-  };
+  const headRow = (look) =>
+    row(headButton(app, look), look.loading, edges.length > 1 ? `${look.key} → ${look.query}` : "");
   return [
     h("div", { class: "pair" }, chip(app, app.component(source)), "→", chip(app, app.component(target))),
     h("p", {}, "Weight ", number(weight), edges.length > 1 && `, summed over ${edges.length} edges`),
@@ -33,8 +27,9 @@ export function edgePanel(app) {
     ),
     heads.length
       ? hint(
-          "Click a head to see why it attended.",
-          !server.live && " A pale head's terms are not in the file.",
+          heads.some((look) => terms.canGet(look)) && "A head in a badge leads to why it attends. ",
+          heads.some((look) => !terms.canGet(look)) &&
+            "This file does not hold the terms of the heads in plain type.",
         )
       : hint(
           mlp

@@ -1,30 +1,20 @@
 // The graph's tables, and what can be read off them. Nodes and edges are rows.
 
-import { learnKinds, traitsOf } from "./kinds.js";
+import { traitsOf } from "./kinds.js";
 import { row, unpackColumns } from "./unpack.js";
 import { quote } from "./words.js";
 
 export class Graph {
   static async of(source) {
-    learnKinds(source.kinds);
     const tables = await Promise.all([source.nodes, source.edges, source.features].map(unpackColumns));
     return new Graph(source, ...tables);
   }
 
   constructor(source, nodes, edges, features) {
-    const { info, basis, bySublayer, tokens, explanation, summary, sweeps, levels } = source;
-    Object.assign(this, {
-      info,
-      basis,
-      bySublayer,
-      tokens,
-      explanation,
-      summary,
-      sweeps,
-      levels,
-      nodes,
-      edges,
-    });
+    const { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary, sweeps, levels } =
+      source;
+    Object.assign(this, { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary });
+    Object.assign(this, { sweeps, levels, nodes, edges });
     this.size = nodes.name.length;
     this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
     this.inputs = nodes.name.map(() => []);
@@ -35,6 +25,41 @@ export class Graph {
     });
     this.features = new Map();
     this.describe(features);
+  }
+
+  /** The positions, for a picture. A token that the twin changes shows both. */
+  get axis() {
+    const { tokens, twinTokens, typed } = this;
+    const visible = (token) => token.trim() || "␣";
+    const isChanged = (position) => twinTokens.length > 0 && twinTokens[position] !== tokens[position];
+    const one = (position) =>
+      visible(tokens[position]) + (isChanged(position) ? ` / ${visible(twinTokens[position])}` : "");
+    const run = (first, last) =>
+      typed[0]
+        .slice(Math.max(1, first), last + 1)
+        .join("")
+        .slice(-200)
+        .replace(/\s+/g, " ")
+        .trim();
+    return {
+      first: 0,
+      length: tokens.length,
+      textOf: (first, last) =>
+        first === last ? (first ? one(first) : "start") : run(first, last).toWellFormed(),
+      noteOf: (first, last) => (first === last ? `${first}` : `${first}–${last}`),
+    };
+  }
+
+  /** The head, query and key whose score this graph explains, if it explains a score. */
+  get score() {
+    const { kind, block, index, position } = this.nodes;
+    if (kind[0] !== "query") return null;
+    return { head: `${block[0]}.${index[0]}`, query: position[0], key: position[1] };
+  }
+
+  /** The level of the stream that a head reads. */
+  levelOf({ head }) {
+    return Number.parseInt(head, 10) * (this.bySublayer ? 2 : 1);
   }
 
   describe(table) {
@@ -100,18 +125,15 @@ export class Graph {
       const { role, sublayer } = traitsOf(nodes.kind[target]);
       if (role === "readout" || sublayer === "mlp") continue;
       row(edges.heads, edge).forEach((loading, number) => {
-        if (sublayer === "attention" && number !== nodes.index[target]) return;
+        if (nodes.key[target] >= 0 && number !== nodes.index[target]) return;
         const head = `${nodes.block[target]}.${number}`;
-        const own = heads.get(head) ?? { head, loading: 0, most: -1 };
-        own.loading += loading;
-        if (Math.abs(loading) > own.most) {
-          Object.assign(own, {
-            most: Math.abs(loading),
-            query: nodes.position[target],
-            key: nodes.position[source],
-          });
+        const found = heads.get(head) ?? { head, loading: 0, most: -1 };
+        found.loading += loading;
+        if (Math.abs(loading) > found.most) {
+          const look = { query: nodes.position[target], key: nodes.position[source] };
+          Object.assign(found, { most: Math.abs(loading), ...look });
         }
-        heads.set(head, own);
+        heads.set(head, found);
       });
     }
     const ranked = [...heads.values()].sort((a, b) => Math.abs(b.loading) - Math.abs(a.loading));

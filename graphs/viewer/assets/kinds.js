@@ -3,6 +3,7 @@
 import { unplaced } from "./words.js";
 
 const kinds = new Map();
+const known = new Map();
 
 export function learnKinds(table) {
   for (const [word, traits] of Object.entries(table)) {
@@ -18,8 +19,14 @@ export function traitsOf(kind) {
 
 export function kindOf(name) {
   const bare = unplaced(name);
-  if (/^L[1-9]\d*:position$/.test(bare)) return "position_feature"; // in layer 0 it is the embedding
-  for (const [word, { pattern }] of kinds) if (pattern.test(bare)) return word;
+  if (!known.has(bare)) {
+    const isLater = /^L[1-9]\d*:position$/.test(bare); // in layer 0 it is the embedding
+    known.set(
+      bare,
+      isLater ? "position_feature" : [...kinds].find(([, { pattern }]) => pattern.test(bare))?.[0],
+    );
+  }
+  return known.get(bare);
 }
 
 /** True for a component whose label says something: no error, bias, sink, rest or skip term. */

@@ -1,12 +1,14 @@
-// Opens the graph that the page holds, or the task whose example it is.
+// Opens the graph that the page holds, or the task whose example it is, or else the box for a prompt.
 
 import { App } from "./app.js";
 import { Graph } from "./graph.js";
 import { listenToKeys } from "./keys.js";
+import { learnKinds } from "./kinds.js";
+import { openStartPage } from "./start_page.js";
 import { TaskPage } from "./task_page.js";
 
 const source = JSON.parse(document.getElementById("document").textContent);
-const named = new URLSearchParams(location.search).get("node");
+const asked = new URLSearchParams(location.search);
 let app = null;
 
 /** The graph is laid out when it is first in view. */
@@ -16,10 +18,15 @@ async function openGraph() {
   app = new App(source, await Graph.of(source));
   listenToKeys(app);
   await app.start();
-  if (app.knows(named)) app.openNode(named);
+  if (app.knows(asked.get("node"))) app.showExpanded(asked.get("node"), asked.getAll("added"));
 }
 
-if (source.task) document.body.append(new TaskPage(source, openGraph).element);
-if (source.task && named === null) document.body.classList.add("on-task");
-else await openGraph();
+if (source.nodes) {
+  learnKinds(source.kinds);
+  document.body.classList.toggle("on-task", Boolean(source.task));
+  if (source.task) new TaskPage(source, openGraph).start();
+  if (!source.task || asked.get("node")) await openGraph();
+} else {
+  openStartPage(source);
+}
 document.body.dataset.ready = "";

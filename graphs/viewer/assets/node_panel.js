@@ -1,13 +1,14 @@
 // One node or supernode: what it is, what feeds it and what it feeds.
 
-import { chip, description, labelOf } from "./cards.js";
+import { chip, description, familyLine, headButton, labelOf, writerButton } from "./cards.js";
 import { number } from "./charts.js";
 import { button, h, hint, section, table } from "./dom.js";
-import { traitsOf } from "./kinds.js";
-import { bySize } from "./terms.js";
+import { isNamed, traitsOf } from "./kinds.js";
+import { bySize } from "./matrices.js";
 import { signed } from "./words.js";
 
 const LISTED = 8;
+const WRITERS = 3;
 
 /** Makes a field show one label or note and write to it. `catchUp` shows what was changed elsewhere. */
 function bound(app, field, table, name, written = () => {}) {
@@ -38,19 +39,21 @@ export function noteField(app, name, title) {
 export function nodePanel(app) {
   const { graph, work, state } = app;
   const name = state.node;
+  if (state.component) return componentPanel(app, state.component);
   if (!app.knows(name)) return hint("Click a node. Shift-click several, and press G, to group them.");
   const isGroup = work.supernodes.has(name);
   const rows = app.rowsOf(name);
   const title = h("h2", {}, labelOf(app, app.component(name)));
-  const member = (own) =>
+  const member = (part) =>
     h(
       "div",
       { class: "member" },
-      chip(app, app.component(own)),
-      button("Take out", () => app.ungroup(own), { class: "link" }),
+      chip(app, app.component(part)),
+      button("Take out", () => app.ungroup(part), { class: "link" }),
     );
   return [
     title,
+    familyLine(app, name),
     isGroup ? work.members(name).map(member) : facts(graph, rows[0]),
     h(
       "div",
@@ -61,9 +64,59 @@ export function nodePanel(app) {
       !isGroup && actions(app, name, rows[0]),
     ),
     noteField(app, name, "Note"),
+    !isGroup && writers(app, rows[0]),
     h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
     description(graph, name),
   ];
+}
+
+/** For a row or a column of a term matrix that is no node. A sum lists its parts. */
+function componentPanel(app, component) {
+  const { graph, server } = app;
+  const { name } = component;
+  const byKey = new RegExp(`^${name.replace("@", "k\\d+@")}$`);
+  const parts =
+    component.parts ?? graph.nodes.name.filter((node) => byKey.test(node)).map((node) => app.component(node));
+  const steer = () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" });
+  return [
+    h("h2", {}, labelOf(app, component)),
+    familyLine(app, name),
+    h(
+      "p",
+      {},
+      h("code", {}, name),
+      ` at ${graph.place(Number(name.split("@")[1]))}. `,
+      parts.length ? "It is a sum." : "It is not among this graph's nodes.",
+    ),
+    h(
+      "div",
+      { class: "controls" },
+      writerButton(app, name),
+      server.live && isNamed(name) && button("Steer", steer),
+    ),
+    parts.length > 0 &&
+      section(
+        component.parts ? "Its parts" : "Its parts that are nodes",
+        parts.map((part) => chip(app, part)),
+      ),
+    description(graph, name),
+  ];
+}
+
+/** The heads that bring most of a feature's input from other positions. */
+function writers(app, row) {
+  const { graph } = app;
+  const { position } = graph.nodes;
+  const crossing = graph.inputs[row].filter((edge) => position[graph.edges.source[edge]] !== position[row]);
+  const heads = graph.tripleOf(row) ? [] : graph.parts(crossing).heads.slice(0, WRITERS);
+  const line = (look) => [headButton(app, look), `from ${graph.place(look.key)}`, number(look.loading)];
+  return (
+    heads.length > 0 &&
+    section(
+      "The heads that write most of it",
+      table(["head", "", ">loading"], heads.map(line), { class: "writers" }),
+    )
+  );
 }
 
 function labelField(app, name, title) {
@@ -86,7 +139,8 @@ function facts(graph, row) {
   const { nodes } = graph;
   const kept = graph.inputs[row].reduce((sum, edge) => sum + graph.edges.weight[edge], 0);
   const meaning = graph.tripleOf(row) ? "attention" : traitsOf(nodes.kind[row]).described && "activation";
-  const activation = meaning ? `${meaning} ${nodes.activation[row].toPrecision(3)}, ` : "";
+  const inTwin = graph.twinTokens.length ? ` (${nodes.twin_activation[row].toPrecision(3)} in the twin)` : "";
+  const activation = meaning ? `${meaning} ${nodes.activation[row].toPrecision(3)}${inTwin}, ` : "";
   return [
     h(
       "p",
@@ -97,7 +151,8 @@ function facts(graph, row) {
     ),
     nodes.incoming[row] > 0 &&
       hint(
-        `value ${signed(nodes.value[row])} = edges ${signed(kept)}, pruned ${signed(nodes.dropped[row])}, constant ${signed(nodes.constant[row])}`,
+        `Its inputs add up to ${signed(nodes.value[row])}: edges ${signed(kept)}, `,
+        `pruned edges ${signed(nodes.dropped[row])} and a constant ${signed(nodes.constant[row])}.`,
       ),
   ];
 }
@@ -105,12 +160,15 @@ function facts(graph, row) {
 function actions(app, name, row) {
   const kind = app.graph.nodes.kind[row];
   const { role } = traitsOf(kind);
-  const triple = app.graph.tripleOf(row);
+  const { score } = app.graph;
   const hasInputs = ["readout", "unit", "error"].includes(role);
   const canSteer = ["embedding", "unit", "error"].includes(role) && kind !== "mlp_rest";
   return [
-    triple && button("Why it attends", () => app.openTerms(triple)),
-    canSteer && button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
+    writerButton(app, name),
+    role === "readout" && score && headButton(app, score),
+    canSteer &&
+      app.server.live &&
+      button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
     hasInputs &&
       app.server.live &&
       button("Expand", () => app.expand(name), { title: "Add its strongest pruned inputs" }),
@@ -120,20 +178,20 @@ function actions(app, name, row) {
 /** By the weight of inputs, and by the importance of outputs, whose weights are in different units. */
 function neighbours(app, name, end) {
   const { graph } = app;
-  const [own, totals] = [new Set(app.rowsOf(name)), new Map()];
-  for (const edge of [...own].flatMap((row) => (end === "source" ? graph.inputs : graph.outputs)[row])) {
+  const [members, totals] = [new Set(app.rowsOf(name)), new Map()];
+  for (const edge of [...members].flatMap((row) => (end === "source" ? graph.inputs : graph.outputs)[row])) {
     const other = graph.edges[end][edge];
     const total = totals.get(other) ?? { other: graph.nodes.name[other], weight: 0, value: 0 };
     total.weight += graph.edges.weight[edge];
     total.value += graph.importance(edge);
-    if (!own.has(other)) totals.set(other, total);
+    if (!members.has(other)) totals.set(other, total);
   }
   const open = (other) => () => app.openEdge(...(end === "source" ? [other, name] : [name, other]));
   const rows = bySize([...totals.values()])
     .slice(0, LISTED)
     .map(({ other, weight }) => [
       chip(app, app.component(other)),
-      button(number(weight), open(other), { title: "Open the edge" }),
+      button(number(weight), open(other), { title: "Open the edge", "data-next": true }),
     ]);
   const title = `${end === "source" ? "Inputs" : "Outputs"} (${totals.size})`;
   return section(title, rows.length > 0 && table(["node", ">edge"], rows, { class: "bare" }));

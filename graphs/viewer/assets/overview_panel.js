@@ -1,30 +1,32 @@
 // The explanation, and how far to trust it.
 
-import { chip } from "./cards.js";
+import { headButton } from "./cards.js";
 import { shareBar } from "./charts.js";
-import { button, h, hint, section } from "./dom.js";
+import { h, hint, prose, section } from "./dom.js";
+import { subject } from "./header.js";
 import { noteField } from "./node_panel.js";
-import { chance, percent, quote, signed } from "./words.js";
-
-const WRITERS = 2; // on each side
+import { percent, sentence } from "./words.js";
 
 export function overviewPanel(app) {
-  const { info, explanation } = app.graph;
+  const { graph } = app;
+  const { info, explanation, summary } = graph;
   const { scores, provenance: made } = info;
-  const likeliest = info.predictions
-    .slice(0, 4)
-    .map((own) => `${quote(own.token)} ${chance(own.probability)}`);
-  const ofWrites = app.graph.basis === "writes";
+  const stories = explanation.heads.map((story, i) => storyCard(app, story, summary.threads[i]));
   return [
-    h("p", { class: "explained" }, h("b", {}, "Explained: "), explained(app.graph)),
-    h("p", {}, h("b", {}, `After ${app.graph.place(made.position)}: `), likeliest.join(", ")),
-    made.counterfactual.length > 0 && twinLines(info),
-    explanation.heads.length > 0 &&
-      section(
-        `The heads that matter, each with ${ofWrites ? "the writers that draw" : "a feature pair that draws"} it`,
-        explanation.heads.map((story, i) => storyCard(app, story, app.graph.summary.threads[i])),
-        hint(`They have ${percent(explanation.covered)} of the effect of all attention between positions.`),
+    h("p", { class: "explained" }, prose(subject(graph))),
+    explanation.warnings.length > 0 &&
+      h(
+        "details",
+        { class: "warning" },
+        h(
+          "summary",
+          {},
+          explanation.warnings.length > 1 ? "This graph has warnings" : "This graph has a warning",
+        ),
+        explanation.warnings.map((warning) => h("p", {}, sentence(warning))),
       ),
+    stories.length > 0 &&
+      section(`The leading heads, with ${percent(explanation.covered)} of the effect of attention`, stories),
     section(
       "Where the graph's influence ends",
       shareBar([
@@ -38,81 +40,36 @@ export function overviewPanel(app) {
           `and learned features ${percent(scores.learned_features)}.`,
         ),
       hint(
-        `${made.model || "The model"}, with ${ofWrites ? "no dictionaries, and so with no error" : dictionariesOf(made)}. `,
-        `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes. `,
+        `This is ${made.model || "the model"}, with ${dictionariesOf(made)}. `,
+        `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes.`,
       ),
-      explanation.warnings.map((warning) => h("p", { class: "warning" }, warning)),
     ),
     noteField(app, "", "Notes on this graph"),
-    hint("Keys: / search, arrows move, 1-5 panels, P pin, X or shift-click choose, G group, + - 0 zoom."),
-  ];
-}
-
-function twinLines({ twin_tokens: twin, provenance: { explained } }) {
-  return [
-    h("p", { class: "twin" }, h("b", {}, "Against the twin: "), quote(twin.slice(1).join(""))),
     hint(
-      `It is ${signed(explained[0])} here and ${signed(explained[1])} there. `,
-      "Each effect and each edge is the prompt's less the twin's. QK terms are the prompt's own.",
+      "Keys: arrows move between nodes, and Enter goes on to edges, heads and terms. B goes back, / searches, ",
+      "1 to 5 choose a panel and F folds it. P pins, X chooses and G groups. +, - and 0 zoom.",
     ),
   ];
 }
 
 function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_features: measured }) {
-  if (kind === "tokens") return "token features alone";
-  const focus = share ? `focused on ${percent(share)} of these tokens` : "not focused on this prompt";
-  return `${measured ? "token features, and " : ""}${kind === "sae" ? "SAEs" : "crosscoder features"} that were ${focus}`;
+  const nouns = { sae: "SAEs", crosscoder: "a crosscoder", transcoder: "dictionaries of sublayers" };
+  if (!nouns[kind])
+    return kind === "tokens" ? "token features alone" : "no dictionaries, and so with no error";
+  const focus = share
+    ? `trained with a focus on ${percent(share)} of these tokens`
+    : "with no focus on this prompt";
+  return `${measured ? "token features and " : ""}${nouns[kind]}, ${focus}`;
 }
 
-function explained({ info: { targets, against, outputs, provenance } }) {
-  if (provenance.metric) return provenance.metric.description;
-  if (!targets.length)
-    return `${outputs.map((own) => own.name).join(", ")}, with the value ${signed(outputs[0].value)}`;
-  const weight = (i) =>
-    i in provenance.target_weights ? ` with the weight ${provenance.target_weights[i]}` : "";
-  const tokens = targets
-    .map((own, i) => `${quote(own.token)} ${chance(own.probability)}${weight(i)}`)
-    .join(", ");
-  return `the logit of ${tokens}, less ${against ? `that of ${quote(against.token)}` : "the mean"}`;
-}
-
-/** The pair is the one that is drawn: the strongest whose features are both nodes. */
-function storyCard(
-  app,
-  { head, query, key, reasons, in_short: why, advice, what_differs: differs },
-  { pair },
-) {
+function storyCard(app, story, { why, unexplained }) {
   const { graph } = app;
-  const isDrawn = (own) =>
-    [own.query, own.key].every(({ name }, side) => graph.rowOf.get(name) === pair?.[side]);
-  const term = reasons?.terms.find(isDrawn) ?? reasons?.terms.find((own) => own.held_by !== "rivals");
+  const { query, key, reasons, what_differs: differs } = story;
   return h(
     "div",
     { class: "story" },
-    button(graph.headName(head), () => app.openTerms({ head, query, key }), { class: "head" }),
-    ` looks from ${graph.place(query)} to ${graph.place(key)}`,
-    reasons && h("span", { class: "hint" }, ` attention ${reasons.attention.toFixed(2)}`),
-    differs !== "" && h("p", { class: "why" }, differs),
-    graph.basis === "features" && h("p", { class: "why" }, why),
-    advice !== "" && hint(advice),
-    graph.info.provenance.token_features === "trained" && term && hint("One term, with classes kept apart:"),
-    graph.basis === "features" &&
-      term &&
-      h("div", { class: "pair" }, chip(app, term.query), "×", chip(app, term.key), signed(term.value)),
-    ["query", "key"].flatMap((side) => writerLines(app, side, reasons?.writers ?? [])),
-  );
-}
-
-/** The heads and MLPs on one side that most favour the key. */
-function writerLines(app, side, writers) {
-  const shown = writers.filter((term) => term[side]).slice(0, WRITERS);
-  return shown.map((term, i) =>
-    h(
-      "div",
-      { class: "writer" },
-      h("span", { class: "hint" }, i ? "" : side),
-      chip(app, term[side]),
-      signed(term.value),
-    ),
+    h("p", {}, headButton(app, story), prose(` looks from ${graph.place(query)} to ${graph.place(key)}.`)),
+    h("p", { class: "why" }, prose(differs || why)),
+    !differs && reasons && hint(prose(`Its attention is ${reasons.attention.toFixed(2)}. ${unexplained}`)),
   );
 }

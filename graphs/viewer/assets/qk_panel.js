@@ -1,194 +1,263 @@
 // Why one head gave one key its score.
 
-import { chip, featureCard } from "./cards.js";
-import { bar, heatMap, number, shareBar } from "./charts.js";
-import { button, choice, h, hint, section, table, whenSeen } from "./dom.js";
+import { isSameLook } from "./badges.js";
+import { chip, featureCard, writerButton } from "./cards.js";
+import { bar, number, shareBar } from "./charts.js";
+import { button, checkbox, choice, h, hint, prose, section, table, whenSeen } from "./dom.js";
+import { saveButton } from "./figures.js";
+import { heatMap } from "./heat_map.js";
 import { isNamed } from "./kinds.js";
-import { attentionWithout, marginals, pairs, shares, sum } from "./terms.js";
-import { chance, signed, unplaced } from "./words.js";
+import { attentionWithout, marginals, pairs, shares, sum } from "./matrices.js";
+import { explained } from "./server.js";
+import { rivalsOf } from "./terms.js";
+import { chance, count, signed } from "./words.js";
 
-const LISTED = 10;
-const SHOWN_KEYS = 40;
+const LISTED = 8;
+const SHOWN_KEYS = 5;
+const SHOWN_RIVALS = 40;
+const SHOWN_MARGINALS = 6;
+const SIDES = ["query", "key"];
+const HOLDERS = { key: "key", rivals: "rival", both: "both" };
 
 export async function qkPanel(app) {
   const asked = app.state.terms;
-  if (asked === null) return [hint("Click a head, on the graph or in an edge's panel."), picker(app, null)];
-  const matrix = await app.terms.get(asked);
-  if (matrix === null) {
-    const { head, query, key } = asked;
-    const command = `qktrace qk GRAPH --head ${head} --query ${query} --key ${key}`;
-    return [
-      hint("These terms are not in the file. Serve it with --live, or run:"),
-      h("pre", {}, command),
-      picker(app, null),
-    ];
+  if (asked === null) return [hint("Click a head, on the graph or in the overview."), picker(app, null)];
+  let matrix;
+  try {
+    matrix = await app.terms.get({ ...asked, isSplit: app.state.isSplit });
+  } catch (error) {
+    return [h("p", { class: "warning", role: "alert" }, explained(error)), picker(app, asked)];
   }
+  const { head, query, key, versus, basis, of } = matrix;
+  const change = (changes) => app.showTerms({ head, query, key, versus, basis, of, ...changes });
   return [
-    h("div", { class: "sticky" }, headline(app.graph, matrix), shareBar(shares(matrix, app.graph.basis))),
-    attentionRow(app, matrix),
-    termList(app, matrix),
-    marginalLists(app, matrix),
+    headline(app.graph, matrix),
+    settings(app, matrix, change),
+    shareBar(shares(matrix)),
+    basis === "writes"
+      ? [marginalLists(app, matrix), termList(app, matrix)]
+      : [termList(app, matrix), marginalLists(app, matrix)],
+    attentionList(app, matrix),
     section(
-      "The matrix: query components down, key components across",
+      "The matrix",
       whenSeen(() => matrixMap(app, matrix)),
     ),
     picker(app, matrix),
   ];
 }
 
-function headline(graph, { head, query, key, attention, scores, soft_cap: cap, versus, gap }) {
+function headline(graph, matrix) {
+  const { head, query, key, attention, versus, of, total, soft_cap: cap, twin_attention: inTwin } = matrix;
   const rival = versus === "rest" ? "the other keys" : versus !== null && graph.place(versus);
+  const what = rival
+    ? `the key's lead over ${rival}`
+    : `the score${cap ? `, before a soft cap of ${cap}` : ""}`;
+  const told = graph.explanation.heads.findIndex((look) => isSameLook(look, matrix));
+  const story = graph.explanation.heads[told];
+  const isTold = story && versus === (story.reasons?.rival?.key ?? null) && matrix.basis === graph.basis;
   return [
-    h("h2", {}, `Head ${graph.headName(head)}: ${graph.place(query)} looks at ${graph.place(key)}`),
+    h(
+      "h2",
+      {},
+      prose(`Head ${graph.headName(head)} looks from ${graph.place(query)} to ${graph.place(key)}`),
+    ),
     h(
       "p",
       { class: "score" },
-      `attention ${attention[key].toFixed(3)}, score `,
-      number(scores[key]),
-      cap && ` before a soft cap of ${cap}`,
-      rival && [`; less ${rival}: `, number(gap)],
+      `Its attention is ${attention[key].toFixed(2)}`,
+      of === "twin" && " in the twin",
+      of === "difference" && `, and ${inTwin.toFixed(2)} in the twin`,
+      `. The terms add up to ${what}${of === "difference" ? ", less the twin's" : ""}: `,
+      h("b", {}, number(total)),
+      ".",
     ),
+    isTold && of === "prompt" && h("p", { class: "why" }, prose(graph.summary.threads[told].why)),
   ];
 }
 
-function attentionRow(app, { head, query, key, attention, valueNorms, scores }) {
-  const { state, graph } = app;
-  const weights = attention.map((own, i) => (state.weighted ? own * valueNorms[i] : own));
-  const visible = [...attention.keys()].filter((i) => scores[i] > -Infinity);
-  const shown = new Set([key, ...visible.toSorted((a, b) => weights[b] - weights[a]).slice(0, SHOWN_KEYS)]);
-  const largest = Math.max(...visible.map((i) => weights[i])) || 1;
-  const column = (i) =>
-    button(
-      [
-        h("span", { class: "level" }, h("span", { style: { height: `${(100 * weights[i]) / largest}%` } })),
-        graph.tokens[i].slice(0, 9),
-      ],
-      () => app.openTerms({ head, query, key: i }),
-      {
-        class: i === key && "current",
-        title: `${graph.place(i)}: ${weights[i].toPrecision(3)}`,
-        "data-weight": weights[i],
-      },
-    );
-  const kinds = [
-    [false, "plain"],
-    [true, "value-weighted"],
+function settings(app, matrix, change) {
+  const { graph, terms, server, state } = app;
+  const { head, query, versus, basis, of } = matrix;
+  const rivals = rivalsOf(matrix).filter((key) => terms.canGet({ head, query, key, basis }));
+  const listed = new Set([
+    ...rivals.slice(0, SHOWN_RIVALS),
+    ...rivals.filter((key) => key === 0 || key === versus),
+  ]);
+  const contrasts = [
+    [null, "nothing"],
+    ...(server.live && rivals[0] > 0 ? [["rest", "all other keys"]] : []),
+    ...[...listed].map((key) => [key, graph.place(key)]),
   ];
-  return section(
-    choice("Attention", kinds, state.weighted, (weighted) => app.update({ weighted })),
-    h("div", { class: "attention" }, visible.filter((i) => shown.has(i)).map(column)),
-    visible.length > shown.size && hint(`The ${shown.size} largest of ${visible.length} keys.`),
+  const bases = [
+    ["features", "features"],
+    ["writes", "writers"],
+  ];
+  const whose = ["difference", "prompt", "twin"].map((word) => [word, `the ${word}`]);
+  return h(
+    "div",
+    { class: "controls" },
+    graph.basis === "features" &&
+      terms.canGet({ ...matrix, basis: "writes" }) &&
+      choice("Split by", bases, basis, (chosen) => change(inBasis(app, matrix, chosen))),
+    choice("Contrast with", contrasts, versus, (chosen) => change({ versus: chosen })),
+    graph.twinTokens.length > 0 && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
+    basis === "features" &&
+      graph.info.provenance.token_features === "trained" &&
+      checkbox("classes apart", state.isSplit, (isSplit) => app.update({ isSplit })),
   );
 }
 
-function rivalChoice(app, { head, query, key, attention, scores, versus }) {
-  const { server, terms, graph } = app;
-  const others = [...attention.keys()].filter((i) => i !== key && scores[i] > -Infinity);
-  const rivals = others
-    .filter((i) => server.live || terms.has(head, query, i))
-    .sort((a, b) => scores[b] - scores[a]);
-  const rest = server.live && others.some((i) => i > 0) ? [["rest", "all other keys"]] : [];
-  const options = [
-    [null, "nothing"],
-    ...rest,
-    ...rivals.slice(0, SHOWN_KEYS).map((i) => [i, graph.place(i)]),
-  ];
-  return choice("Contrast with", options, versus, (own) => app.openTerms({ head, query, key, versus: own }));
+/** It keeps its rival, if that is there in the other basis. */
+function inBasis({ terms }, { head, query, versus }, basis) {
+  const isKept = versus === null || terms.canGet({ head, query, key: versus, basis });
+  return { basis, versus: isKept ? versus : undefined };
 }
 
 function termList(app, matrix) {
   const { featuresOnly, listed = LISTED } = app.state;
-  const all = pairs(matrix);
-  const shown = all
-    .filter((term) => !featuresOnly || (isNamed(term.query.name) && isNamed(term.key.name)))
-    .slice(0, listed);
-  const isContrast = matrix.versus !== null;
-  const effect = (term) => `effect on the target ${signed(term.value * matrix.gradients[matrix.key])}`;
-  const last = (term) =>
-    isContrast ? term.by : h("span", { title: effect(term) }, chance(attentionWithout(matrix, term.value)));
+  const shown = pairs(matrix, listed, ({ name }) => !featuresOnly || isNamed(name));
+  const isPlain = matrix.versus === null && matrix.of !== "difference";
+  const last = (term) => (isPlain ? chance(attentionWithout(matrix, term.value)) : HOLDERS[term.by]);
   const rows = shown.map((term) => [
     [number(term.value), bar(term.value, Math.abs(shown[0].value))],
     chip(app, term.query),
     chip(app, term.key),
     last(term),
   ]);
-  const remainder = sum(all.map((term) => term.value)) - sum(shown.map((term) => term.value));
-  const more = button("all others: show more", () => app.update({ listed: listed + 2 * LISTED }), {
-    class: "link",
-  });
-  const toggle = h("input", {
-    type: "checkbox",
-    checked: featuresOnly,
-    onchange: () => app.update({ featuresOnly: !featuresOnly }),
-  });
+  const remainder = sum(matrix.values.map(sum)) - sum(shown.map((term) => term.value));
+  const more = button("show more", () => app.update({ listed: listed + 2 * LISTED }), { class: "link" });
+  const lastColumn = isPlain ? ">without it" : matrix.versus === null ? "" : ">held by";
   return section(
-    "Query × key terms",
-    h(
-      "div",
-      { class: "controls" },
-      rivalChoice(app, matrix),
-      h("label", {}, toggle, ` ${app.graph.basis} only`),
-    ),
+    [
+      "Query × key terms",
+      checkbox("no bias or error", featuresOnly, (only) => app.update({ featuresOnly: only })),
+    ],
     table(
-      [">term", "query side", "key side", isContrast ? ">held by" : ">without"],
-      [...rows, [number(remainder), more, "", ""]],
+      [">term", "query side", "key side", lastColumn],
+      [...rows, [number(remainder), "all others", shown.length === listed && more, ""]],
       { class: "terms" },
     ),
+    isPlain && hint("The last column is the key's attention with that term taken out."),
   );
 }
 
 function marginalLists(app, matrix) {
-  const lists = marginals(matrix).map((own, i) => {
-    const side = ["query", "key"][i];
+  const { head, query, key, of, basis } = matrix;
+  const canAskWho = basis === "features" && app.terms.canGet({ ...matrix, basis: "writes" });
+  const lists = marginals(matrix).map((terms, i) => {
+    const side = SIDES[i];
+    const isThere = (name) => isNamed(name) && name.endsWith(`@${matrix[side]}`);
     const steer = ({ name }) =>
-      isNamed(name) &&
-      button("steer", () => app.prepareSweep({ edits: name, side, heads: matrix.head }), { class: "link" });
-    const rows = own
-      .slice(0, 6)
-      .map(({ component, value }) => [chip(app, component), [number(value), h("br"), steer(component)]]);
-    return section(`Marginals, ${side} side`, table(["component", ">sum"], rows, { class: `bare ${side}` }));
+      isThere(name) &&
+      app.server.live &&
+      button("steer", () => app.prepareSweep({ edits: name, side, heads: head }), { class: "link" });
+    const shown = terms.slice(0, SHOWN_MARGINALS);
+    const rows = shown.map(({ component, value }) => [
+      [chip(app, component), writerButton(app, component.name), steer(component)],
+      number(value),
+    ]);
+    const others = ["all others", number(sum(terms.slice(SHOWN_MARGINALS).map((term) => term.value)))];
+    const who = () => app.openTerms({ head, query, key, of, ...inBasis(app, matrix, "writes") });
+    return section(
+      basis === "writes" ? `Who wrote the ${side}` : `The ${side} side, summed`,
+      canAskWho && button(`Who wrote the ${side}?`, who, { class: "link" }),
+      table(["component", ">sum"], [...rows, others], { class: `bare ${side}` }),
+    );
   });
   return h("div", { class: "halves" }, lists);
 }
 
-function matrixMap(app, { queries, keys, values }) {
-  const labels = [queries, keys].map((side) => side.map(({ name }) => unplaced(name).split(":")[1]));
-  const card = (i, j) =>
+function attentionList(app, { head, query, key, attention, valueNorms, scores, basis, of }) {
+  const { state, graph, terms } = app;
+  const weights = attention.map((weight, i) => (state.weighted ? weight * valueNorms[i] : weight));
+  const visible = [...attention.keys()]
+    .filter((i) => scores[i] > -Infinity)
+    .sort((a, b) => weights[b] - weights[a]);
+  const shown = new Set([...visible.slice(0, state.keysListed ?? SHOWN_KEYS), key]);
+  const others = visible.filter((i) => !shown.has(i));
+  const place = (i) => (i ? graph.place(i) : "0, the sink");
+  const line = (i) => [
+    i !== key && terms.canGet({ head, query, key: i, basis })
+      ? button(place(i), () => app.openTerms({ head, query, key: i, basis, of }), { class: "link" })
+      : h(i === key ? "b" : "span", {}, place(i)),
+    bar(weights[i], weights[visible[0]], false),
+    h("span", { "data-weight": weights[i] }, weights[i].toFixed(2)),
+  ];
+  const more = () => app.update({ keysListed: shown.size + 4 * SHOWN_KEYS });
+  const rest = [
+    button(count(others.length, "other key"), more, { class: "link" }),
+    "",
+    sum(others.map((i) => weights[i])).toFixed(2),
+  ];
+  const kinds = [
+    [false, "plain"],
+    [true, "value-weighted"],
+  ];
+  return section(
+    choice("Attention", kinds, state.weighted, (weighted) => app.update({ weighted })),
+    table(["key", "", ">weight"], [...[...shown].map(line), ...(others.length ? [rest] : [])], {
+      class: "bare attention",
+    }),
+    !app.server.live && hint("The keys that are links have their terms in this file."),
+  );
+}
+
+function matrixMap(app, matrix) {
+  const card = (query, key, value) =>
     h(
       "div",
       {},
-      h("h2", {}, number(values[i][j])),
-      h("div", { class: "halves" }, featureCard(app, queries[i]), featureCard(app, keys[j])),
+      h("h2", {}, signed(value)),
+      h("div", { class: "halves" }, featureCard(app, query), featureCard(app, key)),
     );
-  const map = heatMap(values, ...labels, (cell, i, j) => app.tooltip.show(cell, () => card(i, j)));
+  const size = app.state.mapSize ?? 1;
+  const map = heatMap(app, matrix, size, (cell, ...term) => app.tooltip.show(cell, () => card(...term)));
   map.addEventListener("pointerleave", () => app.tooltip.hide());
-  return map;
+  const hasMore = map.querySelector("[data-others]") !== null;
+  return h(
+    "div",
+    {},
+    h("div", { class: "wide" }, map),
+    h(
+      "div",
+      { class: "controls" },
+      saveButton("Save the matrix as SVG", `terms-${matrix.head}.svg`, map),
+      hasMore && button("more rows and columns", () => app.update({ mapSize: 2 * size }), { class: "link" }),
+    ),
+  );
 }
 
 function picker(app, current) {
-  if (!app.server.live) {
-    const stored = [...app.terms.stored.values()];
-    const options = stored.map((own, i) => [
+  const { graph, terms, server } = app;
+  if (!server.live) {
+    const options = terms.looks.map(({ head, query, key }, i) => [
       i,
-      `${own.head}: ${app.graph.place(own.query)} to ${app.graph.place(own.key)}`,
+      `${head}: ${graph.place(query)} to ${graph.place(key)}`,
     ]);
-    const open = (i) =>
-      i >= 0 && app.openTerms({ head: stored[i].head, query: stored[i].query, key: stored[i].key });
-    return choice("Stored terms", [[-1, "choose"], ...options], -1, open);
+    const open = ({ head, query, key }) => app.openTerms({ head, query, key });
+    return section(
+      "Other terms in this file",
+      choice("Head", [[-1, "choose"], ...options], -1, (i) => i >= 0 && open(terms.looks[i])),
+    );
   }
-  const field = (name, type) =>
-    h("label", {}, `${name} `, h("input", { name, type, required: true, value: current?.[name] }));
+  const field = (name, attributes) =>
+    h("label", {}, `${name} `, h("input", { name, required: true, value: current?.[name], ...attributes }));
+  const position = { type: "number", min: -graph.tokens.length, max: graph.tokens.length - 1 };
   const onsubmit = (event) => {
     event.preventDefault();
     const { head, query, key } = Object.fromEntries(new FormData(event.target));
-    app.openTerms({ head, query: Number(query), key: Number(key) });
+    const from = (text) => (Number(text) + graph.tokens.length) % graph.tokens.length;
+    app.openTerms({ head: head.trim(), query: from(query), key: from(key) });
   };
-  return h(
-    "form",
-    { class: "controls any", onsubmit },
-    field("head", "text"),
-    field("query", "number"),
-    field("key", "number"),
-    h("button", {}, "Show"),
+  return section(
+    "Any other head",
+    h(
+      "form",
+      { class: "controls any", onsubmit },
+      field("head", { placeholder: "5.5" }),
+      field("query", position),
+      field("key", position),
+      h("button", {}, "Show"),
+    ),
   );
 }

@@ -1,5 +1,17 @@
 // The server that this page came from, if any.
 
+import { sentence } from "./words.js";
+
+/** An error whose message is meant for the person at the page. */
+export class Refusal extends Error {}
+
+/** Any other error is a fault of the page's, and its text would help nobody there. */
+export function explained(error) {
+  if (error instanceof Refusal) return sentence(error.message);
+  console.error(error);
+  return "Something went wrong on this page. Reload it, and try again.";
+}
+
 export class Server {
   constructor(settings, identity) {
     this.identity = identity;
@@ -17,20 +29,23 @@ export class Server {
   }
 
   async request(path, body, method = "POST") {
-    const headers = {
-      "Content-Type": "application/json",
-      "X-Qktrace-Token": this.token,
-      "X-Qktrace-Graph": this.identity,
-    };
+    if (!this.served) throw new Refusal("That needs the model, which a saved page does not have.");
+    const headers = { "Content-Type": "application/json", "X-Qktrace-Token": this.token };
+    if (this.identity) headers["X-Qktrace-Graph"] = this.identity;
     const response = await fetch(path, { method, headers, body: JSON.stringify(body) }).catch(() => {
-      throw new Error("The server does not answer: run `qktrace view` again.");
+      throw new Refusal("The server has stopped. Start it again, and open the address that it prints.");
     });
-    const answer = await response.json().catch(() => ({ error: "The server failed: see its terminal." }));
-    if (!response.ok) throw new Error(answer.error);
+    const answer = await response
+      .json()
+      .catch(() => ({ error: "The server failed. Its terminal says why." }));
+    if (!response.ok) throw new Refusal(answer.error);
     return answer;
   }
 
-  open(graph, node = "") {
-    location.assign(`/?${new URLSearchParams({ token: this.token, graph, node })}`);
+  /** It opens on `node`, and draws the `added` nodes too. */
+  open(graph, node = "", added = []) {
+    const query = new URLSearchParams({ token: this.token, graph, node });
+    for (const name of added) query.append("added", name);
+    location.assign(`/?${query}`);
   }
 }

@@ -5,6 +5,7 @@ import { edgePanel } from "./edge_panel.js";
 import { nodePanel } from "./node_panel.js";
 import { overviewPanel } from "./overview_panel.js";
 import { qkPanel } from "./qk_panel.js";
+import { explained } from "./server.js";
 import { steeringPanel } from "./steering_panel.js";
 
 export const PANELS = {
@@ -15,39 +16,85 @@ export const PANELS = {
   steering: ["Steering", steeringPanel],
 };
 
+const WIDTHS = { least: 300, leftToGraph: 240, step: 40 };
+
 export class Side {
   constructor(app) {
     this.app = app;
     this.tabs = Object.entries(PANELS).map(([tab, [title]]) =>
-      button(title, () => app.update({ tab }), { role: "tab", "data-tab": tab }),
+      button(title, () => app.go({ tab }), { role: "tab", "data-tab": tab }),
     );
+    this.back = button("‹ Back", () => app.back(), { class: "back" });
+    this.folder = button("»", () => this.fold(!this.isFolded), { class: "fold" });
     this.panel = h("div", { class: "panel", role: "tabpanel" });
-    this.element = h("aside", {}, h("nav", { role: "tablist" }, this.tabs), this.panel);
+    const tabs = h("div", { role: "tablist" }, this.tabs);
+    this.element = h("aside", {}, this.divider(), h("nav", {}, this.back, tabs, this.folder), this.panel);
+    this.fold(false);
   }
 
-  /** An answer that comes after a later request's is dropped. */
-  async draw() {
+  fold(isFolded) {
+    this.isFolded = isFolded;
+    this.element.classList.toggle("folded", isFolded);
+    this.folder.textContent = isFolded ? "«" : "»";
+    for (const name of ["title", "aria-label"])
+      this.folder.setAttribute(name, isFolded ? "Open the panel" : "Fold the panel");
+  }
+
+  divider() {
+    const resize = (width) => {
+      const within = Math.max(WIDTHS.least, Math.min(innerWidth - WIDTHS.leftToGraph, width));
+      this.element.style.setProperty("--width", `${within}px`);
+    };
+    const onkeydown = (event) => {
+      const steps = { ArrowLeft: 1, ArrowRight: -1 }[event.key];
+      if (steps) resize(this.element.offsetWidth + steps * WIDTHS.step);
+    };
+    return h("div", {
+      class: "divider",
+      role: "separator",
+      tabindex: 0,
+      "aria-label": "Resize the panel",
+      onkeydown,
+      onpointerdown: ({ target, pointerId }) => target.setPointerCapture(pointerId),
+      onpointermove: ({ target, pointerId, clientX }) =>
+        target.hasPointerCapture(pointerId) && resize(innerWidth - clientX),
+    });
+  }
+
+  /** For the keyboard: the first thing that leads on from what the panel shows. */
+  focus() {
+    this.fold(false);
+    (
+      this.panel.querySelector(".parts .head, .terms .chip, [data-next]") ??
+      this.panel.querySelector("button") ??
+      this.tabs[0]
+    ).focus();
+  }
+
+  /** An answer that comes after a later request's is dropped. `isNew` is for another subject than the last. */
+  async draw(isNew = false) {
     const { app, panel } = this;
     const { tab } = app.state;
     const turn = Symbol();
     this.turn = turn;
-    for (const own of this.tabs) own.setAttribute("aria-selected", own.dataset.tab === tab);
+    this.isNew ||= isNew;
+    for (const other of this.tabs) other.setAttribute("aria-selected", other.dataset.tab === tab);
+    this.back.disabled = app.history.length === 0;
     panel.setAttribute("aria-busy", true);
-    const content = await (async () => PANELS[tab][1](app))().catch((error) => hint(error.message));
+    const content = await (async () => PANELS[tab][1](app))().catch((error) => hint(explained(error)));
     if (this.turn !== turn) return;
     const focusable = () => [...panel.querySelectorAll("button, input, select, textarea")];
-    const [stays, focused, scrolled] = [
-      panel.dataset.tab === tab,
-      focusable().indexOf(document.activeElement),
-      panel.scrollTop,
-    ];
-    panel.replaceChildren(h("div", {}, content));
-    if (focused >= 0)
-      (stays ? focusable()[focused] : this.tabs.find((own) => own.dataset.tab === tab))?.focus({
-        preventScroll: true,
-      });
+    const focused = focusable().indexOf(document.activeElement);
+    const isByKeyboard = focused >= 0 && document.activeElement.matches(":focus-visible");
+    const scrolled = panel.scrollTop;
+    // It keeps its height, or it would jump while a chart waits to be built again.
+    const height = this.isNew ? null : `${panel.scrollHeight - 20}px`;
+    panel.replaceChildren(h("div", { style: { minHeight: scrolled ? height : null } }, content));
+    panel.scrollTop = this.isNew ? 0 : scrolled;
     app.tooltip.hide();
-    panel.scrollTop = stays && tab !== "node" ? scrolled : 0;
+    if (!this.isNew) focusable()[focused]?.focus({ preventScroll: true });
+    else if (isByKeyboard) this.focus();
+    this.isNew = false;
     panel.dataset.tab = tab;
     panel.removeAttribute("aria-busy");
   }

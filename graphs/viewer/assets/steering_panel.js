@@ -1,21 +1,29 @@
 // Sweeps: those saved with the graph, and with a live server new ones.
 
 import { chip } from "./cards.js";
-import { bar, sweepPlot } from "./charts.js";
-import { choice, h, hint, section, table } from "./dom.js";
-import { chance, quote, signed } from "./words.js";
+import { bar } from "./charts.js";
+import { checkbox, choice, h, hint, section, table } from "./dom.js";
+import { saveButton } from "./figures.js";
+import { sweepPlot } from "./sweep_plot.js";
+import { brief, chance, quote, signed } from "./words.js";
 
 const SIDES = ["query", "key", "value", "residual"];
+const NAMED = 3; // edits or heads, in a sweep's title
 
 export function steeringPanel(app) {
   const { sweeps } = app.graph;
   const index = app.state.sweep ?? sweeps.length - 1;
-  const names = sweeps.map(({ edits, freeze_others: frozen }, i) => [
+  const names = sweeps.map((sweep, i) => [
     i,
-    `${i + 1}: ${edits[0].node}${edits.length > 1 ? ` and ${edits.length - 1} more` : ""}, ${edits[0].side}${frozen ? ", others frozen" : ""}`,
+    `${i + 1}: ${titleOf(sweep)}, at ${sweep.runs.map((run) => run.scale).join(" ")}`,
   ]);
   return [
-    app.server.live ? form(app) : command(app.state.draft),
+    app.server.live
+      ? form(app)
+      : hint(
+          "Steering tests the story by editing what the heads read. A new sweep needs the model, which this command loads:",
+        ),
+    !app.server.live && h("pre", {}, "qktrace view GRAPH --live"),
     sweeps.length > 0 &&
       section(
         choice("Sweep", names, index, (sweep) => app.update({ sweep, run: null })),
@@ -24,9 +32,18 @@ export function steeringPanel(app) {
   ];
 }
 
-function command({ edits, side, heads }) {
-  const line = `qktrace steer GRAPH --side ${side} --node ${edits} --heads ${heads} --out GRAPH`;
-  return [hint("A new sweep needs the model. Serve the graph with --live, or run:"), h("pre", {}, line)];
+function titleOf({ edits, heads, freeze_others: frozen }) {
+  const some = (words) =>
+    words.slice(0, NAMED).join(", ") + (words.length > NAMED ? ` and ${words.length - NAMED} more` : "");
+  const verbs = { scale: "scaling", set: "setting", add: "adding to", twin: "taking from the twin" };
+  const amount = ({ mode, value }) =>
+    mode === "twin" || (mode === "scale" && !value) ? "" : `=${+value.toPrecision(3)}`;
+  const what = some(edits.map((edit) => `${edit.node}${amount(edit)} (${brief(edit.label)})`));
+  const sides = [...new Set(edits.map((edit) => edit.side))].join(" and ");
+  const where = ["residual", "output"].includes(sides)
+    ? `in the ${sides}`
+    : `in the ${sides} of ${some(heads)}`;
+  return `${verbs[edits[0].mode]} ${what} ${where}${frozen ? ", with other heads frozen" : ""}`;
 }
 
 function form(app) {
@@ -38,17 +55,7 @@ function form(app) {
       oninput: (event) => Object.assign(draft, { [name]: event.target.value }),
       ...attributes,
     });
-  const flag = (name, title) =>
-    h(
-      "label",
-      {},
-      h("input", {
-        type: "checkbox",
-        checked: draft[name],
-        onchange: () => Object.assign(draft, { [name]: !draft[name] }),
-      }),
-      ` ${title}`,
-    );
+  const flag = (name, title) => checkbox(title, draft[name], (is) => Object.assign(draft, { [name]: is }));
   const onsubmit = (event) => {
     event.preventDefault();
     app.runSweep();
@@ -56,7 +63,7 @@ function form(app) {
   return h(
     "form",
     { class: "sweep", onsubmit },
-    h("label", { class: "wide" }, "Edits ", input("edits", "Edits", { required: true })),
+    h("label", { class: "long" }, "Edits ", input("edits", "Edits", { required: true })),
     hint(
       "auto, or names such as L5:f732@6, a span L5:f732@3:7, a value to set L5:f732@6=8 or =twin, or a head 5.5.",
     ),
@@ -94,7 +101,7 @@ function result(app, sweep) {
       ? quote(run.continuation.text)
       : run.top
           .slice(0, 2)
-          .map((own) => `${quote(own.token)} ${chance(own.probability)}`)
+          .map(({ token, probability }) => `${quote(token)} ${chance(probability)}`)
           .join(", "),
   ]);
   const controls = [">random", ...runs[0].other_controls.map(({ kind }) => `>${kind}`)];
@@ -104,22 +111,23 @@ function result(app, sweep) {
       value === null ? "-" : signed(value),
     ),
   ]);
-  const level = (attention) => h("span", { class: "attended" }, bar(attention, 1), attention.toFixed(3));
-  const changes = runs[index].attention.map((own) => [
-    own.head,
-    `${own.query} → ${app.graph.place(own.key)}`,
-    level(own.before),
-    level(own.after),
+  const level = (attention) =>
+    h("span", { class: "attended" }, bar(attention, 1, false), attention.toFixed(3));
+  const changes = runs[index].attention.map(({ head, query, key, before, after }) => [
+    head,
+    `${query} → ${app.graph.place(key)}`,
+    level(before),
+    level(after),
   ]);
   const made = edits.map((edit) => [
     chip(app, { name: edit.node, label: edit.label }),
     `${edit.mode}${edit.value ? ` ${+edit.value.toPrecision(3)}` : ""}, ${edit.side}${edit.counterpart_of ? `, followed from ${edit.counterpart_of}` : ""}`,
     edit.heads.join(", "),
   ]);
+  const plot = sweepPlot(sweep, titleOf(sweep));
   return [
-    traced && h("p", {}, h("b", {}, "Explained: "), traced),
-    sweepPlot(sweep),
-    runs[0].controls.length > 0 && hint("The grey band is the range of the random controls."),
+    plot,
+    saveButton("Save the sweep as SVG", "sweep.svg", plot),
     Object.entries(sweep.control_kinds).map(([kind, words]) => hint(`The control "${kind}" is ${words}.`)),
     traced && table([">scale", ">value", ...controls], values, { class: "values" }),
     traced && h("p", {}, h("b", {}, "The next token")),

@@ -1,50 +1,59 @@
 // A task: whether the model does it, its heads, each leading head's account, and how faithful circuits are.
 
-import { button, choice, h, hint, section, table } from "./dom.js";
+import { button, checkbox, choice, h, hint, prose, section, table } from "./dom.js";
+import { fileMenu } from "./header.js";
+import { legendElements } from "./legend.js";
 import { Server } from "./server.js";
-import { curve, headMap, meanCircuit } from "./task_charts.js";
-import { percent, quote, signed } from "./words.js";
+import { curve, headMap } from "./task_charts.js";
+import { meanCircuit } from "./task_circuit.js";
+import { brief, percent, quote, sentence, signed } from "./words.js";
 
-const PAIRS = 5;
+const PAIRS = 4;
 const WRITERS = 3;
 const FEATURES = 12;
+const BASES = [
+  ["writes", "heads and MLPs"],
+  ["features", "features"],
+];
 
 export class TaskPage {
   constructor(source, openExample) {
     const { task } = source;
-    this.task = task;
+    Object.assign(this, { source, task, basis: "writes", showsAll: false, head: task.heads[0].head });
     this.places = new Map(task.places.map((place) => [place.name, place]));
     this.account = h("section", { class: "account", "aria-live": "polite" });
-    const server = new Server(source.server, source.identity);
+    this.area = h("div", { class: "wide" });
+    this.counted = h("span", { class: "hint" });
+    this.key = h("div", { class: "legend" });
+    const map = headMap(task, (head) => this.show(head));
     this.element = h(
       "div",
       { class: "task" },
       h(
         "div",
-        { class: "controls" },
+        { class: "top" },
         h("h1", {}, "qktrace"),
-        h("h2", { class: "prompt" }, this.verdict()),
-        server.files.length > 1 &&
-          choice("File", [...server.files.entries()], server.graph, (graph) => server.open(graph)),
+        h("h2", {}, this.verdict()),
+        fileMenu(new Server(source.server, source.identity)),
         button("Open the example's graph", openExample),
       ),
-      this.facts(source.info),
+      this.facts(source),
       h(
         "div",
         { class: "columns" },
-        h(
-          "div",
-          {},
-          section(
-            `Mean effect of each head over ${task.chosen_on} prompts`,
-            headMap(task, (head) => this.show(head)),
-          ),
-          this.curves(),
-        ),
-        h("div", {}, this.account, this.circuits(), this.features(), this.legend()),
+        h("div", {}, section(`Mean effect of each head over ${task.chosen_on} prompts`, map), this.curves()),
+        this.circuit(),
+        h("div", {}, this.account, this.features(), this.legend()),
       ),
     );
-    this.show(task.heads[0].head);
+  }
+
+  start() {
+    document.body.append(this.element);
+    const draw = () => this.area.clientWidth > 0 && this.drawCircuit();
+    draw();
+    addEventListener("resize", draw);
+    this.show(this.head);
   }
 
   get baseline() {
@@ -56,29 +65,38 @@ export class TaskPage {
     return `The model does the task on ${right} of ${prompts} prompts, where ${rule}.`;
   }
 
-  facts(info) {
+  facts({ typed }) {
     const { metric, warnings, skipped, unit, steps } = this.task;
     const rows = Object.entries(skipped);
+    const example = (typed[0].length > 21 ? "…" : "") + typed[0].slice(1).slice(-20).join("");
+    const problems = [
+      ...warnings,
+      ...rows.slice(0, 1).map((row) => `${rows.length} rows were passed over. On ${unit} ${row.join(": ")}`),
+    ];
     return [
       h(
         "p",
         {},
         `The metric is ${signed(metric.prompt)} on the prompts and ${signed(metric.twin)} on ${this.baseline}. `,
-        `For the example ${quote(info.tokens.slice(1).join("").slice(-200))} it is ${metric.description}. `,
+        `For the example ${quote(example)} it is ${metric.description}. `,
         `Effects are by ${steps ? `gradients integrated over ${steps} steps` : "the gradient on each prompt"}.`,
       ),
-      warnings.map((warning) => h("p", { class: "warning" }, warning)),
-      rows.length > 0 &&
-        h("p", { class: "warning" }, `Rows passed over: ${rows.length}. On ${unit} ${rows[0].join(": ")}`),
+      problems.length > 0 &&
+        h(
+          "details",
+          { class: "warning" },
+          h("summary", {}, sentence(problems[0]), problems.length > 1 && ` (${problems.length - 1} more)`),
+          problems.slice(1).map((problem) => h("p", {}, sentence(problem))),
+        ),
     ];
   }
 
   curves() {
     const { faithfulness, feature_faithfulness: ofFeatures, circuits, held_out: n } = this.task;
-    const named = (isOfFeatures) => circuits.filter((own) => (own.alone !== null) === isOfFeatures);
+    const named = (isOfFeatures) => circuits.filter((circuit) => (circuit.alone !== null) === isOfFeatures);
     const line = (name, points, size, value, error) => ({
       name,
-      points: points.map((own) => ({ size: own[size], value: own[value], error: own[error] })),
+      points: points.map((point) => ({ size: point[size], value: point[value], error: point[error] })),
     });
     return [
       faithfulness.length > 0 &&
@@ -105,8 +123,9 @@ export class TaskPage {
   }
 
   show(head) {
-    const row = this.task.heads.find((own) => own.head === head);
-    const account = this.task.accounts.find((own) => own.head === head);
+    this.head = head;
+    const row = this.task.heads.find((other) => other.head === head);
+    const account = this.task.accounts.find((other) => other.head === head);
     for (const cell of this.element.querySelectorAll("[data-head]"))
       cell.classList.toggle("current", cell.dataset.head === head);
     const patched = row.patched === null ? "" : `, and ${signed(row.patched)} when it alone is patched`;
@@ -123,7 +142,7 @@ export class TaskPage {
           ? this.details(account)
           : hint(
               `Most of it is at ${this.places.get(row.place).label}. `,
-              "Only the leading heads, which have a frame, were followed further. Raise --leading for more.",
+              "Only the leading heads, which have a frame, were followed further.",
             ),
       ),
     );
@@ -133,60 +152,76 @@ export class TaskPage {
     const writers = (route) =>
       route.writers
         .slice(0, WRITERS)
-        .map((own) => `${own.label} at [${own.place}] ${signed(own.effect)}`)
+        .map(({ label, place, effect }) => `${label} at [${place}] ${signed(effect)}`)
         .join(", ");
-    const side = (name, label) => (/:f\d+$/.test(name) ? `${name} ${label}` : label);
-    const pair = (own) => [
-      percent(own.share),
-      signed(own.mean),
-      side(own.query, own.query_label),
-      side(own.key, own.key_label) + (own.on_rivals ? " (lowers the other keys)" : ""),
+    const side = (name, label) => (/:f\d+$/.test(name) ? `${name} ${brief(label)}` : brief(label));
+    const pair = (term) => [
+      percent(term.share),
+      signed(term.mean),
+      side(term.query, term.query_label),
+      side(term.key, term.key_label) + (term.on_rivals ? " (lowers the other keys)" : ""),
+    ];
+    const look = ({ key, attention, twin_attention: inTwins, effect }) => [
+      prose(this.places.get(key).label),
+      attention.toFixed(2),
+      inTwins.toFixed(2),
+      signed(effect),
     ];
     return [
-      sentences.map((sentence) => h("p", {}, sentence)),
-      table(
-        [`from [${query}] it looks at`, ">attention", `>in ${this.baseline}`, ">effect"],
-        looks.map((own) => [
-          this.places.get(own.key).label,
-          own.attention.toFixed(2),
-          own.twin_attention.toFixed(2),
-          signed(own.effect),
-        ]),
-      ),
-      table(
-        ["through its", ">effect", "from"],
-        routes.map((own) => [own.side, signed(own.effect), writers(own)]),
-      ),
+      sentences.map((text) => h("p", {}, prose(text))),
       terms.map(({ basis, pairs }) =>
+        section(
+          `QK pairs that recur, by ${basis === "writes" ? "writers" : "features"}`,
+          table([">prompts", ">term", "query", "key"], pairs.slice(0, PAIRS).map(pair), { class: "pairs" }),
+        ),
+      ),
+      section(
+        `Where it looks from [${query}]`,
+        table(["place", ">attention", `>${this.baseline}`, ">effect"], looks.map(look)),
+      ),
+      section(
+        "How the effect reaches it",
         table(
-          [">prompts", ">term", `query ${basis === "writes" ? "writer" : "feature"}`, "key"],
-          pairs.slice(0, PAIRS).map(pair),
-          { class: "pairs" },
+          ["through", ">effect", "from"],
+          routes.map((route) => [route.side, signed(route.effect), writers(route)]),
         ),
       ),
     ];
   }
 
-  circuits() {
-    const titles = { writes: "heads and MLPs", features: "features" };
-    return Object.entries(titles)
-      .filter(([basis]) => this.task.nodes.some((own) => own.basis === basis))
-      .map(([basis, title]) =>
-        section(
-          `The mean circuit of ${title}, by place`,
-          h(
-            "div",
-            { class: "wide" },
-            meanCircuit(this.task, basis, (head) => {
-              this.show(head);
-              this.account.scrollIntoView();
-            }),
-          ),
-          hint(
-            "Blue raises the metric and orange lowers it. A dashed edge enters a query, and a dotted one a key.",
-          ),
-        ),
-      );
+  circuit() {
+    const bases = BASES.filter(([basis]) => this.task.nodes.some((node) => node.basis === basis));
+    if (!bases.length)
+      return section("The mean circuit", hint("This task followed no leading heads, so it has none."));
+    const change = (changes) => Object.assign(this, changes).drawCircuit();
+    return h(
+      "div",
+      { class: "middle" },
+      h(
+        "h3",
+        {},
+        "The mean circuit, by role",
+        bases.length > 1 && choice("of", bases, this.basis, (basis) => change({ basis })),
+        this.counted,
+        checkbox("all", false, (showsAll) => change({ showsAll })),
+      ),
+      this.area,
+      this.key,
+      hint("A node's number is its effect at that place alone."),
+    );
+  }
+
+  drawCircuit() {
+    const room = this.showsAll
+      ? null
+      : { width: this.area.offsetWidth - 1, height: this.area.offsetHeight - 1 };
+    const { drawing, entries, shown, total } = meanCircuit(this.source, this.basis, room, (head) =>
+      this.show(head),
+    );
+    this.area.replaceChildren(drawing);
+    this.key.replaceChildren(...legendElements(entries));
+    this.counted.textContent = `${shown} of ${total} nodes`;
+    this.show(this.head);
   }
 
   features() {
@@ -197,23 +232,23 @@ export class TaskPage {
         "Features, by the size of their mean effect",
         table(
           ["feature", "label", ">effect"],
-          rows.map((own) => [own.name, own.label, signed(own.effect)]),
+          rows.map(({ name, label, effect }) => [name, label, signed(effect)]),
         ),
       )
     );
   }
 
   legend() {
-    const used = new Set(this.task.nodes.map((own) => own.place));
+    const used = new Set(this.task.nodes.map((node) => node.place));
     for (const { query, key } of this.task.accounts) used.add(query).add(key);
-    const rows = this.task.places.filter((own) => used.has(own.name));
+    const rows = this.task.places.filter((place) => used.has(place.name));
     return (
       rows.length > 0 &&
       section(
         "Places: the positions that are matched from prompt to prompt",
         table(
           ["place", ">prompts", "meaning"],
-          rows.map((own) => [own.label, own.prompts, own.meaning]),
+          rows.map(({ label, prompts, meaning }) => [label, prompts, meaning]),
         ),
       )
     );

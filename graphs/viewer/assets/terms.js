@@ -1,34 +1,86 @@
-// Term matrices: those in the page, and with a live server any other. The sums are those of graphs/schema/terms.py.
+// Where term matrices come from: the page, and with a live server the model.
 
-import { kindOf, traitsOf } from "./kinds.js";
+import { contrast, difference, withWholeTokens } from "./matrices.js";
 import { row, unpack, unpackColumns } from "./unpack.js";
-import { unplaced } from "./words.js";
+
+const MOST_FETCHED = 40;
 
 export class TermStore {
   constructor({ matrices, components }, graph, server) {
-    Object.assign(this, { graph, server, components });
-    this.stored = new Map(matrices.map((own) => [[own.head, own.query, own.key].join(), own]));
+    Object.assign(this, { graph, server, components, fetched: new Map() });
+    this.stored = new Map(matrices.map((matrix) => [this.keyOf(matrix), matrix]));
+    this.looks = matrices.filter(({ basis, of }) => basis === graph.basis && of === "prompt");
   }
 
-  has(head, query, key) {
-    return this.stored.has([head, query, key].join());
+  keyOf({ head, query, key, basis = this.graph.basis, of = "prompt", versus = null }) {
+    return [head, query, key, basis, of === "difference" && versus === null ? "twin" : of, versus].join();
   }
 
-  /** Null if the page lacks it and has no model to ask. */
-  async get({ head, query, key, versus = null }) {
-    if (this.has(head, query, key) && (versus === null || this.has(head, query, versus))) {
-      const own = (position) =>
-        read(this.stored.get([head, query, position].join()), (i) => this.components[i]);
-      return versus === null ? own(key) : contrast(await own(key), await own(versus));
+  /** Whether the page has those terms, or a model to ask for them. */
+  canGet({ head, query, key, basis }) {
+    return this.server.live || this.stored.has(this.keyOf({ head, query, key, basis }));
+  }
+
+  /** The most important look of a head from one position that can be shown. Its key is null if it is not known. */
+  lookOf(head, query) {
+    const stored = this.looks.find((look) => look.head === head && look.query === query);
+    if (stored) return { head, query, key: stored.key };
+    return this.server.live && query > 0 ? { head, query, key: null } : null;
+  }
+
+  /** With no `versus`, it is set against its strongest rival, as the overview's sentences are. */
+  async get({ head, query, key, versus, basis = this.graph.basis, of, isSplit = false }) {
+    const asked = { head, query, basis, of: of ?? (this.graph.twinTokens.length ? "difference" : "prompt") };
+    const terms = await this.one({ ...asked, key: key ?? (await this.strongestKey(asked)) }, isSplit);
+    const [strongest] = rivalsOf(terms);
+    const byDefault = strongest > 0 && this.canGet({ ...asked, key: strongest }) ? strongest : null;
+    const rival = versus === undefined ? byDefault : versus;
+    if (rival === null) return terms;
+    if (rival !== "rest") return contrast(terms, await this.one({ ...asked, key: rival }, isSplit));
+    return this.merged(await this.read({ ...asked, key: terms.key, versus: rival }), isSplit);
+  }
+
+  async strongestKey(asked) {
+    const { attention, valueNorms } = await this.read({ ...asked, key: asked.query, of: "prompt" });
+    const weights = attention.map((weight, key) => (key ? weight * valueNorms[key] : -1));
+    return weights.indexOf(Math.max(...weights));
+  }
+
+  async one(asked, isSplit) {
+    const terms = async (of) => this.merged(await this.read({ ...asked, of }), isSplit);
+    return asked.of === "difference"
+      ? difference(await terms("prompt"), await terms("twin"))
+      : terms(asked.of);
+  }
+
+  merged(matrix, isSplit) {
+    const { tokens, twinTokens, info } = this.graph;
+    const hasClasses = info.provenance.token_features === "trained";
+    return isSplit || !hasClasses
+      ? matrix
+      : withWholeTokens(matrix, matrix.of === "twin" ? twinTokens : tokens);
+  }
+
+  async read(asked) {
+    const key = this.keyOf(asked);
+    if (this.stored.has(key)) return unpacked(this.stored.get(key), (i) => this.components[i]);
+    if (!this.fetched.has(key)) {
+      const { matrix, features } = await this.server.ask("terms", asked);
+      this.graph.describe(await unpackColumns(features));
+      if (this.fetched.size >= MOST_FETCHED) this.fetched.delete(this.fetched.keys().next().value);
+      this.fetched.set(key, await unpacked({ ...matrix, basis: asked.basis, of: asked.of }, (part) => part));
     }
-    if (!this.server.live) return null;
-    const answer = await this.server.ask("terms", { head, query, key, versus });
-    this.graph.describe(await unpackColumns(answer.features));
-    return read(answer.matrix, (component) => component);
+    return this.fetched.get(key);
   }
 }
 
-async function read(source, lookUp) {
+/** The other keys that the query sees, by their scores, with the sink last. */
+export function rivalsOf({ scores, key }) {
+  const others = [...scores.keys()].filter((other) => other !== key && scores[other] > -Infinity);
+  return others.sort((a, b) => (a === 0) - (b === 0) || scores[b] - scores[a]);
+}
+
+async function unpacked(source, lookUp) {
   const [values, rows] = await Promise.all([unpack(source.values), unpack(source.rows)]);
   const side = (components) =>
     components.map(lookUp).map(([name, label, activation]) => ({ name, label, activation }));
@@ -43,67 +95,4 @@ async function read(source, lookUp) {
     valueNorms,
     gradients,
   };
-}
-
-function contrast(matrix, rival) {
-  const identity = ({ name, label }) => unplaced(name) + (kindOf(name) === "token" ? label : "");
-  const [ours, theirs] = [matrix, rival].map((own) => own.keys.map(identity));
-  const keys = [...matrix.keys, ...rival.keys.filter((_, j) => !ours.includes(theirs[j]))];
-  const places = keys.map(identity).map((own) => [ours.indexOf(own), theirs.indexOf(own)]);
-  return {
-    ...matrix,
-    keys,
-    values: matrix.values.map((own, i) => places.map(([a, b]) => (own[a] ?? 0) - (rival.values[i][b] ?? 0))),
-    held_by: places.map(([a, b]) => (a < 0 ? "rivals" : b < 0 ? "key" : "both")),
-    versus: rival.key,
-    gap: matrix.scores[matrix.key] - matrix.scores[rival.key],
-  };
-}
-
-export function sum(values) {
-  return values.reduce((a, b) => a + b, 0);
-}
-
-export function bySize(terms) {
-  return terms.sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
-}
-
-export function pairs({ queries, keys, values, held_by }) {
-  const all = queries.flatMap((query, i) =>
-    keys.map((key, j) => ({ query, key, value: values[i][j], by: held_by[j] })),
-  );
-  return bySize(all);
-}
-
-export function marginals({ queries, keys, values }) {
-  return [
-    bySize(queries.map((component, i) => ({ component, value: sum(values[i]) }))),
-    bySize(keys.map((component, j) => ({ component, value: sum(values.map((own) => own[j])) }))),
-  ];
-}
-
-const sortOf = (kind) => (traitsOf(kind).role === "error" ? "error" : kind);
-
-/** How the terms' absolute sizes divide. A term counts under the first of these that it has. */
-export function shares({ queries, keys, values }, basis) {
-  const sizes = { [basis]: 0, bias: 0, error: 0, sink: 0 };
-  const [rows, columns] = [queries, keys].map((side) => side.map(({ name }) => sortOf(kindOf(name))));
-  const isMeasured = (kind) => traitsOf(kind).measured;
-  if ([...rows, ...columns].some(isMeasured)) sizes.token_features = 0;
-  for (const [i, first] of rows.entries()) {
-    for (const [j, second] of columns.entries()) {
-      const kind = ["error", "sink", "bias"].find((own) => own === first || own === second);
-      const named = isMeasured(first) && isMeasured(second) ? "token_features" : basis;
-      sizes[kind ?? named] += Math.abs(values[i][j]);
-    }
-  }
-  const total = sum(Object.values(sizes)) || 1;
-  return Object.entries(sizes).map(([kind, size]) => [kind, size / total]);
-}
-
-/** The key's attention with one of its own terms taken out. */
-export function attentionWithout({ scores, key, soft_cap: cap }, value) {
-  const capped = (score) => (cap && score > -Infinity ? cap * Math.tanh(score / cap) : score);
-  const own = capped(scores[key] - value);
-  return 1 / sum(scores.map((score, other) => (other === key ? 1 : Math.exp(capped(score) - own))));
 }

@@ -19,9 +19,9 @@ export async function unpack({ dtype, shape, packed }) {
 
 /** The table with each packed column unpacked. */
 export async function unpackColumns(table) {
-  const columns = Object.entries(table).map(async ([name, own]) => [
+  const columns = Object.entries(table).map(async ([name, column]) => [
     name,
-    own?.packed ? await unpack(own) : own,
+    column?.packed ? await unpack(column) : column,
   ]);
   return Object.fromEntries(await Promise.all(columns));
 }

@@ -1,25 +1,51 @@
 // Which nodes and edges are drawn. An item is a node or a supernode, and a link is all edges between two items.
 
+import { fitting } from "./layout.js";
+import { markOf } from "./marks.js";
+import { chance, isAutomatic, onNode, unplaced } from "./words.js";
+
 const MOST_BRIDGED = 150; // items
 const CONNECTING = 0.03; // the share of its target's input from which an edge shows where a node leads
+const EDGES_A_NODE = { features: 1.3, writes: 1 };
 
-export function buildView(graph, work, { nodeCount, edgeCount, revealed }) {
-  const wanted = [...work.pinned, ...revealed].flatMap((name) => graph.rowOf.get(name) ?? []);
-  const items = collectItems(graph, work, [...graph.summary.order.slice(0, nodeCount), ...wanted]);
+/** What the page opens on: as much of the summary as can be read in the room that there is. */
+export function opening(graph, work, settings) {
+  const { order, shown, story } = graph.summary;
+  const first = [order[0], ...rowsNamed(graph, work.pinned)];
+  const count = (rows) => collectItems(graph, work, [...first, ...rows]).size;
+  const candidates = [...collectItems(graph, work, [...first, ...order.slice(0, shown)]).values()];
+  const amounts = { kept: count([]), needed: count(order.slice(0, story)) };
+  const { style, taken } = fitting(candidates, { ...settings, ...amounts });
+  const rows = taken.flatMap((item) => item.rows);
+  return {
+    style,
+    order: [...new Set([...rows, ...order])],
+    nodeCount: rows.length,
+    edgeCount: Math.ceil(EDGES_A_NODE[graph.basis] * taken.length),
+  };
+}
+
+function rowsNamed(graph, names) {
+  return [...names].flatMap((name) => graph.rowOf.get(name) ?? []);
+}
+
+export function buildView(graph, work, { order, nodeCount, edgeCount, revealed }) {
+  const wanted = rowsNamed(graph, [...work.pinned, ...revealed]);
+  const items = collectItems(graph, work, [...order.slice(0, nodeCount), ...wanted]);
   const owner = new Array(graph.size).fill(null);
   for (const item of items.values()) for (const row of item.rows) owner[row] = item;
 
   const all = collectLinks(graph, owner);
   const find = (ends) =>
     (ends && all.get(owner[ends[0]]?.index * graph.size + owner[ends[1]]?.index)) || null;
-  const threads = graph.summary.threads.map((own) => ({
-    ...own,
-    link: find(own.edge),
-    pair: own.pair?.every((row) => owner[row]) ? own.pair.map((row) => owner[row]) : null,
-    origin: find(own.origin),
+  const threads = graph.summary.threads.map((thread) => ({
+    ...thread,
+    link: find(thread.edge),
+    pair: thread.pair?.every((row) => owner[row]) ? thread.pair.map((row) => owner[row]) : null,
+    origin: find(thread.origin),
   }));
   const ranked = [...all.values()].sort((a, b) => Math.abs(b.importance) - Math.abs(a.importance));
-  const story = threads.flatMap((own) => [own.link, own.origin]).filter(Boolean);
+  const story = threads.flatMap((thread) => [thread.link, thread.origin]).filter(Boolean);
   const strong = ranked.filter((link) => link.share >= CONNECTING).reverse();
   const best = ["source", "target"].flatMap((end) => [
     ...new Map(strong.map((link) => [link[end], link])).values(),
@@ -32,21 +58,32 @@ export function buildView(graph, work, { nodeCount, edgeCount, revealed }) {
 }
 
 function collectItems(graph, work, rows) {
-  const { nodes } = graph;
+  const { nodes, summary, info } = graph;
   const groupOf = new Map(
-    [...work.supernodes].flatMap(([name, members]) => members.map((own) => [own, name])),
+    [...work.supernodes].flatMap(([name, members]) => members.map((member) => [member, name])),
   );
+  const [queries, keys] = [0, 1].map((side) => new Set(summary.threads.map(({ pair }) => pair?.[side])));
   const items = new Map();
   for (const name of new Set(rows.map((row) => groupOf.get(nodes.name[row]) ?? nodes.name[row]))) {
-    const own = work.members(name).map((member) => graph.rowOf.get(member));
-    const chief = own.reduce((a, b) => (Math.abs(nodes.effect[b]) > Math.abs(nodes.effect[a]) ? b : a));
+    const members = work.members(name).map((member) => graph.rowOf.get(member));
+    const chief = members.reduce((a, b) => (Math.abs(nodes.effect[b]) > Math.abs(nodes.effect[a]) ? b : a));
     const isGroup = work.supernodes.has(name);
+    const kind = isGroup ? "supernode" : nodes.kind[chief];
+    const label = isGroup ? name : (work.labels.get(name) ?? nodes.label[chief]);
+    const target = kind === "logit" && info.targets[chief];
+    const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
+    const has = (side) => members.some((row) => side.has(row));
     items.set(name, {
       name,
       index: items.size,
-      rows: own,
-      kind: isGroup ? "supernode" : nodes.kind[chief],
-      label: isGroup ? name : (work.labels.get(name) ?? nodes.label[chief]),
+      rows: members,
+      mark: markOf(kind, info.provenance.sublayers),
+      label,
+      words: onNode(label, unplaced(name), false) + after,
+      wholeWords: onNode(label, unplaced(name), true) + after,
+      isAutomatic: isAutomatic(label),
+      isLogit: kind === "logit",
+      tag: (has(queries) ? "Q" : "") + (has(keys) ? "K" : ""),
       level: nodes.level[chief],
       position: nodes.position[chief],
       pinned: work.isPinned(name),
@@ -93,7 +130,9 @@ function findBridges(graph, owner, items, strong) {
       return known.set(row, best).get(row);
     };
     const connected = new Set([...strong, ...bridges.values()].map((link) => link[near]));
-    for (const item of [...items.values()].filter((own) => !connected.has(own))) {
+    // A head's label says where its input comes from.
+    const isTold = (item) => near === "target" && graph.tripleOf(item.rows[0]) !== null;
+    for (const item of [...items.values()].filter((other) => !connected.has(other) && !isTold(other))) {
       const { strength, end, hidden } = strongest(item.rows[0]);
       if (!hidden?.length || end === item) continue;
       const bridge = { [near]: item, [far]: end, weight: strength, hidden };

@@ -18,10 +18,7 @@ export class Viewport {
 
   fit({ width, height }) {
     const { clientWidth, clientHeight } = this.element;
-    const scale = Math.max(
-      LEAST_FIT,
-      Math.min(1.25, (clientWidth - 12) / width, (clientHeight - 8) / height),
-    );
+    const scale = Math.max(LEAST_FIT, Math.min(1, clientWidth / width, clientHeight / height));
     this.set((clientWidth - scale * width) / 2, (clientHeight - scale * height) / 2, scale, true);
   }
 

@@ -33,9 +33,27 @@ export function brief(label) {
     : label;
 }
 
-export function clipped(text, length) {
-  const characters = [...text];
-  return characters.length > length ? `${characters.slice(0, length - 1).join("")}…` : text;
+/** A label as it stands in a node. Unless it must be `whole`, what the node's card repeats is left out. */
+export function onNode(label, name, whole) {
+  const unit = name.split(":")[1];
+  const words = brief(label)
+    .replace(/ \(r=[\d.]+\)/, "")
+    .replace(/^(mlp|attn)_error$/, "error")
+    .replace(/^head (\S+) from (".*"(?: and others)?)( \(.*\))?$/s, "$1 ← $2")
+    .replace(/^(unlabelled|no token stands out|feature$).*/s, (all) =>
+      whole ? `${unit} ${all}` : `${unit}, unlabelled`,
+    );
+  return whole ? words : words.replace(" and the like", " etc.").replace(/; .*/s, "");
+}
+
+/** A message of the server's as a sentence, without the options of commands, which a page does not have. */
+export function sentence(message) {
+  const bare = message.replace(/ \((?:--|`)[^)]*\)/g, "").replace(/^body\./, "");
+  return bare[0].toUpperCase() + bare.slice(1) + (/[.?]$/.test(bare) ? "" : ".");
+}
+
+export function count(n, noun) {
+  return `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 }
 
 export function unplaced(name) {

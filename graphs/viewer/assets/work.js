@@ -3,6 +3,7 @@
 
 import { Drafts } from "./drafts.js";
 import { joined } from "./joining.js";
+import { explained, Refusal } from "./server.js";
 
 const FORMAT = "qktrace-annotations";
 const TABLES = ["pinned", "labels", "notes", "supernodes"]; // the last says which supernode a node is in
@@ -136,8 +137,8 @@ export class Work {
   /** Adds a download's entries to these. Where a text differs, both are kept. */
   load(work) {
     if (work?.format !== FORMAT || work.format_version !== 1)
-      throw new Error("That file holds no annotations.");
-    if (work.graph !== this.file.graph) throw new Error("Those annotations are of another graph.");
+      throw new Refusal("That file holds no annotations.");
+    if (work.graph !== this.file.graph) throw new Refusal("Those annotations are of another graph.");
     const tables = tablesOf(work);
     this.set(TABLES.flatMap((table) => [...tables[table]].map((entry) => [table, ...entry, null])));
   }
@@ -162,13 +163,13 @@ export class Work {
   /** Supernodes among `names` are merged in, and so are their notes. An existing `name` gains the nodes. */
   group(name, names) {
     if (!name || /^(L\d+|logit|query|key|direction|metric):\S+$|\p{C}|(?! )\p{Z}/u.test(name)) {
-      throw new Error("A supernode needs a printable name that is no node's.");
+      throw new Refusal("A supernode needs a printable name that is no node's.");
     }
-    const merged = names.filter((own) => own !== name && this.supernodes.has(own));
-    const note = [name, ...merged].flatMap((own) => this.notes.get(own) ?? []).join("\n");
+    const merged = names.filter((other) => other !== name && this.supernodes.has(other));
+    const note = [name, ...merged].flatMap((group) => this.notes.get(group) ?? []).join("\n");
     this.set([
-      ...names.flatMap((own) => this.members(own)).map((member) => ["supernodes", member, name]),
-      ...merged.map((own) => ["notes", own, null, this.current("notes", own)]),
+      ...names.flatMap((part) => this.members(part)).map((member) => ["supernodes", member, name]),
+      ...merged.map((group) => ["notes", group, null, this.current("notes", group)]),
       ["notes", name, note, this.current("notes", name)],
     ]);
   }
@@ -185,6 +186,7 @@ export class Work {
       this.report(areKept ? "Saved in this browser" : "Not saved: download the annotations", !areKept);
       return;
     }
+    this.isSaving = true;
     this.report("Saving…", false);
     clearTimeout(this.timer);
     this.timer = setTimeout(() => {
@@ -212,7 +214,7 @@ export class Work {
       state = await this.server.state();
     } catch (error) {
       this.failed = true;
-      this.report(error.message, true);
+      this.report(explained(error), true);
       return;
     }
     this.file = state.work;
@@ -222,7 +224,8 @@ export class Work {
     if (state.unsaved_sweeps) this.report("A sweep is not saved: the file cannot be written", true);
     else if (isBehind)
       this.report("Saved in the file, which has new sweeps or nodes: reload to see them", false);
-    else if (this.failed) this.report("Saved in the file", false);
+    else if (this.failed || this.isSaving) this.report("Saved in the file", false);
+    this.isSaving = false;
     this.failed = state.unsaved_sweeps > 0;
   }
 
@@ -233,7 +236,9 @@ export class Work {
         TABLES.map((table) => [
           table,
           Object.fromEntries(
-            [...sent.values()].filter((own) => own[0] === table).map((own) => [own[1], part(own)]),
+            [...sent.values()]
+              .filter((change) => change[0] === table)
+              .map((change) => [change[1], part(change)]),
           ),
         ]),
       );
@@ -242,7 +247,7 @@ export class Work {
       this.file = await this.server.ask("annotations", body, "PATCH");
     } catch (error) {
       this.failed = true;
-      this.report(`Not saved, so download the annotations: ${error.message}`, true);
+      this.report(`Not saved, so download the annotations. ${explained(error)}`, true);
       return;
     }
     // What was typed meanwhile now replaces what was sent.

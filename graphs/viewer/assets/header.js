@@ -1,0 +1,102 @@
+// The top of the page: the prompt as it was typed, any twin, the prediction, and what the graph explains.
+
+import { button, choice, h } from "./dom.js";
+import { PromptForm } from "./prompt_form.js";
+import { chance, quote, signed } from "./words.js";
+
+const PREDICTIONS = 3;
+const NAMED = 8; // targets
+const LONG = 40; // tokens
+
+export function header(app) {
+  const { graph, server } = app;
+  const { info, typed } = graph;
+  const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(1).join(""));
+  const form = server.live && new PromptForm(server, { prompt, counterfactual });
+  const ask = () => {
+    form.element.hidden = !form.element.hidden;
+    if (!form.element.hidden) form.focus();
+  };
+  if (form) form.element.hidden = true;
+  return [
+    h(
+      "div",
+      { class: "top" },
+      h("h1", {}, "qktrace"),
+      h(
+        "div",
+        { class: "prompts" },
+        promptLine(graph, 0, info.predictions),
+        typed.length > 1 && promptLine(graph, 1, info.twin_predictions),
+      ),
+      app.isExample && button("Back to the task", () => document.body.classList.add("on-task")),
+      fileMenu(server),
+      form && button("New prompt", ask, { class: "primary" }),
+    ),
+    form && h("div", { class: "dropped" }, form.element),
+  ];
+}
+
+export function fileMenu(server) {
+  return (
+    server.files.length > 1 &&
+    choice("File", [...server.files.entries()], server.graph, (i) => server.open(i))
+  );
+}
+
+/** It is scrolled to the token that the prediction follows. */
+function promptLine({ typed, info, explanation }, which, predictions) {
+  const { position } = info.provenance;
+  const keys = new Set(explanation.heads.map((story) => story.key));
+  const piece = (text, i) => {
+    const shown = text.replaceAll("\n", "↵");
+    const isChanged = typed.length > 1 && info.token_ids[i] !== info.provenance.counterfactual[i];
+    const role = i === position ? "last" : i > position ? "later" : keys.has(i) && "looked-at";
+    if (!role && !isChanged) return shown;
+    return h(isChanged ? "mark" : "span", { class: role, title: `Position ${i}` }, shown);
+  };
+  const text = h("p", { class: "prompt", tabindex: 0 }, typed[which].map(piece).slice(1));
+  new ResizeObserver(() => {
+    const last = text.querySelector(".last") ?? text;
+    text.scrollTop += last.getBoundingClientRect().bottom - text.getBoundingClientRect().bottom + 2;
+  }).observe(text);
+  const likeliest = predictions
+    .slice(0, PREDICTIONS)
+    .map(({ token, probability }, i) => h(i ? "span" : "b", {}, `${quote(token)} ${chance(probability)}`));
+  return h(
+    "div",
+    { class: which ? "line twin" : "line" },
+    typed.length > 1 && h("span", { class: "hint" }, which ? "Twin" : "Prompt"),
+    which === 0 && typed[0].length > LONG && h("small", { class: "length" }, `${typed[0].length} tokens`),
+    text,
+    h("p", { class: "prediction" }, h("span", { class: "hint" }, "predicts"), likeliest),
+  );
+}
+
+/** What the graph explains, as a sentence. */
+export function subject(graph) {
+  const { targets, against, outputs, provenance } = graph.info;
+  const { score } = graph;
+  const [here, there] = provenance.explained;
+  const change = graph.twinTokens.length
+    ? ` It is ${signed(here)} here and ${signed(there)} in the twin, and every number is the difference.`
+    : "";
+  if (score) {
+    const less = outputs[2] ? `, less that for ${graph.place(outputs[2].position)}` : "";
+    const where = `from ${graph.place(score.query)} to ${graph.place(score.key)}${less}`;
+    return `This is a score's graph. It explains the attention score of head ${score.head} ${where}.${change}`;
+  }
+  if (provenance.metric) return `This graph explains ${provenance.metric.description}.${change}`;
+  if (!targets.length)
+    return `This graph explains ${outputs[0].name}, whose value is ${signed(outputs[0].value)}.${change}`;
+  const less = against ? `that of ${quote(against.token)}` : "the mean logit";
+  const weights = provenance.target_weights;
+  const named = targets
+    .slice(0, NAMED)
+    .map(({ token }, i) => quote(token) + (i in weights ? ` × ${weights[i]}` : ""));
+  const more = targets.length > NAMED ? ` and ${targets.length - NAMED} more` : "";
+  const sum = weights.length
+    ? `the sum of the logits ${named.join(", ")}${more}`
+    : `the logits of ${targets.length} tokens, weighted by their probabilities and led by ${named[0]}`;
+  return `This graph explains ${targets[1] || weights.length ? sum : `the logit of ${named[0]}`}, less ${less}.${change}`;
+}

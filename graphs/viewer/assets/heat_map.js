@@ -1,0 +1,129 @@
+// A term matrix as a figure, with whole labels, a number in each cell and a colour scale.
+
+import { FAINT, INK, shade } from "./colours.js";
+import { svg } from "./dom.js";
+import { sum } from "./matrices.js";
+import { FONT, widthOf, wrapped } from "./measure.js";
+import { paragraph, text } from "./shapes.js";
+import { brief, unplaced } from "./words.js";
+
+const SHOWN = { rows: 6, columns: 5 };
+const LABEL = 132; // the most that a line of a label takes
+const CELL = { width: 42, height: 24 };
+const LINE = 13;
+
+/** From -`largest` to `largest`, 120 wide. */
+export function colourScale(x, y, largest, format) {
+  const steps = [...Array(11).keys()].map((i) => (i - 5) / 5);
+  const label = { fill: FAINT };
+  return svg(
+    "g",
+    { transform: `translate(${x} ${y})`, class: "scale" },
+    steps.map((value, i) => svg("rect", { x: 11 * i, width: 11, height: 10, fill: shade(value) })),
+    svg("rect", { width: 121, height: 10, fill: "none", stroke: "#c3c9d2" }),
+    text(0, 23, format(-largest), { ...label, "text-anchor": "start" }),
+    text(60, 23, "0", label),
+    text(121, 23, format(largest), { ...label, "text-anchor": "end" }),
+  );
+}
+
+/** In at most five characters. */
+export function compact(value, largest) {
+  const digits = largest < 10 ? 2 : largest < 100 ? 1 : 0;
+  const size =
+    largest < 1e4 ? Math.abs(value).toFixed(digits) : Math.abs(value).toExponential(0).replace("+", "");
+  return Number(size) ? (value < 0 ? "−" : "+") + size.replace(/^0\./, ".") : "0";
+}
+
+/** The components with the largest terms, and then all the others as one. */
+function groupsOf(app, components, sizes, most) {
+  const order = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a]);
+  const groups = order.slice(0, most).map((i) => {
+    const { name, label } = components[i];
+    const words = brief(app.work.labels.get(name) ?? label);
+    const unit = unplaced(name);
+    const needsName = /:([fnta]|onc|afterc)\d+$|error|bias/.test(unit);
+    return {
+      members: [i],
+      component: components[i],
+      words: needsName ? `${unit} ${unit.endsWith(words) ? "" : words}` : words,
+    };
+  });
+  if (order.length > most)
+    groups.push({ members: order.slice(most), words: `${order.length - most} others` });
+  return groups.map((group) => ({ ...group, lines: wrapped(group.words, LABEL, "11px") }));
+}
+
+function stack(groups, start, least) {
+  let at = start;
+  for (const group of groups) {
+    Object.assign(group, { at, size: Math.max(least, LINE * group.lines.length + 4) });
+    at += group.size;
+  }
+  return at;
+}
+
+/** `size` multiplies the numbers of rows and columns. `hovered` is given a cell, its components and its value. */
+export function heatMap(app, matrix, size, hovered) {
+  const { queries, keys, values, head, versus, of } = matrix;
+  const place = (position) => app.graph.place(position);
+  const rows = groupsOf(
+    app,
+    queries,
+    values.map((line) => sum(line.map(Math.abs))),
+    size * SHOWN.rows,
+  );
+  const columnSizes = keys.map((_, j) => sum(values.map((line) => Math.abs(line[j]))));
+  const columns = groupsOf(app, keys, columnSizes, size * SHOWN.columns);
+  const cells = rows.map((row) =>
+    columns.map(({ members }) => sum(row.members.map((i) => sum(members.map((j) => values[i][j]))))),
+  );
+  const largest = Math.max(...cells.flat().map(Math.abs)) || 1;
+
+  const left = LABEL + 8;
+  const width = Math.max(380, stack(columns, left, CELL.width) + 2);
+  const less = versus === null ? "" : `, less ${versus === "rest" ? "the other keys" : place(versus)}`;
+  const whose = { prompt: "", twin: ", in the twin", difference: ", less the twin's" }[of];
+  const title = `Head ${head}: query ${place(matrix.query)} down, key ${place(matrix.key)}${less} across${whose}`;
+  const heading = wrapped(title, width - 4, "bold 11px");
+  const longest = Math.max(30, ...columns.flatMap(({ lines }) => lines.map((line) => widthOf(line, "11px"))));
+  const top = LINE * heading.length + 12 + longest;
+  const height = stack(rows, top, CELL.height) + 2;
+
+  const cell = (row, column, value) => {
+    const box = { x: column.at, y: row.at, width: column.size - 1, height: row.size - 1 };
+    const isTerm = row.component && column.component;
+    const fill = Math.abs(value) > 0.75 * largest ? "#fff" : INK;
+    return svg(
+      "g",
+      {
+        "data-term": value,
+        "data-others": !isTerm,
+        onpointerenter: (event) => isTerm && hovered(event.target, row.component, column.component, value),
+      },
+      svg("rect", { ...box, fill: shade(value / largest) }),
+      text(box.x + box.width / 2, box.y + box.height / 2 + 4, compact(value, largest), { fill }),
+    );
+  };
+  const start = { "text-anchor": "start" };
+  return svg(
+    "svg",
+    {
+      class: "heat",
+      width,
+      viewBox: `0 0 ${width} ${height}`,
+      "font-family": FONT,
+      role: "img",
+      "aria-label": title,
+    },
+    paragraph(0, (LINE * heading.length) / 2, heading, { ...start, "font-weight": 700 }),
+    colourScale(2, top - 32, largest, (value) => compact(value, largest)),
+    rows.map((row) => paragraph(left - 5, row.at + row.size / 2, row.lines, { "text-anchor": "end" })),
+    svg(
+      "g",
+      { transform: "rotate(-90)" },
+      columns.map((column) => paragraph(4 - top, column.at + column.size / 2, column.lines, start)),
+    ),
+    rows.map((row, i) => columns.map((column, j) => cell(row, column, cells[i][j]))),
+  );
+}

@@ -1,0 +1,237 @@
+"""The ways through a page: by keyboard, from a term to its writers and back, and from a model alone."""
+
+import re
+import xml.etree.ElementTree as ET
+
+import pytest
+from browsing import downloaded, drawn, exported, needs_chromium, node, numbers, settled
+from playwright.sync_api import expect
+from serving import serving
+
+import graphs
+
+pytestmark = needs_chromium
+
+LONG_LABEL = "a label that is far too long for any one node, and that ends in these very words"
+
+
+def opened(page, graph, tmp_path):
+    page.show(graph.export(tmp_path / "shown.html")[0].as_uri())
+
+
+def told(graph):
+    """The first leading head that has a rival, with its place on the overview."""
+    return next((i, story) for i, story in enumerate(graph.explain().heads) if story.reasons.rival)
+
+
+def tab_to(page, selector):
+    for _ in range(60):
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+        page.keyboard.press("Tab")
+    pytest.fail(f"Tab never reaches {selector}")
+
+
+def test_the_keyboard_goes_from_an_edge_to_a_head_to_a_term_and_back(page, gpt2, tmp_path):
+    graph = gpt2.write_graph
+    _, story = told(graph)
+    opened(page, graph, tmp_path)
+    page.keyboard.type(f"/{story.moves[0].target.name}\n")
+    settled(page, "node")
+    for tab in ("edge", "qk"):
+        if tab == "edge":
+            page.keyboard.press("Enter")  # from the picture to the node's first edge
+        page.keyboard.press("Enter")
+        settled(page, tab)
+    expect(page.locator(".panel h2")).to_contain_text(f"Head {story.head} ")
+    tab_to(page, ".terms .chip")
+    name = page.locator(".terms .chip:focus code").inner_text()
+    page.keyboard.press("Enter")
+    settled(page, "node")
+    assert page.locator(".panel code").first.inner_text() == name
+    for tab in ("qk", "edge", "node"):
+        page.keyboard.press("b")
+        settled(page, tab)
+
+
+def test_signs_and_the_sides_of_a_head_are_not_told_by_colour_alone(page, gpt2, tmp_path):
+    opened(page, gpt2.write_graph, tmp_path)
+    paths = page.locator(".edges > g > path").evaluate_all(
+        "all => all.map(path => ['stroke', 'd', 'stroke-dasharray', 'data-side'].map(name => path.getAttribute(name)))"
+    )
+    bars = {(stroke, d.count("M") == 2 * d.count("l")) for stroke, d, _, side in paths if not side}
+    assert bars == {("#0072b2", False), ("#d55e00", True)}
+    assert len({dashes for _, _, dashes, side in paths if side}) == 2
+    page.locator(".story .head").first.click()
+    settled(page, "qk")
+    assert all(re.match("[-+]|0$", text) for text in page.locator(".panel .value").all_inner_texts())
+
+
+def test_a_term_leads_to_its_writers_and_on_to_a_writers_own_terms(page, path):
+    graph = graphs.load(path)
+    i, story = next(
+        (i, s) for i, s in enumerate(graph.explain().heads) if s.reasons.rival and s.head[0] != "0"
+    )
+    page.show(exported(path))
+    page.locator(".story .head").nth(i).click()
+    page.get_by_role("button", name="Who wrote the key?").click()
+    expect(page.get_by_label("Split by")).to_have_value("writes")
+    expected = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key, basis="writes")
+    assert numbers(page, "table.key")[:3] == pytest.approx(
+        [t.value for t in expected.terms(3, marginal="key")], abs=1e-5
+    )
+    writer = page.locator("[data-writer]").first
+    head = writer.get_attribute("data-writer")
+    writer.click()
+    expect(page.locator(".panel h2")).to_contain_text(f"Head {head} ")
+    for basis in ("writes", "features"):
+        page.get_by_role("button", name="Back").click()
+        expect(page.get_by_label("Split by")).to_have_value(basis)
+
+
+def test_the_overviews_numbers_are_those_that_a_click_opens(page, classes, tmp_path):
+    graph = classes.graph.prune(200)
+    opened(page, graph, tmp_path)
+    stories = [
+        (i, story)
+        for i, story in enumerate(graph.explain().heads)
+        if story.reasons.leading and story.reasons.held
+    ]
+    assert stories
+    for i, story in stories:
+        page.keyboard.press("1")
+        expect(page.locator(".story").nth(i)).to_contain_text(f"is {story.reasons.rival.gap:+.2f}")
+        page.locator(".story .head").nth(i).click()
+        page.get_by_role("button", name="show more").click()
+        expect(page.locator(".terms tbody tr").nth(12)).to_be_visible()
+        assert numbers(page, ".score") == pytest.approx([story.reasons.rival.gap], abs=1e-5)
+        assert pytest.approx(story.reasons.leading[0].value, abs=1e-5) in numbers(page, ".terms")
+
+
+def test_a_twins_terms_are_its_differences(page, gpt2, tmp_path):
+    ids = gpt2.graph.token_ids
+    graph = gpt2.tracer.trace(ids, counterfactual=[*ids[:2], ids[5], *ids[3:]], target=5, max_nodes=80)
+    i, story = told(graph)
+    opened(page, graph, tmp_path)
+    assert page.locator(".prompt mark").count() == 2
+    page.locator(".story .head").nth(i).click()
+    for whose in ("difference", "twin", "prompt"):
+        page.get_by_label("Terms of").select_option(whose)
+        settled(page, "qk")
+        matrix = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key, of=whose)
+        assert numbers(page, ".terms")[:8] == pytest.approx(
+            [term.value for term in matrix.terms(8)], abs=1e-5
+        )
+
+
+def test_only_what_leads_somewhere_is_a_button(page, path):
+    stored = set(graphs.load(path).stored_qk())
+    page.show(exported(path))
+    page.locator(".story .head").first.click()
+    page.get_by_role("button", name="other key").click()
+    expect(page.get_by_role("button", name="other key")).to_have_count(0)
+    head, query = re.match(r"Head (\S+).* from (\d+)", page.locator(".panel h2").inner_text()).groups()
+    links = [int(re.match(r"\d+", text)[0]) for text in page.locator(".attention button").all_inner_texts()]
+    assert links and {(head, int(query), key) for key in links} < stored
+    assert len(links) < page.locator("[data-weight]").count() - 1
+
+
+def test_each_family_has_its_own_mark_and_card(page, classes, gpt2, tmp_path):
+    marks = {}
+    for graph in (classes.graph.prune(140), gpt2.write_graph):
+        opened(page, graph, tmp_path)
+        for kind, name in {found.kind: found.name for found in reversed(graph.nodes())}.items():
+            if kind in ("feature", "on_token", "on_class", "head_key", "neuron", "error"):
+                page.keyboard.type(f"/{name}\n")
+                expect(page.locator(".panel code").first).to_have_text(name)
+                symbol = page.locator(".panel .family path")
+                shape = symbol.get_attribute("d"), symbol.get_attribute("stroke-dasharray")
+                marks[kind] = shape, page.locator(".panel .family").inner_text()
+    assert [len(set(side)) for side in zip(*marks.values(), strict=True)] == [6, 6]
+
+
+def test_the_panel_folds_and_resizes_and_search_finds_heads(page, path):
+    page.show(exported(path))
+    width = page.locator(".edges > g").bounding_box()["width"]
+    page.get_by_role("button", name="Fold the panel").click()
+    page.wait_for_function(
+        "width => document.querySelector('.edges > g').getBoundingClientRect().width > width + 300", arg=width
+    )
+    head, query, _ = graphs.load(path).stored_qk()[0]
+    page.keyboard.type(f"/{head}\n")
+    expect(page.locator(".panel h2")).to_contain_text(f"from {query} ")
+    before = page.locator("aside").bounding_box()["width"]
+    page.get_by_role("separator").press("ArrowLeft")
+    assert page.locator("aside").bounding_box()["width"] == before + 40
+
+    page.keyboard.type("/L")
+    page.get_by_role("button", name="Show more").first.click()
+    assert page.locator(".results .chip").count() > 30
+    page.keyboard.press("Escape")
+    expect(page.locator(".results")).to_be_hidden()
+
+
+def test_figures_have_whole_labels_and_fit_a_column(page, gpt2, path, tmp_path):
+    graph = graphs.load(path)
+    i, story = told(graph)
+    matrix = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
+    names = [graph.outputs[0].name, matrix.queries[abs(matrix.values).sum(1).argmax()].name]
+    graph = graph.annotate(labels=dict.fromkeys(names, LONG_LABEL))
+    opened(page, graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[1, 0], controls=2)), tmp_path)
+    files = [downloaded(page, "Save SVG")]
+    expect(page.locator(".notice")).to_contain_text("In a column of 8.5 cm")
+    page.locator(".story .head").nth(i).click()
+    page.locator(".unseen").scroll_into_view_if_needed()
+    files.append(downloaded(page, "Save the matrix"))
+    page.keyboard.press("5")
+    files.append(downloaded(page, "Save the sweep"))
+    figures = [ET.parse(file).getroot() for file in files]
+    texts = [" ".join(text.text or "" for text in figure.iterfind(".//{*}text")) for figure in figures]
+    assert [LONG_LABEL in text for text in texts[:2]] == [True, True] and "random control" in texts[2]
+    for figure in figures[1:]:
+        smallest = min(float(text.get("font-size")) for text in figure.iterfind(".//{*}text"))
+        assert smallest * 241 / float(figure.get("width")) >= 6.5  # points, in a column of 8.5 cm
+
+
+def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tmp_path):
+    page.may_be_refused = True
+    with serving([], gpt2.writer, folder=tmp_path / "traced") as url:
+        page.show(url)
+        page.keyboard.type("the cat saw the")
+        expect(page.locator("[data-note=prompt] span")).to_have_text(
+            gpt2.writer.run("the cat saw the").tokens
+        )
+        page.get_by_label("Twin", exact=True).fill("the dog saw")
+        expect(page.locator("[data-note=counterfactual]")).to_contain_text("as many tokens as the prompt")
+        page.get_by_role("button", name="Trace").click()
+        expect(page.locator(".asking [role=alert]")).to_have_text(re.compile(r"^[A-Z][^{]*\.$"))
+        page.get_by_label("Twin", exact=True).fill("the dog saw the")
+        page.get_by_label("Target", exact=True).fill("cat")
+        page.get_by_role("button", name='Use " cat"').click()
+        page.get_by_role("button", name="Trace").dblclick()
+        expect(page.locator(".twin mark")).to_have_text("dog")
+        page.get_by_role("button", name="New prompt").click()
+        page.get_by_label("Twin", exact=True).fill("")
+        page.get_by_label("Prompt", exact=True).fill("a dog")
+        page.keyboard.press("Enter")
+        expect(page).to_have_title("qktrace: a dog")
+    assert sorted(file.name for file in (tmp_path / "traced").glob("*.h5")) == [
+        "a-dog.h5",
+        "the-cat-saw-the.h5",
+    ]
+    assert "".join(graphs.load(tmp_path / "traced" / "a-dog.h5").tokens[1:]) == "a dog"
+
+    with serving([], gpt2.writer, folder=tmp_path / "traced") as url:
+        page.show(url)
+        page.get_by_role("button", name="the-cat-saw-the.h5").click()
+        expect(page.locator(".explained")).to_contain_text('the logit of " cat"')
+
+
+def test_a_file_that_is_no_download_gets_a_sentence(page, path, tmp_path):
+    page.show(exported(path))
+    (tmp_path / "notes.json").write_text("{not JSON")
+    page.locator("input[type=file]").set_input_files(tmp_path / "notes.json")
+    expect(page.locator(".notice span")).to_have_text("That file holds no annotations.")
+    node(page, drawn(page)[0]).click()
+    page.keyboard.press("1")
+    expect(page.locator(".selection rect")).to_have_count(0)
