@@ -1,4 +1,4 @@
-"""The most that one call takes. docs/limits.md lists them. Nothing here imports torch."""
+"""The most that one call takes. docs/reference/limits.md lists them. Nothing here imports torch."""
 
 PROMPT_CHARACTERS = 1_000_000
 PROMPT_MEGABYTES = 5  # of its file, which holds that many characters in any encoding

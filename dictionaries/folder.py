@@ -1,4 +1,4 @@
-"""The files of a dictionary folder. docs/file-formats.md is their specification."""
+"""The files of a dictionary folder. docs/reference/file-formats.md is their specification."""
 
 import hashlib
 import json

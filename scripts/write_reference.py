@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the commands and the exported names. A test holds that it is up to date.
+"""Writes docs/reference/interface.md from the commands and the exported names. A test keeps it up to date.
 
 python scripts/write_reference.py
 """
@@ -17,11 +17,52 @@ import attribution
 import dictionaries
 import graphs
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "interface.md"
 INTRODUCTION = """# Reference
 
-This is the public interface, as `scripts/write_reference.py` lists it. `qktrace COMMAND --help` and
-Python's `help()` say more. The server's routes are in [the viewer's page](viewer.md#the-server).
+## The few names that most people need
+
+| to | command | in Python |
+|---|---|---|
+| Load a model | | `tracer = attribution.Tracer.load(model=NAME)` |
+| Load dictionaries and their model | | `tracer = attribution.Tracer.load(FOLDER)` |
+| Trace a prompt | `trace` | `graph = tracer.trace(prompt)` |
+| Read its story | `explain` | `graph.explain()` |
+| Expand a score | `qk` | `tracer.qk(graph, "3.10", -1, 6, versus="rest").terms(10)` |
+| Test the story | `steer` | `tracer.steer(graph, node, side="key")` |
+| Study many prompts | `task` | `tracer.task(rows, path)` |
+| Train dictionaries | `train` | `attribution.train(NAME, FOLDER, token_features=True)` |
+| Keep and share a graph | `export` | `graph.save(path)`, `graphs.load(path)`, `graph.export(path)` |
+
+A `Tracer` holds the model, and a `Graph` is plain data that needs no torch. Lists of results have
+`.to_pandas()`, and show as tables in a notebook. For many questions about one prompt, `tracer.run(prompt)`
+makes one forward pass and keeps it.
+
+Every command that reports takes `--json`, and then prints one JSON document and nothing else on stdout.
+Progress and warnings go to stderr. Bad input exits with status 2 and a message, and in Python it raises
+`ValueError` or `OSError`. `qktrace --debug COMMAND` shows the traceback.
+
+## The other reference pages
+
+| page | what it covers |
+|---|---|
+| [Heads and neurons](heads-and-neurons.md) | The nodes of a graph with no dictionaries. |
+| [Token features](token-features.md) | Their names, classes and limits. |
+| [Transcoders](transcoders.md) | Dictionaries of MLPs and of attention, and circuit-tracer's edge. |
+| [Features](features.md) | Examples, automatic labels and your own. |
+| [Training](training.md) | Presets, corpora, resuming and evaluation. |
+| [Published layouts](published-layouts.md) | How other projects' dictionaries are read. |
+| [Working with a graph](graphs.md) | Saving, paths, supernodes, pruning, expanding and verifying. |
+| [Circuits from weights](circuits.md) | The analyses that need no prompt. |
+| [Models and devices](models.md) | Families, precision and GPUs. |
+| [Files of prompts](prompt-files.md) | Their columns and encodings. |
+| [File formats](file-formats.md) | Graph files and dictionary folders. |
+| [The viewer's server](server.md) | Its routes and its guards. |
+| [Limits](limits.md) | What a graph can say, what has been tried, and what survives a mishap. |
+
+The rest of this page is the whole public interface, as `scripts/write_reference.py` lists it. The public
+names are those in each package's `__all__`, with the fields of their results. `qktrace COMMAND --help` and
+Python's `help()` say more.
 """
 INNER = """
 ## Records inside results
@@ -102,7 +143,7 @@ def reference() -> str:
     (script,) = importlib.metadata.entry_points(group="console_scripts", name="qktrace")
     lines = [
         INTRODUCTION,
-        "## Commands\n",
+        "## Every command\n",
         "| command | | options |",
         "|---|---|---|",
         *commands(script.load()),

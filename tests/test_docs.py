@@ -8,15 +8,19 @@ import nbclient
 import nbformat
 import pytest
 import tiny
+import torch
 import write_reference
 from click.testing import CliRunner
 
-import attribution
 import graphs
 from attribution.cli import main
+from attribution.engine.qk import score_terms
+from graphs.server.app import Server
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FIRST_PAGES = ["README.md", "docs/tutorial.md"]
+PROMPT = "The ferry stopped at Port Ellery before noon. Tourists rarely visit Port"
 
 
 def blocks(page, language):
@@ -25,28 +29,71 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.pretrained
+def commands(page):
+    script = "".join(blocks(page, "sh"))
+    assert f'PROMPT="{PROMPT}"' in script
+    return re.findall(r"^qktrace (.*)", script.replace("$PROMPT", PROMPT), re.MULTILINE)
+
+
+def printed_by(command):
+    result = CliRunner().invoke(main, shlex.split(command, comments=True), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_readmes_commands_and_the_docs_python_run_as_they_are_written(tmp_path, monkeypatch, capsys):
-    """Only the dictionaries are smaller than a user's."""
+def test_the_readmes_and_the_tutorials_commands_and_python_run_on_a_tiny_model(gpt2, tmp_path, monkeypatch, capsys):
+    def shrunk(text):
+        sizes = " ".join(f"--{name} {value}" for name, value in tiny.WITH_TOKEN_FEATURES.items() if value is not True)
+        names = {"distilbert/distilgpt2": str(gpt2.model), PROMPT: tiny.PROMPT, "3.10": "2.1", "L3:": "L1:"}
+        for real, small in (names | {"--out dicts/": f"{sizes} --out dicts/", "view ": "view --no-browser "}).items():
+            text = text.replace(real, small)
+        return text
+
     monkeypatch.chdir(tmp_path)
-    attribution.train("distilbert/distilgpt2", "dicts/distilgpt2", tokens=1000, width=256, k=8, context=32)
-    script = "".join(blocks("README.md", "sh"))
-    prompt = re.search(r'PROMPT="(.*)"', script)[1]
-    for line in re.findall(r"^qktrace (?!train|view)(.*)", script, re.MULTILINE):
-        result = CliRunner().invoke(main, shlex.split(line.replace("$PROMPT", prompt), comments=True))
-        assert result.exit_code == 0, result.output
-    for page in (
-        "README.md",
-        "docs/guide.md",
-        "docs/steering.md",
-        "docs/tasks.md",
-        "docs/circuits.md",
-        "docs/file-formats.md",
-    ):
+    monkeypatch.setattr(Server, "run", lambda server: server._socket.close())
+    for page in FIRST_PAGES:
+        assert all([printed_by(shrunk(command)) for command in commands(page)])
+    for page in [*FIRST_PAGES, "docs/how-to/steer.md", "docs/reference/file-formats.md"]:
         capsys.readouterr()
-        exec("\n".join(blocks(page, "python")), {})
+        exec(shrunk("\n".join(blocks(page, "python"))), {})
         assert capsys.readouterr().out, page
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("page", FIRST_PAGES)
+def test_the_output_that_they_show_is_what_the_real_model_gives(page, tmp_path, monkeypatch):
+    """A shown line is the start of a printed one. Its numbers may differ in their last digits."""
+
+    def words_and_numbers(line):
+        number = r"[-+]?\d+\.\d+(?:e-\d+)?|\d+(?=%)"
+        return " ".join(re.sub(number, "#", line).split()), list(map(float, re.findall(number, line)))
+
+    monkeypatch.chdir(tmp_path)
+    untrained = [command for command in commands(page) if not re.match("view|train|.*--dictionaries", command)]
+    printed = list(map(words_and_numbers, "".join(map(printed_by, untrained)).splitlines()))
+    for line in filter(None, "".join(blocks(page, "text")).splitlines()):
+        words, numbers = words_and_numbers(line)
+        alike = [found[: len(numbers)] for text, found in printed if text.startswith(words)]
+        assert pytest.approx(numbers, rel=0.07, abs=0.01) in alike, line
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("page", ["docs/how-to/study-a-task.md", "docs/reference/circuits.md"])
+def test_the_python_that_needs_real_words_runs_as_it_is_written(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+    assert capsys.readouterr().out
+
+
+def test_the_worked_example_is_the_engines():
+    rows = re.findall(r"^\|.*\|$", (ROOT / "docs" / "method.md").read_text(encoding="utf-8"), re.MULTILINE)
+    keys, *queries = (
+        torch.tensor([list(map(float, pair)) for pair in re.findall(r"\((\S+), (\S+)\)", row)])
+        for row in (rows[0], *rows[2:4])
+    )
+    cells = [[float(cell.strip(" *")) for cell in row.split("|")[2:5]] for row in rows[2:4]]
+    assert score_terms(torch.cat(queries), keys, 1.0).tolist() == cells
 
 
 def test_the_tutorial_runs_on_a_tiny_model(gpt2, tmp_path):

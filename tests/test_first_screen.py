@@ -22,15 +22,17 @@ LABELS = """() => {
   while (walker.nextNode()) {
     const element = walker.currentNode.parentElement;
     if (!walker.currentNode.data.trim() || !element.checkVisibility() || element.closest("title")) continue;
+    const text = walker.currentNode.data;
     const range = document.createRange();
     range.selectNode(walker.currentNode);
     const { a, b } = element.getScreenCTM?.() ?? { a: 1, b: 0 };
     const size = Number.parseFloat(getComputedStyle(element).fontSize) * Math.hypot(a, b);
-    const frame = (element.closest(".prompt, .panel, .columns > div") ?? document.body).getBoundingClientRect();
+    const scroller = element.closest(".prompt, .panel, .columns > div") ?? document.body;
+    const frame = scroller.getBoundingClientRect();
     for (const { left, right, top, bottom } of range.getClientRects()) {
       const middle = (top + bottom) / 2;
       if (middle > frame.top && middle < Math.min(frame.bottom, innerHeight))
-        found.push({ text: walker.currentNode.data, size, left, right, top: middle - size / 2, bottom: middle + size / 2 });
+        found.push({ text, size, left, right, top: middle - size / 2, bottom: middle + size / 2 });
     }
   }
   return found;

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from serving import serving
 
 import graphs
+from attribution import AttentionScore
 
 pytestmark = needs_chromium
 
@@ -57,7 +58,8 @@ def test_the_keyboard_goes_from_an_edge_to_a_head_to_a_term_and_back(page, gpt2,
 def test_signs_and_the_sides_of_a_head_are_not_told_by_colour_alone(page, gpt2, tmp_path):
     opened(page, gpt2.write_graph, tmp_path)
     paths = page.locator(".edges > g > path").evaluate_all(
-        "all => all.map(path => ['stroke', 'd', 'stroke-dasharray', 'data-side'].map(name => path.getAttribute(name)))"
+        "(all, names) => all.map(path => names.map(name => path.getAttribute(name)))",
+        ["stroke", "d", "stroke-dasharray", "data-side"],
     )
     bars = {(stroke, d.count("M") == 2 * d.count("l")) for stroke, d, _, side in paths if not side}
     assert bars == {("#0072b2", False), ("#d55e00", True)}
@@ -67,12 +69,10 @@ def test_signs_and_the_sides_of_a_head_are_not_told_by_colour_alone(page, gpt2, 
     assert all(re.match("[-+]|0$", text) for text in page.locator(".panel .value").all_inner_texts())
 
 
-def test_a_term_leads_to_its_writers_and_on_to_a_writers_own_terms(page, path):
-    graph = graphs.load(path)
-    i, story = next(
-        (i, s) for i, s in enumerate(graph.explain().heads) if s.reasons.rival and s.head[0] != "0"
-    )
-    page.show(exported(path))
+def test_a_term_leads_to_its_writers_and_on_to_a_writers_own_terms(page, gpt2, tmp_path):
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=AttentionScore("2.1", 8, 4), max_nodes=60)
+    i, story = told(graph)
+    opened(page, graph, tmp_path)
     page.locator(".story .head").nth(i).click()
     page.get_by_role("button", name="Who wrote the key?").click()
     expect(page.get_by_label("Split by")).to_have_value("writes")
@@ -199,7 +199,7 @@ def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tm
         page.show(url)
         page.keyboard.type("the cat saw the")
         expect(page.locator("[data-note=prompt] span")).to_have_text(
-            gpt2.writer.run("the cat saw the").tokens
+            [gpt2.graph.tokens[0], "the", " cat", " saw", " the"]
         )
         page.get_by_label("Twin", exact=True).fill("the dog saw")
         expect(page.locator("[data-note=counterfactual]")).to_contain_text("as many tokens as the prompt")

@@ -20,7 +20,7 @@ from dictionaries.disk import replacing
 from dictionaries.manifest import Manifest, check_not_replaced
 from dictionaries.sublayers import LETTERS, Sublayer
 
-Columns = dict[str, NDArray[Any]]  # one row a feature; docs/file-formats.md lists them
+Columns = dict[str, NDArray[Any]]  # one row a feature; docs/reference/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it
 
 _NAME = re.compile(r"L(\d+):(f|a|t|n|onc|afterc)(\d+)(?:@-?\d+)?", re.ASCII)

@@ -1,4 +1,4 @@
-"""The graph file: HDF5, one compressed dataset a column. docs/file-formats.md is its specification."""
+"""The graph file: HDF5, one compressed dataset a column. docs/reference/file-formats.md is its specification."""
 
 import io
 import json

@@ -94,7 +94,7 @@ def _column(dtype: type, n_axes: int = 1, blank: int | str = 0) -> dict[str, Any
 
 @dataclass(frozen=True, eq=False)
 class FeatureTable:
-    """One row a feature. A token of -1 is an empty place. docs/file-formats.md describes each column."""
+    """One row a feature. A token of -1 is an empty place. docs/reference/file-formats.md describes each column."""
 
     kind: Ints = field(metadata=_column(np.int8))
     layer: Ints = field(metadata=_column(np.int32))

@@ -1,4 +1,4 @@
-"""The wording of automatic labels. docs/features.md says how each kind is chosen and tested."""
+"""The wording of automatic labels. docs/reference/features.md says how each kind is chosen and tested."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A graph's data, column by column, as its file holds it. docs/file-formats.md describes each column."""
+"""A graph's data, column by column, as its file holds it. docs/reference/file-formats.md describes each column."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

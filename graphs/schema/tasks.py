@@ -1,4 +1,4 @@
-"""What a study of one behaviour over many prompts found. docs/tasks.md defines each figure.
+"""What a study of one behaviour over many prompts found. docs/method.md defines each figure.
 
 A *place* is a position that is matched between prompts: a role's name, `last`, or a count from the end.
 A *unit* is a head, an MLP or a feature, whatever its position is.

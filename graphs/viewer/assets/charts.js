@@ -27,7 +27,7 @@ export function shareBar(shares) {
       h("i", { class: kind }),
       `${names[kind] ?? kind} ${(100 * share).toFixed(0)}%`,
     );
-  const present = shares.filter(([kind, share]) => share > 0 || !["sink", "error"].includes(kind));
+  const present = shares.filter(([kind, share]) => share > 0 || kind !== "sink");
   return h(
     "div",
     { class: "shares", title: "Shares of the absolute sizes" },

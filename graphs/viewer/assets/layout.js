@@ -14,7 +14,7 @@ export const TAG = 10; // the room for a Q or a K in a node
 const MOST_LABELLED = 150;
 const DOT = 11;
 const PADDING = { x: 8, y: 3 };
-const GAP = { node: 6, row: 9, badge: 26, column: 10, widest: 64 };
+const GAP = { node: 6, row: 9, badge: 26, column: 10, widest: 110 };
 const FOLD = { least: 16, most: 170 };
 const MARGIN = { left: 32, right: 4, top: 6, bottom: 34 };
 
@@ -94,7 +94,7 @@ function placeCell(cell, middle, row, reach) {
   for (const line of cell.lines) {
     let x = middle - line.width / 2;
     for (const { box } of line.items) {
-      Object.assign(box, { x: x + box.width / 2, y: y + line.height / 2, middle, reach });
+      Object.assign(box, { x: x + box.width / 2, y: y + line.height / 2, middle, reach, rowsBelow: row.rowsBelow });
       x += box.width + GAP.node;
     }
     y += line.height + GAP.node;
@@ -149,6 +149,7 @@ function placeRows(cells, strips, labelled, room) {
   for (const [i, row] of rows.entries()) {
     row.gap += i ? more : 0;
     row.y = y + row.gap;
+    row.rowsBelow = rows.length - 1 - i;
     y = row.y + row.height;
   }
   return rows;
@@ -177,7 +178,7 @@ export function fitting(candidates, { kept, needed, room, ...settings }) {
 /** How far a link bends aside. One that goes up its own column would otherwise pass behind the nodes there. */
 function bowOf({ source: { box: from, index }, target: { box: to } }) {
   const rise = from.y - to.y - (from.height + to.height) / 2;
-  if (from.middle !== to.middle || from.height === DOT || rise < GAP.widest + GAP.badge) return 0;
+  if (from.middle !== to.middle || from.height === DOT || to.rowsBelow - from.rowsBelow < 2) return 0;
   const side = Math.sign(from.x + to.x - 2 * from.middle) || (index % 2 ? 1 : -1);
   return (
     side * Math.max(0, Math.min(from.reach - 4 - Math.abs((from.x + to.x) / 2 - from.middle), 30 + rise / 5))
