@@ -49,8 +49,8 @@ class Attached:
     @property
     def length(self) -> int:
         """Of the sequences that they are measured on. Published SAEs' whole contexts would be slow."""
-        own = 0 if self.manifest is None else max(0, self.manifest.settings.context)
-        return min(own, self.model.context) or min(
+        trained = 0 if self.manifest is None else max(0, self.manifest.settings.context)
+        return min(trained, self.model.context) or min(
             SCAN_LENGTH, self.context or SCAN_LENGTH, self.model.context
         )
 

@@ -69,16 +69,16 @@ def decompose(
     alive: list[Active] = []
     for layer, x in enumerate(stream, first):
         alive = [active for active in alive if layer in active.layer.reach]
-        own = layers.get(layer)
+        dictionary = layers.get(layer)
         bias = torch.zeros_like(x[:1])
         fit = None
-        if tokens is not None and (tokens.features.first or own is None):
+        if tokens is not None and (tokens.features.first or dictionary is None):
             fit = tokens.fit(layer, x)
             x = x - fit.total
             bias = tokens.bias(layer)
-        if own is not None:
-            bias = own.bias(x)
-            alive.append(encode(own, x))
+        if dictionary is not None:
+            bias = dictionary.bias(x)
+            alive.append(encode(dictionary, x))
         found = replace(_assemble(layer, alive, x, bias, centred), tokens=fit)
         if tokens is not None and fit is None:
             fit = tokens.fit_error(layer, found.error)

@@ -30,7 +30,7 @@ class Tally:
         self._total = torch.zeros(model.n_layers + 1, model.d_model, dtype=torch.float64)
         self._squares, self._errors, self._active = torch.zeros(3, model.n_layers + 1, dtype=torch.float64)
         self._around_tokens = torch.zeros(model.n_layers + 1, 2, dtype=torch.float64)
-        self._fired = {layer: torch.zeros(own.width, dtype=torch.bool) for layer, own in layers.items()}
+        self._fired = {layer: torch.zeros(born.width, dtype=torch.bool) for layer, born in layers.items()}
 
     def add(self, residuals: Float[Tensor, "n layer d_model"], places: Places) -> None:
         for start in range(0, len(residuals), size := sampling.read_size(1)):

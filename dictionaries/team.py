@@ -35,10 +35,10 @@ class Team:
         self._together(dist.broadcast, value, 0, self.patient)
         return int(value)
 
-    def gathered(self, own: Any) -> list[Any]:
-        """Every process's `own`, by rank."""
-        found = [own] * self.size
-        self._together(dist.all_gather_object, found, own, self.patient)
+    def gathered(self, value: Any) -> list[Any]:
+        """Every process's `value`, by rank."""
+        found = [value] * self.size
+        self._together(dist.all_gather_object, found, value, self.patient)
         return found
 
     def add(self, tensor: Tensor) -> None:

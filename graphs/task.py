@@ -49,7 +49,7 @@ def task_of(graph: Graph) -> Task:
         raise ValueError(
             "this is the graph of one prompt, and no task: give a file that `qktrace task` wrote"
         )
-    values: dict[str, Any] = {own.name: getattr(result, own.name) for own in fields(result)}
+    values: dict[str, Any] = {entry.name: getattr(result, entry.name) for entry in fields(result)}
     for name, rows in values.items():
         if isinstance(rows, list) and name != "warnings":
             values[name] = Records(rows)

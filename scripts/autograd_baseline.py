@@ -62,7 +62,7 @@ def autograd_edges(
         seeds = y.new_zeros(len(readings), *y.shape)
         seeds[torch.arange(len(readings)), 0, positions] = readings
         gradients = torch.vmap(lambda seed: torch.autograd.grad(y, x, seed, retain_graph=True)[0])(seeds)
-        columns.append(torch.cat([own @ gradients[:, 0, p].T for p, own in enumerate(by_position)]))
+        columns.append(torch.cat([vectors @ gradients[:, 0, p].T for p, vectors in enumerate(by_position)]))
     return torch.cat(columns, dim=1)
 
 
@@ -73,8 +73,8 @@ class Baseline:
         AttentionInterface.register("frozen", frozen_attention)
         frozen = AutoModelForCausalLM.from_pretrained(model, dtype="float32", attn_implementation="frozen")
         self._ends = frozen_pass(frozen.to(ours[0].weights.device).requires_grad_(False), run.token_ids)
-        self._sources = [stacked(run, layer, own.sources) for layer, own in enumerate(ours)]
-        self._targets = [stacked(run, layer + 1, own.targets) for layer, own in enumerate(ours)]
+        self._sources = [stacked(run, layer, edges.sources) for layer, edges in enumerate(ours)]
+        self._targets = [stacked(run, layer + 1, edges.targets) for layer, edges in enumerate(ours)]
 
     def edges(self, layer: int, batch: int) -> Tensor:
         return autograd_edges(self._ends[layer], self._sources[layer], self._targets[layer], batch)

@@ -31,11 +31,11 @@ def main() -> None:
     )
     heads = circuits.heads()
     for score in ("previous_token", "duplicate_token", "induction"):
-        best = sorted(heads, key=lambda own: -getattr(own, score))[:6]
-        print(f"{score}:", ", ".join(f"{own.head} {getattr(own, score):.2f}" for own in best))
-    for own in best:
-        sources = [f"{pair.source} {pair.score:+.3f}" for pair in tables[1] if pair.target == own.head][:2]
-        print(f"K-composition into {own.head}: {', '.join(sources)}")
+        best = sorted(heads, key=lambda row: -getattr(row, score))[:6]
+        print(f"{score}:", ", ".join(f"{row.head} {getattr(row, score):.2f}" for row in best))
+    for row in best:
+        sources = [f"{pair.source} {pair.score:+.3f}" for pair in tables[1] if pair.target == row.head][:2]
+        print(f"K-composition into {row.head}: {', '.join(sources)}")
 
 
 if __name__ == "__main__":

@@ -108,7 +108,8 @@ def add_steering(tally: Tally, tracer: Tracer, graph: Graph, matrices: Sequence[
         for control in run.other_controls:
             tally.figures[f"p at scale {run.scale:g}, {control.kind}"].append(control.probability)
         tally.figures[f"below every control at scale {run.scale:g}"].append(
-            run.probability < min(run.controls + [p for own in run.other_controls for p in own.probabilities])
+            run.probability
+            < min(run.controls + [p for kind in run.other_controls for p in kind.probabilities])
         )
 
 
@@ -147,17 +148,18 @@ def rows(tally: Tally) -> Iterator[tuple[str, str]]:
         gap = sum(matrix.gap or 0.0 for matrix in matrices)
         sums = [matrix.sums() for matrix in matrices]
         clean = sum(all(side.kind != "error" for side in top_pairs(matrix)[0]) for matrix in matrices)
-        yield f"{title}: gap with no error", f"{1 - sum(own['error'] for own in sums) / gap:.2f}"
+        yield f"{title}: gap with no error", f"{1 - sum(case['error'] for case in sums) / gap:.2f}"
         if len(kinds) > 1:
             parts = {
                 "token_features": "between token features",
                 "features": "with a learned feature",
                 "bias": "with a bias",
             }
-            absolute = sum(abs(own["error"]) for own in sums) / gap  # errors of both signs cannot cancel here
+            # Errors of both signs cannot cancel here.
+            absolute = sum(abs(case["error"]) for case in sums) / gap
             yield f"{title}:   less each case's absolute error", f"{1 - absolute:.2f}"
             for part, words in parts.items():
-                yield f"{title}:   {words}", f"{sum(own.get(part, 0.0) for own in sums) / gap:.2f}"
+                yield f"{title}:   {words}", f"{sum(case.get(part, 0.0) for case in sums) / gap:.2f}"
         yield f"{title}: top term has no error", f"{clean} of {len(matrices)}"
     for sort in (UNTESTED, "classes", "learned features"):
         yield f"labels that pass: {sort}", share(list(tally.passed[sort].values()))

@@ -157,18 +157,18 @@ class Bench:
         }
         n_edges = sum(int(run.edges(layer).weights.count_nonzero()) for layer in self.layers)
         squared, *seconds = timing.in_turns([lambda: square @ square, *work.values()], 2 * self.repeats)
-        machine = [2 * PRODUCT_SIZE**3 / own for own in squared]
+        machine = [2 * PRODUCT_SIZE**3 / taken for taken in squared]
         print(
             f"{len(run.token_ids)} tokens, {n_edges:,} edges; "
             f"the product runs at {statistics.median(machine) / 1e9:.0f} GFLOP/s"
         )
-        for (name, each), own in zip(work.items(), seconds, strict=True):
+        for (name, each), taken in zip(work.items(), seconds, strict=True):
             with torch.profiler.profile(with_flops=True) as profile:
                 each()
             flops = sum(event.flops for event in profile.key_averages() if event.key.endswith("mm"))
-            rates = [flops / time for time in own]
+            rates = [flops / time for time in taken]
             print(
-                f"{name}: {flops / 1e9:.1f} GFLOP in {statistics.median(own):.2f} s, "
+                f"{name}: {flops / 1e9:.1f} GFLOP in {statistics.median(taken):.2f} s, "
                 f"{timing.ratio(rates, machine, '.0%')} of that rate"
             )
 
@@ -181,8 +181,8 @@ class Bench:
             key=lambda size: timing.timed(partial(baseline.edges, self.layers[-1], size)),
         )
         difference = max(
-            float((baseline.edges(layer, batch) - own.weights).abs().max() / own.weights.abs().max())
-            for layer, own in enumerate(ours)
+            float((baseline.edges(layer, batch) - edges.weights).abs().max() / edges.weights.abs().max())
+            for layer, edges in enumerate(ours)
         )
         if not difference < TOLERANCE:
             raise SystemExit(f"the two methods differ by {difference:.1e} of a block's largest edge")
@@ -204,7 +204,11 @@ class Bench:
         print(f"Spearman correlations over {len(results)} prompts, as mean (least): of sizes, and signed")
         for rows in zip(*([*result.nodes, *result.edges] for result in results), strict=True):
             columns = ([getattr(row, name) for row in rows] for name in ("spearman_of_sizes", "spearman"))
-            figures = (f"{statistics.mean(own):.3f} ({min(own):.3f})" for own in columns if None not in own)
+            figures = (
+                f"{statistics.mean(column):.3f} ({min(column):.3f})"
+                for column in columns
+                if None not in column
+            )
             print(f"{rows[0].predictor:15}{rows[0].over:26}{min(row.count for row in rows):6,}  ", *figures)
         if not all(result.passed for result in results):
             raise SystemExit("a graph's sums do not hold")

@@ -19,20 +19,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from sally import SALLY
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 import attribution
 
-PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
-
 
 @dataclass(frozen=True)
 class Errors:
     components: float  # a position's components against its residual
-    conservation: (
-        float  # the parts of a target's edges, and its constant, against its reading of the residual
-    )
+    conservation: float  # the parts of a target's edges, and its constant, against its reading
     scores: float  # QK terms against the score
     lone_terms: float  # a score's only term against it: relative, or absolute if the term is below 1
     attention: float  # the softmax of the terms' sums against the pattern: an absolute difference
@@ -82,7 +79,7 @@ def gap(addends: Any, total: Any) -> float:
     return float(np.linalg.norm(addends.sum(0) - np.asarray(total)) / np.linalg.norm(np.abs(addends).sum(0)))
 
 
-def measure(folder: Path, prompt: str = PROMPT) -> Errors:
+def measure(folder: Path, prompt: str = SALLY) -> Errors:
     tracer = attribution.Tracer.load(folder, device="cpu")
     graph, run = tracer.trace(prompt, max_nodes=None), tracer.run(prompt)
     stream, scores, patterns, logits = reference(graph.provenance.model, graph.token_ids)
@@ -91,9 +88,9 @@ def measure(folder: Path, prompt: str = PROMPT) -> Errors:
     vectors: dict[str, Tensor] = {}
     components = []
     for layer, x in enumerate(stream):
-        vectors = (own := run.components(layer)) | vectors  # a feature reads by its first decoder
+        vectors = (of_layer := run.components(layer)) | vectors  # a feature reads by its first decoder
         components += [
-            gap([v.numpy() for n, v in own.items() if n.endswith(f"@{p}")], x[p]) for p in positions
+            gap([v.numpy() for n, v in of_layer.items() if n.endswith(f"@{p}")], x[p]) for p in positions
         ]
 
     incoming = defaultdict(list)
@@ -127,7 +124,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("dictionaries", type=Path, nargs="+")
-    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--prompt", default=SALLY)
     options = parser.parse_args()
     print("".join(f"{name:>14}" for name in vars(LIMITS)))
     passed = True

@@ -10,10 +10,10 @@ import argparse
 import statistics
 from collections import Counter, defaultdict
 
+from sally import SALLY
+
 import attribution
 import graphs
-
-PROMPT = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 
 
 def path_lengths(graph: graphs.Graph) -> dict[int, float]:
@@ -69,7 +69,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("dictionaries", nargs="+")
-    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--prompt", default=SALLY)
     options = parser.parse_args()
     for source in options.dictionaries:
         report(source, options.prompt)

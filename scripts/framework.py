@@ -96,7 +96,9 @@ def zero_layers(out: Path) -> None:
     )
     counts = Counter(pairwise(text))
     rows = {
-        word: {own.second[1:]: own.probability for own in circuits.bigrams(ids[word], top=len(ids) + 1)}
+        word: {
+            bigram.second[1:]: bigram.probability for bigram in circuits.bigrams(ids[word], top=len(ids) + 1)
+        }
         for word in words
     }
     totals = Counter(text[:-1])
@@ -115,7 +117,9 @@ def zero_layers(out: Path) -> None:
     )
     print(
         "After 'for':",
-        ", ".join(f"{own.second!r} {own.probability:.2f}" for own in circuits.bigrams(" for", top=4)),
+        ", ".join(
+            f"{bigram.second!r} {bigram.probability:.2f}" for bigram in circuits.bigrams(" for", top=4)
+        ),
     )
 
 
@@ -123,34 +127,34 @@ def one_layer(out: Path) -> None:
     circuits = Circuits.load(folder := synthetic(1, 2500), device="cpu")
     report_orders(circuits)
     heads = circuits.heads(distance=8)
-    print("Copying:", ", ".join(f"{own.head} {own.copying:+.2f}" for own in heads))
-    print(f"The highest induction score is {max(own.induction for own in heads):.2f}")
+    print("Copying:", ", ".join(f"{row.head} {row.copying:+.2f}" for row in heads))
+    print(f"The highest induction score is {max(row.induction for row in heads):.2f}")
 
     def strongest(source: str) -> tuple[str, attribution.SkipTrigrams]:
         found = {
-            own.head: circuits.skip_trigrams(own.head, f" {source}", distance=8, each=3)[0] for own in heads
+            row.head: circuits.skip_trigrams(row.head, f" {source}", distance=8, each=3)[0] for row in heads
         }
-        return max(found.items(), key=lambda own: own[1].destinations[0].value * own[1].outs[0].value)
+        return max(found.items(), key=lambda item: item[1].destinations[0].value * item[1].outs[0].value)
 
     copied = [
-        own.outs[0].token == own.source and own.destinations[0].token in (" by", " to")
-        for _, own in map(strongest, NAMES)
+        trigrams.outs[0].token == trigrams.source and trigrams.destinations[0].token in (" by", " to")
+        for _, trigrams in map(strongest, NAMES)
     ]
     print(f"The strongest skip-trigram of {sum(copied)} of {len(NAMES)} names is 'name ... by|to name'")
     for source in (NAMES[0], *PHRASES):
-        head, own = strongest(source)
+        head, trigrams = strongest(source)
         print(
             f"  {head}: {source} ...",
-            *("|".join(t.token.strip() for t in side) for side in (own.destinations, own.outs)),
+            *("|".join(t.token.strip() for t in side) for side in (trigrams.destinations, trigrams.outs)),
         )
-    copier = max(heads, key=lambda own: own.copying).head
+    copier = max(heads, key=lambda row: row.copying).head
     attribution.plot_eigenvalues(circuits.ov(copier, full=True)).figure.savefig(out / "copying.png")  # type: ignore[union-attr]
 
     model = AutoModelForCausalLM.from_pretrained(folder)
 
     @torch.no_grad()
     def chance(verb: str, word: str, noun: str) -> float:
-        ids = [0, *(WORDS.index(own) + 1 for own in (FILLERS[0], verb, *FILLERS[1:8], word))]
+        ids = [0, *(WORDS.index(each) + 1 for each in (FILLERS[0], verb, *FILLERS[1:8], word))]
         return float(model(torch.tensor([ids])).logits[0, -1].softmax(0)[WORDS.index(noun) + 1])
 
     cases = [(verb, a, b) for verb, pair in PHRASES.items() for a, b in (pair, pair[::-1])]
@@ -171,17 +175,17 @@ def two_layers(out: Path) -> None:
     circuits = Circuits.load(synthetic(2, 3000), device="cpu")
     report_orders(circuits)
     heads = circuits.heads(distance=8)
-    for own in heads:
+    for row in heads:
         composed = (
             ""
-            if own.composed_matching is None
-            else f", matching through {own.composed_with} {own.composed_matching:+.2f}"
+            if row.composed_matching is None
+            else f", matching through {row.composed_with} {row.composed_matching:+.2f}"
         )
         print(
-            f"  {own.head}: induction {own.induction:.2f}, previous token {own.previous_token:.2f}, "
-            f"copying {own.copying:+.2f}{composed}"
+            f"  {row.head}: induction {row.induction:.2f}, previous token {row.previous_token:.2f}, "
+            f"copying {row.copying:+.2f}{composed}"
         )
-    best = max(heads, key=lambda own: own.induction).head
+    best = max(heads, key=lambda row: row.induction).head
     for kind in ("q", "k", "v"):
         scores = circuits.composition(kind, distance=8)
         print(

@@ -127,7 +127,7 @@ class Study:
         sweep = self.tracer.steer(graph, edits, **{"scales": SCALES, **options})
         print(f"\n{title}: {len(sweep.edits)} edits in {len(sweep.heads)} heads")
         for run in (run for run in sweep.runs if run.scale in (0, -2)):
-            top = ", ".join(f"{own.token!r} {own.probability:.2f}" for own in run.top[:3])
+            top = ", ".join(f"{guess.token!r} {guess.probability:.2f}" for guess in run.top[:3])
             control = "none" if run.control is None else f"{run.control:.3f}"
             print(
                 f"  scale {run.scale:2g}: p({sweep.target.token!r}) {run.probability:.3f}, control "
@@ -142,7 +142,7 @@ class Study:
         pyplot.close(ax.figure)
 
     def finish(self, graph: graphs.Graph, matrix: graphs.TermMatrix) -> None:
-        for sweep in (own for own in self._sweeps if own.request == graph.provenance.request):
+        for sweep in (sweep for sweep in self._sweeps if sweep.request == graph.provenance.request):
             graph = graph.with_sweep(sweep)
         self.draw("terms", graphs.plot_terms(matrix))
         graph.save(self.options.out / "graph.h5")
@@ -151,8 +151,9 @@ class Study:
 
 def print_attention(sweep: graphs.Sweep, query: int) -> None:
     changes = next(run for run in sweep.runs if run.scale == 0).attention
-    for own in (own for own in changes if own.query == query):
-        print(f"  at scale 0, {own.head} from {own.query} to {own.key}: {own.before:.2f} -> {own.after:.2f}")
+    for change in (change for change in changes if change.query == query):
+        where = f"{change.head} from {change.query} to {change.key}"
+        print(f"  at scale 0, {where}: {change.before:.2f} -> {change.after:.2f}")
 
 
 def activation_size(run: attribution.Run, name: str, position: int) -> float:
@@ -174,9 +175,9 @@ def position_of(graph: graphs.Graph, text: str) -> int:
 def favouring(matrix: graphs.TermMatrix) -> list[tuple[graphs.Component, graphs.Component, float]]:
     """The positive terms between features that the key itself has, largest first."""
     terms = (
-        own for own in matrix.terms(200, features_only=True) if own.value > 0 and own.held_by != "rivals"
+        term for term in matrix.terms(200, features_only=True) if term.value > 0 and term.held_by != "rivals"
     )
-    return [(own.query, own.key, own.value) for own in terms if own.query and own.key]
+    return [(term.query, term.key, term.value) for term in terms if term.query and term.key]
 
 
 def show(graph: graphs.Graph, matrix: graphs.TermMatrix, top: int = 2) -> None:

@@ -13,15 +13,15 @@ def main() -> None:
     tracer = study.load(focus=SALLY)
     graph = tracer.trace(SALLY, target=answer)
     run, name, roles = tracer.run(graph), position_of(graph, "Sally"), graph.provenance.head_roles
-    heads = [own.head for own in tracer.together(graph, query=-1, key=name).heads]
+    heads = [row.head for row in tracer.together(graph, query=-1, key=name).heads]
     matrices = {head: run.qk(head, -1, name, versus="rest") for head in heads[:5]}
     for matrix in matrices.values():
         show(graph, matrix)
 
-    inducting = [own for head, own in matrices.items() if "induction" in roles.get(head, [])] or list(
+    inducting = [matrix for head, matrix in matrices.items() if "induction" in roles.get(head, [])] or list(
         matrices.values()
     )
-    matrix = max(inducting, key=lambda own: favouring(own)[0][2])
+    matrix = max(inducting, key=lambda matrix: favouring(matrix)[0][2])
     feature = favouring(matrix)[0][1]
     print(f"\nThe size of {feature.name} on the last word of:")
     for words in PROBES:
@@ -29,13 +29,14 @@ def main() -> None:
         print(f"  {words:14}{activation_size(probe, feature.name, len(probe.token_ids) - 1):6.1f}")
     print(f"\nWhat wrote {feature.name} {feature.label}:")
     origin = run.trace(target=feature.name)
-    writers = [own for own in origin.loadings() if own.query == name][:3]
-    for own in writers:
-        print(f"importance {own.importance:.0f}", end=" for ")
-        show(origin, run.qk(own.head, own.query, own.key, versus="rest"))
+    writers = [writer for writer in origin.loadings() if writer.query == name][:3]
+    for writer in writers:
+        print(f"importance {writer.importance:.0f}", end=" for ")
+        show(origin, run.qk(writer.head, writer.query, writer.key, versus="rest"))
 
     for count in (1, len(writers)):
-        outputs, watched = [f"{own.head}@{name}" for own in writers[:count]], [own.head for own in inducting]
+        outputs = [f"{writer.head}@{name}" for writer in writers[:count]]
+        watched = [matrix.head for matrix in inducting]
         title = f"The output of {', '.join(outputs)}"
         print_attention(
             study.steer(title, graph, outputs, heads=watched, query=-1, key=name), len(graph.tokens) - 1

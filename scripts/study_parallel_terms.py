@@ -20,8 +20,8 @@ def pairs(
     """For each leading head, its matrix and the key features of its two pairs."""
     print(f"\nLooking at {word}:")
     run, name, found = tracer.run(graph), position_of(graph, word), []
-    for own in tracer.together(graph, query=-1, key=name, top=5).heads:
-        matrix = run.qk(own.head, -1, name, versus="rest")
+    for row in tracer.together(graph, query=-1, key=name, top=5).heads:
+        matrix = run.qk(row.head, -1, name, versus="rest")
         first, *others = favouring(matrix)
         second = next(term for term in others if term[0] != first[0] and term[1] != first[1])
         cells = (
@@ -49,7 +49,7 @@ def main() -> None:
     pairs(tracer, tracer.trace(SALLY, target=sally), "Sally")
 
     heads = [matrix.head for matrix, _, _ in found]
-    firsts, seconds = (list({own[i]: None for own in found}) for i in (1, 2))
+    firsts, seconds = (list({row[i]: None for row in found}) for i in (1, 2))
     for title, edits in (
         ("The first keys", firsts),
         ("The second keys", seconds),

@@ -58,7 +58,8 @@ def greater_than(n: int = 100) -> list[Row]:
             [year for year in range(11, 99) if year % 10]
         )  # a round year may be one token
         prompt, twin = (
-            f"The {event} lasted from the year {century}{own:02} to the year {century}" for own in (year, 1)
+            f"The {event} lasted from the year {century}{start:02} to the year {century}"
+            for start in (year, 1)
         )
         sets = {"target": years[year + 1 :], "against": years[: year + 1]}
         rows.append({"prompt": prompt, "counterfactual": twin, **sets, "roles": {"year": f"{century}{year}"}})

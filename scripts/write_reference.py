@@ -80,51 +80,58 @@ def commands(group: click.Group, prefix: str = "") -> Iterator[str]:
         if isinstance(command, click.Group):
             yield from commands(command, f"{name} ")
             continue
-        arguments = [own.human_readable_name for own in command.params if isinstance(own, click.Argument)]
+        arguments = [
+            param.human_readable_name for param in command.params if isinstance(param, click.Argument)
+        ]
         flags = [
             flag
-            for own in command.params
-            if isinstance(own, click.Option)
-            for flag in own.opts + own.secondary_opts
+            for option in command.params
+            if isinstance(option, click.Option)
+            for flag in option.opts + option.secondary_opts
         ]
         usage = " ".join([prefix + name, *arguments]).replace("|", r"\|")
         yield f"| `{usage}` | {summary(command.help)} | {' '.join(f'`{flag}`' for flag in flags)} |"
 
 
 def signature(function: Any) -> str:
-    parameters = (own for own in inspect.signature(function).parameters.values() if own.name != "self")
-    return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters]))
+    parameters = (
+        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
+    )
+    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
 
 
-def foreign_base(own: type) -> Any:
+def foreign_base(cls: type) -> Any:
     return next(
-        (base for base in own.__mro__ if base.__module__.startswith(("sae_lens", "transformers"))), None
+        (base for base in cls.__mro__ if base.__module__.startswith(("sae_lens", "transformers"))), None
     )
 
 
-def is_ours(own: type) -> bool:
-    return own.__module__.partition(".")[0] in ("attribution", "dictionaries", "graphs")
+def is_ours(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("attribution", "dictionaries", "graphs")
 
 
-def described(name: str, own: Any) -> Iterator[str]:
-    if not inspect.isclass(own):
-        yield f"| `{name}{signature(own)}` | {summary(own.__doc__)} |"
+def described(name: str, exported: Any) -> Iterator[str]:
+    if not inspect.isclass(exported):
+        yield f"| `{name}{signature(exported)}` | {summary(exported.__doc__)} |"
         return
-    text = "" if (own.__doc__ or "").startswith(f"{name}(") else summary(own.__doc__)
-    if base := foreign_base(own):
+    text = "" if (exported.__doc__ or "").startswith(f"{name}(") else summary(exported.__doc__)
+    if base := foreign_base(exported):
         yield f"| **`{name}`** | {text} It extends `{base.__name__}`. |"
         return
-    declared = dataclasses.fields(own) if dataclasses.is_dataclass(own) else ()
+    declared = dataclasses.fields(exported) if dataclasses.is_dataclass(exported) else ()
     fields = [field.name for field in declared if field.name[0] != "_"]
     listed = f"Fields: {', '.join(f'`{field}`' for field in fields)}" if fields else ""
     yield f"| **`{name}`** | {f'{text} {listed}'.strip()} |"
     members = {
-        name: value for base in reversed(own.__mro__) if is_ours(base) for name, value in vars(base).items()
+        name: value
+        for base in reversed(exported.__mro__)
+        if is_ours(base)
+        for name, value in vars(base).items()
     }
     for member, value in members.items():
         if member[0] != "_" and isinstance(value, property | cached_property):
             yield f"| `.{member}` | {summary(value.__doc__)} |"
-        elif member[0] != "_" and member not in fields and callable(method := getattr(own, member)):
+        elif member[0] != "_" and member not in fields and callable(method := getattr(exported, member)):
             yield f"| `.{member}{signature(method)}` | {summary(method.__doc__)} |"
 
 
@@ -132,8 +139,8 @@ def records_in(hint: Any, found: dict[str, Any]) -> None:
     """Adds the dataclasses that a type can hold, at any depth."""
     for inner in get_args(hint):
         records_in(inner, found)
-    is_ours = isinstance(hint, type) and not foreign_base(hint)
-    if is_ours and hint.__name__ not in found and dataclasses.is_dataclass(hint):
+    is_native = isinstance(hint, type) and not foreign_base(hint)
+    if is_native and hint.__name__ not in found and dataclasses.is_dataclass(hint):
         found[cast(type, hint).__name__] = hint
         for name, inner in get_type_hints(hint).items():
             records_in(None if name[0] == "_" else inner, found)

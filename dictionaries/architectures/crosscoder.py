@@ -65,7 +65,7 @@ class Crosscoder(SAE):
 
     def encode(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_sae"]:
         layers = x.unflatten(-1, self.b_dec.shape).unbind(-2)
-        return torch.cat([self.encode_layer(born, own) for born, own in enumerate(layers)], dim=-1)
+        return torch.cat([self.encode_layer(born, residual) for born, residual in enumerate(layers)], dim=-1)
 
     def decode(self, feature_acts: Float[Tensor, "... d_sae"]) -> Float[Tensor, "... d_in"]:
         tables = (table.flatten(0, 1) for table in self.W_dec.split(list(range(1, self.cfg.n_layers + 1))))

@@ -102,11 +102,11 @@ class Selection:
         loss, k_aux = errors.new_zeros(()), errors.shape[2] // 2
         counts = (self.dead // self.scores.shape[2]).bincount(minlength=len(errors)).tolist()
         tables = (self.dead, self._dead_encoders, dead_decoders)
-        for layer, own in enumerate(
+        for layer, of_layer in enumerate(
             zip(*(t.split(counts) if len(counts) > 1 else [t] for t in tables), strict=True)
         ):
             if counts[layer]:
-                missed = self._rebuilt(layer, k_aux, *own) - errors[layer].detach()
+                missed = self._rebuilt(layer, k_aux, *of_layer) - errors[layer].detach()
                 loss = loss + min(counts[layer] / k_aux, 1.0) * missed.square().sum(-1).mean()
         return loss
 
@@ -143,7 +143,7 @@ def select(
     with torch.no_grad():
         inputs = x - b_dec[:, None]
         by_layer = [
-            product(own, rounded(rows, precision)) for own, rows in zip(inputs, encoders, strict=True)
+            product(centred, rounded(rows, precision)) for centred, rows in zip(inputs, encoders, strict=True)
         ]
         scores = (by_layer[0][None] if n_layers == 1 else torch.stack(by_layer)).add_(b_enc[:, None])
         top, features = (scores if norms is None else scores.mul_(norms[:, None])).topk(k, sorted=False)

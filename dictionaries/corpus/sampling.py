@@ -53,9 +53,9 @@ def sample(model: LanguageModel, n: int, length: int, generator: torch.Generator
     """
     bos = torch.tensor([[model.bos]])
     opening = model.logits(model.reader(1, 1)(bos.to(model.device))[:, 0, -1])
-    own = _draw(opening.repeat(n, 1), generator)
-    even = torch.randint(model.n_tokens, own.shape, generator=generator)
-    starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, own, even)], dim=1)
+    drawn = _draw(opening.repeat(n, 1), generator)
+    even = torch.randint(model.n_tokens, drawn.shape, generator=generator)
+    starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, drawn, even)], dim=1)
     return _continue(model, starts, length - 2, generator, bar)
 
 

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
 from dictionaries.corpus.cache import ResidualCache, Role
+from dictionaries.features.firings import Ints
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import product
 
-Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _EXPECTED_TOKENS = 4096  # the text's commonest, among which the model's prediction is looked for

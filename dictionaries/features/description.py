@@ -43,9 +43,9 @@ def describe(
 ) -> None:
     """Write every feature's description. Those that `earlier` has are unchanged features, and are kept."""
     with progress("Describing", len(cache) * len(layers)) as bar:
-        for layer, own in layers.items():
-            features = range(0 if earlier is None else earlier.widths[layer], own.width)
-            columns = described(model, own, own.reach[:1], cache, cues, features, bar)
+        for layer, dictionary in layers.items():
+            features = range(0 if earlier is None else earlier.widths[layer], dictionary.width)
+            columns = described(model, dictionary, dictionary.reach[:1], cache, cues, features, bar)
             if earlier is not None:
                 old = untested(earlier.widths[layer]) | earlier.columns(layer)
                 columns = {name: np.concatenate([old[name], new]) for name, new in columns.items()}
@@ -89,11 +89,11 @@ def describe_classes(
         "related_values": np.append(amounts[has, place], 0)[typical],
     }
     for side, by_row in (("on", cues.token), ("after", cues.previous)):
-        own = np.searchsorted(tokens.numpy(), by_row)
-        row, place = (amounts[own] * ((cues.position > 1) | (side == "on"))[:, None]).nonzero()
-        order = np.lexsort((members[own[row], place], row))
+        token_rows = np.searchsorted(tokens.numpy(), by_row)
+        row, place = (amounts[token_rows] * ((cues.position > 1) | (side == "on"))[:, None]).nonzero()
+        order = np.lexsort((members[token_rows[row], place], row))
         row = row[order]
-        cell = own[row], place[order]
+        cell = token_rows[row], place[order]
         firings = Firings(row, members[cell], amounts[cell].astype(np.float32), features.n_classes)
         columns = _statistics(firings, cues) | related | tested_labels(cues, firings, only=side)
         stores[side].write_columns(CLASS_LAYER, columns)

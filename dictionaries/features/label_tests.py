@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dictionaries.features.cues import CHOOSING, HELD_OUT, UNUSED, Cues, Ints, Mask
-from dictionaries.features.firings import Firings, pick, ranked, sums_by_value
+from dictionaries.features.cues import CHOOSING, HELD_OUT, UNUSED, Cues, Mask
+from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
 from dictionaries.features.store import LABEL_KINDS, PASSING_SCORE, Columns
 
 Floats = NDArray[np.float64]
@@ -224,16 +224,19 @@ def _positions(contest: _Contest) -> _Claims:
     cues = contest.cues
     ends = np.unique(np.geomspace(1, cues.position.max() + 1, _POSITION_BINS).round().astype(np.int64))
     stretch = np.searchsorted(ends, cues.position, side="right") - 1
-    own = stretch[contest.firings.row]
+    fired_in = stretch[contest.firings.row]
     mass, rows = (
         np.pad(table.cumsum(2), [(0, 0), (0, 0), (1, 0)])
-        for table in (contest.mass(own, len(ends) - 1), _counts(cues, stretch, len(ends) - 1)[None, :, :-1])
+        for table in (
+            contest.mass(fired_in, len(ends) - 1),
+            _counts(cues, stretch, len(ends) - 1)[None, :, :-1],
+        )
     )
     first, stop = np.triu_indices(len(ends), 1)
     counts = rows[..., stop] - rows[..., first]
     best = contest.correlations(mass[..., stop] - mass[..., first], counts)[:, CHOOSING].argmax(1)
     owner = contest.firings.feature
-    level = ((own < first[best][owner]) | (own >= stop[best][owner])).astype(np.int64)
+    level = ((fired_in < first[best][owner]) | (fired_in >= stop[best][owner])).astype(np.int64)
     numbers = np.column_stack([ends[first[best]], ends[stop[best]] - 1])[:, None]
     return _Claims("position", level, counts[0].T[best][..., None], numbers=numbers)
 

@@ -120,9 +120,11 @@ class FeatureStore:
         for file, of_labels in ((f"labels_{layer}", True), (f"layer_{layer}", False)):
             if self.required and not of_labels and self._file(file).exists():
                 continue
-            own = {name: _compact(c) for name, c in columns.items() if name.startswith(_LABEL) == of_labels}
+            tensors = {
+                name: _compact(c) for name, c in columns.items() if name.startswith(_LABEL) == of_labels
+            }
             with replacing(self._file(file)) as temporary:
-                save_file(own, temporary)
+                save_file(tensors, temporary)
 
     def write_spellings(self, spellings: Sequence[bytes]) -> None:
         """This comes last, and marks the descriptions as complete."""

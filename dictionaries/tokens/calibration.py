@@ -71,9 +71,9 @@ class Calibration:
             raise ValueError(f"{path} cannot be read ({error}): {remedy}") from error
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
-        own = [(name, value) for name, value in vars(self).items() if isinstance(value, Tensor)]
+        tensors = [(name, value) for name, value in vars(self).items() if isinstance(value, Tensor)]
         classes = {} if self.classes is None else vars(self.classes)
-        return [*vars(self.probe).items(), *own, *((f"class_{name}", t) for name, t in classes.items())]
+        return [*vars(self.probe).items(), *tensors, *((f"class_{name}", t) for name, t in classes.items())]
 
     @classmethod
     def _of(cls, tensors: dict[str, Tensor]) -> "Calibration":

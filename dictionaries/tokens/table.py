@@ -34,13 +34,13 @@ class TokenTable:
         new = tokens.unique()
         new = new[~torch.isin(new, self.tokens)]
         shards = list(enumerate(new.split(_SHARD) if len(new) else ()))[team.rank :: team.size]
-        mine = {self._path(stage, i): own for i, own in shards if not self._path(stage, i).exists()}
+        mine = {self._path(stage, i): shard for i, shard in shards if not self._path(stage, i).exists()}
         with progress(title, sum(map(len, mine.values())), shown=team.leads) as bar:
-            for path, own in mine.items():
-                measured = torch.cat([batch.to("cpu", STORED) for batch in self._measure.batches(own)])
+            for path, shard in mine.items():
+                measured = torch.cat([batch.to("cpu", STORED) for batch in self._measure.batches(shard)])
                 with replacing(path) as partial:
-                    save_file({"token": own.clone(), "measured": measured}, partial)
-                bar.update(len(own))
+                    save_file({"token": shard.clone(), "measured": measured}, partial)
+                bar.update(len(shard))
         team.wait()
         self.open(stage)
 

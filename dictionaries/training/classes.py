@@ -47,8 +47,8 @@ def train_classes(features: TokenFeatures, tokens: Int[Tensor, "token"], seed: i
 
     gram = _RIDGE * torch.eye(width).to(like)
     moments = like.new_zeros(width, 2 * model.n_layers * model.d_model)
-    for chunk, own, sizes in zip(chunks, members.split(_CHUNK), amounts.split(_CHUNK), strict=True):
-        dense = like.new_zeros(len(chunk), width).scatter_(1, own, sizes)
+    for chunk, of_chunk, sizes in zip(chunks, members.split(_CHUNK), amounts.split(_CHUNK), strict=True):
+        dense = like.new_zeros(len(chunk), width).scatter_(1, of_chunk, sizes)
         gram += dense.T @ dense
         moments += dense.T @ features.directions(chunk).flatten(1)
     decoder = torch.linalg.solve(gram, moments).unflatten(1, (2, model.n_layers, -1)).permute(1, 2, 0, 3)

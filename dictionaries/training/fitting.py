@@ -105,7 +105,9 @@ class Fitting:
                 checkpoint.save(sae, whitening, trainer)
                 saved = time.monotonic()
 
-    def _order(self, rows: Int[Tensor, "n"], layers: range, first_step: int) -> Iterator[Int[Tensor, "own"]]:
+    def _order(
+        self, rows: Int[Tensor, "n"], layers: range, first_step: int
+    ) -> Iterator[Int[Tensor, "share"]]:
         """This process's part of each batch. The batches are the same however many processes there are."""
         settings = self.recipe.settings
         size = self.recipe.batch_size(layers)
@@ -117,8 +119,8 @@ class Fitting:
             yield from groups[order.view(-1, size)[:, self.team.rank :: self.team.size]].flatten(1)
 
     def _batches(
-        self, cache: ResidualCache, layers: range, chosen: Iterator[Int[Tensor, "own"]]
-    ) -> Iterator[Float[Tensor, "layer own d_model"]]:
+        self, cache: ResidualCache, layers: range, chosen: Iterator[Int[Tensor, "share"]]
+    ) -> Iterator[Float[Tensor, "layer share d_model"]]:
         model = self.recipe.model
         at_once = max(1, _BLOCK_BYTES // (2 * len(layers) * model.d_model * self.recipe.settings.batch))
         while block := list(islice(chosen, at_once)):

@@ -145,7 +145,8 @@ class Request:
         sources = self.sources
         sizes = ([file.stat().st_size for file in text_files(path)] for path in sources.paths)
         text = [
-            f"{path.resolve()} ({sum(own)} bytes)" for path, own in zip(sources.paths, sizes, strict=True)
+            f"{path.resolve()} ({sum(of_files)} bytes)"
+            for path, of_files in zip(sources.paths, sizes, strict=True)
         ]
         chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
         return {
@@ -220,11 +221,11 @@ class Plan:
         shards = split_evenly(range(self.n_trained), self.shard)
         rounds, step = [], 0
         for group in split_evenly(range(len(shards)), self.round):
-            own = shards[group.start : group.stop]
+            in_round = shards[group.start : group.stop]
             contexts = range(*(self.n_contexts * i // len(shards) for i in (group.start, group.stop)))
-            tokens = sum(map(len, own)) * (settings.context - 1) + len(contexts) * sampling.FOCUS_TOKENS
+            tokens = sum(map(len, in_round)) * (settings.context - 1) + len(contexts) * sampling.FOCUS_TOKENS
             n_steps = settings.epochs * max(1, tokens // settings.batch)
-            rounds.append(Round(own, contexts, range(step, step := step + n_steps)))
+            rounds.append(Round(in_round, contexts, range(step, step := step + n_steps)))
         return rounds
 
 

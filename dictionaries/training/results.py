@@ -65,7 +65,7 @@ def write_folder(
     layers = own_layers([sae.to(model.device) for sae in saes], recipe.layers, model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
     cues = Cues(model, origin.cache)
-    exact = model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
+    exact = _in_full_precision(recipe, origin)
     describe(exact, layers, origin.cache, cues, store, origin.earlier)
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
@@ -110,7 +110,7 @@ def write_sublayers(home: Path, recipe: SublayerRecipe, saes: Sequence[SAE], ori
         coder_of(sae.to(model.device), name, model.centred) for name, sae in zip(names, saes, strict=True)
     ]
     widths = {coder.sublayer: coder.features.width for coder in coders}
-    exact = model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
+    exact = _in_full_precision(recipe, origin)
     describe_coders(exact, coders, recipe.layout, origin.cache, sublayer_store(home, widths, required=True))
     quality = tuple(tally.quality() for tally in tally_sublayers(exact, coders, origin.measured))
     manifest = Manifest(
@@ -125,6 +125,10 @@ def write_sublayers(home: Path, recipe: SublayerRecipe, saes: Sequence[SAE], ori
         only_layers=recipe.only_layers,
     )
     write_manifest(manifest, home)
+
+
+def _in_full_precision(recipe: Recipe, origin: Origin) -> LanguageModel:
+    return recipe.model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
 
 
 def _write_tokens(home: Path, work: TokenWork, cues: Cues, earlier: FeatureStore | None) -> TokenSettings:

@@ -61,9 +61,9 @@ def from_neighbour(sae: TrainingSAE, whitening: Whitening, theirs: Whitening) ->
 def copy_features(source: SAE, wider: SAE) -> None:
     """The first features of `wider`, and its bias, become those of `source`."""
     for name, weight in source.named_parameters():
-        own = wider.get_parameter(name)
+        widened = wider.get_parameter(name)
         axis = FEATURE_AXES.get(name, 0)
-        own.narrow(axis, 0, weight.shape[axis]).copy_(weight)
+        widened.narrow(axis, 0, weight.shape[axis]).copy_(weight)
 
 
 @torch.no_grad()
@@ -79,19 +79,20 @@ def from_errors(
     The new weights must be zero. `others` are residuals on which the new features should stay silent.
     """
     errors = wanted - sae(wanted.transpose(0, 1).flatten(1)).unflatten(1, (len(wanted), -1)).transpose(0, 1)
-    for (encoder, bias, decoder), error, own, other, b_dec in zip(
+    for (encoder, bias, decoder), error, targets, other, b_dec in zip(
         own_weights(sae), errors, wanted, others, sae.b_dec.view(len(wanted), -1), strict=True
     ):
         directions, amounts = _clusters(error, len(decoder) - first_new, generator)
-        x = torch.cat([own, other]) - b_dec
+        x = torch.cat([targets, other]) - b_dec
         centred = x - x.mean(0)
         covariance = centred.T @ centred + _RIDGE * len(x) * torch.eye(x.shape[1])
-        rows = torch.linalg.solve(covariance, centred[: len(own)].T @ amounts).T
+        rows = torch.linalg.solve(covariance, centred[: len(targets)].T @ amounts).T
         # Each fires on about twice as many rows as its cluster has, by as much as lowers their error most.
         scores, members = x @ rows.T, (amounts != 0).sum(0)
         floor = scores.sort(0, descending=True).values.gather(0, (2 * members).clamp(max=len(x) - 1)[None])[0]
         active = (scores - floor).relu()
-        gain = (active[: len(own)] * (error @ directions.T)).sum(0) / active.square().sum(0).clamp(min=1e-12)
+        overlap = (active[: len(targets)] * (error @ directions.T)).sum(0)
+        gain = overlap / active.square().sum(0).clamp(min=1e-12)
         # Features compete by activation, so the new ones take the old ones' unit.
         unit = decoder[:first_new].norm(dim=1).median()
         decoder[first_new:] = unit * directions

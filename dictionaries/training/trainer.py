@@ -38,7 +38,7 @@ class TeamTrainer(FusedSAETrainer):
         share = len(range(team.rank, size, team.size)) / size
         if team.size > 1:
             for parameter in self.sae.parameters():
-                parameter.register_post_accumulate_grad_hook(lambda own: team.add(own.grad.mul_(share)))
+                parameter.register_post_accumulate_grad_hook(lambda weight: team.add(weight.grad.mul_(share)))
 
     def step(self, batch: Float[Tensor, "n d_in"]) -> TrainStepOutput:
         output = super().step(batch)

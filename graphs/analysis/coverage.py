@@ -15,9 +15,8 @@ class LayerShare:
 
     layer: int
     effect: float  # the sum of their absolute effects
-    features: (
-        float  # learned ones; in layer 0, the embeddings; with no dictionaries, the heads and the MLP too
-    )
+    # Learned ones; in layer 0, the embeddings; with no dictionaries, the heads and the MLP too.
+    features: float
     error: float
     bias: float
     sink: float

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphs.qk.differences import stored_terms
 from graphs.schema.kinds import READOUTS
+from graphs.schema.lookup import Lookup
 from graphs.schema.names import Triple
 from graphs.schema.tables import GraphData
 from graphs.schema.tasks import TaskResult
@@ -35,7 +36,7 @@ def edges_csv(data: GraphData) -> str:
     renamed = data.annotations.labels
     nodes = data.nodes
     edges = data.edges
-    names = [str(nodes.name(i)) for i in range(len(nodes))]
+    names = Lookup(data).names
     labels = [
         _text(renamed.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)
     ]

@@ -1,4 +1,7 @@
-"""The graph file: HDF5, one compressed dataset a column. docs/reference/file-formats.md is its specification."""
+"""The graph file: HDF5, one compressed dataset a column.
+
+docs/reference/file-formats.md is its specification.
+"""
 
 import io
 import json
@@ -18,6 +21,7 @@ from graphs.io.migrations import absent_from, migrated
 from graphs.io.soundness import checked, plain_dataset
 from graphs.schema.annotations import Annotations
 from graphs.schema.features import FeatureTable
+from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head, Triple
 from graphs.schema.records import Component
 from graphs.schema.sweeps import Sweep
@@ -71,7 +75,7 @@ def write(data: GraphData, path: Path) -> None:
         _put(file, "", {name: getattr(data, name) for name in _ARRAYS})
         _put(file, "supernodes", {"name": np.array(list(data.supernodes), dtype=np.str_)})
         _put_ragged(file, "supernodes/nodes", list(data.supernodes.values()), np.int32)
-        _put(file, "nodes", {"name": [str(data.nodes.name(i)) for i in range(len(data.nodes))]})
+        _put(file, "nodes", {"name": Lookup(data).names})
         for name, group in _MATRICES.items():
             _put_matrices(file, group, getattr(data, name))
         _put_records(file, "sweeps", data.sweeps)

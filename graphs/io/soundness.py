@@ -99,6 +99,6 @@ def _check_twin(data: GraphData) -> None:
     if not made.counterfactual:
         return
     stored = (data.matrices, data.twin_matrices), (data.writer_matrices, data.twin_writer_matrices)
-    is_whole = len(made.explained) == 2 and all(own.keys() == twin.keys() for own, twin in stored)
+    is_whole = len(made.explained) == 2 and all(prompt.keys() == twin.keys() for prompt, twin in stored)
     if not is_whole or len(made.counterfactual) != len(data.token_ids):
         raise ValueError("the twin does not fit the prompt")

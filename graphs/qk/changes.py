@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from graphs.qk.contrasts import contrast
 from graphs.qk.differences import difference
 from graphs.qk.edges import SIDES
@@ -26,9 +24,8 @@ class Change:
     attention: float
     twin_attention: float
     rival: int | None = None  # the other key of highest score in the prompt
-    gap: float | None = (
-        None  # the key's lead over it, less the lead in the twin; `None` if no terms are stored
-    )
+    # The key's lead over it, less the lead in the twin; `None` if no terms are stored.
+    gap: float | None = None
     terms: list[Term] = field(default_factory=list)  # the differences that go most that way
 
     @property
@@ -39,8 +36,7 @@ class Change:
 def change_of(data: GraphData, triple: Triple) -> Change | None:
     """It is `None` with no twin, and for a traced score, whose own head has no effect on it."""
     table = data.head_effects
-    names = np.column_stack([table.layer, table.head, table.query, table.key])
-    rows = np.flatnonzero((names == (*triple.head, triple.query, triple.key)).all(1))
+    rows = table.rows_of(triple)
     if not (data.provenance.counterfactual and len(rows)):
         return None
     columns = table.effect, table.by_attention, table.attention, table.twin_attention
@@ -60,8 +56,8 @@ def change_of(data: GraphData, triple: Triple) -> Change | None:
 
 
 def _difference(data: GraphData, triple: Triple) -> TermMatrix:
-    own = with_whole_directions(data.matrices[triple], data.tokens)
-    return difference(own, with_whole_directions(data.twin_matrices[triple], data.twin_tokens))
+    prompt = with_whole_directions(data.matrices[triple], data.tokens)
+    return difference(prompt, with_whole_directions(data.twin_matrices[triple], data.twin_tokens))
 
 
 def _leading(matrix: TermMatrix, of_writes: bool) -> list[Term]:

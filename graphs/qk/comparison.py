@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any, TypeVar
 
-import numpy as np
-
 from graphs.analysis.influence import effect_per_weight
 from graphs.analysis.loadings import sum_loadings
 from graphs.qk.sources import NotStoredError, TermSource
@@ -50,9 +48,8 @@ class EdgeDifference:
     source: Component  # as the first graph has it, or else the second
     target: Component
     weight: tuple[float | None, float | None]  # `None` where a graph lacks the edge, or has pruned it
-    importance: tuple[
-        float, float
-    ]  # its signed share of the target's input, times that one's absolute effect
+    # Its signed share of the target's input, times that one's absolute effect.
+    importance: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -148,10 +145,7 @@ def _attention(data: GraphData, triple: Triple, matrix: TermMatrix | None) -> fl
     if matrix is not None:
         return matrix.attention
     table = data.head_effects
-    places = np.column_stack([table.layer, table.head, table.query, table.key])
-    return next(
-        iter(table.attention[(places == (*triple.head, triple.query, triple.key)).all(1)].tolist()), None
-    )
+    return next(iter(table.attention[table.rows_of(triple)].tolist()), None)
 
 
 def _term_differences(

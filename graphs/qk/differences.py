@@ -13,15 +13,15 @@ from graphs.schema.tables import GraphData
 from graphs.schema.terms import TermMatrix
 
 
-def difference(own: TermMatrix, twin: TermMatrix) -> TermMatrix:
+def difference(prompt: TermMatrix, twin: TermMatrix) -> TermMatrix:
     """Components are matched by name, and one that a prompt lacks counts as zero there."""
-    queries, rows = _matched(own.queries, twin.queries)
-    keys, columns = _matched(own.keys, twin.keys)
+    queries, rows = _matched(prompt.queries, twin.queries)
+    keys, columns = _matched(prompt.keys, twin.keys)
     values = np.zeros((len(queries), len(keys)))
-    values[: len(own.queries), : len(own.keys)] = own.values
+    values[: len(prompt.queries), : len(prompt.keys)] = prompt.values
     values[np.ix_(rows, columns)] -= twin.values
     return replace(
-        own,
+        prompt,
         queries=queries,
         keys=keys,
         values=values,
@@ -32,9 +32,11 @@ def difference(own: TermMatrix, twin: TermMatrix) -> TermMatrix:
     )
 
 
-def _matched(own: Sequence[Component], twin: Sequence[Component]) -> tuple[tuple[Component, ...], list[int]]:
+def _matched(
+    prompt: Sequence[Component], twin: Sequence[Component]
+) -> tuple[tuple[Component, ...], list[int]]:
     """The prompt's components and then the twin's others, and where each of the twin's stands among them."""
-    by_name = {component.name: component for component in own}
+    by_name = {component.name: component for component in prompt}
     for theirs in twin:
         ours = by_name.setdefault(theirs.name, replace(theirs, activation=0.0))
         if ours.identity != theirs.identity:
@@ -45,14 +47,14 @@ def _matched(own: Sequence[Component], twin: Sequence[Component]) -> tuple[tuple
 
 @dataclass(frozen=True)
 class TermDifferences:
-    own: MatrixSource
+    prompt: MatrixSource
     twin: MatrixSource
 
     def matrix(self, triple: Triple) -> TermMatrix:
-        return difference(self.own.matrix(triple), self.twin.matrix(triple))
+        return difference(self.prompt.matrix(triple), self.twin.matrix(triple))
 
     def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
-        return list(map(difference, self.own.matrices(triples), self.twin.matrices(triples)))
+        return list(map(difference, self.prompt.matrices(triples), self.twin.matrices(triples)))
 
 
 def stored_terms(data: GraphData, basis: QKBasis = None, of: Whose | None = None) -> MatrixSource:

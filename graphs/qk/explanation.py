@@ -83,7 +83,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     triples = leading_triples(data.nodes, table, data.head_effects if made.counterfactual else None, top)
     cells = table.strongest(table.importance, None)
     per_weight = effect_per_weight(data)
-    own = " --of prompt" if made.counterfactual else ""
+    whose = " --of prompt" if made.counterfactual else ""
     stories = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
@@ -100,7 +100,9 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             reasons=why,
             alike=_alike(source, triple, triples),
             in_short=in_short(why, data.tokens, made.basis == "writes"),
-            advice=advice(why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}{own}"),
+            advice=advice(
+                why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}{whose}"
+            ),
             change=change,
             what_differs="" if change is None else change_in_short(change, data.tokens),
         )
@@ -124,8 +126,7 @@ def _covered(data: GraphData, triples: Sequence[Triple]) -> float:
     """It is by effect, which is measured for every head before any node is pruned. Importance is not."""
     table = data.head_effects
     sizes = np.abs(table.effect)
-    names = np.column_stack([table.layer, table.head, table.query, table.key])
-    listed = sum(float(sizes[(names == (*head, query, key)).all(1)].sum()) for head, query, key in triples)
+    listed = sum(float(sizes[table.rows_of(triple)].sum()) for triple in triples)
     return listed / (data.provenance.attention_effect or float(sizes.sum()) or 1.0)
 
 

@@ -13,7 +13,7 @@ from graphs.qk.sources import NotStoredError, StoredTerms, TermSource
 from graphs.schema.kinds import CLASSES, TOKEN_DIRECTIONS, Kind
 from graphs.schema.labels import token_label
 from graphs.schema.names import NodeName, Triple, unplaced
-from graphs.schema.records import Component, feature_pairs
+from graphs.schema.records import BY_TOKEN, Component, feature_pairs
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term, TermMatrix
 
@@ -25,7 +25,6 @@ _CLASS_PAIRS = 2
 _SEARCHED_PAIRS = 4  # the largest, of which those that can be read are listed first
 _LEAST_REASON = 0.05  # of the gap, or of the largest reason if that is more
 _WRITERS = 3  # on each side
-_BY_TOKEN = ("token", "on", "after")  # the kinds that stand for one token
 _SEARCHED = 50  # terms, for positive ones
 
 Obstacle = Literal["error", "unlabelled", "shared", "spread"]
@@ -70,9 +69,8 @@ class Reasons:
     # count against the key.
     held: float | None = None  # the share of the gap that `leading` adds up to
     readable: float | None = None  # the same for those of them that can be read
-    obstacle: Obstacle | None = (
-        None  # what holds most of the rest, if under half can be read or errors hold half
-    )
+    # What holds most of the rest, if under half can be read or errors hold half.
+    obstacle: Obstacle | None = None
 
 
 def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | None:
@@ -148,7 +146,7 @@ def with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMatr
     for side in (matrix.queries, matrix.keys):
         wholes = [_whole(component, tokens) for component in side]
         sides.append(tuple(dict.fromkeys(wholes)))
-        members.append(np.array([[own == whole for own in wholes] for whole in sides[-1]], dtype=float))
+        members.append(np.array([[other == whole for other in wholes] for whole in sides[-1]], dtype=float))
     return replace(matrix, queries=sides[0], keys=sides[1], values=members[0] @ matrix.values @ members[1].T)
 
 
@@ -161,7 +159,7 @@ def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[R
     matrix = contrast(at_key, *at_rival)
     own_columns = {component.identity: j for j, component in enumerate(at_key.keys)}
     of_rival = {component.identity: component for rival in at_rival for component in rival.keys}
-    shared = [key.identity for key in at_key.keys if key.kind in _BY_TOKEN and key.identity in of_rival]
+    shared = [key.identity for key in at_key.keys if key.kind in BY_TOKEN and key.identity in of_rival]
     found: list[Reason] = []
     for term in matrix.terms(_SEARCHED):
         assert term.query is not None and term.key is not None
@@ -173,8 +171,8 @@ def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[R
         if term.value < _LEAST_REASON * max(matrix.gap or 0.0, found[0].value if found else 0.0):
             break
         column = own_columns.get(term.key.identity)
-        own = 0.0 if column is None else at_key.values[at_key.queries.index(term.query), column]
-        on_rival = bool(own < term.value / 2)
+        on_key = 0.0 if column is None else at_key.values[at_key.queries.index(term.query), column]
+        on_rival = bool(on_key < term.value / 2)
         key = of_rival[term.key.identity] if on_rival else term.key
         readable = key.is_labelled and (any_query or term.query.is_labelled)
         reason = Reason(term.query, key, term.value, term.attention_without, on_rival, readable)

@@ -94,7 +94,10 @@ def _column(dtype: type, n_axes: int = 1, blank: int | str = 0) -> dict[str, Any
 
 @dataclass(frozen=True, eq=False)
 class FeatureTable:
-    """One row a feature. A token of -1 is an empty place. docs/reference/file-formats.md describes each column."""
+    """One row a feature. A token of -1 is an empty place.
+
+    docs/reference/file-formats.md describes each column.
+    """
 
     kind: Ints = field(metadata=_column(np.int8))
     layer: Ints = field(metadata=_column(np.int32))
@@ -167,8 +170,8 @@ class FeatureTable:
     def tokens(self) -> list[int]:
         """The ids of all the tokens that it mentions."""
         columns = (column.ravel() for name, column in vars(self).items() if name.endswith("_tokens"))
-        own = self.index[np.isin(self.kind, OWN_TOKENS)]
-        ids = np.sort(np.concatenate([own, *columns]))  # several times faster than `np.unique`
+        named = self.index[np.isin(self.kind, OWN_TOKENS)]
+        ids = np.sort(np.concatenate([named, *columns]))  # several times faster than `np.unique`
         return ids[(ids >= 0) & (np.diff(ids, prepend=-1) > 0)].tolist()
 
     def relevance(self, text: str, tokens: Sequence[int]) -> Floats:

@@ -22,9 +22,8 @@ def _pattern(template: str) -> re.Pattern[str]:
 # Features are tried first, because most names are theirs.
 _PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
 _FIELDS = {name: f"{{{i}}}" for i, name in enumerate(("layer", "read", "index", "key", "position"))}
-_TEMPLATES = {
-    kind: traits.template.format(**_FIELDS) for kind, traits in KINDS.items()
-}  # by number, for speed
+# Their fields are numbered, for speed.
+_TEMPLATES = {kind: traits.template.format(**_FIELDS) for kind, traits in KINDS.items()}
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 _BY_TEXT = re.compile(
     r"(L\d+:(?:on|after|says))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL

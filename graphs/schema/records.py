@@ -10,6 +10,8 @@ from graphs.schema.kinds import ERRORS, TELLING, TOKEN_FEATURES
 from graphs.schema.labels import says_something
 from graphs.schema.names import unplaced
 
+BY_TOKEN = ("token", "on", "after")  # the kinds whose label alone says which token they stand for
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -53,11 +55,11 @@ class Component:
     def identity(self) -> str:
         """What matches it at another position. Only its label says which token some stand for."""
         name = self.name.partition("@")[0]
-        return f"{name} {self.label}" if self.kind in ("token", "on", "after") else name
+        return f"{name} {self.label}" if self.kind in BY_TOKEN else name
 
 
 def feature_pairs(rows: Sequence[Component], columns: Sequence[Component]) -> NDArray[np.bool_]:
-    """The cells of a matrix that name no bias, error or sink."""
+    """The cells of a matrix that have a feature or an embedding on both sides."""
     first, second = ([component.is_feature_or_embedding for component in side] for side in (rows, columns))
     return np.outer(first, second)
 
@@ -124,7 +126,7 @@ class NodePath:
 class Supernode:
     name: str
     nodes: list[str]
-    effect: float  # its nodes' summed effect, in the layer where that is largest in size
+    effect: float  # its nodes' summed effect; for features, in the layer where that is largest in size
     internal: float  # the summed weight of the edges among its nodes
 
 

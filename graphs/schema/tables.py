@@ -1,4 +1,7 @@
-"""A graph's data, column by column, as its file holds it. docs/reference/file-formats.md describes each column."""
+"""A graph's data, column by column, as its file holds it.
+
+docs/reference/file-formats.md describes each column.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -82,9 +85,8 @@ class Provenance:
     counterfactual: list[int] = field(default_factory=list)
     steps: int = 0  # over which the gradients were integrated; 0 for the prompt's own
     explained: list[float] = field(default_factory=list)  # with a twin: `T` on the prompt and on the twin
-    embedding_effect: float | None = (
-        None  # with a twin: that of the changed tokens, which estimates the change
-    )
+    # With a twin: the effect of the changed tokens, which estimates the change.
+    embedding_effect: float | None = None
     # With dictionaries of sublayers: one row for each of them.
     sublayers: list[SublayerFit] = field(default_factory=list)
     dictionaries_dtype: str = "float32"  # or the half precision that published ones were rounded to
@@ -182,9 +184,12 @@ class HeadEffects:
     attention: Floats
     effect: Floats
     twin_attention: Floats  # these two are zero where there is no twin
-    by_attention: (
-        Floats  # the part of the effect that the change in attention gives, and not that in the value
-    )
+    by_attention: Floats  # the part of the effect that comes from the change in attention, not in the value
+
+    def rows_of(self, triple: Triple) -> Ints:
+        """The row of that triple, or none if it is not listed."""
+        names = np.column_stack([self.layer, self.head, self.query, self.key])
+        return np.flatnonzero((names == (*triple.head, triple.query, triple.key)).all(1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,5 +315,5 @@ def stacked(tables: Sequence[Table]) -> Table:
     return replace(tables[0], **{name: np.concatenate([getattr(t, name) for t in tables]) for name in names})
 
 
-def taken(table: Table, rows: Ints | NDArray[np.bool_]) -> Table:
+def taken(table: Table, rows: Ints | Mask) -> Table:
     return replace(table, **{column.name: getattr(table, column.name)[rows] for column in fields(table)})

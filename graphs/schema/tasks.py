@@ -106,9 +106,8 @@ class RecurringTerm:
     share: float  # of the prompts, in which it is among the strongest
     mean: float  # its term in those
     on_rivals: bool  # it mostly works by lowering the other keys
-    same_token: (
-        float | None
-    )  # if both sides stand for tokens: the share of those prompts where it is one token
+    # If both sides stand for tokens: the share of those prompts where it is one token.
+    same_token: float | None
     in_words: str
     readable: bool  # both labels say what their units stand for
 

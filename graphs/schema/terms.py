@@ -131,7 +131,7 @@ class TermMatrix:
     ) -> Records[Term]:
         """The terms, or one side's marginals, largest in size first.
 
-        `features_only` leaves out those that name a bias, an error or the sink.
+        `features_only` leaves out those that name a bias, an error, the sink, a rest or a skip term.
         """
         rows, columns = (
             [not features_only or c.is_feature_or_embedding for c in side]
