@@ -58,9 +58,9 @@ class FittedFeatures(Features):
         """They are chosen by their embeddings, because measuring the whole vocabulary would take minutes."""
         if not tokens:
             return
-        own = torch.tensor(tokens, device=self._tokens.model.device)
-        others = self._tokens.nearest(own, _ALIKE)
+        token_ids = torch.tensor(tokens, device=self._tokens.model.device)
+        others = self._tokens.nearest(token_ids, _ALIKE)
         theirs = self._tokens.directions(others.flatten()).unflatten(0, others.shape)
-        cosines = torch.cosine_similarity(self._tokens.directions(own)[:, None], theirs, dim=-1)
+        cosines = torch.cosine_similarity(self._tokens.directions(token_ids)[:, None], theirs, dim=-1)
         found = zip(others.int().cpu().numpy(), cosines.float().cpu().numpy(), strict=True)
         self._alike.update(zip(tokens, found, strict=True))

@@ -56,7 +56,12 @@ def head_change(
 
 
 def _through_projection(
-    attention: Attention, side: Projection, head: int, reading: Tensor, own: HeadInputs, other: HeadInputs
+    attention: Attention,
+    side: Projection,
+    head: int,
+    reading: Tensor,
+    prompt: HeadInputs,
+    baseline: HeadInputs,
 ) -> Stream:
     """From a reading of the change in one head's query, key or value to one of the normed input's."""
     n = reading.shape[1]
@@ -64,7 +69,9 @@ def _through_projection(
     by_head[:, :, head] = reading
     if side != "value":
         by_head = attention.rotation(n).transposed()(by_head, torch.arange(n, device=reading.device))
-        by_head = attention.head_norm(side).read_change(by_head, own.unnormed[side], other.unnormed[side])
+        by_head = attention.head_norm(side).read_change(
+            by_head, prompt.unnormed[side], baseline.unnormed[side]
+        )
     return attention.projection(side).transposed(attention.merge(side, by_head))
 
 

@@ -24,10 +24,10 @@ def shared_target(
 
 def target_of(entry: Entry, shared: Mapping[str, Any]) -> dict[str, Any]:
     """The row's `target`, `against`, `position` and `metric`. Its own target takes the shared one's place."""
-    own = entry.target.get("target")
-    unsuited = [] if own is None else ["against"]
-    if has_own_position(own):
+    row_target = entry.target.get("target")
+    unsuited = [] if row_target is None else ["against"]
+    if has_own_position(row_target):
         unsuited += ["position", "metric"]
-    if callable(own):
+    if callable(row_target):
         unsuited += ["metric"]
     return {**shared, **dict.fromkeys(unsuited), **entry.target}

@@ -102,8 +102,8 @@ class QKTerms:
         at_query = self._bases["query"].stream(2 * head.layer, [query])
         at_keys = self._bases["key"].stream(2 * head.layer, sorted([key, *rivals[:1]]))
         projected = self.frozen(head, "key").project(at_keys)
-        is_own = (at_keys.position == key).cpu()[:, None]
-        signed = torch.stack([projected * is_own, projected.where(is_own, -projected)], dim=1)
+        is_at_key = (at_keys.position == key).cpu()[:, None]
+        signed = torch.stack([projected * is_at_key, projected.where(is_at_key, -projected)], dim=1)
         columns, keys = summed(unit_ids(at_keys.names).cpu(), signed.float())
         queries = self.frozen(head, "query").project(at_query).float()
         at_key, contrast = (queries @ side.T for side in keys.unbind(1))

@@ -50,9 +50,9 @@ def partners(
         raise ValueError(f"head {head} sees distances 0-{seen - 1}, and not {distance}: choose one of them")
 
     other: QKSide = "key" if side == "query" else "query"
-    own_side, other_side = (reading(block, which, distance)[head.number] for which in (side, other))
+    given_side, other_side = (reading(block, which, distance)[head.number] for which in (side, other))
     direction = next(rows[names.index(given)] for names, rows in tables if given in names)
-    values = torch.cat([rows @ other_side @ (direction @ own_side) for _, rows in tables])
+    values = torch.cat([rows @ other_side @ (direction @ given_side) for _, rows in tables])
 
     def label(node: NodeName) -> str:
         if node.kind in OWN_TOKENS:
@@ -103,9 +103,10 @@ def _candidates(
         yield names, dictionaries.model.written(coder.output, rows)
     if (tokens := dictionaries.tokens) is None or not layer:
         return
-    for side, (own, shared) in enumerate(zip(OWN_TOKENS, CLASSES, strict=True)):
+    for side, (token_kind, class_kind) in enumerate(zip(OWN_TOKENS, CLASSES, strict=True)):
         if given.kind in OWN_TOKENS:
-            yield [NodeName(own, layer, 0, given.index)], tokens.own_direction(side, given.index, layer)[None]
+            direction = tokens.own_direction(side, given.index, layer)
+            yield [NodeName(token_kind, layer, 0, given.index)], direction[None]
         if (classes := tokens.calibration.classes) is not None:
-            names = [NodeName(shared, layer, 0, i) for i in range(tokens.n_classes)]
+            names = [NodeName(class_kind, layer, 0, i) for i in range(tokens.n_classes)]
             yield names, classes.decoder[side, layer - 1]

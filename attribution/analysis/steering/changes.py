@@ -124,15 +124,15 @@ def _to_twins_input(
     assert plan.twin is not None
     layer, number = edit.head
     inside = list(edit.span.among(positions))
-    own, goal = (
+    clean, goal = (
         getattr(side.forward.block_pass(layer).attention.heads, edit.side)[number, inside]
         for side in (state, plan.twin)
     )
-    sizes = (goal - own).norm(dim=1, keepdim=True)
-    drawn = (torch.randn(own.shape[1], generator=generator).to(own) for generator in generators)
-    heads = own.new_zeros(1 + len(generators), state.model.n_heads)
+    sizes = (goal - clean).norm(dim=1, keepdim=True)
+    drawn = (torch.randn(clean.shape[1], generator=generator).to(clean) for generator in generators)
+    heads = clean.new_zeros(1 + len(generators), state.model.n_heads)
     heads[:, number] = 1
-    vectors = torch.stack([goal - own, *(sizes * normalize(direction, dim=0) for direction in drawn)])
+    vectors = torch.stack([goal - clean, *(sizes * normalize(direction, dim=0) for direction in drawn)])
     return Change(edit.side, rows_of(edit.span, positions), heads, vectors, goal)
 
 

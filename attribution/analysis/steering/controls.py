@@ -62,8 +62,8 @@ class StandIns:
         """For each control, a direction of any length at each of these positions."""
         found = [control(layer).repeat(len(positions), 1) for control in self._controls]
         active = [
-            (own, generator)
-            for own, (kind, generator) in zip(found, self._draws, strict=True)
+            (directions, generator)
+            for directions, (kind, generator) in zip(found, self._draws, strict=True)
             if kind == "active"
         ]
         node = self._edit.node

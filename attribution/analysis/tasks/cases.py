@@ -48,9 +48,10 @@ def _case(model: Model, number: int, entry: Entry, asked: dict[str, Any], has_tw
     if entry.problem is not None:
         raise ValueError(entry.problem)
     if has_twins != (entry.twin is not None):
-        own, others = ("no", "one") if has_twins else ("a", "none")
+        this_row, most_rows = ("no", "one") if has_twins else ("a", "none")
         raise ValueError(
-            f"it has {own} counterfactual, and most rows have {others}: give one in every row, or in none"
+            f"it has {this_row} counterfactual, and most rows have {most_rows}: give one in every row, "
+            "or in none"
         )
     if asked["target"] is None or isinstance(asked["target"], AttentionScore | Direction):
         raise ValueError("it has no tokens to measure: give a target, with any against, or weights")

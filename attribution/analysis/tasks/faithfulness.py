@@ -65,12 +65,12 @@ def _with_features(
     """The metric in runs that each keep so many features, and perhaps the errors."""
     ids = torch.tensor(ranked, dtype=torch.long, device=passes.model.device)
     found = []
-    for case, (own, baseline) in zip(cases, passes.states(cases, batch), strict=True):
-        step = batch_size(passes.model, own.budget, len(case.tokens))
+    for case, (prompt, baseline) in zip(cases, passes.states(cases, batch), strict=True):
+        step = batch_size(passes.model, prompt.budget, len(case.tokens))
         last = []
         for some in (runs[first : first + step] for first in range(0, len(runs), step)):
             keeps = partial(_keeps, ids, some)
-            last.append(own.basis.run_keeping(baseline.basis, keeps, len(some), batch.start))
+            last.append(prompt.basis.run_keeping(baseline.basis, keeps, len(some), batch.start))
         found.append(measure(passes.model.transformer, [case.metric] * len(runs), torch.cat(last)))
     return torch.stack(found, dim=1)
 

@@ -66,12 +66,12 @@ def add_feature_graph(
     layers = [*passes.dictionaries.layers.values(), *(coder.features for coder in passes.dictionaries.coders)]
     has_edges = all(layer.has_encoder for layer in layers)
     depths = sorted({unit_of(unit).depth for unit, _ in nodes})
-    for i, (case, (own, baseline)) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
+    for i, (case, (prompt, baseline)) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
         n = len(case.tokens)
-        wanted = own.forward.tokens.new_tensor(
+        wanted = prompt.forward.tokens.new_tensor(
             [unit * n + case.places.index(at) for unit, at in nodes if at in case.places]
         )
-        differences = Differences(own.basis, baseline.basis)
+        differences = Differences(prompt.basis, baseline.basis)
         by_depth = gradients.by_depth(i)
         tables = map(_born, map(differences.components, depths))
         groups = [table[torch.isin(unit_ids(table.names) * n + table.position, wanted)] for table in tables]
@@ -79,9 +79,9 @@ def add_feature_graph(
         for group in groups:
             keys = _keys(case, group)
             key_of |= dict(zip(group.ids.tolist(), keys, strict=True))
-            sums.add_each("feature nodes", keys, own.basis.effects(group, by_depth))
-            if (last := own.basis.depths[-1]) == group.depth or own.basis.has_sums:
-                sums.add_each("direct effects", keys, own.basis.grown(group, last).dot(by_depth[last]))
+            sums.add_each("feature nodes", keys, prompt.basis.effects(group, by_depth))
+            if (last := prompt.basis.depths[-1]) == group.depth or prompt.basis.has_sums:
+                sums.add_each("direct effects", keys, prompt.basis.grown(group, last).dot(by_depth[last]))
         among = torch.cat([group.ids for group in groups])
         for piece in differences.edges(groups, Reader("effect", by_depth), among) if has_edges else ():
             links = link(piece, torch.ones_like(piece.sources.ids, dtype=torch.bool))

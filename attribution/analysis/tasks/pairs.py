@@ -72,7 +72,7 @@ def _add_pairs(
     columns, keys = summed(
         _units(at_keys), torch.stack([projected * weight, projected * (weight == 1)], dim=1)
     )
-    contrast, own = (score_terms(queries, side, attention.scale).numpy() for side in keys.unbind(1))
+    contrast, at_key = (score_terms(queries, side, attention.scale).numpy() for side in keys.unbind(1))
 
     row_units, column_units = (list(map(unit_of, ids.tolist())) for ids in (rows, columns))
     row_kinds, column_kinds = (np.array([unit.kind for unit in units]) for units in (row_units, column_units))
@@ -90,7 +90,8 @@ def _add_pairs(
             _detail(case, state, at_keys, column_units[j], key),
         )
         is_one_token = details[0] == details[1] and isinstance(details[0], int)
-        sums.add("counts of pairs", pair, [1, contrast[i, j], own[i, j] < contrast[i, j] / 2, is_one_token])
+        is_on_rivals = at_key[i, j] < contrast[i, j] / 2
+        sums.add("counts of pairs", pair, [1, contrast[i, j], is_on_rivals, is_one_token])
         for side, detail in enumerate(details):
             if detail is not None:
                 sums.add("counts of details", (*pair, side, detail), [1])

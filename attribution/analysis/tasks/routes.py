@@ -85,15 +85,13 @@ def _readings(
     place: str | None,
 ) -> list[Stream]:
     """What the effect of a head or an MLP reads of each of its inputs. A whole head's looks are added too."""
-    is_there = batch.prompt.x[0].new_tensor([[place in (None, own) for own in case.places] for case in cases])
+    is_there = batch.prompt.x[0].new_tensor([[place in (None, at) for at in case.places] for case in cases])
     if writer.kind == Kind.MLP:
         return [mlp_change(batch, writer.layer, gradients.x[writer.layer + 1] * is_there[..., None])]
     head = Head(writer.layer, writer.index)
     change = head_change(batch, *head, gradients.z[head.layer][:, :, head.number] * is_there[..., None])
     if place is None:
-        is_query = is_there.new_tensor(
-            [[own == leaders.heads[head] for own in case.places] for case in cases]
-        )
+        is_query = is_there.new_tensor([[at == leaders.heads[head] for at in case.places] for case in cases])
         cells = torch.stack([*change.patterns, change.by_key], dim=-1)
         add_by_place(sums, "looks", cases, torch.einsum("bq,bqkc->bkc", is_query, cells), before=head)
     return change.readings

@@ -43,8 +43,8 @@ class Schedule:
         batches = self._batches(sorted(cases, key=lambda case: len(case.tokens))[done:])
         with progress(title or stage, len(cases) - done, shown=team.leads, unit="prompts") as bar:
             while shared := list(islice(batches, team.size)):
-                own = work(shared[team.rank]) if team.rank < len(shared) else Sums()
-                for part in team.gathered(own):
+                batch_sums = work(shared[team.rank]) if team.rank < len(shared) else Sums()
+                for part in team.gathered(batch_sums):
                     self.sums.merge(part)
                 for name in [name for name in self.sums.tables if name.startswith("counts")]:
                     self.sums.trim(name, _MOST_COUNTED)

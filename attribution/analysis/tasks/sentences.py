@@ -55,8 +55,8 @@ def _why(by_basis: list[RecurringTerms]) -> str:
     sides = {"query": by_basis[-1].queries, "key": by_basis[-1].keys}
     most = [
         f"{first.label} on the {side} side ({first.value:+.1f})"
-        for side, own in sides.items()
-        for first in own[:1]
+        for side, marginals in sides.items()
+        for first in marginals[:1]
     ]
     writers = f" Of the writers, most comes from {', and from '.join(most)}." if most else ""
     return f"{lead} {told}{writers}"

@@ -139,9 +139,9 @@ def _parts(graph: graphs.Graph, name: str) -> list[str]:
     matrices = (graph.qk(*triple) for triple in graph.stored_qk())
     components: list[graphs.Node | graphs.Component] = [
         *graph.nodes(),
-        *(own for matrix in matrices for own in (*matrix.queries, *matrix.keys)),
+        *(part for matrix in matrices for part in (*matrix.queries, *matrix.keys)),
     ]
-    sizes = {own.name: own.activation for own in components if NodeName.parse(own.name).whole == whole}
+    sizes = {part.name: part.activation for part in components if NodeName.parse(part.name).whole == whole}
     return sorted(sizes, key=sizes.__getitem__, reverse=True) or [name]
 
 

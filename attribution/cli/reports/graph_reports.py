@@ -46,9 +46,10 @@ def difference(made: Provenance) -> None:
     """What a graph against a twin explains, and how well its effects add up to that."""
     if not made.counterfactual or made.embedding_effect is None:
         return
-    own, twin = made.explained
-    say(f"Difference    {signed(own - twin)}: it is {signed(own)} here, and {signed(twin)} on the twin")
-    say(f"Effects       are against the twin, {estimated(made.steps, made.embedding_effect, own - twin)}")
+    here, on_twin = made.explained
+    change = here - on_twin
+    say(f"Difference    {signed(change)}: it is {signed(here)} here, and {signed(on_twin)} on the twin")
+    say(f"Effects       are against the twin, {estimated(made.steps, made.embedding_effect, change)}")
 
 
 def targets(found: Info) -> str:

@@ -132,7 +132,7 @@ def _features(ranked: Sequence[MeanEffect]) -> None:
                 f"{row.name} {row.label}",
                 signed(row.effect),
                 f"{row.spread:.3f}",
-                " ".join(own.name.partition(":")[0] for own in others),
+                " ".join(other.name.partition(":")[0] for other in others),
             )
             for row, *others in list(by_feature.values())[:_FEATURES]
         ],
@@ -266,7 +266,7 @@ def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> 
     )
     say()
     for side, marginals in (("query", terms.queries), ("key", terms.keys)):
-        listed = ", ".join(f"{_side(own.name, own.label)} {signed(own.value)}" for own in marginals)
+        listed = ", ".join(f"{_side(part.name, part.label)} {signed(part.value)}" for part in marginals)
         say(f"Most of the lead on the {side} side: {listed or 'the bias'}")
     say(f"A prompt has a pair if that is among its {PAIRS_A_LOOK} largest terms with no error.")
     say("With --query and --key, this command gives all the terms of the example prompt.")

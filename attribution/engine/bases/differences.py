@@ -15,31 +15,33 @@ from attribution.engine.edges import Incoming, Parts, Stream
 from attribution.engine.objective import Objective
 
 
-def difference(own: Components, twin: Components) -> Components:
+def difference(prompt: Components, twin: Components) -> Components:
     """Each component less the twin's. A feature keeps its direction, with the change in its activation."""
-    match = places_of(own.ids, twin.ids)
+    match = places_of(prompt.ids, twin.ids)
     both = (match >= 0).nonzero()[:, 0]
-    rows, pair = torch.stack([own.row[both], twin.row[match[both]]]).unique(dim=1, return_inverse=True)
-    is_parallel = (own.directions[rows[0]] == twin.directions[rows[1]]).all(1)[pair]
+    rows, pair = torch.stack([prompt.row[both], twin.row[match[both]]]).unique(dim=1, return_inverse=True)
+    is_parallel = (prompt.directions[rows[0]] == twin.directions[rows[1]]).all(1)[pair]
     scaled = both[is_parallel]
     turned = both[~is_parallel]
-    activation = own.activation.index_add(0, scaled, twin.activation[match[scaled]], alpha=-1)
+    activation = prompt.activation.index_add(0, scaled, twin.activation[match[scaled]], alpha=-1)
     unturned = torch.ones_like(match, dtype=torch.bool).index_fill_(0, turned, False)
-    only_twin = twin[places_of(twin.ids, own.ids) < 0]
+    only_twin = twin[places_of(twin.ids, prompt.ids) < 0]
     parts = [
-        Components(own.depth, own.names, activation, own.row, own.directions)[unturned],
-        Components.of(own.depth, own.names[turned], own[turned].vectors() - twin[match[turned]].vectors()),
-        Components(own.depth, only_twin.names, -only_twin.activation, only_twin.row, only_twin.directions),
+        Components(prompt.depth, prompt.names, activation, prompt.row, prompt.directions)[unturned],
+        Components.of(
+            prompt.depth, prompt.names[turned], prompt[turned].vectors() - twin[match[turned]].vectors()
+        ),
+        Components(prompt.depth, only_twin.names, -only_twin.activation, only_twin.row, only_twin.directions),
     ]
-    return Components.joined(own.depth, parts)
+    return Components.joined(prompt.depth, parts)
 
 
 class EdgeDifferences:
     """The `Incoming` of a piece of the prompt's edges, less the twin's pieces into the same targets."""
 
-    def __init__(self, own: Incoming | None, twins: Sequence[Incoming]) -> None:
-        self._own = own
-        self._signed = [*([] if own is None else [(1, own)]), *((-1, piece) for piece in twins)]
+    def __init__(self, prompt: Incoming | None, twins: Sequence[Incoming]) -> None:
+        self._prompt = prompt
+        self._signed = [*([] if prompt is None else [(1, prompt)]), *((-1, piece) for piece in twins)]
         _, first = self._signed[0]
         self.targets = first.targets
         names = torch.cat([piece.sources.names for _, piece in self._signed]).unique(dim=0)
@@ -74,7 +76,7 @@ class EdgeDifferences:
 
     def value_in(self, stream: Stream) -> Float[Tensor, "target"]:
         """`stream` stands in for the prompt's alone."""
-        return self._summed([p.value_in(stream) if p is self._own else p.value() for _, p in self._signed])
+        return self._summed([p.value_in(stream) if p is self._prompt else p.value() for _, p in self._signed])
 
     def _summed(self, by_piece: Sequence[Tensor]) -> Float[Tensor, "target"]:
         result = by_piece[0].new_zeros(len(self.targets))
@@ -86,14 +88,14 @@ class EdgeDifferences:
 class Differences:
     """It gives a graph its nodes and edges, as a `Basis` does. The two bases have the same parts opened."""
 
-    def __init__(self, own: Basis, twin: Basis) -> None:
-        self._own = own
+    def __init__(self, prompt: Basis, twin: Basis) -> None:
+        self._prompt = prompt
         self._twin = twin
         self._by_depth: dict[int, Components] = {}
 
     def components(self, depth: int) -> Components:
         if depth not in self._by_depth:
-            self._by_depth[depth] = difference(self._own.components(depth), self._twin.components(depth))
+            self._by_depth[depth] = difference(self._prompt.components(depth), self._twin.components(depth))
         return self._by_depth[depth]
 
     def edges(
@@ -106,7 +108,7 @@ class Differences:
         if not targets:
             return
         left = torch.cat([group.ids for group in targets])
-        for piece in self._own.edges(chosen(self._own, left), reader, among):
+        for piece in self._prompt.edges(chosen(self._prompt, left), reader, among):
             left = left[~torch.isin(left, piece.targets)]
             twins = self._twin.edges(chosen(self._twin, piece.targets), reader, among)
             yield EdgeDifferences(piece, list(twins))
@@ -119,5 +121,5 @@ class Differences:
         """The two prompts' outputs read the same places, and so come in the same pieces."""
         assert objective.twin is not None
         twins = list(self._twin.output_edges(objective.twin, reader, among))
-        for piece in self._own.output_edges(objective, reader, among):
+        for piece in self._prompt.output_edges(objective, reader, among):
             yield EdgeDifferences(piece, [twin for twin in twins if twin.targets[0] in piece.targets])

@@ -72,9 +72,9 @@ class TokenBasis(ResidualBasis):
             return lambda layer: says[layer - 1]
         if (side := DIRECTION_OF.get(node.kind, POSITION)) == POSITION:
             return None
-        own = (self.forward.tokens, self.forward.previous_tokens)[side][node.position]
-        but = node.index if node.kind in OWN_TOKENS else int(own)
-        other = own.new_tensor([draw_another(self._tokens.model.n_tokens, but, generator)])
+        token = (self.forward.tokens, self.forward.previous_tokens)[side][node.position]
+        but = node.index if node.kind in OWN_TOKENS else int(token)
+        other = token.new_tensor([draw_another(self._tokens.model.n_tokens, but, generator)])
         directions = self._tokens.directions(other)[0, side]
         return lambda layer: directions[layer - 1]
 
@@ -195,18 +195,17 @@ class TokenBasis(ResidualBasis):
         assert fit is not None and said is not None
         if node.kind == Kind.SAYS:
             direction = self._tokens.says.directions(said.token.new_tensor([node.index]))[0, node.layer - 1]
-            own = said.amount * (said.token == node.index)
-            return torch.zeros_like(last.error[:, 0]).index_copy_(0, said.row, own), direction.expand_as(
-                last.error
-            )
+            activation = said.amount * (said.token == node.index)
+            by_row = torch.zeros_like(last.error[:, 0]).index_copy_(0, said.row, activation)
+            return by_row, direction.expand_as(last.error)
         side = DIRECTION_OF[node.kind]
         amounts = fit.amounts[:, side]
         vectors = fit.directions[:, side]
         measured = fit.measured
         if node.kind in OWN_TOKENS:
             is_there = measured.tokens[measured.rows[:, side]] == node.index
-            own = self._tokens.own_direction(side, node.index, node.layer)
-            return amounts * is_there, own.expand_as(vectors)
+            own_direction = self._tokens.own_direction(side, node.index, node.layer)
+            return amounts * is_there, own_direction.expand_as(vectors)
         if node.kind in CLASSES:
             classes = self._tokens.calibration.classes
             assert classes is not None
