@@ -62,6 +62,7 @@ chat = (
     click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
     click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
 )
+head = click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
 basis = click.option(
     "--basis",
     metavar="features|writes",

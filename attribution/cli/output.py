@@ -30,6 +30,11 @@ def heading(line: str) -> None:
     say(line, "bold")
 
 
+def titled(title: str, text: str) -> None:
+    """An indented line under a heading, with a short title in a column of its own."""
+    say(f"  {title:8}{text}")
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A column whose name starts with `>` holds numbers, and is aligned to the right."""
     numeric = [name.startswith(">") for name in columns]
@@ -64,6 +69,10 @@ def signed(value: float) -> str:
     if size < 1e-3 or size >= 1e7:
         return f"{value:+.2e}"
     return f"{value:+.{next((d for d in range(5) if size >= 10 ** (2 - d)), 5)}f}"
+
+
+def signed_or_dash(value: float | None) -> str:
+    return "-" if value is None else signed(value)
 
 
 def chance(probability: float) -> str:

@@ -28,12 +28,10 @@ _FACTS = (
     "twin_attention",
 )
 
-_head = click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
-
 
 @click.command()
 @options.graph_file
-@_head
+@options.head
 @click.option("--query", type=int, help="The position that looks.")
 @click.option("--key", type=int, help="The position that is looked at.")
 @click.option(
@@ -164,7 +162,7 @@ def _term_document(term: graphs.Term) -> dict[str, Any]:
 
 @click.command()
 @options.graph_file
-@_head
+@options.head
 @click.option("--query", type=int, required=True, help="The position that looks.")
 @click.option("--key", type=int, help="The key that wins.  [default: the one with most attention]")
 @options.basis

@@ -1,6 +1,5 @@
 """Commands that make and measure dictionaries."""
 
-import os
 from pathlib import Path
 from typing import Any, get_args
 
@@ -101,7 +100,7 @@ def train(
         raise click.UsageError("give a MODEL to train for, or dictionaries to adapt with --from")
     else:
         manifest = attribution.train(model, out, **settings)
-    if os.environ.get("RANK", "0") != "0":
+    if not options.is_leader():
         return
     if as_json:
         print_json(manifest)

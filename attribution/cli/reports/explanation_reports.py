@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table, titled
 from attribution.cli.reports import graph_reports
 from attribution.cli.reports.wording import named, place
 from graphs import Comparison, Explanation, Graph, HeadClusters, Term
@@ -28,12 +28,8 @@ _HOW_TO_READ_A_TWIN = (
 _WORTH_OPENING = 0.2  # of a reason: the share that its classes must have to be listed
 
 
-def _line(title: str, text: str) -> None:
-    say(f"  {title:8}{text}")
-
-
 def _entry(title: str, value: float, text: str) -> None:
-    _line(title, f"{signed(value):>7}  {text}")
+    titled(title, f"{signed(value):>7}  {text}")
 
 
 def _looks(tokens: Sequence[str], story: HeadStory) -> str:
@@ -77,7 +73,7 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
     for i, move in enumerate(story.feeds):
         _entry("" if i else "feeds", move.loading, named(move.target))
     if story.reasons is None:
-        _line("why", "its terms are not in the file: `qktrace qk` computes them")
+        titled("why", "its terms are not in the file: `qktrace qk` computes them")
     elif of_writes:
         _reasons(tokens, story.reasons, of_writes)
     if not of_writes:
@@ -85,7 +81,7 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
         in_terms = (
             [] if story.reasons is None else [f"{story.reasons.shares['error']:.0%} of the terms' size"]
         )
-        _line("error", " and ".join(moved + in_terms))
+        titled("error", " and ".join(moved + in_terms))
         if story.reasons is not None and story.reasons.error_sides:
             _behind_the_error(story.reasons)
 
@@ -94,7 +90,7 @@ def _change(tokens: Sequence[str], change: Change) -> None:
     if change.gap is None:
         return
     lead = "score" if change.rival is None else f"lead over {place(tokens, change.rival)}"
-    _line("differs", f"its {lead} is {signed(change.gap)} from the twin's. These differ most that way:")
+    titled("differs", f"its {lead} is {signed(change.gap)} from the twin's. These differ most that way:")
     for term in change.terms:
         side = "" if term.query and term.key else "query" if term.query else "key"
         _entry(
@@ -109,7 +105,7 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
         lead = f"it scores {signed(rival.gap)} against its strongest rival, {place(tokens, rival.key)}"
         lead += ", which gets more" if rival.gap < 0 else ""
     if of_writes:
-        _line("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
+        titled("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
         _writers(reasons)
         for term in reasons.terms[:1]:
             _entry("pair", term.value, f"{_pair(term)}  {_without(term)}")
@@ -117,12 +113,12 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
         held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
         if reasons.held is not None and reasons.readable != reasons.held:
             held += f", and those that can be read to {reasons.readable:.0%}"
-        _line("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
+        titled("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
         for i, reason in enumerate(reasons.leading):
             _reason(reason, with_classes=i == 0 and reason.readable)
-        _line("in all", _sums(reasons))
+        titled("in all", _sums(reasons))
     if not (reasons.searched or of_writes):
-        _line("not to", "the file does not say: `qktrace rivals` searches the other keys")
+        titled("not to", "the file does not say: `qktrace rivals` searches the other keys")
     if inhibitor := reasons.inhibitor:
         pair = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
         gain = f"(without it {place(tokens, inhibitor.rival)} gets {chance(inhibitor.attention_without)})"
@@ -138,10 +134,10 @@ def _reason(reason: Reason, with_classes: bool) -> None:
     note = "on the rival; " if reason.on_rival else ""
     _entry("", reason.value, f"{_pair(reason)}  ({note}without it {chance(reason.attention_without)})")
     if with_classes and reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
-        _line("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
+        titled("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
         for term in reason.class_pairs:
             note = "  (on the rival)" if term.held_by == "rivals" else ""
-            _line("", f"{'':9}{signed(term.value):>7}  {_pair(term)}{note}")
+            titled("", f"{'':9}{signed(term.value):>7}  {_pair(term)}{note}")
 
 
 def _sums(reasons: Reasons) -> str:
@@ -173,10 +169,10 @@ def _writers(reasons: Reasons) -> None:
 def _behind_the_error(reasons: Reasons) -> None:
     sides = "both sides" if len(reasons.error_sides) > 1 else f"the {reasons.error_sides[0]} side"
     if reasons.writers:
-        _line("", f"an error leads on {sides}. These heads and MLPs wrote what favours the key there:")
+        titled("", f"an error leads on {sides}. These heads and MLPs wrote what favours the key there:")
         _writers(reasons)
     else:
-        _line(
+        titled(
             "", f"an error leads on {sides}: `qktrace qk --basis writes` says which heads and MLPs wrote it"
         )
 
@@ -307,10 +303,6 @@ def clusters(graph: Graph, found: HeadClusters) -> None:
         say("A dash is for a layer whose keys are not split into features, and so cannot be compared.")
 
 
-def _both(values: Sequence[float | None]) -> list[str]:
-    return ["-" if value is None else signed(value) for value in values]
-
-
 def comparison(first: Graph, second: Graph, found: Comparison) -> None:
     tokens = first.tokens
     others = second.tokens
@@ -337,7 +329,7 @@ def comparison(first: Graph, second: Graph, found: Comparison) -> None:
     heading("Edges, by the change in their importance. A dash is an edge that is inactive or pruned")
     table(
         ["source", "target", ">weight, first", ">second"],
-        [(named(edge.source), named(edge.target), *_both(edge.weight)) for edge in found.edges],
+        [(named(edge.source), named(edge.target), *map(signed_or_dash, edge.weight)) for edge in found.edges],
     )
     for difference in found.heads:
         if difference.terms:
@@ -345,7 +337,7 @@ def comparison(first: Graph, second: Graph, found: Comparison) -> None:
             table(
                 ["query side", "key side", ">first", ">second"],
                 [
-                    (named(term.query), named(term.key), *_both([term.first, term.second]))
+                    (named(term.query), named(term.key), *map(signed_or_dash, [term.first, term.second]))
                     for term in difference.terms
                 ],
             )

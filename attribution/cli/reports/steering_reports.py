@@ -1,6 +1,6 @@
 """A sweep as text for a person."""
 
-from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.output import chance, heading, say, signed_or_dash, table
 from attribution.cli.reports.wording import listed, place
 from graphs import Graph, Sweep
 from graphs.schema.sweeps import AppliedEdit
@@ -90,10 +90,7 @@ def _traced(result: Sweep) -> None:
     values = [(run.value, run.control_value, *(c.value for c in run.other_controls)) for run in result.runs]
     table(
         [">scale", ">value", ">random", *others],
-        [
-            (f"{run.scale:g}", *("-" if value is None else signed(value) for value in row))
-            for run, row in zip(result.runs, values, strict=True)
-        ],
+        [(f"{run.scale:g}", *map(signed_or_dash, row)) for run, row in zip(result.runs, values, strict=True)],
     )
 
 

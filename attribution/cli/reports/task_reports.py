@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from attribution.analysis.heads.results import PAIRS_A_LOOK
-from attribution.cli.output import heading, say, signed, table
+from attribution.cli.output import heading, say, signed, table, titled
 from attribution.cli.reports.wording import described, estimated
 from graphs import Task
 from graphs.schema.tasks import METRIC, HeadAccount, MeanEdge, MeanEffect, MeanHeadEffect, RecurringTerms
@@ -197,10 +197,6 @@ def explanation(task: Task, top: int, path: Path) -> None:
     say(f"qktrace view {name}")
 
 
-def _line(title: str, text: str) -> None:
-    say(f"  {title:8}{text}")
-
-
 def _account(task: Task, account: HeadAccount) -> None:
     labels = {place.name: place.label for place in task.places}
     heading(f"Head {account.head}, from {labels[account.query]}")
@@ -208,25 +204,25 @@ def _account(task: Task, account: HeadAccount) -> None:
         look for j, look in enumerate(account.looks) if j < _PAIRS or look.key == account.key
     ):
         figures = f"{look.attention:.2f} (baseline {look.twin_attention:.2f}), effect {look.effect:+.2f}"
-        _line("" if i else "looks", f"{figures}  at {labels[look.key]}")
+        titled("" if i else "looks", f"{figures}  at {labels[look.key]}")
     for route in account.routes:
         writers = (
             f"{w.label} {w.effect:+.2f} (mostly [{w.place}])"
             for w in route.writers[:_WRITERS]
             if round(w.effect, 2)
         )
-        _line(route.side, f"{route.effect:+.2f}  {', '.join(writers)}".rstrip())
+        titled(route.side, f"{route.effect:+.2f}  {', '.join(writers)}".rstrip())
     if round(account.unrouted, 2):
-        _line(
+        titled(
             "other",
             f"{account.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
         )
     for terms in account.terms[: 1 if account.head.startswith("0.") else None]:  # layer 0's two are the same
-        _line("why", f"{_lead(account, terms)}:")
+        titled("why", f"{_lead(account, terms)}:")
         for pair in terms.pairs[:_PAIRS]:
             note = _note(pair.on_rivals, pair.same_token)
             sides = f"{_side(pair.query, pair.query_label)}  x  {_side(pair.key, pair.key_label)}"
-            _line("", f"{pair.share:>4.0%} {signed(pair.mean):>7}  {sides}{f'  ({note})' if note else ''}")
+            titled("", f"{pair.share:>4.0%} {signed(pair.mean):>7}  {sides}{f'  ({note})' if note else ''}")
 
 
 def _side(name: str, label: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from attribution.analysis.heads.results import DistanceProfile
-from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table
 from attribution.cli.reports.wording import named, place
 from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
 
@@ -57,10 +57,6 @@ def summary(graph: Graph, matrix: TermMatrix, of_twin: bool) -> None:
         )
 
 
-def _effect(effect: float | None) -> str:
-    return "-" if effect is None else signed(effect)
-
-
 def terms(
     found: Sequence[Term], remainder: float, marginal: Literal["query", "key"] | None, is_difference: bool
 ) -> None:
@@ -71,7 +67,7 @@ def terms(
             signed(term.value),
             *map(named, filter(None, (term.query, term.key))),
             *filter(None, [term.held_by]),
-            _effect(term.effect),
+            signed_or_dash(term.effect),
             chance(term.attention_without),
         )
         for term in found
@@ -144,7 +140,7 @@ def competition(graph: Graph, found: Competition) -> None:
                 place(tokens, inhibitor.rival),
                 named(inhibitor.query),
                 named(inhibitor.key),
-                _effect(inhibitor.effect),
+                signed_or_dash(inhibitor.effect),
                 *map(chance, (inhibitor.attention, inhibitor.attention_without, inhibitor.left_for_key)),
             )
             for inhibitor in found.inhibitors
