@@ -132,9 +132,8 @@ class Neurons(Features):
         for layer, index in neurons:
             mlp = transformer.blocks[layer].mlp
             inputs.append(mlp.norm.transposed(mlp.inputs[0].columns(slice(index, index + 1)).weight[:, 0]))
-            outputs.append(
-                mlp.post_norm.linear(mlp.down.rows(index)).clone()
-            )  # or an offloaded block would stay
+            # Without the copy, an offloaded block would stay.
+            outputs.append(mlp.post_norm.linear(mlp.down.rows(index)).clone())
         directions = torch.nn.functional.normalize(transformer.final_norm.centre(torch.stack(outputs)), dim=1)
         drives = transformer.embedding.dot(torch.stack(inputs))[:, : model.n_tokens].div_(
             self._embedding_sizes

@@ -90,7 +90,7 @@ class Run:
         Each is from an embedding, or from a feature or an error of an MLP, and is summed over all paths
         through frozen attention and skip terms. Into a feature it is a part of the pre-activation.
         """
-        names = [targets] if isinstance(targets, str) else listed(targets, "targets", limits.TARGETS)
+        names = listed(targets, "targets", limits.TARGETS)
         position = self._request.position if self._request else len(self._state.token_ids) - 1
         return LayerEdges(*whole_layers.through_attention(self._state, names, position))
 
@@ -254,5 +254,5 @@ def traced(run: Run, request: TraceRequest) -> Graph:
 
 
 def state_of(run: Run) -> PromptState:
-    """For the live viewer, which describes the components that it shows."""
+    """For the live viewer and the commands, which describe the components that they show."""
     return run._state

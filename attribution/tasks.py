@@ -114,11 +114,8 @@ class TaskRunner:
     def _example(self, case: Case, steps: int) -> Graph:
         asked = dict(case.asked)
         metric = case.metric.metric
-        if metric.weights not in (
-            [],
-            [1],
-            [1, -1],
-        ):  # a trace would weight several logits by their probabilities
+        # A trace would weight several logits by their probabilities.
+        if metric.weights not in ([], [1], [1, -1]):
             asked["metric"] = metric.measure
         if case.twin:
             asked |= {

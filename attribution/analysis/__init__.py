@@ -1,1 +1,1 @@
-"""Questions that need the model: steering, verification, studies of a head, and circuits."""
+"""Questions that need the model: steering, verification, studies of a head, tasks, and circuits."""

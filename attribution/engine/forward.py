@@ -37,9 +37,8 @@ class ForwardPass:
         self.tokens: Int[Tensor, "position"] = torch.tensor(token_ids, device=device)
         # From position 0, so with those of `past`.
         self.all_tokens: Tensor = self.tokens if past is None else torch.cat([past.all_tokens, self.tokens])
-        self.previous_tokens: Int[Tensor, "position"] = self.all_tokens.roll(1)[
-            start:
-        ]  # the sink's is unread
+        # The sink's is unread.
+        self.previous_tokens: Int[Tensor, "position"] = self.all_tokens.roll(1)[start:]
         self.positions = torch.arange(start, self.span.stop, device=device)
         self.residuals = list(streams) or [transformer.embed(self.tokens, self.positions)]  # not centred
         self.keeps_blocks = keep_blocks
@@ -100,9 +99,8 @@ class ForwardPass:
         for tile in attention.tiles(self.block_pass(layer).attention.heads):
             inside = ((rows >= tile.queries.start) & (rows < tile.queries.stop)).nonzero()[:, 0]
             if len(inside):
-                scores[:, inside, tile.keys] = tile.masked(tile.scores())[
-                    :, rows[inside] - tile.queries.start
-                ]
+                in_tile = rows[inside] - tile.queries.start
+                scores[:, inside, tile.keys] = tile.masked(tile.scores())[:, in_tile]
         return scores
 
     def pattern_rows(self, layer: int, rows: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:

@@ -39,7 +39,7 @@ class Objective:
     component: Components | None = None  # the output, if it is a component and not a readout
     # If one head gives `T`: the same function, of that block's queries, keys and values.
     of_heads: Callable[[HeadInputs], Float[Tensor, "..."]] | None = None
-    of_attention: "OfAttention | None" = None  # if it is a feature or an error of attention's output
+    of_attention: OfAttention | None = None  # if it is a feature or an error of attention's output
     label: str = ""  # of the output, if its name does not say what it is
     twin: "Objective | None" = None  # the same number on a counterfactual prompt
 

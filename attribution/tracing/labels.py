@@ -31,8 +31,8 @@ class Labels:
     ) -> None:
         self._model = model
         self._forward = forward
-        self._texts = texts_in_context(list(map(model.spelling, forward.tokens.tolist())))
         self._tokens = forward.tokens.tolist()
+        self._texts = texts_in_context(list(map(model.spelling, self._tokens)))
         self._features = Labeller(features)
         self._neurons = neurons
         self._decomposed = decomposed

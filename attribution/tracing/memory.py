@@ -109,9 +109,8 @@ def _feature_tables(model: Model, dictionaries: Attached, n: int) -> tuple[list[
     born = _born(dictionaries, model.n_layers)
     distinct = [n * l0 for l0 in born]
     for layer, dictionary in dictionaries.layers.items():
-        if (
-            dictionary.scale(model.transformer.final_norm.weight[None]) is None
-        ):  # or else each position's differ
+        # With a scale, each position's vectors differ.
+        if dictionary.scale(model.transformer.final_norm.weight[None]) is None:
             distinct[layer] = min(distinct[layer], dictionary.width)
     measured = _measured(dictionaries)
     # A token's directions are held as they were measured, as they were fitted, and as components.

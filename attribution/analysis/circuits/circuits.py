@@ -152,9 +152,8 @@ class Circuits:
         forward = self._pass(prompt, chain[-1].layer + 1)
         pattern = frozen_pass.pattern(forward, first)
         if value_weighted:
-            pattern = pattern * forward.block_pass(first.layer).attention.heads.value[first.number].norm(
-                dim=1
-            )
+            values = forward.block_pass(first.layer).attention.heads.value[first.number]
+            pattern = pattern * values.norm(dim=1)
         for head in later:
             pattern = frozen_pass.pattern(forward, head) @ pattern
         return pattern

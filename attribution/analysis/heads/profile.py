@@ -39,9 +39,9 @@ def profile(
                 if entry.problem is not None:
                     raise ValueError(entry.problem)
                 count, studied = study(state := run_of(entry.prompt), head, entry.line, least)
-                looks = looks + studied
-                n_looks = n_looks + count
-                n_queries = n_queries + len(state.token_ids) - 1
+                looks += studied
+                n_looks += count
+                n_queries += len(state.token_ids) - 1
             except ValueError as error:
                 skipped[entry.line] = str(error)
             bar.update()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attribution.analysis.steering.changes import Change, Site
 from attribution.analysis.steering.plan import SteeringPlan
+from attribution.engine.routes import SIDES
 from attribution.models.model import Model
 from attribution.models.sublayers.attention import Projection
 from attribution.models.sublayers.block import BlockPass
@@ -32,8 +33,7 @@ class EditedPass:
     def inputs(self, layer: int, x: Float[Tensor, "batch n d_model"], past: HeadInputs | None) -> HeadInputs:
         """The heads' edited inputs, behind the earlier positions' keys and values."""
         inputs = self.model.transformer.blocks[layer].attention.head_inputs(x, self.positions, self._length)
-        sides: tuple[Projection, ...] = ("query", "key", "value")
-        for side in sides:
+        for side in SIDES:
             for change in self._at(side, layer):
                 edited = getattr(inputs, side).clone()
                 if change.goal is None:

@@ -179,9 +179,8 @@ def _sets_what_is_absent(state: PromptState, *pair: ComponentEdit) -> bool:
     if len(parts) != 1 or parts[0].span.stop is None:
         return False
     node = parts[0].node
-    return not state.basis.direction(node, node.layer, slice(parts[0].span.start, parts[0].span.stop))[
-        0
-    ].any()
+    activation, _ = state.basis.direction(node, node.layer, slice(parts[0].span.start, parts[0].span.stop))
+    return not activation.any()
 
 
 def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:

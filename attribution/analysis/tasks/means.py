@@ -47,9 +47,8 @@ class Means:
         total, squares, *self._signs = self.sums["writers"][()]
         self.effect, self._spread = mean_and_spread(total, squares, self.n)
         self.place_names = [place for (place,) in self.sums["writers by place"]]
-        self.by_place = (
-            np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
-        )  # writer x place
+        # Writer x place.
+        self.by_place = np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
 
     @cached_property
     def ranking(self) -> dict[Head, int]:

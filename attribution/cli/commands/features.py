@@ -16,9 +16,8 @@ from attribution.cli.reports import dictionary_reports
 from graphs.schema.kinds import TOKEN_DIRECTIONS
 from graphs.schema.names import NodeName
 
-_NAME = re.compile(
-    r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL
-)  # in place of DICTIONARIES, it is the first name
+# In place of DICTIONARIES, it is the first name.
+_NAME = re.compile(r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL)
 
 
 @click.command()

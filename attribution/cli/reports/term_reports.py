@@ -49,9 +49,8 @@ def summary(graph: Graph, matrix: TermMatrix, of_twin: bool) -> None:
             f"to the change of {signed(matrix.change)} in the {'score' if matrix.gap is None else 'gap'}"
         )
     say(f"By absolute size the terms are {shares(matrix)}")
-    if (layer := int(matrix.head.split(".")[0])) in graph.provenance.undecomposed and matrix.shares()[
-        "error"
-    ]:
+    layer = int(matrix.head.split(".")[0])
+    if layer in graph.provenance.undecomposed and matrix.shares()["error"]:
         say(
             f"Layer {layer} has no dictionary, so its residual is not split into features: try --basis writes"
         )

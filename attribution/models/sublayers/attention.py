@@ -94,9 +94,8 @@ class Attention:
         norm = self.head_norm(side)
         if norm.weight.ndim < 2:
             return norm(self.head_projection(side, head)(normed))
-        return norm(self.split(self.projection(side)(normed)))[
-            ..., head, :
-        ].clone()  # the norm spans all heads
+        heads = norm(self.split(self.projection(side)(normed)))  # the norm spans all heads
+        return heads[..., head, :].clone()
 
     def split(self, projected: Float[Tensor, "... d_out"]) -> Float[Tensor, "... head d_head"]:
         """Gives each query head its vector. The heads of a group each get a copy of the one they share."""
