@@ -129,8 +129,9 @@ class Features:
         """Set the labels in a JSON or CSV file, all or none, and say how many there were.
 
         Neuronpedia's published explanations can be given as they are, as one batch or a folder of them.
+        They never replace a label.
         """
-        labels = read_labels(Path(path), self._store)
+        labels = read_labels(Path(path), self._store, self.labels())
         replaced = [
             f"{name} {quote(old)}" for name, old in self.labels().items() if labels.get(name, old) != old
         ]

@@ -84,7 +84,8 @@ class Loaded:
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
         Under torchrun each process takes its own GPU.
         `dtype` is that of the weights. The engine works in float32 on bfloat16 or float16 ones. Published
-        dictionaries are then held in that precision too, unless `dictionaries_dtype` names another.
+        dictionaries that are given by name are then held in it too, unless `dictionaries_dtype` names
+        another precision.
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
         `token_features` fits directions for each token and position to what the dictionaries miss, or with
         no dictionaries to the residuals. Dictionaries that were trained with token features always use them.
@@ -94,9 +95,10 @@ class Loaded:
         if dictionaries is not None:
             from dictionaries.collection import load_for
 
-            held_in = choose_dtype(
-                dictionaries_dtype or dtype or getattr(model, "dtype", None), torch.device("cpu")
-            )
+            asked = dictionaries_dtype
+            if asked is None and isinstance(dictionaries, str | os.PathLike):  # objects are used as they are
+                asked = dtype or getattr(model, "dtype", None)
+            held_in = None if asked is None else choose_dtype(asked, torch.device("cpu"))
             found = load_for(
                 dictionaries, held_in, partial(host_of, model, str(dictionaries), device, dtype, device_map)
             )

@@ -24,7 +24,7 @@ from graphs.schema.kinds import LEARNED, Kind
 from graphs.schema.tables import GraphData, Unit, shown_units
 from graphs.schema.tokens import printable
 
-_LETTERS = dict(zip(LEARNED, "fat", strict=True))
+_LETTERS = {Kind.FEATURE: "f", Kind.ATTN_FEATURE: "a", Kind.MLP_FEATURE: "t"}
 _BATCH = 512  # features in a request. The route takes 2,048
 _SECONDS = 120
 _PREFERRED = ("np_max-act-logits", "np_max-act")  # the kinds of explanation that its own graphs show first

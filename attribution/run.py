@@ -242,7 +242,8 @@ class Run:
 
     def _check(self, layer: int, last: int, what: str) -> None:
         if not 0 <= layer <= last:
-            raise ValueError(f"layer {layer} does not exist: {self._state.model.name} has {what} 0-{last}")
+            name = self._state.model.name or "the model"
+            raise ValueError(f"layer {layer} does not exist: {name} has {what} 0-{last}")
 
 
 def traced(run: Run, request: TraceRequest) -> Graph:

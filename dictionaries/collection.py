@@ -125,9 +125,17 @@ class Dictionaries:
 
 
 @torch.inference_mode(False)
-def load_for(source: Source, dtype: torch.dtype, host_of: Callable[[str], Host] | None) -> Dictionaries:
+def load_for(
+    source: Source, asked: torch.dtype | None, host_of: Callable[[str], Host] | None
+) -> Dictionaries:
     """`host_of` describes the model that they will be used with, given the name of the one they are for."""
+    dtype = asked or torch.float32
     if isinstance(source, Dictionaries):
+        if asked is not None and _half_in(source) not in (None, asked):
+            raise ValueError(
+                f"the dictionaries were rounded to {_half_in(source)} as they were loaded: for {asked}, give "
+                "their name or their folder"
+            )
         if source.manifest is not None:
             saes = list(map(loading.for_inference, source._saes))
             return Dictionaries._own(source.source, source.manifest, saes, source._calibration)
@@ -179,7 +187,7 @@ def _by_names(
             _check_sizes(ModelRecord(plan.model, "", n_layers, d_model), plan.source, host)
     if plans:
         check_room(list(plans.values()), host)
-    for plan in (plan for plan in plans.values() if len(plan.cached) < len(plan.entries)):
+    for plan in (plan for plan in plans.values() if plan.disk_bytes or len(plan.cached) < len(plan.entries)):
         tqdm.write(str(plan), sys.stderr)
     found = chain.from_iterable(sources.read(name, plans.get(name), dtype) for name in names)
     return replace(Dictionaries._published(sources.JOINT.join(names), found), _doubts=doubts)
@@ -209,7 +217,12 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     else:
         by_layer = {i: layer.width for i, layer in dictionaries._layers.items()}
         store = published_store(dictionaries.fingerprint, by_layer)
-    return replace(store, neuronpedia=neuronpedia_ids(dictionaries))
+    is_listed = all(map(sources.is_release, dictionaries.source.split(sources.JOINT)))
+    return replace(
+        store,
+        neuronpedia=neuronpedia_ids(dictionaries),
+        unlisted_for=None if is_listed else dictionaries.model_name,
+    )
 
 
 def attach(
@@ -244,7 +257,7 @@ def attach(
         }
         if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to
             layers = {i: SaeLayer(i, sae, False) for i, sae in zip(layers, dictionaries._saes, strict=True)}
-    context = min((own.context_size for own in metadata if own.context_size), default=None)
+    context = min((about.context_size for about in metadata if about.context_size), default=None)
     identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
     calibration = dictionaries._calibration
     tokens = None

@@ -13,7 +13,10 @@ from dictionaries.disk import replacing
 
 
 def cache_path(kind: str, *inputs: object) -> Path:
-    """Where something of that kind is kept, if it is worked out from these inputs alone."""
+    """Where something of that kind is kept, if it is worked out from these inputs alone.
+
+    A change to how a kind is worked out has to give it a new name, or its old results would be served.
+    """
     return user_cache_path("qktrace") / kind / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 

@@ -111,7 +111,9 @@ def peak_gigabytes(n_prompts: int) -> float:
     """Of a whole task in this process, on the smaller distilgpt2 so that many prompts are quick."""
     tracer = attribution.Tracer.load(model="distilbert/distilgpt2", device="cpu")
     tracer.task(indirect_object(n_prompts), estimate="gradient", leading=2, sizes=[4])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def main() -> None:

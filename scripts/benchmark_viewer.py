@@ -67,18 +67,15 @@ def main() -> None:
         )
         (empty := Path(name, "empty.html")).write_text("<body data-ready>")
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1440, "height": 860})
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
         print(
             f"The default page has {default.stat().st_size / 1e6:.2f} MB, "
             f"and opens in {opening(page, default):.2f} s"
         )
         if options.screenshot:
-            page.locator(".picture [data-head]").first.click()
-            page.get_by_label("features only").check()
-            page.mouse.move(0, 0)
             page.screenshot(path=options.screenshot)
 
-        nothing, seconds = ([opening(page, own) for _ in range(options.repeats)] for own in (empty, path))
+        nothing, seconds = ([opening(page, file) for _ in range(options.repeats)] for file in (empty, path))
         print(
             f"{large}\nopens in {statistics.median(seconds):.2f} s, "
             f"{timing.ratio(seconds, nothing)} times an empty page"

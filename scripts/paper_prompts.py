@@ -5,7 +5,7 @@ opposite, that a study asks about.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import permutations, product
 
 Row = dict[str, object]
@@ -59,6 +59,13 @@ THINGS = (
     ("coal", "black", "white"),
     ("the sky", "blue", "green"),
 )
+# These play no part in finding the heads.
+HELD_OUT_THINGS = (
+    ("a lemon", "yellow", "blue"),
+    ("a tomato", "red", "white"),
+    ("milk", "white", "green"),
+    ("a leaf", "green", "black"),
+)
 
 OPPOSITES = {
     "French": (
@@ -99,10 +106,14 @@ def arranged(options: list[str], place: int) -> tuple[str, ...]:
     return (*wrong[:place], right, *wrong[place:])
 
 
-def multiple_choice() -> list[Row]:
+def training_questions() -> list[tuple[str, ...]]:
+    return [tuple(line.split("|")) for line in _TRAINING_QUESTIONS.splitlines()]
+
+
+def multiple_choice(questions: Sequence[tuple[str, ...]] = QUESTIONS) -> list[Row]:
     """A twin has the right option under the next letter."""
     rows: list[Row] = []
-    for i, (question, *options) in enumerate(QUESTIONS):
+    for i, (question, *options) in enumerate(questions):
         right = (i + 1) % len(LETTERS)
         moved = (right + 1) % len(LETTERS)
         rows.append(
@@ -119,7 +130,7 @@ def multiple_choice() -> list[Row]:
 
 def multiple_choice_text() -> list[str]:
     texts = []
-    for question, *options in (line.split("|") for line in _TRAINING_QUESTIONS.splitlines()):
+    for question, *options in training_questions():
         texts += [asked(question, order) for order in permutations(options)]
     random.Random(0).shuffle(texts)
     return texts
@@ -129,7 +140,7 @@ def yes_or_no(statement: str) -> str:
     return chat(f"Answer with yes or no. {statement}?")
 
 
-def concordance() -> list[Row]:
+def concordance(things: Sequence[tuple[str, str, str]] = THINGS) -> list[Row]:
     """A twin names a colour that the thing does not have."""
     return [
         {
@@ -139,7 +150,7 @@ def concordance() -> list[Row]:
             "against": "No",
             "roles": {"thing": thing, "colour": f"is {colour}"},
         }
-        for thing, colour, other in THINGS
+        for thing, colour, other in things
     ]
 
 

@@ -5,24 +5,40 @@ It trains nothing. The colour and the thing are tokens, and so token features de
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean
 
-from paper_prompts import THINGS, concordance, yes_or_no
+from paper_prompts import HELD_OUT_THINGS, THINGS, concordance, yes_or_no
 from studies import position_of
-from task_studies import CONTROLS, TaskStudy, layer_of, print_sweeps
+from task_studies import CONTROLS, SCALES, TaskStudy, layer_of, print_sweeps
 
 import attribution
 import graphs
 
 LEAST_DIFFERENCE = 0.1  # in mean attention, between true statements and false ones
 HEADS = 6  # of each kind
+CHOOSING = 4  # statements, on which the heads are chosen
 
 
 @dataclass(frozen=True)
 class Statement:
-    graph: graphs.Graph  # of the true statement, against the false one
+    graph: graphs.Graph  # of a statement, against its twin
     thing: int
     colour: int
+
+    @classmethod
+    def of(cls, tracer: attribution.Tracer, thing: str, colour: str, other: str, answer: str) -> "Statement":
+        """That the thing has the colour, to which the right answer is `answer`. The twin has the other."""
+        (row,) = concordance([(thing, colour, other)])
+        graph = tracer.trace(
+            str(row["prompt"]),
+            target=answer,
+            against="No" if answer == "Yes" else "Yes",
+            counterfactual=str(row["counterfactual"]),
+            estimate="gradient",
+            max_nodes=200,
+        )
+        return cls(graph, position_of(graph, thing), position_of(graph, f"is {colour}"))
 
     def token_term(self, matrix: graphs.TermMatrix) -> float:
         """The colour's own token against the thing's."""
@@ -33,7 +49,7 @@ class Statement:
         return 0.0 if -1 in (row, column) else float(matrix.values[row, column])
 
     def swapping_tokens(self, heads: list[str]) -> list[attribution.Edit]:
-        """Takes the true colour's token feature out of the heads' queries, and puts in the false one's."""
+        """Takes the colour's token feature out of the heads' queries, and puts in that of the twin's."""
         tokens = self.graph.token_ids[self.colour], self.graph.provenance.counterfactual[self.colour]
         return [
             attribution.Edit(
@@ -103,35 +119,27 @@ def main() -> None:
     rows = concordance()
     task = study.task(study.tracer(), "task", rows, leading=10)
     tracer = study.tracer(study.options.dictionaries, token_features=True)
-    statements = []
-    for row, (thing, colour, _) in zip(rows, THINGS, strict=True):
-        twin = str(row["counterfactual"])
-        graph = tracer.trace(
-            str(row["prompt"]),
-            target="Yes",
-            against="No",
-            counterfactual=twin,
-            estimate="gradient",
-            max_nodes=200,
-        )
-        statements.append(Statement(graph, position_of(graph, thing), position_of(graph, f"is {colour}")))
-    heads = telling_heads(statements)
+    heads = telling_heads([Statement.of(tracer, *thing, "Yes") for thing in THINGS[:CHOOSING]])
     if not (every := [*heads["match"], *heads["mismatch"]]):
         raise SystemExit("No head's attention tells true statements from false ones: the claim does not hold")
-    describe(study, tracer, task, statements, heads)
+    true = [Statement.of(tracer, *thing, "Yes") for thing in HELD_OUT_THINGS]
+    false = [Statement.of(tracer, thing, other, colour, "No") for thing, colour, other in HELD_OUT_THINGS]
+    describe(study, tracer, task, true, heads)
 
     first = []
-    for title, edits in (
-        ("the colour's token feature", Statement.swapping_tokens),
-        ("the whole query", Statement.swapping_queries),
-    ):
+    swaps = {
+        "the colour's token feature": Statement.swapping_tokens,
+        "the whole query": Statement.swapping_queries,
+    }
+    for (title, edits), statements in product(swaps.items(), (true, false)):
         sweeps = [
-            tracer.steer(s.graph, edits(s, every), heads=every, scales=[0, -2], controls=CONTROLS)
-            for s in statements[:4]
+            tracer.steer(s.graph, edits(s, every), heads=every, scales=SCALES, controls=CONTROLS)
+            for s in statements
         ]
-        print_sweeps(f"Swapping {title} for the false statement's", sweeps)
-        first.append(sweeps[0])
-    study.save("features", statements[0].graph, first)
+        print_sweeps(f"Swapping {title} in {'true' if statements is true else 'false'} statements", sweeps)
+        first += sweeps[:1] if statements is true else []
+    study.save("features", true[0].graph, first)
+    # The paper finds the same heads in sums. That can be tested only if the model checks sums at all.
     for claim in ("18+5=23", "18+6=23"):
         answer = tracer.trace(yes_or_no(claim), max_nodes=20).predictions[0]
         print(f"{claim}? {answer.token} {answer.probability:.2f}")

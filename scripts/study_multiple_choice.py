@@ -3,15 +3,25 @@
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from paper_prompts import LETTERS, QUESTIONS, Row, multiple_choice, multiple_choice_text
+from paper_prompts import LETTERS, QUESTIONS, Row, multiple_choice, multiple_choice_text, training_questions
 from studies import position_of
-from task_studies import CONTROLS, TaskStudy, layer_of, learned, looking_at, mean_marginals, print_sweeps
+from task_studies import (
+    CONTROLS,
+    SCALES,
+    TaskStudy,
+    layer_of,
+    learned,
+    looking_at,
+    mean_marginals,
+    print_sweeps,
+)
 
 import attribution
 import graphs
 
 HEADS = 3
 FEATURES = 4  # for each head
+CHOOSING = 6  # other questions, on which the features are chosen
 STEERED = 4  # prompts
 LEAST_ATTENTION = 0.3
 
@@ -27,7 +37,7 @@ class Question:
     @classmethod
     def of(cls, tracer: attribution.Tracer, row: Row, options: list[str]) -> "Question":
         prompt = str(row["prompt"])
-        graph = tracer.trace(prompt, target=str(row["target"]), max_nodes=200)
+        graph = tracer.trace(prompt, target=str(row["target"]), against=str(row["against"]), max_nodes=200)
         lines = {
             letter: line
             for letter in LETTERS
@@ -54,8 +64,10 @@ class Question:
         return any(self.activation(head, unit, self.ends[letter] + place) for place in (0, 1))
 
 
-def marks(tracer: attribution.Tracer, questions: list[Question], head: str) -> list[str]:
-    """Prints the key-side features that most set the right option above a wrong one, and returns them."""
+def marks(
+    tracer: attribution.Tracer, choosing: list[Question], questions: list[Question], head: str
+) -> list[str]:
+    """The key-side features that most favour the right option. It prints how they do on `questions`."""
     matrices = [question.contrast(head) for question in questions]
     marginals = mean_marginals(matrices, "key")
     error = next(value for unit, value in marginals.items() if unit.endswith("error"))
@@ -63,14 +75,14 @@ def marks(tracer: attribution.Tracer, questions: list[Question], head: str) -> l
     print(
         f"\n{head} scores the right option {gap:+.1f} above a wrong one; the key's error gives {error:+.1f}"
     )
-    units = learned(marginals)[:FEATURES]
+    units = learned(mean_marginals([question.contrast(head) for question in choosing], "key"))[:FEATURES]
     for unit in units:
         right = sum(question.has(head, unit, question.right) for question in questions)
         wrong = sum(q.has(head, unit, letter) for q in questions for letter in LETTERS if letter != q.right)
         counts = (
             f"on {right} of {len(questions)} right options and {wrong} of {2 * len(questions)} wrong ones"
         )
-        print(f"  key   {marginals[unit]:+.2f} {unit} {tracer.features.get(unit).label}; {counts}")
+        print(f"  key   {marginals.get(unit, 0.0):+.2f} {unit} {tracer.features.get(unit).label}; {counts}")
     for unit, value in list(mean_marginals(matrices, "query").items())[:3]:
         print(f"  query {value:+.2f} {unit} {tracer.features.get(unit).label if ':f' in unit else ''}")
     return units
@@ -103,27 +115,31 @@ def main() -> None:
         raise SystemExit("No leading head looks at the right option: the claim does not hold")
 
     tracer = study.with_dictionaries(heads, multiple_choice_text(), 192)
-    questions = [
-        Question.of(tracer, row, options) for row, (_, *options) in zip(rows, QUESTIONS, strict=True)
-    ]
-    units = {head: marks(tracer, questions, head) for head in heads}
-    steered = questions[:STEERED]
-    options = ", ".join(question.moved for question in steered)
-    for keys_only in (True, False):
-        sweeps = [
-            tracer.steer(
-                question.graph,
-                exchanging(question, units, keys_only),
-                heads=heads,
-                scales=[0, -2],
-                controls=CONTROLS,
-            )
-            for question in steered
+    choosing, questions = (
+        [
+            Question.of(tracer, row, options)
+            for row, (_, *options) in zip(multiple_choice(some), some, strict=True)
         ]
+        for some in (training_questions()[::4][:CHOOSING], QUESTIONS)
+    )
+    units = {head: marks(tracer, choosing, questions, head) for head in heads}
+    moved = ", ".join(question.moved for question in questions[:STEERED])
+    saved = []
+    for keys_only in (True, False):
+        edited = [
+            (question.graph, exchanging(question, units, keys_only)) for question in questions[:STEERED]
+        ]
+        sweeps = [
+            tracer.steer(graph, edits, heads=heads, scales=SCALES, controls=CONTROLS)
+            for graph, edits in edited
+            if edits
+        ]
+        where = "keys" if keys_only else "stream"
         print_sweeps(
-            f"Exchanging them with option {options} in the {'keys' if keys_only else 'stream'}", sweeps
+            f"Exchanging them with option {moved} in the {where}; the logit is less that one's", sweeps
         )
-    study.save("features", questions[0].graph, sweeps[:1])
+        saved += sweeps[:1] if edited[0][1] else []
+    study.save("features", questions[0].graph, saved)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,20 @@
 """Opposites, in French and in English: which heads fetch the word, why, and what is said without that?"""
 
+from functools import partial
 from statistics import fmean
 
 from paper_prompts import OPPOSITES, OTHER_QUESTIONS, opposites, opposites_text, pairs_of
 from studies import activation_size, position_of
-from task_studies import CONTROLS, TaskStudy, layer_of, learned, looking_at, mean_marginals, print_sweeps
+from task_studies import (
+    CONTROLS,
+    SCALES,
+    TaskStudy,
+    layer_of,
+    learned,
+    looking_at,
+    mean_marginals,
+    print_sweeps,
+)
 from transformers import AutoTokenizer
 
 import attribution
@@ -59,12 +69,12 @@ def why(
 
 def main() -> None:
     study = TaskStudy("opposites", __doc__)
-    tokenizer = AutoTokenizer.from_pretrained(study.options.model)
+    encode = partial(AutoTokenizer.from_pretrained(study.options.model).encode, add_special_tokens=False)
     tracer = study.tracer()
     heads = {}
     for language in OPPOSITES:
         print(f"\n{language}")
-        rows = opposites(language, lambda text: tokenizer.encode(text, add_special_tokens=False))
+        rows = opposites(language, encode)
         task = study.task(tracer, language.lower(), rows, leading=10)
         heads[language] = looking_at(task, ["word"], LEAST_ATTENTION)[:HEADS]
     if not all(heads.values()):
@@ -74,7 +84,10 @@ def main() -> None:
     for language, (template, _) in OPPOSITES.items():
         print(f"\n{language}")
         words = [word for word, _ in pairs_of(language)[:PROMPTS]]
-        found = [tracer.trace(template.format(word), max_nodes=200) for word in words]
+        found = [
+            tracer.trace(template.format(word), target=encode(opposite)[0], max_nodes=200)
+            for word, opposite in pairs_of(language)[:PROMPTS]
+        ]
         print(
             *(
                 f"{word}: {g.predictions[0].token!r} {g.predictions[0].probability:.2f}"
@@ -95,9 +108,10 @@ def main() -> None:
                     unit for unit in sorted(units) if activation_size(run, unit, position % len(graph.tokens))
                 ]
                 edits = [attribution.Edit(f"{unit}@{position}", side=side) for unit in active]  # type: ignore[arg-type]
-                sweeps.append(tracer.steer(graph, edits, heads=every, scales=[0, -2], controls=CONTROLS))
+                if edits:
+                    sweeps.append(tracer.steer(graph, edits, heads=every, scales=SCALES, controls=CONTROLS))
             print_sweeps(f"Scaling those {side} features in every head of their layers", sweeps)
-            first.append(sweeps[0])
+            first += [sweep for sweep in sweeps if sweep.request == found[0].provenance.request]
         study.save(f"{language.lower()}-features", found[0], first)
 
 

@@ -14,7 +14,8 @@ import graphs
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SIZES = (10, 30, 100)  # of the circuits that are judged
-CONTROLS = 4  # of each kind
+CONTROLS = 3  # of each kind
+SCALES = (1, 0, -2)
 
 
 class TaskStudy:
@@ -103,12 +104,21 @@ def learned(marginals: dict[str, float]) -> list[str]:
 
 
 def print_sweeps(title: str, sweeps: Sequence[graphs.Sweep]) -> None:
-    """The target's mean probability at each scale, beside the controls', and each prompt's top token."""
-    print(f"\n{title}, on {len(sweeps)} prompts. Unedited {fmean(s.target.probability for s in sweeps):.2f}")
+    """The target's mean probability and logit at each scale, beside the controls', and each top token."""
+    if not sweeps:
+        print(f"\n{title}: no prompt has any of them")
+        return
+    print(f"\n{title}, on {len(sweeps)} prompts")
     for runs in zip(*(sweep.runs for sweep in sweeps), strict=True):
-        controls = defaultdict(list, random=[run.control or 0.0 for run in runs])
-        for control in (control for run in runs for control in run.other_controls):
-            controls[control.kind].append(control.probability)
-        beside = ", ".join(f"{kind} {fmean(values):.2f}" for kind, values in controls.items())
+        results = defaultdict(list, edited=[(run.probability, run.logit) for run in runs])
+        for run in runs:
+            if run.control is not None and run.control_logit is not None:
+                results["random"].append((run.control, run.control_logit))
+            for control in run.other_controls:
+                results[control.kind].append((control.probability, control.logit))
+        means = (
+            f"{kind} {fmean(p for p, _ in pairs):.2f} ({fmean(logit for _, logit in pairs):+.1f})"
+            for kind, pairs in results.items()
+        )
         tops = " ".join(f"{run.top[0].token!r} {run.top[0].probability:.2f}" for run in runs)
-        print(f"  scale {runs[0].scale:2g}: {fmean(run.probability for run in runs):.2f} ({beside}); {tops}")
+        print(f"  scale {runs[0].scale:2g}: {', '.join(means)}; {tops}")

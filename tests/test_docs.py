@@ -42,18 +42,24 @@ def printed_by(command):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_readmes_and_the_tutorials_commands_and_python_run_on_a_tiny_model(gpt2, tmp_path, monkeypatch, capsys):
+def test_the_readmes_and_the_tutorials_commands_and_python_run_on_a_tiny_model(
+    gpt2, tmp_path, monkeypatch, capsys
+):
     def shrunk(text):
-        sizes = " ".join(f"--{name} {value}" for name, value in tiny.WITH_TOKEN_FEATURES.items() if value is not True)
+        sizes = " ".join(
+            f"--{name} {value}" for name, value in tiny.WITH_TOKEN_FEATURES.items() if value is not True
+        )
         names = {"distilbert/distilgpt2": str(gpt2.model), PROMPT: tiny.PROMPT, "3.10": "2.1", "L3:": "L1:"}
-        for real, small in (names | {"--out dicts/": f"{sizes} --out dicts/", "view ": "view --no-browser "}).items():
+        for real, small in (
+            names | {"--out dicts/": f"{sizes} --out dicts/", "view ": "view --no-browser "}
+        ).items():
             text = text.replace(real, small)
         return text
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Server, "run", lambda server: server._socket.close())
     for page in FIRST_PAGES:
-        assert all([printed_by(shrunk(command)) for command in commands(page)])
+        assert all(printed_by(shrunk(command)) for command in commands(page))
     for page in [*FIRST_PAGES, "docs/how-to/steer.md", "docs/reference/file-formats.md"]:
         capsys.readouterr()
         exec(shrunk("\n".join(blocks(page, "python"))), {})
@@ -70,7 +76,9 @@ def test_the_output_that_they_show_is_what_the_real_model_gives(page, tmp_path, 
         return " ".join(re.sub(number, "#", line).split()), list(map(float, re.findall(number, line)))
 
     monkeypatch.chdir(tmp_path)
-    untrained = [command for command in commands(page) if not re.match("view|train|.*--dictionaries", command)]
+    untrained = [
+        command for command in commands(page) if not re.match("view|train|.*--dictionaries", command)
+    ]
     printed = list(map(words_and_numbers, "".join(map(printed_by, untrained)).splitlines()))
     for line in filter(None, "".join(blocks(page, "text")).splitlines()):
         words, numbers = words_and_numbers(line)

@@ -56,6 +56,11 @@ def test_published_labels_go_to_the_layer_after_their_block(gpt2, tmp_path):
     assert {found.name for found in features.search()} == {"L1:f7", "L2:f3"}
     assert features.get("L2:f3").label == "years"
 
+    features.set_labels({"L1:f7": "mine", "L2:f3": ""})
+    with pytest.warns(UserWarning, match="such as L1:f7, keep the label that they had"):
+        assert features.import_labels(tmp_path / "v1" / "explanations" / "batch-0.jsonl.gz") == 1
+    assert features.labels() == {"L1:f7": "mine", "L2:f3": "years"}
+
 
 def test_saes_without_ids_are_placed_by_the_directory_with_a_warning(gpt2, tmp_path):
     features = Features.load(published(gpt2.model, tmp_path / "saes", named=False))
@@ -71,6 +76,9 @@ def test_labels_of_other_dictionaries_are_refused(gpt2, tmp_path):
     features = Features.load(published(gpt2.model, tmp_path / "saes", scan="gemma-2-9b"))
     with pytest.raises(ValueError, match=r"only 3 labels of .* \(gemma-2-9b/0-gemmascope-res-16k is\)"):
         features.import_labels(file)
+    for model in ("google/gemma-2-9b", "google/gemma-2-2b"):  # the second's are 12 wide, and not 16k
+        with pytest.raises(ValueError, match="not among these dictionaries"):
+            Features.load(published(model, tmp_path / model, named=False)).import_labels(file)
     with pytest.raises(ValueError, match="trained by qktrace"):
         Features.load(gpt2.dictionaries).import_labels(file)
     assert not features.labels()
@@ -209,6 +217,16 @@ def test_a_published_feature_gets_its_own_dashboard(gpt2, tmp_path, scan, hook, 
         found = nodes[f"{node.layer}_{index}_{node.position}"]
         assert unpaired(found["feature"]) == (int(found["layer"]), index) == (node.layer - offset, index)
     assert max(rows_on_the_page(document).values()) <= tiny.N_LAYERS + 1
+
+
+def test_a_layer_that_is_not_on_neuronpedia_gets_no_other_saes_dashboards(gpt2, tmp_path):
+    published(gpt2.model, tmp_path / "saes", blocks=[0])
+    graph = Tracer.load(published(gpt2.model, tmp_path / "saes", blocks=[1], named=False)).trace(tiny.PROMPT)
+    features = (node for node in exported(graph, tmp_path)["nodes"] if node["clerp"] == "feature")
+    assert {(node["layer"], unpaired(node["feature"])[1] < 12) for node in features} == {
+        ("0", True),
+        ("1", False),
+    }
 
 
 def test_sources_that_would_push_the_logits_off_the_page_are_not_named(gpt2, tmp_path):

@@ -35,20 +35,21 @@ def no_weights(hub_cache, monkeypatch):
 
 
 def test_every_release_gets_a_plan_or_a_refusal_with_a_way_on(no_weights):
-    planned = 0
+    refused = set()
     for release, listed in get_pretrained_saes_directory().items():
         try:
             plan = plans.plan_release(release)
         except ValueError as refusal:
             assert release in str(refusal) and re.search(": (choose|give|use) ", str(refusal)), refusal
             if (advice := re.search("as with '(.*)'$", str(refusal))) is None:
+                refused.add(release)
                 continue
             plan = plans.plan_release(advice[1])
         places = [entry.place for entry in plan.entries if entry.place is not None]
         assert plan.model and plan.entries and plan.repository == listed.repo_id, release
         assert len(set(places)) == len(places) and plan.source in str(plan), release
-        planned += 1
-    assert planned > 0.8 * len(get_pretrained_saes_directory())
+        assert all(2**10 <= entry.width <= 2**20 for entry in plan.entries if entry.width), release
+    assert refused == set()
 
 
 @pytest.mark.parametrize("loader", ["gemma_2", "gemma_2_transcoder"])
@@ -74,6 +75,7 @@ def test_a_clash_is_refused_by_the_ids_with_a_pattern_that_works(no_weights):
     (plan,) = Dictionaries.plan(pattern, dtype=torch.bfloat16)
     assert (plan.model, plan.layers) == ("google/gemma-2-2b", list(range(1, 27)))
     assert (plan.download_bytes, plan.memory_bytes) == (26 * 2 * 2304 * 2**14 * 4, 26 * 2 * 2304 * 2**14 * 2)
+    assert plan.disk_bytes == plan.download_bytes + plan.memory_bytes
     assert min(entry.l0 for entry in plan.entries) > 50  # the directory says 0, and the paths say more
 
 
@@ -206,8 +208,11 @@ def test_half_precision_rounds_the_matrices_and_nothing_else(gpt2, tmp_path, arc
     tracer.trace(tiny.PROMPT).save(tmp_path / "g.h5")
     graph = graphs.load(tmp_path / "g.h5")
     assert Tracer.for_graph(graph).verify(graph).passed
-    with pytest.raises(ValueError, match="were held in bfloat16, and these are in float32"):
-        Tracer.load(tmp_path / "sae").verify(graph)
+    with pytest.warns(UserWarning, match="were held in bfloat16, and these are in float32"):
+        Tracer.load(tmp_path / "sae").run(graph)
+    with pytest.raises(ValueError, match=r"were rounded to torch\.bfloat16"):
+        Tracer.load(tracer.dictionaries, dictionaries_dtype="float32")
+    assert Tracer.load([sae], dtype="bfloat16").dictionaries._saes[0].W_dec.dtype == torch.float32
 
 
 def test_sparsify_from_the_hub_with_sublayers_and_seeds_beside_it(gpt2, hub_cache):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import published_sets as sets
@@ -104,7 +105,9 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
     (tmp_path / "repository" / "small" / "config.yaml").write_text(yaml.safe_dump(config))
     asked = []
 
-    def snapshot(repository, revision, allow_patterns):
+    def snapshot(repository, revision, allow_patterns, dry_run=False):
+        if dry_run:
+            return [SimpleNamespace(file_size=2 * 10**9, will_download=is_new) for is_new in (True, False)]
         asked.append((repository, revision, "small/config.yaml" in allow_patterns))
         return str(tmp_path / "repository")
 
@@ -114,6 +117,9 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
 
     monkeypatch.setattr(sources, "snapshot_download", snapshot)
     monkeypatch.setattr(circuit_tracer, "hf_hub_download", one_file)
+    (plan,) = Dictionaries.plan("lab/sets/small@v1")
+    assert "About 2.0 GB is still to be fetched from lab/sets, and they take up to 4.0 GB." in str(plan)
+    asked.clear()
     tracer = load("lab/sets/small@v1", gpt2)
     # The configs come first, and then the rest.
     assert asked == [*[("lab/sets", "v1", True)] * 2, *[("lab/weights", "v2", True)] * tiny.N_LAYERS]

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from attribution.models.model import Model
 from attribution.models.transformer import working_dtype
-from dictionaries.products import times
+
+_PIECE = 2**21  # weights that are upcast at a time
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class _Upcasting(TorchFunctionMode):
     ) -> Any:
         if function is functional.linear and len(args) == 3 and args[1].dtype != working_dtype(args[1].dtype):
             x, weight, bias = args
-            return times(_upcast(x), weight.T) + (0 if bias is None else bias)
+            # Not by the engine's own product, which this pass is there to check.
+            pieces = weight.split(max(1, _PIECE // weight.shape[1]))
+            products = [functional.linear(_upcast(x), _upcast(piece)) for piece in pieces]
+            return torch.cat(products, dim=-1) + (0 if bias is None else bias)
         if function in (functional.linear, functional.layer_norm, torch.addmm):
             args = list(map(_upcast, args))
             kwargs = {key: _upcast(x) for key, x in (kwargs or {}).items()}

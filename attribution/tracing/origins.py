@@ -1,6 +1,7 @@
 """Finding what a saved graph was traced with, and checking that it is still the same."""
 
 import math
+import warnings
 
 from attribution.models.model import Model
 from attribution.tracing.request import fingerprint_of
@@ -51,10 +52,11 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             "the graph's own, or trace the prompt again"
         )
     if dictionaries is not None and made.dictionaries_dtype != dictionaries.dtype:
-        raise ValueError(
+        warnings.warn(
             f"the graph's dictionaries were held in {made.dictionaries_dtype}, and these are in "
             f"{dictionaries.dtype}, so other features may be active: load them as they were "
-            "(dictionaries_dtype), or trace the prompt again"
+            "(dictionaries_dtype), or trace the prompt again",
+            stacklevel=2,
         )
     if made.token_features != ("" if dictionaries is None else dictionaries.token_features):
         had, remedy = ("with", "ask for them") if made.token_features else ("without", "leave them out")

@@ -1,7 +1,8 @@
 """Which feature, and which label, each row of a user's table means."""
 
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,11 @@ _RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
-def read_labels(path: Path, store: FeatureStore) -> dict[str, str]:
+def read_labels(path: Path, store: FeatureStore, taken: Container[str] = ()) -> dict[str, str]:
     """The labels in a file, or in a folder of Neuronpedia's batches, by the names of the store's features.
 
     An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept.
+    Neuronpedia labels nearly every feature, so its rows leave alone those whose labels are `taken`.
     """
     labels: dict[str, dict[str, None]] = {}
     sources = Sources(store)
@@ -46,14 +48,21 @@ def read_labels(path: Path, store: FeatureStore) -> dict[str, str]:
     sources.report(path, len(labels))
     if not labels:
         raise ValueError(f"{path} has no labels: {_SHAPE}")
-    return {feature: "; ".join(texts) for feature, texts in labels.items()}
+    if kept := {name for name in sources.named if name in taken}:
+        warnings.warn(
+            f"{len(kept):,} features, such as {min(kept)}, keep the label that they had", stacklevel=3
+        )
+    return {feature: "; ".join(texts) for feature, texts in labels.items() if feature not in kept}
 
 
 def _name(row: Row, letters: Sequence[str], sources: Sources) -> str | None:
     """`letters` are those of the features' names, if the dictionaries are of sublayers."""
     if SOURCE.fullmatch(source := str(row.get("layer")).strip()):
         start = sources.start(str(row.get("model_?id") or "").strip(), source)
-        return start and f"{start}{_number(row.get(_FEATURE if row.filled(_FEATURE) else 'index'))}"
+        if start is None:
+            return None
+        sources.named.add(name := f"{start}{_number(row.get(_FEATURE if row.filled(_FEATURE) else 'index'))}")
+        return name
     return _of_sublayer(row, letters) if letters else _feature(row)
 
 

@@ -31,6 +31,7 @@ class Sources:
         self._store = store
         self._starts: dict[str, str | None] = {}
         self._passed_over = Counter[str]()
+        self.named: set[str] = set()  # the features that its rows are of
 
     def start(self, model: str | None, source: str) -> str | None:
         """How the names of the source's features start, such as `L6:f`, if it is among the dictionaries."""
@@ -41,7 +42,8 @@ class Sources:
             )
         full = f"{model}/{source}" if model else source
         if full not in self._starts:
-            self._starts[full] = self._by_their_ids(full) if self._store.neuronpedia else self._listed(full)
+            has_no_ids = not self._store.neuronpedia and self._store.unlisted_for is not None
+            self._starts[full] = self._listed(full) if has_no_ids else self._by_their_ids(full)
         self._passed_over[full] += self._starts[full] is None
         return self._starts[full]
 
@@ -67,16 +69,22 @@ class Sources:
         return next((start for start in ids if full in (ids[start], ids[start].partition("/")[2])), None)
 
     def _listed(self, full: str) -> str | None:
-        from dictionaries.published.directory import by_neuronpedia_id  # which imports torch
+        from dictionaries.published import directory, sites  # which import torch
 
         if "/" not in full:
             raise ValueError(f"the source {full!r} does not tell the model: keep Neuronpedia's field modelId")
-        if (entry := by_neuronpedia_id().get(full)) is None or (place := entry.place) is None:
+        release, entry = directory.by_neuronpedia_id().get(full, ("", None))
+        if entry is None or (place := entry.place) is None:
             return None
         layer, letter = (place, "f") if isinstance(place, int) else (place.block, LETTERS[place.kind])
         store = self._store if letter == "f" else self._store.parts.get(letter)
         if store is None or layer not in store.widths:
             return None
+        # Nothing can be told from a model that is unnamed, or is named by its folder.
+        if (model := self._store.unlisted_for) and not Path(model).is_dir():
+            is_same = sites.is_same_model(model, directory.model_of(release)[0])
+            if not is_same or entry.width not in (None, store.widths[layer]):
+                return None
         if (start := f"L{layer}:{letter}") in self._starts.values():
             other = next(name for name in self._starts if self._starts[name] == start)
             raise ValueError(f"{other} and {full} could both be meant for layer {layer}: import one of them")

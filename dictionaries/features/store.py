@@ -78,6 +78,7 @@ class FeatureStore:
     check_owner: Callable[[], None] = _unowned  # refuses a folder that now has other dictionaries
     parts: Mapping[str, "FeatureStore"] = field(default_factory=dict)  # of sublayers' features, by letter
     neuronpedia: Mapping[str, str] = field(default_factory=dict)  # its ids, by starts of names such as `L5:f`
+    unlisted_for: str | None = None  # the model of published dictionaries that are of no sae_lens release
 
     @property
     def described(self) -> bool:

@@ -88,8 +88,10 @@ def entries(release: str) -> list[Entry]:
 
 
 @cache
-def by_neuronpedia_id() -> dict[str, Entry]:
-    return {entry.neuronpedia: entry for name in releases() for entry in entries(name) if entry.neuronpedia}
+def by_neuronpedia_id() -> dict[str, tuple[str, Entry]]:
+    """Each with its release."""
+    listed = ((name, entry) for name in releases() for entry in entries(name))
+    return {entry.neuronpedia: (name, entry) for name, entry in listed if entry.neuronpedia}
 
 
 def _hook(listed: PretrainedSAELookup, sae_id: str, path: str) -> str | None:
@@ -106,11 +108,11 @@ def _hook(listed: PretrainedSAELookup, sae_id: str, path: str) -> str | None:
 
 
 def _width(names: str) -> int | None:
-    """Names round it: `65k` is 65,536, and `1m` is 2**20."""
+    """Names round it: `65k` is 65,536, and `width_1m` is 2**20. Other millions count tokens or weights."""
     if match := re.search(r"width-2pow(\d+)", names):
         return 2 ** int(match[1])
-    if (match := re.search(r"(?:width_|-w|[-_])(\d+)([km])(?![a-z])", names)) is None:
+    if (match := re.search(r"width_(\d+)m|(?:-w|[-_])(\d+)k(?![a-z])", names)) is None:
         return None
-    about = int(match[1]) * {"k": 2**10, "m": 2**20}[match[2]]
+    about = int(match[1]) * 2**20 if match[1] else int(match[2]) * 2**10
     power = 2 ** round(math.log2(about))
     return power if abs(about - power) < 0.05 * power else about

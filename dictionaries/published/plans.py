@@ -43,6 +43,8 @@ class Plan:
     d_in: int | None = None  # of a dictionary, once a config has told it
     cached: frozenset[str] = frozenset()  # the ids of those that need no download
     warnings: Sequence[str] = field(default=())
+    is_converted: bool = False  # a copy of each is written to qktrace's cache, and mapped from there
+    listed_bytes: tuple[int, int] | None = None  # of a set's files on the hub: all, and those still to fetch
 
     @property
     def layers(self) -> list[int]:
@@ -56,10 +58,20 @@ class Plan:
 
     @property
     def download_bytes(self) -> int | None:
-        return self._bytes([entry for entry in self.entries if entry.id not in self.cached], _FILE_BYTES)
+        if self.listed_bytes is not None:
+            return self.listed_bytes[1]
+        return self._bytes(self._missing, _FILE_BYTES)
+
+    @property
+    def disk_bytes(self) -> int:
+        """Of what is still to be fetched, with any converted copies."""
+        copies = self._bytes(self._missing, self.dtype.itemsize) if self.is_converted else 0
+        return (self.download_bytes or 0) + (copies or 0)
 
     @property
     def memory_bytes(self) -> int | None:
+        if self.listed_bytes is not None:
+            return self.listed_bytes[0]
         return self._bytes(self.entries, self.dtype.itemsize)
 
     def __str__(self) -> str:
@@ -69,10 +81,18 @@ class Plan:
         if self.download_bytes is None or self.memory_bytes is None:
             return f"{about} Their size is not stated in {self.repository}'s listing."
         precision = str(self.dtype).removeprefix("torch.")
+        held = f" in {precision}" if self.entries else ""
+        copies = ""
+        if self.disk_bytes > self.download_bytes:
+            copies = f" With their converted copies, they need {_gigabytes(self.disk_bytes)} of disk."
         return (
             f"{about} About {_gigabytes(self.download_bytes)} is still to be fetched from {self.repository}, "
-            f"and they take up to {_gigabytes(self.memory_bytes)} in {precision}."
+            f"and they take up to {_gigabytes(self.memory_bytes)}{held}.{copies}"
         )
+
+    @property
+    def _missing(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.id not in self.cached]
 
     def _bytes(self, entries: Sequence[Entry], each: int) -> int | None:
         if self.d_in is None or not self.entries or not all(entry.width for entry in entries):
@@ -150,19 +170,23 @@ def _widest_pattern(entries: Sequence[Entry]) -> str:
 
 
 def check_room(plans: Sequence[Plan], host: Host | None) -> None:
-    """Refuses what the disk or the memory cannot hold. On a CPU only the encoders have to stay in memory."""
+    """Refuses what the disk or the memory cannot hold. On a CPU, mapped decoders need not stay in memory."""
     remedy = "choose fewer layers or narrower dictionaries, as RELEASE:PATTERN"
     sources = " and ".join(plan.source for plan in plans)
     cache = Path(constants.HF_HUB_CACHE)
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
-    if (download := sum(plan.download_bytes or 0 for plan in plans)) > free:
+    if (download := sum(plan.disk_bytes for plan in plans)) > free:
         raise ValueError(
             f"{sources} would take about {_gigabytes(download)} in {cache}, which has {_gigabytes(free)} "
             f"free: {remedy}"
         )
     if host is None:
         return
-    needed = sum(plan.memory_bytes or 0 for plan in plans) / (2 if host.on_cpu else 1)
+    needed = 0.0
+    for plan in plans:
+        is_mapped = plan.is_converted or plan.dtype.itemsize > 2
+        if plan.entries:  # a set of circuit-tracer's is read from its files as it is used
+            needed += (plan.memory_bytes or 0) / (2 if host.on_cpu and is_mapped else 1)
     if needed and needed > host.free_bytes:
         halving = "use --dtype bfloat16, or " if plans[0].dtype.itemsize > 2 else ""
         raise ValueError(

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from dictionaries.disk import replacing
 from dictionaries.folder import UNREADABLE
-from dictionaries.kept import cache_path
+from dictionaries.kept import cache_path, keep, read_kept
 from dictionaries.published import directory, gemma_scope
 from dictionaries.published.directory import Entry
 from dictionaries.published.loading import Named, check_decoder, quietly
@@ -58,15 +58,28 @@ def sized(plan: Plan, d_model: int | None) -> Plan:
     Those are in the first dictionary's config, which is a small file. Gemma Scope 2's has none of them.
     """
     cached = frozenset(entry.id for entry in plan.entries if _fetched(plan, entry))
-    plan = replace(plan, cached=cached, d_in=d_model)
+    loader = directory.releases()[_release(plan)].conversion_func
+    is_converted = loader not in (None, "gemma_3") or plan.dtype.itemsize == 2
+    plan = replace(plan, cached=cached, d_in=d_model, is_converted=is_converted)
     first = plan.entries[0]
     is_known = d_model is not None and all(entry.width for entry in plan.entries)
-    if is_known or first.file.endswith(gemma_scope.SECOND):
+    if is_known:
         return plan
+    if first.file.endswith(gemma_scope.SECOND):
+        return replace(plan, d_in=_input_size(plan, first))
     with _explained(plan, first):
         config = load_sae_config_from_huggingface(_release(plan), first.id)
     entries = [replace(entry, width=entry.width or config["d_sae"]) for entry in plan.entries]
     return replace(plan, entries=entries, d_in=config["d_in"])
+
+
+def _input_size(plan: Plan, entry: Entry) -> int | None:
+    """From the size of its file, which is nearly all two matrices. It is unknown with no network."""
+    try:
+        n_bytes = hf_hub_download(plan.repository, entry.file, dry_run=True).file_size
+    except Exception:  # the hub's errors have no one base
+        return None
+    return n_bytes // (8 * entry.width) - 1 if n_bytes and entry.width else None
 
 
 def read_release(plan: Plan) -> Iterator[Named]:
@@ -74,7 +87,7 @@ def read_release(plan: Plan) -> Iterator[Named]:
         name = f"{_release(plan)}:{entry.id}"
         original = partial(_original, plan, entry)
         if (sae := _read_copy(_copy_path(plan, entry))) is None:
-            check_decoder(sae := original(), name)
+            _check_once(sae := original(), name, _copy_path(plan, entry))
             sae = _mapped(keep_matrices_in(sae, plan.dtype), plan, entry)
         metadata = sae.cfg.metadata
         if not plan.warnings and metadata.model_name and not is_same_model(metadata.model_name, plan.model):
@@ -87,6 +100,16 @@ def read_release(plan: Plan) -> Iterator[Named]:
         metadata.neuronpedia_id = entry.neuronpedia
         metadata.l0 = metadata.l0 or entry.l0
         yield Named(name, sae, original, _copy_path(plan, entry))
+
+
+def _check_once(sae: SAE, name: str, copy: Path | None) -> None:
+    """The check reads every weight, which a mapped SAE would otherwise never need."""
+    sae.requires_grad_(False).turn_off_forward_pass_hook_z_reshaping()
+    mark = None if copy is None else copy.with_suffix(".checked")
+    if mark is None or read_kept(mark) is None:
+        check_decoder(sae, name)
+        if mark is not None:
+            keep(mark, torch.ones(1))
 
 
 def _original(plan: Plan, entry: Entry) -> SAE:
@@ -103,14 +126,14 @@ def _copy_path(plan: Plan, entry: Entry) -> Path | None:
     if (file := _fetched(plan, entry)) is None:
         return None
     source = str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns
-    return cache_path("published", _release(plan), entry.id, source, plan.dtype, version("sae-lens"))
+    return cache_path(
+        "published", _release(plan), entry.id, source, plan.dtype, version("sae-lens"), version("qktrace")
+    )
 
 
 def _mapped(sae: SAE, plan: Plan, entry: Entry) -> SAE:
     """The same SAE from a file. One that needs no conversion is mapped from its download already."""
-    loader = directory.releases()[_release(plan)].conversion_func
-    is_mapped = loader in (None, "gemma_3") and sae.W_dec.dtype == torch.float32
-    if is_mapped or (path := _copy_path(plan, entry)) is None:
+    if not plan.is_converted or (path := _copy_path(plan, entry)) is None:
         return sae
     with suppress(OSError), replacing(path) as partial_file:  # with no room on the disk, it stays in memory
         weights = {name: weight.contiguous() for name, weight in sae.state_dict().items()}

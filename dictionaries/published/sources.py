@@ -35,10 +35,10 @@ def names_in(source: str) -> list[str]:
 def can_exist(name: str) -> bool:
     """Whether it is a folder or a release, or could be on the hub, which a mistyped folder cannot."""
     is_remote = _ON_THE_HUB.fullmatch(name) and not Path(name.partition("/")[0]).is_dir()
-    return bool(_folder(name) or _is_release(name) or is_remote)
+    return bool(_folder(name) or is_release(name) or is_remote)
 
 
-def _is_release(name: str) -> bool:
+def is_release(name: str) -> bool:
     return name.partition(":")[0] in directory.releases()
 
 
@@ -48,17 +48,17 @@ def plan(name: str, dtype: torch.dtype) -> Plan | None:
         return None
     if not can_exist(name):
         raise _missing(name, "")
-    return replace(plan_release(name) if _is_release(name) else _plan_repository(name), dtype=dtype)
+    return replace(plan_release(name) if is_release(name) else _plan_repository(name), dtype=dtype)
 
 
 def sized(planned: Plan, d_model: int | None) -> Plan:
-    return releases.sized(planned, d_model) if _is_release(planned.source) else planned
+    return releases.sized(planned, d_model) if is_release(planned.source) else planned
 
 
 def read(name: str, planned: Plan | None, dtype: torch.dtype) -> Iterator[Found]:
     if planned is None:
         return _read_folder(*_folder(name) or (Path(name), ""), dtype)
-    if _is_release(name):
+    if is_release(name):
         return releases.read_release(planned)
     subfolders = [entry.id for entry in planned.entries]
     files = [f"{subfolder}/{file}".removeprefix("./") for subfolder in subfolders for file in _OF_ONE]
@@ -95,6 +95,20 @@ def _downloaded(name: str, files: Sequence[str]) -> Path:
         ) from error
 
 
+def _listed_bytes(name: str) -> tuple[int, int] | None:
+    """Of a set of circuit-tracer's, if the hub lists its weights beside its config."""
+    ((repository, inside, revision, _),) = _ON_THE_HUB.findall(name)
+    wanted = [
+        f"{inside}/{file}".lstrip("/") for file in circuit_tracer.FILES if file != circuit_tracer.CONFIG
+    ]
+    try:
+        files = snapshot_download(repository, revision=revision or None, allow_patterns=wanted, dry_run=True)
+    except Exception:  # as with no network, when the cache may still have them
+        return None
+    sizes = [(file.file_size or 0, file.will_download) for file in files]
+    return (sum(size for size, _ in sizes), sum(size for size, is_new in sizes if is_new)) if sizes else None
+
+
 def _plan_repository(name: str) -> Plan:
     ((repository, _, _, patterns),) = _ON_THE_HUB.findall(name)
     folder = _downloaded(name, [circuit_tracer.CONFIG, sparsify.RUN, f"*{SAE_CFG_FILENAME}"])
@@ -102,12 +116,8 @@ def _plan_repository(name: str) -> Plan:
         file.parent.relative_to(folder).as_posix(): file for file in sorted(folder.rglob(SAE_CFG_FILENAME))
     }
     if not configs and (folder / circuit_tracer.CONFIG).is_file() and not patterns:
-        return Plan(
-            name,
-            repository,
-            hub_name(circuit_tracer.read_config(folder / circuit_tracer.CONFIG).model_name),
-            [],
-        )
+        model = hub_name(circuit_tracer.read_config(folder / circuit_tracer.CONFIG).model_name)
+        return Plan(name, repository, model, [], listed_bytes=_listed_bytes(name))
     if not (chosen := [subfolder for subfolder in configs if matches(subfolder, patterns)]):
         raise _missing(name, ", and the hub has no dictionaries under that name")
     chosen = chosen if patterns else sparsify.by_default(name, chosen)

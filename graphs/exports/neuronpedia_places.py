@@ -32,6 +32,7 @@ class Places:
     source_set: str | None  # of the residual stream's features, or the MLPs'
     attention_source_set: str | None
     shift: int  # from the row where a node belongs to the layer that the page is told
+    unlisted: frozenset[int] = frozenset()  # the depths whose dictionaries are not of those sets
 
     def layer(self, node: NodeName) -> int:
         """The embeddings are in row 0, and what block `b` writes or puts out is in row `b + 1`."""
@@ -39,7 +40,7 @@ class Places:
 
     def keeps_number(self, node: NodeName) -> bool:
         """Whether its own number would bring up its own dashboard, or else none."""
-        if node.kind not in LEARNED:
+        if node.kind not in LEARNED or node.depth in self.unlisted:
             return False
         if self.attention_source_set if node.kind == Kind.ATTN_FEATURE else self.source_set:
             return True
@@ -74,8 +75,12 @@ def places(made: Provenance, model_id: str | None, source_set: str | None) -> Pl
             stacklevel=2,
         )
         return Places(model_id, source_set, None, shift)
+    if not shifts:  # only its name says whether a set is numbered by the block before a layer
+        return Places(model_id, source_set, None, -1 if "post" in (source_set or "") else shift)
+    listed = {unplaced(f"{start}0").depth for start in made.neuronpedia}
+    unlisted = frozenset(range(2 * made.n_layers + 1)) - listed
     source_set = source_set or min(sets[False], default=None)
-    return Places(model_id, source_set, min(sets[True], default=None), min(shifts, default=shift))
+    return Places(model_id, source_set, min(sets[True], default=None), shifts.pop(), unlisted)
 
 
 def _model_id(model: str) -> str:

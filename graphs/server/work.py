@@ -53,7 +53,7 @@ class Work(BaseModel):
                 f"{len(absent)} grouped nodes, such as {min(absent)}, are not in this graph", stacklevel=2
             )
         pinned = dict.fromkeys(self.pinned, True)
-        own: Entries = {
+        entries: Entries = {
             "pinned": pinned,
             "labels": self.labels,
             "notes": self.notes,
@@ -61,11 +61,11 @@ class Work(BaseModel):
         }
         if overwrite:
             bare = Graph(replace(data_of(graph), annotations=Annotations(), supernodes={}))
-            return Changes.model_validate(own).onto(bare)
+            return Changes.model_validate(entries).onto(bare)
         before = {
-            table: {name: [None] for name in own[table]} | self.before.get(table, {}) for table in TABLES
+            table: {name: [None] for name in entries[table]} | self.before.get(table, {}) for table in TABLES
         }
-        changes = {table: {name: own[table].get(name) for name in before[table]} for table in TABLES}
+        changes = {table: {name: entries[table].get(name) for name in before[table]} for table in TABLES}
         return Changes.model_validate({**changes, "before": before}).onto(graph)
 
 

@@ -81,14 +81,7 @@ export function withWholeTokens(matrix, tokens) {
     });
     return [[...wholes.values()], places];
   });
-  const heldBy = keys.map((_, j) => new Set(matrix.held_by.filter((_, k) => columns[k] === j)));
-  return {
-    ...matrix,
-    queries,
-    keys,
-    values: addTo(zeros(queries, keys), matrix.values, rows, columns, 1),
-    held_by: heldBy.map((holders) => (holders.size > 1 ? "both" : [...holders][0])),
-  };
+  return { ...matrix, queries, keys, values: addTo(zeros(queries, keys), matrix.values, rows, columns, 1) };
 }
 
 /** The `top` terms by size, among the rows and columns that are `wanted`. */

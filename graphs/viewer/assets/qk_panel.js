@@ -102,6 +102,7 @@ function settings(app, matrix, change) {
     choice("Contrast with", contrasts, versus, (chosen) => change({ versus: chosen })),
     graph.twinTokens.length > 0 && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
     basis === "features" &&
+      versus !== "rest" &&
       graph.info.provenance.token_features === "trained" &&
       checkbox("classes apart", state.isSplit, (isSplit) => app.update({ isSplit })),
   );

@@ -37,7 +37,8 @@ export class TermStore {
     const rival = versus === undefined ? byDefault : versus;
     if (rival === null) return terms;
     if (rival !== "rest") return contrast(terms, await this.one({ ...asked, key: rival }, isSplit));
-    return this.merged(await this.read({ ...asked, key: terms.key, versus: rival }), isSplit);
+    // Its classes stay apart, because one that several keys share belongs to no one token.
+    return this.read({ ...asked, key: terms.key, versus: rival });
   }
 
   async strongestKey(asked) {
