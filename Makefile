@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Many tests start a new Python, which must be free to keep its compiled files.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all lint
 
 install: $(INSTALLED)
 
@@ -22,4 +24,7 @@ lint: $(INSTALLED)
 	else echo "Node.js is not installed, so the viewer's JavaScript is not linted"; fi
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST)
+
+test-all: lint
+	$(PYTEST) --all-cases

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ import attribution
 from dictionaries import kept
 from dictionaries.corpus.cache import write_shard
 
-pytest_plugins = ["browsing", "coded", "commands", "hub"]
+pytest_plugins = ["browsing", "coded", "commands", "hub", "sampling"]
 
 
 @dataclass
@@ -173,3 +174,8 @@ def cached(monkeypatch):
 
     monkeypatch.setattr("dictionaries.corpus.shards.write_shard", recording)
     return seen
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects stay for good, and the collector need not go through them again."""
+    gc.freeze()

@@ -1,4 +1,4 @@
-"""Forks a child that saves or trains, kills it at a random moment, and looks at what is left; 50 times.
+"""Forks a child that saves or trains, kills it at a random moment, and looks at what is left, many times.
 
 It is a process of its own, with one thread, so that forking is safe and the imports are paid for once.
 """
@@ -18,8 +18,6 @@ import attribution
 import graphs
 from dictionaries import Dictionaries
 from dictionaries.training import fitting
-
-KILLS = 50
 
 
 def killed(work, seconds):
@@ -75,6 +73,6 @@ def training(tracer, folder):
 
 if __name__ == "__main__":
     random.seed(0)
-    what, dictionaries, folder = sys.argv[1:]
+    what, n_kills, dictionaries, folder = sys.argv[1:]
     trials = {"saves": saves, "training": training}[what](attribution.Tracer.load(dictionaries), Path(folder))
-    print(sum(next(trials) for _ in range(KILLS)), "kills")
+    print(sum(next(trials) for _ in range(int(n_kills))), "kills")

@@ -23,6 +23,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     "options", [{}, {"kind": "crosscoder"}, {"architecture": "batchtopk"}, {"architecture": "jumprelu"}]
 )
+@pytest.mark.sampled(1)
 def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt2, tmp_path, options):
     old, new = tmp_path / "old", tmp_path / "new"
     digits = torch.randint(10, (17_000,), generator=torch.Generator().manual_seed(0))

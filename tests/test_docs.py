@@ -68,6 +68,7 @@ def test_the_readmes_and_the_tutorials_commands_and_python_run_on_a_tiny_model(
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("page", FIRST_PAGES)
+@pytest.mark.sampled(1)
 def test_the_output_that_they_show_is_what_the_real_model_gives(page, tmp_path, monkeypatch):
     """A shown line is the start of a printed one. Its numbers may differ in their last digits."""
 

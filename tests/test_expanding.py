@@ -16,6 +16,7 @@ def names(graph):
 
 @pytest.mark.parametrize("reading", ["decoder", "encoder"])
 @pytest.mark.parametrize("target", [5, AttentionScore("2.1", 8, 4), "L3:error@8"])
+@pytest.mark.sampled(10)
 def test_an_expanded_graph_is_the_part_of_the_full_one_with_its_nodes(each, target, reading):
     run = each.tracer.run(tiny.PROMPT)
     full, graph = (run.trace(target=target, max_nodes=n, reading=reading) for n in (None, 12))

@@ -1,19 +1,18 @@
 """Each family against stock transformers, and models in half precision or spread over devices."""
 
-import gc
-import weakref
-
 import pytest
 import tiny
 import torch
 from comparing import assert_same_graph
 from oracle import stock_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, Gemma3Config, SiglipVisionConfig
 
 import attribution
 from attribution import Tracer
 from attribution.models.loading import load_model
 from attribution.models.sublayers import tiles
+from dictionaries import products
 
 LONG = torch.randint(1, tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -94,26 +93,24 @@ def test_half_precision_weights_are_traced_in_float32(setups, family, dtype, tmp
     assert max(check.worst for check in Tracer.for_graph(graph).verify(graph, ablations=0).sums) < 1e-5
 
 
-def test_only_one_upcast_layer_is_ever_alive(setups, monkeypatch):
-    setup, copies, most = setups("gemma2"), [], []
-    tracer = Tracer.load(setup.dictionaries, dtype="bfloat16")
-    blocks = tracer._model.transformer.blocks
-    read = blocks._read
+def test_no_half_precision_matrix_is_ever_upcast_whole(setups, monkeypatch):
+    tracer = Tracer.load(setups("gemma2").dictionaries, dtype="bfloat16")
+    monkeypatch.setattr(products, "_CPU_PIECE", 4 * 8 * tiny.D_MODEL)
+    smallest = min(weight.numel() for weight in tracer._model.module.parameters() if weight.ndim == 2)
+    cast = []
 
-    def counting(module):
-        most.append(sum(copy() is not None for copy in copies))
-        copies.append(weakref.ref(block := read(module)))
-        return block
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and args[0].dtype == torch.bfloat16:
+                cast.append(tuple(args[0].shape))
+            return function(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(blocks, "_read", counting)
-    gc.disable()
-    try:
-        tracer.steer(tracer.trace(tiny.PROMPT), "L1:error@4", side="key", heads="1.1")
-    finally:
-        gc.enable()
-    assert len(most) > 3 * tiny.N_LAYERS
-    assert max(most) <= 1  # the one that the next replaces
-    assert tracer._model.transformer.unembedding.table.dtype == torch.bfloat16
+    tracer.trace(tiny.PROMPT)  # which scores the heads' roles
+    with Watching():
+        tracer.steer(tracer.trace(tiny.PROMPT), "L1:error@4", side="key", heads="1.1", controls=0)
+    whole = {tuple(sorted(weight.shape)) for weight in tracer._model.module.parameters() if weight.ndim == 2}
+    assert len(cast) > 20 * tiny.N_LAYERS and smallest > 8 * tiny.D_MODEL
+    assert not whole & {tuple(sorted(shape)) for shape in cast}
 
 
 @pytest.mark.parametrize("on_disk", [["model.layers.1"], ["model.embed_tokens", "lm_head", "model.layers.0"]])

@@ -167,6 +167,7 @@ def test_a_byte_changed_anywhere_is_refused_or_changes_nothing(gpt2, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(4)
 def test_any_graph_pruned_at_random_keeps_its_sums_and_comes_back_whole(setups, tmp_path, seed):
     generator = random.Random(seed)
     setup = setups(*generator.choice(["gpt2", "gemma2", "gpt2 crosscoder"]).split())

@@ -58,6 +58,7 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "neox", "qwen3", "gemma3", "phi3", "attention-only"])
+@pytest.mark.sampled(2)
 def test_a_change_to_any_weight_is_refused_by_what_knew_the_model_and_honoured_by_a_new_load(family):
     model = tiny.model(family)
     tracer = tracer_of(model)

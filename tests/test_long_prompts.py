@@ -19,12 +19,14 @@ from attribution.tracing import memory
 PROMPT = " ".join([tiny.PROMPT] * 3)
 
 
+@pytest.mark.sampled(8)
 def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
+    leading = each.tracer.trace(PROMPT, max_nodes=150).heads(30)
+    monkeypatch.setattr(gradients, "MOST_HEAD_EFFECTS", 30)
     expected = each.tracer.trace(PROMPT, max_nodes=150)
     roomy = each.tracer._budget(expected.token_ids)
     monkeypatch.setattr(tiles, "TILE_QUERIES", 4)
     monkeypatch.setattr(block_edges, "_CACHED_CELLS", 7)
-    monkeypatch.setattr(gradients, "MOST_HEAD_EFFECTS", 30)
     monkeypatch.setattr("dictionaries.decomposition._ENCODED_CELLS", 5 * tiny.WIDTH)
     monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)
     monkeypatch.setattr(each.tracer, "_budget", lambda ids: replace(roomy, passes=roomy.total))
@@ -32,9 +34,7 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     graph = run.trace(max_nodes=150)
     assert len(run._state.forward._passes) == 1
     assert_same_graph(graph, expected)
-    assert [astuple(row)[:5] for row in graph.heads()] == [
-        pytest.approx(astuple(row)[:5]) for row in expected.heads(30)
-    ]
+    assert [astuple(row)[:5] for row in graph.heads()] == [pytest.approx(astuple(row)[:5]) for row in leading]
     assert graph.stored_qk() == expected.stored_qk()
     for triple in graph.stored_qk():
         np.testing.assert_allclose(graph.qk(*triple).score_row, expected.qk(*triple).score_row, atol=1e-9)
@@ -46,6 +46,7 @@ def limited(setup, memory_gb):
     return Tracer.load(setup.dictionaries, dtype="float64", memory_gb=memory_gb, token_features=fitted)
 
 
+@pytest.mark.sampled(4)
 def test_a_request_that_cannot_fit_is_refused_before_the_model_runs_with_an_estimate_that_does(
     each, monkeypatch
 ):

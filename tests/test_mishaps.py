@@ -28,10 +28,11 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.parametrize("what", ["saves", "training"])
-def test_fifty_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, what):
-    result = python(Path(__file__).with_name("killing.py"), what, gpt2.dictionaries, tmp_path)
+def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, what, is_thorough):
+    n_kills = "50" if is_thorough else "6"
+    result = python(Path(__file__).with_name("killing.py"), what, n_kills, gpt2.dictionaries, tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.strip() == "50 kills"
+    assert result.stdout.strip() == f"{n_kills} kills"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 import xml.etree.ElementTree as ET
 
 import pytest
+import tiny
 from browsing import downloaded, drawn, exported, needs_chromium, node, numbers, settled
 from playwright.sync_api import expect
 from serving import serving

@@ -252,8 +252,9 @@ class Writer:
         return [change] if answer == "saved" else []
 
 
-def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_path):
-    """200 changes from two tabs and three processes at once, some of which are killed as they work."""
+def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_path, is_thorough):
+    """Changes from two tabs and three processes at once, some of which are killed as they work."""
+    n_changes = 200 if is_thorough else 50
     chance = random.Random(0)
     graph = gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=80)
     graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[0], controls=0)).save(path := tmp_path / "g.h5")
@@ -267,7 +268,7 @@ def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_
         tabs[1].goto(url)
         writers = [Writer(path) for _ in range(3)]
         ending.callback(lambda: [writer.process.kill() for writer in writers])
-        for step in range(200):
+        for step in range(n_changes):
             text = f"change {step}."
             if (who := chance.randrange(5)) >= len(writers):
                 tab = tabs[who - len(writers)]
@@ -288,7 +289,7 @@ def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_
         for tab in tabs:
             expect(tab.locator(".status")).to_contain_text("Saved in the file", timeout=60_000)
     found = graphs.load(path)
-    assert n_killed >= 5 and len(saved) >= 200 - n_killed
+    assert n_killed >= n_changes // 40 and len(saved) >= n_changes - n_killed
     assert [change for change in saved if not has(found, *change)] == []
 
 

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.pretrained
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
 )
-def test_sums_hold_in_float32(model, tmp_path):
+def test_sums_hold_in_float32(model, tmp_path, is_thorough):
+    if model.startswith(("openai", "HuggingFaceTB")) and not is_thorough:
+        pytest.skip("the larger models are for --all-cases")
     attribution.train(model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu")
     errors = check_exactness.measure(tmp_path / "dicts")
     for name, limit in vars(check_exactness.LIMITS).items():

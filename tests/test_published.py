@@ -65,6 +65,7 @@ def oracle_for(setup, saes, centred):
 
 @pytest.mark.parametrize(("family", "centred"), [("gpt2", True), ("gpt2", False), ("llama", True)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.sampled(12)
 def test_any_linear_decoder_in_its_own_convention(setups, tmp_path, architecture, family, centred):
     """Layer 2 has no SAE. Llama has RMSNorm, which TransformerLens never centres."""
     setup, hooks = setups(family), {1: "blocks.1.hook_resid_pre", 3: "blocks.2.hook_resid_post"}

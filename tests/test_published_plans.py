@@ -49,7 +49,11 @@ def test_every_release_gets_a_plan_or_a_refusal_with_a_way_on(no_weights):
         assert plan.model and plan.entries and plan.repository == listed.repo_id, release
         assert len(set(places)) == len(places) and plan.source in str(plan), release
         assert all(2**10 <= entry.width <= 2**20 for entry in plan.entries if entry.width), release
-    assert refused == set()
+    assert refused == {
+        *("gpt2-small-resid-mid-v5-32k", "gpt2-small-resid-mid-v5-128k"),  # between attention and the MLP
+        *("temporal-sae-gemma-2-2b", "temporal-sae-llama-3.1-8b"),  # with no linear decoder
+        "mntss-gemma-2-2b-2.5m-clt-as-per-layer",  # with summed decoders
+    }
 
 
 @pytest.mark.parametrize("loader", ["gemma_2", "gemma_2_transcoder"])

@@ -127,6 +127,7 @@ def test_importance_weighs_each_loading_by_its_targets_effect(gpt2):
     assert list(found.values()) == sorted(found.values(), reverse=True)
 
 
+@pytest.mark.sampled(5)
 def test_the_graph_stores_the_heads_that_carry_its_edges_and_their_rivals(each):
     graph = each.graph
     carried = {}

@@ -51,6 +51,7 @@ def fail_at(monkeypatch, owner, name, call):
         ({"token_features": True}, results, "write_manifest", 1),
     ],
 )
+@pytest.mark.sampled(5)
 def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch:
@@ -175,6 +176,7 @@ with open(f"steps_{os.environ['RANK']}", "w") as file:
         ({"kind": "transcoder", "attention": "mtc", "focus": ()}, "attention_0", {256, 17 * 15}),
     ],
 )
+@pytest.mark.sampled(1)
 def test_two_processes_survive_a_death_and_train_what_one_does(
     gpt2, tmp_path, monkeypatch, options, part, shares
 ):

@@ -12,6 +12,7 @@ import pytest
 from attribution.prompt_files import entries_of, read_prompt
 from dictionaries.corpus.text_files import read_lines
 from dictionaries.features.label_files import read_labels
+from dictionaries.features.store import FeatureStore
 
 RECORDS = [
     {"prompt": 'one, "two"\nthree', "target": " dog", "position": 1},
@@ -129,7 +130,7 @@ def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
 )
 @pytest.mark.parametrize("name", ["labels.csv", "labels.gz"])
 def test_which_feature_a_row_labels(tmp_path, name, text, labels):
-    assert read_labels(written(tmp_path, name, text)) == labels
+    assert read_labels(written(tmp_path, name, text), FeatureStore(tmp_path, {}, required=True)) == labels
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,9 @@ def test_which_feature_a_row_labels(tmp_path, name, text, labels):
         ("index,layer,sae_feature,label\n0,2,7,a", "'index' and 'sae_feature'"),
         ("name,layer,feature,label\nL2:f7,2,8,a", "'name' says L2:f7, and 'feature' says L2:f8"),
         ("name,description,explanation\nL2:f7,a,b", "'description' and 'explanation'"),
-        ('{"layer": "5-gemmascope-res-16k", "index": "1", "description": "a"}', "is one more"),
+        ('{"layer": "5-gemmascope-res-16k", "index": "1", "description": "a"}', "were trained by qktrace"),
     ],
 )
 def test_an_ambiguous_label_or_one_of_another_site_is_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
-        read_labels(written(tmp_path, "labels", text))
+        read_labels(written(tmp_path, "labels", text), FeatureStore(tmp_path, {}, required=True))

@@ -225,6 +225,7 @@ def test_feature_effects_and_faithfulness_are_those_of_stock_saes_and_hooks(gpt2
 
 
 @pytest.mark.parametrize("twins", [True, False])
+@pytest.mark.sampled(4)
 def test_no_feature_alone_is_none_of_the_behaviour(with_tokens, twins):
     task = with_tokens.tracer.task(rows(4, twins=twins), steps=1, leading=2, sizes=[])
     assert task.feature_faithfulness[0].alone == pytest.approx(0, abs=1e-9)

@@ -278,6 +278,7 @@ def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path
     assert len(list(tmp_path.rglob("*.safetensors"))) == 2
 
 
+@pytest.mark.sampled(2)
 def test_a_graph_is_saved_exported_and_reloaded_with_its_token_features(with_tokens, tmp_path):
     graph = with_tokens.tracer.trace(tiny.PROMPT, max_nodes=150)
     graph = graph.with_sweep(with_tokens.tracer.steer(graph, "L1:on@8", side="residual"))

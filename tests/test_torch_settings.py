@@ -70,6 +70,7 @@ def results(setups, tmp_path_factory):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.sampled(3)
 def test_the_users_torch_settings_change_no_result_and_are_kept(results, setting):
     find, expected = results
     with SETTINGS[setting]():

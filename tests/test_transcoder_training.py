@@ -189,4 +189,4 @@ def test_the_page_shows_a_multi_token_features_destinations_and_heads(page, code
     page.keyboard.press("Enter")
     card = page.locator(".panel").inner_text()
     assert "arrives at" in card and f"carried by{graph.feature(name).heads[0].head}" in card.replace("\n", "")
-    assert "attention feature" in page.locator("body").text_content()
+    assert "multi-token feature" in page.locator(".legend").text_content()

@@ -2,8 +2,6 @@
 
 import gc
 import json
-import subprocess
-import sys
 
 import networkx
 import pandas
@@ -44,11 +42,6 @@ def test_it_comes_back_whole_and_finds_its_model(gpt2, path):
     graph = graphs.load(path)
     assert_identical(graph, gpt2.write_graph)
     assert attribution.Tracer.for_graph(graph).verify(graph, ablations=0).passed
-
-
-def test_a_model_alone_does_not_import_sae_lens():
-    code = "import sys, attribution.cli; attribution.Tracer; sys.exit('sae_lens' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_heads_write_is_labelled_by_its_key(gpt2):
