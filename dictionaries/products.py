@@ -31,7 +31,7 @@ def times(x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_in d_out"]) -> 
     if x.requires_grad and torch.is_grad_enabled():
         return _Times.apply(x, weight)
     if not (x.numel() and weight.numel()):
-        return x @ weight.to(x)
+        return x.new_zeros(*x.shape[:-1], weight.shape[1])
     if (weight.dtype, weight.device) == (x.dtype, x.device):
         # If a large weight is stored input by input, oneDNN is faster than MKL only for few rows.
         is_slow = weight.stride(1) == 1 and x.numel() > _FEW_ROWS * len(weight)

@@ -93,7 +93,7 @@ def test_half_precision_weights_are_traced_in_float32(setups, family, dtype, tmp
     assert max(check.worst for check in Tracer.for_graph(graph).verify(graph, ablations=0).sums) < 1e-5
 
 
-def test_no_half_precision_matrix_is_ever_upcast_whole(setups, monkeypatch):
+def test_in_half_precision_no_matrix_is_upcast_whole_but_each_blocks_w_o_once(setups, monkeypatch):
     tracer = Tracer.load(setups("gemma2").dictionaries, dtype="bfloat16")
     monkeypatch.setattr(products, "_CPU_PIECE", 4 * 8 * tiny.D_MODEL)
     smallest = min(weight.numel() for weight in tracer._model.module.parameters() if weight.ndim == 2)
@@ -110,7 +110,8 @@ def test_no_half_precision_matrix_is_ever_upcast_whole(setups, monkeypatch):
         tracer.steer(tracer.trace(tiny.PROMPT), "L1:error@4", side="key", heads="1.1", controls=0)
     whole = {tuple(sorted(weight.shape)) for weight in tracer._model.module.parameters() if weight.ndim == 2}
     assert len(cast) > 20 * tiny.N_LAYERS and smallest > 8 * tiny.D_MODEL
-    assert not whole & {tuple(sorted(shape)) for shape in cast}
+    w_o = tuple(tracer._model.transformer.blocks[0].attention.w_o.flatten(0, 1).shape)
+    assert [shape for shape in cast if tuple(sorted(shape)) in whole] == [w_o] * tiny.N_LAYERS
 
 
 @pytest.mark.parametrize("on_disk", [["model.layers.1"], ["model.embed_tokens", "lm_head", "model.layers.0"]])
