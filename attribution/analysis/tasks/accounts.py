@@ -30,6 +30,7 @@ from graphs.schema.tasks import (
     Route,
 )
 
+_LEFT = 0.25  # a key that keeps less of the attention that the twin gives it counts for that much
 _LOOKS = 6
 _WRITERS = 5
 _PAIRS = 15
@@ -52,9 +53,14 @@ def _looks(means: Means, head: Head, query: str) -> list[MeanLook]:
 def main_looks(means: Means, leaders: Leaders) -> dict[Head, tuple[str, str]]:
     """Each head's query, and the key that it takes most of its effect from. Nothing comes from the sink."""
 
+    def weight(look: MeanLook) -> float:
+        """Where attention moves, both ends have an effect. The prompt's end is the one that terms explain."""
+        is_left = look.attention < _LEFT * look.twin_attention
+        return abs(look.effect) * (_LEFT if is_left else 1.0)
+
     def key_of(head: Head, query: str) -> str:
         looks = [look for look in _looks(means, head, query) if look.key != SINK]
-        return max(looks, key=lambda look: abs(look.effect)).key if looks else query
+        return max(looks, key=weight).key if looks else query
 
     return {head: (query, key_of(head, query)) for head, query in leaders.heads.items()}
 

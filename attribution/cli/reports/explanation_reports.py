@@ -15,6 +15,7 @@ from graphs.qk.reasons import ENOUGH, Reason, Reasons
 from graphs.schema.tokens import quote
 
 _ROUNDING = 1e-4  # of a score
+_FEW_COVERED = 0.03  # of the effect of all attention
 _MOSTLY_PRUNED = 0.8
 _HOW_TO_READ = (
     'How to read   A reason is query x key, in units of the score. "Without it" is the attention without',
@@ -221,6 +222,8 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
     if any(story.roles for story in found.heads):
         say("Roles         one in brackets is what the head does on test text, which it need not do here")
     say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
+    if found.covered < _FEW_COVERED and not any(story.change for story in found.heads):
+        say("              To leave out what any such prompt needs, trace against a twin (--counterfactual)")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
         if scores.pruned > _MOSTLY_PRUNED:

@@ -23,7 +23,10 @@ export function placeBadges({ graph, terms, view }, layout) {
     const x =
       row.gap >= ROOMY &&
       freePlace(box, wantedPlace({ ...head, write }, box.y, layout), badges, layout.width);
-    if (x) badges.push({ ...head, words, box: { ...box, x } });
+    // With no edge or node to stand at, it spans the two positions.
+    const span =
+      !head.link && !write && !head.pair && [head.key, head.query].map((at) => middleOf(layout, at));
+    if (x) badges.push({ ...head, words, span, box: { ...box, x } });
   }
   return badges;
 }
@@ -33,17 +36,18 @@ export function isSameLook(first, second) {
 }
 
 /** On its link, or below its write, or else half way from its key to its query. */
-function wantedPlace({ link, write, query, key }, y, { columns }) {
+function wantedPlace({ link, write, query, key }, y, layout) {
   if (link) {
     const [[, from], [, to]] = [along(link, 0), along(link, 1)];
     return along(link, Math.min(1, Math.max(0, (y - from) / (to - from || 1))))[0];
   }
   if (write) return write.box.x;
-  const middle = (position) => {
-    const column = columns.find(({ last }) => last >= position);
-    return column.x + column.width / 2;
-  };
-  return (middle(query) + middle(key)) / 2;
+  return (middleOf(layout, query) + middleOf(layout, key)) / 2;
+}
+
+function middleOf({ columns }, position) {
+  const column = columns.find(({ last }) => last >= position);
+  return column.x + column.width / 2;
 }
 
 function freePlace({ width, y }, wanted, badges, right) {

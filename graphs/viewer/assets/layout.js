@@ -94,7 +94,13 @@ function placeCell(cell, middle, row, reach) {
   for (const line of cell.lines) {
     let x = middle - line.width / 2;
     for (const { box } of line.items) {
-      Object.assign(box, { x: x + box.width / 2, y: y + line.height / 2, middle, reach, rowsBelow: row.rowsBelow });
+      Object.assign(box, {
+        x: x + box.width / 2,
+        y: y + line.height / 2,
+        middle,
+        reach,
+        rowsBelow: row.rowsBelow,
+      });
       x += box.width + GAP.node;
     }
     y += line.height + GAP.node;

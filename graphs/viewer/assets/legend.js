@@ -31,7 +31,7 @@ export function entriesOf({ graph, view }, badges) {
     ...signEntries(graph.twinTokens.length ? "difference" : "value edge"),
     view.bridges.length > 0 && [drawBridge("M0 0h22", 1), "through hidden nodes"],
     badges.length > 0 && [drawBadge({ x: 11, y: 0, width: 22, height: 12 }, ""), "head"],
-    ...(badges.some((badge) => badge.pair) ? tethers : []),
+    ...(badges.some((badge) => badge.pair || badge.span) ? tethers : []),
     items.some((item) => item.isAutomatic) && [
       text(11, 4, "abc", { "font-style": "italic" }),
       "automatic label",

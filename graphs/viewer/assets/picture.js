@@ -32,7 +32,8 @@ export function drawNodes({ view }, badges) {
   ];
 }
 
-function drawTethers({ box: { x, y }, pair }) {
+function drawTethers({ box: { x, y }, pair, span }) {
+  if (span) return span.map((end, i) => drawTether(`M${end} ${y + 7}V${y}H${x}`, i ? "query" : "key"));
   return (pair ?? []).map(({ box }, i) =>
     drawTether(`M${box.x} ${box.y - box.height / 2}Q${box.x} ${y} ${x} ${y}`, i ? "key" : "query"),
   );
