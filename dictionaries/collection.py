@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -71,7 +72,11 @@ class Dictionaries:
         Where the directory lacks their sizes, a config is fetched, unless the model's `d_model` is given.
         """
         planned = (sources.plan(name, dtype) for name in sources.names_in(source))
-        return [sources.sized(plan, d_model) for plan in planned if plan is not None]
+        plans = [plan for plan in planned if plan is not None]
+        for i, plan in enumerate(plans):
+            with suppress(ValueError):  # with no network, all but the size is still known
+                plans[i] = sources.sized(plan, d_model)
+        return plans
 
     @classmethod
     def _own(

@@ -79,7 +79,7 @@ class Plan:
         where = f", in {'blocks' if self.is_of_sublayers else 'layers'} {_spans(self.layers)}"
         about = f"{self.source} has {what} for {self.model or 'an unnamed model'}{where * bool(self.layers)}."
         if self.download_bytes is None or self.memory_bytes is None:
-            return f"{about} Their size is not stated in {self.repository}'s listing."
+            return f"{about} Their size is not known, because {self.repository} did not give it."
         precision = str(self.dtype).removeprefix("torch.")
         held = f" in {precision}" if self.entries else ""
         copies = ""
@@ -145,7 +145,7 @@ def usable(source: str, entries: Sequence[Entry]) -> list[Entry]:
         )
     if clash := _clash(later):
         place = clash[0].place
-        where = f"layer {place}" if isinstance(place, int) else place
+        where = f"layer {place}, which block {place - 1} puts out" if isinstance(place, int) else place
         raise ValueError(
             f"{clash[0].id} and {clash[1].id} of {source} are both for {where}: choose one for each, as "
             f"with '{source}:{_widest_pattern(later)}'"

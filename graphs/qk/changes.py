@@ -86,7 +86,7 @@ def change_in_short(change: Change, tokens: list[str]) -> str:
     lead = "score" if change.rival is None else f"lead over {change.rival} {quote(tokens[change.rival])}"
     if change.terms[0].query and change.terms[0].key:
         first = change.terms[0]
-        where = f"in the term {first.query and first.query.label} x {first.key and first.key.label}"
+        where = f"from the pair ({first.query and first.query.label}) x ({first.key and first.key.label})"
     else:
         leaders = {
             side: getattr(t, side).label for t in reversed(change.terms) for side in SIDES if getattr(t, side)
@@ -94,4 +94,4 @@ def change_in_short(change: Change, tokens: list[str]) -> str:
         where = "from " + ", and from ".join(
             f"{leaders[side]} on the {side} side" for side in SIDES if side in leaders
         )
-    return f"{said} The key's {lead} differs by {change.gap:+.2f}, and most {where}."
+    return f"{said} The key's {lead} differs by {change.gap:+.2f}. The largest part comes {where}."

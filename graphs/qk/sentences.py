@@ -117,15 +117,16 @@ def in_numbers(found: Reasons | None, tokens: Sequence[str], of_writes: bool) ->
             return "No head or MLP draws it there.", f"{lead}, which comes from the biases."
         left = " and ".join(f"{gap * (1 - share):+.2f} in the {side}" for side, share in held.items())
         return f"It is drawn most by {_first_writers(found)}.", f"{lead}. The leading writers leave {left}."
-    errors = f", with {error:+.2f} in errors" if abs(error := found.sums["error"]) >= _NOTABLE * gap else ""
+    is_notable = abs(found.sums["error"]) >= _NOTABLE * gap
+    errors = f" Terms with an error add up to {found.sums['error']:+.2f}." if is_notable else ""
     if not found.readable:
-        return "No large part of its reason can be read.", f"{lead}. All of it is unexplained{errors}."
-    why = _because(found.leading[0])
+        return "No large part of its reason can be read.", f"{lead}, which is left unexplained.{errors}"
+    why = _because(found.leading[0]) + (", as its rival is" if found.leading[0].on_rival else "")
     why = f"In part, {why}." if found.readable < ENOUGH else f"{why[0].upper()}{why[1:]}."
     read = gap * found.readable
     return (
         why,
-        f"{lead}. What can be read gives {read:+.2f}, and leaves {gap - read:+.2f} unexplained{errors}.",
+        f"{lead}. Its leading reasons give {read:+.2f}, and all other terms {gap - read:+.2f}.{errors}",
     )
 
 

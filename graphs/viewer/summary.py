@@ -6,15 +6,16 @@ came from.
 """
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
+from graphs.qk.edges import SIDES
 from graphs.qk.explanation import Explanation, HeadStory
+from graphs.qk.reasons import Reason
 from graphs.qk.sentences import in_numbers
 from graphs.schema.kinds import CLASSES, ERRORS, LEARNED, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
@@ -22,6 +23,7 @@ from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.records import Component
 from graphs.schema.tables import GraphData
+from graphs.schema.terms import Term
 
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
@@ -40,7 +42,7 @@ class Thread:
     query: int
     key: int
     edge: tuple[int, int] | None
-    pair: tuple[int, int] | None  # the query's and the key's component
+    pair: tuple[int | None, int | None] | None  # the components that draw it, where they are nodes
     origin: tuple[int, int] | None  # the edge by which most of the key's came from another position
     why: str
     unexplained: str  # how much of its lead `why` leaves, if it clearly leads
@@ -65,7 +67,7 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     ]
     weights = np.abs(data.output_weights[:_OUTPUTS])
     outputs = np.flatnonzero(weights >= _LEAST_OUTPUT * weights[0]).tolist()
-    chosen = dict.fromkeys([*outputs, *(row for pair in pairs for row in pair or ())])
+    chosen = dict.fromkeys([*outputs, *(row for pair in pairs for row in pair or () if row is not None)])
     n_story = len(chosen)
     positions = set(nodes.position[list(chosen)].tolist())
     tokens = (nodes.kind == Kind.TOKEN) & np.isin(nodes.position, list(positions))
@@ -91,7 +93,7 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
     edge = next(((rows[move.source.name], rows[move.target.name]) for move in story.moves), None)
 
     def row(component: Component | None) -> int | None:
-        """Its node, or for a whole head or MLP, the strongest of its parts."""
+        """Its node, or for a whole head, MLP or token direction, the strongest of its parts."""
         if component is None:
             return None
         if component.name in rows:
@@ -99,18 +101,22 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
         parts = lookup.parts(NodeName.parse(component.name))
         return max(parts, key=lambda part: abs(data.nodes.frozen_effect[part]), default=None)
 
-    pairs: Iterable[tuple[Component | None, Component | None]] = ()
-    if story.reasons and data.provenance.basis == "writes":
-        writers = story.reasons.writers
-        pairs = product([term.query for term in writers], [term.key for term in writers])
-    elif story.reasons:
-        pairs = ((term.query, term.key) for term in story.reasons.terms)
+    query, key = map(row, _named_pair(story, data.provenance.basis == "writes"))
+    key = key if key is not None and data.nodes.position[key] == story.key else None
+    pair = None if query is None and key is None else (query, key)
     sentences = in_numbers(story.reasons, data.tokens, data.provenance.basis == "writes")
-    thread = Thread(story.head, story.query, story.key, edge, None, None, *sentences)
-    for query, key in ((row(query), row(key)) for query, key in pairs):
-        if query is not None and key is not None and data.nodes.position[key] == story.key:
-            return replace(thread, pair=(query, key), origin=_origin(data, key))
-    return thread
+    origin = None if key is None else _origin(data, key)
+    return Thread(story.head, story.query, story.key, edge, pair, origin, *sentences)
+
+
+def _named_pair(story: HeadStory, of_writes: bool) -> list[Component | None]:
+    """The query's and the key's components that the sentence on the head names."""
+    terms: Sequence[Term | Reason] = ()
+    if story.change is not None:
+        terms = story.change.terms if story.change.is_in_attention else ()
+    elif story.reasons is not None:
+        terms = story.reasons.writers if of_writes else story.reasons.leading
+    return [next(filter(None, (getattr(term, side) for term in terms)), None) for side in SIDES]
 
 
 def _origin(data: GraphData, node: int) -> tuple[int, int] | None:

@@ -80,13 +80,21 @@ export class Board {
       return { links, boxes: boxes.filter(Boolean) };
     }
     const badge = state.tab === "qk" && this.badges.find((look) => isSameLook(look, state.terms));
-    return { links: badge?.link ? [badge.link] : [], boxes: badge ? [badge, ...(badge.pair ?? [])] : [] };
+    return {
+      links: badge?.link ? [badge.link] : [],
+      boxes: badge ? [badge, ...(badge.pair ?? []).filter(Boolean)] : [],
+    };
   }
 
   highlight() {
     const { view, state } = this.app;
     const { links, boxes } = this.selected();
-    const halo = { fill: "none", stroke: state.tab === "node" ? "#fff" : "#f0e442", "stroke-width": 7 };
+    const halo = {
+      fill: "none",
+      stroke: "#f0e442",
+      "stroke-width": 7,
+      opacity: state.tab === "node" ? 0.45 : 1,
+    };
     this.sheets.selection.replaceChildren(
       ...links.map((link) => svg("path", { d: pathOf(link), ...halo })),
       ...drawLinks(links, this.largest, 1),
@@ -136,6 +144,7 @@ export class Board {
   /** Selects the nearest node in a direction. */
   step(dx, dy) {
     const { view, state } = this.app;
+    this.area.focus();
     const items = [...view.items.values()];
     const from = view.items.get(state.node)?.box;
     const cost = ({ box }) => {

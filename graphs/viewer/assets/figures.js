@@ -38,10 +38,11 @@ export function saveGraph(app) {
   const items = [...app.view.items.values()];
   const shown = items.map((item) => item.words);
   for (const item of items) item.words = item.wholeWords;
+  const strips = app.board.badges.map((badge) => app.graph.levelOf(badge));
   let layout;
   for (const style of NARROWING) {
     const room = { width: WIDTHS.least, height: 0 };
-    layout = layOut(items, { ...app.board.settings(), style: { ...style, lines: Infinity }, room });
+    layout = layOut(items, { ...app.board.settings(), strips, style: { ...style, lines: Infinity }, room });
     if (layout.width <= WIDTHS.most) break;
   }
   const badges = placeBadges(app, layout);

@@ -57,6 +57,12 @@ export class Graph {
     return { head: `${block[0]}.${index[0]}`, query: position[0], key: position[1] };
   }
 
+  /** Whether a token's direction is several components: its classes, or the tokens of a prompt and its twin. */
+  get hasTokenParts() {
+    const kind = this.info.provenance.token_features;
+    return kind === "trained" || (kind !== "" && this.twinTokens.length > 0);
+  }
+
   /** The level of the stream that a head reads. */
   levelOf({ head }) {
     return Number.parseInt(head, 10) * (this.bySublayer ? 2 : 1);

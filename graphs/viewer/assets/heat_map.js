@@ -40,7 +40,7 @@ function groupsOf(app, components, sizes, most) {
   const order = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a]);
   const groups = order.slice(0, most).map((i) => {
     const { name, label } = components[i];
-    const words = brief(app.work.labels.get(name) ?? label);
+    const words = brief(app.work.labels.get(name) ?? label) + (components[i].isRivals ? " (rival)" : "");
     const unit = unplaced(name);
     const needsName = /:([fnta]|onc|afterc)\d+$|error|bias/.test(unit);
     return {
@@ -74,7 +74,8 @@ export function heatMap(app, matrix, size, hovered) {
     size * SHOWN.rows,
   );
   const columnSizes = keys.map((_, j) => sum(values.map((line) => Math.abs(line[j]))));
-  const columns = groupsOf(app, keys, columnSizes, size * SHOWN.columns);
+  const marked = keys.map((key, j) => ({ ...key, isRivals: matrix.held_by[j] === "rivals" }));
+  const columns = groupsOf(app, marked, columnSizes, size * SHOWN.columns);
   const cells = rows.map((row) =>
     columns.map(({ members }) => sum(row.members.map((i) => sum(members.map((j) => values[i][j]))))),
   );
@@ -84,7 +85,7 @@ export function heatMap(app, matrix, size, hovered) {
   const width = Math.max(380, stack(columns, left, CELL.width) + 2);
   const less = versus === null ? "" : `, less ${versus === "rest" ? "the other keys" : place(versus)}`;
   const whose = { prompt: "", twin: ", in the twin", difference: ", less the twin's" }[of];
-  const title = `Head ${head}: query ${place(matrix.query)} down, key ${place(matrix.key)}${less} across${whose}`;
+  const title = `Head ${head}${whose}. Rows: the query at ${place(matrix.query)}. Columns: the key at ${place(matrix.key)}${less}.`;
   const heading = wrapped(title, width - 4, "bold 11px");
   const longest = Math.max(30, ...columns.flatMap(({ lines }) => lines.map((line) => widthOf(line, "11px"))));
   const top = LINE * heading.length + 12 + longest;

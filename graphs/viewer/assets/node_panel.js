@@ -86,7 +86,9 @@ function componentPanel(app, component) {
       {},
       h("code", {}, name),
       ` at ${graph.place(Number(name.split("@")[1]))}. `,
-      parts.length ? "It is a sum." : "It is not among this graph's nodes.",
+      parts.length
+        ? "It is a sum."
+        : "It is one part of that side of the score, and has no edges here because the graph did not keep it as a node.",
     ),
     h(
       "div",
@@ -151,7 +153,7 @@ function facts(graph, row) {
     ),
     nodes.incoming[row] > 0 &&
       hint(
-        `Its inputs add up to ${signed(nodes.value[row])}: edges ${signed(kept)}, `,
+        `In the units of its edges, its inputs add up to ${signed(nodes.value[row])}: edges ${signed(kept)}, `,
         `pruned edges ${signed(nodes.dropped[row])} and a constant ${signed(nodes.constant[row])}.`,
       ),
   ];
@@ -161,7 +163,9 @@ function actions(app, name, row) {
   const kind = app.graph.nodes.kind[row];
   const { role } = traitsOf(kind);
   const { score } = app.graph;
-  const hasInputs = ["readout", "unit", "error"].includes(role);
+  const hasInputs =
+    ["readout", "unit", "error"].includes(role) &&
+    (app.graph.nodes.dropped[row] !== 0 || kind.startsWith("mlp"));
   const canSteer = ["embedding", "unit", "error"].includes(role) && kind !== "mlp_rest";
   return [
     writerButton(app, name),
@@ -186,13 +190,19 @@ function neighbours(app, name, end) {
     total.value += graph.importance(edge);
     if (!members.has(other)) totals.set(other, total);
   }
+  const { listed = LISTED } = app.state;
+  const more = button("show more", () => app.update({ listed: listed + 3 * LISTED }), { class: "link" });
   const open = (other) => () => app.openEdge(...(end === "source" ? [other, name] : [name, other]));
   const rows = bySize([...totals.values()])
-    .slice(0, LISTED)
+    .slice(0, listed)
     .map(({ other, weight }) => [
       chip(app, app.component(other)),
       button(number(weight), open(other), { title: "Open the edge", "data-next": true }),
     ]);
-  const title = `${end === "source" ? "Inputs" : "Outputs"} (${totals.size})`;
-  return section(title, rows.length > 0 && table(["node", ">edge"], rows, { class: "bare" }));
+  const title = `${end === "source" ? "Inputs" : "Outputs"} (${totals.size}), by importance`;
+  return section(
+    title,
+    rows.length > 0 && table(["node", ">edge"], rows, { class: "bare" }),
+    totals.size > listed && more,
+  );
 }

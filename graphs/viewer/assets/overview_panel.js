@@ -34,6 +34,8 @@ export function overviewPanel(app) {
         ["error", scores.error],
         ["pruned", scores.pruned],
       ]),
+      scores.pruned > 0.75 &&
+        hint("That leaves the heads' figures exact. A trace with more nodes follows more paths."),
       made.token_features !== "" &&
         hint(
           `Token features give ${percent(scores.token_features)} of the nodes' input, `,
@@ -64,11 +66,19 @@ function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_f
 
 function storyCard(app, story, { why, unexplained }) {
   const { graph } = app;
-  const { query, key, reasons, what_differs: differs } = story;
+  const { query, key, reasons, what_differs: differs, change } = story;
+  const isTwins = change && change.attention < change.twin_attention / 4;
   return h(
     "div",
     { class: "story" },
-    h("p", {}, headButton(app, story), prose(` looks from ${graph.place(query)} to ${graph.place(key)}.`)),
+    h(
+      "p",
+      {},
+      headButton(app, story),
+      prose(
+        ` looks${isTwins ? ", in the twin and hardly here," : ""} from ${graph.place(query)} to ${graph.place(key)}.`,
+      ),
+    ),
     h("p", { class: "why" }, prose(differs || why)),
     !differs && reasons && hint(prose(`Its attention is ${reasons.attention.toFixed(2)}. ${unexplained}`)),
   );

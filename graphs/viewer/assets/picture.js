@@ -34,9 +34,14 @@ export function drawNodes({ view }, badges) {
 
 function drawTethers({ box: { x, y }, pair, span }) {
   if (span) return span.map((end, i) => drawTether(`M${end} ${y + 7}V${y}H${x}`, i ? "query" : "key"));
-  return (pair ?? []).map(({ box }, i) =>
-    drawTether(`M${box.x} ${box.y - box.height / 2}Q${box.x} ${y} ${x} ${y}`, i ? "key" : "query"),
-  );
+  const tether = (item, i) =>
+    item
+      ? drawTether(
+          `M${item.box.x} ${item.box.y - item.box.height / 2}Q${item.box.x} ${y} ${x} ${y}`,
+          i ? "key" : "query",
+        )
+      : [];
+  return (pair ?? []).flatMap(tether);
 }
 
 export function drawAxes(axis, { columns, rows, floor }, nameOf) {

@@ -67,7 +67,7 @@ function headline(graph, matrix) {
       `Its attention is ${attention[key].toFixed(2)}`,
       of === "twin" && " in the twin",
       of === "difference" && `, and ${inTwin.toFixed(2)} in the twin`,
-      `. The terms add up to ${what}${of === "difference" ? ", less the twin's" : ""}: `,
+      prose(`. The terms add up to ${what}${of === "difference" ? ", less the twin's" : ""}: `),
       h("b", {}, number(total)),
       ".",
     ),
@@ -86,7 +86,7 @@ function settings(app, matrix, change) {
   const contrasts = [
     [null, "nothing"],
     ...(server.live && rivals[0] > 0 ? [["rest", "all other keys"]] : []),
-    ...[...listed].map((key) => [key, graph.place(key)]),
+    ...[...listed].map((key) => [key, key ? graph.place(key) : "0, the sink"]),
   ];
   const bases = [
     ["features", "features"],
@@ -103,8 +103,8 @@ function settings(app, matrix, change) {
     graph.twinTokens.length > 0 && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
     basis === "features" &&
       versus !== "rest" &&
-      graph.info.provenance.token_features === "trained" &&
-      checkbox("classes apart", state.isSplit, (isSplit) => app.update({ isSplit })),
+      graph.hasTokenParts &&
+      checkbox("split tokens", state.isSplit, (isSplit) => app.update({ isSplit })),
   );
 }
 

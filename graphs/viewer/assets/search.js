@@ -39,7 +39,14 @@ export class Search {
     const { graph, work, terms, state } = app;
     const has = (texts) => texts.some((text) => text?.toLowerCase().includes(wanted));
     const names = [...work.supernodes.keys(), ...state.order.map((row) => graph.nodes.name[row])].filter(
-      (name) => has([name, app.component(name).label, work.labels.get(name), work.notes.get(name)]),
+      (name) =>
+        has([
+          name,
+          name.replace(/:(on|after)c?\d+@/, ":$1@").replace(/k\d+@/, "@"),
+          app.component(name).label,
+          work.labels.get(name),
+          work.notes.get(name),
+        ]),
     );
     const isExact = (name) => name.toLowerCase() === wanted;
     const head = wanted.replace(/^head\s*/, "");

@@ -4,6 +4,7 @@ import { chip } from "./cards.js";
 import { bar } from "./charts.js";
 import { checkbox, choice, h, hint, section, table } from "./dom.js";
 import { saveButton } from "./figures.js";
+import { isNamed } from "./kinds.js";
 import { sweepPlot } from "./sweep_plot.js";
 import { brief, chance, quote, signed } from "./words.js";
 
@@ -47,6 +48,7 @@ function titleOf({ edits, heads, freeze_others: frozen }) {
 }
 
 function form(app) {
+  const example = app.graph.nodes.name.findLast(isNamed) ?? "L0:token@1";
   const { draft } = app.state;
   const input = (name, title, attributes = {}) =>
     h("input", {
@@ -65,7 +67,7 @@ function form(app) {
     { class: "sweep", onsubmit },
     h("label", { class: "long" }, "Edits ", input("edits", "Edits", { required: true })),
     hint(
-      "auto, or names such as L5:f732@6, a span L5:f732@3:7, a value to set L5:f732@6=8 or =twin, or a head 5.5.",
+      `auto, or a name such as ${example}, a value to set as in ${example}=8 or =twin, a span such as @3:7, or a head such as 0.1.`,
     ),
     h(
       "div",
@@ -128,10 +130,10 @@ function result(app, sweep) {
   return [
     plot,
     saveButton("Save the sweep as SVG", "sweep.svg", plot),
-    Object.entries(sweep.control_kinds).map(([kind, words]) => hint(`The control "${kind}" is ${words}.`)),
     traced && table([">scale", ">value", ...controls], values, { class: "values" }),
     traced && h("p", {}, h("b", {}, "The next token")),
     table([">scale", `>p(${quote(target.token)})`, ...controls, "likeliest"], outcomes, { class: "runs" }),
+    Object.entries(sweep.control_kinds).map(([kind, words]) => hint(`The control "${kind}" is ${words}.`)),
     changes.length > 0 &&
       section(
         choice(

@@ -45,7 +45,7 @@ function candidatesOf(task, basis, sublayers) {
     .toSorted((a, b) => Math.abs(b.effect) - Math.abs(a.effect))
     .map((node, i) => itemOf(node, columnOf(node), i + 1, sublayers));
   const isLeading = (item) => task.accounts.some(({ head }) => head === item.head);
-  const metric = { name: "metric", label: "the metric", effect: task.change, depth: TOP };
+  const metric = { name: "metric", label: "the gap", effect: task.change, depth: TOP };
   const last = places.findIndex(({ name }) => name === "last");
   const top = itemOf(metric, last < 0 ? places.length - 1 : last, 0, sublayers);
   const leading = items.filter(isLeading);

@@ -207,7 +207,9 @@ export class TaskPage {
       ),
       this.area,
       this.key,
-      hint("A node's number is its effect at that place alone."),
+      hint(
+        `The gap is over the ${this.task.chosen_on} ranking prompts. A node's effect is at that place alone.`,
+      ),
     );
   }
 
@@ -248,7 +250,11 @@ export class TaskPage {
         "Places: the positions that are matched from prompt to prompt",
         table(
           ["place", ">prompts", "meaning"],
-          rows.map(({ label, prompts, meaning }) => [label, prompts, meaning]),
+          rows.map(({ label, prompts, meaning }) => [
+            label,
+            prompts,
+            meaning || "a role that the prompts name",
+          ]),
         ),
       )
     );

@@ -55,9 +55,8 @@ export class TermStore {
   }
 
   merged(matrix, isSplit) {
-    const { tokens, twinTokens, info } = this.graph;
-    const hasClasses = info.provenance.token_features === "trained";
-    return isSplit || !hasClasses
+    const { tokens, twinTokens, hasTokenParts } = this.graph;
+    return isSplit || !hasTokenParts
       ? matrix
       : withWholeTokens(matrix, matrix.of === "twin" ? twinTokens : tokens);
   }

@@ -41,7 +41,7 @@ export function buildView(graph, work, { order, nodeCount, edgeCount, revealed }
   const threads = graph.summary.threads.map((thread) => ({
     ...thread,
     link: find(thread.edge),
-    pair: thread.pair?.every((row) => owner[row]) ? thread.pair.map((row) => owner[row]) : null,
+    pair: thread.pair?.some((row) => owner[row]) ? thread.pair.map((row) => owner[row]) : null,
     origin: find(thread.origin),
   }));
   const ranked = [...all.values()].sort((a, b) => Math.abs(b.importance) - Math.abs(a.importance));
@@ -70,7 +70,7 @@ function collectItems(graph, work, rows) {
     const isGroup = work.supernodes.has(name);
     const kind = isGroup ? "supernode" : nodes.kind[chief];
     const label = isGroup ? name : (work.labels.get(name) ?? nodes.label[chief]);
-    const target = kind === "logit" && info.targets[chief];
+    const target = kind === "logit" && !graph.twinTokens.length && info.targets[chief];
     const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
     const has = (side) => members.some((row) => side.has(row));
     items.set(name, {
