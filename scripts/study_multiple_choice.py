@@ -100,7 +100,7 @@ def exchanging(question: Question, units: dict[str, list[str]], keys_only: bool)
         readers = [other for other in units if layer_of(other) == layer_of(head)]
         for end, value in zip(ends, reversed(activations), strict=True) if any(activations) else ():
             name = f"{unit}@{end + place}"
-            edit = attribution.Edit(name, "set", value)
+            edit = attribution.Edit(name, "set", value, side="residual")
             edits[name] = replace(edit, side="key", heads=readers) if keys_only else edit
     return list(edits.values())
 
