@@ -13,11 +13,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.bases import openings, single_writes
+from attribution.engine.bases import opened_writes, openings, single_writes
 from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.components import Components, Names, births, named, node_ids, node_names
@@ -87,7 +87,8 @@ class WriteBasis(Basis):
         layer, is_mlp = divmod(depth - 1, 2)
         if layer < 0:
             return self._embedding_components()
-        return self._mlp(layer) if is_mlp else self._keys(layer)
+        build = opened_writes.mlp_components if is_mlp else opened_writes.key_components
+        return build(self.forward, self._opened, layer)
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         self.prepare(positions)
@@ -169,7 +170,11 @@ class WriteBasis(Basis):
         at = self.forward.block_pass(node.layer)
         if node.kind != Kind.HEAD_KEY:
             per_unit = writes.neuron_readings(
-                block.mlp, at.mlp, component.position, reading, self._neurons_of(component)
+                block.mlp,
+                at.mlp,
+                component.position,
+                reading,
+                opened_writes.neurons_of(self.forward, self._opened, component),
             )
             return lambda x: (
                 block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
@@ -287,40 +292,6 @@ class WriteBasis(Basis):
         names, activation, directions = (column.index_select(0, rows) for column in table)
         return Components.of(depth, names, directions, activation)
 
-    def _opened_in(self, kind: Kind, layer: int) -> Names:
-        return self._opened[(self._opened[:, 0] == kind) & (self._opened[:, 1] == layer)]
-
-    def _keys(self, layer: int) -> list[Components]:
-        """The opened keys of a layer's heads. Their activation is the attention."""
-        forward = self.forward
-        names = self._opened_in(Kind.HEAD_KEY, layer)
-        if not len(names):
-            return [Components.of(2 * layer + 1, names, forward.residuals[0][:0])]
-        _, _, query, head, key = names.T
-        queries, place = query.unique_consecutive(return_inverse=True)
-        attention = forward.pattern_rows(layer, queries)[head, place, key]
-        at = forward.block_pass(layer).attention
-        directions = writes.head_key_directions(forward.block(layer).attention, at, head, query, key)
-        return [Components.of(2 * layer + 1, names, forward.centre(directions), attention)]
-
-    def _mlp(self, layer: int) -> list[Components]:
-        """The opened neurons of a layer, and at each position the sum of the others, if there are any."""
-        forward = self.forward
-        depth = 2 * layer + 2
-        mlp = forward.block(layer).mlp
-        at = forward.block_pass(layer).mlp
-        names = self._opened_in(Kind.NEURON, layer)
-        _, _, position, neuron, _ = names.T
-        directions = forward.centre(mlp.neuron_directions(neuron, at.raw[position]))
-        neurons = Components.of(depth, names, directions, writes.activations(mlp, at, position, neuron))
-        rests = forward.centre(writes.mlp_sums(mlp, at, slice(None))).index_add_(
-            0, position, neurons.vectors(), alpha=-1
-        )
-        n_opened = position.bincount(minlength=len(rests))
-        left = (n_opened < mlp.n_neurons) & (forward.positions > 0)
-        kinds = torch.where(n_opened[left] > 0, int(Kind.MLP_REST), int(Kind.MLP))
-        return [neurons, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
-
     def _stage(self, depth: int) -> int:
         """The last depth at which the components are the same vectors as at this one."""
         return next((later - 1 for later in self.growing if later > depth), self.depths[-1])
@@ -367,7 +338,7 @@ class WriteBasis(Basis):
         at = self.forward.block_pass(layer)
         reading = self.write_readings(targets, reader)
         if is_mlp:
-            included = self._neurons_of(targets)
+            included = opened_writes.neurons_of(self.forward, self._opened, targets)
             if reader.reading == "effect" and layer in reader.neurons:
                 neurons = reader.neurons[layer][targets.position].mul_(included)
             else:
@@ -390,19 +361,6 @@ class WriteBasis(Basis):
         return PointReadings(
             targets.ids, depth, position, path, vectors, offset, (reading * targets.vectors()).sum(1)
         )
-
-    def _neurons_of(self, targets: Components) -> Bool[Tensor, "target d_mlp"]:
-        """The neurons that each of one MLP's components is made of."""
-        _, _, position, neuron, _ = self._opened_in(Kind.NEURON, targets.depth // 2 - 1).T
-        included = torch.ones(len(targets), self._shape.n_neurons, dtype=torch.bool, device=position.device)
-        target, opened = (
-            ((targets.position[:, None] == position) & (targets.kind == Kind.MLP_REST)[:, None]).nonzero().T
-        )
-        included[target, neuron[opened]] = False
-        alone = (targets.kind == Kind.NEURON).nonzero()[:, 0]
-        included[alone] = False
-        included[alone, targets.index[alone]] = True
-        return included
 
     def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
         if node.kind == Kind.NEURON:
