@@ -57,6 +57,7 @@ _TRIPLE = ("layer", "head", "query", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
 _QUERY_COLUMNS = ("query_effects", "query_attention")
 _MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, *_QUERY_COLUMNS)
+_CHUNK_BYTES = 2**20  # columns are read whole, and h5py's own small chunks compress less well
 
 
 def write(data: GraphData, path: Path) -> None:
@@ -147,9 +148,19 @@ def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
         if group == "edges" and name == "heads_direct" and np.array_equal(array, columns["heads"]):
             file[f"{group}/{name}"] = file[f"{group}/heads"]  # one dataset under two names
             continue
-        is_dense = 4 * np.count_nonzero(array) > array.size  # shuffling would scatter a few numbers' bytes
-        filters = {"compression": "gzip", "shuffle": bool(is_dense), "fletcher32": True} if array.size else {}
-        file.create_dataset(f"{group}/{name}", data=array, **filters)
+        file.create_dataset(f"{group}/{name}", data=array, **(_storage(array) if array.size else {}))
+
+
+def _storage(array: NDArray[Any]) -> dict[str, Any]:
+    """How h5py is to compress and checksum a column, in chunks of whole rows."""
+    n_rows = min(len(array), max(1, _CHUNK_BYTES // array[:1].nbytes))
+    is_dense = 4 * np.count_nonzero(array) > array.size  # shuffling would scatter a few numbers' bytes
+    return {
+        "chunks": (n_rows, *array.shape[1:]),
+        "compression": "gzip",
+        "shuffle": bool(is_dense),
+        "fletcher32": True,
+    }
 
 
 def _get(file: h5py.File, name: str) -> NDArray[Any]:
