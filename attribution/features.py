@@ -50,6 +50,7 @@ class Features:
     def __init__(self, store: FeatureStore, manifest: Manifest | None = None) -> None:
         self._store = store
         self._columns = cache(store.columns)
+        self._automatic_labels: dict[Unit, str] = {}  # a trace words thousands, and prompts share most
         self._classes: dict[Kind, Features] = {}
         self._coded = {_CODED_KINDS[letter]: Features(part) for letter, part in store.parts.items()}
         self._token_layers = range(0)  # that have token features
@@ -247,7 +248,11 @@ class Labeller:
             return printable(given)
         if not self._described:
             return NOT_DESCRIBED
-        return Wording(self._table(kind, layer), index, self._features._spelling).label()
+        worded = self._features._automatic_labels
+        unit = kind, layer, index
+        if unit not in worded:
+            worded[unit] = Wording(self._table(kind, layer), index, self._features._spelling).label()
+        return worded[unit]
 
     def _class_label(self, kind: Kind, index: int) -> str:
         table = self._class_table(kind)

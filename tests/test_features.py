@@ -106,6 +106,16 @@ def test_a_graph_carries_labels_and_examples_without_its_dictionaries(gpt2, fold
     assert all(n.label.startswith("auto: ") for n in named if n.name.split("@")[0] != node.split("@")[0])
 
 
+def test_each_trace_has_the_labels_of_its_moment(gpt2, folder):
+    tracer, node = Tracer.load(folder), gpt2.feature(1, 8)
+    automatic = tracer.features.get(node).label
+    seen = []
+    for label in ("", "mine", ""):
+        Features.load(folder).set_labels({node: label})
+        seen.append(tracer.trace(tiny.PROMPT).node(node).label)
+    assert seen == [automatic, "mine", automatic]
+
+
 def test_labels_are_set_found_and_removed(folder):
     features = Features.load(folder)
     automatic = features.get("L3:f7").label

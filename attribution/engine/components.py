@@ -143,7 +143,8 @@ class Components:
 
     @property
     def is_nonzero(self) -> Bool[Tensor, "n"]:
-        least, most = self.directions.aminmax(dim=1)
+        least = self.directions.amin(1)  # on a CPU, `aminmax` and `any` take several times as long as both
+        most = self.directions.amax(1)
         return ((least != 0) | (most != 0))[self.row] & (self.activation != 0)
 
     def span(self, positions: range) -> slice:

@@ -18,9 +18,8 @@ class Largest:
         """Looks at a piece of a layer's tensor, whose first entry is at `origin` of the whole."""
         if not (self._count and values.numel()):
             return
-        # Few rows have anything that is large enough, and finding those takes only one pass.
-        least, most = values.aminmax(dim=-1)
-        peaks = torch.maximum(-least, most)
+        # Few rows have anything that is large enough, and finding those copies nothing.
+        peaks = torch.maximum(-values.amin(-1), values.amax(-1))
         sample = peaks if self._values or peaks.numel() > self._count else values.abs()
         if sample.numel() > self._count:
             self._least = max(
