@@ -240,10 +240,9 @@ class Labeller:
         self._described = features._store.described
         self._table = cache(lambda kind, layer: owners[kind]._table(layer, given[kind]))
         self._class_table = cache(features._class_table)
-        self.label = cache(self._label)
         self.class_label = cache(self._class_label)
 
-    def _label(self, layer: int, index: int, kind: Kind = Kind.FEATURE) -> str:
+    def label(self, layer: int, index: int, kind: Kind = Kind.FEATURE) -> str:
         if (given := self._given[kind].get((layer, index))) is not None:
             return printable(given)
         if not self._described:
