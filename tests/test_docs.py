@@ -9,13 +9,13 @@ import nbformat
 import pytest
 import tiny
 import torch
-import write_reference
 from click.testing import CliRunner
 
 import graphs
 from attribution.cli import main
 from attribution.engine.qk import score_terms
 from graphs.server.app import Server
+from scripts import write_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

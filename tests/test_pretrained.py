@@ -1,9 +1,9 @@
 """The sums on real models in float32. They hold for any dictionaries, so these are barely trained."""
 
-import check_exactness
 import pytest
 
 import attribution
+from scripts.benchmarks import exactness
 
 pytestmark = pytest.mark.pretrained
 
@@ -22,8 +22,8 @@ def test_sums_hold_in_float32(model, tmp_path, is_thorough):
     if model.startswith(("openai", "HuggingFaceTB")) and not is_thorough:
         pytest.skip("the larger models are for --all-cases")
     attribution.train(model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu")
-    errors = check_exactness.measure(tmp_path / "dicts")
-    for name, limit in vars(check_exactness.LIMITS).items():
+    errors = exactness.measure(tmp_path / "dicts")
+    for name, limit in vars(exactness.LIMITS).items():
         assert getattr(errors, name) <= limit, name
 
 

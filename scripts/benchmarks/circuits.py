@@ -1,6 +1,6 @@
 """The time and memory of all three composition tables, and the heads that they and the scores single out.
 
-python scripts/benchmark_circuits.py [--model MODEL]
+python -m scripts.benchmarks.circuits [--model MODEL]
 """
 
 import argparse
@@ -8,9 +8,8 @@ import resource
 import sys
 import time
 
-from sally import GPT2
-
 import attribution
+from scripts.prompts import GPT2
 
 
 def main() -> None:

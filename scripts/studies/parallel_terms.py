@@ -5,11 +5,10 @@ have small cross terms: the first's query with the second's key, and the reverse
 with one name, which should need only one pair.
 """
 
-from sally import GPT2, SALLY
-from studies import Study, favouring, position_of, show
-
 import attribution
 import graphs
+from scripts.prompts import GPT2, SALLY
+from scripts.studies.common import Study, favouring, position_of, show
 
 PROMPT = "I always loved visiting Aunt Mary Sue. Whenever I was feeling sad, Aunt Mary"
 

@@ -1,6 +1,6 @@
 """The three results of "A Mathematical Framework for Transformer Circuits", on models that this trains.
 
-    python scripts/framework.py [--only 0|1|2]... [--out DIR]
+    python -m scripts.studies.framework [--only 0|1|2]... [--out DIR]
 
 The model with no layers reads real text: the language reference that comes with Python. The others read a
 synthetic language, because real text would take hours to teach them anything on a CPU. It has filler words
@@ -11,18 +11,23 @@ that follow a random chain, names that recur after "by" and "to", phrases such a
 import argparse
 import random
 import re
+import shutil
 from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
-from toy_training import HOME, trained
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tqdm import trange
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import attribution
 from attribution import AttentionOnlyConfig, Circuits
+from scripts.studies.common import HOME
 
 LENGTH, STRETCH = 48, 12
 FILLERS, NAMES = [f"w{i}" for i in range(40)], [f"Name{i}" for i in range(24)]
@@ -36,6 +41,54 @@ NOUNS = [noun for pairs in PHRASES.values() for _, noun in pairs]
 PLACES = [f"place{i}" for i in range(8)]
 WORDS = [*FILLERS, *NAMES, *PHRASES, *NOUNS, *PLACES, "in", "at", "by", "to"]
 SUCCESSORS = {word: random.Random(word).sample(FILLERS, 24) for word in WORDS}
+BOS = "<s>"
+
+Writer = Callable[[random.Random], list[str]]  # gives one sequence, without BOS
+
+
+def tokenizer_of(words: Sequence[str]) -> PreTrainedTokenizerFast:
+    """Each word is one token, with a space before it."""
+    vocabulary = [BOS, *(f"\N{LOWER ONE EIGHTH BLOCK}{word}" for word in words)]
+    inner = Tokenizer(models.WordLevel({token: i for i, token in enumerate(vocabulary)}, unk_token=BOS))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token=BOS)
+
+
+def trained(
+    name: str,
+    config: Any,
+    words: Sequence[str],
+    write: Writer,
+    steps: int,
+    batch: int = 64,
+    rate: float = 5e-3,
+) -> Path:
+    """Trains a model on sequences of one length, once, into the user's cache folder."""
+    if (folder := HOME / name).exists():
+        return folder
+    torch.manual_seed(0)
+    model, ids, generator = (
+        AutoModelForCausalLM.from_config(config),
+        {w: i for i, w in enumerate(words, 1)},
+        random.Random(0),
+    )
+    optimiser = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, rate, total_steps=steps, pct_start=0.1, cycle_momentum=False
+    )
+    for _ in (bar := trange(steps, desc=f"Training {name}", mininterval=5)):
+        tokens = torch.tensor([[0, *map(ids.__getitem__, write(generator))] for _ in range(batch)])
+        loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+    shutil.rmtree(partial := folder.with_name(f"{name}.partial"), ignore_errors=True)
+    model.save_pretrained(partial)
+    tokenizer_of(words).save_pretrained(partial)
+    return partial.rename(folder)
 
 
 def sentence(generator: random.Random) -> list[str]:

@@ -1,6 +1,6 @@
 """How closely qktrace's sums match a real model in float32.
 
-    python scripts/check_exactness.py DICTIONARIES [DICTIONARIES ...]
+    python -m scripts.benchmarks.exactness DICTIONARIES [DICTIONARIES ...]
 
 The right-hand sides come from Hugging Face's own forward pass, with eager attention. Each figure is the
 worst over the prompt, and the first three are relative to the sum of the sizes of what was added up.
@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from sally import SALLY
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 import attribution
+from scripts.prompts import SALLY
 
 
 @dataclass(frozen=True)

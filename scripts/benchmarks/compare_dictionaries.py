@@ -1,6 +1,6 @@
 """Dictionaries side by side: their reconstruction, and the graph that each gives one prompt.
 
-    python scripts/compare_dictionaries.py DICTIONARIES [DICTIONARIES ...] [--prompt TEXT]
+    python -m scripts.benchmarks.compare_dictionaries DICTIONARIES [DICTIONARIES ...] [--prompt TEXT]
 
 A path runs from an embedding, through features, to a logit. Its weight is its influence: the product of
 its edges' shares of their targets' input. The graphs are unpruned.
@@ -10,10 +10,9 @@ import argparse
 import statistics
 from collections import Counter, defaultdict
 
-from sally import SALLY
-
 import attribution
 import graphs
+from scripts.prompts import SALLY
 
 
 def path_lengths(graph: graphs.Graph) -> dict[int, float]:

@@ -1,8 +1,8 @@
 """Every kind of dictionary side by side on distilgpt2, trained for about the same time, and none.
 
-    python scripts/benchmark_bases.py [--out FOLDER] [--scale 1]
+    python -m scripts.benchmarks.bases [--out FOLDER] [--scale 1]
 
-The prompts are those of benchmark_explanations.py, and each one's cases are its three leading heads in the
+The prompts are those of explanations.py, and each one's cases are its three leading heads in the
 graph with no dictionaries. A kind that is in the folder already is not trained again.
 """
 
@@ -16,12 +16,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmark_explanations import LEADING_HEADS, share, top_pairs
-from explanation_prompts import OTHERS, REPEATS
 from platformdirs import user_cache_path
-from timing import timed
 
 import attribution
+from scripts.benchmarks.explanations import LEADING_HEADS, OTHERS, REPEATS, share, top_pairs
+from scripts.benchmarks.timing import timed
 
 MODEL = "distilbert/distilgpt2"
 # The numbers of tokens make the runs take about as long as one another on 2 cores.

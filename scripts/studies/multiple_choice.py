@@ -3,9 +3,18 @@
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from paper_prompts import LETTERS, QUESTIONS, Row, multiple_choice, multiple_choice_text, training_questions
-from studies import position_of
-from task_studies import (
+import attribution
+import graphs
+from scripts.studies.common import position_of
+from scripts.studies.paper_prompts import (
+    LETTERS,
+    QUESTIONS,
+    Row,
+    multiple_choice,
+    multiple_choice_text,
+    training_questions,
+)
+from scripts.studies.task_study import (
     CONTROLS,
     SCALES,
     TaskStudy,
@@ -15,9 +24,6 @@ from task_studies import (
     mean_marginals,
     print_sweeps,
 )
-
-import attribution
-import graphs
 
 HEADS = 3
 FEATURES = 4  # for each head

@@ -1,8 +1,14 @@
-"""Prompts with twins for three published tasks, made from templates. Every word is one token of GPT-2."""
+"""The prompts that benchmarks and case studies share: one of induction, and three published tasks with twins.
+
+The tasks are made from templates, and each of their words is one token of GPT-2.
+"""
 
 import random
 
 Row = dict[str, object]
+
+GPT2 = "openai-community/gpt2"
+SALLY = "I always loved visiting Aunt Sally. Whenever I was feeling sad, Aunt"
 
 # Of GPT-2 small, by Wang et al. (2022) and by Hanna et al. (2023).
 INDIRECT_OBJECT_HEADS = {

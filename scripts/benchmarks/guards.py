@@ -1,6 +1,6 @@
 """What the checks cost: refusals past a limit, the check of a model's identity, and large graphs.
 
-    python scripts/benchmark_guards.py [--only refusals] [--only identity] [--only supernodes] [--only sweep]
+    python -m scripts.benchmarks.guards [--only refusals] [--only identity] [--only supernodes] [--only sweep]
 
 Each refusal runs in a new process, which may grow by 2 GB once it has imported qktrace and torch.
 """
@@ -18,11 +18,11 @@ from statistics import median
 
 import numpy as np
 import psutil
-from sally import GPT2, SALLY
-from timing import in_turns, ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attribution import Tracer
+from scripts.benchmarks.timing import in_turns, ratio
+from scripts.prompts import GPT2, SALLY
 
 CAPPED = """
 import resource, sys, time, psutil
@@ -36,7 +36,7 @@ try:
 finally:
     print(time.perf_counter() - start)
 """
-FOLDER = Path(__file__).parents[1] / "tests" / "format_1" / "sae"
+FOLDER = Path(__file__).parents[2] / "tests" / "format_1" / "sae"
 REFUSALS = {
     "10^11 scales": "steer g.h5 --node 5.5 --scale=1:0:100000000000",
     "10^8 controls": "steer g.h5 --node 5.5 --controls 100000000",

@@ -1,6 +1,6 @@
 """What a trace costs, and how well its effects predict ablations, each as a ratio from one run.
 
-    python scripts/benchmark_trace.py [--dictionaries DIR] [--baseline CHECKOUT] [--only SECTION]...
+    python -m scripts.benchmarks.trace [--dictionaries DIR] [--baseline CHECKOUT] [--only SECTION]...
 
 cost       A default trace, with the dictionaries and with none, against one plain forward pass of
            transformers' model. Each round takes a new stretch of text, so nothing is left from the last.
@@ -29,15 +29,15 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
-import timing
 import torch
-from autograd_baseline import Baseline
 from safetensors.torch import load_file
-from sally import SALLY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
 import dictionaries
+from scripts.benchmarks import timing
+from scripts.benchmarks.autograd_baseline import Baseline
+from scripts.prompts import SALLY
 
 TIGHT_BUDGET_GB = 0.8
 TOLERANCE = 1e-4  # of a block's largest edge

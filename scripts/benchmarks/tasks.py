@@ -18,12 +18,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from sally import GPT2
-from task_prompts import INDIRECT_OBJECT_CIRCUIT, indirect_object
-from timing import timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
+from scripts.benchmarks.timing import timed
+from scripts.prompts import GPT2, INDIRECT_OBJECT_CIRCUIT, indirect_object
 
 ESTIMATES: dict[str, dict[str, Any]] = {"gradient": {"estimate": "gradient"}, "integrated, the default": {}}
 
@@ -131,9 +130,8 @@ def main() -> None:
     if options.peak_of:
         print(peak_gigabytes(options.peak_of))
     elif options.memory:
-        few, many = (
-            float(subprocess.check_output([sys.executable, __file__, f"--peak-of={n}"])) for n in (400, 2000)
-        )
+        command = [sys.executable, "-m", "scripts.benchmarks.tasks", "--peak-of"]
+        few, many = (float(subprocess.check_output([*command, str(n)])) for n in (400, 2000))
         print(f"Peak memory: {few:.2f} GB for 400 prompts, and {many / few:.2f} times that for 2,000")
     else:
         compare(rows_in(options.prompts))

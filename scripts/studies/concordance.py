@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
 
-from paper_prompts import HELD_OUT_THINGS, THINGS, concordance, yes_or_no
-from studies import position_of
-from task_studies import CONTROLS, SCALES, TaskStudy, layer_of, print_sweeps
-
 import attribution
 import graphs
+from scripts.studies.common import position_of
+from scripts.studies.paper_prompts import HELD_OUT_THINGS, THINGS, concordance, yes_or_no
+from scripts.studies.task_study import CONTROLS, SCALES, TaskStudy, layer_of, print_sweeps
 
 LEAST_DIFFERENCE = 0.1  # in mean attention, between true statements and false ones
 HEADS = 6  # of each kind

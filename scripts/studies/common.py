@@ -2,20 +2,21 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib import pyplot
-from toy_training import HOME
+from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
 import dictionaries
 import graphs
 
+HOME = user_cache_path("qktrace") / "studies"
 SCALES = (1.0, 0.5, 0.0, -0.5, -1.0, -1.5, -2.0)
 
 
@@ -33,41 +34,11 @@ def study_parser(name: str, description: str | None, without: str) -> argparse.A
     return parser
 
 
-def run_task(
-    name: str, description: str | None, model: str, rows: Sequence[Any], **asked: Any
-) -> graphs.Task:
-    """Runs a study's task, and writes its file and its page. A finished one is not run again."""
-    parser = study_parser(name, description, "none")
-    parser.add_argument("--prompts", type=Path, help="a task's file, in place of the study's own prompts")
-    options = parser.parse_args()
-    source = options.model or (None if options.dictionaries else model)
-    tracer = attribution.Tracer.load(
-        options.dictionaries, model=source, device=options.device, dtype=options.dtype
-    )
-    task = tracer.task(options.prompts or rows, options.out / "task.h5", **asked)
-    print_outcome(task, options.out / "task.html")
-    return task
-
-
 def print_outcome(task: graphs.Task, page: Path) -> None:
     metric = task.metric
     print(f"The page is {task.export(page)[0]}")
     print(
         f"Right on {metric.right} of {metric.prompts} prompts: {metric.prompt:+.2f}, twins {metric.twin:+.2f}"
-    )
-
-
-def print_accounts(task: graphs.Task, published: Mapping[str, str]) -> None:
-    print(f"{sum(row.head in published for row in task.heads[:10])} of the top 10 heads are published:")
-    for account in task.accounts:
-        print(
-            f"\n{account.head} {account.effect:+.2f}, patched {account.patched:+.2f}",
-            published.get(account.head, ""),
-        )
-        print(*(f"    {sentence}" for sentence in account.in_short), sep="\n")
-    top = next(point for point in task.faithfulness if point.heads == len(published))
-    print(
-        f"\nFaithfulness: the top {top.heads} heads {top.value:.2f}, and the published ones {task.kept:.2f}"
     )
 
 

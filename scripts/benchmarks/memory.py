@@ -1,6 +1,6 @@
 """Peak memory of a whole training run, on a corpus and on ten times as much.
 
-    python scripts/benchmark_memory.py [--model M] [--tokens N] [--text PATH]
+    python -m scripts.benchmarks.memory [--model M] [--tokens N] [--text PATH]
 
 Each run is a process of its own, and the figure is the most that the system ever had resident for it.
 Memory does grow up to one batch of the model's, 256 sequences at most, so the small corpus is that large.

@@ -1,6 +1,6 @@
 """The sparse TopK step against stock sae_lens's default one, in one run.
 
-    python scripts/benchmark_training.py [--widths 4096 16384] [--tokens N] [--text PATH]
+    python -m scripts.benchmarks.training [--widths 4096 16384] [--tokens N] [--text PATH]
 
 Both sides get the same residuals, first weights, batches and learning rates, and they take turns step by
 step, so that drift hits both. Dead features are revived on both. The residuals are those of one layer of

@@ -1,6 +1,6 @@
 """The commands as a user runs them, each in a new process: its seconds and the most memory that it held.
 
-    python scripts/benchmark_commands.py [--model M] [--dtype D] [--token-features] [--only SECTION]...
+    python -m scripts.benchmarks.commands [--model M] [--dtype D] [--token-features] [--only SECTION]...
 
 start     The first table of `trace`, beside importing torch and transformers and loading the same model.
 commands  trace, explain, qk, steer, verify and task on the multiple-choice prompts.
@@ -24,9 +24,8 @@ from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
 
-from paper_prompts import multiple_choice
-
 import graphs
+from scripts.studies.paper_prompts import multiple_choice
 
 QKTRACE = [sys.executable, "-m", "attribution.cli"]
 PLAIN_LOAD = """
@@ -133,11 +132,11 @@ class Bench:
 
 
 def warm_traces(options: argparse.Namespace) -> None:
-    import timing
     import torch
     from transformers import AutoModelForCausalLM
 
     import attribution
+    from scripts.benchmarks import timing
 
     tracer = attribution.Tracer.load(
         model=options.model, dtype=options.dtype, token_features=options.token_features

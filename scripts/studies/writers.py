@@ -10,12 +10,11 @@ import argparse
 from typing import Literal
 
 import numpy as np
-from sally import GPT2, SALLY
-from studies import position_of
-from task_prompts import INDIRECT_OBJECT_HEADS, NAMES, TEMPLATES
 
 import attribution
 import graphs
+from scripts.prompts import GPT2, INDIRECT_OBJECT_HEADS, NAMES, SALLY, TEMPLATES
+from scripts.studies.common import position_of
 
 Side = Literal["query", "key"]
 

@@ -1,7 +1,7 @@
 """Induction on "Aunt Sally": the features that draw the heads, and the head that wrote the key's feature."""
 
-from sally import GPT2, SALLY
-from studies import Study, activation_size, favouring, position_of, print_attention, show
+from scripts.prompts import GPT2, SALLY
+from scripts.studies.common import Study, activation_size, favouring, position_of, print_attention, show
 
 # A feature for "name of an aunt" is on the last word of the first two, and not of the others.
 PROBES = ("Aunt Sally", "Aunt Martha", "Aunt because", "Aunt in", "Uncle Henry", "little Sally")

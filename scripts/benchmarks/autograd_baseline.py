@@ -1,4 +1,4 @@
-"""Edges by the usual method, for benchmark_trace.py to compare the closed form with.
+"""Edges by the usual method, for trace.py to compare the closed form with.
 
 It is Hugging Face's block with its attention pattern and norm denominators detached, and one vectorised
 backward pass for each batch of targets.

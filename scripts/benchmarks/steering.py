@@ -1,6 +1,6 @@
 """What a sweep costs, and whether steering with heads and features that the tool picks ends induction.
 
-    python scripts/benchmark_steering.py [--dictionaries DIR] [--only cost|names]...
+    python -m scripts.benchmarks.steering [--dictionaries DIR] [--only cost|names]...
 
 cost   A sweep of 21 scales against 21 calls with one scale each, with and without controls. Every call has
        its own clean pass, so the ratios are also given with the time of those passes taken out.
@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import timing
-from sally import SALLY
 
 import attribution
+from scripts.benchmarks import timing
+from scripts.prompts import SALLY
 
 NAMES = (("Aunt", "Sally"), ("Uncle", "Henry"), ("Doctor", "Miller"), ("Captain", "Morris"))
 PROMPTS = {name: SALLY.replace("Aunt", title).replace("Sally", name) for title, name in NAMES}

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 from platformdirs import user_cache_path
-from sally import GPT2
 
 import attribution
+from scripts.prompts import GPT2
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from studies import print_outcome, study_parser
-
 import attribution
 import graphs
+from scripts.studies.common import print_outcome, study_parser
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SIZES = (10, 30, 100)  # of the circuits that are judged

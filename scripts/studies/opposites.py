@@ -3,9 +3,13 @@
 from functools import partial
 from statistics import fmean
 
-from paper_prompts import OPPOSITES, OTHER_QUESTIONS, opposites, opposites_text, pairs_of
-from studies import activation_size, position_of
-from task_studies import (
+from transformers import AutoTokenizer
+
+import attribution
+import graphs
+from scripts.studies.common import activation_size, position_of
+from scripts.studies.paper_prompts import OPPOSITES, OTHER_QUESTIONS, opposites, opposites_text, pairs_of
+from scripts.studies.task_study import (
     CONTROLS,
     SCALES,
     TaskStudy,
@@ -15,10 +19,6 @@ from task_studies import (
     mean_marginals,
     print_sweeps,
 )
-from transformers import AutoTokenizer
-
-import attribution
-import graphs
 
 HEADS = 3  # for each language
 FEATURES = 3  # on each side of each head

@@ -1,6 +1,6 @@
 """The size of the default page, and how fast a large one opens and answers in headless Chromium.
 
-    python scripts/benchmark_viewer.py [--dictionaries DIR] [--screenshot FILE]
+    python -m scripts.benchmarks.viewer [--dictionaries DIR] [--screenshot FILE]
 
 A click is timed from the press to the first frame after its panel is there.
 """
@@ -11,11 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import timing
 from playwright.sync_api import Page, sync_playwright
-from sally import SALLY
 
 import attribution
+from scripts.benchmarks import timing
+from scripts.prompts import SALLY
 
 NODES, EDGES = 2000, 20_000
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -1,0 +1,1 @@
+"""Benchmarks and case studies, run from the repository's root: `python -m scripts.benchmarks.trace`."""
