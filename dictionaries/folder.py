@@ -18,10 +18,10 @@ from torch import Tensor
 from dictionaries.architectures import transcoder  # noqa: F401, since it registers its architecture
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.held_out import HeldOut
-from dictionaries.disk import writing
 from dictionaries.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
 from dictionaries.sublayers import Sublayer
 from dictionaries.tokens.calibration import Calibration
+from graphs.io.atomic import writing
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
 TEXT_FILE = "text.safetensors"

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from dictionaries.disk import replacing
+from graphs.io.atomic import replacing
 
 
 def cache_path(kind: str, *inputs: object) -> Path:

@@ -67,14 +67,16 @@ def test_imports_run_one_way_between_a_packages_parts(package):
     assert upwards == []
 
 
-@pytest.mark.parametrize(
-    ("package", "banned"),
-    [("graphs", {"attribution", "dictionaries", "torch"}), ("dictionaries", {"attribution", "graphs"})],
-)
-def test_the_lower_packages_stand_alone(package, banned):
-    found = {name.split(".")[0] for name in imported_by(package)}
-    assert package in found
-    assert not found & banned
+def test_graphs_stands_alone():
+    found = {name.split(".")[0] for name in imported_by("graphs")}
+    assert "graphs" in found
+    assert not found & {"attribution", "dictionaries", "torch"}
+
+
+def test_dictionaries_borrows_only_the_atomic_write():
+    borrowed = {name for name in imported_by("dictionaries") if name.startswith(("attribution", "graphs"))}
+    assert {".".join(name.split(".")[:3]) for name in borrowed} == {"graphs.io.atomic"}
+    assert modules_of("graphs")["graphs.io.atomic"] == set()
 
 
 def test_scripts_use_the_public_api():

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch
-from dictionaries.disk import replacing
 from dictionaries.language_model import LanguageModel
 from dictionaries.tokens.places import Places
+from graphs.io.atomic import replacing
 
 # bfloat16 has float32's range, and its rounding is far below any dictionary's error.
 STORED = torch.bfloat16

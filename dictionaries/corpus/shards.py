@@ -17,9 +17,9 @@ from dictionaries import seeds
 from dictionaries.corpus import sampling
 from dictionaries.corpus.cache import write_shard
 from dictionaries.corpus.sources import Sources
-from dictionaries.disk import replacing
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
+from graphs.io.atomic import replacing
 
 MIN_TOKENS = 500
 _FOCUS_SHARD = 768  # contexts

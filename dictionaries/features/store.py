@@ -16,9 +16,9 @@ from platformdirs import user_data_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dictionaries.disk import replacing
 from dictionaries.manifest import Manifest, check_not_replaced
 from dictionaries.sublayers import LETTERS, Sublayer
+from graphs.io.atomic import replacing
 
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/reference/file-formats.md lists them
 FeatureId = tuple[int, int]  # a layer, and a number in it

@@ -19,7 +19,6 @@ from sae_lens.loading.pretrained_sae_loaders import load_sae_config_from_hugging
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from dictionaries.disk import replacing
 from dictionaries.folder import UNREADABLE
 from dictionaries.kept import cache_path, keep, read_kept
 from dictionaries.published import directory, gemma_scope
@@ -28,6 +27,7 @@ from dictionaries.published.loading import Named, check_decoder, quietly
 from dictionaries.published.plans import Plan
 from dictionaries.published.sites import is_same_model
 from dictionaries.sae_layers import keep_matrices_in
+from graphs.io.atomic import replacing
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dictionaries.disk import replacing
 from dictionaries.layers import centre
 from dictionaries.tokens.probe import Measured, Probe
+from graphs.io.atomic import replacing
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dictionaries.corpus.cache import STORED, read_column
-from dictionaries.disk import replacing
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from dictionaries.team import Team
 from dictionaries.tokens.probe import Measured, Measurer, Probe
+from graphs.io.atomic import replacing
 
 _SHARD = 1024  # tokens
 

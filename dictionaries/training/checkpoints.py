@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dictionaries.disk import replacing
 from dictionaries.training.trainer import TeamTrainer
 from dictionaries.training.whitening import Whitening
+from graphs.io.atomic import replacing
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from dictionaries.corpus.cache import STORED, WHOLE_LAST, ResidualCache, has_rests, token_bytes
 from dictionaries.corpus.sampling import read_size
-from dictionaries.disk import replacing
 from dictionaries.language_model import LanguageModel
 from dictionaries.layers import centre
 from dictionaries.manifest import TOKENS_FILE
@@ -21,6 +20,7 @@ from dictionaries.tokens.features import TokenFeatures
 from dictionaries.tokens.probe import Probe
 from dictionaries.tokens.table import TokenTable
 from dictionaries.training.classes import train_classes
+from graphs.io.atomic import replacing
 
 _CALIBRATION_ROWS = 8192
 _CALIBRATION_BYTES = 2**28  # as the residuals are stored

@@ -12,7 +12,6 @@ from torch import Tensor
 from dictionaries import folder
 from dictionaries.corpus.cache import ResidualCache
 from dictionaries.corpus.held_out import HeldOut
-from dictionaries.disk import writing
 from dictionaries.features.cues import Cues
 from dictionaries.features.description import describe, describe_classes
 from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores, sublayer_store
@@ -37,6 +36,7 @@ from dictionaries.tokens.features import TokenFeatures
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.rests import TokenWork
 from dictionaries.training.sublayers import SublayerRecipe
+from graphs.io.atomic import writing
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
-from dictionaries.disk import flush, replacing
 from dictionaries.manifest import FILE_NAME, FORMAT
 from dictionaries.team import Team
+from graphs.io.atomic import flush, replacing
 
 _MARK = "qktrace-run"
 _OWN_NAMES = re.compile(

@@ -1,4 +1,7 @@
-"""Replacing a file all at once, and knowing which files must never be replaced."""
+"""Replacing a file all at once, and knowing which files must never be replaced.
+
+`dictionaries` writes its files through this module too, so it imports nothing else of ours.
+"""
 
 import os
 import re
@@ -9,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from safetensors import SafetensorError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".npz")
 # What stands beside the weights of dictionaries, ours or published, or of a model.
@@ -29,6 +33,14 @@ def _is_part_of_weights(path: Path) -> bool:
     return any(file.suffix in _WEIGHTS for file in beside)
 
 
+def _check_not_read_only(path: Path) -> None:
+    # The mode is read too, because to root every file is writable.
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(
+            f"{path} is read-only, and is left as it is: make it writable, or choose another path"
+        )
+
+
 def check_writable(path: Path) -> None:
     """Say what stands in the way of saving to `path`, before the work that fills it is done."""
     if path.exists() and not path.is_file():
@@ -42,11 +54,7 @@ def check_writable(path: Path) -> None:
         raise PermissionError(
             f"{path} cannot be written, because {existing} is read-only: choose another path"
         )
-    # The mode is read too, because to root every file is writable.
-    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise PermissionError(
-            f"{path} is read-only, and is left as it is: make it writable, or choose another path"
-        )
+    _check_not_read_only(path)
     if _is_part_of_weights(path) or _is_part_of_weights(path.resolve()):
         raise FileExistsError(
             f"{path} is a part of dictionaries or of a model, and is left as it is: choose another name"
@@ -67,27 +75,53 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
                 lock.unlink()  # filelock starts again if it finds that it has locked a deleted file
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """Write beside `path`, then rename: a reader, or a crash, finds the old file or the new one."""
-    check_writable(path)
-    final = path.resolve()
-    final.parent.mkdir(parents=True, exist_ok=True)
-    partial = final.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` if the block fails to write. safetensors reports a full disk as an error of its own."""
     try:
-        with partial.open("xb") as file:
-            if final.exists():
-                _copy_permissions(final, partial)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(final)
-    except OSError as error:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise OSError(
-            f"{path} could not be written ({error.strerror}) and is left as it was: free some space, "
+            f"{path} could not be written ({cause}) and is left as it was: free some space, "
             "or choose another path"
         ) from error
+
+
+@contextmanager
+def replacing(path: Path, durably: bool = True) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` if the block ends well.
+
+    A reader, or a crash, finds the old file or the new one. Unless it is written `durably`, a power cut
+    may leave it empty.
+    """
+    _check_not_read_only(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with writing(path):
+            if path.exists():
+                partial.touch(0o600)  # the old file may be private
+            yield partial
+            if durably:
+                flush(partial)
+            if path.exists():
+                _copy_permissions(path, partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """For a path that a user has named: it is checked first, and a link is written through."""
+    check_writable(path)
+    with replacing(path.resolve()) as partial:
+        partial.write_bytes(content)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
