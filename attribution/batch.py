@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from attribution.models.model import Model
 from attribution.prompt_files import Entry
-from attribution.sharing import sole_team
+from attribution.sharing import exclusive_world
 from dictionaries.progress import progress
 from graphs import Graph, load
 from graphs.io.atomic import check_writable
@@ -46,8 +46,8 @@ class Batch:
     def trace(self, entries: Sequence[Entry]) -> list[TracedPrompt]:
         """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
         taken = f"another run is tracing into {self.out}: wait for it, or choose another folder"
-        with sole_team(self.model.device, self.out / "prompts", taken) as team:
-            share = entries[team.rank :: team.size]
+        with exclusive_world(self.model.device, self.out / "prompts", taken) as world:
+            share = entries[world.rank :: world.size]
             results = []
             with progress("Tracing", len(share), unit="prompts") as bar:
                 for entry in share:
@@ -56,7 +56,7 @@ class Batch:
                         tqdm.write(printable(f"line {entry.line}: {result.error}"), sys.stderr)
                     bar.update()
             return sorted(
-                (result for part in team.gathered(results) for result in part), key=lambda r: r.line
+                (result for part in world.all_gather(results) for result in part), key=lambda r: r.line
             )
 
     def _trace(self, entry: Entry, path: Path) -> TracedPrompt:

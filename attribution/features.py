@@ -22,7 +22,7 @@ from dictionaries.features.store import (
     own_store,
     parse_feature,
 )
-from dictionaries.manifest import FILE_NAME, Manifest, read_manifest
+from dictionaries.storage.manifest import FILE_NAME, Manifest, read_manifest
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import CLASSES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind

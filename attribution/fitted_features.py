@@ -12,7 +12,7 @@ from attribution.features import Features
 from attribution.models.calls import uses_model
 from dictionaries.attached import Attached
 from dictionaries.features.store import FeatureStore
-from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.fitting import TokenFeatures
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 

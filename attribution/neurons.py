@@ -20,7 +20,7 @@ from dictionaries.corpus.sources import Sources
 from dictionaries.features.description import N_TOKENS
 from dictionaries.features.scanning import scan
 from dictionaries.features.store import FeatureId, FeatureStore, data_folder, parse_feature
-from dictionaries.sublayers import Site, Sublayer
+from dictionaries.sites import Site, Sublayer
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from dictionaries.team import Team, joined
+from dictionaries.distributed import World, join_world
 from graphs.io.atomic import locked
 
 
 @contextmanager
-def sole_team(device: torch.device, path: Path | None, refusal: str) -> Iterator[Team]:
+def exclusive_world(device: torch.device, path: Path | None, refusal: str) -> Iterator[World]:
     """This run's processes, whose leader holds the lock on any `path`. A second run gets the `refusal`."""
-    with joined(device) as team, ExitStack() as lock:
+    with join_world(device) as world, ExitStack() as lock:
 
         def is_taken() -> bool:
             try:
@@ -23,6 +23,6 @@ def sole_team(device: torch.device, path: Path | None, refusal: str) -> Iterator
                 return True
             return False
 
-        if team.told(is_taken):
+        if world.broadcast(is_taken):
             raise FileExistsError(refusal)
-        yield team
+        yield world

@@ -17,7 +17,7 @@ from attribution.analysis.tasks.settings import Names, Settings, named_circuit
 from attribution.analysis.tasks.study import Study
 from attribution.models.model import Model
 from attribution.prompt_files import Entry
-from attribution.sharing import sole_team
+from attribution.sharing import exclusive_world
 from attribution.tracing.memory import Budget, task_batch_size
 from attribution.tracing.request import fingerprint_of
 from dictionaries.attached import Attached
@@ -65,18 +65,18 @@ class TaskRunner:
         request = digest(cases, (settings, skipped, self._tools(cases[0])))
 
         taken = f"another run is making {out}: wait for it, or choose another file"
-        with sole_team(self.model.device, progress_file, taken) as team:
+        with exclusive_world(self.model.device, progress_file, taken) as world:
 
             def tell(line: str) -> None:
-                if team.leads:
+                if world.is_main:
                     tqdm.write(printable(line), sys.stderr)
 
             for line, problem in list(skipped.items())[:_TOLD_ROWS]:
                 tell(f"{unit} {line} is passed over: {problem}")
-            schedule = Schedule(team, progress_file, request, batch_sizes)
+            schedule = Schedule(world, progress_file, request, batch_sizes)
             passes = Passes(self.model, self.dictionaries, self.state_of, schedule.sums, settings.steps)
             study = Study(passes, schedule, settings, cases, skipped, unit, tell)
-            is_done = team.told(lambda: _holds(out, request))
+            is_done = world.broadcast(lambda: _holds(out, request))
             if circuit is not None or not is_done:
                 study.try_prompts()
             if is_done and out is not None:
@@ -88,11 +88,11 @@ class TaskRunner:
             if circuit is not None and data.task is not None:
                 data = replace(data, task=study.with_circuit(data.task, names, circuit))
             task = task_of(Graph(data))
-            team.wait()
-            if out is not None and team.leads and (circuit is not None or not is_done):
+            world.barrier()
+            if out is not None and world.is_main and (circuit is not None or not is_done):
                 task.save(out)
             schedule.finish()
-            team.wait()
+            world.barrier()
         for message in task.warnings:
             warnings.warn(message, TaskWarning, stacklevel=4)
         return task

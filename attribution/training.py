@@ -15,8 +15,8 @@ from attribution.shortage import noting_remedy
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, read_manifest
 from dictionaries.products import PrecisionChoice, check_precision
+from dictionaries.storage.manifest import Architecture, AttentionKind, DictionaryKind, read_manifest
 from dictionaries.training.adapting import adapt_dictionaries
 from dictionaries.training.plan import Request, check_amounts
 from dictionaries.training.run import train_dictionaries

@@ -16,7 +16,7 @@ from attribution.models.loading import load_model
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
-from dictionaries.manifest import FILE_NAME, read_manifest
+from dictionaries.storage.manifest import FILE_NAME, read_manifest
 from graphs import Graph
 from graphs.io.atomic import check_writable
 

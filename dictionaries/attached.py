@@ -7,15 +7,14 @@ from typing import Literal
 from jaxtyping import Float
 from torch import Tensor
 
-from dictionaries.coders import Coder
-from dictionaries.decomposition import Decomposition, decompose
+from dictionaries.dictionary import Layer
 from dictionaries.features.store import FeatureStore, data_folder
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Layer
-from dictionaries.manifest import DictionaryKind, Manifest
+from dictionaries.splitting import Coder, Decomposition, decompose
+from dictionaries.storage.manifest import DictionaryKind, Manifest
 from dictionaries.tokens.calibrating import token_features_of
-from dictionaries.tokens.features import TokenFeatures
-from dictionaries.tokens.places import Places
+from dictionaries.tokens.fitting import TokenFeatures
+from dictionaries.tokens.positions import TokenPositions
 
 SCAN_LENGTH = 128  # tokens in a sequence, where training did not set it
 
@@ -65,7 +64,7 @@ class Attached:
         return "" if self.tokens is None else "trained" if self.tokens.first else "fitted"
 
     def decompose(
-        self, stream: Sequence[Float[Tensor, "position d_model"]], places: Places
+        self, stream: Sequence[Float[Tensor, "position d_model"]], places: TokenPositions
     ) -> Iterator[Decomposition]:
         rows = None if self.tokens is None else self.tokens.at(places)
         return decompose(self.layers, stream, self.model.centred, rows)

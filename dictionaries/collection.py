@@ -14,12 +14,18 @@ import torch
 from sae_lens import SAE
 from tqdm import tqdm
 
-from dictionaries import folder
+from dictionaries.architectures.adapters import SaeLayer, move, own_layers
 from dictionaries.attached import Attached, ModelMatch
+from dictionaries.dictionary import Layer
 from dictionaries.features.store import FeatureStore, data_folder, own_store, published_store, sublayer_store
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Layer
-from dictionaries.manifest import (
+from dictionaries.published import hooks, loading, sources
+from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published.plans import Host, Plan, check_room
+from dictionaries.published.sets import CoderSet
+from dictionaries.sites import LETTERS
+from dictionaries.storage import folder
+from dictionaries.storage.manifest import (
     FILE_NAME,
     TOKEN_DIRECTIONS,
     DictionaryKind,
@@ -28,14 +34,8 @@ from dictionaries.manifest import (
     read_manifest,
     same_weights,
 )
-from dictionaries.published import loading, sites, sources
-from dictionaries.published.circuit_tracer import MappedCoder
-from dictionaries.published.plans import Host, Plan, check_room
-from dictionaries.published.sets import CoderSet
-from dictionaries.sae_layers import SaeLayer, move, own_layers
-from dictionaries.sublayers import LETTERS
 from dictionaries.tokens.calibration import Calibration
-from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.fitting import TokenFeatures
 from dictionaries.tokens.probe import Measurer
 
 Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
@@ -107,8 +107,8 @@ class Dictionaries:
             raise ValueError(
                 f"{name} has SAEs for two sizes of residual, {sizes[0]} and {sizes[1]}: give those of one"
             )
-        layers = {i: SaeLayer(i, sae, sites.is_centred(sae)) for i, sae in saes.items()}
-        model = sites.model_of(list(saes.values()), (), max(saes), sizes[0], name)
+        layers = {i: SaeLayer(i, sae, hooks.is_centred(sae)) for i, sae in saes.items()}
+        model = hooks.model_of(list(saes.values()), (), max(saes), sizes[0], name)
         return cls(source, loading.fingerprint(placed), None, model, list(saes.values()), layers)
 
     @property

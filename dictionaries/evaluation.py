@@ -11,20 +11,19 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from dictionaries import seeds
 from dictionaries.attached import Attached
 from dictionaries.corpus import sampling
-from dictionaries.corpus.held_out import HeldOut, hold_out
-from dictionaries.corpus.shards import check_enough, n_sequences, split_evenly
+from dictionaries.corpus.sampling import seeded
+from dictionaries.corpus.shards import HeldOut, check_enough, hold_out, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
-from dictionaries.folder import read_text
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import LayerQuality
 from dictionaries.progress import progress
 from dictionaries.quality import tally_text
+from dictionaries.sites import SublayerKind
+from dictionaries.storage.folder import read_text
+from dictionaries.storage.manifest import LayerQuality
 from dictionaries.sublayer_quality import split_sequences, tally_sublayers
-from dictionaries.sublayers import SublayerKind
-from dictionaries.tokens.places import Places
+from dictionaries.tokens.positions import TokenPositions
 
 _TOKENS = 25_000
 _LOGIT_ROWS = 128
@@ -71,7 +70,7 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
             warnings.warn(f"{name} has passages that were trained on, so these figures flatter", stacklevel=2)
         return hold_out(torch.tensor(found), []), name
     sampling.check_sampled(tokens or _TOKENS)
-    generator = seeds.generator(0, "evaluation")
+    generator = seeded(0, "evaluation")
     with progress("Sampling", n * (length - 1)) as bar:
         spans = split_evenly(range(n), sampling.batch_size(model, length))
         samples = [sampling.sample(model, len(span), length, generator, bar).sequences for span in spans]
@@ -123,7 +122,9 @@ def _of_layers(attached: Attached, text: HeldOut) -> tuple[list[LayerQuality], S
     tally = tally_text(model, attached.layers, attached.tokens, text)
 
     def splice(sequences: Tensor, stream: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        decomposed = attached.decompose([x[:, 1:].flatten(0, 1) for x in stream], Places.of(sequences))
+        decomposed = attached.decompose(
+            [x[:, 1:].flatten(0, 1) for x in stream], TokenPositions.of(sequences)
+        )
         for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
             if layer in attached.decomposed:
                 values = _rebuilt_and_mean(x[:, 1:], parts.error, tally.mean(layer))

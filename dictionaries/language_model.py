@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dictionaries.corpus.layout import Layout
-from dictionaries.manifest import Precision
-from dictionaries.sublayers import Site
+from dictionaries.sites import Site
+from dictionaries.storage.manifest import Precision
 
 # Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
 ResidualReader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dictionaries.manifest import Precision
+from dictionaries.storage.manifest import Precision
 
 PrecisionChoice = Literal["auto", Precision]
 

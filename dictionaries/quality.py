@@ -7,14 +7,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dictionaries.corpus import sampling
-from dictionaries.corpus.held_out import HeldOut
-from dictionaries.decomposition import Decomposition, decompose
+from dictionaries.corpus.shards import HeldOut
+from dictionaries.dictionary import Layer, centre
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Layer, centre
-from dictionaries.manifest import LayerQuality
 from dictionaries.progress import progress
-from dictionaries.tokens.features import TokenFeatures
-from dictionaries.tokens.places import Places
+from dictionaries.splitting import Decomposition, decompose
+from dictionaries.storage.manifest import LayerQuality
+from dictionaries.tokens.fitting import TokenFeatures
+from dictionaries.tokens.positions import TokenPositions
 
 
 class Tally:
@@ -32,7 +32,7 @@ class Tally:
         self._around_tokens = torch.zeros(model.n_layers + 1, 2, dtype=torch.float64)
         self._fired = {layer: torch.zeros(born.width, dtype=torch.bool) for layer, born in layers.items()}
 
-    def add(self, residuals: Float[Tensor, "n layer d_model"], places: Places) -> None:
+    def add(self, residuals: Float[Tensor, "n layer d_model"], places: TokenPositions) -> None:
         for start in range(0, len(residuals), size := sampling.read_size(1)):
             stream = residuals[start : start + size].unbind(1)
             self.n += len(stream[0])
@@ -80,5 +80,5 @@ def tally_text(
     with progress("Measuring", text.unseen.numel()) as bar:
         for sequences, unseen in text.pieces():
             residuals = sampling.read(model, sequences, bar).residuals[unseen.to(model.device)]
-            tally.add(residuals, Places.of(sequences)[unseen.flatten()])
+            tally.add(residuals, TokenPositions.of(sequences)[unseen.flatten()])
     return tally

@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from dictionaries.coders import Coder, Split, split_outputs
-from dictionaries.corpus.held_out import HeldOut
+from dictionaries.corpus.shards import HeldOut
+from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import centre
-from dictionaries.manifest import LayerQuality
 from dictionaries.progress import progress
-from dictionaries.sublayers import Site, Sublayer
+from dictionaries.sites import Site, Sublayer
+from dictionaries.splitting import Coder, Split, split_outputs
+from dictionaries.storage.manifest import LayerQuality
 
 
 def visible(coder: Coder, centred: bool, x: Float[Tensor, "n d_out"]) -> Float[Tensor, "n d_out"]:

@@ -10,8 +10,8 @@ from token_oracle import TokenOracle
 from write_oracle import WriteOracle
 
 import attribution
-from dictionaries import kept
-from dictionaries.corpus.cache import write_shard
+from dictionaries.corpus.activations import write_shard
+from dictionaries.storage import user_cache
 
 pytest_plugins = ["browsing", "coded", "commands", "hub", "sampling"]
 
@@ -37,7 +37,7 @@ class Setup:
         if self.token_features == "trained":
             return self.dictionaries / "tokens.safetensors"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kept, "user_cache_path", lambda name: self.model.parent / "cache")
+            patch.setattr(user_cache, "user_cache_path", lambda name: self.model.parent / "cache")
             attribution.Tracer.load(model=self.model, dtype="float64", device="cpu", token_features=True)
         (path,) = (self.model.parent / "cache").rglob("*.safetensors")
         return path
@@ -153,7 +153,7 @@ def own_data_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
     cache = tmp_path_factory.getbasetemp() / "cache"
-    monkeypatch.setattr("dictionaries.kept.user_cache_path", lambda name: cache)
+    monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: cache)
 
 
 @pytest.fixture

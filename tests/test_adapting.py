@@ -55,7 +55,7 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
 
 def test_the_new_features_are_trained_beside_old_ones_that_do_not_move(gpt2, tmp_path, monkeypatch):
     """The old weights are copied back at the end, which would hide it if they had."""
-    moved, step = [], trainer.TeamTrainer.step
+    moved, step = [], trainer.DistributedTrainer.step
 
     def watched(self, batch):
         before = [self.sae.W_dec.detach().clone(), self.sae.W_enc.detach().T.clone()]
@@ -65,7 +65,7 @@ def test_the_new_features_are_trained_beside_old_ones_that_do_not_move(gpt2, tmp
         )
         return output
 
-    monkeypatch.setattr(trainer.TeamTrainer, "step", watched)
+    monkeypatch.setattr(trainer.DistributedTrainer, "step", watched)
     attribution.adapt(gpt2.dictionaries, tmp_path / "new", focus=tiny.PROMPT)
     assert not torch.stack(moved)[:, : tiny.WIDTH].any() and torch.stack(moved)[:, tiny.WIDTH :].any()
 

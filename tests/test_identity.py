@@ -21,7 +21,7 @@ from attribution import Circuits, Features, Tracer, train
 from attribution.cli import main
 from attribution.models.fingerprint import weight_hashes
 from attribution.models.loading import load_model
-from dictionaries.manifest import same_weights
+from dictionaries.storage.manifest import same_weights
 
 TOKENIZER = tiny.tokenizer()
 

@@ -8,11 +8,11 @@ import tiny
 import torch
 
 from attribution.models.loading import load_model
-from dictionaries.corpus.cache import ResidualCache, write_shard
+from dictionaries.corpus.activations import ActivationCache, write_shard
 from dictionaries.corpus.sampling import Batch
-from dictionaries.features import label_tests
-from dictionaries.features.cues import UNUSED, Cues
+from dictionaries.features import label_scoring
 from dictionaries.features.firings import Firings
+from dictionaries.features.text_properties import UNUSED, TextProperties
 from graphs import Component
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
@@ -26,7 +26,7 @@ DIGITS = [ID[digit] for digit in "0123456789"]
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    """A model in which digits have like embeddings, its text, its predictions, and the cues of that."""
+    """A model in which digits have like embeddings, its text, its predictions, and the properties of that."""
     stock = tiny.model("gpt2")
     with torch.no_grad():
         stock.transformer.wte.weight[DIGITS] += stock.transformer.wte.weight[DIGITS[0]].clone() * 3
@@ -43,17 +43,17 @@ def text(tmp_path_factory):
         write_shard(path, [Batch(sequences, model.reader(N, LENGTH)(sequences)[:, 1:])])
         among = torch.tensor(list(ID.values()))
         expected = among[stock(sequences).logits[..., among].argmax(-1)].numpy()
-    return model, drawn, expected, Cues(model, ResidualCache([path]))
+    return model, drawn, expected, TextProperties(model, ActivationCache([path]))
 
 
 def labelled(text, activations, promoted=(-1, -1, -1)):
     """The label of one feature, and the columns of its test."""
-    model, _, _, cues = text
+    model, _, _, properties = text
     values = activations[:, 1:].ravel().astype(np.float32)
     rows = np.flatnonzero(values)
     with torch.no_grad():
         firings = Firings(rows, np.zeros_like(rows), values[rows], 1)
-        columns = label_tests.tested_labels(cues, firings, np.array([promoted]))
+        columns = label_scoring.tested_labels(properties, firings, np.array([promoted]))
     table = FeatureTable.of(Kind.FEATURE, index=np.zeros(1, int), **columns)
     return Wording(table, 0, model.spelling).label(), columns
 
@@ -62,7 +62,7 @@ def test_a_copy_of_an_earlier_sequence_neither_chooses_nor_tests_a_label(text, t
     model, drawn, _, _ = text
     sequences = torch.from_numpy(drawn[[0, 1, 0, 1, 2]])
     write_shard(tmp_path / "shard", [Batch(sequences, torch.zeros(5, LENGTH - 1, tiny.N_LAYERS, 2))])
-    is_unused = Cues(model, ResidualCache([tmp_path / "shard"])).part.reshape(5, -1) == UNUSED
+    is_unused = TextProperties(model, ActivationCache([tmp_path / "shard"])).part.reshape(5, -1) == UNUSED
     assert is_unused[2:4, 5:].all() and not is_unused[[0, 1, 4]].any()
 
 

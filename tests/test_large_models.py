@@ -10,7 +10,8 @@ from comparing import assert_identical
 
 import attribution
 from attribution import Tracer
-from dictionaries import kept, products
+from dictionaries import products
+from dictionaries.storage import user_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
 
@@ -34,7 +35,7 @@ def test_a_product_in_pieces_and_its_gradient_are_those_in_float64(
 
 
 def test_what_depends_on_the_model_alone_is_worked_out_once(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(kept, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(user_cache, "user_cache_path", lambda name: tmp_path)
 
     def traced():
         return Tracer.load(model=gpt2.model, token_features=True).trace(tiny.PROMPT)
@@ -56,7 +57,7 @@ def test_what_depends_on_the_model_alone_is_worked_out_once(gpt2, tmp_path, monk
 def test_a_trace_without_dictionaries_imports_neither_sae_lens_nor_datasets(gpt2, tmp_path):
     arguments = ["trace", "the cat", "--model", str(gpt2.model), "--out", str(tmp_path / "g.h5")]
     hidden = "import sys; sys.modules.update(sae_lens=None, datasets=None, transformer_lens=None)"
-    away = f"from dictionaries import kept; kept.user_cache_path = lambda name: kept.Path({str(tmp_path)!r})"
+    away = f"import os; os.environ['XDG_CACHE_HOME'] = {str(tmp_path)!r}"
     program = f"{hidden}; {away}; from attribution.cli import main; main()"
     subprocess.run([sys.executable, "-c", program, *arguments], check=True, capture_output=True)
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import attribution
 from dictionaries import Dictionaries
 from dictionaries.corpus.shards import Shards
-from dictionaries.training import fitting, rests, results, trainer
+from dictionaries.training import fitting, results, token_features, trainer
 
 # Three rounds of two shards or so, with focus contexts in each.
 SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": "cpu"}
@@ -38,16 +38,16 @@ def fail_at(monkeypatch, owner, name, call):
     ("options", "owner", "name", "call"),
     [
         ({}, Shards, "make", 2),
-        ({}, trainer.TeamTrainer, "step", 5),
-        ({}, trainer.TeamTrainer, "step", 50),
-        ({"kind": "crosscoder"}, trainer.TeamTrainer, "step", 17),
-        ({"architecture": "batchtopk"}, trainer.TeamTrainer, "step", 17),
-        ({"kind": "transcoder"}, trainer.TeamTrainer, "step", 50),
-        ({"kind": "transcoder", "attention": "mtc", "focus": ()}, trainer.TeamTrainer, "step", 5),
+        ({}, trainer.DistributedTrainer, "step", 5),
+        ({}, trainer.DistributedTrainer, "step", 50),
+        ({"kind": "crosscoder"}, trainer.DistributedTrainer, "step", 17),
+        ({"architecture": "batchtopk"}, trainer.DistributedTrainer, "step", 17),
+        ({"kind": "transcoder"}, trainer.DistributedTrainer, "step", 50),
+        ({"kind": "transcoder", "attention": "mtc", "focus": ()}, trainer.DistributedTrainer, "step", 5),
         ({}, results, "write_manifest", 1),
-        ({"token_features": True}, rests, "_subtract", 3),
-        ({"token_features": True}, rests, "train_classes", 1),
-        ({"token_features": True, "kind": "crosscoder"}, trainer.TeamTrainer, "step", 57),
+        ({"token_features": True}, token_features, "_subtract", 3),
+        ({"token_features": True}, token_features, "train_classes", 1),
+        ({"token_features": True, "kind": "crosscoder"}, trainer.DistributedTrainer, "step", 57),
         ({"token_features": True}, results, "write_manifest", 1),
     ],
 )
@@ -68,7 +68,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch
 
 def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
     whole = attribution.adapt(gpt2.dictionaries, tmp_path / "whole", focus="a dog")
-    fail_at(monkeypatch, trainer.TeamTrainer, "step", 20)
+    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 20)
     with pytest.raises(KeyboardInterrupt):
         attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog")
     assert attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog") == whole
@@ -76,7 +76,7 @@ def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("part", ["checkpoints", "residuals", "sequences"])
 def test_a_damaged_workspace_says_how_to_start_again(gpt2, tmp_path, monkeypatch, part):
-    fail_at(monkeypatch, trainer.TeamTrainer, "step", 3)
+    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 3)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
     for path in (tmp_path / "dicts.partial" / part).iterdir():
@@ -105,7 +105,7 @@ def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, t
 
 
 def test_another_unfinished_run_is_kept_unless_overwritten(gpt2, tmp_path, monkeypatch):
-    fail_at(monkeypatch, trainer.TeamTrainer, "step", 3)
+    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 3)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
     before = sorted(tmp_path.rglob("*.safetensors"))
@@ -153,7 +153,7 @@ import os, signal
 from attribution.cli import main
 from dictionaries.training import fitting, trainer
 
-fitting.CHECKPOINT_SECONDS, step, steps = 0, trainer.TeamTrainer.step, []
+fitting.CHECKPOINT_SECONDS, step, steps = 0, trainer.DistributedTrainer.step, []
 
 def counted(self, batch):
     steps.append(len(batch))
@@ -161,7 +161,7 @@ def counted(self, batch):
         os.kill(os.getpid(), signal.SIGKILL)
     return step(self, batch)
 
-trainer.TeamTrainer.step = counted
+trainer.DistributedTrainer.step = counted
 main(standalone_mode=False)
 with open(f"steps_{os.environ['RANK']}", "w") as file:
     print(steps, file=file)
@@ -201,7 +201,7 @@ def test_two_processes_survive_a_death_and_train_what_one_does(
         env = {**os.environ, "DIE_AT": str(die_at), "GLOO_SOCKET_IFNAME": loopback}
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
 
-    steps = fail_at(monkeypatch, trainer.TeamTrainer, "step", None)
+    steps = fail_at(monkeypatch, trainer.DistributedTrainer, "step", None)
     alone = attribution.train(gpt2.model, tmp_path / "alone", **settings)
     killed = torchrun(die_at=45)
     assert killed.returncode != 0 and not (tmp_path / "dicts").exists()

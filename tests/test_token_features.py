@@ -19,7 +19,7 @@ import attribution
 import graphs
 from attribution import Edit, Features, Tracer
 from attribution.cli import main
-from dictionaries.corpus.cache import ResidualCache
+from dictionaries.corpus.activations import ActivationCache
 from dictionaries.training import fitting
 
 CAT = tiny.tokenizer()(" cat").input_ids[0]
@@ -87,7 +87,7 @@ def test_fitting_leaves_the_dictionaries_features_as_they_are_and_only_lowers_th
 def test_dictionaries_learn_exactly_what_the_token_features_leave(gpt2, tmp_path, cached, monkeypatch):
     rests = []
 
-    def recording(self, cache: ResidualCache, *others, original=fitting.Fitting.fit):
+    def recording(self, cache: ActivationCache, *others, original=fitting.Fitting.fit):
         rests.append(cache.read([2], torch.arange(15))[0].double())
         original(self, cache, *others)
 
@@ -272,7 +272,7 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
 
 
 def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr("dictionaries.kept.user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: tmp_path)
     for dtype in ("bfloat16", "float32"):
         Tracer.load(model=gpt2.model, dtype=dtype, token_features=True)
     assert len(list(tmp_path.rglob("*.safetensors"))) == 2

@@ -17,9 +17,9 @@ import attribution
 from attribution.models.loading import load_model
 from dictionaries import Dictionaries, FusedSAETrainer, SparseTopKTrainingSAE
 from dictionaries.architectures.crosscoder import CrosscoderTrainingConfig, TrainingCrosscoder
-from dictionaries.corpus import cache, sampling
-from dictionaries.corpus.held_out import hold_out
-from dictionaries.layers import centre
+from dictionaries.corpus import activations, sampling
+from dictionaries.corpus.shards import hold_out
+from dictionaries.dictionary import centre
 from dictionaries.training import fitting, trainer
 
 QUIET = tqdm(disable=True)
@@ -134,7 +134,7 @@ def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
     gpt2, tmp_path, monkeypatch, kind, architecture, saved_as
 ):
     """Whitening, decoder norms and thresholds are folded into the weights only after the last step."""
-    seen, whiten, step = {}, fitting.Whitening.__call__, trainer.TeamTrainer.step
+    seen, whiten, step = {}, fitting.Whitening.__call__, trainer.DistributedTrainer.step
 
     def whitened(self, x):
         seen.update(x=x.transpose(0, 1).flatten(1), whitening=self)
@@ -150,7 +150,7 @@ def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
         return output
 
     monkeypatch.setattr(fitting.Whitening, "__call__", whitened)
-    monkeypatch.setattr(trainer.TeamTrainer, "step", stepped)
+    monkeypatch.setattr(trainer.DistributedTrainer, "step", stepped)
     manifest = train(gpt2, tmp_path / "dicts", kind=kind, architecture=architecture, tokens=6000)
     sae = SAE.load_from_disk(tmp_path / "dicts" / ("layer_3" if kind == "sae" else "crosscoder"))
     assert (sae.cfg.architecture(), manifest.settings.architecture) == (saved_as, architecture)
@@ -289,7 +289,7 @@ def test_a_corpus_shorter_than_asked_is_used_whole_and_says_so(gpt2, tmp_path):
 
 
 def test_a_disk_too_small_for_the_residuals_is_refused_first(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
+    monkeypatch.setattr(activations.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
     with pytest.raises(ValueError, match=r"need 16.0 GB.*1.0 GB free"):
         train(gpt2, tmp_path / "dicts", tokens=10**8)
 

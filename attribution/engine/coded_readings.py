@@ -17,8 +17,8 @@ from attribution.engine.key_edges import KeyReadings, Slots
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
-from dictionaries.coders import Coder, every_decoder, is_listed
-from dictionaries.sublayers import INPUTS
+from dictionaries.sites import INPUTS
+from dictionaries.splitting import Coder, every_decoder, is_listed
 from graphs.schema.kinds import CODED_FEATURES, ERRORS, Kind
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass, written
-from dictionaries.coders import Coder, Split, is_listed, relisted, split_outputs
-from dictionaries.sublayers import Site, Sublayer
+from dictionaries.sites import Site, Sublayer
+from dictionaries.splitting import Coder, Split, is_listed, relisted, split_outputs
 from graphs.schema.kinds import Kind
 
 FEATURE_KINDS = {"attention": Kind.ATTN_FEATURE, "mlp": Kind.MLP_FEATURE}

@@ -14,8 +14,8 @@ from attribution.engine.components import Components
 from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.block import BlockPass
-from dictionaries.coders import is_listed, relisted, split_outputs
-from dictionaries.sublayers import Sublayer
+from dictionaries.sites import Sublayer
+from dictionaries.splitting import is_listed, relisted, split_outputs
 from graphs.schema.kinds import ERRORS
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from attribution.models.families.reader import stored
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
-from dictionaries.manifest import ROUNDED
+from dictionaries.storage.manifest import ROUNDED
 
 _SAMPLES_AN_AXIS = 256
 _PIECE = 2**19  # entries that are cast and hashed at a time

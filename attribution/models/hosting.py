@@ -6,7 +6,7 @@ import torch
 
 from attribution.models.devices import choose_device, choose_dtype, free_bytes
 from attribution.models.loading import DeviceMap, ModelSource, named_model, outline
-from dictionaries.team import local_device
+from dictionaries.distributed import local_device
 
 if TYPE_CHECKING:  # it imports sae_lens
     from dictionaries.published.plans import Host

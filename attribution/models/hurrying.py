@@ -13,8 +13,8 @@ from torch import Tensor
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
 from attribution.models.transformer import Transformer, Unembedding
-from dictionaries.manifest import Precision
 from dictionaries.products import prepared, product, rounded
+from dictionaries.storage.manifest import Precision
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 from attribution.models.watch import Watch
-from dictionaries.team import local_device
+from dictionaries.distributed import local_device
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None

@@ -23,9 +23,9 @@ from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
 from attribution.models.watch import Watch, settings_of
 from dictionaries.corpus.layout import Layout
-from dictionaries.kept import cache_path, keep, read_kept
-from dictionaries.manifest import Precision
-from dictionaries.sublayers import Site
+from dictionaries.sites import Site
+from dictionaries.storage.manifest import Precision
+from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
 from graphs.schema.names import Extent
 
 # Text, token ids, what a tokenizer returned, or a chat's messages, each with a role and a content.
@@ -111,9 +111,9 @@ class Model:
     def head_roles(self) -> dict[str, list[str]]:
         """They take a pass of 260 tokens, and so are kept on disk."""
         path = cache_path("head-roles", self.identity, self.bos, self.vocabulary.ordinary())
-        if (scores := read_kept(path)) is None:
+        if (scores := read_cached(path)) is None:
             scores = behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0)
-            keep(path, scores)
+            write_cached(path, scores)
         return roles(scores)
 
     def n_visible(self, layer: int) -> int:

@@ -10,7 +10,7 @@ from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.block import Block, BlockPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
 from attribution.models.sublayers.norm import NO_NORM
-from dictionaries.sublayers import Place, Site, SublayerKind
+from dictionaries.sites import Place, Site, SublayerKind
 
 OF_HEADS: tuple[Place, ...] = ("z", "unbiased z")
 

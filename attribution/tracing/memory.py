@@ -13,7 +13,7 @@ import torch
 from attribution.models.devices import free_bytes
 from attribution.models.model import Model
 from dictionaries.attached import Attached
-from dictionaries.manifest import TOKEN_DIRECTIONS
+from dictionaries.storage.manifest import TOKEN_DIRECTIONS
 from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent, NodeName

@@ -7,7 +7,7 @@ from attribution.models.model import Model
 from attribution.tracing.request import fingerprint_of
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
-from dictionaries.manifest import same_weights
+from dictionaries.storage.manifest import same_weights
 from graphs import Graph, Provenance
 from graphs.schema.tokens import quote
 

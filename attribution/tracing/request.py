@@ -16,8 +16,8 @@ from attribution.targets import Against, AttentionScore, Direction, Estimate, Re
 from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
-from dictionaries.coders import Coder
-from dictionaries.sublayers import Sublayer
+from dictionaries.sites import Sublayer
+from dictionaries.splitting import Coder
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import (
     CLASSES,

@@ -11,9 +11,9 @@ from statistics import median
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
 from dictionaries.attached import Attached
-from dictionaries.coders import Coder
+from dictionaries.sites import INPUTS
+from dictionaries.splitting import Coder
 from dictionaries.sublayer_quality import visible
-from dictionaries.sublayers import INPUTS
 from graphs.schema.tables import SublayerFit
 
 _PLAUSIBLE = 0.1  # the least variance explained, for the median dictionary of a kind

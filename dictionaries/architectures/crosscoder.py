@@ -15,8 +15,8 @@ from sae_lens import register_sae_training_class as register_training_class
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor, nn
 
-from dictionaries.architectures.sparse_step import decode, select
-from dictionaries.manifest import Precision
+from dictionaries.architectures.topk import decode, select
+from dictionaries.storage.manifest import Precision
 
 ARCHITECTURE = "weakly_causal_crosscoder"
 
@@ -128,10 +128,10 @@ class TrainingCrosscoder(Crosscoder, TrainingSAE):
         written, dead_decoders = decode(self.W_dec.flatten(0, 1), rows, values, dead)
         by_layer = written.view(len(born), *x.shape[1:]).split(list(range(1, n + 1)))
         error = x - self.b_dec[:, None] - torch.stack([parts.sum(0) for parts in by_layer])
-        mse, revival = error.square().sum((0, 2)).mean(), chosen.revival_loss(error, dead_decoders)
+        mse, auxk = error.square().sum((0, 2)).mean(), chosen.auxk_loss(error, dead_decoders)
         flat = [part.transpose(0, 1).flatten(1) for part in (x - error, chosen.activations(), chosen.scores)]
-        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": revival}
-        return TrainStepOutput(step_input.sae_in, *flat, mse + revival, losses)
+        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": auxk}
+        return TrainStepOutput(step_input.sae_in, *flat, mse + auxk, losses)
 
 
 register_sae_class(ARCHITECTURE, Crosscoder, CrosscoderConfig)

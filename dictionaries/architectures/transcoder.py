@@ -13,8 +13,8 @@ from sae_lens import register_sae_training_class as register_training_class
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor, nn
 
-from dictionaries.architectures.sparse_step import Selection, decode, select
-from dictionaries.manifest import Precision
+from dictionaries.architectures.topk import Selection, decode, select
+from dictionaries.storage.manifest import Precision
 
 
 @dataclass
@@ -112,9 +112,9 @@ class TrainingTranscoder(TopKTranscoder, TrainingSAE):
             written, dead_decoders = decode(self.W_dec, chosen.features[0], chosen.values[0], chosen.dead)
         error = target - (out := written + self.b_dec)
         mse = error.square().sum(-1).mean()
-        revival = chosen.revival_loss(error[None], dead_decoders)
-        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": revival}
-        return TrainStepOutput(target, out, chosen.activations()[0], chosen.scores[0], mse + revival, losses)
+        auxk = chosen.auxk_loss(error[None], dead_decoders)
+        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": auxk}
+        return TrainStepOutput(target, out, chosen.activations()[0], chosen.scores[0], mse + auxk, losses)
 
     def _carried(
         self, chosen: Selection, attention: Float[Tensor, "row column"]

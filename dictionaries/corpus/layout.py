@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dictionaries.sublayers import Site
+from dictionaries.sites import Site
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Text that the model writes itself, with the residuals of the same pass."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -129,3 +130,9 @@ def check_sampled(tokens: int) -> None:
     """A user's text ends by itself, so only sampling needs a limit."""
     if tokens > _MOST_TOKENS:
         raise ValueError(f"{tokens:,} tokens are too many to sample: ask for at most {_MOST_TOKENS:,}")
+
+
+def seeded(seed: int, *purpose: str | int) -> torch.Generator:
+    """Random numbers that depend on their purpose, not on what was drawn before or by which process."""
+    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))

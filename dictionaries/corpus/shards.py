@@ -1,21 +1,21 @@
 """A run's corpus, as shards that any process can make in any order, and that outlive a killed run."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from dictionaries import seeds
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import write_shard
+from dictionaries.corpus.activations import write_shard
+from dictionaries.corpus.sampling import read_size, seeded
 from dictionaries.corpus.sources import Sources
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
@@ -84,7 +84,7 @@ class Shards:
             for part in self.text(span).split(sampling.read_size(self.length)):
                 yield sampling.read(self.model, part, bar)
         else:
-            generator = seeds.generator(self.seed, "corpus", span.start)
+            generator = seeded(self.seed, "corpus", span.start)
             yield sampling.sample(self.model, len(span), self.length, generator, bar)
 
     def path(self, span: range, focus: bool = False) -> Path:
@@ -114,7 +114,7 @@ class Shards:
         """Those contexts of the run. The prompts' distinct tokens take turns."""
         distinct = torch.tensor(sorted({token for prompt in prompts for token in prompt}))
         tokens = distinct[torch.tensor(span) % len(distinct)]
-        generator = seeds.generator(self.seed, "focus", span.start)
+        generator = seeded(self.seed, "focus", span.start)
         batches = sampling.sample_focus(self.model, prompts, tokens, openings, generator, bar)
         write_shard(self.path(span, focus=True), batches, focus=True)
 
@@ -140,3 +140,32 @@ def count_contexts(prompts: Sequence[Sequence[int]], each: int, most: int) -> in
 
 def focus_shards(contexts: range) -> list[range]:
     return split_evenly(contexts, _FOCUS_SHARD)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    sequences: Int[Tensor, "sequence length"]
+    unseen: Bool[Tensor, "sequence length-1"]  # the positions after BOS that count
+
+    def first(self, n_tokens: int) -> "HeldOut":
+        n = max(1, round(n_tokens / self.unseen.shape[1]))
+        return HeldOut(self.sequences[:n], self.unseen[:n])
+
+    def pieces(self) -> Iterator[tuple[Int[Tensor, "batch length"], Bool[Tensor, "batch length-1"]]]:
+        size = read_size(self.sequences.shape[1])
+        return zip(self.sequences.split(size), self.unseen.split(size), strict=True)
+
+
+def hold_out(
+    sequences: Int[Tensor, "sequence length"], trained: Iterable[Int[Tensor, "trained length"]]
+) -> HeldOut:
+    """A position whose whole prefix opens a training sequence has a residual that was trained on."""
+    shared = torch.ones(len(sequences), dtype=torch.long)
+    for shard in trained:
+        for i, sequence in enumerate(sequences):
+            if len(alike := shard[shard[:, 1] == sequence[1]]):
+                shared[i] = max(shared[i], (alike == sequence).cumprod(1).sum(1).max())
+    unseen = torch.arange(1, sequences.shape[1]) >= shared[:, None]
+    if unseen.sum() < 2:
+        raise ValueError("the text only repeats itself, so none of it can be held out: give more varied text")
+    return HeldOut(sequences, unseen)

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from dictionaries.corpus.cache import ResidualCache, Role
-from dictionaries.features.cues import Cues
+from dictionaries.corpus.activations import ActivationCache, Role
+from dictionaries.dictionary import Firing, centre
 from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
-from dictionaries.features.label_tests import tested_labels
+from dictionaries.features.label_scoring import tested_labels
 from dictionaries.features.store import CLASS_LAYER, Columns, FeatureStore, untested
+from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Firing, centre
 from dictionaries.progress import progress
-from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.fitting import TokenFeatures
 
 N_TOKENS = 5  # in each list of tokens
 N_RELATED = 20  # of a class: the tokens that have it most
@@ -36,8 +36,8 @@ def tokens_to_scan(width: int) -> int:
 def describe(
     model: LanguageModel,
     layers: Mapping[int, Firing],
-    cache: ResidualCache,
-    cues: Cues,
+    cache: ActivationCache,
+    text: TextProperties,
     store: FeatureStore,
     earlier: FeatureStore | None = None,
 ) -> None:
@@ -45,7 +45,7 @@ def describe(
     with progress("Describing", len(cache) * len(layers)) as bar:
         for layer, dictionary in layers.items():
             features = range(0 if earlier is None else earlier.widths[layer], dictionary.width)
-            columns = described(model, dictionary, dictionary.reach[:1], cache, cues, features, bar)
+            columns = described(model, dictionary, dictionary.reach[:1], cache, text, features, bar)
             if earlier is not None:
                 old = untested(earlier.widths[layer]) | earlier.columns(layer)
                 columns = {name: np.concatenate([old[name], new]) for name, new in columns.items()}
@@ -57,19 +57,22 @@ def described(
     model: LanguageModel,
     layer: Firing,
     reads: range,
-    cache: ResidualCache,
-    cues: Cues,
+    cache: ActivationCache,
+    text: TextProperties,
     features: range,
     bar: tqdm,
 ) -> Columns:
     """The descriptions of some features of a layer, which `reads` those columns of the cache."""
     firings = _fire(layer, reads, cache, features, model.device, bar)
-    columns = _statistics(firings, cues) | _logits(model, layer, features)
-    return columns | tested_labels(cues, firings, columns["promoted_tokens"])
+    columns = _statistics(firings, text) | _logits(model, layer, features)
+    return columns | tested_labels(text, firings, columns["promoted_tokens"])
 
 
 def describe_classes(
-    features: TokenFeatures, measured: Int[Tensor, "token"], cues: Cues, stores: Mapping[str, FeatureStore]
+    features: TokenFeatures,
+    measured: Int[Tensor, "token"],
+    text: TextProperties,
+    stores: Mapping[str, FeatureStore],
 ) -> None:
     """A class is the same in every layer, so it is described once a side, by each token's share of it."""
     classes = features.calibration.classes
@@ -88,19 +91,19 @@ def describe_classes(
         "related_tokens": np.append(tokens.numpy()[has], -1)[typical],
         "related_values": np.append(amounts[has, place], 0)[typical],
     }
-    for side, by_row in (("on", cues.token), ("after", cues.previous)):
+    for side, by_row in (("on", text.token), ("after", text.previous)):
         token_rows = np.searchsorted(tokens.numpy(), by_row)
-        row, place = (amounts[token_rows] * ((cues.position > 1) | (side == "on"))[:, None]).nonzero()
+        row, place = (amounts[token_rows] * ((text.position > 1) | (side == "on"))[:, None]).nonzero()
         order = np.lexsort((members[token_rows[row], place], row))
         row = row[order]
         cell = token_rows[row], place[order]
         firings = Firings(row, members[cell], amounts[cell].astype(np.float32), features.n_classes)
-        columns = _statistics(firings, cues) | related | tested_labels(cues, firings, only=side)
+        columns = _statistics(firings, text) | related | tested_labels(text, firings, only=side)
         stores[side].write_columns(CLASS_LAYER, columns)
 
 
 def _fire(
-    layer: Firing, reads: range, cache: ResidualCache, features: range, device: torch.device, bar: tqdm
+    layer: Firing, reads: range, cache: ActivationCache, features: range, device: torch.device, bar: tqdm
 ) -> Firings:
     found = []
     for rows in torch.arange(len(cache)).split(_CHUNK):
@@ -123,7 +126,7 @@ def _top_tokens(
     return np.append(token, -1)[chosen], np.append(shares, 0)[chosen]
 
 
-def _statistics(firings: Firings, text: Cues) -> Columns:
+def _statistics(firings: Firings, text: TextProperties) -> Columns:
     width = firings.width
     counted = text.role[firings.row] != Role.PREFIX
     row, feature, size = firings.row[counted], firings.feature[counted], np.abs(firings.value[counted])
@@ -150,7 +153,7 @@ def _statistics(firings: Firings, text: Cues) -> Columns:
     return columns | _examples(firings, text, np.append(row, -1)[peaks], width)
 
 
-def _examples(firings: Firings, text: Cues, peaks: Ints, width: int) -> Columns:
+def _examples(firings: Firings, text: TextProperties, peaks: Ints, width: int) -> Columns:
     offsets = np.arange(-BEFORE, AFTER + 1)
     rows = (peaks[..., None] + offsets).clip(0, len(text.token) - 1)
     shown = (peaks[..., None] >= 0) & (text.position[rows] == text.position[peaks][..., None] + offsets)

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from dictionaries.features.store import FeatureStore
-from dictionaries.sublayers import LETTERS
+from dictionaries.sites import LETTERS
 
 SOURCE = re.compile(r"\d+-[a-z].*")
 _OTHER_FOLDERS = ("activations", "features")  # beside `explanations`, with files of the same names
@@ -25,7 +25,7 @@ def batches_in(folder: Path) -> list[Path]:
 
 
 class Sources:
-    """Places the rows of one import."""
+    """TokenPositions the rows of one import."""
 
     def __init__(self, store: FeatureStore) -> None:
         self._store = store
@@ -48,7 +48,7 @@ class Sources:
         return self._starts[full]
 
     def report(self, path: Path, n_labels: int) -> None:
-        """Says what was passed over or taken on trust. A file with nothing to import is refused."""
+        """SayFeatures what was passed over or taken on trust. A file with nothing to import is refused."""
         if others := +self._passed_over:
             theirs = next(iter(self._store.neuronpedia.values()), None)
             what = f"{others.total():,} labels of sources such as {min(others)}, which are not among these "
@@ -69,7 +69,7 @@ class Sources:
         return next((start for start in ids if full in (ids[start], ids[start].partition("/")[2])), None)
 
     def _listed(self, full: str) -> str | None:
-        from dictionaries.published import directory, sites  # which import torch
+        from dictionaries.published import directory, hooks  # which import torch
 
         if "/" not in full:
             raise ValueError(f"the source {full!r} does not tell the model: keep Neuronpedia's field modelId")
@@ -82,7 +82,7 @@ class Sources:
             return None
         # Nothing can be told from a model that is unnamed, or is named by its folder.
         if (model := self._store.unlisted_for) and not Path(model).is_dir():
-            is_same = sites.is_same_model(model, directory.model_of(release)[0])
+            is_same = hooks.is_same_model(model, directory.model_of(release)[0])
             if not is_same or entry.width not in (None, store.widths[layer]):
                 return None
         if (start := f"L{layer}:{letter}") in self._starts.values():

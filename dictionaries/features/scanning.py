@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
-from dictionaries.coders import Coder
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import ResidualCache, check_space
+from dictionaries.corpus.activations import ActivationCache, check_space
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
-from dictionaries.features.cues import Cues
+from dictionaries.dictionary import Firing
 from dictionaries.features.description import describe
 from dictionaries.features.store import FeatureStore
 from dictionaries.features.sublayers import describe_coders
+from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import Firing
 from dictionaries.progress import progress
+from dictionaries.splitting import Coder
 
 
 @torch.no_grad()
@@ -32,7 +32,7 @@ def scan(
 ) -> None:
     """Runs the layers over the user's text, or the model's own, and stores what they fire on."""
     with _cached(model, store.home, length, sources, tokens) as cache:
-        describe(model, layers, cache, Cues(model, cache), store)
+        describe(model, layers, cache, TextProperties(model, cache), store)
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ def scan_coders(
 @contextmanager
 def _cached(
     model: LanguageModel, home: Path, length: int, sources: Sources, tokens: int
-) -> Iterator[ResidualCache]:
+) -> Iterator[ActivationCache]:
     if tokens < MIN_TOKENS:
         raise ValueError(f"{tokens} tokens are too few to find examples in: ask for at least {MIN_TOKENS}")
     n = n_sequences(tokens, length)
@@ -67,4 +67,4 @@ def _cached(
         with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
             for span in spans:
                 shards.make(span, bar)
-        yield ResidualCache([shards.path(span) for span in spans])
+        yield ActivationCache([shards.path(span) for span in spans])

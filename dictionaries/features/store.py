@@ -16,8 +16,8 @@ from platformdirs import user_data_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dictionaries.manifest import Manifest, check_not_replaced
-from dictionaries.sublayers import LETTERS, Sublayer
+from dictionaries.sites import LETTERS, Sublayer
+from dictionaries.storage.manifest import Manifest, check_not_replaced
 from graphs.io.atomic import replacing
 
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/reference/file-formats.md lists them

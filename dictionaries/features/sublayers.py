@@ -8,16 +8,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from dictionaries.coders import Coder, carry
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import ResidualCache
+from dictionaries.corpus.activations import ActivationCache
 from dictionaries.corpus.layout import Layout
-from dictionaries.features.cues import Cues
 from dictionaries.features.description import N_TOKENS, described
 from dictionaries.features.store import Columns, FeatureStore
+from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
-from dictionaries.sublayers import LETTERS, Site
+from dictionaries.sites import LETTERS, Site
+from dictionaries.splitting import Coder, carry
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,18 @@ class _Cached:
 
 
 def describe_coders(
-    model: LanguageModel, coders: Sequence[Coder], layout: Layout, cache: ResidualCache, store: FeatureStore
+    model: LanguageModel, coders: Sequence[Coder], layout: Layout, cache: ActivationCache, store: FeatureStore
 ) -> None:
     """A multi-token feature is described where it fires, and then by where it arrives and by its heads."""
-    cues = Cues(model.viewed(layout), cache)
+    text = TextProperties(model.viewed(layout), cache)
     with progress("Describing", len(cache) * len(coders)) as bar:
         for coder in coders:
             cached = _Cached(model, coder, layout)
             columns = described(
-                model, cached, layout.columns[coder.input], cache, cues, range(cached.width), bar
+                model, cached, layout.columns[coder.input], cache, text, range(cached.width), bar
             )
             if coder.features.mix is not None:
-                columns |= _destinations(model, coder, layout, cache, cues)
+                columns |= _destinations(model, coder, layout, cache, text)
             store.parts[LETTERS[coder.sublayer.kind]].write_columns(coder.sublayer.block, columns)
     spellings = [model.spelling(token) for token in range(model.n_tokens)]
     for part in (*store.parts.values(), store):
@@ -64,7 +64,7 @@ def describe_coders(
 
 
 def _destinations(
-    model: LanguageModel, coder: Coder, layout: Layout, cache: ResidualCache, cues: Cues
+    model: LanguageModel, coder: Coder, layout: Layout, cache: ActivationCache, text: TextProperties
 ) -> Columns:
     """The tokens at which most of each feature arrives, and each head's share in carrying it.
 
@@ -75,7 +75,7 @@ def _destinations(
     assert mix is not None
     n = layout.length - 1
     columns = layout.span(coder.sites)
-    types, type_of = torch.from_numpy(cues.token).unique(return_inverse=True)
+    types, type_of = torch.from_numpy(text.token).unique(return_inverse=True)
     by_type = torch.zeros(len(types), features.width)
     attended = torch.zeros_like(mix.weights)
     for rows in torch.arange(len(cache)).split(n * sampling.read_size(layout.length)):

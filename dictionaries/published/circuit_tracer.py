@@ -20,10 +20,10 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dictionaries.coders import Coder
-from dictionaries.folder import UNREADABLE
 from dictionaries.products import times
-from dictionaries.published.sites import fit_together, site_of
+from dictionaries.published.hooks import fit_together, site_of
+from dictionaries.splitting import Coder
+from dictionaries.storage.folder import UNREADABLE
 
 CONFIG = "config.yaml"
 FILES = (CONFIG, "layer_*.safetensors", "W_enc_*.safetensors", "W_dec_*.safetensors")

@@ -11,8 +11,8 @@ from functools import cache
 from sae_lens.loading.pretrained_saes_directory import PretrainedSAELookup, get_pretrained_saes_directory
 
 from dictionaries.published import gemma_scope
-from dictionaries.published.sites import hub_name, place_of
-from dictionaries.sublayers import Sublayer
+from dictionaries.published.hooks import hub_name, place_of
+from dictionaries.sites import Sublayer
 
 # By loader: what follows an SAE's path in the name of its weights' file. For the others the path is the file.
 _WEIGHTS = {

@@ -15,14 +15,13 @@ from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME,
 from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
-from dictionaries.coders import summed
-from dictionaries.decomposition import encode
-from dictionaries.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
-from dictionaries.kept import cache_path, keep, read_kept
+from dictionaries.architectures.adapters import SaeLayer, keep_matrices_in
 from dictionaries.published import gemma_scope, sparsify
+from dictionaries.published.hooks import input_of, is_centred, layer_of
 from dictionaries.published.plans import matches
-from dictionaries.published.sites import input_of, is_centred, layer_of
-from dictionaries.sae_layers import SaeLayer, keep_matrices_in
+from dictionaries.splitting import encode, summed
+from dictionaries.storage.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
+from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
 
 
 @dataclass(frozen=True)
@@ -192,7 +191,7 @@ def fingerprint(saes: Mapping[int, Named]) -> str:
     """
     copies = {layer: named.copy for layer, named in saes.items()}
     path = cache_path("fingerprints", copies) if saes and all(copies.values()) else None
-    if path is not None and (kept := read_kept(path)) is not None:
+    if path is not None and (kept := read_cached(path)) is not None:
         return bytes(kept.tolist()).hex()
     digest = hashlib.sha256()
     for layer, named in saes.items():
@@ -204,7 +203,7 @@ def fingerprint(saes: Mapping[int, Named]) -> str:
         for _, weight in sorted(sae.state_dict().items()):
             digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
     if path is not None:
-        keep(path, torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8))
+        write_cached(path, torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8))
     return digest.hexdigest()[:32]
 
 

@@ -14,8 +14,8 @@ from huggingface_hub import constants
 
 from dictionaries.published import directory
 from dictionaries.published.directory import Entry
-from dictionaries.published.sites import CHOICES
-from dictionaries.sublayers import Sublayer
+from dictionaries.published.hooks import CHOICES
+from dictionaries.sites import Sublayer
 
 _FILE_BYTES = 4  # of a weight. Nearly all releases are in float32
 

@@ -19,14 +19,14 @@ from sae_lens.loading.pretrained_sae_loaders import load_sae_config_from_hugging
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from dictionaries.folder import UNREADABLE
-from dictionaries.kept import cache_path, keep, read_kept
+from dictionaries.architectures.adapters import keep_matrices_in
 from dictionaries.published import directory, gemma_scope
 from dictionaries.published.directory import Entry
+from dictionaries.published.hooks import is_same_model
 from dictionaries.published.loading import Named, check_decoder, quietly
 from dictionaries.published.plans import Plan
-from dictionaries.published.sites import is_same_model
-from dictionaries.sae_layers import keep_matrices_in
+from dictionaries.storage.folder import UNREADABLE
+from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
 from graphs.io.atomic import replacing
 
 
@@ -106,10 +106,10 @@ def _check_once(sae: SAE, name: str, copy: Path | None) -> None:
     """The check reads every weight, which a mapped SAE would otherwise never need."""
     sae.requires_grad_(False).turn_off_forward_pass_hook_z_reshaping()
     mark = None if copy is None else copy.with_suffix(".checked")
-    if mark is None or read_kept(mark) is None:
+    if mark is None or read_cached(mark) is None:
         check_decoder(sae, name)
         if mark is not None:
-            keep(mark, torch.ones(1))
+            write_cached(mark, torch.ones(1))
 
 
 def _original(plan: Plan, entry: Entry) -> SAE:

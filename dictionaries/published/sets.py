@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from sae_lens import SAE
 
-from dictionaries.coders import Coder
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import ModelRecord
-from dictionaries.published import directory, loading, sites
+from dictionaries.published import directory, hooks, loading
 from dictionaries.published.circuit_tracer import MappedCoder
 from dictionaries.published.sources import Found
-from dictionaries.sublayers import Sublayer
+from dictionaries.sites import Sublayer
+from dictionaries.splitting import Coder
+from dictionaries.storage.manifest import ModelRecord
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CoderSet:
         saes = [item for item in found if not isinstance(item, MappedCoder)]
         result = cls(saes, [item for item in found if isinstance(item, MappedCoder)])
         for other in (named for named in saes if not loading.is_of_a_sublayer(named.sae)):
-            sites.layer_of(
+            hooks.layer_of(
                 other.sae.cfg.metadata.hook_name, other.name
             )  # it refuses a hook that is of neither
             raise ValueError(
@@ -72,7 +72,7 @@ class CoderSet:
     def model(self, source: str) -> ModelRecord:
         """Its sizes are checked dictionary by dictionary, since the heads' values may have another."""
         n_layers = max(coder.features.reach.stop for coder in self.coders())
-        return sites.model_of(self.modules, [file.model_name for file in self.mapped], n_layers, 0, source)
+        return hooks.model_of(self.modules, [file.model_name for file in self.mapped], n_layers, 0, source)
 
     def fingerprint(self) -> str:
         """A hash of what they compute. Graphs store it, so what is hashed here must never change."""
@@ -106,10 +106,10 @@ class CoderSet:
 
     @staticmethod
     def _sublayer(named: loading.Named) -> Sublayer:
-        return sites.coder_of(named.sae, named.name, True).sublayer
+        return hooks.coder_of(named.sae, named.name, True).sublayer
 
     def _named(self, centres: bool, dtype: torch.dtype) -> list[tuple[str, Coder]]:
-        found = [(named.name, sites.coder_of(named.sae, named.name, centres)) for named in self.saes]
+        found = [(named.name, hooks.coder_of(named.sae, named.name, centres)) for named in self.saes]
         mapped = (
             (file.name, replace(file.coder, features=replace(file.layer, dtype=dtype)))
             for file in self.mapped

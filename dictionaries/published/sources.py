@@ -11,12 +11,12 @@ import torch
 from huggingface_hub import snapshot_download
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
-from dictionaries.folder import UNREADABLE
 from dictionaries.published import circuit_tracer, directory, loading, releases, sparsify
 from dictionaries.published.circuit_tracer import MappedCoder
 from dictionaries.published.directory import Entry
+from dictionaries.published.hooks import hub_name
 from dictionaries.published.plans import Plan, matches, plan_release, usable
-from dictionaries.published.sites import hub_name
+from dictionaries.storage.folder import UNREADABLE
 
 JOINT = "+"  # between the names of sets that are used together
 

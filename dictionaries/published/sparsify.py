@@ -18,8 +18,8 @@ from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import load_file
 
 from dictionaries.architectures.transcoder import TopKTranscoder, TopKTranscoderConfig
-from dictionaries.published.sites import place_of
-from dictionaries.sublayers import Sublayer
+from dictionaries.published.hooks import place_of
+from dictionaries.sites import Sublayer
 
 WEIGHTS = "sae.safetensors"
 RUN = "config.json"

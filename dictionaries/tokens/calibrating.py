@@ -7,17 +7,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dictionaries import seeds
-from dictionaries.corpus.sampling import read_size
-from dictionaries.kept import cache_path
+from dictionaries.corpus.sampling import read_size, seeded
+from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import centre
 from dictionaries.progress import progress
+from dictionaries.storage.user_cache import cache_path
 from dictionaries.tokens.calibration import Calibration
-from dictionaries.tokens.features import POSITION, TokenFeatures
-from dictionaries.tokens.passage import SENTENCES
-from dictionaries.tokens.places import Places
-from dictionaries.tokens.positions import fit_knots, knots_between
+from dictionaries.tokens.fitting import POSITION, TokenFeatures
+from dictionaries.tokens.positions import TokenPositions, fit_knots, knots_between
 from dictionaries.tokens.probe import Measured, Measurer, Probe
 
 Measure = Callable[[Int[Tensor, "token"]], Measured]
@@ -28,9 +25,38 @@ _LENGTH = 64
 _LONG_SEQUENCES = 2
 _LONGEST = 2048
 
+# The text to calibrate on when there is no corpus. Saved graphs are reloaded with the token features that it
+# gives, so it must never change.
+_SENTENCES = (
+    "The council voted on Tuesday to keep the old library open for another two years.",
+    "I didn't think much of it at first, but after a week I was using it every day.",
+    "In 1984 the company moved to Chicago, where it built a second factory.",
+    '"We have to be careful," she said. "Nobody knows how deep the water is."',
+    "To install the update, open the settings menu and choose your device from the list.",
+    "Prices rose by 3.5 percent in March, according to figures that were released last night.\n",
+    "He scored twice in the second half, and the home world won its fourth game of the season.",
+    "What would you do if you had a whole summer with nothing to worry about?",
+    "These cells (which are found mainly in the liver) break down fat and store the energy.",
+    "Mix the flour with a little salt, add the eggs, and leave it to rest for 20 minutes.",
+    "Police said that a man was taken to hospital after the crash near the bridge.\n",
+    "Her first novel tells the story of a family that leaves Ireland during the war.",
+    "If the function returns an error, the file is closed and no data is written.",
+    "There are many reasons why people move to large cities, and work is only one of them.",
+    "Thanks for reading! Let us know what you think in the comments below.\n",
+    "The President is expected to meet with leaders from Europe and Japan next month.",
+    "It was already dark when they reached the village, so Peter knocked on the nearest door.",
+    "A new study suggests that children who sleep well do better at school.",
+    "The album has twelve songs, most of which were recorded live in London.",
+    "You can also pay by card, though some small shops will only take cash.\n",
+    "Under the law, a court may order the owner to repair or replace the goods.",
+    "My brother and I used to spend hours playing this game when we were kids.",
+    "The river flows north through the mountains before it turns toward the sea.",
+    "Step 2: check that all of the parts are in the box, then read the instructions.",
+)
+
 
 def calibrate(
-    model: LanguageModel, probe: Probe, measure: Measure, places: Places, residuals: Residuals
+    model: LanguageModel, probe: Probe, measure: Measure, places: TokenPositions, residuals: Residuals
 ) -> Calibration:
     """Without classes. The positions of `places` must cover all from 1 to their last."""
     tokens, counts = places.token.unique(return_counts=True)
@@ -63,7 +89,7 @@ def _mean_over_positions(
 
 
 def _without_tokens(
-    features: TokenFeatures, places: Places, residuals: Residuals
+    features: TokenFeatures, places: TokenPositions, residuals: Residuals
 ) -> Float[Tensor, "layer n d_model"]:
     """The centred residuals less `on` and `after`."""
     model = features.model
@@ -87,10 +113,10 @@ def _extended(
     first, last = int(found.knots[-1]), min(model.context, _LONGEST) - 1
     if first >= last:
         return found
-    drawn = torch.randint(len(tokens), (_LONG_SEQUENCES, last + 1), generator=seeds.generator(0, "positions"))
+    drawn = torch.randint(len(tokens), (_LONG_SEQUENCES, last + 1), generator=seeded(0, "positions"))
     sequences = tokens.cpu()[drawn]
     sequences[:, 0] = model.bos
-    places = Places.of(sequences)
+    places = TokenPositions.of(sequences)
     left = _without_tokens(TokenFeatures(model, found, True, measure), places, _read(model, sequences))
     knots = knots_between(first, last)
     later = places.position >= first // 2  # earlier ones count as the first knot, and steady it
@@ -108,12 +134,12 @@ def _read(model: LanguageModel, sequences: Int[Tensor, "batch length"]) -> Resid
 @torch.inference_mode(False)
 @torch.no_grad()
 def token_features_of(model: LanguageModel) -> TokenFeatures:
-    """Token features with no training. They are calibrated on a fixed passage, once for each model.
+    """Token features with no training. They are calibrated on a fixed text, once for each model.
 
     Nothing is sampled, so that a graph has the same components on every machine.
     """
     probe = Probe.of(model)
-    sequences = _passage(model)
+    sequences = _fixed_text(model)
     inputs = model.identity, sequences.tolist(), probe.contexts.tolist()
     path = cache_path("token-features", *inputs).with_suffix(".safetensors")
     if not path.is_file():
@@ -122,18 +148,20 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
         ) as bar:
             residuals = _read(model, sequences)
             bar.update()
-            calibrate(model, probe, Measurer(model, probe), Places.of(sequences), residuals).save(path)
+            calibrate(model, probe, Measurer(model, probe), TokenPositions.of(sequences), residuals).save(
+                path
+            )
             bar.update()
     calibration = Calibration.load(path, "delete it, and it is made again")
     return TokenFeatures(model, calibration, False, Measurer(model, probe, on_disk=True))
 
 
-def _passage(model: LanguageModel) -> Int[Tensor, "sequence length"]:
+def _fixed_text(model: LanguageModel) -> Int[Tensor, "sequence length"]:
     """Each sequence starts at another sentence."""
     length = min(_LENGTH, model.context)
     sequences = []
     for i in range(_SEQUENCES):
-        first = i * len(SENTENCES) // _SEQUENCES
-        ids = model.encode(" ".join(SENTENCES[first:] + SENTENCES[:first]))
+        first = i * len(_SENTENCES) // _SEQUENCES
+        ids = model.encode(" ".join(_SENTENCES[first:] + _SENTENCES[:first]))
         sequences.append([model.bos, *ids[: length - 1]])
     return torch.tensor(sequences)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dictionaries.layers import centre
+from dictionaries.dictionary import centre
 from dictionaries.tokens.probe import Measured, Probe
 from graphs.io.atomic import replacing
 

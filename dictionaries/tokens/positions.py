@@ -1,4 +1,9 @@
-"""Position directions: a line through the mean residual at a few positions, which are called knots."""
+"""Which token and position each residual belongs to, and the directions of positions.
+
+A position's direction lies on a line through the mean residuals at a few positions, which are called knots.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
@@ -7,6 +12,30 @@ from torch import Tensor
 _EARLY_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)  # the stream changes fastest at the start
 _KNOT_SPACING = 32
 _OUTLIER = 5.0  # times the median length. A token that became an attention sink is far longer
+
+
+@dataclass(frozen=True, eq=False)
+class TokenPositions:
+    """One row for each residual. Position 0 is the sink, and is never among them."""
+
+    token: Int[Tensor, "n"]
+    previous: Int[Tensor, "n"]
+    position: Int[Tensor, "n"]
+
+    @classmethod
+    def of(cls, sequences: Int[Tensor, "batch length"]) -> "TokenPositions":
+        """Every position after BOS, sequence by sequence."""
+        position = torch.arange(1, sequences.shape[1], device=sequences.device).repeat(len(sequences))
+        return cls(sequences[:, 1:].flatten(), sequences[:, :-1].flatten(), position)
+
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def __getitem__(self, rows: Tensor | slice) -> "TokenPositions":
+        return TokenPositions(self.token[rows], self.previous[rows], self.position[rows])
+
+    def to(self, device: torch.device) -> "TokenPositions":
+        return TokenPositions(self.token.to(device), self.previous.to(device), self.position.to(device))
 
 
 def knots_between(first: int, last: int) -> Int[Tensor, "knot"]:

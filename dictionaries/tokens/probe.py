@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dictionaries.kept import cache_path, keep, read_kept
+from dictionaries.dictionary import centre
 from dictionaries.language_model import BranchReader, LanguageModel
-from dictionaries.layers import centre
+from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
 
 # Each context with the follower of the token that is measured in it. Some models make a second attention
 # sink of the first full stop or line break, so the contexts have those already. The followers are a name, a
@@ -87,13 +87,13 @@ class Measurer:
         return dict(zip(tokens, rows, strict=True))
 
     def _read_or_measure(self, tokens: list[int]) -> dict[int, Tensor]:
-        saved = {token: read_kept(self._folder / str(token)) for token in tokens}
+        saved = {token: read_cached(self._folder / str(token)) for token in tokens}
         found = {token: row.to(self._model.device) for token, row in saved.items() if row is not None}
         if missing := [token for token in tokens if token not in found]:
             found |= self._measure(missing)
             room = _DISK_BYTES // found[missing[0]].nbytes - sum(1 for _ in self._folder.glob("*"))
             for token in missing[: max(0, room)]:
-                keep(self._folder / str(token), found[token])
+                write_cached(self._folder / str(token), found[token])
         return found
 
     @cached_property

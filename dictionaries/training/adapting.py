@@ -13,23 +13,24 @@ from jaxtyping import Float
 from sae_lens import SAE, TrainingSAE
 from torch import Tensor
 
-from dictionaries import folder, seeds
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import ResidualCache, Role, check_space
+from dictionaries.corpus.activations import ActivationCache, Role, check_space
+from dictionaries.corpus.sampling import seeded
 from dictionaries.corpus.shards import Shards, count_contexts, focus_shards, focus_tokens
+from dictionaries.distributed import join_world
 from dictionaries.features.store import own_store
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import Adaptation, Manifest, read_manifest
 from dictionaries.products import PrecisionChoice, chosen_precision
 from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
-from dictionaries.team import joined
-from dictionaries.training import starts
+from dictionaries.storage import folder
+from dictionaries.storage.manifest import Adaptation, Manifest, read_manifest
+from dictionaries.training import initialization
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.rests import TokenWork
 from dictionaries.training.results import Origin, write_folder
+from dictionaries.training.token_features import TokenWork
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 
@@ -66,9 +67,9 @@ def adapt_dictionaries(
         "seed": seed,
         "precision": precision,
     }
-    with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
+    with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
-        if team.leads and space.plan() is None:
+        if world.is_main and space.plan() is None:
             rows = n_contexts * sampling.MEAN_FOCUS_LENGTH
             check_space(
                 space.folder,
@@ -78,30 +79,32 @@ def adapt_dictionaries(
                 checkpoint_bytes(model, old.kind, len(old.layers), settings.width),
             )
             space.save_plan({})
-        mine = [span for span in spans[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
-        with progress("Sampling", sum(map(len, mine)) * sampling.FOCUS_TOKENS, shown=team.leads) as bar:
+        mine = [
+            span for span in spans[world.rank :: world.size] if not shards.path(span, focus=True).exists()
+        ]
+        with progress("Sampling", sum(map(len, mine)) * sampling.FOCUS_TOKENS, shown=world.is_main) as bar:
             for span in mine:
                 shards.make_focus(span, prompts, openings, bar)
-        team.wait()
+        world.barrier()
         # The prefixes are trained on too: they teach the new features to be silent on other text.
         paths = [shards.path(span, focus=True) for span in spans]
-        token_work = TokenWork(model, space.folder, team, source) if old.token_features else None
+        token_work = TokenWork(model, space.folder, world, source) if old.token_features else None
         if token_work is not None:
             token_work.subtract(1, paths, seed)
-        cache = ResidualCache(paths)
+        cache = ActivationCache(paths)
         is_focus = cache.column("role") == Role.FOCUS
         in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
         steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
         recipe = Recipe(
             model, old.kind, in_training, len(steps), old.settings.width, precision, old.only_layers
         )
-        fitting = Fitting(recipe, space.folder / "checkpoints", team)
+        fitting = Fitting(recipe, space.folder / "checkpoints", world)
         start = partial(_start, fitting, dict(zip(fitting.recipe.parts.values(), saes, strict=True)), cache)
         fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")
-        if team.leads:
+        if world.is_main:
             adapted = list(fitting.results())
             for before, after in zip(saes, adapted, strict=True):
-                starts.copy_features(before, after)  # whitening there and back has rounded them
+                initialization.copy_features(before, after)  # whitening there and back has rounded them
             measured = held_out.first(_MEASURED_TOKENS)
             corpus = replace(
                 old.corpus,
@@ -121,7 +124,7 @@ def adapt_dictionaries(
 def _start(
     fitting: Fitting,
     old: dict[range, SAE],
-    cache: ResidualCache,
+    cache: ActivationCache,
     sae: TrainingSAE,
     layers: range,
     whitening: Whitening,
@@ -131,12 +134,12 @@ def _start(
     whitening.reversed().fold_into(whitened)
     for weight in sae.parameters():
         weight.zero_()
-    starts.copy_features(whitened, sae)
+    initialization.copy_features(whitened, sae)
     is_focus = cache.column("role") == Role.FOCUS
     # A prompt's token and the one after it are what the prompt's own residuals are most like.
     near = is_focus & ~is_focus.roll(2)
     wanted, others = (
         whitening(fitting.residuals(cache, layers, rows.nonzero()[:, 0])) for rows in (near, ~near)
     )
-    generator = seeds.generator(fitting.recipe.settings.seed, "start", layers[0])
-    starts.from_errors(sae, fitting.recipe.frozen, others, wanted, generator)
+    generator = seeded(fitting.recipe.settings.seed, "start", layers[0])
+    initialization.from_errors(sae, fitting.recipe.frozen, others, wanted, generator)

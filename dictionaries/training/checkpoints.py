@@ -10,14 +10,14 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dictionaries.training.trainer import TeamTrainer
+from dictionaries.training.trainer import DistributedTrainer
 from dictionaries.training.whitening import Whitening
 from graphs.io.atomic import replacing
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _optimised(trainer: TeamTrainer) -> list[tuple[str, Tensor]]:
+def _optimised(trainer: DistributedTrainer) -> list[tuple[str, Tensor]]:
     """The weights by name, as the optimiser sees them."""
     names = (name for name, _ in trainer.sae.named_parameters())
     return list(zip(names, trainer.optimizer.param_groups[0]["params"], strict=True))
@@ -31,7 +31,7 @@ class Checkpoint:
         """The number of steps taken."""
         return int(self._read("step")["step"]) if self.path.exists() else 0
 
-    def save(self, sae: TrainingSAE, whitening: Whitening, trainer: TeamTrainer | None = None) -> None:
+    def save(self, sae: TrainingSAE, whitening: Whitening, trainer: DistributedTrainer | None = None) -> None:
         """Without a trainer, these are the first weights."""
         tensors = {f"weights/{name}": weight for name, weight in sae.state_dict().items()}
         tensors |= {f"whitening/{name}": part for name, part in vars(whitening).items()}
@@ -48,7 +48,7 @@ class Checkpoint:
         sae.load_state_dict(self._read("weights/"))
         return Whitening(**self._read("whitening/"))
 
-    def restore(self, trainer: TeamTrainer) -> None:
+    def restore(self, trainer: DistributedTrainer) -> None:
         """The trainer goes on exactly as the one that was saved would have."""
         if not (step := self.step()):
             return

@@ -12,11 +12,11 @@ from sae_lens import SAE, TrainingSAE
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from dictionaries import seeds
-from dictionaries.corpus.cache import ResidualCache
-from dictionaries.layers import centre
+from dictionaries.corpus.activations import ActivationCache
+from dictionaries.corpus.sampling import seeded
+from dictionaries.dictionary import centre
+from dictionaries.distributed import World
 from dictionaries.progress import progress
-from dictionaries.team import Team
 from dictionaries.training.checkpoints import Checkpoint
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.whitening import Whitening, partial_whitening
@@ -35,31 +35,36 @@ class Fitting:
 
     recipe: Recipe
     home: Path
-    team: Team
+    world: World
 
     def checkpoint(self, layers: range) -> Checkpoint:
         return Checkpoint(self.home / f"{layers[0]}.safetensors")
 
     def steps_done(self) -> dict[range, int]:
-        return {layers: self.team.told(self.checkpoint(layers).step) for layers in self.recipe.parts.values()}
+        return {
+            layers: self.world.broadcast(self.checkpoint(layers).step)
+            for layers in self.recipe.parts.values()
+        }
 
     def residuals(
-        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"]
+        self, cache: ActivationCache, layers: range, rows: Int[Tensor, "n"]
     ) -> Float[Tensor, "layer n d_model"]:
         return self._prepared(layers, cache.read(layers, rows))
 
     def fit(
-        self, cache: ResidualCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str
+        self, cache: ActivationCache, rows: Int[Tensor, "n"], steps: range, start: Start, title: str
     ) -> None:
         """Take every dictionary to the end of `steps`, on shuffled passes over `rows`."""
         left = {layers: steps.stop - done for layers, done in self.steps_done().items() if done < steps.stop}
-        with progress(title, sum(left.values()) * self.recipe.settings.batch, shown=self.team.leads) as bar:
+        with progress(
+            title, sum(left.values()) * self.recipe.settings.batch, shown=self.world.is_main
+        ) as bar:
             for layers in left:
-                if self.team.leads and not self.checkpoint(layers).path.exists():
+                if self.world.is_main and not self.checkpoint(layers).path.exists():
                     self._begin(cache, layers, rows, start)
-                self.team.wait()
+                self.world.barrier()
                 self._train(cache, layers, rows, steps, bar)
-                self.team.wait()
+                self.world.barrier()
 
     def results(self) -> Iterator[SAE]:
         for layers in self.recipe.parts.values():
@@ -73,8 +78,8 @@ class Fitting:
             x[:n] = centre(x[:n])
         return x
 
-    def _begin(self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], start: Start) -> None:
-        generator = seeds.generator(self.recipe.settings.seed, "whitening")
+    def _begin(self, cache: ActivationCache, layers: range, rows: Int[Tensor, "n"], start: Start) -> None:
+        generator = seeded(self.recipe.settings.seed, "whitening")
         drawn = rows[torch.randperm(len(rows), generator=generator)[:_WHITENING_ROWS]]
         examples = self.residuals(cache, layers[: self.recipe.n_whitened(layers)], drawn)
         if not examples.isfinite().all():
@@ -84,11 +89,11 @@ class Fitting:
         self.checkpoint(layers).save(sae, whitening)
 
     def _train(
-        self, cache: ResidualCache, layers: range, rows: Int[Tensor, "n"], steps: range, bar: tqdm
+        self, cache: ActivationCache, layers: range, rows: Int[Tensor, "n"], steps: range, bar: tqdm
     ) -> None:
         checkpoint, sae = self.checkpoint(layers), self.recipe.blank(layers)
         whitening = checkpoint.load(sae)
-        trainer = self.recipe.trainer(sae, layers, self.team)
+        trainer = self.recipe.trainer(sae, layers, self.world)
         checkpoint.restore(trainer)
         done, whiten = trainer.n_training_steps, whitening.to(sae.device)
         chosen = islice(self._order(rows, layers, steps.start), done - steps.start, len(steps))
@@ -98,7 +103,7 @@ class Fitting:
                 loss = trainer.step(whiten(x).transpose(0, 1).flatten(1)).loss
             bar.update(self.recipe.settings.batch)
             due = trainer.n_training_steps == steps.stop or time.monotonic() - saved >= CHECKPOINT_SECONDS
-            if due and self.team.leads:
+            if due and self.world.is_main:
                 if not loss.isfinite():
                     name = next(name for name, span in self.recipe.parts.items() if span == layers)
                     raise ValueError(f"training diverged in {name}: try another seed, or other text")
@@ -114,12 +119,12 @@ class Fitting:
         groups = rows.view(-1, self.recipe.sequence_rows(layers))
         groups = groups.repeat(-(-size // len(groups)), 1)
         for epoch in count():
-            generator = seeds.generator(settings.seed, "order", layers[0], first_step, epoch)
+            generator = seeded(settings.seed, "order", layers[0], first_step, epoch)
             order = torch.randperm(len(groups), generator=generator)[: len(groups) // size * size]
-            yield from groups[order.view(-1, size)[:, self.team.rank :: self.team.size]].flatten(1)
+            yield from groups[order.view(-1, size)[:, self.world.rank :: self.world.size]].flatten(1)
 
     def _batches(
-        self, cache: ResidualCache, layers: range, chosen: Iterator[Int[Tensor, "share"]]
+        self, cache: ActivationCache, layers: range, chosen: Iterator[Int[Tensor, "share"]]
     ) -> Iterator[Float[Tensor, "layer share d_model"]]:
         model = self.recipe.model
         at_once = max(1, _BLOCK_BYTES // (2 * len(layers) * model.d_model * self.recipe.settings.batch))

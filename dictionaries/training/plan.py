@@ -9,11 +9,12 @@ import psutil
 import torch
 
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import check_space, token_bytes
+from dictionaries.corpus.activations import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import (
+from dictionaries.products import PrecisionChoice, check_precision
+from dictionaries.storage.manifest import (
     TOKEN_DIRECTIONS,
     Architecture,
     AttentionKind,
@@ -21,8 +22,7 @@ from dictionaries.manifest import (
     Settings,
     every_layer,
 )
-from dictionaries.presets import FOR_TRANSCODERS, PRESETS, WITH_TOKEN_FEATURES, Preset
-from dictionaries.products import PrecisionChoice, check_precision
+from dictionaries.training.presets import FOR_TRANSCODERS, PRESETS, WITH_TOKEN_FEATURES, Preset
 
 MIN_CONTEXT = 8
 _MOST_EPOCHS = 1_000

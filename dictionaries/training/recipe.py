@@ -9,20 +9,20 @@ from sae_lens import SAE, TrainingSAE
 from sae_lens.config import SAETrainerConfig
 from sae_lens.saes.sae import SAEMetadata
 
-from dictionaries import folder
 from dictionaries.architectures.crosscoder import (
     Crosscoder,
     CrosscoderTrainingConfig,
     TrainingCrosscoder,
     pair,
 )
-from dictionaries.architectures.sparse_topk import SparseTopKTrainingSAE
+from dictionaries.architectures.topk import SparseTopKTrainingSAE
 from dictionaries.architectures.transcoder import TrainingTranscoder
+from dictionaries.distributed import World
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import DictionaryKind, Precision, Settings, every_layer, hook_name
 from dictionaries.published.loading import for_inference
-from dictionaries.team import Team
-from dictionaries.training.trainer import TeamTrainer
+from dictionaries.storage import folder
+from dictionaries.storage.manifest import DictionaryKind, Precision, Settings, every_layer, hook_name
+from dictionaries.training.trainer import DistributedTrainer
 from dictionaries.training.whitening import Whitening
 
 # The axis of each weight that runs over features. It is the same in an SAE and in a crosscoder.
@@ -109,7 +109,7 @@ class Recipe:
             )
             return sae_lens.JumpReLUTrainingSAE(config)
 
-    def trainer(self, sae: TrainingSAE, layers: range, team: Team) -> TeamTrainer:
+    def trainer(self, sae: TrainingSAE, layers: range, world: World) -> DistributedTrainer:
         settings, n_steps = self.settings, self.n_steps
         silence = _DEAD_RARITY * settings.width // (settings.k * settings.batch)
         config = SAETrainerConfig(
@@ -132,7 +132,7 @@ class Recipe:
                 parameter.register_hook(torch.zeros_like)
         if isinstance(sae, SparseTopKTrainingSAE | TrainingCrosscoder | TrainingTranscoder):
             sae.precision = self.precision
-        trainer = TeamTrainer(team, config, sae, iter(()))
+        trainer = DistributedTrainer(world, config, sae, iter(()))
         decay = min(_MOST_WEIGHT_DECAY, settings.decay / (settings.learning_rate * n_steps))
         trainer.optimizer.param_groups[0].update(weight_decay=decay, decoupled_weight_decay=True)
         return trainer

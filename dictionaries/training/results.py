@@ -9,15 +9,18 @@ from jaxtyping import Int
 from sae_lens import SAE
 from torch import Tensor
 
-from dictionaries import folder
-from dictionaries.corpus.cache import ResidualCache
-from dictionaries.corpus.held_out import HeldOut
-from dictionaries.features.cues import Cues
+from dictionaries.architectures.adapters import own_layers
+from dictionaries.corpus.activations import ActivationCache
+from dictionaries.corpus.shards import HeldOut
 from dictionaries.features.description import describe, describe_classes
 from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores, sublayer_store
 from dictionaries.features.sublayers import describe_coders
+from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import (
+from dictionaries.published.hooks import coder_of
+from dictionaries.quality import tally_text
+from dictionaries.storage import folder
+from dictionaries.storage.manifest import (
     TOKENS_FILE,
     Adaptation,
     Convention,
@@ -28,14 +31,11 @@ from dictionaries.manifest import (
     TokenSettings,
     write_manifest,
 )
-from dictionaries.published.sites import coder_of
-from dictionaries.quality import tally_text
-from dictionaries.sae_layers import own_layers
 from dictionaries.sublayer_quality import tally_sublayers
-from dictionaries.tokens.features import TokenFeatures
+from dictionaries.tokens.fitting import TokenFeatures
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.rests import TokenWork
 from dictionaries.training.sublayers import SublayerRecipe
+from dictionaries.training.token_features import TokenWork
 from graphs.io.atomic import writing
 
 
@@ -44,7 +44,7 @@ class Origin:
     """What dictionaries were made from."""
 
     corpus: Corpus  # its `held_out_tokens` are those of `measured`
-    cache: ResidualCache  # where examples are found
+    cache: ActivationCache  # where examples are found
     held_out: HeldOut
     measured: HeldOut  # the part of it on which the manifest's quality is taken
     openings: Int[Tensor, "sequence length"]
@@ -64,13 +64,13 @@ def write_folder(
 
     layers = own_layers([sae.to(model.device) for sae in saes], recipe.layers, model.centred)
     store = FeatureStore(home, dict.fromkeys(layers, recipe.settings.width), required=True)
-    cues = Cues(model, origin.cache)
+    text = TextProperties(model, origin.cache)
     exact = _in_full_precision(recipe, origin)
-    describe(exact, layers, origin.cache, cues, store, origin.earlier)
+    describe(exact, layers, origin.cache, text, store, origin.earlier)
     if origin.earlier is not None and (labels := origin.earlier.labels()):
         store.update_labels(labels)
     tokens = None if token_work is None else token_work.features()
-    token_settings = None if token_work is None else _write_tokens(home, token_work, cues, origin.earlier)
+    token_settings = None if token_work is None else _write_tokens(home, token_work, text, origin.earlier)
 
     # Quality is that of the model and the token features as a trace has them, in full precision.
     measured = (
@@ -131,7 +131,9 @@ def _in_full_precision(recipe: Recipe, origin: Origin) -> LanguageModel:
     return recipe.model if recipe.precision == "float32" else origin.exact_model.hurried("float32")
 
 
-def _write_tokens(home: Path, work: TokenWork, cues: Cues, earlier: FeatureStore | None) -> TokenSettings:
+def _write_tokens(
+    home: Path, work: TokenWork, text: TextProperties, earlier: FeatureStore | None
+) -> TokenSettings:
     """An adaptation leaves the token features as they are, with their descriptions and labels."""
     features = work.features()
     with writing(home / TOKENS_FILE):
@@ -139,7 +141,7 @@ def _write_tokens(home: Path, work: TokenWork, cues: Cues, earlier: FeatureStore
         if earlier is not None:
             shutil.copytree(earlier.home / CLASSES_FOLDER, home / CLASSES_FOLDER)
     if earlier is None:
-        describe_classes(features, work.table.tokens, cues, class_stores(home, features.n_classes))
+        describe_classes(features, work.table.tokens, text, class_stores(home, features.n_classes))
     assert features.calibration.classes is not None
     return TokenSettings(features.n_classes, int(features.calibration.classes.k))
 

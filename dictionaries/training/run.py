@@ -10,25 +10,24 @@ from jaxtyping import Float, Int
 from sae_lens import TrainingSAE
 from torch import Tensor
 
-from dictionaries import seeds
 from dictionaries.architectures.transcoder import TrainingTranscoder
 from dictionaries.corpus import sampling
-from dictionaries.corpus.cache import ResidualCache, Role
-from dictionaries.corpus.held_out import HeldOut, hold_out
-from dictionaries.corpus.shards import Shards, focus_shards, focus_tokens, split_evenly
+from dictionaries.corpus.activations import ActivationCache, Role
+from dictionaries.corpus.sampling import seeded
+from dictionaries.corpus.shards import HeldOut, Shards, focus_shards, focus_tokens, hold_out, split_evenly
+from dictionaries.distributed import World, join_world
 from dictionaries.features.description import tokens_to_scan
 from dictionaries.language_model import LanguageModel
-from dictionaries.manifest import Corpus, Manifest, read_manifest
 from dictionaries.products import chosen_precision
 from dictionaries.progress import progress
-from dictionaries.team import Team, joined
-from dictionaries.training import starts
+from dictionaries.storage.manifest import Corpus, Manifest, read_manifest
+from dictionaries.training import initialization
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.rests import TokenWork
 from dictionaries.training.results import Origin, write_bare_folder, write_folder, write_sublayers
 from dictionaries.training.sublayers import SublayerRecipe, training_layout
+from dictionaries.training.token_features import TokenWork
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 
@@ -51,22 +50,22 @@ def train_dictionaries(
     prompts = focus_tokens(model, request.focus)
     identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
     identity |= {"layers": only_layers} if only_layers else {}
-    with joined(model.device) as team, workspace(out, identity, overwrite, team) as space:
+    with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         if not model.n_layers:
-            if team.leads:
+            if world.is_main:
                 write_bare_folder(result := space.fresh_result(), model, settings)
                 space.publish(result, overwrite)
-            team.wait()
+            world.barrier()
             return read_manifest(space.out)
         shards = Shards(
             model if layout is None else model.viewed(layout), space.folder, settings.context, settings.seed
         )
-        if team.leads and space.plan() is None:
+        if world.is_main and space.plan() is None:
             plan = make_plan(request, settings, model, shards, prompts)
             if request.sources.names:  # so that text with nothing to hold out is refused before any work
                 _held_out(shards, plan, is_text=True)
             space.save_plan(asdict(plan))
-        team.wait()
+        world.barrier()
         plan = Plan(**(space.plan() or {}))
         rounds = plan.rounds(settings)
         recipe = Recipe(
@@ -74,25 +73,25 @@ def train_dictionaries(
         )
         if layout is not None and request.attention is not None:
             recipe = SublayerRecipe(**vars(recipe), layout=layout, attention=request.attention)
-        if team.size > (fewest := min(map(recipe.batch_size, recipe.parts.values()))):
+        if world.size > (fewest := min(map(recipe.batch_size, recipe.parts.values()))):
             raise ValueError(f"a batch has {fewest} sequences to share out: use at most that many processes")
-        fitting = Fitting(recipe, space.folder / "checkpoints", team)
-        tokens = TokenWork(model, space.folder, team) if request.token_features else None
+        fitting = Fitting(recipe, space.folder / "checkpoints", world)
+        tokens = TokenWork(model, space.folder, world) if request.token_features else None
         done = min(fitting.steps_done().values())
         for number, current in enumerate(rounds, 1):
             title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
             if done < current.steps.stop:
                 verb = "Reading" if request.sources.names else "Sampling"
-                paths = _fill(shards, current, prompts, team, verb + title)
+                paths = _fill(shards, current, prompts, world, verb + title)
                 if tokens is not None:
                     tokens.subtract(number, paths, settings.seed)
-                cache = ResidualCache(paths)
+                cache = ActivationCache(paths)
                 rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
                 fitting.fit(cache, rows, current.steps, partial(_start, fitting), f"Training{title}")
-            if team.leads and current is not rounds[-1]:
+            if world.is_main and current is not rounds[-1]:
                 for span in current.shards:
                     shards.path(span).unlink(missing_ok=True)
-        if team.leads:
+        if world.is_main:
             result = space.fresh_result()
             if tokens is not None:
                 tokens.table.open(len(rounds))
@@ -105,19 +104,21 @@ def train_dictionaries(
     return read_manifest(space.out)
 
 
-def _fill(shards: Shards, current: Round, prompts: list[list[int]], team: Team, title: str) -> list[Path]:
+def _fill(shards: Shards, current: Round, prompts: list[list[int]], world: World, title: str) -> list[Path]:
     """The processes share out the shards that are not on disk yet."""
     focus = focus_shards(current.contexts)
-    mine = [span for span in current.shards[team.rank :: team.size] if not shards.path(span).exists()]
-    my_focus = [span for span in focus[team.rank :: team.size] if not shards.path(span, focus=True).exists()]
+    mine = [span for span in current.shards[world.rank :: world.size] if not shards.path(span).exists()]
+    my_focus = [
+        span for span in focus[world.rank :: world.size] if not shards.path(span, focus=True).exists()
+    ]
     total = sum(map(len, mine)) * (shards.length - 1) + sum(map(len, my_focus)) * sampling.FOCUS_TOKENS
-    with progress(title, total, shown=team.leads) as bar:
+    with progress(title, total, shown=world.is_main) as bar:
         for span in mine:
             shards.make(span, bar)
-        team.wait()
+        world.barrier()
         for span in my_focus:
             shards.make_focus(span, prompts, _openings(shards, current), bar)
-    team.wait()
+    world.barrier()
     return [*map(shards.path, current.shards), *(shards.path(span, focus=True) for span in focus)]
 
 
@@ -135,13 +136,15 @@ def _start(
     examples: Float[Tensor, "layer n d_model"],
 ) -> None:
     settings = fitting.recipe.settings
-    generator = seeds.generator(settings.seed, "start")
+    generator = seeded(settings.seed, "start")
     if isinstance(sae, TrainingTranscoder):
-        starts.from_pairs(sae, examples, generator)
+        initialization.from_pairs(sae, examples, generator)
     elif layers[0] - 1 not in fitting.recipe.layers or fitting.recipe.kind == "transcoder":
-        starts.from_examples(sae, examples, settings.k, generator)
+        initialization.from_examples(sae, examples, settings.k, generator)
     else:
-        starts.from_neighbour(sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae))
+        initialization.from_neighbour(
+            sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae)
+        )
 
 
 def _held_out(shards: Shards, plan: Plan, is_text: bool) -> HeldOut:
@@ -165,7 +168,7 @@ def _origin(
         shards.path(span) for span, n in zip(last.shards, before, strict=False) if n < tokens_to_scan(width)
     ]
     focus = [shards.path(span, focus=True) for each in rounds for span in focus_shards(each.contexts)]
-    cache, held_out = ResidualCache(scanned + focus), _held_out(shards, plan, bool(names))
+    cache, held_out = ActivationCache(scanned + focus), _held_out(shards, plan, bool(names))
     corpus = Corpus(
         source="text" if names else "sampled",
         files=names,

@@ -8,14 +8,14 @@ from jaxtyping import Float
 from sae_lens import SAE, TrainingSAE
 from torch import Tensor
 
-from dictionaries import folder
 from dictionaries.architectures.transcoder import TrainingTranscoder, TranscoderTrainingConfig
 from dictionaries.corpus.layout import Layout
+from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import centre
-from dictionaries.manifest import AttentionKind
 from dictionaries.published.loading import for_inference
-from dictionaries.sublayers import Place, Site, Sublayer
+from dictionaries.sites import Place, Site, Sublayer
+from dictionaries.storage import folder
+from dictionaries.storage.manifest import AttentionKind
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.whitening import Whitening
 

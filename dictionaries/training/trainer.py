@@ -8,7 +8,7 @@ from sae_lens import SAETrainer
 from sae_lens.saes.sae import TrainStepOutput
 from torch import Tensor
 
-from dictionaries.team import Team
+from dictionaries.distributed import World
 
 
 def _hand_over(views: dict[Tensor, Tensor], *_: Any) -> None:
@@ -28,20 +28,22 @@ class FusedSAETrainer(SAETrainer):
         self.optimizer.register_step_pre_hook(partial(_hand_over, views))
 
 
-class TeamTrainer(FusedSAETrainer):
+class DistributedTrainer(FusedSAETrainer):
     """Each process steps on its part of a batch, and all take the step that the whole batch gives."""
 
-    def __init__(self, team: Team, *arguments: Any) -> None:
+    def __init__(self, world: World, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._team = team
+        self._world = world
         size = self.cfg.train_batch_size_samples
-        share = len(range(team.rank, size, team.size)) / size
-        if team.size > 1:
+        share = len(range(world.rank, size, world.size)) / size
+        if world.size > 1:
             for parameter in self.sae.parameters():
-                parameter.register_post_accumulate_grad_hook(lambda weight: team.add(weight.grad.mul_(share)))
+                parameter.register_post_accumulate_grad_hook(
+                    lambda weight: world.all_sum(weight.grad.mul_(share))
+                )
 
     def step(self, batch: Float[Tensor, "n d_in"]) -> TrainStepOutput:
         output = super().step(batch)
-        self._team.least(self.n_forward_passes_since_fired)
+        self._world.all_min(self.n_forward_passes_since_fired)
         self.n_training_steps += 1
         return output

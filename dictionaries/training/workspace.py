@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
-from dictionaries.manifest import FILE_NAME, FORMAT
-from dictionaries.team import Team
+from dictionaries.distributed import World
+from dictionaries.storage.manifest import FILE_NAME, FORMAT
 from graphs.io.atomic import flush, replacing
 
 _MARK = "qktrace-run"
@@ -116,19 +116,19 @@ class Workspace:
 
 
 @contextmanager
-def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, team: Team) -> Iterator[Workspace]:
+def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, world: World) -> Iterator[Workspace]:
     """It is removed if the block ends well, or if there is nothing in it to resume."""
     out = out.resolve()
     space = Workspace(out, out.with_name(f"{out.name}.partial"), {"qktrace": version("qktrace"), **request})
     folder = space.folder
-    if not team.leads:
-        team.wait()
+    if not world.is_main:
+        world.barrier()
         if not (folder / _MARK).exists():
             raise FileNotFoundError(
-                f"process {team.rank} cannot see {folder}: train into a folder that all share"
+                f"process {world.rank} cannot see {folder}: train into a folder that all share"
             )
         yield space
-        team.wait()
+        world.barrier()
         return
     if folder.exists() and not (folder / _MARK).exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"training needs the name {folder}, which is taken: choose another folder")
@@ -144,7 +144,7 @@ def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, team: Team
     try:
         with lock:
             space.open(overwrite)
-            team.wait()
+            world.barrier()
             try:
                 yield space
                 keep = False
@@ -161,4 +161,4 @@ def workspace(out: Path, request: Mapping[str, Any], overwrite: bool, team: Team
             # Renamed first, so that a killed process never leaves half a run to be resumed.
             with suppress(OSError):
                 shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex[:12]}.partial")))
-    team.wait()
+    world.barrier()

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphs.analysis.influence import influence
 from graphs.analysis.supernodes import records
-from graphs.exports.neuronpedia_places import Places, places
+from graphs.exports.neuronpedia_places import TokenPositions, places
 from graphs.schema.kinds import ERRORS, KINDS, UNITS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName, Triple
@@ -172,7 +172,7 @@ def _record(name: str, position: int, layer: int | str, kind: str, label: str) -
 class _Describer:
     """The page tells nodes apart by layer, number and position, so each gets a number that is its alone."""
 
-    def __init__(self, data: GraphData, place: Places) -> None:
+    def __init__(self, data: GraphData, place: TokenPositions) -> None:
         self._data = data
         self._place = place
         self._numbers: dict[str, int] = {}

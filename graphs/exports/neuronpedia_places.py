@@ -27,7 +27,7 @@ _WITH_DEFAULT_SOURCES = ("gemma-2-2b", "gemma-3-4b-it", "gemma-3-27b-it", "qwen3
 
 
 @dataclass(frozen=True)
-class Places:
+class TokenPositions:
     model_id: str
     source_set: str | None  # of the residual stream's features, or the MLPs'
     attention_source_set: str | None
@@ -47,7 +47,7 @@ class Places:
         return not (self.source_set or self.attention_source_set or self.model_id in _WITH_DEFAULT_SOURCES)
 
 
-def places(made: Provenance, model_id: str | None, source_set: str | None) -> Places:
+def places(made: Provenance, model_id: str | None, source_set: str | None) -> TokenPositions:
     """What is not given comes from the ids of published dictionaries, or from the model's name."""
     for what, given in (("model id", model_id), ("source set", source_set)):
         if given is not None and not _ID.fullmatch(given):
@@ -74,13 +74,13 @@ def places(made: Provenance, model_id: str | None, source_set: str | None) -> Pl
             "set that is numbered as its rows are. The features keep their labels",
             stacklevel=2,
         )
-        return Places(model_id, source_set, None, shift)
+        return TokenPositions(model_id, source_set, None, shift)
     if not shifts:  # only its name says whether a set is numbered by the block before a layer
-        return Places(model_id, source_set, None, -1 if "post" in (source_set or "") else shift)
+        return TokenPositions(model_id, source_set, None, -1 if "post" in (source_set or "") else shift)
     listed = {unplaced(f"{start}0").depth for start in made.neuronpedia}
     unlisted = frozenset(range(2 * made.n_layers + 1)) - listed
     source_set = source_set or min(sets[False], default=None)
-    return Places(model_id, source_set, min(sets[True], default=None), shifts.pop(), unlisted)
+    return TokenPositions(model_id, source_set, min(sets[True], default=None), shifts.pop(), unlisted)
 
 
 def _model_id(model: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.analysis.steering.plan import ComponentEdit, reach
 from attribution.tracing.state import PromptState
-from dictionaries.layers import Layer
+from dictionaries.dictionary import Layer
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.names import Head, NodeName
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.sums import Sums
+from dictionaries.distributed import World
 from dictionaries.progress import progress
-from dictionaries.team import Team
 from graphs.io.atomic import write_atomically
 
 Work = Callable[[Sequence[Case]], Sums]
@@ -28,23 +28,23 @@ class Schedule:
     A stage goes through its prompts in a fixed order, so any number of processes can resume it.
     """
 
-    def __init__(self, team: Team, path: Path | None, request: str, batch_sizes: Mapping[int, int]) -> None:
-        self._team = team
-        self._path = path if team.leads else None
+    def __init__(self, world: World, path: Path | None, request: str, batch_sizes: Mapping[int, int]) -> None:
+        self._world = world
+        self._path = path if world.is_main else None
         self._request = request
-        self._batch_sizes = team.gathered(batch_sizes)[0]  # by length
-        self.sums: Sums = team.gathered(self._read())[0]
+        self._batch_sizes = world.all_gather(batch_sizes)[0]  # by length
+        self.sums: Sums = world.all_gather(self._read())[0]
         self._next_save = 0.0
 
     def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
         """Adds `work`'s sums for all the cases that this stage has not yet done."""
-        team = self._team
+        world = self._world
         done = int(self.sums["done"].get((stage,), 0))
         batches = self._batches(sorted(cases, key=lambda case: len(case.tokens))[done:])
-        with progress(title or stage, len(cases) - done, shown=team.leads, unit="prompts") as bar:
-            while shared := list(islice(batches, team.size)):
-                batch_sums = work(shared[team.rank]) if team.rank < len(shared) else Sums()
-                for part in team.gathered(batch_sums):
+        with progress(title or stage, len(cases) - done, shown=world.is_main, unit="prompts") as bar:
+            while shared := list(islice(batches, world.size)):
+                batch_sums = work(shared[world.rank]) if world.rank < len(shared) else Sums()
+                for part in world.all_gather(batch_sums):
                     self.sums.merge(part)
                 for name in [name for name in self.sums.tables if name.startswith("counts")]:
                     self.sums.trim(name, _MOST_COUNTED)

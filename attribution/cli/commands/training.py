@@ -11,8 +11,8 @@ from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
-from dictionaries.manifest import Architecture, AttentionKind, DictionaryKind, Precision
-from dictionaries.presets import PRESETS
+from dictionaries.storage.manifest import Architecture, AttentionKind, DictionaryKind, Precision
+from dictionaries.training.presets import PRESETS
 
 _ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype", "precision")
 _EVALUATING = (

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from attribution.cli.output import heading, say, table
 from dictionaries.features.store import PASSING_SCORE
-from dictionaries.sublayers import Sublayer
+from dictionaries.sites import Sublayer
 from graphs import Example, Feature, TokenValue
 from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES
 from graphs.schema.names import unplaced
@@ -14,7 +14,7 @@ from graphs.schema.tokens import quote
 if TYPE_CHECKING:
     from dictionaries import Evaluation, Manifest
     from dictionaries.evaluation import LayerEvaluation
-    from dictionaries.manifest import LayerQuality
+    from dictionaries.storage.manifest import LayerQuality
 
 _HEADS = 4
 _ARCHITECTURES = {"sparse-topk": "TopK", "topk": "TopK", "batchtopk": "BatchTopK", "jumprelu": "JumpReLU"}

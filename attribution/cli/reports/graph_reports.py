@@ -7,7 +7,7 @@ from typing import Any, cast
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.dictionary_reports import focus_notice
 from attribution.cli.reports.wording import described, estimated, listed, named, place
-from dictionaries.sublayers import INPUTS, Place
+from dictionaries.sites import INPUTS, Place
 from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, Provenance, QKEdge, Supernode
 from graphs.schema.names import NodeName
 from graphs.schema.tables import SublayerFit

@@ -14,8 +14,8 @@ from attribution.engine.edges import Incoming, PointEdges, PointReadings
 from attribution.engine.feature_runs import run_with_features
 from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import Objective, linear_objective
-from dictionaries.decomposition import Decomposition, decompose
-from dictionaries.layers import Layer
+from dictionaries.dictionary import Layer
+from dictionaries.splitting import Decomposition, decompose
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import NodeName
 

@@ -10,10 +10,10 @@ from attribution.engine.bases.basis import Control, draw_another
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
-from dictionaries.decomposition import Decomposition, decompose
-from dictionaries.layers import Layer
-from dictionaries.tokens.features import AFTER, ON, POSITION, TokenFeatures, TokenFit
-from dictionaries.tokens.places import Places
+from dictionaries.dictionary import Layer
+from dictionaries.splitting import Decomposition, decompose
+from dictionaries.tokens.fitting import AFTER, ON, POSITION, TokenFeatures, TokenFit
+from dictionaries.tokens.positions import TokenPositions
 from graphs.schema.kinds import CLASSES, OWN_TOKENS, TOKEN_DIRECTIONS, TOKEN_FEATURES, Kind
 from graphs.schema.names import NodeName
 
@@ -68,7 +68,7 @@ class TokenBasis(ResidualBasis):
             other = self.forward.tokens.new_tensor(
                 [draw_another(self._tokens.model.n_tokens, node.index, generator)]
             )
-            says = self._tokens.says.directions(other)[0]
+            says = self._tokens.say_features.directions(other)[0]
             return lambda layer: says[layer - 1]
         if (side := DIRECTION_OF.get(node.kind, POSITION)) == POSITION:
             return None
@@ -114,7 +114,7 @@ class TokenBasis(ResidualBasis):
                 parts.append(Components(depth, names, activation, members.flatten(), decoder))
         names = named(Kind.POSITION_FEATURE, layer, positions)
         parts.append(Components.of(depth, names, fit.directions[:, POSITION], fit.amounts[:, POSITION]))
-        said = found.said
+        said = found.say_fit
         assert said is not None
         names = named(Kind.SAYS, layer, positions[said.row], said.token)
         parts.append(Components.of(depth, names, said.direction, said.amount))
@@ -191,10 +191,12 @@ class TokenBasis(ResidualBasis):
             return super()._direction(node, layer, rows)
         *_, last = self._decompose_own(rows, node.layer)
         fit = last.tokens
-        said = last.said
+        said = last.say_fit
         assert fit is not None and said is not None
         if node.kind == Kind.SAYS:
-            direction = self._tokens.says.directions(said.token.new_tensor([node.index]))[0, node.layer - 1]
+            direction = self._tokens.say_features.directions(said.token.new_tensor([node.index]))[
+                0, node.layer - 1
+            ]
             activation = said.amount * (said.token == node.index)
             by_row = torch.zeros_like(last.error[:, 0]).index_copy_(0, said.row, activation)
             return by_row, direction.expand_as(last.error)
@@ -219,8 +221,8 @@ def _which(parts: Components) -> Int[Tensor, "n"]:
     return parts.kind.new_tensor([DIRECTION_OF.get(kind, -1) for kind in Kind])[parts.kind]
 
 
-def _places(forward: ForwardPass, rows: Tensor | slice) -> Places:
-    return Places(forward.tokens[rows], forward.previous_tokens[rows], forward.positions[rows])
+def _places(forward: ForwardPass, rows: Tensor | slice) -> TokenPositions:
+    return TokenPositions(forward.tokens[rows], forward.previous_tokens[rows], forward.positions[rows])
 
 
 def _decompositions(
@@ -231,7 +233,7 @@ def _decompositions(
     streams: Iterable[Tensor],
 ) -> Iterator[Decomposition]:
     """Nothing is measured until the first layer is asked for."""
-    candidates = tokens.says.candidates(forward.all_tokens)
+    candidates = tokens.say_features.candidates(forward.all_tokens)
     decompositions = decompose(layers, streams, tokens.model.centred, tokens.at(_places(forward, rows)))
     for layer, found in enumerate(decompositions, 1):
-        yield found.with_said(candidates.fit(layer, found.error, forward.positions[rows]))
+        yield found.with_say_fit(candidates.fit(layer, found.error, forward.positions[rows]))

@@ -24,7 +24,7 @@ from attribution.engine.objective import Objective, OfAttention, Total
 from attribution.engine.units import unit_ids
 from attribution.models.sites import SublayerPass, module_of, written
 from attribution.models.sublayers.attention import Attention, AttentionPass
-from dictionaries.coders import Coder
+from dictionaries.splitting import Coder
 from graphs.schema.kinds import CODED_FEATURES, LASTING, Kind
 from graphs.schema.names import NodeName
 

@@ -1,4 +1,4 @@
-"""The processes that work together under torchrun. Alone, a process is a team of one."""
+"""The processes that work together under torchrun. Alone, a process is a world of one."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,47 +11,47 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# The others wait while the leader tokenises a corpus or describes the features.
-_PATIENCE = timedelta(hours=24)
+# The others wait while the main process tokenises a corpus or describes the features.
+_LONG_TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     rank: int = 0
     size: int = 1
-    patient: Any = None  # a second group, on gloo, for waits that would time the first one out
+    slow_group: Any = None  # a second group, on gloo, for waits that would time the first one out
 
     @property
-    def leads(self) -> bool:
-        """Only the leader writes checkpoints and results."""
+    def is_main(self) -> bool:
+        """Only the main process writes checkpoints and results."""
         return self.rank == 0
 
-    def wait(self) -> None:
-        self._together(dist.barrier, self.patient)
+    def barrier(self) -> None:
+        self._collective(dist.barrier, self.slow_group)
 
-    def told(self, find: Callable[[], int]) -> int:
-        """What the leader finds. A network file system could show the others something older."""
-        value = torch.tensor(find() if self.leads else 0)
-        self._together(dist.broadcast, value, 0, self.patient)
+    def broadcast(self, find: Callable[[], int]) -> int:
+        """What the main process finds. A network file system could show the others something older."""
+        value = torch.tensor(find() if self.is_main else 0)
+        self._collective(dist.broadcast, value, 0, self.slow_group)
         return int(value)
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every process's `value`, by rank."""
         found = [value] * self.size
-        self._together(dist.all_gather_object, found, value, self.patient)
+        self._collective(dist.all_gather_object, found, value, self.slow_group)
         return found
 
-    def add(self, tensor: Tensor) -> None:
+    def all_sum(self, tensor: Tensor) -> None:
         """Sum in place. The tensor may be stored transposed, as long as it is on every process."""
-        self._together(dist.all_reduce, tensor.as_strided((tensor.numel(),), (1,)))
+        self._collective(dist.all_reduce, tensor.as_strided((tensor.numel(),), (1,)))
 
-    def least(self, tensor: Tensor) -> None:
-        self._together(dist.all_reduce, tensor, dist.ReduceOp.MIN)
+    def all_min(self, tensor: Tensor) -> None:
+        self._collective(dist.all_reduce, tensor, dist.ReduceOp.MIN)
 
-    def _together(self, collective: Callable[..., Any], *arguments: Any) -> None:
+    def _collective(self, operation: Callable[..., Any], *arguments: Any) -> None:
         try:
             if self.size > 1:
-                collective(*arguments)
+                operation(*arguments)
         except RuntimeError as error:
             raise ConnectionError(
                 f"process {self.rank} has lost another process of this run: see that one's message, "
@@ -66,22 +66,24 @@ def local_device(device: str | torch.device | None) -> str | torch.device | None
     return f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() or str(device) == "cuda" else "cpu"
 
 
-def _team() -> Team:
-    return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+def _current_world() -> World:
+    return World(
+        dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+    )
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Team]:
+def join_world(device: torch.device) -> Iterator[World]:
     """A process group that the caller has made is used, and left open."""
     if dist.is_available() and dist.is_initialized():
-        yield _team()
+        yield _current_world()
     elif "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team()
+        yield World()
     else:
         if on_gpu := device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if on_gpu else "gloo")
         try:
-            yield _team()
+            yield _current_world()
         finally:
             dist.destroy_process_group()

@@ -22,7 +22,7 @@ _LEAST_COSINE = 0.2  # with the error
 
 
 @dataclass(frozen=True)
-class Said:
+class SayFit:
     """The rows whose errors have a `says`, and each one's token, amount and direction."""
 
     row: Int[Tensor, "n"]
@@ -32,7 +32,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class Candidates:
+class SayCandidates:
     """The distinct tokens of a text, which the model may repeat later in it."""
 
     tokens: Int[Tensor, "token"]
@@ -40,7 +40,7 @@ class Candidates:
     directions: Float[Tensor, "token layer d_model"]
     promotes: Bool[Tensor, "token layer"]
 
-    def fit(self, layer: int, error: Float[Tensor, "row d_model"], positions: Int[Tensor, "row"]) -> Said:
+    def fit(self, layer: int, error: Float[Tensor, "row d_model"], positions: Int[Tensor, "row"]) -> SayFit:
         """Takes from each error the one earlier token's direction that is most like it, if any is."""
         directions = self.directions[:, layer - 1]
         cosines = normalize(error) @ normalize(directions).T
@@ -49,10 +49,10 @@ class Candidates:
         row = (best >= _LEAST_COSINE).nonzero()[:, 0]
         direction = directions[chosen[row]]
         amount = (error[row] * direction).sum(1) / direction.square().sum(1)
-        return Said(row, self.tokens[chosen[row]], amount, direction)
+        return SayFit(row, self.tokens[chosen[row]], amount, direction)
 
 
-class Says:
+class SayFeatures:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         room = model.context - 2  # beside BOS and the token
@@ -65,14 +65,14 @@ class Says:
     def directions(self, tokens: Int[Tensor, "token"]) -> Float[Tensor, "token layer d_model"]:
         return self._measure(tokens)[:, -1] - self._mean
 
-    def candidates(self, text: Int[Tensor, "position"]) -> Candidates:
+    def candidates(self, text: Int[Tensor, "position"]) -> SayCandidates:
         """`text` starts with BOS, and has a token after it."""
         tokens, place = text[1:].unique(return_inverse=True)
         positions = torch.arange(1, len(text), device=text.device)
         first = torch.full_like(tokens, len(text)).scatter_reduce_(0, place, positions, "amin")
         directions = self.directions(tokens)
         cosines = torch.cosine_similarity(directions, self._model.unembeddings(tokens)[:, None], dim=2)
-        return Candidates(tokens, first, directions, cosines >= _LEAST_PROMOTION)
+        return SayCandidates(tokens, first, directions, cosines >= _LEAST_PROMOTION)
 
     @cached_property
     def _mean(self) -> Float[Tensor, "layer d_model"]:

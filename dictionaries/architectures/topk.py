@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
+from sae_lens import TopKTrainingSAE
+from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from dictionaries.manifest import Precision
 from dictionaries.products import product, rounded
+from dictionaries.storage.manifest import Precision
 
-_SPARSE_REVIVAL = 8  # with fewer dead features than this many times those chosen, dense products are faster
+_SPARSE_AUXK = 8  # with fewer dead features than this many times those chosen, dense products are faster
 
 
 def _sum_by_row(
@@ -95,10 +97,10 @@ class Selection:
         top = self.scores.gather(2, self.features).relu()
         return torch.zeros_like(self.scores).scatter_(2, self.features, top)
 
-    def revival_loss(
+    def auxk_loss(
         self, errors: Float[Tensor, "layer batch d_model"], dead_decoders: Float[Tensor, "dead d_model"]
     ) -> Float[Tensor, ""]:
-        """sae_lens's auxiliary loss, in which the top half-d_model of a layer's dead rebuild its error."""
+        """sae_lens's AuxK loss, in which the top half-d_model of a layer's dead rebuild its error."""
         loss, k_aux = errors.new_zeros(()), errors.shape[2] // 2
         counts = (self.dead // self.scores.shape[2]).bincount(minlength=len(errors)).tolist()
         tables = (self.dead, self._dead_encoders, dead_decoders)
@@ -113,7 +115,7 @@ class Selection:
     def _rebuilt(self, layer: int, k: int, dead: Tensor, encoders: Tensor, decoders: Tensor) -> Tensor:
         scores = self.scores[layer].index_select(1, dead % self.scores.shape[2])
         x, offsets, norms = self._inputs[layer], self._offsets[dead], self._norms[dead]
-        if len(dead) > _SPARSE_REVIVAL * k:
+        if len(dead) > _SPARSE_AUXK * k:
             top, rows = scores.topk(k, sorted=False)
             pre = _read(encoders, offsets, x, rows, top / norms[rows], dead[:0])[0]
             return decode(decoders, rows, pre, dead[:0])[0]
@@ -157,3 +159,28 @@ def select(
     return Selection(
         pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, offsets, norms
     )
+
+
+class SparseTopKTrainingSAE(TopKTrainingSAE):
+    """Takes the place of sae_lens's `TopKTrainingSAE`, with the same config, weights and saved form."""
+
+    precision: Precision = "float32"  # of the product that finds the top k
+
+    def initialize_weights(self) -> None:
+        super().initialize_weights()
+        self.W_enc.data = self.W_enc.data.T.contiguous().T  # feature by feature, as the step goes through it
+
+    def process_state_dict_for_saving(self, state_dict: dict[str, Any]) -> None:
+        state_dict["W_enc"] = state_dict["W_enc"].contiguous()
+
+    def training_forward_pass(self, step_input: TrainStepInput) -> TrainStepOutput:
+        x, cfg = step_input.sae_in.to(self.dtype), self.cfg
+        norms = self.W_dec.detach().norm(dim=-1)[None] if cfg.rescale_acts_by_decoder_norm else None
+        weights = self.W_enc.T[None], self.b_enc[None], self.b_dec[None] * cfg.apply_b_dec_to_input
+        chosen = select(x[None], *weights, norms, cfg.k, step_input.dead_neuron_mask, self.precision)
+        written, dead_decoders = decode(self.W_dec, chosen.features[0], chosen.values.squeeze(0), chosen.dead)
+        error = x - (out := written + self.b_dec)
+        mse = error.square().sum(-1).mean()
+        auxk = cfg.aux_loss_coefficient * chosen.auxk_loss(error[None], dead_decoders)
+        losses = {"mse_loss": mse, "auxiliary_reconstruction_loss": auxk}
+        return TrainStepOutput(x, out, chosen.activations()[0], chosen.scores[0], mse + auxk, losses)

@@ -20,15 +20,16 @@ def cache_path(kind: str, *inputs: object) -> Path:
     return user_cache_path("qktrace") / kind / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
-def read_kept(path: Path) -> Tensor | None:
-    """A tensor that was kept, unless it is missing or damaged."""
+def read_cached(path: Path) -> Tensor | None:
+    """The tensor at that path, unless it is missing or damaged."""
     try:
-        return load(path.read_bytes())["kept"]
-    except (OSError, KeyError, SafetensorError):
+        (tensor,) = load(path.read_bytes()).values()
+    except (OSError, ValueError, SafetensorError):
         return None
+    return tensor
 
 
-def keep(path: Path, tensor: Tensor) -> None:
+def write_cached(path: Path, tensor: Tensor) -> None:
     """A folder that cannot be written to costs only time, and so is no error."""
     with suppress(OSError), replacing(path, durably=False) as partial:
-        partial.write_bytes(save({"kept": tensor.cpu().contiguous()}))
+        partial.write_bytes(save({"tensor": tensor.cpu().contiguous()}))

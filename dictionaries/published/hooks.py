@@ -8,10 +8,10 @@ from sae_lens import SAE, Transcoder
 from sae_lens.saes.sae import SAEMetadata
 from transformer_lens.supported_models import get_official_model_name
 
-from dictionaries.coders import Coder
-from dictionaries.manifest import ModelRecord
-from dictionaries.sae_layers import SaeLayer
-from dictionaries.sublayers import INPUTS, Place, Site, Sublayer, SublayerKind
+from dictionaries.architectures.adapters import SaeLayer
+from dictionaries.sites import INPUTS, Place, Site, Sublayer, SublayerKind
+from dictionaries.splitting import Coder
+from dictionaries.storage.manifest import ModelRecord
 
 CHOICES = (
     "choose SAEs of hook_resid_pre or hook_resid_post; or transcoders of MLPs, and SAEs of hook_z, "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch
 from dictionaries.language_model import LanguageModel
-from dictionaries.tokens.places import Places
+from dictionaries.tokens.positions import TokenPositions
 from graphs.io.atomic import replacing
 
 # bfloat16 has float32's range, and its rounding is far below any dictionary's error.
@@ -56,7 +56,7 @@ def write_shard(path: Path, batches: Iterable[Batch], focus: bool = False) -> No
         save_file({name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}, partial)
 
 
-class ResidualCache:
+class ActivationCache:
     """The rows of some shards, end to end. Only one shard is mapped into memory at a time."""
 
     def __init__(self, shards: Sequence[Path]) -> None:
@@ -75,8 +75,8 @@ class ResidualCache:
         for shard in self._shards:
             yield read_column(shard, WHOLE_LAST if has_rests(shard) else f"x_{n_layers}")
 
-    def places(self) -> Places:
-        return Places(*map(self.column, ("token", "previous", "position")))
+    def places(self) -> TokenPositions:
+        return TokenPositions(*map(self.column, ("token", "previous", "position")))
 
     def read(self, layers: Sequence[int], rows: Int[Tensor, "n"]) -> Float[Tensor, "layer n d_model"]:
         """In bfloat16, on the CPU."""

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from dictionaries.sublayers import Sublayer, SublayerKind
+from dictionaries.sites import Sublayer, SublayerKind
 
 FORMAT = "qktrace-dictionaries"
 # Version 2 adds token features, 3 transcoders, and 4 layers with no dictionary. A folder is written as the

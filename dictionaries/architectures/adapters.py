@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dictionaries.architectures.crosscoder import Crosscoder, pair
-from dictionaries.coders import HeadMix
-from dictionaries.layers import Layer, centre
+from dictionaries.dictionary import Layer, centre
 from dictionaries.products import times
+from dictionaries.splitting import HeadMix
 
 _SAE_LENS_NORM_EPS = 1e-5
 _MATRICES = ("W_enc", "W_dec")

@@ -3,23 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, pad
 
+from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
-from dictionaries.layers import centre
 from dictionaries.tokens.calibration import Calibration
-from dictionaries.tokens.least_squares import nonnegative_fit
-from dictionaries.tokens.places import Places
-from dictionaries.tokens.positions import knot_weights
+from dictionaries.tokens.positions import TokenPositions, knot_weights
 from dictionaries.tokens.probe import Measured, Measurer
-from dictionaries.tokens.says import Says
+from dictionaries.tokens.say_features import SayFeatures
 
 ON, AFTER, POSITION = range(3)  # the order of a row's directions
 _EMBEDDINGS_AT_A_TIME = 8192
+
+_RIDGE = 1e-12  # keeps parallel directions from dividing by zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +63,9 @@ class TokenFeatures:
         self.measure = measure or Measurer(model, calibration.probe)
 
     @cached_property
-    def says(self) -> Says:
+    def say_features(self) -> SayFeatures:
         """It depends on the whole text, and so is fitted by a trace alone, to the error that is left."""
-        return Says(self.model)
+        return SayFeatures(self.model)
 
     @property
     def n_classes(self) -> int:
@@ -75,7 +76,7 @@ class TokenFeatures:
         """`on` and `after` of any tokens, in every layer."""
         return self.measure(tokens) - self.calibration.mean
 
-    def at(self, places: Places) -> "TokenRows":
+    def at(self, places: TokenPositions) -> "TokenRows":
         places = places.to(self.model.device)
         tokens, rows = torch.stack([places.token, places.previous], dim=1).unique(return_inverse=True)
         return TokenRows(self, places, tokens, rows, self.directions(tokens))
@@ -83,7 +84,7 @@ class TokenFeatures:
     def own_direction(self, side: int, token: int, layer: int) -> Float[Tensor, "d_model"]:
         """A token's direction, less what its classes hold of it."""
         tokens = torch.tensor([token], device=self.model.device)
-        return self.at(Places(tokens, tokens, torch.ones_like(tokens))).own_directions(side, layer)[0]
+        return self.at(TokenPositions(tokens, tokens, torch.ones_like(tokens))).own_directions(side, layer)[0]
 
     def nearest(self, tokens: Int[Tensor, "n"], count: int) -> Int[Tensor, "n count"]:
         """The other tokens whose embeddings are most like theirs."""
@@ -108,7 +109,7 @@ class TokenRows:
     """Token features at some places, whose distinct tokens have been measured."""
 
     features: TokenFeatures
-    places: Places
+    places: TokenPositions
     tokens: Int[Tensor, "token"]
     rows: Int[Tensor, "n side"]  # where each place's token, and the one before it, stand in `tokens`
     directions: Measured
@@ -166,3 +167,30 @@ class TokenRows:
 
 def _squares(*vectors: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vector"]:
     return torch.stack([torch.linalg.vecdot(vector, vector) for vector in vectors], dim=1)
+
+
+def nonnegative_fit(
+    targets: Float[Tensor, "n d_model"], directions: Float[Tensor, "n m d_model"]
+) -> tuple[Float[Tensor, "n m"], Float[Tensor, "n m m"]]:
+    """The amounts of its directions that come nearest to each target, with none negative.
+
+    It also returns the inverse Gram matrix of the directions in use, with zeros for the others, so that
+    `amounts = inverse @ directions @ target`. With so few directions, every subset can be tried.
+    """
+    gram = (directions @ directions.mT).cpu().double()
+    overlaps = (directions @ targets[..., None]).cpu().double()
+    sizes = gram.diagonal(dim1=1, dim2=2)
+    best = torch.zeros_like(gram)
+    best_gain = gram.new_zeros(len(gram))
+    for subset in list(product((False, True), repeat=gram.shape[1]))[1:]:
+        used = torch.tensor(subset) & (sizes > 0)
+        mask = used[:, :, None] & used[:, None]
+        diagonal = torch.where(used, _RIDGE * sizes, 1.0).diag_embed()
+        inverse = torch.linalg.inv_ex(gram * mask + diagonal).inverse * mask
+        amounts = inverse @ overlaps
+        gain = (amounts * overlaps).sum((1, 2))  # the fall in the squared error
+        better = (amounts >= 0).all(1)[:, 0] & (gain > best_gain)
+        best[better] = inverse[better]
+        best_gain[better] = gain[better]
+    amounts = (best @ overlaps)[..., 0]
+    return amounts.to(targets.dtype).to(targets.device), best.to(targets.dtype).to(targets.device)

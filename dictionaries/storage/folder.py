@@ -17,9 +17,9 @@ from torch import Tensor
 
 from dictionaries.architectures import transcoder  # noqa: F401, since it registers its architecture
 from dictionaries.architectures.crosscoder import Crosscoder
-from dictionaries.corpus.held_out import HeldOut
-from dictionaries.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
-from dictionaries.sublayers import Sublayer
+from dictionaries.corpus.shards import HeldOut
+from dictionaries.sites import Sublayer
+from dictionaries.storage.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
 from dictionaries.tokens.calibration import Calibration
 from graphs.io.atomic import writing
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dictionaries.features.cues import CHOOSING, HELD_OUT, UNUSED, Cues, Mask
 from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
 from dictionaries.features.store import LABEL_KINDS, PASSING_SCORE, Columns
+from dictionaries.features.text_properties import CHOOSING, HELD_OUT, UNUSED, Mask, TextProperties
 
 Floats = NDArray[np.float64]
 
@@ -44,12 +44,12 @@ class _Claims:
 class _Contest:
     """Keeps the best claim so far for each feature, by its score on the rows that choose."""
 
-    def __init__(self, cues: Cues, firings: Firings) -> None:
-        self.cues = cues
+    def __init__(self, text: TextProperties, firings: Firings) -> None:
+        self.text = text
         self.firings = firings
         width = firings.width
-        self._cell = 2 * firings.feature + cues.part[firings.row]
-        self._rows = np.maximum(1, np.bincount(cues.part, minlength=2)[:2, None])
+        self._cell = 2 * firings.feature + text.part[firings.row]
+        self._rows = np.maximum(1, np.bincount(text.part, minlength=2)[:2, None])
         self._sums, squares = (
             np.bincount(self._cell, values, 2 * width).reshape(width, 2, 1)
             for values in (firings.value, firings.value.astype(np.float64) ** 2)
@@ -95,8 +95,8 @@ class _Contest:
 
     def result(self) -> Columns:
         firings = self.firings
-        hits = firings[self.is_hit & (self.cues.part[firings.row] == HELD_OUT)]
-        sequences = np.unique((hits.feature << 32) + self.cues.sequence[hits.row]) >> 32
+        hits = firings[self.is_hit & (self.text.part[firings.row] == HELD_OUT)]
+        sequences = np.unique((hits.feature << 32) + self.text.sequence[hits.row]) >> 32
         passed = (
             (self.scores[:, HELD_OUT] >= PASSING_SCORE)
             & (np.bincount(hits.feature, minlength=firings.width) >= _LEAST_HITS)
@@ -112,52 +112,52 @@ class _Contest:
 
 
 def tested_labels(
-    cues: Cues, firings: Firings, promoted: Ints | None = None, only: str | None = None
+    text: TextProperties, firings: Firings, promoted: Ints | None = None, only: str | None = None
 ) -> Columns:
     """The best label of each feature, whose top tokens are `promoted`. `only` allows one kind, as `on`."""
-    firings = firings[cues.part[firings.row] != UNUSED]
+    firings = firings[text.part[firings.row] != UNUSED]
     # A neuron may fire below zero, and a label says where it does so at all.
-    contest = _Contest(cues, Firings(firings.row, firings.feature, np.abs(firings.value), firings.width))
+    contest = _Contest(text, Firings(firings.row, firings.feature, np.abs(firings.value), firings.width))
     named = {}
-    for kind in [only] if only else cues.tokens_by_kind:
-        types = _telling(contest, cues.tokens_by_kind[kind], len(cues.types), _NAMED)
-        tokens = np.append(cues.types, -1)[types]
-        level, counts = _among(contest, cues.tokens_by_kind[kind], types, np.arange(_NAMED))
+    for kind in [only] if only else text.tokens_by_kind:
+        types = _telling(contest, text.tokens_by_kind[kind], len(text.types), _NAMED)
+        tokens = np.append(text.types, -1)[types]
+        level, counts = _among(contest, text.tokens_by_kind[kind], types, np.arange(_NAMED))
         named[kind] = tokens, contest.enter(_Claims(kind, level, counts, tokens, names_by_level=True))
     for kind, (tokens, score) in named.items():
         hopeful = score >= np.maximum(_WORTH_WIDENING, contest.scores[:, CHOOSING] / 2)
-        contest.enter(_alike(contest, f"{kind} like", cues.tokens_by_kind[kind], tokens, hopeful))
+        contest.enter(_alike(contest, f"{kind} like", text.tokens_by_kind[kind], tokens, hopeful))
     if only is None:
         for claims in _other_claims(contest, promoted, named["expecting"][1] >= _WORTH_WIDENING):
             contest.enter(claims)
     else:
-        by_row = cues.tokens_by_kind[only]
+        by_row = text.tokens_by_kind[only]
         everyone = np.ones(firings.width, dtype=bool)
         contest.enter(_alike(contest, f"{only} like", by_row, _typical(contest, by_row), everyone))
     return contest.result()
 
 
 def _other_claims(contest: _Contest, promoted: Ints | None, is_expectant: Mask) -> Iterator[_Claims]:
-    cues = contest.cues
-    pairs, pair = cues.pairs
+    text = contest.text
+    pairs, pair = text.pairs
     best = _telling(contest, pair, len(pairs), 1)
     tokens = np.pad(pairs, [(0, 1), (0, _NAMED - 2)], constant_values=-1)[best[:, 0]]
     level = (pair[contest.firings.row] != best[contest.firings.feature, 0]).astype(np.int64)
-    yield _Claims("pair", level, _counts(cues, pair, len(pairs))[:, best].transpose(1, 0, 2), tokens)
-    for kind, holds in cues.flags.items():
+    yield _Claims("pair", level, _counts(text, pair, len(pairs))[:, best].transpose(1, 0, 2), tokens)
+    for kind, holds in text.flags.items():
         level = (~holds).astype(np.int64)
-        yield _Claims(kind, level[contest.firings.row], _counts(cues, level, 1)[None, :, :1])
+        yield _Claims(kind, level[contest.firings.row], _counts(text, level, 1)[None, :, :1])
     yield _positions(contest)
     yield _earlier(contest)
     if promoted is not None:  # it fires where the model expects what the feature promotes
         yield _alike(
-            contest, "promotes", cues.tokens_by_kind["expecting"], promoted[:, :_NAMED], is_expectant
+            contest, "promotes", text.tokens_by_kind["expecting"], promoted[:, :_NAMED], is_expectant
         )
 
 
-def _counts(cues: Cues, values: Ints, n_values: int) -> Ints:
+def _counts(text: TextProperties, values: Ints, n_values: int) -> Ints:
     """Part x value: the number of rows. One more column, which a value of -1 reads, is zero."""
-    counts = np.bincount(cues.part * (n_values + 1) + values, minlength=3 * (n_values + 1))
+    counts = np.bincount(text.part * (n_values + 1) + values, minlength=3 * (n_values + 1))
     counts = counts.reshape(3, -1)[:UNUSED]
     counts[:, -1] = 0
     return counts
@@ -165,11 +165,11 @@ def _counts(cues: Cues, values: Ints, n_values: int) -> Ints:
 
 def _telling(contest: _Contest, values: Ints, n_values: int, count: int) -> Ints:
     """For each feature, the values that go best with its firing, one at a time. -1 is an empty place."""
-    cues = contest.cues
+    text = contest.text
     firings = contest.firings
-    firings = firings[(cues.part[firings.row] == CHOOSING) & (values[firings.row] < n_values)]
+    firings = firings[(text.part[firings.row] == CHOOSING) & (values[firings.row] < n_values)]
     feature, value, mass = sums_by_value(firings.feature, values[firings.row], firings.value)
-    rows = _counts(cues, values, n_values)[CHOOSING]
+    rows = _counts(text, values, n_values)[CHOOSING]
     mean = np.bincount(feature, mass, firings.width) / max(1, rows.sum())
     strength = (mass - rows[value] * mean[feature]) / np.sqrt(rows[value])
     # Most pairs are one weak firing, and sorting them would take most of the time.
@@ -182,35 +182,35 @@ def _telling(contest: _Contest, values: Ints, n_values: int, count: int) -> Ints
 
 def _typical(contest: _Contest, by_row: Ints) -> Ints:
     """Tokens that stand for each class. The most telling ones are common, and may be at its edge."""
-    cues = contest.cues
+    text = contest.text
     firings = contest.firings
-    firings = firings[(cues.part[firings.row] == CHOOSING) & (by_row[firings.row] < len(cues.types))]
+    firings = firings[(text.part[firings.row] == CHOOSING) & (by_row[firings.row] < len(text.types))]
     feature, member, mass = sums_by_value(firings.feature, by_row[firings.row], firings.value)
-    mean = mass / (_counts(cues, by_row, len(cues.types))[CHOOSING, member] + _SHRINKAGE)
+    mean = mass / (_counts(text, by_row, len(text.types))[CHOOSING, member] + _SHRINKAGE)
     chosen = pick(*ranked(feature, mean, firings.width), np.arange(_MEMBERS))
-    types = cues.exemplars(np.append(member, -1)[chosen], np.append(mean, 0)[chosen] ** 2, _NAMED)
-    return np.append(cues.types, -1)[types]
+    types = text.exemplars(np.append(member, -1)[chosen], np.append(mean, 0)[chosen] ** 2, _NAMED)
+    return np.append(text.types, -1)[types]
 
 
 def _among(contest: _Contest, by_row: Ints, types: Ints, levels: Ints) -> tuple[Ints, Ints]:
     """The firings' levels and the rows' counts, if each feature's `types` are at those `levels`."""
     firings = contest.firings
-    n_types = len(contest.cues.types)
+    n_types = len(contest.text.types)
     n_levels = int(levels[-1]) + 1
     table = np.full((firings.width, n_types + 1), n_levels, dtype=np.int8)
     np.put_along_axis(table, types, levels.astype(np.int8), axis=1)
     table[:, -1] = n_levels
-    rows = _counts(contest.cues, by_row, n_types)[:, types].transpose(1, 0, 2)
+    rows = _counts(contest.text, by_row, n_types)[:, types].transpose(1, 0, 2)
     counts = np.add.reduceat(rows, np.searchsorted(levels, np.arange(n_levels)), axis=2)
     return table[firings.feature, by_row[firings.row]].astype(np.int64), counts
 
 
 def _alike(contest: _Contest, kind: str, by_row: Ints, tokens: Ints, hopeful: Mask) -> _Claims:
     """Claims of the tokens whose embeddings are nearest to the mean of the named ones."""
-    count = min(_ALIKE[-1], len(contest.cues.types))
+    count = min(_ALIKE[-1], len(contest.text.types))
     types = np.full((len(tokens), count), -1)
     if (hopeful := hopeful & (tokens[:, 0] >= 0)).any():
-        types[hopeful] = contest.cues.likest(tokens[hopeful].astype(np.int64), count)
+        types[hopeful] = contest.text.likest(tokens[hopeful].astype(np.int64), count)
     level, counts = _among(contest, by_row, types, np.searchsorted(_ALIKE, np.arange(count), side="right"))
     return _Claims(kind, level, counts, tokens, _numbers(_ALIKE[: counts.shape[2]]))
 
@@ -221,15 +221,15 @@ def _numbers(by_level: Sequence[int]) -> Ints:
 
 def _positions(contest: _Contest) -> _Claims:
     """The best stretch of positions. Its ends are among a few, which are closer together at the start."""
-    cues = contest.cues
-    ends = np.unique(np.geomspace(1, cues.position.max() + 1, _POSITION_BINS).round().astype(np.int64))
-    stretch = np.searchsorted(ends, cues.position, side="right") - 1
+    text = contest.text
+    ends = np.unique(np.geomspace(1, text.position.max() + 1, _POSITION_BINS).round().astype(np.int64))
+    stretch = np.searchsorted(ends, text.position, side="right") - 1
     fired_in = stretch[contest.firings.row]
     mass, rows = (
         np.pad(table.cumsum(2), [(0, 0), (0, 0), (1, 0)])
         for table in (
             contest.mass(fired_in, len(ends) - 1),
-            _counts(cues, stretch, len(ends) - 1)[None, :, :-1],
+            _counts(text, stretch, len(ends) - 1)[None, :, :-1],
         )
     )
     first, stop = np.triu_indices(len(ends), 1)
@@ -243,44 +243,44 @@ def _positions(contest: _Contest) -> _Claims:
 
 def _earlier(contest: _Contest) -> _Claims:
     """Claims that one token came at most so many tokens before."""
-    cues = contest.cues
+    text = contest.text
     firings = contest.firings
-    on = cues.tokens_by_kind["on"]
-    n_types = len(cues.types)
+    on = text.tokens_by_kind["on"]
+    n_types = len(text.types)
     chosen = _most_surprising_earlier(contest)
     order = np.argsort(on, kind="stable")
-    occurrences = on[order] * len(cues) + order
+    occurrences = on[order] * len(text) + order
     wanted = chosen[firings.feature]
-    last = order[np.maximum(0, np.searchsorted(occurrences, wanted * len(cues) + firings.row) - 1)]
+    last = order[np.maximum(0, np.searchsorted(occurrences, wanted * len(text) + firings.row) - 1)]
     distance = firings.row - last
-    found = (on[last] == wanted) & (distance > 0) & (distance < cues.position[firings.row])
+    found = (on[last] == wanted) & (distance > 0) & (distance < text.position[firings.row])
     level = np.where(found, np.searchsorted(_WINDOWS, distance), len(_WINDOWS))
 
     # An occurrence is the latest for the rows up to the next one, or to the end of its sequence.
-    last_row = np.append(np.flatnonzero(cues.position == 1)[1:], len(cues))[cues.sequence] - 1
-    following = np.where(np.append(on[order][1:] == on[order][:-1], False), np.roll(order, -1), len(cues))
+    last_row = np.append(np.flatnonzero(text.position == 1)[1:], len(text))[text.sequence] - 1
+    following = np.where(np.append(on[order][1:] == on[order][:-1], False), np.roll(order, -1), len(text))
     stop = np.minimum(following, last_row[order])
-    rows_so_far = np.cumsum(cues.part == np.array([[CHOOSING], [HELD_OUT]]), axis=1)
+    rows_so_far = np.cumsum(text.part == np.array([[CHOOSING], [HELD_OUT]]), axis=1)
     covered = np.zeros((n_types + 1, 2, len(_WINDOWS)))
     for level_of, window in enumerate(_WINDOWS):
         for part, so_far in enumerate(rows_so_far):
             rows = so_far[np.minimum(stop, order + window)] - so_far[order]
             covered[:, part, level_of] = np.bincount(on[order], rows, n_types + 1)
-    tokens = np.pad(np.append(cues.types, -1)[chosen][:, None], [(0, 0), (0, _NAMED - 1)], constant_values=-1)
+    tokens = np.pad(np.append(text.types, -1)[chosen][:, None], [(0, 0), (0, _NAMED - 1)], constant_values=-1)
     return _Claims("earlier", level, np.diff(covered[chosen], prepend=0), tokens, _numbers(_WINDOWS))
 
 
 def _most_surprising_earlier(contest: _Contest) -> Ints:
     """For each feature, the type that most stands out before its strongest firings, or -1."""
-    cues = contest.cues
-    firings = contest.firings[cues.part[contest.firings.row] == CHOOSING]
+    text = contest.text
+    firings = contest.firings[text.part[contest.firings.row] == CHOOSING]
     strongest = pick(*ranked(firings.feature, firings.value, firings.width), np.arange(_STRONGEST))
     feature, place = np.nonzero(strongest >= 0)
     rows = firings.row[strongest[feature, place]]
-    entry, distance = np.nonzero(np.arange(1, 17) < cues.position[rows, None])
-    on = cues.tokens_by_kind["on"]
+    entry, distance = np.nonzero(np.arange(1, 17) < text.position[rows, None])
+    on = text.tokens_by_kind["on"]
     feature, earlier, seen = sums_by_value(
         feature[entry], on[rows[entry] - distance - 1], 1 / np.sqrt(1 + distance)
     )
-    surprise = seen * np.log(len(cues) / (16 * np.bincount(on)[earlier])).clip(min=0.1)
+    surprise = seen * np.log(len(text) / (16 * np.bincount(on)[earlier])).clip(min=0.1)
     return np.append(earlier, -1)[pick(*ranked(feature, surprise, firings.width), np.arange(1))[:, 0]]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
-from dictionaries.corpus.cache import ResidualCache, Role
+from dictionaries.corpus.activations import ActivationCache, Role
 from dictionaries.features.firings import Ints
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import product
@@ -23,10 +23,10 @@ _CLOSING_QUOTE = "\N{RIGHT DOUBLE QUOTATION MARK}".encode()
 CHOOSING, HELD_OUT, UNUSED = range(3)
 
 
-class Cues:
+class TextProperties:
     """One entry for each row of a cache. The text's distinct tokens are its `types`."""
 
-    def __init__(self, model: LanguageModel, cache: ResidualCache) -> None:
+    def __init__(self, model: LanguageModel, cache: ActivationCache) -> None:
         self._model = model
         self._cache = cache
         self.token: Ints = cache.column("token").numpy()
