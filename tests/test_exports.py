@@ -116,7 +116,7 @@ def test_what_cannot_be_exported_is_refused(gpt2, tmp_path, monkeypatch):
         gpt2.graph.export(tmp_path / "g.h5", "html")
     with pytest.raises(ValueError, match="does not tell the format"):
         gpt2.graph.export(tmp_path / "g.txt")
-    monkeypatch.setattr("graphs.viewer.document._MOST_EDGES", 10)
+    monkeypatch.setattr("graphs.viewer.page_data._MOST_EDGES", 10)
     with pytest.raises(ValueError, match=r"would take about .* prune"):
         gpt2.graph.export(tmp_path / "g.html")
     monkeypatch.setattr("graphs.exports.neuronpedia._MOST_BYTES", 1000)

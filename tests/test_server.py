@@ -12,9 +12,8 @@ from serving import serving
 
 import graphs
 from graphs.schema.tables import identity
-from graphs.server.app import Server
-from graphs.server.guard import MOST_BYTES
-from graphs.server.shelf import Shelf
+from graphs.server.app import MOST_BYTES, Server
+from graphs.server.graph_files import GraphFiles
 
 
 @pytest.fixture
@@ -109,7 +108,7 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(path):
                 assert own.base_url.host == "127.0.0.1" and "importmap" in own.get("/").text
                 assert "--live" in own.post("/api/graphs", json={"prompt": "a"}).json()["error"]
                 with pytest.raises(OSError, match="cannot be used"):
-                    Server(Shelf([path]), None, own.base_url.port)
+                    Server(GraphFiles([path]), None, own.base_url.port)
         finally:
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]

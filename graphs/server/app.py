@@ -3,13 +3,13 @@
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Protocol
 
 import uvicorn
-from fastapi import FastAPI, Header, Request
+from fastapi import FastAPI, Header, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
@@ -21,11 +21,14 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.tables import identity
 from graphs.schema.terms import TermMatrix
-from graphs.server.guard import Guard, refusal
-from graphs.server.shelf import ReplacedError, Shelf
+from graphs.server.graph_files import GraphFiles, ReplacedError
 from graphs.server.work import Changes, Work
-from graphs.viewer.document import features_document, matrix_document
 from graphs.viewer.page import page, start_page
+from graphs.viewer.page_data import features_document, matrix_document
+
+MOST_BYTES = 2**21
+_OWN_HOSTS = ("127.0.0.1", "localhost")  # with any port, which an ssh tunnel may change
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
 
 Named = Annotated[str | None, Header(alias="X-Qktrace-Graph")]  # the identity of the graph that is meant
 
@@ -82,10 +85,47 @@ class Engine(Protocol):
         """With any warnings."""
 
 
-def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
+def _refusal(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": message.encode(errors="backslashreplace").decode()}, status)
+
+
+class _Guard:
+    """Which requests are answered. Any web page that the user has open can send some to a loopback port."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def __call__(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = self._check(request) or await answer(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    def _check(self, request: Request) -> Response | None:
+        headers = request.headers
+        host = request.headers.get("host", "")
+        name, _, port = host.partition(":")
+        if name not in _OWN_HOSTS or (port and not port.isdecimal()):
+            return _refusal(403, "the Host is not this machine: open the address that `qktrace view` printed")
+        if headers.get("origin", f"http://{host}") != f"http://{host}":
+            return _refusal(
+                403, "the request comes from another site: use the page that `qktrace view` opened"
+            )
+        token = headers.get("x-qktrace-token") or request.query_params.get("token", "")
+        if not secrets.compare_digest(token.encode(errors="replace"), self._token):
+            return _refusal(
+                403, "the token is missing or from an earlier run: open the address that was printed"
+            )
+        if "transfer-encoding" in headers:
+            return _refusal(411, "the request does not say how long it is: send a Content-Length")
+        if int(headers.get("content-length", 0)) > MOST_BYTES:
+            return _refusal(413, f"the request is over {MOST_BYTES:,} bytes: send less")
+        return None
+
+
+def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
     busy = threading.Lock()
-    app.middleware("http")(Guard(token))
+    app.middleware("http")(_Guard(token))
     for kind in (ValueError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explained)
 
@@ -95,8 +135,8 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
         return engine
 
     def served(graph: int | None) -> dict[str, Any]:
-        files = [path.name.encode(errors="replace").decode() for path in shelf.paths]
-        return {"graph": graph, "files": files, "live": engine is not None}
+        names = [path.name.encode(errors="replace").decode() for path in files.paths]
+        return {"graph": graph, "files": names, "live": engine is not None}
 
     @contextmanager
     def model() -> Iterator[Engine]:
@@ -105,7 +145,7 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
 
     @app.get("/", response_class=HTMLResponse)
     def show(graph: int = 0) -> str:
-        return page(data_of(shelf.get(graph)), served(graph))
+        return page(data_of(files.get(graph)), served(graph))
 
     @app.get("/new", response_class=HTMLResponse)
     def start() -> str:
@@ -117,40 +157,40 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
 
     @app.get("/api/graphs/{number}")
     def state(number: int, named: Named = None) -> dict[str, Any]:
-        unsaved = shelf.retry(number, named)
-        graph = shelf.get(number, named)
+        unsaved = files.retry(number, named)
+        graph = files.get(number, named)
         counts = {"sweeps": len(graph.sweeps), "unsaved_sweeps": unsaved}
         return {"work": Work.of(graph), "revisions": graph.provenance.revisions, **counts}
 
     @app.patch("/api/graphs/{number}/annotations")
     def save(number: int, asked: Changes, named: Named = None) -> Work:
-        return Work.of(shelf.change(number, named, asked.onto))
+        return Work.of(files.change(number, named, asked.onto))
 
     @app.post("/api/graphs")
     def trace(asked: Tracing) -> dict[str, int]:
         with model() as live:
-            return {"graph": shelf.add(live.trace(asked))}
+            return {"graph": files.add(live.trace(asked))}
 
     @app.post("/api/graphs/{number}/terms")
     def terms(number: int, asked: Terms, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            matrix, table, spellings = live.terms(shelf.get(number, named), asked)
+            matrix, table, spellings = live.terms(files.get(number, named), asked)
         return {"matrix": matrix_document(matrix), "features": features_document(table, spellings)}
 
     @app.post("/api/graphs/{number}/expansions")
     def expand(number: int, asked: Expanding, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            before = {node.name for node in shelf.get(number, named).nodes()}
-            after = shelf.change(number, named, lambda graph: live.expand(graph, asked)).nodes()
+            before = {node.name for node in files.get(number, named).nodes()}
+            after = files.change(number, named, lambda graph: live.expand(graph, asked)).nodes()
         return {"nodes": len(after), "added": [node.name for node in after if node.name not in before]}
 
     @app.post("/api/graphs/{number}/sweeps")
     def steer(number: int, asked: Steering, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            graph = shelf.get(number, named)
+            graph = files.get(number, named)
             sweep, warnings = live.steer(graph, asked)
         try:
-            shelf.add_sweep(number, identity(graph.provenance), sweep)
+            files.add_sweep(number, identity(graph.provenance), sweep)
         except OSError as error:
             warnings.append(f"the sweep was not saved, and will be tried again: {error}")
         return {"sweep": asdict(sweep), "warnings": warnings}
@@ -161,16 +201,16 @@ def make_app(shelf: Shelf, engine: Engine | None, token: str) -> FastAPI:
 def _explained(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        return refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
+        return _refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail)
-    return refusal(409 if isinstance(error, ReplacedError) else 400, str(error))
+        return _refusal(error.status_code, error.detail)
+    return _refusal(409 if isinstance(error, ReplacedError) else 400, str(error))
 
 
 class Server:
     """It listens from the moment that it is made, so a browser can be sent to `url` before `run`."""
 
-    def __init__(self, shelf: Shelf, engine: Engine | None, port: int) -> None:
+    def __init__(self, files: GraphFiles, engine: Engine | None, port: int) -> None:
         try:
             self._socket = socket.create_server(("127.0.0.1", port))
         except OSError as error:
@@ -178,10 +218,10 @@ class Server:
                 f"port {port} cannot be used ({error.strerror}): choose another, or 0 for any"
             ) from error
         token = secrets.token_urlsafe(24)
-        first = "" if shelf.folder is None else "new"
+        first = "" if files.folder is None else "new"
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/{first}?token={token}"
         config = uvicorn.Config(
-            make_app(shelf, engine, token), log_level="warning", ws="none", proxy_headers=False
+            make_app(files, engine, token), log_level="warning", ws="none", proxy_headers=False
         )
         self._server = uvicorn.Server(config)
 

@@ -10,7 +10,7 @@ from graphs.analysis.entries import entries_of, with_changes, with_entries
 from graphs.graph import Graph, data_of
 from graphs.schema.annotations import Annotations
 from graphs.schema.work import TABLES, Entries
-from graphs.viewer.document import work_document
+from graphs.viewer.page_data import work_document
 
 # By table and name, the values that the page has seen for an entry. Any other text is somebody else's.
 Before = dict[str, dict[str, list[str | bool | None]]]

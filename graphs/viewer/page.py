@@ -10,7 +10,7 @@ from typing import Any
 
 from graphs.schema.tables import GraphData
 from graphs.schema.tokens import printable
-from graphs.viewer.document import graph_document
+from graphs.viewer.page_data import graph_document
 
 _ASSETS = files("graphs.viewer") / "assets"
 _STYLES = ("style.css", "frame.css", "panels.css", "task.css")

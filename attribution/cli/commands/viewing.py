@@ -42,7 +42,7 @@ def view(
     Pins, groups, notes and sweeps are saved in the graphs' files.
     """
     from graphs.server.app import Server
-    from graphs.server.shelf import Shelf
+    from graphs.server.graph_files import GraphFiles
 
     if paths and (out or loading["token_features"] or loading["dtype"] != "float32"):
         raise click.UsageError("a GRAPH has its own settings: leave out --out, --token-features and --dtype")
@@ -50,18 +50,18 @@ def view(
         raise click.UsageError("give a GRAPH to look at, or a --model such as distilbert/distilgpt2 to trace")
     if out is not None and out.exists() and not out.is_dir():
         raise click.UsageError(f"--out is {out}, which is a file: give a folder")
-    shelf = Shelf(paths)
+    files = GraphFiles(paths)
     engine = None
     if live or not paths:
         from attribution.live import LiveEngine
 
-        tracer = options.tracer_for(shelf.get(0), loading) if paths else attribution.Tracer.load(**loading)
+        tracer = options.tracer_for(files.get(0), loading) if paths else attribution.Tracer.load(**loading)
         engine = LiveEngine(tracer)
         if not paths:
-            shelf.folder = out or _folder_for(engine.model_name, loading)
-            click.echo(f"New graphs are saved in {shelf.folder}", err=True)
-        shelf.list_earlier()
-    server = Server(shelf, engine, port)
+            files.folder = out or _folder_for(engine.model_name, loading)
+            click.echo(f"New graphs are saved in {files.folder}", err=True)
+        files.list_earlier()
+    server = Server(files, engine, port)
     say(f"Open {server.url}")
     click.echo("Ctrl-C stops the server.", err=True)
     if browser:  # a browser that runs in the terminal would block

@@ -1,15 +1,15 @@
 // The page's state, and everything that a user can do to it.
 
-import { Board } from "./board.js";
+import { Annotations } from "./annotations.js";
 import { Tooltip } from "./cards.js";
 import { button, h } from "./dom.js";
+import { GraphPane } from "./graph_pane.js";
 import { explained, Refusal, Server } from "./server.js";
-import { Side } from "./side.js";
+import { PANELS, SidePanel } from "./side_panel.js";
+import { buildView, opening } from "./subgraph.js";
 import { TermStore } from "./terms.js";
 import { Toolbar } from "./toolbar.js";
-import { buildView, opening } from "./view.js";
 import { count, sentence } from "./words.js";
-import { Work } from "./work.js";
 
 const SUBJECT = ["tab", "node", "component", "edge", "terms"]; // the state that Back goes back to
 
@@ -42,41 +42,41 @@ export class App {
     this.server = new Server(source.server, source.identity);
     this.terms = new TermStore(source, graph, this.server);
     const report = (...status) => this.toolbar.report(...status);
-    this.work = new Work(source, graph, this.server, report, () => {
-      this.drawBoard();
-      for (const field of this.side.element.querySelectorAll("[data-entry]")) field.catchUp();
+    this.annotations = new Annotations(source, graph, this.server, report, () => {
+      this.drawGraph();
+      for (const field of this.sidePanel.element.querySelectorAll("[data-entry]")) field.catchUp();
     });
     this.tooltip = new Tooltip();
     this.toolbar = new Toolbar(this);
-    this.board = new Board(this);
-    this.side = new Side(this);
+    this.pane = new GraphPane(this);
+    this.sidePanel = new SidePanel(this);
     this.notice = h("div", { class: "notice", role: "alert" });
   }
 
   start() {
     document.body.append(
       this.toolbar.element,
-      h("main", {}, this.board.element, this.side.element),
+      h("main", {}, this.pane.element, this.sidePanel.element),
       this.tooltip.element,
     );
-    this.board.element.append(this.notice);
-    this.work.start();
-    return this.redraw(opening(this.graph, this.work, this.board.settings()));
+    this.pane.element.append(this.notice);
+    this.annotations.start();
+    return this.redraw(opening(this.graph, this.annotations, this.pane.settings()));
   }
 
   resized() {
     if (this.state.isOpening)
-      Object.assign(this.state, opening(this.graph, this.work, this.board.settings()));
-    this.drawBoard();
+      Object.assign(this.state, opening(this.graph, this.annotations, this.pane.settings()));
+    this.drawGraph();
     this.toolbar.draw();
   }
 
   knows(name) {
-    return this.graph.rowOf.has(name) || this.work.supernodes.has(name);
+    return this.graph.rowOf.has(name) || this.annotations.supernodes.has(name);
   }
 
   rowsOf(name) {
-    return this.work.members(name).map((member) => this.graph.rowOf.get(member));
+    return this.annotations.members(name).map((member) => this.graph.rowOf.get(member));
   }
 
   component(name) {
@@ -87,15 +87,15 @@ export class App {
   /** For a change that leaves the same nodes and edges drawn. */
   update(changes, isNew = false) {
     Object.assign(this.state, changes);
-    this.board.highlight();
+    this.pane.highlight();
     this.toolbar.draw();
-    return this.side.draw(isNew);
+    return this.sidePanel.draw(isNew);
   }
 
   /** Turns the panel to another subject, which Back undoes. */
   go(subject) {
     this.history.push(Object.fromEntries(SUBJECT.map((name) => [name, this.state[name]])));
-    this.side.fold(false);
+    this.sidePanel.fold(false);
     return this.update({ ...subject, listed: undefined, keysListed: undefined, mapSize: undefined }, true);
   }
 
@@ -109,14 +109,14 @@ export class App {
   }
 
   /** It leaves the panel, where the user may be typing. */
-  drawBoard() {
-    this.view = buildView(this.graph, this.work, this.state);
-    this.board.draw();
+  drawGraph() {
+    this.view = buildView(this.graph, this.annotations, this.state);
+    this.pane.draw();
   }
 
   redraw(changes = {}) {
     Object.assign(this.state, changes);
-    this.drawBoard();
+    this.drawGraph();
     return this.update({});
   }
 
@@ -133,19 +133,19 @@ export class App {
 
   reveal(names) {
     const hidden = names
-      .flatMap((name) => this.work.members(name))
+      .flatMap((name) => this.annotations.members(name))
       .filter((name) => this.graph.rowOf.has(name) && !this.view.owner[this.graph.rowOf.get(name)]);
     if (!hidden.length) return;
     for (const name of hidden) this.state.revealed.add(name);
     Object.assign(this.state, { isOpening: false, edgeCount: this.state.edgeCount + 2 * hidden.length });
-    this.drawBoard();
+    this.drawGraph();
     this.toolbar.draw();
   }
 
   openNode(node) {
     this.reveal([node]);
     this.go({ tab: "node", node, component: null });
-    this.board.viewport.bringIn(this.view.owner[this.rowsOf(node)[0]].box);
+    this.pane.viewport.bringIn(this.view.owner[this.rowsOf(node)[0]].box);
   }
 
   /** A row or a column of a term matrix need not be a node. */
@@ -180,36 +180,36 @@ export class App {
   }
 
   togglePin(name) {
-    this.attempt(() => this.work.pin(name, !this.work.isPinned(name)));
+    this.attempt(() => this.annotations.pin(name, !this.annotations.isPinned(name)));
   }
 
   group(name) {
     const { chosen } = this.state;
     this.attempt(() => {
-      this.work.group(
+      this.annotations.group(
         name,
         [...chosen].filter((member) => this.knows(member)),
       );
       Object.assign(this.state, { chosen: new Set(), tab: "node", node: name, component: null });
-      this.work.pin(name, true);
+      this.annotations.pin(name, true);
     });
   }
 
   ungroup(name) {
-    this.attempt(() => this.work.ungroup(name));
+    this.attempt(() => this.annotations.ungroup(name));
   }
 
   renameGroup(name, text) {
     this.attempt(() => {
-      this.work.group(text, [name]);
+      this.annotations.group(text, [name]);
       this.state.node = text;
     });
   }
 
   load(file) {
     return this.attempt(async () => {
-      const work = await new Response(file).json().catch(() => null);
-      this.work.load(work);
+      const annotations = await new Response(file).json().catch(() => null);
+      this.annotations.load(annotations);
     });
   }
 
@@ -253,4 +253,45 @@ export class App {
     if (meanwhile) this.isWaiting = false;
     await this.redraw();
   }
+}
+
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+
+export function listenToKeys(app) {
+  const { pane, toolbar, sidePanel, state } = app;
+  const onNode = (action) => () => app.knows(state.node) && action(state.node);
+  const actions = new Map([
+    ...Object.keys(PANELS).map((tab, i) => [String(i + 1), () => app.go({ tab })]),
+    ...Object.entries(ARROWS).map(([key, step]) => [key, () => pane.step(...step)]),
+    ...["+", "="].map((key) => [key, () => pane.viewport.zoom(1.25)]),
+    ["-", () => pane.viewport.zoom(0.8)],
+    ["0", () => pane.fit()],
+    ["/", () => toolbar.search.input.focus()],
+    ["b", () => app.back()],
+    ["f", () => sidePanel.fold(!sidePanel.isFolded)],
+    ["p", onNode((name) => app.togglePin(name))],
+    ["x", onNode((name) => app.toggleChosen(name))],
+    ["g", () => toolbar.groupName.focus()],
+  ]);
+  addEventListener("keydown", (event) => {
+    if (document.body.classList.contains("on-task")) return;
+    if (event.key === "Enter" && event.target === pane.area) {
+      event.preventDefault();
+      sidePanel.focus();
+      return;
+    }
+    if (event.key === "Escape") {
+      app.say("");
+      pane.area.focus();
+      app.update({ chosen: new Set() });
+      return;
+    }
+    const action = actions.get(event.key.length > 1 ? event.key : event.key.toLowerCase());
+    const isTaken =
+      event.target.closest("input, textarea, select") ||
+      (event.key in ARROWS && event.target.closest("aside"));
+    if (!action || isTaken || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    action();
+  });
 }

@@ -3,7 +3,7 @@
 import { button, h, hint, prose, section, svg } from "./dom.js";
 import { kindOf } from "./kinds.js";
 import { markSymbol } from "./legend.js";
-import { markOf } from "./marks.js";
+import { markOf } from "./node_marks.js";
 import { row } from "./unpack.js";
 import { brief, isAutomatic, percent, quote, signed, unplaced } from "./words.js";
 
@@ -34,7 +34,7 @@ export class Tooltip {
 }
 
 export function labelOf(app, { name, label }) {
-  const shown = app.work.labels.get(name) ?? label;
+  const shown = app.annotations.labels.get(name) ?? label;
   return h("span", { class: isAutomatic(shown) ? "label automatic" : "label" }, prose(brief(shown)));
 }
 
@@ -77,15 +77,15 @@ export function writerButton(app, name) {
 }
 
 /** The mark of a component's family, and what that family is. */
-export function familyLine({ graph, work }, name) {
-  const kind = work.supernodes.has(name) ? "supernode" : kindOf(name);
+export function familyLine({ graph, annotations }, name) {
+  const kind = annotations.supernodes.has(name) ? "supernode" : kindOf(name);
   const mark = markOf(kind, graph.info.provenance.sublayers);
   const symbol = svg("svg", { width: 24, height: 14, viewBox: "-1 -7 24 14" }, markSymbol(mark));
   return h("p", { class: "hint family" }, symbol, mark.meaning);
 }
 
 export function featureCard(app, component) {
-  const note = app.work.notes.get(component.name);
+  const note = app.annotations.notes.get(component.name);
   return h(
     "div",
     {},

@@ -1,7 +1,7 @@
 // One edge, or all between two supernodes, split among the residual, the MLP and the heads.
 
+import { bar, number } from "./bars.js";
 import { chip, headButton } from "./cards.js";
-import { bar, number } from "./charts.js";
 import { h, hint, section, table } from "./dom.js";
 
 export function edgePanel(app) {

@@ -3,8 +3,8 @@
 import { FAINT, INK, shade } from "./colours.js";
 import { svg } from "./dom.js";
 import { sum } from "./matrices.js";
-import { FONT, widthOf, wrapped } from "./measure.js";
 import { paragraph, text } from "./shapes.js";
+import { FONT, widthOf, wrapped } from "./text_width.js";
 import { brief, unplaced } from "./words.js";
 
 const SHOWN = { rows: 6, columns: 5 };
@@ -40,7 +40,8 @@ function groupsOf(app, components, sizes, most) {
   const order = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a]);
   const groups = order.slice(0, most).map((i) => {
     const { name, label } = components[i];
-    const words = brief(app.work.labels.get(name) ?? label) + (components[i].isRivals ? " (rival)" : "");
+    const words =
+      brief(app.annotations.labels.get(name) ?? label) + (components[i].isRivals ? " (rival)" : "");
     const unit = unplaced(name);
     const needsName = /:([fnta]|onc|afterc)\d+$|error|bias/.test(unit);
     return {

@@ -1,4 +1,4 @@
-// Joining two edits of one pin, label, note or membership, as graphs/schema/work.py does.
+// Joining two edits of one pin, label, note or membership, as graphs/schema/annotations.py does.
 
 const SEPARATORS = { labels: " | ", notes: "\n" };
 

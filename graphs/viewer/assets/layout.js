@@ -1,6 +1,6 @@
 // Positions across and levels up, at the size at which they are read. Runs of positions with no node are folded.
 
-import { widthOf, wrapped } from "./measure.js";
+import { widthOf, wrapped } from "./text_width.js";
 
 // How wide a label may be, on how many lines, and how many nodes of one cell stand side by side.
 export const STYLES = [

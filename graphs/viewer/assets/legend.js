@@ -2,8 +2,8 @@
 
 import { NEGATIVE, POSITIVE } from "./colours.js";
 import { h, svg } from "./dom.js";
-import { FONT, widthOf } from "./measure.js";
 import { drawBadge, drawBridge, drawMark, drawTether, text } from "./shapes.js";
+import { FONT, widthOf } from "./text_width.js";
 
 const LINE = 17;
 

@@ -1,10 +1,9 @@
 // Opens the graph that the page holds, or the task whose example it is, or else the box for a prompt.
 
-import { App } from "./app.js";
+import { App, listenToKeys } from "./app.js";
 import { Graph } from "./graph.js";
-import { listenToKeys } from "./keys.js";
 import { learnKinds } from "./kinds.js";
-import { openStartPage } from "./start_page.js";
+import { openStartPage } from "./prompt_form.js";
 import { TaskPage } from "./task_page.js";
 
 const source = JSON.parse(document.getElementById("document").textContent);

@@ -1,7 +1,7 @@
 // One node or supernode: what it is, what feeds it and what it feeds.
 
+import { number } from "./bars.js";
 import { chip, description, familyLine, headButton, labelOf, writerButton } from "./cards.js";
-import { number } from "./charts.js";
 import { button, h, hint, section, table } from "./dom.js";
 import { isNamed, traitsOf } from "./kinds.js";
 import { bySize } from "./matrices.js";
@@ -16,7 +16,7 @@ function bound(app, field, table, name, written = () => {}) {
   let shown = "";
   field.dataset.entry = table;
   field.catchUp = () => {
-    shown = app.work.current(table, name) ?? "";
+    shown = app.annotations.current(table, name) ?? "";
     if (typed() === shown) return;
     // The caret stays at the end of the text that the user was typing, if that is still there.
     const caret = Math.max(0, shown.lastIndexOf(field.value)) + field.selectionStart;
@@ -24,7 +24,7 @@ function bound(app, field, table, name, written = () => {}) {
     if (document.activeElement === field) field.setSelectionRange(caret, caret);
   };
   field.addEventListener("input", () => {
-    app.work.write(table, name, typed(), shown);
+    app.annotations.write(table, name, typed(), shown);
     field.catchUp();
     written();
   });
@@ -37,11 +37,11 @@ export function noteField(app, name, title) {
 }
 
 export function nodePanel(app) {
-  const { graph, work, state } = app;
+  const { graph, annotations, state } = app;
   const name = state.node;
   if (state.component) return componentPanel(app, state.component);
   if (!app.knows(name)) return hint("Click a node. Shift-click several, and press G, to group them.");
-  const isGroup = work.supernodes.has(name);
+  const isGroup = annotations.supernodes.has(name);
   const rows = app.rowsOf(name);
   const title = h("h2", {}, labelOf(app, app.component(name)));
   const member = (part) =>
@@ -54,12 +54,12 @@ export function nodePanel(app) {
   return [
     title,
     familyLine(app, name),
-    isGroup ? work.members(name).map(member) : facts(graph, rows[0]),
+    isGroup ? annotations.members(name).map(member) : facts(graph, rows[0]),
     h(
       "div",
       { class: "controls" },
       isGroup ? groupName(app, name) : labelField(app, name, title),
-      button(work.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
+      button(annotations.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
       isGroup && button("Ungroup", () => app.ungroup(name)),
       !isGroup && actions(app, name, rows[0]),
     ),
@@ -123,7 +123,7 @@ function writers(app, row) {
 
 function labelField(app, name, title) {
   return bound(app, h("input", { "aria-label": "Label", placeholder: "Rename" }), "labels", name, () => {
-    app.drawBoard();
+    app.drawGraph();
     title.replaceChildren(labelOf(app, app.component(name)));
   });
 }

@@ -1,7 +1,7 @@
 // The explanation, and how far to trust it.
 
+import { shareBar } from "./bars.js";
 import { headButton } from "./cards.js";
-import { shareBar } from "./charts.js";
 import { h, hint, prose, section } from "./dom.js";
 import { subject } from "./header.js";
 import { noteField } from "./node_panel.js";

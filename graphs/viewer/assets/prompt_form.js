@@ -1,7 +1,7 @@
 // The box that a prompt is typed in. It shows the tokens as one types, and traces once.
 
-import { button, checkbox, h, hint } from "./dom.js";
-import { explained } from "./server.js";
+import { button, checkbox, h, hint, section } from "./dom.js";
+import { explained, Server } from "./server.js";
 import { count, quote, sentence } from "./words.js";
 
 const DELAY = 150; // milliseconds without typing, after which the tokens are asked for
@@ -164,4 +164,31 @@ function tokenList(tokens, others) {
     h("small", {}, count(tokens.length, "token")),
     chips.slice(-MOST_TOKENS),
   );
+}
+
+/** What a live server opens on when it has a model and no graph. */
+export function openStartPage(source) {
+  const server = new Server(source.server, null);
+  const form = new PromptForm(server);
+  const earlier = server.files.map((file, i) =>
+    h(
+      "li",
+      {},
+      button(file, () => server.open(i), { class: "link" }),
+    ),
+  );
+  document.body.append(
+    h(
+      "div",
+      { class: "start" },
+      h("h1", {}, "qktrace"),
+      h("h2", {}, `What does ${server.model || "the model"} do with a prompt?`),
+      hint(
+        "The graph shows what leads to the next token, which heads carry that, and why they look where they do.",
+      ),
+      form.element,
+      earlier.length > 0 && section("Earlier graphs, the latest first", h("ul", {}, earlier.reverse())),
+    ),
+  );
+  form.focus();
 }

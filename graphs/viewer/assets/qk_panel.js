@@ -1,14 +1,14 @@
 // Why one head gave one key its score.
 
-import { isSameLook } from "./badges.js";
+import { bar, number, shareBar } from "./bars.js";
 import { chip, featureCard, writerButton } from "./cards.js";
-import { bar, number, shareBar } from "./charts.js";
 import { button, checkbox, choice, h, hint, prose, section, table, whenSeen } from "./dom.js";
-import { saveButton } from "./figures.js";
 import { heatMap } from "./heat_map.js";
 import { isNamed } from "./kinds.js";
 import { attentionWithout, marginals, pairs, shares, sum } from "./matrices.js";
+import { isSameLook } from "./picture.js";
 import { explained } from "./server.js";
+import { saveButton } from "./svg_export.js";
 import { rivalsOf } from "./terms.js";
 import { chance, count, signed } from "./words.js";
 

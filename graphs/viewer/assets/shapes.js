@@ -3,7 +3,7 @@
 import { ATTENTION, bySign, INK } from "./colours.js";
 import { svg } from "./dom.js";
 import { along, LINE, pathOf, TAG } from "./layout.js";
-import { widthOf } from "./measure.js";
+import { widthOf } from "./text_width.js";
 
 export const DASHES = { query: "8 3", key: "2.5 2.5" };
 const WIDTHS = 6;

@@ -6,10 +6,10 @@ import { compact } from "./heat_map.js";
 import { kindOf } from "./kinds.js";
 import { fitting, layOut, STYLES } from "./layout.js";
 import { markSymbol, signEntries } from "./legend.js";
-import { markOf } from "./marks.js";
-import { FONT } from "./measure.js";
+import { markOf } from "./node_marks.js";
 import { drawAxes } from "./picture.js";
 import { DASHES, drawItem, signedPath } from "./shapes.js";
+import { FONT } from "./text_width.js";
 import { isAutomatic, onNode, signed, unplaced } from "./words.js";
 
 const EDGES_A_NODE = 1.5;

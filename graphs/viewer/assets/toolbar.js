@@ -1,9 +1,9 @@
 // Search, the sliders and the files, below the prompt.
 
-import { button, download, h } from "./dom.js";
-import { saveGraph } from "./figures.js";
+import { chip, headButton } from "./cards.js";
+import { button, download, h, hint } from "./dom.js";
 import { header } from "./header.js";
-import { Search } from "./search.js";
+import { saveGraph } from "./svg_export.js";
 
 const STEPS = 200;
 
@@ -42,7 +42,7 @@ export class Toolbar {
         { class: "tools" },
         this.search.element,
         this.sliders.map((slider) => slider.element),
-        button("Fit", () => app.board.fit()),
+        button("Fit", () => app.pane.fit()),
         this.grouping,
         this.status,
         this.files(),
@@ -84,12 +84,100 @@ export class Toolbar {
     const onchange = () => app.load(chooser.files[0]).finally(() => Object.assign(chooser, { value: "" }));
     const chooser = h("input", { type: "file", accept: ".json", hidden: true, onchange });
     const save = () =>
-      download("annotations.json", "application/json", JSON.stringify(app.work.download(), null, 1));
+      download("annotations.json", "application/json", JSON.stringify(app.annotations.download(), null, 1));
     return [
       button("Save SVG", () => app.attempt(() => saveGraph(app)), { title: "Save the graph as a figure" }),
       button("Download annotations", save),
       button("Load", () => chooser.click(), { title: "Load annotations that were downloaded" }),
       chooser,
     ];
+  }
+}
+
+const FOUND = 8;
+
+/** Finds a node, a supernode or a head by its name, its label or its note. */
+class Search {
+  constructor(app) {
+    Object.assign(this, { app, listed: FOUND });
+    this.results = h("div", { class: "results", hidden: true });
+    const find = () => this.find(FOUND);
+    const onkeydown = (event) => {
+      const first = this.results.querySelector("button");
+      if (event.key === "Enter") first?.click();
+      if (event.key === "ArrowDown") first?.focus();
+    };
+    const attributes = { type: "search", placeholder: "Search  /", "aria-label": "Search nodes and heads" };
+    this.input = h("input", { ...attributes, oninput: find, onfocus: find, onkeydown });
+    const onfocusout = (event) => this.element.contains(event.relatedTarget) || this.close();
+    this.element = h("div", { class: "search", onfocusout }, this.input, this.results);
+    // A press must not take the focus away, which would close the list before the click.
+    this.results.addEventListener("pointerdown", (event) => event.preventDefault());
+    this.results.addEventListener("click", (event) => event.target.closest(".chip, .head") && this.done());
+  }
+
+  close() {
+    this.results.hidden = true;
+  }
+
+  done() {
+    this.input.value = "";
+    this.app.pane.area.focus();
+  }
+
+  /** An exact name comes first. */
+  matches(wanted) {
+    const { app } = this;
+    const { graph, annotations, terms, state } = app;
+    const has = (texts) => texts.some((text) => text?.toLowerCase().includes(wanted));
+    const names = [
+      ...annotations.supernodes.keys(),
+      ...state.order.map((row) => graph.nodes.name[row]),
+    ].filter((name) =>
+      has([
+        name,
+        name.replace(/:(on|after)c?\d+@/, ":$1@").replace(/k\d+@/, "@"),
+        app.component(name).label,
+        annotations.labels.get(name),
+        annotations.notes.get(name),
+      ]),
+    );
+    const isExact = (name) => name.toLowerCase() === wanted;
+    const head = wanted.replace(/^head\s*/, "");
+    const isHead = /^\d+\.\d+$/.test(head);
+    const looks = terms.looks.filter((look) =>
+      isHead ? look.head === head : has([`head ${graph.headName(look.head)}`]),
+    );
+    const unstored =
+      isHead && !looks.length ? [terms.lookOf(head, graph.info.provenance.position) ?? []].flat() : [];
+    const node = (name) => () => chip(app, app.component(name));
+    const look =
+      ({ head, query, key }) =>
+      () =>
+        h(
+          "div",
+          { class: "look" },
+          headButton(app, { head, query, key }),
+          ` from ${graph.place(query)}`,
+          key !== null && ` to ${graph.place(key)}`,
+        );
+    const heads = [...looks, ...unstored].map(look);
+    const nodes = names.filter((name) => !isExact(name)).map(node);
+    return [...names.filter(isExact).map(node), ...(isHead ? [...heads, ...nodes] : [...nodes, ...heads])];
+  }
+
+  find(listed) {
+    const wanted = this.input.value.trim().toLowerCase();
+    const found = wanted ? this.matches(wanted) : [];
+    const more = () => {
+      this.input.focus();
+      this.find(listed + 4 * FOUND);
+    };
+    const last =
+      found.length > listed
+        ? button(`Show more of the ${found.length}`, more, { class: "link" })
+        : !found.length && hint("No node or head matches.");
+    this.results.replaceChildren(...found.slice(0, listed).map((build) => build()), last || "");
+    this.results.hidden = !wanted;
   }
 }

@@ -1,4 +1,4 @@
-// Undoes `packed` in document.py.
+// Undoes `packed` in page_data.py.
 
 const TYPES = { f4: Float32Array, f8: Float64Array, i4: Int32Array, u1: Uint8Array };
 

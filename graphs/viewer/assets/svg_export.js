@@ -1,11 +1,10 @@
 // Saving a drawing as an SVG file for a paper.
 
-import { placeBadges } from "./badges.js";
 import { button, download, svg } from "./dom.js";
 import { layOut } from "./layout.js";
 import { drawLegend, entriesOf } from "./legend.js";
-import { FONT } from "./measure.js";
-import { drawEdges, drawNodes } from "./picture.js";
+import { drawEdges, drawNodes, placeBadges } from "./picture.js";
+import { FONT } from "./text_width.js";
 
 const COLUMN = { centimetres: 8.5, points: 241 };
 const WIDTHS = { least: 400, most: 480 }; // at which labels of 11 pixels have 6.6 and 5.5 points in a column
@@ -38,11 +37,11 @@ export function saveGraph(app) {
   const items = [...app.view.items.values()];
   const shown = items.map((item) => item.words);
   for (const item of items) item.words = item.wholeWords;
-  const strips = app.board.badges.map((badge) => app.graph.levelOf(badge));
+  const strips = app.pane.badges.map((badge) => app.graph.levelOf(badge));
   let layout;
   for (const style of NARROWING) {
     const room = { width: WIDTHS.least, height: 0 };
-    layout = layOut(items, { ...app.board.settings(), strips, style: { ...style, lines: Infinity }, room });
+    layout = layOut(items, { ...app.pane.settings(), strips, style: { ...style, lines: Infinity }, room });
     if (layout.width <= WIDTHS.most) break;
   }
   const badges = placeBadges(app, layout);

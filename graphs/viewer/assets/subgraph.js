@@ -1,7 +1,7 @@
 // Which nodes and edges are drawn. An item is a node or a supernode, and a link is all edges between two items.
 
 import { fitting } from "./layout.js";
-import { markOf } from "./marks.js";
+import { markOf } from "./node_marks.js";
 import { chance, isAutomatic, onNode, unplaced } from "./words.js";
 
 const MOST_BRIDGED = 150; // items
@@ -9,11 +9,11 @@ const CONNECTING = 0.03; // the share of its target's input from which an edge s
 const EDGES_A_NODE = { features: 1.3, writes: 1 };
 
 /** What the page opens on: as much of the summary as can be read in the room that there is. */
-export function opening(graph, work, settings) {
+export function opening(graph, annotations, settings) {
   const { order, shown, story } = graph.summary;
-  const first = [order[0], ...rowsNamed(graph, work.pinned)];
-  const count = (rows) => collectItems(graph, work, [...first, ...rows]).size;
-  const candidates = [...collectItems(graph, work, [...first, ...order.slice(0, shown)]).values()];
+  const first = [order[0], ...rowsNamed(graph, annotations.pinned)];
+  const count = (rows) => collectItems(graph, annotations, [...first, ...rows]).size;
+  const candidates = [...collectItems(graph, annotations, [...first, ...order.slice(0, shown)]).values()];
   const amounts = { kept: count([]), needed: count(order.slice(0, story)) };
   const { style, taken } = fitting(candidates, { ...settings, ...amounts });
   const rows = taken.flatMap((item) => item.rows);
@@ -29,9 +29,9 @@ function rowsNamed(graph, names) {
   return [...names].flatMap((name) => graph.rowOf.get(name) ?? []);
 }
 
-export function buildView(graph, work, { order, nodeCount, edgeCount, revealed }) {
-  const wanted = rowsNamed(graph, [...work.pinned, ...revealed]);
-  const items = collectItems(graph, work, [...order.slice(0, nodeCount), ...wanted]);
+export function buildView(graph, annotations, { order, nodeCount, edgeCount, revealed }) {
+  const wanted = rowsNamed(graph, [...annotations.pinned, ...revealed]);
+  const items = collectItems(graph, annotations, [...order.slice(0, nodeCount), ...wanted]);
   const owner = new Array(graph.size).fill(null);
   for (const item of items.values()) for (const row of item.rows) owner[row] = item;
 
@@ -57,19 +57,19 @@ export function buildView(graph, work, { order, nodeCount, edgeCount, revealed }
   return { items, owner, links, bridges, threads, linkCount: ranked.length };
 }
 
-function collectItems(graph, work, rows) {
+function collectItems(graph, annotations, rows) {
   const { nodes, summary, info } = graph;
   const groupOf = new Map(
-    [...work.supernodes].flatMap(([name, members]) => members.map((member) => [member, name])),
+    [...annotations.supernodes].flatMap(([name, members]) => members.map((member) => [member, name])),
   );
   const [queries, keys] = [0, 1].map((side) => new Set(summary.threads.map(({ pair }) => pair?.[side])));
   const items = new Map();
   for (const name of new Set(rows.map((row) => groupOf.get(nodes.name[row]) ?? nodes.name[row]))) {
-    const members = work.members(name).map((member) => graph.rowOf.get(member));
+    const members = annotations.members(name).map((member) => graph.rowOf.get(member));
     const chief = members.reduce((a, b) => (Math.abs(nodes.effect[b]) > Math.abs(nodes.effect[a]) ? b : a));
-    const isGroup = work.supernodes.has(name);
+    const isGroup = annotations.supernodes.has(name);
     const kind = isGroup ? "supernode" : nodes.kind[chief];
-    const label = isGroup ? name : (work.labels.get(name) ?? nodes.label[chief]);
+    const label = isGroup ? name : (annotations.labels.get(name) ?? nodes.label[chief]);
     const target = kind === "logit" && !graph.twinTokens.length && info.targets[chief];
     const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
     const has = (side) => members.some((row) => side.has(row));
@@ -86,7 +86,7 @@ function collectItems(graph, work, rows) {
       tag: (has(queries) ? "Q" : "") + (has(keys) ? "K" : ""),
       level: nodes.level[chief],
       position: nodes.position[chief],
-      pinned: work.isPinned(name),
+      pinned: annotations.isPinned(name),
     });
   }
   return items;

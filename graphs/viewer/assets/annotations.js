@@ -32,11 +32,11 @@ function entryOf([table, name]) {
   return `${table} ${name}`;
 }
 
-export class Work {
+export class Annotations {
   /** `report` is told how safe the work is, and `changed` is called when it has changed elsewhere. */
-  constructor({ work, identity, file }, graph, server, report, changed) {
+  constructor({ work: annotations, identity, file }, graph, server, report, changed) {
     Object.assign(this, {
-      file: work,
+      file: annotations,
       graph,
       server,
       report,
@@ -135,11 +135,11 @@ export class Work {
   }
 
   /** Adds a download's entries to these. Where a text differs, both are kept. */
-  load(work) {
-    if (work?.format !== FORMAT || work.format_version !== 1)
+  load(annotations) {
+    if (annotations?.format !== FORMAT || annotations.format_version !== 1)
       throw new Refusal("That file holds no annotations.");
-    if (work.graph !== this.file.graph) throw new Refusal("Those annotations are of another graph.");
-    const tables = tablesOf(work);
+    if (annotations.graph !== this.file.graph) throw new Refusal("Those annotations are of another graph.");
+    const tables = tablesOf(annotations);
     this.set(TABLES.flatMap((table) => [...tables[table]].map((entry) => [table, ...entry, null])));
   }
 

@@ -18,7 +18,7 @@ export const PANELS = {
 
 const WIDTHS = { least: 300, leftToGraph: 240, step: 40 };
 
-export class Side {
+export class SidePanel {
   constructor(app) {
     this.app = app;
     this.tabs = Object.entries(PANELS).map(([tab, [title]]) =>

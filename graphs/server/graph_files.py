@@ -22,7 +22,7 @@ class ReplacedError(ValueError):
     """The file now holds another graph than the one that a page shows."""
 
 
-class Shelf:
+class GraphFiles:
     """`named` is the identity of the graph that a request is about, if it says."""
 
     def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
