@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from attribution import defaults
-from attribution.features import Features
-from attribution.fitted_features import features_of
-from attribution.models.calls import uses_model
+from attribution.features.cards import Features
+from attribution.features.neurons import Neurons
+from attribution.features.token_cards import features_of
+from attribution.inputs import defaults
 from attribution.models.devices import choose_dtype
-from attribution.models.hosting import host_of
-from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
+from attribution.models.guard import uses_model
+from attribution.models.loading import DeviceMap, ModelSource, host_of, load_model, named_model
 from attribution.models.model import Model, Prompt
+from attribution.models.out_of_memory import noting_remedy
 from attribution.models.torch_settings import own_settings
-from attribution.neurons import Neurons
-from attribution.shortage import noting_remedy
 from attribution.tracing import memory
-from attribution.tracing.origins import check_predictions, check_traced_with, dictionaries_of
+from attribution.tracing.provenance import check_predictions, check_traced_with, dictionaries_of
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached, with_token_features
 from dictionaries.corpus.sources import Paths, Sources

@@ -8,20 +8,19 @@ from functools import cached_property
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution import defaults, limits
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
-from attribution.arguments import listed
-from attribution.models.calls import uses_model
+from attribution.inputs import defaults, limits
+from attribution.inputs.arguments import listed
+from attribution.inputs.targets import Against, Estimate, Reading, Target
+from attribution.models.guard import uses_model
 from attribution.models.model import Prompt
-from attribution.targets import Against, Estimate, Reading, Target
 from attribution.tracing import whole_layers
 from attribution.tracing.expansion import expand
-from attribution.tracing.finding import make_objective
-from attribution.tracing.origins import check_traced_with
+from attribution.tracing.objectives import TracedTarget, make_objective, traced_target
+from attribution.tracing.provenance import check_traced_with
 from attribution.tracing.request import TraceRequest, make_request, request_of
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import TracedTarget, traced_target
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import trace
 from graphs import Graph, TermMatrix

@@ -7,28 +7,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from attribution import defaults
 from attribution.analysis.heads.partners import partners
 from attribution.analysis.heads.profile import profile
 from attribution.analysis.heads.results import HeadProfile, Partners
-from attribution.analysis.steering.choosing import Chooser, Edits, Heads
-from attribution.analysis.steering.generation import Sampling
-from attribution.analysis.steering.sweep import checked_scales, sweep
 from attribution.analysis.tasks.settings import Names, checked_settings
+from attribution.analysis.tasks.task_file import TaskRunner
 from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
-from attribution.batch import Batch, TracedPrompt
-from attribution.features import Labeller
+from attribution.features.cards import Labeller
+from attribution.inputs import defaults
+from attribution.inputs.prompt_files import Chat, Entry, Prompts, entries_of
+from attribution.inputs.rows import shared_target, target_of
+from attribution.inputs.targets import Against, Estimate, Reading, Target
+from attribution.interventions.steering.choosing import Chooser, Edits, Heads
+from attribution.interventions.steering.generation import Sampling
+from attribution.interventions.steering.sweep import checked_scales, sweep
 from attribution.loaded import Loaded
-from attribution.models.calls import uses_model
+from attribution.models.guard import uses_model
 from attribution.models.model import Prompt
-from attribution.prompt_files import Chat, Entry, Prompts, entries_of
 from attribution.run import Run, traced
-from attribution.targets import Against, Estimate, Reading, Target
-from attribution.tasks import TaskRunner
 from attribution.tracing.metrics import check_measure, make_metric
+from attribution.tracing.prompt_batch import Batch, TracedPrompt
 from attribution.tracing.request import chosen_reading, make_request
-from attribution.tracing.rows import shared_target, target_of
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
 from attribution.tracing.twins import steps_of

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from attribution import defaults, limits
-from attribution.arguments import one_row, scalar
+from attribution.inputs import defaults, limits
+from attribution.inputs.arguments import one_row, scalar
 from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
+from attribution.models.out_of_memory import noting_remedy
 from attribution.models.torch_settings import own_settings
-from attribution.shortage import noting_remedy
 from dictionaries import Manifest
 from dictionaries.collection import check_model
 from dictionaries.corpus.sources import Paths, Sources

@@ -11,7 +11,7 @@ import torch
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
-from attribution import defaults
+from attribution.inputs import defaults
 from attribution.models.loading import load_model
 from attribution.tracer import Tracer
 from attribution.training import train

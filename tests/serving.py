@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from attribution.live import LiveEngine
+from attribution.cli.live import LiveEngine
 from graphs.server.app import Server
 from graphs.server.graph_files import GraphFiles
 

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import graphs
-from attribution import Edit, Tracer, limits
+from attribution import Edit, Tracer
 from attribution.cli import main
-from attribution.live import LiveEngine
+from attribution.cli.live import LiveEngine
+from attribution.inputs import limits
 from attribution.models.vocabulary import Vocabulary
 from graphs.server.app import Tracing
 

@@ -50,7 +50,7 @@ def test_expanding_repeats_neither_pass_nor_any_old_edge(gpt2, monkeypatch):
         return parts(self, source, target)
 
     monkeypatch.setattr(BlockEdges, "parts", counting)
-    monkeypatch.setattr("attribution.tracing.target.backward", None)
+    monkeypatch.setattr("attribution.tracing.objectives.backward", None)
     monkeypatch.setattr(Block, "forward", None)
     expanded = run.expand(graph, "L2:error@5")
     assert sum(computed) == expanded.info().edges - graph.info().edges > 0

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM, Gemma3Config, SiglipVisionConfig
 import attribution
 from attribution import Tracer
 from attribution.models.loading import load_model
-from attribution.models.sublayers import tiles
+from attribution.models.sublayers import patterns
 from dictionaries import products
 
 LONG = torch.randint(1, tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def test_a_prompt_of_many_windows_and_tiles_gets_the_stock_models_attention_and_logits(each, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_QUERIES", 16)
+    monkeypatch.setattr(patterns, "TILE_QUERIES", 16)
     run = each.tracer.run(LONG)
     stock = stock_model(each.model, "eager")
     expected = stock(torch.tensor([run.token_ids]), output_attentions=True)

@@ -13,7 +13,7 @@ from comparing import assert_same_graph
 from attribution import Tracer
 from attribution.engine import block_edges, gradients
 from attribution.models import devices, loading
-from attribution.models.sublayers import tiles
+from attribution.models.sublayers import patterns
 from attribution.tracing import memory
 
 PROMPT = " ".join([tiny.PROMPT] * 3)
@@ -25,7 +25,7 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     monkeypatch.setattr(gradients, "MOST_HEAD_EFFECTS", 30)
     expected = each.tracer.trace(PROMPT, max_nodes=150)
     roomy = each.tracer._budget(expected.token_ids)
-    monkeypatch.setattr(tiles, "TILE_QUERIES", 4)
+    monkeypatch.setattr(patterns, "TILE_QUERIES", 4)
     monkeypatch.setattr(block_edges, "_CACHED_CELLS", 7)
     monkeypatch.setattr("dictionaries.splitting._ENCODED_CELLS", 5 * tiny.WIDTH)
     monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)

@@ -22,9 +22,8 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli i
 # Each package's parts, lowest first. A part may import those before it, and none after it.
 PARTS = {
     "graphs": "schema analysis qk io viewer exports plots graph task server",
-    "attribution": """defaults limits shortage arguments targets models engine prompt_files features
-        neuronpedia fitted_features neurons sharing tracing analysis batch tasks run loaded tracer training
-        walkthrough live cli""",
+    "attribution": """inputs models engine features tracing interventions analysis run loaded tracer
+        training walkthrough cli""",
 }
 
 

@@ -19,7 +19,7 @@ from transformers import AutoConfig
 
 import graphs
 from attribution import Tracer
-from attribution.models import hosting
+from attribution.models import loading
 from dictionaries import Dictionaries
 from dictionaries.published import directory, plans, releases
 
@@ -121,7 +121,7 @@ def test_a_model_that_cannot_be_used_is_refused_before_any_dictionary(
         Tracer.load(FIRST, model=tmp_path / "bert")
     with pytest.raises(ValueError, match="up to layer 21"):
         Tracer.load("gemma-scope-2b-pt-res-canonical:layer_20/width_16k/*", model=gpt2.model)
-    monkeypatch.setattr(hosting, "free_bytes", lambda device: 2_000_000)
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 2_000_000)
     with pytest.raises(
         ValueError, match=r"would need about .* of memory, .* use --dtype bfloat16, or choose"
     ):

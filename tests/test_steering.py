@@ -9,7 +9,7 @@ from oracle import Oracle, layer_of
 
 import graphs
 from attribution import Edit
-from attribution.analysis.steering import sweep
+from attribution.interventions.steering import sweep
 
 SIDES = ["query", "key", "value", "residual"]
 

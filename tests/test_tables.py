@@ -9,7 +9,7 @@ import warnings
 import pandas
 import pytest
 
-from attribution.prompt_files import entries_of, read_prompt
+from attribution.inputs.prompt_files import entries_of, read_prompt
 from dictionaries.corpus.text_files import read_lines
 from dictionaries.features.label_files import read_labels
 from dictionaries.features.store import FeatureStore

@@ -8,8 +8,8 @@ import datasets
 import pytest
 import torch
 
+from attribution.inputs.prompt_files import read_prompt
 from attribution.models.loading import load_model
-from attribution.prompt_files import read_prompt
 from dictionaries.corpus import sources
 
 TEXT = "the cat saw a caf\xe9\n  and the dog \u2192 did not\nthe end of it"

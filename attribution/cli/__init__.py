@@ -23,7 +23,7 @@ from attribution.cli.commands import (
     viewing,
 )
 from attribution.cli.groups import Listing
-from attribution.shortage import REMEDY, is_out_of_memory
+from attribution.models.out_of_memory import REMEDY, is_out_of_memory
 from graphs.schema.tokens import printable
 
 

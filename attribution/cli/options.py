@@ -12,9 +12,9 @@ import numpy as np
 
 import attribution
 import graphs
-from attribution import limits
-from attribution.defaults import DEVICE_MAPS, DTYPES, STEPS
-from attribution.targets import Estimate, tokens_in
+from attribution.inputs import limits
+from attribution.inputs.defaults import DEVICE_MAPS, DTYPES, STEPS
+from attribution.inputs.targets import Estimate, tokens_in
 from graphs.graph import data_of
 from graphs.schema.metrics import Measure
 from graphs.task import task_of
@@ -190,7 +190,7 @@ def stored_or_computed(
 def check_prompts(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file: give one with a prompt on each line")
-    from attribution.prompt_files import prompt_lines  # which imports pydantic
+    from attribution.inputs.prompt_files import prompt_lines  # which imports pydantic
 
     prompt_lines(path)  # a file past a limit is refused before the model is loaded
 

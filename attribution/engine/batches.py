@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attribution.engine.metrics import Measurement
+from attribution.engine.objective import Measurement
 from attribution.models.sublayers.attention import EditOfZ
 from attribution.models.sublayers.block import BlockPass
-from attribution.models.sublayers.tiles import HeadInputs
+from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
 
 Stream = Float[Tensor, "batch position d_model"]

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.models.sublayers.block import Block, BlockPass
-from attribution.models.sublayers.tiles import soft_capped
+from attribution.models.sublayers.patterns import soft_capped
 from attribution.models.transformer import Transformer
 
 

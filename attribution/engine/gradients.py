@@ -14,10 +14,10 @@ from torch import Tensor
 
 from attribution.engine.components import Components
 from attribution.engine.forward import ForwardPass
-from attribution.engine.largest import Largest
 from attribution.engine.objective import Objective
+from attribution.engine.top_k import Largest
 from attribution.models.sublayers.norm import NO_NORM
-from attribution.models.sublayers.tiles import Tile
+from attribution.models.sublayers.patterns import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from attribution.engine.batches import BatchPass, Contrasted, Stream
 from attribution.models.sublayers.attention import Attention, Projection
 from attribution.models.sublayers.block import Block
+from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
-from attribution.models.sublayers.tiles import HeadInputs, Tile, soft_capped
 
 SIDES: tuple[Projection, ...] = ("query", "key", "value")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
-from attribution.models.sublayers.tiles import Tile
+from attribution.models.sublayers.patterns import Tile
 
 
 def sink_values(at: AttentionPass) -> Float[Tensor, "head d_head"]:

@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.models.sites import SublayerPass
-from attribution.models.sublayers.tiles import HeadInputs
+from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
 from dictionaries.corpus.layout import Layout
 

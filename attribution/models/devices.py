@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from attribution.defaults import DTYPES
+from attribution.inputs.defaults import DTYPES
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

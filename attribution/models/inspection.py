@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from accelerate.hooks import AlignDevicesHook
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MERGE = "merge any adapter into the weights first, as peft's merge_and_unload() does"
@@ -126,3 +126,27 @@ def check_modules(module: nn.Module) -> None:
 def _in_any_block(name: str) -> str:
     """Users drop and repeat blocks without changing the config."""
     return re.sub(r"\.\d+", ".0", name)
+
+
+def private_copy(module: Any, configs: dict[int, Any] | None = None) -> Any:
+    """It is uncompiled, with no dropout, and with eager attention: other kernels hide the pattern.
+
+    `configs` holds the copies made so far, so that modules which shared a config still do.
+    """
+    configs = {} if configs is None else configs
+    original = uncompiled(module)
+    result = copy.copy(original)
+    for name, value in vars(original).items():
+        if isinstance(value, dict | set):
+            vars(result)[name] = copy.copy(value)
+        elif isinstance(value, PreTrainedConfig):
+            vars(result)[name] = copy.deepcopy(value, configs)
+            vars(result)[name]._attn_implementation = "eager"
+    for name, child in original._modules.items():
+        result._modules[name] = None if child is None else private_copy(child, configs)
+    result.training = False
+    forward = vars(result).pop("forward", None)
+    if is_dispatched(original) and isinstance(forward, partial):
+        result._old_forward = MethodType(type(result).forward, result)
+        result.forward = partial(forward.func, result)
+    return result

@@ -6,25 +6,24 @@ from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from attribution.models.devices import choose_device, choose_dtype
+from attribution.models.devices import choose_device, choose_dtype, free_bytes
 from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
 from attribution.models.families.reader import WeightReader, working_device
 from attribution.models.fingerprint import fingerprints, weight_hashes
-from attribution.models.inspection import MERGE, check_hooks, check_modules, uncompiled
+from attribution.models.guard import Watch
+from attribution.models.inspection import MERGE, check_hooks, check_modules, private_copy, uncompiled
 from attribution.models.model import Model
-from attribution.models.private_copy import private_copy
 from attribution.models.reference import reference_pass
 from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
-from attribution.models.watch import Watch
 from dictionaries.distributed import local_device
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -243,3 +242,35 @@ def _check_adapter(model: Model) -> None:
             f"{name} does not compute what the {model.module.config.model_type} adapter describes (their "
             f"logits differ by {mismatch:.1%}): load it again, with no patches to transformers"
         )
+
+
+if TYPE_CHECKING:  # it imports sae_lens
+    from dictionaries.published.plans import Host
+
+
+def host_of(
+    given: ModelSource | None,
+    dictionaries: str,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    device_map: DeviceMap,
+    named: str,
+) -> "Host":
+    """The model that was given, or else the one that the dictionaries have `named`."""
+    from dictionaries.published.plans import Host
+
+    module = outline(named_model(named, dictionaries) if given is None else given)
+    config = module.config.get_text_config()
+    chosen = module.device
+    weight_bytes = 0  # a model object has taken its memory, and a device map spreads the weights
+    if chosen.type == "meta":
+        chosen = choose_device(local_device(device))
+        weight_bytes = module.num_parameters() * choose_dtype(dtype, chosen).itemsize * (device_map is None)
+    free = free_bytes(chosen) - weight_bytes
+    return Host(
+        module.name_or_path or "the model",
+        config.num_hidden_layers,
+        config.hidden_size,
+        free,
+        chosen.type == "cpu",
+    )

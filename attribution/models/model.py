@@ -11,17 +11,17 @@ import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution import limits
-from attribution.arguments import one_row
-from attribution.models.behaviour import behaviour_scores, roles
+from attribution.inputs import limits
+from attribution.inputs.arguments import one_row
 from attribution.models.branching import BranchingReader
 from attribution.models.cached_reader import CachedReader
-from attribution.models.hurrying import hurried
+from attribution.models.guard import Watch, settings_of
+from attribution.models.head_roles import behaviour_scores, roles
 from attribution.models.sites import OF_HEADS, module_of, output_with, written
 from attribution.models.sublayers.norm import NO_NORM
+from attribution.models.training_precision import hurried
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
-from attribution.models.watch import Watch, settings_of
 from dictionaries.corpus.layout import Layout
 from dictionaries.sites import Site
 from dictionaries.storage.manifest import Precision

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from attribution.models.sublayers.block import Block, BlockPass
 from attribution.models.sublayers.norm import Norm
+from attribution.models.sublayers.patterns import soft_capped
 from attribution.models.sublayers.sizes import Sizes
-from attribution.models.sublayers.tiles import soft_capped
 from dictionaries.products import times
 
 _SUMMED_ROWS = 512

@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from attribution.arguments import one_row, scalar
-from attribution.limits import TARGETS, check_prompt_length
+from attribution.inputs.arguments import one_row, scalar
+from attribution.inputs.limits import TARGETS, check_prompt_length
 from graphs.schema.tokens import quote, token_text
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from attribution.engine.components import Components
 from attribution.engine.edges import Incoming, Links, link
-from attribution.tracing.host import to_numpy
 from attribution.tracing.memory import edge_bytes
-from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes
+from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes, to_numpy
+from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.selection import wiring_of_names
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import TracedTarget
 from graphs.analysis.pruning import count_edges
 from graphs.analysis.subgraphs import connected
 from graphs.schema.tables import Edges, Nodes, stacked, taken

@@ -12,14 +12,12 @@ from torch import Tensor
 from attribution.engine.components import names_of, node_ids
 from attribution.engine.edges import Incoming, link
 from attribution.tracing.assembly import connect, connect_piece, edge_table, targets_in
-from attribution.tracing.finding import find_component
-from attribution.tracing.host import to_numpy
 from attribution.tracing.memory import edge_bytes
-from attribution.tracing.nodes import NodeIndex, component_nodes, components_in, node_cosines
+from attribution.tracing.nodes import NodeIndex, component_nodes, components_in, node_cosines, to_numpy
+from attribution.tracing.objectives import TracedTarget, find_component
 from attribution.tracing.request import check_exists, check_is_node
 from attribution.tracing.selection import find_candidates
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import TracedTarget
 from graphs.analysis.influence import kept_incoming
 from graphs.analysis.subgraphs import subgraph
 from graphs.schema.annotations import renamed

@@ -5,9 +5,9 @@ from functools import cache, partial
 
 from attribution.engine.forward import ForwardPass
 from attribution.engine.writes import leading_keys
-from attribution.features import Features, Labeller
+from attribution.features.cards import Features, Labeller
+from attribution.features.neurons import Neurons
 from attribution.models.model import Model
-from attribution.neurons import Neurons
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.labels import Wording, token_label

@@ -6,11 +6,11 @@ from typing import Any, cast, get_args
 
 import torch
 
-from attribution import limits
-from attribution.arguments import as_dict, one_row, scalar
-from attribution.engine.metrics import Measurement, OfLogits
+from attribution.engine.objective import Measurement, OfLogits
+from attribution.inputs import limits
+from attribution.inputs.arguments import as_dict, one_row, scalar
+from attribution.inputs.targets import Token
 from attribution.models.model import Model
-from attribution.targets import Token
 from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure, Metric
 from graphs.schema.names import NodeName

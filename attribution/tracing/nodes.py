@@ -1,10 +1,12 @@
 """Rows of a graph's node table, and finding them again by their ids."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
@@ -12,13 +14,18 @@ from attribution.engine.bases.basis import Basis
 from attribution.engine.components import Components, Names, names_of, node_ids, node_names, places_of
 from attribution.engine.gradients import Gradients
 from attribution.engine.objective import Objective
-from attribution.tracing.host import to_numpy
 from attribution.tracing.state import PromptState
 from graphs.analysis.supernodes import LEAST_SIMILARITY
 from graphs.schema.kinds import Kind
 from graphs.schema.labels import in_place_of
 from graphs.schema.names import NodeName
 from graphs.schema.tables import Cosines, Ints, Nodes, stacked
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    """Floats keep their precision, and indices become 32-bit."""
+    array = tensor.detach().cpu().numpy()
+    return array.astype(np.int32) if array.dtype == np.int64 else array
 
 
 class NodeIndex:

@@ -8,11 +8,19 @@ from typing import cast, get_args
 import numpy as np
 import torch
 
-from attribution import limits
-from attribution.arguments import as_dict, one_row
-from attribution.engine.metrics import Measurement
+from attribution.engine.objective import Measurement
+from attribution.inputs import limits
+from attribution.inputs.arguments import as_dict, one_row
+from attribution.inputs.targets import (
+    Against,
+    AttentionScore,
+    Direction,
+    Estimate,
+    Reading,
+    Target,
+    has_own_position,
+)
 from attribution.models.model import Model, Prompt
-from attribution.targets import Against, AttentionScore, Direction, Estimate, Reading, Target
 from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
@@ -31,7 +39,7 @@ from graphs.schema.kinds import (
     Kind,
 )
 from graphs.schema.metrics import Measure
-from graphs.schema.names import Extent, NodeName, is_node_name, whole_number
+from graphs.schema.names import Extent, NodeName, whole_number
 from graphs.schema.tables import Floats, GraphData
 
 _LIKELIEST = -1  # in place of a token id, until the model has run
@@ -197,12 +205,6 @@ def request_of(data: GraphData) -> TraceRequest:
         counterfactual=tuple(made.counterfactual),
         steps=made.steps,
     )
-
-
-def has_own_position(target: object) -> bool:
-    """Whether a target says where it is read, as a score and a component do."""
-    is_component = isinstance(target, str) and is_node_name(target) and "@" in target
-    return is_component or isinstance(target, AttentionScore)
 
 
 def _vector(model: Model, direction: Direction) -> Floats:

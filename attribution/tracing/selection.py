@@ -9,9 +9,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from attribution.engine.components import Components, Names, node_ids
-from attribution.tracing.host import to_numpy
+from attribution.tracing.nodes import to_numpy
+from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import TracedTarget
 from graphs.analysis.pruning import Wiring, choose_nodes, node_budget, priority, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind
 from graphs.schema.tables import Floats, Ints, Mask, taken

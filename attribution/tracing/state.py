@@ -15,9 +15,9 @@ from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import names_of
 from attribution.engine.forward import ForwardPass
-from attribution.features import Features
+from attribution.features.cards import Features
+from attribution.features.neurons import Neurons
 from attribution.models.model import Model
-from attribution.neurons import Neurons
 from attribution.tracing.labels import Labels
 from attribution.tracing.memory import Budget
 from dictionaries.attached import Attached

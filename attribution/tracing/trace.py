@@ -9,12 +9,11 @@ import numpy as np
 from attribution.engine.gradients import Gradients
 from attribution.models.model import Model
 from attribution.tracing import assembly, fit, memory, selection
-from attribution.tracing.host import to_numpy
-from attribution.tracing.nodes import node_cosines
+from attribution.tracing.nodes import node_cosines, to_numpy
+from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.request import TraceRequest, fingerprint_of
 from attribution.tracing.state import PromptState
 from attribution.tracing.stored_terms import store_terms
-from attribution.tracing.target import TracedTarget
 from dictionaries.attached import Attached
 from graphs import Graph, Provenance
 from graphs.schema.annotations import Annotations

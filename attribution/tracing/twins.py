@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import get_args
 
-from attribution import defaults, limits
+from attribution.inputs import defaults, limits
+from attribution.inputs.targets import Estimate
 from attribution.models.model import Model, Prompt
-from attribution.targets import Estimate
 from graphs.schema.names import whole_number
 from graphs.schema.tokens import quote, texts_in_context
 

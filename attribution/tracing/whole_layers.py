@@ -15,9 +15,9 @@ from attribution.engine.edges import PointReadings
 from attribution.engine.gradients import ByDepth
 from attribution.engine.objective import logit_objective
 from attribution.engine.through_attention import sources_of, weights_through_attention
-from attribution.targets import Reading
+from attribution.inputs.targets import Reading
 from attribution.tracing.assembly import targets_in
-from attribution.tracing.finding import find_component
+from attribution.tracing.objectives import find_component
 from attribution.tracing.request import chosen_reading
 from attribution.tracing.state import PromptState
 from graphs.schema.kinds import Kind

@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution import defaults
-from attribution.analysis.circuits import expansion, frozen_pass, ngrams
+from attribution.analysis.circuits import expansion, ngrams
 from attribution.analysis.circuits.composition import composition
 from attribution.analysis.circuits.factored import FactoredMatrix
 from attribution.analysis.circuits.results import (
@@ -23,12 +22,13 @@ from attribution.analysis.circuits.results import (
 from attribution.analysis.circuits.scores import Scorer
 from attribution.analysis.circuits.weights import Weights
 from attribution.engine.forward import ForwardPass
-from attribution.models.calls import uses_model
+from attribution.inputs import defaults
+from attribution.inputs.prompt_files import Prompts, entries_of
+from attribution.inputs.targets import Token
+from attribution.models.guard import uses_model
 from attribution.models.loading import DeviceMap, ModelSource, load_model
 from attribution.models.model import Model, Prompt
 from attribution.models.torch_settings import own_settings
-from attribution.prompt_files import Prompts, entries_of
-from attribution.targets import Token
 from dictionaries.progress import progress
 from graphs import Records
 from graphs.schema.names import Head
@@ -150,12 +150,12 @@ class Circuits:
         """A head's attention, or a virtual head's. `value_weighted` scales each key by its value's length."""
         first, *later = chain = self._chain(heads)
         forward = self._pass(prompt, chain[-1].layer + 1)
-        pattern = frozen_pass.pattern(forward, first)
+        pattern = expansion.pattern(forward, first)
         if value_weighted:
             values = forward.block_pass(first.layer).attention.heads.value[first.number]
             pattern = pattern * values.norm(dim=1)
         for head in later:
-            pattern = frozen_pass.pattern(forward, head) @ pattern
+            pattern = expansion.pattern(forward, head) @ pattern
         return pattern
 
     @uses_model

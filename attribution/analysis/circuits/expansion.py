@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.analysis.circuits.frozen_pass import attended, from_biases, gathered
 from attribution.analysis.circuits.results import HeadPath, LogitPaths, OrderLosses, ScorePaths, ScoreTerm
 from attribution.analysis.circuits.weights import reading, writing
 from attribution.engine.forward import ForwardPass
@@ -17,6 +17,38 @@ from attribution.engine.writes import head_sums
 from attribution.models.vocabulary import Vocabulary
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName, Triple
+
+
+def pattern(forward: ForwardPass, head: Head) -> Float[Tensor, "query key"]:
+    result = forward.residuals[0].new_zeros(len(forward.span), len(forward.span))
+    for tile in forward.block(head.layer).attention.tiles(forward.block_pass(head.layer).attention.heads):
+        result[tile.queries, tile.keys] = tile.pattern()[head.number]
+    return result
+
+
+def gathered(
+    forward: ForwardPass, layer: int, x: Float[Tensor, "... n d_model"]
+) -> Float[Tensor, "... head n d_head"]:
+    """Each head's `z` from `x`, which is a part of the block's input, over any post-norm's denominator."""
+    attention = forward.block(layer).attention
+    at = forward.block_pass(layer).attention
+    values = attention.values_of(x / attention.norm.denominator(at.input)).transpose(-2, -3)
+    mixes = [tile.pattern() @ values[..., tile.keys, :] for tile in attention.tiles(at.heads)]
+    return torch.cat(mixes, dim=-2) / attention.post_norm.denominator(at.raw)
+
+
+def attended(forward: ForwardPass, layer: int, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+    """What attention writes for another input, with only its patterns held."""
+    attention = forward.block(layer).attention
+    values = attention.split(attention.value(attention.norm(x))).transpose(0, 1)
+    return attention.forward(x, replace(forward.block_pass(layer).attention.heads, value=values), None).write
+
+
+def from_biases(forward: ForwardPass, layer: int) -> Float[Tensor, "n d_model"]:
+    """What attention writes whatever its input is."""
+    attention = forward.block(layer).attention
+    return attention.constant_write(attention.value_at_zero, forward.block_pass(layer).attention.raw)
+
 
 _CELLS = 2**24  # logits at a time
 

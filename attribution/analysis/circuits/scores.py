@@ -9,7 +9,7 @@ from torch import Tensor
 from attribution.analysis.circuits.factored import FactoredMatrix
 from attribution.analysis.circuits.results import HeadScores
 from attribution.analysis.circuits.weights import Weights, reading, writing
-from attribution.models.behaviour import ROLES, behaviour_scores, roles
+from attribution.models.head_roles import ROLES, behaviour_scores, roles
 from graphs.schema.names import Head
 
 _PREVIOUS = ROLES.index("previous token")

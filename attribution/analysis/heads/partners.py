@@ -10,7 +10,7 @@ from attribution.analysis.circuits.weights import reading
 from attribution.analysis.heads.results import Partner, Partners
 from attribution.engine.coded_writes import FEATURE_KINDS
 from attribution.engine.qk import QKSide
-from attribution.features import Labeller
+from attribution.features.cards import Labeller
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached

@@ -11,8 +11,8 @@ from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sentences import in_short
 from attribution.analysis.tasks.sums import Key
+from attribution.engine.components import unit_of
 from attribution.engine.routes import SIDES
-from attribution.engine.units import unit_of
 from graphs import Component
 from graphs.qk.sentences import in_words, seeking
 from graphs.schema.kinds import Kind

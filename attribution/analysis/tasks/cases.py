@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from attribution.analysis.tasks.places import automatic_roles, named_roles, places_of
-from attribution.engine.metrics import Measurement
+from attribution.engine.objective import Measurement
+from attribution.inputs.prompt_files import Entry
+from attribution.inputs.rows import target_of
+from attribution.inputs.targets import AttentionScore, Direction
 from attribution.models.model import Model
-from attribution.prompt_files import Entry
-from attribution.targets import AttentionScore, Direction
 from attribution.tracing.metrics import make_metric
-from attribution.tracing.rows import target_of
 from attribution.tracing.twins import twin_ids
 
 

@@ -14,8 +14,7 @@ from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Key, Sums
 from attribution.engine.batches import Contrasted, measure
-from attribution.engine.components import Components, places_of
-from attribution.engine.units import unit_ids
+from attribution.engine.components import Components, places_of, unit_ids
 from attribution.tracing.memory import batch_size
 from graphs.schema.kinds import FEATURES
 from graphs.schema.names import Head

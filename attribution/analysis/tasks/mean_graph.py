@@ -7,7 +7,7 @@ import numpy as np
 
 from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.routes import Leaders
-from attribution.engine.units import unit_of
+from attribution.engine.components import unit_of
 from graphs.schema.names import Head, NodeName
 from graphs.schema.tasks import METRIC, BasisName, MeanEdge, MeanNode
 

@@ -11,7 +11,7 @@ from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.places import SINK, meaning_of
 from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import mean_and_spread
-from attribution.engine.units import unit_of
+from attribution.engine.components import unit_of
 from attribution.tracing.labels import Labels
 from graphs.schema.kinds import FEATURES, KINDS, OWN_TOKENS, Kind
 from graphs.schema.names import Head, NodeName

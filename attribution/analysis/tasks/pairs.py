@@ -7,14 +7,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from attribution.analysis.heads.looks import strongest_cells
+from attribution.analysis.heads.profile import strongest_cells
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Sums
 from attribution.engine.bases.basis import Basis
-from attribution.engine.components import Components
+from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.qk import score_terms
-from attribution.engine.units import summed, unit_ids, unit_of
 from attribution.engine.writes import leading_keys
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms

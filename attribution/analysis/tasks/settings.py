@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from attribution import limits
 from attribution.analysis.tasks.faithfulness import Circuits
-from attribution.arguments import listed
-from attribution.engine.units import unit_id
+from attribution.engine.components import unit_id
+from attribution.inputs import limits
+from attribution.inputs.arguments import listed
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached

@@ -7,21 +7,19 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from attribution.analysis.verification.checks import check, relative
-from attribution.analysis.verification.results import Check
+from attribution.analysis.verification.results import Check, check, relative
 from attribution.engine.edges import Stream
 from attribution.models.reference import Reference, reference_pass
-from attribution.tracing.assembly import targets_in
-from attribution.tracing.host import to_numpy
-from attribution.tracing.nodes import NodeIndex, components_in
+from attribution.tracing.assembly import connect, targets_in
+from attribution.tracing.nodes import NodeIndex, components_in, to_numpy
+from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import TracedTarget
 from graphs import TermMatrix
 from graphs.analysis.influence import all_incoming
 from graphs.schema.kinds import TARGETS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.softmax import softmax
-from graphs.schema.tables import Floats, GraphData
+from graphs.schema.tables import Edges, Floats, GraphData, Nodes
 
 _POSITIONS = 32  # whose components are added up at a time
 # Wide enough for another machine's float32 rounding, which Pythia's large scores amplify.
@@ -124,3 +122,48 @@ def _attention_error(triple: Triple, matrix: TermMatrix, real: Reference) -> flo
     scores = matrix.score_row.copy()
     scores[key] = matrix.values.sum()
     return softmax(scores, matrix.soft_cap)[key] - float(real.attention[*head, query][key])
+
+
+_LIMIT = 1e-2  # single numbers move with the attention, which another machine rounds otherwise
+
+
+def check_recomputed(state: PromptState, target: TracedTarget, data: GraphData) -> list[Check]:
+    device = state.model.device
+    stored = NodeIndex(data.nodes, device)
+    groups = components_in(state, stored.ids[data.n_outputs :], int(data.nodes.depth[0]))
+    nodes, edges = connect(state, target, groups)
+    rows = stored.rows(NodeIndex(nodes, device).ids)
+    incoming = all_incoming(nodes, edges)
+
+    # Every stored edge between those nodes. One that tracing does not give has to be zero.
+    new_row = np.full(len(data.nodes), -1, dtype=np.int64)
+    new_row[rows] = np.arange(len(nodes))
+    source = new_row[data.edges.source]
+    into = new_row[data.edges.target]
+    among = (source >= 0) & (into >= 0)
+    cells = np.append(edges.source.astype(np.int64) * len(nodes) + edges.target, len(nodes) ** 2)
+    wanted = (source * len(nodes) + into)[among]
+    order = cells.argsort()
+    found = order[np.searchsorted(cells, wanted, sorter=order)]
+    numbers = np.pad(_edge_numbers(edges), [(0, 1), (0, 0)])
+    edge_errors = _edge_numbers(data.edges)[among] - numbers[found] * (cells[found] == wanted)[:, None]
+
+    fresh = _node_numbers(nodes)
+    sizes = np.abs(fresh)
+    sizes[:, :2] = sizes[:, :2].max(0)
+    sizes[:, 2] += incoming
+    node_errors = relative(_node_numbers(data.nodes)[rows] - fresh, sizes)
+    return [
+        check("nodes are as traced again", np.abs(node_errors).max(1), _LIMIT),
+        check(
+            "edges are as traced again", relative(np.abs(edge_errors).max(1), incoming[into[among]]), _LIMIT
+        ),
+    ]
+
+
+def _edge_numbers(edges: Edges) -> Floats:
+    return np.column_stack([edges.weight, edges.residual, edges.mlp, edges.heads, edges.heads_direct])
+
+
+def _node_numbers(nodes: Nodes) -> Floats:
+    return np.column_stack([nodes.effect, nodes.frozen_effect, nodes.value, nodes.activation])

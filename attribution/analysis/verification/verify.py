@@ -1,13 +1,11 @@
 """A whole verification of one graph."""
 
-from attribution.analysis.verification.ablations import ablate_nodes
-from attribution.analysis.verification.edge_ablations import ablate_edges
-from attribution.analysis.verification.recomputed import check_recomputed
+from attribution.analysis.verification.ablations import ablate_edges, ablate_nodes
 from attribution.analysis.verification.results import Verification
-from attribution.analysis.verification.sums import check_sums
+from attribution.analysis.verification.sums import check_recomputed, check_sums
+from attribution.tracing.objectives import traced_target
 from attribution.tracing.request import request_of
 from attribution.tracing.state import PromptState
-from attribution.tracing.target import traced_target
 from graphs.schema.tables import GraphData
 
 

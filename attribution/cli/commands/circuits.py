@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import attribution
-from attribution import defaults
 from attribution.analysis.circuits.results import HeadScores
 from attribution.cli import figures, options
 from attribution.cli.groups import Listing
 from attribution.cli.output import print_json
 from attribution.cli.reports import circuit_reports as reports
+from attribution.inputs import defaults
 
 if TYPE_CHECKING:
     from attribution import Circuits

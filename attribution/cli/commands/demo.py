@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 import attribution
-from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import heading, say
 from attribution.cli.reports import dictionary_reports, explanation_reports, steering_reports
+from attribution.inputs import defaults
 
 
 @click.command()

@@ -9,10 +9,10 @@ import click
 
 import attribution
 import graphs
-from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
+from attribution.inputs import defaults
 from graphs.schema.kinds import TOKEN_DIRECTIONS
 from graphs.schema.names import NodeName
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import click
 
 import attribution
-from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json
 from attribution.cli.reports import head_reports
+from attribution.inputs import defaults
 from graphs.schema.tokens import quote
 
 _head = options.together(

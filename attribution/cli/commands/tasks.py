@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 import attribution
-from attribution import defaults, limits
 from attribution.cli import figures, options
 from attribution.cli.commands.editing import check_destination
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import task_reports
+from attribution.inputs import defaults, limits
 from graphs.graph import data_of
 from graphs.plots import plot_task
 from graphs.schema.tasks import TaskWarning

@@ -13,13 +13,13 @@ import numpy as np
 
 import attribution
 import graphs
-from attribution import defaults, limits, targets
 from attribution.cli import options
 from attribution.cli.commands.editing import changed, check_destination, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports, verification_reports
-from attribution.targets import Direction, Reading, Target, score_if_given
+from attribution.inputs import defaults, limits, targets
+from attribution.inputs.targets import Direction, Reading, Target, score_if_given
 from graphs.graph import data_of
 from graphs.schema.lookup import Lookup
 
@@ -150,7 +150,7 @@ def trace(
         return
     check_destination(out)
     if prompt_file is not None:
-        from attribution.prompt_files import read_prompt
+        from attribution.inputs.prompt_files import read_prompt
 
         prompt = read_prompt(prompt_file)
 

@@ -7,10 +7,10 @@ import click
 from click.core import ParameterSource
 
 import attribution
-from attribution import defaults
 from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
+from attribution.inputs import defaults
 from dictionaries.storage.manifest import Architecture, AttentionKind, DictionaryKind, Precision
 from dictionaries.training.presets import PRESETS
 

@@ -53,7 +53,7 @@ def view(
     files = GraphFiles(paths)
     engine = None
     if live or not paths:
-        from attribution.live import LiveEngine
+        from attribution.cli.live import LiveEngine
 
         tracer = options.tracer_for(files.get(0), loading) if paths else attribution.Tracer.load(**loading)
         engine = LiveEngine(tracer)

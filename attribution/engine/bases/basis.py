@@ -13,7 +13,7 @@ from attribution.engine.edges import Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByBlock, ByDepth, Gradients, effects
 from attribution.engine.objective import Objective
-from attribution.targets import Reading
+from attribution.inputs.targets import Reading
 from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
 from graphs.schema.names import NodeName
 

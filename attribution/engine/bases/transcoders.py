@@ -15,13 +15,12 @@ from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.coded_readings import PlaceReadings
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
-from attribution.engine.components import Components, named, node_names
+from attribution.engine.components import Components, named, node_names, unit_ids
 from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
 from attribution.engine.feature_runs import run_with_coders
 from attribution.engine.forward import ForwardPass
 from attribution.engine.key_edges import KeyEdges, KeyReadings
 from attribution.engine.objective import Objective, OfAttention, Total
-from attribution.engine.units import unit_ids
 from attribution.models.sites import SublayerPass, module_of, written
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from dictionaries.splitting import Coder

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.bases import opened_writes, openings, single_writes
+from attribution.engine.bases import openings, single_writes
 from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.components import Components, Names, births, named, node_ids, node_names
@@ -25,7 +25,7 @@ from attribution.engine.edges import MLP, Incoming, PointEdges, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByDepth, Gradients
 from attribution.engine.objective import Objective, Total
-from attribution.models.sublayers.tiles import HeadInputs
+from attribution.models.sublayers.patterns import HeadInputs
 from graphs.schema.kinds import LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.names import NodeName
 
@@ -87,7 +87,7 @@ class WriteBasis(Basis):
         layer, is_mlp = divmod(depth - 1, 2)
         if layer < 0:
             return self._embedding_components()
-        build = opened_writes.mlp_components if is_mlp else opened_writes.key_components
+        build = openings.mlp_components if is_mlp else openings.key_components
         return build(self.forward, self._opened, layer)
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
@@ -174,7 +174,7 @@ class WriteBasis(Basis):
                 at.mlp,
                 component.position,
                 reading,
-                opened_writes.neurons_of(self.forward, self._opened, component),
+                openings.neurons_of(self.forward, self._opened, component),
             )
             return lambda x: (
                 block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
@@ -338,7 +338,7 @@ class WriteBasis(Basis):
         at = self.forward.block_pass(layer)
         reading = self.write_readings(targets, reader)
         if is_mlp:
-            included = opened_writes.neurons_of(self.forward, self._opened, targets)
+            included = openings.neurons_of(self.forward, self._opened, targets)
             if reader.reading == "effect" and layer in reader.neurons:
                 neurons = reader.neurons[layer][targets.position].mul_(included)
             else:

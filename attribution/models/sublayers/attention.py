@@ -11,9 +11,9 @@ from torch import Tensor
 
 from attribution.models.sublayers.linear import Linear
 from attribution.models.sublayers.norm import NO_NORM, Norm
+from attribution.models.sublayers.patterns import TILE_QUERIES, HeadInputs, Tile, tiles
 from attribution.models.sublayers.rotation import Rotation, no_rotation
 from attribution.models.sublayers.sizes import Sizes
-from attribution.models.sublayers.tiles import TILE_QUERIES, HeadInputs, Tile, tiles
 
 Projection = Literal["query", "key", "value"]
 EditOfZ = Callable[[Float[Tensor, "... n head d_head"]], Float[Tensor, "... n head d_head"]]

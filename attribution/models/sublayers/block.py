@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attribution.models.sublayers.attention import Attention, AttentionPass, EditOfZ
 from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.sublayers.sizes import Sizes
-from attribution.models.sublayers.tiles import HeadInputs
 
 
 @dataclass(frozen=True)

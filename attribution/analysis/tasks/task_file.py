@@ -1,0 +1,146 @@
+"""A task from its rows to its file: alone or under torchrun, resumed, or added to when it is done already."""
+
+import importlib.metadata
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from attribution.analysis.tasks.cases import Case, digest, read_cases, split
+from attribution.analysis.tasks.passes import Passes, StateOf
+from attribution.analysis.tasks.schedule import Schedule
+from attribution.analysis.tasks.settings import Names, Settings, named_circuit
+from attribution.analysis.tasks.study import Study
+from attribution.inputs.prompt_files import Entry
+from attribution.models.model import Model
+from attribution.tracing.memory import Budget, task_batch_size
+from attribution.tracing.prompt_batch import exclusive_world
+from attribution.tracing.request import fingerprint_of
+from dictionaries.attached import Attached
+from graphs import Graph, Task, load
+from graphs.graph import data_of
+from graphs.io.atomic import check_writable
+from graphs.io.hdf5 import holds_something_else, is_hdf5
+from graphs.schema.tasks import TaskWarning
+from graphs.schema.tokens import printable
+from graphs.task import task_of
+
+_TOLD_ROWS = 20
+
+
+@dataclass(frozen=True)
+class TaskRunner:
+    model: Model
+    dictionaries: Attached | None
+    state_of: StateOf
+    budget_of: Callable[[Sequence[int]], Budget]
+    trace: Callable[..., Graph]
+
+    def run(
+        self,
+        entries: Sequence[Entry],
+        shared: Mapping[str, Any],
+        settings: Settings,
+        keep: Names,
+        out: Path | None,
+    ) -> Task:
+        names, circuit = named_circuit(self.model, self.dictionaries, keep)
+        if circuit is not None and not settings.held_out:
+            raise ValueError("a circuit to keep is judged on held-out prompts: hold some out")
+        progress_file = _progress_file(out)
+        cases, skipped = read_cases(self.model, entries, shared)
+        unit = entries[0].unit if entries else "line"
+        if not cases:
+            first = next((f" On {unit} {line}: {why}" for line, why in skipped.items()), "")
+            raise ValueError(f"there is no prompt that can be used: give two or more.{first}")
+        cases = split(cases, settings.held_out, settings.seed)
+        by_length = {len(case.tokens): case.tokens for case in cases}
+        batch_sizes = {
+            n: task_batch_size(self.model, self.budget_of(tokens), n) for n, tokens in by_length.items()
+        }
+        request = digest(cases, (settings, skipped, self._tools(cases[0])))
+
+        taken = f"another run is making {out}: wait for it, or choose another file"
+        with exclusive_world(self.model.device, progress_file, taken) as world:
+
+            def tell(line: str) -> None:
+                if world.is_main:
+                    tqdm.write(printable(line), sys.stderr)
+
+            for line, problem in list(skipped.items())[:_TOLD_ROWS]:
+                tell(f"{unit} {line} is passed over: {problem}")
+            schedule = Schedule(world, progress_file, request, batch_sizes)
+            passes = Passes(self.model, self.dictionaries, self.state_of, schedule.sums, settings.steps)
+            study = Study(passes, schedule, settings, cases, skipped, unit, tell)
+            is_done = world.broadcast(lambda: _holds(out, request))
+            if circuit is not None or not is_done:
+                study.try_prompts()
+            if is_done and out is not None:
+                tell(f"{out} has this task already.")
+                data = data_of(load(out))
+            else:
+                result = study.result(request)
+                data = replace(data_of(self._example(study.example(), settings.steps)), task=result)
+            if circuit is not None and data.task is not None:
+                data = replace(data, task=study.with_circuit(data.task, names, circuit))
+            task = task_of(Graph(data))
+            world.barrier()
+            if out is not None and world.is_main and (circuit is not None or not is_done):
+                task.save(out)
+            schedule.finish()
+            world.barrier()
+        for message in task.warnings:
+            warnings.warn(message, TaskWarning, stacklevel=4)
+        return task
+
+    def _tools(self, case: Case) -> object:
+        """What else a result depends on. No hash covers the model's config, so a prediction stands for it."""
+        attached = self.dictionaries
+        forward = self.state_of(case.tokens, ()).forward
+        prediction = f"{float(forward.probabilities(-1).max()):.2g}"
+        dictionaries = fingerprint_of(attached), attached and attached.token_features
+        return (
+            importlib.metadata.version("qktrace"),
+            self.model.weights,
+            self.model.weights_dtype,
+            dictionaries,
+            prediction,
+        )
+
+    def _example(self, case: Case, steps: int) -> Graph:
+        asked = dict(case.asked)
+        metric = case.metric.metric
+        # A trace would weight several logits by their probabilities.
+        if metric.weights not in ([], [1], [1, -1]):
+            asked["metric"] = metric.measure
+        if case.twin:
+            asked |= {
+                "counterfactual": case.twin,
+                "estimate": None if steps else "gradient",
+                "steps": steps or None,
+            }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # the graph carries them
+            return self.trace(case.tokens, **asked)
+
+
+def _progress_file(out: Path | None) -> Path | None:
+    """Refuses an `out` that cannot be written, before any work."""
+    if out is None:
+        return None
+    check_writable(out)
+    if holds_something_else(out):
+        raise FileExistsError(f"{out} is not a graph or a task, and is left as it is: choose another name")
+    return out.with_name(f"{out.name}.progress")
+
+
+def _holds(out: Path | None, request: str) -> bool:
+    try:
+        found = data_of(load(out)).task if out is not None and is_hdf5(out) else None
+    except ValueError:  # saving sets a damaged file aside
+        return False
+    return found is not None and found.request == request

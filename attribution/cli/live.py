@@ -1,0 +1,106 @@
+"""The model behind `qktrace view --live`."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from attribution.inputs.targets import chat
+from attribution.interventions.steering.edits import parse_edit
+from attribution.models.model import Prompt
+from attribution.models.out_of_memory import is_out_of_memory
+from attribution.run import Run, state_of
+from attribution.tracer import Tracer
+from graphs import Graph, Sweep, TermMatrix
+from graphs.schema.features import FeatureTable
+from graphs.schema.names import is_node_name
+from graphs.schema.tables import identity, units_in
+from graphs.schema.tokens import printable, texts_in_context
+from graphs.server.app import Expanding, Steering, Terms, Tracing
+
+
+@contextmanager
+def _refusing_when_full() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ValueError(
+            "The model's device ran out of memory. Try a shorter prompt or fewer scales, or free some memory."
+        ) from None
+
+
+def _as_prompt(text: str, asked: Tracing) -> Prompt:
+    return chat(text, None, None) if asked.chat else text
+
+
+class LiveEngine:
+    """It keeps the passes of the graph that was last asked about."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._latest: tuple[str, Run] | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self._tracer._model.name
+
+    def tokens(self, asked: Tracing) -> dict[str, Any]:
+        model = self._tracer._model
+        found: dict[str, Any] = {"prompt": [], "counterfactual": [], "problems": {}, "spaced": {}}
+        for name in ("prompt", "counterfactual", "target", "against"):
+            if not (text := getattr(asked, name)):
+                continue
+            try:
+                if name in found:
+                    spelled = list(map(model.spelling, model.prompt_ids(_as_prompt(text, asked))))
+                    found[name] = list(map(printable, texts_in_context(spelled)))
+                    continue
+                # After a word, the next token usually starts with a space.
+                if asked.prompt[-1:].isalnum() and text[0].isalnum() and len(model.encode(f" {text}")) == 1:
+                    found["spaced"][name] = f" {text}"
+                if not is_node_name(text):
+                    model.vocabulary.single(text)
+            except ValueError as error:
+                found["problems"][name] = str(error)
+        return found
+
+    @_refusing_when_full()
+    def trace(self, asked: Tracing) -> Graph:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # the graph carries them
+            return self._tracer.trace(
+                _as_prompt(asked.prompt, asked),
+                target=asked.target,
+                against=asked.against,
+                counterfactual=_as_prompt(asked.counterfactual, asked) if asked.counterfactual else None,
+            )
+
+    @_refusing_when_full()
+    def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
+        run = self._run(graph)
+        matrix = run.qk(
+            asked.head, asked.query, asked.key, versus=asked.versus, basis=asked.basis, of=asked.of
+        )
+        return matrix, *state_of(run).labels.extract(units_in([matrix]))
+
+    @_refusing_when_full()
+    def expand(self, graph: Graph, asked: Expanding) -> Graph:
+        return self._run(graph).expand(graph, asked.node)
+
+    @_refusing_when_full()
+    def steer(self, graph: Graph, asked: Steering) -> tuple[Sweep, list[str]]:
+        edits = [
+            parse_edit(text, "set" if "=" in text.rpartition("@")[2] else "scale") for text in asked.edits
+        ]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            sweep = self._tracer.steer(graph, edits, **asked.model_dump(exclude={"edits"}))
+        return sweep, [str(warning.message) for warning in caught]
+
+    def _run(self, graph: Graph) -> Run:
+        if self._latest is None or self._latest[0] != identity(graph.provenance):
+            self._latest = None  # so that two are never held
+            self._latest = identity(graph.provenance), self._tracer.run(graph)
+        return self._latest[1]

@@ -1,0 +1,140 @@
+"""Fetching the labels of a graph's features from Neuronpedia. Nothing here imports torch."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from attribution.inputs.defaults import NEURONPEDIA
+from dictionaries.features.store import (
+    MOST_LABEL_CHARACTERS,
+    FeatureStore,
+    feature_name,
+    published_store,
+)
+from graphs import Component, Graph, TermMatrix
+from graphs.graph import data_of
+from graphs.schema.kinds import LEARNED, Kind
+from graphs.schema.tables import GraphData, Unit, shown_units
+from graphs.schema.tokens import printable
+
+_LETTERS = {Kind.FEATURE: "f", Kind.ATTN_FEATURE: "a", Kind.MLP_FEATURE: "t"}
+_BATCH = 512  # features in a request. The route takes 2,048
+_SECONDS = 120
+_PREFERRED = ("np_max-act-logits", "np_max-act")  # the kinds of explanation that its own graphs show first
+
+
+class _Explanation(BaseModel):
+    description: str | None = None
+    typeName: str | None = None
+
+
+class _Feature(BaseModel):
+    layer: str
+    index: int
+    explanations: list[_Explanation] | None = None
+
+    def label(self) -> str:
+        by_kind = {told.typeName: told.description for told in reversed(self.explanations or ())}
+        texts = [*map(by_kind.get, _PREFERRED), *(told.description for told in self.explanations or ())]
+        words = next(filter(None, ((text or "").split() for text in texts)), [])
+        return " ".join(words)[:MOST_LABEL_CHARACTERS]
+
+
+def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
+    """The graph with Neuronpedia's labels on its features. Only their ids are sent, and not the prompt.
+
+    The labels are also kept with the dictionaries, for later graphs. A feature that has a label there
+    already, such as one of your own, keeps it and is not asked for.
+    """
+    data = data_of(graph)
+    made = data.provenance
+    if not url.startswith(("https://", "http://")):
+        raise ValueError(f"{url!r} is no address of Neuronpedia: give one like {NEURONPEDIA}")
+    if not made.neuronpedia:
+        raise ValueError(
+            "this graph's features are not known to be on Neuronpedia: trace with a sae_lens release that "
+            "has dashboards there, such as gpt2-small-res-jb"
+        )
+    units = [unit for unit in sorted(shown_units(data.nodes, data.described_matrices)) if unit[0] in LEARNED]
+    stores = {kind: _store(made.dictionaries_fingerprint, kind, units) for kind in LEARNED}
+    known = {(kind, *feature) for kind, store in stores.items() for feature in store.labels()}
+    ids = {unit: made.neuronpedia.get(f"L{unit[1]}:{_LETTERS[unit[0]]}", "") for unit in units}
+    wanted = [unit for unit in units if ids[unit] and unit not in known]
+    for start in range(0, len(wanted), _BATCH):
+        batch = wanted[start : start + _BATCH]
+        found = _asked(url, [(ids[unit], unit[2]) for unit in batch])
+        for kind in {unit[0] for unit in batch}:
+            labels = {unit[1:]: found.get((ids[unit], unit[2]), "") for unit in batch if unit[0] == kind}
+            stores[kind].update_labels({feature: label for feature, label in labels.items() if label})
+
+    by_name = {
+        feature_name(*feature, store.letter): printable(label)
+        for store in stores.values()
+        for feature, label in store.labels().items()
+    }
+    if n_missing := sum(feature_name(*unit[1:], _LETTERS[unit[0]]) not in by_name for unit in units):
+        warnings.warn(f"{url} has no label for {n_missing:,} of the {len(units):,} features", stacklevel=2)
+    return Graph(_relabelled(data, by_name))
+
+
+def _store(fingerprint: str, kind: Kind, units: Sequence[Unit]) -> FeatureStore:
+    """That of the dictionaries, which are not loaded. It is taken to be as wide as the graph shows."""
+    widths = {layer: index + 1 for unit_kind, layer, index in units if unit_kind == kind}
+    return published_store(fingerprint, widths, _LETTERS[kind])
+
+
+def _asked(url: str, features: Sequence[tuple[str, int]]) -> dict[tuple[str, int], str]:
+    """The labels of features, each given by its dictionary's id and its number. Unknown ones are left out."""
+    ids = {full.partition("/")[2]: full for full, _ in features}
+    body = [
+        {
+            "modelId": full.partition("/")[0],
+            "layer": full.partition("/")[2],
+            "index": index,
+            "maxActsToReturn": 1,
+        }
+        for full, index in features
+    ]
+    headers = {"Content-Type": "application/json", "User-Agent": "qktrace"}
+    request = Request(f"{url.rstrip('/')}/api/features", json.dumps(body).encode(), headers)
+    try:
+        with urlopen(request, timeout=_SECONDS) as response:
+            answered = TypeAdapter(list[_Feature]).validate_json(response.read())
+    except (OSError, HTTPException) as error:
+        is_limited = isinstance(error, HTTPError) and error.code == 429
+        remedy = "wait a while and ask again" if is_limited else "check the address and the network"
+        raise OSError(f"{url} gave no labels ({error}): {remedy}. Those fetched so far are kept") from None
+    except ValidationError:
+        raise ValueError(f"{url} does not answer as Neuronpedia does: check the address") from None
+    return {(ids.get(feature.layer, ""), feature.index): feature.label() for feature in answered}
+
+
+def _relabelled(data: GraphData, labels: Mapping[str, str]) -> GraphData:
+    def label_of(name: object, old: str) -> str:
+        return labels.get(str(name).partition("@")[0], old)
+
+    def side(components: Sequence[Component]) -> tuple[Component, ...]:
+        return tuple(replace(part, label=label_of(part.name, part.label)) for part in components)
+
+    def matrix(old: TermMatrix) -> TermMatrix:
+        return replace(old, queries=side(old.queries), keys=side(old.keys))
+
+    of_nodes = [label_of(data.nodes.name(i), old) for i, old in enumerate(data.nodes.label.tolist())]
+    of_cards = [label_of(data.features.name(i), old) for i, old in enumerate(data.features.label.tolist())]
+    made = data.provenance
+    return replace(
+        data,
+        # Saving keeps the nodes that a file has, unless there is a new revision.
+        provenance=replace(made, revisions=[*made.revisions, "labelled from Neuronpedia"]),
+        nodes=replace(data.nodes, label=np.array(of_nodes, dtype=np.str_)),
+        features=replace(data.features, label=np.array(of_cards, dtype=np.str_)),
+        matrices={triple: matrix(old) for triple, old in data.matrices.items()},
+        twin_matrices={triple: matrix(old) for triple, old in data.twin_matrices.items()},
+    )

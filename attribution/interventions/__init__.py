@@ -1,0 +1,1 @@
+"""Changing activations and running the model: steering, patching and ablation."""

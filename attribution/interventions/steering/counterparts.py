@@ -1,0 +1,121 @@
+"""Following a feature to the features that stand for the same thing in other layers."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.interventions.steering.plan import ComponentEdit, reach
+from attribution.tracing.state import PromptState
+from dictionaries.dictionary import Layer
+from graphs.schema.kinds import TOKEN_FEATURES, Kind
+from graphs.schema.names import Head, NodeName
+
+_LEAST_COSINE = 0.5  # with the last one that was found
+
+
+def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+    """The same edit for the heads that do not read its feature.
+
+    Directions drift from layer to layer, so it goes a layer at a time, up and down.
+    """
+    if edit.node.kind in TOKEN_FEATURES:
+        return _in_other_layers(state, edit, heads)
+    reached = reach(state, edit.node)
+    layers = {head.layer for head in heads}
+    found = []
+    original = _decoder(state, edit.node, reached.start)
+    up = range(reached.stop, max(layers, default=0) + 1)
+    down = range(reached.start - 1, min(layers, default=reached.start) - 1, -1)
+    for way in (down, up):
+        last = original
+        for layer in way:
+            if (node := _nearest(state, edit, layer, last)) is None:
+                continue
+            last = _decoder(state, node, layer)
+            if layer in layers:
+                # A value that is set or added keeps its size beside the residual, which grows.
+                ratio = _unit(state, edit, reached.start, original) / _unit(state, edit, layer, last)
+                found.append(
+                    replace(
+                        edit,
+                        node=node,
+                        value=edit.value * (1 if edit.mode == "scale" else ratio),
+                        heads=tuple(head for head in heads if head.layer == layer),
+                        counterpart_of=str(edit),
+                        cosine=float(torch.cosine_similarity(original, last, dim=0)),
+                    )
+                )
+    if missed := sorted(layers - set(reached) - {new.layers[0] for new in found}):
+        warnings.warn(
+            f"{edit} has no counterpart in layers {', '.join(map(str, missed))}: it is not edited there",
+            stacklevel=2,
+        )
+    return sorted(found, key=lambda new: new.layers)
+
+
+def _in_other_layers(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+    """A token feature has the same number and the same unit in every layer."""
+
+    def direction(layer: int) -> Float[Tensor, "d_model"]:
+        rows = slice(edit.span.start, edit.span.start + 1)
+        return state.basis.direction(replace(edit.node, layer=layer), layer, rows)[1][0]
+
+    original = direction(edit.node.layer)
+    return [
+        replace(
+            edit,
+            node=replace(edit.node, layer=layer),
+            heads=tuple(head for head in heads if head.layer == layer),
+            counterpart_of=str(edit),
+            cosine=float(torch.cosine_similarity(original, direction(layer), dim=0)),
+        )
+        for layer in sorted({head.layer for head in heads} - {0, edit.node.layer})
+    ]
+
+
+def _dictionaries(state: PromptState) -> Mapping[int, Layer]:
+    return {} if state.dictionaries is None else state.dictionaries.layers
+
+
+def _decoder(state: PromptState, node: NodeName, layer: int) -> Float[Tensor, "d_model"]:
+    decoder = _dictionaries(state)[node.layer].decoder(state.forward.positions.new_tensor(node.index), layer)
+    return state.model.transformer.final_norm.centre(decoder)
+
+
+def _unit(state: PromptState, edit: ComponentEdit, layer: int, decoder: Float[Tensor, "d_model"]) -> float:
+    """The length of a unit of activation, over the residual's."""
+    x = state.forward.residuals[layer][edit.span.start, None]
+    dictionary = _dictionaries(state)[layer]
+    scale = 1.0 if (scales := dictionary.scale(x)) is None else float(scales)
+    return scale * float(decoder.norm() / state.forward.centre(x).norm())
+
+
+def _nearest(
+    state: PromptState, edit: ComponentEdit, layer: int, to: Float[Tensor, "d_model"]
+) -> NodeName | None:
+    """Finds the nearest feature. To be scaled, or set to zero, it has to be active in the span."""
+    if (dictionary := _dictionaries(state).get(layer)) is None:
+        return None
+    if edit.mode == "scale" or not edit.value:
+        components = state.basis.components(2 * layer)
+        stop = edit.span.stop or len(state.token_ids)
+        active = components[
+            (components.kind == Kind.FEATURE)
+            & (components.position >= edit.span.start)
+            & (components.position < stop)
+        ]
+        born = active.layer
+        index = active.index
+        directions = active.directions[active.row]
+    else:
+        index = torch.arange(dictionary.width, device=to.device)
+        born = torch.full_like(index, layer)
+        directions = dictionary.decoder(index, layer)
+    cosines = torch.cosine_similarity(state.model.transformer.final_norm.centre(directions), to)
+    if not len(cosines) or cosines.max() < _LEAST_COSINE:
+        return None
+    return NodeName(Kind.FEATURE, int(born[cosines.argmax()]), edit.span.start, int(index[cosines.argmax()]))

@@ -1,0 +1,101 @@
+"""Generating under a plan. Edits stay at their absolute positions, and a clean pass runs alongside."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.engine.forward import ForwardPass
+from attribution.interventions.steering.changes import changes_by_layer
+from attribution.interventions.steering.forward import EditedPass
+from attribution.interventions.steering.plan import SteeringPlan
+from attribution.models.model import Model
+from attribution.models.sublayers.patterns import HeadInputs
+from attribution.tracing.state import PromptState
+from graphs.schema.sweeps import Continuation
+from graphs.schema.tokens import token_text
+
+
+@dataclass(frozen=True)
+class Sampling:
+    tokens: int
+    temperature: float  # 0 takes the likeliest token
+    seed: int
+    cache: bool
+
+    def check(self, model: Model, n_prompt: int) -> None:
+        if self.tokens < 0 or not 0 <= self.temperature < math.inf or not 0 <= self.seed < 2**62:
+            raise ValueError(
+                "the tokens to generate, the temperature and the seed cannot be negative or infinite"
+            )
+        if self.tokens > (room := model.context - n_prompt):
+            raise ValueError(
+                f"the model's context has room for {room} more tokens: generate no more than that"
+            )
+
+    def make_room(self, state: PromptState, n_prompt: int) -> None:
+        shape = state.model.transformer.blocks.shape
+        per_position = 5 * state.model.n_layers * shape.n_heads * shape.d_head * state.model.dtype.itemsize
+        n_bytes = bool(self.tokens) * (n_prompt + self.tokens) * per_position
+        state.make_room(n_bytes, f"generating {self.tokens:,} tokens", "generate fewer")
+
+
+class _SteeredSequence:
+    """A growing sequence in the steered model, which keeps the keys and values of what it has run."""
+
+    def __init__(self, state: PromptState, plan: SteeringPlan, scale: float) -> None:
+        self._state = state
+        self._plan = plan
+        self._variant = state.forward.positions[:1]
+        self._strength = state.forward.residuals[0].new_tensor([1 - scale])
+        self._clean: ForwardPass | None = None
+        self._edited: dict[int, HeadInputs] = {}
+
+    def logits(self, token_ids: list[int], use_cache: bool) -> Float[Tensor, "vocabulary"]:
+        """The logits after these tokens, of which it runs only the new ones if it can."""
+        model = self._state.model
+        use_cache &= not any(
+            self._state.basis.needs_whole_prompt(edit.node) for edit in self._plan.components
+        )
+        past = self._clean if use_cache and self._rotates_as_before(len(token_ids)) else None
+        if past is None:
+            self._edited.clear()
+        clean = ForwardPass(model.transformer, token_ids[past.span.stop if past else 0 :], past=past)
+        self._clean = clean
+
+        changes = changes_by_layer(self._state, self._plan, clean, clean.span, [])
+        edited = EditedPass(model, self._plan, changes, clean.positions, self._variant, self._strength)
+        x = clean.residuals[self._plan.first_layer][None]
+        for layer in range(self._plan.first_layer, model.n_layers):
+            x = edited.stream(layer, x)
+            self._edited[layer] = edited.inputs(layer, x, self._edited.get(layer))
+            x = edited.block(layer, x, self._edited[layer], clean.block_pass(layer).attention.heads).output
+        return model.logits(edited.stream(model.n_layers, x)[0, -1])
+
+    def _rotates_as_before(self, length: int) -> bool:
+        """False where a scaling such as `longrope` turns all positions otherwise in the longer sequence."""
+        before = 0 if self._clean is None else self._clean.span.stop
+        rotations = self._state.model.transformer.blocks.rotations if before else ()
+        return all(
+            torch.allclose(rotation(before).cos, rotation(length).cos[:before], atol=1e-6)
+            for rotation in rotations
+        )
+
+
+def generate(
+    state: PromptState, plan: SteeringPlan, scale: float, prompt: list[int], sampling: Sampling
+) -> Continuation:
+    """Continues the prompt at one scale. It stops early at an end-of-text token, which is kept."""
+    tokens = list(prompt)
+    sequence = _SteeredSequence(state, plan, scale)
+    generator = torch.Generator().manual_seed(sampling.seed)
+    while len(tokens) < len(prompt) + sampling.tokens:
+        logits = sequence.logits(tokens, sampling.cache).cpu().double()
+        noise = -torch.empty_like(logits).exponential_(generator=generator).log()  # Gumbel
+        tokens.append(int((logits + sampling.temperature * noise).argmax()))
+        if tokens[-1] in state.model.vocabulary.ends:
+            break
+    new = tokens[len(prompt) :]
+    return Continuation(token_text(b"".join(map(state.model.spelling, new))), new)

@@ -1,0 +1,112 @@
+"""Every run of a sweep, in batches, from the first edited layer and position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from attribution.engine.objective import Objective
+from attribution.interventions.steering.attention import queries_and_keys
+from attribution.interventions.steering.changes import changes_by_layer
+from attribution.interventions.steering.controls import Draw
+from attribution.interventions.steering.forward import EditedPass
+from attribution.interventions.steering.plan import SteeringPlan
+from attribution.models.sublayers.block import BlockPass
+from attribution.tracing.memory import batch_size
+from attribution.tracing.state import PromptState
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head
+
+_RECORD_BYTES = 200  # that a run takes in the result
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The edit's runs stand first, one for each scale, and then each control's."""
+
+    final: Float[Tensor, "run d_model"]  # x_L at the prediction
+    values: Float[Tensor, "run"]  # of the objective, or zeros if there is none
+    watched: dict[Head, Float[Tensor, "scale 2 position d_head"]]  # the heads' queries and keys
+
+
+def check_room(state: PromptState, plan: SteeringPlan, n_scales: int, n_draws: int) -> None:
+    """Refuses a sweep whose results and controls cannot be held. The runs themselves are batched."""
+    model = state.model
+    n_runs = n_scales * (1 + n_draws)
+    edited_rows = sum(len(edit.layers) * len(edit.span.among(state.forward.span)) for edit in plan.components)
+    vectors = (n_runs + (1 + n_draws) * edited_rows) * model.d_model
+    watched = (
+        (len(plan.heads) + 1) * n_scales * 2 * len(state.token_ids) * model.transformer.blocks.shape.d_head
+    )
+    n_bytes = model.dtype.itemsize * (vectors + watched) + _RECORD_BYTES * n_runs
+    state.make_room(n_bytes, f"a sweep of {n_runs:,} runs", "use fewer scales or controls")
+
+
+def run_all(
+    state: PromptState,
+    plan: SteeringPlan,
+    position: int,
+    scales: Sequence[float],
+    draws: Sequence[Draw],
+    objective: Objective | None,
+) -> Runs:
+    model = state.model
+    clean = state.forward
+    first = plan.first_layer
+    start = min(
+        plan.first_position, position, position if objective is None else objective.outputs[0].position
+    )
+    row = position - start
+    changes = changes_by_layer(state, plan, clean, clean.span[start:], draws)
+    variants = torch.arange(1 + len(draws), device=model.device).repeat_interleave(len(scales))
+    strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(1 + len(draws))
+    runs = Runs(
+        final=strengths.new_empty(len(strengths), model.d_model),
+        values=torch.zeros_like(strengths),
+        watched={head: queries_and_keys(state, head).repeat(len(scales), 1, 1, 1) for head in plan.heads},
+    )
+    if objective is not None:  # which stays so if every edit comes after it
+        runs.values[:] = objective.total(clean.stream(objective.depth))
+    step = batch_size(model, state.budget, len(state.token_ids))
+    for batch in (slice(i, i + step) for i in range(0, len(variants), step)):
+        edited = EditedPass(model, plan, changes, clean.positions[start:], variants[batch], strengths[batch])
+        x = clean.residuals[first][start:].expand(len(edited.variant), -1, -1)
+        for layer in range(first, model.n_layers):
+            x = edited.stream(layer, x)
+            unedited = clean.block_pass(layer).attention.heads
+            inputs = edited.inputs(layer, x, unedited)
+            for head in (head for head in plan.heads if head.layer == layer and batch.start < len(scales)):
+                runs.watched[head][batch] = queries_and_keys(state, head, inputs)[: len(scales) - batch.start]
+            only_prediction = layer == model.n_layers - 1 and objective is None
+            done = edited.block(
+                layer, x, inputs, unedited, slice(row, row + 1) if only_prediction else slice(None)
+            )
+            if objective is not None and objective.depth // 2 == layer:
+                runs.values[batch] = _value_in_block(state, objective, edited, done)
+            x = done.output.expand_as(x)
+        x = edited.stream(model.n_layers, x)
+        runs.final[batch] = x[:, row]
+        if objective is not None and objective.depth == 2 * model.n_layers:
+            runs.values[batch] = _value(state, objective, x)
+    return runs
+
+
+def _value(state: PromptState, objective: Objective, last: Float[Tensor, "batch n d_model"]) -> Tensor:
+    """The objective, on a stream that is the clean one but for its last positions."""
+    before = state.forward.stream(objective.depth)[: -last.shape[1]]
+    return objective.total(torch.cat([before.expand(len(last), -1, -1), last], dim=1))
+
+
+def _value_in_block(state: PromptState, objective: Objective, edited: EditedPass, done: BlockPass) -> Tensor:
+    """A score or a head's write is read from the head's own inputs, which may be edited apart."""
+    if objective.of_attention is not None:
+        return objective.of_attention.value(done.attention)
+    if objective.of_heads is None:
+        return _value(state, objective, done.mlp.input if objective.depth % 2 else done.attention.input)
+    value = objective.of_heads(done.attention.heads)
+    node = objective.outputs[0]
+    if node.kind == Kind.HEAD_KEY:
+        return value * edited.gains(node.layer)[:, node.position - len(state.token_ids), node.index]
+    return value

@@ -1,0 +1,125 @@
+"""From names to the components of one prompt, and from a request to the number that it explains."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from attribution.engine.bases.basis import Reader
+from attribution.engine.bases.residual import ResidualBasis
+from attribution.engine.components import Components
+from attribution.engine.gradients import Gradients, backward
+from attribution.engine.integrated_gradients import twin_gradients
+from attribution.engine.objective import (
+    Objective,
+    linear_objective,
+    logit_objective,
+    metric_objective,
+    score_objective,
+)
+from attribution.tracing.metrics import runnable
+from attribution.tracing.request import TraceRequest, check_exists
+from attribution.tracing.state import PromptState
+from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
+from graphs.schema.names import NodeName
+
+_SHOWN_PLACES = 10
+_MOST_LOGITS = 10
+_COVERED_PROBABILITY = 0.95
+
+
+def at_every_position(state: PromptState, node: NodeName) -> Components:
+    """The components with the node's name but for its position, where they are born."""
+    born = state.graph_basis.components(node.depth)
+    return born[
+        (born.kind == node.kind)
+        & (born.index == node.index)
+        & (born.key == node.key)
+        & (born.layer == node.layer)
+    ]
+
+
+def find_component(state: PromptState, node: NodeName, so: str) -> Components:
+    """The component of that name. `so` tells the user what follows from a feature not being active."""
+    check_exists(state.model, state.dictionaries, node)
+    if node.kind in TOKEN_DIRECTIONS:
+        raise ValueError(f"{node} is a sum, and has no inputs: choose its token's own part or a class")
+    alike = at_every_position(state, node)
+    if len(found := alike.at(node.position)):
+        return found
+    raise inactive(alike, node, str(node), so, "choose a feature from the graph or from a term matrix")
+
+
+def inactive(alike: Components, node: NodeName, name: str, so: str, remedy: str) -> ValueError:
+    """The error for a component that is not there. `alike` are those at its other positions."""
+    if node.kind not in FEATURES:
+        return ValueError(
+            f"{name} does not exist: layer {node.layer} has no {node.kind.word} components there"
+        )
+    if not len(alike):
+        return ValueError(f"{name} is not active anywhere in this prompt, so {so}: {remedy}")
+    places = ", ".join(map(str, alike.position[:_SHOWN_PLACES].tolist()))
+    return ValueError(f"{name} is not active, so {so}: {remedy}; it is active at {places}")
+
+
+def make_objective(state: PromptState, request: TraceRequest) -> Objective:
+    forward = state.forward
+    first = request.outputs[0]
+    if first.kind == Kind.LOGIT:
+        outputs = _likeliest(state, request) if request.wants_likeliest else request.outputs
+        return logit_objective(forward, outputs, request.against, request.weights)
+    if request.metric is not None:
+        return metric_objective(forward, first, runnable(request.metric))
+    if first.kind == Kind.QUERY:
+        return score_objective(forward, request.outputs)
+    if first.kind == Kind.DIRECTION:
+        vector = torch.from_numpy(request.direction).to(state.model.dtype).to(state.model.device)
+        return linear_objective(forward, first, first.depth - 2, forward.centre(vector), vector.new_zeros(1))
+    state = state.opening([first])
+    basis = state.basis
+    may_be_inactive = request.reading == "encoder" and first.kind == Kind.FEATURE
+    if (
+        may_be_inactive
+        and isinstance(basis, ResidualBasis)
+        and not len(at_every_position(state, first).at(first.position))
+    ):
+        component = basis.inactive_feature(first)
+    else:
+        so = "only the encoder reading can trace it" if first.kind == Kind.FEATURE else "it has no inputs"
+        component = find_component(state, first, so)
+    return basis.objective(component, Reader(request.reading, {}))
+
+
+def _likeliest(state: PromptState, request: TraceRequest) -> tuple[NodeName, ...]:
+    """The likeliest tokens until they cover most of the probability, or against a rival the first alone."""
+    probabilities = state.forward.probabilities(request.position)
+    top = probabilities.topk(min(_MOST_LOGITS, len(probabilities)))
+    tokens = top.indices[top.values.cumsum(0) - top.values < _COVERED_PROBABILITY].tolist()
+    if request.against is not None:
+        tokens = [token for token in top.indices.tolist() if token != request.against][:1]
+    return tuple(replace(request.outputs[0], index=token) for token in tokens)
+
+
+@dataclass(frozen=True)
+class TracedTarget:
+    objective: Objective
+    gradients: Gradients
+    reader: Reader
+
+
+def traced_target(
+    state: PromptState, request: TraceRequest, objective: Objective | None = None
+) -> TracedTarget:
+    """Runs the backward pass. `objective` is the request's, if the caller has already made it.
+
+    The state has the request's twin, if there is one.
+    """
+    objective = objective or make_objective(state, request)
+    if state.twin is None:
+        gradients = backward(state.forward, objective, state.basis.depths)
+    else:
+        same = replace(request, outputs=objective.outputs, weights=tuple(objective.weight.tolist()))
+        objective = replace(objective, twin=make_objective(state.twin, same))
+        gradients = twin_gradients(
+            state.forward, state.twin.forward, objective, state.basis.depths, request.steps
+        )
+    return TracedTarget(objective, gradients, Reader(request.reading, gradients.real, gradients.neurons))
