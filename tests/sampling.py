@@ -46,11 +46,12 @@ def pytest_collection_modifyitems(config, items):
         return
     by_test = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        if hasattr(item, "callspec"):
+        if hasattr(item, "callspec") or item.get_closest_marker("sampled"):
             by_test[item.path, item.originalname].append(item)
     left_out = set()
     for cases in by_test.values():
-        chosen = list(covering(cases)) if MODELS & cases[0].callspec.params.keys() else cases
+        crosses_models = hasattr(cases[0], "callspec") and MODELS & cases[0].callspec.params.keys()
+        chosen = list(covering(cases)) if crosses_models else cases
         if marker := cases[0].get_closest_marker("sampled"):
             chosen = chosen[: marker.args[0]]
         left_out |= set(cases) - set(chosen)
