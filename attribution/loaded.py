@@ -22,7 +22,7 @@ from attribution.tracing.provenance import check_predictions, check_traced_with,
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached, with_token_features
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.features.scanning import scan, scan_coders
+from dictionaries.features.scanning import scan
 from graphs import Graph
 from graphs.graph import data_of
 
@@ -50,7 +50,7 @@ class Loaded:
         if dictionaries is not None:
             from dictionaries.collection import attach
 
-            self._attached = attach(dictionaries, model, model.dtype, allow_other_weights)
+            self._attached = attach(dictionaries, model, allow_other_weights)
         if token_features:
             self._attached = with_token_features(self._attached, model)
         self._features = self._neurons if self._attached is None else features_of(self._attached)
@@ -200,10 +200,7 @@ class Loaded:
                 f"{attached.source} has had its examples since it was trained: only published SAEs "
                 "are scanned"
             )
-        if attached.coders:
-            scan_coders(self._model, attached.coders, attached.features, attached.length, sources, tokens)
-        else:
-            scan(self._model, attached.layers, attached.features, attached.length, sources, tokens)
+        scan(self._model, attached.members, attached.features, attached.length, sources, tokens)
         self._features = features_of(attached)
 
     def _with_dictionaries(self, doing: str) -> Attached:

@@ -1,20 +1,16 @@
 """Dictionaries as the engine takes them. It needs no sae_lens, which takes seconds to import."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
-from jaxtyping import Float
-from torch import Tensor
-
-from dictionaries.dictionary import Layer
+from dictionaries.dictionary import Dictionary
 from dictionaries.features.store import FeatureStore, data_folder
 from dictionaries.language_model import LanguageModel
-from dictionaries.splitting import Coder, Decomposition, decompose
 from dictionaries.storage.manifest import DictionaryKind, Manifest
 from dictionaries.tokens.calibrating import token_features_of
 from dictionaries.tokens.fitting import TokenFeatures
-from dictionaries.tokens.positions import TokenPositions
 
 SCAN_LENGTH = 128  # tokens in a sequence, where training did not set it
 
@@ -36,14 +32,22 @@ class Attached:
     manifest: Manifest | None
     kind: DictionaryKind | Literal["tokens"]  # the last has token features and no dictionary
     model: LanguageModel
-    layers: Mapping[int, Layer]
+    members: Sequence[Dictionary]  # in the order in which the model reaches them
     features: FeatureStore
     context: int | None  # the length of the training sequences, if it is known
-    l0: Mapping[int, float]  # the active learned features to expect, by layer, or for `coders` by depth
     tokens: TokenFeatures | None = None
     match: ModelMatch = field(default_factory=ModelMatch)
-    coders: Sequence[Coder] = ()  # the dictionaries of sublayers, in order. There are then no `layers`
     dtype: str = "float32"  # or the half precision that their matrices were rounded to
+
+    @cached_property
+    def layers(self) -> dict[int, Dictionary]:
+        """The dictionaries of the residual stream."""
+        return {member.layer: member for member in self.members if member.output.is_residual}
+
+    @cached_property
+    def sublayers(self) -> list[Dictionary]:
+        """The dictionaries of sublayers. If there are any, there are no `layers`."""
+        return [member for member in self.members if not member.output.is_residual]
 
     @property
     def length(self) -> int:
@@ -63,12 +67,6 @@ class Attached:
         """As a graph's provenance says it."""
         return "" if self.tokens is None else "trained" if self.tokens.first else "fitted"
 
-    def decompose(
-        self, stream: Sequence[Float[Tensor, "position d_model"]], places: TokenPositions
-    ) -> Iterator[Decomposition]:
-        rows = None if self.tokens is None else self.tokens.at(places)
-        return decompose(self.layers, stream, self.model.centred, rows)
-
 
 def with_token_features(attached: Attached | None, model: LanguageModel) -> Attached:
     """Adds token features, fitted to the dictionaries' errors, unless they were trained with their own."""
@@ -76,11 +74,11 @@ def with_token_features(attached: Attached | None, model: LanguageModel) -> Atta
         raise ValueError(
             f"{model.name or 'the model'} has no blocks, and so no token features: leave them out"
         )
-    if attached is not None and attached.coders:
+    if attached is not None and attached.sublayers:
         raise ValueError(
             "token features describe the residual stream, which transcoders do not: leave them out"
         )
     if attached is None:
         store = FeatureStore(data_folder("tokens", model.fingerprint), {}, required=False)
-        attached = Attached("", "", None, "tokens", model, {}, store, None, {})
+        attached = Attached("", "", None, "tokens", model, (), store, None)
     return attached if attached.tokens else replace(attached, tokens=token_features_of(model))

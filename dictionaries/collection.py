@@ -14,15 +14,14 @@ import torch
 from sae_lens import SAE
 from tqdm import tqdm
 
-from dictionaries.architectures.adapters import SaeLayer, move, own_layers
+from dictionaries.architectures.adapters import SaeDictionary
 from dictionaries.attached import Attached, ModelMatch
-from dictionaries.dictionary import Layer
-from dictionaries.features.store import FeatureStore, data_folder, own_store, published_store, sublayer_store
+from dictionaries.dictionary import Dictionary
+from dictionaries.features.store import FeatureStore, data_folder, own_store, site_store
 from dictionaries.language_model import LanguageModel
-from dictionaries.published import hooks, loading, sources
-from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published import hooks, loading, sets, sources
+from dictionaries.published.circuit_tracer import MappedTranscoder
 from dictionaries.published.plans import Host, Plan, check_room
-from dictionaries.published.sets import CoderSet
 from dictionaries.sites import LETTERS
 from dictionaries.storage import folder
 from dictionaries.storage.manifest import (
@@ -49,10 +48,8 @@ class Dictionaries:
     fingerprint: str
     manifest: Manifest | None  # None for SAEs that qktrace did not train
     _model: ModelRecord
-    _saes: Sequence[SAE]
-    _layers: Mapping[int, Layer]
+    _members: Sequence[Dictionary]  # in the order in which the model reaches them
     _calibration: Calibration | None = None  # of the token features that they were trained after
-    _set: CoderSet | None = None  # if they are of sublayers. They then have no layers
     _doubts: Sequence[str] = ()  # about which model they are for
 
     @classmethod
@@ -82,39 +79,23 @@ class Dictionaries:
     def _own(
         cls, source: str, manifest: Manifest, saes: list[SAE], calibration: Calibration | None
     ) -> "Dictionaries":
-        saes = [sae.requires_grad_(False) for sae in saes]
-        shared = source, manifest.fingerprint, manifest, manifest.model, saes
-        if manifest.sublayers:
-            return cls(*shared, {}, _set=CoderSet([loading.Named(source, sae) for sae in saes]))
-        return cls(*shared, own_layers(saes, manifest.layers, manifest.convention.centred), calibration)
+        found = (hooks.dictionaries_in(sae.requires_grad_(False), source) for sae in saes)
+        measured = TOKEN_DIRECTIONS if manifest.token_features else 0
+        l0 = {row.output: row.l0 - measured for row in manifest.quality}
+        members = [replace(member, l0=l0[member.output]) for member in chain.from_iterable(found)]
+        return cls(source, manifest.fingerprint, manifest, manifest.model, members, calibration)
 
     @classmethod
-    def _published(cls, source: str, given: Iterable[sources.Found]) -> "Dictionaries":
-        name = source or "the list"
-        found = list(given)
-        named = [item for item in found if not isinstance(item, MappedCoder)]
-        for item in named:
-            item.sae.requires_grad_(False)
-            loading.warn_of_a_missing_scale(item)
-        if len(named) < len(found) or any(loading.is_of_a_sublayer(item.sae) for item in named):
-            coders = CoderSet.of(found)
-            return cls(
-                source, coders.fingerprint(), None, coders.model(name), coders.modules, {}, _set=coders
-            )
-        placed = loading.by_layer(named, name)
-        saes = {layer: item.sae for layer, item in placed.items()}
-        if len(sizes := sorted({sae.cfg.d_in for sae in saes.values()})) > 1:
-            raise ValueError(
-                f"{name} has SAEs for two sizes of residual, {sizes[0]} and {sizes[1]}: give those of one"
-            )
-        layers = {i: SaeLayer(i, sae, hooks.is_centred(sae)) for i, sae in saes.items()}
-        model = hooks.model_of(list(saes.values()), (), max(saes), sizes[0], name)
-        return cls(source, loading.fingerprint(placed), None, model, list(saes.values()), layers)
+    def _published(cls, source: str, found: Iterable[sources.Found]) -> "Dictionaries":
+        published = sets.assemble(source, found)
+        return cls(source, published.fingerprint, None, published.model, published.dictionaries)
 
     @property
     def kind(self) -> DictionaryKind:
         """Any dictionaries of sublayers count as `transcoder`."""
-        return "transcoder" if self._set else "sae" if self.manifest is None else self.manifest.kind
+        if self.manifest is not None:
+            return self.manifest.kind
+        return "sae" if self._members[0].output.is_residual else "transcoder"
 
     @property
     def model_name(self) -> str:
@@ -124,9 +105,11 @@ class Dictionaries:
     @property
     def layers(self) -> list[int]:
         """Those that have a dictionary, or for transcoders the blocks that have one."""
-        if self._set is not None:
-            return sorted({coder.sublayer.block for coder in self._set.coders()})
-        return list(self._layers)
+        return sorted({member.layer for member in self._members})
+
+    @property
+    def _saes(self) -> list[SAE]:
+        return list(dict.fromkeys(one.sae for one in self._members if isinstance(one, SaeDictionary)))
 
 
 @torch.inference_mode(False)
@@ -146,7 +129,7 @@ def load_for(
             return Dictionaries._own(source.source, source.manifest, saes, source._calibration)
         found: list[sources.Found] = [
             *loading.from_objects(source._saes, _half_in(source) or dtype),
-            *(source._set.mapped if source._set else ()),
+            *(member for member in source._members if isinstance(member, MappedTranscoder)),
         ]
         return replace(
             Dictionaries._published(source.source, found),
@@ -198,41 +181,27 @@ def _by_names(
     return replace(Dictionaries._published(sources.JOINT.join(names), found), _doubts=doubts)
 
 
-def neuronpedia_ids(dictionaries: Dictionaries) -> dict[str, str]:
-    """Those of the dictionaries that have one, by how their features' names start, such as `L5:f`."""
-    found: dict[str, str | None]
-    if dictionaries._set is None:
-        places = zip(dictionaries._layers, dictionaries._saes, strict=False)
-        found = {f"L{layer}:f": sae.cfg.metadata.neuronpedia_id for layer, sae in places}
-    else:
-        found = {
-            f"L{sublayer.block}:{LETTERS[sublayer.kind]}": id_
-            for sublayer, id_ in dictionaries._set.neuronpedia_ids(dictionaries.source).items()
-        }
-    return {start: id_ for start, id_ in found.items() if id_}
-
-
 def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
-    if dictionaries._set is not None:
-        widths = {coder.sublayer: coder.features.width for coder in dictionaries._set.coders()}
-        store = sublayer_store(data_folder("published", dictionaries.fingerprint), widths, required=False)
-    else:
-        by_layer = {i: layer.width for i, layer in dictionaries._layers.items()}
-        store = published_store(dictionaries.fingerprint, by_layer)
+    members = dictionaries._members
+    widths = {member.output: member.width for member in members}
+    store = site_store(data_folder("published", dictionaries.fingerprint), widths, required=False)
+    ids = {
+        f"L{one.layer}:{'f' if one.output.is_residual else LETTERS[one.sublayer.kind]}": one.neuronpedia_id
+        for one in members
+        if one.neuronpedia_id
+    }
     is_listed = all(map(sources.is_release, dictionaries.source.split(sources.JOINT)))
     return replace(
         store,
-        neuronpedia=neuronpedia_ids(dictionaries),
+        neuronpedia=ids,
         unlisted_for=None if is_listed else dictionaries.model_name,
     )
 
 
-def attach(
-    dictionaries: Dictionaries, model: LanguageModel, dtype: torch.dtype, allow_other_weights: bool = False
-) -> Attached:
+def attach(dictionaries: Dictionaries, model: LanguageModel, allow_other_weights: bool = False) -> Attached:
     source, manifest = dictionaries.source or "the list", dictionaries.manifest
     match = check_model(dictionaries._model, source, model, allow_other_weights)
     if manifest is not None and manifest.model.n_layers != model.n_layers:
@@ -242,35 +211,25 @@ def attach(
         )
     if manifest is not None and model.centred != manifest.convention.centred:
         raise ValueError(f"{source} records another centring than its model's norms use: train again")
-    for sae in dictionaries._saes:
-        move(sae, model.device, dtype)
-    match = replace(match, warning="; ".join(filter(None, [match.warning, *dictionaries._doubts])))
-    layers, metadata = dictionaries._layers, [sae.cfg.metadata for sae in dictionaries._saes]
-    coders = []
-    if dictionaries._set is not None:
-        dictionaries._set.check_sizes(model)
-        coders = dictionaries._set.coders(model.centred, dtype)
-        l0 = dictionaries._set.l0()
-    elif manifest is not None:
-        measured = TOKEN_DIRECTIONS if manifest.token_features else 0
-        l0 = {row.layer: row.l0 - measured for row in manifest.quality if row.layer in layers}
-    else:
-        l0 = {
-            layer: sae.cfg.metadata.l0
-            for layer, sae in zip(layers, dictionaries._saes, strict=True)
-            if sae.cfg.metadata.l0
-        }
-        if not model.centred:  # TransformerLens does not centre a model with RMSNorm, even when asked to
-            layers = {i: SaeLayer(i, sae, False) for i, sae in zip(layers, dictionaries._saes, strict=True)}
-    context = min((about.context_size for about in metadata if about.context_size), default=None)
-    identity = dictionaries.source, dictionaries.fingerprint, manifest, dictionaries.kind
-    calibration = dictionaries._calibration
+    for member in dictionaries._members if dictionaries.kind == "transcoder" else ():
+        sets.check_sizes(member, model)
     tokens = None
-    if calibration is not None:
+    if (calibration := dictionaries._calibration) is not None:
         tokens = TokenFeatures(model, calibration, True, Measurer(model, calibration.probe, on_disk=True))
-    held_in = str(_half_in(dictionaries) or torch.float32).removeprefix("torch.")
-    store = feature_store(dictionaries)
-    return Attached(*identity, model, layers, store, context, l0, tokens, match, coders, held_in)
+    contexts = (sae.cfg.metadata.context_size for sae in dictionaries._saes)
+    return Attached(
+        source=dictionaries.source,
+        fingerprint=dictionaries.fingerprint,
+        manifest=manifest,
+        kind=dictionaries.kind,
+        model=model,
+        members=[member.placed(model.device, model.dtype, model.centred) for member in dictionaries._members],
+        features=feature_store(dictionaries),
+        context=min(filter(None, contexts), default=None),
+        tokens=tokens,
+        match=replace(match, warning="; ".join(filter(None, [match.warning, *dictionaries._doubts]))),
+        dtype=str(_half_in(dictionaries) or torch.float32).removeprefix("torch."),
+    )
 
 
 def _check_sizes(trained: ModelRecord, source: str, model: LanguageModel | Host) -> None:

@@ -1,7 +1,7 @@
 """How well dictionaries rebuild held-out text, and how much of the model's loss that recovers."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -18,18 +18,12 @@ from dictionaries.corpus.shards import HeldOut, check_enough, hold_out, n_sequen
 from dictionaries.corpus.sources import Sources
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
-from dictionaries.quality import tally_text
-from dictionaries.sites import SublayerKind
+from dictionaries.quality import Reconstructor, Tally, tally_text
+from dictionaries.sites import Site, SublayerKind, residual_sites
 from dictionaries.storage.folder import read_text
-from dictionaries.storage.manifest import LayerQuality
-from dictionaries.sublayer_quality import split_sequences, tally_sublayers
-from dictionaries.tokens.positions import TokenPositions
 
 _TOKENS = 25_000
 _LOGIT_ROWS = 128
-
-# From sequences and their residuals, for each dictionary: x_L with its reconstruction, and with its mean.
-Splice = Callable[[Tensor, Sequence[Tensor]], Iterator[list[Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -70,10 +64,11 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
             warnings.warn(f"{name} has passages that were trained on, so these figures flatter", stacklevel=2)
         return hold_out(torch.tensor(found), []), name
     sampling.check_sampled(tokens or _TOKENS)
+    recorder = sampling.Recorder(model, residual_sites(model.n_layers), length)
     generator = seeded(0, "evaluation")
     with progress("Sampling", n * (length - 1)) as bar:
-        spans = split_evenly(range(n), sampling.batch_size(model, length))
-        samples = [sampling.sample(model, len(span), length, generator, bar).sequences for span in spans]
+        spans = split_evenly(range(n), recorder.batch_size(length))
+        samples = [sampling.sample(recorder, len(span), generator, bar).sequences for span in spans]
     return hold_out(torch.cat(samples), []), "the model's own samples"
 
 
@@ -86,68 +81,52 @@ def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_toke
     spliced = text.first(loss_tokens)
     if not spliced.unseen[:, :-1].any():
         raise ValueError(f"the first {loss_tokens} held-out tokens were all trained on too: ask for more")
-    model = attached.model
-    qualities, splice = (_of_sublayers if attached.coders else _of_layers)(attached, text)
-    clean = 0.0
-    losses = torch.zeros(len(qualities), 2, dtype=torch.float64)
-    with progress("Splicing", spliced.unseen.numel() * len(qualities)) as bar:
-        for sequences, unseen in spliced.pieces():
-            sequences = sequences.to(model.device)
-            loss = partial(_summed_loss, model, sequences=sequences, counted=unseen[:, :-1].to(model.device))
-            stream = model.reader(*sequences.shape)(sequences).unbind(2)
-            clean += loss(stream[-1])
-            for totals, runs in zip(losses, splice(sequences, stream), strict=True):
-                totals += totals.new_tensor(list(map(loss, runs)))
-                bar.update(unseen.numel())
+    reconstruct = Reconstructor(attached.model, attached.members, attached.tokens)
+    tallies = tally_text(reconstruct, text)
+    clean, losses = _spliced_losses(reconstruct, tallies, spliced)
     n = int(spliced.unseen[:, :-1].sum())
-    rows = [
-        LayerEvaluation(
-            found.layer,
-            found.variance_explained,
-            found.l0,
-            found.dead,
-            rebuilt / n,
-            ablated / n,
-            (ablated - rebuilt) / (ablated - clean) if ablated != clean else 1.0,
-            found.by_token_features,
-            found.sublayer,
+    rows = []
+    for tally, (rebuilt, ablated) in zip(tallies.values(), losses.tolist(), strict=True):
+        found = tally.quality()
+        row = LayerEvaluation(
+            layer=found.layer,
+            variance_explained=found.variance_explained,
+            l0=found.l0,
+            dead=found.dead,
+            loss=rebuilt / n,
+            ablated_loss=ablated / n,
+            loss_recovered=(ablated - rebuilt) / (ablated - clean) if ablated != clean else 1.0,
+            by_token_features=found.by_token_features,
+            sublayer=found.sublayer,
         )
-        for found, (rebuilt, ablated) in zip(qualities, losses.tolist(), strict=True)
-    ]
+        rows.append(row)
     return Evaluation(name, int(text.unseen.sum()), n, clean / n, rows)
 
 
-def _of_layers(attached: Attached, text: HeldOut) -> tuple[list[LayerQuality], Splice]:
-    model = attached.model
-    tally = tally_text(model, attached.layers, attached.tokens, text)
-
-    def splice(sequences: Tensor, stream: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        decomposed = attached.decompose(
-            [x[:, 1:].flatten(0, 1) for x in stream], TokenPositions.of(sequences)
-        )
-        for layer, (x, parts) in enumerate(zip(stream, decomposed, strict=True), 1):
-            if layer in attached.decomposed:
-                values = _rebuilt_and_mean(x[:, 1:], parts.error, tally.mean(layer))
-                yield [model.run_from(layer, torch.cat([x[:, :1], value], dim=1)) for value in values]
-
-    return list(map(tally.quality, attached.decomposed)), splice
-
-
-def _of_sublayers(attached: Attached, text: HeldOut) -> tuple[list[LayerQuality], Splice]:
-    model = attached.model
-    tallies = tally_sublayers(model, attached.coders, text)
-
-    def splice(sequences: Tensor, stream: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        splits = split_sequences(model, attached.coders, sequences)
-        for tally, (split, output, x) in zip(tallies, splits, strict=True):
-            values = _rebuilt_and_mean(output.unflatten(0, (len(x), -1)), split.error, tally.mean)
-            yield [model.run_with(split.coder.output, value, x) for value in values]
-
-    return [tally.quality() for tally in tallies], splice
-
-
-def _rebuilt_and_mean(real: Float[Tensor, "batch n width"], error: Tensor, mean: Tensor) -> list[Tensor]:
-    return [real - error.view_as(real), mean.to(real.dtype).to(real.device).expand_as(real)]
+def _spliced_losses(
+    reconstruct: Reconstructor, tallies: Mapping[Site, Tally], text: HeldOut
+) -> tuple[float, Float[Tensor, "site 2"]]:
+    """The model's summed loss, and for each site the same with its reconstruction and with its mean."""
+    model = reconstruct.model
+    last = Site.residual(model.n_layers)
+    sites = [*reconstruct.sites, *(Site.residual(site.block) for site in tallies), last]
+    clean = 0.0
+    losses = torch.zeros(len(tallies), 2, dtype=torch.float64)
+    with progress("Splicing", text.unseen.numel() * len(tallies)) as bar:
+        for sequences, unseen in text.pieces():
+            tokens = sequences.to(model.device)
+            loss = partial(_summed_loss, model, sequences=tokens, counted=unseen[:, :-1].to(model.device))
+            values = model.reader(len(tokens), tokens.shape[1], sites)(tokens)
+            clean += loss(values[last])
+            batch = sampling.Batch(sequences, {site: value[:, 1:] for site, value in values.items()})
+            for totals, found in zip(losses, reconstruct(batch), strict=True):
+                real = batch.activations[found.site]
+                x = values[Site.residual(found.site.block)]
+                mean = tallies[found.site].mean.to(real.dtype).to(real.device)
+                for i, value in enumerate([real - found.error.view_as(real), mean.expand_as(real)]):
+                    totals[i] += loss(model.run_with(found.site, value, x))
+                bar.update(unseen.numel())
+    return clean, losses
 
 
 def _summed_loss(

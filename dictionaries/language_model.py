@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dictionaries.corpus.layout import Layout
 from dictionaries.sites import Site
 from dictionaries.storage.manifest import Precision
 
-# Takes the next tokens of a batch of sequences, and gives their residuals x_1..x_L, not centred.
-ResidualReader = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n layer d_model"]]
+# Takes the next tokens of a batch of sequences, and gives each site's value there, not centred. A pattern's
+# last axes are the head and the keys so far.
+SiteReader = Callable[[Int[Tensor, "batch n"]], dict[Site, Float[Tensor, "batch n *width"]]]
 # Takes continuations of some contexts, and gives their residuals as means over the contexts.
 BranchReader = Callable[[Int[Tensor, "context batch n"]], Float[Tensor, "batch n layer d_model"]]
 
@@ -90,16 +90,14 @@ class LanguageModel(Protocol):
     def hurried(self, precision: Precision) -> "LanguageModel":
         """The same model for forward passes alone, with its large matrix products in that precision."""
 
-    def reader(self, batch: int, length: int) -> ResidualReader:
+    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:
         """A fresh reader for `batch` sequences of at most `length` tokens."""
 
-    def layout(self, sites: Iterable[Site], length: int) -> Layout: ...
-
-    def viewed(self, layout: Layout) -> "LanguageModel":
-        """The model as a sampler and a cache see it, if its layers are the layout's columns and then x_L."""
+    def width(self, site: Site) -> int:
+        """How many numbers a token has there. A pattern has that many for each key."""
 
     def written(self, site: Site, directions: Float[Tensor, "n width"]) -> Float[Tensor, "n d_model"]:
-        """Directions at a sublayer's output as they reach the stream, but for a post-norm's denominator."""
+        """Directions at an output site as they reach the stream, but for a post-norm's denominator."""
 
     def run_with(
         self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
@@ -124,6 +122,3 @@ class LanguageModel(Protocol):
 
     def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
         """What directions add to the logits through the final norm, if its denominator is 1."""
-
-    def run_from(self, layer: int, x: Float[Tensor, "batch n d_model"]) -> Float[Tensor, "batch n d_model"]:
-        """x_L of whole sequences, with `x` in place of x_layer."""

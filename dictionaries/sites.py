@@ -1,4 +1,4 @@
-"""The places inside a block where a dictionary can read or write. Nothing here imports torch."""
+"""The sites in a model where a dictionary can read or write. Nothing here imports torch."""
 
 from typing import Literal, NamedTuple
 
@@ -39,3 +39,25 @@ class Sublayer(NamedTuple):
 class Site(NamedTuple):
     sublayer: Sublayer
     place: Place
+
+    @classmethod
+    def residual(cls, layer: int) -> "Site":
+        """`x_layer`, which is what that block's attention reads. `x_L` is the last block's output."""
+        return cls(Sublayer(layer, "attention"), "stream")
+
+    @property
+    def block(self) -> int:
+        """For `x_l` that is `l`."""
+        return self.sublayer.block
+
+    @property
+    def is_residual(self) -> bool:
+        return self == Site.residual(self.block)
+
+    def __str__(self) -> str:
+        return f"layer {self.block}" if self.is_residual else str(self.sublayer)
+
+
+def residual_sites(n_layers: int) -> list[Site]:
+    """`x_1..x_L`. The embeddings need no dictionary."""
+    return [Site.residual(layer) for layer in range(1, n_layers + 1)]

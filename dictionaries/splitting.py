@@ -1,16 +1,18 @@
-"""Residuals as exact sums of components: all that the engine asks of any kind of dictionary."""
+"""What dictionaries reconstruct, as exact sums of features, a bias and an error.
+
+`decompose` splits the residual stream layer by layer, and `split_outputs` what the sublayers write.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from dictionaries.dictionary import Layer, centre
-from dictionaries.sites import Place, Site, Sublayer
+from dictionaries.dictionary import Dictionary, HeadMix, centre
+from dictionaries.sites import Site
 from dictionaries.tokens.fitting import TokenFit, TokenRows
 from dictionaries.tokens.say_features import SayFit
 
@@ -46,9 +48,9 @@ class Decomposition:
 
 @dataclass(frozen=True)
 class Active:
-    """The features born in one layer that fire."""
+    """Those of one dictionary's features that fire."""
 
-    layer: Layer
+    dictionary: Dictionary
     position: Int[Tensor, "active"]
     feature: Int[Tensor, "active"]
     activation: Float[Tensor, "active"]
@@ -57,13 +59,13 @@ class Active:
     def decoders(self, layer: int) -> tuple[Float[Tensor, "row d_model"], Int[Tensor, "active"]]:
         if self.scale is None:
             distinct, row = self.feature.unique(return_inverse=True)
-            return self.layer.decoder(distinct, layer), row
-        scaled = self.layer.decoder(self.feature, layer) * self.scale[self.position, None]
+            return self.dictionary.decoder(distinct, layer), row
+        scaled = self.dictionary.decoder(self.feature, layer) * self.scale[self.position, None]
         return scaled, torch.arange(len(scaled), device=scaled.device)
 
 
 def decompose(
-    layers: Mapping[int, Layer],
+    layers: Mapping[int, Dictionary],
     stream: Iterable[Float[Tensor, "position d_model"]],
     centred: bool,
     tokens: TokenRows | None = None,
@@ -72,7 +74,7 @@ def decompose(
     """Splits the residuals from `x_first` on, as the model has them. With `centred`, each part is centred."""
     alive: list[Active] = []
     for layer, x in enumerate(stream, first):
-        alive = [active for active in alive if layer in active.layer.reach]
+        alive = [active for active in alive if layer in active.dictionary.reach]
         dictionary = layers.get(layer)
         bias = torch.zeros_like(x[:1])
         fit = None
@@ -90,14 +92,14 @@ def decompose(
         yield found
 
 
-def encode(layer: Layer, x: Float[Tensor, "position d_model"]) -> Active:
-    step, pieces = max(_LEAST_ROWS, _ENCODED_CELLS // layer.width), []
+def encode(dictionary: Dictionary, x: Float[Tensor, "position d_model"]) -> Active:
+    step, pieces = max(_LEAST_ROWS, _ENCODED_CELLS // dictionary.width), []
     for first in range(0, max(len(x), 1), step):
-        dense = layer.encode(x[first : first + step])
+        dense = dictionary.encode(x[first : first + step])
         position, feature = dense.nonzero(as_tuple=True)
         pieces.append((position + first, feature, dense[position, feature]))
     position, feature, activation = (torch.cat(column) for column in zip(*pieces, strict=True))
-    return Active(layer, position, feature, activation, layer.scale(x))
+    return Active(dictionary, position, feature, activation, dictionary.scale(x))
 
 
 def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:
@@ -105,7 +107,7 @@ def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, cent
     columns, decoders = [(none, none, none, x[:0, 0], none)], [x[:0]]
     for active in alive:
         decoder, row = active.decoders(layer)
-        born = torch.full_like(row, active.layer.reach[0])
+        born = torch.full_like(row, active.dictionary.reach[0])
         columns.append(
             (active.position, born, active.feature, active.activation, row + sum(map(len, decoders)))
         )
@@ -123,62 +125,6 @@ def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, cent
 
 
 @dataclass(frozen=True)
-class HeadMix:
-    """What makes a transcoder a multi-token one."""
-
-    weights: Float[Tensor, "width head"]
-    k: int  # features fire at a source
-
-
-class WriteLayer(Layer, Protocol):
-    """Its `reach` and its decoders count blocks: those whose sublayer's output it predicts."""
-
-    def skipping(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"] | None:
-        """The matrix of its skip term, if it has one, with the type and the device of `x`."""
-
-    @property
-    def mix(self) -> HeadMix | None: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Coder:
-    """A transcoder of any kind, or an SAE of a sublayer's output, which reads where it writes."""
-
-    sublayer: Sublayer
-    reads: Place
-    writes: Place
-    features: WriteLayer
-
-    @property
-    def input(self) -> Site:
-        return Site(self.sublayer, self.reads)
-
-    @property
-    def output(self) -> Site:
-        return Site(self.sublayer, self.writes)
-
-    @property
-    def sites(self) -> list[Site]:
-        """All that splitting its sublayer's output takes."""
-        pattern = [] if self.features.mix is None else [Site(self.sublayer, "pattern")]
-        return list(dict.fromkeys([self.input, self.output, *pattern]))
-
-    def written_below(self, layer: int, features: Int[Tensor, "..."]) -> Float[Tensor, "... d_out"]:
-        """All that a unit of each feature has written when it reaches `x_layer`, or else in its own block."""
-        blocks = self.features.reach[: max(1, layer - self.sublayer.block)]
-        first, *later = (self.features.decoder(features, block) for block in blocks)
-        return sum(later, first)
-
-    @property
-    def description(self) -> str:
-        if self.reads == self.writes:
-            return "attention SAE" if self.sublayer.kind == "attention" else "MLP SAE"
-        if self.features.mix is not None:
-            return "multi-token transcoder"
-        return "cross-layer transcoder" if len(self.features.reach) > 1 else "transcoder"
-
-
-@dataclass(frozen=True)
 class Carried:
     """A multi-token transcoder's features: where they fire, and how much of each arrives where."""
 
@@ -189,13 +135,13 @@ class Carried:
 
 @dataclass(frozen=True)
 class Split:
-    """`output = active features + rest + skip + older + bias + error`, at the place where the coder writes.
+    """`output = active features + rest + skip + older + bias + error`, at the dictionary's output.
 
     Rows are the positions of a batch of sequences, end to end. A multi-token transcoder has something of most
     features at each position, so only the strongest count as active there, and the others are its `rest`.
     """
 
-    coder: Coder
+    dictionary: Dictionary
     active: Active
     carried: Carried | None
     rest: Float[Tensor, "row d_out"] | None
@@ -213,46 +159,45 @@ class Split:
         return zeros.index_put_((self.active.position[is_it],), self.active.activation[is_it])
 
 
-def split_outputs(coders: Iterable[Coder], value_at: Callable[[Site], Tensor]) -> Iterator[Split]:
-    """Splits each coder's sublayer in turn. A site is read only then, so it may depend on those before.
+def split_outputs(dictionaries: Iterable[Dictionary], value_at: Callable[[Site], Tensor]) -> Iterator[Split]:
+    """Splits each dictionary's sublayer in turn. A site is read only then, so it may depend on those before.
 
     A value's axes are the sequence, each position after the sink, and its width. For a pattern the last is
     the head and the key.
     """
     alive: list[Active] = []
-    for coder in coders:
-        block = coder.sublayer.block
-        features = coder.features
-        x = value_at(coder.input)
-        output = value_at(coder.output).flatten(0, 1)
+    for dictionary in dictionaries:
+        block = dictionary.layer
+        x = value_at(dictionary.input)
+        output = value_at(dictionary.output).flatten(0, 1)
         rows = x.flatten(0, 1)
         older = torch.zeros_like(output)
-        for active in alive if coder.sublayer.kind == "mlp" else ():
-            older += summed(active, block, len(rows)) if block in active.layer.reach else 0
+        for active in alive if dictionary.sublayer.kind == "mlp" else ():
+            older += summed(active, block, len(rows)) if block in active.dictionary.reach else 0
         carried = None
-        if features.mix is None:
-            active = encode(features, rows)
+        if dictionary.mix is None:
+            active = encode(dictionary, rows)
         else:
-            carried = carry(features, features.mix, x, value_at(Site(coder.sublayer, "pattern")))
-            active = _strongest(features, block, carried.arrived, features.mix.k)
+            carried = carry(dictionary, dictionary.mix, x, value_at(Site(dictionary.sublayer, "pattern")))
+            active = _strongest(dictionary, block, carried.arrived, dictionary.mix.k)
         listed = summed(active, block, len(rows))
         rest = None if carried is None else _rest(active, carried, block)
-        skip = None if (matrix := features.skipping(rows)) is None else rows @ matrix
-        bias = features.bias(rows)
+        skip = None if (matrix := dictionary.skip_matrix(rows)) is None else rows @ matrix
+        bias = dictionary.bias(rows)
         error = output - listed - older - bias - sum(part for part in (rest, skip) if part is not None)
-        alive += [active] if len(features.reach) > 1 else []
-        yield Split(coder, active, carried, rest, skip, older, bias, error)
+        alive += [active] if len(dictionary.reach) > 1 else []
+        yield Split(dictionary, active, carried, rest, skip, older, bias, error)
 
 
-def every_decoder(features: Layer, block: int, like: Tensor) -> Float[Tensor, "width d_out"]:
-    return features.decoder(torch.arange(features.width, device=like.device), block)
+def every_decoder(dictionary: Dictionary, block: int, like: Tensor) -> Float[Tensor, "width d_out"]:
+    return dictionary.decoder(torch.arange(dictionary.width, device=like.device), block)
 
 
 def _rest(active: Active, carried: Carried, block: int) -> Float[Tensor, "row d_out"]:
     """What the multi-token features write that are not among the active ones."""
     arrived = carried.arrived
     unlisted = arrived.index_put((active.position, active.feature), arrived.new_zeros(()))
-    return unlisted @ every_decoder(active.layer, block, arrived)
+    return unlisted @ every_decoder(active.dictionary, block, arrived)
 
 
 def is_listed(split: Split) -> Bool[Tensor, "row width"]:
@@ -266,11 +211,10 @@ def is_listed(split: Split) -> Bool[Tensor, "row width"]:
 def relisted(split: Split, listed: Bool[Tensor, "row width"]) -> Split:
     """The same split of a multi-token transcoder, with these features as its components."""
     assert split.carried is not None
-    features = split.coder.features
     arrived = split.carried.arrived
     position, feature = (arrived * listed).nonzero(as_tuple=True)
-    active = Active(features, position, feature, arrived[position, feature], None)
-    return replace(split, active=active, rest=_rest(active, split.carried, split.coder.sublayer.block))
+    active = Active(split.dictionary, position, feature, arrived[position, feature], None)
+    return replace(split, active=active, rest=_rest(active, split.carried, split.dictionary.layer))
 
 
 def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"]:
@@ -283,25 +227,25 @@ def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"
 
 
 def carry(
-    features: Layer,
+    dictionary: Dictionary,
     mix: HeadMix,
     x: Float[Tensor, "batch key d_in"],
     pattern: Float[Tensor, "batch query head key_and_sink"],
 ) -> Carried:
     """`arrived[q, f] = sum_k sum_h mix[f, h] A_h[q, k] a_f[k]`. Nothing fires at the sink."""
-    activations, fired = features.encode(x.flatten(0, 1)).unflatten(0, x.shape[:2]).topk(mix.k)
+    activations, fired = dictionary.encode(x.flatten(0, 1)).unflatten(0, x.shape[:2]).topk(mix.k)
     by_head = mix.weights[fired] * activations[..., None]
     pieces = []
     for queries in pattern[..., 1 : 1 + x.shape[1]].split(_QUERIES, dim=1):
         amounts = torch.einsum("bqhk,bksh->bqks", queries, by_head).flatten(2)
-        arrived = amounts.new_zeros(*amounts.shape[:2], features.width)
+        arrived = amounts.new_zeros(*amounts.shape[:2], dictionary.width)
         pieces.append(arrived.scatter_add_(2, fired.flatten(1)[:, None].expand_as(amounts), amounts))
     return Carried(fired, activations, torch.cat(pieces, dim=1).flatten(0, 1))
 
 
-def _strongest(features: Layer, block: int, arrived: Float[Tensor, "row width"], count: int) -> Active:
-    sizes = arrived.abs() * every_decoder(features, block, arrived).norm(dim=1)
+def _strongest(dictionary: Dictionary, block: int, arrived: Float[Tensor, "row width"], count: int) -> Active:
+    sizes = arrived.abs() * every_decoder(dictionary, block, arrived).norm(dim=1)
     chosen = sizes.topk(count).indices.sort().values
     position, slot = arrived.gather(1, chosen).nonzero(as_tuple=True)
     feature = chosen[position, slot]
-    return Active(features, position, feature, arrived[position, feature], None)
+    return Active(dictionary, position, feature, arrived[position, feature], None)

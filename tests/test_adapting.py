@@ -44,7 +44,7 @@ def test_new_features_lower_the_prompts_error_and_old_ones_stay_as_they_were(gpt
     assert (after.corpus.focus, after.adaptations[0].fingerprint) == ((tiny.PROMPT,), before.fingerprint)
     assert after.settings.width > after.adaptations[0].width == tiny.WIDTH
     kept, x = torch.arange(tiny.WIDTH), torch.zeros(tiny.WIDTH, tiny.D_MODEL)
-    for was, now in zip(*(Dictionaries.load(path)._layers.values() for path in (old, new)), strict=True):
+    for was, now in zip(*(Dictionaries.load(path)._members for path in (old, new)), strict=True):
         assert torch.equal(was.decoder(kept, was.reach[-1]), now.decoder(kept, was.reach[-1]))
         torch.testing.assert_close(was.encoder(kept, x), now.encoder(kept, x))
     features = Features.load(new)

@@ -9,7 +9,7 @@ import torch
 
 from attribution.models.loading import load_model
 from dictionaries.corpus.activations import ActivationCache, write_shard
-from dictionaries.corpus.sampling import Batch
+from dictionaries.corpus.sampling import Batch, Recorder, read
 from dictionaries.features import label_scoring
 from dictionaries.features.firings import Firings
 from dictionaries.features.text_properties import UNUSED, TextProperties
@@ -40,7 +40,7 @@ def text(tmp_path_factory):
     sequences = torch.from_numpy(drawn)
     path = tmp_path_factory.mktemp("text") / "shard"
     with torch.no_grad():
-        write_shard(path, [Batch(sequences, model.reader(N, LENGTH)(sequences)[:, 1:])])
+        write_shard(path, [read(Recorder(model, [], LENGTH), sequences)])
         among = torch.tensor(list(ID.values()))
         expected = among[stock(sequences).logits[..., among].argmax(-1)].numpy()
     return model, drawn, expected, TextProperties(model, ActivationCache([path]))
@@ -61,7 +61,7 @@ def labelled(text, activations, promoted=(-1, -1, -1)):
 def test_a_copy_of_an_earlier_sequence_neither_chooses_nor_tests_a_label(text, tmp_path):
     model, drawn, _, _ = text
     sequences = torch.from_numpy(drawn[[0, 1, 0, 1, 2]])
-    write_shard(tmp_path / "shard", [Batch(sequences, torch.zeros(5, LENGTH - 1, tiny.N_LAYERS, 2))])
+    write_shard(tmp_path / "shard", [Batch(sequences, {})])
     is_unused = TextProperties(model, ActivationCache([tmp_path / "shard"])).part.reshape(5, -1) == UNUSED
     assert is_unused[2:4, 5:].all() and not is_unused[[0, 1, 4]].any()
 

@@ -50,8 +50,14 @@ class Planted:
     def logits_among(self, last, tokens):
         return self.logits(last)[:, tokens]
 
-    def reader(self, batch, length):
-        return lambda tokens: self.residuals[tokens]
+    def reader(self, batch, length, sites):
+        return lambda tokens: {site: self.residuals[tokens, site.block - 1] for site in sites}
+
+    def width(self, site):
+        return D_MODEL
+
+    def written(self, site, directions):
+        return directions
 
     def logits(self, last):
         return torch.zeros(*last.shape[:-1], VOCABULARY)
@@ -66,7 +72,7 @@ class Planted:
 def trained(model, folder, kind, width, k):
     request = Request(kind, "quick", "sparse-topk", Sources(), (), 100_000, width, k, 16, 0, 1.0)
     train_dictionaries(model, folder / "dicts", request)
-    layers = Dictionaries.load(folder / "dicts")._layers
+    layers = {member.layer: member for member in Dictionaries.load(folder / "dicts")._members}
     return layers, [own.encode(model.residuals[:, layer - 1]) for layer, own in layers.items()]
 
 

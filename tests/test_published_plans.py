@@ -45,7 +45,7 @@ def test_every_release_gets_a_plan_or_a_refusal_with_a_way_on(no_weights):
                 refused.add(release)
                 continue
             plan = plans.plan_release(advice[1])
-        places = [entry.place for entry in plan.entries if entry.place is not None]
+        places = [entry.output for entry in plan.entries if entry.output is not None]
         assert plan.model and plan.entries and plan.repository == listed.repo_id, release
         assert len(set(places)) == len(places) and plan.source in str(plan), release
         assert all(2**10 <= entry.width <= 2**20 for entry in plan.entries if entry.width), release
@@ -144,7 +144,7 @@ def gemma_scope(folder, seed):
 def cached_release(hub_cache, name):
     plan = plans.plan_release(name)
     root = hub_cache(plan.repository)
-    return root, {e.place: gemma_scope((root / e.file).parent, e.place) for e in plan.entries}
+    return root, {e.output.block: gemma_scope((root / e.file).parent, e.output.block) for e in plan.entries}
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What is particular to token features. The engine's own tests also run on them, through `each`."""
 
+import hashlib
 import json
 import shutil
 import statistics
@@ -20,6 +21,8 @@ import graphs
 from attribution import Edit, Features, Tracer
 from attribution.cli import main
 from dictionaries.corpus.activations import ActivationCache
+from dictionaries.sites import Site
+from dictionaries.tokens import calibrating
 from dictionaries.training import fitting
 
 CAT = tiny.tokenizer()(" cat").input_ids[0]
@@ -88,7 +91,7 @@ def test_dictionaries_learn_exactly_what_the_token_features_leave(gpt2, tmp_path
     rests = []
 
     def recording(self, cache: ActivationCache, *others, original=fitting.Fitting.fit):
-        rests.append(cache.read([2], torch.arange(15))[0].double())
+        rests.append(cache.read(Site.residual(2), torch.arange(15)).double())
         original(self, cache, *others)
 
     monkeypatch.setattr(fitting.Fitting, "fit", recording)
@@ -269,6 +272,11 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
         assert (why.readable < 0.5) == story.in_short.startswith(("Only", "No large"))
         error = sum(value for term, value in signed if "error" in (term.query.kind, term.key.kind))
         assert bool(story.advice) == (why.readable < 0.5 or error >= 0.5 * gap)
+
+
+def test_the_calibration_text_is_the_one_that_saved_graphs_were_traced_with():
+    digest = hashlib.sha256(" ".join(calibrating._SENTENCES).encode()).hexdigest()
+    assert digest.startswith("7676796fbf46c17a")
 
 
 def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from attribution import AttentionOnlyConfig
+from dictionaries.sites import residual_sites
 
 PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
@@ -97,6 +98,13 @@ CONFIGS = {
     ),
     "attention-only": lambda: AttentionOnlyConfig(**_SHARED, head_dim=8, rotary_dim=4),
 }
+
+
+def residual_reader(model, batch, length):
+    """Reads tokens piece by piece, and gives their x_1..x_L on the third axis."""
+    sites = residual_sites(model.n_layers)
+    reader = model.reader(batch, length, sites)
+    return lambda tokens: torch.stack(list(map(reader(tokens).get, sites)), dim=2)
 
 
 def tokenizer():

@@ -17,8 +17,9 @@ from attribution.engine.key_edges import KeyReadings, Slots
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
+from dictionaries.dictionary import Dictionary
 from dictionaries.sites import INPUTS
-from dictionaries.splitting import Coder, every_decoder, is_listed
+from dictionaries.splitting import every_decoder, is_listed
 from graphs.schema.kinds import CODED_FEATURES, ERRORS, Kind
 
 
@@ -42,17 +43,17 @@ def place_readings(
     per_unit: Float[Tensor, "target"],
 ) -> PlaceReadings:
     """A feature's value is `per_unit` times its activation. Any other's is `reading` dotted with it."""
-    coder = coded.split.coder
+    dictionary = coded.split.dictionary
     row = targets.position - 1
     is_feature = targets.is_among(CODED_FEATURES)
     of_write = reading * targets.is_among(ERRORS)[:, None]
     offset = -(of_write * (coded.bias[row] + coded.older[row])).sum(1)
-    x = sublayer.value(coder.reads)
+    x = sublayer.value(dictionary.reads)
     of_input = x.new_zeros(len(targets), x.shape[1])
 
     if coded.split.carried is not None:
         in_rest = ~is_listed(coded.split)
-        decoders = every_decoder(coder.features, coder.sublayer.block, x)
+        decoders = every_decoder(dictionary, dictionary.sublayer.block, x)
         of_rest = reading * (targets.kind == Kind.ATTN_REST)[:, None]
         of_carried = (of_rest @ decoders.T) * in_rest[row] - of_write @ decoders.T
         of_carried[is_feature, targets.index[is_feature]] = per_unit[is_feature]
@@ -66,29 +67,32 @@ def place_readings(
     target = torch.cat([is_feature.nonzero()[:, 0], errors[error]])
     amounts = torch.cat([per_unit[is_feature], -found])
     index = torch.cat([targets.index[is_feature], features.index[left_out]])
-    rows, biases = coder.features.encoder(index, x[targets.position[target]])
+    rows, biases = dictionary.encoder(index, x[targets.position[target]])
     of_input.index_add_(0, target, rows * amounts[:, None])
     offset.index_add_(0, target, biases * amounts)
     if coded.split.skip is not None:
         of_skip = reading * (targets.kind == Kind.SKIP)[:, None] - of_write
-        of_input += of_skip_input(coder, sublayer, of_skip, targets.position)
+        of_input += of_skip_input(dictionary, sublayer, of_skip, targets.position)
     return PlaceReadings(coded, targets.position, of_write, of_input, None, offset)
 
 
 def of_skip_input(
-    coder: Coder, sublayer: SublayerPass, reading: Float[Tensor, "n d_model"], position: Int[Tensor, "n"]
+    dictionary: Dictionary,
+    sublayer: SublayerPass,
+    reading: Float[Tensor, "n d_model"],
+    position: Int[Tensor, "n"],
 ) -> Float[Tensor, "n d_in"]:
-    """Takes readings of what a skip term writes at these positions to readings of the coder's input."""
-    skip = coder.features.skipping(reading)
+    """Takes readings of what a skip term writes at these positions to readings of the dictionary's input."""
+    skip = dictionary.skip_matrix(reading)
     assert skip is not None
-    if coder.writes == "raw":
+    if dictionary.writes == "raw":
         reading = sublayer.module.post_norm.frozen_transposed(reading, sublayer.at.raw[position])
     return reading @ skip.T
 
 
 def _of_raw(readings: PlaceReadings, sublayer: SublayerPass) -> Float[Tensor, "target d_model"]:
     """All that they read of the sublayer's output, as a reading of it before the post-norm."""
-    reads = readings.coded.split.coder.reads
+    reads = readings.coded.split.dictionary.reads
     of_write = readings.of_write + readings.of_input if reads == "write" else readings.of_write
     of_raw = sublayer.module.post_norm.frozen_transposed(of_write, sublayer.at.raw[readings.position])
     return of_raw + readings.of_input if reads == "raw" else of_raw
@@ -101,7 +105,7 @@ def through_mlp(
     mlp = sublayer.module
     at = sublayer.at
     assert isinstance(mlp, Mlp) and isinstance(at, MlpPass)
-    reads = readings.coded.split.coder.reads
+    reads = readings.coded.split.dictionary.reads
     x = at.input[readings.position]
     of_input = readings.of_input
     of_raw = _of_raw(readings, sublayer)
@@ -133,7 +137,7 @@ def through_attention(
     attention = sublayer.module
     at = sublayer.at
     assert isinstance(attention, Attention) and isinstance(at, AttentionPass)
-    reads = readings.coded.split.coder.reads
+    reads = readings.coded.split.dictionary.reads
     of_raw = _of_raw(readings, sublayer)
     of_z = attention.split(attention.output.transposed(of_raw))
     # A pattern's row adds up to 1, so the value bias passes through whole.
@@ -157,7 +161,7 @@ def _slots(
     readings: PlaceReadings, sublayer: SublayerPass, n_keys: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For the features that fire at each key: each target's reading, and their mixes, encoders and biases."""
-    features = readings.coded.split.coder.features
+    features = readings.coded.split.dictionary
     carried = readings.coded.split.carried
     assert carried is not None and features.mix is not None and readings.of_carried is not None
     fired, activations = (
@@ -176,7 +180,7 @@ def _slots(
 
 def real_value(readings: PlaceReadings, clean: SublayerPass, changed: SublayerPass) -> Float[Tensor, "..."]:
     """One target's value in a pass of the prompt's last positions. Only which features are active is held."""
-    reads = readings.coded.split.coder.reads
+    reads = readings.coded.split.dictionary.reads
     n_positions = len(clean.at.input)
     row = int(readings.position) - n_positions
     x = changed.value(reads)

@@ -11,8 +11,9 @@ from torch import Tensor
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
 from attribution.models.sites import SublayerPass, written
+from dictionaries.dictionary import Dictionary
 from dictionaries.sites import Site, Sublayer
-from dictionaries.splitting import Coder, Split, is_listed, relisted, split_outputs
+from dictionaries.splitting import Split, is_listed, relisted, split_outputs
 from graphs.schema.kinds import Kind
 
 FEATURE_KINDS = {"attention": Kind.ATTN_FEATURE, "mlp": Kind.MLP_FEATURE}
@@ -40,23 +41,23 @@ def coded_write(
     split: Split, sublayer: SublayerPass, positions: Int[Tensor, "row"], centre: Centre, first: int
 ) -> CodedWrite:
     """The split is of the pass's rows from `first` on, which are named as these positions."""
-    coder = split.coder
-    block, kind = coder.sublayer
+    dictionary = split.dictionary
+    block, kind = dictionary.sublayer
     active = split.active
-    found = sublayer.denominators(coder.writes)
+    found = sublayer.denominators(dictionary.writes)
     denominators = None if found is None else found[..., first:, :].reshape(-1, 1)
 
     def in_stream(vectors: Tensor, constant: Tensor | float = 0.0) -> Tensor:
-        result = centre(written(sublayer.module, coder.writes, vectors) + constant)
+        result = centre(written(sublayer.module, dictionary.writes, vectors) + constant)
         return (result if denominators is None else result / denominators).expand(len(positions), -1)
 
     gains = active.scale
     if denominators is not None:
         gains = (1 if gains is None else gains) / denominators[:, 0]
     distinct, row = active.feature.unique(return_inverse=True)
-    directions = centre(written(sublayer.module, coder.writes, coder.features.decoder(distinct, block)))
+    directions = centre(written(sublayer.module, dictionary.writes, dictionary.decoder(distinct, block)))
     names = named(FEATURE_KINDS[kind], block, positions[active.position], active.feature)
-    depth = coder.sublayer.depth
+    depth = dictionary.sublayer.depth
     features = Components(depth, names, active.activation, row, directions)
     if gains is not None:
         features = Components.of(
@@ -68,7 +69,7 @@ def coded_write(
         for part, vectors in sums.items()
         if vectors is not None
     ]
-    bias = in_stream(split.bias, sublayer.constant(coder.writes, split.bias))
+    bias = in_stream(split.bias, sublayer.constant(dictionary.writes, split.bias))
     older = in_stream(split.older) if split.older.any() else bias.new_zeros(()).expand_as(bias)
     return CodedWrite(split, Components.joined(depth, [features, *others]), older, bias, gains)
 
@@ -80,22 +81,26 @@ class CodedWrites:
     """
 
     def __init__(
-        self, forward: ForwardPass, coders: Sequence[Coder], twin: "CodedWrites | None" = None
+        self, forward: ForwardPass, dictionaries: Sequence[Dictionary], twin: "CodedWrites | None" = None
     ) -> None:
-        self.coders = {coder.sublayer.depth: coder for coder in coders}
+        self.dictionaries = {dictionary.sublayer.depth: dictionary for dictionary in dictionaries}
         self.first = int(forward.span.start == 0)
         self._forward = forward
         self._twin = twin
         self._found: dict[int, CodedWrite] = {}
-        self._is_cross_layer = any(len(coder.features.reach) > 1 for coder in coders)
+        self._is_cross_layer = any(len(dictionary.reach) > 1 for dictionary in dictionaries)
 
     def __getitem__(self, depth: int) -> CodedWrite:
         if depth not in self._found:
-            coders = [self.coders[depth]]
+            dictionaries = [self.dictionaries[depth]]
             if self._is_cross_layer and depth % 2 == 0:  # each one's split depends on those before it
-                coders = [coder for coder in self.coders.values() if coder.sublayer.kind == "mlp"]
-            for split in split_outputs(coders, partial(_value_at, self._forward, self.first)):
-                self._found[split.coder.sublayer.depth] = self._in_stream(split)
+                dictionaries = [
+                    dictionary
+                    for dictionary in self.dictionaries.values()
+                    if dictionary.sublayer.kind == "mlp"
+                ]
+            for split in split_outputs(dictionaries, partial(_value_at, self._forward, self.first)):
+                self._found[split.dictionary.sublayer.depth] = self._in_stream(split)
         return self._found[depth]
 
     def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
@@ -104,7 +109,7 @@ class CodedWrites:
 
     def _in_stream(self, split: Split) -> CodedWrite:
         forward = self._forward
-        sublayer = split.coder.sublayer
+        sublayer = split.dictionary.sublayer
         if self._twin is not None and split.carried is not None:
             split = relisted(split, is_listed(split) | is_listed(self._twin[sublayer.depth].split))
         positions = forward.positions[self.first :]

@@ -71,16 +71,16 @@ def run_with_features(
     return x[:, -1]
 
 
-def run_with_coders(
+def run_with_sublayer_features(
     basis: Basis, prompt: CodedWrites, baseline: CodedWrites, keeps: Keeps, n_runs: int
 ) -> Float[Tensor, "run d_model"]:
     """Each sublayer that has a dictionary is split as it runs, and what is not kept is replaced."""
     forward = basis.forward
-    coders = prompt.coders
+    dictionaries = prompt.dictionaries
     length = len(forward.span) - 1
     rows = torch.arange(n_runs * length, device=forward.positions.device)
     running: dict[Sublayer, SublayerPass] = {}
-    splits = split_outputs(coders.values(), lambda site: running[site.sublayer].value(site.place))
+    splits = split_outputs(dictionaries.values(), lambda site: running[site.sublayer].value(site.place))
     tables: list[tuple[Components, Components]] = []  # of the runs and of the baseline
 
     def replaced(live: Components, held: Components) -> Float[Tensor, "run position d_model"]:
@@ -111,9 +111,9 @@ def run_with_coders(
     x = forward.residuals[0][1:].expand(n_runs, -1, -1)
     for layer in range(forward.n_layers):
         done = forward.rerun_block(layer, x)
-        if 2 * layer + 1 in coders:
+        if 2 * layer + 1 in dictionaries:
             done = forward.rerun_block(layer, x, change(Sublayer(layer, "attention"), done))
-        x = done.output + (change(Sublayer(layer, "mlp"), done) if 2 * layer + 2 in coders else 0)
+        x = done.output + (change(Sublayer(layer, "mlp"), done) if 2 * layer + 2 in dictionaries else 0)
     return x[:, -1]
 
 

@@ -45,7 +45,7 @@ def weights_through_attention(
         weights[depth // 2] += _dotted(tables[depth // 2], gradient)
         for older in range(depth // 2) if depth in basis.growing else ():
             weights[older] += _dotted(basis.later_write(tables[older], depth), gradient)
-        if depth in basis.coded.coders and basis.coded[depth].split.skip is not None:
+        if depth in basis.coded.dictionaries and basis.coded[depth].split.skip is not None:
             waiting[basis.read_depth(depth)] = _through_skip(basis, depth, gradient)
     return torch.cat(weights)
 
@@ -70,10 +70,10 @@ def _through_heads(forward: ForwardPass, layer: int, gradient: Spread) -> Spread
 
 def _through_skip(basis: TranscoderBasis, depth: int, gradient: Spread) -> Spread:
     coded = basis.coded[depth]
-    sublayer = sublayer_pass(basis.forward, coded.split.coder.sublayer)
+    sublayer = sublayer_pass(basis.forward, coded.split.dictionary.sublayer)
     position = basis.forward.positions.repeat(len(gradient))
     rows = gradient.flatten(0, 1)
-    of_input = of_skip_input(coded.split.coder, sublayer, rows, position)
+    of_input = of_skip_input(coded.split.dictionary, sublayer, rows, position)
     nothing = torch.zeros_like(rows)
     vectors, _ = through_mlp(PlaceReadings(coded, position, nothing, of_input, None, nothing[:, 0]), sublayer)
     return vectors.view_as(gradient)

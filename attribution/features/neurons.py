@@ -17,10 +17,11 @@ from attribution.models.model import Model
 from attribution.models.transformer import Transformer
 from dictionaries.attached import SCAN_LENGTH
 from dictionaries.corpus.sources import Sources
+from dictionaries.dictionary import Dictionary
 from dictionaries.features.description import N_TOKENS
 from dictionaries.features.scanning import scan
 from dictionaries.features.store import FeatureId, FeatureStore, data_folder, parse_feature
-from dictionaries.sites import Site, Sublayer
+from dictionaries.sites import Sublayer
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
@@ -64,10 +65,11 @@ class Neurons(Features):
         model = self._model
         if not self._store.widths:
             raise ValueError(f"{model.name or 'the model'} has no neurons to scan")
-        layers = {layer: _FiringNeurons(model.transformer, layer) for layer in self._store.widths}
-        length = min(SCAN_LENGTH, model.context)
-        inputs = model.layout((Site(Sublayer(layer, "mlp"), "stream") for layer in layers), length)
-        scan(model.viewed(inputs), layers, self._store, length, sources, tokens)
+        mlps = [
+            _MlpAsDictionary("the neurons", Sublayer(layer, "mlp"), "stream", "raw", model.transformer)
+            for layer in self._store.widths
+        ]
+        scan(model, mlps, self._store, min(SCAN_LENGTH, model.context), sources, tokens)
         self._columns.cache_clear()
 
     @uses_model
@@ -171,27 +173,24 @@ def _prominence(top_scores: Float[Tensor, "neuron token"]) -> Float[Tensor, "neu
     return top_scores[:, :3].median(1).values.float()
 
 
-@dataclass(frozen=True)
-class _FiringNeurons:
+@dataclass(frozen=True, eq=False)
+class _MlpAsDictionary(Dictionary):
     """One MLP's neurons as a scan takes them. Activations are dense, so only the largest count as firing."""
 
     transformer: Transformer
-    layer: int
 
     @property
     def width(self) -> int:
         return self.transformer.blocks.shape.n_neurons
 
-    @property
-    def reach(self) -> range:
-        return range(self.layer + 1, self.layer + 2)
-
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         mlp = self.transformer.blocks[self.layer].mlp
-        activations = mlp.neurons(*mlp.pre_activations(x.to(mlp.down.bias.dtype))).float()
+        activations = mlp.neurons(*mlp.pre_activations(x)).float()
         top = activations.abs().topk(max(1, round(_FIRING_SHARE * self.width))).indices
         return torch.zeros_like(activations).scatter_(1, top, activations.gather(1, top))
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
-        mlp = self.transformer.blocks[self.layer].mlp
-        return mlp.post_norm.linear(mlp.down.rows(features))
+        return self.transformer.blocks[self.layer].mlp.down.rows(features)
+
+    def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "1 d_model"]:
+        return self.transformer.blocks[self.layer].mlp.down.bias[None]

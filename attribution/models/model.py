@@ -1,7 +1,7 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
 from typing import Any
@@ -22,7 +22,6 @@ from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.training_precision import hurried
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
-from dictionaries.corpus.layout import Layout
 from dictionaries.sites import Site
 from dictionaries.storage.manifest import Precision
 from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
@@ -134,26 +133,27 @@ class Model:
     def hurried(self, precision: Precision) -> "Model":
         return replace(self, transformer=hurried(self.transformer, precision))
 
-    def reader(self, batch: int, length: int) -> CachedReader:
-        return CachedReader(self.transformer, batch, length)
+    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> CachedReader:
+        return CachedReader(self.transformer, batch, length, list(sites))
 
-    def layout(self, sites: Iterable[Site], length: int) -> Layout:
-        """The sites must be in the order of their blocks."""
-        d_heads = self.n_heads * self.transformer.blocks.shape.d_head
-        widths = {"pattern": self.n_heads * length, **dict.fromkeys(OF_HEADS, d_heads)}
-        return Layout({site: widths.get(site.place, self.d_model) for site in sites}, self.d_model, length)
-
-    def viewed(self, layout: Layout) -> "Model":
-        return _Viewed(**{field.name: getattr(self, field.name) for field in fields(Model)}, columns=layout)
+    def width(self, site: Site) -> int:
+        if site.place in OF_HEADS:
+            return self.n_heads * self.transformer.blocks.shape.d_head
+        return self.n_heads if site.place == "pattern" else self.d_model
 
     def written(self, site: Site, directions: Float[Tensor, "n width"]) -> Float[Tensor, "n d_model"]:
-        block = self.transformer.blocks[site.sublayer.block]
-        return written(module_of(block, site.sublayer.kind), site.place, directions)
+        if site.is_residual:
+            return directions
+        return written(
+            module_of(self.transformer.blocks[site.block], site.sublayer.kind), site.place, directions
+        )
 
     def run_with(
         self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
     ) -> Float[Tensor, "batch n d_model"]:
-        layer = site.sublayer.block
+        layer = site.block
+        if site.is_residual:
+            return self.run_from(layer, torch.cat([x[:, :1], value], dim=1))
         return self.run_from(layer + 1, output_with(self.transformer.blocks[layer], site, value, x))
 
     def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchingReader:
@@ -215,20 +215,6 @@ class Model:
             f"the prompt has {n_tokens} tokens with BOS, and {self.name or 'the model'} takes "
             f"at most {self.context}: shorten it"
         )
-
-
-@dataclass(frozen=True)
-class _Viewed(Model):
-    """Its layers are a layout's columns, and then x_L to sample from."""
-
-    columns: Layout
-
-    @property
-    def n_layers(self) -> int:
-        return self.columns.n_columns + 1
-
-    def reader(self, batch: int, length: int) -> CachedReader:
-        return CachedReader(self.transformer, batch, length, self.columns)
 
 
 def _items_of(prompt: Prompt) -> list[Any]:

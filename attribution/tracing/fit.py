@@ -130,7 +130,8 @@ def _warnings(state: PromptState, dictionaries: Attached, explained: list[float 
             held_out = quality.variance_explained
             if 1 - here > _ERROR_RATIO * (1 - held_out):
                 poor.append(f"{here:.2f} against {held_out:.2f} in layer {layer}")
-        if (usual := dictionaries.l0.get(layer)) and not usual / _L0_RATIO <= l0 <= usual * _L0_RATIO:
+        usual = dictionaries.layers[layer].l0 if layer in dictionaries.layers else None
+        if usual and not usual / _L0_RATIO <= l0 <= usual * _L0_RATIO:
             unusual.append(f"{l0:.1f} against {usual:.1f} in layer {layer}")
     remedy = "train on text like it, or with it as a focus"
     if manifest is None:

@@ -87,7 +87,8 @@ def check_memory_gb(memory_gb: float | None) -> None:
 
 def _born(dictionaries: Attached, n_layers: int) -> list[float]:
     """For layers 0..L, how many new features to expect at a position."""
-    l0 = [dictionaries.l0.get(i, _USUAL_L0) if i in dictionaries.layers else 0 for i in range(n_layers + 1)]
+    layers = dictionaries.layers
+    l0 = [layers[i].l0 or _USUAL_L0 if i in layers else 0 for i in range(n_layers + 1)]
     return np.diff(l0, prepend=0).clip(0).tolist() if dictionaries.kind == "crosscoder" else l0
 
 
@@ -124,13 +125,13 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
     blocks = model.transformer.blocks
     sizes = blocks.sizes(n)
     d_heads = blocks.shape.n_heads * blocks.shape.d_head
-    if dictionaries is None or dictionaries.coders:
+    if dictionaries is None or dictionaries.sublayers:
         # A table for each sublayer, and each MLP's vectors once more when they are joined.
         vectors: list[float] = [n] * (2 * model.n_layers + 1)
         n_components = sum(vectors)
-        for coder in dictionaries.coders if dictionaries else ():
-            l0 = dictionaries.l0.get(coder.sublayer.depth, _USUAL_L0) if dictionaries else 0
-            vectors[coder.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * l0, coder.features.width)
+        for dictionary in dictionaries.sublayers if dictionaries else ():
+            l0 = dictionary.l0 or _USUAL_L0
+            vectors[dictionary.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * l0, dictionary.width)
             n_components += n * l0
     else:
         vectors, n_components = _feature_tables(model, dictionaries, n)
@@ -181,8 +182,10 @@ def expected_edges(
     """Estimates a graph's edges before the model runs. With a budget it is too low: kept nodes bunch up."""
     extent = model.extent(n)
     read = wiring_of(extent, outputs)
-    if dictionaries is None or dictionaries.coders:
-        coded = {coder.sublayer.depth for coder in dictionaries.coders} if dictionaries else set()
+    if dictionaries is None or dictionaries.sublayers:
+        coded = (
+            {dictionary.sublayer.depth for dictionary in dictionaries.sublayers} if dictionaries else set()
+        )
         n_nodes, n_edges = _of_writes(model, extent, read, coded)
     else:
         n_nodes, n_edges = _of_features(model, dictionaries, extent, read)

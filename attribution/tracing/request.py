@@ -24,8 +24,8 @@ from attribution.models.model import Model, Prompt
 from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
+from dictionaries.dictionary import Dictionary
 from dictionaries.sites import Sublayer
-from dictionaries.splitting import Coder
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import (
     CLASSES,
@@ -91,7 +91,7 @@ def fingerprint_of(dictionaries: Attached | None) -> str:
 def chosen_reading(reading: Reading | None, dictionaries: Attached | None) -> Reading:
     """Checks a reading. By default a residual's features read by the decoder, and all else by the effect."""
     if reading is None:
-        return "effect" if dictionaries is None or dictionaries.coders else "decoder"
+        return "effect" if dictionaries is None or dictionaries.sublayers else "decoder"
     if reading not in get_args(Reading):
         raise ValueError(f"reading is {reading!r}: choose decoder or encoder, or effect")
     if reading == "encoder" and dictionaries is None:
@@ -245,7 +245,7 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
             f"{node} cannot be a target with no dictionaries: choose a head's write from one key such as "
             "L4:h11k5@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
-    if dictionaries is not None and dictionaries.coders:
+    if dictionaries is not None and dictionaries.sublayers:
         return _of_a_sublayer(model, dictionaries, node)
     if dictionaries is not None and (
         node.kind not in (*FEATURES, Kind.ERROR) or 0 in (node.layer, node.position)
@@ -276,28 +276,28 @@ def check_is_node(dictionaries: Attached | None, node: NodeName) -> None:
     """Refuses a head or a neuron, if dictionaries describe what it writes."""
     if dictionaries is None or node.kind not in WRITES:
         return
-    if not dictionaries.coders or _coder_of(dictionaries, node):
+    if not dictionaries.sublayers or _dictionary_of(dictionaries, node):
         raise ValueError(f"{node} is no node of a graph of features: trace the prompt with no dictionaries")
 
 
-def _coder_of(dictionaries: Attached | None, node: NodeName) -> Coder | None:
-    coders = () if dictionaries is None else dictionaries.coders
-    return next((coder for coder in coders if coder.sublayer.depth == node.depth), None)
+def _dictionary_of(dictionaries: Attached | None, node: NodeName) -> Dictionary | None:
+    sublayers = () if dictionaries is None else dictionaries.sublayers
+    return next((dictionary for dictionary in sublayers if dictionary.sublayer.depth == node.depth), None)
 
 
 def _check_coded(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
-    if (coder := _coder_of(dictionaries, node)) is None:
+    if (dictionary := _dictionary_of(dictionaries, node)) is None:
         sublayer = Sublayer(node.layer, KINDS[node.kind].sublayer or "mlp")
         raise ValueError(f"{node} does not exist: {sublayer} has no dictionary of its own here")
-    if node.index >= (width := coder.features.width):
-        raise ValueError(f"{node} does not exist: {coder.sublayer} has features 0-{width - 1}")
+    if node.index >= (width := dictionary.width):
+        raise ValueError(f"{node} does not exist: {dictionary.sublayer} has features 0-{width - 1}")
     has = {
-        Kind.SKIP: coder.features.skipping(model.transformer.final_norm.weight) is not None,
-        Kind.ATTN_REST: coder.features.mix is not None,
+        Kind.SKIP: dictionary.skip_matrix(model.transformer.final_norm.weight) is not None,
+        Kind.ATTN_REST: dictionary.mix is not None,
     }
     if not has.get(node.kind, True):
         raise ValueError(
-            f"{node} does not exist: the {coder.description} of {coder.sublayer} has no such part"
+            f"{node} does not exist: the {dictionary.description} of {dictionary.sublayer} has no such part"
         )
 
 
@@ -308,7 +308,7 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             f"{node} does not exist: with no dictionaries there are no features and no errors. Choose a head "
             "such as L4:h11@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
         )
-    if node.kind in (Kind.FEATURE, Kind.ERROR) and dictionaries is not None and dictionaries.coders:
+    if node.kind in (Kind.FEATURE, Kind.ERROR) and dictionaries is not None and dictionaries.sublayers:
         raise ValueError(
             f"{node} does not exist: these dictionaries are of sublayers. Choose a feature such as L4:t732@6 "
             "or L4:a732@6, or an error such as L4:mlp_error@6"

@@ -59,8 +59,8 @@ class PromptState:
             raise ValueError("the model gives NaN or infinite values on this prompt: check its weights")
         writes = WriteBasis(forward, budget.chunk)
         basis: Basis = writes
-        if dictionaries is not None and dictionaries.coders:
-            basis = TranscoderBasis(forward, budget.chunk, dictionaries.coders)
+        if dictionaries is not None and dictionaries.sublayers:
+            basis = TranscoderBasis(forward, budget.chunk, dictionaries.sublayers)
         elif dictionaries is not None:
             shared = forward, budget.chunk, dictionaries.layers, LASTING[dictionaries.kind]
             tokens = dictionaries.tokens

@@ -68,7 +68,7 @@ def store_terms(
     rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, n) for triple, n in n_rivals.items()}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
     twin = None if state.twin is None else QKTerms(state.twin)
-    if is_large and state.dictionaries is not None and state.dictionaries.coders:
+    if is_large and state.dictionaries is not None and state.dictionaries.sublayers:
         wanted = product(filter(None, (terms, twin)), sorted(chosen))
         leaders = [source.leading_units(triple, rivals[triple], _LISTED) for source, triple in wanted]
         units = torch.cat(leaders).unique()

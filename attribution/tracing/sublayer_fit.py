@@ -11,9 +11,8 @@ from statistics import median
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
 from dictionaries.attached import Attached
+from dictionaries.dictionary import Dictionary, visible
 from dictionaries.sites import INPUTS
-from dictionaries.splitting import Coder
-from dictionaries.sublayer_quality import visible
 from graphs.schema.tables import SublayerFit
 
 _PLAUSIBLE = 0.1  # the least variance explained, for the median dictionary of a kind
@@ -26,27 +25,33 @@ _HOOKS = {"stream": "hook_resid_mid", "normalised": "ln2.hook_normalized", "norm
 
 def measure(basis: TranscoderBasis, dictionaries: Attached) -> tuple[list[SublayerFit], list[str]]:
     """Each dictionary's figures, and warnings where they are implausible."""
-    rows = [_fit(basis, basis.coded, dictionaries, coder) for coder in dictionaries.coders]
+    rows = [_fit(basis, basis.coded, dictionaries, dictionary) for dictionary in dictionaries.sublayers]
     return rows, list(_warnings(basis, dictionaries, rows))
 
 
-def _fit(basis: TranscoderBasis, coded: CodedWrites, dictionaries: Attached, coder: Coder) -> SublayerFit:
+def _fit(
+    basis: TranscoderBasis, coded: CodedWrites, dictionaries: Attached, dictionary: Dictionary
+) -> SublayerFit:
     """The error is set against held-out text's variance if that is known, and else against the prompt's."""
-    split = coded[coder.sublayer.depth].split
+    split = coded[dictionary.sublayer.depth].split
     centred = dictionaries.model.centred
     if dictionaries.manifest is not None:
         variance = dictionaries.manifest.quality[
-            dictionaries.manifest.sublayers.index(coder.sublayer)
+            dictionaries.manifest.sublayers.index(dictionary.sublayer)
         ].variance
     else:
-        output = visible(coder, centred, sublayer_pass(basis.forward, coder.sublayer).value(coder.writes)[1:])
+        output = visible(
+            dictionary.output,
+            centred,
+            sublayer_pass(basis.forward, dictionary.sublayer).value(dictionary.writes)[1:],
+        )
         variance = float(output.var(0).sum()) if len(output) >= _LEAST_TOKENS else 0.0
-    error = float(visible(coder, centred, split.error).square().sum(1).mean())
+    error = float(visible(dictionary.output, centred, split.error).square().sum(1).mean())
     active = split.active.activation if split.carried is None else split.carried.activations
     return SublayerFit(
-        *coder.sublayer,
-        dictionary=coder.description,
-        reads=coder.reads,
+        *dictionary.sublayer,
+        dictionary=dictionary.description,
+        reads=dictionary.reads,
         variance_explained=1 - error / variance if variance > 0 else None,
         l0=int(active.count_nonzero()) / len(split.error),
     )
@@ -67,8 +72,10 @@ def _warnings(basis: TranscoderBasis, dictionaries: Attached, rows: Sequence[Sub
         is_in_doubt = dictionaries.model.centred and fits[0].reads == "normalised"
         better = ""
         if is_published and (fault or is_in_doubt):
-            coders = [coder for coder in dictionaries.coders if coder.sublayer.kind == kind]
-            better = _better_input(basis, dictionaries, coders, _median(fits))
+            sublayers = [
+                dictionary for dictionary in dictionaries.sublayers if dictionary.sublayer.kind == kind
+            ]
+            better = _better_input(basis, dictionaries, sublayers, _median(fits))
         if fault:
             remedy = better or (_CHECK if is_published else "train on more text, or on text like it")
             doubt = "so little that its features may mean nothing"
@@ -91,19 +98,21 @@ def _fault(fits: Sequence[SublayerFit]) -> str:
     return ""
 
 
-def _better_input(basis: TranscoderBasis, dictionaries: Attached, coders: Sequence[Coder], now: float) -> str:
+def _better_input(
+    basis: TranscoderBasis, dictionaries: Attached, sublayers: Sequence[Dictionary], now: float
+) -> str:
     """Tries transcoders on the MLP's other inputs, and says which one they seem to have been trained on."""
-    if any(coder.reads not in INPUTS or coder.sublayer.kind != "mlp" for coder in coders):
+    if any(dictionary.reads not in INPUTS or dictionary.sublayer.kind != "mlp" for dictionary in sublayers):
         return ""
     found = {}
-    for place in (place for place in INPUTS if place != coders[0].reads):
-        moved = [replace(coder, reads=place) for coder in coders]
+    for place in (place for place in INPUTS if place != sublayers[0].reads):
+        moved = [replace(dictionary, reads=place) for dictionary in sublayers]
         coded = CodedWrites(basis.forward, moved)
-        found[place] = _median([_fit(basis, coded, dictionaries, coder) for coder in moved])
+        found[place] = _median([_fit(basis, coded, dictionaries, dictionary) for dictionary in moved])
     best = max(found, key=found.__getitem__)
     if found[best] < max(now, 0) + _CLEARLY_BETTER:
         return ""
     return (
-        f"they read the stream {INPUTS[coders[0].reads]}, and would explain {found[best]:.2f} "
+        f"they read the stream {INPUTS[sublayers[0].reads]}, and would explain {found[best]:.2f} "
         f"{INPUTS[best]}. If they were trained so, name {_HOOKS[best]} as their input hook"
     )

@@ -1,10 +1,10 @@
-"""The features born in one layer of an SAE, a transcoder or a crosscoder, as a `Layer`."""
+"""sae_lens's objects as `Dictionary`s: its SAEs and transcoders, and our crosscoder."""
 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dictionaries.architectures.crosscoder import Crosscoder, pair
-from dictionaries.dictionary import Layer, centre
+from dictionaries.dictionary import Dictionary, HeadMix, centre
 from dictionaries.products import times
-from dictionaries.splitting import HeadMix
 
 _SAE_LENS_NORM_EPS = 1e-5
 _MATRICES = ("W_enc", "W_dec")
@@ -32,7 +31,7 @@ def keep_matrices_in(sae: SAE, dtype: torch.dtype) -> SAE:
     return sae
 
 
-def move(sae: SAE, device: torch.device, dtype: torch.dtype) -> None:
+def _move(sae: SAE, device: torch.device, dtype: torch.dtype) -> None:
     """Brings it to the engine's device and precision, but for any matrices in half precision."""
     if sae.W_dec.dtype.itemsize > 2:
         sae.to(device=device, dtype=dtype)
@@ -53,19 +52,16 @@ class _FullPrecision(TorchFunctionMode):
         return times(*args) if function is Tensor.matmul else function(*args, **(kwargs or {}))
 
 
-@dataclass(frozen=True)
-class SaeLayer:
-    layer: int
+@dataclass(frozen=True, eq=False)
+class SaeDictionary(Dictionary):
+    """Any of sae_lens's SAEs or transcoders."""
+
     sae: SAE
-    centred: bool  # it was trained on residuals less their mean over d_model
+    centred: bool  # it was trained on inputs less their mean over d_model
 
     @property
     def width(self) -> int:
         return self.sae.cfg.d_sae
-
-    @property
-    def reach(self) -> range:
-        return range(self.layer, self.layer + 1)
 
     @property
     def has_encoder(self) -> bool:
@@ -73,10 +69,7 @@ class SaeLayer:
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         with _FullPrecision() if self.sae.W_dec.dtype != self._dtype else nullcontext():
-            return self.sae.encode(self.input(x))
-
-    def input(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
-        return centre(x) if self.centred else x
+            return self.sae.encode(self._centred(x))
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
         rows = self.sae.W_dec[features].to(self._dtype)
@@ -87,7 +80,7 @@ class SaeLayer:
             case "layer_norm":
                 return x.std(-1)
             case "constant_norm_rescale":
-                return self.input(x).norm(dim=-1) / x.shape[-1] ** 0.5
+                return self._centred(x).norm(dim=-1) / x.shape[-1] ** 0.5
         return None
 
     def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "1_or_n d_model"]:
@@ -95,7 +88,7 @@ class SaeLayer:
         bias = self.sae.b_dec[None] * (cfg.apply_b_dec_to_input or cfg.architecture() != "matching_pursuit")
         if scale is None:
             return bias
-        return scale[:, None] * bias + self.input(x).mean(-1, keepdim=True) * self._layer_normed
+        return scale[:, None] * bias + self._centred(x).mean(-1, keepdim=True) * self._layer_normed
 
     def encoder(
         self, features: Int[Tensor, "n"], x: Float[Tensor, "n d_model"]
@@ -107,10 +100,7 @@ class SaeLayer:
         elif self.has_encoder:
             offsets = sae.b_enc[features]
         else:
-            raise ValueError(
-                f"the {sae.cfg.architecture()} SAE of layer {self.layer} has no linear encoder to read by: "
-                "use the decoder reading"
-            )
+            return super().encoder(features, x)
         if sae.cfg.apply_b_dec_to_input:
             offsets = offsets - rows @ sae.b_dec
         if self._rescaled:
@@ -120,7 +110,7 @@ class SaeLayer:
             rows = rows / (scale[:, None] + _SAE_LENS_NORM_EPS * self._layer_normed)
         return centre(rows) if self.centred or self._layer_normed else rows, offsets
 
-    def skipping(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"] | None:
+    def skip_matrix(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"] | None:
         if not hasattr(self.sae, "W_skip"):
             return None
         return centre(self.sae.W_skip).T if self.centred else self.sae.W_skip.T
@@ -128,6 +118,14 @@ class SaeLayer:
     @property
     def mix(self) -> HeadMix | None:
         return HeadMix(self.sae.head_mix, self.sae.cfg.k) if hasattr(self.sae, "head_mix") else None
+
+    def placed(self, device: torch.device, dtype: torch.dtype, centres: bool) -> Self:
+        """TransformerLens does not centre a model with RMSNorm, even when it is asked to."""
+        _move(self.sae, device, dtype)
+        return replace(self, centred=self.centred and centres)
+
+    def _centred(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+        return centre(x) if self.centred else x
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -142,12 +140,11 @@ class SaeLayer:
         return self.sae.cfg.normalize_activations == "layer_norm"
 
 
-@dataclass(frozen=True)
-class CrosscoderLayer:
-    layer: int
+@dataclass(frozen=True, eq=False)
+class CrosscoderDictionary(SaeDictionary):
+    """The features that are born in one layer of a crosscoder."""
+
     sae: Crosscoder
-    centred: bool
-    has_encoder = True
 
     @property
     def width(self) -> int:
@@ -158,13 +155,17 @@ class CrosscoderLayer:
         return range(self.layer, self.sae.cfg.n_layers + 1)
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
-        return self.sae.encode_layer(self.layer - 1, centre(x) if self.centred else x)
+        return self.sae.encode_layer(self.layer - 1, self._centred(x))
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
         return self.sae.W_dec[pair(self.layer - 1, layer - 1)][features]
 
-    def scale(self, x: Float[Tensor, "n d_model"]) -> None:
-        return None
+    def final_direction(self, features: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
+        """Each decoder is of a whole residual, so they do not add up. The last unfaded one is used."""
+        directions = first = self.decoder(features, self.layer)
+        for later in (self.decoder(features, layer) for layer in self.reach[1:]):
+            directions = later.where((later.norm(dim=1) >= first.norm(dim=1) / 2)[:, None], directions)
+        return directions
 
     def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "1 d_model"]:
         return self.sae.b_dec[self.layer - 1, None]
@@ -175,10 +176,3 @@ class CrosscoderLayer:
         i = self.layer - 1
         rows = self.sae.W_enc[i].T[features]
         return centre(rows) if self.centred else rows, self.sae.b_enc[i, features] - rows @ self.sae.b_dec[i]
-
-
-def own_layers(saes: list[SAE], layers: Sequence[int], centred: bool) -> dict[int, Layer]:
-    """For what qktrace trains: one crosscoder, or an SAE for each of the layers."""
-    if saes and isinstance(only := saes[0], Crosscoder):
-        return {layer: CrosscoderLayer(layer, only, centred) for layer in layers}
-    return {layer: SaeLayer(layer, sae, centred) for layer, sae in zip(layers, saes, strict=True)}

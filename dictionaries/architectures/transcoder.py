@@ -80,6 +80,14 @@ class TopKTranscoder(Transcoder):
         self.W_dec.copy_(self.W_dec.to(mean) @ unwhitening_matrix[1])
         self.b_dec.copy_(self.b_dec.to(mean) @ unwhitening_matrix[1] + mean[1])
 
+    @torch.no_grad()
+    def fold_decoders_into_mix(self) -> None:
+        """Gives each multi-token feature a unit decoder, and its largest head a positive weight."""
+        sizes = self.W_dec.norm(dim=1, keepdim=True)
+        signs = self.head_mix.gather(1, self.head_mix.abs().argmax(1, keepdim=True)).sign()
+        self.head_mix.mul_(signs * sizes)
+        self.W_dec.mul_(signs / sizes.clamp(min=torch.finfo(sizes.dtype).tiny))
+
 
 class TrainingTranscoder(TopKTranscoder, TrainingSAE):
     precision: Precision = "float32"  # of the product that finds the top k
@@ -125,7 +133,7 @@ class TrainingTranscoder(TopKTranscoder, TrainingSAE):
         features = chosen.features[0]
         by_head = nn.functional.embedding(features, self.head_mix).mT * chosen.values[0, :, None]
         values = by_head @ self.W_dec.index_select(0, features.flatten()).unflatten(0, features.shape)
-        pattern = attention[:, : n_heads * length].reshape(-1, length - 1, n_heads, length)[..., 1:]
+        pattern = attention.reshape(-1, length - 1, n_heads, length)[..., 1:]
         return (pattern.mT.flatten(2) @ values.view(len(pattern), -1, self.cfg.d_out)).flatten(0, 1)
 
 

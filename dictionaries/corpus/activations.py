@@ -1,4 +1,4 @@
-"""Residuals on disk, in shards, so that one pass of the model feeds every layer and every epoch."""
+"""Activations on disk, in shards, so that one pass of the model feeds every dictionary and every epoch."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch
-from dictionaries.language_model import LanguageModel
+from dictionaries.corpus.sampling import FOCUS_TOKENS, Batch, Recorder
+from dictionaries.sites import Site
 from dictionaries.tokens.positions import TokenPositions
 from graphs.io.atomic import replacing
 
@@ -27,16 +27,21 @@ class Role(IntEnum):
     PREFIX = 2  # corpus text again, before a focus token
 
 
-def token_bytes(model: LanguageModel) -> int:
-    return model.n_layers * model.d_model * STORED.itemsize
+def column_of(site: Site) -> str:
+    """The name of its column in a shard."""
+    return f"x_{site.block}" if site.is_residual else f"{site.sublayer.kind}_{site.block} {site.place}"
 
 
-def check_space(folder: Path, model: LanguageModel, tokens: int, remedy: str, more: int = 0) -> None:
-    """Refuse to start if the residuals of `tokens`, and `more` bytes, would fill the disk."""
-    needed, free = tokens * token_bytes(model) + more, shutil.disk_usage(folder).free
+def token_bytes(recorder: Recorder) -> int:
+    return recorder.token_size * STORED.itemsize
+
+
+def check_space(folder: Path, recorder: Recorder, tokens: int, remedy: str, more: int = 0) -> None:
+    """Refuse to start if the activations of `tokens`, and `more` bytes, would fill the disk."""
+    needed, free = tokens * token_bytes(recorder) + more, shutil.disk_usage(folder).free
     if needed > free:
         raise ValueError(
-            f"with the residuals of {tokens:,} tokens on disk, this will need {needed / 1e9:,.1f} GB, "
+            f"with the activations of {tokens:,} tokens on disk, this will need {needed / 1e9:,.1f} GB, "
             f"and {folder.parent} has {free / 1e9:,.1f} GB free: {remedy}"
         )
 
@@ -50,7 +55,7 @@ def write_shard(path: Path, batches: Iterable[Batch], focus: bool = False) -> No
         role[:, -FOCUS_TOKENS:] = Role.FOCUS if focus else Role.CORPUS
         position = torch.arange(1, tokens.shape[1] + 1).expand_as(tokens)
         columns = {"token": tokens, "previous": batch.sequences[:, :-1], "position": position, "role": role}
-        columns |= {f"x_{i}": x.to("cpu", STORED) for i, x in enumerate(batch.residuals.unbind(2), 1)}
+        columns |= {column_of(site): x.to("cpu", STORED) for site, x in batch.activations.items()}
         parts.append({name: column.flatten(0, 1) for name, column in columns.items()})
     with replacing(path) as partial:
         save_file({name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}, partial)
@@ -73,26 +78,27 @@ class ActivationCache:
     def last(self, n_layers: int) -> Iterator[Float[Tensor, "row d_model"]]:
         """x_L as the model had it, shard by shard."""
         for shard in self._shards:
-            yield read_column(shard, WHOLE_LAST if has_rests(shard) else f"x_{n_layers}")
+            yield read_column(
+                shard, WHOLE_LAST if has_tokens_subtracted(shard) else column_of(Site.residual(n_layers))
+            )
 
-    def places(self) -> TokenPositions:
+    def positions(self) -> TokenPositions:
         return TokenPositions(*map(self.column, ("token", "previous", "position")))
 
-    def read(self, layers: Sequence[int], rows: Int[Tensor, "n"]) -> Float[Tensor, "layer n d_model"]:
+    def read(self, site: Site, rows: Int[Tensor, "n"]) -> Float[Tensor, "n *width"]:
         """In bfloat16, on the CPU."""
         home = torch.searchsorted(self._starts, rows, right=True) - 1
         found = None
         for shard in home.unique().tolist():
-            places = (home == shard).nonzero()[:, 0]
-            for i, layer in enumerate(layers):
-                x = read_column(self._shards[shard], f"x_{layer}")
-                found = x.new_empty(len(layers), len(rows), x.shape[1]) if found is None else found
-                found[i, places] = x.index_select(0, rows[places] - self._starts[shard])
+            here = (home == shard).nonzero()[:, 0]
+            x = read_column(self._shards[shard], column_of(site))
+            found = x.new_empty(len(rows), *x.shape[1:]) if found is None else found
+            found[here] = x.index_select(0, rows[here] - self._starts[shard])
         assert found is not None
         return found
 
 
-def has_rests(shard: Path) -> bool:
+def has_tokens_subtracted(shard: Path) -> bool:
     """Whether token features have been taken out of its residuals."""
     with safe_open(shard, "pt") as file:
         return WHOLE_LAST in list(file.keys())

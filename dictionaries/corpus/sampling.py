@@ -1,7 +1,8 @@
-"""Text that the model writes itself, with the residuals of the same pass."""
+"""Running the model over text, or letting it write its own, while its activations are recorded."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from dictionaries.language_model import LanguageModel
+from dictionaries.sites import Site
 
 _MOST_TOKENS = 10**10
 FOCUS_TOKENS = 5  # in a context: one of a prompt's, and those sampled after it
@@ -22,17 +24,41 @@ _READ_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Batch:
-    """Whole sequences, and their residuals after position 0."""
+    """Whole sequences, and their activations after position 0."""
 
     sequences: Int[Tensor, "batch length"]  # on the CPU
-    residuals: Float[Tensor, "batch length-1 layer d_model"]
+    activations: dict[Site, Float[Tensor, "batch length-1 *width"]]
 
 
-def batch_size(model: LanguageModel, length: int) -> int:
-    """As many sequences as keep their keys, values and residuals within a fixed budget."""
-    on_gpu = model.device.type == "cuda"
-    budget = torch.cuda.get_device_properties(model.device).total_memory // 8 if on_gpu else _BATCH_BYTES
-    return max(1, min(256, budget // (3 * 4 * length * model.n_layers * model.d_model)))
+class Recorder:
+    """A model, and the sites that are recorded on sequences of at most `length` tokens.
+
+    `x_L` is always among them, because sampling and the labels' tests need the model's predictions.
+    """
+
+    def __init__(self, model: LanguageModel, sites: Iterable[Site], length: int) -> None:
+        self.model = model
+        self.last = Site.residual(model.n_layers)
+        self.sites = list(dict.fromkeys([*sites, self.last]))
+        self.length = length
+
+    def n_vectors(self, sites: Iterable[Site]) -> int:
+        """How many vectors of size d_model hold what a token has at these sites."""
+        widths = (self.model.width(site) * (self.length if site.place == "pattern" else 1) for site in sites)
+        return sum(math.ceil(width / self.model.d_model) for width in widths)
+
+    @property
+    def token_size(self) -> int:
+        """The numbers that are recorded for a token."""
+        return self.n_vectors(self.sites) * self.model.d_model
+
+    def batch_size(self, length: int) -> int:
+        """As many sequences as keep their keys, values and activations within a fixed budget."""
+        device = self.model.device
+        on_gpu = device.type == "cuda"
+        budget = torch.cuda.get_device_properties(device).total_memory // 8 if on_gpu else _BATCH_BYTES
+        size = max(self.token_size, self.model.n_layers * self.model.d_model)
+        return max(1, min(256, budget // (3 * 4 * length * size)))
 
 
 def read_size(length: int) -> int:
@@ -40,28 +66,30 @@ def read_size(length: int) -> int:
     return max(1, _READ_TOKENS // length)
 
 
-def read(model: LanguageModel, sequences: Int[Tensor, "batch length"], bar: tqdm) -> Batch:
-    residuals = model.reader(*sequences.shape)(sequences.to(model.device))[:, 1:]
-    bar.update(sequences[:, 1:].numel())
-    return Batch(sequences, residuals)
+def read(recorder: Recorder, sequences: Int[Tensor, "batch length"]) -> Batch:
+    model = recorder.model
+    batch, length = sequences.shape
+    values = model.reader(batch, length, recorder.sites)(sequences.to(model.device))
+    return Batch(sequences, {site: value[:, 1:] for site, value in values.items()})
 
 
-def sample(model: LanguageModel, n: int, length: int, generator: torch.Generator, bar: tqdm) -> Batch:
+def sample(recorder: Recorder, n: int, generator: torch.Generator, bar: tqdm) -> Batch:
     """`n` sequences at temperature 1.
 
     Half of them open with a token drawn evenly from the vocabulary. Left to itself, a chat model
     opens almost every sequence with the same system prompt.
     """
+    model = recorder.model
     bos = torch.tensor([[model.bos]])
-    opening = model.logits(model.reader(1, 1)(bos.to(model.device))[:, 0, -1])
+    opening = model.logits(model.reader(1, 1, [recorder.last])(bos.to(model.device))[recorder.last][:, 0])
     drawn = _draw(opening.repeat(n, 1), generator)
     even = torch.randint(model.n_tokens, drawn.shape, generator=generator)
     starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, drawn, even)], dim=1)
-    return _continue(model, starts, length - 2, generator, bar)
+    return _continue(recorder, starts, recorder.length - 2, generator, bar)
 
 
 def sample_focus(
-    model: LanguageModel,
+    recorder: Recorder,
     prompts: Sequence[Sequence[int]],
     tokens: Int[Tensor, "context"],
     openings: Int[Tensor, "sequence length"],
@@ -73,16 +101,17 @@ def sample_focus(
     A context in which the model happens to write out a whole prompt is thrown away.
     """
     longest = min(FOCUS_PREFIX, openings.shape[1] - FOCUS_TOKENS)
-    groups = tokens.split(min(_FOCUS_BATCH, batch_size(model, longest + FOCUS_TOKENS)))
+    groups = tokens.split(min(_FOCUS_BATCH, recorder.batch_size(longest + FOCUS_TOKENS)))
     # Evenly spread lengths, so that a few batches do not all come out short, or all long.
     spread = (torch.arange(len(groups)) + torch.rand((), generator=generator)) / len(groups)
     batches = []
     for chosen, prefix in zip(groups, (2 + spread * (longest - 1)).long().tolist(), strict=True):
         prefixes = openings[torch.randint(len(openings), (len(chosen),), generator=generator), :prefix]
         starts = torch.cat([prefixes, chosen[:, None]], dim=1)
-        batch = _continue(model, starts, FOCUS_TOKENS - 1, generator, bar)
+        batch = _continue(recorder, starts, FOCUS_TOKENS - 1, generator, bar)
         keep = ~_holds_a_prompt(batch.sequences, prompts)
-        batches.append(Batch(batch.sequences[keep], batch.residuals[keep.to(model.device)]))
+        activations = {site: x[keep.to(x.device)] for site, x in batch.activations.items()}
+        batches.append(Batch(batch.sequences[keep], activations))
     return batches
 
 
@@ -97,23 +126,29 @@ def _holds_a_prompt(
 
 
 def _continue(
-    model: LanguageModel,
+    recorder: Recorder,
     starts: Int[Tensor, "batch start"],
     n_new: int,
     generator: torch.Generator,
     bar: tqdm,
 ) -> Batch:
+    model = recorder.model
     batch, start = starts.shape
-    reader = model.reader(batch, start + n_new)
-    residuals = torch.empty(batch, start + n_new, model.n_layers, model.d_model, device=model.device)
+    length = start + n_new
+    reader = model.reader(batch, length, recorder.sites)
+    recorded = {}
+    for site in recorder.sites:
+        keys = [length] if site.place == "pattern" else []
+        recorded[site] = torch.zeros(batch, length, model.width(site), *keys, device=model.device)
     pieces = [starts]
-    for end in range(start, start + n_new + 1):
+    for end in range(start, length + 1):
         latest = reader(pieces[-1].to(model.device))
-        residuals[:, end - latest.shape[1] : end] = latest
-        if end < start + n_new:
-            pieces.append(_draw(model.logits(latest[:, -1, -1]), generator))
+        for site, value in latest.items():  # a pattern has only the keys so far
+            recorded[site][:, end - value.shape[1] : end, ..., : value.shape[-1]] = value
+        if end < length:
+            pieces.append(_draw(model.logits(latest[recorder.last][:, -1]), generator))
         bar.update(batch)
-    return Batch(torch.cat(pieces, dim=1), residuals[:, 1:])
+    return Batch(torch.cat(pieces, dim=1), {site: value[:, 1:] for site, value in recorded.items()})
 
 
 def _draw(logits: Float[Tensor, "batch vocabulary"], generator: torch.Generator) -> Int[Tensor, "batch 1"]:

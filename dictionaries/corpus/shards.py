@@ -55,19 +55,27 @@ def focus_tokens(model: LanguageModel, prompts: Sequence[str]) -> list[list[int]
 
 @dataclass(frozen=True)
 class Shards:
-    """In `folder`: the tokenised text if there is any, each shard's sequences, and its residuals."""
+    """In `folder`: the tokenised text if there is any, each shard's sequences, and its activations."""
 
-    model: LanguageModel
+    recorder: sampling.Recorder
     folder: Path
-    length: int
     seed: int
+
+    @property
+    def length(self) -> int:
+        return self.recorder.length
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the corpus is the user's text. Otherwise the model samples it."""
+        return self._text.exists()
 
     def store_text(self, sources: Sources, wanted: int, spare: int = 0) -> int:
         """Tokenise at most `wanted` sequences, and say how many there are. `spare` are not for training."""
         found = 0
         with replacing(self._text) as partial, partial.open("wb") as file:
             with progress("Tokenising", wanted * (self.length - 1)) as bar:
-                for sequence in islice(sources.sequences(self.model, self.length), wanted):
+                for sequence in islice(sources.sequences(self.recorder.model, self.length), wanted):
                     file.write(np.array(sequence, dtype="<i4").tobytes())
                     found += 1
                     bar.update(self.length - 1)
@@ -80,24 +88,25 @@ class Shards:
 
     def batches(self, span: range, bar: tqdm) -> Iterator[sampling.Batch]:
         """Those sequences of the corpus, read from the text or sampled."""
-        if self._text.exists():
+        if self.has_text:
             for part in self.text(span).split(sampling.read_size(self.length)):
-                yield sampling.read(self.model, part, bar)
+                yield sampling.read(self.recorder, part)
+                bar.update(part[:, 1:].numel())
         else:
             generator = seeded(self.seed, "corpus", span.start)
-            yield sampling.sample(self.model, len(span), self.length, generator, bar)
+            yield sampling.sample(self.recorder, len(span), generator, bar)
 
     def path(self, span: range, focus: bool = False) -> Path:
         return self.folder / "residuals" / f"{'focus' if focus else 'corpus'}_{span.start}.safetensors"
 
     def sequences(self, span: range) -> Int[Tensor, "sequence length"]:
-        """Of a shard that has been made. They stay when its residuals are deleted."""
-        return self.text(span) if self._text.exists() else load_file(self._sampled(span))["sequences"].long()
+        """Of a shard that has been made. They stay when its activations are deleted."""
+        return self.text(span) if self.has_text else load_file(self._sampled(span))["sequences"].long()
 
     def make(self, span: range, bar: tqdm) -> None:
         def kept() -> Iterator[sampling.Batch]:
             for batch in self.batches(span, bar):
-                if not self._text.exists():
+                if not self.has_text:
                     with replacing(self._sampled(span)) as partial:
                         save_file({"sequences": batch.sequences.int()}, partial)
                 yield batch
@@ -115,7 +124,7 @@ class Shards:
         distinct = torch.tensor(sorted({token for prompt in prompts for token in prompt}))
         tokens = distinct[torch.tensor(span) % len(distinct)]
         generator = seeded(self.seed, "focus", span.start)
-        batches = sampling.sample_focus(self.model, prompts, tokens, openings, generator, bar)
+        batches = sampling.sample_focus(self.recorder, prompts, tokens, openings, generator, bar)
         write_shard(self.path(span, focus=True), batches, focus=True)
 
     @property

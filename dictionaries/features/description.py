@@ -1,4 +1,4 @@
-"""What each feature fires on, from cached residuals, and what it writes to the logits."""
+"""What each feature fires on, from cached activations, and what it writes to the logits."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,16 +7,20 @@ import torch
 from jaxtyping import Int
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import normalize
 from tqdm.auto import tqdm
 
 from dictionaries.corpus.activations import ActivationCache, Role
-from dictionaries.dictionary import Firing, centre
+from dictionaries.corpus.sampling import read_size
+from dictionaries.dictionary import Dictionary, HeadMix, centre
 from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
 from dictionaries.features.label_scoring import tested_labels
 from dictionaries.features.store import CLASS_LAYER, Columns, FeatureStore, untested
 from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
+from dictionaries.sites import Site
+from dictionaries.splitting import carry
 from dictionaries.tokens.fitting import TokenFeatures
 
 N_TOKENS = 5  # in each list of tokens
@@ -35,37 +39,29 @@ def tokens_to_scan(width: int) -> int:
 
 def describe(
     model: LanguageModel,
-    layers: Mapping[int, Firing],
+    dictionaries: Sequence[Dictionary],
     cache: ActivationCache,
     text: TextProperties,
     store: FeatureStore,
     earlier: FeatureStore | None = None,
 ) -> None:
     """Write every feature's description. Those that `earlier` has are unchanged features, and are kept."""
-    with progress("Describing", len(cache) * len(layers)) as bar:
-        for layer, dictionary in layers.items():
+    with progress("Describing", len(cache) * len(dictionaries)) as bar:
+        for dictionary in dictionaries:
+            layer = dictionary.layer
             features = range(0 if earlier is None else earlier.widths[layer], dictionary.width)
-            columns = described(model, dictionary, dictionary.reach[:1], cache, text, features, bar)
+            firings = _fire(model, dictionary, cache, features, bar)
+            columns = _statistics(firings, text) | _logits(model, dictionary, features)
+            columns |= tested_labels(text, firings, columns["promoted_tokens"])
+            if dictionary.mix is not None:
+                columns |= _destinations(model, dictionary, dictionary.mix, cache, text)
             if earlier is not None:
                 old = untested(earlier.widths[layer]) | earlier.columns(layer)
                 columns = {name: np.concatenate([old[name], new]) for name, new in columns.items()}
-            store.write_columns(layer, columns)
-    store.write_spellings([model.spelling(token) for token in range(model.n_tokens)])
-
-
-def described(
-    model: LanguageModel,
-    layer: Firing,
-    reads: range,
-    cache: ActivationCache,
-    text: TextProperties,
-    features: range,
-    bar: tqdm,
-) -> Columns:
-    """The descriptions of some features of a layer, which `reads` those columns of the cache."""
-    firings = _fire(layer, reads, cache, features, model.device, bar)
-    columns = _statistics(firings, text) | _logits(model, layer, features)
-    return columns | tested_labels(text, firings, columns["promoted_tokens"])
+            store.part(dictionary.output).write_columns(layer, columns)
+    spellings = [model.spelling(token) for token in range(model.n_tokens)]
+    for part in (*store.parts.values(), store):
+        part.write_spellings(spellings)
 
 
 def describe_classes(
@@ -103,12 +99,12 @@ def describe_classes(
 
 
 def _fire(
-    layer: Firing, reads: range, cache: ActivationCache, features: range, device: torch.device, bar: tqdm
+    model: LanguageModel, dictionary: Dictionary, cache: ActivationCache, features: range, bar: tqdm
 ) -> Firings:
     found = []
     for rows in torch.arange(len(cache)).split(_CHUNK):
-        x = cache.read(reads, rows).transpose(0, 1).flatten(1)
-        dense = layer.encode(x.to(device).float())[:, features.start :]
+        x = cache.read(dictionary.input, rows).to(model.device, model.dtype)
+        dense = dictionary.encode(x)[:, features.start :]
         row, feature = dense.nonzero(as_tuple=True)
         found.append((rows[row.cpu()], feature.cpu(), dense[row, feature].cpu()))
         bar.update(len(rows))
@@ -174,14 +170,12 @@ def _examples(firings: Firings, text: TextProperties, peaks: Ints, width: int) -
     }
 
 
-def _logits(model: LanguageModel, layer: Firing, features: range) -> Columns:
-    """At unit norm, less the mean logit. Of a crosscoder's decoders, the last that has not faded is used."""
+def _logits(model: LanguageModel, dictionary: Dictionary, features: range) -> Columns:
+    """What each feature's direction adds to the logits at unit norm, less the mean logit."""
     found = []
     for chunk in torch.tensor(features, device=model.device).split(_LOGIT_CHUNK):
-        directions = first = layer.decoder(chunk, layer.reach[0])
-        for later in (layer.decoder(chunk, later) for later in layer.reach[1:]):
-            directions = later.where((later.norm(dim=1) >= first.norm(dim=1) / 2)[:, None], directions)
-        directions = torch.nn.functional.normalize(centre(directions) if model.centred else directions, dim=1)
+        directions = model.written(dictionary.output, dictionary.final_direction(chunk))
+        directions = normalize(centre(directions) if model.centred else directions, dim=1)
         logits = model.direct_logits(directions)[:, : model.n_tokens]
         mean = logits.mean(1, keepdim=True)
         up, down = logits.topk(N_TOKENS), logits.topk(N_TOKENS, largest=False)
@@ -189,3 +183,33 @@ def _logits(model: LanguageModel, layer: Firing, features: range) -> Columns:
     names = ("promoted_tokens", "promoted_logits", "suppressed_tokens", "suppressed_logits")
     columns = zip(names, zip(*found, strict=True), strict=True)
     return {name: torch.cat(parts).cpu().numpy() for name, parts in columns}
+
+
+def _destinations(
+    model: LanguageModel, dictionary: Dictionary, mix: HeadMix, cache: ActivationCache, text: TextProperties
+) -> Columns:
+    """The tokens at which most of each multi-token feature arrives, and each head's share in carrying it.
+
+    Both are by squares, as variance is. A little of a feature arrives everywhere, and would hide the rest.
+    """
+    n = int(text.position.max())  # the rows of a sequence
+    types, type_of = torch.from_numpy(text.token).unique(return_inverse=True)
+    by_type = torch.zeros(len(types), dictionary.width)
+    attended = torch.zeros_like(mix.weights)
+    for rows in torch.arange(len(cache)).split(n * read_size(n + 1)):
+        x, pattern = (
+            cache.read(site, rows).to(model.device, model.dtype).unflatten(0, (-1, n))
+            for site in (dictionary.input, Site(dictionary.sublayer, "pattern"))
+        )
+        carried = carry(dictionary, mix, x, pattern)
+        by_type.index_add_(0, type_of[rows], carried.arrived.square().cpu().float())
+        received = carried.activations[..., None].square() * pattern[..., 1:].square().sum(1).mT[:, :, None]
+        attended.index_add_(0, carried.features.flatten(), received.flatten(0, 2))
+    shares, top = normalize(by_type.T, p=1, dim=1).topk(min(len(types), N_TOKENS))
+    by_head = normalize(attended * mix.weights.square(), p=1, dim=1)
+    return {
+        "destination_tokens": types[top].where(shares > 0, -1).numpy(),
+        "destination_shares": shares.numpy(),
+        "head_weights": mix.weights.cpu().numpy(),
+        "head_shares": by_head.cpu().numpy(),
+    }

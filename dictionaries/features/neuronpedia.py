@@ -74,9 +74,9 @@ class Sources:
         if "/" not in full:
             raise ValueError(f"the source {full!r} does not tell the model: keep Neuronpedia's field modelId")
         release, entry = directory.by_neuronpedia_id().get(full, ("", None))
-        if entry is None or (place := entry.place) is None:
+        if entry is None or (site := entry.output) is None:
             return None
-        layer, letter = (place, "f") if isinstance(place, int) else (place.block, LETTERS[place.kind])
+        layer, letter = site.block, "f" if site.is_residual else LETTERS[site.sublayer.kind]
         store = self._store if letter == "f" else self._store.parts.get(letter)
         if store is None or layer not in store.widths:
             return None

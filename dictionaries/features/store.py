@@ -16,7 +16,7 @@ from platformdirs import user_data_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dictionaries.sites import LETTERS, Sublayer
+from dictionaries.sites import LETTERS, Site
 from dictionaries.storage.manifest import Manifest, check_not_replaced
 from graphs.io.atomic import replacing
 
@@ -87,6 +87,9 @@ class FeatureStore:
     @property
     def has_tested_labels(self) -> bool:
         return all(self._file(f"labels_{layer}").exists() for layer in self.widths)
+
+    def part(self, site: Site) -> "FeatureStore":
+        return self.parts.get(LETTERS[site.sublayer.kind], self)
 
     def checked(self, layer: int, index: int) -> FeatureId:
         name = feature_name(layer, index, self.letter)
@@ -199,16 +202,18 @@ def class_stores(
     }
 
 
-def sublayer_store(
-    home: Path, widths: Mapping[Sublayer, int], required: bool, check_owner: Callable[[], None] = _unowned
+def site_store(
+    home: Path, widths: Mapping[Site, int], required: bool, check_owner: Callable[[], None] = _unowned
 ) -> FeatureStore:
-    """It has no features of its own. Its parts have those of attention and of the MLPs, by block."""
+    """Of dictionaries with these outputs. Its parts have those of attention and of the MLPs, by block."""
+    of_stream = {site.block: width for site, width in widths.items() if site.is_residual}
+    of_sublayers = {site.sublayer: width for site, width in widths.items() if not site.is_residual}
     parts = {
         letter: FeatureStore(home / _SUBLAYERS_FOLDER / kind, by_block, required, letter, check_owner)
         for kind, letter in LETTERS.items()
-        if (by_block := {sub.block: width for sub, width in widths.items() if sub.kind == kind})
+        if (by_block := {sub.block: width for sub, width in of_sublayers.items() if sub.kind == kind})
     }
-    return FeatureStore(home, {}, required, check_owner=check_owner, parts=parts)
+    return FeatureStore(home, of_stream, required, check_owner=check_owner, parts=parts)
 
 
 def data_folder(kind: str, fingerprint: str) -> Path:
@@ -227,9 +232,4 @@ def published_store(fingerprint: str, widths: Mapping[int, int], letter: str = "
 
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
     check_owner = partial(check_not_replaced, folder, manifest.fingerprint)
-    if manifest.sublayers:
-        return sublayer_store(
-            folder, dict.fromkeys(manifest.sublayers, manifest.settings.width), True, check_owner
-        )
-    widths = dict.fromkeys(manifest.layers, manifest.settings.width)
-    return FeatureStore(folder, widths, required=True, check_owner=check_owner)
+    return site_store(folder, dict.fromkeys(manifest.outputs, manifest.settings.width), True, check_owner)

@@ -5,10 +5,10 @@ The files are mapped into memory and never copied, so a decoder row is read only
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from urllib.parse import parse_qs, urlparse
 
 import numpy as np
@@ -20,9 +20,10 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dictionaries.dictionary import Dictionary
 from dictionaries.products import times
 from dictionaries.published.hooks import fit_together, site_of
-from dictionaries.splitting import Coder
+from dictionaries.sites import Site
 from dictionaries.storage.folder import UNREADABLE
 
 CONFIG = "config.yaml"
@@ -42,10 +43,10 @@ class _Config(BaseModel):
 
 
 @dataclass(frozen=True, eq=False)
-class MappedLayer:
-    """The features born in one block, as a `WriteLayer`."""
+class MappedTranscoder(Dictionary):
+    """The features that are born in one block."""
 
-    block: int
+    model_name: str
     encoders: Float[Tensor, "width d_model"]
     b_enc: Float[Tensor, "width"]
     decoders: Float[Tensor, "width block d_model"]
@@ -54,8 +55,6 @@ class MappedLayer:
     k: int | None
     skip: Float[Tensor, "d_in d_out"] | None
     dtype: torch.dtype = torch.float32  # of the rows that it hands out
-    has_encoder = True
-    mix = None
 
     @property
     def width(self) -> int:
@@ -63,7 +62,11 @@ class MappedLayer:
 
     @property
     def reach(self) -> range:
-        return range(self.block, self.block + self.decoders.shape[1])
+        return range(self.layer, self.layer + self.decoders.shape[1])
+
+    @property
+    def has_encoder(self) -> bool:
+        return True
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         """circuit-tracer's TopK has no ReLU, so a feature among the top k may be negative."""
@@ -77,16 +80,16 @@ class MappedLayer:
         return self.encoders[features.cpu()].to(x), self.b_enc[features.cpu()].to(x)
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
-        return self.decoders[:, layer - self.block][features.cpu()].to(features.device, self.dtype)
-
-    def scale(self, x: Tensor) -> None:
-        return None
+        return self.decoders[:, layer - self.layer][features.cpu()].to(features.device, self.dtype)
 
     def bias(self, x: Tensor) -> Float[Tensor, "1 d_model"]:
         return self.b_dec[None].to(x)
 
-    def skipping(self, x: Tensor) -> Float[Tensor, "d_in d_out"] | None:
+    def skip_matrix(self, x: Tensor) -> Float[Tensor, "d_in d_out"] | None:
         return None if self.skip is None else self.skip.to(x)
+
+    def placed(self, device: torch.device, dtype: torch.dtype, centres: bool) -> Self:
+        return replace(self, dtype=dtype)
 
     def digest(self) -> bytes:
         """Of its biases and thresholds, and of some rows of each matrix. All of them would take minutes."""
@@ -96,21 +99,13 @@ class MappedLayer:
         for part in [*vectors, *(matrix[:: max(1, len(matrix) // _HASHED_ROWS)] for matrix in matrices)]:
             if not part.isfinite().all():
                 raise ValueError(
-                    f"the transcoder of MLP {self.block} has NaN or infinite weights: fetch it again"
+                    f"the transcoder of MLP {self.layer} has NaN or infinite weights: fetch it again"
                 )
             digest.update(part.float().contiguous().numpy().astype("<f4", copy=False).tobytes())
         return digest.digest()
 
 
-@dataclass(frozen=True)
-class MappedCoder:
-    name: str  # of its file
-    model_name: str
-    coder: Coder
-    layer: MappedLayer
-
-
-def read_set(folder: Path) -> list[MappedCoder]:
+def read_set(folder: Path) -> list[MappedTranscoder]:
     config = read_config(folder / CONFIG)
     is_cross_layer = config.model_kind == "cross_layer_transcoder"
     if config.transcoders is None:
@@ -133,14 +128,13 @@ def read_set(folder: Path) -> list[MappedCoder]:
                 "or mlp.hook_out"
             )
         try:
-            layer = _read_layer(file, block, config.k, len(files) - block if is_cross_layer else 1)
+            found.append(_read_transcoder(file, reads, writes, config))
+            _check_shapes(found[-1], len(files) - block if is_cross_layer else 1)
         except UNREADABLE as error:
             reason = f"it has no tensor {error}" if isinstance(error, KeyError) else error
             raise ValueError(
                 f"{file} cannot be read as a transcoder ({reason}): mend it, or fetch it again"
             ) from error
-        coder = Coder(reads.sublayer, reads.place, writes.place, layer)
-        found.append(MappedCoder(str(file), config.model_name, coder, layer))
     return found
 
 
@@ -183,8 +177,9 @@ def _fetched(folder: Path, name: str) -> Path:
         ) from error
 
 
-def _read_layer(file: Path, block: int, k: int | None, n_blocks: int) -> MappedLayer:
-    """The names in a file say whose layout it has. Each is brought to `MappedLayer`'s."""
+def _read_transcoder(file: Path, reads: Site, writes: Site, config: _Config) -> MappedTranscoder:
+    """The names in a file say whose layout it has. Each is brought to `MappedTranscoder`'s."""
+    block = reads.block
     saved: dict[str, Any]
     if file.suffix == ".npz":  # Gemma Scope's, which cannot be mapped
         saved = {name: torch.from_numpy(array) for name, array in np.load(file).items()}
@@ -202,14 +197,23 @@ def _read_layer(file: Path, block: int, k: int | None, n_blocks: int) -> MappedL
         saved["skip"] = saved["W_skip"].T
     decoders = saved["W_dec"] if saved["W_dec"].ndim == 3 else saved["W_dec"][:, None]
     threshold = saved.get("activation_function.threshold", saved.get("threshold"))
-    layer = MappedLayer(
-        block, saved["W_enc"], saved["b_enc"], decoders, saved["b_dec"], threshold, k, saved.get("skip")
+    return MappedTranscoder(
+        str(file),
+        reads.sublayer,
+        reads.place,
+        writes.place,
+        config.model_name,
+        encoders=saved["W_enc"],
+        b_enc=saved["b_enc"],
+        decoders=decoders,
+        b_dec=saved["b_dec"],
+        threshold=threshold,
+        k=config.k,
+        skip=saved.get("skip"),
     )
-    _check_shapes(layer, n_blocks)
-    return layer
 
 
-def _check_shapes(layer: MappedLayer, n_blocks: int) -> None:
+def _check_shapes(layer: MappedTranscoder, n_blocks: int) -> None:
     d_model = len(layer.b_dec)
     shapes = {
         "encoder": (layer.encoders, (layer.width, d_model)),

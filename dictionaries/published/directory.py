@@ -11,8 +11,8 @@ from functools import cache
 from sae_lens.loading.pretrained_saes_directory import PretrainedSAELookup, get_pretrained_saes_directory
 
 from dictionaries.published import gemma_scope
-from dictionaries.published.hooks import hub_name, place_of
-from dictionaries.sites import Sublayer
+from dictionaries.published.hooks import hub_name, output_of
+from dictionaries.sites import Site
 
 # By loader: what follows an SAE's path in the name of its weights' file. For the others the path is the file.
 _WEIGHTS = {
@@ -54,9 +54,9 @@ class Entry:
     neuronpedia: str | None  # such as gemma-2-2b/5-gemmascope-res-16k
 
     @property
-    def place(self) -> int | Sublayer | None:
-        """Its layer of the residual stream, or its sublayer. It is None if that is unknown or unusable."""
-        return None if self.hook is None else place_of(self.hook)
+    def output(self) -> Site | None:
+        """What it reconstructs. It is None if that is unknown or unusable."""
+        return None if self.hook is None else output_of(self.hook)
 
 
 def releases() -> dict[str, PretrainedSAELookup]:

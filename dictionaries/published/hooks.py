@@ -1,4 +1,4 @@
-"""Where a published SAE reads, for which model, and in which convention."""
+"""What an SAE's metadata says: the sites that its hooks name, its model and its centring."""
 
 import re
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from sae_lens import SAE, Transcoder
 from sae_lens.saes.sae import SAEMetadata
 from transformer_lens.supported_models import get_official_model_name
 
-from dictionaries.architectures.adapters import SaeLayer
-from dictionaries.sites import INPUTS, Place, Site, Sublayer, SublayerKind
-from dictionaries.splitting import Coder
+from dictionaries.architectures.adapters import CrosscoderDictionary, SaeDictionary
+from dictionaries.architectures.crosscoder import Crosscoder
+from dictionaries.sites import INPUTS, Place, Site, Sublayer, SublayerKind, residual_sites
 from dictionaries.storage.manifest import ModelRecord
 
 CHOICES = (
@@ -44,7 +44,7 @@ def site_of(hook: str | None) -> Site | None:
     return next((Site(Sublayer(int(match[1]), kind), place) for kind, place in found), None)
 
 
-def input_of(sae: SAE) -> Site | None:
+def _sublayer_input(sae: SAE) -> Site | None:
     """Where it reads, unless that is the stream between blocks.
 
     A module's name settles it if there is one. sae_lens gives Gemma Scope 2's transcoders a hook before the
@@ -59,10 +59,28 @@ def input_of(sae: SAE) -> Site | None:
     return site._replace(place="normalised") if site.place == "normed" and processing.get("fold_ln") else site
 
 
-def coder_of(sae: SAE, name: str, centres: bool) -> Coder:
-    """For a dictionary of a sublayer. TransformerLens centres only a model that `centres` its norms."""
+def dictionaries_in(sae: SAE, name: str) -> list[SaeDictionary]:
+    """The one dictionary that it is, or for a crosscoder one for each layer."""
     metadata = sae.cfg.metadata
-    reads = input_of(sae)
+    if isinstance(sae, Crosscoder):
+        return [
+            CrosscoderDictionary(name, site.sublayer, site.place, site.place, sae, is_centred(sae))
+            for site in residual_sites(sae.cfg.n_layers)
+        ]
+    if isinstance(sae, Transcoder) or _sublayer_input(sae) is not None:
+        reads, writes = _sublayer_sites(sae, name)
+    else:
+        reads = writes = Site.residual(_layer_of(metadata.hook_name, name))
+    sae.turn_off_forward_pass_hook_z_reshaping()
+    centred = is_centred(sae) and reads.place in ("stream", "raw", "write")
+    stated = {"l0": metadata.l0 or None, "neuronpedia_id": metadata.neuronpedia_id}
+    return [SaeDictionary(name, reads.sublayer, reads.place, writes.place, sae, centred, **stated)]
+
+
+def _sublayer_sites(sae: SAE, name: str) -> tuple[Site, Site]:
+    """Where a dictionary of a sublayer reads, and what it reconstructs."""
+    metadata = sae.cfg.metadata
+    reads = _sublayer_input(sae)
     writes = reads
     if isinstance(sae, Transcoder):
         writes = site_of(metadata.hf_hook_name_out) or site_of(metadata.hook_name_out)
@@ -73,9 +91,7 @@ def coder_of(sae: SAE, name: str, centres: bool) -> Coder:
         raise ValueError(f"{name} reads {shown}, which qktrace cannot use: {CHOICES}")
     if metadata.hook_head_index is not None:
         raise ValueError(f"{name} is of one head alone: choose an SAE of all of a block's heads")
-    sae.turn_off_forward_pass_hook_z_reshaping()
-    centred = centres and is_centred(sae) and reads.place in ("stream", "raw", "write")
-    return Coder(reads.sublayer, reads.place, writes.place, SaeLayer(reads.sublayer.block, sae, centred))
+    return reads, writes
 
 
 def fit_together(reads: Site, writes: Site, is_multi_token: bool = False) -> bool:
@@ -87,28 +103,28 @@ def fit_together(reads: Site, writes: Site, is_multi_token: bool = False) -> boo
     )
 
 
-def place_of(hook: str) -> int | Sublayer | None:
-    """The `l` of the x_l that an SAE of this hook describes, or its sublayer, or None if it is of neither.
+def output_of(hook: str) -> Site | None:
+    """What an SAE of this hook reconstructs, or None if qktrace cannot use it.
 
     The output of block `l - 1` is the input of block `l`.
     """
     if match := _LENS.fullmatch(hook):
-        return int(match[1]) + (match[2] in ("resid_post", "out"))
+        return Site.residual(int(match[1]) + (match[2] in ("resid_post", "out")))
     if match := _MODULE.fullmatch(hook):
-        return int(match[1]) + 1
+        return Site.residual(int(match[1]) + 1)
     if _EMBEDDING.fullmatch(hook):
-        return 0
+        return Site.residual(0)
     site = site_of(hook)
-    return site.sublayer if site is not None and fit_together(site, site) else None
+    return site if site is not None and fit_together(site, site) else None
 
 
-def layer_of(hook: str | None, name: str) -> int:
+def _layer_of(hook: str | None, name: str) -> int:
     """The layer of an SAE of the residual stream. Any other is refused."""
     if hook is None:
         raise ValueError(f"{name} does not say where it reads: set its cfg.metadata.hook_name")
-    if not isinstance(layer := place_of(hook), int):
+    if (site := output_of(hook)) is None or not site.is_residual:
         raise ValueError(f"{name} reads {hook}, which qktrace cannot use: {CHOICES}")
-    return layer
+    return site.block
 
 
 def is_centred(sae: SAE) -> bool:

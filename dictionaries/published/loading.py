@@ -1,9 +1,8 @@
-"""Published SAEs from a folder or objects, each checked and given its layer."""
+"""Published SAEs from a folder or from objects, each with its decoder checked."""
 
-import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,17 +14,16 @@ from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME,
 from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
 from sae_lens.training.activation_scaler import ActivationScaler
 
-from dictionaries.architectures.adapters import SaeLayer, keep_matrices_in
+from dictionaries.architectures.adapters import SaeDictionary, keep_matrices_in
 from dictionaries.published import gemma_scope, sparsify
-from dictionaries.published.hooks import input_of, is_centred, layer_of
 from dictionaries.published.plans import matches
+from dictionaries.sites import Site
 from dictionaries.splitting import encode, summed
-from dictionaries.storage.folder import REST_MARK, TEXT_FILE, UNREADABLE, check_declared_size
-from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
+from dictionaries.storage.folder import AFTER_TOKENS_MARK, TEXT_FILE, UNREADABLE, check_declared_size
 
 
 @dataclass(frozen=True)
-class Named:
+class LoadedSae:
     """An SAE whose decoder has been checked. Its matrices may have been rounded to half precision."""
 
     name: str
@@ -37,15 +35,6 @@ class Named:
         return self.sae if self.original is None or self.sae.W_dec.dtype == torch.float32 else self.original()
 
 
-_COMPUTES = (
-    "architecture",
-    "k",
-    "apply_b_dec_to_input",
-    "normalize_activations",
-    "rescale_acts_by_decoder_norm",
-)
-
-
 @contextmanager
 def quietly() -> Iterator[None]:
     """sae_lens warns that an SAE's model must be loaded with options. `is_centred` applies them."""
@@ -54,7 +43,7 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def from_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[Named]:
+def from_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[LoadedSae]:
     """Every SAE in the folder or below it, or those whose subfolders match one of the shell patterns."""
     files = [file for name in _READERS for file in sorted(folder.rglob(name))]
     # Read as published SAEs, they would lose their labels and hide their focus.
@@ -75,7 +64,7 @@ def from_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[Nam
     for file in map(by_name.__getitem__, names if patterns else sparsify.by_default(str(folder), names)):
         original = partial(_read_file, file)
         check_decoder(sae := original(), str(file.parent))
-        yield Named(str(file.parent), keep_matrices_in(sae, dtype), original)
+        yield LoadedSae(str(file.parent), keep_matrices_in(sae, dtype), original)
 
 
 def _read_file(file: Path) -> SAE:
@@ -89,7 +78,7 @@ def _read_sae_lens(folder: Path) -> SAE:
     check_declared_size(folder)
     with quietly():
         architecture = json.loads((folder / SAE_CFG_FILENAME).read_bytes()).get("architecture", "standard")
-        if str(architecture).startswith(REST_MARK):
+        if str(architecture).startswith(AFTER_TOKENS_MARK):
             raise ValueError(
                 "it describes only what token features leave, so it needs its whole qktrace folder"
             )
@@ -106,7 +95,7 @@ def _read_sae_lens(folder: Path) -> SAE:
     return for_inference(sae) if only_trains else sae
 
 
-def from_objects(saes: Iterable[SAE], dtype: torch.dtype) -> Iterator[Named]:
+def from_objects(saes: Iterable[SAE], dtype: torch.dtype) -> Iterator[LoadedSae]:
     """Copies, so that the caller's objects are left as they are."""
     for i, sae in enumerate(saes):
         if not isinstance(sae, SAE):
@@ -114,7 +103,7 @@ def from_objects(saes: Iterable[SAE], dtype: torch.dtype) -> Iterator[Named]:
                 f"a {type(sae).__name__} is not a sae_lens SAE: give SAEs, a folder or a release"
             )
         check_decoder(copy := for_inference(sae), f"SAE {i}")
-        yield Named(f"SAE {i}", keep_matrices_in(copy, dtype), partial(for_inference, sae))
+        yield LoadedSae(f"SAE {i}", keep_matrices_in(copy, dtype), partial(for_inference, sae))
 
 
 @torch.no_grad()
@@ -132,29 +121,6 @@ def for_inference(sae: SAE) -> SAE:
     return copy.to(device="cpu", dtype=torch.float32).requires_grad_(False)
 
 
-def by_layer(found: Iterable[Named], source: str) -> dict[int, Named]:
-    """An SAE of the embeddings is passed over: layer 0 needs none."""
-    placed: dict[int, Named] = {}
-    for named in found:
-        layer = layer_of(named.sae.cfg.metadata.hook_name, named.name)
-        if layer in placed:
-            raise ValueError(
-                f"{placed[layer].name} and {named.name} are both for layer {layer}: give one SAE a layer "
-                "(choose among them as RELEASE:PATTERN or FOLDER:PATTERN)"
-            )
-        if layer > 0:
-            placed[layer] = named
-    if not placed:
-        raise ValueError(
-            f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
-        )
-    return dict(sorted(placed.items()))
-
-
-def is_of_a_sublayer(sae: SAE) -> bool:
-    return isinstance(sae, Transcoder) or input_of(sae) is not None
-
-
 @torch.no_grad()
 def check_decoder(sae: SAE, name: str) -> None:
     """Features and a bias must add up to what the SAE itself decodes."""
@@ -166,8 +132,8 @@ def check_decoder(sae: SAE, name: str) -> None:
         raise ValueError(f"{name} has NaN or infinite weights: fetch it again")
     x = 1 + 3 * torch.randn(8, sae.cfg.d_in, generator=torch.Generator().manual_seed(0))
     try:
-        layer = SaeLayer(0, sae, False)
-        ours = summed(encode(layer, x), 0, len(x)) + layer.bias(x)
+        anywhere = SaeDictionary(name, Site.residual(0).sublayer, "stream", "stream", sae, centred=False)
+        ours = summed(encode(anywhere, x), 0, len(x)) + anywhere.bias(x)
         theirs = sae.decode(sae.encode(x))
     except (RuntimeError, ValueError, IndexError) as error:
         raise ValueError(f"{refusal}: choose another architecture") from error
@@ -175,36 +141,13 @@ def check_decoder(sae: SAE, name: str) -> None:
         raise ValueError(f"{refusal}: choose another architecture")
 
 
-def warn_of_a_missing_scale(named: Named) -> None:
-    if named.sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
+def warn_of_a_missing_scale(loaded: LoadedSae) -> None:
+    if loaded.sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
         warnings.warn(
-            f"{named.name} was trained on scaled residuals, and comes without the scale. It is used as it "
+            f"{loaded.name} was trained on scaled residuals, and comes without the scale. It is used as it "
             "is, as sae_lens would: check it with `qktrace evaluate`",
             stacklevel=2,
         )
-
-
-def fingerprint(saes: Mapping[int, Named]) -> str:
-    """A hash of what the SAEs compute in float32. Graphs store it, so what is hashed here must never change.
-
-    That of a release's files is kept, because working it out reads all of them.
-    """
-    copies = {layer: named.copy for layer, named in saes.items()}
-    path = cache_path("fingerprints", copies) if saes and all(copies.values()) else None
-    if path is not None and (kept := read_cached(path)) is not None:
-        return bytes(kept.tolist()).hex()
-    digest = hashlib.sha256()
-    for layer, named in saes.items():
-        sae = named.in_float32()
-        config = sae.cfg.to_dict()
-        digest.update(
-            json.dumps([layer, is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]).encode()
-        )
-        for _, weight in sorted(sae.state_dict().items()):
-            digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
-    if path is not None:
-        write_cached(path, torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8))
-    return digest.hexdigest()[:32]
 
 
 _READERS: dict[str, Callable[[Path], SAE]] = {

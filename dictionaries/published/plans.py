@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from dictionaries.published import directory
 from dictionaries.published.directory import Entry
 from dictionaries.published.hooks import CHOICES
-from dictionaries.sites import Sublayer
+from dictionaries.sites import Site
 
 _FILE_BYTES = 4  # of a weight. Nearly all releases are in float32
 
@@ -49,12 +49,11 @@ class Plan:
     @property
     def layers(self) -> list[int]:
         """The layers of the residual stream, or for dictionaries of sublayers, the blocks."""
-        places = (entry.place for entry in self.entries)
-        return sorted({p.block if isinstance(p, Sublayer) else p for p in places if p is not None})
+        return sorted({entry.output.block for entry in self.entries if entry.output})
 
     @property
     def is_of_sublayers(self) -> bool:
-        return any(isinstance(entry.place, Sublayer) for entry in self.entries)
+        return any(entry.output and not entry.output.is_residual for entry in self.entries)
 
     @property
     def download_bytes(self) -> int | None:
@@ -137,15 +136,15 @@ def plan_release(name: str) -> Plan:
 def usable(source: str, entries: Sequence[Entry]) -> list[Entry]:
     """The entries but for any of the embeddings, which need no dictionary. A clash among them is refused."""
     for entry in entries:
-        if entry.hook is not None and entry.place is None:
+        if entry.hook is not None and entry.output is None:
             raise ValueError(f"{source}:{entry.id} reads {entry.hook}, which qktrace cannot use: {CHOICES}")
-    if not (later := [entry for entry in entries if entry.place != 0]):
+    if not (later := [entry for entry in entries if entry.output != Site.residual(0)]):
         raise ValueError(
             f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
         )
     if clash := _clash(later):
-        place = clash[0].place
-        where = f"layer {place}, which block {place - 1} puts out" if isinstance(place, int) else place
+        site = clash[0].output
+        where = f"{site}, which block {site.block - 1} puts out" if site and site.is_residual else site
         raise ValueError(
             f"{clash[0].id} and {clash[1].id} of {source} are both for {where}: choose one for each, as "
             f"with '{source}:{_widest_pattern(later)}'"
@@ -154,10 +153,12 @@ def usable(source: str, entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _clash(entries: Sequence[Entry]) -> list[Entry]:
-    """Those of the first place that has several."""
-    counts = Counter(entry.place for entry in entries if entry.place is not None)
-    place = next((place for place, count in counts.items() if count > 1), None)
-    return [] if place is None else [entry for entry in entries if entry.place == place]
+    """Those of the first layer or sublayer that has several."""
+    by_output = defaultdict(list)
+    for entry in entries:
+        if site := entry.output:
+            by_output[site.sublayer, site.is_residual].append(entry)
+    return next((several for several in by_output.values() if len(several) > 1), [])
 
 
 def _widest_pattern(entries: Sequence[Entry]) -> str:

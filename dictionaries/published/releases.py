@@ -23,7 +23,7 @@ from dictionaries.architectures.adapters import keep_matrices_in
 from dictionaries.published import directory, gemma_scope
 from dictionaries.published.directory import Entry
 from dictionaries.published.hooks import is_same_model
-from dictionaries.published.loading import Named, check_decoder, quietly
+from dictionaries.published.loading import LoadedSae, check_decoder, quietly
 from dictionaries.published.plans import Plan
 from dictionaries.storage.folder import UNREADABLE
 from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
@@ -82,7 +82,7 @@ def _input_size(plan: Plan, entry: Entry) -> int | None:
     return n_bytes // (8 * entry.width) - 1 if n_bytes and entry.width else None
 
 
-def read_release(plan: Plan) -> Iterator[Named]:
+def read_release(plan: Plan) -> Iterator[LoadedSae]:
     for entry in plan.entries:
         name = f"{_release(plan)}:{entry.id}"
         original = partial(_original, plan, entry)
@@ -99,7 +99,7 @@ def read_release(plan: Plan) -> Iterator[Named]:
         metadata.model_name = plan.model
         metadata.neuronpedia_id = entry.neuronpedia
         metadata.l0 = metadata.l0 or entry.l0
-        yield Named(name, sae, original, _copy_path(plan, entry))
+        yield LoadedSae(name, sae, original, _copy_path(plan, entry))
 
 
 def _check_once(sae: SAE, name: str, copy: Path | None) -> None:

@@ -1,117 +1,147 @@
-"""Published dictionaries of sublayers, from any sources, as one checked set."""
+"""Published dictionaries from any sources as one checked set, with the hash that names it."""
 
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from sae_lens import SAE
 
+from dictionaries.architectures.adapters import SaeDictionary
+from dictionaries.dictionary import Dictionary
 from dictionaries.language_model import LanguageModel
-from dictionaries.published import directory, hooks, loading
-from dictionaries.published.circuit_tracer import MappedCoder
-from dictionaries.published.sources import Found
-from dictionaries.sites import Sublayer
-from dictionaries.splitting import Coder
+from dictionaries.published import directory, hooks
+from dictionaries.published.circuit_tracer import MappedTranscoder
+from dictionaries.published.loading import LoadedSae, warn_of_a_missing_scale
+from dictionaries.sites import Site, Sublayer
 from dictionaries.storage.manifest import ModelRecord
+from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
+
+_CHOOSING = "choose among them as RELEASE:PATTERN or FOLDER:PATTERN"
+_COMPUTES = (
+    "architecture",
+    "k",
+    "apply_b_dec_to_input",
+    "normalize_activations",
+    "rescale_acts_by_decoder_norm",
+)
 
 
 @dataclass(frozen=True)
-class CoderSet:
-    """Each sublayer has at most one."""
+class PublishedSet:
+    dictionaries: Sequence[Dictionary]  # in the order in which the model reaches them
+    fingerprint: str
+    model: ModelRecord
 
-    saes: Sequence[loading.Named] = ()
-    mapped: Sequence[MappedCoder] = ()
 
-    @classmethod
-    def of(cls, found: Sequence[Found]) -> "CoderSet":
-        saes = [item for item in found if not isinstance(item, MappedCoder)]
-        result = cls(saes, [item for item in found if isinstance(item, MappedCoder)])
-        for other in (named for named in saes if not loading.is_of_a_sublayer(named.sae)):
-            hooks.layer_of(
-                other.sae.cfg.metadata.hook_name, other.name
-            )  # it refuses a hook that is of neither
+def assemble(source: str, found: Iterable[LoadedSae | MappedTranscoder]) -> PublishedSet:
+    """They must be all of the residual stream or all of sublayers, with at most one for each."""
+    name = source or "the list"
+    saes: dict[Dictionary, LoadedSae] = {}
+    mapped = []
+    for item in found:
+        if isinstance(item, MappedTranscoder):
+            mapped.append(replace(item, neuronpedia_id=_listed_id(source, item.sublayer)))
+        else:
+            warn_of_a_missing_scale(item)
+            saes |= dict.fromkeys(hooks.dictionaries_in(item.sae.requires_grad_(False), item.name), item)
+    dictionaries = _one_for_each(name, [*saes, *mapped])
+    used = {dictionary: saes[dictionary] for dictionary in dictionaries if dictionary in saes}
+    modules = [loaded.sae for loaded in used.values()]
+    d_model = 0  # those of sublayers have sizes of their own, which `check_sizes` looks at
+    n_layers = max(dictionary.reach.stop for dictionary in dictionaries)
+    if dictionaries[0].output.is_residual:
+        d_model, *others = sorted({sae.cfg.d_in for sae in modules})
+        n_layers = dictionaries[-1].layer
+        if others:
             raise ValueError(
-                f"{other.name} is of the residual stream, and others are of sublayers. A graph has one or "
-                "the other: choose among them as RELEASE:PATTERN or FOLDER:PATTERN"
+                f"{name} has SAEs for two sizes of residual, {d_model} and {others[0]}: give those of one"
             )
-        names: dict[object, str] = {}
-        for name, coder in result._named(centres=False, dtype=torch.float32):
-            if coder.sublayer in names:
-                raise ValueError(
-                    f"{names[coder.sublayer]} and {name} are both for {coder.sublayer}: give one for each "
-                    "sublayer (choose among them as RELEASE:PATTERN or FOLDER:PATTERN)"
-                )
-            names[coder.sublayer] = name
-        return result
+    model = hooks.model_of(modules, [transcoder.model_name for transcoder in mapped], n_layers, d_model, name)
+    return PublishedSet(dictionaries, _fingerprint(dictionaries, used), model)
 
-    def coders(self, centres: bool = True, dtype: torch.dtype = torch.float32) -> list[Coder]:
-        """In the order in which their sublayers write."""
-        return sorted((coder for _, coder in self._named(centres, dtype)), key=lambda coder: coder.sublayer)
 
-    @property
-    def modules(self) -> list[SAE]:
-        return [named.sae for named in self.saes]
-
-    def l0(self) -> dict[int, float]:
-        """By depth, for those that state it."""
-        stated = {self._sublayer(named).depth: named.sae.cfg.metadata.l0 for named in self.saes}
-        return {depth: l0 for depth, l0 in stated.items() if l0}
-
-    def neuronpedia_ids(self, source: str) -> dict[Sublayer, str | None]:
-        """A set of circuit-tracer's has none of its own, but sae_lens's directory may list its repository."""
-        listed = (
-            (name for name, release in directory.releases().items() if release.repo_id == source)
-            if self.mapped
-            else ()
+def _one_for_each(source: str, given: Sequence[Dictionary]) -> list[Dictionary]:
+    """In order. An SAE of the embeddings is passed over, because layer 0 needs none."""
+    of_stream = [dictionary for dictionary in given if dictionary.output.is_residual]
+    if 0 < len(of_stream) < len(given):
+        raise ValueError(
+            f"{of_stream[0].name} is of the residual stream, and others are of sublayers. A graph has one or "
+            f"the other: {_CHOOSING}"
         )
-        entries = (entry for name in listed for entry in directory.entries(name))
-        found = {entry.place: entry.neuronpedia for entry in entries if isinstance(entry.place, Sublayer)}
-        return found | {self._sublayer(named): named.sae.cfg.metadata.neuronpedia_id for named in self.saes}
-
-    def model(self, source: str) -> ModelRecord:
-        """Its sizes are checked dictionary by dictionary, since the heads' values may have another."""
-        n_layers = max(coder.features.reach.stop for coder in self.coders())
-        return hooks.model_of(self.modules, [file.model_name for file in self.mapped], n_layers, 0, source)
-
-    def fingerprint(self) -> str:
-        """A hash of what they compute. Graphs store it, so what is hashed here must never change."""
-        digest = hashlib.sha256(
-            repr([(*one.sublayer, one.reads, one.writes) for one in self.coders()]).encode()
+    chosen: dict[Sublayer, Dictionary] = {}
+    for dictionary in (dictionary for dictionary in given if dictionary.output != Site.residual(0)):
+        if (first := chosen.setdefault(dictionary.sublayer, dictionary)) is not dictionary:
+            raise ValueError(
+                f"{first.name} and {dictionary.name} are both for {dictionary.output}: give one for each "
+                f"({_CHOOSING})"
+            )
+    if not chosen:
+        raise ValueError(
+            f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
         )
-        by_depth = {self._sublayer(named).depth: named for named in self.saes}
-        digest.update(loading.fingerprint(dict(sorted(by_depth.items()))).encode())
-        for file in sorted(self.mapped, key=lambda file: file.coder.sublayer):
-            digest.update(file.layer.digest())
-        return digest.hexdigest()[:32]
+    return [chosen[sublayer] for sublayer in sorted(chosen)]
 
-    def check_sizes(self, model: LanguageModel) -> None:
-        sizes = [(sae.cfg.d_in, sae.W_dec.shape[-1]) for sae in self.modules]
-        sizes += [(len(file.layer.b_dec),) * 2 for file in self.mapped]
-        for (name, coder), (d_in, d_out) in zip(self._named(False, model.dtype), sizes, strict=True):
-            widths = model.layout(coder.sites, 1).widths
-            if coder.sublayer.kind == "mlp" and not model.n_neurons:
-                raise ValueError(
-                    f"{name} is for an MLP, and {model.name or 'the model'} has none: use another"
-                )
-            if len(coder.features.reach) > 1 and coder.writes == "raw" and model.has_post_norms:
-                raise ValueError(
-                    f"{name} predicts several MLPs before their post-norms: choose one of hook_mlp_out"
-                )
-            if (d_in, d_out) != (widths[coder.input], widths[coder.output]):
-                raise ValueError(
-                    f"{name} takes {d_in} numbers and gives {d_out}, where {model.name or 'the model'} has "
-                    f"{widths[coder.input]} and {widths[coder.output]}: use the model that it is for"
-                )
 
-    @staticmethod
-    def _sublayer(named: loading.Named) -> Sublayer:
-        return hooks.coder_of(named.sae, named.name, True).sublayer
+def _listed_id(repository: str, sublayer: Sublayer) -> str | None:
+    """A set of circuit-tracer's names no Neuronpedia id, but sae_lens's directory may list it."""
+    releases = (name for name, release in directory.releases().items() if release.repo_id == repository)
+    entries = (entry for name in releases for entry in directory.entries(name))
+    return next((e.neuronpedia for e in entries if e.output and e.output.sublayer == sublayer), None)
 
-    def _named(self, centres: bool, dtype: torch.dtype) -> list[tuple[str, Coder]]:
-        found = [(named.name, hooks.coder_of(named.sae, named.name, centres)) for named in self.saes]
-        mapped = (
-            (file.name, replace(file.coder, features=replace(file.layer, dtype=dtype)))
-            for file in self.mapped
+
+def check_sizes(dictionary: Dictionary, model: LanguageModel) -> None:
+    """Refuses a dictionary of a sublayer that does not fit the model's."""
+    name = dictionary.name
+    if dictionary.sublayer.kind == "mlp" and not model.n_neurons:
+        raise ValueError(f"{name} is for an MLP, and {model.name or 'the model'} has none: use another")
+    if len(dictionary.reach) > 1 and dictionary.writes == "raw" and model.has_post_norms:
+        raise ValueError(f"{name} predicts several MLPs before their post-norms: choose one of hook_mlp_out")
+    if isinstance(dictionary, SaeDictionary):
+        d_in, d_out = dictionary.sae.cfg.d_in, dictionary.sae.W_dec.shape[-1]
+    else:
+        assert isinstance(dictionary, MappedTranscoder)
+        d_in = d_out = len(dictionary.b_dec)
+    expected = model.width(dictionary.input), model.width(dictionary.output)
+    if (d_in, d_out) != expected:
+        raise ValueError(
+            f"{name} takes {d_in} numbers and gives {d_out}, where {model.name or 'the model'} has "
+            f"{expected[0]} and {expected[1]}: use the model that it is for"
         )
-        return [*found, *mapped]
+
+
+def _fingerprint(dictionaries: Sequence[Dictionary], saes: Mapping[Dictionary, LoadedSae]) -> str:
+    """A hash of what they compute. Graphs store it, so what is hashed here must never change."""
+    if dictionaries[0].output.is_residual:
+        return _hash_saes({dictionary.layer: loaded for dictionary, loaded in saes.items()})
+    digest = hashlib.sha256(repr([(*one.sublayer, one.reads, one.writes) for one in dictionaries]).encode())
+    digest.update(_hash_saes({one.sublayer.depth: loaded for one, loaded in saes.items()}).encode())
+    for dictionary in dictionaries:
+        if isinstance(dictionary, MappedTranscoder):
+            digest.update(dictionary.digest())
+    return digest.hexdigest()[:32]
+
+
+def _hash_saes(saes: Mapping[int, LoadedSae]) -> str:
+    """A hash of what the SAEs compute in float32.
+
+    That of a release's files is cached, because working it out reads all of them.
+    """
+    copies = {layer: loaded.copy for layer, loaded in saes.items()}
+    path = cache_path("fingerprints", copies) if saes and all(copies.values()) else None
+    if path is not None and (cached := read_cached(path)) is not None:
+        return bytes(cached.tolist()).hex()
+    digest = hashlib.sha256()
+    for layer, loaded in saes.items():
+        sae = loaded.in_float32()
+        config = sae.cfg.to_dict()
+        digest.update(
+            json.dumps(
+                [layer, hooks.is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]
+            ).encode()
+        )
+        for _, weight in sorted(sae.state_dict().items()):
+            digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
+    if path is not None:
+        write_cached(path, torch.tensor(list(digest.digest()[:16]), dtype=torch.uint8))
+    return digest.hexdigest()[:32]

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from dictionaries.published import circuit_tracer, directory, loading, releases, sparsify
-from dictionaries.published.circuit_tracer import MappedCoder
+from dictionaries.published.circuit_tracer import MappedTranscoder
 from dictionaries.published.directory import Entry
 from dictionaries.published.hooks import hub_name
 from dictionaries.published.plans import Plan, matches, plan_release, usable
@@ -23,7 +23,7 @@ JOINT = "+"  # between the names of sets that are used together
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/[^@:]+)?)(?:@([^:]+))?(?::(.+))?")
 _OF_ONE = (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, ACTIVATION_SCALER_CFG_FILENAME, sparsify.WEIGHTS)
 
-Found = loading.Named | MappedCoder
+Found = loading.LoadedSae | MappedTranscoder
 
 
 def names_in(source: str) -> list[str]:

@@ -18,8 +18,7 @@ from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import load_file
 
 from dictionaries.architectures.transcoder import TopKTranscoder, TopKTranscoderConfig
-from dictionaries.published.hooks import place_of
-from dictionaries.sites import Sublayer
+from dictionaries.published.hooks import output_of
 
 WEIGHTS = "sae.safetensors"
 RUN = "config.json"
@@ -74,10 +73,9 @@ def by_default(source: str, names: Sequence[str]) -> list[str]:
             f"'{source}:*/seed{seeds[1]}'",
             stacklevel=2,
         )
-    places = {name: place_of(_SEED.sub("", name)) for name in names}
-    of_stream = [name for name, place in places.items() if isinstance(place, int)]
-    others = [name for name, place in places.items() if isinstance(place, Sublayer)]
-    if not (others and any(map(places.get, of_stream))):
+    outputs = {name: site for name in names if (site := output_of(_SEED.sub("", name)))}
+    others = [name for name, site in outputs.items() if not site.is_residual]
+    if not (others and any(site.is_residual and site.block for site in outputs.values())):
         return list(names)
     pattern = re.sub(r"\d+", "*", others[0], count=1)
     warnings.warn(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,50 +19,86 @@ from torch import Tensor
 from dictionaries.architectures import transcoder  # noqa: F401, since it registers its architecture
 from dictionaries.architectures.crosscoder import Crosscoder
 from dictionaries.corpus.shards import HeldOut
-from dictionaries.sites import Sublayer
-from dictionaries.storage.manifest import TOKENS_FILE, DictionaryKind, Manifest, hook_name
+from dictionaries.sites import Site
+from dictionaries.storage.manifest import TOKENS_FILE, AttentionKind, DictionaryKind, Manifest
 from dictionaries.tokens.calibration import Calibration
 from graphs.io.atomic import writing
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
 TEXT_FILE = "text.safetensors"
 # Put before an SAE's architecture, it makes sae_lens refuse one that would be wrong on a whole residual.
-REST_MARK = "trained_on_what_qktrace_token_features_leave:"
+AFTER_TOKENS_MARK = "trained_on_what_qktrace_token_features_leave:"
+_HOOKS = {
+    ("attention", "stream"): "hook_resid_pre",
+    ("attention", "normalised"): "ln1.hook_normalized",
+    ("attention", "write"): "hook_attn_out",
+    ("mlp", "normalised"): "ln2.hook_normalized",
+    ("mlp", "write"): "hook_mlp_out",
+}
 
 
-def parts(kind: DictionaryKind, layers: Sequence[int]) -> dict[str, range]:
-    """The subfolders that sae_lens opens, each with the layers that it reads."""
+@dataclass(frozen=True)
+class Part:
+    """One sae_lens object, which is trained alone and saved in the subfolder `name`."""
+
+    name: str
+    kind: DictionaryKind
+    sites: tuple[Site, ...]  # an SAE's one, a transcoder's input and output, or a crosscoder's every layer
+    pattern: Site | None = None  # the attention that carries a multi-token transcoder's features
+
+    @property
+    def all_sites(self) -> tuple[Site, ...]:
+        return self.sites if self.pattern is None else (*self.sites, self.pattern)
+
+
+def parts(kind: DictionaryKind, attention: AttentionKind | None, outputs: Sequence[Site]) -> list[Part]:
+    """Those that reconstruct these sites."""
     if kind == "crosscoder":
-        return {"crosscoder": range(1, len(layers) + 1)}
-    return {f"layer_{i}": range(i, i + 1) for i in layers}
+        return [Part("crosscoder", kind, tuple(outputs))]
+    return [_part(output, attention) for output in outputs]
 
 
-def name_of(sublayer: Sublayer) -> str:
-    """That of the subfolder with its dictionary."""
-    return f"{sublayer.kind}_{sublayer.block}"
+def _part(output: Site, attention: AttentionKind | None) -> Part:
+    if output.is_residual:
+        return Part(f"layer_{output.block}", "sae", (output,))
+    sublayer = output.sublayer
+    name = f"{sublayer.kind}_{sublayer.block}"
+    if sublayer.kind == "attention" and attention == "sae":
+        return Part(name, "sae", (output,))
+    pattern = Site(sublayer, "pattern") if sublayer.kind == "attention" else None
+    return Part(name, "transcoder", (Site(sublayer, "normalised"), output), pattern)
 
 
-def fingerprint(folder: Path, names: Sequence[str], has_tokens: bool = False) -> str:
+def hook_name(site: Site, n_layers: int) -> str:
+    """sae_lens's name for a site of a part."""
+    if site == Site.residual(n_layers):
+        return f"blocks.{n_layers - 1}.hook_resid_post"
+    return f"blocks.{site.block}.{_HOOKS[site.sublayer.kind, site.place]}"
+
+
+def fingerprint(folder: Path, its_parts: Sequence[Part], has_tokens: bool) -> str:
     """A hash of every file that decides what the dictionaries compute."""
     digest = hashlib.sha256()
-    paths = [folder / part / name for part in names for name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME)]
+    paths = [
+        folder / part.name / name for part in its_parts for name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME)
+    ]
     for path in [*paths, folder / TOKENS_FILE] if has_tokens else paths:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
 
 
-def write_sae(path: Path, sae: SAE, of_rests: bool) -> None:
+def write_sae(path: Path, sae: SAE, after_token_features: bool) -> None:
     with writing(path):
         sae.save_model(path)
-        if of_rests:
-            config = sae.cfg.to_dict() | {"architecture": REST_MARK + sae.cfg.architecture()}
+        if after_token_features:
+            config = sae.cfg.to_dict() | {"architecture": AFTER_TOKENS_MARK + sae.cfg.architecture()}
             (path / SAE_CFG_FILENAME).write_text(json.dumps(config), encoding="utf-8")
 
 
 def _unmarked(path: Path, device: str, cfg_overrides: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:
     config, weights = sae_lens_disk_loader(path, device, cfg_overrides)
-    return config | {"architecture": config["architecture"].removeprefix(REST_MARK)}, weights
+    return config | {"architecture": config["architecture"].removeprefix(AFTER_TOKENS_MARK)}, weights
 
 
 def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
@@ -71,14 +108,12 @@ def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
 
 
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
-    # A dictionary of the residual stream has to be for its own layer. Any other says where it reads.
-    names: dict[str, int | None] = dict.fromkeys(map(name_of, manifest.sublayers))
-    names = names or {name: layers[0] for name, layers in parts(manifest.kind, manifest.layers).items()}
-    saes = [_read_part(folder / name, layer, manifest) for name, layer in names.items()]
+    its_parts = parts(manifest.kind, manifest.attention, manifest.outputs)
+    saes = [_read_part(folder / part.name, part.sites[0], manifest) for part in its_parts]
     has_tokens = manifest.token_features is not None
     if has_tokens and not (folder / TOKENS_FILE).is_file():
         raise ValueError(f"{folder} has lost its {TOKENS_FILE}: restore the folder, or train again")
-    if fingerprint(folder, list(names), has_tokens) != manifest.fingerprint:
+    if fingerprint(folder, its_parts, has_tokens) != manifest.fingerprint:
         raise ValueError(
             f"the SAEs in {folder} are not the ones that its manifest describes: restore the folder, "
             "or train again"
@@ -96,7 +131,7 @@ def check_declared_size(path: Path) -> None:
         raise ValueError(f"{SAE_CFG_FILENAME} declares more weights than {SAE_WEIGHTS_FILENAME} holds")
 
 
-def _read_part(path: Path, layer: int | None, manifest: Manifest) -> SAE:
+def _read_part(path: Path, reads: Site, manifest: Manifest) -> SAE:
     try:
         check_declared_size(path)
         sae = SAE.load_from_disk(
@@ -114,12 +149,12 @@ def _read_part(path: Path, layer: int | None, manifest: Manifest) -> SAE:
         )
     if not all(weight.isfinite().all() for weight in sae.parameters()):
         raise ValueError(f"{path} has NaN or infinite weights: restore the folder, or train again")
-    if layer is None or isinstance(sae, Crosscoder):
+    if isinstance(sae, Crosscoder):
         return sae
-    expected = hook_name(layer, manifest.model.n_layers)
+    expected = hook_name(reads, manifest.model.n_layers)
     if sae.cfg.metadata.hook_name != expected:
         raise ValueError(
-            f"{path} holds an SAE for {sae.cfg.metadata.hook_name}, and layer {layer} is {expected}: "
+            f"{path} holds an SAE for {sae.cfg.metadata.hook_name}, and {reads} is {expected}: "
             "restore the folder, or train again"
         )
     return sae

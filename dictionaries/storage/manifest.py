@@ -9,11 +9,11 @@ from typing import Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from dictionaries.sites import Sublayer, SublayerKind
+from dictionaries.sites import Site, Sublayer, SublayerKind
 
 FORMAT = "qktrace-dictionaries"
-# Version 2 adds token features, 3 transcoders, and 4 layers with no dictionary. A folder is written as the
-# oldest version that holds it.
+# Version 2 added token features, 3 transcoders, and 4 layers with no dictionary. Each only added fields, so
+# the defaults of the records below are all the migration that an older folder needs.
 FORMAT_VERSION = 4
 FILE_NAME = "manifest.json"
 TOKENS_FILE = "tokens.safetensors"
@@ -78,6 +78,13 @@ class LayerQuality:
     by_token_features: float = 0.0  # the part of `variance_explained` that token features give
     sublayer: SublayerKind | None = None  # whose output it is of, if that is not the residual stream
 
+    @property
+    def output(self) -> Site:
+        """The site that it was measured at."""
+        return (
+            Site(Sublayer(self.layer, self.sublayer), "write") if self.sublayer else Site.residual(self.layer)
+        )
+
 
 @dataclass(frozen=True)
 class Adaptation:
@@ -127,6 +134,11 @@ class Manifest:
         """Those that have a dictionary."""
         return [Sublayer(row.layer, row.sublayer) for row in self.quality if row.sublayer]
 
+    @property
+    def outputs(self) -> list[Site]:
+        """The sites that its dictionaries reconstruct."""
+        return [row.output for row in self.quality if row.layer in self.layers]
+
 
 def every_layer(kind: DictionaryKind, n_layers: int) -> range:
     """Those that can have a dictionary of that kind: blocks for transcoders, and otherwise `x_1..x_L`."""
@@ -143,15 +155,8 @@ def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
     )
 
 
-def hook_name(layer: int, n_layers: int) -> str:
-    """sae_lens's name for x_layer."""
-    return f"blocks.{layer}.hook_resid_pre" if layer < n_layers else f"blocks.{layer - 1}.hook_resid_post"
-
-
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    version = 3 if manifest.kind == "transcoder" else 2 if manifest.token_features else 1
-    version = 4 if manifest.only_layers else version
-    document = {"format": FORMAT, "format_version": version, **asdict(manifest)}
+    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest)}
     (folder / FILE_NAME).write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 

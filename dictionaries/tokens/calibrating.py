@@ -1,16 +1,17 @@
 """Finding the means and the position directions of token features, from some text."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dictionaries.corpus.sampling import read_size, seeded
+from dictionaries.corpus.sampling import Recorder, read, read_size, seeded
 from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
+from dictionaries.sites import residual_sites
 from dictionaries.storage.user_cache import cache_path
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.fitting import POSITION, TokenFeatures
@@ -34,7 +35,7 @@ _SENTENCES = (
     '"We have to be careful," she said. "Nobody knows how deep the water is."',
     "To install the update, open the settings menu and choose your device from the list.",
     "Prices rose by 3.5 percent in March, according to figures that were released last night.\n",
-    "He scored twice in the second half, and the home world won its fourth game of the season.",
+    "He scored twice in the second half, and the home team won its fourth game of the season.",
     "What would you do if you had a whole summer with nothing to worry about?",
     "These cells (which are found mainly in the liver) break down fat and store the energy.",
     "Mix the flour with a little salt, add the eggs, and leave it to rest for 20 minutes.",
@@ -127,8 +128,11 @@ def _extended(
 
 
 def _read(model: LanguageModel, sequences: Int[Tensor, "batch length"]) -> Residuals:
-    batches: Iterable[Tensor] = sequences.to(model.device).split(read_size(sequences.shape[1]))
-    return torch.cat([model.reader(*batch.shape)(batch)[:, 1:].flatten(0, 1) for batch in batches])
+    recorder = Recorder(model, residual_sites(model.n_layers), sequences.shape[1])
+    batches = (read(recorder, some).activations for some in sequences.split(read_size(recorder.length)))
+    return torch.cat(
+        [torch.stack([batch[site] for site in recorder.sites], 2).flatten(0, 1) for batch in batches]
+    )
 
 
 @torch.inference_mode(False)

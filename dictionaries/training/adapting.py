@@ -23,14 +23,16 @@ from dictionaries.language_model import LanguageModel
 from dictionaries.products import PrecisionChoice, chosen_precision
 from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
+from dictionaries.sites import residual_sites
 from dictionaries.storage import folder
+from dictionaries.storage.folder import Part
 from dictionaries.storage.manifest import Adaptation, Manifest, read_manifest
 from dictionaries.training import initialization
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.results import Origin, write_folder
-from dictionaries.training.token_features import TokenWork
+from dictionaries.training.results import RunText, model_record, write_folder
+from dictionaries.training.token_features import TokenSubtractor
 from dictionaries.training.whitening import Whitening
 from dictionaries.training.workspace import workspace
 
@@ -68,39 +70,36 @@ def adapt_dictionaries(
         "precision": precision,
     }
     with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
-        shards, spans = Shards(model, space.folder, settings.context, seed), focus_shards(range(n_contexts))
+        recorder = sampling.Recorder(model, residual_sites(model.n_layers), settings.context)
+        shards = Shards(recorder, space.folder, seed)
+        spans = focus_shards(range(n_contexts))
         if world.is_main and space.plan() is None:
             rows = n_contexts * sampling.MEAN_FOCUS_LENGTH
-            check_space(
-                space.folder,
-                model,
-                rows,
-                "free some space",
-                checkpoint_bytes(model, old.kind, len(old.layers), settings.width),
-            )
+            checkpoints = checkpoint_bytes(model, old.kind, len(old.layers), settings.width)
+            check_space(space.folder, recorder, rows, "free some space", checkpoints)
             space.save_plan({})
-        mine = [
-            span for span in spans[world.rank :: world.size] if not shards.path(span, focus=True).exists()
-        ]
+        share = spans[world.rank :: world.size]
+        mine = [span for span in share if not shards.path(span, focus=True).exists()]
         with progress("Sampling", sum(map(len, mine)) * sampling.FOCUS_TOKENS, shown=world.is_main) as bar:
             for span in mine:
                 shards.make_focus(span, prompts, openings, bar)
         world.barrier()
         # The prefixes are trained on too: they teach the new features to be silent on other text.
         paths = [shards.path(span, focus=True) for span in spans]
-        token_work = TokenWork(model, space.folder, world, source) if old.token_features else None
-        if token_work is not None:
-            token_work.subtract(1, paths, seed)
+        subtractor = TokenSubtractor(recorder, space.folder, world, source) if old.token_features else None
+        if subtractor is not None:
+            subtractor.subtract(1, paths, seed)
         cache = ActivationCache(paths)
         is_focus = cache.column("role") == Role.FOCUS
         in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
-        steps = range(max(1, len(cache) // in_training.batch))  # one pass: the start does most of the work
-        recipe = Recipe(
-            model, old.kind, in_training, len(steps), old.settings.width, precision, old.only_layers
-        )
-        fitting = Fitting(recipe, space.folder / "checkpoints", world)
-        start = partial(_start, fitting, dict(zip(fitting.recipe.parts.values(), saes, strict=True)), cache)
-        fitting.fit(cache, torch.arange(len(cache)), steps, start, "Training")
+        steps = range(
+            max(1, len(cache) // in_training.batch)
+        )  # one pass: the initialisation does most of the work
+        parts = folder.parts(old.kind, old.attention, old.outputs)
+        recipe = Recipe(model, parts, in_training, len(steps), precision, frozen=old.settings.width)
+        fitting = Fitting(recipe, recorder, space.folder / "checkpoints", world)
+        initialise = partial(_initialise, fitting, dict(zip(parts, saes, strict=True)), cache)
+        fitting.fit(cache, torch.arange(len(cache)), steps, initialise, "Training")
         if world.is_main:
             adapted = list(fitting.results())
             for before, after in zip(saes, adapted, strict=True):
@@ -112,25 +111,36 @@ def adapt_dictionaries(
                 focus=tuple(dict.fromkeys(old.corpus.focus + focus)),
                 focus_tokens=old.corpus.focus_tokens + int(is_focus.sum()),
             )
-            history = (*old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed))
+            draft = replace(
+                old,
+                model=model_record(model),
+                corpus=corpus,
+                settings=settings,
+                adaptations=(
+                    *old.adaptations,
+                    Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed),
+                ),
+                precision=precision,
+            )
+            text = RunText(cache, held_out, measured, openings)
             result = space.fresh_result()
-            earlier = own_store(source, old)
-            origin = Origin(corpus, cache, held_out, measured, openings, exact_model, earlier, history)
-            write_folder(result, replace(recipe, settings=settings), adapted, origin, token_work)
+            write_folder(
+                result, draft, recipe, adapted, text, exact_model, subtractor, own_store(source, old)
+            )
             space.publish(result, overwrite)
     return read_manifest(space.out)
 
 
-def _start(
+def _initialise(
     fitting: Fitting,
-    old: dict[range, SAE],
+    old: dict[Part, SAE],
     cache: ActivationCache,
     sae: TrainingSAE,
-    layers: range,
+    part: Part,
     whitening: Whitening,
-    examples: Float[Tensor, "layer n d_model"],
+    examples: Float[Tensor, "site n d_model"],
 ) -> None:
-    whitened = for_inference(old[layers])
+    whitened = for_inference(old[part])
     whitening.reversed().fold_into(whitened)
     for weight in sae.parameters():
         weight.zero_()
@@ -139,7 +149,7 @@ def _start(
     # A prompt's token and the one after it are what the prompt's own residuals are most like.
     near = is_focus & ~is_focus.roll(2)
     wanted, others = (
-        whitening(fitting.residuals(cache, layers, rows.nonzero()[:, 0])) for rows in (near, ~near)
+        whitening(fitting.activations(cache, part, rows.nonzero()[:, 0])) for rows in (near, ~near)
     )
-    generator = seeded(fitting.recipe.settings.seed, "start", layers[0])
+    generator = seeded(fitting.recipe.settings.seed, "start", part.sites[0].block)
     initialization.from_errors(sae, fitting.recipe.frozen, others, wanted, generator)

@@ -1,4 +1,4 @@
-"""First weights. All of them are for whitened residuals."""
+"""First weights. All of them are for whitened activations."""
 
 import torch
 from jaxtyping import Float
@@ -19,7 +19,7 @@ _RIDGE = 0.02
 
 @torch.no_grad()
 def from_examples(
-    sae: TrainingSAE, examples: Float[Tensor, "layer n d_model"], k: int, generator: torch.Generator
+    sae: TrainingSAE, examples: Float[Tensor, "site n d_model"], k: int, generator: torch.Generator
 ) -> None:
     """Directions lean towards real residuals. All the way there, they start out alike and many die."""
     for (encoder, _, decoder), x in zip(own_weights(sae), examples, strict=True):
@@ -70,8 +70,8 @@ def copy_features(source: SAE, wider: SAE) -> None:
 def from_errors(
     sae: TrainingSAE,
     first_new: int,
-    others: Float[Tensor, "layer n d_model"],
-    wanted: Float[Tensor, "layer m d_model"],
+    others: Float[Tensor, "site n d_model"],
+    wanted: Float[Tensor, "site m d_model"],
     generator: torch.Generator,
 ) -> None:
     """New features are clusters of what the old ones miss on `wanted`, read off by ridge regression.

@@ -14,6 +14,7 @@ from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_seq
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import PrecisionChoice, check_precision
+from dictionaries.sites import Site, Sublayer, SublayerKind
 from dictionaries.storage.manifest import (
     TOKEN_DIRECTIONS,
     Architecture,
@@ -116,6 +117,18 @@ class Request:
                 f"{possible.start}-{possible.stop - 1}"
             )
         return tuple(sorted(set(self.layers or possible)))
+
+    def outputs(self, model: LanguageModel) -> list[Site]:
+        """The sites that get a dictionary, in order."""
+        layers = self.chosen_layers(model)
+        if self.kind != "transcoder":
+            return list(map(Site.residual, layers))
+        has: dict[SublayerKind, bool] = {"attention": self.attention != "heads", "mlp": model.n_neurons > 0}
+        sites = [Site(Sublayer(block, kind), "write") for block in layers for kind in has if has[kind]]
+        if not sites:
+            lacks = "MLPs: choose --attention sae or mtc" if model.n_layers else "blocks: use another"
+            raise ValueError(f"there is nothing to train, because {model.name or 'the model'} has no {lacks}")
+        return sites
 
     def settings(self, model: LanguageModel) -> Settings:
         preset = self.amounts
@@ -229,10 +242,10 @@ class Plan:
         return rounds
 
 
-def make_plan(
-    request: Request, settings: Settings, model: LanguageModel, shards: Shards, prompts: list[list[int]]
-) -> Plan:
+def make_plan(request: Request, settings: Settings, shards: Shards, prompts: list[list[int]]) -> Plan:
     """Any text is tokenised here, because only then is its size known."""
+    recorder = shards.recorder
+    model = recorder.model
     length = settings.context
     tokens = request.n_tokens
     n_trained = n_sequences(tokens, length)
@@ -249,11 +262,11 @@ def make_plan(
         prompts, _CONTEXTS_A_TOKEN, round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
     )
     rows = tokens + n_contexts * sampling.MEAN_FOCUS_LENGTH
-    fits = max(1, int(request.cache_gb * 1e9 / token_bytes(shards.model) * n_trained / rows))  # sequences
-    shard = min(fits, sampling.batch_size(shards.model, length))
+    fits = max(1, int(request.cache_gb * 1e9 / token_bytes(recorder) * n_trained / rows))  # sequences
+    shard = min(fits, recorder.batch_size(length))
     checkpoints = checkpoint_bytes(model, request.kind, len(request.chosen_layers(model)), settings.width)
     if request.token_features:  # two directions for each distinct token, of which there are fewer than this
-        checkpoints += 2 * token_bytes(model) * min(model.n_tokens, rows)
+        checkpoints += 2 * token_bytes(recorder) * min(model.n_tokens, rows)
     remedy = "lower --cache-gb or the width, or train into a folder on another disk"
-    check_space(shards.folder, shards.model, min(rows, rows * fits // n_trained), remedy, checkpoints)
+    check_space(shards.folder, recorder, min(rows, rows * fits // n_trained), remedy, checkpoints)
     return Plan(n_trained, n_held_out, n_contexts, shard, fits // shard)

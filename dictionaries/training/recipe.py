@@ -16,12 +16,12 @@ from dictionaries.architectures.crosscoder import (
     pair,
 )
 from dictionaries.architectures.topk import SparseTopKTrainingSAE
-from dictionaries.architectures.transcoder import TrainingTranscoder
+from dictionaries.architectures.transcoder import TopKTranscoder, TrainingTranscoder, TranscoderTrainingConfig
 from dictionaries.distributed import World
 from dictionaries.language_model import LanguageModel
 from dictionaries.published.loading import for_inference
-from dictionaries.storage import folder
-from dictionaries.storage.manifest import DictionaryKind, Precision, Settings, every_layer, hook_name
+from dictionaries.storage.folder import Part, hook_name
+from dictionaries.storage.manifest import Precision, Settings
 from dictionaries.training.trainer import DistributedTrainer
 from dictionaries.training.whitening import Whitening
 
@@ -36,56 +36,45 @@ _DEAD_RARITY = 128  # a feature is revived once it has been silent this many tim
 @dataclass(frozen=True)
 class Recipe:
     model: LanguageModel
-    kind: DictionaryKind
+    parts: Sequence[Part]
     settings: Settings
     n_steps: int
-    frozen: int = 0  # in an adaptation, the features that are there already and do not change
     precision: Precision = "float32"  # of the sparse step's one dense product
-    only_layers: tuple[int, ...] = ()  # as in a manifest
+    frozen: int = 0  # in an adaptation, the features that are there already and do not change
 
-    @property
-    def layers(self) -> Sequence[int]:
-        return self.only_layers or every_layer(self.kind, self.model.n_layers)
+    def sequence_rows(self, part: Part) -> int:
+        """How many neighbouring rows it needs together: a multi-token transcoder takes whole sequences."""
+        return 1 if part.pattern is None else self.settings.context - 1
 
-    @property
-    def parts(self) -> dict[str, range]:
-        """Each dictionary's subfolder, with the layers that it trains on."""
-        return folder.parts(self.kind, self.layers)
-
-    def n_whitened(self, layers: range) -> int:
-        """How many of a dictionary's layers are activations. Any after those are attention."""
-        return len(layers)
-
-    def sequence_rows(self, layers: range) -> int:
-        """How many neighbouring rows a dictionary needs together."""
-        return 1
-
-    def batch_size(self, layers: range) -> int:
+    def batch_size(self, part: Part) -> int:
         """In groups of `sequence_rows`."""
-        return max(1, self.settings.batch // self.sequence_rows(layers))
+        return max(1, self.settings.batch // self.sequence_rows(part))
 
-    def metadata(self) -> SAEMetadata:
+    def blank(self, part: Part) -> TrainingSAE:
+        """On the CPU, with weights that are yet to be filled in."""
         model = self.model
-        return SAEMetadata(
+        settings = self.settings
+        metadata = SAEMetadata(
             model_name=model.name,
             model_fingerprint=model.fingerprint,
             model_weights=list(model.weights),
-            context_size=self.settings.context,
+            context_size=settings.context,
             prepend_bos=True,
             seqpos_slice=[1, None],
             centred=model.centred,
         )
-
-    def blank(self, layers: range) -> TrainingSAE:
-        """On the CPU, with weights that are yet to be filled in."""
-        model = self.model
-        settings = self.settings
-        metadata = self.metadata()
-        n, k = len(layers), settings.k
+        n = len(part.sites) if part.kind == "crosscoder" else 1
+        k = settings.k
         shared = {"d_in": n * model.d_model, "d_sae": n * settings.width, "metadata": metadata}
-        if self.kind == "crosscoder":
+        if part.kind == "crosscoder":
             return TrainingCrosscoder(CrosscoderTrainingConfig(**shared, n_layers=n, k=k))
-        metadata.hook_name = hook_name(layers[0], model.n_layers)
+        metadata.hook_name = hook_name(part.sites[0], model.n_layers)
+        if part.kind == "transcoder":
+            metadata.hook_name_out = hook_name(part.sites[1], model.n_layers)
+            n_heads = 0 if part.pattern is None else model.n_heads
+            return TrainingTranscoder(
+                TranscoderTrainingConfig(**shared, d_out=model.d_model, k=k, n_heads=n_heads)
+            )
         # Saved features have their decoder's norm folded in, and must go on competing as they did.
         top_k = {**shared, "k": k, "rescale_acts_by_decoder_norm": not self.frozen}
         with torch.random.fork_rng(devices=[]):  # sae_lens draws weights of its own from the global generator
@@ -109,12 +98,12 @@ class Recipe:
             )
             return sae_lens.JumpReLUTrainingSAE(config)
 
-    def trainer(self, sae: TrainingSAE, layers: range, world: World) -> DistributedTrainer:
+    def trainer(self, sae: TrainingSAE, part: Part, world: World) -> DistributedTrainer:
         settings, n_steps = self.settings, self.n_steps
         silence = _DEAD_RARITY * settings.width // (settings.k * settings.batch)
         config = SAETrainerConfig(
-            total_training_samples=n_steps * self.batch_size(layers),
-            train_batch_size_samples=self.batch_size(layers),
+            total_training_samples=n_steps * self.batch_size(part),
+            train_batch_size_samples=self.batch_size(part),
             lr=settings.learning_rate,
             lr_end=0.0,
             lr_warm_up_steps=n_steps // 20,
@@ -139,15 +128,17 @@ class Recipe:
 
     @torch.no_grad()
     def finished(self, trained: TrainingSAE, whitening: Whitening) -> SAE:
-        """On the CPU. It takes residuals as they come, and centres them itself if the model does."""
+        """On the CPU. It takes activations as they come, and centres them itself if the model does."""
         whitening.fold_into(trained)
         sae = for_inference(trained)
         if self.model.centred:
             # Training never sees the all-ones direction, so whatever the weights hold along it is noise.
-            mean = sae.b_dec.mean(-1, keepdim=True)
-            sae.b_enc -= mean * sae.W_enc.sum(-2)
+            if not isinstance(sae, TopKTranscoder):  # whose b_dec is not taken from its input
+                sae.b_enc -= sae.b_dec.mean(-1, keepdim=True) * sae.W_enc.sum(-2)
             for weight, d_model_axis in ((sae.W_enc, -2), (sae.W_dec, -1), (sae.b_dec, -1)):
                 weight -= weight.mean(d_model_axis, keepdim=True)
+        if isinstance(sae, TopKTranscoder) and sae.cfg.n_heads:
+            sae.fold_decoders_into_mix()
         return sae
 
 

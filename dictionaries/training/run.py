@@ -1,6 +1,6 @@
 """A whole training run. At any moment it can be killed, and goes on from what is in its workspace."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -10,7 +10,6 @@ from jaxtyping import Float, Int
 from sae_lens import TrainingSAE
 from torch import Tensor
 
-from dictionaries.architectures.transcoder import TrainingTranscoder
 from dictionaries.corpus import sampling
 from dictionaries.corpus.activations import ActivationCache, Role
 from dictionaries.corpus.sampling import seeded
@@ -20,16 +19,18 @@ from dictionaries.features.description import tokens_to_scan
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import chosen_precision
 from dictionaries.progress import progress
-from dictionaries.storage.manifest import Corpus, Manifest, read_manifest
+from dictionaries.sites import Site, residual_sites
+from dictionaries.storage import folder
+from dictionaries.storage.folder import Part
+from dictionaries.storage.manifest import Convention, Corpus, Manifest, Settings, read_manifest
 from dictionaries.training import initialization
 from dictionaries.training.fitting import Fitting
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
-from dictionaries.training.results import Origin, write_bare_folder, write_folder, write_sublayers
-from dictionaries.training.sublayers import SublayerRecipe, training_layout
-from dictionaries.training.token_features import TokenWork
+from dictionaries.training.results import RunText, model_record, write_bare_folder, write_folder
+from dictionaries.training.token_features import TokenSubtractor
 from dictionaries.training.whitening import Whitening
-from dictionaries.training.workspace import workspace
+from dictionaries.training.workspace import Workspace, workspace
 
 _OPENINGS = 1024  # sequences whose starts serve as the prefixes of focus contexts
 
@@ -43,65 +44,94 @@ def train_dictionaries(
     precision = chosen_precision(request.precision, exact_model.device)
     model = exact_model.hurried(precision)
     layers = request.chosen_layers(model)
-    only_layers = layers if len(layers) < model.n_layers else ()
-    layout = (
-        training_layout(model, request.attention, settings.context, layers) if request.attention else None
+    draft = Manifest(
+        kind=request.kind,
+        fingerprint="",
+        model=model_record(model),
+        convention=Convention(model.centred, "none"),
+        corpus=Corpus("sampled", (), 0, 0, (), 0),
+        settings=settings,
+        quality=(),
+        precision=precision,
+        attention=request.attention,
+        only_layers=layers if len(layers) < model.n_layers else (),
     )
+    parts = folder.parts(request.kind, request.attention, request.outputs(model))
     prompts = focus_tokens(model, request.focus)
-    identity = {"model": model.weights[0], **request.identity(), **asdict(settings), "precision": precision}
-    identity |= {"layers": only_layers} if only_layers else {}
+    identity = {"model": model.weights[0], **request.identity(), **asdict(settings)}
+    identity |= {"precision": precision, "layers": layers}
     with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         if not model.n_layers:
             if world.is_main:
-                write_bare_folder(result := space.fresh_result(), model, settings)
+                write_bare_folder(result := space.fresh_result(), draft, model)
                 space.publish(result, overwrite)
             world.barrier()
             return read_manifest(space.out)
-        shards = Shards(
-            model if layout is None else model.viewed(layout), space.folder, settings.context, settings.seed
-        )
-        if world.is_main and space.plan() is None:
-            plan = make_plan(request, settings, model, shards, prompts)
-            if request.sources.names:  # so that text with nothing to hold out is refused before any work
-                _held_out(shards, plan, is_text=True)
-            space.save_plan(asdict(plan))
-        world.barrier()
-        plan = Plan(**(space.plan() or {}))
+        sites = [site for part in parts for site in part.all_sites]
+        # Token features are fitted in every layer, and a layer's corpus is the same whatever else is trained.
+        sites = residual_sites(model.n_layers) if sites[0].is_residual else sites
+        shards = Shards(sampling.Recorder(model, sites, settings.context), space.folder, settings.seed)
+        plan = _agreed_plan(request, settings, shards, prompts, space, world)
         rounds = plan.rounds(settings)
-        recipe = Recipe(
-            model, request.kind, settings, rounds[-1].steps.stop, precision=precision, only_layers=only_layers
-        )
-        if layout is not None and request.attention is not None:
-            recipe = SublayerRecipe(**vars(recipe), layout=layout, attention=request.attention)
-        if world.size > (fewest := min(map(recipe.batch_size, recipe.parts.values()))):
+        recipe = Recipe(model, parts, settings, rounds[-1].steps.stop, precision)
+        if world.size > (fewest := min(map(recipe.batch_size, parts))):
             raise ValueError(f"a batch has {fewest} sequences to share out: use at most that many processes")
-        fitting = Fitting(recipe, space.folder / "checkpoints", world)
-        tokens = TokenWork(model, space.folder, world) if request.token_features else None
-        done = min(fitting.steps_done().values())
-        for number, current in enumerate(rounds, 1):
-            title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
-            if done < current.steps.stop:
-                verb = "Reading" if request.sources.names else "Sampling"
-                paths = _fill(shards, current, prompts, world, verb + title)
-                if tokens is not None:
-                    tokens.subtract(number, paths, settings.seed)
-                cache = ActivationCache(paths)
-                rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
-                fitting.fit(cache, rows, current.steps, partial(_start, fitting), f"Training{title}")
-            if world.is_main and current is not rounds[-1]:
-                for span in current.shards:
-                    shards.path(span).unlink(missing_ok=True)
+        fitting = Fitting(recipe, shards.recorder, space.folder / "checkpoints", world)
+        tokens = TokenSubtractor(shards.recorder, space.folder, world) if request.token_features else None
+        _train_rounds(fitting, shards, rounds, prompts, tokens)
         if world.is_main:
             result = space.fresh_result()
-            if tokens is not None:
-                tokens.table.open(len(rounds))
-            origin = _origin(request, shards, plan, rounds, settings.width, exact_model)
-            if isinstance(recipe, SublayerRecipe):
-                write_sublayers(result, recipe, list(fitting.results()), origin)
-            else:
-                write_folder(result, recipe, list(fitting.results()), origin, tokens)
+            corpus, text = _corpus(request, shards, plan, rounds, settings.width)
+            saes = list(fitting.results())
+            write_folder(result, replace(draft, corpus=corpus), recipe, saes, text, exact_model, tokens)
             space.publish(result, overwrite)
     return read_manifest(space.out)
+
+
+def _agreed_plan(
+    request: Request,
+    settings: Settings,
+    shards: Shards,
+    prompts: list[list[int]],
+    space: Workspace,
+    world: World,
+) -> Plan:
+    """The main process makes it when the run first starts, and all read it from the workspace."""
+    if world.is_main and space.plan() is None:
+        plan = make_plan(request, settings, shards, prompts)
+        if shards.has_text:  # so that text with nothing to hold out is refused before any work
+            _held_out(shards, plan)
+        space.save_plan(asdict(plan))
+    world.barrier()
+    return Plan(**(space.plan() or {}))
+
+
+def _train_rounds(
+    fitting: Fitting,
+    shards: Shards,
+    rounds: list[Round],
+    prompts: list[list[int]],
+    tokens: TokenSubtractor | None,
+) -> None:
+    """Each round fills the cache, trains every part on it, and but for the last, empties it."""
+    world = fitting.world
+    done = min(fitting.steps_done().values())
+    for number, current in enumerate(rounds, 1):
+        title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
+        if done < current.steps.stop:
+            paths = _fill(
+                shards, current, prompts, world, ("Reading" if shards.has_text else "Sampling") + title
+            )
+            if tokens is not None:
+                tokens.subtract(number, paths, shards.seed)
+            cache = ActivationCache(paths)
+            rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
+            fitting.fit(cache, rows, current.steps, partial(_initialise, fitting), f"Training{title}")
+        if world.is_main and current is not rounds[-1]:
+            for span in current.shards:
+                shards.path(span).unlink(missing_ok=True)
+    if tokens is not None:
+        tokens.table.open(len(rounds))
 
 
 def _fill(shards: Shards, current: Round, prompts: list[list[int]], world: World, title: str) -> list[Path]:
@@ -128,28 +158,29 @@ def _openings(shards: Shards, current: Round) -> Int[Tensor, "sequence length"]:
     return torch.cat([shards.sequences(span) for span in enough])[:_OPENINGS, :longest]
 
 
-def _start(
+def _initialise(
     fitting: Fitting,
     sae: TrainingSAE,
-    layers: range,
+    part: Part,
     whitening: Whitening,
-    examples: Float[Tensor, "layer n d_model"],
+    examples: Float[Tensor, "site n d_model"],
 ) -> None:
+    """An SAE of the stream starts from that of the layer below, if there is one."""
     settings = fitting.recipe.settings
     generator = seeded(settings.seed, "start")
-    if isinstance(sae, TrainingTranscoder):
+    layer_below = (Site.residual(part.sites[0].block - 1),)
+    below = next((other for other in fitting.recipe.parts if other.sites == layer_below), None)
+    if part.kind == "transcoder":
         initialization.from_pairs(sae, examples, generator)
-    elif layers[0] - 1 not in fitting.recipe.layers or fitting.recipe.kind == "transcoder":
+    elif below is None:
         initialization.from_examples(sae, examples, settings.k, generator)
     else:
-        initialization.from_neighbour(
-            sae, whitening, fitting.checkpoint(range(layers[0] - 1, layers[0])).load(sae)
-        )
+        initialization.from_neighbour(sae, whitening, fitting.checkpoint(below).load(sae))
 
 
-def _held_out(shards: Shards, plan: Plan, is_text: bool) -> HeldOut:
+def _held_out(shards: Shards, plan: Plan) -> HeldOut:
     span = range(plan.n_trained, plan.n_trained + plan.n_held_out)
-    if is_text:
+    if shards.has_text:
         sequences = shards.text(span)
     else:
         with progress("Sampling held-out text", len(span) * (shards.length - 1)) as bar:
@@ -158,9 +189,9 @@ def _held_out(shards: Shards, plan: Plan, is_text: bool) -> HeldOut:
     return hold_out(sequences, map(shards.sequences, split_evenly(range(plan.n_trained), plan.shard)))
 
 
-def _origin(
-    request: Request, shards: Shards, plan: Plan, rounds: list[Round], width: int, exact_model: LanguageModel
-) -> Origin:
+def _corpus(
+    request: Request, shards: Shards, plan: Plan, rounds: list[Round], width: int
+) -> tuple[Corpus, RunText]:
     """Examples come from the first shards of the last round, and from all focus contexts."""
     names, last, per_sequence = request.sources.names, rounds[-1], shards.length - 1
     before = accumulate((len(span) * per_sequence for span in last.shards), initial=0)
@@ -168,7 +199,7 @@ def _origin(
         shards.path(span) for span, n in zip(last.shards, before, strict=False) if n < tokens_to_scan(width)
     ]
     focus = [shards.path(span, focus=True) for each in rounds for span in focus_shards(each.contexts)]
-    cache, held_out = ActivationCache(scanned + focus), _held_out(shards, plan, bool(names))
+    cache, held_out = ActivationCache(scanned + focus), _held_out(shards, plan)
     corpus = Corpus(
         source="text" if names else "sampled",
         files=names,
@@ -177,4 +208,4 @@ def _origin(
         focus=request.focus,
         focus_tokens=int((cache.column("role") == Role.FOCUS).sum()),
     )
-    return Origin(corpus, cache, held_out, held_out, _openings(shards, rounds[0]), exact_model)
+    return corpus, RunText(cache, held_out, held_out, _openings(shards, rounds[0]))

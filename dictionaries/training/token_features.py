@@ -14,15 +14,18 @@ from dictionaries.corpus.activations import (
     STORED,
     WHOLE_LAST,
     ActivationCache,
-    has_rests,
+    column_of,
+    has_tokens_subtracted,
     read_column,
     token_bytes,
 )
-from dictionaries.corpus.sampling import read_size, seeded
+from dictionaries.corpus.sampling import Recorder, read_size, seeded
 from dictionaries.dictionary import centre
 from dictionaries.distributed import World
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
+from dictionaries.sites import Site, residual_sites
+from dictionaries.storage.folder import Part
 from dictionaries.storage.manifest import TOKENS_FILE, Settings
 from dictionaries.tokens.calibrating import calibrate
 from dictionaries.tokens.calibration import Calibration, Classes
@@ -104,11 +107,12 @@ class TokenTable:
         return self._folder / f"{stage}_{shard:05}.safetensors"
 
 
-class TokenWork:
-    """The token features of one run. With `source` they are that folder's, and otherwise they are new."""
+class TokenSubtractor:
+    """Takes token features out of a run's residuals: those of the folder `source`, or else new ones."""
 
-    def __init__(self, model: LanguageModel, folder: Path, world: World, source: Path | None = None) -> None:
-        self._model = model
+    def __init__(self, recorder: Recorder, folder: Path, world: World, source: Path | None = None) -> None:
+        self._recorder = recorder
+        self._model = model = recorder.model
         self._world = world
         self.file = (source or folder) / TOKENS_FILE
         self._probe = Probe.of(model) if source is None else self._load().probe
@@ -118,16 +122,16 @@ class TokenWork:
         return TokenFeatures(self._model, self._load(), True, self.table)
 
     def subtract(self, stage: int, shards: Sequence[Path], seed: int) -> None:
-        """Replaces each shard's residuals by their rests. The first stage also calibrates."""
+        """Replaces each shard's residuals by what token features leave. The first stage also calibrates."""
         world = self._world
         cache = ActivationCache(shards)
-        places = cache.places()
+        places = cache.positions()
         self.table.add(stage, torch.cat([places.token, places.previous]), world, "Measuring tokens")
         if world.is_main and not self.file.exists():
             self._calibrate(cache, seed).save(self.file)
         world.barrier()
         features = self.features()
-        mine = [shard for shard in shards[world.rank :: world.size] if not has_rests(shard)]
+        mine = [shard for shard in shards[world.rank :: world.size] if not has_tokens_subtracted(shard)]
         with progress("Fitting token features", len(ActivationCache(mine)), shown=world.is_main) as bar:
             for shard in mine:
                 bar.update(_subtract(features, shard))
@@ -139,11 +143,13 @@ class TokenWork:
     def _calibrate(self, cache: ActivationCache, seed: int) -> Calibration:
         """On the corpus's first sequences."""
         model = self._model
-        places = cache.places()
+        places = cache.positions()
         length = int(places.position.max())
-        wanted = min(_CALIBRATION_ROWS, _CALIBRATION_BYTES // token_bytes(model))
+        wanted = min(_CALIBRATION_ROWS, _CALIBRATION_BYTES // token_bytes(self._recorder))
         rows = torch.arange(min(len(cache), max(wanted // length, 4) * length))
-        stored = cache.read(range(1, model.n_layers + 1), rows).transpose(0, 1)
+        stored = torch.stack([cache.read(site, rows) for site in residual_sites(model.n_layers)]).transpose(
+            0, 1
+        )
         found = calibrate(model, self._probe, self.table, places[rows], stored.to(model.device, model.dtype))
         features = TokenFeatures(model, found, True, self.table)
         return replace(found, classes=train_classes(features, self.table.tokens, seed))
@@ -152,15 +158,15 @@ class TokenWork:
 def _subtract(features: TokenFeatures, shard: Path) -> int:
     model = features.model
     columns = {name: column.clone() for name, column in load_file(shard).items()}
-    columns[WHOLE_LAST] = columns[f"x_{model.n_layers}"].clone()
-    places = ActivationCache([shard]).places()
+    columns[WHOLE_LAST] = columns[column_of(Site.residual(model.n_layers))].clone()
+    places = ActivationCache([shard]).positions()
     for start in range(0, len(places), size := read_size(1)):
         rows = features.at(places[start : start + size])
-        for layer in range(1, model.n_layers + 1):
-            stored = columns[f"x_{layer}"][start : start + size]
+        for site in residual_sites(model.n_layers):
+            stored = columns[column_of(site)][start : start + size]
             x = stored.to(model.device, model.dtype)
-            rest = x - rows.fit(layer, x).total
-            stored.copy_((centre(rest) if model.centred else rest).to(STORED))
+            left = x - rows.fit(site.block, x).total
+            stored.copy_((centre(left) if model.centred else left).to(STORED))
     with replacing(shard) as partial:
         save_file(columns, partial)
     return len(places)
@@ -199,13 +205,14 @@ def _train_encoder(
 ) -> tuple[Float[Tensor, "d_model class"], Float[Tensor, "class"]]:
     n_steps = max(40, min(_MOST_STEPS, _PASSES * len(summaries) // _BATCH))
     settings = Settings("sparse-topk", width, k, 0, seed, _PASSES, _BATCH, learning_rate=4e-3, decay=0.0)
-    recipe = Recipe(features.model, "sae", settings, n_steps)
+    part = Part("classes", "sae", (Site.residual(1),))  # any site of size d_model would do
+    recipe = Recipe(features.model, [part], settings, n_steps)
     whitening = partial_whitening(summaries.cpu()[None])
     whitened = whitening.to(summaries.device)(summaries[None])
-    sae = recipe.blank(range(1, 2))
+    sae = recipe.blank(part)
     generator = seeded(seed, "classes")
     initialization.from_examples(sae, whitened.cpu(), k, generator)
-    trainer = recipe.trainer(sae, range(1, 2), World())
+    trainer = recipe.trainer(sae, part, World())
     order = (row for _ in count() for row in torch.randperm(len(summaries), generator=generator).tolist())
     with progress("Finding classes", n_steps * _BATCH) as bar:
         for _ in range(n_steps):

@@ -38,9 +38,7 @@ class DistributedTrainer(FusedSAETrainer):
         share = len(range(world.rank, size, world.size)) / size
         if world.size > 1:
             for parameter in self.sae.parameters():
-                parameter.register_post_accumulate_grad_hook(
-                    lambda weight: world.all_sum(weight.grad.mul_(share))
-                )
+                parameter.register_post_accumulate_grad_hook(lambda w: world.all_sum(w.grad.mul_(share)))
 
     def step(self, batch: Float[Tensor, "n d_in"]) -> TrainStepOutput:
         output = super().step(batch)

@@ -95,12 +95,14 @@ def _candidates(
             numbers = torch.arange(dictionary.width, device=dictionaries.model.device)
             names = [NodeName(Kind.FEATURE, born, 0, i) for i in range(dictionary.width)]
             yield names, dictionary.decoder(numbers, layer)
-    for coder in (coder for coder in dictionaries.coders if coder.sublayer.block < layer):
-        block, kind = coder.sublayer
-        numbers = torch.arange(coder.features.width, device=dictionaries.model.device)
-        rows = coder.written_below(layer, numbers)
+    for dictionary in (
+        dictionary for dictionary in dictionaries.sublayers if dictionary.sublayer.block < layer
+    ):
+        block, kind = dictionary.sublayer
+        numbers = torch.arange(dictionary.width, device=dictionaries.model.device)
+        rows = dictionary.written_below(layer, numbers)
         names = [NodeName(FEATURE_KINDS[kind], block, 0, i) for i in range(len(rows))]
-        yield names, dictionaries.model.written(coder.output, rows)
+        yield names, dictionaries.model.written(dictionary.output, rows)
     if (tokens := dictionaries.tokens) is None or not layer:
         return
     for side, (token_kind, class_kind) in enumerate(zip(OWN_TOKENS, CLASSES, strict=True)):

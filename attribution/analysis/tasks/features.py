@@ -62,8 +62,7 @@ def add_feature_graph(
 ) -> None:
     """The nodes' effects, and their edges: each is the prompt's less the baseline's, read by effect."""
     assert passes.dictionaries is not None
-    layers = [*passes.dictionaries.layers.values(), *(coder.features for coder in passes.dictionaries.coders)]
-    has_edges = all(layer.has_encoder for layer in layers)
+    has_edges = all(dictionary.has_encoder for dictionary in passes.dictionaries.members)
     depths = sorted({unit_of(unit).depth for unit, _ in nodes})
     for i, (case, (prompt, baseline)) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
         n = len(case.tokens)

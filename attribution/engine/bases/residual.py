@@ -14,7 +14,7 @@ from attribution.engine.edges import Incoming, PointEdges, PointReadings
 from attribution.engine.feature_runs import run_with_features
 from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import Objective, linear_objective
-from dictionaries.dictionary import Layer
+from dictionaries.dictionary import Dictionary
 from dictionaries.splitting import Decomposition, decompose
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import NodeName
@@ -25,7 +25,11 @@ class ResidualBasis(Basis):
     knows_tokens = False  # whether how it splits a residual depends on the prompt's tokens
 
     def __init__(
-        self, forward: ForwardPass, chunk_bytes: int, layers: Mapping[int, Layer], lasting: tuple[Kind, ...]
+        self,
+        forward: ForwardPass,
+        chunk_bytes: int,
+        layers: Mapping[int, Dictionary],
+        lasting: tuple[Kind, ...],
     ) -> None:
         super().__init__(forward, chunk_bytes)
         self.layers = layers

@@ -10,7 +10,7 @@ from attribution.engine.bases.basis import Control, draw_another
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
-from dictionaries.dictionary import Layer
+from dictionaries.dictionary import Dictionary
 from dictionaries.splitting import Decomposition, decompose
 from dictionaries.tokens.fitting import AFTER, ON, POSITION, TokenFeatures, TokenFit
 from dictionaries.tokens.positions import TokenPositions
@@ -35,7 +35,7 @@ class TokenBasis(ResidualBasis):
         self,
         forward: ForwardPass,
         chunk_bytes: int,
-        layers: Mapping[int, Layer],
+        layers: Mapping[int, Dictionary],
         lasting: tuple[Kind, ...],
         tokens: TokenFeatures,
     ) -> None:
@@ -227,7 +227,7 @@ def _places(forward: ForwardPass, rows: Tensor | slice) -> TokenPositions:
 
 def _decompositions(
     forward: ForwardPass,
-    layers: Mapping[int, Layer],
+    layers: Mapping[int, Dictionary],
     tokens: TokenFeatures,
     rows: Tensor | slice,
     streams: Iterable[Tensor],

@@ -17,13 +17,13 @@ from attribution.engine.coded_readings import PlaceReadings
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
 from attribution.engine.components import Components, named, node_names, unit_ids
 from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
-from attribution.engine.feature_runs import run_with_coders
+from attribution.engine.feature_runs import run_with_sublayer_features
 from attribution.engine.forward import ForwardPass
 from attribution.engine.key_edges import KeyEdges, KeyReadings
 from attribution.engine.objective import Objective, OfAttention, Total
 from attribution.models.sites import SublayerPass, module_of, written
 from attribution.models.sublayers.attention import Attention, AttentionPass
-from dictionaries.splitting import Coder
+from dictionaries.dictionary import Dictionary
 from graphs.schema.kinds import CODED_FEATURES, LASTING, Kind
 from graphs.schema.names import NodeName
 
@@ -33,30 +33,36 @@ class TranscoderBasis(WriteBasis):
     lasting = LASTING["transcoder"]
 
     def __init__(
-        self, forward: ForwardPass, chunk_bytes: int, coders: Sequence[Coder], twin: CodedWrites | None = None
+        self,
+        forward: ForwardPass,
+        chunk_bytes: int,
+        dictionaries: Sequence[Dictionary],
+        twin: CodedWrites | None = None,
     ) -> None:
         super().__init__(forward, chunk_bytes)
-        self.coded = CodedWrites(forward, coders, twin)
-        self._coders = self.coded.coders
-        self._plain = [depth for depth in self._plain if depth not in self._coders]
-        self._sums = HeadSums(forward, chunk_bytes, self._coders, self.coded.bias)
+        self.coded = CodedWrites(forward, dictionaries, twin)
+        self._dictionaries = self.coded.dictionaries
+        self._plain = [depth for depth in self._plain if depth not in self._dictionaries]
+        self._sums = HeadSums(forward, chunk_bytes, self._dictionaries, self.coded.bias)
         self._units: Int[Tensor, "unit"] | None = None  # the features that `stream` lists, if not all
-        self.growing = sorted({2 * block + 2 for coder in coders for block in coder.features.reach[1:]})
+        self.growing = sorted(
+            {2 * block + 2 for dictionary in dictionaries for block in dictionary.reach[1:]}
+        )
 
     def on(self, forward: ForwardPass) -> "TranscoderBasis":
         if forward is self.forward:
             return self
-        return TranscoderBasis(forward, self.chunk_bytes, list(self._coders.values()))
+        return TranscoderBasis(forward, self.chunk_bytes, list(self._dictionaries.values()))
 
     def beside(self, twin: Basis) -> Basis:
         assert isinstance(twin, TranscoderBasis)
-        coders = list(self._coders.values())
-        if all(coder.features.mix is None for coder in coders):
+        dictionaries = list(self._dictionaries.values())
+        if all(dictionary.mix is None for dictionary in dictionaries):
             return self
-        return TranscoderBasis(self.forward, self.chunk_bytes, coders, twin.coded).opening(self.opened)
+        return TranscoderBasis(self.forward, self.chunk_bytes, dictionaries, twin.coded).opening(self.opened)
 
     def components(self, depth: int) -> Components:
-        return self.coded[depth].table if depth in self._coders else super().components(depth)
+        return self.coded[depth].table if depth in self._dictionaries else super().components(depth)
 
     def listing(self, units: Int[Tensor, "unit"]) -> "TranscoderBasis":
         other = copy(self)
@@ -75,7 +81,7 @@ class TranscoderBasis(WriteBasis):
         return Components.joined(depth, [every[~is_left], Components.of(depth, name, rest)])
 
     def side_size(self, layer: int, position: int) -> int:
-        coded = (self.components(depth) for depth in self._coders if depth <= 2 * layer)
+        coded = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
         spans = (table.span(range(position, position + 1)) for table in coded)
         plain = (self._shape.n_heads if depth % 2 else 1 for depth in self._plain if depth <= 2 * layer)
         return sum(span.stop - span.start for span in spans) + sum(plain) + 3
@@ -87,7 +93,7 @@ class TranscoderBasis(WriteBasis):
         columns = torch.stack([components.layer, components.row, components.index])
         block, row, index = columns[:, is_older].unique(dim=1)
         for born in block.unique().tolist():
-            features = self._coders[2 * born + 2].features
+            features = self._dictionaries[2 * born + 2]
             if depth // 2 - 1 in features.reach:
                 directions[row[block == born]] = features.decoder(index[block == born], depth // 2 - 1)
         return replace(components, depth=depth, directions=self.forward.centre(directions))
@@ -141,17 +147,17 @@ class TranscoderBasis(WriteBasis):
         )
 
     def value_function(self, component: Components, reader: Reader) -> Total:
-        if component.depth not in self._coders:
+        if component.depth not in self._dictionaries:
             return super().value_function(component, reader)
         places, _ = self._places(component, reader)
         clean = self._sublayer(component.depth)
         return lambda x: coded_readings.real_value(places, clean, clean.on(x))
 
     def _reads_keys(self, depth: int) -> bool:
-        return depth % 2 == 1 and depth in self._coders
+        return depth % 2 == 1 and depth in self._dictionaries
 
     def _sublayer(self, depth: int) -> SublayerPass:
-        return sublayer_pass(self.forward, self._coders[depth].sublayer)
+        return sublayer_pass(self.forward, self._dictionaries[depth].sublayer)
 
     def _places(self, targets: Components, reader: Reader) -> tuple[PlaceReadings, Float[Tensor, "target"]]:
         """The targets' readings of their dictionary's places, and their values."""
@@ -170,7 +176,7 @@ class TranscoderBasis(WriteBasis):
         return places, per_unit * targets.activation
 
     def _read(self, targets: Components, reader: Reader) -> PointReadings:
-        if targets.depth not in self._coders:
+        if targets.depth not in self._dictionaries:
             return super()._read(targets, reader)
         places, value = self._places(targets, reader)
         vectors, offset = coded_readings.through_mlp(places, self._sublayer(targets.depth))
@@ -191,17 +197,17 @@ class TranscoderBasis(WriteBasis):
         self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
     ) -> Float[Tensor, "run d_model"]:
         assert isinstance(baseline, TranscoderBasis)
-        return run_with_coders(self, self.coded, baseline.coded, keeps, n_runs)
+        return run_with_sublayer_features(self, self.coded, baseline.coded, keeps, n_runs)
 
     # Steering.
 
     def last_write(self, node: NodeName) -> int:
         if node.kind != Kind.MLP_FEATURE:
             return node.depth
-        return 2 * self._coders[node.depth].features.reach.stop
+        return 2 * self._dictionaries[node.depth].reach.stop
 
     def needs_whole_prompt(self, node: NodeName) -> bool:
-        return node.depth in self._coders and self._coders[node.depth].features.mix is not None
+        return node.depth in self._dictionaries and self._dictionaries[node.depth].mix is not None
 
     def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
         stream = self.stream(depth, positions)
@@ -224,14 +230,16 @@ class TranscoderBasis(WriteBasis):
         return activations[chosen], vectors[chosen]
 
     def _decoder(self, depth: int, feature: int, layer: int) -> Float[Tensor, "d_model"]:
-        coder = self._coders[depth]
-        module = module_of(self.forward.block(coder.sublayer.block), coder.sublayer.kind)
+        dictionary = self._dictionaries[depth]
+        module = module_of(self.forward.block(dictionary.sublayer.block), dictionary.sublayer.kind)
         return written(
-            module, coder.writes, coder.written_below(layer, self.forward.tokens.new_tensor(feature))
+            module,
+            dictionary.writes,
+            dictionary.written_below(layer, self.forward.tokens.new_tensor(feature)),
         )
 
     def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        feature = draw_another(self._coders[node.depth].features.width, node.index, generator)
+        feature = draw_another(self._dictionaries[node.depth].width, node.index, generator)
         return partial(self._decoder, node.depth, feature)
 
     def _control_name(self, node: NodeName) -> str:
@@ -251,5 +259,5 @@ def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "he
     if places.of_carried is None:
         return found
     return found + coded_readings.carried_by_pattern(
-        places, clean, clean.value(places.coded.split.coder.reads)
+        places, clean, clean.value(places.coded.split.dictionary.reads)
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.interventions.steering.plan import ComponentEdit, reach
 from attribution.tracing.state import PromptState
-from dictionaries.dictionary import Layer
+from dictionaries.dictionary import Dictionary
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.names import Head, NodeName
 
@@ -77,7 +77,7 @@ def _in_other_layers(state: PromptState, edit: ComponentEdit, heads: Sequence[He
     ]
 
 
-def _dictionaries(state: PromptState) -> Mapping[int, Layer]:
+def _dictionaries(state: PromptState) -> Mapping[int, Dictionary]:
     return {} if state.dictionaries is None else state.dictionaries.layers
 
 
