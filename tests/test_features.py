@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import attribution
 import graphs
 from attribution import Features, Tracer
+from dictionaries.sites import Site
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def test_descriptions_are_what_stock_sae_lens_finds_in_the_corpus(gpt2, tmp_path
     sae, features = SAE.load_from_disk(tmp_path / "dicts" / "layer_2"), Features.load(tmp_path / "dicts")
     rows = []  # for each sequence: its ids, its activations from position 1 on, and the first that counts
     for batch, focus in cached:
-        x = batch.residuals[:, :, 1].bfloat16().float()
+        x = batch.activations[Site.residual(2)].bfloat16().float()
         active = sae.encode(x - x.mean(-1, keepdim=True)).detach()
         rows += [
             (ids.tolist(), a, len(ids) - 5 if focus else 1)
