@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from jaxtyping import Float
@@ -25,11 +25,11 @@ from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
-from graphs.qk.contrasts import rival_keys, select_terms
-from graphs.qk.differences import TermDifferences
+from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms
 from graphs.qk.rivals import Competition, competition
 from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
 from graphs.schema.metrics import Measure
+from graphs.schema.names import NodeName
 from graphs.schema.terms import Versus
 
 
@@ -40,6 +40,11 @@ class LayerEdges:
     sources: list[str]  # all components that the block reads
     targets: list[str]  # the features and errors of its output, or with no dictionaries what it writes
     weights: Float[Tensor, "source target"]
+    _source_nodes: list[NodeName] = field(repr=False)
+
+
+def _layer_edges(sources: list[NodeName], targets: list[NodeName], weights: Tensor) -> LayerEdges:
+    return LayerEdges(list(map(str, sources)), list(map(str, targets)), weights, sources)
 
 
 class Run:
@@ -80,7 +85,7 @@ class Run:
         gradients = None
         if self._request and reading == "effect":
             gradients = self._explain(self._request.alone).gradients.real
-        return LayerEdges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
+        return _layer_edges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
 
     @uses_model
     def edges_through_attention(self, targets: str | Sequence[str]) -> LayerEdges:
@@ -91,7 +96,7 @@ class Run:
         """
         names = listed(targets, "targets", limits.TARGETS)
         position = self._request.position if self._request else len(self._state.token_ids) - 1
-        return LayerEdges(*whole_layers.through_attention(self._state, names, position))
+        return _layer_edges(*whole_layers.through_attention(self._state, names, position))
 
     @uses_model
     def qk(

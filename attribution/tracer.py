@@ -35,11 +35,10 @@ from attribution.tracing.twins import steps_of
 from graphs import Graph, Task, TermMatrix
 from graphs.graph import data_of
 from graphs.io.atomic import check_writable
+from graphs.qk.clusters import SIMILARITY, Ends, HeadClusters, together
 from graphs.qk.comparison import Comparison, compare
-from graphs.qk.ends import Ends
 from graphs.qk.rivals import Competition
 from graphs.qk.sources import QKBasis, Whose
-from graphs.qk.together import SIMILARITY, HeadClusters, together
 from graphs.schema.metrics import Measure
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.terms import Versus

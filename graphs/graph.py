@@ -18,22 +18,19 @@ from graphs.analysis.loadings import sum_loadings
 from graphs.analysis.node_lists import NodeList
 from graphs.analysis.paths import strongest_paths
 from graphs.analysis.subgraphs import pruned
+from graphs.explanation import HEADS, Explanation, explain
 from graphs.exports.formats import export
 from graphs.exports.graphml import network
 from graphs.io import store
-from graphs.qk import explanation
+from graphs.qk.clusters import SIMILARITY, Ends, HeadClusters, together
 from graphs.qk.comparison import Comparison, compare
-from graphs.qk.contrasts import select_terms
-from graphs.qk.differences import stored_terms
+from graphs.qk.contrasts import select_terms, stored_terms
 from graphs.qk.edges import qk_edges
-from graphs.qk.ends import Ends
 from graphs.qk.sources import QKBasis, StoredTerms, Whose
-from graphs.qk.together import SIMILARITY, HeadClusters, together
 from graphs.schema.annotations import Annotations, updated
 from graphs.schema.features import Feature
 from graphs.schema.frames import Records
 from graphs.schema.kinds import DESCRIBED, TOKEN_FEATURES, Kind
-from graphs.schema.labels import Wording
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
@@ -123,11 +120,8 @@ class Graph:
     def feature(self, name: str) -> Feature:
         """The description of a feature or a neuron that the graph has: `L5:f732`, `L2:n1331`, or a node."""
         node = unplaced(with_token_id(name, self._extent.token_id))
-        table = self._data.features
-        rows = np.flatnonzero(
-            (table.kind == node.kind) & (table.layer == node.layer) & (table.index == node.index)
-        )
-        if not len(rows):
+        description = self._data.contexts[0].describe((node.kind, node.layer, node.index))
+        if description is None:
             where = "in the model (--model)" if node.kind == Kind.NEURON else "in the dictionaries"
             advice = "only features, classes and neurons have any"
             if node.kind in DESCRIBED:
@@ -135,7 +129,7 @@ class Graph:
             elif node.kind in TOKEN_FEATURES:
                 advice = "it is a direction that was measured, and its label says all that is known of it"
             raise ValueError(f"this graph has no examples of {name}: {advice}")
-        return Wording(table, int(rows[0]), self._data.spellings.__getitem__).feature()
+        return description.feature()
 
     def edges(
         self,
@@ -271,9 +265,9 @@ class Graph:
         ends = Ends(source, target, query, key)
         return together(self._data, self._stored, ends, top, similarity)
 
-    def explain(self, top: int = explanation.HEADS) -> explanation.Explanation:
+    def explain(self, top: int = HEADS) -> Explanation:
         """The heads that matter most: where each looks, what it moves, and why it looks there."""
-        return explanation.explain(self._data, self._stored, self.scores, top)
+        return explain(self._data, self._stored, self.scores, top)
 
     def compare(self, other: "Graph", *, top: int = 10) -> Comparison:
         """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""

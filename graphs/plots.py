@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphs.schema.components import Component
 from graphs.schema.ranking import largest
-from graphs.schema.records import Component, Edge
+from graphs.schema.records import Edge
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import printable, quote
+from graphs.wording.reasons import named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -129,13 +131,12 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
 
 
 def _labels(components: Sequence[Component]) -> list[str]:
-    texts = (c.name if c.label == c.kind else f"{c.name} {c.label}" for c in components)
-    return [_plain_lines(text) for text in texts]
+    return [_plain_lines(named(component)) for component in components]
 
 
 def plot_head_effects(task: TaskResult, ax: "Axes | None" = None) -> "Axes":
     """A task's mean effect of every head, by layer and head. The leading heads show their numbers."""
-    cells = {tuple(map(int, row.head.split("."))): row for row in task.heads}
+    cells = {(row.layer, row.number): row for row in task.heads}
     n_layers, n_heads = np.max(list(cells), axis=0) + 1
     effects = np.array([[cells[layer, head].effect for head in range(n_heads)] for layer in range(n_layers)])
     ax = axes(ax, 5.6, 4.6)

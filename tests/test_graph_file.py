@@ -34,7 +34,7 @@ def test_a_graph_comes_back_whole(gpt2, tmp_path, prompt):
 
 def test_plain_h5py_reads_it_as_documented(gpt2, saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 5)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"qktrace-graph", 6)
         assert json.loads(file["provenance"][0])["model"] == str(gpt2.model)
         names, edges, qk = file["nodes/name"][:], file["edges"], file["qk"]
         i, strongest = np.abs(edges["weight"]).argmax(), gpt2.graph.edges(top=1)[0]

@@ -1,6 +1,7 @@
 """Automatic labels, on features that were planted by hand in made-up text."""
 
-from dataclasses import replace
+import pickle
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from dictionaries.features.text_properties import UNUSED, TextProperties
 from graphs import Component
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import Wording
+from graphs.schema.names import NodeName
 from graphs.schema.tokens import texts_in_context
+from graphs.wording.labels import Description, Facts
 
 N, LENGTH = 240, 33
 ID = {text: tiny.tokenizer()(text).input_ids[0] for text in 'abcdefghijklmnopqrstuvwxyz"()0123456789'}
@@ -54,8 +56,8 @@ def labelled(text, activations, promoted=(-1, -1, -1)):
     with torch.no_grad():
         firings = Firings(rows, np.zeros_like(rows), values[rows], 1)
         columns = label_scoring.tested_labels(properties, firings, np.array([promoted]))
-    table = FeatureTable.of(Kind.FEATURE, index=np.zeros(1, int), **columns)
-    return Wording(table, 0, model.spelling).label(), columns
+    table = FeatureTable.of(Kind.FEATURE, layer=np.ones(1, int), index=np.zeros(1, int), **columns)
+    return Description(table, 0, model.spelling).feature().label, columns
 
 
 def test_a_copy_of_an_earlier_sequence_neither_chooses_nor_tests_a_label(text, tmp_path):
@@ -66,20 +68,31 @@ def test_a_copy_of_an_earlier_sequence_neither_chooses_nor_tests_a_label(text, t
     assert is_unused[2:4, 5:].all() and not is_unused[[0, 1, 4]].any()
 
 
+TESTED = {"label_kind": "on", "label_tokens": [0, -1, -1], "label_numbers": [0, 0], "label_score": 0.9}
+UNTESTED = {"on_tokens": [0, 1], "on_shares": [0.9, 0.0], "after_tokens": [2, 3], "after_shares": [0.1, 0.1]}
+
+
 @pytest.mark.parametrize(
-    ("label", "is_read"),
+    ("columns", "label", "is_read"),
     [
-        ('auto: on " a" (r=0.90)', True),
-        ('auto: on " 5%" (r=0.90)', True),
-        ("about 90%", True),
-        ('auto: on " a" " b" 29%', False),
-        ('auto: varied tokens, promotes "s"', False),
-        ('auto: unlabelled, as in "[a]"', False),
-        ("feature", False),
+        (TESTED | {"label_passed": True}, 'auto: on "Aunt" (r=0.90)', True),
+        (TESTED | {"label_passed": False}, "auto: unlabelled", False),
+        (UNTESTED | {"firings": 99}, 'auto: on "Aunt" 90%', False),
+        ({"old_label": 'varied tokens, promotes "s"'}, 'auto: varied tokens, promotes "s"', False),
+        ({"label": "auto: unlabelled"}, "auto: unlabelled", True),
+        ({"label": "feature"}, "feature", True),
+        (None, "feature", False),
     ],
 )
-def test_only_a_label_that_passed_or_a_persons_can_be_read(label, is_read):
-    assert Component("L1:f0@1", label, 1.0).is_labelled == is_read
+def test_only_a_label_that_passed_or_a_persons_can_be_read_whatever_its_words(columns, label, is_read):
+    description = columns and Description(described(**columns), 0, SPELLINGS)
+    component = Component(Facts(NodeName(Kind.FEATURE, 1, 1, 0), description=description))
+    assert (component.label, component.is_labelled) == (label, is_read)
+    assert asdict(pickle.loads(pickle.dumps(component))) == {
+        "name": "L1:f0@1",
+        "label": label,
+        "activation": 1,
+    }
 
 
 def everywhere(tokens, holds):
@@ -187,15 +200,15 @@ EXAMPLE = {
 def test_features_that_were_described_without_a_test_give_their_tokens_shares(on, after, spread, label):
     columns = {"on_tokens": [0, 1], "on_shares": on, "after_tokens": [2, 3], "after_shares": after}
     table = described(**columns, **EXAMPLE, position_spread=spread, position_mean=7.2, firings=99)
-    assert Wording(table, 0, SPELLINGS).label() == label
+    assert Description(table, 0, SPELLINGS).feature().label == label
     rare = replace(table, firings=np.array([2]))
-    assert Wording(rare, 0, SPELLINGS).label() == 'auto: unlabelled, as in "Mr[你]"'
+    assert Description(rare, 0, SPELLINGS).feature().label == 'auto: unlabelled, as in "Mr[你]"'
     assert rare.relevance("aunt", [0]) < table.relevance("aunt", [0]) / 5
 
 
 def test_part_of_a_character_shows_as_that_character(gpt2):
     test = {"label_kind": "on", "label_tokens": [5, -1, -1], "label_score": 0.9, "label_passed": True}
-    feature = Wording(described(**test, **EXAMPLE), 0, SPELLINGS).feature()
+    feature = Description(described(**test, **EXAMPLE), 0, SPELLINGS).feature()
     assert feature.label == 'auto: on "你⟨2/2⟩" (r=0.90)'
     assert feature.examples[0].texts == ["Mr", "", "你", "Aunt"]
     assert texts_in_context([b"a\xc3", b"\xa9b\xe2", b"c"]) == ["aé⟨1/2⟩", "é⟨2/2⟩b\\xe2", "c"]

@@ -21,7 +21,7 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli i
 
 # Each package's parts, lowest first. A part may import those before it, and none after it.
 PARTS = {
-    "graphs": "schema analysis qk io viewer exports plots graph task server",
+    "graphs": "schema analysis qk wording explanation io viewer exports plots graph task server",
     "attribution": """inputs models engine features tracing interventions analysis run loaded tracer
         training walkthrough cli""",
 }
@@ -56,12 +56,17 @@ def test_no_import_runs_in_a_circle(package):
 
 @pytest.mark.parametrize("package", PARTS)
 def test_imports_run_one_way_between_a_packages_parts(package):
-    rank = [*PARTS[package].split(), "__init__"].index
+    parts = [*PARTS[package].split(), "__init__"]
+
+    def rank(module):
+        """A component words its own label, so those words stand with the schema."""
+        return parts.index("schema" if module == "graphs.wording.labels" else module.split(".")[1])
+
     upwards = [
         (module, imported)
         for module, imports in modules_of(package).items()
         for imported in imports
-        if rank(imported.split(".")[1]) > rank(module.split(".")[1])
+        if rank(imported) > rank(module)
     ]
     assert upwards == []
 

@@ -14,10 +14,10 @@ import yaml
 from coder_oracle import CoderOracle
 from safetensors.torch import load_file
 
-import graphs
 from attribution import Features, Tracer
 from dictionaries import Dictionaries
 from dictionaries.published import circuit_tracer, sources
+from graphs.schema.names import NodeName
 
 pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
 
@@ -31,7 +31,7 @@ def assert_as_defined(tracer, setup, plains):
     oracle = CoderOracle(setup.model, run.token_ids, plains)
     found = run.components(tiny.N_LAYERS, neurons=False)
     expected = {name: oracle.vector(name, tiny.N_LAYERS) for name in oracle.coded}
-    features = [name for name in found if graphs.Component(name, "", 1).kind.endswith("_feature")]
+    features = [name for name in found if NodeName.parse(name).kind.word.endswith("_feature")]
     assert len(features) > 20 and set(features) <= expected.keys()
     torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-4, atol=1e-5)
     assert tracer.verify(run.trace(max_nodes=100), ablations=0).passed

@@ -11,6 +11,7 @@ from write_oracle import parsed
 import graphs
 from attribution import Edit
 from attribution.tracing import stored_terms
+from graphs.schema.names import NodeName
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:on this prompt"),
@@ -53,7 +54,7 @@ def real_gradients(oracle):
 def test_components_are_the_sources_own_and_add_up_to_the_stream(coded):
     oracle = coded.oracle
     found = coded.tracer.run(tiny.PROMPT).components(tiny.N_LAYERS, neurons=False)
-    kinds = {name: graphs.Component(name, "", 1).kind for name in found}
+    kinds = {name: NodeName.parse(name).kind.word for name in found}
     assert {name for name in found if kinds[name] in CODED} == oracle.coded.keys()
     close(
         torch.stack([found[name] for name in oracle.coded]),

@@ -8,11 +8,16 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from graphs.schema.kinds import DEPTH_OFFSETS, KINDS, OF_ONE_TOKEN, TARGETS, TOKEN_DIRECTIONS, Kind
-from graphs.schema.names import NodeName
+from graphs.schema.kinds import DEPTH_OFFSETS, KIND_BITS, KINDS, OF_ONE_TOKEN, TARGETS, TOKEN_DIRECTIONS, Kind
+from graphs.schema.names import Extent, NodeName
 
 _CHUNK = 512
 _KINDS = tuple(Kind)
+# What a node's id has room for. Together with a head's key they fill 63 bits.
+_LAYERS = 2**8
+_POSITIONS = 2**20
+_HEADS = 2**8
+_KIND_VALUES = 2**KIND_BITS
 _IS_TARGET = [kind in TARGETS for kind in Kind]
 
 # Names as rows of numbers, in the order of `NodeName`'s fields: kind, layer, position, index and key.
@@ -28,11 +33,23 @@ def node_names(names: Names) -> list[NodeName]:
     return [NodeName(_KINDS[kind], *numbers) for kind, *numbers in names.tolist()]
 
 
+def check_ids(extent: Extent) -> None:
+    """Refuses a model or a prompt whose nodes would not all have ids of their own."""
+    limits = {
+        "layers": (extent.n_layers, _LAYERS - 2),
+        "heads": (extent.n_heads, _HEADS),
+        "tokens": (extent.n_positions, _POSITIONS),
+    }
+    for what, (n, most) in limits.items():
+        if n > most:
+            raise ValueError(f"there are {n:,} {what}, and qktrace numbers at most {most:,}: use fewer")
+
+
 def node_ids(names: Names) -> Int[Tensor, "n"]:
-    """Packs each name into one number: 9 bits of layer, 20 of position, 29 of index and key, 5 of kind."""
+    """Packs each name into one number: 8 bits of layer, 20 of position, 28 of index and key, 7 of kind."""
     kind, layer, position, index, key = names.unbind(1)
-    unit = index.clamp(min=0) + 2**9 * key.clamp(min=0)  # only a head has a key
-    return ((layer * 2**20 + position) * 2**29 + unit) * 2**5 + kind
+    unit = index.clamp(min=0) + _HEADS * key.clamp(min=0)  # only a head has a key
+    return ((layer * _POSITIONS + position) * (_HEADS * _POSITIONS) + unit) * _KIND_VALUES + kind
 
 
 def births(names: Names) -> Int[Tensor, "n"]:
@@ -213,8 +230,6 @@ def same_position(
     return [(slice(a, b), slice(c, d)) for a, b, c, d in zip(*bounds, strict=True)]
 
 
-_LAYERS = 2**9
-_KIND_VALUES = 2**5
 _WHOLES = [whole if (whole := KINDS[kind].whole) in TOKEN_DIRECTIONS else kind for kind in Kind]
 
 

@@ -69,7 +69,6 @@ class Objective:
     # If one head gives `T`: the same function, of that block's queries, keys and values.
     of_heads: Callable[[HeadInputs], Float[Tensor, "..."]] | None = None
     of_attention: OfAttention | None = None  # if it is a feature or an error of attention's output
-    label: str = ""  # of the output, if its name does not say what it is
     twin: "Objective | None" = None  # the same number on a counterfactual prompt
 
     @property
@@ -140,7 +139,7 @@ def metric_objective(forward: ForwardPass, node: NodeName, metric: Measurement) 
     value = value.detach()
     offset = value + row @ (norm.bias - normed.detach())
     readings = _readouts([node], depth, norm.frozen_transposed(row[None], x), offset[None], value[None])
-    return Objective((node,), depth, total, x.new_ones(1), readings, label=metric.metric.description)
+    return Objective((node,), depth, total, x.new_ones(1), readings)
 
 
 def linear_objective(

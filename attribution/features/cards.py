@@ -26,11 +26,10 @@ from dictionaries.storage.manifest import FILE_NAME, Manifest, read_manifest
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import CLASSES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
-from graphs.schema.labels import NOT_DESCRIBED, Wording
-from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
+from graphs.schema.names import NodeName, Unit, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import largest
-from graphs.schema.tables import Unit
 from graphs.schema.tokens import printable, quote, token_text
+from graphs.wording.labels import Description
 
 if TYPE_CHECKING:
     from dictionaries.collection import Source
@@ -50,7 +49,6 @@ class Features:
     def __init__(self, store: FeatureStore, manifest: Manifest | None = None) -> None:
         self._store = store
         self._columns = cache(store.columns)
-        self._automatic_labels: dict[Unit, str] = {}  # a trace words thousands, and prompts share most
         self._classes: dict[Kind, Features] = {}
         self._coded = {_CODED_KINDS[letter]: Features(part) for letter, part in store.parts.items()}
         self._token_layers = range(0)  # that have token features
@@ -72,12 +70,12 @@ class Features:
 
     def get(self, name: str) -> Feature:
         if (node := self._token_feature(name)) is not None:
-            return Wording(
+            return Description(
                 self._token_table(node.kind, node.layer, [node.index]), 0, self._spelling
             ).feature()
         owner = self._owner(name)
         layer, index = owner._parse(name)
-        return Wording(owner._table(layer, owner._store.labels()), index, self._spelling).feature()
+        return Description(owner._table(layer, owner._store.labels()), index, self._spelling).feature()
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         """Features whose label holds `text`, or that fire on, follow or promote a token that does.
@@ -101,7 +99,7 @@ class Features:
         sizes = np.concatenate([np.empty(0), *relevance])
         places = [(table, i) for table in tables for i in range(len(table.index))]
         found = (places[i] for i in largest(sizes, top) if sizes[i] > 0)
-        return [Wording(table, i, self._spelling).feature() for table, i in found]
+        return [Description(table, i, self._spelling).feature() for table, i in found]
 
     def labels(self) -> dict[str, str]:
         """Those that users have set."""
@@ -240,28 +238,21 @@ class Labeller:
         self._described = features._store.described
         self._table = cache(lambda kind, layer: owners[kind]._table(layer, given[kind]))
         self._class_table = cache(features._class_table)
-        self.class_label = cache(self._class_label)
 
-    def label(self, layer: int, index: int, kind: Kind = Kind.FEATURE) -> str:
-        if (given := self._given[kind].get((layer, index))) is not None:
-            return printable(given)
-        if not self._described:
-            return NOT_DESCRIBED
-        worded = self._features._automatic_labels
-        unit = kind, layer, index
-        if unit not in worded:
-            worded[unit] = Wording(self._table(kind, layer), index, self._features._spelling).label()
-        return worded[unit]
-
-    def _class_label(self, kind: Kind, index: int) -> str:
-        table = self._class_table(kind)
-        return printable(str(table.label[index])) or Wording(table, index, self._features._spelling).label()
+    def describe(self, unit: Unit) -> Description | None:
+        """Of a class or a learned feature. A published one has none before it is scanned or labelled."""
+        kind, layer, index = unit
+        if kind in CLASSES:
+            return Description(self._class_table(kind), index, self._features._spelling)
+        if self._described or (layer, index) in self._given[kind]:
+            return Description(self._table(kind, layer), index, self._features._spelling)
+        return None
 
     def extract(self, units: Iterable[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
         """What a graph carries of these features, and the spellings of the tokens in it."""
         indices = defaultdict(list)
         for kind, layer, index in sorted(units):
-            if self._described or kind not in LEARNED:
+            if kind not in LEARNED or self.describe((kind, layer, index)):
                 indices[kind, layer].append(index)
         table = FeatureTable.joined([self._rows(*place, chosen) for place, chosen in indices.items()])
         table = replace(

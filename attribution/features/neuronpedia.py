@@ -2,26 +2,25 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from attribution.inputs.defaults import NEURONPEDIA
 from dictionaries.features.store import (
     MOST_LABEL_CHARACTERS,
     FeatureStore,
-    feature_name,
     published_store,
 )
-from graphs import Component, Graph, TermMatrix
+from graphs import Graph
 from graphs.graph import data_of
 from graphs.schema.kinds import LEARNED, Kind
-from graphs.schema.tables import GraphData, Unit, shown_units
+from graphs.schema.names import NodeName, Unit
+from graphs.schema.tables import relabelled, shown_units
 from graphs.schema.tokens import printable
 
 _LETTERS = {Kind.FEATURE: "f", Kind.ATTN_FEATURE: "a", Kind.MLP_FEATURE: "t"}
@@ -65,7 +64,7 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
     units = [unit for unit in sorted(shown_units(data.nodes, data.described_matrices)) if unit[0] in LEARNED]
     stores = {kind: _store(made.dictionaries_fingerprint, kind, units) for kind in LEARNED}
     known = {(kind, *feature) for kind, store in stores.items() for feature in store.labels()}
-    ids = {unit: made.neuronpedia.get(f"L{unit[1]}:{_LETTERS[unit[0]]}", "") for unit in units}
+    ids = {unit: made.neuronpedia.get(NodeName(*unit[:2]).dictionary, "") for unit in units}
     wanted = [unit for unit in units if ids[unit] and unit not in known]
     for start in range(0, len(wanted), _BATCH):
         batch = wanted[start : start + _BATCH]
@@ -74,14 +73,15 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
             labels = {unit[1:]: found.get((ids[unit], unit[2]), "") for unit in batch if unit[0] == kind}
             stores[kind].update_labels({feature: label for feature, label in labels.items() if label})
 
-    by_name = {
-        feature_name(*feature, store.letter): printable(label)
-        for store in stores.values()
-        for feature, label in store.labels().items()
+    kept = {
+        (kind, *feature): label for kind, store in stores.items() for feature, label in store.labels().items()
     }
-    if n_missing := sum(feature_name(*unit[1:], _LETTERS[unit[0]]) not in by_name for unit in units):
+    found_labels = {unit: printable(kept[unit]) for unit in units if unit in kept}
+    if n_missing := len(units) - len(found_labels):
         warnings.warn(f"{url} has no label for {n_missing:,} of the {len(units):,} features", stacklevel=2)
-    return Graph(_relabelled(data, by_name))
+    # Saving keeps the nodes that a file has, unless there is a new revision.
+    revised = replace(made, revisions=[*made.revisions, "labelled from Neuronpedia"])
+    return Graph(replace(relabelled(data, found_labels), provenance=revised))
 
 
 def _store(fingerprint: str, kind: Kind, units: Sequence[Unit]) -> FeatureStore:
@@ -114,27 +114,3 @@ def _asked(url: str, features: Sequence[tuple[str, int]]) -> dict[tuple[str, int
     except ValidationError:
         raise ValueError(f"{url} does not answer as Neuronpedia does: check the address") from None
     return {(ids.get(feature.layer, ""), feature.index): feature.label() for feature in answered}
-
-
-def _relabelled(data: GraphData, labels: Mapping[str, str]) -> GraphData:
-    def label_of(name: object, old: str) -> str:
-        return labels.get(str(name).partition("@")[0], old)
-
-    def side(components: Sequence[Component]) -> tuple[Component, ...]:
-        return tuple(replace(part, label=label_of(part.name, part.label)) for part in components)
-
-    def matrix(old: TermMatrix) -> TermMatrix:
-        return replace(old, queries=side(old.queries), keys=side(old.keys))
-
-    of_nodes = [label_of(data.nodes.name(i), old) for i, old in enumerate(data.nodes.label.tolist())]
-    of_cards = [label_of(data.features.name(i), old) for i, old in enumerate(data.features.label.tolist())]
-    made = data.provenance
-    return replace(
-        data,
-        # Saving keeps the nodes that a file has, unless there is a new revision.
-        provenance=replace(made, revisions=[*made.revisions, "labelled from Neuronpedia"]),
-        nodes=replace(data.nodes, label=np.array(of_nodes, dtype=np.str_)),
-        features=replace(data.features, label=np.array(of_cards, dtype=np.str_)),
-        matrices={triple: matrix(old) for triple, old in data.matrices.items()},
-        twin_matrices={triple: matrix(old) for triple, old in data.twin_matrices.items()},
-    )

@@ -25,8 +25,8 @@ from dictionaries.sites import Sublayer
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import Wording
 from graphs.schema.tokens import printable
+from graphs.wording.labels import Description
 
 _AT_A_TIME = 128  # neurons, each with a score for every token
 _EMBEDDINGS = 1024  # at a time
@@ -46,7 +46,7 @@ class Neurons(Features):
         self._from_weights: dict[FeatureId, dict[str, np.ndarray]] = {}
 
     def get(self, name: str) -> Feature:
-        return Wording(self.table([self._parse(name)]), 0, self._spelling).feature()
+        return Description(self.table([self._parse(name)]), 0, self._spelling).feature()
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:
@@ -55,7 +55,7 @@ class Neurons(Features):
                 "--model MODEL --scan` or Tracer.scan_features. A neuron can be shown by name without that"
             )
         table = self.table([parse_feature(found.name) for found in super().search(text, top)])
-        return [Wording(table, row, self._spelling).feature() for row in range(len(table.index))]
+        return [Description(table, row, self._spelling).feature() for row in range(len(table.index))]
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         raise ValueError("a file of labels is for dictionaries: label neurons by name (--label, set_labels)")

@@ -150,7 +150,7 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
             data.annotations,
             {str(node): str(nodes.name(i)) for node, i in zip(old, row, strict=True) if i >= 0},
         ),
-        likenesses=node_cosines(state, nodes, groups),
+        node_cosines=node_cosines(state, nodes, groups),
         opened=to_numpy(state.basis.opened),
     )
     return subgraph(
@@ -209,7 +209,7 @@ class _Expansion:
             data,
             nodes=nodes,
             edges=stacked([data.edges, added]),
-            likenesses=node_cosines(
+            node_cosines=node_cosines(
                 state, nodes, components_in(state, torch.cat([self._index.ids, new]), depth)
             ),
             features=features,

@@ -17,8 +17,6 @@ from attribution.engine.objective import Objective
 from attribution.tracing.state import PromptState
 from graphs.analysis.supernodes import LEAST_SIMILARITY
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import in_place_of
-from graphs.schema.names import NodeName
 from graphs.schema.tables import Cosines, Ints, Nodes, stacked
 
 
@@ -48,18 +46,22 @@ class NodeIndex:
 
 
 def _table(
-    names: Names, labels: list[str], activations: Sequence[Tensor], effect: Tensor, frozen_effect: Tensor
+    state: PromptState, names: Names, activations: Sequence[Tensor], effect: Tensor, frozen_effect: Tensor
 ) -> Nodes:
     """`activations` are the prompt's, and then any twin's."""
     kind, layer, position, index, key = to_numpy(names.T.contiguous())
     zeros = np.zeros_like(to_numpy(effect))
+    reads = np.tile(np.array([-1, 0], np.int32), (len(names), 1))
+    for row in np.flatnonzero(kind == Kind.HEAD).tolist():
+        reads[row] = state.labels.read_by(*node_names(names[[row]]))
     return Nodes(
         kind=kind.astype(np.int8),
         layer=layer,
         position=position,
         index=index,
         key=key,
-        label=np.array(labels, dtype=np.str_),
+        read=reads[:, 0],
+        reads_others=reads[:, 1].astype(bool),
         activation=to_numpy(activations[0]),
         twin_activation=to_numpy(activations[1]) if activations[1:] else zeros.copy(),
         effect=to_numpy(effect),
@@ -75,9 +77,8 @@ def output_nodes(state: PromptState, objective: Objective) -> Nodes:
     """An output's effect is its own part of T."""
     effect = objective.weight * objective.explained
     activation = torch.ones_like(effect) if objective.component is None else objective.component.activation
-    labels = [objective.label] if objective.label else state.labels.of(objective.outputs)
     activations = [activation] * (2 if state.twin else 1)
-    return _table(names_of(objective.outputs, effect.device), labels, activations, effect, effect)
+    return _table(state, names_of(objective.outputs, effect.device), activations, effect, effect)
 
 
 def component_nodes(state: PromptState, gradients: Gradients, groups: Sequence[Components]) -> Nodes:
@@ -87,8 +88,8 @@ def component_nodes(state: PromptState, gradients: Gradients, groups: Sequence[C
     if state.twin is not None:
         activations = [_activations_in(side.basis, groups) for side in (state, state.twin)]
     return _table(
+        state,
         names,
-        _labels(state, node_names(names)),
         activations,
         effect=torch.cat([state.basis.effects(group, gradients.real) for group in groups]),
         frozen_effect=torch.cat([state.basis.effects(group, gradients.frozen) for group in groups]),
@@ -103,15 +104,6 @@ def _activations_in(basis: Basis, groups: Sequence[Components]) -> Float[Tensor,
         for group, table in zip(groups, tables, strict=True)
     )
     return torch.cat(list(found))
-
-
-def _labels(state: PromptState, nodes: Sequence[NodeName]) -> list[str]:
-    """The prompt's labels. A token that the twin has changed says to what."""
-    labels = state.labels.of(nodes)
-    for i, node in enumerate(nodes):
-        if state.twin and node.kind == Kind.TOKEN:
-            labels[i] = in_place_of(labels[i], *state.twin.labels.of([node]))
-    return labels
 
 
 def components_in(state: PromptState, ids: Int[Tensor, "id"], depth: int) -> list[Components]:

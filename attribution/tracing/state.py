@@ -13,7 +13,7 @@ from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.tokens import TokenBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.bases.writes import WriteBasis
-from attribution.engine.components import names_of
+from attribution.engine.components import check_ids, names_of
 from attribution.engine.forward import ForwardPass
 from attribution.features.cards import Features
 from attribution.features.neurons import Neurons
@@ -67,7 +67,7 @@ class PromptState:
             basis = ResidualBasis(*shared) if tokens is None else TokenBasis(*shared, tokens)
         decomposed = () if dictionaries is None else dictionaries.decomposed
         labels = Labels(model, forward, features, neurons, decomposed)
-        extent = model.extent(len(token_ids))
+        check_ids(extent := model.extent(len(token_ids)))
         return cls(
             model,
             dictionaries,

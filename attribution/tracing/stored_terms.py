@@ -12,12 +12,12 @@ from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs import TermMatrix
 from graphs.analysis.loadings import Loadings, leading_triples, sum_loadings, traced_triples
-from graphs.qk.contrasts import contrast
+from graphs.explanation import HEADS
+from graphs.qk.contrasts import contrast, strongest_rivals
 from graphs.qk.edges import SIDES
-from graphs.qk.explanation import HEADS
-from graphs.qk.rivals import strongest_rivals
+from graphs.schema.components import kinds_of
 from graphs.schema.kinds import Kind
-from graphs.schema.names import Head, NodeName, Triple
+from graphs.schema.names import Head, Triple
 from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked
 
 _TRIPLES = 24  # from each of three rankings
@@ -101,10 +101,10 @@ def _behind(by_writers: TermMatrix, heads: HeadEffects) -> list[Triple]:
     """On each side, the head that writes most of the key's lead, at its own key of most effect."""
     found = []
     for side, components in zip(SIDES, (by_writers.queries, by_writers.keys), strict=True):
-        marginals = by_writers.marginal(side) * [part.kind == Kind.HEAD.word for part in components]
+        marginals = by_writers.marginal(side) * (kinds_of(components) == Kind.HEAD)
         if marginals.max() <= 0:
             continue
-        writer = NodeName.parse(components[int(marginals.argmax())].name)
+        writer = components[int(marginals.argmax())].node
         is_its = (
             (heads.layer == writer.layer) & (heads.head == writer.index) & (heads.query == writer.position)
         )

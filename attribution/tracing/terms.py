@@ -19,11 +19,12 @@ from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
-from graphs.qk.rivals import attention_moved, inhibitory
+from graphs.qk.contrasts import contrast_weights
+from graphs.qk.rivals import inhibitory
 from graphs.qk.sources import QKBasis, side_bases
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
-from graphs.schema.softmax import Floats, softmax
+from graphs.schema.softmax import Floats, attention_gained, softmax
 
 
 def term_cosines(sides: Sequence[tuple[Components, Components]], matrices: Sequence[Floats]) -> Floats:
@@ -159,7 +160,7 @@ class QKTerms:
         attention = forward.block(head.layer).attention
         heads = forward.block_pass(head.layer).attention.heads
         keys = [key, *rivals]
-        weights = [1.0, *(-softmax(self.scores(triple)[list(rivals)], attention.soft_cap) if rivals else ())]
+        weights = contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys].tolist()
         facing = {
             "query": {
                 query: torch.tensor(weights, dtype=torch.float64) @ exact(heads.key[head.number, keys])
@@ -202,6 +203,7 @@ class QKTerms:
             query_effects=row.effects,
             query_attention=row.attention_without[:, key].copy(),
             soft_cap=attention.soft_cap,
+            layer=head.layer,
         )
 
     def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
@@ -268,7 +270,8 @@ class QKTerms:
             column = places_of(self._identities(piece), ours).cpu().numpy()
             np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms, at_key[:, column]).min(0))
         keys = np.flatnonzero(least)
-        return keys[np.lexsort((least[keys], -attention_moved(matrix, keys, least[keys])))][:top].tolist()
+        gained = attention_gained(matrix.score_row, matrix.soft_cap, keys, -least[keys])
+        return keys[np.lexsort((least[keys], -gained))][:top].tolist()
 
     def similarity(self, triples: Sequence[Triple]) -> Floats:
         found = dict(zip(sorted(triples), self.matrices(sorted(triples)), strict=True))
@@ -323,8 +326,8 @@ class QKTerms:
             ids = components.ids.tolist()
             new = [row for row, id_ in enumerate(ids) if id_ not in self._records]
             names = node_names(components.names[new])
-            columns = map(str, names), self._state.labels.of(names), components.activation[new].tolist()
-            self._records.update(zip((ids[row] for row in new), map(Component, *columns), strict=True))
+            records = self._state.labels.components(names, components.activation[new].tolist())
+            self._records.update(zip((ids[row] for row in new), records, strict=True))
             self._components[place] = components, tuple(map(self._records.__getitem__, ids))
         return self._components[place]
 

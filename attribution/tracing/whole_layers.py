@@ -31,12 +31,12 @@ def components(state: PromptState, layer: int, neurons: bool) -> dict[str, Float
     found = _opened(state, 2 * layer, neurons).stream(2 * layer, state.forward.span)
     n_bytes = len(found) * found.directions[0].nbytes
     state.make_room(n_bytes, f"the {len(found):,} vectors of layer {layer}", "shorten the prompt")
-    return dict(zip(_names(found), found.vectors(), strict=True))
+    return dict(zip(map(str, _names(found)), found.vectors(), strict=True))
 
 
 def edges(
     state: PromptState, layer: int, reading: Reading, gradients: ByDepth | None, neurons: bool
-) -> tuple[list[str], list[str], Float[Tensor, "source target"]]:
+) -> tuple[list[NodeName], list[NodeName], Float[Tensor, "source target"]]:
     """The names of the sources and of the targets, and the weights between them."""
     reader = Reader(chosen_reading(reading, state.dictionaries), gradients or {})
     depth = 2 * layer + 2
@@ -66,7 +66,7 @@ def edges(
 
 def through_attention(
     state: PromptState, names: Sequence[str], position: int
-) -> tuple[list[str], list[str], Float[Tensor, "source target"]]:
+) -> tuple[list[NodeName], list[NodeName], Float[Tensor, "source target"]]:
     """As `edges`, for circuit-tracer's edges into some MLP features, or into logits at that position."""
     basis = state.basis.closed
     if not isinstance(basis, TranscoderBasis):
@@ -96,7 +96,7 @@ def through_attention(
     pieces = (PointReadings.joined(readings[start : start + step]) for start in range(0, len(readings), step))
     return (
         sources,
-        list(map(str, nodes)),
+        nodes,
         torch.cat([weights_through_attention(basis, piece) for piece in pieces], 1),
     )
 
@@ -113,5 +113,5 @@ def _opened(state: PromptState, depth: int, neurons: bool) -> Basis:
     return state.basis.opening(every_part(state.forward, depth, neurons))
 
 
-def _names(table: Components) -> list[str]:
-    return list(map(str, node_names(table.names)))
+def _names(table: Components) -> list[NodeName]:
+    return node_names(table.names)

@@ -26,7 +26,7 @@ class NodeList:
             kind=Kind(nodes.kind[row]).word,
             layer=int(nodes.layer[row]),
             position=int(nodes.position[row]),
-            label=self._data.annotations.labels.get(name, str(nodes.label[row])),
+            label=self._data.annotations.labels.get(name, self._data.component(row).label),
             activation=float(nodes.activation[row]),
             effect=float(nodes.effect[row]),
             frozen_effect=float(nodes.frozen_effect[row]),

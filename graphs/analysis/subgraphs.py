@@ -76,16 +76,15 @@ def subgraph(data: GraphData, nodes: Mask, edges: Mask) -> GraphData:
     table = taken(
         replace(data.nodes, dropped=dropped.astype(dtype), dropped_abs=dropped_abs.astype(dtype)), nodes
     )
-    alike = taken(data.likenesses, nodes[data.likenesses.first] & nodes[data.likenesses.second])
+    alike = taken(data.node_cosines, nodes[data.node_cosines.first] & nodes[data.node_cosines.second])
     supernodes = {name: [int(row[i]) for i in rows if nodes[i]] for name, rows in data.supernodes.items()}
 
     shown = shown_units(table, data.described_matrices)
-    units = zip(data.features.kind, data.features.layer, data.features.index, strict=True)
     return replace(
         data,
         nodes=table,
         edges=replace(kept, source=row[kept.source], target=row[kept.target]),
-        likenesses=replace(alike, first=row[alike.first], second=row[alike.second]),
+        node_cosines=replace(alike, first=row[alike.first], second=row[alike.second]),
         supernodes={name: rows for name, rows in supernodes.items() if rows},
-        features=data.features[np.flatnonzero([unit in shown for unit in units])],
+        features=data.features[np.flatnonzero([unit in shown for unit in data.features.rows()])],
     )

@@ -6,12 +6,12 @@ from itertools import count
 import numpy as np
 
 from graphs.schema.kinds import UNITS, Kind
-from graphs.schema.labels import AUTOMATIC
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.records import Supernode
 from graphs.schema.tables import GraphData
 from graphs.schema.tokens import quote
+from graphs.wording.labels import AUTOMATIC, unmarked
 
 SIMILARITY = 0.7
 LEAST_SIMILARITY = 0.4  # a graph keeps the cosines from here up
@@ -46,7 +46,7 @@ def automatic(data: GraphData, similarity: float) -> Groups:
     if not LEAST_SIMILARITY <= similarity <= 1:
         raise ValueError(f"the similarity is {similarity}: choose a cosine from {LEAST_SIMILARITY} to 1")
     nodes = data.nodes
-    pairs = data.likenesses
+    pairs = data.node_cosines
     result = dict(data.supernodes)
     taken = {*range(data.n_outputs), *(row for rows in result.values() for row in rows)}
     chains: dict[int, tuple[int, ...]] = {row: (row,) for row in range(len(nodes)) if row not in taken}
@@ -67,7 +67,7 @@ def _name(data: GraphData, rows: list[int]) -> str:
     nodes = data.nodes
     first = rows[int(np.abs(nodes.effect[rows]).argmax())]
     kind = Kind(nodes.kind[first])
-    label = str(nodes.label[first]).removeprefix(AUTOMATIC) if kind in UNITS else kind.word
+    label = unmarked(data.component(first).facts) if kind in UNITS else kind.word
     return f"{AUTOMATIC}L{nodes.layer[rows[0]]}-{nodes.layer[rows[-1]]}@{nodes.position[first]} {label}"
 
 

@@ -45,7 +45,7 @@ def mean_graphml(task: TaskResult) -> str:
 
     graph: networkx.MultiDiGraph[str] = networkx.MultiDiGraph(**asdict(task.metric))
     graph.add_node(METRIC, label="the metric", effect=task.change)
-    graph.add_nodes_from((node.name, asdict(node)) for node in task.nodes)
+    graph.add_nodes_from((node.name, vars(node) | {"unit": None}) for node in task.nodes)
     for edge in task.edges:
         graph.add_edge(edge.source, edge.target, weight=edge.weight, through=edge.through, basis=edge.basis)
     return _written(graph)

@@ -6,16 +6,18 @@ A head is two columns, because a spreadsheet would read 5.10 as 5.1.
 import csv
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from graphs.qk.differences import stored_terms
+from graphs.qk.contrasts import stored_terms
 from graphs.schema.kinds import READOUTS
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Triple
 from graphs.schema.tables import GraphData
-from graphs.schema.tasks import TaskResult
+from graphs.schema.tasks import MeanHeadEffect, TaskResult, TaskUnit
 from graphs.schema.tokens import printable
 
 
@@ -37,9 +39,7 @@ def edges_csv(data: GraphData) -> str:
     nodes = data.nodes
     edges = data.edges
     names = Lookup(data).names
-    labels = [
-        _text(renamed.get(name, label)) for name, label in zip(names, nodes.label.tolist(), strict=True)
-    ]
+    labels = [_text(renamed.get(name, data.component(row).label)) for row, name in enumerate(names)]
     blocks = ["" if kind in READOUTS else block for kind, block in zip(nodes.kind, nodes.block, strict=True)]
     numbers = np.column_stack([edges.weight, edges.residual, edges.mlp, edges.heads, edges.heads_direct])
     heads = [f"{part}_{head}" for part in ("head", "direct") for head in range(data.provenance.n_heads)]
@@ -55,6 +55,7 @@ def edges_csv(data: GraphData) -> str:
 def terms_csv(data: GraphData) -> str:
     renamed = data.annotations.labels
     source = stored_terms(data)
+    cells = cache(lambda component: (component.name, _text(renamed.get(component.name, component.label))))
     sides = ("query", "key")
     return _table(
         [
@@ -72,15 +73,13 @@ def terms_csv(data: GraphData) -> str:
                 *head,
                 query,
                 key,
-                *(c.name for c in pair),
-                *(_text(renamed.get(c.name, c.label)) for c in pair),
+                *chain(*zip(cells(term.query), cells(term.key), strict=True)),
                 term.value,
                 term.effect,
                 term.attention_without,
             ]
             for head, query, key in data.matrices
             for term in source.matrix(Triple(head, query, key)).terms()
-            for pair in [list(filter(None, (term.query, term.key)))]
         ),
     )
 
@@ -89,21 +88,33 @@ def _records(rows: Iterable[Mapping[str, Any]]) -> str:
     """A column for each field. A place that is counted from the end stays a number."""
 
     def cells(row: Mapping[str, Any]) -> dict[str, Any]:
-        found = dict(zip(("layer", "head"), row["head"].split("."), strict=True)) if "head" in row else {}
+        found = {}
         for name, value in row.items():
+            if isinstance(value, TaskUnit):  # the name and the label say it
+                continue
             value = ", ".join(value) if isinstance(value, list) else value
             is_text = isinstance(value, str) and not value.removeprefix("-").isdecimal()
-            found.setdefault(name, _text(value) if is_text else value)
+            found[name] = _text(value) if is_text else value
         return found
 
     table = list(map(cells, rows))
     return _table(list(table[0]), (list(row.values()) for row in table)) if table else ""
 
 
+def _head_columns(row: MeanHeadEffect) -> dict[str, Any]:
+    return {"layer": row.layer, "head": row.number}
+
+
+def _heads(task: TaskResult) -> str:
+    figures = ("effect", "spread", "agreement", "place", "patched", "roles")
+    return _records(_head_columns(row) | {name: getattr(row, name) for name in figures} for row in task.heads)
+
+
 def _pairs(task: TaskResult) -> str:
+    heads = {row.head: _head_columns(row) for row in task.heads}
     return _records(
         {
-            "head": account.head,
+            **heads[account.head],
             "query_place": account.query,
             "key_place": account.key,
             "basis": terms.basis,
@@ -122,7 +133,7 @@ def _faithfulness(task: TaskResult) -> str:
 
 # By what is added to the file's name.
 TASK_TABLES: dict[str, Callable[[TaskResult], str]] = {
-    "": lambda task: _records(map(vars, task.heads)),
+    "": _heads,
     "-effects": lambda task: _records(map(vars, (*task.mlps, *task.features, *task.errors))),
     "-pairs": _pairs,
     "-edges": lambda task: _records(map(vars, task.edges)),

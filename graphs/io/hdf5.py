@@ -5,59 +5,64 @@ docs/reference/file-formats.md is its specification.
 
 import io
 import json
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import h5py
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from graphs.io.atomic import write_atomically
-from graphs.io.migrations import absent_from, migrated
-from graphs.io.soundness import checked, plain_dataset
+from graphs.io.datasets import Columns
+from graphs.io.migrations import migrate
+from graphs.io.soundness import checked
 from graphs.schema.annotations import Annotations
+from graphs.schema.components import Component, Context
 from graphs.schema.features import FeatureTable
-from graphs.schema.lookup import Lookup
-from graphs.schema.names import Head, Triple
-from graphs.schema.records import Component
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Sweep
-from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens
+from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens, contexts
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 
 FORMAT = "qktrace-graph"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 Read = TypeVar("Read")
 
-_TABLES = {
-    "predictions": Tokens,
-    "twin_predictions": Tokens,
-    "targets": Tokens,
-    "against": Tokens,
-    "nodes": Nodes,
-    "edges": Edges,
-    "likenesses": Cosines,
-    "term_likenesses": Cosines,
-    "head_effects": HeadEffects,
-    "features": FeatureTable,
+_TABLES = {  # each field's group and type
+    "predictions": ("predictions", Tokens),
+    "twin_predictions": ("twin_predictions", Tokens),
+    "targets": ("targets", Tokens),
+    "against": ("against", Tokens),
+    "nodes": ("nodes", Nodes),
+    "edges": ("edges", Edges),
+    "node_cosines": ("likenesses", Cosines),
+    "term_cosines": ("term_likenesses", Cosines),
+    "head_effects": ("head_effects", HeadEffects),
+    "features": ("features", FeatureTable),
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes", "searched", "opened")
-_MATRICES = {  # each field's group
-    "matrices": "qk",
-    "writer_matrices": "qk_writes",
-    "twin_matrices": "qk_twin",
-    "twin_writer_matrices": "qk_twin_writes",
+_MATRICES = {  # each field's group, and whether its terms are the twin's
+    "matrices": ("qk", False),
+    "writer_matrices": ("qk_writes", False),
+    "twin_matrices": ("qk_twin", True),
+    "twin_writer_matrices": ("qk_twin_writes", True),
 }
 _TRIPLE = ("layer", "head", "query", "key")
+_NAME = ("kind", "layer", "position", "index", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
 _QUERY_COLUMNS = ("query_effects", "query_attention")
 _MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, *_QUERY_COLUMNS)
-_CHUNK_BYTES = 2**20  # columns are read whole, and h5py's own small chunks compress less well
+_EXTENSIONS = "extensions"  # the group for all that later releases add
+
+
+class _TooNew(Exception):
+    """It says what the file has that this release does not know."""
 
 
 def write(data: GraphData, path: Path) -> None:
@@ -66,30 +71,21 @@ def write(data: GraphData, path: Path) -> None:
     with h5py.File(image, "w", libver=("v110", "v110")) as file:
         file.attrs["format"] = np.bytes_(FORMAT)
         file.attrs["format_version"] = FORMAT_VERSION
-        _put(file, "", {"provenance": [json.dumps(asdict(data.provenance))], "token_ids": data.token_ids})
-        _put(file, "", {"annotations": [json.dumps(asdict(data.annotations))]})
-        _put(file, "spellings", {"token": list(data.spellings)})
-        spellings = [np.frombuffer(spelling, np.uint8) for spelling in data.spellings.values()]
-        _put_ragged(file, "spellings/bytes", spellings, np.uint8)
-        for name in _TABLES:
-            _put(file, name, vars(getattr(data, name)))
-        _put(file, "", {name: getattr(data, name) for name in _ARRAYS})
-        _put(file, "supernodes", {"name": np.array(list(data.supernodes), dtype=np.str_)})
-        _put_ragged(file, "supernodes/nodes", list(data.supernodes.values()), np.int32)
-        _put(file, "nodes", {"name": Lookup(data).names})
-        for name, group in _MATRICES.items():
-            _put_matrices(file, group, getattr(data, name))
-        _put_records(file, "sweeps", data.sweeps)
-        _put_records(file, "task", [data.task] if data.task else [])
+        _put_graph(columns := Columns(file), data)
+        if is_direct := np.array_equal(data.edges.heads, data.edges.heads_direct):
+            del columns["edges/heads_direct"]
+        columns.write()
+        if is_direct:
+            file["edges/heads_direct"] = file["edges/heads"]  # one dataset under two names
     write_atomically(path, image.getbuffer())
 
 
 def read(path: Path) -> GraphData:
-    return _read(path, lambda file: checked(_get_graph(file)))
+    return _read(path, lambda columns, version: checked(_get_graph(columns, version)))
 
 
 def read_provenance(path: Path) -> Provenance:
-    return _read(path, _get_provenance)
+    return _read(path, lambda columns, _: _parsed(Provenance, str(columns["provenance"][0])))
 
 
 @contextmanager
@@ -99,7 +95,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         yield file
 
 
-def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
+def _read(path: Path, get: Callable[[Columns, int], Read]) -> Read:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}: give a graph that `qktrace trace` wrote")
@@ -108,17 +104,16 @@ def _read(path: Path, get: Callable[[h5py.File], Read]) -> Read:
         raise ValueError(foreign)
     try:
         with _opened(path) as file:
-            version = int(file.attrs["format_version"]) if _is_ours(file) else None
-            if version in range(1, FORMAT_VERSION + 1):
-                return get(file)
+            if _is_ours(file):
+                if (version := int(file.attrs["format_version"])) not in range(1, FORMAT_VERSION + 1):
+                    known = f"this qktrace reads versions up to {FORMAT_VERSION}"
+                    raise _TooNew(f"format version {version}, and {known}")
+                return get(Columns(file), version)
+    except _TooNew as error:
+        raise ValueError(f"{path} has {error}: upgrade qktrace") from None
     except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
         raise ValueError(f"{path} is damaged ({error}): restore it, or trace the prompt again") from error
-    if version is None:
-        raise ValueError(foreign)
-    raise ValueError(
-        f"{path} has format version {version}, and this qktrace reads versions up to {FORMAT_VERSION}: "
-        "upgrade qktrace"
-    )
+    raise ValueError(foreign)
 
 
 def is_hdf5(path: Path) -> bool:
@@ -140,81 +135,132 @@ def _is_ours(file: h5py.File) -> bool:
     return np.array_equal(file.attrs.get("format"), np.bytes_(FORMAT))
 
 
-def _put(file: h5py.File, group: str, columns: Mapping[str, ArrayLike]) -> None:
-    for name, column in columns.items():
-        array = np.asarray(column)
-        if array.dtype.kind == "U":
-            array = np.strings.encode(array, "utf-8")
-        if group == "edges" and name == "heads_direct" and np.array_equal(array, columns["heads"]):
-            file[f"{group}/{name}"] = file[f"{group}/heads"]  # one dataset under two names
-            continue
-        file.create_dataset(f"{group}/{name}", data=array, **(_storage(array) if array.size else {}))
+def _put_graph(columns: Columns, data: GraphData) -> None:
+    def document(group: str, record: Any) -> dict[str, Any]:
+        return data.extensions.get(group, {}) | asdict(record)
+
+    columns.put(_EXTENSIONS, data.extensions.get(_EXTENSIONS, {}))
+    columns["provenance"] = np.array([json.dumps(document("provenance", data.provenance))])
+    columns["annotations"] = np.array([json.dumps(asdict(data.annotations))])
+    columns["kinds"] = np.array([kind.word for kind in Kind])
+    columns["token_ids"] = np.array(data.token_ids)
+    columns["spellings/token"] = np.array(list(data.spellings))
+    columns.put_byte_strings("spellings/bytes", list(data.spellings.values()))
+    for name, (group, _) in _TABLES.items():
+        columns.put(group, vars(getattr(data, name)))
+    columns.update({name: getattr(data, name) for name in _ARRAYS})
+    columns["supernodes/name"] = np.array(list(data.supernodes), dtype=np.str_)
+    columns.put_ragged("supernodes/nodes", list(data.supernodes.values()), np.int32)
+    _put_words(columns, "nodes", list(map(data.component, range(len(data.nodes)))))
+    for name, (group, _) in _MATRICES.items():
+        _put_matrices(columns, group, getattr(data, name))
+    columns.put_documents("sweeps", list(map(asdict, data.sweeps)))
+    columns.put_documents("task", [document("task", data.task)] if data.task else [])
 
 
-def _storage(array: NDArray[Any]) -> dict[str, Any]:
-    """How h5py is to compress and checksum a column, in chunks of whole rows."""
-    n_rows = min(len(array), max(1, _CHUNK_BYTES // array[:1].nbytes))
-    is_dense = 4 * np.count_nonzero(array) > array.size  # shuffling would scatter a few numbers' bytes
-    return {
-        "chunks": (n_rows, *array.shape[1:]),
-        "compression": "gzip",
-        "shuffle": bool(is_dense),
-        "fletcher32": True,
-    }
+def _put_words(columns: Columns, group: str, components: Sequence[Component]) -> None:
+    """For those who read the file without qktrace, which never reads these back."""
+    for name in ("name", "label"):
+        columns[f"{group}/{name}"] = np.array([getattr(c, name) for c in components], dtype=np.str_)
 
 
-def _get(file: h5py.File, name: str) -> NDArray[Any]:
-    array = plain_dataset(file, name)[()]
-    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
-
-
-def _put_ragged(file: h5py.File, group: str, rows: Sequence[ArrayLike], dtype: DTypeLike) -> None:
-    data = np.concatenate([np.empty(0, dtype), *(np.asarray(row, dtype).ravel() for row in rows)])
-    _put(file, group, {"data": data, "offsets": np.cumsum([0, *map(np.size, rows)])})
-
-
-def _get_ragged(file: h5py.File, group: str) -> list[NDArray[Any]]:
-    data = _get(file, f"{group}/data")
-    return [data[start:end] for start, end in pairwise(_get(file, f"{group}/offsets"))]
-
-
-def _put_records(file: h5py.File, group: str, records: Sequence[Any]) -> None:
-    documents = (json.dumps(asdict(record)).encode() for record in records)
-    _put_ragged(file, group, [np.frombuffer(document, np.uint8) for document in documents], np.uint8)
-
-
-def _get_records(file: h5py.File, group: str, record: type[Read]) -> list[Read]:
-    return [_parsed(record, document.tobytes()) for document in _get_ragged(file, group)]
-
-
-def _put_matrices(file: h5py.File, group: str, matrices: Mapping[Triple, TermMatrix]) -> None:
+def _put_matrices(columns: Columns, group: str, matrices: Mapping[Triple, TermMatrix]) -> None:
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
-    _put(file, group, dict(zip(_TRIPLE, triples.T, strict=True)))
-    _put(file, group, {"soft_cap": np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)})
+    columns.put(group, dict(zip(_TRIPLE, triples.T, strict=True)))
+    columns[f"{group}/soft_cap"] = np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)
     for field in _MATRIX_ARRAYS:
         arrays = (getattr(matrix, field) for matrix in matrices.values())
-        _put_ragged(
-            file, f"{group}/{field}", [() if array is None else array for array in arrays], np.float64
-        )
+        columns.put_ragged(f"{group}/{field}", [() if a is None else a for a in arrays], np.float64)
     rows: dict[Component, int] = {}
     for side in ("queries", "keys"):
         indices = [[rows.setdefault(c, len(rows)) for c in getattr(m, side)] for m in matrices.values()]
-        _put_ragged(file, f"{group}/{side}", indices, np.int32)
-    columns = {f.name: np.array([getattr(c, f.name) for c in rows], dtype=f.type) for f in fields(Component)}
-    _put(file, f"{group}/components", columns)
+        columns.put_ragged(f"{group}/{side}", indices, np.int32)
+    table = {name: np.array([getattr(c.node, name) for c in rows], np.int32) for name in _NAME}
+    table["read"] = np.array([component.facts.read for component in rows], np.int32)
+    table["reads_others"] = np.array([component.facts.reads_others for component in rows], bool)
+    table["activation"] = np.array([component.activation for component in rows], float)
+    columns.put(f"{group}/components", table)
+    _put_words(columns, f"{group}/components", list(rows))
 
 
-def _get_matrices(file: h5py.File, group: str) -> dict[Triple, TermMatrix]:
-    columns = (_get(file, f"{group}/components/{field.name}").tolist() for field in fields(Component))
-    components = [Component(*row) for row in zip(*columns, strict=True)]
-    triples = (_get(file, f"{group}/{name}").tolist() for name in (*_TRIPLE, "soft_cap"))
-    ragged = (_get_ragged(file, f"{group}/{name}") for name in ("queries", "keys", *_MATRIX_ARRAYS))
+def _get_graph(columns: Columns, version: int) -> GraphData:
+    migrate(columns, version)
+    _fit_kinds(columns)
+    found: dict[str, Any] = {name: _get_table(columns, *table) for name, table in _TABLES.items()}
+    found |= {name: columns[name] for name in _ARRAYS}
+    documents = {
+        "provenance": str(columns["provenance"][0]),
+        "task": b"".join(columns.byte_strings("task")).decode(),
+    }
+    provenance = _parsed(Provenance, documents["provenance"])
+    token_ids = columns["token_ids"].tolist()
+    spellings = dict(
+        zip(columns["spellings/token"].tolist(), columns.byte_strings("spellings/bytes"), strict=True)
+    )
+    prompts = contexts(provenance, token_ids, spellings, found["features"])
+    for name, (group, of_twin) in _MATRICES.items():
+        found[name] = _get_matrices(columns, group, prompts[-1 if of_twin else 0])
+    members = (rows.tolist() for rows in columns.ragged("supernodes/nodes"))
+    return GraphData(
+        provenance=provenance,
+        token_ids=token_ids,
+        spellings=spellings,
+        supernodes=dict(zip(columns["supernodes/name"].tolist(), members, strict=True)),
+        annotations=_parsed(Annotations, str(columns["annotations"][0])),
+        sweeps=[_parsed(Sweep, document) for document in columns.byte_strings("sweeps")],
+        task=_parsed(TaskResult, documents["task"]) if documents["task"] else None,
+        extensions=_get_extensions(columns, documents),
+        **found,
+    )
+
+
+def _fit_kinds(columns: Columns) -> None:
+    """Gives the tables by kind a column for each of ours. A later release's kind is refused if it is used."""
+    by_kind = "nodes/dropped_abs", "effect_sizes"
+    used = [np.flatnonzero(columns[path].any(0)) for path in by_kind]
+    used += [columns["nodes/kind"], *(columns[f"{group}/components/kind"] for group, _ in _MATRICES.values())]
+    if len(Kind) <= (last := np.concatenate(used).max()) < len(columns["kinds"]):
+        raise _TooNew(
+            f"components of the kind {str(columns['kinds'][last])!r}, which this qktrace does not know"
+        )
+    for path in by_kind:
+        known = columns[path][:, : len(Kind)]
+        columns[path] = np.pad(known, [(0, 0), (0, len(Kind) - known.shape[1])])
+
+
+def _get_extensions(columns: Columns, documents: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    found = {_EXTENSIONS: columns.under(_EXTENSIONS)}
+    for group, record in (("provenance", Provenance), ("task", TaskResult)):
+        known = {field.name for field in fields(record)}
+        found[group] = {
+            key: value for key, value in json.loads(documents[group] or "{}").items() if key not in known
+        }
+    return {group: entries for group, entries in found.items() if entries}
+
+
+def _get_columns(columns: Columns, group: str, names: Sequence[str]) -> list[NDArray[Any]]:
+    found = [columns[f"{group}/{name}"] for name in names]
+    if len(set(map(len, found))) > 1:
+        raise ValueError(f"the columns of {group} differ in length")
+    return found
+
+
+def _get_table(columns: Columns, group: str, table: Any) -> Any:
+    return table(*_get_columns(columns, group, [field.name for field in fields(table)]))
+
+
+def _get_matrices(columns: Columns, group: str, context: Context) -> dict[Triple, TermMatrix]:
+    table = _get_columns(columns, f"{group}/components", [*_NAME, "activation", "read", "reads_others"])
+    components = [
+        context.component(NodeName(Kind(kind), *numbers), activation, read, reads_others)
+        for kind, *numbers, activation, read, reads_others in zip(*(c.tolist() for c in table), strict=True)
+    ]
+    triples = (column.tolist() for column in _get_columns(columns, group, [*_TRIPLE, "soft_cap"]))
+    ragged = (columns.ragged(f"{group}/{name}") for name in ("queries", "keys", *_MATRIX_ARRAYS))
     matrices = {}
     for layer, number, query, key, cap, rows, keys, *rest in zip(*triples, *ragged, strict=True):
         arrays: dict[str, Any] = dict(zip(_MATRIX_ARRAYS, rest, strict=True))
-        if not (
-            len(arrays["gradient_row"]) or len(arrays["query_effects"])
-        ):  # a twin's terms have no effects
+        if not len(arrays["gradient_row"]):  # a twin's terms have no effects
             arrays |= {"gradient_row": None, "query_effects": None}
         sizes = dict.fromkeys(_MATRIX_ROWS, query + 1) | dict.fromkeys(_QUERY_COLUMNS, len(rows))
         if not 0 <= key <= query or any(arrays[n] is not None and len(arrays[n]) != sizes[n] for n in sizes):
@@ -223,17 +269,9 @@ def _get_matrices(file: h5py.File, group: str) -> dict[Triple, TermMatrix]:
         head = Head(layer, number)
         sides = tuple(components[i] for i in rows), tuple(components[i] for i in keys)
         matrices[Triple(head, query, key)] = TermMatrix(
-            str(head), query, key, *sides, soft_cap=cap or None, **arrays
+            str(head), query, key, *sides, soft_cap=cap or None, layer=layer, **arrays
         )
     return matrices
-
-
-def _get_columns(file: h5py.File, group: str, table: Any, absent: Container[str]) -> dict[str, NDArray[Any]]:
-    names = (field.name for field in fields(table) if f"{group}/{field.name}" not in absent)
-    columns = {name: _get(file, f"{group}/{name}") for name in names}
-    if len({len(column) for column in columns.values()}) > 1:
-        raise ValueError(f"the columns of {group} differ in length")
-    return columns
 
 
 def _parsed(record: type[Read], document: str | bytes) -> Read:
@@ -244,29 +282,3 @@ def _parsed(record: type[Read], document: str | bytes) -> Read:
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{' '.join([record.__name__, *map(str, first['loc'])])}: {first['msg']}") from None
-
-
-def _get_provenance(file: h5py.File) -> Provenance:
-    return _parsed(Provenance, str(_get(file, "provenance")[0]))
-
-
-def _get_graph(file: h5py.File) -> GraphData:
-    spellings = (spelling.tobytes() for spelling in _get_ragged(file, "spellings/bytes"))
-    members = (rows.tolist() for rows in _get_ragged(file, "supernodes/nodes"))
-    version = int(file.attrs["format_version"])
-    absent = absent_from(version)
-    found: dict[str, Any] = {name: _get_columns(file, name, table, absent) for name, table in _TABLES.items()}
-    found |= {name: _get(file, name) for name in _ARRAYS if name not in absent}
-    found |= {name: _get_matrices(file, group) for name, group in _MATRICES.items() if group not in absent}
-    found = migrated(found, version)
-    found |= {name: table(**found[name]) for name, table in _TABLES.items()}
-    return GraphData(
-        provenance=_get_provenance(file),
-        token_ids=_get(file, "token_ids").tolist(),
-        spellings=dict(zip(_get(file, "spellings/token").tolist(), spellings, strict=True)),
-        supernodes=dict(zip(_get(file, "supernodes/name").tolist(), members, strict=True)),
-        annotations=_parsed(Annotations, str(_get(file, "annotations")[0])),
-        sweeps=_get_records(file, "sweeps", Sweep),
-        task=None if "task" in absent else next(iter(_get_records(file, "task", TaskResult)), None),
-        **found,
-    )

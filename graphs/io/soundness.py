@@ -1,64 +1,39 @@
-"""Whether a graph's file is safe to read, and whether what was read from it fits together."""
+"""Whether the tables that were read from a graph's file fit together."""
 
 from collections.abc import Iterator
 
-import h5py
 import numpy as np
 
-from graphs.schema.kinds import LASTING, OF_SUBLAYERS, Kind
+from graphs.schema.kinds import LASTING, OF_ONE_TOKEN, OF_SUBLAYERS, Kind
 from graphs.schema.tables import GraphData
-
-_MOST_COMPRESSION = 1100  # deflate reaches 1,032
-_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
-
-
-def plain_dataset(file: h5py.File, name: str) -> h5py.Dataset:
-    """Opens a dataset, unless it names another file, calls a plug-in or declares more than it stores."""
-    found = file
-    for part in name.split("/"):
-        if not isinstance(link := found.get(part, getlink=True), h5py.HardLink):
-            raise ValueError(f"{name} is {'missing' if link is None else 'a link to somewhere else'}")
-        found = found[part]
-    if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "fiubS":
-        raise ValueError(f"{name} is no column of numbers or text")
-    settings = found.id.get_create_plist()
-    if (
-        found.external
-        or found.is_virtual
-        or {settings.get_filter(i)[0] for i in range(settings.get_nfilters())} - _FILTERS
-    ):
-        raise ValueError(f"{name} is stored outside the file, or needs a plug-in")
-    if found.nbytes > _MOST_COMPRESSION * min(found.id.get_storage_size(), file.id.get_filesize()):
-        raise ValueError(f"{name} declares {found.nbytes:,} bytes, far more than it holds")
-    return found
 
 
 def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     """Every column of indices, with what it is and the number that it must stay below."""
     nodes = data.nodes
-    made = data.provenance
+    provenance = data.provenance
     heads = data.head_effects
     members = np.array([row for rows in data.supernodes.values() for row in rows], dtype=int)
-    compared = np.append(data.term_likenesses.first, data.term_likenesses.second)
+    compared = np.append(data.term_cosines.first, data.term_cosines.second)
     triples = np.array([(*t.head, t.query) for t in (*data.matrices, *data.writer_matrices)], int)
     triples = triples.reshape(-1, 3)
     yield "an edge's end", np.append(data.edges.source, data.edges.target), len(nodes)
     yield "a supernode's node", members, len(nodes)
-    yield "a likeness's node", np.append(data.likenesses.first, data.likenesses.second), len(nodes)
+    yield "a cosine's node", np.append(data.node_cosines.first, data.node_cosines.second), len(nodes)
     yield "a matrix's row", np.append(compared, data.searched), len(data.matrices)
     yield "the last output", np.array([data.n_outputs - 1]), len(nodes)
     yield "a node's kind", np.append(nodes.kind, data.features.kind), len(Kind)
-    yield "a node's layer", nodes.layer, made.n_layers + 2
+    yield "a node's layer", nodes.layer, provenance.n_layers + 2
 
     kind, layer, position, index, key = data.opened.T
     is_write = np.isin(nodes.kind, OF_SUBLAYERS)
     is_head = nodes.kind == Kind.HEAD_KEY
     layers = [heads.layer, triples[:, 0], nodes.layer[is_write], layer]
     numbers = [heads.head, triples[:, 1], nodes.index[is_head], index[kind == Kind.HEAD_KEY]]
-    positions = [nodes.position, heads.query, heads.key, triples[:, 2], [made.position], position]
+    positions = [nodes.position, heads.query, heads.key, triples[:, 2], [provenance.position], position]
     keys = [nodes.key[is_head], key[kind == Kind.HEAD_KEY]]
-    yield "a head's layer", np.concatenate(layers), made.n_layers
-    yield "a head's number", np.concatenate(numbers), made.n_heads
+    yield "a head's layer", np.concatenate(layers), provenance.n_layers
+    yield "a head's number", np.concatenate(numbers), provenance.n_heads
     yield "a position", np.concatenate([*positions, *keys]), len(data.token_ids)
 
 
@@ -66,16 +41,19 @@ def checked(data: GraphData) -> GraphData:
     """Refuses tables that do not fit one another. Damaged bytes are found by the checksums."""
     nodes = data.nodes
     edges = data.edges
-    made = data.provenance
+    provenance = data.provenance
     for what, values, end in _indices(data):
         if values.dtype.kind not in "iu" or ((values < 0) | (values >= end)).any():
             raise ValueError(f"{what} is out of range")
-    if made.dictionaries_kind not in LASTING:
-        raise ValueError(f"its dictionaries are of the unknown kind {made.dictionaries_kind!r}")
+    if provenance.dictionaries_kind not in LASTING:
+        raise ValueError(f"its dictionaries are of the unknown kind {provenance.dictionaries_kind!r}")
     shapes = edges.heads.shape[1:], edges.heads_direct.shape[1:], nodes.dropped_abs.shape[1:]
-    if shapes != ((made.n_heads,), (made.n_heads,), (len(Kind),)):
+    if shapes != ((provenance.n_heads,), (provenance.n_heads,), (len(Kind),)):
         raise ValueError("a table has the wrong number of columns")
-    if data.effect_sizes.shape != (made.n_layers + 1, len(Kind)) or len(made.windows) != made.n_layers:
+    if (
+        data.effect_sizes.shape != (provenance.n_layers + 1, len(Kind))
+        or len(provenance.windows) != provenance.n_layers
+    ):
         raise ValueError("a table has the wrong number of layers")
     if (nodes.depth[edges.source] >= nodes.depth[edges.target]).any():
         raise ValueError("an edge does not lead upwards")
@@ -88,17 +66,22 @@ def checked(data: GraphData) -> GraphData:
         raise ValueError("it has NaN or infinite numbers")
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
         raise ValueError("the logit nodes are not the targets")
-    mentioned = {*data.token_ids, *made.counterfactual, *(t for table in predicted for t in table.token)}
+    mentioned = {
+        *data.token_ids,
+        *provenance.counterfactual,
+        *(t for table in predicted for t in table.token),
+    }
+    mentioned |= set(nodes.index[np.isin(nodes.kind, OF_ONE_TOKEN)].tolist())
     if not mentioned.union(data.features.tokens()) <= data.spellings.keys():
         raise ValueError("a token has no spelling")
     return data
 
 
 def _check_twin(data: GraphData) -> None:
-    made = data.provenance
-    if not made.counterfactual:
+    provenance = data.provenance
+    if not provenance.counterfactual:
         return
     stored = (data.matrices, data.twin_matrices), (data.writer_matrices, data.twin_writer_matrices)
-    is_whole = len(made.explained) == 2 and all(prompt.keys() == twin.keys() for prompt, twin in stored)
-    if not is_whole or len(made.counterfactual) != len(data.token_ids):
+    is_whole = len(provenance.explained) == 2 and all(prompt.keys() == twin.keys() for prompt, twin in stored)
+    if not is_whole or len(provenance.counterfactual) != len(data.token_ids):
         raise ValueError("the twin does not fit the prompt")

@@ -89,12 +89,14 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     # A file with no work at all may have been made anew, so it is not taken to have removed ours.
     entries = _joined_entries(seen.entries if has_work else Seen().entries, now.entries, in_file.entries)
     sweeps = theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps]
+    extensions = {**ours.extensions, **theirs.extensions}
     # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
     is_restoring = now == seen and in_file.revisions in seen.saved_since
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        result = with_entries(replace(base, sweeps=sweeps, task=ours.task or theirs.task), entries)
+        joined = replace(base, sweeps=sweeps, task=ours.task or theirs.task, extensions=extensions)
+        result = with_entries(joined, entries)
         if not _lacks_members(result, entries):
             break
     if _lacks_members(result, in_file.entries):

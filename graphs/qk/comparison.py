@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any, TypeVar
 
+import numpy as np
+
 from graphs.analysis.influence import effect_per_weight
 from graphs.analysis.loadings import sum_loadings
+from graphs.qk.contrasts import Aligned
 from graphs.qk.sources import NotStoredError, TermSource
+from graphs.schema.components import Component, kinds_of
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName, Triple
-from graphs.schema.ranking import check_top
-from graphs.schema.records import Component
+from graphs.schema.ranking import check_top, largest
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import TermMatrix
-from graphs.schema.tokens import quote
 
 Key = TypeVar("Key")
 
@@ -151,18 +153,16 @@ def _attention(data: GraphData, triple: Triple, matrix: TermMatrix | None) -> fl
 def _term_differences(
     first: TermMatrix, second: TermMatrix, top: int, of_writes: bool
 ) -> list[TermDifference]:
-    named: dict[tuple[str, str], tuple[Component, Component]] = {}
-    values: list[dict[tuple[str, str], float]] = [{}, {}]
-    for matrix, by_pair in zip((first, second), values, strict=True):
-        for query, row in zip(matrix.queries, matrix.values.tolist(), strict=True):
-            for key, value in zip(matrix.keys, row, strict=True):
-                if of_writes and Kind.BIAS.word in (query.kind, key.kind):
-                    continue  # it is large, and says nothing of who wrote
-                named.setdefault(pair := (query.identity, key.identity), (query, key))
-                by_pair[pair] = value
+    aligned = Aligned([first, second])
+    ours, theirs = aligned.sum([1, 0]), aligned.sum([0, 1])
+    gaps = ours - theirs
+    if of_writes:  # a bias is large, and says nothing of who wrote
+        gaps *= np.outer(kinds_of(aligned.queries) != Kind.BIAS, kinds_of(aligned.keys) != Kind.BIAS)
+    cells = zip(*np.unravel_index(largest(gaps.ravel(), top), gaps.shape), strict=True)
     return [
-        TermDifference(*named[pair], values[0].get(pair, 0.0), values[1].get(pair, 0.0))
-        for pair in _most_different(values[0], values[1], top)
+        TermDifference(aligned.queries[i], aligned.keys[j], float(ours[i, j]), float(theirs[i, j]))
+        for i, j in cells
+        if gaps[i, j]
     ]
 
 
@@ -186,8 +186,8 @@ def _edges(
         names = []
         components.append({})
         for row in range(len(data.nodes)):
-            node, component = _comparable(data, row)
-            names.append(None if data.nodes.name(row) in unshared else _as_first(node, positions))
+            component = _comparable(data, row)
+            names.append(None if data.nodes.name(row) in unshared else _as_first(component.node, positions))
             components[-1][names[-1]] = component
         edges = data.edges
         worth = edges.weight * effect_per_weight(data)[edges.target]
@@ -206,10 +206,7 @@ def _edges(
     return found
 
 
-def _comparable(data: GraphData, row: int) -> tuple[NodeName, Component]:
+def _comparable(data: GraphData, row: int) -> Component:
     """A node, or for a part of an MLP the whole, because two graphs seldom open the same neurons."""
-    node = data.nodes.placed(row)
-    if node.whole.kind != Kind.MLP:
-        return node, data.nodes.component(row)
-    label = f"MLP {node.layer} on {quote(data.tokens[node.position])}"
-    return node.whole, Component(str(node.whole), label, 1.0)
+    whole = data.nodes.placed(row).whole
+    return data.contexts[0].component(whole) if whole.kind == Kind.MLP else data.component(row)

@@ -1,15 +1,115 @@
-"""A key's terms less those of its rivals, which is all of them that the softmax sees."""
+"""Weighted sums of term matrices: a key's terms less its rivals', and a prompt's less its twin's."""
 
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
-from graphs.qk.rivals import strongest_rivals
-from graphs.qk.sources import MatrixSource
+from graphs.qk.sources import MatrixSource, QKBasis, StoredTerms, Whose, whose_terms
+from graphs.schema.components import Component, in_place_of, whole_direction
 from graphs.schema.names import Extent, Triple
-from graphs.schema.records import Component
-from graphs.schema.softmax import softmax
+from graphs.schema.softmax import Floats, softmax
+from graphs.schema.tables import GraphData, Ints
 from graphs.schema.terms import HeldBy, Part, TermMatrix, Versus
+
+Match = Callable[[Component], Hashable]
+
+
+def _united(sides: Iterable[Sequence[Component]], match: Match) -> tuple[tuple[Component, ...], list[Ints]]:
+    """The first of each set of matching components, and where those of each side stand among them."""
+    firsts: dict[Hashable, tuple[int, Component]] = {}
+    places = [
+        np.array([firsts.setdefault(match(c), (len(firsts), c))[0] for c in side], dtype=int)
+        for side in sides
+    ]
+    return tuple(component for _, component in firsts.values()), places
+
+
+class Aligned:
+    """Term matrices on shared rows and columns. A component that a matrix lacks counts as zero there."""
+
+    def __init__(self, matrices: Sequence[TermMatrix], match: Match = attrgetter("identity")) -> None:
+        self._matrices = matrices
+        self.queries, self.rows = _united((matrix.queries for matrix in matrices), match)
+        self.keys, self.columns = _united((matrix.keys for matrix in matrices), match)
+
+    def sum(self, weights: Iterable[float]) -> Floats:
+        values = np.zeros((len(self.queries), len(self.keys)))
+        for matrix, weight, *cells in zip(self._matrices, weights, self.rows, self.columns, strict=True):
+            values[np.ix_(*cells)] += weight * matrix.values
+        return values
+
+
+def contrast_weights(scores: Floats, key: int, rivals: Sequence[int], cap: float | None) -> Floats:
+    """For each key of a row: 1 for `key`, and for the rivals minus the softmax among them."""
+    weights = np.zeros(len(scores))
+    weights[key] = 1
+    if rivals:
+        weights[list(rivals)] = -softmax(scores[list(rivals)], cap)
+    return weights
+
+
+def contrast(matrix: TermMatrix, *rivals: TermMatrix) -> TermMatrix:
+    """A key's terms less its rivals', which is all that the softmax sees. With no rival it is the matrix.
+
+    Columns are matched by identity. One that the key lacks is named at the weightiest rival that has it.
+    """
+    if not rivals:
+        return matrix
+    weights = contrast_weights(matrix.score_row, matrix.key, [rival.key for rival in rivals], matrix.soft_cap)
+    members = [matrix, *sorted(rivals, key=lambda rival: weights[rival.key])]
+    aligned = Aligned(members)
+    parts = tuple(
+        Part(member.key, float(weights[member.key]), columns, member.values)
+        for member, columns in zip(members, aligned.columns, strict=True)
+    )
+    of_rivals = set(np.concatenate(aligned.columns[1:]).tolist())
+    held_by: list[HeldBy] = [
+        "rivals" if j >= len(matrix.keys) else "both" if j in of_rivals else "key"
+        for j in range(len(aligned.keys))
+    ]
+    values = aligned.sum(part.weight for part in parts)
+    return replace(matrix, keys=aligned.keys, values=values, held_by=tuple(held_by), _parts=parts)
+
+
+def difference(prompt: TermMatrix, twin: TermMatrix) -> TermMatrix:
+    """A prompt's terms less its twin's, matched by name. They add up to the change in the score."""
+
+    def side(ours: Sequence[Component], theirs: Sequence[Component], places: Ints) -> tuple[Component, ...]:
+        found = dict(enumerate(ours))
+        for place, other in zip(places.tolist(), theirs, strict=True):
+            found[place] = in_place_of(found.get(place) or Component(other.facts, 0.0), other)
+        return tuple(found.values())
+
+    aligned = Aligned([prompt, twin], attrgetter("node"))
+    return replace(
+        prompt,
+        queries=side(prompt.queries, twin.queries, aligned.rows[1]),
+        keys=side(prompt.keys, twin.keys, aligned.columns[1]),
+        values=aligned.sum([1, -1]),
+        query_effects=None,
+        query_attention=np.empty(0),
+        twin_score_row=twin.score_row,
+        twin_attention_row=twin.attention_row,
+    )
+
+
+def with_whole_directions(matrix: TermMatrix) -> TermMatrix:
+    """The rows and the columns of each token direction summed. Its query marginals are not to be used."""
+    (queries, [rows]), (keys, [columns]) = (
+        _united([list(map(whole_direction, side))], attrgetter("node"))
+        for side in (matrix.queries, matrix.keys)
+    )
+    values = np.zeros((len(queries), len(keys)))
+    np.add.at(values, np.ix_(rows, columns), matrix.values)
+    return replace(matrix, queries=queries, keys=keys, values=values)
+
+
+def strongest_rivals(scores: Floats, key: int, top: int) -> list[int]:
+    """The other keys of highest score in a query's row, without the sink."""
+    by_score = np.argsort(-scores, kind="stable")[: min(top + 2, int(np.isfinite(scores).sum()))]
+    return [other for other in by_score.tolist() if other not in (0, key)][:top]
 
 
 def rival_keys(extent: Extent, triple: Triple, versus: Versus) -> list[int]:
@@ -44,30 +144,21 @@ def against_strongest_rival(extent: Extent, source: MatrixSource, triple: Triple
     return select_terms(extent, source, str(triple.head), triple.query, triple.key, rival)
 
 
-def contrast(matrix: TermMatrix, *rivals: TermMatrix) -> TermMatrix:
-    """Subtracts the rivals' terms, weighted by the softmax among them. With no rival it is the matrix itself.
+@dataclass(frozen=True)
+class TermDifferences:
+    prompt: MatrixSource
+    twin: MatrixSource
 
-    Columns are matched by identity. One that the key lacks is named at the weightiest rival that has it.
-    """
-    if not rivals:
-        return matrix
-    weights = softmax(matrix.score_row[[rival.key for rival in rivals]], matrix.soft_cap)
-    columns: dict[str, int] = {}
-    components: list[Component] = []
-    parts = []
-    for weight, terms in [
-        (1.0, matrix),
-        *sorted(zip(-weights, rivals, strict=True), key=lambda pair: pair[0]),
-    ]:
-        components += [component for component in terms.keys if component.identity not in columns]
-        places = [columns.setdefault(component.identity, len(columns)) for component in terms.keys]
-        parts.append(Part(terms.key, float(weight), np.array(places), terms.values))
-    values = np.zeros((len(matrix.queries), len(columns)))
-    for part in parts:
-        values[:, part.columns] += part.weight * part.values
-    of_rivals = set(np.concatenate([part.columns for part in parts[1:]]).tolist())
-    held_by: list[HeldBy] = [
-        "rivals" if j >= len(matrix.keys) else "both" if j in of_rivals else "key"
-        for j in range(len(columns))
-    ]
-    return replace(matrix, keys=tuple(components), values=values, held_by=tuple(held_by), _parts=tuple(parts))
+    def matrix(self, triple: Triple) -> TermMatrix:
+        return difference(self.prompt.matrix(triple), self.twin.matrix(triple))
+
+    def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
+        return list(map(difference, self.prompt.matrices(triples), self.twin.matrices(triples)))
+
+
+def stored_terms(data: GraphData, basis: QKBasis = None, of: Whose | None = None) -> MatrixSource:
+    """The terms in a graph's file: by default, less any twin's."""
+    of = whose_terms(of, bool(data.provenance.counterfactual))
+    if of == "difference":
+        return TermDifferences(StoredTerms(data, basis), StoredTerms(data, basis, of_twin=True))
+    return StoredTerms(data, basis, of_twin=of == "twin")

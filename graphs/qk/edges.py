@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from graphs.analysis.loadings import sum_loadings, traced_triples
-from graphs.qk.contrasts import against_strongest_rival
-from graphs.qk.differences import stored_terms
+from graphs.qk.contrasts import against_strongest_rival, stored_terms
 from graphs.qk.sources import NotStoredError
+from graphs.schema.components import kinds_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName, Triple
 from graphs.schema.ranking import largest
@@ -74,7 +74,7 @@ def edges_into(data: GraphData, triple: Triple, importance: float) -> Iterator[Q
     for side, components in zip(SIDES, (matrix.queries, matrix.keys), strict=True):
         gaps = contrast.marginal(side)
         columns = contrast.queries if side == "query" else contrast.keys
-        writers = np.array([column.kind != Kind.BIAS.word for column in columns])
+        writers = kinds_of(columns) != Kind.BIAS
         shares = importance * gaps * writers / (float(np.abs(gaps[writers]).sum()) or 1.0)
         # A contrast's first columns are the key's own. The others are the rival's, and give no edge.
         numbers = matrix.marginal(side).tolist(), gaps.tolist(), shares.tolist()
@@ -90,4 +90,5 @@ def edges_into(data: GraphData, triple: Triple, importance: float) -> Iterator[Q
                 weight=weight,
                 contrast=gap,
                 importance=share,
+                kind=component.kind,
             )

@@ -1,4 +1,4 @@
-"""Why a head prefers its key to the strongest rival, and how much of that a person can read."""
+"""Why a head prefers its key to the strongest rival, how much of that can be read, and how a twin differs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,14 +6,19 @@ from typing import Literal
 
 import numpy as np
 
-from graphs.qk.contrasts import against_strongest_rival, contrast
+from graphs.qk.contrasts import (
+    against_strongest_rival,
+    contrast,
+    difference,
+    strongest_rivals,
+    with_whole_directions,
+)
 from graphs.qk.edges import SIDES, QKSide
 from graphs.qk.rivals import Inhibitor, Rival, competition
 from graphs.qk.sources import NotStoredError, StoredTerms, TermSource
-from graphs.schema.kinds import CLASSES, TOKEN_DIRECTIONS, Kind
-from graphs.schema.labels import token_label
-from graphs.schema.names import NodeName, Triple, unplaced
-from graphs.schema.records import BY_TOKEN, Component, feature_pairs
+from graphs.schema.components import BY_TOKEN, Component, feature_pairs, kinds_of, whole_direction
+from graphs.schema.kinds import CLASSES, ERRORS, Kind
+from graphs.schema.names import Triple
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term, TermMatrix
 
@@ -26,6 +31,7 @@ _SEARCHED_PAIRS = 4  # the largest, of which those that can be read are listed f
 _LEAST_REASON = 0.05  # of the gap, or of the largest reason if that is more
 _WRITERS = 3  # on each side
 _SEARCHED = 50  # terms, for positive ones
+_MATTERS = 0.2  # of the effect: a change in attention that gives less is not worth explaining
 
 Obstacle = Literal["error", "unlabelled", "shared", "spread"]
 
@@ -98,22 +104,20 @@ def reasons(data: GraphData, source: TermSource, triple: Triple) -> Reasons | No
     if data.provenance.basis == "writes":
         return found
     keys = [triple.key] if found.rival is None else [triple.key, found.rival.key]
-    leading, shared = _leading([source.matrix(triple._replace(key=key)) for key in keys], data.tokens)
+    leading, shared = _leading([source.matrix(triple._replace(key=key)) for key in keys])
     return _judged(replace(found, leading=leading), shared)
 
 
 def led_by_an_error(matrix: TermMatrix) -> list[QKSide]:
     """The sides on which, biases aside, the highest term or the highest marginal is an error's."""
     sides = matrix.queries, matrix.keys
-    kinds = [
-        np.array(["error" if component.is_error else component.kind for component in side]) for side in sides
-    ]
-    unbiased = np.where(np.outer(*(side != "bias" for side in kinds)), matrix.values, -np.inf)
+    kinds = list(map(kinds_of, sides))
+    unbiased = np.where(np.outer(*(side != Kind.BIAS for side in kinds)), matrix.values, -np.inf)
     cell = np.unravel_index(unbiased.argmax(), unbiased.shape)
     found = []
     for side, kind, in_top_term in zip(SIDES, kinds, cell, strict=True):
-        top_marginal = np.where(kind != "bias", matrix.marginal(side), -np.inf).argmax()
-        if "error" in (kind[in_top_term], kind[top_marginal]):
+        top_marginal = np.where(kind != Kind.BIAS, matrix.marginal(side), -np.inf).argmax()
+        if kind[in_top_term] in ERRORS or kind[top_marginal] in ERRORS:
             found.append(side)
     return found
 
@@ -125,45 +129,25 @@ def _writers(data: GraphData, triple: Triple, sides: Sequence[QKSide]) -> list[T
         return []
     found = []
     for side in sides:
-        terms = (term for term in matrix.terms(marginal=side) if getattr(term, side).kind != Kind.BIAS.word)
+        terms = (term for term in matrix.terms(marginal=side) if getattr(term, side).node.kind != Kind.BIAS)
         found += [term for term in terms if term.value > 0][:_WRITERS]
     return found
 
 
-def _whole(component: Component, tokens: Sequence[str]) -> Component:
-    """The token's direction that it is a part of, or else itself."""
-    whole = NodeName.parse(component.name).whole
-    if whole.kind not in TOKEN_DIRECTIONS:
-        return component
-    token = tokens[whole.position - (whole.kind == Kind.AFTER)]
-    return Component(str(whole), token_label(whole.kind, token), 1.0)
-
-
-def with_whole_directions(matrix: TermMatrix, tokens: Sequence[str]) -> TermMatrix:
-    """The rows and the columns of each token direction summed. Its query marginals are not to be used."""
-    sides = []
-    members = []
-    for side in (matrix.queries, matrix.keys):
-        wholes = [_whole(component, tokens) for component in side]
-        sides.append(tuple(dict.fromkeys(wholes)))
-        members.append(np.array([[other == whole for other in wholes] for whole in sides[-1]], dtype=float))
-    return replace(matrix, queries=sides[0], keys=sides[1], values=members[0] @ matrix.values @ members[1].T)
-
-
-def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[Reason], float]:
+def _leading(split: Sequence[TermMatrix]) -> tuple[list[Reason], float]:
     """From the matrices of the key and any rival. It also gives the sum of the terms that they share.
 
     Those have a bias or the same token on both keys, and so cannot say what tells the two apart.
     """
-    at_key, *at_rival = (with_whole_directions(matrix, tokens) for matrix in split)
+    at_key, *at_rival = (with_whole_directions(matrix) for matrix in split)
     matrix = contrast(at_key, *at_rival)
     own_columns = {component.identity: j for j, component in enumerate(at_key.keys)}
     of_rival = {component.identity: component for rival in at_rival for component in rival.keys}
-    shared = [key.identity for key in at_key.keys if key.kind in BY_TOKEN and key.identity in of_rival]
+    shared = [key.identity for key in at_key.keys if key.node.kind in BY_TOKEN and key.identity in of_rival]
     found: list[Reason] = []
     for term in matrix.terms(_SEARCHED):
         assert term.query is not None and term.key is not None
-        any_query = term.query.kind == Kind.BIAS.word
+        any_query = term.query.node.kind == Kind.BIAS
         if term.value <= 0 or not term.key.is_feature_or_embedding or term.key.identity in shared:
             continue
         if not (any_query or term.query.is_feature_or_embedding):
@@ -176,28 +160,28 @@ def _leading(split: Sequence[TermMatrix], tokens: Sequence[str]) -> tuple[list[R
         key = of_rival[term.key.identity] if on_rival else term.key
         readable = key.is_labelled and (any_query or term.query.is_labelled)
         reason = Reason(term.query, key, term.value, term.attention_without, on_rival, readable)
-        found.append(_with_classes(reason, split, tokens))
+        found.append(_with_classes(reason, split))
         if len(found) == _REASONS:
             break
     rows = [not query.is_error for query in matrix.queries]
-    columns = [key.kind == Kind.BIAS.word or key.identity in shared for key in matrix.keys]
+    columns = [key.node.kind == Kind.BIAS or key.identity in shared for key in matrix.keys]
     return sorted(found, key=lambda reason: not reason.readable), float(
         matrix.values[np.ix_(rows, columns)].sum()
     )
 
 
-def _with_classes(reason: Reason, split: Sequence[TermMatrix], tokens: Sequence[str]) -> Reason:
+def _with_classes(reason: Reason, split: Sequence[TermMatrix]) -> Reason:
     def of_classes(matrix: TermMatrix) -> TermMatrix:
         inside = []
         is_class = []
         for whole, side in ((reason.query, matrix.queries), (reason.key, matrix.keys)):
-            inside.append([_whole(component, tokens).identity == whole.identity for component in side])
-            is_class.append([unplaced(component.name).kind in CLASSES for component in side])
+            inside.append([whole_direction(component).identity == whole.identity for component in side])
+            is_class.append(np.isin(kinds_of(side), CLASSES))
         cells = np.outer(inside[0], inside[1]) & np.logical_or.outer(is_class[0], is_class[1])
         return replace(matrix, values=np.where(cells, matrix.values, 0.0))
 
     def n_unlabelled(pair: Term) -> int:
-        return sum(side.kind != "bias" and not side.is_labelled for side in (pair.query, pair.key) if side)
+        return sum(c.node.kind != Kind.BIAS and not c.is_labelled for c in (pair.query, pair.key) if c)
 
     matrix = contrast(*map(of_classes, split))
     largest = replace(matrix, values=matrix.values.clip(min=0)).terms(_SEARCHED_PAIRS)
@@ -220,3 +204,58 @@ def _judged(found: Reasons, shared: float) -> Reasons:
     if readable < ENOUGH:
         obstacle = max(rest, key=rest.__getitem__)
     return replace(found, held=held, readable=readable, obstacle=obstacle)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What differs for one head between a prompt and its twin: its attention, and the terms behind that."""
+
+    effect: float  # of the change in what the head takes from its key
+    by_attention: float  # the part of that which the change in attention gives. The rest is the value's
+    attention: float
+    twin_attention: float
+    rival: int | None = None  # the other key of highest score in the prompt
+    # The key's lead over it, less the lead in the twin; `None` if no terms are stored.
+    gap: float | None = None
+    terms: list[Term] = field(default_factory=list)  # the differences that go most that way
+
+    @property
+    def is_in_attention(self) -> bool:
+        return abs(self.by_attention) >= _MATTERS * abs(self.effect)
+
+
+def change_of(data: GraphData, triple: Triple) -> Change | None:
+    """It is `None` with no twin, and for a traced score, whose own head has no effect on it."""
+    table = data.head_effects
+    rows = table.rows_of(triple)
+    if not (data.provenance.counterfactual and len(rows)):
+        return None
+    columns = table.effect, table.by_attention, table.attention, table.twin_attention
+    effect, by_attention, attention, twin_attention = (float(column[rows[0]]) for column in columns)
+    if triple not in data.matrices:
+        return Change(effect, by_attention, attention, twin_attention)
+    # With no other key, the sink is the rival, and its terms are not stored.
+    rivals = [
+        triple._replace(key=key) for key in strongest_rivals(data.matrices[triple].score_row, triple.key, 1)
+    ]
+    if any(rival not in data.matrices for rival in rivals):
+        return Change(effect, by_attention, attention, twin_attention)
+    matrix = contrast(*(_difference(data, member) for member in (triple, *rivals)))
+    rival = rivals[0].key if rivals else None
+    terms = _most_changed(matrix, data.provenance.basis == "writes")
+    return Change(effect, by_attention, attention, twin_attention, rival, matrix.change, terms)
+
+
+def _difference(data: GraphData, triple: Triple) -> TermMatrix:
+    return difference(*(with_whole_directions(of[triple]) for of in (data.matrices, data.twin_matrices)))
+
+
+def _most_changed(matrix: TermMatrix, of_writes: bool) -> list[Term]:
+    """Pairs of features, or each side's writers, since a pair of writers is seldom large."""
+    lists = (
+        [matrix.terms(marginal=side, features_only=True) for side in SIDES]
+        if of_writes
+        else [matrix.terms(_SEARCHED)]
+    )
+    agreeing = ([term for term in terms if term.value * (matrix.change or 0.0) > 0] for terms in lists)
+    return [term for terms in agreeing for term in terms[:_TERMS]]

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphs.qk.contrasts import Aligned, strongest_rivals
 from graphs.qk.sources import TermSource
+from graphs.schema.components import Component
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top
-from graphs.schema.records import Component
-from graphs.schema.softmax import Floats, attention_after, capped
+from graphs.schema.softmax import Floats, attention_after, attention_gained
 from graphs.schema.terms import TermMatrix
 
 _SHARED = 0.5  # the key has a term too if it has this much of it
@@ -52,24 +53,6 @@ def inhibitory(terms: Floats, at_key: Floats) -> Floats:
     return np.where((terms < 0) & (at_key > _SHARED * terms), terms, 0.0)
 
 
-def attention_moved(matrix: TermMatrix, keys: np.ndarray, removed: Floats) -> Floats:
-    """The attention that each of `keys` gains when a term is `removed` from that key alone."""
-    scores = capped(matrix.score_row, matrix.soft_cap)
-    log_attention = (scores - np.logaddexp.reduce(scores))[keys]
-    rise = capped(matrix.score_row[keys] - removed, matrix.soft_cap) - scores[keys]
-    with np.errstate(divide="ignore"):  # a key may have all of the attention
-        log_others = np.log1p(-np.exp(log_attention))
-    return np.exp(log_attention + rise - np.logaddexp(log_attention + rise, log_others)) - np.exp(
-        log_attention
-    )
-
-
-def strongest_rivals(scores: Floats, key: int, top: int) -> list[int]:
-    """The other keys of highest score in a query's row, without the sink."""
-    by_score = np.argsort(-scores, kind="stable")[: min(top + 2, int(np.isfinite(scores).sum()))]
-    return [other for other in by_score.tolist() if other not in (0, key)][:top]
-
-
 def competition(source: TermSource, triple: Triple, top: int) -> Competition:
     check_top(top)
     matrix = source.matrix(triple)
@@ -92,13 +75,10 @@ def competition(source: TermSource, triple: Triple, top: int) -> Competition:
 
 
 def _inhibitors(matrix: TermMatrix, rival: TermMatrix, top: int) -> list[tuple[float, Inhibitor]]:
-    columns = {
-        component.identity: column for component, column in zip(matrix.keys, matrix.values.T, strict=True)
-    }
-    at_key = np.column_stack([columns.get(c.identity, np.zeros(len(matrix.queries))) for c in rival.keys])
+    at_key = Aligned([rival, matrix]).sum([0, 1])[:, : len(rival.keys)]
     terms = inhibitory(rival.values, at_key).ravel()
     cells = np.argsort(terms, kind="stable")[: min(top, np.count_nonzero(terms))]
-    moved = attention_moved(matrix, np.full(len(cells), rival.key), terms[cells])
+    moved = attention_gained(matrix.score_row, matrix.soft_cap, np.full(len(cells), rival.key), -terms[cells])
     changes = np.column_stack([-terms[cells], np.zeros(len(cells))])
     after = attention_after(matrix.score_row, matrix.soft_cap, [rival.key, matrix.key], changes).tolist()
     found = []

@@ -98,6 +98,6 @@ class StoredTerms:
     @cached_property
     def _cosines(self) -> dict[frozenset[Triple], float]:
         triples = list(self._data.matrices)
-        table = self._data.term_likenesses
+        table = self._data.term_cosines
         rows = zip(table.first, table.second, table.cosine.tolist(), strict=True)
         return {frozenset((triples[i], triples[j])): cosine for i, j, cosine in rows}

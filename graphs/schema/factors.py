@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from graphs.schema.components import Component, feature_pairs
 from graphs.schema.frames import ShownAsTables
-from graphs.schema.records import Component, feature_pairs
 
 _LISTED_SHARE = 0.9  # of a group's squared weights
 _MOST_MEMBERS = 6

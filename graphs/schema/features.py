@@ -1,7 +1,7 @@
 """What features and neurons fire on and write."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.kinds import OWN_TOKENS, Kind
-from graphs.schema.names import NodeName
+from graphs.schema.names import NodeName, Unit
 from graphs.schema.tokens import Spelling, is_split, split_characters, token_text
 
 Ints = NDArray[np.integer]
@@ -85,6 +85,7 @@ class Feature(ShownAsTables):
     # A multi-token feature fires at a source token. These are its destination tokens, and its heads by size.
     arrives_at: list[TokenValue] = field(default_factory=list)
     heads: list[HeadShare] = field(default_factory=list)
+    kind: str = "feature"  # as a node's
 
 
 def _column(dtype: type, n_axes: int = 1, blank: int | str = 0) -> dict[str, Any]:
@@ -135,6 +136,8 @@ class FeatureTable:
     destination_shares: Floats = field(metadata=_column(np.float32, 2))
     head_weights: Floats = field(metadata=_column(np.float32, 2))
     head_shares: Floats = field(metadata=_column(np.float32, 2))
+    # The automatic label that an older file gave its components, where today's words would differ.
+    old_label: NDArray[np.str_] = field(metadata=_column(np.str_, blank=""))
 
     @classmethod
     def of(cls, kind: Kind | Ints, **columns: Any) -> "FeatureTable":
@@ -164,8 +167,18 @@ class FeatureTable:
 
     def name(self, i: int) -> str:
         """Such as `L5:f732` or `L2:n1331`."""
-        node = NodeName(Kind(self.kind[i]), int(self.layer[i]), index=int(self.index[i]))
-        return str(node).partition("@")[0]
+        return NodeName(Kind(self.kind[i]), int(self.layer[i]), index=int(self.index[i])).unit
+
+    def rows(self) -> dict[Unit, int]:
+        units = zip(map(Kind, self.kind.tolist()), self.layer.tolist(), self.index.tolist(), strict=True)
+        return {unit: row for row, unit in enumerate(units)}
+
+    def labelled(self, labels: Mapping[Unit, str]) -> "FeatureTable":
+        """The table with these labels. A feature that it lacks gets a row that has nothing else."""
+        kind, layer, index = np.array(sorted(labels.keys() - self.rows().keys()), np.int32).reshape(-1, 3).T
+        table = self.joined([self, self.of(kind, layer=layer, index=index)])
+        texts = [labels.get(unit, str(table.label[row])) for unit, row in table.rows().items()]
+        return replace(table, label=np.array(texts, dtype=np.str_))
 
     def tokens(self) -> list[int]:
         """The ids of all the tokens that it mentions."""

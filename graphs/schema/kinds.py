@@ -9,7 +9,7 @@ from typing import Literal
 
 
 class Kind(IntEnum):
-    """The numbers are part of the file format."""
+    """The numbers are part of the file format. A new kind takes the next, and needs no new version of it."""
 
     TOKEN = 0
     POSITION = 1
@@ -48,6 +48,11 @@ class Kind(IntEnum):
         return self._name_.lower()
 
 
+KIND_BITS = 7  # of the engine's ids for nodes, and of a file's column of kinds
+if len(Kind) > 2**KIND_BITS:
+    raise OverflowError(f"there are {len(Kind)} kinds, and ids hold {2**KIND_BITS}: raise KIND_BITS")
+
+
 # A unit is a part of the model's computation that has inputs. A readout is no component: it reads one layer
 # directly, and counts as the layer above it.
 Role = Literal["embedding", "unit", "error", "constant", "readout"]
@@ -55,7 +60,7 @@ Role = Literal["embedding", "unit", "error", "constant", "readout"]
 
 @dataclass(frozen=True)
 class Traits:
-    template: str  # of its name. `read` is the layer below `layer`
+    template: str  # of its name, without `L5:` and any position. `read` is the layer below `layer`
     role: Role
     sublayer: Literal["attention", "mlp"] | None = None  # of block `layer`, if that writes it
     whole: Kind | None = None  # the sum that it is a part of
@@ -74,39 +79,37 @@ def _part_of(direction: Kind, template: str) -> Traits:
 
 
 KINDS = {
-    Kind.TOKEN: Traits("L{layer}:token@{position}", "embedding"),
-    Kind.POSITION: Traits("L{layer}:position@{position}", "embedding"),
-    Kind.FEATURE: Traits("L{layer}:f{index}@{position}", "unit", described=True),
-    Kind.ERROR: Traits("L{layer}:error@{position}", "error"),
-    Kind.BIAS: Traits("L{layer}:bias@{position}", "constant"),
-    Kind.SINK: Traits("L{layer}:sink@{position}", "constant"),
+    Kind.TOKEN: Traits("token", "embedding"),
+    Kind.POSITION: Traits("position", "embedding"),
+    Kind.FEATURE: Traits("f{index}", "unit", described=True),
+    Kind.ERROR: Traits("error", "error"),
+    Kind.BIAS: Traits("bias", "constant"),
+    Kind.SINK: Traits("sink", "constant"),
     Kind.LOGIT: Traits("logit:{index}", "readout"),
-    Kind.DIRECTION: Traits("direction:{read}@{position}", "readout"),
-    Kind.QUERY: Traits("query:{read}.{index}@{position}", "readout"),
-    Kind.KEY: Traits("key:{read}.{index}@{position}", "readout"),
-    Kind.HEAD_KEY: Traits("L{layer}:h{index}k{key}@{position}", "unit", "attention", Kind.HEAD),
-    Kind.HEAD: Traits("L{layer}:h{index}@{position}", "unit", "attention"),
-    Kind.NEURON: Traits("L{layer}:n{index}@{position}", "unit", "mlp", Kind.MLP, described=True),
-    Kind.MLP: Traits("L{layer}:mlp@{position}", "unit", "mlp"),
-    Kind.MLP_REST: Traits("L{layer}:mlp_rest@{position}", "unit", "mlp", Kind.MLP),
-    Kind.ON: Traits("L{layer}:on@{position}", "unit", measured=True),
-    Kind.ON_TOKEN: _part_of(Kind.ON, "L{layer}:on{index}@{position}"),
-    Kind.ON_CLASS: _part_of(Kind.ON, "L{layer}:onc{index}@{position}"),
-    Kind.AFTER: Traits("L{layer}:after@{position}", "unit", measured=True),
-    Kind.AFTER_TOKEN: _part_of(Kind.AFTER, "L{layer}:after{index}@{position}"),
-    Kind.AFTER_CLASS: _part_of(Kind.AFTER, "L{layer}:afterc{index}@{position}"),
-    Kind.POSITION_FEATURE: Traits("L{layer}:position@{position}", "unit", measured=True),
-    Kind.SAYS: Traits("L{layer}:says{index}@{position}", "unit", measured=True),
-    Kind.METRIC: Traits("metric:{read}@{position}", "readout"),
-    Kind.ATTN_FEATURE: Traits(
-        "L{layer}:a{index}@{position}", "unit", "attention", described=True, coded=True
-    ),
-    Kind.ATTN_ERROR: Traits("L{layer}:attn_error@{position}", "error", "attention", coded=True),
-    Kind.ATTN_REST: Traits("L{layer}:attn_rest@{position}", "unit", "attention", coded=True),
-    Kind.MLP_FEATURE: Traits("L{layer}:t{index}@{position}", "unit", "mlp", described=True, coded=True),
-    Kind.MLP_ERROR: Traits("L{layer}:mlp_error@{position}", "error", "mlp", coded=True),
-    Kind.SKIP: Traits("L{layer}:skip@{position}", "unit", "mlp", coded=True),
-    Kind.REST: Traits("L{layer}:rest@{position}", "constant"),
+    Kind.DIRECTION: Traits("direction:{read}", "readout"),
+    Kind.QUERY: Traits("query:{read}.{index}", "readout"),
+    Kind.KEY: Traits("key:{read}.{index}", "readout"),
+    Kind.HEAD_KEY: Traits("h{index}k{key}", "unit", "attention", Kind.HEAD),
+    Kind.HEAD: Traits("h{index}", "unit", "attention"),
+    Kind.NEURON: Traits("n{index}", "unit", "mlp", Kind.MLP, described=True),
+    Kind.MLP: Traits("mlp", "unit", "mlp"),
+    Kind.MLP_REST: Traits("mlp_rest", "unit", "mlp", Kind.MLP),
+    Kind.ON: Traits("on", "unit", measured=True),
+    Kind.ON_TOKEN: _part_of(Kind.ON, "on{index}"),
+    Kind.ON_CLASS: _part_of(Kind.ON, "onc{index}"),
+    Kind.AFTER: Traits("after", "unit", measured=True),
+    Kind.AFTER_TOKEN: _part_of(Kind.AFTER, "after{index}"),
+    Kind.AFTER_CLASS: _part_of(Kind.AFTER, "afterc{index}"),
+    Kind.POSITION_FEATURE: Traits("position", "unit", measured=True),
+    Kind.SAYS: Traits("says{index}", "unit", measured=True),
+    Kind.METRIC: Traits("metric:{read}", "readout"),
+    Kind.ATTN_FEATURE: Traits("a{index}", "unit", "attention", described=True, coded=True),
+    Kind.ATTN_ERROR: Traits("attn_error", "error", "attention", coded=True),
+    Kind.ATTN_REST: Traits("attn_rest", "unit", "attention", coded=True),
+    Kind.MLP_FEATURE: Traits("t{index}", "unit", "mlp", described=True, coded=True),
+    Kind.MLP_ERROR: Traits("mlp_error", "error", "mlp", coded=True),
+    Kind.SKIP: Traits("skip", "unit", "mlp", coded=True),
+    Kind.REST: Traits("rest", "constant"),
 }
 
 
@@ -133,6 +136,7 @@ OF_ONE_TOKEN = (*OWN_TOKENS, Kind.SAYS)
 CLASSES = (Kind.ON_CLASS, Kind.AFTER_CLASS)
 CODED_FEATURES = (Kind.ATTN_FEATURE, Kind.MLP_FEATURE)
 LEARNED = (Kind.FEATURE, *CODED_FEATURES)
+BY_EXAMPLES = (*LEARNED, *CLASSES, Kind.NEURON)  # those whose label comes from a description
 FEATURES = (*LEARNED, *TOKEN_FEATURES)
 DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]
 

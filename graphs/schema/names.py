@@ -4,31 +4,27 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from graphs.schema.kinds import KINDS, OF_SUBLAYERS, READOUTS, Kind
 from graphs.schema.tokens import unquote
 
 
-def _pattern(template: str) -> re.Pattern[str]:
-    """Only a position may be negative."""
-    fields = {name: rf"(?P<{name}>\d+)" for name in ("layer", "read", "index", "key")}
-    return re.compile(
-        template.replace(".", r"\.").format(**fields, position=r"(?P<position>-?\d+)"), re.ASCII
-    )
+def _pattern(kind: Kind) -> re.Pattern[str]:
+    """Only a position may be negative. A readout's name has no `L5:`, and a logit's no position."""
+    numbers = {name: rf"(?P<{name}>\d+)" for name in ("read", "index", "key")}
+    layer = "" if kind in READOUTS else r"L(?P<layer>\d+):"
+    position = "" if kind == Kind.LOGIT else r"@(?P<position>-?\d+)"
+    return re.compile(layer + KINDS[kind].template.replace(".", r"\.").format(**numbers) + position, re.ASCII)
 
 
-# Features are tried first, because most names are theirs.
-_PATTERNS = {kind: _pattern(KINDS[kind].template) for kind in (Kind.FEATURE, *KINDS)}
-_FIELDS = {name: f"{{{i}}}" for i, name in enumerate(("layer", "read", "index", "key", "position"))}
-# Their fields are numbered, for speed.
-_TEMPLATES = {kind: traits.template.format(**_FIELDS) for kind, traits in KINDS.items()}
+_PATTERNS = {kind: _pattern(kind) for kind in Kind}
 _HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
 _BY_TEXT = re.compile(
     r"(L\d+:(?:on|after|says))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
 )
 
+Unit = tuple[Kind, int, int]  # a feature or a neuron: its kind, layer and number
 TokenId = Callable[[str], int]  # gives the id of a token's text, or says why it has none
 
 
@@ -51,13 +47,23 @@ class NodeName:
     key: int = -1  # the position that a head's write is from
 
     def __str__(self) -> str:
-        return _TEMPLATES[self.kind].format(self.layer, self.layer - 1, self.index, self.key, self.position)
+        return self.unit if self.kind == Kind.LOGIT else f"{self.unit}@{self.position}"
 
     @property
     def unit(self) -> str:
-        """Its name with no position. A `*` stands for any token, as in `L5:on*`."""
-        template = KINDS[self.kind].template.partition("@")[0]
-        return template.format(layer=self.layer, index="*" if self.index < 0 else self.index)
+        """Its name with no position, such as `L5:f732`."""
+        return self.in_layer if self.kind in READOUTS else f"L{self.layer}:{self.in_layer}"
+
+    @property
+    def in_layer(self) -> str:
+        """Its name among those of its layer, such as `f732`. A `*` stands for any token, as in `on*`."""
+        index = "*" if self.index < 0 else self.index
+        return KINDS[self.kind].template.format(read=self.layer - 1, index=index, key=self.key)
+
+    @property
+    def dictionary(self) -> str:
+        """How the names of its dictionary's features start, such as `L5:f`."""
+        return f"L{self.layer}:{KINDS[self.kind].template.format(index='')}"
 
     @property
     def depth(self) -> int:
@@ -99,14 +105,10 @@ def is_node_name(name: str) -> bool:
     return NodeName.match(with_token_id(name, lambda text: 0)) is not None
 
 
-@lru_cache(2**16)
-def _parse_unplaced(name: str) -> NodeName:
-    return NodeName.match(f"{name}@0") or NodeName.parse(name)
-
-
 def unplaced(name: str) -> NodeName:
-    """Parses a name whatever its position is, and if it has none. The result is at position 0."""
-    return _parse_unplaced(name.partition("@")[0])
+    """Parses a name that a user typed, whatever its position is, and if it has none. The result is at 0."""
+    unit = name.partition("@")[0]
+    return NodeName.match(f"{unit}@0") or NodeName.parse(unit)
 
 
 def whole_number(value: Any, what: str) -> int:

@@ -1,16 +1,6 @@
 """What a graph's queries return, one record a row."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
-
-from graphs.schema.kinds import ERRORS, TELLING, TOKEN_FEATURES
-from graphs.schema.labels import says_something
-from graphs.schema.names import unplaced
-
-BY_TOKEN = ("token", "on", "after")  # the kinds whose label alone says which token they stand for
 
 
 @dataclass(frozen=True)
@@ -18,50 +8,6 @@ class Prediction:
     token: str
     token_id: int
     probability: float
-
-
-@dataclass(frozen=True)
-class Component:
-    """A row or a column of a term matrix, or an end of an edge."""
-
-    name: str
-    label: str
-    activation: float  # of a feature or a neuron; for a head's write from one key, the attention; otherwise 1
-
-    @property
-    def kind(self) -> str:
-        return unplaced(self.name).kind.word
-
-    @property
-    def is_feature_or_embedding(self) -> bool:
-        """Whether `features_only` keeps it: all but a bias, an error, the sink, a rest and a skip term."""
-        return unplaced(self.name).kind in TELLING
-
-    @property
-    def is_error(self) -> bool:
-        """Whether it is what a dictionary misses, of the stream or of a sublayer."""
-        return unplaced(self.name).kind in ERRORS
-
-    @property
-    def is_token_feature(self) -> bool:
-        return unplaced(self.name).kind in TOKEN_FEATURES
-
-    @property
-    def is_labelled(self) -> bool:
-        """Whether its label says what it stands for. That of a bias, an error or the sink does not."""
-        return self.is_feature_or_embedding and says_something(self.label)
-
-    @property
-    def identity(self) -> str:
-        """What matches it at another position. Only its label says which token some stand for."""
-        name = self.name.partition("@")[0]
-        return f"{name} {self.label}" if self.kind in BY_TOKEN else name
-
-
-def feature_pairs(rows: Sequence[Component], columns: Sequence[Component]) -> NDArray[np.bool_]:
-    """The cells of a matrix that have a feature or an embedding on both sides."""
-    first, second = ([component.is_feature_or_embedding for component in side] for side in (rows, columns))
-    return np.outer(first, second)
 
 
 @dataclass(frozen=True)
@@ -112,6 +58,7 @@ class QKEdge:
     weight: float  # the component's marginal in the head's QK terms
     contrast: float  # the same less the strongest rival key's, which is what the softmax sees
     importance: float  # its signed share of that side's contrast, times the head's importance
+    kind: str  # the source's
 
 
 @dataclass(frozen=True)

@@ -22,3 +22,13 @@ def attention_after(row: Floats, cap: float | None, keys: list[int], changes: Fl
     unchanged = np.logaddexp.reduce(capped(np.delete(row, keys), cap), initial=-np.inf)
     changed = capped(row[keys] + changes, cap)
     return softmax(np.column_stack([changed, np.full(len(changes), unchanged)]), None)[:, :-1]
+
+
+def attention_gained(row: Floats, cap: float | None, keys: NDArray[np.integer], changes: Floats) -> Floats:
+    """What each of `keys` gains when its change is added to its score, and no other score changes."""
+    scores = capped(row, cap)
+    total = np.logaddexp.reduce(scores)
+    before = np.exp(scores[keys] - total)
+    with np.errstate(divide="ignore"):  # a key may have all of the attention
+        others = total + np.log1p(-before)
+    return softmax(np.column_stack([capped(row[keys] + changes, cap), others]), None)[:, 0] - before

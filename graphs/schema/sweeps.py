@@ -28,6 +28,7 @@ class AppliedEdit:
     activations: list[float]  # there, in the clean pass
     counterpart_of: str | None = None  # the node that was followed to this one
     cosine: float | None = None  # between the two's decoders
+    kind: str | None = None  # the component's, or `None` for a head's whole input or output
 
 
 @dataclass(frozen=True)

@@ -13,22 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphs.schema.annotations import Annotations
+from graphs.schema.components import Component, Context, in_place_of
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.metrics import Metric
-from graphs.schema.names import Extent, NodeName, Triple, unplaced
-from graphs.schema.records import Component, Prediction
+from graphs.schema.names import Extent, NodeName, Triple, Unit
+from graphs.schema.records import Prediction
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
 from graphs.schema.work import Seen
+from graphs.wording.labels import Description
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
 
 Mask = NDArray[np.bool_]
-Unit = tuple[Kind, int, int]  # a feature or a neuron: its kind, layer and number
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Nodes:
     position: Ints
     index: Ints  # the number of a feature, a class, a neuron or a head, or a token id; otherwise -1
     key: Ints  # the position that a head's write is from; otherwise -1
-    label: NDArray[np.str_]
+    read: Ints  # the position that a whole head reads most; otherwise -1
+    reads_others: Mask  # that is under half of what it reads
     activation: Floats
     twin_activation: Floats  # zero where there is no twin
     effect: Floats
@@ -152,9 +154,6 @@ class Nodes:
     def name(self, i: int | np.integer) -> NodeName:
         node = self.placed(i)
         return NodeName(node.kind, index=node.index) if node.kind == Kind.LOGIT else node
-
-    def component(self, i: int | np.integer) -> Component:
-        return Component(str(self.name(i)), str(self.label[i]), float(self.activation[i]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,14 +213,14 @@ class GraphData:
     nodes: Nodes
     edges: Edges
     effect_sizes: Floats  # layer x source kind: the absolute effects of all candidates, kept or not
-    likenesses: Cosines  # nodes of one kind at one position, in different layers, whose vectors are alike
+    node_cosines: Cosines  # nodes of one kind at one position, in different layers, whose vectors are alike
     supernodes: dict[str, list[int]]  # rows of Nodes
     head_effects: HeadEffects
     matrices: dict[Triple, TermMatrix]
     writer_matrices: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' scores by writers
     opened: Ints  # row x (kind, layer, position, index, key): the heads' keys and neurons that stand alone
     searched: Ints  # rows of the matrices whose strongest inhibitory term is on a stored key
-    term_likenesses: Cosines  # matrices of different heads at one pair of positions
+    term_cosines: Cosines  # matrices of different heads at one pair of positions
     features: FeatureTable  # those of the nodes and of the matrices
     sweeps: list[Sweep]
     annotations: Annotations
@@ -229,6 +228,8 @@ class GraphData:
     twin_matrices: dict[Triple, TermMatrix]
     twin_writer_matrices: dict[Triple, TermMatrix]
     task: TaskResult | None = None  # the study of many prompts, of which this graph's is an example
+    # What a later release put in the file: by group, its columns or keys. They are saved again as they are.
+    extensions: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     function: Callable[[Any], Any] | None = None  # the metric, if it is the user's own. It is not saved
     files: Mapping[Path, Seen] = field(default_factory=dict)  # that it came from or went to. It is not saved
 
@@ -243,6 +244,20 @@ class GraphData:
     @cached_property
     def twin_tokens(self) -> list[str]:
         return texts_in_context([self.spellings[token] for token in self.provenance.counterfactual])
+
+    @cached_property
+    def contexts(self) -> list[Context]:
+        return contexts(self.provenance, self.token_ids, self.spellings, self.features)
+
+    def component(self, row: int | np.integer) -> Component:
+        """That of a node. A token that a twin has changed says to what."""
+        nodes = self.nodes
+        prompt, *twin = self.contexts
+        node = nodes.placed(row)
+        found = prompt.component(
+            node, float(nodes.activation[row]), int(nodes.read[row]), bool(nodes.reads_others[row])
+        )
+        return in_place_of(found, twin[0].component(node)) if twin and node.kind == Kind.TOKEN else found
 
     @property
     def described_matrices(self) -> list[TermMatrix]:
@@ -263,6 +278,39 @@ class GraphData:
         sizes = made.n_layers, made.n_heads, len(self.token_ids)
         token_id = partial(_token_in, [*self.token_ids, *made.counterfactual], self.spellings)
         return Extent(made.model, *sizes, made.windows, made.parallel, token_id)
+
+
+def contexts(
+    provenance: Provenance, token_ids: list[int], spellings: Mapping[int, bytes], features: FeatureTable
+) -> list[Context]:
+    """The prompt's, and then any twin's."""
+    spelling = spellings.__getitem__
+    descriptions = {unit: Description(features, row, spelling) for unit, row in features.rows().items()}
+    metric = provenance.metric.description if provenance.metric else ""
+    return [
+        Context(ids, spelling, descriptions.get, provenance.head_roles, provenance.undecomposed, metric)
+        for ids in (token_ids, provenance.counterfactual)
+        if ids
+    ]
+
+
+def relabelled(data: GraphData, labels: Mapping[Unit, str]) -> GraphData:
+    """The graph with these labels on its features."""
+    data = replace(data, features=data.features.labelled(labels))
+
+    def side(components: Sequence[Component]) -> tuple[Component, ...]:
+        describe = data.contexts[0].describe
+        descriptions = (describe((c.node.kind, c.node.layer, c.node.index)) for c in components)
+        return tuple(
+            Component(component.facts._replace(description=description), component.activation)
+            for component, description in zip(components, descriptions, strict=True)
+        )
+
+    prompt, twin = (
+        {triple: replace(m, queries=side(m.queries), keys=side(m.keys)) for triple, m in matrices.items()}
+        for matrices in (data.matrices, data.twin_matrices)
+    )
+    return replace(data, matrices=prompt, twin_matrices=twin)
 
 
 def identity(made: Provenance) -> str:
@@ -294,8 +342,7 @@ def _token_in(prompt: Sequence[int], spellings: Mapping[int, bytes], text: str) 
 def units_in(matrices: Iterable[TermMatrix]) -> set[Unit]:
     """The features and neurons among the matrices' components."""
     distinct_sides = {id(side): side for matrix in matrices for side in (matrix.queries, matrix.keys)}
-    names = {component.name.partition("@")[0] for side in distinct_sides.values() for component in side}
-    nodes = map(unplaced, names)
+    nodes = (component.node for side in distinct_sides.values() for component in side)
     return {(node.kind, node.layer, node.index) for node in nodes if node.kind in DESCRIBED}
 
 

@@ -7,6 +7,9 @@ A *unit* is a head, an MLP or a feature, whatever its position is.
 from dataclasses import dataclass
 from typing import Literal
 
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
+
 Baseline = Literal["twin", "mean"]
 HeadSide = Literal["query", "key", "value"]
 BasisName = Literal["writes", "features"]
@@ -40,6 +43,21 @@ class PromptResult:
 
 
 @dataclass(frozen=True)
+class TaskUnit:
+    """What a row's name and label stand for, and the page's shorter words for it."""
+
+    kind: str  # as a node's
+    layer: int
+    index: int  # the number of a head, a feature or a class; otherwise -1
+    unmarked: str  # its label without the mark of an automatic one
+    caption: str
+
+    @property
+    def node(self) -> NodeName:
+        return NodeName(Kind[self.kind.upper()], self.layer, index=self.index)
+
+
+@dataclass(frozen=True)
 class MeanHeadEffect:
     head: str
     effect: float
@@ -48,6 +66,8 @@ class MeanHeadEffect:
     place: str  # where most of it is
     patched: float | None  # the real fall in the metric with this head alone patched, if it is a leading one
     roles: list[str]  # what it clearly does on repeated random tokens, if anything
+    layer: int
+    number: int  # the head's, in its layer
 
 
 @dataclass(frozen=True)
@@ -58,6 +78,7 @@ class MeanEffect:
     label: str
     effect: float
     spread: float
+    unit: TaskUnit
 
 
 @dataclass(frozen=True)
@@ -67,6 +88,7 @@ class Place:
     meaning: str  # empty for a role that the user named
     prompts: int  # that have it
     from_end: float  # its mean position, counted from the end
+    tokens: str  # the commonest there, as its label shows them
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,7 @@ class MeanWriter:
     label: str
     place: str  # where it writes most of this
     effect: float
+    unit: TaskUnit
 
 
 @dataclass(frozen=True)
@@ -110,6 +133,8 @@ class RecurringTerm:
     same_token: float | None
     in_words: str
     readable: bool  # both labels say what their units stand for
+    query_unit: TaskUnit
+    key_unit: TaskUnit
 
 
 @dataclass(frozen=True)
@@ -117,6 +142,7 @@ class MeanMarginal:
     name: str
     label: str
     value: float
+    unit: TaskUnit
 
 
 @dataclass(frozen=True)
@@ -155,6 +181,7 @@ class MeanNode:
     place: str
     effect: float
     unlisted: float  # the part of `effect` that its listed edges do not give
+    unit: TaskUnit
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from graphs.schema.components import Component, kinds_of
 from graphs.schema.factors import Factors, factorised
 from graphs.schema.frames import Records
 from graphs.schema.kinds import ERRORS, TOKEN_FEATURES, Kind
 from graphs.schema.ranking import largest
-from graphs.schema.records import Component
 from graphs.schema.softmax import Floats, attention_after, capped
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
     key: int
     weight: float  # in a contrast, 1 for the key, and for the rivals -1 in all
-    columns: NDArray[np.intp]  # where its columns stand among the whole matrix's
+    columns: NDArray[np.integer]  # where its columns stand among the whole matrix's
     values: Floats
 
 
@@ -75,6 +75,7 @@ class TermMatrix:
     _parts: tuple[Part, ...] = field(default=())  # in a contrast, the key's and then the rivals'
     twin_score_row: Floats | None = None  # in a difference
     twin_attention_row: Floats | None = None
+    layer: int = field(kw_only=True)  # the head's
 
     def __repr__(self) -> str:
         versus = "" if self.versus is None else f" less {self.versus}"
@@ -180,14 +181,13 @@ class TermMatrix:
         return {name: float(self.values[cells].sum()) for name, cells in self._sorts().items()}
 
     def _sorts(self) -> dict[str, NDArray[np.bool_]]:
-        rows, columns = (np.array([c.kind for c in side]) for side in (self.queries, self.keys))
+        rows, columns = kinds_of(self.queries), kinds_of(self.keys)
         left = np.ones(self.values.shape, dtype=bool)
         found = {}
         for sort, kinds in {"error": ERRORS, "sink": [Kind.SINK], "bias": [Kind.BIAS]}.items():
-            words = [kind.word for kind in kinds]
-            found[sort] = left & np.logical_or.outer(np.isin(rows, words), np.isin(columns, words))
+            found[sort] = left & np.logical_or.outer(np.isin(rows, kinds), np.isin(columns, kinds))
             left &= ~found[sort]
-        measured = [np.isin(side, [kind.word for kind in TOKEN_FEATURES]) for side in (rows, columns)]
+        measured = [np.isin(side, TOKEN_FEATURES) for side in (rows, columns)]
         if measured[0].any() or measured[1].any():
             found["token_features"] = np.outer(*measured)
             left &= ~found["token_features"]

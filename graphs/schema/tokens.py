@@ -6,11 +6,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 Spelling = Callable[[int], bytes]  # of a token, by its id
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"'}
 _LONG_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+
+
+class Token(NamedTuple):
+    id: int
+    text: str
+    position: int = -1  # in the prompt, if it is from there
 
 
 def token_text(token: bytes) -> str:

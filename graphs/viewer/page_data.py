@@ -14,7 +14,7 @@ from graphs.analysis import supernodes
 from graphs.analysis.influence import all_incoming
 from graphs.analysis.info import info
 from graphs.analysis.node_lists import NodeList
-from graphs.qk.explanation import HEADS, explain
+from graphs.explanation import HEADS, explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import KINDS, READOUTS, Kind
@@ -51,7 +51,10 @@ def matrix_document(matrix: TermMatrix) -> dict[str, Any]:
             name: getattr(matrix, name)
             for name in ("head", "query", "key", "soft_cap", "versus", "held_by", "twin_attention")
         },
-        **{side: [list(vars(c).values()) for c in getattr(matrix, side)] for side in ("queries", "keys")},
+        **{
+            side: [[c.name, c.label, c.activation] for c in getattr(matrix, side)]
+            for side in ("queries", "keys")
+        },
         "total": next(total for total in (matrix.change, matrix.gap, matrix.score) if total is not None),
         "values": packed(matrix.values, dtype),
         "rows": packed(rows, dtype),
@@ -174,7 +177,10 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "info": asdict(facts),
         "basis": data.provenance.basis,
         "bySublayer": data.provenance.is_by_sublayer,
-        "kinds": {kind.word: asdict(traits) for kind, traits in KINDS.items()},
+        "kinds": {
+            kind.word: asdict(traits) | {"template": "L{layer}:" * (kind not in READOUTS) + traits.template}
+            for kind, traits in KINDS.items()
+        },
         "levels": level_names,
         "tokens": list(map(printable, data.tokens)),
         "twinTokens": list(map(printable, data.twin_tokens)),
@@ -184,7 +190,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "nodes": {
             "name": [str(nodes.name(i)) for i in range(len(nodes))],
             "kind": [Kind(kind).word for kind in nodes.kind],
-            "label": nodes.label.tolist(),
+            "label": [data.component(row).label for row in range(len(nodes))],
             "level": packed(level, "i4"),
             "incoming": packed(all_incoming(nodes, edges), "f4"),
             **{name: packed(getattr(nodes, name), "f4") for name in numbers},

@@ -13,17 +13,16 @@ import numpy as np
 
 from graphs.analysis.influence import all_incoming, share
 from graphs.analysis.pruning import priority
+from graphs.explanation import Explanation, HeadExplanation
 from graphs.qk.edges import SIDES
-from graphs.qk.explanation import Explanation, HeadStory
 from graphs.qk.reasons import Reason
-from graphs.qk.sentences import in_numbers
+from graphs.schema.components import Component
 from graphs.schema.kinds import CLASSES, ERRORS, LEARNED, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
-from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
-from graphs.schema.records import Component
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term
+from graphs.wording.reasons import in_numbers
 
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
@@ -75,8 +74,8 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
 
     by_effect = largest(priority(nodes.kind, nodes.effect, nodes.frozen_effect), None)
     table = data.features
-    dense = {table.name(i) for i in np.flatnonzero(table.density > _DENSE).tolist()}
-    is_dense = np.array([name.partition("@")[0] in dense for name in lookup.names])
+    dense = table[np.flatnonzero(table.density > _DENSE)].rows()
+    is_dense = np.array([unit in dense for unit in zip(nodes.kind, nodes.layer, nodes.index, strict=True)])
     is_telling = np.isin(nodes.kind, _TELLING) & ~is_dense & np.isin(nodes.position, list(positions))
     cells = Counter((depth[row], nodes.position[row]) for row in chosen)
     for room in range(1, _A_CELL + 1):
@@ -88,7 +87,7 @@ def summarise(data: GraphData, explanation: Explanation) -> Summary:
     return Summary(list(chosen | dict.fromkeys(by_effect.tolist())), len(chosen), n_story, threads)
 
 
-def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
+def _thread(data: GraphData, lookup: Lookup, story: HeadExplanation) -> Thread:
     rows = lookup.row_of
     edge = next(((rows[move.source.name], rows[move.target.name]) for move in story.moves), None)
 
@@ -98,7 +97,7 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
             return None
         if component.name in rows:
             return rows[component.name]
-        parts = lookup.parts(NodeName.parse(component.name))
+        parts = lookup.parts(component.node)
         return max(parts, key=lambda part: abs(data.nodes.frozen_effect[part]), default=None)
 
     query, key = map(row, _named_pair(story, data.provenance.basis == "writes"))
@@ -109,7 +108,7 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadStory) -> Thread:
     return Thread(story.head, story.query, story.key, edge, pair, origin, *sentences)
 
 
-def _named_pair(story: HeadStory, of_writes: bool) -> list[Component | None]:
+def _named_pair(story: HeadExplanation, of_writes: bool) -> list[Component | None]:
     """The query's and the key's components that the sentence on the head names."""
     terms: Sequence[Term | Reason] = ()
     if story.change is not None:

@@ -41,7 +41,13 @@ def composition(weights: Weights, kind: str, distance: int) -> list[Composition]
             )
             scores = (products.square().sum((1, 3)).sqrt() - baseline).tolist()
             found += [
-                Composition(str(Head(earlier, source)), str(Head(layer, target)), score)
+                Composition(
+                    str(Head(earlier, source)),
+                    str(Head(layer, target)),
+                    score,
+                    [earlier, layer],
+                    [source, target],
+                )
                 for source, row in enumerate(scores)
                 for target, score in enumerate(row)
             ]

@@ -19,7 +19,9 @@ def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | N
     if not scores:
         raise ValueError("there is no composition to draw: choose heads that have an earlier layer")
     places = {
-        name: tuple(map(int, name.split(".")))[::-1] for pair in scores for name in (pair.source, pair.target)
+        name: (number, layer)
+        for pair in scores
+        for name, number, layer in zip((pair.source, pair.target), pair.numbers, pair.layers, strict=True)
     }
     n_heads, n_layers = np.max(list(places.values()), axis=0) + 1
     ax = axes(ax, 2 + 0.45 * n_heads, 1.5 + 0.45 * n_layers)

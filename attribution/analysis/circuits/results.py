@@ -24,6 +24,8 @@ class Composition:
     source: str
     target: str
     score: float  # less that of random heads
+    layers: list[int]  # the source's and the target's
+    numbers: list[int]  # theirs, in those layers
 
 
 @dataclass(frozen=True)

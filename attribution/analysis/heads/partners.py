@@ -15,8 +15,8 @@ from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
 from dictionaries.features.store import parse_feature
+from graphs.schema.components import Context
 from graphs.schema.kinds import CLASSES, CODED_FEATURES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
-from graphs.schema.labels import token_label
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import check_top
 
@@ -43,7 +43,7 @@ def partners(
     nodes = [node for names, _ in tables for node in names]
     if given not in nodes:
         raise ValueError(
-            f"head {head} does not read {_name(given)}: choose a head of layer {(given.depth + 1) // 2}"
+            f"head {head} does not read {given.unit}: choose a head of layer {(given.depth + 1) // 2}"
         )
     block = model.transformer.blocks[head.layer]
     if not 0 <= distance < (seen := model.n_visible(head.layer)):
@@ -54,19 +54,16 @@ def partners(
     direction = next(rows[names.index(given)] for names, rows in tables if given in names)
     values = torch.cat([rows @ other_side @ (direction @ given_side) for _, rows in tables])
 
-    def label(node: NodeName) -> str:
-        if node.kind in OWN_TOKENS:
-            return token_label(node.kind, model.vocabulary.text_of(node.index))
-        if node.kind in CLASSES:
-            return labeller.class_label(node.kind, node.index)
-        return labeller.label(node.layer, node.index, node.kind)
+    context = Context((), model.spelling, labeller.describe, {}, ())
 
     def strongest(sign: int) -> list[Partner]:
         best = (sign * values).topk(min(top, int((sign * values > 0).sum()))).indices.tolist()
-        return [Partner(_name(nodes[i]), label(nodes[i]), float(values[i])) for i in best]
+        return [Partner(nodes[i].unit, context.component(nodes[i]).label, float(values[i])) for i in best]
 
     stated = distance if block.attention.is_rotary else None
-    return Partners(str(head), _name(given), label(given), side, stated, strongest(1), strongest(-1))
+    return Partners(
+        str(head), given.unit, context.component(given).label, side, stated, strongest(1), strongest(-1)
+    )
 
 
 def _parse(model: Model, feature: str) -> NodeName:
@@ -77,10 +74,6 @@ def _parse(model: Model, feature: str) -> NodeName:
         raise ValueError(f'{feature} has no partners: name a feature, a class, or a token as in L5:on" Aunt"')
     layer, index = parse_feature(feature)
     return NodeName(Kind.FEATURE, layer, 0, index)
-
-
-def _name(node: NodeName) -> str:
-    return str(node).partition("@")[0]
 
 
 def _candidates(

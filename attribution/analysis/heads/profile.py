@@ -21,10 +21,10 @@ from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from dictionaries.progress import progress
 from graphs import Component, TermMatrix
+from graphs.schema.components import feature_pairs
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.ranking import check_top, largest
-from graphs.schema.records import feature_pairs
 from graphs.schema.softmax import Floats
 
 Pair = tuple[Component, Component, float]
@@ -94,10 +94,7 @@ def _moves(state: PromptState, head: Head, sources: Components, matrix: TermMatr
         found = piece.parts(*ends.T).heads_direct[:, head.number].view(len(piece.sources), -1)
         # A bias is a row of the matrix, and in a write basis it is no source.
         loadings.append(pad(found, (0, 0, 0, 1))[places_of(sources.ids, piece.sources.ids)])
-    names = node_names(targets.names)
-    records = tuple(
-        Component(str(name), label, 1.0) for name, label in zip(names, state.labels.of(names), strict=True)
-    )
+    records = tuple(state.labels.components(node_names(targets.names)))
     return _strongest(matrix.keys, records, torch.cat(loadings, dim=1).cpu().double().numpy())
 
 
@@ -165,8 +162,8 @@ def _recurring(found: Iterable[tuple[StudiedLook, list[Pair]]], top: int) -> lis
     seen: dict[tuple[str, str, str, str], list[tuple[int, float]]] = defaultdict(list)
     for studied, pairs in found:
         for first, second, value in pairs:
-            names = (component.name.partition("@")[0] for component in (first, second))
-            seen[next(names), next(names), first.label, second.label].append((studied.look.prompt, value))
+            pair = first.node.unit, second.node.unit, first.label, second.label
+            seen[pair].append((studied.look.prompt, value))
     records = [
         RecurringPair(
             *pair, len(cases), len({line for line, _ in cases}), statistics.mean(value for _, value in cases)

@@ -9,14 +9,10 @@ import numpy as np
 from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.routes import Leaders
-from attribution.analysis.tasks.sentences import in_short
 from attribution.analysis.tasks.sums import Key
 from attribution.engine.components import unit_of
 from attribution.engine.routes import SIDES
-from graphs import Component
-from graphs.qk.sentences import in_words, seeking
 from graphs.schema.kinds import Kind
-from graphs.schema.labels import AUTOMATIC, says_something
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import (
@@ -29,13 +25,14 @@ from graphs.schema.tasks import (
     RecurringTerms,
     Route,
 )
+from graphs.wording.labels import OF_TOKENS
+from graphs.wording.reasons import over_task, recurring_pair, side_of_pair, task_unit
 
 _LEFT = 0.25  # a key that keeps less of the attention that the twin gives it counts for that much
 _LOOKS = 6
 _WRITERS = 5
 _PAIRS = 15
 _MARGINALS = 4
-_OF_TOKENS = {Kind.TOKEN: "on", Kind.ON: "on", Kind.AFTER: "after", Kind.SAYS: "carrying a copy of"}
 
 
 def _looks(means: Means, head: Head, query: str) -> list[MeanLook]:
@@ -75,7 +72,10 @@ def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAc
             totals = table.sum(1)
             writers = [
                 MeanWriter(
-                    writer.unit, means.label(writer), places[int(np.abs(table[i]).argmax())], float(totals[i])
+                    writer.unit,
+                    place=places[int(np.abs(table[i]).argmax())],
+                    effect=float(totals[i]),
+                    **means.worded(writer),
                 )
                 for i in largest(totals, _WRITERS)
                 for writer in [means.writers[i]]
@@ -97,7 +97,7 @@ def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAc
             terms=[_terms(means, head, basis) for basis in bases if (*head, basis) in means.sums["gaps"]],
             in_short=[],
         )
-        yield replace(account, in_short=in_short(account, means.places, has_twins, means.n))
+        yield replace(account, in_short=over_task(account, means.places, has_twins, means.n))
 
 
 def _terms(means: Means, head: Head, basis: BasisName) -> RecurringTerms:
@@ -115,7 +115,8 @@ def _marginals(means: Means, side: Key, n_prompts: float) -> list[MeanMarginal]:
     }
     units = sorted((u for u in totals if totals[u] > 0 and u.kind != Kind.BIAS), key=lambda u: -totals[u])
     return [
-        MeanMarginal(unit.unit, means.label(unit), totals[unit] / n_prompts) for unit in units[:_MARGINALS]
+        MeanMarginal(unit.unit, value=totals[unit] / n_prompts, **means.worded(unit))
+        for unit in units[:_MARGINALS]
     ]
 
 
@@ -135,12 +136,10 @@ def _term(means: Means, pair: Key, n_prompts: float) -> RecurringTerm:
     ]
     if avoids:  # what it stands for at the key is not what is avoided
         details[1].clear()
-    (query_label, query), (key_label, key) = (
-        _described(means, *side) for side in zip(units, details, strict=True)
-    )
-    of_tokens = all(unit.kind in _OF_TOKENS for unit in units) and not avoids
-    if of_tokens and 2 * same_token > count:
-        key = f"{_OF_TOKENS[units[1].kind]} that same token"
+    sides = list(map(means.component, units))
+    shown = [_detail(means, *side) for side in zip(units, details, strict=True)]
+    query_label, key_label = (side_of_pair(*side)[0] for side in zip(sides, shown, strict=True))
+    of_tokens = all(unit.kind in OF_TOKENS for unit in units) and not avoids
     return RecurringTerm(
         query=units[0].unit,
         key=units[1].unit,
@@ -150,22 +149,15 @@ def _term(means: Means, pair: Key, n_prompts: float) -> RecurringTerm:
         mean=total / count,
         on_rivals=avoids,
         same_token=same_token / count if of_tokens else None,
-        in_words=seeking(None if units[0].kind == Kind.BIAS else query, key, avoids),
-        readable=says_something(query_label) and says_something(key_label),
+        in_words=recurring_pair(sides, shown, avoids, of_tokens and 2 * same_token > count),
+        readable=all(side.is_labelled or side.node.kind == Kind.BIAS for side in sides),
+        query_unit=task_unit(sides[0], query_label),
+        key_unit=task_unit(sides[1], key_label),
     )
 
 
-def _described(means: Means, unit: NodeName, details: Counter) -> tuple[str, str]:
-    """A unit's label, and the words for it that read on from "a key that is"."""
-    if unit.kind in _OF_TOKENS:
-        label = f"{_OF_TOKENS[unit.kind]} {means.some_tokens(details) or 'a token of the other keys'}"
-        return label, label
-    label = "any query" if unit.kind == Kind.BIAS else means.label(unit)
-    if unit.kind in (Kind.HEAD, Kind.MLP):
-        label += "".join(f" from [{place}]" for place, _ in details.most_common(1))
-        return label, f"written by {label}"
-    if unit.kind in (Kind.POSITION, Kind.POSITION_FEATURE):
-        return label, "at its position"
-    if not says_something(label):
-        return label, f"marked by {unit.unit} ({label.removeprefix(AUTOMATIC)})"
-    return label, in_words(Component(f"{unit.unit}@0", label, 1.0))
+def _detail(means: Means, unit: NodeName, counts: Counter) -> str:
+    """What a unit mostly stands for in a pair: some tokens, or the place that a head reads."""
+    if unit.kind in OF_TOKENS:
+        return means.some_tokens(counts)
+    return next((place for place, _ in counts.most_common(1)), "")

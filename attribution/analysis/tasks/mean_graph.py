@@ -44,12 +44,12 @@ def _graph(
     nodes = [
         MeanNode(
             name := _name(unit, place),
-            means.label(unit),
-            basis,
-            unit.depth,
-            place,
-            effect,
-            effect - listed[name] if unit.depth else 0.0,
+            basis=basis,
+            depth=unit.depth,
+            place=place,
+            effect=effect,
+            unlisted=effect - listed[name] if unit.depth else 0.0,
+            **means.worded(unit),
         )
         for unit, place, effect in sorted(placed, key=lambda node: -abs(node[2]))
     ]

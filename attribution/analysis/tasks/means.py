@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +15,17 @@ from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import mean_and_spread
 from attribution.engine.components import unit_of
 from attribution.tracing.labels import Labels
-from graphs.schema.kinds import FEATURES, KINDS, OWN_TOKENS, Kind
+from graphs import Component
+from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEffect, MeanHeadEffect, Place
 from graphs.schema.tokens import quote
+from graphs.wording.reasons import task_unit
 
 _NODES = 32  # of the mean graph, in each basis
 _FEATURES = 200
 _TOKENS = 3
-_ANY_TOKEN = {
-    **{kind: f"the token's own part of {(KINDS[kind].whole or kind).word}" for kind in OWN_TOKENS},
-    Kind.ON: "on the token",
-    Kind.AFTER: "after the token before",
-    Kind.SAYS: "a copy of an earlier token",
-    Kind.POSITION_FEATURE: "the position",
-    Kind.POSITION: "the position",
-    Kind.TOKEN: "the token's embedding",
-}
 
 
 class Means:
@@ -91,6 +86,8 @@ class Means:
                 place=self.main_place(i),
                 patched=float(patched[head]) / self.n if head in patched else None,
                 roles=self.model.head_roles.get(str(head), []),
+                layer=head.layer,
+                number=head.number,
             )
             for head, i in self.ranking.items()
         ]
@@ -98,7 +95,9 @@ class Means:
     def mlps(self) -> list[MeanEffect]:
         ranked = ((i, self.writers[i]) for i in largest(self.effect, None) if self.model.n_neurons)
         return [
-            MeanEffect(mlp.unit, self.label(mlp), float(self.effect[i]), float(self._spread[i]))
+            MeanEffect(
+                mlp.unit, effect=float(self.effect[i]), spread=float(self._spread[i]), **self.worded(mlp)
+            )
             for i, mlp in ranked
             if mlp.kind == Kind.MLP
         ]
@@ -113,13 +112,14 @@ class Means:
             if unit_of(id_).kind not in FEATURES
         ]
 
-    def label(self, unit: NodeName) -> str:
-        if unit.kind == Kind.HEAD:
-            roles = self.model.head_roles.get(head := f"{unit.layer}.{unit.index}")
-            return f"head {head} ({', '.join(roles)})" if roles else f"head {head}"
-        if unit.kind == Kind.MLP:
-            return f"MLP {unit.layer}"
-        return _ANY_TOKEN.get(unit.kind) or self._labels.of([unit])[0]
+    def component(self, unit: NodeName) -> Component:
+        """It has no position, and so stands for any token."""
+        return self._labels.components([replace(unit, position=-1)])[0]
+
+    def worded(self, unit: NodeName) -> dict[str, Any]:
+        """The fields that say what a row is of."""
+        component = self.component(unit)
+        return {"label": component.label, "unit": task_unit(component)}
 
     def some_tokens(self, counts: Counter[int]) -> str:
         """The commonest tokens in quotes, and whether there are others."""
@@ -140,9 +140,10 @@ class Means:
         named = {place for case in self._cases if case.names_roles for place in case.places}
         found = []
         for name, counts in tokens.items():
-            label = f"[{name}]" if name == SINK else f"[{name}] {self.some_tokens(counts)}"
+            common = "" if name == SINK else self.some_tokens(counts)
+            label = f"[{name}] {common}".rstrip()
             meaning = meaning_of(name, name not in named)
-            found.append(Place(name, label, meaning, counts.total(), offsets[name] / counts.total()))
+            found.append(Place(name, label, meaning, counts.total(), offsets[name] / counts.total(), common))
         found.sort(key=lambda place: (place.name != SINK, place.from_end))
         return {place.name: place for place in found}
 
@@ -150,4 +151,4 @@ class Means:
         unit = unit_of(id_)
         total, squares = self.sums["features"][id_,]
         mean, spread = mean_and_spread(total, squares, self.n)
-        return MeanEffect(unit.unit, self.label(unit), float(mean), float(spread))
+        return MeanEffect(unit.unit, effect=float(mean), spread=float(spread), **self.worded(unit))

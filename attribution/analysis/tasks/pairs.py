@@ -17,10 +17,9 @@ from attribution.engine.qk import score_terms
 from attribution.engine.writes import leading_keys
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
-from graphs.qk.rivals import strongest_rivals
+from graphs.qk.contrasts import contrast_weights, strongest_rivals
 from graphs.schema.kinds import ERRORS, TELLING, Kind
 from graphs.schema.names import Head, NodeName, Triple
-from graphs.schema.softmax import softmax
 
 _RIVALS = 24  # the keys of highest score, which hold nearly all of the softmax among the others
 
@@ -60,9 +59,7 @@ def _add_pairs(
     """The terms of the contrast with the other keys, with each side's components summed by unit."""
     head, query, key = triple
     attention = state.forward.block(head.layer).attention
-    weights = np.zeros(query + 1)
-    weights[rivals] = -softmax(terms.scores(triple)[rivals], attention.soft_cap)
-    weights[key] = 1
+    weights = contrast_weights(terms.scores(triple), key, rivals, attention.soft_cap)
     at_query = basis.stream(2 * head.layer, [query])
     at_keys = basis.stream(2 * head.layer, sorted([key, *rivals]))
     weight = torch.from_numpy(weights)[at_keys.position.cpu(), None]

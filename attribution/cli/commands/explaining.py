@@ -10,9 +10,9 @@ import graphs
 from attribution.cli import options
 from attribution.cli.output import print_json
 from attribution.cli.reports import explanation_reports, task_reports
+from graphs.explanation import HEADS
+from graphs.qk.clusters import SIMILARITY
 from graphs.qk.comparison import EXPANDED_HEADS
-from graphs.qk.explanation import HEADS
-from graphs.qk.together import SIMILARITY
 
 
 @click.command()

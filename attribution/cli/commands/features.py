@@ -13,8 +13,10 @@ from attribution.cli import options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import dictionary_reports
 from attribution.inputs import defaults
+from graphs.graph import data_of
 from graphs.schema.kinds import TOKEN_DIRECTIONS
 from graphs.schema.names import NodeName
+from graphs.schema.ranking import largest
 
 # In place of DICTIONARIES, it is the first name.
 _NAME = re.compile(r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL)
@@ -135,12 +137,13 @@ def _parts(graph: graphs.Graph, name: str) -> list[str]:
     if whole is None or whole.kind not in TOKEN_DIRECTIONS:
         return [name]
     whole = replace(whole, position=whole.position % len(graph.tokens))
+    data = data_of(graph)
     matrices = (graph.qk(*triple) for triple in graph.stored_qk())
-    components: list[graphs.Node | graphs.Component] = [
-        *graph.nodes(),
+    components = [
+        *map(data.component, largest(data.nodes.effect, None)),
         *(part for matrix in matrices for part in (*matrix.queries, *matrix.keys)),
     ]
-    sizes = {part.name: part.activation for part in components if NodeName.parse(part.name).whole == whole}
+    sizes = {part.name: part.activation for part in components if part.node.whole == whole}
     return sorted(sizes, key=sizes.__getitem__, reverse=True) or [name]
 
 

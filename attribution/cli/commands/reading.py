@@ -12,7 +12,6 @@ from attribution.cli.output import print_json
 from attribution.cli.reports import graph_reports, task_reports
 from graphs.graph import data_of
 from graphs.plots import plot_task
-from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEdge
 
@@ -115,20 +114,13 @@ def _through_attention(
     found = run.edges_through_attention(target or graph.outputs[0].name)
     weights = found.weights[:, 0].cpu().numpy()
     rows = [row for row in largest(weights, top).tolist() if weights[row]]
-    labels = state_of(run).labels.of([NodeName.parse(found.sources[row]) for row in rows])
-    listed = [
-        {
-            "source": found.sources[row],
-            "label": label,
-            "target": found.targets[0],
-            "weight": float(weights[row]),
-        }
-        for row, label in zip(rows, labels, strict=True)
-    ]
+    components = state_of(run).labels.components([found._source_nodes[row] for row in rows])
+    listed = list(zip(components, weights[rows].tolist(), strict=True))
+    [into] = found.targets
     if as_json:
-        print_json(listed)
+        print_json([{"source": c.name, "label": c.label, "target": into, "weight": w} for c, w in listed])
     else:
-        graph_reports.edges_through_attention(graph, found.targets[0], listed)
+        graph_reports.edges_through_attention(graph, into, listed)
 
 
 def _mean_edges(
@@ -143,10 +135,11 @@ def _mean_edges(
     if any(others.values()):
         raise click.UsageError("--grouped and --cross-position are for one prompt's graph: leave them out")
     unit = head and "L{}:h{}".format(*data_of(task.example).extent.head(head))
+    units = {node.name: node.unit.node.unit for node in task.nodes}
     sides = ["query", "key"] if side == "qk" else [side]
 
     def is_named(name: str | None, end: str) -> bool:
-        return name in (None, end, end.partition("@")[0])
+        return name in (None, end, units.get(end))
 
     found = [
         edge

@@ -14,8 +14,8 @@ from attribution.analysis.circuits.results import (
     SkipTrigrams,
 )
 from attribution.cli.output import chance, heading, say, signed, table
-from attribution.cli.reports.wording import place
 from graphs.schema.tokens import quote
+from graphs.wording.reasons import place
 
 if TYPE_CHECKING:
     from attribution import Circuits

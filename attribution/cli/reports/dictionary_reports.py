@@ -7,8 +7,7 @@ from attribution.cli.output import heading, say, table
 from dictionaries.features.store import PASSING_SCORE
 from dictionaries.sites import Sublayer
 from graphs import Example, Feature, TokenValue
-from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES
-from graphs.schema.names import unplaced
+from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.tokens import quote
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ def evaluation(result: "Evaluation") -> None:
 
 
 def _density(feature: Feature) -> str:
-    if unplaced(feature.name).kind in OWN_TOKENS:
+    if Kind[feature.kind.upper()] in OWN_TOKENS:
         return "-"
     return f"{100 * feature.density:.2g}%" if feature.density < 0.1 else f"{feature.density:.0%}"
 
@@ -104,7 +103,7 @@ def feature_list(features: Sequence[Feature]) -> None:
         (f.name, f.label, _density(f), *(top.around_peak(6, 1) for top in f.examples[:1])) for f in features
     ]
     table(["name", "label", ">density", "top example"], rows)
-    if any(unplaced(feature.name).kind in TOKEN_FEATURES for feature in features):
+    if any(Kind[feature.kind.upper()] in TOKEN_FEATURES for feature in features):
         say("A token's features and classes have the same number in every layer. They are listed under L1.")
 
 
@@ -113,7 +112,7 @@ def feature_cards(features: Sequence[Feature]) -> None:
         say(f"{feature.name}  {feature.label}", "bold")
         if feature.label != feature.automatic_label:
             say(f"Otherwise   {feature.automatic_label}")
-        if unplaced(feature.name).kind in OWN_TOKENS:
+        if Kind[feature.kind.upper()] in OWN_TOKENS:
             _token_card(feature)
         else:
             _card(feature)

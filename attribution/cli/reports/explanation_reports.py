@@ -6,13 +6,12 @@ from pathlib import Path
 
 from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table, titled
 from attribution.cli.reports import graph_reports
-from attribution.cli.reports.wording import named, place
 from graphs import Comparison, Explanation, Graph, HeadClusters, Term
-from graphs.qk.changes import Change
+from graphs.explanation import HeadExplanation
 from graphs.qk.edges import SIDES
-from graphs.qk.explanation import HeadStory
-from graphs.qk.reasons import ENOUGH, Reason, Reasons
+from graphs.qk.reasons import ENOUGH, Change, Reason, Reasons
 from graphs.schema.tokens import quote
+from graphs.wording.reasons import GRAPH, changed_lead, named, pair, place
 
 _ROUNDING = 1e-4  # of a score
 _FEW_COVERED = 0.03  # of the effect of all attention
@@ -33,15 +32,15 @@ def _entry(title: str, value: float, text: str) -> None:
     titled(title, f"{signed(value):>7}  {text}")
 
 
-def _looks(tokens: Sequence[str], story: HeadStory) -> str:
+def _looks(tokens: Sequence[str], story: HeadExplanation) -> str:
     roles = f" ({', '.join(story.roles)})" if story.roles else ""
     return f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)}"
 
 
-def _in_short(tokens: Sequence[str], stories: Sequence[HeadStory], path: Path) -> None:
+def _in_short(tokens: Sequence[str], stories: Sequence[HeadExplanation], path: Path) -> None:
     """The heads that can be read come first. Against a twin it says what differs, in order of effect."""
 
-    def is_unread(story: HeadStory) -> bool:
+    def is_unread(story: HeadExplanation) -> bool:
         return bool(story.advice) or story.reasons is None or (story.reasons.readable or 0.0) < ENOUGH
 
     heading("In short")
@@ -52,10 +51,10 @@ def _in_short(tokens: Sequence[str], stories: Sequence[HeadStory], path: Path) -
             continue
         say(f"  {story.in_short}")
         if story.advice:
-            say(f"  {story.advice.replace('GRAPH', shlex.quote(str(path)))}")
+            say(f"  {story.advice.replace(GRAPH, shlex.quote(str(path)))}")
 
 
-def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
+def _story(tokens: Sequence[str], story: HeadExplanation, of_writes: bool) -> None:
     attention = "" if story.reasons is None else f"attention {story.reasons.attention:.2f}, "
     size = f"importance {story.importance:.2f}"
     if story.effect is not None:
@@ -90,12 +89,12 @@ def _story(tokens: Sequence[str], story: HeadStory, of_writes: bool) -> None:
 def _change(tokens: Sequence[str], change: Change) -> None:
     if change.gap is None:
         return
-    lead = "score" if change.rival is None else f"lead over {place(tokens, change.rival)}"
+    lead = changed_lead(change, tokens)
     titled("differs", f"its {lead} is {signed(change.gap)} from the twin's. These differ most that way:")
     for term in change.terms:
         side = "" if term.query and term.key else "query" if term.query else "key"
         _entry(
-            side, term.value, f"{_pair(term)}  (as in the twin, attention {chance(term.attention_without)})"
+            side, term.value, f"{pair(term)}  (as in the twin, attention {chance(term.attention_without)})"
         )
 
 
@@ -109,7 +108,7 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
         titled("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
         _writers(reasons)
         for term in reasons.terms[:1]:
-            _entry("pair", term.value, f"{_pair(term)}  {_without(term)}")
+            _entry("pair", term.value, f"{pair(term)}  {_without(term)}")
     else:
         held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
         if reasons.held is not None and reasons.readable != reasons.held:
@@ -121,24 +120,19 @@ def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
     if not (reasons.searched or of_writes):
         titled("not to", "the file does not say: `qktrace rivals` searches the other keys")
     if inhibitor := reasons.inhibitor:
-        pair = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
+        sides = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
         gain = f"(without it {place(tokens, inhibitor.rival)} gets {chance(inhibitor.attention_without)})"
-        _entry("not to", inhibitor.value, f"{pair}  {gain}")
-
-
-def _pair(term: Term | Reason) -> str:
-    sides = filter(None, (term.query, term.key))
-    return "  x  ".join("any query" if side.kind == "bias" else named(side) for side in sides)
+        _entry("not to", inhibitor.value, f"{sides}  {gain}")
 
 
 def _reason(reason: Reason, with_classes: bool) -> None:
     note = "on the rival; " if reason.on_rival else ""
-    _entry("", reason.value, f"{_pair(reason)}  ({note}without it {chance(reason.attention_without)})")
+    _entry("", reason.value, f"{pair(reason)}  ({note}without it {chance(reason.attention_without)})")
     if with_classes and reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
         titled("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
         for term in reason.class_pairs:
             note = "  (on the rival)" if term.held_by == "rivals" else ""
-            titled("", f"{'':9}{signed(term.value):>7}  {_pair(term)}{note}")
+            titled("", f"{'':9}{signed(term.value):>7}  {pair(term)}{note}")
 
 
 def _sums(reasons: Reasons) -> str:

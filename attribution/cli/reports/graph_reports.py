@@ -1,17 +1,18 @@
 """A graph's summary, edges, paths and supernodes as text for a person."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import mean
-from typing import Any, cast
+from typing import cast
 
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.dictionary_reports import focus_notice
-from attribution.cli.reports.wording import described, estimated, listed, named, place
+from attribution.cli.reports.wording import estimated, listed
 from dictionaries.sites import INPUTS, Place
 from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, Provenance, QKEdge, Supernode
-from graphs.schema.names import NodeName
 from graphs.schema.tables import SublayerFit
 from graphs.schema.tokens import quote
+from graphs.wording.labels import described
+from graphs.wording.reasons import named, place
 
 _SHOWN_TOKENS = 60
 _SHOWN_HEADS = 3
@@ -231,18 +232,12 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
     )
 
 
-def edges_through_attention(graph: Graph, target: str, found: Sequence[Mapping[str, Any]]) -> None:
+def edges_through_attention(graph: Graph, target: str, found: Sequence[tuple[Component, float]]) -> None:
     say(f"Edges into {target}, each summed over all paths through frozen attention, as in circuit-tracer")
     say("They are of the prompt alone, with no twin, and a logit is taken less the mean logit.")
     say()
-    nodes = (NodeName.parse(edge["source"]) for edge in found)
     rows = [
-        (
-            described(edge["source"], edge["label"], node.kind.word),
-            quote(graph.tokens[node.position]),
-            signed(edge["weight"]),
-        )
-        for edge, node in zip(found, nodes, strict=True)
+        (named(source), quote(graph.tokens[source.node.position]), signed(weight)) for source, weight in found
     ]
     table(["source", "on", ">weight"], rows)
 
@@ -286,7 +281,7 @@ def qk_edges(graph: Graph, found: Sequence[QKEdge]) -> None:
         ["source", "side", "of head", "query", "key", ">marginal", ">contrast", ">importance"],
         [
             (
-                named(Component(edge.source, edge.label, 1.0)),
+                described(edge.source, edge.label, edge.kind),
                 edge.side,
                 edge.head,
                 place(tokens, edge.query),

@@ -1,10 +1,12 @@
 """A sweep as text for a person."""
 
 from attribution.cli.output import chance, heading, say, signed_or_dash, table
-from attribution.cli.reports.wording import listed, place
+from attribution.cli.reports.wording import listed
 from graphs import Graph, Sweep
 from graphs.schema.sweeps import AppliedEdit
 from graphs.schema.tokens import quote
+from graphs.wording.labels import described
+from graphs.wording.reasons import place
 
 _ATTENTION_COLUMNS = 5
 
@@ -14,9 +16,9 @@ def _edit(edit: AppliedEdit) -> str:
         return f"Scaling the output of head {edit.node}" + (
             f" to {edit.value:g} at scale 0" if edit.value else ""
         )
-    if edit.label == "head" and edit.node[0].isdigit():
+    if edit.kind is None:
         return f"Setting the {edit.side} of head {edit.node} to the twin's at scale 0"
-    what = edit.node if f":{edit.label}@" in edit.node else f"{edit.node} {edit.label}"
+    what = described(edit.node, edit.label, edit.kind)
     where = (
         "in the residual stream"
         if edit.side == "residual"

@@ -1,6 +1,5 @@
 """A task's results as text for a person."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -8,10 +7,20 @@ from pathlib import Path
 
 from attribution.analysis.heads.results import PAIRS_A_LOOK
 from attribution.cli.output import heading, say, signed, table, titled
-from attribution.cli.reports.wording import described, estimated
+from attribution.cli.reports.wording import estimated
 from graphs import Task
-from graphs.schema.tasks import METRIC, HeadAccount, MeanEdge, MeanEffect, MeanHeadEffect, RecurringTerms
+from graphs.schema.kinds import ERRORS, LEARNED, Kind
+from graphs.schema.tasks import (
+    METRIC,
+    HeadAccount,
+    MeanEdge,
+    MeanEffect,
+    MeanHeadEffect,
+    RecurringTerms,
+    TaskUnit,
+)
 from graphs.schema.tokens import quote
+from graphs.wording.labels import described
 
 _HEADS = 10
 _OTHERS = 5  # MLPs, and rows that were passed over
@@ -62,7 +71,10 @@ def summary(task: Task) -> None:
     if task.features:
         heading("Features, by the size of their mean effect")
         _features(task.features)
-        errors = (f"{row.name.removesuffix(':error')} {signed(row.effect)}" for row in task.errors)
+        errors = (
+            f"{f'L{row.unit.layer}' if row.unit.node.kind == Kind.ERROR else row.name} {signed(row.effect)}"
+            for row in task.errors
+        )
         say(f"In no feature, by layer: {', '.join(errors)}")
     places(task, {row.place for row in task.heads[:listed]})
     faithfulness(task)
@@ -123,8 +135,8 @@ def _features(ranked: Sequence[MeanEffect]) -> None:
     """A token feature is the same in every layer, so it gets one row, for the layer of its largest effect."""
     by_feature = defaultdict(list)
     for row in ranked:
-        unit = row.name.partition(":")[2]
-        by_feature[row.name if re.fullmatch(r"[fat]\d+", unit) else unit].append(row)
+        node = row.unit.node
+        by_feature[node.unit if node.kind in LEARNED else node.in_layer].append(row)
     table(
         ["feature", ">effect", ">spread", "smaller in"],
         [
@@ -132,7 +144,7 @@ def _features(ranked: Sequence[MeanEffect]) -> None:
                 f"{row.name} {row.label}",
                 signed(row.effect),
                 f"{row.spread:.3f}",
-                " ".join(other.name.partition(":")[0] for other in others),
+                " ".join(f"L{other.unit.layer}" for other in others),
             )
             for row, *others in list(by_feature.values())[:_FEATURES]
         ],
@@ -217,19 +229,18 @@ def _account(task: Task, account: HeadAccount) -> None:
             "other",
             f"{account.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
         )
-    for terms in account.terms[: 1 if account.head.startswith("0.") else None]:  # layer 0's two are the same
+    layer = next(row.layer for row in task.heads if row.head == account.head)
+    for terms in account.terms if layer else account.terms[:1]:  # layer 0's two are the same
         titled("why", f"{_lead(account, terms)}:")
         for pair in terms.pairs[:_PAIRS]:
             note = _note(pair.on_rivals, pair.same_token)
-            sides = f"{_side(pair.query, pair.query_label)}  x  {_side(pair.key, pair.key_label)}"
+            sides = f"{_side(pair.query_label, pair.query_unit)}  x  {_side(pair.key_label, pair.key_unit)}"
             titled("", f"{pair.share:>4.0%} {signed(pair.mean):>7}  {sides}{f'  ({note})' if note else ''}")
 
 
-def _side(name: str, label: str) -> str:
+def _side(label: str, unit: TaskUnit) -> str:
     """Only a learned feature and an error need their names. The labels of all others say which they are."""
-    return (
-        described(name, label, name.partition(":")[2]) if re.search(r":([fat]\d+|\w*error)$", name) else label
-    )
+    return described(unit.node.unit, label, unit.kind) if unit.node.kind in (*LEARNED, *ERRORS) else label
 
 
 def _note(on_rivals: bool, same_token: float | None) -> str:
@@ -253,8 +264,8 @@ def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> 
             (
                 f"{p.share:.0%}",
                 signed(p.mean),
-                _side(p.query, p.query_label),
-                _side(p.key, p.key_label),
+                _side(p.query_label, p.query_unit),
+                _side(p.key_label, p.key_unit),
                 _note(p.on_rivals, p.same_token),
             )
             for p in terms.pairs[:top]
@@ -262,7 +273,7 @@ def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> 
     )
     say()
     for side, marginals in (("query", terms.queries), ("key", terms.keys)):
-        listed = ", ".join(f"{_side(part.name, part.label)} {signed(part.value)}" for part in marginals)
+        listed = ", ".join(f"{_side(part.label, part.unit)} {signed(part.value)}" for part in marginals)
         say(f"Most of the lead on the {side} side: {listed or 'the bias'}")
     say(f"A prompt has a pair if that is among its {PAIRS_A_LOOK} largest terms with no error.")
     say("With --query and --key, this command gives all the terms of the example prompt.")

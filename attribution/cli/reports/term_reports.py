@@ -5,12 +5,12 @@ from typing import Literal
 
 from attribution.analysis.heads.results import DistanceProfile
 from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table
-from attribution.cli.reports.wording import named, place
 from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
+from graphs.wording.reasons import named, place
 
 
-def _noun(side: Sequence[Component], head: str) -> str:
-    if head.startswith("0."):
+def _noun(side: Sequence[Component], layer: int) -> str:
+    if layer == 0:
         return "embedding"
     kinds = {component.kind for component in side}
     return "writer" if "head" in kinds and "mlp_error" not in kinds else "feature"
@@ -19,7 +19,7 @@ def _noun(side: Sequence[Component], head: str) -> str:
 def shares(matrix: TermMatrix) -> str:
     found = matrix.shares()
     sides = matrix.queries, matrix.keys if matrix.key else matrix.queries  # the sink is in no basis
-    pairs = " x ".join(_noun(side, matrix.head) for side in sides)
+    pairs = " x ".join(_noun(side, matrix.layer) for side in sides)
     others = (f"{found[kind]:.0%} with {kind}" for kind in ("bias", "error", "sink") if found[kind])
     if "token_features" in found:
         with_learned = [f"{found['features']:.0%} with a learned feature"] if found["features"] else []
@@ -49,7 +49,7 @@ def summary(graph: Graph, matrix: TermMatrix, of_twin: bool) -> None:
             f"to the change of {signed(matrix.change)} in the {'score' if matrix.gap is None else 'gap'}"
         )
     say(f"By absolute size the terms are {shares(matrix)}")
-    layer = int(matrix.head.split(".")[0])
+    layer = matrix.layer
     if layer in graph.provenance.undecomposed and matrix.shares()["error"]:
         say(
             f"Layer {layer} has no dictionary, so its residual is not split into features: try --basis writes"

@@ -18,9 +18,9 @@ from attribution.interventions.steering.plan import (
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs.analysis.loadings import sum_loadings, traced_triples
+from graphs.qk.clusters import Ends
 from graphs.qk.contrasts import select_terms
-from graphs.qk.ends import Ends
-from graphs.schema.names import Head, NodeName, Triple
+from graphs.schema.names import Head, Triple
 from graphs.schema.sweeps import Side
 from graphs.schema.tables import GraphData
 
@@ -168,7 +168,7 @@ class Chooser:
             for term in matrix.terms(marginal=side, features_only=True):
                 if term.held_by != "rivals" and (component := term.query or term.key):
                     value = min(term.value, most.get(component.name, term.value))
-                    node = NodeName.parse(component.name)
+                    node = component.node
                     name = str(node.whole if component.is_token_feature else node)  # with its classes
                     totals[head.layer][name] += weights.get(head, 1e-9) * value
         ranked = (

@@ -28,7 +28,7 @@ class ComponentEdit:
     last_write: int = 0  # the depth of that, for a component that writes again after its birth
 
     def __str__(self) -> str:
-        return f"{str(self.node).partition('@')[0]}@{self.span}"
+        return f"{self.node.unit}@{self.span}"
 
     @property
     def layers(self) -> list[int]:

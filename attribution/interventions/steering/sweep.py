@@ -194,8 +194,8 @@ def _prediction(state: PromptState, probabilities: Float[Tensor, "vocabulary"], 
 
 
 def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
-    labels = state.labels.of([edit.node for edit in plan.components])
-    for edit, label in zip(plan.components, labels, strict=True):
+    components = state.labels.components([edit.node for edit in plan.components])
+    for edit, component in zip(plan.components, components, strict=True):
         activation, sign, vectors = added(state, plan, edit, state.forward, edit.node.layer)
         changed = (vectors.any(1) if edit.mode == "twin" else sign).nonzero()[:, 0]
         if not len(changed):
@@ -203,7 +203,7 @@ def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
         names_one_position = len(activation) > 1 and edit.node.kind in _LABELLED_BY_PLACE
         yield AppliedEdit(
             node=str(edit),
-            label=edit.node.kind.word if names_one_position else label,
+            label=edit.node.kind.word if names_one_position else component.label,
             mode=edit.mode,
             value=edit.value,
             side=edit.side,
@@ -212,6 +212,7 @@ def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
             activations=activation[changed].tolist(),
             counterpart_of=edit.counterpart_of,
             cosine=edit.cosine,
+            kind=component.kind,
         )
     for whole in plan.whole_heads:
         positions = list(whole.span.among(state.forward.span))

@@ -7,17 +7,16 @@ import numpy as np
 
 from graphs.analysis.influence import Scores, effect_per_weight
 from graphs.analysis.loadings import leading_triples, sum_loadings
-from graphs.qk.changes import Change, change_in_short, change_of
-from graphs.qk.reasons import Reasons, reasons
-from graphs.qk.sentences import advice, in_short
+from graphs.qk.clusters import SIMILARITY, clusters
+from graphs.qk.reasons import Change, Reasons, change_of, reasons
 from graphs.qk.sources import NotStoredError, TermSource
-from graphs.qk.together import SIMILARITY, clusters
+from graphs.schema.components import Component
 from graphs.schema.frames import ShownAsTables
 from graphs.schema.kinds import ERRORS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
-from graphs.schema.records import Component
 from graphs.schema.tables import Floats, GraphData, Ints
+from graphs.wording.reasons import advice, change_in_short, in_short
 
 HEADS = 5
 _LISTED = 3
@@ -34,7 +33,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class HeadStory:
+class HeadExplanation:
     head: str
     query: int
     key: int
@@ -65,7 +64,7 @@ class Contributor:
 
 @dataclass(frozen=True)
 class Explanation(ShownAsTables):
-    heads: list[HeadStory]
+    heads: list[HeadExplanation]
     covered: float  # the listed heads' share of the absolute effect of all attention between positions
     scores: Scores
     focus: list[str]
@@ -78,44 +77,43 @@ class Explanation(ShownAsTables):
 
 def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Explanation:
     check_top(top)
-    made = data.provenance
+    provenance = data.provenance
     table = sum_loadings(data.nodes, data.edges)
-    triples = leading_triples(data.nodes, table, data.head_effects if made.counterfactual else None, top)
+    triples = leading_triples(
+        data.nodes, table, data.head_effects if provenance.counterfactual else None, top
+    )
     cells = table.strongest(table.importance, None)
     per_weight = effect_per_weight(data)
-    whose = " --of prompt" if made.counterfactual else ""
     stories = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
         why = reasons(data, source, triple)
         change = change_of(data, triple)
-        story = HeadStory(
+        story = HeadExplanation(
             head=str(triple.head),
             query=triple.query,
             key=triple.key,
-            roles=made.head_roles.get(str(triple.head), []),
+            roles=provenance.head_roles.get(str(triple.head), []),
             importance=float(table.importance[cells[triple]]) if triple in cells else 0.0,
             moves=moves,
             error_moved=error_moved,
             reasons=why,
             alike=_alike(source, triple, triples),
-            in_short=in_short(why, data.tokens, made.basis == "writes"),
-            advice=advice(
-                why, made, f"--head {triple.head} --query {triple.query} --key {triple.key}{whose}"
-            ),
+            in_short=in_short(why, data.tokens, provenance.basis == "writes"),
+            advice=advice(why, provenance, triple),
             change=change,
             what_differs="" if change is None else change_in_short(change, data.tokens),
         )
         stories.append(_with_write(data, triple, story, per_weight))
     layers = {triple.head.layer for triple in triples}
-    bare = [f"layer {layer} has no dictionary" for layer in made.undecomposed if layer in layers]
+    bare = [f"layer {layer} has no dictionary" for layer in provenance.undecomposed if layer in layers]
     return Explanation(
         heads=stories,
         covered=_covered(data, triples),
         scores=scores,
-        focus=made.focus,
-        focused_share=made.focused_share,
-        warnings=[*made.warnings, *bare],
+        focus=provenance.focus,
+        focused_share=provenance.focused_share,
+        warnings=[*provenance.warnings, *bare],
         mlps=_strongest(data, [Kind.MLP, Kind.MLP_REST]),
         neurons=_strongest(data, [Kind.NEURON]),
         mlp_features=_strongest(data, [Kind.MLP_FEATURE]),
@@ -134,12 +132,14 @@ def _strongest(data: GraphData, kinds: Sequence[Kind]) -> list[Contributor]:
     nodes = data.nodes
     rows = data.n_outputs + np.flatnonzero(np.isin(nodes.kind[data.n_outputs :], kinds))
     return [
-        Contributor(nodes.component(row), int(nodes.position[row]), float(nodes.effect[row]))
+        Contributor(data.component(row), int(nodes.position[row]), float(nodes.effect[row]))
         for row in rows[largest(nodes.effect[rows], _LISTED)]
     ]
 
 
-def _with_write(data: GraphData, triple: Triple, story: HeadStory, per_weight: Floats) -> HeadStory:
+def _with_write(
+    data: GraphData, triple: Triple, story: HeadExplanation, per_weight: Floats
+) -> HeadExplanation:
     """The story with what the head's write reads, feeds and does, if that is a node."""
     nodes = data.nodes
     edges = data.edges
@@ -152,7 +152,7 @@ def _with_write(data: GraphData, triple: Triple, story: HeadStory, per_weight: F
         rows = rows[largest(edges.weight[rows] * per_weight[edges.target[rows]], _EDGES)]
         ends = zip(edges.source[rows], edges.target[rows], edges.weight[rows].tolist(), strict=True)
         return [
-            Move(nodes.component(source), nodes.component(target), weight) for source, target, weight in ends
+            Move(data.component(source), data.component(target), weight) for source, target, weight in ends
         ]
 
     return replace(
@@ -177,7 +177,7 @@ def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Mo
     has_error = np.isin(nodes.kind[source], ERRORS) | np.isin(nodes.kind[target], ERRORS)
     named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))
     moves = [
-        Move(nodes.component(source[i]), nodes.component(target[i]), float(loadings[i]))
+        Move(data.component(source[i]), data.component(target[i]), float(loadings[i]))
         for i in largest(named, _LISTED)
         if named[i]
     ]
