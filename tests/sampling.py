@@ -11,7 +11,15 @@ from collections import defaultdict
 import pytest
 
 MODELS = {"each", "plain", "family", "with_tokens", "coded"}  # the fixtures that go through the tiny models
-WITH_EVERY_MODEL = {"test_edges", "test_effects", "test_families", "test_models", "test_qk", "test_writes"}
+WITH_EVERY_MODEL = {
+    "test_edges",
+    "test_effects",
+    "test_families",
+    "test_models",
+    "test_qk",
+    "test_runner",
+    "test_writes",
+}
 FEW_MODELS = 5
 
 

@@ -7,7 +7,6 @@ from comparing import assert_edges_are_of
 import graphs
 from attribution import AttentionScore
 from attribution.engine.block_edges import BlockEdges
-from attribution.models.sublayers.block import Block
 
 
 def names(graph):
@@ -51,7 +50,7 @@ def test_expanding_repeats_neither_pass_nor_any_old_edge(gpt2, monkeypatch):
 
     monkeypatch.setattr(BlockEdges, "parts", counting)
     monkeypatch.setattr("attribution.tracing.objectives.backward", None)
-    monkeypatch.setattr(Block, "forward", None)
+    monkeypatch.setattr("attribution.engine.forward.run", None)
     expanded = run.expand(graph, "L2:error@5")
     assert sum(computed) == expanded.info().edges - graph.info().edges > 0
 

@@ -6,8 +6,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from attribution.models.runner import Prefix, block_pass, run
 from attribution.models.sublayers.block import Block, BlockPass
-from attribution.models.sublayers.patterns import soft_capped
+from attribution.models.sublayers.patterns import attention_softmax
 from attribution.models.transformer import Transformer
 
 
@@ -44,15 +45,19 @@ class ForwardPass:
         self.keeps_blocks = keep_blocks
         self._passes: dict[int, BlockPass] = {}
         self._probabilities: dict[int, Tensor] = {}
-        for layer in range(self.n_layers, len(transformer.blocks) if n_blocks is None else n_blocks):
-            block = self.block(layer)
-            heads = block.attention.head_inputs(self.residuals[-1], self.positions, self.span.stop)
-            if past is not None:
-                heads = heads.behind(past.block_pass(layer).attention.heads, start)
-            done = block.forward(self.residuals[-1], heads)
-            self.residuals.append(done.output)
-            if keep_blocks:
-                self._passes[layer] = done
+        run(
+            transformer,
+            self.residuals[-1],
+            record=self._keep,
+            prefix=None if past is None else past.prefix(start),
+            first=self.n_layers,
+            stop=n_blocks,
+        )
+
+    def _keep(self, layer: int, done: BlockPass) -> None:
+        self.residuals.append(done.output)
+        if self.keeps_blocks:
+            self._passes[layer] = done
 
     @property
     def n_layers(self) -> int:
@@ -65,7 +70,7 @@ class ForwardPass:
         if layer not in self._passes:
             if not self.keeps_blocks:
                 self._passes.clear()
-            self._passes[layer] = self.block(layer).forward(self.residuals[layer])
+            self._passes[layer] = block_pass(self.transformer, layer, self.residuals[layer])
         return self._passes[layer]
 
     def release(self) -> None:
@@ -104,23 +109,8 @@ class ForwardPass:
         return scores
 
     def pattern_rows(self, layer: int, rows: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
-        return pattern_of(self.score_rows(layer, rows), self.block(layer).attention.soft_cap)
+        return attention_softmax(self.score_rows(layer, rows), self.block(layer).attention.soft_cap)
 
-    def rerun_block(
-        self,
-        layer: int,
-        x: Float[Tensor, "batch last d_model"],
-        added: Float[Tensor, "batch last d_model"] | None = None,
-    ) -> BlockPass:
-        """Runs a block on a changed input at the last positions. Earlier ones keep their keys and values."""
-        block = self.block(layer)
-        start = self.span.stop - x.shape[1]
-        heads = block.attention.head_inputs(x, self.positions[start:], self.span.stop)
-        return block.forward(x, heads.behind(self.block_pass(layer).attention.heads, start), added=added)
-
-
-def pattern_of(scores: Float[Tensor, "... key"], soft_cap: float | None) -> Float[Tensor, "... key"]:
-    """The attention that masked scores give."""
-    if soft_cap is not None:
-        scores = soft_capped(scores, soft_cap).where(scores.isfinite(), -torch.inf)
-    return scores.softmax(-1)
+    def prefix(self, length: int) -> Prefix:
+        """Its first positions, for a changed run of the later ones."""
+        return Prefix(length, lambda layer: self.block_pass(layer).attention.heads)

@@ -1,13 +1,12 @@
-"""The gradients by which a prompt is set against its twin: the prompt's own, or integrated ones."""
+"""Integrated gradients, and the gradients by which one traced prompt is set against its twin."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.engine.batches import midpoints
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import MOST_HEAD_EFFECTS, Gradients, backward, collect_triples
 from attribution.engine.objective import Objective
@@ -17,31 +16,48 @@ from attribution.engine.writes import key_values
 OfZ = Mapping[int, Float[Tensor, "head position d_head"]]
 
 
+def integrated_gradients(
+    gradients_at: Callable[[Tensor], Sequence[Tensor]], prompt: Tensor, baseline: Tensor, steps: int
+) -> list[Tensor]:
+    """The mean of some gradients at the midpoints of equal steps from a prompt's embeddings to a baseline's.
+
+    With no steps they are the prompt's own.
+    """
+    points = [(step + 0.5) / steps for step in range(steps)] or [0.0]
+    means: list[Tensor] = []
+    for point in points:
+        gradients = gradients_at(prompt.lerp(baseline, point))
+        means = means or list(map(torch.zeros_like, gradients))
+        for mean, gradient in zip(means, gradients, strict=True):
+            mean.add_(gradient, alpha=1 / len(points))
+    return means
+
+
 def twin_gradients(
     forward: ForwardPass, twin: ForwardPass, objective: Objective, depths: Container[int], steps: int
 ) -> Gradients:
-    """With `steps`, the real gradients are their mean at that many points between the two embeddings.
+    """With `steps` the real gradients are integrated.
 
     The frozen gradients, and those of `z` that give QK terms their effects, stay the prompt's own.
     """
     alone = replace(backward(forward, objective, depths), neurons={})
-    real = alone.real
-    z = alone.z
-    if steps:
-        real = {depth: torch.zeros_like(gradient) for depth, gradient in real.items()}
-        z = {layer: torch.zeros_like(gradient) for layer, gradient in z.items()}
-    for point in midpoints(steps) if steps else ():
+    if not steps:
+        return _with_triples(alone, forward, twin, alone.z)
+
+    def gradients_at(embeddings: Tensor) -> list[Tensor]:
         between = ForwardPass(
             forward.transformer,
             forward.tokens.tolist(),
             keep_blocks=forward.keeps_blocks,
             n_blocks=(objective.depth + 1) // 2,
-            streams=[forward.residuals[0].lerp(twin.residuals[0], point)],
+            streams=[embeddings],
         )
         found = backward(between, objective, depths, only_real=True)
-        for means, gradients in ((real, found.real), (z, found.z)):
-            for key, mean in means.items():
-                mean.add_(gradients[key], alpha=1 / steps)
+        return [*found.real.values(), *found.z.values()]
+
+    means = integrated_gradients(gradients_at, forward.residuals[0], twin.residuals[0], steps)
+    real = dict(zip(alone.real, means, strict=False))
+    z = dict(zip(alone.z, means[len(real) :], strict=True))
     return _with_triples(replace(alone, real=real), forward, twin, z)
 
 

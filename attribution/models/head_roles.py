@@ -4,6 +4,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.models.runner import run
+from attribution.models.sublayers.block import BlockPass
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
 from graphs.schema.names import Head
@@ -28,12 +30,15 @@ def behaviour_scores(
     )
     tokens = torch.nn.functional.pad(halves.repeat(1, 2), (1, 0), value=vocabulary.bos).to(device)
     positions = torch.arange(2 * period + 1, device=device)
-    scores = torch.zeros(len(transformer.blocks), transformer.blocks.shape.n_heads, len(ROLES))
     queries = positions[period + 1 :]
-    for layer, done in enumerate(transformer.passes(transformer.embed(tokens, positions))):
-        (tile,) = transformer.blocks[layer].attention.tiles(done.attention.heads)
-        keys = torch.stack([queries - period + 1, queries - 1, queries - period])
-        scores[layer] = tile.pattern()[:, :, queries, keys].mean((0, 3))
+    keys = torch.stack([queries - period + 1, queries - 1, queries - period])
+    scores = torch.zeros(len(transformer.blocks), transformer.blocks.shape.n_heads, len(ROLES))
+
+    def record(layer: int, done: BlockPass) -> None:
+        pattern = transformer.blocks[layer].attention.pattern(done.attention.heads)
+        scores[layer] = pattern[:, :, queries, keys].mean((0, 3))
+
+    run(transformer, tokens, record=record)
     return scores
 
 

@@ -16,11 +16,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from attribution.models.devices import choose_device, choose_dtype, free_bytes
 from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
 from attribution.models.families.reader import WeightReader, working_device
-from attribution.models.fingerprint import fingerprints, weight_hashes
+from attribution.models.fingerprint import weight_hashes
 from attribution.models.guard import Watch
 from attribution.models.inspection import MERGE, check_hooks, check_modules, private_copy, uncompiled
 from attribution.models.model import Model
 from attribution.models.reference import reference_pass
+from attribution.models.runner import run
 from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
@@ -75,7 +76,6 @@ def load_model(
     transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
     model = Model(
         name,
-        *fingerprints(transformer),
         hash_weights=cache(partial(weight_hashes, transformer)),
         watch=Watch(None if isinstance(source, str | os.PathLike) else given),
         module=module,
@@ -229,7 +229,7 @@ def _check_adapter(model: Model) -> None:
     tokens[0] = model.bos
     tokens = tokens.to(model.device)
     positions = torch.arange(length, device=model.device)
-    ours = model.logits(model.run_from(0, model.transformer.embed(tokens, positions)))
+    ours = model.logits(run(model.transformer, tokens).output)
     theirs = reference_pass(model, tokens, positions).logits
 
     name = model.name or type(model.module).__name__

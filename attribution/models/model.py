@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any
 
@@ -13,15 +13,16 @@ from torch import Tensor
 
 from attribution.inputs import limits
 from attribution.inputs.arguments import one_row
-from attribution.models.branching import BranchingReader
-from attribution.models.cached_reader import CachedReader
+from attribution.models.fingerprint import fingerprints
 from attribution.models.guard import Watch, settings_of
 from attribution.models.head_roles import behaviour_scores, roles
-from attribution.models.sites import OF_HEADS, module_of, output_with, written
+from attribution.models.runner import KVCache, Prefix, run
+from attribution.models.sites import OF_HEADS, Splice, module_of, read_sites, written
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.training_precision import hurried
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
+from dictionaries.language_model import BranchReader, SiteReader
 from dictionaries.sites import Site
 from dictionaries.storage.manifest import Precision
 from dictionaries.storage.user_cache import cache_path, read_cached, write_cached
@@ -38,8 +39,6 @@ class Model:
     """Also what `dictionaries` trains on: it satisfies that package's `LanguageModel`."""
 
     name: str  # a hub name or an absolute path; empty for an object that was never saved
-    fingerprint: str
-    float16_fingerprint: str
     hash_weights: Callable[[], tuple[str, ...]]  # it runs once, when a hash is first needed
     watch: Watch
     module: Any  # our own copy of the transformers model, which only checks run
@@ -50,6 +49,19 @@ class Model:
     @property
     def weights(self) -> tuple[str, ...]:
         return self.hash_weights()
+
+    @cached_property
+    def _fingerprints(self) -> tuple[str, str]:
+        """Worked out only for a file that knows its model by nothing else."""
+        return fingerprints(self.transformer)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprints[0]
+
+    @property
+    def float16_fingerprint(self) -> str:
+        return self._fingerprints[1]
 
     @cached_property
     def identity(self) -> str:
@@ -133,8 +145,8 @@ class Model:
     def hurried(self, precision: Precision) -> "Model":
         return replace(self, transformer=hurried(self.transformer, precision))
 
-    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> CachedReader:
-        return CachedReader(self.transformer, batch, length, list(sites))
+    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:
+        return partial(read_sites, self.transformer, KVCache(length), list(sites))
 
     def width(self, site: Site) -> int:
         if site.place in OF_HEADS:
@@ -151,13 +163,18 @@ class Model:
     def run_with(
         self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
     ) -> Float[Tensor, "batch n d_model"]:
-        layer = site.block
-        if site.is_residual:
-            return self.run_from(layer, torch.cat([x[:, :1], value], dim=1))
-        return self.run_from(layer + 1, output_with(self.transformer.blocks[layer], site, value, x))
+        return run(self.transformer, x, [Splice(self.transformer, site, value)], first=site.block).output
 
-    def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchingReader:
-        return BranchingReader(self.transformer, contexts, n)
+    def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchReader:
+        start = contexts.shape[1]
+        shared = run(
+            self.transformer, contexts[:, None], record=lambda _, done: done.attention.heads, length=start + n
+        )
+        prefix = Prefix(start, shared.records.__getitem__)
+        return lambda tokens: torch.stack(
+            run(self.transformer, tokens, record=lambda _, done: done.output.mean(0), prefix=prefix).records,
+            dim=2,
+        )
 
     def embeddings(self, tokens: Int[Tensor, "n"]) -> Float[Tensor, "n d_model"]:
         return self.transformer.embedding(tokens)
@@ -177,11 +194,6 @@ class Model:
 
     def direct_logits(self, directions: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocabulary"]:
         return self.transformer.unembedding.linear(self.transformer.final_norm.linear(directions))
-
-    def run_from(self, layer: int, x: Float[Tensor, "... n d_model"]) -> Float[Tensor, "... n d_model"]:
-        for done in self.transformer.passes(x, layer):
-            x = done.output
-        return x
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt's token ids behind exactly one BOS."""

@@ -1,15 +1,18 @@
 """The places in a sublayer where dictionaries read and write: their values, and their ways to the stream."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from attribution.models.runner import ActivationEdit, KVCache, Stream, run
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.block import Block, BlockPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
 from attribution.models.sublayers.norm import NO_NORM
+from attribution.models.transformer import Transformer
 from dictionaries.sites import Place, Site, SublayerKind
 
 OF_HEADS: tuple[Place, ...] = ("z", "unbiased z")
@@ -56,7 +59,7 @@ class SublayerPass:
         if isinstance(module, Mlp):
             return SublayerPass(module, module.forward(x))
         heads = module.head_inputs(x, torch.arange(x.shape[-2], device=x.device), x.shape[-2])
-        return SublayerPass(module, module.forward(x, heads, None))
+        return SublayerPass(module, module.forward(x, heads, module.mix(heads)))
 
     def value(self, place: Place) -> Tensor:
         """After the pass's own axes comes the place's width, or for a pattern the head and the key."""
@@ -87,12 +90,35 @@ class SublayerPass:
         return raw if place == "write" else self.module.post_norm.linear(raw)
 
 
-def output_with(block: Block, site: Site, value: Tensor, x: Float[Tensor, "batch n d_model"]) -> Tensor:
-    """The block's output, if the site has that value at every position after the sink."""
-    done = block.forward(x)
-    sublayer = SublayerPass.of(block, done, site.sublayer.kind)
-    change = write_from(sublayer.module, site.place, value) - sublayer.at.write[:, 1:]
-    change = torch.nn.functional.pad(change, (0, 0, 1, 0))
-    if site.sublayer.kind == "mlp":
-        return done.output + change
-    return block.forward(x, done.attention.heads, added=change).output
+def read_sites(
+    transformer: Transformer, cache: KVCache, sites: Sequence[Site], tokens: Int[Tensor, "batch n"]
+) -> dict[Site, Float[Tensor, "batch n *width"]]:
+    """The sites' values at the next tokens of some sequences, whose earlier ones are in the cache."""
+    values = {}
+
+    def record(layer: int, done: BlockPass) -> None:
+        for site in (site for site in sites if site.block == layer):
+            values[site] = SublayerPass.of(transformer.blocks[layer], done, site.sublayer.kind).value(
+                site.place
+            )
+
+    last, _ = run(transformer, tokens, record=record, prefix=cache, length=cache.capacity)
+    return values | {site: last for site in sites if site.block == len(transformer.blocks)}
+
+
+@dataclass(frozen=True)
+class Splice(ActivationEdit):
+    """Gives a residual, or an output place of a sublayer, this value at every position after the sink."""
+
+    transformer: Transformer
+    site: Site
+    value: Float[Tensor, "batch n-1 width"]
+
+    def stream(self, layer: int, x: Stream) -> Stream:
+        return torch.cat([x[:, :1], self.value], dim=1) if self.site == Site.residual(layer) else x
+
+    def write(self, depth: int, at: AttentionPass | MlpPass, write: Stream) -> Stream:
+        if self.site.is_residual or depth != self.site.sublayer.depth:
+            return write
+        module = module_of(self.transformer.blocks[self.site.block], self.site.sublayer.kind)
+        return torch.cat([write[:, :1], write_from(module, self.site.place, self.value)], dim=1)

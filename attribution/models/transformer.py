@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.models.sublayers.block import Block, BlockPass
+from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.norm import Norm
 from attribution.models.sublayers.patterns import soft_capped
 from attribution.models.sublayers.sizes import Sizes
@@ -133,13 +133,6 @@ class Transformer:
     ) -> Float[Tensor, "... n d_model"]:
         x = self.embedding(tokens)
         return x if self.position_embedding is None else x + self.position_embedding[positions]
-
-    def passes(self, x: Float[Tensor, "... position d_model"], first: int = 0) -> Iterator[BlockPass]:
-        """Runs the blocks from `first` on, whose input is `x`."""
-        for layer in range(first, len(self.blocks)):
-            done = self.blocks[layer].forward(x)
-            yield done
-            x = done.output
 
     def uncapped_logits(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         return self.unembedding.linear(self.final_norm(x)).add_(self.unembedding.bias)

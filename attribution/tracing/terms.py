@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.openings import leading_neurons
 from attribution.engine.components import Components, node_ids, node_names, places_of, summed, unit_ids
-from attribution.engine.forward import pattern_of
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
+from attribution.models.sublayers.patterns import attention_softmax
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast_weights
@@ -232,7 +232,7 @@ class QKTerms:
         for layer in sorted({layer for layer, _ in missing}):
             queries = sorted(query for other, query in missing if other == layer)
             scores = self._forward.score_rows(layer, self._forward.positions[queries])
-            rows = [scores, pattern_of(scores, self._forward.block(layer).attention.soft_cap)]
+            rows = [scores, attention_softmax(scores, self._forward.block(layer).attention.soft_cap)]
             if self._gradients is not None:
                 rows.append(score_gradients(self._forward, self._gradients, layer, queries, *rows))
             self._rows.update(

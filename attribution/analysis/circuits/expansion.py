@@ -41,7 +41,8 @@ def attended(forward: ForwardPass, layer: int, x: Float[Tensor, "n d_model"]) ->
     """What attention writes for another input, with only its patterns held."""
     attention = forward.block(layer).attention
     values = attention.split(attention.value(attention.norm(x))).transpose(0, 1)
-    return attention.forward(x, replace(forward.block_pass(layer).attention.heads, value=values), None).write
+    heads = replace(forward.block_pass(layer).attention.heads, value=values)
+    return attention.forward(x, heads, attention.mix(heads)).write
 
 
 def from_biases(forward: ForwardPass, layer: int) -> Float[Tensor, "n d_model"]:

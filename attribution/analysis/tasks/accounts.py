@@ -11,7 +11,7 @@ from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import Key
 from attribution.engine.components import unit_of
-from attribution.engine.routes import SIDES
+from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest

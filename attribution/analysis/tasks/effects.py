@@ -10,7 +10,7 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.features import add_feature_effects
 from attribution.analysis.tasks.passes import Passes, add_activations, add_by_place
 from attribution.analysis.tasks.sums import Sums
-from attribution.engine.batches import Contrasted, measure
+from attribution.interventions.patching import Contrasted, measure
 from attribution.models.model import Model
 from graphs.schema.metrics import Metric
 

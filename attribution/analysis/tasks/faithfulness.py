@@ -13,8 +13,9 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Key, Sums
-from attribution.engine.batches import Contrasted, measure
 from attribution.engine.components import Components, places_of, unit_ids
+from attribution.interventions.feature_patching import run_keeping
+from attribution.interventions.patching import Contrasted, measure
 from attribution.tracing.memory import batch_size
 from graphs.schema.kinds import FEATURES
 from graphs.schema.names import Head
@@ -69,7 +70,7 @@ def _with_features(
         last = []
         for some in (runs[first : first + step] for first in range(0, len(runs), step)):
             keeps = partial(_keeps, ids, some)
-            last.append(prompt.basis.run_keeping(baseline.basis, keeps, len(some), batch.start))
+            last.append(run_keeping(prompt.basis, baseline.basis, keeps, len(some), batch.start))
         found.append(measure(passes.model.transformer, [case.metric] * len(runs), torch.cat(last)))
     return torch.stack(found, dim=1)
 

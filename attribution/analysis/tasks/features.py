@@ -9,9 +9,9 @@ from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Key, Sums
 from attribution.engine.bases.basis import Reader
 from attribution.engine.bases.differences import Differences
-from attribution.engine.batches import BatchGradients, Contrasted
 from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.edges import link
+from attribution.interventions.patching import BatchGradients, Contrasted
 from graphs.schema.kinds import TARGETS, WRITES
 
 FeatureNode = tuple[int, str]  # a unit's id, and a place

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.sums import Key, Sums
-from attribution.engine.batches import BatchGradients, BatchPass, Contrasted, run_batch
+from attribution.interventions.patching import BatchGradients, BatchPass, Contrasted, run_batch
 from attribution.models.model import Model
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached

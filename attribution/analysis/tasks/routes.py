@@ -11,8 +11,10 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.features import FeatureNode, add_feature_graph
 from attribution.analysis.tasks.passes import Passes, add_by_place
 from attribution.analysis.tasks.sums import Sums
-from attribution.engine.batches import BatchGradients, Contrasted, Stream
-from attribution.engine.routes import SIDES, head_change, mlp_change, read_writers
+from attribution.interventions.patching import BatchGradients, Contrasted
+from attribution.interventions.routes import head_change, mlp_change, read_writers
+from attribution.models.runner import Stream
+from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
 

@@ -14,6 +14,7 @@ from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import Components, node_names
 from attribution.inputs.targets import Reading
+from attribution.models.runner import AddWrites, run
 from attribution.tracing.memory import batch_size
 from attribution.tracing.nodes import NodeIndex, components_in, to_numpy
 from attribution.tracing.objectives import TracedTarget
@@ -49,13 +50,23 @@ def changes_without(
         batch = removed[first : first + step]
         start = int(batch.position[0])
         clean = forward.residuals[first_layer][start:].repeat(len(batch) + 1, 1, 1)
-        taken_out = _taken_out(batch, clean, start)
-        x = clean if of_attention else clean + taken_out
-        for layer in range(first_layer, (depth + 1) // 2):
-            done = forward.rerun_block(layer, x, taken_out if of_attention and layer == first_layer else None)
-            x = done.output if 2 * layer + 2 <= depth else done.mlp.input
-            if 2 * layer + 2 <= depth and 2 * layer + 2 in state.basis.growing:
-                x = x + _taken_out(state.basis.later_write(batch, 2 * layer + 2), clean, start)
+        taken_out = {
+            later: _taken_out(state.basis.later_write(batch, later), clean, start)
+            for later in state.basis.growing
+            if later > 2 * first_layer
+        }
+        if of_attention:
+            taken_out[removed.depth] = _taken_out(batch, clean, start)
+        x, middles = run(
+            forward.transformer,
+            clean if of_attention else clean + _taken_out(batch, clean, start),
+            [AddWrites(taken_out)],
+            record=lambda layer, done: done.mlp.input if 2 * layer + 1 == depth else None,
+            prefix=forward.prefix(start),
+            first=first_layer,
+            stop=(depth + 1) // 2,
+        )
+        x = x if not middles or middles[-1] is None else middles[-1]
         yield torch.nn.functional.pad(x[:-1] - x[-1], (0, 0, start, 0))
 
 

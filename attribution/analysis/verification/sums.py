@@ -10,6 +10,7 @@ from torch import Tensor
 from attribution.analysis.verification.results import Check, check, relative
 from attribution.engine.edges import Stream
 from attribution.models.reference import Reference, reference_pass
+from attribution.models.runner import block_pass
 from attribution.tracing.assembly import connect, targets_in
 from attribution.tracing.nodes import NodeIndex, components_in, to_numpy
 from attribution.tracing.objectives import TracedTarget
@@ -67,7 +68,7 @@ def _stream_of(state: PromptState, real: Reference) -> Stream:
     @cache
     def stream(depth: int) -> Tensor:
         x = real.stream[depth // 2]
-        return x + state.forward.block(depth // 2).forward(x).attention.write if depth % 2 else x
+        return x + block_pass(state.forward.transformer, depth // 2, x).attention.write if depth % 2 else x
 
     return stream
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine.components import Components, Names, named, names_of
@@ -17,8 +17,6 @@ from attribution.inputs.targets import Reading
 from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
 from graphs.schema.names import NodeName
 
-# For each of some components and each run: whether the run leaves it as the model computes it.
-Keeps = Callable[[Components], Bool[Tensor, "run component"]]
 Control = Callable[[int], Float[Tensor, "d_model"]]  # a direction in each layer, of any length
 
 
@@ -169,15 +167,6 @@ class Basis(ABC):
     def strongest_inputs(self, incoming: Incoming, column: int, count: int) -> list[NodeName]:
         """The parts of sums that have the largest edges into one target."""
         return []
-
-    def run_keeping(
-        self, baseline: "Basis", keeps: Keeps, n_runs: int, start: int
-    ) -> Float[Tensor, "run d_model"]:
-        """`x_L` at the last position, in real runs where the features that are not kept are the baseline's.
-
-        The two prompts are the same before `start`.
-        """
-        raise NotImplementedError("a basis with no dictionaries has no features to keep")
 
     # Steering.
 

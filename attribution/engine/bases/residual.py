@@ -7,11 +7,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.bases.basis import Basis, Control, Keeps, Reader, draw_another, only_among
+from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
 from attribution.engine.block_edges import BlockEdges, FrozenBlock
 from attribution.engine.components import Components, named, node_names
 from attribution.engine.edges import Incoming, PointEdges, PointReadings
-from attribution.engine.feature_runs import run_with_features
 from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import Objective, linear_objective
 from dictionaries.dictionary import Dictionary
@@ -119,12 +118,6 @@ class ResidualBasis(Basis):
         places = torch.arange(len(rows), device=rows.device)
         for layer, found in enumerate(self._decompose(rows, streams), 1):
             yield Components.joined(2 * layer, self._parts(layer, found, places))
-
-    def run_keeping(
-        self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
-    ) -> Float[Tensor, "run d_model"]:
-        assert isinstance(baseline, ResidualBasis)
-        return run_with_features(self, baseline, keeps, n_runs, start)
 
     def peers_name(self, node: NodeName) -> str:
         return "other active features"

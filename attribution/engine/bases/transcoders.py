@@ -10,14 +10,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine import coded_readings
-from attribution.engine.bases.basis import Basis, Control, Keeps, Reader, draw_another, only_among
+from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.coded_readings import PlaceReadings
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
 from attribution.engine.components import Components, named, node_names, unit_ids
 from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
-from attribution.engine.feature_runs import run_with_sublayer_features
 from attribution.engine.forward import ForwardPass
 from attribution.engine.key_edges import KeyEdges, KeyReadings
 from attribution.engine.objective import Objective, OfAttention, Total
@@ -193,12 +192,6 @@ class TranscoderBasis(WriteBasis):
             places, self._sublayer(targets.depth), pattern, targets, value
         )
 
-    def run_keeping(
-        self, baseline: Basis, keeps: Keeps, n_runs: int, start: int
-    ) -> Float[Tensor, "run d_model"]:
-        assert isinstance(baseline, TranscoderBasis)
-        return run_with_sublayer_features(self, self.coded, baseline.coded, keeps, n_runs)
-
     # Steering.
 
     def last_write(self, node: NodeName) -> int:
@@ -253,7 +246,7 @@ def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "he
     assert isinstance(attention, Attention) and isinstance(at, AttentionPass)
     with torch.enable_grad():
         z = at.z.detach().requires_grad_()
-        changed = replace(clean, at=attention.forward(at.input, at.heads, lambda _: z))
+        changed = replace(clean, at=attention.forward(at.input, at.heads, z))
         (of_z,) = torch.autograd.grad(coded_readings.real_value(places, clean, changed), z)
     found = (at.heads.value @ of_z[int(places.position), :, :, None])[..., 0]
     if places.of_carried is None:

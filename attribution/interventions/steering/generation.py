@@ -8,11 +8,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
+from attribution.interventions.steering.activation_edit import SteeringEdit
 from attribution.interventions.steering.changes import changes_by_layer
-from attribution.interventions.steering.forward import EditedPass
 from attribution.interventions.steering.plan import SteeringPlan
 from attribution.models.model import Model
-from attribution.models.sublayers.patterns import HeadInputs
+from attribution.models.runner import KVCache, run
 from attribution.tracing.state import PromptState
 from graphs.schema.sweeps import Continuation
 from graphs.schema.tokens import token_text
@@ -45,13 +45,14 @@ class Sampling:
 class _SteeredSequence:
     """A growing sequence in the steered model, which keeps the keys and values of what it has run."""
 
-    def __init__(self, state: PromptState, plan: SteeringPlan, scale: float) -> None:
+    def __init__(self, state: PromptState, plan: SteeringPlan, scale: float, length: int) -> None:
         self._state = state
         self._plan = plan
         self._variant = state.forward.positions[:1]
         self._strength = state.forward.residuals[0].new_tensor([1 - scale])
         self._clean: ForwardPass | None = None
-        self._edited: dict[int, HeadInputs] = {}
+        self._length = length
+        self._cache = KVCache(length)
 
     def logits(self, token_ids: list[int], use_cache: bool) -> Float[Tensor, "vocabulary"]:
         """The logits after these tokens, of which it runs only the new ones if it can."""
@@ -61,18 +62,18 @@ class _SteeredSequence:
         )
         past = self._clean if use_cache and self._rotates_as_before(len(token_ids)) else None
         if past is None:
-            self._edited.clear()
+            self._cache = KVCache(self._length)
         clean = ForwardPass(model.transformer, token_ids[past.span.stop if past else 0 :], past=past)
         self._clean = clean
 
         changes = changes_by_layer(self._state, self._plan, clean, clean.span, [])
-        edited = EditedPass(model, self._plan, changes, clean.positions, self._variant, self._strength)
-        x = clean.residuals[self._plan.first_layer][None]
-        for layer in range(self._plan.first_layer, model.n_layers):
-            x = edited.stream(layer, x)
-            self._edited[layer] = edited.inputs(layer, x, self._edited.get(layer))
-            x = edited.block(layer, x, self._edited[layer], clean.block_pass(layer).attention.heads).output
-        return model.logits(edited.stream(model.n_layers, x)[0, -1])
+        edit = SteeringEdit(
+            clean, self._plan.free_heads, changes, clean.positions, self._variant, self._strength
+        )
+        first = self._plan.first_layer
+        x = clean.residuals[first][None]
+        last, _ = run(model.transformer, x, [edit], prefix=self._cache, first=first, only_last=True)
+        return model.logits(last[0, -1])
 
     def _rotates_as_before(self, length: int) -> bool:
         """False where a scaling such as `longrope` turns all positions otherwise in the longer sequence."""
@@ -89,7 +90,7 @@ def generate(
 ) -> Continuation:
     """Continues the prompt at one scale. It stops early at an end-of-text token, which is kept."""
     tokens = list(prompt)
-    sequence = _SteeredSequence(state, plan, scale)
+    sequence = _SteeredSequence(state, plan, scale, len(prompt) + sampling.tokens)
     generator = torch.Generator().manual_seed(sampling.seed)
     while len(tokens) < len(prompt) + sampling.tokens:
         logits = sequence.logits(tokens, sampling.cache).cpu().double()

@@ -84,6 +84,10 @@ class SteeringPlan:
     twin: PromptState | None = None  # if an edit takes its value from there
 
     @property
+    def free_heads(self) -> Sequence[Head] | None:
+        return self.heads if self.freeze_others else None
+
+    @property
     def first_layer(self) -> int:
         return self.first_depth // 2
 

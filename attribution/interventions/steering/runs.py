@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.objective import Objective
+from attribution.interventions.steering.activation_edit import SteeringEdit
 from attribution.interventions.steering.attention import queries_and_keys
 from attribution.interventions.steering.changes import changes_by_layer
 from attribution.interventions.steering.controls import Draw
-from attribution.interventions.steering.forward import EditedPass
 from attribution.interventions.steering.plan import SteeringPlan
+from attribution.models.runner import run
 from attribution.models.sublayers.block import BlockPass
 from attribution.tracing.memory import batch_size
 from attribution.tracing.state import PromptState
@@ -58,7 +60,6 @@ def run_all(
     start = min(
         plan.first_position, position, position if objective is None else objective.outputs[0].position
     )
-    row = position - start
     changes = changes_by_layer(state, plan, clean, clean.span[start:], draws)
     variants = torch.arange(1 + len(draws), device=model.device).repeat_interleave(len(scales))
     strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(1 + len(draws))
@@ -70,24 +71,29 @@ def run_all(
     if objective is not None:  # which stays so if every edit comes after it
         runs.values[:] = objective.total(clean.stream(objective.depth))
     step = batch_size(model, state.budget, len(state.token_ids))
+
+    def record(batch: slice, edit: SteeringEdit, layer: int, done: BlockPass) -> None:
+        for head in (head for head in plan.heads if head.layer == layer and batch.start < len(scales)):
+            watched = queries_and_keys(state, head, done.attention.heads)
+            runs.watched[head][batch] = watched[: len(scales) - batch.start]
+        if objective is not None and objective.depth // 2 == layer:
+            runs.values[batch] = _value_in_block(state, objective, edit, done)
+
+    is_last_read = objective is not None or any(head.layer == model.n_layers - 1 for head in plan.heads)
     for batch in (slice(i, i + step) for i in range(0, len(variants), step)):
-        edited = EditedPass(model, plan, changes, clean.positions[start:], variants[batch], strengths[batch])
-        x = clean.residuals[first][start:].expand(len(edited.variant), -1, -1)
-        for layer in range(first, model.n_layers):
-            x = edited.stream(layer, x)
-            unedited = clean.block_pass(layer).attention.heads
-            inputs = edited.inputs(layer, x, unedited)
-            for head in (head for head in plan.heads if head.layer == layer and batch.start < len(scales)):
-                runs.watched[head][batch] = queries_and_keys(state, head, inputs)[: len(scales) - batch.start]
-            only_prediction = layer == model.n_layers - 1 and objective is None
-            done = edited.block(
-                layer, x, inputs, unedited, slice(row, row + 1) if only_prediction else slice(None)
-            )
-            if objective is not None and objective.depth // 2 == layer:
-                runs.values[batch] = _value_in_block(state, objective, edited, done)
-            x = done.output.expand_as(x)
-        x = edited.stream(model.n_layers, x)
-        runs.final[batch] = x[:, row]
+        edit = SteeringEdit(
+            clean, plan.free_heads, changes, clean.positions[start:], variants[batch], strengths[batch]
+        )
+        x, _ = run(
+            model.transformer,
+            clean.residuals[first][start:].expand(len(edit.variant), -1, -1),
+            [edit],
+            record=partial(record, batch, edit),
+            prefix=clean.prefix(start),
+            first=first,
+            only_last=position == clean.span[-1] and not is_last_read,
+        )
+        runs.final[batch] = x[:, position - clean.span.stop]
         if objective is not None and objective.depth == 2 * model.n_layers:
             runs.values[batch] = _value(state, objective, x)
     return runs
@@ -99,7 +105,9 @@ def _value(state: PromptState, objective: Objective, last: Float[Tensor, "batch 
     return objective.total(torch.cat([before.expand(len(last), -1, -1), last], dim=1))
 
 
-def _value_in_block(state: PromptState, objective: Objective, edited: EditedPass, done: BlockPass) -> Tensor:
+def _value_in_block(
+    state: PromptState, objective: Objective, edited: SteeringEdit, done: BlockPass
+) -> Tensor:
     """A score or a head's write is read from the head's own inputs, which may be edited apart."""
     if objective.of_attention is not None:
         return objective.of_attention.value(done.attention)

@@ -16,7 +16,7 @@ from attribution.models.sublayers.rotation import Rotation, no_rotation
 from attribution.models.sublayers.sizes import Sizes
 
 Projection = Literal["query", "key", "value"]
-EditOfZ = Callable[[Float[Tensor, "... n head d_head"]], Float[Tensor, "... n head d_head"]]
+SIDES: tuple[Projection, ...] = ("query", "key", "value")
 
 # Is shown each tile of a backward pass, its pattern `A`, and `A dT/dA`, which it may overwrite.
 Watcher = Callable[[Tile, Float[Tensor, "head query key"], Float[Tensor, "head query key"]], None]
@@ -123,6 +123,18 @@ class Attention:
             unnormed={"query": query, "key": key},
         )
 
+    def from_own_inputs(
+        self,
+        side: Projection,
+        x: Float[Tensor, "... n #head d_model"],
+        positions: Int[Tensor, "n"],
+        length: int,
+    ) -> Float[Tensor, "... head n d_head"]:
+        """One side of `head_inputs`, where each head reads a stream of its own."""
+        normed = self.norm(x).expand(*x.shape[:-2], self.n_heads, -1)
+        heads = torch.stack([self.one_head(side, *own) for own in enumerate(normed.unbind(-2))], dim=-2)
+        return (heads if side == "value" else self.rotation(length)(heads, positions)).transpose(-2, -3)
+
     def tiles(self, heads: HeadInputs) -> list[Tile]:
         return tiles(heads, self.scale, self.window, self.soft_cap)
 
@@ -139,10 +151,9 @@ class Attention:
         return torch.cat([part.transpose(-2, -3) for part in parts], dim=-3)
 
     def forward(
-        self, x: Float[Tensor, "... n d_model"], heads: HeadInputs, edit: EditOfZ | None
+        self, x: Float[Tensor, "... n d_model"], heads: HeadInputs, z: Float[Tensor, "... n head d_head"]
     ) -> AttentionPass:
-        """Attends with `heads`, which a caller may have edited or cached. `W_O` gets `z` after any `edit`."""
-        z = self.mix(heads) if edit is None else edit(self.mix(heads))
+        """The rest of the pass, once the heads have mixed their values into `z`."""
         raw = self.output(z.flatten(-2))
         return AttentionPass(x, heads, z, raw, self.post_norm(raw))
 

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.models.sublayers.attention import Attention, AttentionPass, EditOfZ
+from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
-from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.sublayers.sizes import Sizes
 
 
@@ -29,26 +27,6 @@ class Block:
 
     def sizes(self, n: int) -> Sizes:
         return Sizes(*map(sum, zip(self.attention.sizes(n), self.mlp.sizes(n), strict=True)))
-
-    def forward(
-        self,
-        x: Float[Tensor, "... n d_model"],
-        heads: HeadInputs | None = None,
-        edit: EditOfZ | None = None,
-        added: Float[Tensor, "... n d_model"] | None = None,
-    ) -> BlockPass:
-        """Runs the block, on a whole sequence unless `heads` gives the queries, keys and values.
-
-        `edit` changes the heads' outputs, and `added` joins what attention writes.
-        """
-        if heads is None:
-            length = x.shape[-2]
-            heads = self.attention.head_inputs(x, torch.arange(length, device=x.device), length)
-        attention = self.attention.forward(x, heads, edit)
-        from_heads = attention.write if added is None else attention.write + added
-        mlp = self.mlp.forward(x if self.parallel else x + from_heads)
-        output = mlp.write + from_heads + x if self.parallel else mlp.input + mlp.write
-        return BlockPass(attention, mlp, output)
 
     def after_attention(self, at_output: Tensor, at_mlp_input: Tensor) -> Tensor:
         """A reading or a gradient of what attention writes. In a sequential block the MLP reads that too."""

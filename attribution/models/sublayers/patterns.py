@@ -17,6 +17,15 @@ def soft_capped(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else (x / cap).tanh() * cap
 
 
+def attention_softmax(
+    scores: Float[Tensor, "... key"], soft_cap: float | None, log: bool = False
+) -> Float[Tensor, "... key"]:
+    """The attention, or its logarithm, from scores that are -inf where a key is hidden."""
+    if soft_cap is not None:
+        scores = soft_capped(scores, soft_cap).where(scores.isfinite(), -torch.inf)
+    return scores.log_softmax(-1) if log else scores.softmax(-1)
+
+
 @dataclass(frozen=True)
 class HeadInputs:
     """What each query head sees. The queries are the last positions of the keys, which may be cached."""
@@ -30,11 +39,14 @@ class HeadInputs:
     def query_at(self, position: int) -> Float[Tensor, "... head 1 d_head"]:
         return self.query.narrow(-2, position - self.key.shape[-2], 1)
 
+    def with_side(self, side: str, value: Tensor) -> "HeadInputs":
+        return HeadInputs(**vars(self) | {side: value})
+
     def behind(self, past: "HeadInputs", n: int) -> "HeadInputs":
         """Puts the keys and values of `past`'s first `n` positions before its own."""
 
         def joined(old: Tensor, new: Tensor) -> Tensor:
-            return torch.cat([old[..., :n, :].expand(*new.shape[:-2], -1, -1), new], dim=-2) if n else new
+            return torch.cat([old[..., :n, :].expand(*new.shape[:-2], -1, -1), new], dim=-2)
 
         return HeadInputs(self.query, joined(past.key, self.key), joined(past.value, self.value))
 
@@ -68,7 +80,7 @@ class Tile:
         return scores
 
     def pattern(self) -> Float[Tensor, "... head query key"]:
-        return self.masked(soft_capped(self.scores(), self.soft_cap)).softmax(-1)
+        return attention_softmax(self.masked(self.scores()), self.soft_cap)
 
 
 def tiles(heads: HeadInputs, scale: float, window: int | None, soft_cap: float | None) -> list[Tile]:

@@ -11,13 +11,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.engine.batches import BatchPass, Contrasted, Stream
-from attribution.models.sublayers.attention import Attention, Projection
+from attribution.interventions.patching import BatchPass, Contrasted
+from attribution.models.runner import Stream
+from attribution.models.sublayers.attention import SIDES, Attention, Projection
 from attribution.models.sublayers.block import Block
-from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
+from attribution.models.sublayers.patterns import HeadInputs, Tile, attention_softmax, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
-
-SIDES: tuple[Projection, ...] = ("query", "key", "value")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def head_change(
     tile = Tile(HeadInputs(query, key, value), whole, whole, attention.scale, attention.window, None)
     scores = tile.scores()
     capped = partial(soft_capped, cap=attention.soft_cap)
-    log_patterns = tile.masked(capped(scores).clone()).log_softmax(-1)
+    log_patterns = attention_softmax(tile.masked(scores.clone()), attention.soft_cap, log=True)
     patterns = log_patterns.exp()
 
     of_keys = reading @ (value - value[..., :1, :]).mT

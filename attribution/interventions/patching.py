@@ -1,25 +1,23 @@
-"""Prompts of one length beside their baselines: their passes, gradients, and runs with heads patched.
+"""Activation patching, and its estimate by gradients, on a batch of prompts beside their baselines.
 
 A prompt and its baseline are the same up to some position, so a changed run starts there and takes the
 earlier keys and values from the prompt's own pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import chain
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from attribution.engine.integrated_gradients import integrated_gradients
 from attribution.engine.objective import Measurement
-from attribution.models.sublayers.attention import EditOfZ
-from attribution.models.sublayers.block import BlockPass
+from attribution.models.runner import ActivationEdit, Prefix, Stream, run
 from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
-
-Stream = Float[Tensor, "batch position d_model"]
 
 
 @dataclass(frozen=True)
@@ -47,16 +45,24 @@ class BatchGradients:
 
 
 def run_batch(transformer: Transformer, tokens: Int[Tensor, "batch position"]) -> BatchPass:
-    x = [transformer.embed(tokens, torch.arange(tokens.shape[1], device=tokens.device))]
-    z = []
-    mlp = []
-    heads = []
-    for done in transformer.passes(x[0]):
-        x.append(done.output)
-        z.append(done.attention.z)
-        mlp.append(done.mlp.write)
-        heads.append(done.attention.heads)
-    return BatchPass(x, z, mlp, heads)
+    last, records = run(
+        transformer,
+        tokens,
+        record=lambda _, done: (done.attention.input, done.attention.z, done.mlp.write, done.attention.heads),
+    )
+    x, z, mlp, heads = zip(*records, strict=True)
+    return BatchPass([*x, last], z, mlp, heads)
+
+
+@dataclass(frozen=True)
+class PatchHeads(ActivationEdit):
+    """Gives some heads a donor's output at every position."""
+
+    patched: Bool[Tensor, "layer head"]
+    donor: Sequence[Float[Tensor, "batch position head d_head"]]
+
+    def z(self, layer: int, z: Float[Tensor, "batch n head d_head"]) -> Float[Tensor, "batch n head d_head"]:
+        return self.donor[layer][:, -z.shape[1] :].where(self.patched[layer, :, None], z)
 
 
 def measure(
@@ -66,11 +72,6 @@ def measure(
     logits = transformer.uncapped_logits(last).unbind()
     cap = transformer.unembedding.soft_cap
     return torch.stack([metric(row, cap) for metric, row in zip(metrics, logits, strict=True)])
-
-
-def midpoints(steps: int) -> list[float]:
-    """How far from the prompt to its baseline each gradient is taken. With no steps, at the prompt."""
-    return [(step + 0.5) / steps for step in range(steps)] or [0.0]
 
 
 @dataclass(frozen=True)
@@ -89,16 +90,13 @@ class Contrasted:
         return torch.stack([self._measure(side.x[-1]) for side in (self.prompt, self.baseline)])
 
     def gradients(self, steps: int) -> BatchGradients:
-        """The metric's gradients on the prompts, or their mean at `steps` points towards the baselines."""
-        points = midpoints(steps)
-        x = [torch.zeros_like(stream) for stream in self.prompt.x]
-        z = [torch.zeros_like(mixed) for mixed in self.prompt.z]
-        written = [torch.zeros_like(stream) for stream in self.prompt.mlp]
-        for point in points:
-            embeddings = self.prompt.x[0].lerp(self.baseline.x[0], point)[:, self.start :]
-            for total, gradient in zip([*x, *z, *written], self._gradients_at(embeddings), strict=True):
-                total[:, self.start :].add_(gradient, alpha=1 / len(points))
-        return BatchGradients(x, z, written)
+        """The metric's gradients, integrated towards the baselines over that many steps."""
+        prompt, baseline = (side.x[0][:, self.start :] for side in (self.prompt, self.baseline))
+        means = integrated_gradients(self._gradients_at, prompt, baseline, steps)
+        whole = [
+            torch.cat([mean.new_zeros(len(mean), self.start, *mean.shape[2:]), mean], 1) for mean in means
+        ]
+        return BatchGradients(x=whole[::3], z=whole[1::3], attention=whole[2::3])
 
     def effects(self, gradients: BatchGradients) -> Float[Tensor, "batch position writer"]:
         """`g . (c - c_baseline)` of the embeddings, and then of each layer's heads and its MLP."""
@@ -115,37 +113,24 @@ class Contrasted:
         """The metric in a real run, where these heads' outputs are the baseline's at every position."""
         first = int(heads.any(1).byte().argmax())
         x = self.prompt.x[first][:, self.start :]
-        for layer in range(first, len(heads)):
-            taken = partial(self.baseline.z[layer][:, self.start :].where, heads[layer, :, None])
-            x = self._rerun(layer, x, taken).output
-        return self._measure(x)
+        edit = PatchHeads(heads, self.baseline.z)
+        last, _ = run(self.transformer, x, [edit], prefix=self._prefix, first=first, only_last=True)
+        return self._measure(last)
+
+    @property
+    def _prefix(self) -> Prefix:
+        return Prefix(self.start, self.prompt.heads.__getitem__)
 
     def _measure(self, last: Stream) -> Float[Tensor, "batch"]:
         return measure(self.transformer, self.metrics, last[:, -1])
 
-    def _rerun(self, layer: int, x: Stream, edit: EditOfZ | None = None) -> BlockPass:
-        block = self.transformer.blocks[layer]
-        length = self.start + x.shape[1]
-        heads = block.attention.head_inputs(x, torch.arange(self.start, length, device=x.device), length)
-        return block.forward(x, heads.behind(self.prompt.heads[layer], self.start), edit)
-
     @torch.enable_grad()
     def _gradients_at(self, embeddings: Stream) -> Sequence[Tensor]:
-        """Those of `x_0..x_L`, then of each `z`, and then of what each attention writes."""
-
-        def step(layer: int, x: Stream) -> tuple[Tensor, ...]:
-            done = self._rerun(layer, x)
-            return done.output, done.attention.z, done.attention.write
-
-        run: Callable[..., tuple[Tensor, ...]] = step
-        if self.transformer.blocks.copied_bytes:  # autograd would hold a copy of every offloaded block
-            run = partial(checkpoint, step, use_reentrant=False)
-        x = [embeddings.detach().requires_grad_()]
-        z = []
-        written = []
-        for layer in range(len(self.prompt.z)):
-            output, mixed, write = run(layer, x[-1])
-            written.append(write)
-            x.append(output)
-            z.append(mixed)
-        return torch.autograd.grad(self._measure(x[-1]).sum(), [*x, *z, *written])
+        """For each layer, those of its input, of `z` and of what attention writes. Then that of `x_L`."""
+        last, records = run(
+            self.transformer,
+            embeddings.detach().requires_grad_(),
+            record=lambda _, done: (done.attention.input, done.attention.z, done.attention.write),
+            prefix=self._prefix,
+        )
+        return torch.autograd.grad(self._measure(last).sum(), [*chain(*records), last])
