@@ -17,9 +17,13 @@ needs_chromium = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """A window costs five times what a tab does. Tests share no edits, which are kept by a file's path."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        context = browser.new_context(viewport={"width": 1366, "height": 768})
+        context.new_page()  # which keeps it open
+        yield context
 
 
 def is_problem(message):
@@ -28,9 +32,8 @@ def is_problem(message):
 
 
 @pytest.fixture
-def page(browser):
-    context, problems, opened = browser.new_context(viewport={"width": 1366, "height": 768}), [], set()
-    page = context.new_page()
+def page(window):
+    page, problems, opened = window.new_page(), [], set()
     page.on("console", lambda message: is_problem(message) and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.accept()))
@@ -46,16 +49,23 @@ def page(browser):
     page.show, page.problems = show, problems
     page.may_be_refused = False
     yield page
-    context.close()
+    for tab in window.pages[1:]:
+        tab.close()
     assert [
         text for text in problems if not (page.may_be_refused and "Failed to load resource" in text)
     ] == []
 
 
+@pytest.fixture(scope="session")
+def traced_file(setups, tmp_path_factory):
+    file = tmp_path_factory.mktemp("traced") / "g.h5"
+    setups("gpt2").tracer.trace(tiny.PROMPT, target=5, max_nodes=120).save(file)
+    return file
+
+
 @pytest.fixture
-def path(gpt2, tmp_path):
-    gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=120).save(tmp_path / "g.h5")
-    return tmp_path / "g.h5"
+def path(traced_file, tmp_path):
+    return shutil.copy(traced_file, tmp_path / "g.h5")
 
 
 def exported(path):

@@ -4,6 +4,7 @@ import json
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -15,11 +16,23 @@ import graphs
 from attribution import Features, Tracer, train
 from attribution.cli import main
 from graphs.io.atomic import locked
-from graphs.server.work import Work
+from graphs.io.merge import Edit, merge
 
 
 def qktrace(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def download_of(path, **tables):
+    """As the pages of every release write it. Only the later ones add `before`."""
+    heading = {
+        "format": "qktrace-annotations",
+        "format_version": 1,
+        "graph": graphs.load(path).provenance.request,
+    }
+    return json.dumps(
+        heading | {"pinned": [], "labels": {}, "notes": {}, "supernodes": {}} | tables, indent=1
+    )
 
 
 @pytest.fixture
@@ -136,8 +149,7 @@ def test_the_sweeps_of_a_model_with_another_config_are_set_aside(tmp_path):
 
 
 def test_annotate_keeps_what_is_newer_in_the_file_unless_told_not_to(path, tmp_path):
-    download = Work.of(graphs.load(path).annotate(notes={"": "downloaded"}))
-    (tmp_path / "a.json").write_text(download.model_dump_json())
+    (tmp_path / "a.json").write_text(download_of(path, notes={"": "downloaded"}))
     graphs.load(path).annotate(notes={"": "newer"}, labels={"L1:error@1": "mine"}).save(path)
     qktrace("annotate", path, tmp_path / "a.json", "--out", path)
     assert graphs.load(path).annotations == graphs.Annotations(
@@ -145,6 +157,51 @@ def test_annotate_keeps_what_is_newer_in_the_file_unless_told_not_to(path, tmp_p
     )
     qktrace("annotate", path, tmp_path / "a.json", "--out", path, "--overwrite")
     assert graphs.load(path).annotations == graphs.Annotations([], {}, {"": "downloaded"})
+
+
+def test_a_download_loads_but_for_the_entries_that_do_not_fit(path, tmp_path):
+    graphs.load(path).annotate(pinned=["L1:error@2"]).save(path)
+    before = {"pinned": {"L1:error@2": [True], "a renamed group": [None]}}
+    download = download_of(path, pinned=["a renamed group", "L1:error@1"], notes={"": "kept"}, before=before)
+    (tmp_path / "a.json").write_text(download, encoding="utf-8-sig")
+    result = qktrace("annotate", path, tmp_path / "a.json", "--out", path)
+    assert result.exit_code == 0 and "a renamed group" in result.output
+    assert graphs.load(path).annotations == graphs.Annotations(["L1:error@1"], {}, {"": "kept"})
+
+
+def merged_note(before, ours, theirs):
+    return merge({("notes", ""): theirs}, [Edit("notes", "", ours, before)]).get(("notes", ""))
+
+
+@pytest.mark.parametrize(
+    ("before", "ours", "theirs", "expected"),
+    [
+        (["a"], "b", "c", "c\nb"),
+        (["a"], None, "c", "c"),
+        (["a"], "b", None, "b"),
+        (["a"], "a", None, None),
+        ([], "b", "c", "b"),
+        (["a\nb\nc"], "A\nb\nc", "a\nb\nC", "A\nb\nC"),
+        (["a\nb\nc"], "b\nc", "a\nb\nc\nd", "b\nc\nd"),
+        ([None], "a\nb\nc", "a\nB\nc", "a\nB\nb\nc"),
+        ([None], "head 1", "head 1 copies", "head 1 copies"),
+        ([None], "head 1", "head 10", "head 10\nhead 1"),
+        ([None, "tw"], "two", "one\ntw", "one\ntwo"),  # our first request arrived, and its answer was lost
+        ([None, "two"], "two\nthree", "one", "one\ntwo\nthree"),  # it never arrived
+    ],
+)
+def test_two_edits_of_one_note(before, ours, theirs, expected):
+    assert merged_note(before, ours, theirs) == expected
+
+
+def test_a_merge_loses_no_new_line_and_merging_again_adds_none():
+    texts = [None, "a", "b", "a\nb", "a\nc", "c\na", "a\nb\nc", "a\nc\nb", "ab"]
+    for old, ours, theirs in product(texts, repeat=3):
+        result = merged_note([old], ours, theirs)
+        again = merged_note([old], ours, result)
+        lines = [set(text.split("\n") if text else ()) for text in (old, ours, theirs, result)]
+        assert (lines[1] | lines[2]) - lines[0] <= lines[3]
+        assert result is None or again == result
 
 
 def test_a_save_keeps_a_files_mode_and_respects_a_read_only_one(gpt2, path, tmp_path):
@@ -168,7 +225,7 @@ def test_a_save_keeps_a_files_mode_and_respects_a_read_only_one(gpt2, path, tmp_
 def test_no_output_path_replaces_a_part_of_dictionaries_or_a_model_or_a_download(gpt2, path, tmp_path):
     folder = shutil.copytree(gpt2.model.parent, tmp_path / "all")
     (folder / "link.json").symlink_to(folder / "dicts/manifest.json")
-    (folder / "notes.json").write_text(Work.of(graphs.load(path)).model_dump_json(indent=1))
+    (folder / "notes.json").write_text(download_of(path))
     before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     for file in [*before, folder / "dicts/labels.json"]:
         result = qktrace("export", path, "--format", "neuronpedia", "--out", file)

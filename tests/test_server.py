@@ -92,11 +92,22 @@ def test_a_save_keeps_what_a_command_and_another_page_have_added(client, path, g
     assert (saved.sweeps, saved.annotations) == ([sweep], graphs.Annotations(["L1:error@2"], {}, {"": "one"}))
 
 
+def test_an_entry_that_does_not_fit_is_named_and_holds_up_no_other(client, path):
+    response = client.patch(
+        "/api/graphs/0/annotations", json={"pinned": {"gone": True}, "notes": {"": "kept"}}
+    )
+    assert response.status_code == 422 and "gone" in response.json()["error"]
+    assert graphs.load(path).annotations == graphs.Annotations([], {}, {"": "kept"})
+
+
 def test_a_new_prompt_is_saved_beside_the_first_under_a_free_name(client, path):
     path.with_name("g-2.h5").write_text("mine")
     assert client.post("/api/graphs", json={"prompt": "a dog"}).json() == {"graph": 1}
     assert "".join(graphs.load(path.with_name("g-3.h5")).tokens[1:]) == "a dog"
     assert path.with_name("g-2.h5").read_text() == "mine"
+    path.with_name("g-3.h5").rename(path.with_name("moved.h5"))
+    client.post("/api/graphs", json={"prompt": "a cat"})
+    assert path.with_name("g-4.h5").exists() and not path.with_name("g-3.h5").exists()
 
 
 def test_the_command_serves_on_loopback_until_it_is_interrupted(path):

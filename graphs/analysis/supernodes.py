@@ -19,12 +19,16 @@ LEAST_SIMILARITY = 0.4  # a graph keeps the cosines from here up
 Groups = dict[str, list[int]]
 
 
+def check_name(name: str) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable()) or NodeName.match(name):
+        raise ValueError(f"{name!r} cannot name a supernode: give printable text that is no node's name")
+
+
 def by_hand(data: GraphData, lookup: Lookup, groups: Mapping[str, Sequence[str]]) -> Groups:
     """Adds these groups. A node leaves its old supernode, and a member that is one is merged in."""
     owners: dict[int, str] = {}
     for name, members in groups.items():
-        if not (isinstance(name, str) and name.strip() and name.isprintable()) or NodeName.match(name):
-            raise ValueError(f"{name!r} cannot name a supernode: give printable text that is no node's name")
+        check_name(name)
         if not members and name not in data.supernodes:
             raise ValueError(f"there is no supernode {quote(name)} to remove: to make it, list its nodes")
         for member in [members] if isinstance(members, str) else members:

@@ -2,23 +2,23 @@
 
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from graphs.analysis.entries import entries_of, with_changes, with_entries
 from graphs.io import hdf5
 from graphs.io.atomic import check_writable, locked
+from graphs.io.merge import edits_between, entries_of, merge, with_entries
+from graphs.schema.annotations import Entries, Snapshot
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, same_graph
-from graphs.schema.work import TABLES, Entries, Seen
 
 _LOST_MEMBERS = "supernodes with nodes that the new graph lacks"
 
 
 def read(path: Path) -> GraphData:
-    return _seen_in(hdf5.read(path), path)
+    return _with_snapshot(hdf5.read(path), path)
 
 
 def update(path: Path, change: Callable[[GraphData], GraphData]) -> GraphData:
@@ -30,7 +30,7 @@ def update(path: Path, change: Callable[[GraphData], GraphData]) -> GraphData:
         if _lacks_members(data, entries_of(old)):
             _set_aside(path, _LOST_MEMBERS)
         hdf5.write(data, path)
-    return _seen_in(data, path)
+    return _with_snapshot(data, path)
 
 
 def save(data: GraphData, path: Path, overwrite: bool = False) -> GraphData:
@@ -42,41 +42,41 @@ def save(data: GraphData, path: Path, overwrite: bool = False) -> GraphData:
     with locked(path):
         result = data
         if hdf5.is_hdf5(path) and not overwrite:
-            result, lost = _joined_with_file(data, path)
+            result, lost = _merged_with_file(data, path)
             if lost:
                 _set_aside(path, lost)
         hdf5.write(result, path)
-    return _seen_in(data, path)
+    return _with_snapshot(data, path)
 
 
-def save_beside(data: GraphData, path: Path) -> Path:
-    """Saves a graph at `path`, or if that is taken, beside it under a numbered name."""
+def save_beside(data: GraphData, path: Path, taken: Container[Path]) -> Path:
+    """Saves a graph at `path`, or if that exists or is `taken`, beside it under a numbered name."""
     for number in count(1):
         with locked(name := path.with_stem(f"{path.stem}-{number}") if number > 1 else path):
-            if not name.exists():
+            if not name.exists() and name not in taken:
                 hdf5.write(data, name)
                 break
     return name
 
 
-def _seen_in(data: GraphData, path: Path) -> GraphData:
+def _with_snapshot(data: GraphData, path: Path) -> GraphData:
     final = path.resolve()
     others = {file: seen for file, seen in data.files.items() if file != final}
-    return replace(data, files={**others, final: _state(data)})
+    return replace(data, files={**others, final: _snapshot(data)})
 
 
-def _state(data: GraphData) -> Seen:
-    return Seen(entries_of(data), list(data.sweeps), list(data.provenance.revisions))
+def _snapshot(data: GraphData) -> Snapshot:
+    return Snapshot(entries_of(data), list(data.sweeps), list(data.provenance.revisions))
 
 
-def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
+def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     """The graph to save, and in words what the file has that is not in it."""
     try:
         theirs = hdf5.read(path)
     except ValueError:
         return ours, "content that this qktrace cannot read"
-    in_file = _state(theirs)
-    has_work = bool(in_file.sweeps) or any(in_file.entries.values())
+    in_file = _snapshot(theirs)
+    has_work = bool(in_file.sweeps or in_file.entries)
     if theirs.task and ours.task and theirs.task.request != ours.task.request:
         return ours, "the results of a task with other prompts or settings"
     if not same_graph(ours, theirs):
@@ -84,10 +84,10 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
             return ours, "the results of a task"
         return ours, "another graph, with annotations or sweeps" if has_work else ""
 
-    seen = ours.files.get(path.resolve(), Seen())
-    now = _state(ours)
+    seen = ours.files.get(path.resolve(), Snapshot())
+    now = _snapshot(ours)
     # A file with no work at all may have been made anew, so it is not taken to have removed ours.
-    entries = _joined_entries(seen.entries if has_work else Seen().entries, now.entries, in_file.entries)
+    entries = merge(in_file.entries, edits_between(seen.entries if has_work else {}, now.entries))
     sweeps = theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps]
     extensions = {**ours.extensions, **theirs.extensions}
     # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
@@ -106,16 +106,8 @@ def _joined_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
 
 
 def _lacks_members(data: GraphData, entries: Entries) -> bool:
-    return not entries["supernodes"].keys() <= Lookup(data).row_of.keys()
-
-
-def _joined_entries(seen: Entries, ours: Entries, theirs: Entries) -> Entries:
-    names = {table: {**seen[table], **ours[table]} for table in TABLES}
-    return with_changes(
-        theirs,
-        changes={table: {name: ours[table].get(name) for name in names[table]} for table in TABLES},
-        before={table: {name: [seen[table].get(name)] for name in names[table]} for table in TABLES},
-    )
+    members = {node for table, node in entries if table == "supernodes"}
+    return not members <= Lookup(data).row_of.keys()
 
 
 def _set_aside(path: Path, what: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphs.schema.annotations import Annotations
+from graphs.schema.annotations import Annotations, Snapshot
 from graphs.schema.components import Component, Context, in_place_of
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, LASTING, NO_DICTIONARIES, Kind
@@ -23,7 +23,6 @@ from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
-from graphs.schema.work import Seen
 from graphs.wording.labels import Description
 
 Ints = NDArray[np.integer]
@@ -231,7 +230,7 @@ class GraphData:
     # What a later release put in the file: by group, its columns or keys. They are saved again as they are.
     extensions: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     function: Callable[[Any], Any] | None = None  # the metric, if it is the user's own. It is not saved
-    files: Mapping[Path, Seen] = field(default_factory=dict)  # that it came from or went to. It is not saved
+    files: Mapping[Path, Snapshot] = field(default_factory=dict)  # that it came from or went to; not saved
 
     @property
     def n_outputs(self) -> int:

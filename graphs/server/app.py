@@ -16,15 +16,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from graphs.graph import Graph, data_of
+from graphs.io.page_edits import Patch, apply_edits, left_out
 from graphs.qk.sources import Whose
 from graphs.schema.features import FeatureTable
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.tables import identity
 from graphs.schema.terms import TermMatrix
 from graphs.server.graph_files import GraphFiles, ReplacedError
-from graphs.server.work import Changes, Work
 from graphs.viewer.page import page, start_page
-from graphs.viewer.page_data import features_document, matrix_document
+from graphs.viewer.page_data import annotations_document, features_document, matrix_document
 
 MOST_BYTES = 2**21
 _OWN_HOSTS = ("127.0.0.1", "localhost")  # with any port, which an ssh tunnel may change
@@ -160,11 +160,24 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
         unsaved = files.retry(number, named)
         graph = files.get(number, named)
         counts = {"sweeps": len(graph.sweeps), "unsaved_sweeps": unsaved}
-        return {"work": Work.of(graph), "revisions": graph.provenance.revisions, **counts}
+        return {
+            "work": annotations_document(data_of(graph)),
+            "revisions": graph.provenance.revisions,
+            **counts,
+        }
 
     @app.patch("/api/graphs/{number}/annotations")
-    def save(number: int, asked: Changes, named: Named = None) -> Work:
-        return Work.of(files.change(number, named, asked.onto))
+    def save(number: int, asked: Patch, named: Named = None) -> dict[str, Any]:
+        problems: list[str] = []
+
+        def edited(graph: Graph) -> Graph:
+            data, problems[:] = apply_edits(data_of(graph), asked.edits())
+            return Graph(data)
+
+        graph = files.change(number, named, edited)
+        if problems:
+            raise HTTPException(422, f"not saved whole: {left_out(problems)}")
+        return annotations_document(data_of(graph))
 
     @app.post("/api/graphs")
     def trace(asked: Tracing) -> dict[str, int]:

@@ -76,12 +76,12 @@ class GraphFiles:
             return len(self._unsaved[number, named])
 
     def add(self, graph: Graph) -> int:
-        """It is saved under a name that is not taken."""
+        """It is saved under a new name. That of a listed file which has moved is not used again."""
         with self._lock:
             data = data_of(graph)
             first = self.paths[0] if self.folder is None else self.folder / f"{_last_words(data)}.h5"
             first.parent.mkdir(parents=True, exist_ok=True)
-            self.paths.append(save_beside(data, first))
+            self.paths.append(save_beside(data, first, self.paths))
             return len(self.paths) - 1
 
     def list_earlier(self) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphs.analysis import supernodes
 from graphs.analysis.influence import all_incoming
 from graphs.analysis.info import info
 from graphs.analysis.node_lists import NodeList
@@ -114,15 +113,24 @@ def _split_examples(table: FeatureTable, spellings: dict[int, bytes]) -> dict[st
     return found
 
 
-def work_document(data: GraphData) -> dict[str, Any]:
+def annotations_document(data: GraphData) -> dict[str, Any]:
     """The graph's pins, labels, notes and supernodes, as the page keeps and downloads them."""
     return {
         "format": "qktrace-annotations",
         "format_version": 1,
         "graph": data.provenance.request,
         **vars(data.annotations),
-        "supernodes": {group.name: group.nodes for group in supernodes.records(data, Lookup(data))},
+        "supernodes": {
+            name: [str(data.nodes.name(row)) for row in rows] for name, rows in data.supernodes.items()
+        },
     }
+
+
+def _file_of(data: GraphData) -> dict[str, Any]:
+    """By these a browser keeps apart its edits to two files of one graph, and to two saves of one file."""
+    path = next(reversed(list(data.files)), None)
+    version = path.stat().st_mtime if path and path.exists() else 0
+    return {"id": hashlib.sha256(bytes(path or Path())).hexdigest()[:16], "version": version}
 
 
 def _levels(data: GraphData) -> tuple[Ints, list[str]]:
@@ -204,8 +212,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
         "task": data.task and asdict(replace(data.task, prompts=[])),
-        "work": work_document(data),
+        "annotations": annotations_document(data),
         "identity": identity(data.provenance),
-        # A browser keeps the changes to two files of one graph apart by this.
-        "file": hashlib.sha256(bytes(next(reversed(list(data.files)), Path()))).hexdigest()[:16],
+        "file": _file_of(data),
     }

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import threading
+import warnings
 import webbrowser
 from pathlib import Path
 from typing import Any
@@ -117,11 +118,19 @@ def annotate(path: Path, annotations: Path, overwrite: bool, out: Path | None) -
     What was changed or removed on the page is changed here too. A note that was changed in both places
     keeps both texts.
     """
-    from graphs.server.work import Work
+    from graphs.graph import data_of
+    from graphs.io.page_edits import Download, left_out
 
-    work = Work.parse(annotations.read_bytes(), str(annotations))
-    changed(path, out, lambda graph: work.onto(graph, overwrite))
+    download = Download.parse(annotations.read_bytes(), str(annotations))
+
+    def annotated(graph: graphs.Graph) -> graphs.Graph:
+        data, problems = download.onto(data_of(graph), overwrite)
+        if problems:
+            warnings.warn(f"{annotations} is not loaded whole: {left_out(problems)}", stacklevel=1)
+        return graphs.Graph(data)
+
+    changed(path, out, annotated)
     counts = ", ".join(
-        f"{len(getattr(work, what))} {what}" for what in ("pinned", "supernodes", "labels", "notes")
+        f"{len(getattr(download, what))} {what}" for what in ("pinned", "supernodes", "labels", "notes")
     )
     report_change(out, None, lambda: say(counts))

@@ -42,8 +42,10 @@ export class App {
     this.server = new Server(source.server, source.identity);
     this.terms = new TermStore(source, graph, this.server);
     const report = (...status) => this.toolbar.report(...status);
-    this.annotations = new Annotations(source, graph, this.server, report, () => {
-      this.drawGraph();
+    this.annotations = new Annotations(source, graph, this.server, report, ({ onlyTexts }) => {
+      if (!this.view) return; // it has not been drawn yet
+      if (onlyTexts) this.drawGraph();
+      else this.redraw();
       for (const field of this.sidePanel.element.querySelectorAll("[data-entry]")) field.catchUp();
     });
     this.tooltip = new Tooltip();
@@ -60,7 +62,7 @@ export class App {
       this.tooltip.element,
     );
     this.pane.element.append(this.notice);
-    this.annotations.start();
+    this.annotations.store.start();
     return this.redraw(opening(this.graph, this.annotations, this.pane.settings()));
   }
 
@@ -179,8 +181,8 @@ export class App {
     this.update({});
   }
 
-  togglePin(name) {
-    this.attempt(() => this.annotations.pin(name, !this.annotations.isPinned(name)));
+  pin(name, isPinned) {
+    this.attempt(() => this.annotations.pin(name, isPinned));
   }
 
   group(name) {
@@ -201,15 +203,17 @@ export class App {
 
   renameGroup(name, text) {
     this.attempt(() => {
-      this.annotations.group(text, [name]);
+      this.annotations.rename(name, text);
       this.state.node = text;
     });
   }
 
   load(file) {
     return this.attempt(async () => {
-      const annotations = await new Response(file).json().catch(() => null);
-      this.annotations.load(annotations);
+      const clashing = this.annotations.load(await new Response(file).json().catch(() => null));
+      if (!clashing.length) return "";
+      const texts = clashing.map(({ name, value }) => `${name || "The graph"}: ${value}`);
+      return `The page keeps its own text where the download has another. \`qktrace annotate\` keeps both. The download has:\n${texts.join("\n")}`;
     });
   }
 
@@ -269,7 +273,7 @@ export function listenToKeys(app) {
     ["/", () => toolbar.search.input.focus()],
     ["b", () => app.back()],
     ["f", () => sidePanel.fold(!sidePanel.isFolded)],
-    ["p", onNode((name) => app.togglePin(name))],
+    ["p", onNode((name) => app.pin(name, !app.annotations.isPinned(name)))],
     ["x", onNode((name) => app.toggleChosen(name))],
     ["g", () => toolbar.groupName.focus()],
   ]);

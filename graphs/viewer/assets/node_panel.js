@@ -13,10 +13,9 @@ const WRITERS = 3;
 /** Makes a field show one label or note and write to it. `catchUp` shows what was changed elsewhere. */
 function bound(app, field, table, name, written = () => {}) {
   const typed = () => (table === "labels" ? field.value.trim() : field.value);
-  let shown = "";
   field.dataset.entry = table;
   field.catchUp = () => {
-    shown = app.annotations.current(table, name) ?? "";
+    const shown = app.annotations.current(table, name) ?? "";
     if (typed() === shown) return;
     // The caret stays at the end of the text that the user was typing, if that is still there.
     const caret = Math.max(0, shown.lastIndexOf(field.value)) + field.selectionStart;
@@ -24,7 +23,7 @@ function bound(app, field, table, name, written = () => {}) {
     if (document.activeElement === field) field.setSelectionRange(caret, caret);
   };
   field.addEventListener("input", () => {
-    app.annotations.write(table, name, typed(), shown);
+    app.annotations.set([[table, name, typed().toWellFormed()]]);
     field.catchUp();
     written();
   });
@@ -42,6 +41,7 @@ export function nodePanel(app) {
   if (state.component) return componentPanel(app, state.component);
   if (!app.knows(name)) return hint("Click a node. Shift-click several, and press G, to group them.");
   const isGroup = annotations.supernodes.has(name);
+  const isPinned = annotations.isPinned(name);
   const rows = app.rowsOf(name);
   const title = h("h2", {}, labelOf(app, app.component(name)));
   const member = (part) =>
@@ -59,7 +59,7 @@ export function nodePanel(app) {
       "div",
       { class: "controls" },
       isGroup ? groupName(app, name) : labelField(app, name, title),
-      button(annotations.isPinned(name) ? "Unpin" : "Pin", () => app.togglePin(name)),
+      button(isPinned ? "Unpin" : "Pin", () => app.pin(name, !isPinned)),
       isGroup && button("Ungroup", () => app.ungroup(name)),
       !isGroup && actions(app, name, rows[0]),
     ),

@@ -20,25 +20,31 @@ export class Server {
     this.token = new URLSearchParams(location.search).get("token");
   }
 
-  ask(what, body, method = "POST") {
-    return this.request(`/api/graphs/${this.graph}/${what}`, body, method);
+  ask(what, body, options) {
+    return this.request(`/api/graphs/${this.graph}/${what}`, body, options);
   }
 
   state() {
-    return this.request(`/api/graphs/${this.graph}`, undefined, "GET");
+    return this.request(`/api/graphs/${this.graph}`, undefined, { method: "GET" });
   }
 
-  async request(path, body, method = "POST") {
+  /** `options` are those of `fetch`. */
+  async request(path, body, options) {
     if (!this.served) throw new Refusal("That needs the model, which a saved page does not have.");
     const headers = { "Content-Type": "application/json", "X-Qktrace-Token": this.token };
     if (this.identity) headers["X-Qktrace-Graph"] = this.identity;
-    const response = await fetch(path, { method, headers, body: JSON.stringify(body) }).catch(() => {
+    const response = await fetch(path, {
+      method: "POST",
+      headers,
+      body: JSON.stringify(body),
+      ...options,
+    }).catch(() => {
       throw new Refusal("The server has stopped. Start it again, and open the address that it prints.");
     });
     const answer = await response
       .json()
       .catch(() => ({ error: "The server failed. Its terminal says why." }));
-    if (!response.ok) throw new Refusal(answer.error);
+    if (!response.ok) throw Object.assign(new Refusal(answer.error), { status: response.status });
     return answer;
   }
 

@@ -86,14 +86,18 @@ export class SidePanel {
     const focusable = () => [...panel.querySelectorAll("button, input, select, textarea")];
     const focused = focusable().indexOf(document.activeElement);
     const isByKeyboard = focused >= 0 && document.activeElement.matches(":focus-visible");
+    const { selectionStart, selectionEnd } = document.activeElement;
     const scrolled = panel.scrollTop;
     // It keeps its height, or it would jump while a chart waits to be built again.
     const height = this.isNew ? null : `${panel.scrollHeight - 20}px`;
     panel.replaceChildren(h("div", { style: { minHeight: scrolled ? height : null } }, content));
     panel.scrollTop = this.isNew ? 0 : scrolled;
     app.tooltip.hide();
-    if (!this.isNew) focusable()[focused]?.focus({ preventScroll: true });
-    else if (isByKeyboard) this.focus();
+    if (!this.isNew) {
+      const field = focusable()[focused];
+      field?.focus({ preventScroll: true });
+      if (field?.selectionStart != null) field.setSelectionRange(selectionStart, selectionEnd);
+    } else if (isByKeyboard) this.focus();
     this.isNew = false;
     panel.dataset.tab = tab;
     panel.removeAttribute("aria-busy");

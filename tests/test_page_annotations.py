@@ -6,8 +6,6 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, nullcontext
-from importlib.resources import files
-from itertools import product
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,9 +18,13 @@ from serving import serving
 
 import graphs
 from attribution.cli import main
-from graphs.schema.work import joined
 
 pytestmark = needs_chromium
+
+
+def refocus(page):
+    """The page then looks at its file at once, and not within two seconds."""
+    page.evaluate("dispatchEvent(new Event('focus'))")
 
 
 def annotate(page):
@@ -54,22 +56,26 @@ def test_work_on_a_static_page_survives_a_reload_and_can_be_put_in_the_file(page
     names = annotate(page)
     page.show(url)
     file = downloaded(page, "Download annotations")
-    assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
+    imported(path, file)
     assert_annotated(page, graphs.load(path), names)
 
 
 def test_work_on_a_served_page_is_in_the_file_even_after_a_hasty_reload(page, path):
     with serving(path) as url:
         page.show(url)
-        page.route("**/annotations", lambda route: None)  # no save gets through
+        path.chmod(0o400)  # no save gets through
         names = annotate(page)
+        expect(page.locator(".status")).to_contain_text("read-only")
         page.show(url + "&graph=0")
-        page.unroute_all(behavior="ignoreErrors")
-        page.show(url)
+        page.problems.remove("")  # the browser has asked whether to leave
+        expect(page.locator(".status")).to_contain_text("read-only")
+        path.chmod(0o600)
+        refocus(page)
         expect(page.get_by_role("status").last).to_have_text("Saved in the file")
         page.evaluate("localStorage.clear()")
         page.show(url + "&graph=0")
         assert_annotated(page, graphs.load(path), names)
+    page.may_be_refused = True
 
 
 @pytest.mark.parametrize("is_served", [False, True])
@@ -114,6 +120,7 @@ def test_a_tab_shows_what_another_types(page, path, is_served):
         type_and_save(page, "first")
         expect(note(other)).to_have_value("first")
         type_and_save(other, "first, and second")
+        refocus(page)
         expect(note(page)).to_have_value("first, and second")
 
 
@@ -130,13 +137,112 @@ def test_two_tabs_that_have_not_heard_of_each_other_keep_both_texts(page, path):
     assert notes_in(path) == ["one", "two"]
 
 
-def test_a_download_that_is_loaded_over_a_newer_note_keeps_both(page, path):
-    page.show(exported(path))
-    type_and_save(page, "older")
-    file = downloaded(page, "Download annotations")
-    type_and_save(page, "newer")
+def imported(path, file):
+    assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
+
+
+def load(page, file):
     page.locator("input[type=file]").set_input_files(file)
-    expect(note(page)).to_have_value("newer\nolder")
+
+
+def test_a_served_page_loads_a_download_by_merging_and_repeats_no_text(page, path):
+    with serving(path) as url:
+        page.show(url)
+        type_and_save(page, "shared\nolder\nbegun")
+        file = downloaded(page, "Download annotations")
+        type_and_save(page, "shared\nnewer\nbegun, and ended")
+        load(page, file)
+        expect(note(page)).to_have_value("shared\nnewer\nbegun, and ended\nolder")
+
+
+def test_a_page_with_no_server_loads_a_download_and_shows_the_texts_that_clash(page, path):
+    graphs.load(path).annotate(notes={"": "a draught"}).save(path)
+    page.show(url := exported(path))
+    type_and_save(page, "a draft")
+    names = annotate(page)
+    file = downloaded(page, "Download annotations")
+    page.evaluate("localStorage.clear()")
+    page.show(url)
+    load(page, file)
+    expect(note(page)).to_have_value("a draft")
+    expect(node(page, names[0])).to_contain_text("my label")
+    type_and_save(page, "newer")
+    load(page, file)
+    expect(page.locator(".notice")).to_contain_text("The graph: a draft")
+    expect(note(page)).to_have_value("newer")
+
+
+def test_a_new_export_brings_back_nothing_that_was_put_in_the_file_and_deleted_there(page, path):
+    page.show(exported(path))
+    first, *_ = annotate(page)
+    imported(path, downloaded(page, "Download annotations"))
+    graphs.load(path).annotate(pinned=[], labels={first: ""}).save(path)
+    page.show(exported(path))
+    shown = json.loads(downloaded(page, "Download annotations").read_text())
+    assert (shown["pinned"], shown["labels"], shown["notes"]) == ([], {}, {first: "my note"})
+
+
+def test_a_panel_that_is_out_of_date_does_what_its_button_says(page, path):
+    """The page has not heard that its supernode is renamed, nor that its node is pinned."""
+    graph = graphs.load(path)
+    single, *members = [found.name for found in graph.nodes() if found.kind == "feature"][:3]
+    graph.group({"old": members}).save(path)
+    with serving(path) as url:
+        page.route("**/api/graphs/0", lambda route: None)
+        page.show(url)
+        page.keyboard.type("/old\n")
+        graphs.load(path).group({"new": ["old"]}).annotate(pinned=[single]).save(path)
+        page.get_by_role("button", name="Pin", exact=True).click()
+        page.keyboard.type(f"/{single}\n")
+        expect(page.locator(".panel code").first).to_have_text(single)
+        page.get_by_label("Note", exact=True).fill("still saved")
+        expect(page.locator(".status")).to_have_text("Saved in the file")
+        expect(page.get_by_role("button", name="Unpin")).to_be_visible()
+        imported(path, downloaded(page, "Download annotations"))
+        page.unroute_all(behavior="ignoreErrors")
+    found = graphs.load(path)
+    assert found.annotations == graphs.Annotations([single, *members], {}, {single: "still saved"})
+    assert [(own.name, own.nodes) for own in found.supernodes()] == [("new", members)]
+
+
+def test_a_panel_follows_anothers_pin_and_keeps_the_caret(page, path):
+    name = graphs.load(path).outputs[0].name
+    with serving(path) as url:
+        page.show(url)
+        node(page, name).click()
+        page.get_by_label("Note", exact=True).fill("ac")
+        page.keyboard.press("ArrowLeft")
+        graphs.load(path).annotate(pinned=[name]).save(path)
+        refocus(page)
+        expect(page.get_by_role("button", name="Unpin")).to_be_visible()
+        page.keyboard.type("b")
+        expect(page.get_by_label("Note", exact=True)).to_have_value("abc")
+        expect(page.locator(".status")).to_have_text("Saved in the file")
+
+
+def test_a_supernode_does_not_take_anothers_name(page, path):
+    names = [found.name for found in graphs.load(path).nodes() if found.kind == "feature"]
+    graphs.load(path).group({"one": names[:1], "two": names[1:2]}).save(path)
+    page.show(exported(path))
+    page.keyboard.type("/two\n")
+    page.get_by_label("Name", exact=True).fill("one")
+    page.keyboard.press("Enter")
+    expect(page.locator(".notice")).to_contain_text('There is a supernode "one" already')
+    expect(page.locator(".panel .member")).to_have_count(1)
+
+
+def test_the_last_typing_is_saved_when_the_tab_closes(page, path):
+    with serving(path) as url:
+        closing = page.context.new_page()
+        closing.add_init_script("setTimeout = setInterval = () => 1")  # no save falls due
+        closing.goto(url)
+        note(closing).fill("last words")
+        closing.close(run_before_unload=True)
+        for _ in range(300):
+            if notes_in(path) == ["last words"]:
+                break
+            page.wait_for_timeout(50)
+    assert notes_in(path) == ["last words"]
 
 
 def test_a_draft_from_when_the_server_was_down_does_not_replace_a_newer_note(page, path):
@@ -155,9 +261,6 @@ def test_a_draft_from_when_the_server_was_down_does_not_replace_a_newer_note(pag
 
 
 def test_edits_after_a_download_outlive_its_import_and_a_new_export(page, path):
-    def imported(file):
-        assert CliRunner().invoke(main, ["annotate", str(path), str(file), "--out", str(path)]).exit_code == 0
-
     page.show(exported(path))
     first, *_ = annotate(page)
     file = downloaded(page, "Download annotations")
@@ -165,34 +268,25 @@ def test_edits_after_a_download_outlive_its_import_and_a_new_export(page, path):
     page.keyboard.press("p")
     page.get_by_label("Label").fill("later label")
     page.get_by_label("Note", exact=True).fill("later note")
-    imported(file)
+    imported(path, file)
     page.show(exported(path))
-    imported(downloaded(page, "Download annotations"))
+    imported(path, downloaded(page, "Download annotations"))
     found = graphs.load(path).annotations
     assert (found.labels, found.notes) == ({first: "later label"}, {first: "later note"})
     assert first not in found.pinned
 
 
-def test_a_draft_of_the_first_release_is_taken_up(page, path):
-    page.show(url := exported(path))
-    key = f"qktrace-annotations:{graphs.load(path).provenance.request}"
-    page.evaluate("key => localStorage.setItem(key, JSON.stringify([['notes', '', 'kept', null]]))", key)
-    for _ in range(2):
-        page.show(url)
-        expect(note(page)).to_have_value("kept")
-
-
 def test_two_files_of_one_prompt_keep_their_drafts_apart(page, path):
     graphs.load(path).save(twin := path.with_name("twin.h5"))
     with serving([path, twin]) as url:
-        page.route("**/annotations", lambda route: None)  # no save gets through
+        path.chmod(0o400)  # no save gets through
         page.show(url)
         note(page).fill("of the first")
         other = page.context.new_page()
         other.goto(f"{url}&graph=1")
         type_and_save(other, "of the twin")
-        page.unroute_all(behavior="ignoreErrors")
     assert notes_in(twin) == ["of the twin"]
+    page.may_be_refused = True
 
 
 def test_a_page_whose_file_now_has_another_graph_says_to_reload_and_writes_nothing(page, path, gpt2):
@@ -216,20 +310,11 @@ def test_a_group_of_nodes_that_the_file_has_lost_is_not_called_saved(page, path)
             node(page, name).click(modifiers=["Shift"])
         page.keyboard.press("g")
         page.keyboard.type("pair\n")
-        expect(page.locator(".status")).to_contain_text("not saved whole")
-
-
-def test_a_page_joins_texts_as_the_file_does(page):
-    texts = [None, "a", "b", "a\nb", "a\nc", "c\na", "a\nb\nc", "a\nc\nb", "ab"]
-    cases = [[[old], ours, theirs] for old, ours, theirs in product(texts, repeat=3)]
-    source = (files("graphs.viewer") / "assets/joining.js").read_text().replace("export ", "")
-    found = page.evaluate(f"cases => {{ {source}; return cases.map(own => joined('notes', ...own)) }}", cases)
-    assert found == [joined("notes", *case) for case in cases]
-    for ((old,), *edits), result in zip(cases, found, strict=True):
-        new_lines = {line for text in edits if text for line in text.split("\n")} - set(
-            (old or "").split("\n")
-        )
-        assert new_lines <= set((result or "").split("\n"))
+        expect(page.locator(".status")).to_contain_text("Not saved whole")
+        page.get_by_role("tab", name="Overview").click()
+        type_and_save(page, "later")
+    assert notes_in(path) == ["later"]
+    page.may_be_refused = True
 
 
 class Writer:
