@@ -22,7 +22,7 @@ from attribution.tracing.provenance import check_predictions, check_traced_with,
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached, with_token_features
 from dictionaries.corpus.sources import Paths, Sources
-from dictionaries.features.scanning import scan
+from dictionaries.features.description import scan
 from graphs import Graph
 from graphs.graph import data_of
 

@@ -63,6 +63,11 @@ class Attached:
         return list(self.layers if self.tokens is None else range(1, self.model.n_layers + 1))
 
     @property
+    def neuronpedia_ids(self) -> dict[str, str]:
+        """As a graph's provenance has them: by how the features' names start."""
+        return {str(group): id_ for group, id_ in self.features.neuronpedia.items()}
+
+    @property
     def token_features(self) -> str:
         """As a graph's provenance says it."""
         return "" if self.tokens is None else "trained" if self.tokens.first else "fitted"
@@ -79,6 +84,6 @@ def with_token_features(attached: Attached | None, model: LanguageModel) -> Atta
             "token features describe the residual stream, which transcoders do not: leave them out"
         )
     if attached is None:
-        store = FeatureStore(data_folder("tokens", model.fingerprint), {}, required=False)
+        store = FeatureStore(data_folder("tokens", model.fingerprint), {})
         attached = Attached("", "", None, "tokens", model, (), store, None)
     return attached if attached.tokens else replace(attached, tokens=token_features_of(model))

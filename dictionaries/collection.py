@@ -17,12 +17,11 @@ from tqdm import tqdm
 from dictionaries.architectures.adapters import SaeDictionary
 from dictionaries.attached import Attached, ModelMatch
 from dictionaries.dictionary import Dictionary
-from dictionaries.features.store import FeatureStore, data_folder, own_store, site_store
+from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.published import hooks, loading, sets, sources
 from dictionaries.published.circuit_tracer import MappedTranscoder
 from dictionaries.published.plans import Host, Plan, check_room
-from dictionaries.sites import LETTERS
 from dictionaries.storage import folder
 from dictionaries.storage.manifest import (
     FILE_NAME,
@@ -185,18 +184,14 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
-    members = dictionaries._members
-    widths = {member.output: member.width for member in members}
-    store = site_store(data_folder("published", dictionaries.fingerprint), widths, required=False)
-    ids = {
-        f"L{one.layer}:{'f' if one.output.is_residual else LETTERS[one.sublayer.kind]}": one.neuronpedia_id
-        for one in members
-        if one.neuronpedia_id
-    }
+    members = {member.group: member for member in dictionaries._members}
     is_listed = all(map(sources.is_release, dictionaries.source.split(sources.JOINT)))
-    return replace(
-        store,
-        neuronpedia=ids,
+    return FeatureStore(
+        data_folder("published", dictionaries.fingerprint),
+        {group: member.width for group, member in members.items()},
+        neuronpedia={
+            group: member.neuronpedia_id for group, member in members.items() if member.neuronpedia_id
+        },
         unlisted_for=None if is_listed else dictionaries.model_name,
     )
 

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dictionaries.features.store import FeatureGroup
 from dictionaries.sites import Place, Site, Sublayer
 
 
@@ -57,6 +58,11 @@ class Dictionary(ABC):
     def layer(self) -> int:
         """The `l` of its `x_l`, or its sublayer's block."""
         return self.sublayer.block
+
+    @property
+    def group(self) -> FeatureGroup:
+        """Under which a store has its features."""
+        return FeatureGroup.of(self.output)
 
     @property
     def sites(self) -> list[Site]:

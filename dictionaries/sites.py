@@ -18,7 +18,6 @@ INPUTS: dict[Place, str] = {
     "normalised": "after the norm, without its gain",
     "normed": "after the norm and its gain",
 }
-LETTERS: dict[SublayerKind, str] = {"attention": "a", "mlp": "t"}  # in their features' names
 
 
 class Sublayer(NamedTuple):

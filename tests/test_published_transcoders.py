@@ -194,7 +194,7 @@ def test_published_sets_are_evaluated_scanned_and_labelled(gpt2, tmp_path):
     Features.load(tmp_path / "set").import_labels(tmp_path / "labels.csv")
     found = tracer.features.get("L1:t5")
     assert found.label == "a label" and found.examples and found.promotes
-    with pytest.raises(ValueError, match="write one like L4:t732"):
+    with pytest.raises(ValueError, match="write one like L5:t732"):
         tracer.features.get("L1:f5")
 
 

@@ -130,7 +130,8 @@ def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
 )
 @pytest.mark.parametrize("name", ["labels.csv", "labels.gz"])
 def test_which_feature_a_row_labels(tmp_path, name, text, labels):
-    assert read_labels(written(tmp_path, name, text), FeatureStore(tmp_path, {}, required=True)) == labels
+    found = read_labels(written(tmp_path, name, text), FeatureStore(tmp_path, {}, required=True))
+    assert {str(feature): label for feature, label in found.items()} == labels
 
 
 @pytest.mark.parametrize(

@@ -363,7 +363,7 @@ def test_mistakes_are_named(gpt2, classes, tmp_path):
     with pytest.raises(ValueError, match="token features"):
         Tracer.load(gpt2.dictionaries).verify(fitted)
     folder = shutil.copytree(classes.dictionaries, tmp_path / "dicts")
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 4
     (folder / "tokens.safetensors").unlink()
     with pytest.raises(ValueError, match=r"has lost its tokens\.safetensors"):
         Tracer.load(folder)

@@ -20,6 +20,7 @@ from dictionaries.architectures.crosscoder import CrosscoderTrainingConfig, Trai
 from dictionaries.corpus import activations, sampling
 from dictionaries.corpus.shards import hold_out
 from dictionaries.dictionary import centre
+from dictionaries.sites import Site
 from dictionaries.training import fitting, trainer
 
 QUIET = tqdm(disable=True)
@@ -189,11 +190,9 @@ def test_the_seed_decides_the_result_and_the_global_generator_is_left_alone(gpt2
 
 def test_samples_follow_the_models_distribution_and_carry_their_residuals(gpt2):
     model = load_model(gpt2.model, device="cpu")
-    batch = sampling.sample(model, 6000, 3, torch.Generator().manual_seed(0), QUIET)
-    sequences, residuals = batch.sequences, centre(batch.residuals)
-    torch.testing.assert_close(
-        residuals[:, :, -1], last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4
-    )
+    batch = sampling.sample(sampling.Recorder(model, [], 3), 6000, torch.Generator().manual_seed(0), QUIET)
+    sequences, residuals = batch.sequences, centre(batch.activations[Site.residual(tiny.N_LAYERS)])
+    torch.testing.assert_close(residuals, last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4)
     logits = AutoModelForCausalLM.from_pretrained(gpt2.model)(sequences).logits[:, 1]
     counts = torch.bincount(sequences[:, 2], minlength=tiny.VOCABULARY)
     expected = logits.softmax(-1).sum(0)
@@ -212,11 +211,14 @@ def test_focus_adds_contexts_around_each_token_and_is_disclosed(gpt2, tmp_path, 
 
 
 def test_focus_never_holds_the_prompt_even_where_it_arises_by_chance(gpt2):
-    model, generator = load_model(gpt2.model, device="cpu"), torch.Generator().manual_seed(0)
+    recorder = sampling.Recorder(load_model(gpt2.model, device="cpu"), [], 10)
+    generator = torch.Generator().manual_seed(0)
     corpus = torch.tensor([[0, 7, 7, 7, 9, 9, 7, 7, 9, 9]])
     kept = [
         row
-        for b in sampling.sample_focus(model, [[7, 9]], torch.tensor([7, 9] * 300), corpus, generator, QUIET)
+        for b in sampling.sample_focus(
+            recorder, [[7, 9]], torch.tensor([7, 9] * 300), corpus, generator, QUIET
+        )
         for row in b.sequences
     ]
     assert 0 < len(kept) < 600

@@ -10,20 +10,15 @@ from urllib.request import Request, urlopen
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from attribution.features.cards import stored_id
 from attribution.inputs.defaults import NEURONPEDIA
-from dictionaries.features.store import (
-    MOST_LABEL_CHARACTERS,
-    FeatureStore,
-    published_store,
-)
+from dictionaries.features.store import MOST_LABEL_CHARACTERS, FeatureStore, data_folder
 from graphs import Graph
 from graphs.graph import data_of
-from graphs.schema.kinds import LEARNED, Kind
-from graphs.schema.names import NodeName, Unit
+from graphs.schema.kinds import LEARNED
 from graphs.schema.tables import relabelled, shown_units
 from graphs.schema.tokens import printable
 
-_LETTERS = {Kind.FEATURE: "f", Kind.ATTN_FEATURE: "a", Kind.MLP_FEATURE: "t"}
 _BATCH = 512  # features in a request. The route takes 2,048
 _SECONDS = 120
 _PREFERRED = ("np_max-act-logits", "np_max-act")  # the kinds of explanation that its own graphs show first
@@ -40,8 +35,8 @@ class _Feature(BaseModel):
     explanations: list[_Explanation] | None = None
 
     def label(self) -> str:
-        by_kind = {told.typeName: told.description for told in reversed(self.explanations or ())}
-        texts = [*map(by_kind.get, _PREFERRED), *(told.description for told in self.explanations or ())]
+        by_kind = {one.typeName: one.description for one in reversed(self.explanations or ())}
+        texts = [*map(by_kind.get, _PREFERRED), *(one.description for one in self.explanations or ())]
         words = next(filter(None, ((text or "").split() for text in texts)), [])
         return " ".join(words)[:MOST_LABEL_CHARACTERS]
 
@@ -62,32 +57,25 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
             "has dashboards there, such as gpt2-small-res-jb"
         )
     units = [unit for unit in sorted(shown_units(data.nodes, data.described_matrices)) if unit[0] in LEARNED]
-    stores = {kind: _store(made.dictionaries_fingerprint, kind, units) for kind in LEARNED}
-    known = {(kind, *feature) for kind, store in stores.items() for feature in store.labels()}
-    ids = {unit: made.neuronpedia.get(NodeName(*unit[:2]).dictionary, "") for unit in units}
-    wanted = [unit for unit in units if ids[unit] and unit not in known]
+    features = list(map(stored_id, units))
+    # The dictionaries are not loaded, so each is taken to be as wide as the graph shows.
+    widths = {feature.group: feature.number + 1 for feature in features}
+    store = FeatureStore(data_folder("published", made.dictionaries_fingerprint), widths)
+    ids = {group: made.neuronpedia.get(str(group), "") for group in widths}
+    known = store.labels()
+    wanted = [feature for feature in features if ids[feature.group] and feature not in known]
     for start in range(0, len(wanted), _BATCH):
-        batch = wanted[start : start + _BATCH]
-        found = _asked(url, [(ids[unit], unit[2]) for unit in batch])
-        for kind in {unit[0] for unit in batch}:
-            labels = {unit[1:]: found.get((ids[unit], unit[2]), "") for unit in batch if unit[0] == kind}
-            stores[kind].update_labels({feature: label for feature, label in labels.items() if label})
+        batch = {(ids[feature.group], feature.number): feature for feature in wanted[start : start + _BATCH]}
+        found = _asked(url, list(batch))
+        store.update_labels({feature: found[key] for key, feature in batch.items() if found.get(key)})
 
-    kept = {
-        (kind, *feature): label for kind, store in stores.items() for feature, label in store.labels().items()
-    }
-    found_labels = {unit: printable(kept[unit]) for unit in units if unit in kept}
+    known = store.labels()
+    found_labels = {unit: printable(known[stored_id(unit)]) for unit in units if stored_id(unit) in known}
     if n_missing := len(units) - len(found_labels):
         warnings.warn(f"{url} has no label for {n_missing:,} of the {len(units):,} features", stacklevel=2)
     # Saving keeps the nodes that a file has, unless there is a new revision.
     revised = replace(made, revisions=[*made.revisions, "labelled from Neuronpedia"])
     return Graph(replace(relabelled(data, found_labels), provenance=revised))
-
-
-def _store(fingerprint: str, kind: Kind, units: Sequence[Unit]) -> FeatureStore:
-    """That of the dictionaries, which are not loaded. It is taken to be as wide as the graph shows."""
-    widths = {layer: index + 1 for unit_kind, layer, index in units if unit_kind == kind}
-    return published_store(fingerprint, widths, _LETTERS[kind])
 
 
 def _asked(url: str, features: Sequence[tuple[str, int]]) -> dict[tuple[str, int], str]:

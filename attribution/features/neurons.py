@@ -1,9 +1,9 @@
 """What a model's neurons are driven by and promote, from its weights, and their examples after a scan."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,22 +11,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.features.cards import Features
+from attribution.features.cards import Features, Labeller
 from attribution.models.guard import uses_model
 from attribution.models.model import Model
 from attribution.models.transformer import Transformer
 from dictionaries.attached import SCAN_LENGTH
 from dictionaries.corpus.sources import Sources
 from dictionaries.dictionary import Dictionary
-from dictionaries.features.description import N_TOKENS
-from dictionaries.features.scanning import scan
-from dictionaries.features.store import FeatureId, FeatureStore, data_folder, parse_feature
+from dictionaries.features.description import N_TOKENS, scan
+from dictionaries.features.store import FeatureGroup, FeatureKind, FeatureStore, data_folder
 from dictionaries.sites import Sublayer
 from graphs import Feature
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
+from graphs.schema.names import Unit
 from graphs.schema.tokens import printable
-from graphs.wording.labels import Description
+
+_Neuron = tuple[int, int]  # its layer and its number
 
 _AT_A_TIME = 128  # neurons, each with a score for every token
 _EMBEDDINGS = 1024  # at a time
@@ -37,16 +38,19 @@ _FIRING_SHARE = 0.02  # in a scan, a neuron fires where it is among this share o
 class Neurons(Features):
     """A model's neurons, with the methods of `Features`. One is named as `L2:n1331`, or as a node."""
 
-    def __init__(self, model: Model) -> None:
-        widths = dict.fromkeys(range(model.n_layers if model.n_neurons else 0), model.n_neurons)
-        super().__init__(
-            FeatureStore(data_folder("neurons", model.fingerprint), widths, required=False, letter="n")
-        )
-        self._model = model
-        self._from_weights: dict[FeatureId, dict[str, np.ndarray]] = {}
+    _expected_kind = FeatureKind.NEURON
 
-    def get(self, name: str) -> Feature:
-        return Description(self.table([self._parse(name)]), 0, self._spelling).feature()
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._from_weights: dict[_Neuron, dict[str, np.ndarray]] = {}
+
+    @cached_property
+    def _store(self) -> FeatureStore:  # type: ignore[override]
+        """It is found by the model's fingerprint, which a trace with dictionaries does not need."""
+        model = self._model
+        layers = range(model.n_layers if model.n_neurons else 0)
+        widths = {FeatureGroup(FeatureKind.NEURON, layer): model.n_neurons for layer in layers}
+        return FeatureStore(data_folder("neurons", model.fingerprint), widths)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:
@@ -54,8 +58,7 @@ class Neurons(Features):
                 "neurons are searched by their examples: find some first, with `qktrace features "
                 "--model MODEL --scan` or Tracer.scan_features. A neuron can be shown by name without that"
             )
-        table = self.table([parse_feature(found.name) for found in super().search(text, top)])
-        return [Description(table, row, self._spelling).feature() for row in range(len(table.index))]
+        return super().search(text, top)
 
     def import_labels(self, path: str | os.PathLike[str]) -> int:
         raise ValueError("a file of labels is for dictionaries: label neurons by name (--label, set_labels)")
@@ -66,14 +69,14 @@ class Neurons(Features):
         if not self._store.widths:
             raise ValueError(f"{model.name or 'the model'} has no neurons to scan")
         mlps = [
-            _MlpAsDictionary("the neurons", Sublayer(layer, "mlp"), "stream", "raw", model.transformer)
-            for layer in self._store.widths
+            _MlpAsDictionary("the neurons", Sublayer(group.layer, "mlp"), "stream", "raw", model.transformer)
+            for group in self._store.widths
         ]
         scan(model, mlps, self._store, min(SCAN_LENGTH, model.context), sources, tokens)
-        self._columns.cache_clear()
+        self._columns = cache(self._store.columns)  # any that were read are of an earlier scan
 
     @uses_model
-    def table(self, neurons: Sequence[FeatureId]) -> FeatureTable:
+    def table(self, neurons: Sequence[_Neuron]) -> FeatureTable:
         """Describes these neurons, in their order."""
         if not neurons:
             return FeatureTable.joined([])
@@ -87,7 +90,7 @@ class Neurons(Features):
         rows = [
             (self._examples(*neuron) if scanned else {}) | self._from_weights[neuron] for neuron in neurons
         ]
-        given = self._store.labels()
+        given = {(neuron.layer, neuron.number): label for neuron, label in self._store.labels().items()}
         layer, index = np.array(neurons, dtype=np.int32).T
         return FeatureTable.of(
             Kind.NEURON,
@@ -97,13 +100,17 @@ class Neurons(Features):
             **{name: np.stack([row[name] for row in rows]) for name in rows[0]},
         )
 
+    def _table(self, units: Iterable[Unit], labeller: Labeller) -> FeatureTable:
+        return self.table([(layer, index) for _, layer, index in sorted(units)])
+
     def _examples(self, layer: int, index: int) -> dict[str, Any]:
-        return {name: column[index] for name, column in self._columns(layer).items()}
+        columns = self._columns(FeatureGroup(FeatureKind.NEURON, layer))
+        return {name: column[index] for name, column in columns.items()}
 
     def _spelling(self, token: int) -> bytes:
         return self._model.spelling(token)
 
-    def _read_weights(self, neurons: Sequence[FeatureId]) -> dict[str, np.ndarray]:
+    def _read_weights(self, neurons: Sequence[_Neuron]) -> dict[str, np.ndarray]:
         """The columns of a description that the weights give."""
         count = min(N_TOKENS, self._model.n_tokens)
         drives, logits = self._scores(neurons)
@@ -125,7 +132,7 @@ class Neurons(Features):
         }
         return {name: column.cpu().numpy() for name, column in columns.items()}
 
-    def _scores(self, neurons: Sequence[FeatureId]) -> list[Float[Tensor, "neuron token"]]:
+    def _scores(self, neurons: Sequence[_Neuron]) -> list[Float[Tensor, "neuron token"]]:
         """Each embedding through `W_in` or the gate, and each logit from `W_out`, less their means."""
         model = self._model
         transformer = model.transformer
@@ -182,6 +189,10 @@ class _MlpAsDictionary(Dictionary):
     @property
     def width(self) -> int:
         return self.transformer.blocks.shape.n_neurons
+
+    @property
+    def group(self) -> FeatureGroup:
+        return FeatureGroup(FeatureKind.NEURON, self.layer)
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         mlp = self.transformer.blocks[self.layer].mlp

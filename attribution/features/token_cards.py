@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from attribution.engine.bases.tokens import DIRECTION_OF
 from attribution.features.cards import Features
@@ -42,14 +43,14 @@ class FittedFeatures(Features):
     def _spelling(self, token: int) -> bytes:
         return self._tokens.model.spelling(token)
 
-    def _token_table(self, kind: Kind, layer: int, indices: Sequence[int]) -> FeatureTable:
-        self._find_alike(sorted(set(indices) - self._alike.keys()))
-        tokens, cosines = map(np.stack, zip(*(self._alike[token] for token in indices), strict=True))
+    def _own_tokens(self, kind: Kind, layer: int, tokens: NDArray[np.int32]) -> FeatureTable:
+        self._find_alike(sorted(set(tokens.tolist()) - self._alike.keys()))
+        alike, cosines = map(np.stack, zip(*(self._alike[token] for token in tokens.tolist()), strict=True))
         cosines = cosines[:, :, DIRECTION_OF[kind], layer - 1]
         order = np.argsort(-cosines, axis=1)
         return replace(
-            super()._token_table(kind, layer, indices),
-            related_tokens=np.take_along_axis(tokens, order, axis=1),
+            super()._own_tokens(kind, layer, tokens),
+            related_tokens=np.take_along_axis(alike, order, axis=1),
             related_values=np.take_along_axis(cosines, order, axis=1),
         )
 

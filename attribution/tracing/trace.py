@@ -165,7 +165,7 @@ def _provenance(
         attention_effect=float(target.gradients.attention_effect),
         metric=request.metric.metric if request.metric else None,
         dictionaries_dtype="float32" if dictionaries is None else dictionaries.dtype,
-        neuronpedia={} if dictionaries is None else dict(dictionaries.features.neuronpedia),
+        neuronpedia={} if dictionaries is None else dictionaries.neuronpedia_ids,
         **_against_twin(state, request, target),
         **vars(suitability),
     )

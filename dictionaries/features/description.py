@@ -1,6 +1,11 @@
-"""What each feature fires on, from cached activations, and what it writes to the logits."""
+"""What each feature fires on in cached activations, and what it writes to the logits.
 
-from collections.abc import Mapping, Sequence
+A training run has such a cache already. For published SAEs and for neurons, `scan` makes one.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +15,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm.auto import tqdm
 
-from dictionaries.corpus.activations import ActivationCache, Role
-from dictionaries.corpus.sampling import read_size
+from dictionaries.corpus.activations import ActivationCache, Role, check_space
+from dictionaries.corpus.sampling import Recorder, read_size
+from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
+from dictionaries.corpus.sources import Sources
 from dictionaries.dictionary import Dictionary, HeadMix, centre
 from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
 from dictionaries.features.label_scoring import tested_labels
-from dictionaries.features.store import CLASS_LAYER, Columns, FeatureStore, untested
+from dictionaries.features.store import CLASS_GROUPS, Columns, FeatureStore
 from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
@@ -48,27 +55,25 @@ def describe(
     """Write every feature's description. Those that `earlier` has are unchanged features, and are kept."""
     with progress("Describing", len(cache) * len(dictionaries)) as bar:
         for dictionary in dictionaries:
-            layer = dictionary.layer
-            features = range(0 if earlier is None else earlier.widths[layer], dictionary.width)
+            group = dictionary.group
+            features = range(0 if earlier is None else earlier.widths[group], dictionary.width)
             firings = _fire(model, dictionary, cache, features, bar)
             columns = _statistics(firings, text) | _logits(model, dictionary, features)
             columns |= tested_labels(text, firings, columns["promoted_tokens"])
             if dictionary.mix is not None:
                 columns |= _destinations(model, dictionary, dictionary.mix, cache, text)
             if earlier is not None:
-                old = untested(earlier.widths[layer]) | earlier.columns(layer)
+                old = earlier.columns(group)
                 columns = {name: np.concatenate([old[name], new]) for name, new in columns.items()}
-            store.part(dictionary.output).write_columns(layer, columns)
-    spellings = [model.spelling(token) for token in range(model.n_tokens)]
-    for part in (*store.parts.values(), store):
-        part.write_spellings(spellings)
+            store.write_columns(group, columns)
+    store.write_spellings(list(map(model.spelling, range(model.n_tokens))))
 
 
 def describe_classes(
     features: TokenFeatures,
     measured: Int[Tensor, "token"],
     text: TextProperties,
-    stores: Mapping[str, FeatureStore],
+    store: FeatureStore,
 ) -> None:
     """A class is the same in every layer, so it is described once a side, by each token's share of it."""
     classes = features.calibration.classes
@@ -95,7 +100,7 @@ def describe_classes(
         cell = token_rows[row], place[order]
         firings = Firings(row, members[cell], amounts[cell].astype(np.float32), features.n_classes)
         columns = _statistics(firings, text) | related | tested_labels(text, firings, only=side)
-        stores[side].write_columns(CLASS_LAYER, columns)
+        store.write_columns(CLASS_GROUPS[side], columns)
 
 
 def _fire(
@@ -213,3 +218,31 @@ def _destinations(
         "head_weights": mix.weights.cpu().numpy(),
         "head_shares": by_head.cpu().numpy(),
     }
+
+
+@torch.no_grad()
+def scan(
+    model: LanguageModel,
+    dictionaries: Sequence[Dictionary],
+    store: FeatureStore,
+    length: int,
+    sources: Sources,
+    tokens: int,
+) -> None:
+    """Runs the dictionaries over the user's text, or the model's own, and stores what they fire on."""
+    if tokens < MIN_TOKENS:
+        raise ValueError(f"{tokens} tokens are too few to find examples in: ask for at least {MIN_TOKENS}")
+    sites = (site for one in dictionaries for site in one.sites if site == one.input or one.mix is not None)
+    recorder = Recorder(model, sites, length)
+    n = n_sequences(tokens, length)
+    store.home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=store.home, prefix=".", suffix=".partial") as folder:
+        shards = Shards(recorder, Path(folder), seed=0)
+        n = shards.store_text(sources, n) if sources.names else n
+        check_space(store.home, recorder, n * (length - 1), "ask for fewer tokens")
+        spans = split_evenly(range(n), recorder.batch_size(length))
+        with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
+            for span in spans:
+                shards.make(span, bar)
+        cache = ActivationCache([shards.path(span) for span in spans])
+        describe(model, dictionaries, cache, TextProperties(model, cache), store)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dictionaries.corpus.text_files import read_at_most
-from dictionaries.features.neuronpedia import SOURCE, Sources, batches_in
-from dictionaries.features.store import FeatureStore, feature_name, letter_of, parse_feature
+from dictionaries.features.neuronpedia import SOURCE, NeuronpediaSources, batches_in
+from dictionaries.features.store import FeatureId, FeatureKind, FeatureStore
 from dictionaries.tables import MEGABYTES, Row, column_name, read_table
 
 # The names of columns, as regular expressions.
@@ -23,47 +23,53 @@ _NAME = re.compile(r"\s*L\d+:\w")
 _OTHER_SITE = re.compile(
     r"(?<![a-z])(att|attn|attention|mlp|transcoders?|hook_[zqkv]|mid|neurons?)(?![a-z])", re.IGNORECASE
 )
-_SUBLAYER_WORDS = {"a": r"(?<![a-z])(att|attn|attention|hook_z)(?![a-z])", "t": "mlp|transcoder"}
+_SUBLAYER_WORDS = {
+    FeatureKind.ATTENTION: r"(?<![a-z])(att|attn|attention|hook_z)(?![a-z])",
+    FeatureKind.MLP: "mlp|transcoder",
+}
+_LABELLED = [kind for kind in FeatureKind if kind != FeatureKind.NEURON]
 _RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
-def read_labels(path: Path, store: FeatureStore, taken: Container[str] = ()) -> dict[str, str]:
-    """The labels in a file, or in a folder of Neuronpedia's batches, by the names of the store's features.
+def read_labels(path: Path, store: FeatureStore, taken: Container[FeatureId] = ()) -> dict[FeatureId, str]:
+    """The labels in a file, or in a folder of Neuronpedia's batches, by the features that they name.
 
     An empty label is passed over, so that a half-filled sheet erases nothing. Several are all kept.
     Neuronpedia labels nearly every feature, so its rows leave alone those whose labels are `taken`.
     """
-    labels: dict[str, dict[str, None]] = {}
-    sources = Sources(store)
+    labels: dict[FeatureId, dict[str, None]] = {}
+    sources = NeuronpediaSources(store)
     for file in batches_in(path) if path.is_dir() else [path]:
         for row in _rows(file):
             try:
                 if row.problem is not None:
                     raise ValueError(row.problem)
-                if (label := _label(row)) and (name := _name(row, list(store.parts), sources)):
-                    labels.setdefault(name, {})[label] = None
+                if (label := _label(row)) and (feature := _feature(row, store.kinds, sources)):
+                    labels.setdefault(feature, {})[label] = None
             except ValueError as error:
                 raise ValueError(f"{file}, {row.unit} {row.number}: {error}") from None
     sources.report(path, len(labels))
     if not labels:
         raise ValueError(f"{path} has no labels: {_SHAPE}")
-    if kept := {name for name in sources.named if name in taken}:
+    if kept := {feature for feature in sources.named if feature in taken}:
         warnings.warn(
             f"{len(kept):,} features, such as {min(kept)}, keep the label that they had", stacklevel=3
         )
     return {feature: "; ".join(texts) for feature, texts in labels.items() if feature not in kept}
 
 
-def _name(row: Row, letters: Sequence[str], sources: Sources) -> str | None:
-    """`letters` are those of the features' names, if the dictionaries are of sublayers."""
+def _feature(row: Row, kinds: Sequence[FeatureKind], sources: NeuronpediaSources) -> FeatureId | None:
+    """There is none if the row is of another of Neuronpedia's sources. `kinds` are the dictionaries'."""
     if SOURCE.fullmatch(source := str(row.get("layer")).strip()):
-        start = sources.start(str(row.get("model_?id") or "").strip(), source)
-        if start is None:
+        group = sources.group(str(row.get("model_?id") or "").strip(), source)
+        if group is None:
             return None
-        sources.named.add(name := f"{start}{_number(row.get(_FEATURE if row.filled(_FEATURE) else 'index'))}")
-        return name
-    return _of_sublayer(row, letters) if letters else _feature(row)
+        feature = FeatureId(*group, _number(row.get(_FEATURE if row.filled(_FEATURE) else "index")))
+        sources.named.add(feature)
+        return feature
+    of_sublayers = [kind for kind in kinds if kind in _SUBLAYER_WORDS]
+    return _of_sublayer(row, of_sublayers) if of_sublayers else _of_stream(row)
 
 
 def _rows(path: Path) -> Iterator[Row]:
@@ -103,41 +109,41 @@ def _given_name(row: Row) -> str | None:
     return name.strip() if isinstance(name, str) and _NAME.match(name) else None
 
 
-def _feature(row: Row) -> str:
+def _of_stream(row: Row) -> FeatureId:
     _check_site(row)
     name = _given_name(row)
     if name is None:
         return _numbered(row)
-    name = _checked_name(name)
+    named = FeatureId.parse(name, _LABELLED)
     number = str(row.get(_FEATURE)).strip()
     is_numbered = _NAME.match(number) or (number.isdecimal() and row.filled("layer"))
-    if is_numbered and letter_of(name) == "f" and (other := _numbered(row)) != name:
+    if is_numbered and named.kind == FeatureKind.RESIDUAL and (other := _numbered(row)) != named:
         raise ValueError(
-            f"the column 'name' says {name}, and {row.filled(_FEATURE)[0][0]!r} says {other}: remove one"
+            f"the column 'name' says {named}, and {row.filled(_FEATURE)[0][0]!r} says {other}: remove one"
         )
-    return name
+    return named
 
 
-def _of_sublayer(row: Row, letters: Sequence[str]) -> str:
+def _of_sublayer(row: Row, kinds: Sequence[FeatureKind]) -> FeatureId:
     """A layer and a number name a feature only if there is one kind of sublayer, or the row says which."""
     if (name := _given_name(row)) is not None:
-        return _checked_name(name)
+        return FeatureId.parse(name, _LABELLED)
     sites = " ".join(str(site) for _, site in row.filled(_SITE))
     if _RESIDUAL.search(sites):
         raise ValueError(
             "it is of the residual stream, and these dictionaries are of sublayers: leave it out"
         )
-    if letter_of(name := _numbered(row)) != "f":
-        return name
-    said = [letter for letter, words in _SUBLAYER_WORDS.items() if re.search(words, sites, re.IGNORECASE)]
-    if len(chosen := said or letters) != 1:
+    if (feature := _numbered(row)).kind != FeatureKind.RESIDUAL:
+        return feature
+    stated = [kind for kind, words in _SUBLAYER_WORDS.items() if re.search(words, sites, re.IGNORECASE)]
+    if len(chosen := stated or kinds) != 1:
         raise ValueError(
             "it could be of attention or of the MLP: add a column site, or write a name like L4:t732"
         )
-    return feature_name(*parse_feature(name), chosen[0])
+    return feature._replace(kind=chosen[0])
 
 
-def _numbered(row: Row) -> str:
+def _numbered(row: Row) -> FeatureId:
     """Beside a column for the feature, `index` is the row's own number."""
     names = next((names for names in (_FEATURE, "index", "name") if row.filled(names)), None)
     if names is None:
@@ -150,8 +156,8 @@ def _numbered(row: Row) -> str:
                 "'feature'"
             )
     if (layer := row.get("layer")) is None or _NAME.match(value):
-        return _checked_name(value)
-    return feature_name(_layer(row, _number(layer)), _number(value))
+        return FeatureId.parse(value, _LABELLED)
+    return FeatureId(FeatureKind.RESIDUAL, _layer(row, _number(layer)), _number(value))
 
 
 def _check_site(row: Row) -> None:
@@ -178,11 +184,6 @@ def _layer(row: Row, given: int) -> int:
                 f"its {column} does not say what the SAE reads: add a column site, such as resid_post"
             )
     return given
-
-
-def _checked_name(name: str) -> str:
-    letter = letter_of(name)
-    return feature_name(*parse_feature(name, letter), letter)
 
 
 def _number(value: Any) -> int:

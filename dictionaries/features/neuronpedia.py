@@ -8,8 +8,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from dictionaries.features.store import FeatureStore
-from dictionaries.sites import LETTERS
+from dictionaries.features.store import FeatureGroup, FeatureId, FeatureStore
 
 SOURCE = re.compile(r"\d+-[a-z].*")
 _OTHER_FOLDERS = ("activations", "features")  # beside `explanations`, with files of the same names
@@ -24,28 +23,28 @@ def batches_in(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-class Sources:
+class NeuronpediaSources:
     """TokenPositions the rows of one import."""
 
     def __init__(self, store: FeatureStore) -> None:
         self._store = store
-        self._starts: dict[str, str | None] = {}
+        self._groups: dict[str, FeatureGroup | None] = {}
         self._passed_over = Counter[str]()
-        self.named: set[str] = set()  # the features that its rows are of
+        self.named: set[FeatureId] = set()  # the features that its rows are of
 
-    def start(self, model: str | None, source: str) -> str | None:
-        """How the names of the source's features start, such as `L6:f`, if it is among the dictionaries."""
+    def group(self, model: str | None, source: str) -> FeatureGroup | None:
+        """Which of the dictionaries the source is, if it is among them."""
         if self._store.required:
             raise ValueError(
                 f"{source!r} is a source of Neuronpedia's, and these dictionaries were trained by qktrace, "
                 "so their features are others: import the labels into the published dictionaries"
             )
         full = f"{model}/{source}" if model else source
-        if full not in self._starts:
+        if full not in self._groups:
             has_no_ids = not self._store.neuronpedia and self._store.unlisted_for is not None
-            self._starts[full] = self._listed(full) if has_no_ids else self._by_their_ids(full)
-        self._passed_over[full] += self._starts[full] is None
-        return self._starts[full]
+            self._groups[full] = self._listed(full) if has_no_ids else self._by_their_ids(full)
+        self._passed_over[full] += self._groups[full] is None
+        return self._groups[full]
 
     def report(self, path: Path, n_labels: int) -> None:
         """SayFeatures what was passed over or taken on trust. A file with nothing to import is refused."""
@@ -56,7 +55,7 @@ class Sources:
             if not n_labels:
                 raise ValueError(f"{path} has only {what}: give the labels of their own sources")
             warnings.warn(f"{path} has {what}. Those are passed over", stacklevel=3)
-        guessed = [f"{full} as {start}" for full, start in self._starts.items() if start]
+        guessed = [f"{full} as {group}" for full, group in self._groups.items() if group]
         if guessed and not self._store.neuronpedia:
             warnings.warn(
                 f"these dictionaries do not say what they are on Neuronpedia, so sae_lens's directory has "
@@ -64,11 +63,11 @@ class Sources:
                 stacklevel=3,
             )
 
-    def _by_their_ids(self, full: str) -> str | None:
+    def _by_their_ids(self, full: str) -> FeatureGroup | None:
         ids = self._store.neuronpedia
-        return next((start for start in ids if full in (ids[start], ids[start].partition("/")[2])), None)
+        return next((group for group in ids if full in (ids[group], ids[group].partition("/")[2])), None)
 
-    def _listed(self, full: str) -> str | None:
+    def _listed(self, full: str) -> FeatureGroup | None:
         from dictionaries.published import directory, hooks  # which import torch
 
         if "/" not in full:
@@ -76,16 +75,14 @@ class Sources:
         release, entry = directory.by_neuronpedia_id().get(full, ("", None))
         if entry is None or (site := entry.output) is None:
             return None
-        layer, letter = site.block, "f" if site.is_residual else LETTERS[site.sublayer.kind]
-        store = self._store if letter == "f" else self._store.parts.get(letter)
-        if store is None or layer not in store.widths:
+        if (group := FeatureGroup.of(site)) not in self._store.widths:
             return None
         # Nothing can be told from a model that is unnamed, or is named by its folder.
         if (model := self._store.unlisted_for) and not Path(model).is_dir():
             is_same = hooks.is_same_model(model, directory.model_of(release)[0])
-            if not is_same or entry.width not in (None, store.widths[layer]):
+            if not is_same or entry.width not in (None, self._store.widths[group]):
                 return None
-        if (start := f"L{layer}:{letter}") in self._starts.values():
-            other = next(name for name in self._starts if self._starts[name] == start)
-            raise ValueError(f"{other} and {full} could both be meant for layer {layer}: import one of them")
-        return start
+        if group in self._groups.values():
+            other = next(name for name in self._groups if self._groups[name] == group)
+            raise ValueError(f"{other} and {full} could both be meant for {site}: import one of them")
+        return group

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -16,26 +16,13 @@ from platformdirs import user_data_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dictionaries.sites import LETTERS, Site
+from dictionaries.sites import Site
 from dictionaries.storage.manifest import Manifest, check_not_replaced
 from graphs.io.atomic import replacing
 
 Columns = dict[str, NDArray[Any]]  # one row a feature; docs/reference/file-formats.md lists them
-FeatureId = tuple[int, int]  # a layer, and a number in it
-
-_NAME = re.compile(r"L(\d+):(f|a|t|n|onc|afterc)(\d+)(?:@-?\d+)?", re.ASCII)
-_NOUNS = {
-    "f": "feature",
-    "a": "attention feature",
-    "t": "MLP feature",
-    "n": "neuron",
-    "onc": "class",
-    "afterc": "class",
-}
 
 CLASSES_FOLDER = "classes"
-_SUBLAYERS_FOLDER = "sublayers"
-CLASS_LAYER = 1  # a class is the same in every layer, and is stored under this one
 # What an automatic label claims. The numbers are part of the format. The first is for one that has no test.
 LABEL_KINDS = (
     "",
@@ -48,172 +35,221 @@ PASSING_SCORE = 0.5  # of a label's test
 _LABEL = "label_"  # these columns have a file of their own, which older folders lack
 
 
-def feature_name(layer: int, index: int, letter: str = "f") -> str:
-    return f"L{layer}:{letter}{index}"
+class FeatureKind(StrEnum):
+    """Each value is the letter in such a feature's name."""
+
+    RESIDUAL = "f"
+    ATTENTION = "a"
+    MLP = "t"
+    NEURON = "n"
+    ON_CLASS = "onc"
+    AFTER_CLASS = "afterc"
+
+    @property
+    def noun(self) -> str:
+        nouns = {"f": "feature", "a": "attention feature", "t": "MLP feature", "n": "neuron"}
+        return nouns.get(self, "class")
 
 
-def letter_of(name: str) -> str:
-    """That of a class's name or of a sublayer's feature's, and for any other name `f`."""
-    match = _NAME.fullmatch(name.strip())
-    return match[2] if match and match[2] != "n" else "f"
+_SUBFOLDERS = {
+    FeatureKind.ATTENTION: "sublayers/attention",
+    FeatureKind.MLP: "sublayers/mlp",
+    FeatureKind.ON_CLASS: f"{CLASSES_FOLDER}/on",
+    FeatureKind.AFTER_CLASS: f"{CLASSES_FOLDER}/after",
+}
+_NAME = re.compile(rf"L(\d+):({'|'.join(FeatureKind)})(\d+)(?:@-?\d+)?", re.ASCII)
 
 
-def parse_feature(name: str, letter: str = "f") -> FeatureId:
-    """Reads a feature's name, or with the letter `n` a neuron's. A node's position is ignored."""
-    if (match := _NAME.fullmatch(name.strip())) is None or match[2] != letter:
-        raise ValueError(f"{name!r} is not a {_NOUNS[letter]}'s name: write one like L5:{letter}732")
-    return int(match[1]), int(match[3])
+class FeatureGroup(NamedTuple):
+    """Features that are stored together: one dictionary's, one MLP's neurons, or one side's classes."""
+
+    kind: FeatureKind
+    layer: int
+
+    @classmethod
+    def of(cls, output: Site) -> "FeatureGroup":
+        """That of the dictionary which reconstructs this site."""
+        if output.is_residual:
+            return cls(FeatureKind.RESIDUAL, output.block)
+        return cls(FeatureKind.MLP if output.sublayer.kind == "mlp" else FeatureKind.ATTENTION, output.block)
+
+    def __str__(self) -> str:
+        """How its features' names start, such as `L5:f`."""
+        return f"L{self.layer}:{self.kind}"
 
 
-def _unowned() -> None:
-    """A store that is named by its fingerprint, or is still being written, cannot have changed hands."""
+# By side. A class is the same in every layer, and is stored under the first.
+CLASS_GROUPS = {
+    "on": FeatureGroup(FeatureKind.ON_CLASS, 1),
+    "after": FeatureGroup(FeatureKind.AFTER_CLASS, 1),
+}
+
+
+class FeatureId(NamedTuple):
+    kind: FeatureKind
+    layer: int
+    number: int
+
+    @classmethod
+    def parse(cls, name: str, kinds: Sequence[FeatureKind]) -> "FeatureId":
+        """Reads a name that a user wrote, which must be of one of these kinds. A position is ignored."""
+        if (match := _NAME.fullmatch(name.strip())) is None or match[2] not in kinds:
+            noun = "neuron" if FeatureKind.NEURON in kinds else "feature"
+            examples = " or ".join(str(cls(kind, 5, 732)) for kind in kinds if kind.noun != "class")
+            raise ValueError(f"{name!r} is not a {noun}'s name: write one like {examples}")
+        return cls(FeatureKind(match[2]), int(match[1]), int(match[3]))
+
+    @property
+    def group(self) -> FeatureGroup:
+        return FeatureGroup(self.kind, self.layer)
+
+    def __str__(self) -> str:
+        return f"{self.group}{self.number}"
 
 
 @dataclass(frozen=True)
 class FeatureStore:
     home: Path
-    widths: Mapping[int, int]  # by layer
-    required: bool  # descriptions are part of a folder that qktrace trained, so their absence is damage
-    letter: str = "f"  # of their names: `n` for a model's neurons
-    check_owner: Callable[[], None] = _unowned  # refuses a folder that now has other dictionaries
-    parts: Mapping[str, "FeatureStore"] = field(default_factory=dict)  # of sublayers' features, by letter
-    neuronpedia: Mapping[str, str] = field(default_factory=dict)  # its ids, by starts of names such as `L5:f`
+    widths: Mapping[FeatureGroup, int]
+    required: bool = (
+        False  # descriptions are part of a folder that qktrace trained, so their absence is damage
+    )
+    owner: str = ""  # the fingerprint of that folder's dictionaries when it was opened
+    neuronpedia: Mapping[FeatureGroup, str] = field(default_factory=dict)  # the dictionaries' ids there
     unlisted_for: str | None = None  # the model of published dictionaries that are of no sae_lens release
 
     @property
+    def kinds(self) -> list[FeatureKind]:
+        return list(dict.fromkeys(group.kind for group in self.widths))
+
+    @property
     def described(self) -> bool:
-        return self.required or self._file("vocabulary").is_file()
+        return self.required or self._vocabulary.is_file()
 
     @property
     def has_tested_labels(self) -> bool:
-        return all(self._file(f"labels_{layer}").exists() for layer in self.widths)
+        return all(self._file(group, "labels").exists() for group in self.widths)
 
-    def part(self, site: Site) -> "FeatureStore":
-        return self.parts.get(LETTERS[site.sublayer.kind], self)
+    def check_owner(self) -> None:
+        """Refuses a folder that now has other dictionaries."""
+        if self.owner:
+            check_not_replaced(self.home, self.owner)
 
-    def checked(self, layer: int, index: int) -> FeatureId:
-        name = feature_name(layer, index, self.letter)
-        noun = _NOUNS[self.letter]
-        if layer not in self.widths:
-            raise ValueError(f"{name} does not exist: there are {noun}s in layers {list(self.widths)}")
-        if noun == "class" and not 0 <= index < self.widths[layer]:
-            raise ValueError(f"class {index} does not exist: there are classes 0-{self.widths[layer] - 1}")
-        if not 0 <= index < self.widths[layer]:
-            raise ValueError(f"{name} does not exist: layer {layer} has {noun}s 0-{self.widths[layer] - 1}")
-        return layer, index
+    def checked(self, feature: FeatureId) -> FeatureId:
+        noun = feature.kind.noun
+        if feature.group not in self.widths:
+            layers = [group.layer for group in self.widths if group.kind == feature.kind]
+            where = f"{noun}s in layers {layers}" if layers else f"no {noun}s here"
+            raise ValueError(f"{feature} does not exist: there are {where}")
+        if not 0 <= feature.number <= (last := self.widths[feature.group] - 1):
+            if feature.group in CLASS_GROUPS.values():
+                raise ValueError(f"class {feature.number} does not exist: there are classes 0-{last}")
+            raise ValueError(f"{feature} does not exist: layer {feature.layer} has {noun}s 0-{last}")
+        return feature
 
-    def columns(self, layer: int) -> Columns:
-        found = self._read(f"layer_{layer}")
-        if self._file(f"labels_{layer}").exists():
-            found |= self._read(f"labels_{layer}")
-            found["label_kind"] = np.take(LABEL_KINDS, found["label_kind"], mode="clip")
-        if {len(column) for column in found.values()} != {self.widths[layer]}:
-            raise ValueError(f"{self._file(f'layer_{layer}')} is for other dictionaries: restore the folder")
+    def columns(self, group: FeatureGroup) -> Columns:
+        found = _read(self._file(group, "layer"))
+        if {len(column) for column in found.values()} == {self.widths[group]}:
+            found |= self._label_columns(group)
+        if {len(column) for column in found.values()} != {self.widths[group]}:
+            raise ValueError(f"{self._file(group, 'layer')} is for other dictionaries: restore the folder")
         return found
 
     def spellings(self) -> list[bytes]:
         """Of every token, by id."""
-        found = self._read("vocabulary")
+        found = _read(self._vocabulary)
         data, ends = found["data"].tobytes(), found["offsets"].tolist()
         return [data[start:end] for start, end in pairwise(ends)]
 
-    def write_columns(self, layer: int, columns: Columns) -> None:
+    def write_columns(self, group: FeatureGroup, columns: Columns) -> None:
         """Examples from training are never replaced, because a scan would not find those of a focus."""
         kinds, codes = np.unique(columns["label_kind"], return_inverse=True)
         columns = columns | {"label_kind": np.array([LABEL_KINDS.index(kind) for kind in kinds], int)[codes]}
-        for file, of_labels in ((f"labels_{layer}", True), (f"layer_{layer}", False)):
-            if self.required and not of_labels and self._file(file).exists():
-                continue
-            tensors = {
-                name: _compact(c) for name, c in columns.items() if name.startswith(_LABEL) == of_labels
-            }
-            with replacing(self._file(file)) as temporary:
-                save_file(tensors, temporary)
+        of_labels = {name: columns.pop(name) for name in list(columns) if name.startswith(_LABEL)}
+        _write(self._file(group, "labels"), {name: _compact(column) for name, column in of_labels.items()})
+        if not (self.required and self._file(group, "layer").exists()):
+            _write(self._file(group, "layer"), {name: _compact(column) for name, column in columns.items()})
 
     def write_spellings(self, spellings: Sequence[bytes]) -> None:
         """This comes last, and marks the descriptions as complete."""
         data, offsets = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
-        with replacing(self._file("vocabulary")) as temporary:
-            save_file({"data": data, "offsets": offsets}, temporary)
+        _write(self._vocabulary, {"data": data, "offsets": offsets})
 
     def labels(self) -> dict[FeatureId, str]:
-        self.check_owner()
-        if not (path := self.home / "labels.json").exists():
-            return {}
-        try:
-            return {
-                parse_feature(name, self.letter): label.strip()
-                for name, label in json.loads(path.read_bytes()).items()
-            }
-        except (ValueError, AttributeError) as error:
-            raise ValueError(f"{path} is damaged ({error}): mend it, or move it away") from None
+        return {feature: label for kind in self.kinds for feature, label in self._labels_of(kind).items()}
 
     def update_labels(self, changes: Mapping[FeatureId, str]) -> None:
-        """An empty label takes the user's away. Either all changes are made, or none."""
-        changes = {self.checked(*feature): " ".join(label.split()) for feature, label in changes.items()}
+        """An empty label takes the user's away. If any change is refused, none is made."""
+        changes = {self.checked(feature): " ".join(label.split()) for feature, label in changes.items()}
         for feature, label in changes.items():
             if len(label) > MOST_LABEL_CHARACTERS:
                 raise ValueError(
-                    f"the label of {feature_name(*feature, self.letter)} has {len(label):,} characters, and "
-                    f"the limit is {MOST_LABEL_CHARACTERS:,}: shorten it"
+                    f"the label of {feature} has {len(label):,} characters, and the limit is "
+                    f"{MOST_LABEL_CHARACTERS:,}: shorten it"
                 )
-        self.home.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.home / ".labels.lock"), replacing(self.home / "labels.json") as temporary:
-            merged = sorted((self.labels() | changes).items())
-            document = {feature_name(layer, i, self.letter): label for (layer, i), label in merged if label}
-            temporary.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        for kind in {feature.kind for feature in changes}:
+            folder = self._folder(kind)
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".labels.lock"), replacing(folder / "labels.json") as temporary:
+                merged = sorted((self._labels_of(kind) | changes).items())
+                document = {
+                    str(feature): label for feature, label in merged if label and feature.kind == kind
+                }
+                text = json.dumps(document, indent=2, ensure_ascii=False)
+                temporary.write_text(text + "\n", encoding="utf-8")
 
-    def _file(self, name: str) -> Path:
-        self.check_owner()
-        return self.home / "features" / f"{name}.safetensors"
-
-    def _read(self, name: str) -> Columns:
+    def _labels_of(self, kind: FeatureKind) -> dict[FeatureId, str]:
+        """The file is the user's to edit, so it names features as they would."""
+        if not (path := self._folder(kind) / "labels.json").exists():
+            return {}
         try:
-            with safe_open(self._file(name), "np") as file:
-                return {key: file.get_tensor(key) for key in list(file.keys())}
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"{self._file(name)} cannot be read ({error}): restore the folder") from error
+            by_name = json.loads(path.read_bytes())
+            return {FeatureId.parse(name, [kind]): label.strip() for name, label in by_name.items()}
+        except (ValueError, AttributeError) as error:
+            raise ValueError(f"{path} is damaged ({error}): mend it, or move it away") from None
+
+    def _label_columns(self, group: FeatureGroup) -> Columns:
+        """Features that were described before labels had tests have no such file, and get blank ones."""
+        if (path := self._file(group, "labels")).exists():
+            found = _read(path)
+            return found | {"label_kind": np.take(LABEL_KINDS, found["label_kind"], mode="clip")}
+        n = self.widths[group]
+        return {
+            "label_kind": np.full(n, ""),
+            "label_tokens": np.full((n, 3), -1, np.int32),
+            "label_numbers": np.zeros((n, 2), np.int32),
+            "label_score": np.zeros(n, np.float32),
+            "label_passed": np.zeros(n, np.bool_),
+        }
+
+    def _folder(self, kind: FeatureKind) -> Path:
+        self.check_owner()
+        return self.home / _SUBFOLDERS.get(kind, "")
+
+    def _file(self, group: FeatureGroup, stem: str) -> Path:
+        return self._folder(group.kind) / "features" / f"{stem}_{group.layer}.safetensors"
+
+    @property
+    def _vocabulary(self) -> Path:
+        self.check_owner()
+        return self.home / "features" / "vocabulary.safetensors"
 
 
-def untested(n: int) -> Columns:
-    """The label columns of `n` features that were described before labels had tests."""
-    return {
-        "label_kind": np.full(n, ""),
-        "label_tokens": np.full((n, 3), -1, np.int32),
-        "label_numbers": np.zeros((n, 2), np.int32),
-        "label_score": np.zeros(n, np.float32),
-        "label_passed": np.zeros(n, np.bool_),
-    }
+def _read(path: Path) -> Columns:
+    try:
+        with safe_open(path, "np") as file:
+            return {key: file.get_tensor(key) for key in list(file.keys())}
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"{path} cannot be read ({error}): restore the folder") from error
+
+
+def _write(path: Path, columns: Columns) -> None:
+    with replacing(path) as temporary:
+        save_file(columns, temporary)
 
 
 def _compact(column: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(column, {"f": np.float32, "i": np.int32, "b": np.bool_}[column.dtype.kind])
-
-
-def class_stores(
-    folder: Path, n_classes: int, check_owner: Callable[[], None] = _unowned
-) -> dict[str, FeatureStore]:
-    """By side: `on` and `after`."""
-    return {
-        side: FeatureStore(
-            folder / CLASSES_FOLDER / side, {CLASS_LAYER: n_classes}, True, f"{side}c", check_owner
-        )
-        for side in ("on", "after")
-    }
-
-
-def site_store(
-    home: Path, widths: Mapping[Site, int], required: bool, check_owner: Callable[[], None] = _unowned
-) -> FeatureStore:
-    """Of dictionaries with these outputs. Its parts have those of attention and of the MLPs, by block."""
-    of_stream = {site.block: width for site, width in widths.items() if site.is_residual}
-    of_sublayers = {site.sublayer: width for site, width in widths.items() if not site.is_residual}
-    parts = {
-        letter: FeatureStore(home / _SUBLAYERS_FOLDER / kind, by_block, required, letter, check_owner)
-        for kind, letter in LETTERS.items()
-        if (by_block := {sub.block: width for sub, width in of_sublayers.items() if sub.kind == kind})
-    }
-    return FeatureStore(home, of_stream, required, check_owner=check_owner, parts=parts)
 
 
 def data_folder(kind: str, fingerprint: str) -> Path:
@@ -221,15 +257,9 @@ def data_folder(kind: str, fingerprint: str) -> Path:
     return user_data_path("qktrace") / kind / fingerprint
 
 
-def published_store(fingerprint: str, widths: Mapping[int, int], letter: str = "f") -> FeatureStore:
-    """That of published SAEs of the residual stream, or with another letter, of one kind of sublayer."""
-    home = data_folder("published", fingerprint)
-    if letter == "f":
-        return FeatureStore(home, widths, required=False)
-    kind = next(kind for kind in LETTERS if LETTERS[kind] == letter)
-    return FeatureStore(home / _SUBLAYERS_FOLDER / kind, widths, False, letter)
-
-
 def own_store(folder: Path, manifest: Manifest) -> FeatureStore:
-    check_owner = partial(check_not_replaced, folder, manifest.fingerprint)
-    return site_store(folder, dict.fromkeys(manifest.outputs, manifest.settings.width), True, check_owner)
+    """That of a folder which qktrace trained."""
+    widths = dict.fromkeys(map(FeatureGroup.of, manifest.outputs), manifest.settings.width)
+    if manifest.token_features is not None:
+        widths |= dict.fromkeys(CLASS_GROUPS.values(), manifest.token_features.classes)
+    return FeatureStore(folder, widths, required=True, owner=manifest.fingerprint)

@@ -12,7 +12,7 @@ from torch import Tensor
 from dictionaries.corpus.activations import ActivationCache
 from dictionaries.corpus.shards import HeldOut
 from dictionaries.features.description import describe, describe_classes
-from dictionaries.features.store import CLASSES_FOLDER, FeatureStore, class_stores, site_store
+from dictionaries.features.store import CLASSES_FOLDER, FeatureStore
 from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.published.hooks import dictionaries_in
@@ -63,15 +63,16 @@ def write_folder(
         dictionaries += [dictionary.placed(model.device, model.dtype, model.centred) for dictionary in found]
     folder.write_text(home, text.held_out, text.openings)
 
-    store = site_store(home, {dictionary.output: dictionary.width for dictionary in dictionaries}, True)
+    store = FeatureStore(home, {one.group: one.width for one in dictionaries})
     properties = TextProperties(recipe.model, text.examples)
     describe(model, dictionaries, text.examples, properties, store, earlier)
-    if earlier is not None and (labels := earlier.labels()):
-        store.update_labels(labels)
+    if earlier is not None:
+        labels = earlier.labels()
+        store.update_labels({feature: labels[feature] for feature in labels if feature.group in store.widths})
 
     tokens = None
     if subtractor is not None:
-        draft = replace(draft, token_features=_write_tokens(home, subtractor, properties, earlier))
+        draft = replace(draft, token_features=_write_tokens(store, subtractor, properties, earlier))
         trained = subtractor.features()
         tokens = TokenFeatures(model, trained.calibration, True, trained.measure if is_exact else None)
     tallies = tally_text(Reconstructor(model, dictionaries, tokens), text.measured)
@@ -81,21 +82,22 @@ def write_folder(
 
 
 def _write_tokens(
-    home: Path, subtractor: TokenSubtractor, text: TextProperties, earlier: FeatureStore | None
+    store: FeatureStore, subtractor: TokenSubtractor, text: TextProperties, earlier: FeatureStore | None
 ) -> TokenSettings:
     """An adaptation leaves the token features as they are, with their descriptions and labels."""
+    home = store.home
     features = subtractor.features()
     with writing(home / TOKENS_FILE):
         shutil.copyfile(subtractor.file, home / TOKENS_FILE)
         if earlier is not None:
             shutil.copytree(earlier.home / CLASSES_FOLDER, home / CLASSES_FOLDER)
     if earlier is None:
-        describe_classes(features, subtractor.table.tokens, text, class_stores(home, features.n_classes))
+        describe_classes(features, subtractor.table.tokens, text, store)
     assert features.calibration.classes is not None
     return TokenSettings(features.n_classes, int(features.calibration.classes.k))
 
 
 def write_bare_folder(home: Path, draft: Manifest, model: LanguageModel) -> None:
     """For a model with no blocks, whose only layer is the embeddings. It just names the model."""
-    site_store(home, {}, required=True).write_spellings(list(map(model.spelling, range(model.n_tokens))))
+    FeatureStore(home, {}).write_spellings(list(map(model.spelling, range(model.n_tokens))))
     write_manifest(replace(draft, kind="sae", fingerprint=folder.fingerprint(home, [], False)), home)

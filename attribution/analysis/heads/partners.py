@@ -14,7 +14,7 @@ from attribution.features.cards import Labeller
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
-from dictionaries.features.store import parse_feature
+from dictionaries.features.store import FeatureId, FeatureKind
 from graphs.schema.components import Context
 from graphs.schema.kinds import CLASSES, CODED_FEATURES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
@@ -72,7 +72,7 @@ def _parse(model: Model, feature: str) -> NodeName:
         return unplaced(name)
     if is_node_name(f"{name}@0") and unplaced(name).kind in TOKEN_FEATURES:
         raise ValueError(f'{feature} has no partners: name a feature, a class, or a token as in L5:on" Aunt"')
-    layer, index = parse_feature(feature)
+    _, layer, index = FeatureId.parse(feature, [FeatureKind.RESIDUAL])
     return NodeName(Kind.FEATURE, layer, 0, index)
 
 
