@@ -1,6 +1,7 @@
 """Columns in an HDF5 file: one compressed and checksummed dataset for each."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 _CHUNK_BYTES = 2**20  # columns are read whole, and h5py's own small chunks compress less well
+_LONG = 10_000  # rows
 _MOST_COMPRESSION = 1100  # deflate reaches 1,032
 _FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 
@@ -63,17 +65,15 @@ class Columns(dict[str, NDArray[Any]]):
 
 
 def _storage(array: NDArray[Any]) -> dict[str, Any]:
-    """How h5py is to compress and checksum a column, in chunks of whole rows."""
+    """How h5py is to compress and checksum a column."""
     if not (array.size and array.ndim):
         return {}
-    n_rows = min(len(array), max(1, _CHUNK_BYTES // array[:1].nbytes))
-    is_dense = 4 * np.count_nonzero(array) > array.size  # shuffling would scatter a few numbers' bytes
-    return {
-        "chunks": (n_rows, *array.shape[1:]),
-        "compression": "gzip",
-        "shuffle": bool(is_dense),
-        "fletcher32": True,
-    }
+    # A long table is stored a column at a time, because one head's loadings are of like size.
+    row = (1,) if array.ndim == 2 and len(array) > _LONG else array.shape[1:]
+    n_rows = min(len(array), max(1, _CHUNK_BYTES // (array.itemsize * math.prod(row))))
+    # Shuffling would scatter the bytes of a text, or of a few numbers among zeros.
+    is_dense = array.dtype.kind != "S" and 4 * np.count_nonzero(array) > array.size
+    return {"chunks": (n_rows, *row), "compression": "gzip", "shuffle": bool(is_dense), "fletcher32": True}
 
 
 def _plain_dataset(file: h5py.File, name: str) -> h5py.Dataset:
