@@ -18,9 +18,10 @@ from attribution.tracing.selection import wiring_of_names
 from attribution.tracing.state import PromptState
 from graphs.analysis.pruning import count_edges
 from graphs.analysis.subgraphs import connected
-from graphs.schema.tables import Edges, Nodes, stacked, taken
+from graphs.schema.tables import Edges, Floats, Nodes, stacked, taken
 
 FEWER_NODES = "lower max_nodes (--max-nodes)"
+_LOADING_BITS = 17  # below an edge's largest loading. Each other one moves by at most 4e-6 of that
 
 
 def targets_in(groups: Sequence[Components]) -> list[Components]:
@@ -55,13 +56,29 @@ def connect_piece(piece: Incoming, kept: Bool[Tensor, "source"], nodes: Nodes, i
 
 def edge_table(piece: Incoming, links: Links, index: NodeIndex) -> Edges:
     parts = {name: to_numpy(part) for name, part in vars(links.parts).items()}
+    # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
+    weight = parts["residual"] + parts["mlp"] + parts["heads"].sum(1)
+    if weight.dtype == np.float32:
+        parts |= {name: rounded_loadings(parts[name]) for name in ("heads", "heads_direct")}
     return Edges(
         source=index.rows(piece.sources.ids)[to_numpy(links.source)],
         target=index.rows(piece.targets)[to_numpy(links.target)],
-        # Summed again from the parts, so that they add up to it even where rounding has cancelled digits.
-        weight=parts["residual"] + parts["mlp"] + parts["heads"].sum(1),
+        weight=weight,
         **parts,
     )
+
+
+def rounded_loadings(loadings: Floats) -> Floats:
+    """Edge x head, without the last bits, which are the bulk of a file that does not compress.
+
+    Each edge's largest loading sets the step, and takes up what the others lose, so their sum stays.
+    """
+    largest = np.arange(len(loadings)), np.abs(loadings).argmax(1)
+    exponents = np.frexp(loadings[largest])[1][:, None] - 1 - _LOADING_BITS
+    rounded = np.ldexp(np.rint(np.ldexp(loadings, -exponents)), exponents)
+    rounded[largest] = loadings[largest]
+    rounded[largest] += (loadings - rounded).sum(1)
+    return rounded
 
 
 def without_strays(nodes: Nodes, edges: Edges, n_outputs: int) -> tuple[Nodes, Edges]:
