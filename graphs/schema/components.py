@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from graphs.schema.kinds import (
     BY_EXAMPLES,
     ERRORS,
+    KINDS,
     OF_ONE_TOKEN,
     TELLING,
     TOKEN_DIRECTIONS,
@@ -51,7 +52,7 @@ class Component:
 
     @property
     def _compared(self) -> tuple[object, ...]:
-        return self.node, self.facts.token, self.facts.twin_token, self.activation
+        return self.node, self.facts.token, self.facts.reads_others, self.facts.twin_token, self.activation
 
     @property
     def kind(self) -> str:
@@ -85,9 +86,9 @@ class Component:
 
 def whole_direction(component: Component) -> Component:
     """The token's direction that it is a part of, or else itself."""
-    if (whole := component.node.whole).kind not in TOKEN_DIRECTIONS:
+    if KINDS[component.node.kind].whole not in TOKEN_DIRECTIONS:
         return component
-    return Component(Facts(whole, component.facts.token))
+    return Component(Facts(component.node.whole, component.facts.token))
 
 
 def in_place_of(component: Component, twin: Component) -> Component:

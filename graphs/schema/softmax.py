@@ -17,9 +17,14 @@ def softmax(scores: Floats, cap: float | None) -> Floats:
     return weights / weights.sum(-1, keepdims=True)
 
 
+def log_weight_of_others(row: Floats, cap: float | None, keys: list[int]) -> float:
+    """The one score that would take the attention of all keys but these."""
+    return float(np.logaddexp.reduce(capped(np.delete(row, keys), cap), initial=-np.inf))
+
+
 def attention_after(row: Floats, cap: float | None, keys: list[int], changes: Floats) -> Floats:
     """Case x key: the attention of `keys`, when each case adds its `changes` to their scores alone."""
-    unchanged = np.logaddexp.reduce(capped(np.delete(row, keys), cap), initial=-np.inf)
+    unchanged = log_weight_of_others(row, cap, keys)
     changed = capped(row[keys] + changes, cap)
     return softmax(np.column_stack([changed, np.full(len(changes), unchanged)]), None)[:, :-1]
 

@@ -23,6 +23,7 @@ from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.tables import identity
 from graphs.schema.terms import TermMatrix
 from graphs.server.graph_files import GraphFiles, ReplacedError
+from graphs.viewer.components import ComponentTable
 from graphs.viewer.page import page, start_page
 from graphs.viewer.page_data import annotations_document, features_document, matrix_document
 
@@ -187,8 +188,15 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     @app.post("/api/graphs/{number}/terms")
     def terms(number: int, asked: Terms, named: Named = None) -> dict[str, Any]:
         with model() as live:
-            matrix, table, spellings = live.terms(files.get(number, named), asked)
-        return {"matrix": matrix_document(matrix), "features": features_document(table, spellings)}
+            graph = files.get(number, named)
+            matrix, table, spellings = live.terms(graph, asked)
+        components = ComponentTable(data_of(graph))
+        document = matrix_document(matrix, components)
+        return {
+            "matrix": document,
+            "components": components.document(),
+            "features": features_document(table, spellings),
+        }
 
     @app.post("/api/graphs/{number}/expansions")
     def expand(number: int, asked: Expanding, named: Named = None) -> dict[str, Any]:

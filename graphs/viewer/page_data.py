@@ -16,12 +16,15 @@ from graphs.analysis.node_lists import NodeList
 from graphs.explanation import HEADS, explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
-from graphs.schema.kinds import KINDS, READOUTS, Kind
+from graphs.schema.kinds import BY_EXAMPLES, ERRORS, KINDS, READOUTS, TELLING, Kind
 from graphs.schema.lookup import Lookup
+from graphs.schema.softmax import log_weight_of_others
 from graphs.schema.tables import GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context, token_text
+from graphs.viewer.components import ComponentTable
 from graphs.viewer.summary import summarise
+from graphs.wording.labels import caption
 
 _MOST_EDGES = 400_000
 _EDGE_BYTES = 50
@@ -41,19 +44,19 @@ def _five_digits(values: ArrayLike) -> dict[str, Any]:
     return packed(((bits + 0x80) & 0xFFFFFF00).view(np.float32), "f4")
 
 
-def matrix_document(matrix: TermMatrix) -> dict[str, Any]:
+def matrix_document(matrix: TermMatrix, components: ComponentTable) -> dict[str, Any]:
     dtype = "f8" if np.abs(matrix.values).max() > _LARGE_SCORE else "f4"
     gradients = matrix.score_row * 0 if matrix.gradient_row is None else matrix.gradient_row
+    others = log_weight_of_others(matrix.score_row, matrix.soft_cap, [matrix.key])
     rows = matrix.score_row, matrix.attention_row, matrix.value_norms, gradients
     return {
         **{
             name: getattr(matrix, name)
             for name in ("head", "query", "key", "soft_cap", "versus", "held_by", "twin_attention")
         },
-        **{
-            side: [[c.name, c.label, c.activation] for c in getattr(matrix, side)]
-            for side in ("queries", "keys")
-        },
+        "queries": components.rows(matrix.queries),
+        "keys": components.rows(matrix.keys),
+        "others": others if np.isfinite(others) else None,
         "total": next(total for total in (matrix.change, matrix.gap, matrix.score) if total is not None),
         "values": packed(matrix.values, dtype),
         "rows": packed(rows, dtype),
@@ -133,6 +136,14 @@ def _file_of(data: GraphData) -> dict[str, Any]:
     return {"id": hashlib.sha256(bytes(path or Path())).hexdigest()[:16], "version": version}
 
 
+def _traits(kind: Kind) -> dict[str, Any]:
+    """`needsName` is of the kinds whose labels do not say which component they are."""
+    return vars(KINDS[kind]) | {
+        "isTelling": kind in TELLING,
+        "needsName": kind in (*BY_EXAMPLES, *ERRORS, Kind.BIAS),
+    }
+
+
 def _levels(data: GraphData) -> tuple[Ints, list[str]]:
     """Each node's row in the picture, and the rows' names. Heads and MLPs take a row each."""
     n_layers = data.provenance.n_layers
@@ -154,7 +165,8 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         )
     facts = info(data, NodeList(data, Lookup(data)))
     explanation = explain(data, StoredTerms(data), facts.scores, HEADS)
-    components: dict[tuple[Any, ...], int] = {}
+    components = ComponentTable(data)
+    of_nodes = list(map(data.component, range(len(nodes))))
     stored = {
         ("writes", "prompt"): data.writer_matrices,
         ("writes", "twin"): data.twin_writer_matrices,
@@ -162,13 +174,10 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         (data.provenance.basis, "twin"): data.twin_matrices,
     }
     matrices = [
-        matrix_document(matrix) | {"basis": basis, "of": whose}
+        matrix_document(matrix, components) | {"basis": basis, "of": whose}
         for (basis, whose), table in stored.items()
         for matrix in table.values()
     ]
-    for matrix in matrices:  # many share their components
-        for side in ("queries", "keys"):
-            matrix[side] = [components.setdefault(tuple(row), len(components)) for row in matrix[side]]
     level, level_names = _levels(data)
     prompts = data.token_ids, data.provenance.counterfactual
     numbers: tuple[str, ...] = (
@@ -185,10 +194,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "info": asdict(facts),
         "basis": data.provenance.basis,
         "bySublayer": data.provenance.is_by_sublayer,
-        "kinds": {
-            kind.word: asdict(traits) | {"template": "L{layer}:" * (kind not in READOUTS) + traits.template}
-            for kind, traits in KINDS.items()
-        },
+        "kinds": {kind.word: _traits(kind) for kind in Kind},
         "levels": level_names,
         "tokens": list(map(printable, data.tokens)),
         "twinTokens": list(map(printable, data.twin_tokens)),
@@ -196,9 +202,9 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "explanation": asdict(explanation),
         "summary": asdict(summarise(data, explanation)),
         "nodes": {
-            "name": [str(nodes.name(i)) for i in range(len(nodes))],
-            "kind": [Kind(kind).word for kind in nodes.kind],
-            "label": [data.component(row).label for row in range(len(nodes))],
+            "component": components.rows(of_nodes),
+            "caption": [caption(node.facts) for node in of_nodes],
+            "wholeCaption": [caption(node.facts, is_whole=True) for node in of_nodes],
             "level": packed(level, "i4"),
             "incoming": packed(all_incoming(nodes, edges), "f4"),
             **{name: packed(getattr(nodes, name), "f4") for name in numbers},
@@ -207,7 +213,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
             **{name: packed(getattr(edges, name), "i4") for name in ("source", "target")},
             **{name: _five_digits(getattr(edges, name)) for name in ("weight", "residual", "mlp", "heads")},
         },
-        "components": list(components),
+        "components": components.document(),
         "matrices": matrices,
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],

@@ -83,7 +83,7 @@ export class App {
 
   component(name) {
     const row = this.graph.rowOf.get(name);
-    return { name, label: row === undefined ? name : this.graph.nodes.label[row] };
+    return row === undefined ? { name, label: name, kind: "supernode" } : this.graph.nodes.component[row];
   }
 
   /** For a change that leaves the same nodes and edges drawn. */

@@ -1,11 +1,10 @@
 // What a feature or a neuron fires on and promotes, in the node panel and on hover.
 
 import { button, h, hint, prose, section, svg } from "./dom.js";
-import { kindOf } from "./kinds.js";
 import { markSymbol } from "./legend.js";
 import { markOf } from "./node_marks.js";
 import { row } from "./unpack.js";
-import { brief, isAutomatic, percent, quote, signed, unplaced } from "./words.js";
+import { percent, quote, signed } from "./words.js";
 
 const HOVERED_EXAMPLES = 3;
 
@@ -33,9 +32,9 @@ export class Tooltip {
   }
 }
 
-export function labelOf(app, { name, label }) {
-  const shown = app.annotations.labels.get(name) ?? label;
-  return h("span", { class: isAutomatic(shown) ? "label automatic" : "label" }, prose(brief(shown)));
+export function labelOf(app, { name, label, isAutomatic }) {
+  const given = app.annotations.labels.get(name);
+  return h("span", { class: isAutomatic && !given ? "label automatic" : "label" }, prose(given ?? label));
 }
 
 /** A component by its label and name. It shows its card on hover, and opens it on a click. */
@@ -66,19 +65,15 @@ export function headButton(app, { head, query, key }) {
 }
 
 /** From a head's write to that head's own terms, if they can be shown. */
-export function writerButton(app, name) {
-  const [, layer, number, key, query] = name.match(/^L(\d+):h(\d+)(?:k(\d+))?@(\d+)$/) ?? [];
-  const head = `${layer}.${number}`;
-  const look = key
-    ? { head, query: Number(query), key: Number(key) }
-    : query && app.terms.lookOf(head, Number(query));
+export function writerButton(app, { kind, layer, index, position: query, key }) {
+  const head = `${layer}.${index}`;
+  const look = kind === "head_key" ? { head, query, key } : kind === "head" && app.terms.lookOf(head, query);
   if (!look || !app.terms.canGet(look)) return null;
   return button(`Why ${head} attends`, () => app.openTerms(look), { class: "link", "data-writer": head });
 }
 
 /** The mark of a component's family, and what that family is. */
-export function familyLine({ graph, annotations }, name) {
-  const kind = annotations.supernodes.has(name) ? "supernode" : kindOf(name);
+export function familyLine({ graph }, { kind }) {
   const mark = markOf(kind, graph.info.provenance.sublayers);
   const symbol = svg("svg", { width: 24, height: 14, viewBox: "-1 -7 24 14" }, markSymbol(mark));
   return h("p", { class: "hint family" }, symbol, mark.meaning);
@@ -98,15 +93,14 @@ export function featureCard(app, component) {
         ? `, activation ${component.activation.toPrecision(3)}`
         : "",
     ),
-    familyLine(app, component.name),
+    familyLine(app, component),
     note && h("p", { class: "note" }, note),
-    description(app.graph, component.name, HOVERED_EXAMPLES),
+    description(app.graph, component, HOVERED_EXAMPLES),
   );
 }
 
 /** The heads that carry most of a multi-token feature. */
-function carriers(name, shares) {
-  const layer = name.slice(1, name.indexOf(":"));
+function carriers(layer, shares) {
   const ranked = [...shares.entries()].filter(([, share]) => share).sort((a, b) => b[1] - a[1]);
   const entry = ([head, share]) => h("span", {}, `${layer}.${head}`, h("small", {}, percent(share)));
   return (
@@ -114,8 +108,8 @@ function carriers(name, shares) {
   );
 }
 
-export function description(graph, name, mostExamples = Infinity) {
-  const { table, i } = graph.features.get(unplaced(name)) ?? {};
+export function description(graph, { unit, kind, layer }, mostExamples = Infinity) {
+  const { table, i } = graph.features.get(unit) ?? {};
   if (!table) return null;
   const list = (title, tokens, values, format) => {
     const shown = [...row(table[tokens], i)].filter((token) => token >= 0).slice(0, 5);
@@ -128,7 +122,7 @@ export function description(graph, name, mostExamples = Infinity) {
     .slice(0, mostExamples);
   const isScanned = table.example_peak.shape[1] > 0;
   const related = (title) => list(title, "related_tokens", "related_values", (value) => value.toFixed(2));
-  if (["on_token", "after_token"].includes(kindOf(name)))
+  if (["on_token", "after_token"].includes(kind))
     return (
       related("much like") || hint("This is the token's own part. What it shares with others is in classes.")
     );
@@ -138,7 +132,7 @@ export function description(graph, name, mostExamples = Infinity) {
     list("fires on", "on_tokens", "on_shares", percent),
     list("after", "after_tokens", "after_shares", percent),
     list("arrives at", "destination_tokens", "destination_shares", percent),
-    carriers(name, [...row(table.head_shares, i)]),
+    carriers(layer, [...row(table.head_shares, i)]),
     list("promotes", "promoted_tokens", "promoted_logits", signed),
     list("suppresses", "suppressed_tokens", "suppressed_logits", signed),
     isScanned
@@ -148,7 +142,9 @@ export function description(graph, name, mostExamples = Infinity) {
             ? examples.map(([j]) => example(table, i, j))
             : hint("It never fired in the text that was scanned."),
         )
-      : hint("These come from the weights alone. No text has been scanned for examples."),
+      : hint(
+          `${kind === "neuron" ? "These come from the weights alone. " : ""}No text has been scanned for examples.`,
+        ),
   ];
 }
 

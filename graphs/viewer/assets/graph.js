@@ -1,6 +1,6 @@
 // The graph's tables, and what can be read off them. Nodes and edges are rows.
 
-import { traitsOf } from "./kinds.js";
+import { componentsOf, traitsOf } from "./components.js";
 import { row, unpackColumns } from "./unpack.js";
 import { quote } from "./words.js";
 
@@ -15,6 +15,13 @@ export class Graph {
       source;
     Object.assign(this, { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary });
     Object.assign(this, { sweeps, levels, nodes, edges });
+    this.components = componentsOf(source.components);
+    nodes.component = nodes.component.map((i) => this.components[i]);
+    for (const field of ["name", "kind"]) nodes[field] = nodes.component.map((component) => component[field]);
+    const { n_layers: layers, n_heads: heads } = info.provenance;
+    this.layerOf = new Map();
+    for (let layer = 0; layer < layers; layer++)
+      for (let number = 0; number < heads; number++) this.layerOf.set(`${layer}.${number}`, layer);
     this.size = nodes.name.length;
     this.rowOf = new Map(nodes.name.map((name, i) => [name, i]));
     this.inputs = nodes.name.map(() => []);
@@ -65,7 +72,7 @@ export class Graph {
 
   /** The level of the stream that a head reads. */
   levelOf({ head }) {
-    return Number.parseInt(head, 10) * (this.bySublayer ? 2 : 1);
+    return this.layerOf.get(head) * (this.bySublayer ? 2 : 1);
   }
 
   describe(table) {

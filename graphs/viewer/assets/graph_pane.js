@@ -135,7 +135,7 @@ export class GraphPane {
     const item = event.buttons ? null : app.view.items.get(under?.dataset.node);
     const isOnLink = !under && app.view.links.length < 2000 && this.linkAt(event);
     this.area.classList.toggle("pointing", Boolean(under || isOnLink));
-    if (item) app.tooltip.show(under, () => featureCard(app, item));
+    if (item) app.tooltip.show(under, () => featureCard(app, app.component(item.name)));
     else app.tooltip.hide();
   }
 

@@ -1,11 +1,11 @@
 // A term matrix as a figure, with whole labels, a number in each cell and a colour scale.
 
 import { FAINT, INK, shade } from "./colours.js";
+import { traitsOf } from "./components.js";
 import { svg } from "./dom.js";
 import { sum } from "./matrices.js";
 import { paragraph, text } from "./shapes.js";
 import { FONT, widthOf, wrapped } from "./text_width.js";
-import { brief, unplaced } from "./words.js";
 
 const SHOWN = { rows: 6, columns: 5 };
 const LABEL = 132; // the most that a line of a label takes
@@ -39,16 +39,10 @@ export function compact(value, largest) {
 function groupsOf(app, components, sizes, most) {
   const order = [...sizes.keys()].sort((a, b) => sizes[b] - sizes[a]);
   const groups = order.slice(0, most).map((i) => {
-    const { name, label } = components[i];
-    const words =
-      brief(app.annotations.labels.get(name) ?? label) + (components[i].isRivals ? " (rival)" : "");
-    const unit = unplaced(name);
-    const needsName = /:([fnta]|onc|afterc)\d+$|error|bias/.test(unit);
-    return {
-      members: [i],
-      component: components[i],
-      words: needsName ? `${unit} ${unit.endsWith(words) ? "" : words}` : words,
-    };
+    const { name, unit, kind, label } = components[i];
+    const words = app.annotations.labels.get(name) ?? label;
+    const titled = words === kind ? unit : `${unit} ${words}`;
+    return { members: [i], component: components[i], words: traitsOf(kind).needsName ? titled : words };
   });
   if (order.length > most)
     groups.push({ members: order.slice(most), words: `${order.length - most} others` });

@@ -1,8 +1,8 @@
 // Opens the graph that the page holds, or the task whose example it is, or else the box for a prompt.
 
 import { App, listenToKeys } from "./app.js";
+import { learnKinds } from "./components.js";
 import { Graph } from "./graph.js";
-import { learnKinds } from "./kinds.js";
 import { openStartPage } from "./prompt_form.js";
 import { TaskPage } from "./task_page.js";
 

@@ -1,9 +1,6 @@
-// Sums and differences of term matrices. They are those of graphs/schema/terms.py and graphs/qk.
+// Sums over term matrices. Python has said which components match, and what they are called.
 
-import { kindOf, traitsOf } from "./kinds.js";
-import { quote, unplaced } from "./words.js";
-
-const TOKEN_PART = /^(L\d+):(on|after)c?\d+@(\d+)$/;
+import { traitsOf } from "./components.js";
 
 export function sum(values) {
   return values.reduce((a, b) => a + b, 0);
@@ -13,75 +10,58 @@ export function bySize(terms) {
   return terms.sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
 }
 
-/** What matches a component at another position. Only its label says which token some stand for. */
-function identity({ name, label }) {
-  return unplaced(name) + (["token", "on", "after"].includes(kindOf(name)) ? ` ${label}` : "");
+/** The first of each set of components with one value of `field`, and where those of each side stand. */
+function united(sides, field) {
+  const all = [];
+  const known = new Map();
+  const placeOf = (component) => {
+    if (!known.has(component[field])) known.set(component[field], all.push(component) - 1);
+    return known.get(component[field]);
+  };
+  return [all, sides.map((side) => side.map(placeOf))];
 }
 
-/** The first list and then the second's others, and where each of the second's stands among them. */
-function united(first, second, keyOf) {
-  const all = [...first];
-  const places = new Map(first.map((component, i) => [keyOf(component), i]));
-  return [all, second.map((component) => places.get(keyOf(component)) ?? all.push(component) - 1)];
+/** The first matrix less any second, with the rows and the columns that match by `field` added up. */
+function combined(matrices, field) {
+  const [[queries, rows], [keys, columns]] = ["queries", "keys"].map((side) =>
+    united(
+      matrices.map((matrix) => matrix[side]),
+      field,
+    ),
+  );
+  const values = queries.map(() => new Array(keys.length).fill(0));
+  for (const [n, matrix] of matrices.entries())
+    for (const [i, line] of matrix.values.entries())
+      for (const [j, value] of line.entries()) values[rows[n][i]][columns[n][j]] += n ? -value : value;
+  return { ...matrices[0], queries, keys, values, total: matrices[0].total - (matrices[1]?.total ?? 0) };
 }
 
-/** Adds the values into those rows and columns of a matrix. */
-function addTo(total, values, rows, columns, weight) {
-  for (const [i, line] of values.entries())
-    for (const [j, value] of line.entries()) total[rows[i]][columns[j]] += weight * value;
-  return total;
-}
-
-function zeros(queries, keys) {
-  return queries.map(() => new Array(keys.length).fill(0));
-}
-
-function subtracted(first, second, [queries, rows], [keys, columns]) {
-  const values = addTo(zeros(queries, keys), first.values, [...queries.keys()], [...keys.keys()], 1);
-  addTo(values, second.values, rows, columns, -1);
-  return { ...first, queries, keys, values, total: first.total - second.total };
+function withSides(matrix, change) {
+  return { ...matrix, queries: change(matrix.queries), keys: change(matrix.keys) };
 }
 
 export function contrast(matrix, rival) {
-  const columns = united(matrix.keys, rival.keys, identity);
-  const ofRival = new Set(columns[1]);
-  return {
-    ...subtracted(matrix, rival, [matrix.queries, [...matrix.queries.keys()]], columns),
-    held_by: columns[0].map((_, j) => (j >= matrix.keys.length ? "rivals" : ofRival.has(j) ? "both" : "key")),
-    versus: rival.key,
-  };
+  const found = combined([matrix, rival], "identity");
+  const ofRival = new Set(rival.keys.map(({ identity }) => identity));
+  const holder = ({ identity }, j) =>
+    j >= matrix.keys.length ? "rivals" : ofRival.has(identity) ? "both" : "key";
+  return { ...found, held_by: found.keys.map(holder), versus: rival.key };
 }
 
 export function difference(matrix, twin) {
-  const [rows, columns] = ["queries", "keys"].map((side) => {
-    const [all, places] = united(matrix[side], twin[side], ({ name }) => name);
-    for (const [i, theirs] of twin[side].entries()) {
-      const ours = all[places[i]];
-      const label = `${ours.label} in place of ${theirs.label.replace(/^(on|after) /, "")}`;
-      if (identity(ours) !== identity(theirs)) all[places[i]] = { ...ours, label };
-    }
-    return [all, places];
-  });
-  const twinAttention = twin.attention[twin.key];
-  return { ...subtracted(matrix, twin, rows, columns), of: "difference", twin_attention: twinAttention };
+  const ours = withSides(matrix, (side) => side.map((component) => component.inDifference ?? component));
+  return { ...combined([ours, twin], "name"), of: "difference", twin_attention: twin.attention[twin.key] };
 }
 
 /** A token's classes and its own part count as one component, which lists them as its `parts`. */
-export function withWholeTokens(matrix, tokens) {
-  const [[queries, rows], [keys, columns]] = [matrix.queries, matrix.keys].map((side) => {
-    const wholes = new Map();
-    const places = side.map((component) => {
-      const [, layer, word, position] = component.name.match(TOKEN_PART) ?? [];
-      const name = word ? `${layer}:${word}@${position}` : component.name;
-      const label = word && `${word} ${quote(tokens[position - (word === "after")])}`;
-      if (!wholes.has(name))
-        wholes.set(name, { i: wholes.size, ...(word ? { name, label, parts: [] } : component) });
-      wholes.get(name).parts?.push(component);
-      return wholes.get(name).i;
-    });
-    return [[...wholes.values()], places];
-  });
-  return { ...matrix, queries, keys, values: addTo(zeros(queries, keys), matrix.values, rows, columns, 1) };
+export function withWholeTokens(matrix) {
+  const wholeOf = (component, _, side) => {
+    const { direction } = component;
+    return direction
+      ? { ...direction, parts: side.filter((part) => part.direction === direction) }
+      : component;
+  };
+  return combined([withSides(matrix, (side) => side.map(wholeOf))], "name");
 }
 
 /** The `top` terms by size, among the rows and columns that are `wanted`. */
@@ -110,8 +90,7 @@ export function marginals({ queries, keys, values }) {
 /** How the terms' absolute sizes divide. A term counts under the first of error, sink and bias that it has. */
 export function shares({ queries, keys, values, basis }) {
   const order = ["error", "sink", "bias", basis, "token_features"];
-  const rank = ({ name }) => {
-    const kind = kindOf(name);
+  const rank = ({ kind }) => {
     const { role, measured } = traitsOf(kind);
     return order.indexOf(role === "error" ? role : order.includes(kind) ? kind : measured ? order[4] : basis);
   };
@@ -123,9 +102,8 @@ export function shares({ queries, keys, values, basis }) {
   return shown.map((i) => [order[i], sizes[i] / (sum(sizes) || 1)]);
 }
 
-/** The key's attention with one of its own terms taken out. */
-export function attentionWithout({ scores, key, soft_cap: cap }, value) {
-  const capped = (score) => (cap && score > -Infinity ? cap * Math.tanh(score / cap) : score);
-  const lowered = capped(scores[key] - value);
-  return 1 / sum(scores.map((score, other) => (other === key ? 1 : Math.exp(capped(score) - lowered))));
+/** The key's attention with one of its own terms taken out. `others` is the log-sum-exp of the other keys. */
+export function attentionWithout({ scores, key, soft_cap: cap, others }, value) {
+  const score = scores[key] - value;
+  return 1 / (1 + Math.exp((others ?? -Infinity) - (cap ? cap * Math.tanh(score / cap) : score)));
 }

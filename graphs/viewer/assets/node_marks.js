@@ -121,6 +121,6 @@ const FAMILY = new Map(
 
 /** `sublayers` are those of a graph's provenance, which tell an attention SAE from a multi-token transcoder. */
 export function markOf(kind, sublayers = []) {
-  const isCarried = sublayers.some(({ dictionary }) => dictionary.startsWith("multi-token"));
+  const isCarried = sublayers.some(({ dictionary }) => dictionary === "multi-token transcoder");
   return MARKS[kind === "attn_feature" && isCarried ? "multiToken" : (FAMILY.get(kind) ?? "output")];
 }

@@ -2,8 +2,8 @@
 
 import { number } from "./bars.js";
 import { chip, description, familyLine, headButton, labelOf, writerButton } from "./cards.js";
+import { isNamed, traitsOf } from "./components.js";
 import { button, h, hint, section, table } from "./dom.js";
-import { isNamed, traitsOf } from "./kinds.js";
 import { bySize } from "./matrices.js";
 import { signed } from "./words.js";
 
@@ -53,7 +53,7 @@ export function nodePanel(app) {
     );
   return [
     title,
-    familyLine(app, name),
+    familyLine(app, app.component(name)),
     isGroup ? annotations.members(name).map(member) : facts(graph, rows[0]),
     h(
       "div",
@@ -66,7 +66,7 @@ export function nodePanel(app) {
     noteField(app, name, "Note"),
     !isGroup && writers(app, rows[0]),
     h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
-    description(graph, name),
+    description(graph, app.component(name)),
   ];
 }
 
@@ -74,18 +74,16 @@ export function nodePanel(app) {
 function componentPanel(app, component) {
   const { graph, server } = app;
   const { name } = component;
-  const byKey = new RegExp(`^${name.replace("@", "k\\d+@")}$`);
-  const parts =
-    component.parts ?? graph.nodes.name.filter((node) => byKey.test(node)).map((node) => app.component(node));
+  const parts = component.parts ?? graph.nodes.component.filter(({ partOf }) => partOf === name);
   const steer = () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" });
   return [
     h("h2", {}, labelOf(app, component)),
-    familyLine(app, name),
+    familyLine(app, component),
     h(
       "p",
       {},
       h("code", {}, name),
-      ` at ${graph.place(Number(name.split("@")[1]))}. `,
+      ` at ${graph.place(component.position)}. `,
       parts.length
         ? "It is a sum."
         : "It is one part of that side of the score, and has no edges here because the graph did not keep it as a node.",
@@ -93,15 +91,15 @@ function componentPanel(app, component) {
     h(
       "div",
       { class: "controls" },
-      writerButton(app, name),
-      server.live && isNamed(name) && button("Steer", steer),
+      writerButton(app, component),
+      server.live && isNamed(component) && button("Steer", steer),
     ),
     parts.length > 0 &&
       section(
         component.parts ? "Its parts" : "Its parts that are nodes",
         parts.map((part) => chip(app, part)),
       ),
-    description(graph, name),
+    description(graph, component),
   ];
 }
 
@@ -161,14 +159,14 @@ function facts(graph, row) {
 
 function actions(app, name, row) {
   const kind = app.graph.nodes.kind[row];
-  const { role } = traitsOf(kind);
+  const { role, sublayer } = traitsOf(kind);
   const { score } = app.graph;
   const hasInputs =
     ["readout", "unit", "error"].includes(role) &&
-    (app.graph.nodes.dropped[row] !== 0 || kind.startsWith("mlp"));
+    (app.graph.nodes.dropped[row] !== 0 || (sublayer === "mlp" && !["neuron", "skip"].includes(kind)));
   const canSteer = ["embedding", "unit", "error"].includes(role) && kind !== "mlp_rest";
   return [
-    writerButton(app, name),
+    writerButton(app, app.component(name)),
     role === "readout" && score && headButton(app, score),
     canSteer &&
       app.server.live &&

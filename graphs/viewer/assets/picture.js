@@ -94,7 +94,7 @@ export function placeBadges({ graph, terms, view }, layout) {
     if (!head.head || isListed || !terms.canGet(head)) continue;
     const row = rowBelow(layout.rows, graph.levelOf(head));
     const write = [...view.items.values()].find((item) => isSameLook(head, graph.tripleOf(item.rows[0])));
-    const words = graph.headName(head.head).replace(/ \(([^,)]*).*/, " $1");
+    const words = [head.head, ...(graph.info.provenance.head_roles[head.head] ?? []).slice(0, 1)].join(" ");
     const box = { ...badgeSize(words), y: row.y - row.gap / 2 };
     const x =
       row.gap >= ROOMY &&

@@ -2,9 +2,9 @@
 
 import { bar, number, shareBar } from "./bars.js";
 import { chip, featureCard, writerButton } from "./cards.js";
+import { isNamed } from "./components.js";
 import { button, checkbox, choice, h, hint, prose, section, table, whenSeen } from "./dom.js";
 import { heatMap } from "./heat_map.js";
-import { isNamed } from "./kinds.js";
 import { attentionWithout, marginals, pairs, shares, sum } from "./matrices.js";
 import { isSameLook } from "./picture.js";
 import { explained } from "./server.js";
@@ -116,7 +116,7 @@ function inBasis({ terms }, { head, query, versus }, basis) {
 
 function termList(app, matrix) {
   const { featuresOnly, listed = LISTED } = app.state;
-  const shown = pairs(matrix, listed, ({ name }) => !featuresOnly || isNamed(name));
+  const shown = pairs(matrix, listed, (component) => !featuresOnly || isNamed(component));
   const isPlain = matrix.versus === null && matrix.of !== "difference";
   const last = (term) => (isPlain ? chance(attentionWithout(matrix, term.value)) : HOLDERS[term.by]);
   const rows = shown.map((term) => [
@@ -147,14 +147,16 @@ function marginalLists(app, matrix) {
   const canAskWho = basis === "features" && app.terms.canGet({ ...matrix, basis: "writes" });
   const lists = marginals(matrix).map((terms, i) => {
     const side = SIDES[i];
-    const isThere = (name) => isNamed(name) && name.endsWith(`@${matrix[side]}`);
-    const steer = ({ name }) =>
-      isThere(name) &&
+    const isThere = (component) => isNamed(component) && component.position === matrix[side];
+    const steer = (component) =>
+      isThere(component) &&
       app.server.live &&
-      button("steer", () => app.prepareSweep({ edits: name, side, heads: head }), { class: "link" });
+      button("steer", () => app.prepareSweep({ edits: component.name, side, heads: head }), {
+        class: "link",
+      });
     const shown = terms.slice(0, SHOWN_MARGINALS);
     const rows = shown.map(({ component, value }) => [
-      [chip(app, component), writerButton(app, component.name), steer(component)],
+      [chip(app, component), writerButton(app, component), steer(component)],
       number(value),
     ]);
     const others = ["all others", number(sum(terms.slice(SHOWN_MARGINALS).map((term) => term.value)))];

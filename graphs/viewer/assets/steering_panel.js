@@ -3,13 +3,13 @@
 import { bar } from "./bars.js";
 import { chip } from "./cards.js";
 import { FAINT, SERIES } from "./colours.js";
-import { checkbox, choice, h, hint, section, svg, table } from "./dom.js";
-import { isNamed } from "./kinds.js";
+import { isNamed } from "./components.js";
+import { checkbox, choice, h, hint, prose, section, svg, table } from "./dom.js";
 import { drawLegend } from "./legend.js";
 import { paragraph, text } from "./shapes.js";
 import { saveButton } from "./svg_export.js";
 import { FONT, wrapped } from "./text_width.js";
-import { brief, chance, quote, signed } from "./words.js";
+import { chance, quote, signed } from "./words.js";
 
 const SIDES = ["query", "key", "value", "residual"];
 const NAMED = 3; // edits or heads, in a sweep's title
@@ -42,7 +42,7 @@ function titleOf({ edits, heads, freeze_others: frozen }) {
   const verbs = { scale: "scaling", set: "setting", add: "adding to", twin: "taking from the twin" };
   const amount = ({ mode, value }) =>
     mode === "twin" || (mode === "scale" && !value) ? "" : `=${+value.toPrecision(3)}`;
-  const what = some(edits.map((edit) => `${edit.node}${amount(edit)} (${brief(edit.label)})`));
+  const what = some(edits.map((edit) => `${edit.node}${amount(edit)} (${edit.label})`));
   const sides = [...new Set(edits.map((edit) => edit.side))].join(" and ");
   const where = ["residual", "output"].includes(sides)
     ? `in the ${sides}`
@@ -51,7 +51,7 @@ function titleOf({ edits, heads, freeze_others: frozen }) {
 }
 
 function form(app) {
-  const example = app.graph.nodes.name.findLast(isNamed) ?? "L0:token@1";
+  const example = app.graph.nodes.component.findLast(isNamed)?.name ?? "L0:token@1";
   const { draft } = app.state;
   const input = (name, title, attributes = {}) =>
     h("input", {
@@ -125,7 +125,9 @@ function result(app, sweep) {
     level(after),
   ]);
   const made = edits.map((edit) => [
-    chip(app, { name: edit.node, label: edit.label }),
+    app.knows(edit.node)
+      ? chip(app, app.component(edit.node))
+      : [prose(edit.label), " ", h("code", {}, edit.node)],
     `${edit.mode}${edit.value ? ` ${+edit.value.toPrecision(3)}` : ""}, ${edit.side}${edit.counterpart_of ? `, followed from ${edit.counterpart_of}` : ""}`,
     edit.heads.join(", "),
   ]);

@@ -2,7 +2,7 @@
 
 import { fitting } from "./layout.js";
 import { markOf } from "./node_marks.js";
-import { chance, isAutomatic, onNode, unplaced } from "./words.js";
+import { chance } from "./words.js";
 
 const MOST_BRIDGED = 150; // items
 const CONNECTING = 0.03; // the share of its target's input from which an edge shows where a node leads
@@ -69,7 +69,8 @@ function collectItems(graph, annotations, rows) {
     const chief = members.reduce((a, b) => (Math.abs(nodes.effect[b]) > Math.abs(nodes.effect[a]) ? b : a));
     const isGroup = annotations.supernodes.has(name);
     const kind = isGroup ? "supernode" : nodes.kind[chief];
-    const label = isGroup ? name : (annotations.labels.get(name) ?? nodes.label[chief]);
+    const given = isGroup ? name : annotations.labels.get(name);
+    const { isAutomatic } = nodes.component[chief];
     const target = kind === "logit" && !graph.twinTokens.length && info.targets[chief];
     const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
     const has = (side) => members.some((row) => side.has(row));
@@ -78,10 +79,9 @@ function collectItems(graph, annotations, rows) {
       index: items.size,
       rows: members,
       mark: markOf(kind, info.provenance.sublayers),
-      label,
-      words: onNode(label, unplaced(name), false) + after,
-      wholeWords: onNode(label, unplaced(name), true) + after,
-      isAutomatic: isAutomatic(label),
+      words: (given ?? nodes.caption[chief]) + after,
+      wholeWords: (given ?? nodes.wholeCaption[chief]) + after,
+      isAutomatic: isAutomatic && !given,
       isLogit: kind === "logit",
       tag: (has(queries) ? "Q" : "") + (has(keys) ? "K" : ""),
       level: nodes.level[chief],

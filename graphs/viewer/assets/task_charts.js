@@ -12,8 +12,8 @@ const MAP_HEIGHT = 290;
 /** Layers go up and heads across. A cell that matters shows its number, or in a large model its sign. */
 export function headMap(task, chosen) {
   const rows = new Map(task.heads.map((row) => [row.head, row]));
-  const [layers, heads] = [0, 1].map(
-    (i) => 1 + Math.max(...task.heads.map(({ head }) => +head.split(".")[i])),
+  const [layers, heads] = ["layer", "number"].map(
+    (field) => 1 + Math.max(...task.heads.map((row) => row[field])),
   );
   const largest = Math.abs(task.heads[0].effect) || 1;
   const height = `${Math.max(13, Math.min(24, Math.floor(MAP_HEIGHT / layers)))}px`;

@@ -3,36 +3,29 @@
 import { bySign } from "./colours.js";
 import { svg } from "./dom.js";
 import { compact } from "./heat_map.js";
-import { kindOf } from "./kinds.js";
 import { fitting, layOut, STYLES } from "./layout.js";
 import { markSymbol, signEntries } from "./legend.js";
 import { markOf } from "./node_marks.js";
 import { drawAxes } from "./picture.js";
 import { DASHES, drawItem, signedPath } from "./shapes.js";
 import { FONT } from "./text_width.js";
-import { isAutomatic, onNode, signed, unplaced } from "./words.js";
+import { signed } from "./words.js";
 
 const EDGES_A_NODE = 1.5;
 const MOST_AT_FIRST = 21;
 const TOP = 1e6; // the metric's level
 
-function itemOf({ name, label, effect, depth }, position, index, sublayers) {
-  const head = name
-    .match(/^L(\d+):h(\d+)@/)
-    ?.slice(1)
-    .join(".");
-  const unit = unplaced(name);
-  const words = head ?? onNode(label, unit, false).replace("the token's ", "");
+function itemOf({ name, label, effect, depth, unit }, position, index, sublayers) {
   return {
     name,
-    head,
+    head: unit.kind === "head" ? `${unit.layer}.${unit.index}` : undefined,
     index,
     position,
     level: depth,
-    mark: markOf(kindOf(unit.replace("*", "0")), sublayers),
-    words: `${words}: ${compact(effect, Math.abs(effect))}`,
+    mark: markOf(unit.kind, sublayers),
+    words: `${unit.caption}: ${compact(effect, Math.abs(effect))}`,
     title: `${name} ${label}: ${signed(effect)}`,
-    isAutomatic: isAutomatic(label),
+    isAutomatic: unit.unmarked !== label,
   };
 }
 
@@ -45,7 +38,8 @@ function candidatesOf(task, basis, sublayers) {
     .toSorted((a, b) => Math.abs(b.effect) - Math.abs(a.effect))
     .map((node, i) => itemOf(node, columnOf(node), i + 1, sublayers));
   const isLeading = (item) => task.accounts.some(({ head }) => head === item.head);
-  const metric = { name: "metric", label: "the gap", effect: task.change, depth: TOP };
+  const unit = { kind: "metric", unmarked: "the gap", caption: "the gap" };
+  const metric = { name: "metric", label: unit.unmarked, effect: task.change, depth: TOP, unit };
   const last = places.findIndex(({ name }) => name === "last");
   const top = itemOf(metric, last < 0 ? places.length - 1 : last, 0, sublayers);
   const leading = items.filter(isLeading);
@@ -53,7 +47,7 @@ function candidatesOf(task, basis, sublayers) {
     first: 0,
     length: places.length,
     textOf: (first, end) => (first === end ? `[${places[first].name}]` : "…"),
-    noteOf: (first, end) => (first === end ? places[first].label.replace(/^\[.*?\] ?/, "") : ""),
+    noteOf: (first, end) => (first === end ? places[first].tokens : ""),
   };
   return {
     axis,
@@ -133,7 +127,7 @@ export function meanCircuit({ task, info }, basis, room, chosen) {
     entries: [
       ...[...new Set(taken.map((item) => item.mark))].map((mark) => [
         markSymbol(mark),
-        mark.title.split(" ←")[0],
+        mark === markOf("head") ? "head" : mark.title,
       ]),
       ...signEntries("edge"),
       ...Object.keys(DASHES)

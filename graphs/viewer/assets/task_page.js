@@ -6,7 +6,7 @@ import { legendElements } from "./legend.js";
 import { Server } from "./server.js";
 import { curve, headMap } from "./task_charts.js";
 import { meanCircuit } from "./task_circuit.js";
-import { brief, percent, quote, sentence, signed } from "./words.js";
+import { percent, quote, sentence, signed } from "./words.js";
 
 const PAIRS = 4;
 const WRITERS = 3;
@@ -154,12 +154,12 @@ export class TaskPage {
         .slice(0, WRITERS)
         .map(({ label, place, effect }) => `${label} at [${place}] ${signed(effect)}`)
         .join(", ");
-    const side = (name, label) => (/:f\d+$/.test(name) ? `${name} ${brief(label)}` : brief(label));
+    const side = (name, { kind, unmarked }) => (kind === "feature" ? `${name} ${unmarked}` : unmarked);
     const pair = (term) => [
       percent(term.share),
       signed(term.mean),
-      side(term.query, term.query_label),
-      side(term.key, term.key_label) + (term.on_rivals ? " (lowers the other keys)" : ""),
+      side(term.query, term.query_unit),
+      side(term.key, term.key_unit) + (term.on_rivals ? " (lowers the other keys)" : ""),
     ];
     const look = ({ key, attention, twin_attention: inTwins, effect }) => [
       prose(this.places.get(key).label),

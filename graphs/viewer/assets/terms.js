@@ -1,13 +1,14 @@
 // Where term matrices come from: the page, and with a live server the model.
 
+import { componentsOf } from "./components.js";
 import { contrast, difference, withWholeTokens } from "./matrices.js";
 import { row, unpack, unpackColumns } from "./unpack.js";
 
 const MOST_FETCHED = 40;
 
 export class TermStore {
-  constructor({ matrices, components }, graph, server) {
-    Object.assign(this, { graph, server, components, fetched: new Map() });
+  constructor({ matrices }, graph, server) {
+    Object.assign(this, { graph, server, fetched: new Map() });
     this.stored = new Map(matrices.map((matrix) => [this.keyOf(matrix), matrix]));
     this.looks = matrices.filter(({ basis, of }) => basis === graph.basis && of === "prompt");
   }
@@ -55,20 +56,20 @@ export class TermStore {
   }
 
   merged(matrix, isSplit) {
-    const { tokens, twinTokens, hasTokenParts } = this.graph;
-    return isSplit || !hasTokenParts
-      ? matrix
-      : withWholeTokens(matrix, matrix.of === "twin" ? twinTokens : tokens);
+    return isSplit || !this.graph.hasTokenParts ? matrix : withWholeTokens(matrix);
   }
 
   async read(asked) {
     const key = this.keyOf(asked);
-    if (this.stored.has(key)) return unpacked(this.stored.get(key), (i) => this.components[i]);
+    if (this.stored.has(key)) return unpacked(this.stored.get(key), this.graph.components);
     if (!this.fetched.has(key)) {
-      const { matrix, features } = await this.server.ask("terms", asked);
+      const { matrix, components, features } = await this.server.ask("terms", asked);
       this.graph.describe(await unpackColumns(features));
       if (this.fetched.size >= MOST_FETCHED) this.fetched.delete(this.fetched.keys().next().value);
-      this.fetched.set(key, await unpacked({ ...matrix, basis: asked.basis, of: asked.of }, (part) => part));
+      this.fetched.set(
+        key,
+        await unpacked({ ...matrix, basis: asked.basis, of: asked.of }, componentsOf(components)),
+      );
     }
     return this.fetched.get(key);
   }
@@ -80,10 +81,9 @@ export function rivalsOf({ scores, key }) {
   return others.sort((a, b) => (a === 0) - (b === 0) || scores[b] - scores[a]);
 }
 
-async function unpacked(source, lookUp) {
+async function unpacked(source, components) {
   const [values, rows] = await Promise.all([unpack(source.values), unpack(source.rows)]);
-  const side = (components) =>
-    components.map(lookUp).map(([name, label, activation]) => ({ name, label, activation }));
+  const side = (places) => places.map((i) => components[i]);
   const [scores, attention, valueNorms, gradients] = [0, 1, 2, 3].map((i) => Array.from(row(rows, i)));
   return {
     ...source,

@@ -136,7 +136,7 @@ class Search {
     ].filter((name) =>
       has([
         name,
-        name.replace(/:(on|after)c?\d+@/, ":$1@").replace(/k\d+@/, "@"),
+        app.component(name).partOf,
         app.component(name).label,
         annotations.labels.get(name),
         annotations.notes.get(name),

@@ -1,6 +1,4 @@
-// Numbers and labels as text, written as the commands write them.
-
-const AUTOMATIC = "auto: ";
+// Numbers and tokens as text, written as the commands write them.
 
 export function signed(value) {
   const size = Math.abs(value);
@@ -22,30 +20,6 @@ export function quote(token) {
   return `"${token.replace(/[\p{Cc}\p{Cf}]/gu, escaped)}"`;
 }
 
-export function isAutomatic(label) {
-  return label.startsWith(AUTOMATIC);
-}
-
-/** The page marks an automatic label by italics instead. */
-export function brief(label) {
-  return isAutomatic(label)
-    ? label.slice(AUTOMATIC.length).replace("varied tokens, promotes", "promotes")
-    : label;
-}
-
-/** A label as it stands in a node. Unless it must be `whole`, what the node's card repeats is left out. */
-export function onNode(label, name, whole) {
-  const unit = name.split(":")[1];
-  const words = brief(label)
-    .replace(/ \(r=[\d.]+\)/, "")
-    .replace(/^(mlp|attn)_error$/, "error")
-    .replace(/^head (\S+) from (".*"(?: and others)?)( \(.*\))?$/s, "$1 ← $2")
-    .replace(/^(unlabelled|no token stands out|feature$).*/s, (all) =>
-      whole ? `${unit} ${all}` : `${unit}, unlabelled`,
-    );
-  return whole ? words : words.replace(" and the like", " etc.").replace(/; .*/s, "");
-}
-
 /** A message of the server's as a sentence, without the options of commands, which a page does not have. */
 export function sentence(message) {
   const bare = message.replace(/ \((?:--|`)[^)]*\)/g, "").replace(/^body\./, "");
@@ -54,8 +28,4 @@ export function sentence(message) {
 
 export function count(n, noun) {
   return `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-}
-
-export function unplaced(name) {
-  return name.split("@")[0];
 }
