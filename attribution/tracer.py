@@ -1,6 +1,7 @@
 """A model, with or without dictionaries: it traces prompts, expands scores and steers."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,6 @@ from attribution.analysis.verification.verify import verify
 from attribution.features.cards import Labeller
 from attribution.inputs import defaults
 from attribution.inputs.prompt_files import Chat, Entry, Prompts, entries_of
-from attribution.inputs.rows import shared_target, target_of
 from attribution.inputs.targets import Against, Estimate, Reading, Target
 from attribution.interventions.steering.choosing import Chooser, Edits, Heads
 from attribution.interventions.steering.generation import Sampling
@@ -26,6 +26,7 @@ from attribution.loaded import Loaded
 from attribution.models.guard import uses_model
 from attribution.models.model import Prompt
 from attribution.run import Run, traced
+from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import check_measure, make_metric
 from attribution.tracing.prompt_batch import Batch, TracedPrompt
 from attribution.tracing.request import chosen_reading, make_request
@@ -112,23 +113,27 @@ class Tracer(Loaded):
         metric: Measure | None = None,
         estimate: Estimate | None = None,
         steps: int | None = None,
+        twin_column: str | None = None,
     ) -> list[TracedPrompt]:
         """Save a graph in the folder `out` for each prompt of a list, a text file or a table.
 
         A graph that is already there is reused, and a bad line is reported and passed over. Under torchrun
-        the processes share the lines. A line's own target takes the place of `target` and `against`.
+        the processes share the lines. `target` and `against` are for the lines that have none of their own.
         With `chat`, `system` or `prefill`, each text is a user's message. `estimate` and `steps` are for the
-        lines that have a counterfactual.
+        lines that have a counterfactual, and `twin_column` says which column holds that, if several could.
         """
         chosen_reading(reading, self._attached)
         check_measure(metric)
         steps_of(estimate, steps)
         check_writable(Path(out) / "graph.h5")
-        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill))
-        shared = shared_target(target, against, position, metric)
+        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill), twin_column)
+        shared = {"target": target, "against": against, "position": position, "metric": metric}
+        entries, notes = read_answers(self._model, entries, shared)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
 
         def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
-            asked = target_of(entry, shared)
+            asked = dict(entry.target)
             asked.update(
                 max_nodes=max_nodes, reading=reading, counterfactual=entry.twin, estimate=None, steps=None
             )
@@ -159,6 +164,8 @@ class Tracer(Loaded):
         chat: bool = False,
         system: str | None = None,
         prefill: str | None = None,
+        twin_column: str | None = None,
+        min_usable: float = defaults.MIN_USABLE,
     ) -> Task:
         """Study one behaviour over many prompts: which heads do it, why they look there, and if they suffice.
 
@@ -168,12 +175,15 @@ class Tracer(Loaded):
         `seed`: for the top heads at each of `sizes`, and for the heads or the features in `keep`.
         The `leading` heads are really patched, and each gets an account.
         With `out` the result is saved, a stopped run resumes, and a finished one is only added to.
+        `twin_column` names the counterfactuals' column, if several could be it. Rows that cannot be used are
+        passed over, as long as the share `min_usable` is left.
         """
         check_measure(metric)
-        settings = checked_settings(self._model, steps_of(estimate, steps), leading, sizes, held_out, seed)
-        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill))
+        steps = steps_of(estimate, steps)
+        settings = checked_settings(self._model, steps, leading, sizes, held_out, seed, min_usable)
+        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill), twin_column)
         runner = TaskRunner(self._model, self._attached, self._pass, self._budget, self.trace)
-        shared = shared_target(target, against, None, metric)
+        shared = {"target": target, "against": against, "position": None, "metric": metric}
         return runner.run(entries, shared, settings, keep, None if out is None else Path(out))
 
     @uses_model
@@ -277,7 +287,8 @@ class Tracer(Loaded):
 
         It studies the queries that give some key, other than the sink, at least `min_attention`.
         """
-        return profile(self._model.extent(1).head(head), entries_of(prompts), self._read, min_attention, top)
+        entries = entries_of(prompts, twin_column="")
+        return profile(self._model.extent(1).head(head), entries, self._read, min_attention, top)
 
     @uses_model
     def partners(

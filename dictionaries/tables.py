@@ -1,13 +1,13 @@
-"""The one reader of tables: CSV, TSV, JSON and JSON Lines, plain or gzipped. Nothing here imports torch."""
+"""The one reader of tables: CSV, TSV, JSON and JSON Lines. Nothing here imports torch."""
 
 import csv
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,11 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 
 _QUOTING = "put quotes around a whole cell that has any, and double those inside it"
-_DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 100_000  # characters
 _HEADER_WITHIN = 100  # lines, since a spreadsheet may have a title and remarks above it
 
-IsHeader = Callable[[list[str]], bool]  # takes a line's cells, as column names
+# How many of these column names the caller knows, or 0 if one that it needs is missing.
+CountKnown = Callable[[list[str]], int]
 
 
 class _Object(dict[str, Any]):
@@ -65,63 +65,69 @@ class Row:
         return first[1]
 
 
-def not_text(text: str) -> str | None:
-    """What is wrong with text that has a NUL, or bytes that could not be decoded."""
-    if re.search(r"[\ud800-\udfff]", text):
-        return "it has bytes that are not text in UTF-8: save the file as UTF-8"
-    return "it has a NUL: give a plain text file" if "\0" in text else None
+def read_table(path: Path, lines: Sequence[str], count_known: CountKnown, trim: bool) -> Iterator[Row] | None:
+    """The rows of a file's lines, or `None` if they are not JSON and none of them is a header.
+
+    With `trim`, spaces at the start of a CSV cell are dropped. Otherwise they are part of its text.
+    """
+    filled = [i for i, line in enumerate(lines) if line.strip()]
+    if filled and all(lines[i].startswith("```") for i in (filled[0], filled[-1])):  # copied from Markdown
+        lines = [*["\n"] * (filled[0] + 1), *lines[filled[0] + 1 : filled[-1]]]
+    start = "".join(islice(filter(str.strip, lines), 2))
+    starts_as_json = re.match(r'\s*(\{|\[\s*[{"\]])', start)
+    if not starts_as_json and (header := _find_header(path, lines, count_known)):
+        return _csv_rows(path, lines, *header, trim)
+    has_a_record = suffix_of(path) not in CSV_SUFFIXES and "\n{" in start
+    is_json = starts_as_json or has_a_record or suffix_of(path) in JSON_SUFFIXES
+    return _json_rows(path, lines, count_known) if is_json else None
 
 
-def parse_json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, strict=False, object_pairs_hook=_Object)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def read_table(path: Path, lines: Sequence[str], is_header: IsHeader, trim: bool) -> list[Row] | None:
-    """The rows of a file's lines, or `None` if they are not JSON and none of them is a header.
-
-    With `trim`, spaces at the start of a CSV cell are dropped. Otherwise they are part of its text.
-    """
-    start = "".join(islice(filter(str.strip, lines), 2))
-    if re.match(r'\s*(\{|\[\s*[{"\]])', start):
-        return list(_json_rows(path, lines))
-    header = _find_header(lines, is_header, "\t" if suffix_of(path) == ".tsv" else _DELIMITERS)
-    if header is not None:
-        return list(_csv_rows(path, lines, *header, trim))
-    is_json = suffix_of(path) in JSON_SUFFIXES or (suffix_of(path) not in CSV_SUFFIXES and "\n{" in start)
-    return list(_json_rows(path, lines)) if is_json else None
-
-
-def _json_rows(path: Path, lines: Sequence[str]) -> Iterator[Row]:
+def _json_rows(path: Path, lines: Sequence[str], count_known: CountKnown) -> Iterator[Row]:
     """The records of one JSON document, or of one on each line, where a bad line costs only itself."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     try:
-        document = parse_json("".join(lines))
+        document = _parse_json("".join(lines))
     except ValueError as error:
-        first = filled[0][1].strip() if filled else ""
-        if first in ("[", "{") or (first.startswith("[") and not first.endswith("]")):
+        starts = [line.strip() for _, line in filled[:2]]
+        if any(start == "{" or (start[0] == "[" and start[-1] != "]") for start in starts):
             raise ValueError(f"{path} is not valid JSON ({error}): mend it") from None
-        yield from (row for number, line in filled for row in _json_line(number, line))
-        return
-    if isinstance(document, _Object) and len(document) == 1:  # as in {"prompts": [{...}, ...]}
-        ((key, inner),) = document.items()
-        is_wrapper = (
-            column_name(key) != "messages"
-            and isinstance(inner, list)
-            and not all(isinstance(i, int) for i in inner)
-        )
-        document = inner if is_wrapper else document
-    if not isinstance(document, list):
-        yield _json_row(filled[0][0], "line", document)
-        return
-    yield from (_json_row(number, "record", value) for number, value in enumerate(document, 1))
+        return (row for number, line in filled for row in _json_line(number, line))
+    if isinstance(document, _Object):
+        document = _records_in(path, document, count_known)
+    if isinstance(document, list):
+        return (_json_row(number, "record", value) for number, value in enumerate(document, 1))
+    return iter([_json_row(filled[0][0], "line", document)])
+
+
+def _records_in(path: Path, document: _Object, count_known: CountKnown) -> Any:
+    """The records that an object holds, or the object itself if it is one."""
+    names = list(map(column_name, document))
+    if not count_known(names):  # as in {"about": "...", "prompts": [{...}, ...]}
+        lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+        found = [key for key in lists if isinstance(lists[key][0], _Object) or len(document) == 1]
+        if len(found) > 1:
+            raise ValueError(f"{path} has records under {' and under '.join(found)}: keep one of the lists")
+        return lists[found[0]] if found else document
+    columns = {key: value for key, value in document.items() if isinstance(value, _Object)}
+    if count_known(list(map(column_name, columns))):  # as pandas writes a table
+        index = dict.fromkeys(row for column in columns.values() for row in column)
+        return [_Object([(key, column.get(row)) for key, column in columns.items()]) for row in index]
+    is_one_prompt = {"messages", "token_ids"} & set(names)
+    if all(isinstance(value, list) for value in document.values()) and not is_one_prompt:
+        return [_Object(list(zip(document, row, strict=True))) for row in zip_longest(*document.values())]
+    return document
 
 
 def _json_line(number: int, line: str) -> list[Row]:
     try:
-        value = parse_json(line)
+        value = _parse_json(line)
     except ValueError as error:
         return [Row(number, "line", problem=f"it is not JSON ({error}): put one whole record on each line")]
     is_batch = isinstance(value, list) and value and all(isinstance(item, _Object) for item in value)
@@ -129,60 +135,70 @@ def _json_line(number: int, line: str) -> list[Row]:
 
 
 def _json_row(number: int, unit: str, value: Any) -> Row:
-    cells = value.pairs if isinstance(value, _Object) else ()
-    problem = _first_problem([value] if not cells else (cell for _, cell in cells))
-    return Row(number, unit, cells, None if cells else value, problem)
+    return Row(number, unit, value.pairs) if isinstance(value, _Object) else Row(number, unit, bare=value)
 
 
-def _first_problem(values: Iterable[Any]) -> str | None:
-    return next(filter(None, (not_text(value) for value in values if isinstance(value, str))), None)
+def _find_header(path: Path, lines: Sequence[str], count_known: CountKnown) -> tuple[int, str] | None:
+    """The index of the first line that names most known columns, and the separator between those names.
+
+    The cells below have no say, because prose is full of commas and apostrophes.
+    """
+    counts = {}
+    for separator in "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|":
+        widest_above = 0
+        for index, line in enumerate(islice(lines, _HEADER_WITHIN)):
+            names = [column_name(name) for name in _names(line, separator) if name]
+            count = count_known(names)
+            # Below a line that is as wide, one name such as `text` is more likely a cell.
+            if count > 1 or (count == 1 and not 1 < len(names) <= widest_above):
+                counts[index, separator] = count, -index
+            widest_above = max(widest_above, len(names))
+    return max(counts, key=counts.__getitem__, default=None)
 
 
-def _find_header(lines: Sequence[str], is_header: IsHeader, delimiters: str) -> tuple[int, str] | None:
-    """The index of the first line that names the wanted columns, and the delimiter between them."""
-    csv.field_size_limit(max(csv.field_size_limit(), MEGABYTES * 10**6))
-    for index, line in enumerate(islice(lines, _HEADER_WITHIN)):
-        for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            names = list(map(column_name, _header(line, delimiter)))
-            above = _header(lines[index - 1], delimiter) if index else []
-            # Under a line that is as wide, a name such as `text` is more likely a cell of a table.
-            is_under_title = sum(bool(cell.strip()) for cell in above) < sum(map(bool, names))
-            hangs_on_one_name = any(is_header([name]) for name in names)
-            if is_header(names) and (is_under_title or not hangs_on_one_name):
-                return index, delimiter
-    return None
+def _names(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True), [])
 
 
-def _header(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _csv_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, trim: bool) -> Iterator[Row]:
+def _csv_rows(path: Path, lines: Sequence[str], start: int, separator: str, trim: bool) -> Iterator[Row]:
     """The rows under the header at `start`. An empty cell is `None`."""
-    header = _header(lines[start], delimiter)
-    if not trim and f"{delimiter} " in lines[start]:
+    header = _names(lines[start], separator)
+    if not trim and f"{separator} " in lines[start]:
         trim = True
         warnings.warn(
             f"{path} has spaces in its header, so those before its cells are dropped too: put quotes around "
             "a text that starts with a space",
             stacklevel=2,
         )
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=trim, strict=True)
     names = [name.strip().casefold() for name in header]
-    number = start + 2
+    for number, cells in _split(path, lines, start + 1, separator, trim):
+        problem = None
+        if any(cell.strip() or not trim for cell in cells[len(header) :]):
+            problem = f"it has more cells than the header: put quotes around a text with {separator!r}"
+        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            problem = f"a cell opens with a quote, and takes in the next rows: {_QUOTING}"
+        is_header_again = [cell.strip().casefold() for cell in cells] == names
+        if any(map(str.strip, cells)) and not is_header_again:
+            values = [cell or None for cell in cells[: len(header)]]
+            yield Row(number, "line", list(zip_longest(header, values)), problem=problem, is_text=True)
+
+
+def _split(
+    path: Path, lines: Sequence[str], start: int, separator: str, trim: bool
+) -> list[tuple[int, list[str]]]:
+    """The cells of each row from `start` on, with the number of the row's first line."""
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=trim, strict=True)
+    rows = []
+    number = start + 1
+    usual_limit = csv.field_size_limit(MEGABYTES * 10**6)  # the whole process shares it
     try:
         for cells in reader:
-            problem = _first_problem(cells)
-            if any(cell.strip() or not trim for cell in cells[len(header) :]):
-                problem = f"it has more cells than the header: put quotes around a text with {delimiter!r}"
-            if any("\t" in cell and "\n" in cell for cell in cells) and delimiter == "\t":
-                problem = f"a quote opens a cell that takes in the next rows: {_QUOTING}"
-            is_header_again = [cell.strip().casefold() for cell in cells] == names
-            if any(cell.strip() for cell in cells) and not is_header_again:
-                values = [cell or None for cell in cells] + [None] * len(header)
-                yield Row(
-                    number, "line", list(zip(header, values, strict=False)), problem=problem, is_text=True
-                )
-            number = start + 2 + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {number} is not CSV ({str(error)!r}): {_QUOTING}") from None
+            rows.append((number, cells))
+            number = start + 1 + reader.line_num
+    except csv.Error:
+        raise ValueError(
+            f"{path}, line {number}: a cell opens with a quote, and does not end with one: {_QUOTING}"
+        ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
+    return rows

@@ -175,7 +175,7 @@ def test_label_files_as_people_save_them(folder, tmp_path, content):
         ("name,label\n", "has no labels"),
         ("name,label\nL1:f2,a\nf3,b", "line 3: 'f3' is not a feature's name"),
         ("name,label\nL1:f2,a, or b", "line 2: it has more cells"),
-        ('name,label\nL1:f2,"a\nL1:f3,b', "not CSV"),
+        ('name,label\nL1:f2,"a\nL1:f3,b', "line 2: a cell opens with a quote"),
         ("name,label\nL1:f2,a\nL9:f2,b", "L9:f2 does not exist"),
         ("layer,feature,label\n1,1.000,a", "'1.000' is not"),
         pytest.param("name,label\nL1:f2," + "a" * 200_000, "the limit is 5,000", id="long"),

@@ -87,7 +87,8 @@ def shared(tmp_path_factory):
     """A folder with the models, in which each file of `MADE_BY` is made once."""
     folder = tmp_path_factory.mktemp("manual")
     words = ByteLevelBPETokenizer()  # each word of the examples is one token
-    texts = [" ".join(NAMES * 2), *(code for page in PAGES for _, code in blocks(page))]
+    code = "".join(code for page in PAGES for _, code in blocks(page))
+    texts = [code, " ".join(["", *NAMES, *re.findall(r'"([A-Z]\w+)"', code)])]
     words.train_from_iterator(texts, min_frequency=1, special_tokens=["<s>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="<s>")
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 24, "n_inner": 16, "intermediate_size": 16}

@@ -73,17 +73,13 @@ def test_records_carry_their_own_names_prompts_and_targets(trace):
         {"prompt": tiny.PROMPT, "head": "1.1", "query": -1, "key": 2},
         "the dog",
     ]
-    with pytest.warns(UserWarning, match="note is not used"):
+    with pytest.warns(UserWarning, match="note is not used|the prompts are ids too"):
         results = trace("\n".join(map(json.dumps, records)), "prompts.jsonl", target=" dog", against=" saw")
     first, ids, messages, prefilled, score, plain = (graphs.load(result.path) for result in results)
     assert (results[0].path.name, text_of(results[0].path)) == ("two lines.h5", "the cat\nsaw")
     assert [(g.targets[0].token, g.against.token) for g in (first, plain)] == [(" dog", " saw")] * 2
-    assert (ids.token_ids, ids.provenance.position, len(ids.targets), ids.against) == (
-        [0, 5, 6, 7],
-        2,
-        2,
-        None,
-    )
+    assert (ids.token_ids, ids.provenance.position, len(ids.targets)) == ([0, 5, 6, 7], 2, 2)
+    assert ids.against.token == " saw"
     assert ["".join(g.tokens) for g in (messages, prefilled)] == ["<s>[u]a;[a]", "<s>[u]a;[a]the"]
     assert [node.name for node in score.outputs] == ["query:1.1@8", "key:1.1@2"]
 
@@ -110,7 +106,6 @@ def test_a_reused_graph_says_that_it_was_pruned(trace):
 def test_a_bad_line_is_reported_and_the_rest_are_traced(trace, tmp_path, capsys):
     bad = {
         b'{"prompt": "the': "not JSON",
-        b'{"prompt": "caf\xe9"}': "not text",
         b"[1, 2]": "not a record",
         b'{"name": "x"}': "has 0 prompts",
         b'{"prompt": 5}': "its prompt cannot be used",
@@ -127,7 +122,7 @@ def test_a_bad_line_is_reported_and_the_rest_are_traced(trace, tmp_path, capsys)
     for result, message in zip(results[1:], bad.values(), strict=False):
         assert message in result.error
     assert "line 2: it is not JSON" in capsys.readouterr().err
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00014.h5", "first.h5"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00013.h5", "first.h5"]
 
 
 def test_torchrun_processes_share_the_lines_and_report_once(gpt2, tmp_path):

@@ -16,7 +16,7 @@ from dictionaries.features.store import FeatureStore
 
 RECORDS = [
     {"prompt": 'one, "two"\nthree', "target": " dog", "position": 1},
-    {"prompt": " NA", "target": "33"},
+    {"prompt": " NA", "target": "true"},
 ]
 EXPECTED = [(r["prompt"], {key: r[key] for key in r if key != "prompt"}) for r in RECORDS]
 
@@ -38,6 +38,14 @@ PROMPT_FILES = {
     "indented.json": json.dumps(RECORDS, indent=2),
     "indented.txt": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"prompts": RECORDS}),
+    "beside.json": json.dumps({"labels": [], "places": {"end": 3}, "prompts": RECORDS}),
+    "columns.json": pandas.DataFrame(RECORDS).to_json(),
+    "lists.json": json.dumps({key: [record.get(key) for record in RECORDS] for key in RECORDS[0]}),
+    "wide-title.csv": "Text,made today,by me\n" + as_csv(",") + ",,\r\n",
+    "excel.csv": "sep=|\r\n" + as_csv("|"),
+    "pasted.csv": f"```csv\n{as_csv(',')}```\n",
+    "pasted.json": f"```json\n{json.dumps(RECORDS, indent=2)}\n```",
+    "commas.txt": as_csv(","),
     "lines.txt": "\n".join(map(json.dumps, RECORDS)),
 }
 
@@ -72,6 +80,14 @@ def test_records_and_a_data_frame_give_them_too():
         ("a.txt", '"the cat"\n{"prompt": "a dog"}', ["the cat", "a dog"]),
         ("a.json", '["the cat", "a dog"]', ["the cat", "a dog"]),
         ("a.json", '{"prompt": "the cat"}', ["the cat"]),
+        ("a.csv", "My prompts, of today\nprompt\nthe cat", ["the cat"]),
+        (
+            "a.csv",
+            "prompt,target\n'Tis the dogs', a\n'Twas the cats', b",
+            ["'Tis the dogs'", "'Twas the cats'"],
+        ),
+        ("a.json", '{"token_ids": [5, 6]}', [[5, 6]]),
+        ("a.txt", "GIF89a \x1b[0m +AGE-", ["GIF89a \x1b[0m +AGE-"]),
         ("a.csv", 'token_ids\n"[5, 6]"', [[5, 6]]),
     ],
 )
@@ -91,12 +107,102 @@ def test_an_ambiguous_table_of_prompts_names_its_columns(tmp_path):
 
 
 def test_what_a_table_leaves_in_doubt_is_said(tmp_path):
-    with pytest.warns(UserWarning, match="read as token ids"):
-        entries_of(pandas.DataFrame({"prompt": ["It is 19"], "target": [33]}))
     with pytest.warns(UserWarning, match="are dropped too"):
         entries_of(written(tmp_path, "a.csv", "prompt, target\nthe cat, sat"))
     (entry,) = entries_of(written(tmp_path, "a.tsv", 'prompt\ttarget\n"Hello\ta\nhe said"\tb'))
     assert "takes in the next rows" in entry.problem
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'// mine\n[\n"a"]', "is not valid JSON"),
+        ("a.xlsx", b"PK\3\4", "workbook"),
+        ("a.tsv", b'prompt\ttarget\na\tb\n"Hello," he said\t to', "line 3: a cell opens with a quote"),
+        (
+            "a.csv",
+            "prompt\ncaf\xe9\n".encode() + b"na\xefve",
+            "line 3. Its byte 0xef is '\xef' in Windows-1252",
+        ),
+        ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "under train and under test"),
+        ("a.json", json.dumps([{"prompt": "a"}] * 4).encode(), "more than 3 prompts"),
+    ],
+)
+def test_a_refusal_names_the_true_cause(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr("attribution.inputs.limits.PROMPTS", 3)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        entries_of(tmp_path / name)
+
+
+def test_a_long_cell_is_read_and_the_processs_own_limit_stays(tmp_path):
+    limit = csv.field_size_limit()
+    (entry,) = entries_of(written(tmp_path, "a.csv", "prompt\n" + "a" * 2 * limit))
+    assert (len(entry.prompt), csv.field_size_limit()) == (2 * limit, limit)
+
+
+def test_white_space_that_would_change_the_tokens_is_dropped_or_told(tmp_path):
+    with pytest.warns(UserWarning, match="first on line 3: a space that starts only one"):
+        entries = entries_of(written(tmp_path, "a.csv", "prompt,twin,target\n a, b, c\nd, e, f"))
+    assert [(e.prompt, e.twin, e.target["target"]) for e in entries] == [(" a", " b", " c"), ("d", "e", " f")]
+    with pytest.warns(UserWarning, match="white space at the end .* first on line 2"):
+        entries_of(written(tmp_path, "a.jsonl", '{"prompt": "a"}\n{"prompt": "b "}'))
+
+
+MULTIPLE_CHOICE = {"prompt": "a", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": 1}
+TWINS = {"abc_counterfactual": {"prompt": "b"}, "s2_io_flip_counterfactual": {"prompt": "c"}}
+
+
+@pytest.mark.parametrize(
+    ("record", "twin_column", "expected"),
+    [
+        ({"prompt": "a", "Twin": "b", "target": " x", "against": " y"}, None, ("b", " x", " y")),
+        ({"clean": "a", "corrupted": "b", "correct_idx": 5, "incorrect_idx": 6}, None, ("b", 5, 6)),
+        ({"clean": "a", "corrupted": "b", "correct_idx": 52}, None, ("b", None, None)),  # a year
+        (
+            {"clean": "a", "corrupted": "b", "corrupted_hard": "c", "target_id": 5, "against_id": [6, 7]},
+            "corrupted_hard",
+            ("c", 5, [6, 7]),
+        ),
+        (
+            {"clean": "a", "answers": ["x"], "answers_idx": [5], "corrupted_answers_idx": [6, 7]},
+            None,
+            (None, [5], [6, 7]),
+        ),
+        (
+            {"prompt": "a", "choices": ["x", "y"], "answerKey": 1, **TWINS},
+            "s2_io_flip_counterfactual",
+            ("c", " y", [" x"]),
+        ),
+        (
+            MULTIPLE_CHOICE | {"symbol_counterfactual": {**MULTIPLE_CHOICE, "prompt": "b", "answerKey": 0}},
+            None,
+            ("b", ["B"], ["A"]),
+        ),
+        (
+            {"prompt": "a", "label": 7, "random_counterfactual": {"prompt": "b", "label": 9}},
+            None,
+            ("b", ["7"], ["9"]),
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is not used")
+def test_published_layouts_are_read_in_every_format(tmp_path, record, twin_column, expected):
+    frame = pandas.DataFrame([record])
+    files = written(tmp_path, "a.jsonl", json.dumps(record)), written(tmp_path, "a.csv", frame.to_csv())
+    for given in ([record], frame, *files):
+        (entry,) = entries_of(given, twin_column=twin_column)
+        assert (entry.twin, entry.target.get("target"), entry.target.get("against")) == expected
+        assert entry.prompt == "a"
+
+
+def test_one_of_several_twins_must_be_named():
+    records = [{"prompt": "a", **TWINS}]
+    with pytest.raises(ValueError, match="abc_counterfactual, s2_io_flip_counterfactual: name one"):
+        entries_of(records)
+    with pytest.raises(ValueError, match="has no column 'abd'"):
+        entries_of(records, twin_column="abd")
+    assert [(entry.twin, entry.problem) for entry in entries_of(records, twin_column="")] == [(None, None)]
 
 
 def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):

@@ -78,7 +78,7 @@ def test_every_layout_gives_the_same_result(gpt2, tmp_path, name):
     assert figures(task) == pytest.approx(figures(gpt2.writer.task(RECORDS, **QUICK)))
 
 
-def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(gpt2, tmp_path, capsys):
+def test_a_bad_row_is_reported_with_its_line_and_a_remnant_is_studied_only_if_asked(gpt2, tmp_path, capsys):
     first = RECORDS[0]
     bad = {
         "not JSON": '{"prompt": "the',
@@ -93,12 +93,29 @@ def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(gpt2, tmp_path, 
     }
     lines = [row if isinstance(row, str) else json.dumps(row) for row in (*RECORDS, *bad.values())]
     (tmp_path / "t.jsonl").write_text("\n".join(lines))
-    task = gpt2.writer.task(tmp_path / "t.jsonl", **QUICK)
+    with pytest.raises(
+        ValueError, match=r"9 of the 13 rows cannot be used. On line 5: it is not JSON.*usable"
+    ):
+        gpt2.writer.task(tmp_path / "t.jsonl", **QUICK)
+    task = gpt2.writer.task(tmp_path / "t.jsonl", min_usable=0, **QUICK)
     assert list(task.skipped) == list(range(5, 5 + len(bad)))
     for message, problem in zip(bad, task.skipped.values(), strict=True):
         assert message in problem
     assert "line 5 is passed over: it is not JSON" in capsys.readouterr().err
     assert figures(task) == figures(gpt2.writer.task(RECORDS, **QUICK))
+
+
+def test_repeats_and_names_change_nothing(gpt2):
+    task = gpt2.writer.task([{**row, "name": "a/b"} for row in RECORDS + RECORDS[:2] * 25], **QUICK)
+    once = gpt2.writer.task(RECORDS, **QUICK)
+    assert (task.metric, task.heads, task.faithfulness) == (once.metric, once.heads, once.faithfulness)
+    assert "50 rows are repeats" in task.warnings[0] and not task.skipped
+
+
+def test_against_serves_the_rows_that_have_a_target_of_their_own(gpt2):
+    own = [{**row, "against": None} for row in RECORDS]
+    whole = gpt2.writer.task([{**row, "against": " saw"} for row in RECORDS], **QUICK)
+    assert figures(gpt2.writer.task(own, against=" saw", **QUICK)) == figures(whole)
 
 
 def test_positions_are_matched_by_role_or_from_the_end(gpt2):
@@ -125,6 +142,13 @@ def test_positions_are_matched_by_role_or_from_the_end(gpt2):
         ({"sizes": [13]}, "from 0 to 12"),
         ({"held_out": 1}, "below 1"),
         ({"leading": 51}, "from 0 to 50"),
+        ({"min_usable": 2}, "from 0 to 1"),
+        (
+            {"prompts": [*RECORDS[:3], {**RECORDS[3], "against": None}]},
+            "item 4: it measures a logit with no ag",
+        ),
+        ({"prompts": [*RECORDS[:3], {**RECORDS[3], "metric": "probability"}]}, "it measures a probability"),
+        ({"prompts": RECORDS[:1] * 9}, "two or more"),
         ({"prompts": RECORDS[:1]}, "two or more"),
         ({"prompts": ["the cat", "a dog"]}, "On item 1: it has no tokens to measure"),
     ],

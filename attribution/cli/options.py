@@ -62,6 +62,9 @@ chat = (
     click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
     click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
 )
+twin_column = click.option(
+    "--twin-column", metavar="NAME", help="The table's column of counterfactuals, if several could be it."
+)
 head = click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
 basis = click.option(
     "--basis",

@@ -4,6 +4,7 @@ MAX_NODES = 1000
 STEPS = 5
 LEADING_HEADS = 10
 HELD_OUT = 0.5
+MIN_USABLE = 0.85  # of a task's rows
 EXPAND_INPUTS = 20
 ABLATIONS = 250
 DTYPES = ("float32", "float64", "bfloat16", "float16")

@@ -33,6 +33,17 @@ class Direction:
     layer: int
 
 
+@dataclass(frozen=True)
+class BareNumber:
+    """Digits in a table's column of answers, which could be a token's id or its text."""
+
+    text: str
+
+    @property
+    def id(self) -> int:
+        return int(self.text)
+
+
 Target = (
     Token | Iterable[Token] | Mapping[Any, float] | Callable[[Any], Any] | AttentionScore | Direction | None
 )

@@ -1,10 +1,11 @@
 """Tracing a file of prompts into a folder, alone or shared among torchrun's processes."""
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +34,24 @@ class TracedPrompt:
     warnings: list[str]
 
 
+def _with_file_names(entries: Sequence[Entry]) -> list[Entry]:
+    """Without a name of its own, a graph is numbered by its prompt. Blank lines do not count."""
+    named = []
+    first_with: dict[str, Entry] = {}
+    for count, entry in enumerate(entries, 1):
+        name = f"{count:05}" if entry.name is None else entry.name.removesuffix(".h5")
+        problem = entry.problem
+        if not re.fullmatch(r"\w[\w .,+=@-]{0,99}", name):
+            problem = f"{name!r} cannot name a file: use up to 100 letters, digits, spaces and .,+=@-_"
+            name = f"{count:05}"
+        elif (
+            first := first_with.setdefault(name.casefold(), entry)
+        ) is not entry:  # as some disks ignore case
+            problem = f"{first.unit} {first.line} has the name {name} too: give each prompt its own"
+        named.append(replace(entry, name=name, problem=problem))
+    return named
+
+
 @dataclass
 class Batch:
     """One run over a folder."""
@@ -48,7 +67,7 @@ class Batch:
         """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
         taken = f"another run is tracing into {self.out}: wait for it, or choose another folder"
         with exclusive_world(self.model.device, self.out / "prompts", taken) as world:
-            share = entries[world.rank :: world.size]
+            share = _with_file_names(entries)[world.rank :: world.size]
             results = []
             with progress("Tracing", len(share), unit="prompts") as bar:
                 for entry in share:

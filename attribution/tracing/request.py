@@ -1,4 +1,4 @@
-"""What a user asks a trace for, checked against the model before anything is run."""
+"""What a user asks a trace for, checked against the model before any of it is traced."""
 
 import hashlib
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from attribution.inputs.targets import (
     has_own_position,
 )
 from attribution.models.model import Model, Prompt
+from attribution.tracing.answers import held, with_spaces_checked
 from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
@@ -58,6 +59,7 @@ class TraceRequest:
     metric: Measurement | None = None  # if the one output is a metric
     counterfactual: tuple[int, ...] = ()
     steps: int = 0  # over which the gradients against it are integrated
+    notes: tuple[str, ...] = ()  # on how the answers were read
 
     @property
     def wants_likeliest(self) -> bool:
@@ -159,6 +161,10 @@ def _of_logits(
     model: Model, request: TraceRequest, target: Target, against: Against, measure: Measure | None
 ) -> TraceRequest:
     """Each token is an output of its own, unless they make up a metric."""
+    context = request.token_ids[: request.position + 1]
+    asked, notes = with_spaces_checked(model, context, {"target": target, "against": held(against)})
+    target, against = asked["target"], asked["against"]
+    request = replace(request, notes=tuple(notes))
     rivals = [] if against is None else token_ids(model, against, "tokens to measure against")
     if callable(target) or measure is not None or len(rivals) > 1:
         metric = make_metric(model, target, rivals or None, measure)

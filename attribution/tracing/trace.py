@@ -1,6 +1,7 @@
 """From a prompt's forward pass to its whole graph."""
 
 import importlib.metadata
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -167,5 +168,5 @@ def _provenance(
         dictionaries_dtype="float32" if dictionaries is None else dictionaries.dtype,
         neuronpedia={} if dictionaries is None else dictionaries.neuronpedia_ids,
         **_against_twin(state, request, target),
-        **vars(suitability),
+        **vars(replace(suitability, warnings=[*request.notes, *suitability.warnings])),
     )

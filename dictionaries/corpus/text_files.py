@@ -2,13 +2,17 @@
 
 import gzip
 import io
-import json
+import re
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import Any
+
+import chardet
+
+# Nothing in a short file tells Windows-1252 from its many relatives, and a wrong letter changes the tokens.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
 def suffix_of(path: Path) -> str:
@@ -16,49 +20,40 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+def read_lines(
+    path: Path, megabytes: int = sys.maxsize // 10**7, n_lines: int = sys.maxsize
+) -> Iterator[str]:
+    """The file's lines as they are read, each ending in a plain newline if it ended at all."""
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}: give a text file")
+    if suffix_of(path) in _SPREADSHEETS:
+        raise ValueError(f'{path} is a spreadsheet\'s workbook, and not text: save it as "CSV UTF-8"')
+    room = megabytes * 10**6
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield file
+            found = chardet.detect(file.peek(4096), include_encodings=_UNICODE, no_match_encoding=None)
+            # Bytes that are not text come through as surrogates, so that a message can name their line.
+            text = io.TextIOWrapper(file, found["encoding"] or "utf-8", "surrogateescape")
+            for number, line in enumerate(iter(lambda: text.readline(room + 1), ""), 1):
+                if (room := room - len(line)) < 0 or number > n_lines:
+                    limit = f"{megabytes} MB of text" if room < 0 else f"{n_lines:,} lines"
+                    raise ValueError(f"{path} has more than {limit}, which is the limit: give less")
+                _check(path, number, line)
+                yield line.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")  # files joined with `cat` have several
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not valid {error.encoding.upper()}: save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file ({error}): fetch it again, or rename it") from None
 
 
-def _lines(file: Any, start: bytes) -> Iterator[str]:
-    """Undecodable bytes come through as surrogates, so that a message can name their line."""
-    for line in io.TextIOWrapper(file, json.detect_encoding(start[:4]), "surrogateescape"):
-        yield line.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")  # files joined with `cat` carry their marks along
-
-
-def check_line(path: Path, number: int, line: str) -> None:
-    try:
-        if b"\0" in line.encode():
-            raise ValueError(f"{path} has a NUL byte on line {number}: give a plain text file")
-    except UnicodeEncodeError:
-        raise ValueError(f"{path} is not UTF-8 on line {number}: save it as UTF-8") from None
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines as they are read, each ending in a plain newline if it ended at all."""
-    with _opened(path) as file:
-        for number, line in enumerate(_lines(file, file.peek(4)), 1):
-            check_line(path, number, line)
-            yield line
-
-
-def read_at_most(path: Path, megabytes: int, n_lines: int) -> list[str]:
-    """The lines of a file that is within those limits. Bad bytes are left for the caller to refuse."""
-    with _opened(path) as file:
-        content = file.read(megabytes * 10**6 + 1)
-        if len(content) > megabytes * 10**6:
-            raise ValueError(f"{path} has more than {megabytes} MB of text, which is the limit: give less")
-        lines = list(islice(_lines(io.BytesIO(content), content), n_lines + 1))
-    if len(lines) > n_lines:
-        raise ValueError(f"{path} has more than {n_lines:,} lines, which is the limit: give fewer")
-    return lines
+def _check(path: Path, number: int, line: str) -> None:
+    if "\0" in line:
+        raise ValueError(f"{path} has a NUL byte on line {number}: give a plain text file")
+    if not line.isascii() and (found := re.search("[\udc80-\udcff]", line)):
+        byte = found[0].encode(errors="surrogateescape")
+        raise ValueError(
+            f"{path} is not UTF-8 on line {number}. Its byte 0x{byte.hex()} is "
+            f"{byte.decode('cp1252', 'replace')!r} in Windows-1252, and another character in other "
+            'encodings: save the file as UTF-8, which Excel calls "CSV UTF-8"'
+        )

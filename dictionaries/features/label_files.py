@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dictionaries.corpus.text_files import read_at_most
+from dictionaries.corpus.text_files import read_lines
 from dictionaries.features.neuronpedia import SOURCE, NeuronpediaSources, batches_in
 from dictionaries.features.store import FeatureId, FeatureKind, FeatureStore
 from dictionaries.tables import MEGABYTES, Row, column_name, read_table
@@ -73,7 +73,7 @@ def _feature(row: Row, kinds: Sequence[FeatureKind], sources: NeuronpediaSources
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    rows = read_table(path, read_at_most(path, MEGABYTES, _MOST_LINES), _is_header, trim=True)
+    rows = read_table(path, list(read_lines(path, MEGABYTES, _MOST_LINES)), _count_known, trim=True)
     if rows is None:
         raise ValueError(f"{path} has no header line such as name,label or layer,feature,label: add one")
     for row in rows:
@@ -83,10 +83,10 @@ def _rows(path: Path) -> Iterator[Row]:
             yield row
 
 
-def _is_header(columns: list[str]) -> bool:
+def _count_known(columns: list[str]) -> int:
     labels = {name for name in columns if re.fullmatch(f"label|{_DESCRIPTION}|name", name)}
     features = {name for name in columns if re.fullmatch(f"{_FEATURE}|index|name", name)}
-    return bool(labels and features) and labels | features != {"name"}
+    return len(labels | features) if labels and features and labels | features != {"name"} else 0
 
 
 def _label(row: Row) -> str:

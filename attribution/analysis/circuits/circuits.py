@@ -181,7 +181,7 @@ class Circuits:
         """The loss with paths through at most 0, 1, ... `orders` heads, on a list or a file of prompts."""
         if orders < 0:
             raise ValueError(f"orders is {orders}: ask for zero or more")
-        entries = entries_of(prompts)
+        entries = entries_of(prompts, twin_column="")
         if bad := next((entry for entry in entries if entry.problem), None):
             raise ValueError(f"line {bad.line} of {prompts} cannot be used: {bad.problem}")
         if not (sequences := [self._model.prompt_ids(entry.prompt) for entry in entries]):

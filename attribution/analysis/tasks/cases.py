@@ -1,6 +1,7 @@
 """A task's rows as checked prompts, split into those that choose a circuit and those that judge it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from attribution.analysis.tasks.places import automatic_roles, named_roles, places_of
 from attribution.engine.objective import Measurement
 from attribution.inputs.prompt_files import Entry
-from attribution.inputs.rows import target_of
 from attribution.inputs.targets import AttentionScore, Direction
 from attribution.models.model import Model
+from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import make_metric
 from attribution.tracing.twins import twin_ids
 
@@ -28,23 +29,75 @@ class Case:
     held_out: bool = False
 
 
-def read_cases(
-    model: Model, entries: Sequence[Entry], shared: Mapping[str, Any]
-) -> tuple[list[Case], dict[int, str]]:
-    """The rows that can be used, and by line why the others cannot. Most rows decide if there are twins."""
+@dataclass
+class Rows:
+    """What became of a task's rows."""
+
+    count: int
+    unit: str  # what their numbers count, such as `line`
+    cases: list[Case]
+    skipped: dict[int, str]  # by line, why a row cannot be used
+    notes: list[str]  # on how the rows were read
+
+    def check_enough(self, min_usable: float) -> None:
+        """The rows that are left are no fair sample of the others, so a remnant gives no result."""
+        if self.cases and self.count - len(self.skipped) >= min_usable * self.count:
+            return
+        if not self.skipped:
+            raise ValueError("there are no prompts: give two or more")
+        line, why = min(self.skipped.items())
+        remedy = ". To study what is left all the same, lower --min-usable" if self.cases else ""
+        raise ValueError(
+            f"{len(self.skipped):,} of the {self.count:,} rows cannot be used. On {self.unit} {line}: {why}"
+            + "".join(f". Note that {note}" for note in self.notes)
+            + remedy
+        )
+
+
+def read_rows(model: Model, entries: Sequence[Entry], shared: dict[str, Any]) -> Rows:
+    """A task measures one thing, so a row whose baseline or metric is unlike most rows' is passed over."""
+    entries, notes = read_answers(model, entries, shared)
+    rows = Rows(len(entries), entries[0].unit if entries else "line", [], {}, notes)
     whole = [entry for entry in entries if entry.problem is None]
     has_twins = 2 * sum(entry.twin is not None for entry in whole) >= len(whole)
     cases = []
-    skipped = {}
     for number, entry in enumerate(entries):
         try:
-            cases.append(_case(model, number, entry, target_of(entry, shared), has_twins))
+            cases.append(_case(model, number, entry, has_twins))
         except ValueError as error:
-            skipped[entry.line] = str(error)
-    return cases, skipped
+            rows.skipped[entry.line] = str(error)
+    kinds = Counter(filter(None, map(_kind_of_metric, cases)))
+    usual = max(kinds, key=kinds.__getitem__, default=None)
+    first_lines: dict[object, int] = {}
+    repeats = []
+    for case in cases:
+        metric = case.metric.metric
+        weights = frozenset(zip(metric.tokens, metric.weights, strict=True))
+        content = tuple(case.tokens), tuple(case.twin), weights, metric.signature
+        if (kind := _kind_of_metric(case)) not in (usual, None):
+            rows.skipped[case.line] = (
+                f"it measures {kind}, and other rows {usual}: give the same columns in every row"
+            )
+        elif content in first_lines:
+            repeats.append(f"{rows.unit} {case.line} is {rows.unit} {first_lines[content]} again")
+        else:
+            first_lines[content] = case.line
+            rows.cases.append(case)
+    if repeats:
+        notes.append(f"{len(repeats):,} rows are repeats, and each prompt counts once: {repeats[0]}")
+    return rows
 
 
-def _case(model: Model, number: int, entry: Entry, asked: dict[str, Any], has_twins: bool) -> Case:
+def _kind_of_metric(case: Case) -> str | None:
+    """In words. Nothing is known of a function."""
+    if case.metric.function is not None:
+        return None
+    metric = case.metric.metric
+    return f"a {metric.measure} {'against other tokens' if min(metric.weights) < 0 else 'with no against'}"
+
+
+def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
+    asked = dict(entry.target)
     if entry.problem is not None:
         raise ValueError(entry.problem)
     if has_twins != (entry.twin is not None):

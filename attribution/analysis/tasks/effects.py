@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.features import add_feature_effects
 from attribution.analysis.tasks.passes import Passes, add_activations, add_by_place
 from attribution.analysis.tasks.sums import Sums
 from attribution.interventions.patching import Contrasted, measure
-from attribution.models.model import Model
 from graphs.schema.metrics import Metric
 
 _ABOVE_ZERO = "the metric is above 0"
 _LIKELIEST = "the likeliest token is a target"
-_FAR_LIKELIER = 3.0  # in logits
 
 
 def rule_of(metric: Metric) -> str:
@@ -27,9 +23,7 @@ def rule_of(metric: Metric) -> str:
 
 
 def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
-    """For each prompt: its metric, whether that is right, whether its likeliest token is a target, and
-    whether a target seems to lack its leading space.
-    """
+    """For each prompt: its metric, whether that is right, and whether its likeliest token is a target."""
     sums = Sums()
     transformer = passes.model.transformer
     done = passes.prompts(cases)
@@ -47,17 +41,10 @@ def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
         targets = [token for token, weight in zip(metric.tokens, metric.weights, strict=True) if weight > 0]
         is_target = int(row.argmax()) in targets
         is_right = value > 0 if rule_of(metric) == _ABOVE_ZERO else is_target
-        lacks_space = not is_target and _lacks_space(passes.model, targets, row)
-        sums.add("prompts", (case.number,), [value, is_right, is_target, lacks_space])
+        sums.add("prompts", (case.number,), [value, is_right, is_target])
     if not cases[0].twin:
         add_activations(sums, cases, done, values.isfinite())
     return sums
-
-
-def _lacks_space(model: Model, targets: Sequence[int], logits: Float[Tensor, "vocabulary"]) -> bool:
-    """Whether the model far prefers the first target with a space before it."""
-    spaced = model.encode(f" {model.vocabulary.text_of(targets[0])}") if targets else []
-    return len(spaced) == 1 and bool(logits[spaced[0]] - logits[targets[0]] > _FAR_LIKELIER)
 
 
 def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean, stdev
 
 from attribution.analysis.tasks.accounts import accounts, main_looks
-from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.cases import Case, Rows
 from attribution.analysis.tasks.effects import measure_effects, rule_of, try_prompts
 from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
 from attribution.analysis.tasks.mean_graph import mean_graph
@@ -30,20 +30,23 @@ class Study:
     passes: Passes
     schedule: Schedule
     settings: Settings
-    cases: list[Case]
-    skipped: dict[int, str]
-    unit: str  # what the numbers of the rows count, such as `line`
+    rows: Rows
     tell: Callable[[str], None]
+
+    @property
+    def cases(self) -> list[Case]:
+        return self.rows.cases
 
     def try_prompts(self) -> None:
         """Finds whether the model does the task. A prompt whose metric is not finite is passed over."""
         self.schedule.run("Trying", self.cases, partial(try_prompts, self.passes))
         for case in self.cases:
             if not math.isfinite(self._value(case)):
-                self.skipped[case.line] = "its metric is NaN or infinite, on the prompt or on its twin"
-        self.cases = [case for case in self.cases if math.isfinite(self._value(case))]
+                self.rows.skipped[case.line] = "its metric is NaN or infinite, on the prompt or on its twin"
+        self.rows.cases = [case for case in self.cases if math.isfinite(self._value(case))]
         if all(case.held_out for case in self.cases) or (self.settings.held_out and not self._held_out):
             raise ValueError("the metric is NaN or infinite on too many prompts: check it, and the model")
+        self.rows.check_enough(self.settings.min_usable)
         self.tell(f"The model does the task on {self._n_right:,} of {len(self.cases):,} prompts.")
 
     def example(self) -> Case:
@@ -96,8 +99,8 @@ class Study:
             kept=None,
             circuits=[],
             prompts=prompts,
-            skipped=dict(sorted(self.skipped.items())),
-            unit=self.unit,
+            skipped=dict(sorted(self.rows.skipped.items())),
+            unit=self.rows.unit,
             example_line=example.line,
             warnings=self._warnings(prompts, has_twins),
             request=request,
@@ -148,7 +151,7 @@ class Study:
         )
 
     def _warnings(self, prompts: Sequence[PromptResult], has_twins: bool) -> list[str]:
-        found = []
+        found = list(self.rows.notes)
         if self._n_right < _DOES_THE_TASK * len(prompts):
             found.append(
                 "the model fails on many of these prompts, so its circuit may not be one for the task"
@@ -159,11 +162,6 @@ class Study:
             found.append(
                 "on the held-out prompts the metric is not clearly apart from the baseline's, so "
                 f"faithfulness is a ratio of noise: {remedy}, or more prompts"
-            )
-        if unspaced := [case for case in self.cases if self._tried(case)[3]]:
-            found.append(
-                f"on {len(unspaced):,} prompts, such as {self.unit} {unspaced[0].line}, a target is "
-                "far likelier with a space before it: a leading space is a part of a token"
             )
         if len({case.metric.metric.measure for case in self.cases}) > 1:
             found.append("the rows have different kinds of metric, and the means mix their units")

@@ -3,14 +3,14 @@
 import importlib.metadata
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from attribution.analysis.tasks.cases import Case, digest, read_cases, split
+from attribution.analysis.tasks.cases import Case, digest, read_rows, split
 from attribution.analysis.tasks.passes import Passes, StateOf
 from attribution.analysis.tasks.schedule import Schedule
 from attribution.analysis.tasks.settings import Names, Settings, named_circuit
@@ -43,7 +43,7 @@ class TaskRunner:
     def run(
         self,
         entries: Sequence[Entry],
-        shared: Mapping[str, Any],
+        shared: dict[str, Any],
         settings: Settings,
         keep: Names,
         out: Path | None,
@@ -52,17 +52,14 @@ class TaskRunner:
         if circuit is not None and not settings.held_out:
             raise ValueError("a circuit to keep is judged on held-out prompts: hold some out")
         progress_file = _progress_file(out)
-        cases, skipped = read_cases(self.model, entries, shared)
-        unit = entries[0].unit if entries else "line"
-        if not cases:
-            first = next((f" On {unit} {line}: {why}" for line, why in skipped.items()), "")
-            raise ValueError(f"there is no prompt that can be used: give two or more.{first}")
-        cases = split(cases, settings.held_out, settings.seed)
+        rows = read_rows(self.model, entries, shared)
+        rows.check_enough(settings.min_usable)
+        cases = rows.cases = split(rows.cases, settings.held_out, settings.seed)
         by_length = {len(case.tokens): case.tokens for case in cases}
         batch_sizes = {
             n: task_batch_size(self.model, self.budget_of(tokens), n) for n, tokens in by_length.items()
         }
-        request = digest(cases, (settings, skipped, self._tools(cases[0])))
+        request = digest(cases, (settings, rows.skipped, rows.notes, self._tools(cases[0])))
 
         taken = f"another run is making {out}: wait for it, or choose another file"
         with exclusive_world(self.model.device, progress_file, taken) as world:
@@ -71,11 +68,11 @@ class TaskRunner:
                 if world.is_main:
                     tqdm.write(printable(line), sys.stderr)
 
-            for line, problem in list(skipped.items())[:_TOLD_ROWS]:
-                tell(f"{unit} {line} is passed over: {problem}")
+            for line, problem in sorted(rows.skipped.items())[:_TOLD_ROWS]:
+                tell(f"{rows.unit} {line} is passed over: {problem}")
             schedule = Schedule(world, progress_file, request, batch_sizes)
             passes = Passes(self.model, self.dictionaries, self.state_of, schedule.sums, settings.steps)
-            study = Study(passes, schedule, settings, cases, skipped, unit, tell)
+            study = Study(passes, schedule, settings, rows, tell)
             is_done = world.broadcast(lambda: _holds(out, request))
             if circuit is not None or not is_done:
                 study.try_prompts()

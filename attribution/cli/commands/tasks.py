@@ -42,6 +42,13 @@ _LOADING = (
 )
 @click.option("--target", metavar="TOKEN", multiple=True, help="For rows that have none, as in trace.")
 @options.metric
+@options.twin_column
+@click.option(
+    "--min-usable",
+    type=click.FloatRange(0, 1),
+    default=defaults.MIN_USABLE,
+    help="Stop unless this share of the rows can be used.",
+)
 @options.estimate
 @click.option(
     "--leading",

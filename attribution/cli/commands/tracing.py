@@ -39,6 +39,7 @@ _PROMPT_OPTIONS = options.together(
         metavar="TEXT",
         help="A twin with as many tokens. The graph then explains what differs between the two.",
     ),
+    options.twin_column,
     options.estimate,
 )
 _TARGET_OPTIONS = options.together(
@@ -117,6 +118,7 @@ def trace(
     token_ids: str | None,
     prompts: Path | None,
     counterfactual: str | None,
+    twin_column: str | None,
     chat: bool,
     system: str | None,
     prefill: str | None,
@@ -146,8 +148,13 @@ def trace(
                 "each of --prompts has its own twin: put it in a column named counterfactual"
             )
         chatting = {"chat": is_chat, "system": system, "prefill": prefill}
-        _trace_many(prompts, out, as_json, rest, {**settings, **chatting, "overwrite": overwrite})
+        settings |= {**chatting, "overwrite": overwrite, "twin_column": twin_column}
+        _trace_many(prompts, out, as_json, rest, settings)
         return
+    if twin_column is not None:
+        raise click.UsageError(
+            "--twin-column names a column of --prompts: for one prompt, give --counterfactual"
+        )
     check_destination(out)
     if prompt_file is not None:
         from attribution.inputs.prompt_files import read_prompt

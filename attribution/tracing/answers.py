@@ -1,0 +1,193 @@
+"""Which tokens a user means by a target, and by what it is measured against.
+
+Two things are often left open: whether 673 is an id or a text, and whether `John` lacks its leading space.
+The model's own predictions decide both, and a note says what was decided.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from attribution.inputs import limits
+from attribution.inputs.arguments import as_dict, listed, one_row
+from attribution.inputs.prompt_files import Entry
+from attribution.inputs.targets import BareNumber, Token, has_own_position
+from attribution.models.model import Model
+from attribution.models.runner import run
+from graphs.schema.names import is_node_name
+from graphs.schema.tokens import quote
+
+_SIDES = ("target", "against")
+_FAR_LIKELIER = 3.0  # in logits, which is 20 times
+_ROWS_ASKED = 16  # whether their numbers are ids
+
+Asked = dict[str, Any]  # a trace's `target`, `against`, `position` and `metric`
+
+
+def read_answers(model: Model, entries: Sequence[Entry], shared: Asked) -> tuple[list[Entry], list[str]]:
+    """The entries with all that is `Asked` of each as its `target`, and notes on how that was read."""
+    shared = {name: held(value) for name, value in shared.items()}
+    entries, notes = _read_numbers(
+        model, [replace(e, target=_with_shared(e.target, shared)) for e in entries]
+    )
+    respelled = []
+    for i, entry in enumerate(entries):
+        if entry.problem is None and any(entry.target[side] is not None for side in _SIDES):
+            try:
+                asked, changes = with_spaces_checked(model, _context(model, entry), entry.target)
+                entries[i] = replace(entry, target=asked)
+                respelled += [f"{entry.unit} {entry.line}, {change}" for change in changes[:1]]
+            except ValueError as error:
+                entries[i] = replace(entry, problem=str(error))
+    if respelled:
+        notes.append(f"in {len(respelled):,} of {len(entries):,} rows, such as {respelled[0]}")
+    return entries, notes
+
+
+def held(tokens: Any) -> Any:
+    """A generator's tokens as a list, which can be read twice."""
+    return listed(tokens, "targets", limits.TARGETS) if isinstance(tokens, Iterator) else tokens
+
+
+def _with_shared(own: Asked, shared: Asked) -> Asked:
+    """What a row leaves out is taken from what all rows share, if it suits the row's own target."""
+    target = own.get("target")
+    unsuited = []
+    if has_own_position(target):
+        unsuited = ["against", "position", "metric"]
+    elif callable(target):
+        unsuited = ["against", "metric"]
+    elif isinstance(target, Mapping):
+        unsuited = ["against"]
+    return {**shared, **dict.fromkeys(unsuited), **own}
+
+
+def _context(model: Model, entry: Entry) -> list[int]:
+    """The tokens up to the position where the answer is read."""
+    tokens = model.prompt_ids(entry.prompt)
+    position = entry.target["position"]
+    return tokens[: 1 + model.extent(len(tokens)).position(-1 if position is None else position)]
+
+
+def _next_logits(model: Model, context: Sequence[int]) -> list[float]:
+    tokens = torch.tensor(context, device=model.device)
+    return model.logits(run(model.transformer, tokens, only_last=True).output[-1]).tolist()
+
+
+def _tokens_in(side: Any) -> list[Any]:
+    side = as_dict(side)
+    return one_row(list(side) if isinstance(side, Mapping) else side, "targets", limits.TARGETS)
+
+
+def _rewritten(side: Any, meanings: Mapping[Any, Token]) -> Any:
+    if isinstance(side := as_dict(side), Mapping):
+        return {meanings.get(token, token): weight for token, weight in side.items()}
+    return [meanings.get(token, token) for token in _tokens_in(side)]
+
+
+def _id_of(model: Model, text: str) -> int | None:
+    with suppress(ValueError):
+        return model.vocabulary.single(text)
+    return None
+
+
+def _first_id(model: Model, text: str) -> int:
+    """A text of several tokens is at most as likely as its first."""
+    token = _id_of(model, text)
+    return model.encode(text)[0] if token is None else token
+
+
+def _read_numbers(model: Model, entries: list[Entry]) -> tuple[list[Entry], list[str]]:
+    """A table's bare numbers are all ids or all texts, whichever the model finds far likelier."""
+    numbered = [entry for entry in entries if _numbers(entry)]
+    leads = []
+    for entry in numbered[:: math.ceil(len(numbered) / _ROWS_ASKED) or 1]:
+        with suppress(ValueError):  # the row is refused later
+            leads.append(_lead_of_ids(model, entry))
+    if not leads:
+        return entries, []
+    lead = median(leads)
+    first = _numbers(numbered[0])[0]
+    as_text = f"the text {quote(first.text)}"
+    as_id = "an id"
+    if first.id < model.vocabulary.size:
+        as_id = f"the id of {quote(model.vocabulary.text_of(first.id))}"
+    if abs(lead) > _FAR_LIKELIER:
+        are_ids, reason = lead > 0, "the model finds that far likelier"
+    elif all(isinstance(e.prompt, list) and all(isinstance(t, int) for t in e.prompt) for e in numbered):
+        are_ids, reason = True, "the prompts are ids too"
+    else:
+        problem = (
+            f"{first.id} could be {as_id} or {as_text}, and the model prefers neither by much: for ids, name "
+            f'the columns target_id and against_id, and for texts write ["{first.text}"]'
+        )
+        return [replace(entry, problem=problem) if _numbers(entry) else entry for entry in entries], []
+
+    def with_read_numbers(entry: Entry) -> Entry:
+        meanings = {number: number.id if are_ids else number.text for number in _numbers(entry)}
+        sides = {side: _rewritten(entry.target[side], meanings) for side in _SIDES if _numbers(entry, [side])}
+        return replace(entry, target=entry.target | sides)
+
+    read, chosen, other = ("ids", as_id, as_text) if are_ids else ("texts", as_text, as_id)
+    note = f"numbers are read as {read}, since {reason}: {first.id} is {chosen}, and not {other}"
+    return list(map(with_read_numbers, entries)), [note]
+
+
+def _numbers(entry: Entry, sides: Sequence[str] = _SIDES) -> list[BareNumber]:
+    given = (entry.target[side] for side in sides)
+    tokens = (token for side in given for token in (side if isinstance(side, list) else [side]))
+    return [token for token in tokens if isinstance(token, BareNumber)]
+
+
+def _lead_of_ids(model: Model, entry: Entry) -> float:
+    """By how many logits the row's numbers are likelier as ids than as texts, with a space or without."""
+    logits = _next_logits(model, _context(model, entry))
+    return fmean(
+        (logits[number.id] if number.id < len(logits) else -1e9)
+        - max(logits[_first_id(model, f"{space}{number.id}")] for space in ("", " "))
+        for number in _numbers(entry)
+    )
+
+
+def with_spaces_checked(model: Model, context: Sequence[int], asked: Asked) -> tuple[Asked, list[str]]:
+    """Gives answers the spelling that can follow `context`, and says which it changed."""
+    texts = {side: [token for token in _tokens_in(asked[side]) if isinstance(token, str)] for side in _SIDES}
+    written = {*texts["target"], *texts["against"]}  # whoever writes both spellings means both
+    before = model.vocabulary.text_of(context[-1])[-1:]
+    next_logits = cache(lambda: _next_logits(model, context))
+    changes = []
+    for side in _SIDES:
+        others = {text: _other_spelling(before, text) for text in texts[side]}
+        in_doubt = {
+            text: (_first_id(model, text), other_id)
+            for text, other in others.items()
+            if other not in written and (other_id := _id_of(model, other)) is not None
+        }
+        if not in_doubt:
+            continue
+        logits = next_logits()
+        if fmean(logits[other] - logits[own] for own, other in in_doubt.values()) > _FAR_LIKELIER:
+            ids = {text: other for text, (_, other) in in_doubt.items()}
+            text = next(iter(ids))
+            change = f"{quote(text)} is read as {quote(others[text])}, which is far likelier after the prompt"
+            own = _id_of(model, text)
+            changes.append(change if own is None else f"{change} (for the former, write logit:{own})")
+        else:  # as ids, they are not checked again
+            ids = {text: own for text in in_doubt if (own := _id_of(model, text)) is not None}
+        asked = asked | {side: _rewritten(asked[side], ids)}
+    return asked, changes
+
+
+def _other_spelling(before: str, text: str) -> str:
+    """The text with or without a leading space, if that might follow `before`. Otherwise the text itself."""
+    if not text.strip() or is_node_name(text):
+        return text
+    if text[0] != " ":
+        return text if before.isspace() else f" {text}"
+    return text if before.isalpha() or before in ".,:;!?" else text[1:]
