@@ -1,4 +1,4 @@
-"""Residual-stream dictionaries: they turn a residual into features, a bias and an error.
+"""Sparse dictionaries: they turn a site's activations into features, a bias and an error.
 
 The public names are listed in `__init__.pyi`. They load on first use, so that reading a folder's features
 never imports torch.

@@ -19,7 +19,7 @@ from dictionaries.attached import Attached, ModelMatch
 from dictionaries.dictionary import Dictionary
 from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
-from dictionaries.published import hooks, loading, sets, sources
+from dictionaries.published import hooks, loading, locating, sets
 from dictionaries.published.circuit_tracer import MappedTranscoder
 from dictionaries.published.plans import Host, Plan, check_room
 from dictionaries.storage import folder
@@ -34,7 +34,7 @@ from dictionaries.storage.manifest import (
 )
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.fitting import TokenFeatures
-from dictionaries.tokens.probe import Measurer
+from dictionaries.tokens.measuring import Measurer
 
 Source: TypeAlias = "str | os.PathLike[str] | SAE | Iterable[SAE] | Dictionaries"
 
@@ -67,11 +67,11 @@ class Dictionaries:
 
         Where the directory lacks their sizes, a config is fetched, unless the model's `d_model` is given.
         """
-        planned = (sources.plan(name, dtype) for name in sources.names_in(source))
+        planned = (locating.plan(name, dtype) for name in locating.names_in(source))
         plans = [plan for plan in planned if plan is not None]
         for i, plan in enumerate(plans):
             with suppress(ValueError):  # with no network, all but the size is still known
-                plans[i] = sources.sized(plan, d_model)
+                plans[i] = locating.sized(plan, d_model)
         return plans
 
     @classmethod
@@ -85,7 +85,7 @@ class Dictionaries:
         return cls(source, manifest.fingerprint, manifest, manifest.model, members, calibration)
 
     @classmethod
-    def _published(cls, source: str, found: Iterable[sources.Found]) -> "Dictionaries":
+    def _published(cls, source: str, found: Iterable[locating.Found]) -> "Dictionaries":
         published = sets.assemble(source, found)
         return cls(source, published.fingerprint, None, published.model, published.dictionaries)
 
@@ -126,7 +126,7 @@ def load_for(
         if source.manifest is not None:
             saes = list(map(loading.for_inference, source._saes))
             return Dictionaries._own(source.source, source.manifest, saes, source._calibration)
-        found: list[sources.Found] = [
+        found: list[locating.Found] = [
             *loading.from_objects(source._saes, _half_in(source) or dtype),
             *(member for member in source._members if isinstance(member, MappedTranscoder)),
         ]
@@ -143,7 +143,7 @@ def load_for(
     path = Path(source).resolve()
     # A folder of ours that has lost its manifest must not pass for published SAEs.
     if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():
-        return _by_names(sources.names_in(os.fspath(source)), dtype, host_of)
+        return _by_names(locating.names_in(os.fspath(source)), dtype, host_of)
     manifest = read_manifest(path)
     saes = folder.read_saes(path, manifest)
     return Dictionaries._own(str(path), manifest, saes, folder.read_calibration(path, manifest))
@@ -158,14 +158,14 @@ def _by_names(
     names: Sequence[str], dtype: torch.dtype, host_of: Callable[[str], Host] | None
 ) -> Dictionaries:
     """Everything that can be refused without the weights is refused first."""
-    plans = {name: plan for name in names if (plan := sources.plan(name, dtype)) is not None}
+    plans = {name: plan for name in names if (plan := locating.plan(name, dtype)) is not None}
     doubts = [doubt for plan in plans.values() for doubt in plan.warnings]
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     named = next((plan.model for plan in plans.values() if plan.model), "")
     host = host_of(named) if host_of is not None and plans else None
     plans = {
-        name: sources.sized(plan, None if host is None else host.d_model) for name, plan in plans.items()
+        name: locating.sized(plan, None if host is None else host.d_model) for name, plan in plans.items()
     }
     if host is not None:
         for plan in plans.values():
@@ -176,8 +176,8 @@ def _by_names(
         check_room(list(plans.values()), host)
     for plan in (plan for plan in plans.values() if plan.disk_bytes or len(plan.cached) < len(plan.entries)):
         tqdm.write(str(plan), sys.stderr)
-    found = chain.from_iterable(sources.read(name, plans.get(name), dtype) for name in names)
-    return replace(Dictionaries._published(sources.JOINT.join(names), found), _doubts=doubts)
+    found = chain.from_iterable(locating.read(name, plans.get(name), dtype) for name in names)
+    return replace(Dictionaries._published(locating.JOINT.join(names), found), _doubts=doubts)
 
 
 def feature_store(dictionaries: Dictionaries) -> FeatureStore:
@@ -185,7 +185,7 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
     members = {member.group: member for member in dictionaries._members}
-    is_listed = all(map(sources.is_release, dictionaries.source.split(sources.JOINT)))
+    is_listed = all(map(locating.is_release, dictionaries.source.split(locating.JOINT)))
     return FeatureStore(
         data_folder("published", dictionaries.fingerprint),
         {group: member.width for group, member in members.items()},
@@ -210,7 +210,7 @@ def attach(dictionaries: Dictionaries, model: LanguageModel, allow_other_weights
         sets.check_sizes(member, model)
     tokens = None
     if (calibration := dictionaries._calibration) is not None:
-        tokens = TokenFeatures(model, calibration, True, Measurer(model, calibration.probe, on_disk=True))
+        tokens = TokenFeatures(model, calibration, True, Measurer(model, calibration.templates, on_disk=True))
     contexts = (sae.cfg.metadata.context_size for sae in dictionaries._saes)
     return Attached(
         source=dictionaries.source,

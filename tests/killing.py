@@ -17,7 +17,7 @@ import tiny
 import attribution
 import graphs
 from dictionaries import Dictionaries
-from dictionaries.training import fitting
+from dictionaries.training import loop
 
 
 def killed(work, seconds):
@@ -54,7 +54,7 @@ def saves(tracer, folder):
 
 def training(tracer, folder):
     """Each run replaces the other seed's dictionaries, and goes on from where the last was killed."""
-    fitting.CHECKPOINT_SECONDS, out = 0, folder / "dicts"
+    loop.CHECKPOINT_SECONDS, out = 0, folder / "dicts"
 
     def train(seed):
         return attribution.train(

@@ -12,8 +12,7 @@ from attribution.models.loading import load_model
 from dictionaries.corpus.activations import ActivationCache, write_shard
 from dictionaries.corpus.sampling import Batch, Recorder, read
 from dictionaries.features import label_scoring
-from dictionaries.features.firings import Firings
-from dictionaries.features.text_properties import UNUSED, TextProperties
+from dictionaries.features.firings import UNUSED, Firings, TextProperties
 from graphs import Component
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind

@@ -17,7 +17,7 @@ import attribution
 import graphs
 from attribution.cli import main
 from dictionaries import Dictionaries
-from dictionaries.training import fitting, run
+from dictionaries.training import loop, run
 
 
 def python(*arguments, **environment):
@@ -36,7 +36,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("owner", "stage"), [(run, "_fill"), (fitting.Fitting, "fit"), (run, "write_folder")]
+    ("owner", "stage"), [(run, "_fill"), (loop.TrainingLoop, "fit"), (run, "write_folder")]
 )
 def test_a_full_disk_keeps_the_old_dictionaries_and_the_run_resumes(
     gpt2, tmp_path, monkeypatch, owner, stage
@@ -66,7 +66,7 @@ def test_ctrl_c_says_how_to_go_on_without_a_traceback(gpt2, tmp_path, monkeypatc
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting.Fitting, "fit", interrupted)
+    monkeypatch.setattr(loop.TrainingLoop, "fit", interrupted)
     result = CliRunner().invoke(
         main, ["train", str(gpt2.model), "--out", str(tmp_path / "dicts"), "--tokens", "600"]
     )

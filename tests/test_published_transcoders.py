@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from attribution import Features, Tracer
 from dictionaries import Dictionaries
-from dictionaries.published import circuit_tracer, sources
+from dictionaries.published import circuit_tracer, locating
 from graphs.schema.names import NodeName
 
 pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
@@ -115,7 +115,7 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
         asked.append((repository, revision, True))
         return tmp_path / "files" / file
 
-    monkeypatch.setattr(sources, "snapshot_download", snapshot)
+    monkeypatch.setattr(locating, "snapshot_download", snapshot)
     monkeypatch.setattr(circuit_tracer, "hf_hub_download", one_file)
     (plan,) = Dictionaries.plan("lab/sets/small@v1")
     assert "About 2.0 GB is still to be fetched from lab/sets, and they take up to 4.0 GB." in str(plan)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import attribution
 from dictionaries import Dictionaries
 from dictionaries.corpus.shards import Shards
-from dictionaries.training import fitting, results, token_features, trainer
+from dictionaries.training import loop, results, token_features, trainer
 
 # Three rounds of two shards or so, with focus contexts in each.
 SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": "cpu"}
@@ -53,10 +53,10 @@ def fail_at(monkeypatch, owner, name, call):
 )
 @pytest.mark.sampled(5)
 def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
-    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch:
         needed = fail_at(patch, owner, name, None)
         whole = attribution.train(gpt2.model, tmp_path / "whole", **SETTINGS | options)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     calls = fail_at(monkeypatch, owner, name, call)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS | options)
@@ -86,7 +86,7 @@ def test_a_damaged_workspace_says_how_to_start_again(gpt2, tmp_path, monkeypatch
 
 
 def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, tmp_path, monkeypatch, cached):
-    sizes, fit = [], fitting.Fitting.fit
+    sizes, fit = [], loop.TrainingLoop.fit
 
     def measured(self, *arguments):
         shards = (tmp_path / "dicts.partial" / "residuals").iterdir()
@@ -95,7 +95,7 @@ def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, t
         )
         fit(self, *arguments)
 
-    monkeypatch.setattr(fitting.Fitting, "fit", measured)
+    monkeypatch.setattr(loop.TrainingLoop, "fit", measured)
     manifest = attribution.train(
         gpt2.model, tmp_path / "dicts", **{**SETTINGS, "tokens": 30_000, "focus": ()}
     )
@@ -120,7 +120,7 @@ def test_two_runs_cannot_share_a_destination(gpt2, tmp_path, monkeypatch):
     def second(*arguments):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
 
-    monkeypatch.setattr(fitting.Fitting, "fit", second)
+    monkeypatch.setattr(loop.TrainingLoop, "fit", second)
     with pytest.raises(FileExistsError, match="another run is training"):
         second()
     assert list(tmp_path.rglob("*.safetensors"))
@@ -151,9 +151,9 @@ def test_dictionaries_are_replaced_only_when_asked_and_only_at_the_end(gpt2, tmp
 WORKER = """
 import os, signal
 from attribution.cli import main
-from dictionaries.training import fitting, trainer
+from dictionaries.training import loop, trainer
 
-fitting.CHECKPOINT_SECONDS, step, steps = 0, trainer.DistributedTrainer.step, []
+loop.CHECKPOINT_SECONDS, step, steps = 0, trainer.DistributedTrainer.step, []
 
 def counted(self, batch):
     steps.append(len(batch))

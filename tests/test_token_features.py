@@ -23,7 +23,7 @@ from attribution.cli import main
 from dictionaries.corpus.activations import ActivationCache
 from dictionaries.sites import Site
 from dictionaries.tokens import calibrating
-from dictionaries.training import fitting
+from dictionaries.training import loop
 
 CAT = tiny.tokenizer()(" cat").input_ids[0]
 
@@ -90,11 +90,11 @@ def test_fitting_leaves_the_dictionaries_features_as_they_are_and_only_lowers_th
 def test_dictionaries_learn_exactly_what_the_token_features_leave(gpt2, tmp_path, cached, monkeypatch):
     rests = []
 
-    def recording(self, cache: ActivationCache, *others, original=fitting.Fitting.fit):
+    def recording(self, cache: ActivationCache, *others, original=loop.TrainingLoop.fit):
         rests.append(cache.read(Site.residual(2), torch.arange(15)).double())
         original(self, cache, *others)
 
-    monkeypatch.setattr(fitting.Fitting, "fit", recording)
+    monkeypatch.setattr(loop.TrainingLoop, "fit", recording)
     attribution.train(gpt2.model, out := tmp_path / "dicts", **tiny.WITH_TOKEN_FEATURES)
     oracle = TokenOracle(
         gpt2.model, out, cached[0][0].sequences[0].tolist(), out / "tokens.safetensors", True

@@ -21,7 +21,7 @@ from dictionaries.corpus import activations, sampling
 from dictionaries.corpus.shards import hold_out
 from dictionaries.dictionary import centre
 from dictionaries.sites import Site
-from dictionaries.training import fitting, trainer
+from dictionaries.training import loop, trainer
 
 QUIET = tqdm(disable=True)
 
@@ -75,32 +75,32 @@ def test_the_exported_classes_take_the_place_of_stock_ones(tmp_path):
 
 def test_the_crosscoders_step_has_the_loss_and_gradients_of_its_dense_definition():
     torch.manual_seed(0)
-    coder = TrainingCrosscoder(CrosscoderTrainingConfig(d_in=18, d_sae=30, n_layers=3, k=4, dtype="float64"))
-    for parameter in coder.parameters():
+    module = TrainingCrosscoder(CrosscoderTrainingConfig(d_in=18, d_sae=30, n_layers=3, k=4, dtype="float64"))
+    for parameter in module.parameters():
         parameter.data.normal_()
     x = torch.randn(40, 18, dtype=torch.float64)
-    output = coder.training_forward_pass(TrainStepInput(x, {}, None, 0, False))
-    active = coder.encode(x)
-    torch.testing.assert_close((output.feature_acts, output.sae_out), (active, coder.decode(active)))
-    dense = (x - coder.decode(active)).square().sum(1).mean()
+    output = module.training_forward_pass(TrainStepInput(x, {}, None, 0, False))
+    active = module.encode(x)
+    torch.testing.assert_close((output.feature_acts, output.sae_out), (active, module.decode(active)))
+    dense = (x - module.decode(active)).square().sum(1).mean()
     torch.testing.assert_close(output.loss, dense)
     torch.testing.assert_close(
-        *(torch.autograd.grad(loss, coder.parameters()) for loss in (output.loss, dense))
+        *(torch.autograd.grad(loss, module.parameters()) for loss in (output.loss, dense))
     )
 
 
 def test_a_crosscoders_features_read_one_layer_and_never_write_below_it(crosscoder):
-    coder = SAE.load_from_disk(crosscoder.dictionaries / "crosscoder")
+    module = SAE.load_from_disk(crosscoder.dictionaries / "crosscoder")
     x = torch.randn(3 * tiny.D_MODEL, generator=torch.Generator().manual_seed(0))
-    reads = torch.autograd.functional.jacobian(coder.encode, x).view(3, tiny.WIDTH, 3, -1).abs().sum((1, 3))
-    writes = torch.autograd.functional.jacobian(coder.decode, coder.encode(x)).view(3, -1, 3, tiny.WIDTH)
+    reads = torch.autograd.functional.jacobian(module.encode, x).view(3, tiny.WIDTH, 3, -1).abs().sum((1, 3))
+    writes = torch.autograd.functional.jacobian(module.decode, module.encode(x)).view(3, -1, 3, tiny.WIDTH)
     assert torch.equal(reads > 0, torch.eye(3) > 0)
     assert torch.equal(writes.abs().sum((1, 3)) > 0, torch.ones(3, 3).tril() > 0)
 
 
-@pytest.mark.parametrize("told", [True, False])
+@pytest.mark.parametrize("is_marked_dead", [True, False])
 @pytest.mark.parametrize("kind", ["sae", "crosscoder"])
-def test_dead_features_are_revived(kind, told):
+def test_dead_features_are_revived(kind, is_marked_dead):
     """They start out unable to win, so only the auxiliary loss can move them."""
     torch.manual_seed(0)
     shared = {"d_in": 16, "d_sae": 32, "k": 2}
@@ -114,11 +114,11 @@ def test_dead_features_are_revived(kind, told):
     assert not sae.encode(x)[:, dead].any()
     for _ in range(300):
         optimiser.zero_grad()
-        silent = ~sae.encode(x).bool().any(0) if told else None
+        silent = ~sae.encode(x).bool().any(0) if is_marked_dead else None
         sae.training_forward_pass(TrainStepInput(x, {}, silent, 0, False)).loss.backward()
         optimiser.step()
     revived = int(sae.encode(x)[:, dead].any(0).sum())
-    assert revived >= 6 if told else revived == 0
+    assert revived >= 6 if is_marked_dead else revived == 0
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
     gpt2, tmp_path, monkeypatch, kind, architecture, saved_as
 ):
     """Whitening, decoder norms and thresholds are folded into the weights only after the last step."""
-    seen, whiten, step = {}, fitting.Whitening.__call__, trainer.DistributedTrainer.step
+    seen, whiten, step = {}, loop.Whitening.__call__, trainer.DistributedTrainer.step
 
     def whitened(self, x):
         seen.update(x=x.transpose(0, 1).flatten(1), whitening=self)
@@ -150,7 +150,7 @@ def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
             seen["rebuilt"] = self.sae(batch)
         return output
 
-    monkeypatch.setattr(fitting.Whitening, "__call__", whitened)
+    monkeypatch.setattr(loop.Whitening, "__call__", whitened)
     monkeypatch.setattr(trainer.DistributedTrainer, "step", stepped)
     manifest = train(gpt2, tmp_path / "dicts", kind=kind, architecture=architecture, tokens=6000)
     sae = SAE.load_from_disk(tmp_path / "dicts" / ("layer_3" if kind == "sae" else "crosscoder"))

@@ -18,7 +18,7 @@ def dictionaries_of(made: Provenance) -> str | None:
     """The folder or the release of a graph's dictionaries, if it has any."""
     if not made.dictionaries_fingerprint:
         return None
-    from dictionaries.published.sources import can_exist, names_in  # which imports sae_lens
+    from dictionaries.published.locating import can_exist, names_in  # which imports sae_lens
 
     if not made.dictionaries:
         raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")

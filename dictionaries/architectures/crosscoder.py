@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from sae_lens import SAE, SAEConfig, TrainingSAE, TrainingSAEConfig, register_sae_class
+from sae_lens import SAE, SAEConfig, TrainingSAEConfig, register_sae_class
 from sae_lens import register_sae_training_class as register_training_class
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor, nn
 
-from dictionaries.architectures.topk import decode, select
-from dictionaries.storage.manifest import Precision
+from dictionaries.architectures.topk import SparseTrainingSAE, decode, select, top_k_activations
 
 ARCHITECTURE = "weakly_causal_crosscoder"
 
@@ -60,8 +59,7 @@ class Crosscoder(SAE):
 
     def encode_layer(self, born: int, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... width"]:
         pre = (x - self.b_dec[born]) @ self.W_enc[born] + self.b_enc[born]
-        top, features = pre.topk(self.cfg.k, sorted=False)
-        return torch.zeros_like(pre).scatter(-1, features, top.relu())
+        return top_k_activations(pre, self.cfg.k)
 
     def encode(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_sae"]:
         layers = x.unflatten(-1, self.b_dec.shape).unbind(-2)
@@ -87,25 +85,16 @@ class Crosscoder(SAE):
                 decoders.copy_(decoders.to(back) @ back)
 
 
-class TrainingCrosscoder(Crosscoder, TrainingSAE):
+class TrainingCrosscoder(Crosscoder, SparseTrainingSAE):
     """Its loss is the squared error summed over layers. A dead feature is revived in its own layer."""
-
-    precision: Precision = "float32"  # of the product that finds the top k
 
     def initialize_weights(self) -> None:
         Crosscoder.initialize_weights(self)
         self.W_enc.data = self.W_enc.data.mT.contiguous().mT
 
-    def get_coefficients(self) -> dict[str, float]:
-        return {}
-
     def encode_with_hidden_pre(self, x: Float[Tensor, "... d_in"]) -> tuple[Tensor, Tensor]:
         pre = torch.einsum("...ld,ldf->...lf", x.unflatten(-1, self.b_dec.shape) - self.b_dec, self.W_enc)
         return self.encode(x), (pre + self.b_enc).flatten(-2)
-
-    def calculate_aux_loss(self, step_input: TrainStepInput, *_: Tensor, **__: Tensor) -> dict[str, Tensor]:
-        losses = self.training_forward_pass(step_input).losses
-        return {name: loss for name, loss in losses.items() if name != "mse_loss"}
 
     def training_forward_pass(self, step_input: TrainStepInput) -> TrainStepOutput:
         n, width = self.b_enc.shape

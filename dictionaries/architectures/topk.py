@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
-from sae_lens import TopKTrainingSAE
+from sae_lens import TopKTrainingSAE, TrainingSAE
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -21,6 +21,11 @@ from dictionaries.products import product, rounded
 from dictionaries.storage.manifest import Precision
 
 _SPARSE_AUXK = 8  # with fewer dead features than this many times those chosen, dense products are faster
+
+
+def top_k_activations(pre: Float[Tensor, "... width"], k: int) -> Float[Tensor, "... width"]:
+    top, features = pre.topk(k, sorted=False)
+    return torch.zeros_like(pre).scatter(-1, features, top.relu())
 
 
 def _sum_by_row(
@@ -159,6 +164,19 @@ def select(
     return Selection(
         pre.relu().view_as(features), features, scores, dead, inputs, dead_encoders, offsets, norms
     )
+
+
+class SparseTrainingSAE(TrainingSAE):
+    """What sae_lens asks of an architecture whose `training_forward_pass` works out every loss itself."""
+
+    precision: Precision = "float32"  # of the product that finds the top k
+
+    def get_coefficients(self) -> dict[str, float]:
+        return {}
+
+    def calculate_aux_loss(self, step_input: TrainStepInput, *_: Tensor, **__: Tensor) -> dict[str, Tensor]:
+        losses = self.training_forward_pass(step_input).losses
+        return {name: loss for name, loss in losses.items() if name != "mse_loss"}
 
 
 class SparseTopKTrainingSAE(TopKTrainingSAE):

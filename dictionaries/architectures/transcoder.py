@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
-from sae_lens import TrainingSAE, TrainingSAEConfig, Transcoder, TranscoderConfig, register_sae_class
+from sae_lens import TrainingSAEConfig, Transcoder, TranscoderConfig, register_sae_class
 from sae_lens import register_sae_training_class as register_training_class
 from sae_lens.saes.sae import TrainStepInput, TrainStepOutput
 from torch import Tensor, nn
 
-from dictionaries.architectures.topk import Selection, decode, select
-from dictionaries.storage.manifest import Precision
+from dictionaries.architectures.topk import Selection, SparseTrainingSAE, decode, select, top_k_activations
 
 
 @dataclass
@@ -57,9 +56,7 @@ class TopKTranscoder(Transcoder):
             self.head_mix = zeros(cfg.d_sae, cfg.n_heads)
 
     def encode(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_sae"]:
-        pre = x @ self.W_enc + self.b_enc
-        top, features = pre.topk(self.cfg.k, sorted=False)
-        return torch.zeros_like(pre).scatter(-1, features, top.relu())
+        return top_k_activations(x @ self.W_enc + self.b_enc, self.cfg.k)
 
     def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
         if self.cfg.n_heads:
@@ -89,22 +86,13 @@ class TopKTranscoder(Transcoder):
         self.W_dec.mul_(signs / sizes.clamp(min=torch.finfo(sizes.dtype).tiny))
 
 
-class TrainingTranscoder(TopKTranscoder, TrainingSAE):
-    precision: Precision = "float32"  # of the product that finds the top k
-
+class TrainingTranscoder(TopKTranscoder, SparseTrainingSAE):
     def initialize_weights(self) -> None:
         TopKTranscoder.initialize_weights(self)
         self.W_enc.data = self.W_enc.data.T.contiguous().T  # feature by feature, as the step goes through it
 
-    def get_coefficients(self) -> dict[str, float]:
-        return {}
-
     def encode_with_hidden_pre(self, x: Float[Tensor, "... d_in"]) -> tuple[Tensor, Tensor]:
         return self.encode(x), x @ self.W_enc + self.b_enc
-
-    def calculate_aux_loss(self, step_input: TrainStepInput, *_: Tensor, **__: Tensor) -> dict[str, Tensor]:
-        losses = self.training_forward_pass(step_input).losses
-        return {name: loss for name, loss in losses.items() if name != "mse_loss"}
 
     def training_forward_pass(self, step_input: TrainStepInput) -> TrainStepOutput:
         cfg = self.cfg

@@ -1,1 +1,1 @@
-"""From text, or from the model itself, to residuals on disk."""
+"""From text, or from the model itself, to activations on disk."""

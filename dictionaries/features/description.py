@@ -20,10 +20,9 @@ from dictionaries.corpus.sampling import Recorder, read_size
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
 from dictionaries.dictionary import Dictionary, HeadMix, centre
-from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
+from dictionaries.features.firings import Firings, Ints, TextProperties, pick, ranked, sums_by_value
 from dictionaries.features.label_scoring import tested_labels
 from dictionaries.features.store import CLASS_GROUPS, Columns, FeatureStore
-from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from dictionaries.sites import Site

@@ -10,9 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dictionaries.features.firings import Firings, Ints, pick, ranked, sums_by_value
+from dictionaries.features.firings import (
+    CHOOSING,
+    HELD_OUT,
+    UNUSED,
+    Firings,
+    Ints,
+    Mask,
+    TextProperties,
+    pick,
+    ranked,
+    sums_by_value,
+)
 from dictionaries.features.store import LABEL_KINDS, PASSING_SCORE, Columns
-from dictionaries.features.text_properties import CHOOSING, HELD_OUT, UNUSED, Mask, TextProperties
 
 Floats = NDArray[np.float64]
 

@@ -151,11 +151,11 @@ def is_same_model(first: str, second: str) -> bool:
 def model_of(
     saes: Sequence[SAE], more: Sequence[str], n_layers: int, d_model: int, source: str
 ) -> ModelRecord:
-    """`more` are other names for the model. The fingerprint is empty unless qktrace trained the SAEs."""
+    """`more` are other names for the model. It has no hashes unless qktrace trained the SAEs."""
     given = filter(None, [*(sae.cfg.metadata.model_name for sae in saes), *more])
     if len(names := sorted(set(map(hub_name, given)))) > 1:
         raise ValueError(f"{source} has SAEs for two models, {names[0]} and {names[1]}: give those of one")
     metadata = saes[0].cfg.metadata if saes else SAEMetadata()
-    fingerprint = metadata.model_fingerprint or ""
+    fingerprint = metadata.model_fingerprint or ""  # which is all that the first release's SAEs have
     weights = tuple(metadata.model_weights or ())
     return ModelRecord(names[0] if names else "", fingerprint, n_layers, d_model, weights=weights)

@@ -15,8 +15,8 @@ from dictionaries.sites import residual_sites
 from dictionaries.storage.user_cache import cache_path
 from dictionaries.tokens.calibration import Calibration
 from dictionaries.tokens.fitting import POSITION, TokenFeatures
+from dictionaries.tokens.measuring import Measured, Measurer, Templates
 from dictionaries.tokens.positions import TokenPositions, fit_knots, knots_between
-from dictionaries.tokens.probe import Measured, Measurer, Probe
 
 Measure = Callable[[Int[Tensor, "token"]], Measured]
 Residuals = Float[Tensor, "n layer d_model"]
@@ -57,7 +57,7 @@ _SENTENCES = (
 
 
 def calibrate(
-    model: LanguageModel, probe: Probe, measure: Measure, places: TokenPositions, residuals: Residuals
+    model: LanguageModel, templates: Templates, measure: Measure, places: TokenPositions, residuals: Residuals
 ) -> Calibration:
     """Without classes. The positions of `places` must cover all from 1 to their last."""
     tokens, counts = places.token.unique(return_counts=True)
@@ -68,7 +68,7 @@ def calibrate(
     knots = knots_between(1, int(places.position.max()))
     bias = residuals.mean(0)
     found = Calibration(
-        probe,
+        templates,
         mean,
         centre(bias) if model.centred else bias,
         knots,
@@ -142,9 +142,9 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
 
     Nothing is sampled, so that a graph has the same components on every machine.
     """
-    probe = Probe.of(model)
+    templates = Templates.of(model)
     sequences = _fixed_text(model)
-    inputs = model.identity, sequences.tolist(), probe.contexts.tolist()
+    inputs = model.identity, sequences.tolist(), templates.contexts.tolist()
     path = cache_path("token-features", *inputs).with_suffix(".safetensors")
     if not path.is_file():
         with progress(
@@ -152,12 +152,12 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
         ) as bar:
             residuals = _read(model, sequences)
             bar.update()
-            calibrate(model, probe, Measurer(model, probe), TokenPositions.of(sequences), residuals).save(
-                path
-            )
+            calibrate(
+                model, templates, Measurer(model, templates), TokenPositions.of(sequences), residuals
+            ).save(path)
             bar.update()
     calibration = Calibration.load(path, "delete it, and it is made again")
-    return TokenFeatures(model, calibration, False, Measurer(model, probe, on_disk=True))
+    return TokenFeatures(model, calibration, False, Measurer(model, templates, on_disk=True))
 
 
 def _fixed_text(model: LanguageModel) -> Int[Tensor, "sequence length"]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dictionaries.dictionary import centre
-from dictionaries.tokens.probe import Measured, Probe
+from dictionaries.tokens.measuring import Measured, Templates
 from graphs.io.atomic import replacing
 
 
@@ -41,8 +41,8 @@ class Classes:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    probe: Probe
-    mean: Float[Tensor, "side layer d_model"]  # of the probe's residuals, over the tokens of some text
+    templates: Templates
+    mean: Float[Tensor, "side layer d_model"]  # of the measured residuals, over the tokens of some text
     bias: Float[Tensor, "layer d_model"]
     knots: Int[Tensor, "knot"]
     positions: Float[Tensor, "layer knot d_model"]
@@ -56,7 +56,7 @@ class Calibration:
         """Takes away the means over d_model that rounding has left, which a finer precision would see."""
         classes = self.classes and replace(self.classes, decoder=centre(self.classes.decoder))
         return Calibration(
-            self.probe, centre(self.mean), centre(self.bias), self.knots, centre(self.positions), classes
+            self.templates, centre(self.mean), centre(self.bias), self.knots, centre(self.positions), classes
         )
 
     def save(self, path: Path) -> None:
@@ -73,11 +73,15 @@ class Calibration:
     def _tensors(self) -> list[tuple[str, Tensor]]:
         tensors = [(name, value) for name, value in vars(self).items() if isinstance(value, Tensor)]
         classes = {} if self.classes is None else vars(self.classes)
-        return [*vars(self.probe).items(), *tensors, *((f"class_{name}", t) for name, t in classes.items())]
+        return [
+            *vars(self.templates).items(),
+            *tensors,
+            *((f"class_{name}", t) for name, t in classes.items()),
+        ]
 
     @classmethod
     def _of(cls, tensors: dict[str, Tensor]) -> "Calibration":
-        probe = Probe(tensors.pop("contexts"), tensors.pop("followers"))
+        templates = Templates(tensors.pop("contexts"), tensors.pop("followers"))
         names = [name for name in tensors if name.startswith("class_")]
         classes = {name.removeprefix("class_"): tensors.pop(name) for name in names}
-        return cls(probe, **tensors, classes=Classes(**classes) if classes else None)
+        return cls(templates, **tensors, classes=Classes(**classes) if classes else None)

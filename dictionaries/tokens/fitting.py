@@ -13,8 +13,8 @@ from torch.nn.functional import embedding_bag, normalize, pad
 from dictionaries.dictionary import centre
 from dictionaries.language_model import LanguageModel
 from dictionaries.tokens.calibration import Calibration
+from dictionaries.tokens.measuring import Measured, Measurer
 from dictionaries.tokens.positions import TokenPositions, knot_weights
-from dictionaries.tokens.probe import Measured, Measurer
 from dictionaries.tokens.say_features import SayFeatures
 
 ON, AFTER, POSITION = range(3)  # the order of a row's directions
@@ -60,7 +60,7 @@ class TokenFeatures:
         calibration = calibration.to(model.device, model.dtype)
         self.calibration = calibration.centred() if model.centred else calibration
         self.first = first
-        self.measure = measure or Measurer(model, calibration.probe)
+        self.measure = measure or Measurer(model, calibration.templates)
 
     @cached_property
     def say_features(self) -> SayFeatures:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from dictionaries.language_model import LanguageModel
-from dictionaries.tokens.probe import Measurer, Probe
+from dictionaries.tokens.measuring import Measurer, Templates
 
 # The model reads "... Velvet t. Velvet", and so expects t. Saved graphs are reloaded with what these
 # constants give, so they must never change.
@@ -59,8 +59,8 @@ class SayFeatures:
         followers = model.encode(_FOLLOWERS)[-min(_MOST_FOLLOWERS, max(1, room)) :] or [model.bos]
         context = model.encode(_CONTEXT)
         context = context[max(0, len(context) + len(followers) - room) :]
-        probe = Probe(torch.tensor([[model.bos, *context]]), torch.tensor([followers]))
-        self._measure = Measurer(model, probe, on_disk=True, sides=slice(-1, None))
+        templates = Templates(torch.tensor([[model.bos, *context]]), torch.tensor([followers]))
+        self._measure = Measurer(model, templates, on_disk=True, sides=slice(-1, None))
 
     def directions(self, tokens: Int[Tensor, "token"]) -> Float[Tensor, "token layer d_model"]:
         return self._measure(tokens)[:, -1] - self._mean

@@ -28,7 +28,7 @@ from dictionaries.storage import folder
 from dictionaries.storage.folder import Part
 from dictionaries.storage.manifest import Adaptation, Manifest, read_manifest
 from dictionaries.training import initialization
-from dictionaries.training.fitting import Fitting
+from dictionaries.training.loop import TrainingLoop
 from dictionaries.training.plan import check_memory, checkpoint_bytes
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import RunText, model_record, write_folder
@@ -97,11 +97,11 @@ def adapt_dictionaries(
         )  # one pass: the initialisation does most of the work
         parts = folder.parts(old.kind, old.attention, old.outputs)
         recipe = Recipe(model, parts, in_training, len(steps), precision, frozen=old.settings.width)
-        fitting = Fitting(recipe, recorder, space.folder / "checkpoints", world)
-        initialise = partial(_initialise, fitting, dict(zip(parts, saes, strict=True)), cache)
-        fitting.fit(cache, torch.arange(len(cache)), steps, initialise, "Training")
+        loop = TrainingLoop(recipe, recorder, space.folder / "checkpoints", world)
+        initialise = partial(_initialise, loop, dict(zip(parts, saes, strict=True)), cache)
+        loop.fit(cache, torch.arange(len(cache)), steps, initialise, "Training")
         if world.is_main:
-            adapted = list(fitting.results())
+            adapted = list(loop.results())
             for before, after in zip(saes, adapted, strict=True):
                 initialization.copy_features(before, after)  # whitening there and back has rounded them
             measured = held_out.first(_MEASURED_TOKENS)
@@ -132,7 +132,7 @@ def adapt_dictionaries(
 
 
 def _initialise(
-    fitting: Fitting,
+    loop: TrainingLoop,
     old: dict[Part, SAE],
     cache: ActivationCache,
     sae: TrainingSAE,
@@ -149,7 +149,7 @@ def _initialise(
     # A prompt's token and the one after it are what the prompt's own residuals are most like.
     near = is_focus & ~is_focus.roll(2)
     wanted, others = (
-        whitening(fitting.activations(cache, part, rows.nonzero()[:, 0])) for rows in (near, ~near)
+        whitening(loop.activations(cache, part, rows.nonzero()[:, 0])) for rows in (near, ~near)
     )
-    generator = seeded(fitting.recipe.settings.seed, "start", part.sites[0].block)
-    initialization.from_errors(sae, fitting.recipe.frozen, others, wanted, generator)
+    generator = seeded(loop.recipe.settings.seed, "start", part.sites[0].block)
+    initialization.from_errors(sae, loop.recipe.frozen, others, wanted, generator)

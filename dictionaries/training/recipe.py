@@ -15,7 +15,7 @@ from dictionaries.architectures.crosscoder import (
     TrainingCrosscoder,
     pair,
 )
-from dictionaries.architectures.topk import SparseTopKTrainingSAE
+from dictionaries.architectures.topk import SparseTopKTrainingSAE, SparseTrainingSAE
 from dictionaries.architectures.transcoder import TopKTranscoder, TrainingTranscoder, TranscoderTrainingConfig
 from dictionaries.distributed import World
 from dictionaries.language_model import LanguageModel
@@ -56,7 +56,6 @@ class Recipe:
         settings = self.settings
         metadata = SAEMetadata(
             model_name=model.name,
-            model_fingerprint=model.fingerprint,
             model_weights=list(model.weights),
             context_size=settings.context,
             prepend_bos=True,
@@ -119,7 +118,7 @@ class Recipe:
                 )
             else:
                 parameter.register_hook(torch.zeros_like)
-        if isinstance(sae, SparseTopKTrainingSAE | TrainingCrosscoder | TrainingTranscoder):
+        if isinstance(sae, SparseTopKTrainingSAE | SparseTrainingSAE):
             sae.precision = self.precision
         trainer = DistributedTrainer(world, config, sae, iter(()))
         decay = min(_MOST_WEIGHT_DECAY, settings.decay / (settings.learning_rate * n_steps))

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from dictionaries.corpus.activations import ActivationCache
 from dictionaries.corpus.shards import HeldOut
+from dictionaries.evaluation import Reconstructor, tally_text
 from dictionaries.features.description import describe, describe_classes
+from dictionaries.features.firings import TextProperties
 from dictionaries.features.store import CLASSES_FOLDER, FeatureStore
-from dictionaries.features.text_properties import TextProperties
 from dictionaries.language_model import LanguageModel
 from dictionaries.published.hooks import dictionaries_in
-from dictionaries.quality import Reconstructor, tally_text
 from dictionaries.storage import folder
 from dictionaries.storage.manifest import TOKENS_FILE, Manifest, ModelRecord, TokenSettings, write_manifest
 from dictionaries.tokens.fitting import TokenFeatures

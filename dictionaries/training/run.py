@@ -24,7 +24,7 @@ from dictionaries.storage import folder
 from dictionaries.storage.folder import Part
 from dictionaries.storage.manifest import Convention, Corpus, Manifest, Settings, read_manifest
 from dictionaries.training import initialization
-from dictionaries.training.fitting import Fitting
+from dictionaries.training.loop import TrainingLoop
 from dictionaries.training.plan import Plan, Request, Round, make_plan
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import RunText, model_record, write_bare_folder, write_folder
@@ -76,13 +76,13 @@ def train_dictionaries(
         recipe = Recipe(model, parts, settings, rounds[-1].steps.stop, precision)
         if world.size > (fewest := min(map(recipe.batch_size, parts))):
             raise ValueError(f"a batch has {fewest} sequences to share out: use at most that many processes")
-        fitting = Fitting(recipe, shards.recorder, space.folder / "checkpoints", world)
+        loop = TrainingLoop(recipe, shards.recorder, space.folder / "checkpoints", world)
         tokens = TokenSubtractor(shards.recorder, space.folder, world) if request.token_features else None
-        _train_rounds(fitting, shards, rounds, prompts, tokens)
+        _train_rounds(loop, shards, rounds, prompts, tokens)
         if world.is_main:
             result = space.fresh_result()
             corpus, text = _corpus(request, shards, plan, rounds, settings.width)
-            saes = list(fitting.results())
+            saes = list(loop.results())
             write_folder(result, replace(draft, corpus=corpus), recipe, saes, text, exact_model, tokens)
             space.publish(result, overwrite)
     return read_manifest(space.out)
@@ -107,15 +107,15 @@ def _agreed_plan(
 
 
 def _train_rounds(
-    fitting: Fitting,
+    loop: TrainingLoop,
     shards: Shards,
     rounds: list[Round],
     prompts: list[list[int]],
     tokens: TokenSubtractor | None,
 ) -> None:
     """Each round fills the cache, trains every part on it, and but for the last, empties it."""
-    world = fitting.world
-    done = min(fitting.steps_done().values())
+    world = loop.world
+    done = min(loop.steps_done().values())
     for number, current in enumerate(rounds, 1):
         title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
         if done < current.steps.stop:
@@ -126,7 +126,7 @@ def _train_rounds(
                 tokens.subtract(number, paths, shards.seed)
             cache = ActivationCache(paths)
             rows = (cache.column("role") != Role.PREFIX).nonzero()[:, 0]
-            fitting.fit(cache, rows, current.steps, partial(_initialise, fitting), f"Training{title}")
+            loop.fit(cache, rows, current.steps, partial(_initialise, loop), f"Training{title}")
         if world.is_main and current is not rounds[-1]:
             for span in current.shards:
                 shards.path(span).unlink(missing_ok=True)
@@ -159,23 +159,23 @@ def _openings(shards: Shards, current: Round) -> Int[Tensor, "sequence length"]:
 
 
 def _initialise(
-    fitting: Fitting,
+    loop: TrainingLoop,
     sae: TrainingSAE,
     part: Part,
     whitening: Whitening,
     examples: Float[Tensor, "site n d_model"],
 ) -> None:
     """An SAE of the stream starts from that of the layer below, if there is one."""
-    settings = fitting.recipe.settings
+    settings = loop.recipe.settings
     generator = seeded(settings.seed, "start")
     layer_below = (Site.residual(part.sites[0].block - 1),)
-    below = next((other for other in fitting.recipe.parts if other.sites == layer_below), None)
+    below = next((other for other in loop.recipe.parts if other.sites == layer_below), None)
     if part.kind == "transcoder":
         initialization.from_pairs(sae, examples, generator)
     elif below is None:
         initialization.from_examples(sae, examples, settings.k, generator)
     else:
-        initialization.from_neighbour(sae, whitening, fitting.checkpoint(below).load(sae))
+        initialization.from_neighbour(sae, whitening, loop.checkpoint(below).load(sae))
 
 
 def _held_out(shards: Shards, plan: Plan) -> HeldOut:

@@ -30,7 +30,7 @@ from dictionaries.storage.manifest import TOKENS_FILE, Settings
 from dictionaries.tokens.calibrating import calibrate
 from dictionaries.tokens.calibration import Calibration, Classes
 from dictionaries.tokens.fitting import TokenFeatures
-from dictionaries.tokens.probe import Measured, Measurer, Probe
+from dictionaries.tokens.measuring import Measured, Measurer, Templates
 from dictionaries.training import initialization
 from dictionaries.training.recipe import Recipe
 from dictionaries.training.whitening import partial_whitening
@@ -54,10 +54,10 @@ _RIDGE = 1e-3
 class TokenTable:
     """It grows in numbered stages, so that a resumed run measures its tokens in the same batches."""
 
-    def __init__(self, model: LanguageModel, probe: Probe, folder: Path) -> None:
+    def __init__(self, model: LanguageModel, templates: Templates, folder: Path) -> None:
         self._model = model
         self._folder = folder
-        self._measure = Measurer(model, probe)
+        self._measure = Measurer(model, templates)
         self._shards: list[Path] = []
         self.tokens = torch.empty(0, dtype=torch.long)
         self._places = torch.full((0, 2), -1)  # by token id: the shard, and the row in it
@@ -115,8 +115,8 @@ class TokenSubtractor:
         self._model = model = recorder.model
         self._world = world
         self.file = (source or folder) / TOKENS_FILE
-        self._probe = Probe.of(model) if source is None else self._load().probe
-        self.table = TokenTable(model, self._probe, folder / "tokens")
+        self._templates = Templates.of(model) if source is None else self._load().templates
+        self.table = TokenTable(model, self._templates, folder / "tokens")
 
     def features(self) -> TokenFeatures:
         return TokenFeatures(self._model, self._load(), True, self.table)
@@ -150,7 +150,9 @@ class TokenSubtractor:
         stored = torch.stack([cache.read(site, rows) for site in residual_sites(model.n_layers)]).transpose(
             0, 1
         )
-        found = calibrate(model, self._probe, self.table, places[rows], stored.to(model.device, model.dtype))
+        found = calibrate(
+            model, self._templates, self.table, places[rows], stored.to(model.device, model.dtype)
+        )
         features = TokenFeatures(model, found, True, self.table)
         return replace(found, classes=train_classes(features, self.table.tokens, seed))
 

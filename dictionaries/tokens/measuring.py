@@ -32,14 +32,14 @@ Measured = Float[Tensor, "token side layer d_model"]
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class Templates:
     """The model is run on `[context, token, follower]`. No context ever comes from a prompt."""
 
     contexts: Int[Tensor, "context length"]  # BOS included
     followers: Int[Tensor, "context *several"]
 
     @classmethod
-    def of(cls, model: LanguageModel) -> "Probe":
+    def of(cls, model: LanguageModel) -> "Templates":
         encoded = [model.encode(text) for text, _ in _CONTEXTS]
         length = max(0, min(_CONTEXT_TOKENS, model.context - 3, *map(len, encoded)))
         contexts = [[model.bos, *ids[len(ids) - length :]] for ids in encoded]
@@ -48,19 +48,19 @@ class Probe:
 
 
 class Measurer:
-    """Gives the mean residuals of tokens over a probe's contexts, at these `sides`, and keeps the latest.
+    """Gives the mean residuals of tokens over the templates, at these `sides`, and keeps the latest.
 
     With `on_disk` they are also kept for later runs, until the model's folder of them is full.
     """
 
     def __init__(
-        self, model: LanguageModel, probe: Probe, on_disk: bool = False, sides: slice = slice(None)
+        self, model: LanguageModel, templates: Templates, on_disk: bool = False, sides: slice = slice(None)
     ) -> None:
         self._model = model
-        self._probe = probe
+        self._templates = templates
         self._on_disk = on_disk
         self._sides = sides
-        self._followers = probe.followers.reshape(len(probe.contexts), -1).to(model.device)
+        self._followers = templates.followers.reshape(len(templates.contexts), -1).to(model.device)
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
 
     def __call__(self, tokens: Int[Tensor, "token"]) -> Measured:
@@ -98,11 +98,11 @@ class Measurer:
 
     @cached_property
     def _folder(self) -> Path:
-        probe = self._probe.contexts.tolist(), self._probe.followers.tolist()
-        return cache_path("token-directions", self._model.identity, probe, self._sides)
+        templates = self._templates.contexts.tolist(), self._templates.followers.tolist()
+        return cache_path("token-directions", self._model.identity, templates, self._sides)
 
     @cached_property
     def _reader(self) -> BranchReader:
         return self._model.branching(
-            self._probe.contexts.to(self._model.device), 1 + self._followers.shape[1]
+            self._templates.contexts.to(self._model.device), 1 + self._followers.shape[1]
         )

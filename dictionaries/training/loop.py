@@ -91,7 +91,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class TrainingLoop:
     """Parts are trained one after another, so only one optimiser is ever in memory."""
 
     recipe: Recipe
