@@ -226,7 +226,7 @@ class Loaded:
         """Runs the graph's prompt again, on the model and the dictionaries that it was traced with."""
         self._check_graph(graph)
         state = self._pass(graph.token_ids)
-        check_predictions(graph, state)
+        check_predictions(graph, state.forward)
         return state
 
     def _check_graph(self, graph: Graph) -> None:

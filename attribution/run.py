@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
+from attribution.engine.bases.basis import Reader
 from attribution.inputs import defaults, limits
 from attribution.inputs.arguments import listed
 from attribution.inputs.targets import Against, Estimate, Reading, Target
@@ -19,15 +20,16 @@ from attribution.tracing import whole_layers
 from attribution.tracing.expansion import expand
 from attribution.tracing.objectives import TracedTarget, make_objective, traced_target
 from attribution.tracing.provenance import check_traced_with
-from attribution.tracing.request import TraceRequest, make_request, request_of
+from attribution.tracing.request import TraceRequest, check_exists, chosen_reading, make_request, request_of
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
-from attribution.tracing.trace import trace
+from attribution.tracing.trace import check_size, trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
 from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms
 from graphs.qk.rivals import Competition, competition
 from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
+from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure
 from graphs.schema.names import NodeName
 from graphs.schema.terms import Versus
@@ -73,7 +75,7 @@ class Run:
         each MLP.
         """
         self._check(layer, self._state.model.n_layers, "residual layers")
-        return whole_layers.components(self._state, layer, neurons)
+        return whole_layers.components(self._state.basis, self._state.budget, layer, neurons)
 
     @uses_model
     def edges(self, layer: int, *, reading: Reading = "decoder", neurons: bool = True) -> LayerEdges:
@@ -85,7 +87,9 @@ class Run:
         gradients = None
         if self._request and reading == "effect":
             gradients = self._explain(self._request.alone).gradients.real
-        return _layer_edges(*whole_layers.edges(self._state, layer, reading, gradients, neurons))
+        state = self._state
+        reader = Reader(chosen_reading(reading, state.dictionaries), gradients or {})
+        return _layer_edges(*whole_layers.edges(state.basis, state.budget, layer, reader, neurons))
 
     @uses_model
     def edges_through_attention(self, targets: str | Sequence[str]) -> LayerEdges:
@@ -96,7 +100,14 @@ class Run:
         """
         names = listed(targets, "targets", limits.TARGETS)
         position = self._request.position if self._request else len(self._state.token_ids) - 1
-        return _layer_edges(*whole_layers.through_attention(self._state, names, position))
+        state = self._state
+        nodes = list(dict.fromkeys(map(state.extent.node, names)))
+        for node in nodes:
+            if node.kind == Kind.LOGIT:
+                state.model.vocabulary.checked(node.index)
+            elif state.dictionaries is not None and state.dictionaries.sublayers:
+                check_exists(state.model, state.dictionaries, node)
+        return _layer_edges(*whole_layers.through_attention(state.basis, state.budget, nodes, position))
 
     @uses_model
     def qk(
@@ -127,7 +138,7 @@ class Run:
             terms = terms.opening_neurons(triple, rivals, neurons)
         if versus == "rest":
             n_terms = terms.size(triple, neurons) * len(rivals)
-            state.make_room_on_host(
+            state.budget.make_room_on_host(
                 8 * n_terms, f"the {n_terms:,} terms of the other keys", "name one rival key"
             )
         source: MatrixSource = terms
@@ -163,7 +174,7 @@ class Run:
     ) -> DistanceProfile:
         """For a rotary model: the largest terms, if the key stood at each distance up to `farthest`."""
         triple = self._state.extent.triple(head, query, key)
-        return by_distance(self._state, self._terms.in_basis(basis), triple, top, farthest, features_only)
+        return by_distance(self._model, self._terms.in_basis(basis), triple, top, farthest, features_only)
 
     @uses_model
     def trace(
@@ -195,6 +206,7 @@ class Run:
             estimate=estimate,
             steps=steps,
         )
+        check_size(state.model, state.dictionaries, request, state.budget)
         return traced(self, request)
 
     @uses_model
@@ -228,7 +240,7 @@ class Run:
         return self._twinned
 
     def _explain(self, request: TraceRequest) -> TracedTarget:
-        objective = make_objective(self._state, request)
+        objective = make_objective(self._state.basis, request)
         same = (
             objective.outputs,
             request.weights,
@@ -241,7 +253,8 @@ class Run:
         )
         if self._latest is None or self._latest[0] != same:
             self._latest = None  # so that two backward passes are never held
-            self._latest = same, traced_target(self._with_twin(request.counterfactual), request, objective)
+            state = self._with_twin(request.counterfactual)
+            self._latest = same, traced_target(state.basis, state.twin_basis, request, objective)
         return self._latest[1]
 
     def _check(self, layer: int, last: int, what: str) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
-from attribution.models.sites import SublayerPass, written
+from attribution.models.sites import SublayerPass, module_of, written
 from dictionaries.dictionary import Dictionary
 from dictionaries.sites import Site, Sublayer
 from dictionaries.splitting import Split, is_listed, relisted, split_outputs
@@ -24,6 +24,16 @@ Centre = Callable[[Tensor], Tensor]
 
 def sublayer_pass(forward: ForwardPass, sublayer: Sublayer) -> SublayerPass:
     return SublayerPass.of(forward.block(sublayer.block), forward.block_pass(sublayer.block), sublayer.kind)
+
+
+def written_decoder(
+    forward: ForwardPass, dictionary: Dictionary, feature: int, layer: int
+) -> Float[Tensor, "d_model"]:
+    """What a unit of a feature has added to `x_layer`, but for a post-norm's denominator."""
+    module = module_of(forward.block(dictionary.layer), dictionary.sublayer.kind)
+    return written(
+        module, dictionary.writes, dictionary.written_below(layer, forward.tokens.new_tensor(feature))
+    )
 
 
 @dataclass(frozen=True)

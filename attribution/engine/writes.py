@@ -11,9 +11,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from attribution.engine.forward import ForwardPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
 from attribution.models.sublayers.patterns import Tile
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
 
 
 def sink_values(at: AttentionPass) -> Float[Tensor, "head d_head"]:
@@ -124,3 +127,24 @@ def neuron_effects(
 ) -> Float[Tensor, "n d_mlp"]:
     """`gradient . write` for every neuron at these rows."""
     return neuron_readings(mlp, at, rows, gradient).mul_(activations(mlp, at, rows))
+
+
+def write_direction(
+    forward: ForwardPass, node: NodeName, rows: slice
+) -> tuple[Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
+    """A head's, a neuron's or an MLP's activation at these rows, and its vector for each unit of that."""
+    block = forward.block(node.layer)
+    at = forward.block_pass(node.layer)
+    row = forward.positions[rows] - forward.span.start
+    index = torch.full_like(row, node.index)
+    ones = forward.residuals[0].new_ones(len(row))
+    if node.kind == Kind.NEURON:
+        return activations(block.mlp, at.mlp, row, index), block.mlp.neuron_directions(index, at.mlp.raw[row])
+    if node.kind == Kind.MLP:
+        return ones, mlp_sums(block.mlp, at.mlp, rows)
+    if node.kind == Kind.HEAD:
+        resting = sink_values(at.attention)
+        return ones, head_sums(block.attention, at.attention, rows, resting)[node.index]
+    keys = torch.full_like(row, node.key)
+    directions = head_key_directions(block.attention, at.attention, index, row, keys)
+    return forward.pattern_rows(node.layer, row)[node.index, :, node.key], directions

@@ -30,8 +30,11 @@ def targets_in(groups: Sequence[Components]) -> list[Components]:
 
 def connect(state: PromptState, target: TracedTarget, groups: Sequence[Components]) -> tuple[Nodes, Edges]:
     """The outputs and then these components as nodes, and every edge among them."""
-    n_edges = count_edges(state.extent, wiring_of_names(state, torch.cat([group.names for group in groups])))
-    state.make_room_on_host(edge_bytes(state.model, n_edges), f"a graph of {n_edges:,} edges", FEWER_NODES)
+    names = torch.cat([group.names for group in groups])
+    n_edges = count_edges(state.extent, wiring_of_names(state.basis, state.extent, names))
+    state.budget.make_room_on_host(
+        edge_bytes(state.model, n_edges), f"a graph of {n_edges:,} edges", FEWER_NODES
+    )
     nodes = stacked([output_nodes(state, target.objective), component_nodes(state, target.gradients, groups)])
     index = NodeIndex(nodes, state.model.device)
     pieces = chain(

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from attribution.engine.bases.openings import strongest_inputs, strongest_parts
 from attribution.engine.components import names_of, node_ids
 from attribution.engine.edges import Incoming, link
 from attribution.tracing.assembly import connect, connect_piece, edge_table, targets_in
@@ -43,14 +44,14 @@ def expand(
     parts = [
         part
         for node in asked
-        for part in state.basis.strongest_parts(node, target.gradients.real, top, state.twin_forward)
+        for part in strongest_parts(state.basis, node, target.gradients.real, top, state.twin_forward)
     ]
     opened = state.opening([*asked, *parts])
     named = [found for node in asked for found in _as_components(opened, target, node, parts)]
     alone = replace(opened, twin=None)
     inputs = (
-        opened.basis.strongest_inputs(*_incoming(alone, target, node), top + _n_inputs(data, node))
-        for node in (named if opened.basis.has_sums else ())
+        strongest_inputs(opened.basis, *_incoming(alone, target, node), top + _n_inputs(data, node))
+        for node in (named if opened.basis.summed else ())
     )
     opened = opened.opening(list(chain(*inputs)))
     if opened.basis is not state.basis:
@@ -77,7 +78,7 @@ def _parse(state: PromptState, data: GraphData, outputs: dict[str, NodeName], na
         return outputs[str(node)]
     check_exists(state.model, state.dictionaries, node)
     if node.kind not in TARGETS:
-        choices = "a head, a neuron, an MLP" if state.basis.name == "writes" else "a feature, an error"
+        choices = "a head, a neuron, an MLP" if state.dictionaries is None else "a feature, an error"
         raise ValueError(f"{name} has no inputs: choose {choices} or one of the outputs")
     check_is_node(state.dictionaries, node)
     return node
@@ -94,8 +95,8 @@ def _as_components(
         has_rest = node.kind != Kind.HEAD and _ids(state, [rest]) in state.basis.components(node.depth).ids
         node = rest if has_rest else next(part for part in parts if part.whole == node.whole)
     if node.kind != Kind.HEAD:
-        find_component(state, node, "it has no inputs")
-    candidates = find_candidates(state, target)
+        find_component(state.graph_basis, node, "it has no inputs")
+    candidates = find_candidates(state.graph_basis, state.extent, target)
     groups = candidates.groups(
         (candidates.wiring.born == node.depth) & (candidates.wiring.position == node.position)
     )
@@ -116,7 +117,9 @@ def _incoming(state: PromptState, target: TracedTarget, node: NodeName) -> tuple
     if node in target.objective.outputs:
         pieces = state.graph_basis.output_edges(target.objective, target.reader)
     else:
-        pieces = state.graph_basis.edges([find_component(state, node, "it has no inputs")], target.reader)
+        pieces = state.graph_basis.edges(
+            [find_component(state.graph_basis, node, "it has no inputs")], target.reader
+        )
     wanted = _ids(state, [node])
     return next(
         (piece, int((piece.targets == wanted).nonzero())) for piece in pieces if wanted in piece.targets
@@ -131,7 +134,9 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
     old = [data.nodes.placed(row) for row in range(len(data.nodes))]
     rests = [replace(node, kind=Kind.MLP_REST) if node.kind == Kind.MLP else node for node in old]
     kept = slice(data.n_outputs, None)
-    groups = components_in(state, _ids(state, [*old[kept], *rests[kept]]), int(data.nodes.depth[0]))
+    groups = components_in(
+        state.graph_basis, _ids(state, [*old[kept], *rests[kept]]), int(data.nodes.depth[0])
+    )
     nodes, edges = connect(state, target, groups)
     index = NodeIndex(nodes, state.model.device)
     ids = _ids(state, old)
@@ -150,7 +155,7 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
             data.annotations,
             {str(node): str(nodes.name(i)) for node, i in zip(old, row, strict=True) if i >= 0},
         ),
-        node_cosines=node_cosines(state, nodes, groups),
+        node_cosines=node_cosines(nodes, groups),
         opened=to_numpy(state.basis.opened),
     )
     return subgraph(
@@ -191,10 +196,13 @@ class _Expansion:
         depth = state.basis.depths[-1]
         new = wanted[~self._index.has(wanted)].unique()
         nodes = stacked(
-            [data.nodes, component_nodes(state, self._target.gradients, components_in(state, new, depth))]
+            [
+                data.nodes,
+                component_nodes(state, self._target.gradients, components_in(state.graph_basis, new, depth)),
+            ]
         )
         most = len(data.edges) + 2 * len(new) * len(nodes)
-        state.make_room_on_host(
+        state.budget.make_room_on_host(
             edge_bytes(state.model, most), f"a graph of up to {most:,} edges", "lower top (--top)"
         )
 
@@ -210,7 +218,7 @@ class _Expansion:
             nodes=nodes,
             edges=stacked([data.edges, added]),
             node_cosines=node_cosines(
-                state, nodes, components_in(state, torch.cat([self._index.ids, new]), depth)
+                nodes, components_in(state.graph_basis, torch.cat([self._index.ids, new]), depth)
             ),
             features=features,
             spellings=spellings | data.spellings,
@@ -222,7 +230,7 @@ class _Expansion:
         reader = self._target.reader
         index = NodeIndex(nodes, self._state.model.device)
         old_targets, new_targets = (
-            targets_in(components_in(self._state, ids, self._state.basis.depths[-1]))
+            targets_in(components_in(self._state.graph_basis, ids, self._state.basis.depths[-1]))
             for ids in (self._index.ids[self._data.n_outputs :], new)
         )
         into_old = chain(

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.tracing import sublayer_fit
-from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.tables import SublayerFit
@@ -29,74 +29,74 @@ class Fit:
     sublayers: list[SublayerFit] = field(default_factory=list)
 
 
-def measure(state: PromptState) -> Fit:
-    if (dictionaries := state.dictionaries) is None:
-        return Fit()
-    layers = range(1, state.model.n_layers + 1)
+def measure(basis: Basis, dictionaries: Attached) -> Fit:
+    layers = range(1, dictionaries.model.n_layers + 1)
     focus = [] if dictionaries.manifest is None else list(dictionaries.manifest.corpus.focus)
-    focused = {token for prompt in focus for token in state.model.encode(prompt)}
-    share = sum(token in focused for token in state.token_ids[1:]) / (len(state.token_ids) - 1)
-    general = Fit(focus, share, warnings=_general_warnings(state, dictionaries))
-    if isinstance(state.basis, TranscoderBasis):
-        rows, warnings = sublayer_fit.measure(state.basis, dictionaries)
+    focused = {token for prompt in focus for token in dictionaries.model.encode(prompt)}
+    share = sum(token in focused for token in basis.forward.tokens[1:].tolist()) / (
+        len(basis.forward.span) - 1
+    )
+    general = Fit(focus, share, warnings=_general_warnings(basis, dictionaries))
+    if isinstance(basis, TranscoderBasis):
+        rows, warnings = sublayer_fit.measure(basis, dictionaries)
         return replace(general, sublayers=rows, warnings=general.warnings + warnings)
-    explained = [_variance_explained(state, dictionaries, layer) for layer in layers]
+    explained = [_variance_explained(basis, dictionaries, layer) for layer in layers]
     return replace(
         general,
         undecomposed=[layer for layer in layers if layer not in dictionaries.decomposed],
         variance_explained=explained,
         added_to_older=[
-            _added_to_older(state, layer) for layer in layers[:-1] if dictionaries.kind == "crosscoder"
+            _added_to_older(basis, layer) for layer in layers[:-1] if dictionaries.kind == "crosscoder"
         ],
-        warnings=general.warnings + _warnings(state, dictionaries, explained),
+        warnings=general.warnings + _warnings(basis, dictionaries, explained),
         by_token_features=[
-            _by_token_features(state, dictionaries, layer) for layer in layers if dictionaries.tokens
+            _by_token_features(basis, dictionaries, layer) for layer in layers if dictionaries.tokens
         ],
     )
 
 
-def _variance(state: PromptState, dictionaries: Attached, layer: int) -> float:
+def _variance(basis: Basis, dictionaries: Attached, layer: int) -> float:
     """A prompt hardly has a mean, so the error is set against held-out text's variance if that is known."""
     if dictionaries.manifest is not None and (held_out := dictionaries.manifest.quality_of(layer)):
         return held_out.variance
-    x = state.forward.centre(state.forward.residuals[layer][1:])
+    x = basis.forward.centre(basis.forward.residuals[layer][1:])
     tokens = None if layer in dictionaries.layers else dictionaries.tokens
     mean = x.mean(0) if tokens is None else tokens.calibration.bias[layer - 1]
     return float((x - mean).square().sum(1).mean())
 
 
-def _mean_square(state: PromptState, layer: int, kinds: Sequence[Kind]) -> float:
+def _mean_square(basis: Basis, layer: int, kinds: Sequence[Kind]) -> float:
     """Of the sum of a layer's components of these kinds, over the positions after the sink."""
-    components = state.basis.components(2 * layer)
-    total = components[components.is_among(kinds)].total(len(state.token_ids))
+    components = basis.components(2 * layer)
+    total = components[components.is_among(kinds)].total(len(basis.forward.span))
     return float(total[1:].square().sum(1).mean())
 
 
-def _variance_explained(state: PromptState, dictionaries: Attached, layer: int) -> float | None:
-    variance = _variance(state, dictionaries, layer)
+def _variance_explained(basis: Basis, dictionaries: Attached, layer: int) -> float | None:
+    variance = _variance(basis, dictionaries, layer)
     if layer not in dictionaries.decomposed or variance <= 0:
         return None
-    return 1 - _mean_square(state, layer, [Kind.ERROR]) / variance
+    return 1 - _mean_square(basis, layer, [Kind.ERROR]) / variance
 
 
-def _by_token_features(state: PromptState, dictionaries: Attached, layer: int) -> float:
+def _by_token_features(basis: Basis, dictionaries: Attached, layer: int) -> float:
     """By how much they lower the squared error, in their place before or after the dictionary."""
     left = [Kind.ERROR, Kind.FEATURE] if dictionaries.token_features == "trained" else [Kind.ERROR]
-    variance = _variance(state, dictionaries, layer)
-    before = variance if Kind.FEATURE in left else _mean_square(state, layer, [*left, *TOKEN_FEATURES])
-    return (before - _mean_square(state, layer, left)) / variance if variance > 0 else 0.0
+    variance = _variance(basis, dictionaries, layer)
+    before = variance if Kind.FEATURE in left else _mean_square(basis, layer, [*left, *TOKEN_FEATURES])
+    return (before - _mean_square(basis, layer, left)) / variance if variance > 0 else 0.0
 
 
-def _added_to_older(state: PromptState, layer: int) -> float:
+def _added_to_older(basis: Basis, layer: int) -> float:
     """The share of what a block writes that a crosscoder puts down to older features.
 
     A feature is a target only where it is born, so that part is in no edge. It is a projection: with the
     shares of the new features and of the change in the error, it adds up to 1.
     """
-    forward = state.forward
-    n = len(state.token_ids)
-    below = state.basis.components(2 * layer)
-    above = state.basis.components(2 * layer + 2)
+    forward = basis.forward
+    n = len(basis.forward.span)
+    below = basis.components(2 * layer)
+    above = basis.components(2 * layer + 2)
     older, biases = (
         above[(above.kind == kind) & mask].total(n) - below[below.kind == kind].total(n)
         for kind, mask in ((Kind.FEATURE, ~above.is_new), (Kind.BIAS, above.is_new))
@@ -105,8 +105,8 @@ def _added_to_older(state: PromptState, layer: int) -> float:
     return float((older[1:] * written).sum() / written.square().sum())
 
 
-def _general_warnings(state: PromptState, dictionaries: Attached) -> list[str]:
-    length = len(state.token_ids)
+def _general_warnings(basis: Basis, dictionaries: Attached) -> list[str]:
+    length = len(basis.forward.span)
     found = [dictionaries.match.warning] if dictionaries.match.warning else []
     if dictionaries.context is not None and length > dictionaries.context:
         found.append(
@@ -116,14 +116,14 @@ def _general_warnings(state: PromptState, dictionaries: Attached) -> list[str]:
     return found
 
 
-def _warnings(state: PromptState, dictionaries: Attached, explained: list[float | None]) -> list[str]:
+def _warnings(basis: Basis, dictionaries: Attached, explained: list[float | None]) -> list[str]:
     manifest = dictionaries.manifest
-    length = len(state.token_ids)
+    length = len(basis.forward.span)
     found = []
     poor = []
     unusual = []
     for layer, here in enumerate(explained, 1):
-        l0 = int((state.basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
+        l0 = int((basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
         if here is not None and manifest is None and layer in dictionaries.layers and here < _LEAST_EXPLAINED:
             poor.append(f"{here:.2f} in layer {layer}")
         elif here is not None and manifest is not None and (quality := manifest.quality_of(layer)):

@@ -4,7 +4,7 @@ The model's and the dictionaries' weights are already loaded, and are not counte
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,12 +43,19 @@ class Budget:
     base: int  # the residuals, their components and gradients, and the work on one block
     passes: int  # every block's pass and neuron gradient. If these do not fit, each is worked out when needed
     most_chunk: int
+    one_run: int  # a changed copy of the prompt, with its logits
     host: int | None = None  # what the host has free, if the model is on a device with memory of its own
+    release: Callable[[], None] = lambda: None  # lets go of the blocks' passes
 
     @property
     def chunk(self) -> int:
         """For one piece of a product that is worked out in pieces."""
         return min(self.most_chunk, int(_CHUNK_SHARE * (self.total - self.base)))
+
+    @property
+    def batch_size(self) -> int:
+        """How many changed copies of the prompt fit in one chunk."""
+        return max(1, self.chunk // self.one_run)
 
     def fits(self, n_bytes: float) -> bool:
         return self._with(n_bytes) <= self.total
@@ -60,10 +67,16 @@ class Budget:
                 limit = f"the budget is {_gigabytes(self.total)}: {remedy}, or raise memory_gb (--memory-gb)"
             raise ValueError(f"{what} would need about {_gigabytes(self._with(n_bytes))}, and {limit}")
 
-    def require_of_host(self, n_bytes: float, what: str, remedy: str) -> None:
-        """For a graph's tables, which are in the host's memory wherever the model is."""
+    def make_room(self, n_bytes: float, what: str, remedy: str) -> None:
+        """Lets go of the blocks' passes if that makes room for a result of this size, or else refuses it."""
+        self.require(n_bytes, what, remedy)
+        if not self.fits(n_bytes + self.passes):
+            self.release()
+
+    def make_room_on_host(self, n_bytes: float, what: str, remedy: str) -> None:
+        """The same for a graph's tables, which are in the host's memory wherever the model is."""
         if self.host is None:
-            self.require(n_bytes, what, remedy)
+            self.make_room(n_bytes, what, remedy)
         elif n_bytes > self.host:
             raise ValueError(
                 f"{what} would need about {_gigabytes(n_bytes)} of the host's memory, which has "
@@ -145,17 +158,11 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
         base=int(base + 2 * blocks.copied_bytes + _COMPONENT_BYTES * n_components),
         passes=model.dtype.itemsize * (sizes.kept + n * model.n_neurons) * model.n_layers,
         most_chunk=int(_MOST_CHUNK_BYTES * max(1, model.d_model / _NARROW)),
+        one_run=model.dtype.itemsize * (sizes.kept + sizes.working + 3 * model.vocabulary.size),
         host=free_bytes(torch.device("cpu")) if model.device.type == "cuda" else None,
     )
     budget.require(0, f"a prompt of {n:,} tokens", "shorten it")
     return budget
-
-
-def batch_size(model: Model, budget: Budget, n: int) -> int:
-    """How many changed copies of a prompt of `n` tokens fit in one chunk of the budget."""
-    sizes = model.transformer.blocks.sizes(n)
-    one_copy = model.dtype.itemsize * (sizes.kept + sizes.working + 3 * model.vocabulary.size)
-    return max(1, budget.chunk // one_copy)
 
 
 def task_batch_size(model: Model, budget: Budget, n: int) -> int:

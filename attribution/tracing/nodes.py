@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.differences import GraphBasis
 from attribution.engine.components import Components, Names, names_of, node_ids, node_names, places_of
 from attribution.engine.gradients import Gradients
 from attribution.engine.objective import Objective
 from attribution.tracing.state import PromptState
 from graphs.analysis.supernodes import LEAST_SIMILARITY
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import CODED, WRITES, Kind
 from graphs.schema.tables import Cosines, Ints, Nodes, stacked
 
 
@@ -106,22 +107,23 @@ def _activations_in(basis: Basis, groups: Sequence[Components]) -> Float[Tensor,
     return torch.cat(list(found))
 
 
-def components_in(state: PromptState, ids: Int[Tensor, "id"], depth: int) -> list[Components]:
+def components_in(basis: GraphBasis, ids: Int[Tensor, "id"], depth: int) -> list[Components]:
     """The components with these ids, by the depth of their birth, from `depth` down."""
-    tables = (state.graph_basis.components(born) for born in reversed(state.basis.depths) if born <= depth)
+    tables = (basis.components(born) for born in reversed(basis.depths) if born <= depth)
     return [table[table.is_new & torch.isin(table.ids, ids)] for table in tables]
 
 
-def node_cosines(state: PromptState, nodes: Nodes, groups: Sequence[Components]) -> Cosines:
+def node_cosines(nodes: Nodes, groups: Sequence[Components]) -> Cosines:
     """The pairs of nodes that supernodes can be made from later, when the vectors are no longer at hand.
 
     They join the copies of one concept that each layer's dictionary finds again. Writes have no such copies.
     """
     found = [Cosines(np.empty(0, np.int32), np.empty(0, np.int32), nodes.effect[:0])]
-    if state.basis.has_sums:
+    if np.isin(nodes.kind, [*WRITES, *CODED]).any():
         return found[0]
-    index = NodeIndex(nodes, state.model.device)
-    vectors = state.forward.residuals[0].new_zeros(len(nodes), state.model.d_model)
+    like = groups[0].directions
+    index = NodeIndex(nodes, like.device)
+    vectors = like.new_zeros(len(nodes), like.shape[1])
     for group in groups:
         kept = index.has(group.ids)
         vectors[index.rows(group.ids[kept])] = normalize(group.vectors()[kept], dim=1)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attribution.engine.bases.basis import Reader
-from attribution.engine.bases.residual import ResidualBasis
-from attribution.engine.components import Components
+from attribution.engine.bases.basis import Basis, Reader
+from attribution.engine.bases.differences import GraphBasis
+from attribution.engine.components import Components, names_of
+from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import Gradients, backward
 from attribution.engine.integrated_gradients import twin_gradients
 from attribution.engine.objective import (
@@ -17,8 +18,7 @@ from attribution.engine.objective import (
     score_objective,
 )
 from attribution.tracing.metrics import runnable
-from attribution.tracing.request import TraceRequest, check_exists
-from attribution.tracing.state import PromptState
+from attribution.tracing.request import TraceRequest
 from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
 from graphs.schema.names import NodeName
 
@@ -27,9 +27,9 @@ _MOST_LOGITS = 10
 _COVERED_PROBABILITY = 0.95
 
 
-def at_every_position(state: PromptState, node: NodeName) -> Components:
+def at_every_position(basis: GraphBasis, node: NodeName) -> Components:
     """The components with the node's name but for its position, where they are born."""
-    born = state.graph_basis.components(node.depth)
+    born = basis.components(node.depth)
     return born[
         (born.kind == node.kind)
         & (born.index == node.index)
@@ -38,12 +38,11 @@ def at_every_position(state: PromptState, node: NodeName) -> Components:
     ]
 
 
-def find_component(state: PromptState, node: NodeName, so: str) -> Components:
+def find_component(basis: GraphBasis, node: NodeName, so: str) -> Components:
     """The component of that name. `so` tells the user what follows from a feature not being active."""
-    check_exists(state.model, state.dictionaries, node)
     if node.kind in TOKEN_DIRECTIONS:
         raise ValueError(f"{node} is a sum, and has no inputs: choose its token's own part or a class")
-    alike = at_every_position(state, node)
+    alike = at_every_position(basis, node)
     if len(found := alike.at(node.position)):
         return found
     raise inactive(alike, node, str(node), so, "choose a feature from the graph or from a term matrix")
@@ -61,37 +60,33 @@ def inactive(alike: Components, node: NodeName, name: str, so: str, remedy: str)
     return ValueError(f"{name} is not active, so {so}: {remedy}; it is active at {places}")
 
 
-def make_objective(state: PromptState, request: TraceRequest) -> Objective:
-    forward = state.forward
+def make_objective(basis: Basis, request: TraceRequest) -> Objective:
+    forward = basis.forward
     first = request.outputs[0]
     if first.kind == Kind.LOGIT:
-        outputs = _likeliest(state, request) if request.wants_likeliest else request.outputs
+        outputs = _likeliest(forward, request) if request.wants_likeliest else request.outputs
         return logit_objective(forward, outputs, request.against, request.weights)
     if request.metric is not None:
         return metric_objective(forward, first, runnable(request.metric))
     if first.kind == Kind.QUERY:
         return score_objective(forward, request.outputs)
     if first.kind == Kind.DIRECTION:
-        vector = torch.from_numpy(request.direction).to(state.model.dtype).to(state.model.device)
+        vector = torch.from_numpy(request.direction).to(forward.residuals[0].dtype).to(forward.tokens.device)
         return linear_objective(forward, first, first.depth - 2, forward.centre(vector), vector.new_zeros(1))
-    state = state.opening([first])
-    basis = state.basis
-    may_be_inactive = request.reading == "encoder" and first.kind == Kind.FEATURE
-    if (
-        may_be_inactive
-        and isinstance(basis, ResidualBasis)
-        and not len(at_every_position(state, first).at(first.position))
-    ):
-        component = basis.inactive_feature(first)
+    names = names_of([first], forward.tokens.device)
+    basis = basis.opening(names)
+    if request.reading == "encoder" and first.kind == Kind.FEATURE:  # by which an inactive one reads too
+        activation, decoder = basis.direction(first, first.layer, slice(first.position, first.position + 1))
+        component = Components.of(first.depth, names, decoder, activation)
     else:
         so = "only the encoder reading can trace it" if first.kind == Kind.FEATURE else "it has no inputs"
-        component = find_component(state, first, so)
+        component = find_component(basis, first, so)
     return basis.objective(component, Reader(request.reading, {}))
 
 
-def _likeliest(state: PromptState, request: TraceRequest) -> tuple[NodeName, ...]:
+def _likeliest(forward: ForwardPass, request: TraceRequest) -> tuple[NodeName, ...]:
     """The likeliest tokens until they cover most of the probability, or against a rival the first alone."""
-    probabilities = state.forward.probabilities(request.position)
+    probabilities = forward.probabilities(request.position)
     top = probabilities.topk(min(_MOST_LOGITS, len(probabilities)))
     tokens = top.indices[top.values.cumsum(0) - top.values < _COVERED_PROBABILITY].tolist()
     if request.against is not None:
@@ -107,19 +102,17 @@ class TracedTarget:
 
 
 def traced_target(
-    state: PromptState, request: TraceRequest, objective: Objective | None = None
+    basis: Basis, twin: Basis | None, request: TraceRequest, objective: Objective | None = None
 ) -> TracedTarget:
     """Runs the backward pass. `objective` is the request's, if the caller has already made it.
 
-    The state has the request's twin, if there is one.
+    `twin` is that of the request's counterfactual, if it has one.
     """
-    objective = objective or make_objective(state, request)
-    if state.twin is None:
-        gradients = backward(state.forward, objective, state.basis.depths)
+    objective = objective or make_objective(basis, request)
+    if twin is None:
+        gradients = backward(basis.forward, objective, basis.depths)
     else:
         same = replace(request, outputs=objective.outputs, weights=tuple(objective.weight.tolist()))
-        objective = replace(objective, twin=make_objective(state.twin, same))
-        gradients = twin_gradients(
-            state.forward, state.twin.forward, objective, state.basis.depths, request.steps
-        )
+        objective = replace(objective, twin=make_objective(twin, same))
+        gradients = twin_gradients(basis.forward, twin.forward, objective, basis.depths, request.steps)
     return TracedTarget(objective, gradients, Reader(request.reading, gradients.real, gradients.neurons))

@@ -3,9 +3,9 @@
 import math
 import warnings
 
+from attribution.engine.forward import ForwardPass
 from attribution.models.model import Model
 from attribution.tracing.request import fingerprint_of
-from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
 from dictionaries.storage.manifest import same_weights
 from graphs import Graph, Provenance
@@ -30,10 +30,10 @@ def dictionaries_of(made: Provenance) -> str | None:
     return made.dictionaries
 
 
-def check_predictions(graph: Graph, state: PromptState) -> None:
+def check_predictions(graph: Graph, forward: ForwardPass) -> None:
     """Refuses a pass that predicts otherwise than the graph. Fingerprints cover weights, but no config."""
     for before in graph.predictions:
-        now = float(state.forward.probabilities(graph.provenance.position)[before.token_id])
+        now = float(forward.probabilities(graph.provenance.position)[before.token_id])
         if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
             raise ValueError(
                 f"the model now gives {quote(before.token)} a probability of {now:.3g}, and the graph "

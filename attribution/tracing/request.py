@@ -282,17 +282,18 @@ def check_is_node(dictionaries: Attached | None, node: NodeName) -> None:
     """Refuses a head or a neuron, if dictionaries describe what it writes."""
     if dictionaries is None or node.kind not in WRITES:
         return
-    if not dictionaries.sublayers or _dictionary_of(dictionaries, node):
+    if not dictionaries.sublayers or dictionary_of(dictionaries, node):
         raise ValueError(f"{node} is no node of a graph of features: trace the prompt with no dictionaries")
 
 
-def _dictionary_of(dictionaries: Attached | None, node: NodeName) -> Dictionary | None:
+def dictionary_of(dictionaries: Attached | None, node: NodeName) -> Dictionary | None:
+    """That of the sublayer which writes the node, if it has one."""
     sublayers = () if dictionaries is None else dictionaries.sublayers
     return next((dictionary for dictionary in sublayers if dictionary.sublayer.depth == node.depth), None)
 
 
 def _check_coded(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
-    if (dictionary := _dictionary_of(dictionaries, node)) is None:
+    if (dictionary := dictionary_of(dictionaries, node)) is None:
         sublayer = Sublayer(node.layer, KINDS[node.kind].sublayer or "mlp")
         raise ValueError(f"{node} does not exist: {sublayer} has no dictionary of its own here")
     if node.index >= (width := dictionary.width):

@@ -8,13 +8,17 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from attribution.engine.bases.differences import GraphBasis
+from attribution.engine.bases.openings import Unlisted
 from attribution.engine.components import Components, Names, node_ids
 from attribution.tracing.nodes import to_numpy
 from attribution.tracing.objectives import TracedTarget
-from attribution.tracing.state import PromptState
 from graphs.analysis.pruning import Wiring, choose_nodes, node_budget, priority, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind
+from graphs.schema.names import Extent
 from graphs.schema.tables import Floats, Ints, Mask, taken
+
+_NONE_UNLISTED = Unlisted()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,30 +45,28 @@ class Candidates:
         ]
 
 
-def wiring_of_names(state: PromptState, names: Names) -> Wiring:
+def wiring_of_names(basis: GraphBasis, extent: Extent, names: Names) -> Wiring:
     kind, layer, position, _, key = to_numpy(names.T.contiguous())
-    return wiring(state.extent, state.basis.lasting, kind, layer, position, key)
+    return wiring(extent, basis.lasting, kind, layer, position, key)
 
 
-def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
-    outputs = wiring_of(state.extent, target.objective.outputs)
-    tables = {
-        depth: state.graph_basis.components(depth)
-        for depth in state.basis.depths
-        if depth <= outputs.reads.max()
-    }
+def find_candidates(
+    basis: GraphBasis, extent: Extent, target: TracedTarget, unlisted: Unlisted = _NONE_UNLISTED
+) -> Candidates:
+    outputs = wiring_of(extent, target.objective.outputs)
+    tables = {depth: basis.components(depth) for depth in basis.depths if depth <= outputs.reads.max()}
     columns = []
     for table in tables.values():
         row = (table.is_new & table.is_nonzero).nonzero()[:, 0]
         has_keys = bool((table.kind == Kind.HEAD_KEY).any())
-        frozen = state.basis.effects(table, target.gradients.frozen if has_keys else {})
-        real = state.basis.effects(table, target.gradients.real)
+        frozen = basis.effects(table, target.gradients.frozen if has_keys else {})
+        real = basis.effects(table, target.gradients.real)
         columns.append((table.names[row], row, real[row], frozen[row]))
     names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))
-    wired = wiring_of_names(state, names)
-    found = reaching(state.extent, wired, outputs)
+    wired = wiring_of_names(basis, extent, names)
+    found = reaching(extent, wired, outputs)
     host_effect = to_numpy(effect)
-    counted = found | ((host_effect != 0) & state.basis.has_sums)
+    counted = found | ((host_effect != 0) & (unlisted.count > 0))
     return Candidates(
         tables,
         node_ids(names)[torch.from_numpy(found)],
@@ -72,24 +74,23 @@ def find_candidates(state: PromptState, target: TracedTarget) -> Candidates:
         to_numpy(row)[found],
         host_effect[found],
         to_numpy(frozen)[found],
-        _effect_sizes(state, to_numpy(names)[counted], host_effect[counted]),
+        _effect_sizes(extent, unlisted, to_numpy(names)[counted], host_effect[counted]),
         int(counted.sum() - found.sum()),
     )
 
 
-def choose(state: PromptState, target: TracedTarget, candidates: Candidates, max_nodes: int | None) -> Mask:
+def choose(extent: Extent, target: TracedTarget, candidates: Candidates, max_nodes: int | None) -> Mask:
     outputs = target.objective.outputs
     if (budget := node_budget(max_nodes, len(outputs))) is None:
         return np.ones(len(candidates), dtype=bool)
     sizes = priority(candidates.wiring.kind, candidates.effect, candidates.frozen_effect)
-    return choose_nodes(state.extent, candidates.wiring, sizes, wiring_of(state.extent, outputs), budget)
+    return choose_nodes(extent, candidates.wiring, sizes, wiring_of(extent, outputs), budget)
 
 
-def _effect_sizes(state: PromptState, names: Ints, effect: Floats) -> Floats:
+def _effect_sizes(extent: Extent, unlisted: Unlisted, names: Ints, effect: Floats) -> Floats:
     """Layer x kind: the summed absolute effect of these, and of what was too weak to list."""
-    shape = (state.model.n_layers + 1, len(Kind))
+    shape = (extent.n_layers + 1, len(Kind))
     cell = names[:, 1] * len(Kind) + names[:, 0]
     sizes = np.bincount(cell, np.abs(effect), np.prod(shape)).astype(float).reshape(shape)
-    if (unlisted := state.basis.unlisted) is not None:
-        sizes[list(unlisted.effect), unlisted.kind] += list(unlisted.effect.values())
+    sizes[list(unlisted.effect), Kind.HEAD_KEY] += list(unlisted.effect.values())
     return sizes

@@ -1,6 +1,6 @@
 """One prompt as the rim holds it: the engine's pass and bases, with the model, its labels and its budget."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attribution.engine.bases.basis import Basis
-from attribution.engine.bases.differences import Differences
+from attribution.engine.bases.differences import Differences, GraphBasis
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.tokens import TokenBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
@@ -21,20 +21,31 @@ from attribution.models.model import Model
 from attribution.tracing.labels import Labels
 from attribution.tracing.memory import Budget
 from dictionaries.attached import Attached
-from graphs.schema.kinds import LASTING, WRITES
+from graphs.schema.kinds import LASTING
 from graphs.schema.names import Extent, NodeName
 from graphs.schema.tables import GraphData
 
 
+def basis_for(forward: ForwardPass, dictionaries: Attached | None, chunk_bytes: int) -> Basis:
+    if dictionaries is None:
+        return WriteBasis(forward, chunk_bytes)
+    if dictionaries.sublayers:
+        return TranscoderBasis(forward, chunk_bytes, dictionaries.sublayers)
+    shared = forward, chunk_bytes, dictionaries.layers, LASTING[dictionaries.kind]
+    return ResidualBasis(*shared) if dictionaries.tokens is None else TokenBasis(*shared, dictionaries.tokens)
+
+
 @dataclass(frozen=True, eq=False)
 class PromptState:
+    """A function that leads a whole job takes this. Those that it calls take the parts that they use."""
+
     model: Model
     dictionaries: Attached | None
     token_ids: list[int]
     extent: Extent
     forward: ForwardPass
     basis: Basis  # of the graph's nodes
-    writes: WriteBasis  # with nothing opened: the heads and the MLPs, which any prompt can be read by
+    bases: Mapping[str, Basis]  # that QK terms can be in, by name, with nothing opened
     labels: Labels
     budget: Budget
     features: Features
@@ -57,14 +68,9 @@ class PromptState:
         forward = ForwardPass(model.transformer, token_ids, keep_blocks=keeps, streams=streams)
         if not forward.residuals[-1].isfinite().all():
             raise ValueError("the model gives NaN or infinite values on this prompt: check its weights")
-        writes = WriteBasis(forward, budget.chunk)
-        basis: Basis = writes
-        if dictionaries is not None and dictionaries.sublayers:
-            basis = TranscoderBasis(forward, budget.chunk, dictionaries.sublayers)
-        elif dictionaries is not None:
-            shared = forward, budget.chunk, dictionaries.layers, LASTING[dictionaries.kind]
-            tokens = dictionaries.tokens
-            basis = ResidualBasis(*shared) if tokens is None else TokenBasis(*shared, tokens)
+        basis = basis_for(forward, dictionaries, budget.chunk)
+        bases = {"writes": WriteBasis(forward, budget.chunk), basis.name: basis}
+        budget = replace(budget, release=forward.release)
         decomposed = () if dictionaries is None else dictionaries.decomposed
         labels = Labels(model, forward, features, neurons, decomposed)
         check_ids(extent := model.extent(len(token_ids)))
@@ -75,7 +81,7 @@ class PromptState:
             extent,
             forward,
             basis,
-            writes,
+            bases,
             labels,
             budget,
             features,
@@ -94,14 +100,19 @@ class PromptState:
 
     def beside(self, other: "PromptState") -> "PromptState":
         """The state whose components can be matched by name with the other's."""
-        return replace(self, basis=self.basis.beside(other.basis))
+        basis = self.basis.beside(other.basis)
+        return replace(self, basis=basis, bases={**self.bases, basis.name: basis})
+
+    @property
+    def twin_basis(self) -> Basis | None:
+        return None if self.twin is None else self.twin.basis
 
     @property
     def twin_forward(self) -> ForwardPass | None:
         return None if self.twin is None else self.twin.forward
 
     @cached_property
-    def graph_basis(self) -> Basis | Differences:
+    def graph_basis(self) -> GraphBasis:
         """What a graph's nodes and edges are made of: the prompt's components, less any twin's."""
         return self.basis if self.twin is None else Differences(self.basis, self.twin.basis)
 
@@ -121,19 +132,3 @@ class PromptState:
             raise ValueError("the graph has neurons that the model lacks: trace the prompt again")
         opened = torch.from_numpy(data.opened).to(self.model.device, torch.long)
         return self.with_basis(self.basis.opening(opened))
-
-    def basis_of(self, node: NodeName) -> Basis:
-        return self.writes if node.kind in WRITES else self.basis
-
-    def make_room(self, n_bytes: float, what: str, remedy: str) -> None:
-        """Lets go of the blocks' passes if that makes room for a result of this size, or else refuses it."""
-        self.budget.require(n_bytes, what, remedy)
-        if not self.budget.fits(n_bytes + self.budget.passes):
-            self.forward.release()
-
-    def make_room_on_host(self, n_bytes: float, what: str, remedy: str) -> None:
-        """The same for a result that is copied to the host piece by piece."""
-        if self.budget.host is None:
-            self.make_room(n_bytes, what, remedy)
-        else:
-            self.budget.require_of_host(n_bytes, what, remedy)

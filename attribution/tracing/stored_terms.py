@@ -21,12 +21,23 @@ from graphs.schema.names import Head, Triple
 from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked
 
 _TRIPLES = 24  # from each of three rankings
-_RIVALS = 2
+_RIVALS = 2  # of a leading head
 _COMPARED = 12  # heads at one pair of positions
-_MOST_TERMS = 1_000_000  # a crosscoder's matrices are large, so fewer are stored
-_MOST_WRITE_TERMS = 300_000  # every head below is a row and a column
 _LONGEST_SIDE = 200  # beyond it, a matrix lists only the leading features of sublayers, and sums the others
 _LISTED = 12  # on each side of a matrix, by each of three measures
+
+
+@dataclass(frozen=True)
+class _Limits:
+    terms: int
+    rivals: int  # of a head that does not lead
+    sums_long_sides: bool
+    searches: bool  # every key, for the strongest inhibitory term
+
+
+_OF_LAYERS = _Limits(terms=1_000_000, rivals=_RIVALS, sums_long_sides=False, searches=True)
+# Every head below is a row and a column, and a search would work out every head's sum at every key.
+_OF_WRITES = _Limits(terms=300_000, rivals=1, sums_long_sides=True, searches=False)
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,8 @@ def store_terms(
     loadings = sum_loadings(nodes, edges)
     leading = leading_triples(nodes, loadings, head_effects if state.twin else None, HEADS)
     terms = QKTerms(state, gradients)
-    most_terms = _MOST_WRITE_TERMS if state.basis.has_sums else _MOST_TERMS
-    of_features = state.basis.name == "features"
+    limits = _OF_WRITES if state.basis.is_cumulative else _OF_LAYERS
+    of_features = state.dictionaries is not None
     terms.prepare_rows(leading)
     pairs = [_with_rival(terms, triple) for triple in leading]
     by_writers = _by_triple(terms.in_basis("writes") if of_features else terms, list(chain(*pairs)))
@@ -55,27 +66,26 @@ def store_terms(
     n_terms = 0
     is_large = False
     for triple in _ranked(nodes, [*leading, *chain(*behind)], loadings, head_effects):
-        if n_terms < most_terms or triple in leading:
-            n_rivals[triple] = 1 if state.basis.has_sums and triple not in leading else _RIVALS
+        if n_terms < limits.terms or triple in leading:
+            n_rivals[triple] = _RIVALS if triple in leading else limits.rivals
             size = state.basis.side_size(triple.head.layer, triple.query)
-            is_large |= size > _LONGEST_SIDE
-            n_terms += (1 + n_rivals[triple]) * (
-                min(size, _LONGEST_SIDE) if state.basis.has_sums else size
-            ) ** 2
+            if size > _LONGEST_SIDE and limits.sums_long_sides:
+                is_large = True
+                size = _LONGEST_SIDE
+            n_terms += (1 + n_rivals[triple]) * size**2
 
     chosen = list(n_rivals)
     terms.prepare_rows(chosen)
     rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, n) for triple, n in n_rivals.items()}
     terms.prepare([*chosen, *(triple._replace(key=key) for triple in chosen for key in rivals[triple])])
     twin = None if state.twin is None else QKTerms(state.twin)
-    if is_large and state.dictionaries is not None and state.dictionaries.sublayers:
+    if is_large and of_features:
         wanted = product(filter(None, (terms, twin)), sorted(chosen))
         leaders = [source.leading_units(triple, rivals[triple], _LISTED) for source, triple in wanted]
         units = torch.cat(leaders).unique()
         terms = terms.listing(units)
         twin = None if twin is None else twin.listing(units)
-    # A search for inhibitory terms would work out every sum at every key.
-    searched = [] if state.basis.has_sums else leading
+    searched = leading if limits.searches else []
     found = {}
     for triple in sorted(chosen):
         keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in searched else ())]

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from attribution.engine.bases.basis import Basis
-from attribution.engine.bases.openings import leading_neurons
-from attribution.engine.components import Components, node_ids, node_names, places_of, summed, unit_ids
+from attribution.engine.bases.openings import head_layers, leading_neurons
+from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
 from attribution.models.sublayers.patterns import attention_softmax
@@ -22,7 +22,7 @@ from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast_weights
 from graphs.qk.rivals import inhibitory
 from graphs.qk.sources import QKBasis, side_bases
-from graphs.schema.kinds import Kind
+from graphs.schema.kinds import CODED_FEATURES, Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.softmax import Floats, attention_gained, softmax
 
@@ -74,6 +74,16 @@ def _without_noise(terms: Floats) -> Floats:
     return np.rint(terms / step) * step
 
 
+def _with_rest(side: Components, listed: Int[Tensor, "unit"]) -> Components:
+    """One position's components, with one sum in place of all features of sublayers but those listed."""
+    is_left = side.is_among(CODED_FEATURES) & ~torch.isin(unit_ids(side.names), listed)
+    if not is_left.any():
+        return side
+    rest = side[is_left].vectors().sum(0, keepdim=True)
+    name = named(Kind.REST, side.depth // 2, side.position[:1])
+    return Components.joined(side.depth, [side[~is_left], Components.of(side.depth, name, rest)])
+
+
 @dataclass(frozen=True)
 class _Query:
     """What all keys of one head and query share."""
@@ -94,12 +104,17 @@ class QKTerms:
     """
 
     def __init__(
-        self, state: PromptState, gradients: Gradients | None = None, bases: Sequence[Basis] | None = None
+        self,
+        state: PromptState,
+        gradients: Gradients | None = None,
+        bases: Sequence[Basis] | None = None,
+        listed: Int[Tensor, "unit"] | None = None,
     ) -> None:
         self._state = state
-        self._forward = state.forward
+        self.forward = state.forward
         self._gradients = gradients
-        default = state.basis.closed
+        self._listed = listed  # the features of sublayers that have rows of their own, if not all
+        default = state.bases[state.basis.name]
         self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
         self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
@@ -113,7 +128,7 @@ class QKTerms:
         """The terms of the same prompt in the basis that a user named."""
         state = self._state
         words = side_bases(basis, state.basis.name)
-        return self._with_bases([state.writes if word == "writes" else state.basis.closed for word in words])
+        return self._with_bases([state.bases[word] for word in words])
 
     def as_in(self, state: PromptState) -> "QKTerms":
         """The terms of the same prompt, with the components that another state of it has."""
@@ -121,14 +136,14 @@ class QKTerms:
 
     def like(self, other: "QKTerms") -> "QKTerms":
         """The terms of this prompt in the bases that another's are in, with the same neurons opened."""
-        state = self._state
-        ours = {state.basis.name: state.basis.closed, "writes": state.writes}
+        ours = self._state.bases
         return self._with_bases([ours[basis.name].opening(basis.opened) for basis in other._bases.values()])
 
     def listing(self, units: Int[Tensor, "unit"]) -> "QKTerms":
         """The terms in which all features of sublayers but these are one row, or one column."""
-        listed = {basis: basis.listing(units) for basis in self._bases.values()}
-        return self._with_bases([listed[basis] for basis in self._bases.values()])
+        other = QKTerms(self._state, self._gradients, list(self._bases.values()), units)
+        other._rows = self._rows
+        return other
 
     def leading_units(self, triple: Triple, rivals: Sequence[int], count: int) -> Int[Tensor, "unit"]:
         """On each side, those with the largest terms, and the largest terms and marginals against a rival."""
@@ -152,10 +167,10 @@ class QKTerms:
     def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":
         """The terms with `count` neurons taken out of their MLPs on each side: those of largest marginal."""
         head, query, key = triple
-        forward = self._forward
+        forward = self.forward
         if count < 0:
             raise ValueError(f"neurons is {count}: ask for zero or more")
-        if self._state.writes not in self._bases.values():
+        if self._state.bases["writes"] not in self._bases.values():
             raise ValueError("neurons are parts of MLPs, which features do not show: choose the basis writes")
         attention = forward.block(head.layer).attention
         heads = forward.block_pass(head.layer).attention.heads
@@ -184,7 +199,7 @@ class QKTerms:
 
     def matrix(self, triple: Triple) -> TermMatrix:
         head, query, key = triple
-        attention = self._forward.block(head.layer).attention
+        attention = self.forward.block(head.layer).attention
         row = self._query(head, query)
         values = score_terms(self._side(head, "query", query), self._side(head, "key", key), attention.scale)
         return TermMatrix(
@@ -220,7 +235,7 @@ class QKTerms:
         for basis in set(self._bases.values()):
             basis.prepare(positions)
         below = 2 * max((triple.head.layer for triple in triples), default=0)
-        layers = {layer for basis in self._bases.values() for layer in basis.head_layers(below)}
+        layers = {layer for basis in self._bases.values() for layer in head_layers(basis, below)}
         self._state.labels.prepare_heads(sorted(layers), positions)
 
     def prepare_rows(self, triples: Iterable[Triple]) -> None:
@@ -231,10 +246,10 @@ class QKTerms:
         missing = wanted - self._rows.keys()
         for layer in sorted({layer for layer, _ in missing}):
             queries = sorted(query for other, query in missing if other == layer)
-            scores = self._forward.score_rows(layer, self._forward.positions[queries])
-            rows = [scores, attention_softmax(scores, self._forward.block(layer).attention.soft_cap)]
+            scores = self.forward.score_rows(layer, self.forward.positions[queries])
+            rows = [scores, attention_softmax(scores, self.forward.block(layer).attention.soft_cap)]
             if self._gradients is not None:
-                rows.append(score_gradients(self._forward, self._gradients, layer, queries, *rows))
+                rows.append(score_gradients(self.forward, self._gradients, layer, queries, *rows))
             self._rows.update(
                 zip([(layer, query) for query in queries], exact(torch.stack(rows)).unbind(2), strict=True)
             )
@@ -256,7 +271,7 @@ class QKTerms:
         """Searches every visible key, without building its matrix."""
         head, query, key = triple
         matrix = self.matrix(triple)
-        scale = self._forward.block(head.layer).attention.scale
+        scale = self.forward.block(head.layer).attention.scale
         queries = self._side(head, "query", query)
         ours = self._identities(self.components("key", head.layer, key))
         at_key = np.column_stack([matrix.values, np.zeros(len(queries))])  # the last is for what it lacks
@@ -288,8 +303,8 @@ class QKTerms:
     def frozen(self, head: Head, side: QKSide) -> FrozenSide:
         self._enter(head.layer)
         if (head.number, side) not in self._frozen:
-            attention = self._forward.block(head.layer).attention
-            at = self._forward.block_pass(head.layer).attention
+            attention = self.forward.block(head.layer).attention
+            at = self.forward.block_pass(head.layer).attention
             shared = next((other.denominator for other in self._frozen.values()), None)
             self._frozen[head.number, side] = FrozenSide(attention, at, head.number, side, shared)
         return self._frozen[head.number, side]
@@ -311,7 +326,7 @@ class QKTerms:
         """As `Component.identity`, in numbers."""
         names = components.names.clone()
         names[:, 3] = names[:, 3].where(
-            components.kind != Kind.TOKEN, self._forward.tokens[components.position]
+            components.kind != Kind.TOKEN, self.forward.tokens[components.position]
         )
         names[:, 2] = 0
         return node_ids(names)
@@ -323,6 +338,8 @@ class QKTerms:
                 self._components.clear()
                 self._records.clear()
             components = self._bases[side].stream(2 * layer, [position])
+            if self._listed is not None:
+                components = _with_rest(components, self._listed)
             ids = components.ids.tolist()
             new = [row for row, id_ in enumerate(ids) if id_ not in self._records]
             names = node_names(components.names[new])
@@ -348,8 +365,8 @@ class QKTerms:
             )
             slopes = next(iter(gradients), None)
             queries = self._side(head, "query", query)
-            attention = self._forward.block(head.layer).attention
-            heads = self._forward.block_pass(head.layer).attention.heads
+            attention = self.forward.block(head.layer).attention
+            heads = self.forward.block_pass(head.layer).attention.heads
             seen = head.number, slice(query + 1)
             marginals = score_terms(queries, exact(heads.key[seen]), attention.scale).numpy()
             self._queries[head.number, query] = _Query(

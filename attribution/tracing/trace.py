@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from attribution.engine.bases.openings import open_for_graph
 from attribution.engine.gradients import Gradients
 from attribution.models.model import Model
 from attribution.tracing import assembly, fit, memory, selection
@@ -31,21 +32,18 @@ def check_size(
     n_edges = memory.expected_edges(
         model, dictionaries, len(request.token_ids), request.outputs, request.max_nodes
     )
-    budget.require_of_host(
+    budget.make_room_on_host(
         memory.edge_bytes(model, n_edges), f"a graph of about {n_edges:,.0f} edges", assembly.FEWER_NODES
     )
 
 
 def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Graph:
     outputs = target.objective.outputs
-    if state.basis.has_sums:  # the edges are counted only after the keys and neurons have been listed
-        check_size(state.model, state.dictionaries, request, state.budget)
-    opened = state.opening(outputs).basis.opened_for_graph(
-        target.gradients, request.max_nodes, state.twin_forward
-    )
+    basis = state.opening(outputs).basis
+    opened, unlisted = open_for_graph(basis, target.gradients, request.max_nodes, state.twin_forward)
     state = state.with_basis(opened)
-    candidates = selection.find_candidates(state, target)
-    groups = candidates.groups(selection.choose(state, target, candidates, request.max_nodes))
+    candidates = selection.find_candidates(state.graph_basis, state.extent, target, unlisted)
+    groups = candidates.groups(selection.choose(state.extent, target, candidates, request.max_nodes))
     nodes, edges = assembly.without_strays(*assembly.connect(state, target, groups), len(outputs))
     head_effects = _head_effects(target.gradients)
     terms = store_terms(state, nodes, edges, head_effects, target.gradients)
@@ -59,12 +57,7 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     twin_predictions = _tokens(state.twin, request, None) if state.twin else _tokens(state, request, [])
     predicted = *predictions.token.tolist(), *twin_predictions.token.tolist()
     mentioned = sorted({*state.token_ids, *request.counterfactual, *predicted, *logits, *rival})
-    n_candidates = (
-        len(outputs)
-        + len(candidates)
-        + candidates.n_stranded
-        + (opened.unlisted.count if opened.unlisted else 0)
-    )
+    n_candidates = len(outputs) + len(candidates) + candidates.n_stranded + unlisted.count
     return Graph(
         GraphData(
             provenance=_provenance(state, request, target, n_candidates),
@@ -80,7 +73,7 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
             nodes=nodes,
             edges=edges,
             effect_sizes=candidates.effect_sizes,
-            node_cosines=node_cosines(state, nodes, groups),
+            node_cosines=node_cosines(nodes, groups),
             supernodes={},
             head_effects=head_effects,
             matrices=terms.matrices,
@@ -138,7 +131,7 @@ def _provenance(
 ) -> Provenance:
     model = state.model
     dictionaries = state.dictionaries
-    suitability = fit.measure(state)
+    suitability = fit.Fit() if dictionaries is None else fit.measure(state.basis, dictionaries)
     return Provenance(
         qktrace_version=_version(),
         model=model.name,

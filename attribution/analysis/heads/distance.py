@@ -6,7 +6,7 @@ import torch
 
 from attribution.analysis.heads.results import DistanceProfile, TermByDistance
 from attribution.engine.qk import QKSide
-from attribution.tracing.state import PromptState
+from attribution.models.model import Model
 from attribution.tracing.terms import QKTerms
 from graphs.schema.names import Triple
 
@@ -14,12 +14,11 @@ _FARTHEST = 32
 
 
 def by_distance(
-    state: PromptState, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
+    model: Model, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
 ) -> DistanceProfile:
     head, query, key = triple
-    model = state.model
-    attention = state.model.transformer.blocks[head.layer].attention
-    n = len(state.token_ids)
+    attention = model.transformer.blocks[head.layer].attention
+    n = len(terms.forward.span)
     if not attention.is_rotary:
         raise ValueError(
             f"{model.name or 'the model'} has no rotary embeddings, so its terms do not depend on distance: "

@@ -16,7 +16,6 @@ from attribution.analysis.tasks.sums import Key, Sums
 from attribution.engine.components import Components, places_of, unit_ids
 from attribution.interventions.feature_patching import run_keeping
 from attribution.interventions.patching import Contrasted, measure
-from attribution.tracing.memory import batch_size
 from graphs.schema.kinds import FEATURES
 from graphs.schema.names import Head
 
@@ -66,7 +65,7 @@ def _with_features(
     ids = torch.tensor(ranked, dtype=torch.long, device=passes.model.device)
     found = []
     for case, (prompt, baseline) in zip(cases, passes.states(cases, batch), strict=True):
-        step = batch_size(passes.model, prompt.budget, len(case.tokens))
+        step = prompt.budget.batch_size
         last = []
         for some in (runs[first : first + step] for first in range(0, len(runs), step)):
             keeps = partial(_keeps, ids, some)

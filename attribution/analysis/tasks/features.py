@@ -78,7 +78,7 @@ def add_feature_graph(
             keys = _keys(case, group)
             key_of |= dict(zip(group.ids.tolist(), keys, strict=True))
             sums.add_each("feature nodes", keys, prompt.basis.effects(group, by_depth))
-            if (last := prompt.basis.depths[-1]) == group.depth or prompt.basis.has_sums:
+            if (last := prompt.basis.depths[-1]) == group.depth or prompt.basis.is_cumulative:
                 sums.add_each("direct effects", keys, prompt.basis.grown(group, last).dot(by_depth[last]))
         among = torch.cat([group.ids for group in groups])
         for piece in differences.edges(groups, Reader("effect", by_depth), among) if has_edges else ():

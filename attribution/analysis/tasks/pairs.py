@@ -13,9 +13,9 @@ from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Sums
 from attribution.engine.bases.basis import Basis
 from attribution.engine.components import Components, summed, unit_ids, unit_of
+from attribution.engine.forward import ForwardPass
 from attribution.engine.qk import score_terms
 from attribution.engine.writes import leading_keys
-from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs.qk.contrasts import contrast_weights, strongest_rivals
 from graphs.schema.kinds import ERRORS, TELLING, Kind
@@ -40,17 +40,18 @@ def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Seq
             triple for triple in triples if triple.key in state.extent.keys(triple.head.layer, triple.query)
         ]
         rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in seen}
-        state.writes.prepare(position for triple in seen for position in (*triple[1:], *rivals[triple]))
+        state.bases["writes"].prepare(
+            position for triple in seen for position in (*triple[1:], *rivals[triple])
+        )
         for triple in filter(rivals.get, seen):
-            for basis in dict.fromkeys([state.basis, state.writes]):
-                _add_pairs(sums, case, state, terms, basis, triple, rivals[triple])
+            for basis in reversed(list(state.bases.values())):
+                _add_pairs(sums, case, terms, basis, triple, rivals[triple])
     return sums
 
 
 def _add_pairs(
     sums: Sums,
     case: Case,
-    state: PromptState,
     terms: QKTerms,
     basis: Basis,
     triple: Triple,
@@ -58,7 +59,7 @@ def _add_pairs(
 ) -> None:
     """The terms of the contrast with the other keys, with each side's components summed by unit."""
     head, query, key = triple
-    attention = state.forward.block(head.layer).attention
+    attention = basis.forward.block(head.layer).attention
     weights = contrast_weights(terms.scores(triple), key, rivals, attention.soft_cap)
     at_query = basis.stream(2 * head.layer, [query])
     at_keys = basis.stream(2 * head.layer, sorted([key, *rivals]))
@@ -82,8 +83,8 @@ def _add_pairs(
     for i, j in strongest_cells(contrast * is_named):
         pair = *where, int(rows[i]), int(columns[j])
         details = (
-            _detail(case, state, at_query, row_units[i], query),
-            _detail(case, state, at_keys, column_units[j], key),
+            _detail(case, basis.forward, at_query, row_units[i], query),
+            _detail(case, basis.forward, at_keys, column_units[j], key),
         )
         is_one_token = details[0] == details[1] and isinstance(details[0], int)
         is_on_rivals = at_key[i, j] < contrast[i, j] / 2
@@ -98,7 +99,7 @@ def _units(components: Components) -> Int[Tensor, "n"]:
 
 
 def _detail(
-    case: Case, state: PromptState, table: Components, unit: NodeName, position: int
+    case: Case, forward: ForwardPass, table: Components, unit: NodeName, position: int
 ) -> int | str | None:
     """What a unit stands for at that position: a token's id, or the place that a head reads most."""
     if unit.kind in (Kind.TOKEN, Kind.ON, Kind.AFTER):
@@ -109,7 +110,6 @@ def _detail(
         )
     if unit.kind != Kind.HEAD:
         return None
-    forward = state.forward
     pattern = forward.pattern_rows(unit.layer, forward.positions[position, None])
     keys, _ = leading_keys(forward.block_pass(unit.layer).attention, pattern)
     return case.places[int(keys[unit.index])]

@@ -9,13 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.analysis.verification.results import Ablation, Agreement, agreement
-from attribution.engine.bases.basis import Reader
+from attribution.engine.bases.basis import Basis, Reader
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.components import Components, node_names
 from attribution.inputs.targets import Reading
 from attribution.models.runner import AddWrites, run
-from attribution.tracing.memory import batch_size
 from attribution.tracing.nodes import NodeIndex, components_in, to_numpy
 from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.selection import find_candidates
@@ -37,22 +36,21 @@ def drawn(allowed: Mask, count: int, seed: int) -> Mask:
 
 
 def changes_without(
-    state: PromptState, removed: Components, depth: int
+    basis: Basis, step: int, removed: Components, depth: int
 ) -> Iterator[Float[Tensor, "batch n d_model"]]:
-    """How the stream at `depth` changes without each component.
+    """How the stream at `depth` changes without each component, `step` of them at a time.
 
     A clean copy runs in each batch, so that it rounds as the others do.
     """
-    forward = state.forward
+    forward = basis.forward
     first_layer, of_attention = divmod(removed.depth, 2)
-    step = batch_size(state.model, state.budget, len(state.token_ids))
     for first in range(0, len(removed), step):
         batch = removed[first : first + step]
         start = int(batch.position[0])
         clean = forward.residuals[first_layer][start:].repeat(len(batch) + 1, 1, 1)
         taken_out = {
-            later: _taken_out(state.basis.later_write(batch, later), clean, start)
-            for later in state.basis.growing
+            later: _taken_out(basis.later_write(batch, later), clean, start)
+            for later in basis.growing
             if later > 2 * first_layer
         }
         if of_attention:
@@ -83,7 +81,7 @@ def ablate_nodes(
     """Ablates a random draw of the units that have a path to the outputs, and one of the kept nodes."""
     objective = target.objective
     index = NodeIndex(data.nodes, state.model.device)
-    candidates = find_candidates(state, target)
+    candidates = find_candidates(state.graph_basis, state.extent, target)
     kind = candidates.wiring.kind
     in_graph = to_numpy(index.has(candidates.ids))
     is_unit = drawn(np.isin(kind, UNITS), count, seed)
@@ -92,10 +90,13 @@ def ablate_nodes(
     groups = candidates.groups(chosen)[::-1]
 
     clean = state.forward.stream(objective.depth)
+    step = state.budget.batch_size
     falls = [clean[0, :0]]
     with progress("Ablating", int(chosen.sum()), unit="nodes") as bar:
         for change in (
-            change for group in groups for change in changes_without(state, group, objective.depth)
+            change
+            for group in groups
+            for change in changes_without(state.basis, step, group, objective.depth)
         ):
             falls.append(objective.total(clean) - objective.total(clean + change))
             bar.update(len(change))
@@ -128,12 +129,10 @@ def ablate_edges(
     """Sets edges against real ablations. A feature has an activation to measure, and a write has not."""
     index = NodeIndex(data.nodes, state.model.device)
     if isinstance(state.basis, WriteBasis):
-        trials = {
-            target.reader.reading: _write_trials(state, state.basis, target.reader, data, index, count, seed)
-        }
+        trials = {target.reader.reading: _write_trials(state.basis, target.reader, data, index, count, seed)}
     else:
         assert isinstance(state.basis, ResidualBasis)
-        trials = _feature_trials(state, state.basis, index, count, seed)
+        trials = _feature_trials(state.basis, state.budget.batch_size, index, count, seed)
     found = []
     for reading, (predicted, crossing, value, *activation) in trials.items():
         found += [
@@ -145,7 +144,6 @@ def ablate_edges(
 
 
 def _write_trials(
-    state: PromptState,
     basis: WriteBasis,
     reader: Reader,
     data: GraphData,
@@ -162,13 +160,13 @@ def _write_trials(
         incoming = np.flatnonzero(edges.target == row)
         incoming = incoming[np.argsort(-np.abs(edges.weight[incoming]))[:_STRONGEST]]
         depth = int(data.nodes.depth[row])
-        component = components_in(state, index.ids[[row]], depth)[0]
-        sources = Components.joined(depth, components_in(state, index.ids[edges.source[incoming]], depth))
+        component = components_in(basis, index.ids[[row]], depth)[0]
+        sources = Components.joined(depth, components_in(basis, index.ids[edges.source[incoming]], depth))
         weight = dict(zip(edges.source[incoming].tolist(), edges.weight[incoming].tolist(), strict=True))
 
         value = basis.value_function(component, reader)
         sources = basis.grown(sources, basis.read_depth(depth))
-        clean = state.forward.stream(basis.read_depth(depth))
+        clean = basis.forward.stream(basis.read_depth(depth))
         removals = zip(sources.position[:, None], sources.vectors()[:, None], strict=True)
         ablated = [value(clean.index_add(0, position, -vector)) for position, vector in removals]
         falls = to_numpy(value(clean) - torch.stack(ablated)).ravel()
@@ -178,7 +176,7 @@ def _write_trials(
 
 
 def _feature_trials(
-    state: PromptState, basis: ResidualBasis, index: NodeIndex, count: int, seed: int
+    basis: ResidualBasis, step: int, index: NodeIndex, count: int, seed: int
 ) -> dict[Reading, Floats]:
     """By reading: the trials of some kept sources, each with its strongest edges into kept features."""
     tables = list(map(basis.components, basis.depths))
@@ -193,7 +191,7 @@ def _feature_trials(
         return {}
     chosen = np.split(drawn(np.concatenate(allowed), count, seed), np.cumsum(list(map(len, allowed)))[:-1])
     by_layer = [
-        _through_one_block(state, basis, table[torch.from_numpy(mask)], above)
+        _through_one_block(basis, step, table[torch.from_numpy(mask)], above)
         for table, mask, above in zip(tables, chosen, targets, strict=False)
         if mask.any()
     ]
@@ -202,7 +200,7 @@ def _feature_trials(
 
 
 def _through_one_block(
-    state: PromptState, basis: ResidualBasis, sources: Components, targets: Components
+    basis: ResidualBasis, step: int, sources: Components, targets: Components
 ) -> dict[Reading, Floats]:
     """By reading: each edge, whether it crosses, and the falls in its target's value and activation.
 
@@ -214,10 +212,12 @@ def _through_one_block(
     vectors = {reading: basis.readings(targets, Reader(reading, {}))[0] for reading in readings}
     values: dict[Reading, list[Tensor]] = {reading: [] for reading in readings}
     activations = []
-    for change in (change for batch in changes_without(state, sources, targets.depth) for change in batch):
+    for change in (
+        change for batch in changes_without(basis, step, sources, targets.depth) for change in batch
+    ):
         for reading in readings:
             values[reading].append(-vectors[reading].dot(change))
-        after = basis.activations(targets, state.forward.stream(targets.depth) + change)
+        after = basis.activations(targets, basis.forward.stream(targets.depth) + change)
         activations.append(1 - after / targets.activation)
 
     trials = {}

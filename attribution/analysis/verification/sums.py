@@ -33,7 +33,7 @@ def check_sums(state: PromptState, target: TracedTarget, data: GraphData) -> lis
     model = state.model
     n = len(state.token_ids)
     whole_patterns = 4 * model.n_heads * n * n + (model.n_layers + 1) * n * model.d_model
-    state.make_room(
+    state.budget.make_room(
         model.dtype.itemsize * whole_patterns, "transformers' own pass", "verify a shorter prompt"
     )
     matrices = [*data.matrices.items(), *data.writer_matrices.items()]
@@ -92,7 +92,7 @@ def _conservation_errors(state: PromptState, target: TracedTarget, data: GraphDa
     if state.twin is not None:  # a node that hardly differs still has the rounding of its two values
         sizes += _ROUNDING_SHARE * sizes.mean()
     index = NodeIndex(nodes, state.model.device)
-    groups = components_in(state, index.ids[data.n_outputs :], int(nodes.depth[0]))
+    groups = components_in(state.graph_basis, index.ids[data.n_outputs :], int(nodes.depth[0]))
     pieces = chain(
         state.graph_basis.output_edges(objective, target.reader),
         state.graph_basis.edges(targets_in(groups), target.reader),
@@ -131,7 +131,7 @@ _LIMIT = 1e-2  # single numbers move with the attention, which another machine r
 def check_recomputed(state: PromptState, target: TracedTarget, data: GraphData) -> list[Check]:
     device = state.model.device
     stored = NodeIndex(data.nodes, device)
-    groups = components_in(state, stored.ids[data.n_outputs :], int(data.nodes.depth[0]))
+    groups = components_in(state.graph_basis, stored.ids[data.n_outputs :], int(data.nodes.depth[0]))
     nodes, edges = connect(state, target, groups)
     rows = stored.rows(NodeIndex(nodes, device).ids)
     incoming = all_incoming(nodes, edges)

@@ -14,7 +14,7 @@ def verify(state: PromptState, data: GraphData, ablations: int, seed: int) -> Ve
         raise ValueError(f"ablations is {ablations} and the seed {seed}: give whole numbers from 0 up")
     request = request_of(data)
     state = state.with_twin(request.counterfactual)
-    target = traced_target(state, request)
+    target = traced_target(state.basis, state.twin_basis, request)
     state = state.as_in(data)
     sums = [*check_sums(state, target, data), *check_recomputed(state, target, data)]
     passed = all(check.passed for check in sums)

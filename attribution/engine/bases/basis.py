@@ -1,7 +1,7 @@
-"""What the engine asks of a basis: where components are born, how far they reach, and how each reads."""
+"""What the engine asks of a basis: which components the stream has, and how each reads its input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,13 +11,12 @@ from torch import Tensor
 from attribution.engine.components import Components, Names, named, names_of
 from attribution.engine.edges import Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByBlock, ByDepth, Gradients, effects
+from attribution.engine.gradients import ByBlock, ByDepth, effects
 from attribution.engine.objective import Objective
+from attribution.engine.writes import write_direction
 from attribution.inputs.targets import Reading
-from graphs.schema.kinds import EMBEDDINGS, UNITS, Kind
+from graphs.schema.kinds import EMBEDDINGS, WRITES, Kind
 from graphs.schema.names import NodeName
-
-Control = Callable[[int], Float[Tensor, "d_model"]]  # a direction in each layer, of any length
 
 
 @dataclass(frozen=True)
@@ -34,38 +33,22 @@ class Reader:
         return Reader("decoder", {}) if self.reading == "effect" else self
 
 
-@dataclass(frozen=True)
-class Unlisted:
-    """The components that were too weak to be listed one by one."""
-
-    count: int
-    kind: Kind
-    effect: dict[int, float]  # by layer: the sum of their absolute effects
-
-
 class Basis(ABC):
     """One forward pass, split into components. `chunk_bytes` bounds each piece of work."""
 
     name: str  # as users choose it: features or writes
-    has_sums = False  # it has too many components to list, and keeps most in sums that it opens on request
     lasting: tuple[Kind, ...]  # the kinds that stay in the stream once they are born
     depths: range  # where components are born
-    unlisted: Unlisted | None = None
+    is_cumulative = False  # the stream is all that was born so far, and is not described afresh in each layer
     growing: Sequence[int] = ()  # the depths at which older components write again
+    summed: Sequence[int] = ()  # the depths whose keys or neurons stay in sums until they are opened
 
     def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
         self.forward = forward
         self.chunk_bytes = chunk_bytes
+        self.opened: Names = names_of([], forward.tokens.device)
 
-    @abstractmethod
-    def on(self, forward: ForwardPass) -> "Basis":
-        """The same basis, for another pass of the model."""
-
-    def beside(self, twin: "Basis") -> "Basis":
-        """The basis in which this pass is compared with a twin's, component by component."""
-        return self
-
-    # Where components are born, and how far they reach.
+    # What every basis says for itself.
 
     @abstractmethod
     def components(self, depth: int) -> Components:
@@ -78,33 +61,6 @@ class Basis(ABC):
     @abstractmethod
     def side_size(self, layer: int, position: int) -> int:
         """About how many rows a side of a term matrix has there. It computes no vector."""
-
-    def prepare(self, positions: Iterable[int]) -> None:  # noqa: B027
-        """Gets ready for `stream` at these positions, where doing them together is faster."""
-
-    def reach(self, node: NodeName) -> range:
-        """The layers `l` whose `x_l` has this component."""
-        first = (node.depth + 1) // 2
-        return range(first, (self.forward.n_layers if node.kind in self.lasting else first) + 1)
-
-    def later_write(self, components: Components, depth: int) -> Components:
-        """What each of them adds at one of the `growing` depths, which for most is nothing."""
-        return replace(components, depth=depth, directions=torch.zeros_like(components.directions))
-
-    def grown(self, components: Components, depth: int, since: int = 0) -> Components:
-        """Components as they are at `depth`, with all that they have written after `since`."""
-        for later in (later for later in self.growing if since < later <= depth):
-            directions = components.directions + self.later_write(components, later).directions
-            components = replace(components, directions=directions)
-        return components
-
-    def effects(self, components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
-        """`dT/dx . c` for components at their birth, and for all that they write later."""
-        later = (depth for depth in self.growing if depth > components.depth and depth in gradients)
-        writes = (self.later_write(components, depth) for depth in later)
-        return sum((effects(write, gradients) for write in writes), effects(components, gradients))
-
-    # How each reads its input.
 
     @abstractmethod
     def edges(
@@ -122,6 +78,51 @@ class Basis(ABC):
     def objective(self, component: Components, reader: Reader) -> Objective:
         """One component's value, with its reading held, as the number to explain."""
 
+    # What only some have to add to.
+
+    def direction(
+        self, node: NodeName, layer: int, rows: slice
+    ) -> tuple[Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
+        """A component's activation at these rows, perhaps zero, and its vector in `layer` per unit of it.
+
+        Every basis knows the embeddings, the heads and the MLPs, whether or not they are its components.
+        """
+        if node.kind in WRITES:
+            activation, vectors = write_direction(self.forward, node, rows)
+            return activation, self.forward.centre(vectors)
+        vectors = embeddings(self.forward, rows)[EMBEDDINGS.index(node.kind)]
+        return vectors.new_ones(len(vectors)), vectors
+
+    def opening(self, names: Names) -> "Basis":
+        """The basis in which these parts of sums are components too."""
+        return self
+
+    def beside(self, twin: "Basis") -> "Basis":
+        """The basis in which this pass is compared with a twin's, component by component."""
+        return self
+
+    def prepare(self, positions: Iterable[int]) -> None:  # noqa: B027
+        """Gets ready for `stream` at these positions, where doing them together is faster."""
+
+    def later_write(self, components: Components, depth: int) -> Components:
+        """What each of them adds at one of the `growing` depths, which for most is nothing."""
+        return replace(components, depth=depth, directions=torch.zeros_like(components.directions))
+
+    # What follows from those.
+
+    def grown(self, components: Components, depth: int, since: int = 0) -> Components:
+        """Components as they are at `depth`, with all that they have written after `since`."""
+        for later in (later for later in self.growing if since < later <= depth):
+            directions = components.directions + self.later_write(components, later).directions
+            components = replace(components, directions=directions)
+        return components
+
+    def effects(self, components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:
+        """`dT/dx . c` for components at their birth, and for all that they write later."""
+        later = (depth for depth in self.growing if depth > components.depth and depth in gradients)
+        writes = (self.later_write(components, depth) for depth in later)
+        return sum((effects(write, gradients) for write in writes), effects(components, gradients))
+
     def output_edges(
         self, objective: Objective, reader: Reader, among: Int[Tensor, "id"] | None = None
     ) -> Iterator[Incoming]:
@@ -129,132 +130,26 @@ class Basis(ABC):
             return self.point_edges(objective.readings, among)
         return self.edges([objective.component], reader.of_outputs, among)
 
-    # Opening sums. A basis that lists all of its components has nothing to open.
 
-    @property
-    def opened(self) -> Names:
-        return names_of([], self.forward.tokens.device)
-
-    @property
-    def closed(self) -> "Basis":
-        """The same basis with nothing opened."""
-        return self
-
-    def head_layers(self, depth: int) -> list[int]:
-        """The blocks whose heads are components, and have written by `depth`."""
-        return []
-
-    def listing(self, units: Int[Tensor, "unit"]) -> "Basis":
-        """The basis whose `stream` has one sum in place of all features of sublayers but these."""
-        return self
-
-    def opening(self, names: Names) -> "Basis":
-        """The basis in which these parts of sums are components too."""
-        return self
-
-    def opened_for_graph(
-        self, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
-    ) -> "Basis":
-        """The basis with the parts that a graph of this size may need, by their effects against any twin."""
-        return self
-
-    def strongest_parts(
-        self, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
-    ) -> list[NodeName]:
-        """If the node is a sum, its unopened parts of most effect."""
-        return []
-
-    def strongest_inputs(self, incoming: Incoming, column: int, count: int) -> list[NodeName]:
-        """The parts of sums that have the largest edges into one target."""
-        return []
-
-    # Steering.
-
-    def last_write(self, node: NodeName) -> int:
-        """The last depth at which a component adds to the stream."""
-        return node.depth
-
-    def needs_whole_prompt(self, node: NodeName) -> bool:
-        """Whether its `direction` cannot be found from a pass that continues another."""
-        return False
-
-    def direction(
-        self, node: NodeName, layer: int, rows: slice
-    ) -> tuple[Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
-        """A component's activation at these rows, perhaps zero, and its vector in `layer` per unit of it."""
-        if node.kind not in EMBEDDINGS:
-            activation, vectors = self._direction(node, layer, rows)
-            return activation, self.forward.centre(vectors)
-        token, *position = self._embeddings(rows)
-        vectors = token if node.kind == Kind.TOKEN else position[0]
-        return vectors.new_ones(len(vectors)), vectors
-
-    def control(self, node: NodeName, n_tokens: int, generator: torch.Generator) -> Control:
-        """Draws another direction of the same sort, to steer by in the component's place."""
-        if node.kind not in EMBEDDINGS:
-            return self._control(node, generator)
-        token = draw_another(n_tokens, int(self.forward.tokens[node.position]), generator)
-        return lambda layer: self.forward.transformer.embedding(token)
-
-    def control_name(self, node: NodeName) -> str:
-        """What `control` draws from."""
-        return "random tokens' embeddings" if node.kind in EMBEDDINGS else self._control_name(node)
-
-    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
-        """The active components at these positions that are of the node's sort. It may be among them."""
-        stream = self.stream(depth, positions)
-        return stream[stream.is_among(UNITS)]
-
-    @abstractmethod
-    def peers_name(self, node: NodeName) -> str: ...
-
-    def token_control(self, node: NodeName, generator: torch.Generator) -> Control | None:
-        """Draws another token's direction, if the component is a token's or a part of one."""
-        return None
-
-    @abstractmethod
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
-        """As `direction`, for what is no embedding. The vectors need not be centred."""
-
-    @abstractmethod
-    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        """As `control`, for what is no embedding."""
-
-    @abstractmethod
-    def _control_name(self, node: NodeName) -> str: ...
-
-    def _gaussian(self, generator: torch.Generator) -> Control:
-        like = self.forward.residuals[0]
-        vector = torch.randn(like.shape[1], generator=generator).to(like)
-        return lambda layer: vector
-
-    def _embeddings(self, rows: slice) -> list[Float[Tensor, "row d_model"]]:
-        """The tokens' embeddings, and the positions' if the model has any."""
-        forward = self.forward
-        found = [forward.transformer.embedding(forward.tokens[rows])]
-        if (learned := forward.transformer.position_embedding) is not None:
-            found.append(learned[forward.positions[rows]])
-        return list(map(forward.centre, found))
-
-    def _embedding_components(self) -> list[Components]:
-        """Those of every position after the sink."""
-        pairs = zip(EMBEDDINGS, self._embeddings(slice(1, None)), strict=False)
-        return [
-            Components.of(0, named(kind, 0, self.forward.positions[1:]), vectors) for kind, vectors in pairs
-        ]
-
-    def _sink(self, depth: int) -> Components:
-        """All of position 0, and a zero bias there for the attention's own biases to join in QK terms."""
-        x = self.forward.centre(self.forward.stream(depth)[0])
-        kinds = self.forward.tokens.new_tensor([Kind.SINK, Kind.BIAS])
-        return Components.of(
-            depth, named(kinds, depth // 2, self.forward.positions[:1]), torch.stack([x, 0 * x])
-        )
+def embeddings(forward: ForwardPass, rows: slice) -> list[Float[Tensor, "row d_model"]]:
+    """The tokens' embeddings, and the positions' if the model has any."""
+    found = [forward.transformer.embedding(forward.tokens[rows])]
+    if (learned := forward.transformer.position_embedding) is not None:
+        found.append(learned[forward.positions[rows]])
+    return list(map(forward.centre, found))
 
 
-def draw_another(n: int, but: int, generator: torch.Generator) -> int:
-    """A random number below `n` that is not `but`, if there is one."""
-    return next((i for i in torch.randperm(n, generator=generator)[:2].tolist() if i != but), 0)
+def embedding_components(forward: ForwardPass) -> list[Components]:
+    """Those of every position after the sink."""
+    pairs = zip(EMBEDDINGS, embeddings(forward, slice(1, None)), strict=False)
+    return [Components.of(0, named(kind, 0, forward.positions[1:]), vectors) for kind, vectors in pairs]
+
+
+def sink_components(forward: ForwardPass, depth: int) -> Components:
+    """All of position 0, and a zero bias there for the attention's own biases to join in QK terms."""
+    x = forward.centre(forward.stream(depth)[0])
+    kinds = forward.tokens.new_tensor([Kind.SINK, Kind.BIAS])
+    return Components.of(depth, named(kinds, depth // 2, forward.positions[:1]), torch.stack([x, 0 * x]))
 
 
 def only_among(sources: Components, ids: Int[Tensor, "id"] | None) -> Components:

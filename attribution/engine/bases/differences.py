@@ -91,6 +91,9 @@ class Differences:
     def __init__(self, prompt: Basis, twin: Basis) -> None:
         self._prompt = prompt
         self._twin = twin
+        self.depths = prompt.depths
+        self.lasting = prompt.lasting
+        self.effects = prompt.effects
         self._by_depth: dict[int, Components] = {}
 
     def components(self, depth: int) -> Components:
@@ -123,3 +126,6 @@ class Differences:
         twins = list(self._twin.output_edges(objective.twin, reader, among))
         for piece in self._prompt.output_edges(objective, reader, among):
             yield EdgeDifferences(piece, [twin for twin in twins if twin.targets[0] in piece.targets])
+
+
+GraphBasis = Basis | Differences

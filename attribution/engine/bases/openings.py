@@ -1,9 +1,11 @@
-"""Choosing the keys and the neurons to take out of their sums, without ever listing them all.
+"""Taking keys and neurons out of their sums: choosing them without listing them all, and their components.
 
-Where there is a `twin`, an effect is the prompt's less the twin's.
+Where there is a `twin`, an effect is the prompt's less the twin's. A basis with no sums has nothing to open.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -11,13 +13,81 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.components import Components, Names, named
+from attribution.engine.bases.basis import Basis
+from attribution.engine.components import Components, Names, named, node_ids, node_names
+from attribution.engine.edges import Incoming, PointEdges
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByBlock, ByDepth
+from attribution.engine.gradients import ByBlock, ByDepth, Gradients
 from attribution.engine.top_k import Largest
 from attribution.models.sublayers.patterns import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
+
+NODES_A_NEURON = 25  # a graph opens one neuron for this many nodes
+
+
+@dataclass(frozen=True)
+class Unlisted:
+    """The heads' writes from single keys that were too weak to be opened."""
+
+    count: int = 0
+    effect: dict[int, float] = field(default_factory=dict)  # by layer: the sum of their absolute effects
+
+
+def open_for_graph(
+    basis: Basis, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
+) -> tuple[Basis, Unlisted]:
+    """Opens the keys and the neurons of most effect. Any of the keys may be a node, but few neurons are.
+
+    Describing a neuron takes two passes over the vocabulary, and most say little alone.
+    """
+    depth = max(gradients.real)
+    if max_nodes is None:
+        return basis.opening(every_part(basis, depth)), Unlisted()
+    real = _where_summed(basis, gradients.real)
+    keys, left_out = strongest_keys(basis.forward, [real, gradients.frozen], max_nodes, twin)
+    n_neurons = math.ceil(max_nodes / NODES_A_NEURON)
+    neurons = strongest_neurons(basis.forward, real, gradients.neurons, n_neurons, twin)
+    return basis.opening(torch.cat([keys, neurons])), Unlisted(count_keys(basis, depth) - len(keys), left_out)
+
+
+def strongest_parts(
+    basis: Basis, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
+) -> list[NodeName]:
+    """If the node is a sum, its unopened parts of most effect."""
+    is_sum = node.kind in (Kind.HEAD, Kind.MLP, Kind.MLP_REST)
+    if not is_sum or node.depth not in _where_summed(basis, gradients):
+        return []
+    names, sizes = _parts_of(basis.forward, node.whole, gradients[node.depth], twin)
+    if node.kind != Kind.HEAD:
+        sizes *= ~torch.isin(node_ids(names), node_ids(basis.opened))
+    return node_names(names[sizes.topk(min(count, int(sizes.count_nonzero()))).indices])
+
+
+def strongest_inputs(basis: Basis, incoming: Incoming, column: int, count: int) -> list[NodeName]:
+    """The heads' writes from one key with the largest edges into a target. MLPs are nodes unopened."""
+    if not isinstance(incoming, PointEdges):
+        return []
+    reading = incoming.readings[column : column + 1]
+    vectors = torch.zeros_like(basis.forward.residuals[0]).index_copy_(0, reading.position, reading.vectors)
+    everywhere = _where_summed(basis, dict.fromkeys(range(int(reading.depth) + 1), vectors))
+    n_opened = int((basis.opened[:, 2] == reading.position).sum())
+    return node_names(strongest_keys(basis.forward, [everywhere], count + n_opened)[0])
+
+
+def head_layers(basis: Basis, depth: int) -> list[int]:
+    """The blocks whose heads are components, and have written by `depth`."""
+    return [born // 2 for born in basis.summed if born % 2 and born <= depth]
+
+
+def count_keys(basis: Basis, depth: int) -> int:
+    """How many writes of a head from a key are born by `depth`."""
+    seen = keys_seen(basis.forward, basis.forward.positions, head_layers(basis, depth))
+    return int(seen.sum()) * basis.forward.transformer.blocks.shape.n_heads
+
+
+def _where_summed(basis: Basis, gradients: ByDepth) -> ByDepth:
+    return {depth: gradients[depth] for depth in basis.summed if depth in gradients}
 
 
 def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], layers: list[int]) -> Int[Tensor, "n layer"]:
@@ -26,19 +96,20 @@ def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], layers: list[in
     return positions[:, None].minimum(positions.new_tensor(windows))
 
 
-def every_part(forward: ForwardPass, depth: int, neurons: bool = True) -> Names:
-    """The names of all the keys, and all the neurons, that are born by `depth`."""
-    shape = forward.transformer.blocks.shape
-    positions = forward.positions[1:]
-    distance = positions[:, None] - positions
-    heads = torch.arange(shape.n_heads, device=positions.device)
-    units = torch.arange(shape.n_neurons * neurons, device=positions.device)
+def every_part(basis: Basis, depth: int, neurons: bool = True) -> Names:
+    """The names of all the keys, and all the neurons, in the sums that are born by `depth`."""
+    blocks = basis.forward.transformer.blocks
+    positions = basis.forward.positions[1:]
+    heads = torch.arange(blocks.shape.n_heads, device=positions.device)
+    units = torch.arange(blocks.shape.n_neurons * neurons, device=positions.device)
     names = [named(Kind.NEURON, 0, positions[:0])]
-    for layer, window in enumerate(forward.transformer.blocks.windows[: (depth + 1) // 2]):
-        query, key = positions[((distance >= 0) & (distance < (window or len(positions)))).nonzero()].T
+    for layer in head_layers(basis, depth):
+        distance = positions[:, None] - positions
+        is_seen = (distance >= 0) & (distance < (blocks.windows[layer] or len(positions)))
+        query, key = positions[is_seen.nonzero()].T
         names.append(named(Kind.HEAD_KEY, layer, query[:, None], heads, key[:, None]))
-        if 2 * layer + 2 <= depth:
-            names.append(named(Kind.NEURON, layer, positions[:, None], units))
+    for born in (born for born in basis.summed if born % 2 == 0 and born <= depth):
+        names.append(named(Kind.NEURON, born // 2 - 1, positions[:, None], units))
     return torch.cat(names)
 
 
@@ -124,7 +195,7 @@ def leading_neurons(
     return named(Kind.NEURON, blocks, positions[later, None], neuron)
 
 
-def parts_of(
+def _parts_of(
     forward: ForwardPass,
     whole: NodeName,
     gradient: Float[Tensor, "position d_model"],

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
+from attribution.engine.bases.basis import Basis, Reader, embedding_components, only_among, sink_components
 from attribution.engine.block_edges import BlockEdges, FrozenBlock
 from attribution.engine.components import Components, named, node_names
 from attribution.engine.edges import Incoming, PointEdges, PointReadings
@@ -36,9 +36,6 @@ class ResidualBasis(Basis):
         self.depths = range(0, 2 * forward.n_layers + 1, 2)
         self._by_layer: dict[int, Components] = {}
         self._decompositions = self._decompose_own(slice(1, None), forward.n_layers)
-
-    def on(self, forward: ForwardPass) -> "ResidualBasis":
-        return ResidualBasis(forward, self.chunk_bytes, self.layers, self.lasting)
 
     def components(self, depth: int) -> Components:
         """An SAE is read only if its layer is asked for. Layers that share work are decomposed in order."""
@@ -119,15 +116,6 @@ class ResidualBasis(Basis):
         for layer, found in enumerate(self._decompose(rows, streams), 1):
             yield Components.joined(2 * layer, self._parts(layer, found, places))
 
-    def peers_name(self, node: NodeName) -> str:
-        return "other active features"
-
-    def inactive_feature(self, node: NodeName) -> Components:
-        """A feature with an activation of zero, which only its encoder can read by."""
-        names = named(node.kind, node.layer, self.forward.positions[node.position, None], node.index)
-        decoder = self.layers[node.layer].decoder(names[:, 3], node.layer)
-        return Components.of(node.depth, names, decoder, decoder.new_zeros(1))
-
     def has_activation(self, components: Components) -> Bool[Tensor, "n"]:
         """True for those that `activations` can work out."""
         return components.kind == Kind.FEATURE
@@ -190,11 +178,11 @@ class ResidualBasis(Basis):
         """One layer's table, from the decomposition of every position after the sink. Layer 0 needs none."""
         positions = self.forward.positions[1:]
         if found is None:
-            parts = self._embedding_components()
+            parts = embedding_components(self.forward)
             parts.append(_biases(0, positions, torch.zeros_like(parts[0].directions[:1])))
         else:
             parts = self._parts(layer, found, positions)
-        return Components.joined(2 * layer, [self._sink(2 * layer), *parts])
+        return Components.joined(2 * layer, [sink_components(self.forward, 2 * layer), *parts])
 
     def _parts(self, layer: int, found: Decomposition, positions: Int[Tensor, "row"]) -> list[Components]:
         """The components of a decomposition, whose rows are named as these positions."""
@@ -205,28 +193,19 @@ class ResidualBasis(Basis):
             _biases(layer, positions, found.bias),
         ]
 
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+    def direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        if node.kind not in (Kind.FEATURE, Kind.ERROR):
+            return super().direction(node, layer, rows)
         x = self.forward.residuals[node.layer][rows]
         if node.kind == Kind.ERROR:
             *_, last = self._decompose_own(rows, layer)
-            return x.new_ones(len(x)), last.error
+            return x.new_ones(len(x)), self.forward.centre(last.error)
         x = self._dictionary_input(node.layer, x, rows)
         dictionary = self.layers[node.layer]
-        vectors = dictionary.decoder(self.forward.tokens.new_tensor(node.index), layer).expand_as(x)
+        decoder = dictionary.decoder(self.forward.tokens.new_tensor(node.index), layer)
+        vectors = self.forward.centre(decoder).expand_as(x)
         scale = dictionary.scale(x)
         return dictionary.encode(x)[:, node.index], vectors if scale is None else vectors * scale[:, None]
-
-    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        """Another feature of the same dictionary, or in a layer with none, a Gaussian vector."""
-        if (dictionary := self.layers.get(node.layer)) is None:
-            return self._gaussian(generator)
-        feature = self.forward.tokens.new_tensor(draw_another(dictionary.width, node.index, generator))
-        return lambda layer: dictionary.decoder(feature, layer)
-
-    def _control_name(self, node: NodeName) -> str:
-        return (
-            "random features of the same dictionary" if node.layer in self.layers else "Gaussian directions"
-        )
 
 
 def _biases(layer: int, positions: Int[Tensor, "n"], bias: Float[Tensor, "1_or_n d_model"]) -> Components:

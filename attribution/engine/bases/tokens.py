@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.bases.basis import Control, draw_another
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
@@ -43,9 +42,6 @@ class TokenBasis(ResidualBasis):
         self._fits: dict[int, TokenFit] = {}  # by layer, of every position after the sink
         super().__init__(forward, chunk_bytes, layers, lasting)
 
-    def on(self, forward: ForwardPass) -> "TokenBasis":
-        return TokenBasis(forward, self.chunk_bytes, self.layers, self.lasting, self._tokens)
-
     def has_activation(self, components: Components) -> Bool[Tensor, "n"]:
         is_fitted_first = self._comes_first(components.depth // 2)
         parts = components.is_among([*OWN_TOKENS, *CLASSES]) & is_fitted_first
@@ -62,21 +58,6 @@ class TokenBasis(ResidualBasis):
             amounts = rows.fit(parts.depth // 2, stream[parts.position]).amounts
             found[~is_learned] = amounts.gather(1, _which(parts)[:, None])[:, 0] * self._shares(parts)
         return found
-
-    def token_control(self, node: NodeName, generator: torch.Generator) -> Control | None:
-        if node.kind == Kind.SAYS:
-            other = self.forward.tokens.new_tensor(
-                [draw_another(self._tokens.model.n_tokens, node.index, generator)]
-            )
-            says = self._tokens.say_features.directions(other)[0]
-            return lambda layer: says[layer - 1]
-        if (side := DIRECTION_OF.get(node.kind, POSITION)) == POSITION:
-            return None
-        token = (self.forward.tokens, self.forward.previous_tokens)[side][node.position]
-        but = node.index if node.kind in OWN_TOKENS else int(token)
-        other = token.new_tensor([draw_another(self._tokens.model.n_tokens, but, generator)])
-        directions = self._tokens.directions(other)[0, side]
-        return lambda layer: directions[layer - 1]
 
     def _comes_first(self, layer: int) -> bool:
         """Whether token features are fitted to that layer's residual, and not to a dictionary's error."""
@@ -186,9 +167,13 @@ class TokenBasis(ResidualBasis):
         """Each one's activation for a unit of its direction: 1, or how much of a class the token has."""
         return parts.activation / self._fit(parts.depth).amounts[parts.position - 1, _which(parts)]
 
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+    def direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         if node.kind not in TOKEN_FEATURES:
-            return super()._direction(node, layer, rows)
+            return super().direction(node, layer, rows)
+        activation, vectors = self._token_direction(node, rows)
+        return activation, self.forward.centre(vectors)
+
+    def _token_direction(self, node: NodeName, rows: slice) -> tuple[Tensor, Tensor]:
         *_, last = self._decompose_own(rows, node.layer)
         fit = last.tokens
         said = last.say_fit

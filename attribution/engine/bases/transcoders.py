@@ -1,29 +1,27 @@
 """The write basis with dictionaries. A sublayer that has one is split by it, and any other as with none."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine import coded_readings
-from attribution.engine.bases.basis import Basis, Control, Reader, draw_another, only_among
+from attribution.engine.bases.basis import Basis, Reader, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.bases.writes import WriteBasis
 from attribution.engine.coded_readings import PlaceReadings
-from attribution.engine.coded_writes import CodedWrites, sublayer_pass
-from attribution.engine.components import Components, named, node_names, unit_ids
+from attribution.engine.coded_writes import CodedWrites, sublayer_pass, written_decoder
+from attribution.engine.components import Components, node_names
 from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.key_edges import KeyEdges, KeyReadings
 from attribution.engine.objective import Objective, OfAttention, Total
-from attribution.models.sites import SublayerPass, module_of, written
+from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from dictionaries.dictionary import Dictionary
-from graphs.schema.kinds import CODED_FEATURES, LASTING, Kind
+from graphs.schema.kinds import CODED, CODED_FEATURES, LASTING, Kind
 from graphs.schema.names import NodeName
 
 
@@ -41,17 +39,11 @@ class TranscoderBasis(WriteBasis):
         super().__init__(forward, chunk_bytes)
         self.coded = CodedWrites(forward, dictionaries, twin)
         self._dictionaries = self.coded.dictionaries
-        self._plain = [depth for depth in self._plain if depth not in self._dictionaries]
+        self.summed = [depth for depth in self.summed if depth not in self._dictionaries]
         self._sums = HeadSums(forward, chunk_bytes, self._dictionaries, self.coded.bias)
-        self._units: Int[Tensor, "unit"] | None = None  # the features that `stream` lists, if not all
         self.growing = sorted(
             {2 * block + 2 for dictionary in dictionaries for block in dictionary.reach[1:]}
         )
-
-    def on(self, forward: ForwardPass) -> "TranscoderBasis":
-        if forward is self.forward:
-            return self
-        return TranscoderBasis(forward, self.chunk_bytes, list(self._dictionaries.values()))
 
     def beside(self, twin: Basis) -> Basis:
         assert isinstance(twin, TranscoderBasis)
@@ -63,26 +55,10 @@ class TranscoderBasis(WriteBasis):
     def components(self, depth: int) -> Components:
         return self.coded[depth].table if depth in self._dictionaries else super().components(depth)
 
-    def listing(self, units: Int[Tensor, "unit"]) -> "TranscoderBasis":
-        other = copy(self)
-        other._units = units
-        return other
-
-    def _stream_at(self, depth: int, position: int) -> Components:
-        every = super()._stream_at(depth, position)
-        if self._units is None:
-            return every
-        is_left = every.is_among(CODED_FEATURES) & ~torch.isin(unit_ids(every.names), self._units)
-        if not is_left.any():
-            return every
-        rest = ((every.activation * is_left) @ every.directions)[None]
-        name = named(Kind.REST, depth // 2, every.position[:1])
-        return Components.joined(depth, [every[~is_left], Components.of(depth, name, rest)])
-
     def side_size(self, layer: int, position: int) -> int:
         coded = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
         spans = (table.span(range(position, position + 1)) for table in coded)
-        plain = (self._shape.n_heads if depth % 2 else 1 for depth in self._plain if depth <= 2 * layer)
+        plain = (self._shape.n_heads if depth % 2 else 1 for depth in self.summed if depth <= 2 * layer)
         return sum(span.stop - span.start for span in spans) + sum(plain) + 3
 
     def later_write(self, components: Components, depth: int) -> Components:
@@ -192,24 +168,9 @@ class TranscoderBasis(WriteBasis):
             places, self._sublayer(targets.depth), pattern, targets, value
         )
 
-    # Steering.
-
-    def last_write(self, node: NodeName) -> int:
-        if node.kind != Kind.MLP_FEATURE:
-            return node.depth
-        return 2 * self._dictionaries[node.depth].reach.stop
-
-    def needs_whole_prompt(self, node: NodeName) -> bool:
-        return node.depth in self._dictionaries and self._dictionaries[node.depth].mix is not None
-
-    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
-        stream = self.stream(depth, positions)
-        return stream[stream.is_among(CODED_FEATURES)]
-
-    def peers_name(self, node: NodeName) -> str:
-        return "other active features"
-
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+    def direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+        if node.kind not in CODED:
+            return super().direction(node, layer, rows)
         coded = self.coded[node.depth]
         n_rows = len(coded.bias)
         if node.kind not in CODED_FEATURES:
@@ -217,26 +178,12 @@ class TranscoderBasis(WriteBasis):
             vectors = coded.table[coded.table.kind == node.kind].vectors()
         else:
             activations = coded.split.activations_of(node.index)
-            vectors = self._decoder(node.depth, node.index, layer).expand(n_rows, -1)
+            vectors = written_decoder(self.forward, coded.split.dictionary, node.index, layer).expand(
+                n_rows, -1
+            )
             vectors = vectors if coded.gains is None else vectors * coded.gains[:, None]
         chosen = slice(rows.start - self.coded.first, rows.stop - self.coded.first)
-        return activations[chosen], vectors[chosen]
-
-    def _decoder(self, depth: int, feature: int, layer: int) -> Float[Tensor, "d_model"]:
-        dictionary = self._dictionaries[depth]
-        module = module_of(self.forward.block(dictionary.sublayer.block), dictionary.sublayer.kind)
-        return written(
-            module,
-            dictionary.writes,
-            dictionary.written_below(layer, self.forward.tokens.new_tensor(feature)),
-        )
-
-    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        feature = draw_another(self._dictionaries[node.depth].width, node.index, generator)
-        return partial(self._decoder, node.depth, feature)
-
-    def _control_name(self, node: NodeName) -> str:
-        return "random features of the same dictionary"
+        return activations[chosen], self.forward.centre(vectors[chosen])
 
 
 def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "head key"]:

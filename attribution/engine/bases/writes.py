@@ -5,7 +5,6 @@ that are *opened* are components of their own, and what is left of the sum stand
 is born at its sublayer and stays in the stream. Biases are in no component, and join each target's constant.
 """
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
@@ -17,19 +16,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.bases import openings, single_writes
-from attribution.engine.bases.basis import Basis, Control, Reader, Unlisted, only_among
+from attribution.engine.bases import openings
+from attribution.engine.bases.basis import Basis, Reader, embedding_components, only_among, sink_components
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.components import Components, Names, births, named, node_ids, node_names
 from attribution.engine.edges import MLP, Incoming, PointEdges, PointReadings
 from attribution.engine.forward import ForwardPass
-from attribution.engine.gradients import ByDepth, Gradients
 from attribution.engine.objective import Objective, Total
 from attribution.models.sublayers.patterns import HeadInputs
 from graphs.schema.kinds import LASTING, NO_DICTIONARIES, Kind
-from graphs.schema.names import NodeName
 
-NODES_A_NEURON = 25  # a graph opens one neuron for this many nodes
 _POSITIONS_A_PIECE = 8
 
 
@@ -44,38 +40,23 @@ class _Column(NamedTuple):
 
 class WriteBasis(Basis):
     name = "writes"
-    has_sums = True
+    is_cumulative = True
     lasting = LASTING[NO_DICTIONARIES]
 
     def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
         super().__init__(forward, chunk_bytes)
         self.depths = range(2 * forward.n_layers + 1)
         self._shape = forward.transformer.blocks.shape
-        self._plain = list(self.depths[1:])  # where the sublayer is split into its own heads or neurons
+        self.summed = list(self.depths[1:])
         self._sums = HeadSums(forward, chunk_bytes)
-        self._closed: WriteBasis | None = None
-        self._open(super().opened)
+        self._open(self.opened)
 
     def _open(self, opened: Names) -> None:
         """Sets the opened parts, in order of layer and then of position, and forgets all that they change."""
-        self._opened = opened
+        self.opened = opened
         self._born: dict[int, Components] = {}
         self._columns: dict[tuple[int, int], _Column] = {}
         self._latest: Components | None = None
-
-    def _with_opened(self, opened: Names) -> "WriteBasis":
-        other = copy(self)
-        other._closed = self.closed
-        other.unlisted = None
-        other._open(opened)
-        return other
-
-    @property
-    def closed(self) -> "WriteBasis":
-        return self._closed or self
-
-    def on(self, forward: ForwardPass) -> "WriteBasis":
-        return WriteBasis(forward, self.chunk_bytes)
 
     def components(self, depth: int) -> Components:
         """What is left of a head's sum is not among them, so it is never a node."""
@@ -86,14 +67,15 @@ class WriteBasis(Basis):
     def _born_at(self, depth: int) -> list[Components]:
         layer, is_mlp = divmod(depth - 1, 2)
         if layer < 0:
-            return self._embedding_components()
+            return embedding_components(self.forward)
         build = openings.mlp_components if is_mlp else openings.key_components
-        return build(self.forward, self._opened, layer)
+        return build(self.forward, self.opened, layer)
 
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         self.prepare(positions)
         parts = [
-            self._stream_at(depth, position) if position else self._sink(depth) for position in positions
+            self._stream_at(depth, position) if position else sink_components(self.forward, depth)
+            for position in positions
         ]
         return parts[0] if len(parts) == 1 else Components.joined(depth, parts)
 
@@ -174,7 +156,7 @@ class WriteBasis(Basis):
                 at.mlp,
                 component.position,
                 reading,
-                openings.neurons_of(self.forward, self._opened, component),
+                openings.neurons_of(self.forward, self.opened, component),
             )
             return lambda x: (
                 block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
@@ -201,72 +183,18 @@ class WriteBasis(Basis):
 
         return value
 
-    @property
-    def opened(self) -> Names:
-        return self._opened
-
     def opening(self, names: Names) -> "WriteBasis":
         is_part = torch.isin(names[:, 0], names.new_tensor([Kind.HEAD_KEY, Kind.NEURON]))
-        is_part &= torch.isin(births(names), names.new_tensor(self._plain))
-        new = names[is_part & ~torch.isin(node_ids(names), node_ids(self._opened))]
+        is_part &= torch.isin(births(names), names.new_tensor(self.summed))
+        new = names[is_part & ~torch.isin(node_ids(names), node_ids(self.opened))]
         if not len(new):
             return self
-        opened = torch.cat([self._opened, new])
+        opened = torch.cat([self.opened, new])
         ids, order = node_ids(opened).sort()
         is_first = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:-1]
-        return self._with_opened(opened[order[is_first]])
-
-    def opened_for_graph(
-        self, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
-    ) -> "WriteBasis":
-        """Opens the keys and the neurons of most effect. Any of the keys may be a node, but few neurons are.
-
-        Describing a neuron takes two passes over the vocabulary, and most say little alone.
-        """
-        if max_nodes is None:
-            return self.opening(openings.every_part(self.forward, max(gradients.real)))
-        real = self._at_plain(gradients.real)
-        keys, left_out = openings.strongest_keys(self.forward, [real, gradients.frozen], max_nodes, twin)
-        n_neurons = math.ceil(max_nodes / NODES_A_NEURON)
-        neurons = openings.strongest_neurons(self.forward, real, gradients.neurons, n_neurons, twin)
-        basis = self._with_opened(self._opened).opening(torch.cat([keys, neurons]))
-        basis.unlisted = Unlisted(self.count_keys(max(gradients.real)) - len(keys), Kind.HEAD_KEY, left_out)
-        return basis
-
-    def count_keys(self, depth: int) -> int:
-        """How many writes of a head from a key are born by `depth`."""
-        seen = openings.keys_seen(self.forward, self.forward.positions, self.head_layers(depth))
-        return int(seen.sum()) * self._shape.n_heads
-
-    def head_layers(self, depth: int) -> list[int]:
-        return [layer for layer in self._sums.layers if 2 * layer < depth]
-
-    def _at_plain(self, gradients: ByDepth) -> ByDepth:
-        return {depth: gradients[depth] for depth in self._plain if depth in gradients}
-
-    def strongest_parts(
-        self, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
-    ) -> list[NodeName]:
-        if node.kind not in (Kind.HEAD, Kind.MLP, Kind.MLP_REST) or node.depth not in self._at_plain(
-            gradients
-        ):
-            return []
-        names, sizes = openings.parts_of(self.forward, node.whole, gradients[node.depth], twin)
-        if node.kind != Kind.HEAD:
-            sizes *= ~torch.isin(node_ids(names), node_ids(self._opened))
-        return node_names(names[sizes.topk(min(count, int(sizes.count_nonzero()))).indices])
-
-    def strongest_inputs(self, incoming: Incoming, column: int, count: int) -> list[NodeName]:
-        """Only heads are opened for this. An MLP's sum is a node as it is."""
-        if not isinstance(incoming, PointEdges):
-            return []
-        reading = incoming.readings[column : column + 1]
-        vectors = torch.zeros_like(self.forward.residuals[0]).index_copy_(
-            0, reading.position, reading.vectors
-        )
-        everywhere = self._at_plain(dict.fromkeys(range(int(reading.depth) + 1), vectors))
-        n_opened = int((self._opened[:, 2] == reading.position).sum())
-        return node_names(openings.strongest_keys(self.forward, [everywhere], count + n_opened)[0])
+        other = copy(self)
+        other._open(opened[order[is_first]])
+        return other
 
     def _stream_at(self, depth: int, position: int) -> Components:
         """The components at one position in order of birth, and then the bias. A stage has one table."""
@@ -315,7 +243,7 @@ class WriteBasis(Basis):
         every = self._listed(self._stage(depth))
         is_source = torch.isin(every.position, here) & (every.born <= depth)
         listed = every.where(is_source) if most else every[is_source]
-        if not (layers := self.head_layers(depth)):
+        if not (layers := openings.head_layers(self, depth)):
             return [listed]
         rests = torch.stack([found.heads[: len(layers)] for found in self._sums.at(positions)])
         n_left = openings.keys_seen(self.forward, here, layers)[:, :, None].repeat(1, 1, self._shape.n_heads)
@@ -338,7 +266,7 @@ class WriteBasis(Basis):
         at = self.forward.block_pass(layer)
         reading = self.write_readings(targets, reader)
         if is_mlp:
-            included = openings.neurons_of(self.forward, self._opened, targets)
+            included = openings.neurons_of(self.forward, self.opened, targets)
             if reader.reading == "effect" and layer in reader.neurons:
                 neurons = reader.neurons[layer][targets.position].mul_(included)
             else:
@@ -361,21 +289,3 @@ class WriteBasis(Basis):
         return PointReadings(
             targets.ids, depth, position, path, vectors, offset, (reading * targets.vectors()).sum(1)
         )
-
-    def peers(self, node: NodeName, depth: int, positions: Sequence[int]) -> Components:
-        if node.kind == Kind.NEURON:
-            return single_writes.most_active_neurons(self.forward, node.layer, positions)
-        return super().peers(node, depth, positions)
-
-    def peers_name(self, node: NodeName) -> str:
-        return "other active neurons" if node.kind == Kind.NEURON else "other heads' and MLPs' writes"
-
-    def _direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
-        return single_writes.direction(self.forward, node, rows)
-
-    def _control(self, node: NodeName, generator: torch.Generator) -> Control:
-        vector = single_writes.stand_in(self.forward, node, generator)
-        return self._gaussian(generator) if vector is None else lambda layer: vector
-
-    def _control_name(self, node: NodeName) -> str:
-        return single_writes.STAND_INS[node.whole.kind if node.kind == Kind.HEAD_KEY else node.kind]

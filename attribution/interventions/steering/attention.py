@@ -4,10 +4,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from attribution.engine.forward import ForwardPass
 from attribution.interventions.steering.plan import SteeringPlan
 from attribution.models.sublayers.patterns import HeadInputs, Tile
-from attribution.tracing.memory import batch_size
-from attribution.tracing.state import PromptState
 from graphs.schema.names import Head
 from graphs.schema.sweeps import AttentionChange
 
@@ -15,10 +14,10 @@ _LEAST_MOVED = 0.01
 
 
 def queries_and_keys(
-    state: PromptState, head: Head, edited: HeadInputs | None = None
+    forward: ForwardPass, head: Head, edited: HeadInputs | None = None
 ) -> Float[Tensor, "batch 2 position d_head"]:
     """One head's queries and keys: the clean pass's, or an edited pass's at the last positions."""
-    clean = state.forward.block_pass(head.layer).attention.heads
+    clean = forward.block_pass(head.layer).attention.heads
     both = torch.stack([clean.query[head.number], clean.key[head.number]])[None]
     if edited is not None:
         both = both.repeat(len(edited.key), 1, 1, 1)
@@ -28,7 +27,8 @@ def queries_and_keys(
 
 
 def attention_changes(
-    state: PromptState,
+    forward: ForwardPass,
+    batch_size: int,
     plan: SteeringPlan,
     head: Head,
     position: int,
@@ -38,18 +38,18 @@ def attention_changes(
 
     The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
     """
-    attention = state.forward.block(head.layer).attention
-    as_query, as_key = _edited(state, plan, head, position)
+    attention = forward.block(head.layer).attention
+    as_query, as_key = _edited(forward, plan, head, position)
     aim = plan.pair or (position, -1)
-    batches = steered.split(batch_size(state.model, state.budget, len(state.token_ids)))
+    batches = steered.split(batch_size)
     clean_tiles, *steered_tiles = (
         attention.tiles(HeadInputs(both[:, 0], both[:, 1], both[:, 1]))
-        for both in (queries_and_keys(state, head), *batches)
+        for both in (queries_and_keys(forward, head), *batches)
     )
     best: list[tuple[float, int, int, int] | None] = [None] * 3  # a size, and a tile's number, row and column
     for number, tile in enumerate(clean_tiles):
-        queries = state.forward.positions[tile.queries, None]
-        keys = state.forward.positions[tile.keys]
+        queries = forward.positions[tile.queries, None]
+        keys = forward.positions[tile.keys]
         is_aim = (queries == aim[0]) & (keys == aim[1])
         is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
         allowed = (is_aim | is_edited) & (keys > 0) & tile.masked(tile.scores())[0].isfinite()
@@ -80,17 +80,19 @@ def _cell(tile: Tile, row: int, column: int) -> list[list[float]]:
     return torch.stack([tile.pattern()[:, row, column], tile.scores()[:, row, column]], dim=1).tolist()
 
 
-def _edited(state: PromptState, plan: SteeringPlan, head: Head, position: int) -> Bool[Tensor, "2 position"]:
+def _edited(
+    forward: ForwardPass, plan: SteeringPlan, head: Head, position: int
+) -> Bool[Tensor, "2 position"]:
     """The positions that are edited as queries and as keys.
 
     An output counts as a query at the prediction, if it can, and as a key for the heads of later layers.
     """
-    found = torch.zeros(2, len(state.token_ids), dtype=torch.bool, device=state.model.device)
+    found = torch.zeros(2, len(forward.span), dtype=torch.bool, device=forward.tokens.device)
     for edit in [in_head for in_head in plan.components if head in in_head.heads] or plan.components:
         sides = {"query": [0], "residual": [0, 1]}.get(edit.side, [1])
         found[sides, edit.span.start : edit.span.stop] = True
     for whole in plan.whole_heads:
-        edited = whole.span.among(range(len(state.token_ids)))
+        edited = whole.span.among(range(len(forward.span)))
         is_its_key = whole.side in ("key", "value") and whole.head == head
         found[1, list(edited)] |= whole.head.layer < head.layer or is_its_key
         found[0, position if position in edited else list(edited)] = True

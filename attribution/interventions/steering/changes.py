@@ -10,11 +10,12 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from attribution.engine.forward import ForwardPass
+from attribution.engine.bases.basis import Basis
 from attribution.interventions.steering.controls import Draw, StandIns
 from attribution.interventions.steering.edits import Span
 from attribution.interventions.steering.plan import ComponentEdit, HeadEdit, SteeringPlan
-from attribution.tracing.state import PromptState
+from attribution.models.model import Model
+from dictionaries.attached import Attached
 from graphs.schema.sweeps import Side
 
 # Where a change is made: in one input of some heads, in x_l, in what attention writes, or in heads' outputs.
@@ -39,21 +40,27 @@ def rows_of(span: Span, positions: range) -> slice:
 
 
 def changes_by_layer(
-    state: PromptState, plan: SteeringPlan, clean: ForwardPass, positions: range, draws: Sequence[Draw]
+    basis: Basis,
+    model: Model,
+    dictionaries: Attached | None,
+    plan: SteeringPlan,
+    positions: range,
+    draws: Sequence[Draw],
 ) -> dict[int, list[Change]]:
     """The changes at `positions`, which are the last of the clean pass's. Each draw gives one control."""
-    model = state.model
+    clean = basis.forward
+    nodes = [edit.node for edit in plan.components]
     found = defaultdict(list)
     generators = [torch.Generator().manual_seed(seed) for _, seed in draws]
     drawing = [(kind, generator) for (kind, _), generator in zip(draws, generators, strict=True)]
     for edit in plan.components:
-        stand_ins = StandIns(state, plan, edit, drawing)
+        stand_ins = StandIns(basis, model, dictionaries, edit, nodes, drawing)
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
         directions: list[Tensor] = []
         made: Tensor | float = 0.0  # a residual edit stays in the stream, so a later layer adds only the rest
         for layer in edit.layers if rows.stop > rows.start else ():
-            activation, sign, vectors = added(state, plan, edit, clean, layer)
+            activation, sign, vectors = added(basis, plan.twin, edit, layer)
             sizes = (sign * vectors.norm(dim=1))[:, None]
             # An active peer comes with its own sign, and must shrink or grow as the edited component does.
             growths = sizes.where(activation[:, None] >= 0, -sizes)
@@ -77,7 +84,7 @@ def changes_by_layer(
         layer, number = whole.head
         rows = rows_of(whole.span, positions)
         if whole.side != "output":
-            found[layer].append(_to_twins_input(state, plan, whole, positions, generators))
+            found[layer].append(_to_twins_input(basis, plan, whole, positions, generators))
             continue
         edited = _scaled_heads(plan, layer)
         other_heads = (
@@ -90,19 +97,17 @@ def changes_by_layer(
 
 
 def added(
-    state: PromptState, plan: SteeringPlan, edit: ComponentEdit, clean: ForwardPass, layer: int
+    basis: Basis, twin: Basis | None, edit: ComponentEdit, layer: int
 ) -> tuple[Float[Tensor, "row"], Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
     """At the edit's positions: the clean activation, the sign of its change, and what is added."""
-    basis = state.basis_of(edit.node).on(clean)
+    clean = basis.forward
     activation, directions = basis.direction(edit.node, layer, rows_of(edit.span, clean.span))
     if edit.mode != "twin":
         change = _amount(edit, activation)
         return activation, change.sign(), change[:, None] * directions
-    assert plan.twin is not None
+    assert twin is not None
     inside = edit.span.among(clean.span)
-    there, of_twin = plan.twin.basis_of(edit.node).direction(
-        edit.node, layer, slice(inside.start, inside.stop)
-    )
+    there, of_twin = twin.direction(edit.node, layer, slice(inside.start, inside.stop))
     vectors = there[:, None] * of_twin - activation[:, None] * directions
     return activation, torch.where(there > activation, 1, -1), vectors
 
@@ -115,7 +120,7 @@ def _amount(edit: ComponentEdit, activation: Float[Tensor, "row"]) -> Float[Tens
 
 
 def _to_twins_input(
-    state: PromptState,
+    basis: Basis,
     plan: SteeringPlan,
     edit: HeadEdit,
     positions: range,
@@ -126,11 +131,11 @@ def _to_twins_input(
     inside = list(edit.span.among(positions))
     clean, goal = (
         getattr(side.forward.block_pass(layer).attention.heads, edit.side)[number, inside]
-        for side in (state, plan.twin)
+        for side in (basis, plan.twin)
     )
     sizes = (goal - clean).norm(dim=1, keepdim=True)
     drawn = (torch.randn(clean.shape[1], generator=generator).to(clean) for generator in generators)
-    heads = clean.new_zeros(1 + len(generators), state.model.n_heads)
+    heads = clean.new_zeros(1 + len(generators), basis.forward.transformer.blocks.shape.n_heads)
     heads[:, number] = 1
     vectors = torch.stack([goal - clean, *(sizes * normalize(direction, dim=0) for direction in drawn)])
     return Change(edit.side, rows_of(edit.span, positions), heads, vectors, goal)
@@ -141,6 +146,6 @@ def _scaled_heads(plan: SteeringPlan, layer: int) -> list[int]:
     return sorted({head.number for head in scaled if head.layer == layer})
 
 
-def crowded_layers(state: PromptState, plan: SteeringPlan) -> list[int]:
+def crowded_layers(model: Model, plan: SteeringPlan) -> list[int]:
     """The layers in which a control cannot scale as many other heads as the plan does."""
-    return [i for i in range(state.model.n_layers) if 2 * len(_scaled_heads(plan, i)) > state.model.n_heads]
+    return [i for i in range(model.n_layers) if 2 * len(_scaled_heads(plan, i)) > model.n_heads]

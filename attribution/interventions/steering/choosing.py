@@ -65,7 +65,7 @@ class Chooser:
         wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given]
         twin = None
         if any(edit.mode == "twin" for edit in wanted):
-            twin = state.with_twin(self._data.provenance.counterfactual).twin
+            twin = state.with_twin(self._data.provenance.counterfactual).twin_basis
             if twin is None:
                 raise ValueError("the graph has no twin to take a value from: trace with a counterfactual")
         found = [(checked(state, edit, side, generating), edit.heads) for edit in wanted]
@@ -85,10 +85,15 @@ class Chooser:
         for edit, named in pairs:
             automatic[edit.side].update(self._loading(edit) if named is None else ())
         placed = [(edit, sorted(automatic[edit.side]) if named is None else named) for edit, named in pairs]
-        components = list(dict.fromkeys(in_heads(state, edit, chosen) for edit, chosen in placed))
+        components = list(dict.fromkeys(in_heads(state.basis, edit, chosen) for edit, chosen in placed))
+        layers = {} if state.dictionaries is None else state.dictionaries.layers
         for edit, chosen in placed:
-            followed = counterparts(state, edit, chosen) if self._follow and edit.has_counterparts else []
-            if edit.side != "residual" and not followed and not in_heads(state, edit, chosen).heads:
+            followed = (
+                counterparts(state.basis, layers, edit, chosen)
+                if self._follow and edit.has_counterparts
+                else []
+            )
+            if edit.side != "residual" and not followed and not in_heads(state.basis, edit, chosen).heads:
                 raise self._no_heads(edit, is_automatic=shared is None and not chosen)
             components += [
                 new for new in followed if not any(new == old or new.clashes(old) for old in components)
@@ -112,7 +117,7 @@ class Chooser:
         """The heads that can read it, and carry the edges in question into or out of its positions."""
         state = self._state
         totals: dict[Head, float] = defaultdict(float)
-        layers: Sequence[int] = reach(state, edit.node)
+        layers: Sequence[int] = reach(state.basis, edit.node)
         if edit.side == "residual":
             layers = range(edit.first_carrier, state.model.n_layers)
         elif self._follow and state.dictionaries is not None:
@@ -128,7 +133,7 @@ class Chooser:
         return [*(triple.head for triple in filter(reads, self._traced)), *_carrying(totals)]
 
     def _no_heads(self, edit: ComponentEdit, is_automatic: bool) -> ValueError:
-        layers = reach(self._state, edit.node)
+        layers = reach(self._state.basis, edit.node)
         layer = layers.start
         later = " and later" if len(layers) > 1 else ""
         follow = ", or follow it to other layers (--follow)" if edit.has_counterparts else ""
@@ -162,7 +167,7 @@ class Chooser:
             matrix = select_terms(state.extent, terms, str(head), query, key, "rest" if has_rivals else None)
             # A writer is at the rivals too. Only the key's is edited, so it must raise the key's own score.
             at_key = terms.matrix(Triple(head, query, key))
-            is_bounded = side == "key" and state.basis.has_sums
+            is_bounded = side == "key" and state.basis.is_cumulative
             bounds = zip(at_key.keys, at_key.marginal("key").tolist(), strict=True) if is_bounded else ()
             most = {component.name: value for component, value in bounds}
             for term in matrix.terms(marginal=side, features_only=True):

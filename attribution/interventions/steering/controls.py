@@ -1,28 +1,57 @@
 """The directions that stand in for an edit's own in its controls, and the words that say what they are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from attribution.engine.bases.basis import Control
-from attribution.engine.components import Components
+from attribution.engine import writes
+from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.tokens import DIRECTION_OF
+from attribution.engine.bases.writes import WriteBasis
+from attribution.engine.coded_writes import written_decoder
+from attribution.engine.components import Components, named
+from attribution.engine.forward import ForwardPass
+from attribution.engine.writes import write_direction
 from attribution.interventions.steering.plan import ComponentEdit, SteeringPlan
-from attribution.tracing.state import PromptState
-from graphs.schema.kinds import EMBEDDINGS, KINDS, TOKEN_DIRECTIONS, Kind
+from attribution.models.model import Model
+from attribution.tracing.request import dictionary_of
+from dictionaries.attached import Attached
+from dictionaries.tokens.fitting import POSITION
+from graphs.schema.kinds import (
+    CODED,
+    CODED_FEATURES,
+    EMBEDDINGS,
+    KINDS,
+    OWN_TOKENS,
+    TOKEN_DIRECTIONS,
+    UNITS,
+    WRITES,
+    Kind,
+)
 from graphs.schema.names import NodeName
 from graphs.schema.sweeps import ControlKind
 
 Draw = tuple[ControlKind, int]  # one control, with its seed
 
+Control = Callable[[int], Float[Tensor, "d_model"]]  # a direction in each layer, of any length
+
 _POSITIONS_AT_A_TIME = 32
+_ACTIVE_NEURONS = 64  # at a position
+_OF_WRITES = {
+    Kind.HEAD: "the writes of random heads of the same layer",
+    Kind.HEAD_KEY: "the writes of random heads of the same layer",
+    Kind.NEURON: "random neurons of the same MLP",
+    Kind.MLP: "the MLP's own activations in shuffled order",
+}
 
 
-def control_kinds(state: PromptState, plan: SteeringPlan) -> dict[ControlKind, str]:
+def control_kinds(dictionaries: Attached | None, plan: SteeringPlan) -> dict[ControlKind, str]:
     """The kinds of control that suit the plan, each with what it puts in the edits' place."""
     nodes = [edit.node for edit in plan.components]
-    random = [f"{state.basis_of(node).control_name(node)}, at the same norm" for node in nodes]
+    random = [f"{_random_name(dictionaries, node)}, at the same norm" for node in nodes]
     random += [
         "other heads of the same layer"
         if edit.side == "output"
@@ -32,10 +61,25 @@ def control_kinds(state: PromptState, plan: SteeringPlan) -> dict[ControlKind, s
     kinds: dict[ControlKind, str] = {"random": "; ".join(dict.fromkeys(random))}
     if any(node.whole.kind in (*TOKEN_DIRECTIONS, Kind.SAYS) for node in nodes):
         kinds["another token"] = "random tokens' directions, at the same norm"
-    peers = [state.basis_of(node).peers_name(node) for node in nodes if node.kind not in EMBEDDINGS]
+    peers = [_peers_name(node) for node in nodes if node.kind not in EMBEDDINGS]
     if peers:
         kinds["active"] = f"{' and '.join(dict.fromkeys(peers))} at the same position and norm"
     return kinds
+
+
+def _random_name(dictionaries: Attached | None, node: NodeName) -> str:
+    if node.kind in EMBEDDINGS:
+        return "random tokens' embeddings"
+    if node.kind in WRITES:
+        return _OF_WRITES[node.kind]
+    has_dictionary = node.kind in CODED or (dictionaries is not None and node.layer in dictionaries.layers)
+    return "random features of the same dictionary" if has_dictionary else "Gaussian directions"
+
+
+def _peers_name(node: NodeName) -> str:
+    if node.kind == Kind.NEURON:
+        return "other active neurons"
+    return "other heads' and MLPs' writes" if node.kind in WRITES else "other active features"
 
 
 class StandIns:
@@ -43,18 +87,22 @@ class StandIns:
 
     def __init__(
         self,
-        state: PromptState,
-        plan: SteeringPlan,
+        basis: Basis,
+        model: Model,
+        dictionaries: Attached | None,
         edit: ComponentEdit,
+        edited: Sequence[NodeName],
         draws: Sequence[tuple[ControlKind, torch.Generator]],
     ) -> None:
-        self._basis = state.basis_of(edit.node)
+        self._basis = basis
+        self._forward = basis.forward
+        self._n_tokens = model.n_tokens
+        self._dictionaries = dictionaries
         self._edit = edit
-        self._edited = [other.node for other in plan.components]
+        self._edited = edited
         self._draws = draws
-        self._controls: list[Control] = [
-            (self._basis.token_control(edit.node, generator) if kind == "another token" else None)
-            or self._basis.control(edit.node, state.model.n_tokens, generator)
+        self._controls = [
+            (self._another_token(generator) if kind == "another token" else None) or self._random(generator)
             for kind, generator in draws
         ]
 
@@ -70,7 +118,7 @@ class StandIns:
         depth = node.depth if self._edit.side == "residual" else 2 * layer
         for start in range(0, len(positions) if active else 0, _POSITIONS_AT_A_TIME):
             here = positions[start : start + _POSITIONS_AT_A_TIME]
-            peers = self._basis.peers(node, depth, here)
+            peers = self._peers(depth, here)
             peers = peers[peers.is_nonzero & ~_is_edited(peers, self._edited)]
             places, counts = peers.position.unique_consecutive(return_counts=True)
             for directions, generator in active:
@@ -78,6 +126,100 @@ class StandIns:
                 drawn = counts.cumsum(0) - counts + (shares * counts).long().minimum(counts - 1)
                 directions[places - positions.start] = peers[drawn].vectors()
         return found
+
+    def _random(self, generator: torch.Generator) -> Control:
+        """Another direction of the component's own sort, or where there is none a Gaussian one."""
+        forward = self._forward
+        node = self._edit.node
+        layers = {} if self._dictionaries is None else self._dictionaries.layers
+        vector = None
+        if node.kind in EMBEDDINGS:
+            token = _draw_another(self._n_tokens, int(forward.tokens[node.position]), generator)
+            vector = forward.transformer.embedding(token)
+        elif node.kind in WRITES:
+            vector = _another_write(forward, node, generator)
+        elif (dictionary := dictionary_of(self._dictionaries, node)) is not None:
+            feature = _draw_another(dictionary.width, node.index, generator)
+            return partial(written_decoder, forward, dictionary, feature)
+        elif (dictionary := layers.get(node.layer)) is not None:
+            feature = _draw_another(dictionary.width, node.index, generator)
+            return partial(dictionary.decoder, forward.tokens.new_tensor(feature))
+        if vector is None:
+            like = forward.residuals[0]
+            vector = torch.randn(like.shape[1], generator=generator).to(like)
+        return lambda layer: vector
+
+    def _another_token(self, generator: torch.Generator) -> Control | None:
+        """Another token's direction, if the component is a token's or a part of one."""
+        forward = self._forward
+        node = self._edit.node
+        side = DIRECTION_OF.get(node.kind, POSITION)
+        tokens = None if self._dictionaries is None else self._dictionaries.tokens
+        if tokens is None or (side == POSITION and node.kind != Kind.SAYS):
+            return None
+        but = node.index
+        if node.kind not in (*OWN_TOKENS, Kind.SAYS):
+            but = int((forward.tokens, forward.previous_tokens)[side][node.position])
+        other = forward.tokens.new_tensor([_draw_another(self._n_tokens, but, generator)])
+        by_layer = (
+            tokens.say_features.directions(other)[0]
+            if node.kind == Kind.SAYS
+            else tokens.directions(other)[0, side]
+        )
+        return lambda layer: by_layer[layer - 1]
+
+    def _peers(self, depth: int, positions: Sequence[int]) -> Components:
+        """The active components at these positions of the edited one's sort, which may include it."""
+        node = self._edit.node
+        if node.kind == Kind.NEURON:
+            return _most_active_neurons(self._forward, node.layer, positions)
+        stream = (self._writes if node.kind in WRITES else self._basis).stream(depth, positions)
+        is_of_sublayers = self._dictionaries is not None and bool(self._dictionaries.sublayers)
+        return stream[
+            stream.is_among(CODED_FEATURES if is_of_sublayers and node.kind not in WRITES else UNITS)
+        ]
+
+    @cached_property
+    def _writes(self) -> Basis:
+        return WriteBasis(self._forward, self._basis.chunk_bytes)
+
+
+def _draw_another(n: int, but: int, generator: torch.Generator) -> int:
+    """A random number below `n` that is not `but`, if there is one."""
+    return next((i for i in torch.randperm(n, generator=generator)[:2].tolist() if i != but), 0)
+
+
+def _another_write(
+    forward: ForwardPass, node: NodeName, generator: torch.Generator
+) -> Float[Tensor, "d_model"] | None:
+    """Another head's write, another neuron's, or a shuffled MLP's, if the model has any."""
+    mlp = forward.block(node.layer).mlp
+    rows = slice(node.position, node.position + 1)
+    if node.kind == Kind.MLP:
+        activations = writes.activations(mlp, forward.block_pass(node.layer).mlp, rows)
+        shuffled = activations[:, torch.randperm(mlp.n_neurons, generator=generator)]
+        vectors = mlp.post_norm.linear(mlp.down.linear(shuffled))
+    else:
+        is_head = KINDS[node.kind].sublayer == "attention"
+        n_peers = forward.transformer.blocks.shape.n_heads if is_head else mlp.n_neurons
+        if n_peers < 2:
+            return None
+        index = _draw_another(n_peers, node.index, generator)
+        _, vectors = write_direction(
+            forward, NodeName(Kind.HEAD if is_head else Kind.NEURON, node.layer, index=index), rows
+        )
+    return vectors[0] if vectors.any() else None
+
+
+def _most_active_neurons(forward: ForwardPass, layer: int, positions: Sequence[int]) -> Components:
+    mlp = forward.block(layer).mlp
+    at = forward.block_pass(layer).mlp
+    rows = forward.positions[list(positions)]
+    neurons = writes.activations(mlp, at, rows).abs().topk(min(_ACTIVE_NEURONS, mlp.n_neurons)).indices
+    names = named(Kind.NEURON, layer, rows[:, None], neurons)
+    _, _, position, neuron, _ = names.T
+    directions = mlp.neuron_directions(neuron, at.raw[position])
+    return Components.of(2 * layer + 2, names, directions, writes.activations(mlp, at, position, neuron))
 
 
 def _is_edited(peers: Components, edited: Sequence[NodeName]) -> Bool[Tensor, "peer"]:

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.engine.bases.basis import Basis
 from attribution.interventions.steering.plan import ComponentEdit, reach
-from attribution.tracing.state import PromptState
 from dictionaries.dictionary import Dictionary
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.names import Head, NodeName
@@ -17,28 +17,32 @@ from graphs.schema.names import Head, NodeName
 _LEAST_COSINE = 0.5  # with the last one that was found
 
 
-def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+def counterparts(
+    basis: Basis, dictionaries: Mapping[int, Dictionary], edit: ComponentEdit, heads: Sequence[Head]
+) -> list[ComponentEdit]:
     """The same edit for the heads that do not read its feature.
 
     Directions drift from layer to layer, so it goes a layer at a time, up and down.
     """
     if edit.node.kind in TOKEN_FEATURES:
-        return _in_other_layers(state, edit, heads)
-    reached = reach(state, edit.node)
+        return _in_other_layers(basis, edit, heads)
+    reached = reach(basis, edit.node)
     layers = {head.layer for head in heads}
     found = []
-    original = _decoder(state, edit.node, reached.start)
+    original = _decoder(basis, dictionaries, edit.node, reached.start)
     up = range(reached.stop, max(layers, default=0) + 1)
     down = range(reached.start - 1, min(layers, default=reached.start) - 1, -1)
     for way in (down, up):
         last = original
         for layer in way:
-            if (node := _nearest(state, edit, layer, last)) is None:
+            if (node := _nearest(basis, dictionaries, edit, layer, last)) is None:
                 continue
-            last = _decoder(state, node, layer)
+            last = _decoder(basis, dictionaries, node, layer)
             if layer in layers:
                 # A value that is set or added keeps its size beside the residual, which grows.
-                ratio = _unit(state, edit, reached.start, original) / _unit(state, edit, layer, last)
+                ratio = _unit(basis, dictionaries, edit, reached.start, original) / _unit(
+                    basis, dictionaries, edit, layer, last
+                )
                 found.append(
                     replace(
                         edit,
@@ -57,12 +61,12 @@ def counterparts(state: PromptState, edit: ComponentEdit, heads: Sequence[Head])
     return sorted(found, key=lambda new: new.layers)
 
 
-def _in_other_layers(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
+def _in_other_layers(basis: Basis, edit: ComponentEdit, heads: Sequence[Head]) -> list[ComponentEdit]:
     """A token feature has the same number and the same unit in every layer."""
 
     def direction(layer: int) -> Float[Tensor, "d_model"]:
         rows = slice(edit.span.start, edit.span.start + 1)
-        return state.basis.direction(replace(edit.node, layer=layer), layer, rows)[1][0]
+        return basis.direction(replace(edit.node, layer=layer), layer, rows)[1][0]
 
     original = direction(edit.node.layer)
     return [
@@ -77,32 +81,40 @@ def _in_other_layers(state: PromptState, edit: ComponentEdit, heads: Sequence[He
     ]
 
 
-def _dictionaries(state: PromptState) -> Mapping[int, Dictionary]:
-    return {} if state.dictionaries is None else state.dictionaries.layers
+def _decoder(
+    basis: Basis, dictionaries: Mapping[int, Dictionary], node: NodeName, layer: int
+) -> Float[Tensor, "d_model"]:
+    decoder = dictionaries[node.layer].decoder(basis.forward.positions.new_tensor(node.index), layer)
+    return basis.forward.centre(decoder)
 
 
-def _decoder(state: PromptState, node: NodeName, layer: int) -> Float[Tensor, "d_model"]:
-    decoder = _dictionaries(state)[node.layer].decoder(state.forward.positions.new_tensor(node.index), layer)
-    return state.model.transformer.final_norm.centre(decoder)
-
-
-def _unit(state: PromptState, edit: ComponentEdit, layer: int, decoder: Float[Tensor, "d_model"]) -> float:
+def _unit(
+    basis: Basis,
+    dictionaries: Mapping[int, Dictionary],
+    edit: ComponentEdit,
+    layer: int,
+    decoder: Float[Tensor, "d_model"],
+) -> float:
     """The length of a unit of activation, over the residual's."""
-    x = state.forward.residuals[layer][edit.span.start, None]
-    dictionary = _dictionaries(state)[layer]
+    x = basis.forward.residuals[layer][edit.span.start, None]
+    dictionary = dictionaries[layer]
     scale = 1.0 if (scales := dictionary.scale(x)) is None else float(scales)
-    return scale * float(decoder.norm() / state.forward.centre(x).norm())
+    return scale * float(decoder.norm() / basis.forward.centre(x).norm())
 
 
 def _nearest(
-    state: PromptState, edit: ComponentEdit, layer: int, to: Float[Tensor, "d_model"]
+    basis: Basis,
+    dictionaries: Mapping[int, Dictionary],
+    edit: ComponentEdit,
+    layer: int,
+    to: Float[Tensor, "d_model"],
 ) -> NodeName | None:
     """Finds the nearest feature. To be scaled, or set to zero, it has to be active in the span."""
-    if (dictionary := _dictionaries(state).get(layer)) is None:
+    if (dictionary := dictionaries.get(layer)) is None:
         return None
     if edit.mode == "scale" or not edit.value:
-        components = state.basis.components(2 * layer)
-        stop = edit.span.stop or len(state.token_ids)
+        components = basis.components(2 * layer)
+        stop = edit.span.stop or len(basis.forward.span)
         active = components[
             (components.kind == Kind.FEATURE)
             & (components.position >= edit.span.start)
@@ -115,7 +127,7 @@ def _nearest(
         index = torch.arange(dictionary.width, device=to.device)
         born = torch.full_like(index, layer)
         directions = dictionary.decoder(index, layer)
-    cosines = torch.cosine_similarity(state.model.transformer.final_norm.centre(directions), to)
+    cosines = torch.cosine_similarity(basis.forward.centre(directions), to)
     if not len(cosines) or cosines.max() < _LEAST_COSINE:
         return None
     return NodeName(Kind.FEATURE, int(born[cosines.argmax()]), edit.span.start, int(index[cosines.argmax()]))

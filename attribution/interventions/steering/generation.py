@@ -13,7 +13,10 @@ from attribution.interventions.steering.changes import changes_by_layer
 from attribution.interventions.steering.plan import SteeringPlan
 from attribution.models.model import Model
 from attribution.models.runner import KVCache, run
-from attribution.tracing.state import PromptState
+from attribution.tracing.memory import Budget
+from attribution.tracing.request import dictionary_of
+from attribution.tracing.state import basis_for
+from dictionaries.attached import Attached
 from graphs.schema.sweeps import Continuation
 from graphs.schema.tokens import token_text
 
@@ -35,38 +38,49 @@ class Sampling:
                 f"the model's context has room for {room} more tokens: generate no more than that"
             )
 
-    def make_room(self, state: PromptState, n_prompt: int) -> None:
-        shape = state.model.transformer.blocks.shape
-        per_position = 5 * state.model.n_layers * shape.n_heads * shape.d_head * state.model.dtype.itemsize
+    def make_room(self, model: Model, budget: Budget, n_prompt: int) -> None:
+        shape = model.transformer.blocks.shape
+        per_position = 5 * model.n_layers * shape.n_heads * shape.d_head * model.dtype.itemsize
         n_bytes = bool(self.tokens) * (n_prompt + self.tokens) * per_position
-        state.make_room(n_bytes, f"generating {self.tokens:,} tokens", "generate fewer")
+        budget.make_room(n_bytes, f"generating {self.tokens:,} tokens", "generate fewer")
 
 
 class _SteeredSequence:
     """A growing sequence in the steered model, which keeps the keys and values of what it has run."""
 
-    def __init__(self, state: PromptState, plan: SteeringPlan, scale: float, length: int) -> None:
-        self._state = state
+    def __init__(
+        self,
+        model: Model,
+        dictionaries: Attached | None,
+        budget: Budget,
+        plan: SteeringPlan,
+        scale: float,
+        length: int,
+    ) -> None:
+        self._model = model
+        self._dictionaries = dictionaries
+        self._chunk_bytes = budget.chunk
         self._plan = plan
-        self._variant = state.forward.positions[:1]
-        self._strength = state.forward.residuals[0].new_tensor([1 - scale])
+        self._variant = torch.zeros(1, dtype=torch.long, device=model.device)
+        self._strength = torch.tensor([1 - scale], dtype=model.dtype, device=model.device)
         self._clean: ForwardPass | None = None
         self._length = length
         self._cache = KVCache(length)
 
     def logits(self, token_ids: list[int], use_cache: bool) -> Float[Tensor, "vocabulary"]:
         """The logits after these tokens, of which it runs only the new ones if it can."""
-        model = self._state.model
-        use_cache &= not any(
-            self._state.basis.needs_whole_prompt(edit.node) for edit in self._plan.components
-        )
+        model = self._model
+        edited = (dictionary_of(self._dictionaries, edit.node) for edit in self._plan.components)
+        # A multi-token feature is found from the whole sequence.
+        use_cache &= all(dictionary is None or dictionary.mix is None for dictionary in edited)
         past = self._clean if use_cache and self._rotates_as_before(len(token_ids)) else None
         if past is None:
             self._cache = KVCache(self._length)
         clean = ForwardPass(model.transformer, token_ids[past.span.stop if past else 0 :], past=past)
         self._clean = clean
 
-        changes = changes_by_layer(self._state, self._plan, clean, clean.span, [])
+        basis = basis_for(clean, self._dictionaries, self._chunk_bytes)
+        changes = changes_by_layer(basis, model, self._dictionaries, self._plan, clean.span, [])
         edit = SteeringEdit(
             clean, self._plan.free_heads, changes, clean.positions, self._variant, self._strength
         )
@@ -78,7 +92,7 @@ class _SteeredSequence:
     def _rotates_as_before(self, length: int) -> bool:
         """False where a scaling such as `longrope` turns all positions otherwise in the longer sequence."""
         before = 0 if self._clean is None else self._clean.span.stop
-        rotations = self._state.model.transformer.blocks.rotations if before else ()
+        rotations = self._model.transformer.blocks.rotations if before else ()
         return all(
             torch.allclose(rotation(before).cos, rotation(length).cos[:before], atol=1e-6)
             for rotation in rotations
@@ -86,17 +100,23 @@ class _SteeredSequence:
 
 
 def generate(
-    state: PromptState, plan: SteeringPlan, scale: float, prompt: list[int], sampling: Sampling
+    model: Model,
+    dictionaries: Attached | None,
+    budget: Budget,
+    plan: SteeringPlan,
+    scale: float,
+    prompt: list[int],
+    sampling: Sampling,
 ) -> Continuation:
     """Continues the prompt at one scale. It stops early at an end-of-text token, which is kept."""
     tokens = list(prompt)
-    sequence = _SteeredSequence(state, plan, scale, len(prompt) + sampling.tokens)
+    sequence = _SteeredSequence(model, dictionaries, budget, plan, scale, len(prompt) + sampling.tokens)
     generator = torch.Generator().manual_seed(sampling.seed)
     while len(tokens) < len(prompt) + sampling.tokens:
         logits = sequence.logits(tokens, sampling.cache).cpu().double()
         noise = -torch.empty_like(logits).exponential_(generator=generator).log()  # Gumbel
         tokens.append(int((logits + sampling.temperature * noise).argmax()))
-        if tokens[-1] in state.model.vocabulary.ends:
+        if tokens[-1] in model.vocabulary.ends:
             break
     new = tokens[len(prompt) :]
-    return Continuation(token_text(b"".join(map(state.model.spelling, new))), new)
+    return Continuation(token_text(b"".join(map(model.spelling, new))), new)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal, get_args
 
+from attribution.engine.bases.basis import Basis
 from attribution.interventions.steering.edits import Edit, Span, parse_span
 from attribution.tracing.objectives import at_every_position, inactive
-from attribution.tracing.request import check_exists
+from attribution.tracing.request import check_exists, dictionary_of
 from attribution.tracing.state import PromptState
+from dictionaries.attached import Attached
 from graphs.schema.kinds import CODED, ERRORS, FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
-from graphs.schema.names import Head, NodeName, with_token_id
+from graphs.schema.names import Extent, Head, NodeName, with_token_id
 from graphs.schema.sweeps import Mode, Side
 
 
@@ -81,7 +83,7 @@ class SteeringPlan:
     heads: Sequence[Head]  # edited or watched, and never frozen
     freeze_others: bool
     pair: tuple[int, int] | None  # the query and the key that the sweep is about, if that is known
-    twin: PromptState | None = None  # if an edit takes its value from there
+    twin: Basis | None = None  # if an edit takes its value from there
 
     @property
     def free_heads(self) -> Sequence[Head] | None:
@@ -106,9 +108,17 @@ class SteeringPlan:
         )
 
 
-def reach(state: PromptState, node: NodeName) -> range:
-    """The layers whose residual it is a component of."""
-    return state.basis_of(node).reach(node)
+def reach(basis: Basis, node: NodeName) -> range:
+    """The layers `l` whose `x_l` has this component."""
+    first = (node.depth + 1) // 2
+    lasts = node.kind in (*WRITES, *basis.lasting)
+    return range(first, (basis.forward.n_layers if lasts else first) + 1)
+
+
+def _last_write(dictionaries: Attached | None, node: NodeName) -> int:
+    """The last depth at which a component adds to the stream."""
+    dictionary = dictionary_of(dictionaries, node) if node.kind == Kind.MLP_FEATURE else None
+    return node.depth if dictionary is None else 2 * dictionary.reach.stop
 
 
 def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool) -> ComponentEdit | HeadEdit:
@@ -116,7 +126,7 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
     what, at, where = with_token_id(edit.node, state.extent.token_id).partition("@")
     if what[:1].isdigit():
         head = state.extent.head(what)
-        span = _span(state, edit, where if at else ":")
+        span = _span(state.extent, edit, where if at else ":")
         if edit.mode == "scale":
             return HeadEdit(head, span, edit.value)
         if edit.mode != "twin":
@@ -137,7 +147,7 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
             "dictionaries a feature or an error"
         )
-    if (span := _span(state, edit, where)).start == 0:
+    if (span := _span(state.extent, edit, where)).start == 0:
         raise ValueError(f"position 0 is the sink, and has no components to steer: start {edit.node} at 1")
     node = state.extent.node(f"{what}@{span.start}")
     check_exists(state.model, state.dictionaries, node)
@@ -146,50 +156,52 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
         raise ValueError(
             f"the side for {edit.node} is {given}: choose one of {', '.join(get_args(Side))} (--side)"
         )
-    if side != "residual" and reach(state, node).start == state.model.n_layers:
+    if side != "residual" and reach(state.basis, node).start == state.model.n_layers:
         raise ValueError(
             f"{edit.node} comes after the last block's heads, so no head reads it: use side residual"
         )
 
-    result = ComponentEdit(node, span, edit.mode, edit.value, side, last_write=state.basis.last_write(node))
+    result = ComponentEdit(
+        node, span, edit.mode, edit.value, side, last_write=_last_write(state.dictionaries, node)
+    )
     may_fire_later = generating and span.stop is None
     if (
         edit.mode != "twin"
         and node.kind not in (*WRITES, *TOKEN_DIRECTIONS)
         and (node.kind not in FEATURES or (edit.mode == "scale" and not may_fire_later))
     ):
-        found = at_every_position(state, node)
+        found = at_every_position(state.graph_basis, node)
         if set(found.position.tolist()).isdisjoint(span.among(state.forward.span)):
             raise inactive(found, node, str(result), "scaling it would do nothing", "set a value (--set)")
     return result
 
 
-def _span(state: PromptState, edit: Edit, where: str) -> Span:
+def _span(extent: Extent, edit: Edit, where: str) -> Span:
     """The twin ends with the prompt, so its values do not go on through generated tokens."""
-    span = parse_span(where, state.extent, edit.node)
-    return replace(span, stop=span.stop or len(state.token_ids)) if edit.mode == "twin" else span
+    span = parse_span(where, extent, edit.node)
+    return replace(span, stop=span.stop or extent.n_positions) if edit.mode == "twin" else span
 
 
-def in_heads(state: PromptState, edit: ComponentEdit, heads: Sequence[Head]) -> ComponentEdit:
+def in_heads(basis: Basis, edit: ComponentEdit, heads: Sequence[Head]) -> ComponentEdit:
     """The edit, in those of the heads that read its component."""
     if edit.side == "residual":
         return edit
-    return replace(edit, heads=tuple(head for head in heads if head.layer in reach(state, edit.node)))
+    return replace(edit, heads=tuple(head for head in heads if head.layer in reach(basis, edit.node)))
 
 
-def _sets_what_is_absent(state: PromptState, *pair: ComponentEdit) -> bool:
+def _sets_what_is_absent(basis: Basis, *pair: ComponentEdit) -> bool:
     """Whether one is a token's direction, and the other a part of another token's. That is a swap."""
     parts = [edit for edit in pair if edit.node.kind not in TOKEN_DIRECTIONS]
     if len(parts) != 1 or parts[0].span.stop is None:
         return False
     node = parts[0].node
-    activation, _ = state.basis.direction(node, node.layer, slice(parts[0].span.start, parts[0].span.stop))
+    activation, _ = basis.direction(node, node.layer, slice(parts[0].span.start, parts[0].span.stop))
     return not activation.any()
 
 
-def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:
+def check_plan(basis: Basis, plan: SteeringPlan, position: int) -> None:
     for first, second in combinations(plan.components, 2):
-        if first.clashes(second) and not _sets_what_is_absent(state, first, second):
+        if first.clashes(second) and not _sets_what_is_absent(basis, first, second):
             raise ValueError(f"{first} and {second} would change one activation twice: keep one of them")
     for one, other in combinations(plan.whole_heads, 2):
         if (one.head, one.side) == (other.head, other.side) and one.span.overlaps(other.span):
@@ -207,7 +219,7 @@ def check_plan(state: PromptState, plan: SteeringPlan, position: int) -> None:
     for edit in edits:
         span = edit.span
         ends_before = span.stop is not None and span.stop <= position
-        if span.start > position or (ends_before and edit.first_carrier == state.model.n_layers):
+        if span.start > position or (ends_before and edit.first_carrier == basis.forward.n_layers):
             warnings.warn(
                 f"{edit} cannot change the prediction: no later head can carry it to position {position}",
                 stacklevel=2,

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import Objective
 from attribution.interventions.steering.activation_edit import SteeringEdit
 from attribution.interventions.steering.attention import queries_and_keys
@@ -16,7 +17,7 @@ from attribution.interventions.steering.controls import Draw
 from attribution.interventions.steering.plan import SteeringPlan
 from attribution.models.runner import run
 from attribution.models.sublayers.block import BlockPass
-from attribution.tracing.memory import batch_size
+from attribution.tracing.memory import Budget
 from attribution.tracing.state import PromptState
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head
@@ -33,17 +34,15 @@ class Runs:
     watched: dict[Head, Float[Tensor, "scale 2 position d_head"]]  # the heads' queries and keys
 
 
-def check_room(state: PromptState, plan: SteeringPlan, n_scales: int, n_draws: int) -> None:
+def check_room(forward: ForwardPass, budget: Budget, plan: SteeringPlan, n_scales: int, n_draws: int) -> None:
     """Refuses a sweep whose results and controls cannot be held. The runs themselves are batched."""
-    model = state.model
+    x = forward.residuals[0]
     n_runs = n_scales * (1 + n_draws)
-    edited_rows = sum(len(edit.layers) * len(edit.span.among(state.forward.span)) for edit in plan.components)
-    vectors = (n_runs + (1 + n_draws) * edited_rows) * model.d_model
-    watched = (
-        (len(plan.heads) + 1) * n_scales * 2 * len(state.token_ids) * model.transformer.blocks.shape.d_head
-    )
-    n_bytes = model.dtype.itemsize * (vectors + watched) + _RECORD_BYTES * n_runs
-    state.make_room(n_bytes, f"a sweep of {n_runs:,} runs", "use fewer scales or controls")
+    edited_rows = sum(len(edit.layers) * len(edit.span.among(forward.span)) for edit in plan.components)
+    vectors = (n_runs + (1 + n_draws) * edited_rows) * x.shape[1]
+    watched = (len(plan.heads) + 1) * n_scales * 2 * len(x) * forward.transformer.blocks.shape.d_head
+    n_bytes = x.itemsize * (vectors + watched) + _RECORD_BYTES * n_runs
+    budget.make_room(n_bytes, f"a sweep of {n_runs:,} runs", "use fewer scales or controls")
 
 
 def run_all(
@@ -60,24 +59,24 @@ def run_all(
     start = min(
         plan.first_position, position, position if objective is None else objective.outputs[0].position
     )
-    changes = changes_by_layer(state, plan, clean, clean.span[start:], draws)
+    changes = changes_by_layer(state.basis, model, state.dictionaries, plan, clean.span[start:], draws)
     variants = torch.arange(1 + len(draws), device=model.device).repeat_interleave(len(scales))
     strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(1 + len(draws))
     runs = Runs(
         final=strengths.new_empty(len(strengths), model.d_model),
         values=torch.zeros_like(strengths),
-        watched={head: queries_and_keys(state, head).repeat(len(scales), 1, 1, 1) for head in plan.heads},
+        watched={head: queries_and_keys(clean, head).repeat(len(scales), 1, 1, 1) for head in plan.heads},
     )
     if objective is not None:  # which stays so if every edit comes after it
         runs.values[:] = objective.total(clean.stream(objective.depth))
-    step = batch_size(model, state.budget, len(state.token_ids))
+    step = state.budget.batch_size
 
     def record(batch: slice, edit: SteeringEdit, layer: int, done: BlockPass) -> None:
         for head in (head for head in plan.heads if head.layer == layer and batch.start < len(scales)):
-            watched = queries_and_keys(state, head, done.attention.heads)
+            watched = queries_and_keys(clean, head, done.attention.heads)
             runs.watched[head][batch] = watched[: len(scales) - batch.start]
         if objective is not None and objective.depth // 2 == layer:
-            runs.values[batch] = _value_in_block(state, objective, edit, done)
+            runs.values[batch] = _value_in_block(objective, edit, done)
 
     is_last_read = objective is not None or any(head.layer == model.n_layers - 1 for head in plan.heads)
     for batch in (slice(i, i + step) for i in range(0, len(variants), step)):
@@ -95,26 +94,26 @@ def run_all(
         )
         runs.final[batch] = x[:, position - clean.span.stop]
         if objective is not None and objective.depth == 2 * model.n_layers:
-            runs.values[batch] = _value(state, objective, x)
+            runs.values[batch] = _value(clean, objective, x)
     return runs
 
 
-def _value(state: PromptState, objective: Objective, last: Float[Tensor, "batch n d_model"]) -> Tensor:
+def _value(clean: ForwardPass, objective: Objective, last: Float[Tensor, "batch n d_model"]) -> Tensor:
     """The objective, on a stream that is the clean one but for its last positions."""
-    before = state.forward.stream(objective.depth)[: -last.shape[1]]
+    before = clean.stream(objective.depth)[: -last.shape[1]]
     return objective.total(torch.cat([before.expand(len(last), -1, -1), last], dim=1))
 
 
-def _value_in_block(
-    state: PromptState, objective: Objective, edited: SteeringEdit, done: BlockPass
-) -> Tensor:
+def _value_in_block(objective: Objective, edited: SteeringEdit, done: BlockPass) -> Tensor:
     """A score or a head's write is read from the head's own inputs, which may be edited apart."""
     if objective.of_attention is not None:
         return objective.of_attention.value(done.attention)
     if objective.of_heads is None:
-        return _value(state, objective, done.mlp.input if objective.depth % 2 else done.attention.input)
+        return _value(
+            edited.clean, objective, done.mlp.input if objective.depth % 2 else done.attention.input
+        )
     value = objective.of_heads(done.attention.heads)
     node = objective.outputs[0]
     if node.kind == Kind.HEAD_KEY:
-        return value * edited.gains(node.layer)[:, node.position - len(state.token_ids), node.index]
+        return value * edited.gains(node.layer)[:, node.position - edited.clean.span.stop, node.index]
     return value

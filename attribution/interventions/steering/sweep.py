@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from statistics import median
 
@@ -11,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.engine.bases.basis import Basis
 from attribution.engine.objective import Measurement
 from attribution.inputs import limits
 from attribution.inputs.arguments import one_row
@@ -20,8 +22,10 @@ from attribution.interventions.steering.controls import control_kinds
 from attribution.interventions.steering.generation import Sampling, generate
 from attribution.interventions.steering.plan import SteeringPlan, check_plan
 from attribution.interventions.steering.runs import Runs, check_room, run_all
+from attribution.models.model import Model
 from attribution.models.sublayers.patterns import soft_capped
-from attribution.tracing.memory import batch_size
+from attribution.models.transformer import Transformer
+from attribution.tracing.labels import Labels
 from attribution.tracing.objectives import make_objective
 from attribution.tracing.request import request_of
 from attribution.tracing.state import PromptState
@@ -44,23 +48,25 @@ def sweep(
     n_controls: int,
     sampling: Sampling,
 ) -> Sweep:
+    model = state.model
+    step = state.budget.batch_size  # few enough runs at a time for each to have a whole vocabulary's logits
     position = graph.provenance.position
     target = (graph.targets or graph.predictions)[0].token_id
-    sampling.make_room(state, position + 1)
-    check_plan(state, plan, position)
+    sampling.make_room(model, state.budget, position + 1)
+    check_plan(state.basis, plan, position)
     if set(scales) == {1} and any(edit.mode != "scale" for edit in plan.components):
         warnings.warn("scale 1 is the unmodified model: scale 0 sets or adds the value in full", stacklevel=2)
-    if n_controls and (crowded := crowded_layers(state, plan)):
+    if n_controls and (crowded := crowded_layers(model, plan)):
         warnings.warn(
             f"layer {crowded[0]} has too few other heads for a control, so there is none", stacklevel=2
         )
         n_controls = 0
-    kinds = control_kinds(state, plan) if n_controls else {}
+    kinds = control_kinds(state.dictionaries, plan) if n_controls else {}
     draws = [(kind, sampling.seed + i) for kind in kinds for i in range(n_controls)]
-    check_room(state, plan, len(scales), len(draws))
+    check_room(state.forward, state.budget, plan, len(scales), len(draws))
 
     traced = _traced(graph)
-    objective = make_objective(state, request_of(data_of(graph))) if traced else None
+    objective = make_objective(state.basis, request_of(data_of(graph))) if traced else None
     if objective is not None and plan.first_depth > objective.depth:
         warnings.warn(
             f"every edit is made after the model has computed {traced}, so that value cannot change",
@@ -72,16 +78,20 @@ def sweep(
         plan = replace(plan, heads=sorted({*plan.heads, head}))
     done = run_all(state, plan, position, scales, draws, objective)
     against = None if graph.against is None else graph.against.token_id
-    measured = _measured(state, done, len(scales), target, against)
+    measured = _measured(model.transformer, step, done, len(scales), target, against)
     if not measured.isfinite().all():
         raise ValueError(
             f"a scale of {max(scales, key=abs):g} overflows the model: use smaller scales and values"
         )
     steered = measured[: len(scales)].tolist()
     controls = measured[len(scales) :].view(len(kinds), n_controls, len(scales), 3)
-    tops, curves = _predictions(state, done.final[: len(scales)], target)
-    changes = [attention_changes(state, plan, head, position, done.watched[head]) for head in plan.heads]
+    tops, curves = _predictions(model, step, done.final[: len(scales)], target)
+    changes = [
+        attention_changes(state.forward, step, plan, head, position, done.watched[head])
+        for head in plan.heads
+    ]
     prompt = state.token_ids[: position + 1]
+    continued = partial(generate, model, state.dictionaries, state.budget, plan)
     runs = []
     for i, (scale, (probability, logit, value)) in enumerate(zip(scales, steered, strict=True)):
         drawn = controls[:, :, i].mT.tolist()
@@ -99,7 +109,7 @@ def sweep(
                 logit=logit,
                 top=tops[i],
                 attention=[change for head in changes for change in head[i]],
-                continuation=generate(state, plan, scale, prompt, sampling) if sampling.tokens else None,
+                continuation=continued(scale, prompt, sampling) if sampling.tokens else None,
                 control_logit=None if random is None else random.logit,
                 other_controls=by_kind[1:],
                 value=value if traced else None,
@@ -108,10 +118,10 @@ def sweep(
             )
         )
     return Sweep(
-        edits=list(_applied(state, plan)),
+        edits=list(_applied(state.basis, state.labels, plan)),
         heads=list(map(str, plan.heads)),
         freeze_others=plan.freeze_others,
-        target=_prediction(state, state.forward.probabilities(position), target),
+        target=_prediction(model, state.forward.probabilities(position), target),
         runs=runs,
         curves=curves,
         request=graph.provenance.request,
@@ -150,19 +160,13 @@ def _traced(graph: Graph) -> str:
     return first.name
 
 
-def _batches(state: PromptState, final: Float[Tensor, "run d_model"]) -> Sequence[Tensor]:
-    """Few enough runs at a time for each to have a whole vocabulary's logits."""
-    return final.split(batch_size(state.model, state.budget, len(state.token_ids)))
-
-
 def _measured(
-    state: PromptState, done: Runs, n_scales: int, target: int, against: int | None
+    transformer: Transformer, step: int, done: Runs, n_scales: int, target: int, against: int | None
 ) -> Float[Tensor, "run 3"]:
     """The target's probability, its logit less the mean or that of `against`, and the objective's value."""
-    transformer = state.model.transformer
     pieces = []
     # The edit's runs are batched as for the curves, so that both have the same digits.
-    for final in (*_batches(state, done.final[:n_scales]), *_batches(state, done.final[n_scales:])):
+    for final in (*done.final[:n_scales].split(step), *done.final[n_scales:].split(step)):
         logits = transformer.uncapped_logits(final)
         probability = soft_capped(logits, transformer.unembedding.soft_cap).softmax(-1)[:, target]
         baseline = logits.mean(-1) if against is None else logits[:, against]
@@ -171,32 +175,31 @@ def _measured(
 
 
 def _predictions(
-    state: PromptState, final: Float[Tensor, "scale d_model"], target: int
+    model: Model, step: int, final: Float[Tensor, "scale d_model"], target: int
 ) -> tuple[list[list[Prediction]], list[Curve]]:
     """The likeliest tokens at each scale, and the curves of the target and of the likeliest at any."""
-    model = state.model
     tops = []
     highest = final.new_zeros(model.vocabulary.size)
-    for batch in _batches(state, final):
+    for batch in final.split(step):
         probabilities = model.logits(batch).softmax(-1)
         highest = torch.maximum(highest, probabilities.amax(0))
         for at_scale in probabilities:
             likeliest = at_scale.topk(min(_TOP, len(at_scale))).indices.tolist()
-            tops.append([_prediction(state, at_scale, token) for token in likeliest])
+            tops.append([_prediction(model, at_scale, token) for token in likeliest])
     tokens = list(dict.fromkeys([target, *highest.argsort(descending=True)[:_CURVES].tolist()]))[:_CURVES]
-    chosen = torch.cat([model.logits(batch).softmax(-1)[:, tokens] for batch in _batches(state, final)])
+    chosen = torch.cat([model.logits(batch).softmax(-1)[:, tokens] for batch in final.split(step)])
     curves = zip(tokens, chosen.T.tolist(), strict=True)
     return tops, [Curve(model.vocabulary.text_of(token), token, curve) for token, curve in curves]
 
 
-def _prediction(state: PromptState, probabilities: Float[Tensor, "vocabulary"], token: int) -> Prediction:
-    return Prediction(state.model.vocabulary.text_of(token), token, float(probabilities[token]))
+def _prediction(model: Model, probabilities: Float[Tensor, "vocabulary"], token: int) -> Prediction:
+    return Prediction(model.vocabulary.text_of(token), token, float(probabilities[token]))
 
 
-def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
-    components = state.labels.components([edit.node for edit in plan.components])
+def _applied(basis: Basis, labels: Labels, plan: SteeringPlan) -> Iterator[AppliedEdit]:
+    components = labels.components([edit.node for edit in plan.components])
     for edit, component in zip(plan.components, components, strict=True):
-        activation, sign, vectors = added(state, plan, edit, state.forward, edit.node.layer)
+        activation, sign, vectors = added(basis, plan.twin, edit, edit.node.layer)
         changed = (vectors.any(1) if edit.mode == "twin" else sign).nonzero()[:, 0]
         if not len(changed):
             warnings.warn(f"the edit of {edit} changes no activation in the prompt", stacklevel=2)
@@ -215,6 +218,6 @@ def _applied(state: PromptState, plan: SteeringPlan) -> Iterator[AppliedEdit]:
             kind=component.kind,
         )
     for whole in plan.whole_heads:
-        positions = list(whole.span.among(state.forward.span))
+        positions = list(whole.span.among(basis.forward.span))
         mode: Mode = "scale" if whole.side == "output" else "twin"
         yield AppliedEdit(str(whole), "head", mode, whole.value, whole.side, [str(whole.head)], positions, [])

@@ -4,7 +4,8 @@ The tiles depend on the prompt's length alone, so a pattern that is worked out a
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -40,7 +41,8 @@ class HeadInputs:
         return self.query.narrow(-2, position - self.key.shape[-2], 1)
 
     def with_side(self, side: str, value: Tensor) -> "HeadInputs":
-        return HeadInputs(**vars(self) | {side: value})
+        changed: dict[str, Any] = {side: value}
+        return replace(self, **changed)
 
     def behind(self, past: "HeadInputs", n: int) -> "HeadInputs":
         """Puts the keys and values of `past`'s first `n` positions before its own."""
