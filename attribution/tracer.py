@@ -22,16 +22,17 @@ from attribution.inputs.targets import Against, Estimate, Reading, Target
 from attribution.interventions.steering.choosing import Chooser, Edits, Heads
 from attribution.interventions.steering.generation import Sampling
 from attribution.interventions.steering.sweep import checked_scales, sweep
-from attribution.loaded import Loaded
 from attribution.models.guard import uses_model
 from attribution.models.model import Prompt
 from attribution.run import Run, traced
 from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import check_measure, make_metric
 from attribution.tracing.prompt_batch import Batch, TracedPrompt
+from attribution.tracing.provenance import computation_key
 from attribution.tracing.request import chosen_reading, make_request
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
+from attribution.tracing.tracer_base import TracerBase
 from attribution.tracing.twins import steps_of
 from graphs import Graph, Task, TermMatrix
 from graphs.graph import data_of
@@ -45,7 +46,7 @@ from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.terms import Versus
 
 
-class Tracer(Loaded):
+class Tracer(TracerBase):
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
 
     @uses_model
@@ -141,9 +142,9 @@ class Tracer(Loaded):
                 asked.update(estimate=estimate, steps=steps)
             request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
             work = partial(self.trace, request.token_ids, **asked)
-            return request.digest(self._model, self._attached), work
+            return computation_key(self._model, self._attached, request.settings), work
 
-        return Batch(Path(out), prepare, self._rerun, self._model, overwrite).trace(entries)
+        return Batch(Path(out), prepare, self._model, overwrite).trace(entries)
 
     @uses_model
     def task(

@@ -273,5 +273,6 @@ def check_model(
 def _has_other_weights(trained: ModelRecord, model: LanguageModel) -> bool:
     if trained.weights:
         return not same_weights(trained.weights, model.weights)
-    ours = {model.fingerprint, model.float16_fingerprint}
-    return bool(trained.fingerprint) and ours.isdisjoint({trained.fingerprint, trained.float16_fingerprint})
+    if not trained.fingerprint:
+        return False
+    return {trained.fingerprint, trained.float16_fingerprint}.isdisjoint(model.sampled_fingerprints)

@@ -24,7 +24,7 @@ class LanguageModel(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """A hash of a sample of its weights."""
+        """A hash of all of its weights, which its float32 and its bfloat16 copies share."""
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -32,11 +32,11 @@ class LanguageModel(Protocol):
 
     @property
     def identity(self) -> str:
-        """A hash of all that decides what it computes: its weights, their precision and its settings."""
+        """A hash of its weights, their precision, its settings and its tokens."""
 
     @property
-    def float16_fingerprint(self) -> str:
-        """The hash that they would have after a cast to float16."""
+    def sampled_fingerprints(self) -> tuple[str, str]:
+        """Hashes of a sample of its weights, as they are and in float16. Only the oldest files need them."""
 
     @property
     def n_layers(self) -> int: ...
@@ -87,7 +87,7 @@ class LanguageModel(Protocol):
 
     def spelling(self, token: int) -> bytes: ...
 
-    def hurried(self, precision: Precision) -> "LanguageModel":
+    def in_precision(self, precision: Precision) -> "LanguageModel":
         """The same model for forward passes alone, with its large matrix products in that precision."""
 
     def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:

@@ -5,6 +5,7 @@ import json
 import shutil
 from functools import wraps
 
+import patching
 import pytest
 import tiny
 import torch
@@ -21,6 +22,7 @@ from attribution import Circuits, Features, Tracer, train
 from attribution.cli import main
 from attribution.models.fingerprint import weight_hashes
 from attribution.models.loading import load_model
+from dictionaries.features.store import data_folder
 from dictionaries.storage.manifest import same_weights
 
 TOKENIZER = tiny.tokenizer()
@@ -53,7 +55,7 @@ def wide(tmp_path_factory):
     train(saved(model, folder / "base"), folder / "dicts", **tiny.TRAINING)
     model.transformer.wte.weight.data[5] += torch.randn(16)
     saved(model, folder / "edited")
-    assert load_model(folder / "base").fingerprint == load_model(folder / "edited").fingerprint
+    assert len({load_model(folder / name).sampled_fingerprints for name in ("base", "edited")}) == 1
     return folder
 
 
@@ -86,7 +88,7 @@ def test_every_row_of_every_weight_is_in_a_models_identity():
     for weight in model.parameters():
         for row in weight.data:
             row.neg_()
-            assert not same_weights(weight_hashes(loaded.transformer), original)
+            assert not same_weights(weight_hashes(loaded.transformer).by_precision, original)
             with pytest.raises(ValueError, match="changed since it was loaded"):
                 tracer.run([5])
             row.neg_()
@@ -243,13 +245,40 @@ def test_a_graph_of_another_config_is_never_reused(tmp_path):
     tracer_of(model).trace_prompts([tiny.PROMPT], tmp_path, max_nodes=15)
     model.transformer.h[0].attn.scaling *= 5
     (result,) = tracer_of(model).trace_prompts([tiny.PROMPT], tmp_path, max_nodes=15)
-    assert result.status == "failed" and "now gives" in result.error
+    assert result.status == "failed" and "another prompt, target, model" in result.error
+
+
+def test_a_task_of_a_config_that_hardly_shows_is_run_again(tmp_path):
+    model = tiny.model("gpt2")
+    rows = patching.rows(4)
+    first = tracer_of(model).task(rows, tmp_path / "task.h5", leading=0)
+    assert tracer_of(model).task(rows, tmp_path / "task.h5", leading=0).request == first.request
+    model.transformer.h[0].attn.scaling *= 1.001
+    assert tracer_of(model).task(rows, tmp_path / "task.h5", leading=0).metric.prompt != first.metric.prompt
+
+
+def test_the_sampled_fingerprint_is_not_computed_for_todays_files(wide, monkeypatch):
+    monkeypatch.setattr("attribution.models.model.sampled_fingerprints", None)
+    for tracer in (Tracer.load(wide / "dicts"), Tracer.load(model=wide / "base")):
+        assert tracer.verify(tracer.trace([7, 5]), ablations=0).passed
+
+
+def test_neurons_examples_go_by_every_weight_and_earlier_labels_are_taken_over(wide):
+    earlier = data_folder("neurons", load_model(wide / "base").sampled_fingerprints[0])
+    earlier.mkdir(parents=True)
+    (earlier / "labels.json").write_text(json.dumps({"L0:n3": "mine"}))
+    base = Tracer.load(model=wide / "base")
+    base.scan_features(tokens=300)
+    assert base.features.get("L0:n3").label == "mine" and base.features.search()
+    with pytest.raises(ValueError, match="find some first"):
+        Tracer.load(model=wide / "edited").features.search()
 
 
 def test_older_dictionaries_say_that_they_cannot_vouch_for_a_model_of_another_name(wide, tmp_path):
     folder = shutil.copytree(wide / "dicts", tmp_path / "dicts")
     manifest = json.loads((folder / "manifest.json").read_text())
     del manifest["model"]["weights"]
+    manifest["model"]["fingerprint"], _ = load_model(wide / "base").sampled_fingerprints
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.warns(UserWarning, match="only some weights"):
         graph = Tracer.load(folder, model=wide / "edited").trace([7, 5])

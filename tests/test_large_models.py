@@ -23,7 +23,6 @@ def test_a_product_in_pieces_and_its_gradient_are_those_in_float64(
     monkeypatch, stored, is_transposed, n_rows
 ):
     monkeypatch.setattr(products, "_CPU_PIECE", 4 * 700)
-    monkeypatch.setattr(products, "_LEAST_FOR_ONEDNN", 100)
     torch.manual_seed(0)
     weight = (torch.randn(53, 37).T if is_transposed else torch.randn(37, 53)).to(stored)
     x = torch.randn(2, n_rows, 37, requires_grad=True)

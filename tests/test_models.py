@@ -86,7 +86,7 @@ def test_no_sparse_tensor_is_made_which_mps_would_refuse(setups, kind, tmp_path)
         train(model, tmp_path / "dicts", kind=kind, **tiny.TRAINING)
         tracer = Tracer.load(tmp_path / "dicts")
         tracer.steer(tracer.trace(tiny.PROMPT), "auto", side="key")
-    assert layouts - {torch._mkldnn} == {torch.strided}  # packed weights are made on a CPU alone
+    assert layouts == {torch.strided}
 
 
 def test_a_bfloat16_object_is_traced_in_float32_and_left_as_it_is(gpt2):

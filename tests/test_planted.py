@@ -17,7 +17,6 @@ class Planted:
     """Stands in for a model. A token's residuals hold up to one passing and one lasting feature a layer."""
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
-    float16_fingerprint = "0"
     weights = ("float32:0",)
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
     dtype = torch.float32
@@ -41,7 +40,7 @@ class Planted:
             "btf,blfd->tld", self.activations, self.directions * self.present[..., None]
         )
 
-    def hurried(self, precision):
+    def in_precision(self, precision):
         return self
 
     def embeddings(self, tokens):

@@ -9,7 +9,6 @@ from oracle import Oracle, layer_of
 
 import graphs
 from attribution import Edit
-from attribution.interventions.steering import sweep
 
 SIDES = ["query", "key", "value", "residual"]
 
@@ -300,7 +299,7 @@ def test_a_sweep_in_small_batches_gives_the_same(gpt2, monkeypatch):
         ]
 
     whole = numbers()
-    monkeypatch.setattr(sweep, "batch_size", lambda *sizes: 1)
+    monkeypatch.setattr("attribution.tracing.memory.Budget.batch_size", 1)
     assert numbers() == pytest.approx(whole)
 
 

@@ -304,7 +304,7 @@ def test_the_faster_products_give_the_models_own_residuals_and_predictions(famil
     exact = tiny.residual_reader(model, 3, 12)(tokens)
     expected = centre(model.logits(exact[:, :, -1]))
     for precision, tolerance in (("float32", 1e-4), ("bfloat16", 0.1)):
-        fast = model.hurried(precision)
+        fast = model.in_precision(precision)
         residuals = tiny.residual_reader(fast, 3, 12)(tokens)
         assert (residuals - exact).norm() < tolerance * exact.norm()
         assert (centre(fast.logits(exact[:, :, -1])) - expected).norm() < tolerance * expected.norm()

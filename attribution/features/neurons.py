@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from dictionaries.features.description import N_TOKENS, scan
 from dictionaries.features.store import FeatureGroup, FeatureKind, FeatureStore, data_folder
 from dictionaries.sites import Sublayer
 from graphs import Feature
+from graphs.io.atomic import write_atomically
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Unit
@@ -46,11 +48,10 @@ class Neurons(Features):
 
     @cached_property
     def _store(self) -> FeatureStore:  # type: ignore[override]
-        """It is found by the model's fingerprint, which a trace with dictionaries does not need."""
         model = self._model
         layers = range(model.n_layers if model.n_neurons else 0)
         widths = {FeatureGroup(FeatureKind.NEURON, layer): model.n_neurons for layer in layers}
-        return FeatureStore(data_folder("neurons", model.fingerprint), widths)
+        return FeatureStore(_folder_of(model), widths)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:
@@ -205,3 +206,18 @@ class _MlpAsDictionary(Dictionary):
 
     def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "1 d_model"]:
         return self.transformer.blocks[self.layer].mlp.down.bias[None]
+
+
+def _folder_of(model: Model) -> Path:
+    """Where its neurons' examples and labels are kept.
+
+    Earlier releases went by a sample of the weights, so a folder of theirs may have the examples of an
+    edited model. Only the user's labels are taken over from it.
+    """
+    folder = data_folder("model-neurons", model.fingerprint)
+    if not folder.exists() and data_folder("neurons", "").exists():
+        labels = data_folder("neurons", model.sampled_fingerprints[0]) / "labels.json"
+        if labels.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / labels.name, labels.read_bytes())
+    return folder

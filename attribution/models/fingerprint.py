@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -41,7 +42,7 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
     yield from (transformer.final_norm.weight, transformer.final_norm.bias, transformer.unembedding.table.T)
 
 
-def fingerprints(transformer: Transformer) -> tuple[str, str]:
+def sampled_fingerprints(transformer: Transformer) -> tuple[str, str]:
     """Hashes of an even grid of every weight, which is all that files of the first release know a model by.
 
     They are rounded so that float32 and bfloat16 copies agree.
@@ -86,17 +87,22 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.cpu().flatten().view(torch.uint8).numpy().data
 
 
-def weight_hashes(transformer: Transformer) -> tuple[str, ...]:
-    """Hashes of every entry of every weight, one for each precision that the model may be loaded in.
+class WeightHashes(NamedTuple):
+    """Of every entry of every weight."""
 
-    Those of a precision that changes some entry are marked as rounded. `same_weights` compares them.
-    """
+    by_precision: tuple[str, ...]  # for each that the model may be loaded in; `same_weights` compares them
+    fingerprint: str  # in bfloat16, and so the same for a float32 copy
+
+
+def weight_hashes(transformer: Transformer) -> WeightHashes:
+    """The hash in a precision that changes some entry is marked as rounded."""
     exact = [dtype for dtype in _HALVES if _is_exact_in(transformer, dtype)] or [torch.float32]
     hashes = {dtype: xxhash.xxh3_128() for dtype in (*exact, *_HALVES)}
     for piece in _pieces(transformer):
         for dtype, running in hashes.items():
             running.update(bytes_of(piece.to(dtype)))
-    return tuple(
+    by_precision = (
         f"{ROUNDED * (dtype not in exact)}{str(dtype).removeprefix('torch.')}:{running.hexdigest()}"
         for dtype, running in hashes.items()
     )
+    return WeightHashes(tuple(by_precision), hashes[torch.bfloat16].hexdigest())

@@ -82,6 +82,8 @@ def _state(module: nn.Module, with_weights: bool = True) -> dict[str, object]:
         buffers = {} if re.search("dynamic|longrope", str(vars(part).get("rope_type"))) else part._buffers
         for key, tensor in ((part._parameters if with_weights else {}) | buffers).items():
             state[f"{name}.{key}"] = None if tensor is None else signature(tensor)
+            if with_weights and tensor is not None:  # a device decides no more than the rounding
+                state[f"{name}.{key}.device"] = tensor.device
     return state
 
 
@@ -95,7 +97,7 @@ def _signature(tensor: Tensor) -> tuple[object, ...]:
         values = torch.empty(0)
     elif not values.is_cpu and values.ndim == 2:
         values = values @ torch.arange(1, values.shape[1] + 1, device=values.device).cos().to(values.dtype)
-    return tensor.shape, tensor.dtype, tensor.device, xxhash.xxh3_128_digest(bytes_of(values))
+    return tensor.shape, tensor.dtype, xxhash.xxh3_128_digest(bytes_of(values))
 
 
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from attribution.inputs import limits
 from attribution.inputs.arguments import one_row
-from attribution.models.fingerprint import fingerprints
+from attribution.models.fingerprint import WeightHashes, sampled_fingerprints
 from attribution.models.guard import Watch, settings_of
 from attribution.models.head_roles import behaviour_scores, roles
 from attribution.models.runner import KVCache, Prefix, run
 from attribution.models.sites import OF_HEADS, Splice, module_of, read_sites, written
 from attribution.models.sublayers.norm import NO_NORM
-from attribution.models.training_precision import hurried
+from attribution.models.training_precision import in_bfloat16
 from attribution.models.transformer import Transformer
 from attribution.models.vocabulary import Vocabulary
 from dictionaries.language_model import BranchReader, SiteReader
@@ -39,7 +39,7 @@ class Model:
     """Also what `dictionaries` trains on: it satisfies that package's `LanguageModel`."""
 
     name: str  # a hub name or an absolute path; empty for an object that was never saved
-    hash_weights: Callable[[], tuple[str, ...]]  # it runs once, when a hash is first needed
+    hash_weights: Callable[[], WeightHashes]  # it runs once, when a hash is first needed
     watch: Watch
     module: Any  # our own copy of the transformers model, which only checks run
     transformer: Transformer
@@ -48,26 +48,20 @@ class Model:
 
     @property
     def weights(self) -> tuple[str, ...]:
-        return self.hash_weights()
-
-    @cached_property
-    def _fingerprints(self) -> tuple[str, str]:
-        """Worked out only for a file that knows its model by nothing else."""
-        return fingerprints(self.transformer)
+        return self.hash_weights().by_precision
 
     @property
     def fingerprint(self) -> str:
-        return self._fingerprints[0]
+        return self.hash_weights().fingerprint
 
-    @property
-    def float16_fingerprint(self) -> str:
-        return self._fingerprints[1]
+    @cached_property
+    def sampled_fingerprints(self) -> tuple[str, str]:
+        return sampled_fingerprints(self.transformer)
 
     @cached_property
     def identity(self) -> str:
-        return xxhash.xxh3_128_hexdigest(
-            repr((self.weights, self.weights_dtype, settings_of(self.module))).encode()
-        )
+        parts = self.weights, self.weights_dtype, settings_of(self.module), self.vocabulary.identity
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
     @property
     def n_layers(self) -> int:
@@ -121,7 +115,7 @@ class Model:
     @cached_property
     def head_roles(self) -> dict[str, list[str]]:
         """They take a pass of 260 tokens, and so are kept on disk."""
-        path = cache_path("head-roles", self.identity, self.bos, self.vocabulary.ordinary())
+        path = cache_path("head-roles", self.identity)
         if (scores := read_cached(path)) is None:
             scores = behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0)
             write_cached(path, scores)
@@ -142,8 +136,8 @@ class Model:
     def spelling(self, token: int) -> bytes:
         return self.vocabulary.bytes_of(token)
 
-    def hurried(self, precision: Precision) -> "Model":
-        return replace(self, transformer=hurried(self.transformer, precision))
+    def in_precision(self, precision: Precision) -> "Model":
+        return self if precision == "float32" else replace(self, transformer=in_bfloat16(self.transformer))
 
     def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:
         return partial(read_sites, self.transformer, KVCache(length), list(sites))

@@ -1,4 +1,4 @@
-"""The model as training runs it: forwards only, with faster matrix products.
+"""The model as training runs it: forwards only, with its large matrix products in bfloat16.
 
 The stream, the norms, the biases and the attention stay in float32. So do the queries, keys and values,
 because some models' scores are small differences of large numbers.
@@ -13,54 +13,46 @@ from torch import Tensor
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
 from attribution.models.transformer import Transformer, Unembedding
-from dictionaries.products import prepared, product, rounded
-from dictionaries.storage.manifest import Precision
+from dictionaries.products import product
 
 
 @dataclass(frozen=True)
-class _FastLinear(Linear):
-    used: Float[Tensor, "d_out d_in"]  # the weight, as `product` takes it
+class _RoundedLinear(Linear):
+    used: Float[Tensor, "d_out d_in"]  # the weight in bfloat16
 
     def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
         return product(x, self.used).add_(self.bias)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FastUnembedding(Unembedding):
+class _RoundedUnembedding(Unembedding):
     used: Float[Tensor, "vocabulary d_model"]  # the table, less `shared`
-    shared: Float[Tensor, "d_model"] | None
+    shared: Float[Tensor, "d_model"]
 
     def linear(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
-        logits = product(x, self.used)
-        return logits if self.shared is None else logits.add_((x @ self.shared)[..., None])
+        return product(x, self.used).add_((x @ self.shared)[..., None])
 
 
-def hurried(transformer: Transformer, precision: Precision) -> Transformer:
-    def fast(linear: Linear, precision: Precision = precision) -> Linear:
-        if linear.stored.dtype not in (linear.bias.dtype, getattr(torch, precision)):
-            return linear  # a second copy of half-precision weights would take what they were meant to save
-        return _FastLinear(linear.stored, linear.bias, prepared(linear.stored.T, precision))
-
-    def block(exact: Block) -> Block:
-        attention = replace(
-            exact.attention,
-            query=fast(exact.attention.query, "float32"),
-            key=fast(exact.attention.key, "float32"),
-            value=fast(exact.attention.value, "float32"),
-            output=fast(exact.attention.output),
-            fused=None,
-        )
-        mlp = replace(exact.mlp, inputs=tuple(map(fast, exact.mlp.inputs)), down=fast(exact.mlp.down))
-        return replace(exact, attention=attention, mlp=mlp)
-
-    blocks = transformer.blocks.converted(block)
-    return replace(transformer, blocks=blocks, unembedding=_unembedding(transformer.unembedding, precision))
+def in_bfloat16(transformer: Transformer) -> Transformer:
+    blocks = transformer.blocks.converted(_block)
+    return replace(transformer, blocks=blocks, unembedding=_unembedding(transformer.unembedding))
 
 
-def _unembedding(exact: Unembedding, precision: Precision) -> Unembedding:
+def _linear(exact: Linear) -> Linear:
+    if exact.stored.dtype == torch.float16:  # a second copy would take what half precision was meant to save
+        return exact
+    return _RoundedLinear(exact.stored, exact.bias, exact.stored.T.bfloat16().contiguous())
+
+
+def _block(exact: Block) -> Block:
+    attention = replace(exact.attention, output=_linear(exact.attention.output))
+    mlp = replace(exact.mlp, inputs=tuple(map(_linear, exact.mlp.inputs)), down=_linear(exact.mlp.down))
+    return replace(exact, attention=attention, mlp=mlp)
+
+
+def _unembedding(exact: Unembedding) -> Unembedding:
     """What all logits share may be near 100, which would leave bfloat16 no digits for their differences."""
     if exact.table.dtype != exact.bias.dtype:  # it is stored in half precision, and upcast piece by piece
         return exact
-    shared = exact.mean_row if precision == "bfloat16" else None
-    used = exact.table if shared is None else rounded(exact.table - shared, precision)
-    return _FastUnembedding(exact.table, exact.bias, exact.soft_cap, used=used, shared=shared)
+    used = (exact.table - exact.mean_row).bfloat16()
+    return _RoundedUnembedding(exact.table, exact.bias, exact.soft_cap, used=used, shared=exact.mean_row)

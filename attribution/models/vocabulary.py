@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import xxhash
 from jinja2 import TemplateError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -37,6 +38,12 @@ class Vocabulary:
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of its tokens, their ids and the one that starts a prompt."""
+        pieces = self._tokenizer.convert_ids_to_tokens(list(range(self.n_spelled)))
+        return xxhash.xxh3_128_hexdigest(ascii((pieces, sorted(self._added), self.bos)).encode())
 
     def encode(self, text: str) -> list[int]:
         """Token ids, with nothing added."""

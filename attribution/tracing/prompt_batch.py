@@ -16,12 +16,12 @@ from attribution.inputs.prompt_files import Entry
 from attribution.models.model import Model
 from dictionaries.distributed import World, join_world
 from dictionaries.progress import progress
-from graphs import Graph, load
+from graphs import Graph
 from graphs.io.atomic import check_writable, locked
 from graphs.io.hdf5 import holds_something_else, read_provenance
 from graphs.schema.tokens import printable
 
-# Gives the request's hash, which needs no pass of the model, and the work that gives its graph.
+# Gives the computation's key, which needs no pass of the model, and the work that gives its graph.
 Prepare = Callable[[Entry], tuple[str, Callable[[], Graph]]]
 
 
@@ -58,10 +58,8 @@ class Batch:
 
     out: Path
     prepare: Prepare
-    rerun: Callable[[Graph], object]  # refuses a graph that the model would not give now
     model: Model
     overwrite: bool
-    has_rerun: bool = False
 
     def trace(self, entries: Sequence[Entry]) -> list[TracedPrompt]:
         """Traces this process's share, and returns all results. torchrun stops all if one leaves early."""
@@ -104,17 +102,10 @@ class Batch:
         """Refuses a graph that is not the one asked for, or else returns its warnings."""
         made = read_provenance(path)
         remedy = "choose another folder, or replace it (--overwrite)"
-        if made.request != request or made.model_weights not in ([], list(self.model.weights)):
+        if made.request != request:
             raise ValueError(
                 f"{path} is of another prompt, target, model or settings, and is left as it is: {remedy}"
             )
-        # No hash covers the config, and older files have none of all weights. The predictions show both.
-        if not (self.has_rerun and made.model_weights):
-            try:
-                self.rerun(load(path))
-            except ValueError as error:
-                raise ValueError(f"{path} is left as it is, because {error}, or {remedy}") from error
-            self.has_rerun = True
         return [*(f"since it was traced, it was {revision}" for revision in made.revisions), *made.warnings]
 
 

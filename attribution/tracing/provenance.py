@@ -1,17 +1,30 @@
 """Finding what a saved graph was traced with, and checking that it is still the same."""
 
+import hashlib
 import math
 import warnings
 
 from attribution.engine.forward import ForwardPass
 from attribution.models.model import Model
-from attribution.tracing.request import fingerprint_of
 from dictionaries.attached import Attached
 from dictionaries.storage.manifest import same_weights
 from graphs import Graph, Provenance
 from graphs.schema.tokens import quote
 
 _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
+
+
+def computation_key(model: Model, dictionaries: Attached | None, *settings: object) -> str:
+    """A hash of all that decides a result: the weights, the config, the tokens, the dictionaries and these.
+
+    A result is reused only for the same key. Each of the `settings` must show whole in its `repr`.
+    """
+    used = dictionaries and (dictionaries.fingerprint, dictionaries.token_features, dictionaries.dtype)
+    return hashlib.sha256(ascii((model.identity, used, settings)).encode()).hexdigest()[:32]
+
+
+def fingerprint_of(dictionaries: Attached | None) -> str:
+    return "" if dictionaries is None else dictionaries.fingerprint
 
 
 def dictionaries_of(made: Provenance) -> str | None:
@@ -31,7 +44,7 @@ def dictionaries_of(made: Provenance) -> str | None:
 
 
 def check_predictions(graph: Graph, forward: ForwardPass) -> None:
-    """Refuses a pass that predicts otherwise than the graph. Fingerprints cover weights, but no config."""
+    """Refuses a pass that predicts otherwise than the graph. Its hashes of the weights cover no config."""
     for before in graph.predictions:
         now = float(forward.probabilities(graph.provenance.position)[before.token_id])
         if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
@@ -74,7 +87,7 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
 def _is_its_model(made: Provenance, model: Model, dictionaries: Attached | None) -> bool:
     if made.model_weights:
         return same_weights(made.model_weights, model.weights)
-    fingerprints = {model.fingerprint, model.float16_fingerprint}
+    fingerprints = set(model.sampled_fingerprints)
     if (
         dictionaries is not None
         and dictionaries.manifest is not None

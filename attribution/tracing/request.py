@@ -1,6 +1,5 @@
 """What a user asks a trace for, checked against the model before any of it is traced."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast, get_args
@@ -65,29 +64,18 @@ class TraceRequest:
     def wants_likeliest(self) -> bool:
         return self.outputs[0].kind == Kind.LOGIT and self.outputs[0].index == _LIKELIEST
 
-    def digest(self, model: Model, dictionaries: Attached | None) -> str:
-        """A hash that is equal for two requests that give the same graph."""
-        outputs = [
-            (int(node.kind), node.layer, node.position, node.index, *[node.key] * (node.key >= 0))
-            for node in self.outputs
-        ]
-        asked = self.token_ids, outputs, self.against, self.direction.tolist(), self.reading, self.max_nodes
-        tools = model.fingerprint, str(model.module.dtype), fingerprint_of(dictionaries)
-        fitted = ["fitted"] if dictionaries is not None and dictionaries.token_features == "fitted" else []
-        rounded = [dictionaries.dtype] if dictionaries is not None and dictionaries.dtype != "float32" else []
-        metric = [] if self.metric is None else [self.metric.metric]
-        twin = [(self.counterfactual, self.steps)] if self.counterfactual else []
-        text = repr((asked, tools, *fitted, *rounded, *self.weights, *metric, *twin))
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+    @property
+    def settings(self) -> dict[str, object]:
+        """All its fields, as plain values."""
+        return vars(self) | {
+            "direction": self.direction.tolist(),
+            "metric": self.metric and self.metric.metric,
+        }
 
     @property
     def alone(self) -> "TraceRequest":
         """The same request with no twin."""
         return replace(self, counterfactual=(), steps=0)
-
-
-def fingerprint_of(dictionaries: Attached | None) -> str:
-    return "" if dictionaries is None else dictionaries.fingerprint
 
 
 def chosen_reading(reading: Reading | None, dictionaries: Attached | None) -> Reading:

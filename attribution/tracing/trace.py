@@ -13,7 +13,8 @@ from attribution.models.model import Model
 from attribution.tracing import assembly, fit, memory, selection
 from attribution.tracing.nodes import node_cosines, to_numpy
 from attribution.tracing.objectives import TracedTarget
-from attribution.tracing.request import TraceRequest, fingerprint_of
+from attribution.tracing.provenance import computation_key, fingerprint_of
+from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.stored_terms import store_terms
 from dictionaries.attached import Attached
@@ -145,7 +146,7 @@ def _provenance(
         dictionaries_kind=NO_DICTIONARIES if dictionaries is None else dictionaries.kind,
         dictionaries_fingerprint=fingerprint_of(dictionaries),
         head_roles=model.head_roles,
-        request=request.digest(model, dictionaries),
+        request=computation_key(model, dictionaries, request.settings),
         position=request.position,
         reading=request.reading,
         max_nodes=request.max_nodes,

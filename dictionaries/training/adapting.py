@@ -54,7 +54,7 @@ def adapt_dictionaries(
 ) -> Manifest:
     """The caller has checked that `source` is for this model."""
     precision = chosen_precision(choice, exact_model.device)
-    model = exact_model.hurried(precision)
+    model = exact_model.in_precision(precision)
     old, prompts = read_manifest(source), focus_tokens(model, focus)
     saes, (held_out, openings) = folder.read_saes(source, old), folder.read_text(source)
     n_contexts = tokens // sampling.FOCUS_TOKENS

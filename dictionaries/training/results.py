@@ -37,7 +37,7 @@ class RunText:
 
 def model_record(model: LanguageModel) -> ModelRecord:
     sizes = model.n_layers, model.d_model
-    return ModelRecord(model.name, model.fingerprint, *sizes, model.float16_fingerprint, model.weights)
+    return ModelRecord(model.name, model.fingerprint, *sizes, weights=model.weights)
 
 
 def write_folder(
@@ -46,7 +46,7 @@ def write_folder(
     recipe: Recipe,
     saes: Sequence[SAE],
     text: RunText,
-    exact_model: LanguageModel,
+    model: LanguageModel,
     subtractor: TokenSubtractor | None,
     earlier: FeatureStore | None = None,
 ) -> None:
@@ -55,7 +55,6 @@ def write_folder(
     Features and quality are those of the model as a trace has it, in full precision.
     """
     is_exact = recipe.precision == "float32"
-    model = recipe.model if is_exact else exact_model.hurried("float32")
     dictionaries = []
     for part, sae in zip(recipe.parts, saes, strict=True):
         folder.write_sae(home / part.name, sae, after_token_features=subtractor is not None)

@@ -42,7 +42,7 @@ def train_dictionaries(
     """`out` appears whole, at the end. Under torchrun, every process calls this."""
     settings = request.settings(exact_model)
     precision = chosen_precision(request.precision, exact_model.device)
-    model = exact_model.hurried(precision)
+    model = exact_model.in_precision(precision)
     layers = request.chosen_layers(model)
     draft = Manifest(
         kind=request.kind,

@@ -83,7 +83,7 @@ def compare(graphs: Sequence[GraphData], sources: Sequence[TermSource], top: int
             "only one of the graphs has token features, so their components are not the same: trace both "
             "prompts with them, or both without"
         )
-    if not prints[0] and graphs[0].provenance.model_fingerprint != graphs[1].provenance.model_fingerprint:
+    if not prints[0] and _model_hashes(graphs[0]).isdisjoint(_model_hashes(graphs[1])):
         raise ValueError(
             f"the graphs are of different models ({' and '.join(data.provenance.model for data in graphs)}), "
             "so their heads and neurons are not the same: trace both prompts with one"
@@ -210,3 +210,8 @@ def _comparable(data: GraphData, row: int) -> Component:
     """A node, or for a part of an MLP the whole, because two graphs seldom open the same neurons."""
     whole = data.nodes.placed(row).whole
     return data.contexts[0].component(whole) if whole.kind == Kind.MLP else data.component(row)
+
+
+def _model_hashes(data: GraphData) -> set[str]:
+    """A file of an earlier release has a fingerprint of another kind, and may have the same weights."""
+    return {data.provenance.model_fingerprint, *data.provenance.model_weights}

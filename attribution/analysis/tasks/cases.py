@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,11 @@ class Case:
     asked: Mapping[str, Any]  # the `target`, `against` and `metric` that gave that
     names_roles: bool  # or else its roles are automatic
     held_out: bool = False
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """All that the task's result depends on."""
+        return self.number, self.line, self.tokens, self.twin, self.metric.metric, self.places, self.held_out
 
 
 @dataclass
@@ -143,12 +148,3 @@ def split(cases: Sequence[Case], held_out: float, seed: int) -> list[Case]:
     count = min(max(round(held_out * len(distinct)), bool(held_out)), len(distinct) - 1)
     judging = set(distinct[:count])
     return [replace(case, held_out=draws[case.number] in judging) for case in cases]
-
-
-def digest(cases: Iterable[Case], settings: object) -> str:
-    """A hash that is equal for two tasks with the same result."""
-    hashed = hashlib.sha256(repr(settings).encode())
-    for case in cases:
-        row = case.number, case.line, case.tokens, case.twin, case.metric.metric, case.places, case.held_out
-        hashed.update(repr(row).encode())
-    return hashed.hexdigest()[:32]

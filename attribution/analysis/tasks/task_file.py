@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from attribution.analysis.tasks.cases import Case, digest, read_rows, split
+from attribution.analysis.tasks.cases import Case, read_rows, split
 from attribution.analysis.tasks.passes import Passes, StateOf
 from attribution.analysis.tasks.schedule import Schedule
 from attribution.analysis.tasks.settings import Names, Settings, named_circuit
@@ -19,7 +19,7 @@ from attribution.inputs.prompt_files import Entry
 from attribution.models.model import Model
 from attribution.tracing.memory import Budget, task_batch_size
 from attribution.tracing.prompt_batch import exclusive_world
-from attribution.tracing.request import fingerprint_of
+from attribution.tracing.provenance import computation_key
 from dictionaries.attached import Attached
 from graphs import Graph, Task, load
 from graphs.graph import data_of
@@ -59,7 +59,8 @@ class TaskRunner:
         batch_sizes = {
             n: task_batch_size(self.model, self.budget_of(tokens), n) for n, tokens in by_length.items()
         }
-        request = digest(cases, (settings, rows.skipped, rows.notes, self._tools(cases[0])))
+        asked = settings, rows.skipped, rows.notes, [case.settings for case in cases]
+        request = computation_key(self.model, self.dictionaries, importlib.metadata.version("qktrace"), asked)
 
         taken = f"another run is making {out}: wait for it, or choose another file"
         with exclusive_world(self.model.device, progress_file, taken) as world:
@@ -93,20 +94,6 @@ class TaskRunner:
         for message in task.warnings:
             warnings.warn(message, TaskWarning, stacklevel=4)
         return task
-
-    def _tools(self, case: Case) -> object:
-        """What else a result depends on. No hash covers the model's config, so a prediction stands for it."""
-        attached = self.dictionaries
-        forward = self.state_of(case.tokens, ()).forward
-        prediction = f"{float(forward.probabilities(-1).max()):.2g}"
-        dictionaries = fingerprint_of(attached), attached and attached.token_features
-        return (
-            importlib.metadata.version("qktrace"),
-            self.model.weights,
-            self.model.weights_dtype,
-            dictionaries,
-            prediction,
-        )
 
     def _example(self, case: Case, steps: int) -> Graph:
         asked = dict(case.asked)

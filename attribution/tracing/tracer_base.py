@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # these import sae_lens, which takes seconds and which a mode
     from dictionaries.evaluation import Evaluation
 
 
-class Loaded:
+class TracerBase:
     """The part of a `Tracer` that loads and holds the model and the dictionaries."""
 
     def __init__(
