@@ -68,8 +68,8 @@ class Planted:
         return b"%d" % token
 
 
-def trained(model, folder, kind, width, k):
-    request = Request(kind, "quick", "sparse-topk", Sources(), (), 100_000, width, k, 16, 0, 1.0)
+def trained(model, folder, kind, tokens, width, k):
+    request = Request(kind, "quick", "sparse-topk", Sources(), (), tokens, width, k, 16, 0, 1.0)
     train_dictionaries(model, folder / "dicts", request)
     layers = {member.layer: member for member in Dictionaries.load(folder / "dicts")._members}
     return layers, [own.encode(model.residuals[:, layer - 1]) for layer, own in layers.items()]
@@ -81,7 +81,7 @@ def correlations(planted, latents):
 
 def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
     model = Planted()
-    layers, latents = trained(model, tmp_path, "sae", width=192, k=4)
+    layers, latents = trained(model, tmp_path, "sae", 50_000, width=192, k=4)
     for born, layer in torch.triu_indices(N_LAYERS, N_LAYERS).T.tolist():
         there = model.present[born, layer]
         best, latent = correlations(model.activations[born][:, there], latents[layer]).max(1)
@@ -92,7 +92,7 @@ def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
 
 def test_a_crosscoder_gives_a_lasting_feature_one_latent(tmp_path):
     model, width = Planted(), 96
-    layers, latents = trained(model, tmp_path, "crosscoder", width, k=2)
+    layers, latents = trained(model, tmp_path, "crosscoder", 100_000, width, k=2)
     for born in range(N_LAYERS):
         alike = correlations(model.activations[born], torch.cat(latents, dim=1))
         best, latent = alike.max(1)
