@@ -8,12 +8,15 @@ from pathlib import Path
 
 import jsonschema
 import networkx
+import numpy as np
 import pytest
 import tiny
 from test_neuronpedia import unpaired
 
 import graphs
 from attribution import AttentionScore
+from attribution.cli.output import signed
+from graphs.viewer.page_data import five_digits
 
 SCHEMA = os.environ.get("NEURONPEDIA_SCHEMA")
 TYPES = {"cross layer transcoder", "mlp reconstruction error", "embedding", "logit"}
@@ -131,6 +134,15 @@ def test_a_pages_size_follows_the_node_budget_and_not_the_prompt(gpt2, tmp_path)
     traces = (gpt2.tracer.trace(prompt, max_nodes=60) for prompt in (ids, 5 * ids))
     short, long = (graph.export(tmp_path / "g.html")[0].stat().st_size for graph in traces)
     assert long < 2 * short
+
+
+def test_the_numbers_that_a_page_rounds_print_as_they_did():
+    chance = np.random.default_rng(0)
+    values = (chance.normal(size=50_000) * 10.0 ** chance.integers(-6, 7, 50_000)).astype(np.float32)
+    rounded = five_digits(values)
+    assert np.mean(rounded.view(np.uint32) & 0xFF == 0) > 0.8
+    for printed in (signed, "{:.2g}".format):
+        assert list(map(printed, rounded.tolist())) == list(map(printed, values.tolist()))
 
 
 def test_figures_show_the_records_numbers(gpt2):

@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import tiny
 from browsing import downloaded, drawn, exported, needs_chromium, node
 from click.testing import CliRunner
 from playwright.sync_api import expect
@@ -341,7 +340,7 @@ def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_
     """Changes from two tabs and three processes at once, some of which are killed as they work."""
     n_changes = 200 if is_thorough else 50
     chance = random.Random(0)
-    graph = gpt2.tracer.trace(tiny.PROMPT, target=5, max_nodes=80)
+    graph = gpt2.tracer.trace("the cat", target=5, max_nodes=80)  # with few terms, it is quick to save
     graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[0], controls=0)).save(path := tmp_path / "g.h5")
     names = [found.name for found in graph.nodes()]
     ungrouped = list(names)

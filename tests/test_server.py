@@ -1,8 +1,12 @@
 """What the viewer's server answers, refuses and saves."""
 
+import json
+import re
 import signal
 import subprocess
 import sys
+import zlib
+from base64 import b64decode
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -156,7 +160,11 @@ def test_graphs_that_were_traced_are_listed_again_after_a_restart(client, path, 
     path.with_name("g-2.h5").write_text("mine")
     client.post("/api/graphs", json={"prompt": "a dog"})
     with serving(path, gpt2.tracer) as url, client_of(url) as later:
-        assert '"files":["g.h5","g-3.h5"]' in later.get("/").text
+        bundle = re.search('id="bundle">(.*)</script>', later.get("/").text)[1]
+        assert json.loads(zlib.decompress(b64decode(bundle)))["source"]["server"]["files"] == [
+            "g.h5",
+            "g-3.h5",
+        ]
 
 
 def test_view_needs_a_graph_or_a_model(qktrace):

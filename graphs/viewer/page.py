@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import zlib
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
@@ -14,20 +15,20 @@ from graphs.viewer.page_data import graph_document
 
 _ASSETS = files("graphs.viewer") / "assets"
 _STYLES = ("style.css", "frame.css", "panels.css", "task.css")
+_LOADER = "loader.js"
 _TITLE = 60  # characters
 
 
-def _import_map() -> str:
-    """Each module as a data URL, so that nothing has to be bundled. From there only bare names resolve."""
-    imports = {}
-    for path in sorted(
+def _modules() -> dict[str, str]:
+    """Each module's source by its name. They are loaded from data URLs, where only bare names resolve."""
+    paths = sorted(
         (file for file in _ASSETS.iterdir() if file.name.endswith(".js")), key=lambda file: file.name
-    ):
-        source = path.read_bytes().replace(b'from "./', b'from "qktrace/')
-        imports[f"qktrace/{path.name}"] = (
-            f"data:text/javascript;charset=utf-8;base64,{base64.b64encode(source).decode()}"
-        )
-    return json.dumps({"imports": imports})
+    )
+    return {
+        f"qktrace/{path.name}": path.read_text(encoding="utf-8").replace('from "./', 'from "qktrace/')
+        for path in paths
+        if path.name != _LOADER
+    }
 
 
 def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
@@ -42,14 +43,14 @@ def start_page(server: Mapping[str, Any]) -> str:
 
 
 def _html(content: Mapping[str, Any], title: str, server: Mapping[str, Any] | None) -> str:
-    document = json.dumps({**content, "server": server}, separators=(",", ":"), allow_nan=False)
-    nonce = hashlib.sha256(document.encode()).hexdigest()[:32]  # no text in the document can foresee it
+    bundle = {"modules": _modules(), "source": {**content, "server": server}}
+    deflated = zlib.compress(json.dumps(bundle, separators=(",", ":"), allow_nan=False).encode())
+    nonce = hashlib.sha256(deflated).hexdigest()[:32]  # no text in the graph can foresee it
     policy = (
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
         f"base-uri 'none'; form-action 'none'; connect-src {'self' if server else 'none'!r}"
     )
     styles = "".join((_ASSETS / name).read_text(encoding="utf-8") for name in _STYLES)
-    as_text = document.replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -60,12 +61,11 @@ def _html(content: Mapping[str, Any], title: str, server: Mapping[str, Any] | No
 <link rel="icon" href="data:,">
 <title>qktrace: {html.escape(title)}</title>
 <style nonce="{nonce}">{styles}</style>
-<script type="importmap" nonce="{nonce}">{_import_map()}</script>
 </head>
 <body>
 <noscript>This page needs JavaScript.</noscript>
-<script type="application/json" id="document">{as_text}</script>
-<script type="module" nonce="{nonce}">import "qktrace/main.js";</script>
+<script type="text/plain" id="bundle">{base64.b64encode(deflated).decode()}</script>
+<script nonce="{nonce}">{(_ASSETS / _LOADER).read_text(encoding="utf-8")}</script>
 </body>
 </html>
 """

@@ -19,7 +19,7 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import BY_EXAMPLES, ERRORS, KINDS, READOUTS, TELLING, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.softmax import log_weight_of_others
-from graphs.schema.tables import GraphData, Ints, identity
+from graphs.schema.tables import Floats, GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context, token_text
 from graphs.viewer.components import ComponentTable
@@ -34,14 +34,25 @@ _LARGE_SCORE = 1e3  # beyond it, float32 would lose the gaps between scores
 def packed(values: ArrayLike, dtype: str) -> dict[str, Any]:
     """All first bytes, then all second bytes and so on, which compresses better; then deflate and base64."""
     array = np.ascontiguousarray(values, dtype=f"<{dtype}")
-    planes = array.reshape(-1, 1).view(np.uint8).T.tobytes()
-    return {"dtype": dtype, "shape": array.shape, "packed": base64.b64encode(zlib.compress(planes)).decode()}
+    planes = array.reshape(-1, 1).view(np.uint8).T
+    deflate = zlib.compressobj(strategy=zlib.Z_FILTERED)
+    # Each plane ends a block, and so gets a Huffman code of its own.
+    blocks = [deflate.compress(plane.tobytes()) + deflate.flush(zlib.Z_BLOCK) for plane in planes]
+    text = base64.b64encode(b"".join(blocks) + deflate.flush()).decode()
+    return {"dtype": dtype, "shape": array.shape, "packed": text}
 
 
-def _five_digits(values: ArrayLike) -> dict[str, Any]:
-    """Rounding away a float32's last byte takes a quarter off the page, which shows three digits."""
-    bits = np.asarray(values, dtype=np.float32).view(np.uint32)
-    return packed(((bits + 0x80) & 0xFFFFFF00).view(np.float32), "f4")
+def five_digits(values: ArrayLike) -> Floats:
+    """Rounds away a float32's last byte, but not where that could change one of the digits that are shown.
+
+    Those are the first three, or all before the point.
+    """
+    exact = np.asarray(values, dtype=np.float32)
+    rounded = ((exact.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
+    size = np.abs(exact.astype(np.float64)).clip(min=1e-45)
+    half_digit = 10 ** np.minimum(0, np.floor(np.log10(size)) - 2) / 2
+    to_boundary = np.abs(size - half_digit * np.rint(size / half_digit))
+    return np.where(to_boundary > 2 * np.abs(rounded - exact), rounded, exact)
 
 
 def matrix_document(matrix: TermMatrix, components: ComponentTable) -> dict[str, Any]:
@@ -98,10 +109,10 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
         "names": list(map(table.name, range(len(table.index)))),
         "spellings": {token: printable(token_text(spellings[token])) for token in table.tokens()},
         **{name: packed(getattr(table, name), "i4") for name in whole},
-        **{name: _five_digits(getattr(table, name)) for name in real},
+        **{name: packed(five_digits(getattr(table, name)), "f4") for name in real},
         "example_texts": _split_examples(table, spellings),
         "example_focus": packed(table.example_focus, "u1"),
-        "example_largest": _five_digits(peaks),
+        "example_largest": packed(five_digits(peaks), "f4"),
         "example_shades": packed(shades, "u1"),
     }
 
@@ -211,7 +222,10 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         },
         "edges": {
             **{name: packed(getattr(edges, name), "i4") for name in ("source", "target")},
-            **{name: _five_digits(getattr(edges, name)) for name in ("weight", "residual", "mlp", "heads")},
+            **{
+                name: packed(five_digits(getattr(edges, name)), "f4")
+                for name in ("weight", "residual", "mlp", "heads")
+            },
         },
         "components": components.document(),
         "matrices": matrices,

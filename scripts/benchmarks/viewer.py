@@ -1,4 +1,4 @@
-"""The size of the default page, and how fast a large one opens and answers in headless Chromium.
+"""The sizes of default pages, and how fast a large one opens and answers in headless Chromium.
 
     python -m scripts.benchmarks.viewer [--dictionaries DIR] [--screenshot FILE]
 
@@ -14,10 +14,13 @@ from pathlib import Path
 from playwright.sync_api import Page, sync_playwright
 
 import attribution
+import graphs
 from scripts.benchmarks import timing
 from scripts.prompts import SALLY
 
 NODES, EDGES = 2000, 20_000
+SHORT = "The capital of France is"
+FEWER_EDGES = 5000
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 WATCH = f"""() => {{
@@ -52,6 +55,13 @@ def clicks(page: Page, selector: str, count: int) -> str:
     return f"{statistics.median(milliseconds):.0f} ms (at most {max(milliseconds):.0f})"
 
 
+def print_sizes(graph: graphs.Graph, path: Path) -> None:
+    whole, pruned = (
+        own.export(path)[0].stat().st_size / 1e6 for own in (graph, graph.prune(max_edges=FEWER_EDGES))
+    )
+    print(f"{graph} has a page of {whole:.2f} MB, and of {pruned:.2f} MB with {FEWER_EDGES:,} edges")
+
+
 def main() -> None:
     parser = timing.parser(__doc__)
     parser.add_argument("--screenshot", type=Path, help="save a picture of the default page here")
@@ -65,13 +75,12 @@ def main() -> None:
             tracer.trace(SALLY).export(Path(name, "a.html")),
             large.export(Path(name, "b.html")),
         )
+        for prompt in (SHORT, SALLY):
+            print_sizes(tracer.trace(prompt), Path(name, "sized.html"))
         (empty := Path(name, "empty.html")).write_text("<body data-ready>")
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        print(
-            f"The default page has {default.stat().st_size / 1e6:.2f} MB, "
-            f"and opens in {opening(page, default):.2f} s"
-        )
+        print(f"The default page opens in {opening(page, default):.2f} s")
         if options.screenshot:
             page.screenshot(path=options.screenshot)
 
