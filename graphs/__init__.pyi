@@ -1,7 +1,7 @@
-from .analysis.coverage import Dropped as Dropped
-from .analysis.coverage import LayerShare as LayerShare
 from .analysis.influence import Scores as Scores
+from .analysis.info import Dropped as Dropped
 from .analysis.info import Info as Info
+from .analysis.info import LayerShare as LayerShare
 from .explanation import Explanation as Explanation
 from .graph import Graph as Graph
 from .graph import load as load

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphs.analysis import supernodes
-from graphs.analysis.edge_lists import EdgeList
 from graphs.analysis.influence import Scores, scores
 from graphs.analysis.info import Info, info
+from graphs.analysis.lists import EdgeList, NodeList
 from graphs.analysis.loadings import sum_loadings
-from graphs.analysis.node_lists import NodeList
 from graphs.analysis.paths import strongest_paths
-from graphs.analysis.subgraphs import pruned
+from graphs.analysis.pruning import pruned
 from graphs.explanation import HEADS, Explanation, explain
 from graphs.exports.formats import export
 from graphs.exports.graphml import network

@@ -8,7 +8,7 @@ from typing import Any
 from graphs.exports.formats import export
 from graphs.graph import Graph, data_of, load
 from graphs.schema.frames import Records
-from graphs.schema.tasks import HeadAccount, TaskResult
+from graphs.schema.tasks import LeadingHead, TaskResult
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +21,7 @@ class Task(TaskResult):
         leading = ", ".join(row.head for row in self.heads[:3])
         return f"<Task of {self.metric.prompts:,} prompts, {self.metric.right:,} right, led by {leading}>"
 
-    def account(self, head: str) -> HeadAccount:
+    def account(self, head: str) -> LeadingHead:
         """Where a leading head looks, what feeds it, and the QK pairs that recur."""
         name = str(data_of(self.example).extent.head(head))
         if (found := next((account for account in self.accounts if account.head == name), None)) is None:

@@ -3,19 +3,24 @@
 import errno
 import json
 import os
+import pickle
 import random
 import shutil
+from itertools import product
 
 import h5py
 import numpy as np
 import pytest
 import tiny
+import torch
 from comparing import assert_identical
 
 import graphs
 from attribution import AttentionScore
-from graphs.schema.kinds import KINDS, Kind
-from graphs.schema.names import NodeName
+from attribution.engine.components import check_ids, node_ids
+from attribution.tracing.assembly import rounded_loadings
+from graphs.schema.kinds import KIND_BITS, KINDS, Kind
+from graphs.schema.names import Extent, NodeName
 from graphs.schema.tokens import quote
 
 
@@ -97,6 +102,65 @@ def test_a_newer_format_is_refused(saved):
         file.attrs["format_version"] = 99
     with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
         graphs.load(saved)
+
+
+def replace_dataset(file, path, data):
+    del file[path]
+    file[path] = data
+
+
+def test_what_a_later_release_added_is_saved_again(gpt2, saved):
+    with h5py.File(saved, "r+") as file:
+        file["extensions/why/heads/patched"] = [1.5, -0.25]
+        file["extensions/why/rules"] = np.array(["é".encode()])
+        provenance = json.loads(file["provenance"][0]) | {"model_revision": "step1000"}
+        replace_dataset(file, "provenance", np.array([json.dumps(provenance)], dtype="S"))
+    graphs.load(saved).prune(20).save(copy := saved.with_name("copy.h5"))
+    gpt2.tracer.trace(tiny.PROMPT, max_nodes=gpt2.graph.provenance.max_nodes).save(saved)
+    for path in (copy, saved):
+        with h5py.File(path) as file:
+            assert file["extensions/why/heads/patched"][:].tolist() == [1.5, -0.25]
+            assert file["extensions/why/rules"][0].decode() == "é"
+            assert json.loads(file["provenance"][0])["model_revision"] == "step1000"
+
+
+def test_a_later_releases_kind_is_refused_only_in_a_graph_that_has_it(gpt2, saved):
+    with h5py.File(saved, "r+") as file:
+        replace_dataset(file, "kinds", np.append(file["kinds"][:], [b"source", b"expert"]))
+        for path in ("nodes/dropped_abs", "effect_sizes"):
+            replace_dataset(file, path, np.pad(file[path][:], [(0, 0), (0, 2)]))
+    assert_identical(graphs.load(saved), gpt2.graph)
+    with h5py.File(saved, "r+") as file:
+        file["nodes/kind"][-1] = len(Kind) + 1
+    with pytest.raises(ValueError, match=r"kind 'expert'.*upgrade"):
+        graphs.load(saved)
+
+
+def test_ids_tell_apart_all_kinds_that_there_is_room_for_and_a_larger_model_is_refused():
+    corners = [range(2**KIND_BITS), (0, 1, 255), (0, 1, 2**20 - 1), (0, 1, 255), (0, 1, 2**20 - 1)]
+    ids = node_ids(torch.tensor(list(product(*corners))))
+    assert len(ids.unique()) == len(ids) and ids.min() >= 0
+    with pytest.raises(ValueError, match="255 layers"):
+        check_ids(Extent("large", 255, 8, 10, [], False, int))
+
+
+def test_rounded_loadings_keep_their_sums_their_zeros_and_five_digits_of_the_largest():
+    generator = np.random.default_rng(0)
+    exact = generator.normal(size=(500, 12)) * 10.0 ** generator.uniform(-20, 5, (500, 1))
+    exact = (exact * (generator.random(exact.shape) < generator.random((500, 1)))).astype(np.float32)
+    rounded = rounded_loadings(exact)
+    largest = np.abs(exact).max(1)
+    assert rounded.dtype == np.float32 and (rounded != exact).any() and not rounded[exact == 0].any()
+    assert (np.abs(rounded - exact).max(1) <= 11 * 2**-18 * largest).all()
+    assert (np.abs((rounded - exact).sum(1, dtype=float)) <= 2e-7 * largest).all()
+
+
+def test_a_trace_words_nothing_and_its_graph_pickles(gpt2, monkeypatch):
+    with monkeypatch.context() as patch:
+        for worded in ("name", "label"):
+            patch.setattr(graphs.Component, worded, property(lambda _: pytest.fail("a trace made words")))
+        graph = gpt2.tracer.trace(tiny.PROMPT, max_nodes=30)
+    assert_identical(pickle.loads(pickle.dumps(graph)), graph)
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "dangling", "missing"])

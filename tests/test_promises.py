@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import h5py
 import pytest
 import tiny
 from comparing import assert_identical
@@ -88,6 +89,48 @@ def test_a_graph_of_format_5_and_its_transcoders_of_format_3_open_whole_and_stil
     assert tracer.verify(graph, ablations=0).passed
 
 
+def test_a_graph_and_a_task_of_format_6_open_whole():
+    saved = SAVED.with_name("format_6")
+    graph, task = graphs.load(saved / "graph.h5"), graphs.load_task(saved / "task.h5")
+    now = {name: getattr(graph, name)(top=3) for name in ("nodes", "edges")}
+    now |= {"terms": graph.qk(*graph.stored_qk()[0]).terms(3), "sweeps": graph.sweeps}
+    now |= {
+        "writers": task.example.qk(*task.example.stored_qk()[0]).queries,
+        "task": data_of(task.example).task,
+    }
+    assert_within(json.loads((saved / "graph.json").read_text()), json.loads(json.dumps(now, default=asdict)))
+    tracer = attribution.Tracer.for_graph(
+        task.example, model=tiny.lasting_model(), tokenizer=tiny.tokenizer()
+    )
+    assert tracer.verify(task.example, ablations=0).passed
+
+
+def words_in(path):
+    """The names and the labels that a file spells out, by table."""
+    with h5py.File(path) as file:
+        tables = ["nodes", *(f"{group}/components" for group in file if group.startswith("qk"))]
+        found = {table: set(zip(file[table]["name"], file[table]["label"], strict=True)) for table in tables}
+    return {table: words for table, words in found.items() if words}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(SAVED.parent.glob("format_*/*.h5")), ids=lambda p: p.parent.name + p.stem
+)
+def test_every_fixture_is_the_same_after_it_is_saved_again_down_to_its_labels(path, tmp_path):
+    old = graphs.load(path)
+    old.save(tmp_path / "graph.h5")
+    new = graphs.load(tmp_path / "graph.h5")
+    assert_identical(new, old)
+    assert data_of(new).task == data_of(old).task
+    assert words_in(tmp_path / "graph.h5") == words_in(path)
+
+
+def test_an_older_tasks_rows_know_what_they_stand_for():
+    task = graphs.load_task(SAVED.with_name("format_4") / "task.h5")
+    assert all(row.head == f"{row.layer}.{row.number}" for row in task.heads)
+    assert task.nodes and all(node.name == f"{node.unit.node.unit}@{node.place}" for node in task.nodes)
+
+
 def test_dictionaries_of_format_4_open_with_their_one_layer():
     folder = SAVED.with_name("format_5") / "one_layer"
     tracer = attribution.Tracer.load(folder, model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
@@ -97,11 +140,6 @@ def test_dictionaries_of_format_4_open_with_their_one_layer():
     assert (recorded.layer, measured.layer, tracer.dictionaries.layers) == (2, 2, [2])
     assert measured.variance_explained == pytest.approx(recorded.variance_explained, abs=1e-3)
     assert tracer.features.get("L2:f0").label == "a label"
-
-
-def test_a_graph_of_format_1_is_the_same_after_it_is_saved_again(tmp_path):
-    graphs.load(SAVED / "graph.h5").save(tmp_path / "graph.h5")
-    assert_identical(graphs.load(tmp_path / "graph.h5"), graphs.load(SAVED / "graph.h5"))
 
 
 def test_a_graph_of_format_1_opens_whole():

@@ -16,8 +16,7 @@ from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes, 
 from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.selection import wiring_of_names
 from attribution.tracing.state import PromptState
-from graphs.analysis.pruning import count_edges
-from graphs.analysis.subgraphs import connected
+from graphs.analysis.pruning import connected, count_edges
 from graphs.schema.tables import Edges, Floats, Nodes, stacked, taken
 
 FEWER_NODES = "lower max_nodes (--max-nodes)"

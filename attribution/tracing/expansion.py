@@ -20,7 +20,7 @@ from attribution.tracing.request import check_exists, check_is_node
 from attribution.tracing.selection import find_candidates
 from attribution.tracing.state import PromptState
 from graphs.analysis.influence import kept_incoming
-from graphs.analysis.subgraphs import subgraph
+from graphs.analysis.pruning import subgraph
 from graphs.schema.annotations import renamed
 from graphs.schema.kinds import READOUTS, TARGETS, Kind
 from graphs.schema.lookup import Lookup

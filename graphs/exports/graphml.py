@@ -5,8 +5,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from graphs.analysis.edge_lists import EdgeList
-from graphs.analysis.node_lists import NodeList
+from graphs.analysis.lists import EdgeList, NodeList
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData
 from graphs.schema.tasks import METRIC, TaskResult

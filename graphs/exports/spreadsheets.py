@@ -114,14 +114,14 @@ def _pairs(task: TaskResult) -> str:
     heads = {row.head: _head_columns(row) for row in task.heads}
     return _records(
         {
-            **heads[account.head],
-            "query_place": account.query,
-            "key_place": account.key,
+            **heads[leader.head],
+            "query_place": leader.query,
+            "key_place": leader.key,
             "basis": terms.basis,
             **vars(pair),
         }
-        for account in task.accounts
-        for terms in account.terms
+        for leader in task.accounts
+        for terms in leader.terms
         for pair in terms.pairs
     )
 

@@ -28,6 +28,8 @@ class Lookup:
         return {row: name for name, rows in self._data.supernodes.items() for row in rows}
 
     def row(self, name: str) -> int:
+        if name in self.row_of:
+            return self.row_of[name]
         node = self._data.extent.node(name)
         if (row := self.row_of.get(str(node))) is not None:
             return row

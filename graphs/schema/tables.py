@@ -273,10 +273,10 @@ class GraphData:
 
     @property
     def extent(self) -> Extent:
-        made = self.provenance
-        sizes = made.n_layers, made.n_heads, len(self.token_ids)
-        token_id = partial(_token_in, [*self.token_ids, *made.counterfactual], self.spellings)
-        return Extent(made.model, *sizes, made.windows, made.parallel, token_id)
+        provenance = self.provenance
+        sizes = provenance.n_layers, provenance.n_heads, len(self.token_ids)
+        token_id = partial(_token_in, [*self.token_ids, *provenance.counterfactual], self.spellings)
+        return Extent(provenance.model, *sizes, provenance.windows, provenance.parallel, token_id)
 
 
 def contexts(
@@ -312,17 +312,21 @@ def relabelled(data: GraphData, labels: Mapping[Unit, str]) -> GraphData:
     return replace(data, matrices=prompt, twin_matrices=twin)
 
 
-def identity(made: Provenance) -> str:
+def identity(provenance: Provenance) -> str:
     """Equal for two graphs of one request on the very same weights, however they were pruned since."""
-    return "-".join([made.request, *(text.partition(":")[2] for text in made.model_weights[:1])])
+    return "-".join([provenance.request, *(text.partition(":")[2] for text in provenance.model_weights[:1])])
 
 
 def same_graph(first: GraphData, second: GraphData) -> bool:
     """Whether they have one request and one model. No hash covers a config, but the predictions show it."""
-    made = first.provenance, second.provenance
-    if made[0].request != made[1].request:
+    provenance = first.provenance, second.provenance
+    if provenance[0].request != provenance[1].request:
         return False
-    if made[0].model_weights and made[1].model_weights and identity(made[0]) != identity(made[1]):
+    if (
+        provenance[0].model_weights
+        and provenance[1].model_weights
+        and identity(provenance[0]) != identity(provenance[1])
+    ):
         return False
     return np.allclose(first.predictions.probability, second.predictions.probability, rtol=0.01, atol=1e-6)
 

@@ -157,7 +157,7 @@ class RecurringTerms:
 
 
 @dataclass(frozen=True)
-class HeadAccount:
+class LeadingHead:
     """Where a leading head looks, what changes its output, and why it looks there."""
 
     head: str
@@ -234,7 +234,7 @@ class TaskResult:
     mlps: list[MeanEffect]
     features: list[MeanEffect]  # the largest
     errors: list[MeanEffect]  # one for each layer with features
-    accounts: list[HeadAccount]  # of the leading heads
+    accounts: list[LeadingHead]  # of the leading heads
     places: list[Place]
     nodes: list[MeanNode]  # the mean graph
     edges: list[MeanEdge]

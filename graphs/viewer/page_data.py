@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from graphs.analysis.influence import all_incoming
 from graphs.analysis.info import info
-from graphs.analysis.node_lists import NodeList
+from graphs.analysis.lists import NodeList
 from graphs.explanation import HEADS, explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable

@@ -8,7 +8,7 @@ from graphs.schema.components import Component
 from graphs.schema.kinds import EMBEDDINGS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.tables import Provenance
-from graphs.schema.tasks import HeadAccount, Place, RecurringTerms, TaskUnit
+from graphs.schema.tasks import LeadingHead, Place, RecurringTerms, TaskUnit
 from graphs.schema.terms import Term
 from graphs.schema.tokens import quote
 from graphs.wording import labels
@@ -225,12 +225,10 @@ def recurring_pair(
     return _seeking(None if sides[0].node.kind == Kind.BIAS else query, key, on_rivals)
 
 
-def over_task(
-    account: HeadAccount, places: Mapping[str, Place], has_twins: bool, n_prompts: int
-) -> list[str]:
+def over_task(leader: LeadingHead, places: Mapping[str, Place], has_twins: bool, n_prompts: int) -> list[str]:
     """Where a leading head looks, what feeds it, and why it looks there."""
-    look = next((look for look in account.looks if look.key == account.key), None)
-    where = f"It looks from {places[account.query].label} to {places[account.key].label}"
+    look = next((look for look in leader.looks if look.key == leader.key), None)
+    where = f"It looks from {places[leader.query].label} to {places[leader.key].label}"
     if look is not None:
         baseline = "in the twins" if has_twins else "on the mean residuals"
         where += f", with attention {look.attention:.2f} against {look.twin_attention:.2f} {baseline}"
@@ -238,13 +236,13 @@ def over_task(
             where += (
                 f". That and its pairs are of the {look.prompts:,} prompts of {n_prompts:,} with both places"
             )
-    return [f"{where}.", _routes(account), _recurring(account.terms)]
+    return [f"{where}.", _routes(leader), _recurring(leader.terms)]
 
 
-def _routes(account: HeadAccount) -> str:
-    size = sum(abs(route.effect) for route in account.routes)
+def _routes(leader: LeadingHead) -> str:
+    size = sum(abs(route.effect) for route in leader.routes)
     parts = []
-    for route in sorted(account.routes, key=lambda route: -abs(route.effect)):
+    for route in sorted(leader.routes, key=lambda route: -abs(route.effect)):
         if abs(route.effect) > _WORTH_NAMING * size:
             leading = [w for w in route.writers if w.effect / route.effect >= _WORTH_NAMING][:2]
             names = " and ".join(f"{writer.label} mostly at [{writer.place}]" for writer in leading)

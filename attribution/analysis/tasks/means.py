@@ -10,7 +10,7 @@ import numpy as np
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.places import SINK, meaning_of
+from attribution.analysis.tasks.places import SINK, meanings_of
 from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import mean_and_spread
 from attribution.engine.components import unit_of
@@ -137,13 +137,16 @@ class Means:
             for position, (place, token) in enumerate(zip(case.places, case.tokens, strict=True)):
                 tokens[place][token] += 1
                 offsets[place] += position - len(case.tokens)
-        named = {place for case in self._cases if case.names_roles for place in case.places}
+        meanings: dict[str, str] = {}
+        for names_roles, places in sorted({(case.names_roles, case.places) for case in self._cases}):
+            meanings |= meanings_of(places, not names_roles)  # a user's own roles come last, and so prevail
         found = []
         for name, counts in tokens.items():
             common = "" if name == SINK else self.some_tokens(counts)
             label = f"[{name}] {common}".rstrip()
-            meaning = meaning_of(name, name not in named)
-            found.append(Place(name, label, meaning, counts.total(), offsets[name] / counts.total(), common))
+            found.append(
+                Place(name, label, meanings[name], counts.total(), offsets[name] / counts.total(), common)
+            )
         found.sort(key=lambda place: (place.name != SINK, place.from_end))
         return {place.name: place for place in found}
 

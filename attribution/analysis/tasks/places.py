@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from graphs.schema.metrics import Metric
@@ -91,13 +91,17 @@ def places_of(length: int, roles: Mapping[int, str]) -> tuple[str, ...]:
     return tuple(places)
 
 
-def meaning_of(place: str, is_automatic: bool) -> str:
-    """In words. It is empty for a role that the user named."""
-    if place.startswith("-"):
-        return f"{place[1:]} tokens from the end, with the last as 1"
-    if place.endswith("+1"):
-        return f"the token after [{place.removesuffix('+1')}]"
-    role, _, occurrence = place.partition(" ")
-    if not (is_automatic or place in (SINK, LAST)):
-        return ""
-    return f"occurrence {occurrence} of the token at [{role}]" if occurrence else _MEANINGS[place]
+def meanings_of(places: Sequence[str], is_automatic: bool) -> dict[str, str]:
+    """Each of one prompt's places in words. That of a role that the user named is empty."""
+    known = {SINK: _MEANINGS[SINK], LAST: _MEANINGS[LAST]}
+    if is_automatic:
+        repeats = product(("target", "against"), range(2, len(places)))
+        known |= _MEANINGS | {
+            f"{role} {i}": f"occurrence {i} of the token at [{role}]" for role, i in repeats
+        }
+    for position, place in enumerate(places):
+        known[str(position - len(places))] = (
+            f"{len(places) - position} tokens from the end, with the last as 1"
+        )
+        known[f"{place}+1"] = f"the token after [{place}]"
+    return {place: known.get(place, "") for place in places}

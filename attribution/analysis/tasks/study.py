@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, stdev
 
-from attribution.analysis.tasks.accounts import accounts, main_looks
 from attribution.analysis.tasks.cases import Case, Rows
 from attribution.analysis.tasks.effects import measure_effects, rule_of, try_prompts
 from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
+from attribution.analysis.tasks.leading_heads import leading_heads, main_looks
 from attribution.analysis.tasks.mean_graph import mean_graph
 from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.pairs import find_pairs
@@ -87,7 +87,7 @@ class Study:
             mlps=means.mlps(),
             features=means.features(),
             errors=means.errors(),
-            accounts=list(accounts(means, leaders, has_twins)),
+            accounts=list(leading_heads(means, leaders, has_twins)),
             places=list(means.places.values()),
             nodes=nodes,
             edges=edges,

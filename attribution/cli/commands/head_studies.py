@@ -8,7 +8,7 @@ import click
 import attribution
 from attribution.cli import options
 from attribution.cli.output import print_json
-from attribution.cli.reports import head_reports
+from attribution.cli.reports import term_reports
 from attribution.inputs import defaults
 from graphs.schema.tokens import quote
 
@@ -37,7 +37,7 @@ def profile(head: str, prompts: Path, min_attention: float, top: int, as_json: b
     if as_json:
         print_json(found)
     else:
-        head_reports.profile(found)
+        term_reports.profile(found)
 
 
 @click.command()
@@ -67,4 +67,4 @@ def partners(
     if as_json:
         print_json(found)
     else:
-        head_reports.partners(found)
+        term_reports.partners(found)

@@ -32,58 +32,69 @@ def _entry(title: str, value: float, text: str) -> None:
     titled(title, f"{signed(value):>7}  {text}")
 
 
-def _looks(tokens: Sequence[str], story: HeadExplanation) -> str:
-    roles = f" ({', '.join(story.roles)})" if story.roles else ""
-    return f"Head {story.head}{roles} looks from {place(tokens, story.query)} to {place(tokens, story.key)}"
+def _looks(tokens: Sequence[str], explained: HeadExplanation) -> str:
+    roles = f" ({', '.join(explained.roles)})" if explained.roles else ""
+    query, key = place(tokens, explained.query), place(tokens, explained.key)
+    return f"Head {explained.head}{roles} looks from {query} to {key}"
 
 
-def _in_short(tokens: Sequence[str], stories: Sequence[HeadExplanation], path: Path) -> None:
+def _in_short(tokens: Sequence[str], heads: Sequence[HeadExplanation], path: Path) -> None:
     """The heads that can be read come first. Against a twin it says what differs, in order of effect."""
 
-    def is_unread(story: HeadExplanation) -> bool:
-        return bool(story.advice) or story.reasons is None or (story.reasons.readable or 0.0) < ENOUGH
+    def is_unread(explained: HeadExplanation) -> bool:
+        return (
+            bool(explained.advice)
+            or explained.reasons is None
+            or (explained.reasons.readable or 0.0) < ENOUGH
+        )
 
     heading("In short")
-    for story in stories if any(story.change for story in stories) else sorted(stories, key=is_unread):
-        say(f"{_looks(tokens, story)}.")
-        if story.change is not None:
-            say(f"  {story.what_differs}")
+    for explained in heads if any(explained.change for explained in heads) else sorted(heads, key=is_unread):
+        say(f"{_looks(tokens, explained)}.")
+        if explained.change is not None:
+            say(f"  {explained.what_differs}")
             continue
-        say(f"  {story.in_short}")
-        if story.advice:
-            say(f"  {story.advice.replace(GRAPH, shlex.quote(str(path)))}")
+        say(f"  {explained.in_short}")
+        if explained.advice:
+            say(f"  {explained.advice.replace(GRAPH, shlex.quote(str(path)))}")
 
 
-def _story(tokens: Sequence[str], story: HeadExplanation, of_writes: bool) -> None:
-    attention = "" if story.reasons is None else f"attention {story.reasons.attention:.2f}, "
-    size = f"importance {story.importance:.2f}"
-    if story.effect is not None:
-        size = f"carries {story.frozen_effect:+.2f}, net effect {story.effect:+.2f}"
-    if story.change is not None:
-        size = f"effect against the twin {story.change.effect:+.2f}"
-    alike = f"; its terms are like those of {', '.join(story.alike)}" if story.alike else ""
-    heading(f"{_looks(tokens, story)} ({attention}{size}{alike})")
-    if story.change is not None and story.change.is_in_attention:
-        _change(tokens, story.change)
-    if story.reasons is not None and not of_writes:
-        _reasons(tokens, story.reasons, of_writes)
-    for i, move in enumerate(story.moves):
+def _head(tokens: Sequence[str], explained: HeadExplanation, of_writes: bool) -> None:
+    attention = "" if explained.reasons is None else f"attention {explained.reasons.attention:.2f}, "
+    size = f"importance {explained.importance:.2f}"
+    if explained.effect is not None:
+        size = f"carries {explained.frozen_effect:+.2f}, net effect {explained.effect:+.2f}"
+    if explained.change is not None:
+        size = f"effect against the twin {explained.change.effect:+.2f}"
+    alike = f"; its terms are like those of {', '.join(explained.alike)}" if explained.alike else ""
+    heading(f"{_looks(tokens, explained)} ({attention}{size}{alike})")
+    if explained.change is not None and explained.change.is_in_attention:
+        _change(tokens, explained.change)
+    if explained.reasons is not None and not of_writes:
+        _reasons(tokens, explained.reasons, of_writes)
+    for i, move in enumerate(explained.moves):
         target = "" if of_writes else f"  ->  {named(move.target)}"
         _entry("" if i else "reads" if of_writes else "moves", move.loading, named(move.source) + target)
-    for i, move in enumerate(story.feeds):
+    for i, move in enumerate(explained.feeds):
         _entry("" if i else "feeds", move.loading, named(move.target))
-    if story.reasons is None:
+    if explained.reasons is None:
         titled("why", "its terms are not in the file: `qktrace qk` computes them")
     elif of_writes:
-        _reasons(tokens, story.reasons, of_writes)
+        _reasons(tokens, explained.reasons, of_writes)
     if not of_writes:
-        moved = [f"{story.error_moved:.0%} of what it moves among the kept nodes"] if story.importance else []
+        moved = (
+            [f"{explained.error_moved:.0%} of what it moves among the kept nodes"]
+            if explained.importance
+            else []
+        )
         in_terms = (
-            [] if story.reasons is None else [f"{story.reasons.shares['error']:.0%} of the terms' size"]
+            []
+            if explained.reasons is None
+            else [f"{explained.reasons.shares['error']:.0%} of the terms' size"]
         )
         titled("error", " and ".join(moved + in_terms))
-        if story.reasons is not None and story.reasons.error_sides:
-            _behind_the_error(story.reasons)
+        if explained.reasons is not None and explained.reasons.error_sides:
+            _behind_the_error(explained.reasons)
 
 
 def _change(tokens: Sequence[str], change: Change) -> None:
@@ -205,18 +216,18 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         say()
         for line in _HOW_TO_READ:
             say(line)
-    for story in found.heads:
-        _story(graph.tokens, story, of_writes)
+    for explained in found.heads:
+        _head(graph.tokens, explained, of_writes)
     if not (found.heads or graph.loadings(top=1)):
         heading("No head carries an edge of this graph between two positions.")
     if found.mlps or found.neurons or found.mlp_features:
         _mlps(graph.tokens, found)
     heading("How far to trust this")
     scores = found.scores
-    if any(story.roles for story in found.heads):
+    if any(explained.roles for explained in found.heads):
         say("Roles         one in brackets is what the head does on test text, which it need not do here")
     say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
-    if found.covered < _FEW_COVERED and not any(story.change for story in found.heads):
+    if found.covered < _FEW_COVERED and not any(explained.change for explained in found.heads):
         say("              To leave out what any such prompt needs, trace against a twin (--counterfactual)")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
@@ -247,9 +258,9 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
 
 
 def next_steps(graph: Graph, path: Path) -> None:
-    if not (stories := graph.explain(1).heads):
+    if not (heads := graph.explain(1).heads):
         return
-    first = stories[0]
+    first = heads[0]
     name = shlex.quote(str(path))
     where = f"--query {first.query} --key {first.key}"
     heading("Go on from here")

@@ -6,14 +6,25 @@ from typing import cast
 
 from attribution.cli.output import chance, heading, say, signed, table
 from attribution.cli.reports.dictionary_reports import focus_notice
-from attribution.cli.reports.wording import estimated, listed
 from dictionaries.sites import INPUTS, Place
-from graphs import Component, Edge, Graph, HeadEffect, Info, NodePath, Provenance, QKEdge, Supernode
+from graphs import (
+    Component,
+    Edge,
+    Graph,
+    HeadEffect,
+    Info,
+    NodePath,
+    Prediction,
+    Provenance,
+    QKEdge,
+    Supernode,
+)
 from graphs.schema.tables import SublayerFit
 from graphs.schema.tokens import quote
 from graphs.wording.labels import described
 from graphs.wording.reasons import named, place
 
+_NEAR = 0.15  # of a change
 _SHOWN_TOKENS = 60
 _SHOWN_HEADS = 3
 _SHOWN_MEMBERS = 6
@@ -43,14 +54,15 @@ def prompt(graph: Graph) -> None:
         say(f"Twin          has {_placed(changed)}, and predicts {listed(graph.info().twin_predictions[:3])}")
 
 
-def difference(made: Provenance) -> None:
+def difference(provenance: Provenance) -> None:
     """What a graph against a twin explains, and how well its effects add up to that."""
-    if not made.counterfactual or made.embedding_effect is None:
+    if not provenance.counterfactual or provenance.embedding_effect is None:
         return
-    here, on_twin = made.explained
+    here, on_twin = provenance.explained
     change = here - on_twin
     say(f"Difference    {signed(change)}: it is {signed(here)} here, and {signed(on_twin)} on the twin")
-    say(f"Effects       are against the twin, {estimated(made.steps, made.embedding_effect, change)}")
+    how = estimated(provenance.steps, provenance.embedding_effect, change)
+    say(f"Effects       are against the twin, {how}")
 
 
 def targets(found: Info) -> str:
@@ -74,26 +86,30 @@ def targets(found: Info) -> str:
 
 def info(graph: Graph) -> None:
     found = graph.info()
-    made = graph.provenance
-    covered = f"; that covers {made.focused_share:.0%} of this prompt's tokens" if made.focus else ""
-    explained = [value for value in made.variance_explained if value is not None]
-    weights = "" if made.weights_dtype == made.dtype else f", from {made.weights_dtype} weights"
-    say(f"Model         {made.model} ({made.dtype}{weights})")
-    if made.basis == "writes":
+    provenance = graph.provenance
+    covered = (
+        f"; that covers {provenance.focused_share:.0%} of this prompt's tokens" if provenance.focus else ""
+    )
+    explained = [value for value in provenance.variance_explained if value is not None]
+    weights = (
+        "" if provenance.weights_dtype == provenance.dtype else f", from {provenance.weights_dtype} weights"
+    )
+    say(f"Model         {provenance.model} ({provenance.dtype}{weights})")
+    if provenance.basis == "writes":
         say("Dictionaries  none: the nodes are the model's own heads, MLPs and neurons, so there is no error")
-    elif made.dictionaries_kind == "tokens":
+    elif provenance.dictionaries_kind == "tokens":
         say("Dictionaries  none: the nodes are token features, and all else in the stream is error")
     else:
-        kind = made.dictionaries_kind + _TOKEN_FEATURES[made.token_features]
-        kind = _of_sublayers(made) if made.sublayers else kind
-        say(f"Dictionaries  {made.dictionaries or 'SAE objects'} ({kind})")
-        say(f"Focus         {focus_notice(made.focus)}{covered}")
+        kind = provenance.dictionaries_kind + _TOKEN_FEATURES[provenance.token_features]
+        kind = _of_sublayers(provenance) if provenance.sublayers else kind
+        say(f"Dictionaries  {provenance.dictionaries or 'SAE objects'} ({kind})")
+        say(f"Focus         {focus_notice(provenance.focus)}{covered}")
     prompt(graph)
     say(f"Targets       {targets(found)}")
-    difference(made)
+    difference(provenance)
     say(
-        f"Graph         {found.nodes:,} of {made.n_candidates:,} nodes, {found.edges:,} edges "
-        f"({made.reading} reading), {found.term_matrices} QK term matrices"
+        f"Graph         {found.nodes:,} of {provenance.n_candidates:,} nodes, {found.edges:,} edges "
+        f"({provenance.reading} reading), {found.term_matrices} QK term matrices"
         + (f", {found.supernodes:,} supernodes" if found.supernodes else "")
         + (f", {found.sweeps:,} steering sweeps" if found.sweeps else "")
     )
@@ -101,55 +117,57 @@ def info(graph: Graph) -> None:
         f"Dropped       {found.dropped.nodes:,} nodes with {found.dropped.effect:.1%} of the effect's size; "
         f"{found.dropped.weight:.1%} of the kept nodes' input"
     )
-    if made.revisions:
-        say(f"Since traced  {'; '.join(made.revisions)}")
+    if provenance.revisions:
+        say(f"Since traced  {'; '.join(provenance.revisions)}")
     if explained:
-        parts = made.by_token_features
+        parts = provenance.by_token_features
         apart = f", of which token features give {min(parts):.2f} to {max(parts):.2f}" if parts else ""
         say(
             f"Fit           variance explained {min(explained):.2f} to {max(explained):.2f} on this prompt"
             + apart
         )
-    for i, (kind, rows) in enumerate(_by_dictionary(made).items()):
+    for i, (kind, rows) in enumerate(_by_dictionary(provenance).items()):
         shown = ", ".join(f"L{row.layer} {_explained(row.variance_explained)}" for row in rows)
         say(f"{'' if i else 'Fit':14}variance explained on this prompt by each {kind}: {shown}")
-    if made.sublayers:
-        l0 = mean(row.l0 for row in made.sublayers)
+    if provenance.sublayers:
+        l0 = mean(row.l0 for row in provenance.sublayers)
         say(f"              {l0:,.0f} features are active at a token, in the mean dictionary")
-    if made.undecomposed:
-        layers = ", ".join(map(str, made.undecomposed))
+    if provenance.undecomposed:
+        layers = ", ".join(map(str, provenance.undecomposed))
         say(f"No dictionary in layers {layers}: each residual there is one component, and counts as error")
-    if made.added_to_older:
-        shares = ", ".join(f"{share:.0%}" for share in made.added_to_older)
-        last = made.n_layers - 1
+    if provenance.added_to_older:
+        shares = ", ".join(f"{share:.0%}" for share in provenance.added_to_older)
+        last = provenance.n_layers - 1
         say(f"In no edge    the share of blocks 1-{last}'s output that goes to older features: {shares}")
-    for message in made.warnings:
+    for message in provenance.warnings:
         say(f"Warning       {message}")
     heading("What the graph leaves unexplained")
-    if made.basis == "writes":
+    if provenance.basis == "writes":
         _shares_of_writes(found)
     else:
-        _shares_of_features(found, bool(made.token_features))
+        _shares_of_features(found, bool(provenance.token_features))
 
 
-def _by_dictionary(made: Provenance) -> dict[str, list[SublayerFit]]:
+def _by_dictionary(provenance: Provenance) -> dict[str, list[SublayerFit]]:
     """The last block's cross-layer transcoder has no later block, and is listed with the others."""
     found: dict[str, list[SublayerFit]] = {}
-    for row in made.sublayers:
+    for row in provenance.sublayers:
         is_last = row.dictionary == "transcoder" and "cross-layer transcoder" in found
         found.setdefault("cross-layer transcoder" if is_last else row.dictionary, []).append(row)
     return found
 
 
-def _of_sublayers(made: Provenance) -> str:
+def _of_sublayers(provenance: Provenance) -> str:
     kinds = []
-    for kind, rows in _by_dictionary(made).items():
+    for kind, rows in _by_dictionary(provenance).items():
         reads = cast(Place, rows[0].reads)
         is_told = reads in INPUTS and rows[0].sublayer == "mlp"  # attention's input is never in doubt
         kinds.append(
             f"{len(rows)} {kind}{'s' * (len(rows) > 1)}{f', read {INPUTS[reads]}' if is_told else ''}"
         )
-    others = ["the model's own heads and neurons elsewhere"] * (len(made.sublayers) < 2 * made.n_layers)
+    others = ["the model's own heads and neurons elsewhere"] * (
+        len(provenance.sublayers) < 2 * provenance.n_layers
+    )
     return "; ".join([*kinds, *others])
 
 
@@ -375,3 +393,19 @@ def supernodes(graph: Graph, found: Sequence[Supernode], top: int) -> None:
     table(
         ["supernode", ">effect", "nodes"], [(s.name, signed(s.effect), members(s.nodes)) for s in found[:top]]
     )
+
+
+def listed(predictions: Sequence[Prediction]) -> str:
+    return ", ".join(f"{quote(p.token)} {chance(p.probability)}" for p in predictions)
+
+
+def estimated(steps: int, of_tokens: float, change: float | None) -> str:
+    """How effects against a baseline were found. The tokens' own effects should add up to any `change`."""
+    how = f"by gradients integrated over {steps} steps" if steps else "by the gradient on the prompt"
+    if change is None:
+        return how
+    told = f"{how}. Those of the changed tokens add up to {signed(of_tokens)}"
+    if abs(of_tokens - change) <= _NEAR * abs(change):
+        return f"{told}, which is near the real {signed(change)}"
+    remedy = "raise --steps" if steps else "try --estimate integrated"
+    return f"{told}, which is far from the real {signed(change)}: {remedy}"

@@ -1,7 +1,7 @@
 """A sweep as text for a person."""
 
 from attribution.cli.output import chance, heading, say, signed_or_dash, table
-from attribution.cli.reports.wording import listed
+from attribution.cli.reports.graph_reports import listed
 from graphs import Graph, Sweep
 from graphs.schema.sweeps import AppliedEdit
 from graphs.schema.tokens import quote

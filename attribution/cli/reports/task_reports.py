@@ -7,12 +7,12 @@ from pathlib import Path
 
 from attribution.analysis.heads.results import PAIRS_A_LOOK
 from attribution.cli.output import heading, say, signed, table, titled
-from attribution.cli.reports.wording import estimated
+from attribution.cli.reports.graph_reports import estimated
 from graphs import Task
 from graphs.schema.kinds import ERRORS, LEARNED, Kind
 from graphs.schema.tasks import (
     METRIC,
-    HeadAccount,
+    LeadingHead,
     MeanEdge,
     MeanEffect,
     MeanHeadEffect,
@@ -88,9 +88,9 @@ def places(task: Task, names: Container[str]) -> None:
     table(["place", ">prompts", "meaning"], rows)
 
 
-def _places_in(account: HeadAccount) -> list[str]:
-    writers = [writer.place for route in account.routes for writer in route.writers[:1]]
-    return [account.query, account.key, *writers]
+def _places_in(leader: LeadingHead) -> list[str]:
+    writers = [writer.place for route in leader.routes for writer in route.writers[:1]]
+    return [leader.query, leader.key, *writers]
 
 
 def heads(task: Task, top: int) -> None:
@@ -182,14 +182,14 @@ def explanation(task: Task, top: int, path: Path) -> None:
     shown = task.accounts[:top]
     roles = {row.head: f" ({', '.join(row.roles)})" if row.roles else "" for row in task.heads}
     if shown:
-        places(task, {place for account in shown for place in _places_in(account)})
+        places(task, {place for leader in shown for place in _places_in(leader)})
         heading("In short")
-    for account in shown:
+    for leader in shown:
         say(
-            f"Head {account.head}{roles[account.head]} has the effect {account.effect:+.2f} "
-            f"(patched alone, {account.patched:+.2f})."
+            f"Head {leader.head}{roles[leader.head]} has the effect {leader.effect:+.2f} "
+            f"(patched alone, {leader.patched:+.2f})."
         )
-        for sentence in account.in_short:
+        for sentence in leader.in_short:
             say(f"  {sentence}")
     if shown:
         say()
@@ -197,41 +197,41 @@ def explanation(task: Task, top: int, path: Path) -> None:
         say('              "Query", "key" and "value" split the effect by the input whose change gives it.')
         say("              A writer's figure is summed over all places, and the one named has most of it.")
         say('              "Why" lists QK pairs, with the share of prompts that have each and its mean term.')
-    for account in shown:
-        _account(task, account)
+    for leader in shown:
+        _leading_head(task, leader)
     faithfulness(task)
     name = shlex.quote(str(path))
     heading("Go on from here")
     say(f"qktrace heads {name} --plot heads.png")
-    for account in shown[:1]:
-        say(f"qktrace qk {name} --head {account.head}")
+    for leader in shown[:1]:
+        say(f"qktrace qk {name} --head {leader.head}")
         say(f"qktrace edges {name}")
     say(f"qktrace view {name}")
 
 
-def _account(task: Task, account: HeadAccount) -> None:
+def _leading_head(task: Task, leader: LeadingHead) -> None:
     labels = {place.name: place.label for place in task.places}
-    heading(f"Head {account.head}, from {labels[account.query]}")
+    heading(f"Head {leader.head}, from {labels[leader.query]}")
     for i, look in enumerate(
-        look for j, look in enumerate(account.looks) if j < _PAIRS or look.key == account.key
+        look for j, look in enumerate(leader.looks) if j < _PAIRS or look.key == leader.key
     ):
         figures = f"{look.attention:.2f} (baseline {look.twin_attention:.2f}), effect {look.effect:+.2f}"
         titled("" if i else "looks", f"{figures}  at {labels[look.key]}")
-    for route in account.routes:
+    for route in leader.routes:
         writers = (
             f"{w.label} {w.effect:+.2f} (mostly [{w.place}])"
             for w in route.writers[:_WRITERS]
             if round(w.effect, 2)
         )
         titled(route.side, f"{route.effect:+.2f}  {', '.join(writers)}".rstrip())
-    if round(account.unrouted, 2):
+    if round(leader.unrouted, 2):
         titled(
             "other",
-            f"{account.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
+            f"{leader.unrouted:+.2f}  since the head's mean output is not its output on the mean residuals",
         )
-    layer = next(row.layer for row in task.heads if row.head == account.head)
-    for terms in account.terms if layer else account.terms[:1]:  # layer 0's two are the same
-        titled("why", f"{_lead(account, terms)}:")
+    layer = next(row.layer for row in task.heads if row.head == leader.head)
+    for terms in leader.terms if layer else leader.terms[:1]:  # layer 0's two are the same
+        titled("why", f"{_lead(leader, terms)}:")
         for pair in terms.pairs[:_PAIRS]:
             note = _note(pair.on_rivals, pair.same_token)
             sides = f"{_side(pair.query_label, pair.query_unit)}  x  {_side(pair.key_label, pair.key_unit)}"
@@ -247,16 +247,16 @@ def _note(on_rivals: bool, same_token: float | None) -> str:
     return "lowers the other keys" if on_rivals else f"one token in {same_token:.0%}" if same_token else ""
 
 
-def _lead(account: HeadAccount, terms: RecurringTerms) -> str:
+def _lead(leader: LeadingHead, terms: RecurringTerms) -> str:
     errors = f", of which terms with an error give {signed(terms.error)}" if terms.basis == "features" else ""
     by = "features" if terms.basis == "features" else "writers"
-    return f"by {by}, the score of [{account.key}] less the other keys' is {signed(terms.gap)}{errors}"
+    return f"by {by}, the score of [{leader.key}] less the other keys' is {signed(terms.gap)}{errors}"
 
 
-def pairs(task: Task, account: HeadAccount, terms: RecurringTerms, top: int) -> None:
+def pairs(task: Task, leader: LeadingHead, terms: RecurringTerms, top: int) -> None:
     labels = {place.name: place.label for place in task.places}
-    say(f"Head {account.head}, from {labels[account.query]} to {labels[account.key]}")
-    say(f"On average over {terms.prompts:,} prompts, {_lead(account, terms)}")
+    say(f"Head {leader.head}, from {labels[leader.query]} to {labels[leader.key]}")
+    say(f"On average over {terms.prompts:,} prompts, {_lead(leader, terms)}")
     say()
     table(
         [">prompts", ">mean term", "query side", "key side", "note"],

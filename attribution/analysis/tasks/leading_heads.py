@@ -1,4 +1,4 @@
-"""From a task's sums to the account of each leading head."""
+"""From a task's sums to where each leading head looks, what feeds it, and why it looks there."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import (
     BasisName,
-    HeadAccount,
+    LeadingHead,
     MeanLook,
     MeanMarginal,
     MeanWriter,
@@ -62,7 +62,7 @@ def main_looks(means: Means, leaders: Leaders) -> dict[Head, tuple[str, str]]:
     return {head: (query, key_of(head, query)) for head, query in leaders.heads.items()}
 
 
-def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAccount]:
+def leading_heads(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[LeadingHead]:
     routes = means.sums["routes"]
     places = [place for (place,) in routes]
     for number, (head, (query, key)) in enumerate(main_looks(means, leaders).items()):
@@ -85,7 +85,7 @@ def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAc
         effect = float(means.effect[means.ranking[head]])
         looks = _looks(means, head, query)
         bases: tuple[BasisName, ...] = ("features", "writes")
-        account = HeadAccount(
+        leader = LeadingHead(
             head=str(head),
             effect=effect,
             patched=float(means.sums["patched"][head]) / means.n,
@@ -97,7 +97,7 @@ def accounts(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[HeadAc
             terms=[_terms(means, head, basis) for basis in bases if (*head, basis) in means.sums["gaps"]],
             in_short=[],
         )
-        yield replace(account, in_short=over_task(account, means.places, has_twins, means.n))
+        yield replace(leader, in_short=over_task(leader, means.places, has_twins, means.n))
 
 
 def _terms(means: Means, head: Head, basis: BasisName) -> RecurringTerms:

@@ -1,4 +1,4 @@
-"""A graph's edges as records: filtered, ranked, and added up between supernodes."""
+"""A graph's nodes and edges as records. Edges are filtered, ranked, and added up between supernodes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,13 +6,49 @@ from functools import cached_property
 
 import numpy as np
 
-from graphs.analysis.influence import effect_per_weight
-from graphs.schema.kinds import KINDS
+from graphs.analysis.influence import effect_per_weight, influence
+from graphs.schema.kinds import KINDS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Head
 from graphs.schema.ranking import largest
-from graphs.schema.records import Edge
+from graphs.schema.records import Edge, Node
 from graphs.schema.tables import Floats, GraphData, Ints
+
+
+class NodeList:
+    def __init__(self, data: GraphData, lookup: Lookup) -> None:
+        self._data = data
+        self._lookup = lookup
+
+    @cached_property
+    def influence(self) -> Floats:
+        return influence(self._data)
+
+    def record(self, row: int) -> Node:
+        nodes = self._data.nodes
+        name = self._lookup.names[row]
+        return Node(
+            name=name,
+            kind=Kind(nodes.kind[row]).word,
+            layer=int(nodes.layer[row]),
+            position=int(nodes.position[row]),
+            label=self._data.annotations.labels.get(name, self._data.component(row).label),
+            activation=float(nodes.activation[row]),
+            effect=float(nodes.effect[row]),
+            frozen_effect=float(nodes.frozen_effect[row]),
+            influence=float(self.influence[row]),
+            value=float(nodes.value[row]),
+            constant=float(nodes.constant[row]),
+            dropped=float(nodes.dropped[row]),
+            dropped_abs=float(nodes.dropped_abs[row].sum()),
+            supernode=self._lookup.supernode_of.get(row),
+            twin_activation=float(nodes.twin_activation[row])
+            if self._data.provenance.counterfactual
+            else None,
+        )
+
+    def outputs(self) -> list[Node]:
+        return [self.record(row) for row in range(self._data.n_outputs)]
 
 
 class EdgeList:
@@ -69,8 +105,11 @@ class EdgeList:
     def _head_names(self) -> list[list[str]]:
         """For each node, the heads that its edges can go through: none for a readout's or a neuron's."""
         nodes = self._data.nodes
-        made = self._data.provenance
-        names = [[str(Head(block, head)) for head in range(made.n_heads)] for block in range(made.n_layers)]
+        provenance = self._data.provenance
+        names = [
+            [str(Head(block, head)) for head in range(provenance.n_heads)]
+            for block in range(provenance.n_layers)
+        ]
         pairs = zip(map(KINDS.__getitem__, nodes.kind.tolist()), nodes.block.tolist(), strict=True)
         return [
             [] if traits.role == "readout" or traits.sublayer == "mlp" or block < 0 else names[block]
