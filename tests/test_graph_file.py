@@ -116,7 +116,7 @@ def test_what_a_later_release_added_is_saved_again(gpt2, saved):
         provenance = json.loads(file["provenance"][0]) | {"model_revision": "step1000"}
         replace_dataset(file, "provenance", np.array([json.dumps(provenance)], dtype="S"))
     graphs.load(saved).prune(20).save(copy := saved.with_name("copy.h5"))
-    gpt2.tracer.trace(tiny.PROMPT, max_nodes=gpt2.graph.provenance.max_nodes).save(saved)
+    gpt2.graph.save(saved)  # which never had them
     for path in (copy, saved):
         with h5py.File(path) as file:
             assert file["extensions/why/heads/patched"][:].tolist() == [1.5, -0.25]
