@@ -267,6 +267,25 @@ def test_the_commands_open_a_tasks_file(qktrace):
     assert networkx.read_graphml("t.graphml").number_of_edges() == len(task.edges)
 
 
+def test_the_commands_take_the_twins_that_are_named_and_count_what_they_leave(qktrace):
+    records = [
+        {"prompt": p, "choices": [a[1:], t[1:]], "answerKey": 1}
+        | {"flip_counterfactual": {"prompt": c}, "other_counterfactual": {"prompt": p}}
+        for p, c, t, a in PAIRS
+    ]
+    Path("t.jsonl").write_text(json_lines([*records, {"prompt": "a"}]))
+    command = "task t.jsonl --model model --out t.h5 --leading 0 --estimate gradient"
+    assert "name one (--twin-column)" in qktrace(command, code=2)
+    command += " --twin-column flip_counterfactual"
+    assert "1 of the 5 rows cannot be used" in qktrace(command, code=2)
+    found = qktrace(f"{command} --min-usable 0.8 --json")
+    assert (found["metric"]["prompts"], list(found["skipped"])) == (4, ["5"])
+    qktrace(
+        "trace --prompts t.jsonl --twin-column flip_counterfactual --model model --out all --max-nodes 20"
+    )
+    assert "".join(graphs.load("all/00001.h5").twin_tokens[1:]) == PAIRS[0][1]
+
+
 def test_the_commands_trace_and_steer_a_twin_with_a_metric(qktrace):
     prompt, twin, *_ = PAIRS[0]
     asked = """--target '[" cat", " dog"]' --against ' a' --against ' the' --metric probability"""
