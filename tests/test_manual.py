@@ -48,6 +48,9 @@ ADDED = {
     "verify": "--ablations 5",
     "task": "--leading 2",
     "view": "--no-browser",
+    "steer": "--controls 1",
+    "--dictionaries": "",  # later examples name nodes that a small graph would lack
+    "trace": "--max-nodes 250",
 }
 IN_PYTHON = {'{"preset": "quick"}': repr(TRAINING), 'search("mother")': 'search("")'}
 
