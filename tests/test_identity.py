@@ -268,7 +268,7 @@ def test_neurons_examples_go_by_every_weight_and_earlier_labels_are_taken_over(w
     earlier.mkdir(parents=True)
     (earlier / "labels.json").write_text(json.dumps({"L0:n3": "mine"}))
     base = Tracer.load(model=wide / "base")
-    base.scan_features(tokens=300)
+    base.scan_features(tokens=600)
     assert base.features.get("L0:n3").label == "mine" and base.features.search()
     with pytest.raises(ValueError, match="find some first"):
         Tracer.load(model=wide / "edited").features.search()

@@ -1,11 +1,10 @@
 """Edges through a whole frozen block, in closed form.
 
-No autograd runs for a target. Targets go back through the MLP and `W_O` as one stack, sources go forward
-through the norm and `W_V` as another, and the edges are products of the two stacks.
+No autograd runs for a target. The targets go back through the MLP, `W_O` and `W_V` as one stack, and the
+attention then says what each reads at each key. An edge is that vector dotted with a source there.
 """
 
-from functools import cached_property
-
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -13,37 +12,28 @@ from attribution.engine.components import Components, same_position
 from attribution.engine.edges import Parts, Stream
 from attribution.engine.forward import ForwardPass
 
-_CACHED_CELLS = 2**18  # of the edge matrix at a time, so that the heads add up in the processor's cache
-
-
-class FrozenBlock:
-    """A block with some components of its input, which any number of `BlockEdges` share."""
-
-    def __init__(self, forward: ForwardPass, sources: Components) -> None:
-        self.forward = forward
-        self.sources = sources
-        self.layer = sources.depth // 2
-        self.block = forward.block(self.layer)
-        self.at = forward.block_pass(self.layer)
-
-    @cached_property
-    def values(self) -> Float[Tensor, "head row d_head"]:
-        """Each distinct source direction through `W_V`. The norm's denominator is in the gates."""
-        return self.block.attention.values_of(self.sources.directions).transpose(0, 1)
+_CACHED_NUMBERS = 2**20  # of the keys' vectors at a time, so that they stay in the processor's cache
 
 
 class BlockEdges:
     """Target `t` reads the block's output at its position, as `readings[t] . x + offsets[t]`."""
 
-    def __init__(self, frozen: FrozenBlock, readings: Components, offsets: Float[Tensor, "target"]) -> None:
-        self.sources = frozen.sources
+    def __init__(
+        self,
+        forward: ForwardPass,
+        sources: Components,
+        readings: Components,
+        offsets: Float[Tensor, "target"],
+    ) -> None:
+        self.sources = sources
         self.targets = readings.ids
-        self._frozen = frozen
+        self._forward = forward
         self._readings = readings
         self._offsets = offsets
         self._position = position = readings.position
-        block = frozen.block
-        at = frozen.at
+        layer = sources.depth // 2
+        self._block = block = forward.block(layer)
+        self._at = at = forward.block_pass(layer)
 
         # The readings, taken back to each place where a source can enter.
         self._residual = readings.vectors()
@@ -55,7 +45,7 @@ class BlockEdges:
 
         # Head x key x target: the attention, over the norm's denominator at the key.
         queries, place = position.unique_consecutive(return_inverse=True)
-        pattern = frozen.forward.pattern_rows(frozen.layer, queries).mT
+        pattern = forward.pattern_rows(layer, queries).mT
         self._gates = (pattern / block.attention.norm.denominator(at.attention.input))[
             :, :, place
         ].contiguous()
@@ -63,37 +53,38 @@ class BlockEdges:
     def weights(self) -> Float[Tensor, "source target"]:
         """Every edge. It is zero where the target's position does not see the source's."""
         sources = self.sources
-        moved = self._frozen.values @ self._heads.permute(1, 2, 0)  # head x row x target
-        weights = moved.new_zeros(len(sources), len(self.targets))
-        first, last = self._position[[0, -1]].tolist()
-        window = self._frozen.block.attention.window or last + 1
-        seen = sources.span(range(first + 1 - window, last + 1))
-        step = max(1, _CACHED_CELLS // len(self.targets))
-        for start in range(seen.start, seen.stop, step):
-            span = slice(start, min(start + step, seen.stop))
-            piece = weights[span]
-            row = sources.row[span]
-            key = sources.position[span]
-            for through_head, gates in zip(moved, self._gates, strict=True):
-                piece.addcmul_(through_head.index_select(0, row), gates.index_select(0, key))
-            piece *= sources.activation[span, None]
-
+        attention = self._block.attention
+        by_head = attention.read_values(self._heads)
         in_place = self._residual + self._mlp
-        for rows, columns in same_position(sources.position, self._position):
-            weights[rows, columns] += sources.vectors(rows) @ in_place[columns].T
-        return weights
+        weights = by_head.new_zeros(len(sources), len(self.targets))
+
+        first, last = self._position[[0, -1]].tolist()
+        keys = torch.arange(
+            max(0, first + 1 - (attention.window or last + 1)), last + 1, device=weights.device
+        )
+        for some in keys.split(max(1, _CACHED_NUMBERS // in_place.numel())):
+            # The targets are in order of position, so those that see these keys are the last ones.
+            seeing = slice(int(torch.searchsorted(self._position, some[0])), None)
+            vectors = (
+                self._gates[:, some, seeing].permute(2, 1, 0) @ by_head[seeing]
+            )  # target x key x d_model
+            target, key = (self._position[seeing, None] == some).nonzero(as_tuple=True)
+            vectors[target, key] += in_place[seeing][target]
+            for (rows, _), read in zip(same_position(sources.position, some), vectors.unbind(1), strict=True):
+                weights[rows, seeing] = sources.directions.index_select(0, sources.row[rows]) @ read.T
+        return weights.mul_(sources.activation[:, None])
 
     def parts(self, source: Int[Tensor, "edge"], target: Int[Tensor, "edge"]) -> Parts:
         """Splits the edges from the sources at `source` to the targets at `target` among their paths."""
         sources = self.sources
-        block = self._frozen.block
+        block = self._block
         n_targets = len(self.targets)
         used, row = sources.row[source].unique(return_inverse=True)
         cell = row * n_targets + target
         key = sources.position[source]
         activation = sources.activation[source]
-        values = self._frozen.values[:, used]
         directions = sources.directions[used]
+        values = block.attention.values_of(directions).transpose(0, 1)
         gate = self._gates.flatten(1).index_select(1, key * n_targets + target).mul_(activation)
         in_place = activation * (key == self._position[target])
 
@@ -105,19 +96,19 @@ class BlockEdges:
         heads = by_head(self._heads)
         if block.parallel:
             return Parts(residual, mlp, heads, heads)
-        direct = block.attention.read_heads(self._residual, self._frozen.at.attention.raw[self._position])
+        direct = block.attention.read_heads(self._residual, self._at.attention.raw[self._position])
         return Parts(residual, mlp, heads, by_head(direct))
 
     def constant(self) -> Float[Tensor, "target"]:
-        attention = self._frozen.block.attention
-        at = self._frozen.at
+        attention = self._block.attention
+        at = self._at
         from_heads = attention.constant_write(attention.value_at_zero, at.attention.raw[self._position])
-        from_mlp = self._frozen.block.mlp.constant_write(at.mlp.raw[self._position])
+        from_mlp = self._block.mlp.constant_write(at.mlp.raw[self._position])
         from_biases = (self._after_attention * from_heads + self._residual * from_mlp).sum(1)
         return from_biases + self._from_neurons + self._offsets
 
     def value(self) -> Float[Tensor, "target"]:
-        forward = self._frozen.forward
+        forward = self._forward
         return self.value_in(lambda depth: forward.centre(forward.stream(depth)))
 
     def value_in(self, stream: Stream) -> Float[Tensor, "target"]:

@@ -145,8 +145,7 @@ def through_attention(
     if reads in ("z", "unbiased z"):
         of_z = of_z + attention.split(readings.of_input)
         offset += readings.of_input @ attention.value_at_zero.flatten() * (reads == "z")
-    w_v = attention.split(attention.value.weight)
-    heads = attention.norm.transposed(torch.einsum("thc,dhc->thd", of_z, w_v))
+    heads = attention.read_values(of_z)
     n_keys = pattern.shape[2]
     slots = None
     if readings.of_carried is not None:

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.bases.basis import Basis, Reader, embedding_components, only_among, sink_components
-from attribution.engine.block_edges import BlockEdges, FrozenBlock
+from attribution.engine.block_edges import BlockEdges
 from attribution.engine.components import Components, named, node_names
 from attribution.engine.edges import Incoming, PointEdges, PointReadings
 from attribution.engine.forward import ForwardPass
@@ -68,13 +68,14 @@ class ResidualBasis(Basis):
         for above in filter(len, targets):
             if not len(sources := only_among(self.components(above.depth - 2), among)):
                 continue
-            frozen = FrozenBlock(self.forward, sources)
-            sizes = frozen.block.sizes(len(self.forward.span))
-            per_target = (frozen.block.attention.n_heads + 4) * len(sources) + sizes.per_target
+            blocks = self.forward.transformer.blocks
+            by_head = 3 * blocks.shape.n_heads * sources.directions.shape[1]
+            per_target = (blocks.shape.n_heads + 4) * len(sources) + by_head
+            per_target += blocks.sizes(len(self.forward.span)).per_target
             step = max(1, self.chunk_bytes // (per_target * sources.directions.element_size()))
             for start in range(0, len(above), step):
                 piece = above if step >= len(above) else above[start : start + step]
-                yield BlockEdges(frozen, *self.readings(piece, reader))
+                yield BlockEdges(self.forward, sources, *self.readings(piece, reader))
 
     def point_edges(
         self, readings: PointReadings, among: Int[Tensor, "id"] | None = None
