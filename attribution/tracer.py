@@ -23,7 +23,7 @@ from attribution.interventions.steering.choosing import Chooser, Edits, Heads
 from attribution.interventions.steering.generation import Sampling
 from attribution.interventions.steering.sweep import checked_scales, sweep
 from attribution.models.guard import uses_model
-from attribution.models.model import Prompt
+from attribution.models.model import Prompt, unpadded
 from attribution.run import Run, traced
 from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import check_measure, make_metric
@@ -94,7 +94,7 @@ class Tracer(TracerBase):
             steps=steps,
         )
         check_size(self._model, self._attached, request, self._budget(ids))
-        return traced(self.run(ids), request)
+        return traced(Run(self._pass(ids)), request)
 
     @uses_model
     def trace_prompts(
@@ -141,7 +141,7 @@ class Tracer(TracerBase):
             if entry.twin is not None:
                 asked.update(estimate=estimate, steps=steps)
             request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
-            work = partial(self.trace, request.token_ids, **asked)
+            work = partial(self.trace, unpadded(request.token_ids), **asked)
             return computation_key(self._model, self._attached, request.settings), work
 
         return Batch(Path(out), prepare, self._model, overwrite).trace(entries)

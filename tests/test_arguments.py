@@ -29,6 +29,22 @@ def test_a_prompt_may_be_held_in_any_of_the_usual_ways(gpt2):
         assert gpt2.tracer.run(prompt).token_ids == ids
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_mask_drops_the_padding(gpt2, side):
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<s>"
+    padded = tokenizer(
+        tiny.PROMPT, padding="max_length", max_length=12, padding_side=side, return_tensors="pt"
+    )
+    assert gpt2.tracer.run(padded).token_ids == gpt2.tracer.run(tokenizer(tiny.PROMPT)).token_ids
+
+
+def test_a_text_may_end_with_the_token_that_pads(gpt2, tmp_path):
+    assert gpt2.tracer.trace("the cat<s>", max_nodes=20).token_ids[-1] == 0
+    (result,) = gpt2.tracer.trace_prompts(["the cat<s>"], tmp_path, max_nodes=20)
+    assert graphs.load(result.path).token_ids[-1] == 0
+
+
 def test_tensors_numpy_values_and_generators_give_the_graph_of_plain_ones(gpt2, tmp_path):
     expected = gpt2.tracer.trace(tiny.PROMPT, target=5, against=6, position=3, max_nodes=20)
     for hold in (torch.tensor, np.int64, lambda n: torch.tensor([n]), lambda n: np.array([[n]])):
@@ -73,7 +89,11 @@ def test_a_sweep_of_tensors_can_be_saved(gpt2, tmp_path):
         ({"prompt": {5, 6}}, "of type set"),
         ({"prompt": None}, "of type NoneType"),
         ({"prompt": torch.tensor([True, False])}, "not a token id"),
-        ({"prompt": {"input_ids": [5, 6], "attention_mask": [1, 0]}}, "padding"),
+        ({"prompt": [5, 6, 0]}, "end with 0 .*padding: drop it"),
+        ({"prompt": {"input_ids": [0, 0, 5, 6]}}, "start with 0 .*padding: drop it"),
+        ({"counterfactual": [5, 6, 0]}, "padding"),
+        ({"prompt": {"input_ids": [5, 6, 7], "attention_mask": [1, 0, 1]}}, "0s only at the ends"),
+        ({"prompt": {"input_ids": [5, 6, 7], "attention_mask": [1, 1]}}, "one entry for each id"),
         ({"target": b" cat"}, "decode them"),
         ({"target": True}, "not a token id"),
         ({"target": torch.rand(tiny.D_MODEL)}, "not a token id"),

@@ -181,7 +181,10 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
     inner = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>")
+    tokenizer.add_tokens(["\u2581" * 4, "<end\u2581of\u2581turn>"])
     vocabulary = Vocabulary(tokenizer, tiny.CONFIGS["llama"]())
     assert [vocabulary.bytes_of(t) for t in vocabulary.encode("cat\xe9")] == [b" cat", b"\xc3", b"\xa9"]
     assert vocabulary.single(" cat") == 1
+    assert [vocabulary.text_of(6), vocabulary.text_of(7)] == ["    ", "<end\u2581of\u2581turn>"]
+    assert vocabulary.single("    ") == 6
     assert vocabulary.bytes_of(299) == b"<unused 299>"

@@ -1,6 +1,6 @@
 """A loaded model: its layers, its vocabulary and its identity."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import dropwhile
@@ -191,7 +191,7 @@ class Model:
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt's token ids behind exactly one BOS."""
-        items = _items_of(prompt)
+        items = _items_of(prompt, self.vocabulary)
         if any(isinstance(item, Mapping) for item in items):
             items = [self.vocabulary.chat_text(items)]
         if items and isinstance(items[0], str):
@@ -223,15 +223,27 @@ class Model:
         )
 
 
-def _items_of(prompt: Prompt) -> list[Any]:
-    """A prompt's token ids or messages, or its text as a list of one."""
+def unpadded(token_ids: Sequence[int]) -> Prompt:
+    """The ids as a prompt of which none is taken for padding."""
+    return {"input_ids": token_ids, "attention_mask": [1] * len(token_ids)}
+
+
+def _items_of(prompt: Prompt, vocabulary: Vocabulary) -> list[Any]:
+    """A prompt's token ids without their padding, or its messages, or its text as a list of one."""
     if isinstance(prompt, bytes | bytearray):
         raise ValueError("the prompt is bytes, which would be read as token ids: decode it to text")
     if isinstance(prompt, set | frozenset) or not isinstance(prompt, Iterable):
         raise ValueError(f"the prompt is of type {type(prompt).__name__}: give text, token ids or messages")
     most = limits.PROMPT_CHARACTERS
-    if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
-        return one_row(prompt, "token ids", most)
-    if not all(one_row(prompt.get("attention_mask", ()), "token ids", most)):
-        raise ValueError("the prompt has padding, which would be read as tokens: tokenise it with none")
-    return one_row(prompt["input_ids"], "token ids", most)
+    encoding = prompt if isinstance(prompt, Mapping) and "input_ids" in prompt else {"input_ids": prompt}
+    items = one_row(encoding["input_ids"], "token ids", most)
+    if encoding.get("attention_mask") is None:
+        vocabulary.check_not_padded(items)
+        return items
+    mask = one_row(encoding["attention_mask"], "entries of the mask", most)
+    kept = [position for position, is_read in enumerate(mask) if is_read]
+    if len(mask) != len(items) or (kept and not all(mask[kept[0] : kept[-1]])):
+        raise ValueError(
+            "the attention_mask does not fit: give one entry for each id, with 0s only at the ends"
+        )
+    return [items[position] for position in kept]

@@ -15,6 +15,7 @@ from graphs.schema.tokens import quote, token_text
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 _LISTED = 20
 
 
@@ -35,6 +36,8 @@ class Vocabulary:
         named = [getattr(source, "eos_token_id", None) for source in (tokenizer, config, whole_config)]
         for ends in (*named, generation_ends):
             self.ends.update(ends if isinstance(ends, list) else [ends])
+        # Users of a tokenizer that has no padding token pad with its EOS.
+        self._pads = [tokenizer.pad_token_id, getattr(config, "pad_token_id", None), tokenizer.eos_token_id]
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)
@@ -84,7 +87,8 @@ class Vocabulary:
     def bytes_of(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space or half a character."""
         if token in self._added:
-            return self._added[token].encode()
+            text = self._added[token]  # Gemma's runs of spaces are added tokens
+            return (text if self._byte_level or text.strip(_SPACE) else " " * len(text)).encode()
         piece = self._tokenizer.convert_ids_to_tokens(token) if token < self.n_spelled else None
         if piece is None:
             return f"<unused {token}>".encode()
@@ -92,7 +96,7 @@ class Vocabulary:
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.replace(_SPACE, " ").encode()
 
     def ordinary(self) -> list[int]:
         """The tokens that text is made of."""
@@ -108,6 +112,19 @@ class Vocabulary:
         if not 0 <= token < self.size:
             raise ValueError(f"token id {token} does not exist: the model has ids 0-{self.size - 1}")
         return token
+
+    def check_not_padded(self, tokens: Sequence[Any]) -> None:
+        """Refuses ids that have padding at either end. One BOS may come first, even if it also pads."""
+        is_pad = [type(token) is int and token in self._pads for token in tokens]
+        if all(is_pad):
+            return
+        if is_pad[-1] or (is_pad[0] and (is_pad[1] or tokens[0] != self.bos)):
+            side, token = ("end", tokens[-1]) if is_pad[-1] else ("start", tokens[0])
+            raise ValueError(
+                f"the token ids {side} with {token} ({quote(self.text_of(token))}), which is padding: drop "
+                "it, or give the tokenizer's whole output, with its attention_mask. If the model should read "
+                "it, give the prompt as text, or with a mask of 1s"
+            )
 
     def single(self, token: Any) -> int:
         """The id of the token whose text is exactly that. Nothing is guessed: `Sally` is not ` Sally`."""

@@ -16,7 +16,7 @@ from attribution.analysis.tasks.schedule import Schedule
 from attribution.analysis.tasks.settings import Names, Settings, named_circuit
 from attribution.analysis.tasks.study import Study
 from attribution.inputs.prompt_files import Entry
-from attribution.models.model import Model
+from attribution.models.model import Model, unpadded
 from attribution.tracing.memory import Budget, task_batch_size
 from attribution.tracing.prompt_batch import exclusive_world
 from attribution.tracing.provenance import computation_key
@@ -103,13 +103,13 @@ class TaskRunner:
             asked["metric"] = metric.measure
         if case.twin:
             asked |= {
-                "counterfactual": case.twin,
+                "counterfactual": unpadded(case.twin),
                 "estimate": None if steps else "gradient",
                 "steps": steps or None,
             }
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the graph carries them
-            return self.trace(case.tokens, **asked)
+            return self.trace(unpadded(case.tokens), **asked)
 
 
 def _progress_file(out: Path | None) -> Path | None:
