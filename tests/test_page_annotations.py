@@ -187,7 +187,7 @@ def test_a_panel_that_is_out_of_date_does_what_its_button_says(page, path):
     single, *members = [found.name for found in graph.nodes() if found.kind == "feature"][:3]
     graph.group({"old": members}).save(path)
     with serving(path) as url:
-        page.route("**/api/graphs/0", lambda route: None)
+        page.add_init_script("setInterval = () => 1")  # it never looks at the file
         page.show(url)
         page.keyboard.type("/old\n")
         graphs.load(path).group({"new": ["old"]}).annotate(pinned=[single]).save(path)
@@ -198,7 +198,6 @@ def test_a_panel_that_is_out_of_date_does_what_its_button_says(page, path):
         expect(page.locator(".status")).to_have_text("Saved in the file")
         expect(page.get_by_role("button", name="Unpin")).to_be_visible()
         imported(path, downloaded(page, "Download annotations"))
-        page.unroute_all(behavior="ignoreErrors")
     found = graphs.load(path)
     assert found.annotations == graphs.Annotations([single, *members], {}, {single: "still saved"})
     assert [(own.name, own.nodes) for own in found.supernodes()] == [("new", members)]

@@ -37,7 +37,7 @@ def opening(page: Page, path: Path) -> float:
     page.goto("about:blank")
     start = time.perf_counter()
     page.goto(path.as_uri())
-    page.wait_for_function("'ready' in document.body.dataset")
+    page.wait_for_selector("body[data-ready]", state="attached")
     page.evaluate(PAINTED)
     return time.perf_counter() - start
 
