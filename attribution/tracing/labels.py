@@ -1,7 +1,7 @@
 """The records of one prompt's components, with all that their labels are later worded from."""
 
 from collections.abc import Container, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from attribution.engine.forward import ForwardPass
 from attribution.engine.writes import leading_keys
@@ -40,7 +40,7 @@ class Labels:
             token_ids=forward.tokens.tolist(),
             spelling=model.spelling,
             # It must not refer to `self`: a cycle would keep the forward pass alive after its trace.
-            describe=partial(_description, self._features, self._of_neurons),
+            describe=cache(partial(_description, self._features, self._of_neurons)),
             head_roles=model.head_roles,
             undecomposed={layer for layer in range(model.n_layers + 1) if layer not in decomposed},
         )

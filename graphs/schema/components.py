@@ -13,6 +13,7 @@ from graphs.schema.kinds import (
     ERRORS,
     KINDS,
     OF_ONE_TOKEN,
+    OWN_TOKENS,
     TELLING,
     TOKEN_DIRECTIONS,
     TOKEN_FEATURES,
@@ -24,6 +25,8 @@ from graphs.wording.labels import Description, Facts, is_readable, label
 
 BY_TOKEN = (Kind.TOKEN, *TOKEN_DIRECTIONS)  # their names do not say which token they stand for
 _OF_THE_TOKEN_BEFORE = (Kind.AFTER, Kind.AFTER_TOKEN, Kind.AFTER_CLASS)
+_HEADS = (Kind.HEAD, Kind.HEAD_KEY)
+_NUMBERED_BY_TOKEN = (*OF_ONE_TOKEN, Kind.LOGIT)
 
 
 def _when_read(word: Callable[["Component"], str]) -> str:
@@ -123,25 +126,23 @@ class Context:
     ) -> Component:
         """`read` is the position that a whole head reads most. A node with no position is of any token."""
         kind = node.kind
-        if kind in (Kind.HEAD, Kind.HEAD_KEY):
+        if kind in _HEADS:
             roles = self.head_roles.get(f"{node.layer}.{node.index}", ())
             token = self._token_at(read if kind == Kind.HEAD else node.key)
             return Component(Facts(node, token, reads_others, roles), activation)
-        facts = Facts(
-            node,
-            self._token_of(node),
-            description=self.describe((kind, node.layer, node.index)) if kind in BY_EXAMPLES else None,
-            is_whole_residual=kind == Kind.ERROR and node.layer in self.undecomposed,
-            metric=self.metric,
-        )
+        if kind in BY_EXAMPLES:
+            description = self.describe((kind, node.layer, node.index))
+            return Component(Facts(node, self._token_of(node), description=description), activation)
+        is_whole = node.layer in self.undecomposed and kind == Kind.ERROR
+        facts = Facts(node, self._token_of(node), is_whole_residual=is_whole, metric=self.metric)
         return Component(facts, activation)
 
     def _token_of(self, node: NodeName) -> Token | None:
         there = self._token_at(node.position - (node.kind in _OF_THE_TOKEN_BEFORE))
-        if node.index < 0 or node.kind not in (*OF_ONE_TOKEN, Kind.LOGIT):
+        if node.index < 0 or node.kind not in _NUMBERED_BY_TOKEN:
             return there
         # A twin's feature, or a steered one, need not be that of the token at its position.
-        is_there = there is not None and there.id == node.index and node.kind not in (Kind.SAYS, Kind.LOGIT)
+        is_there = there is not None and there.id == node.index and node.kind in OWN_TOKENS
         return there if is_there else Token(node.index, token_text(self.spelling(node.index)))
 
     def _token_at(self, position: int) -> Token | None:
