@@ -89,7 +89,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         moves, error_moved = _moves(data, triple, per_weight)
         why = reasons(data, source, triple)
         change = change_of(data, triple)
-        explained = HeadExplanation(
+        head = HeadExplanation(
             head=str(triple.head),
             query=triple.query,
             key=triple.key,
@@ -104,7 +104,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             change=change,
             what_differs="" if change is None else change_in_short(change, data.tokens),
         )
-        heads.append(_with_write(data, triple, explained, per_weight))
+        heads.append(_with_write(data, triple, head, per_weight))
     layers = {triple.head.layer for triple in triples}
     bare = [f"layer {layer} has no dictionary" for layer in provenance.undecomposed if layer in layers]
     return Explanation(
@@ -138,14 +138,14 @@ def _strongest(data: GraphData, kinds: Sequence[Kind]) -> list[Contributor]:
 
 
 def _with_write(
-    data: GraphData, triple: Triple, explained: HeadExplanation, per_weight: Floats
+    data: GraphData, triple: Triple, head: HeadExplanation, per_weight: Floats
 ) -> HeadExplanation:
     """The head's explanation with what the head's write reads, feeds and does, if that is a node."""
     nodes = data.nodes
     edges = data.edges
     names = np.column_stack([nodes.kind, nodes.layer, nodes.index, nodes.position, nodes.key])
     if not (is_write := (names == (Kind.HEAD_KEY, *triple.head, triple.query, triple.key)).all(1)).any():
-        return explained
+        return head
     row = int(is_write.argmax())
 
     def strongest(rows: Ints) -> list[Move]:
@@ -156,7 +156,7 @@ def _with_write(
         ]
 
     return replace(
-        explained,
+        head,
         moves=strongest(np.flatnonzero(edges.target == row)),
         feeds=strongest(np.flatnonzero(edges.source == row)),
         effect=float(nodes.effect[row]),

@@ -15,8 +15,8 @@ from test_neuronpedia import unpaired
 
 import graphs
 from attribution import AttentionScore
-from attribution.cli.output import signed
 from graphs.viewer.page_data import five_digits
+from graphs.wording.numbers import signed
 
 SCHEMA = os.environ.get("NEURONPEDIA_SCHEMA")
 TYPES = {"cross layer transcoder", "mlp reconstruction error", "embedding", "logit"}

@@ -11,6 +11,7 @@ from serving import serving
 
 import graphs
 from attribution import AttentionScore
+from graphs.qk.contrasts import difference, with_whole_directions
 
 pytestmark = needs_chromium
 
@@ -123,6 +124,33 @@ def test_a_twins_terms_are_its_differences(page, gpt2, tmp_path):
         assert numbers(page, ".terms")[:8] == pytest.approx(
             [term.value for term in matrix.terms(8)], abs=1e-5
         )
+
+
+def test_a_tokens_whole_direction_has_the_terms_and_the_words_that_python_gives_it(page, classes, tmp_path):
+    ids = classes.graph.token_ids
+    twin = [*ids[:2], *(token + 1 for token in ids[2:])]
+    graph = classes.tracer.trace(ids, counterfactual=twin, target=5, max_nodes=80)
+    i, story = next((i, one) for i, one in enumerate(graph.explain().heads) if one.head[0] != "0")
+    own, theirs = (
+        with_whole_directions(graph.qk(story.head, story.query, story.key, of=of))
+        for of in ("prompt", "twin")
+    )
+    opened(page, graph, tmp_path)
+    page.locator(".story .head").nth(i).click()
+    page.get_by_label("Contrast with").select_option(label="nothing")
+    page.get_by_label("no bias or error").check()
+    for whose, matrix in (("difference", difference(own, theirs)), ("prompt", own)):
+        page.get_by_label("Terms of").select_option(whose)
+        settled(page, "qk")
+        terms = matrix.terms(8, features_only=True)
+        labels = [side.label.removeprefix("auto: ") for term in terms for side in (term.query, term.key)]
+        assert numbers(page, ".terms")[:8] == pytest.approx(
+            [term.value for term in terms], rel=1e-4, abs=1e-5
+        )
+        assert page.locator(".terms .label").all_text_contents() == labels
+        assert any(" in place of " in label for label in labels) == (whose == "difference")
+    without = page.locator(".terms td:last-child").all_text_contents()[:8]
+    assert list(map(float, without)) == pytest.approx([term.attention_without for term in terms], abs=6e-4)
 
 
 def test_only_what_leads_somewhere_is_a_button(page, path):

@@ -61,26 +61,5 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def signed(value: float) -> str:
-    """At least three significant digits, without an exponent where that is short."""
-    size = abs(value)
-    if size == 0:
-        return "0"
-    if size < 1e-3 or size >= 1e7:
-        return f"{value:+.2e}"
-    return f"{value:+.{next((d for d in range(5) if size >= 10 ** (2 - d)), 5)}f}"
-
-
-def signed_or_dash(value: float | None) -> str:
-    return "-" if value is None else signed(value)
-
-
-def chance(probability: float) -> str:
-    """At least two significant digits, however small."""
-    if probability < 1e-3:
-        return f"{probability:.1e}"
-    return f"{probability:.3f}" if probability >= 0.01 else f"{probability:.4f}"
-
-
 def print_json(document: Any) -> None:
     click.echo(json.dumps(document, default=asdict, allow_nan=False))

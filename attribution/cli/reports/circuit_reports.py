@@ -13,8 +13,9 @@ from attribution.analysis.circuits.results import (
     ScorePaths,
     SkipTrigrams,
 )
-from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.output import heading, say, table
 from graphs.schema.tokens import quote
+from graphs.wording.numbers import chance, signed
 from graphs.wording.reasons import place
 
 if TYPE_CHECKING:

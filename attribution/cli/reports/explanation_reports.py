@@ -1,19 +1,19 @@
 """Explanations, clusters of heads and comparisons as text for a person."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table, titled
+from attribution.cli.output import heading, say, table, titled
 from attribution.cli.reports import graph_reports
-from graphs import Comparison, Explanation, Graph, HeadClusters, Term
+from graphs import Comparison, Explanation, Graph, HeadClusters
 from graphs.explanation import HeadExplanation
-from graphs.qk.edges import SIDES
-from graphs.qk.reasons import ENOUGH, Change, Reason, Reasons
+from graphs.qk.reasons import ENOUGH
 from graphs.schema.tokens import quote
-from graphs.wording.reasons import GRAPH, changed_lead, named, pair, place
+from graphs.wording.numbers import signed, signed_or_dash
+from graphs.wording.reasons import GRAPH, named, place
+from graphs.wording.terms import Line, behind_the_error, change_lines, entry, reason_lines
 
-_ROUNDING = 1e-4  # of a score
 _FEW_COVERED = 0.03  # of the effect of all attention
 _MOSTLY_PRUNED = 0.8
 _HOW_TO_READ = (
@@ -25,162 +25,68 @@ _HOW_TO_READ_A_TWIN = (
     'How to read   "Differs" and the edges are the prompt less its twin. "Why" is of the prompt alone, in',
     '              units of the score, and "without it" is the attention without that term.',
 )
-_WORTH_OPENING = 0.2  # of a reason: the share that its classes must have to be listed
 
 
 def _entry(title: str, value: float, text: str) -> None:
-    titled(title, f"{signed(value):>7}  {text}")
+    titled(*entry(title, value, text))
 
 
-def _looks(tokens: Sequence[str], explained: HeadExplanation) -> str:
-    roles = f" ({', '.join(explained.roles)})" if explained.roles else ""
-    query, key = place(tokens, explained.query), place(tokens, explained.key)
-    return f"Head {explained.head}{roles} looks from {query} to {key}"
+def _say_all(lines: Iterable[Line]) -> None:
+    for line in lines:
+        titled(*line)
+
+
+def _looks(tokens: Sequence[str], head: HeadExplanation) -> str:
+    roles = f" ({', '.join(head.roles)})" if head.roles else ""
+    query, key = place(tokens, head.query), place(tokens, head.key)
+    return f"Head {head.head}{roles} looks from {query} to {key}"
 
 
 def _in_short(tokens: Sequence[str], heads: Sequence[HeadExplanation], path: Path) -> None:
     """The heads that can be read come first. Against a twin it says what differs, in order of effect."""
 
-    def is_unread(explained: HeadExplanation) -> bool:
-        return (
-            bool(explained.advice)
-            or explained.reasons is None
-            or (explained.reasons.readable or 0.0) < ENOUGH
-        )
+    def is_unread(head: HeadExplanation) -> bool:
+        return bool(head.advice) or head.reasons is None or (head.reasons.readable or 0.0) < ENOUGH
 
     heading("In short")
-    for explained in heads if any(explained.change for explained in heads) else sorted(heads, key=is_unread):
-        say(f"{_looks(tokens, explained)}.")
-        if explained.change is not None:
-            say(f"  {explained.what_differs}")
+    for head in heads if any(head.change for head in heads) else sorted(heads, key=is_unread):
+        say(f"{_looks(tokens, head)}.")
+        if head.change is not None:
+            say(f"  {head.what_differs}")
             continue
-        say(f"  {explained.in_short}")
-        if explained.advice:
-            say(f"  {explained.advice.replace(GRAPH, shlex.quote(str(path)))}")
+        say(f"  {head.in_short}")
+        if head.advice:
+            say(f"  {head.advice.replace(GRAPH, shlex.quote(str(path)))}")
 
 
-def _head(tokens: Sequence[str], explained: HeadExplanation, of_writes: bool) -> None:
-    attention = "" if explained.reasons is None else f"attention {explained.reasons.attention:.2f}, "
-    size = f"importance {explained.importance:.2f}"
-    if explained.effect is not None:
-        size = f"carries {explained.frozen_effect:+.2f}, net effect {explained.effect:+.2f}"
-    if explained.change is not None:
-        size = f"effect against the twin {explained.change.effect:+.2f}"
-    alike = f"; its terms are like those of {', '.join(explained.alike)}" if explained.alike else ""
-    heading(f"{_looks(tokens, explained)} ({attention}{size}{alike})")
-    if explained.change is not None and explained.change.is_in_attention:
-        _change(tokens, explained.change)
-    if explained.reasons is not None and not of_writes:
-        _reasons(tokens, explained.reasons, of_writes)
-    for i, move in enumerate(explained.moves):
+def _details(tokens: Sequence[str], head: HeadExplanation, of_writes: bool) -> None:
+    attention = "" if head.reasons is None else f"attention {head.reasons.attention:.2f}, "
+    size = f"importance {head.importance:.2f}"
+    if head.effect is not None:
+        size = f"carries {head.frozen_effect:+.2f}, net effect {head.effect:+.2f}"
+    if head.change is not None:
+        size = f"effect against the twin {head.change.effect:+.2f}"
+    alike = f"; its terms are like those of {', '.join(head.alike)}" if head.alike else ""
+    heading(f"{_looks(tokens, head)} ({attention}{size}{alike})")
+    if head.change is not None and head.change.is_in_attention:
+        _say_all(change_lines(tokens, head.change))
+    if head.reasons is not None and not of_writes:
+        _say_all(reason_lines(tokens, head.reasons, of_writes))
+    for i, move in enumerate(head.moves):
         target = "" if of_writes else f"  ->  {named(move.target)}"
         _entry("" if i else "reads" if of_writes else "moves", move.loading, named(move.source) + target)
-    for i, move in enumerate(explained.feeds):
+    for i, move in enumerate(head.feeds):
         _entry("" if i else "feeds", move.loading, named(move.target))
-    if explained.reasons is None:
+    if head.reasons is None:
         titled("why", "its terms are not in the file: `qktrace qk` computes them")
     elif of_writes:
-        _reasons(tokens, explained.reasons, of_writes)
+        _say_all(reason_lines(tokens, head.reasons, of_writes))
     if not of_writes:
-        moved = (
-            [f"{explained.error_moved:.0%} of what it moves among the kept nodes"]
-            if explained.importance
-            else []
-        )
-        in_terms = (
-            []
-            if explained.reasons is None
-            else [f"{explained.reasons.shares['error']:.0%} of the terms' size"]
-        )
+        moved = [f"{head.error_moved:.0%} of what it moves among the kept nodes"] if head.importance else []
+        in_terms = [] if head.reasons is None else [f"{head.reasons.shares['error']:.0%} of the terms' size"]
         titled("error", " and ".join(moved + in_terms))
-        if explained.reasons is not None and explained.reasons.error_sides:
-            _behind_the_error(explained.reasons)
-
-
-def _change(tokens: Sequence[str], change: Change) -> None:
-    if change.gap is None:
-        return
-    lead = changed_lead(change, tokens)
-    titled("differs", f"its {lead} is {signed(change.gap)} from the twin's. These differ most that way:")
-    for term in change.terms:
-        side = "" if term.query and term.key else "query" if term.query else "key"
-        _entry(
-            side, term.value, f"{pair(term)}  (as in the twin, attention {chance(term.attention_without)})"
-        )
-
-
-def _reasons(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> None:
-    if (rival := reasons.rival) is None:
-        lead = "it sees no other key but the sink"
-    else:
-        lead = f"it scores {signed(rival.gap)} against its strongest rival, {place(tokens, rival.key)}"
-        lead += ", which gets more" if rival.gap < 0 else ""
-    if of_writes:
-        titled("why", f"{lead}. Each side's writers add up to that, and these most favour the key:")
-        _writers(reasons)
-        for term in reasons.terms[:1]:
-            _entry("pair", term.value, f"{pair(term)}  {_without(term)}")
-    else:
-        held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
-        if reasons.held is not None and reasons.readable != reasons.held:
-            held += f", and those that can be read to {reasons.readable:.0%}"
-        titled("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
-        for i, reason in enumerate(reasons.leading):
-            _reason(reason, with_classes=i == 0 and reason.readable)
-        titled("in all", _sums(reasons))
-    if not (reasons.searched or of_writes):
-        titled("not to", "the file does not say: `qktrace rivals` searches the other keys")
-    if inhibitor := reasons.inhibitor:
-        sides = f"{named(inhibitor.query)}  x  {named(inhibitor.key)}"
-        gain = f"(without it {place(tokens, inhibitor.rival)} gets {chance(inhibitor.attention_without)})"
-        _entry("not to", inhibitor.value, f"{sides}  {gain}")
-
-
-def _reason(reason: Reason, with_classes: bool) -> None:
-    note = "on the rival; " if reason.on_rival else ""
-    _entry("", reason.value, f"{pair(reason)}  ({note}without it {chance(reason.attention_without)})")
-    if with_classes and reason.class_pairs and reason.by_classes >= _WORTH_OPENING * reason.value:
-        titled("", f"{'':9}of which {signed(reason.by_classes)} is from classes of tokens, such as")
-        for term in reason.class_pairs:
-            note = "  (on the rival)" if term.held_by == "rivals" else ""
-            titled("", f"{'':9}{signed(term.value):>7}  {pair(term)}{note}")
-
-
-def _sums(reasons: Reasons) -> str:
-    with_features = "with a learned feature" if "token_features" in reasons.sums else "between features"
-    words = {
-        "token_features": "between token features",
-        "features": with_features,
-        "bias": "with a bias",
-        "error": "with an error",
-    }
-    return ", ".join(f"{signed(total)} {words[sort]}" for sort in words if (total := reasons.sums.get(sort)))
-
-
-def _without(term: Term) -> str:
-    note = "on the rival; " if term.held_by == "rivals" else ""
-    return f"({note}without it {chance(term.attention_without)})"
-
-
-def _writers(reasons: Reasons) -> None:
-    for side in SIDES:
-        terms = [term for term in reasons.writers if getattr(term, side)]
-        for i, term in enumerate(terms):
-            _entry("" if i else side, term.value, f"{named(getattr(term, side))}  {_without(term)}")
-        rest = 0.0 if reasons.rival is None else reasons.rival.gap - sum(term.value for term in terms)
-        if terms and abs(rest) >= _ROUNDING:
-            _entry("", rest, "all others")
-
-
-def _behind_the_error(reasons: Reasons) -> None:
-    sides = "both sides" if len(reasons.error_sides) > 1 else f"the {reasons.error_sides[0]} side"
-    if reasons.writers:
-        titled("", f"an error leads on {sides}. These heads and MLPs wrote what favours the key there:")
-        _writers(reasons)
-    else:
-        titled(
-            "", f"an error leads on {sides}: `qktrace qk --basis writes` says which heads and MLPs wrote it"
-        )
+        if head.reasons is not None and head.reasons.error_sides:
+            _say_all(behind_the_error(head.reasons))
 
 
 def _mlps(tokens: Sequence[str], found: Explanation) -> None:
@@ -216,18 +122,18 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
         say()
         for line in _HOW_TO_READ:
             say(line)
-    for explained in found.heads:
-        _head(graph.tokens, explained, of_writes)
+    for head in found.heads:
+        _details(graph.tokens, head, of_writes)
     if not (found.heads or graph.loadings(top=1)):
         heading("No head carries an edge of this graph between two positions.")
     if found.mlps or found.neurons or found.mlp_features:
         _mlps(graph.tokens, found)
     heading("How far to trust this")
     scores = found.scores
-    if any(explained.roles for explained in found.heads):
+    if any(head.roles for head in found.heads):
         say("Roles         one in brackets is what the head does on test text, which it need not do here")
     say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
-    if found.covered < _FEW_COVERED and not any(explained.change for explained in found.heads):
+    if found.covered < _FEW_COVERED and not any(head.change for head in found.heads):
         say("              To leave out what any such prompt needs, trace against a twin (--counterfactual)")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")

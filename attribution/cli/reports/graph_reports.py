@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import mean
 from typing import cast
 
-from attribution.cli.output import chance, heading, say, signed, table
+from attribution.cli.output import heading, say, table
 from attribution.cli.reports.dictionary_reports import focus_notice
 from dictionaries.sites import INPUTS, Place
 from graphs import (
@@ -22,6 +22,7 @@ from graphs import (
 from graphs.schema.tables import SublayerFit
 from graphs.schema.tokens import quote
 from graphs.wording.labels import described
+from graphs.wording.numbers import chance, signed
 from graphs.wording.reasons import named, place
 
 _NEAR = 0.15  # of a change

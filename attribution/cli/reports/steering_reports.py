@@ -1,11 +1,12 @@
 """A sweep as text for a person."""
 
-from attribution.cli.output import chance, heading, say, signed_or_dash, table
+from attribution.cli.output import heading, say, table
 from attribution.cli.reports.graph_reports import listed
 from graphs import Graph, Sweep
 from graphs.schema.sweeps import AppliedEdit
 from graphs.schema.tokens import quote
 from graphs.wording.labels import described
+from graphs.wording.numbers import chance, signed_or_dash
 from graphs.wording.reasons import place
 
 _ATTENTION_COLUMNS = 5

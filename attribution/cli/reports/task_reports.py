@@ -6,10 +6,10 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from attribution.analysis.heads.results import PAIRS_A_LOOK
-from attribution.cli.output import heading, say, signed, table, titled
+from attribution.cli.output import heading, say, table, titled
 from attribution.cli.reports.graph_reports import estimated
 from graphs import Task
-from graphs.schema.kinds import ERRORS, LEARNED, Kind
+from graphs.schema.kinds import LEARNED, Kind
 from graphs.schema.tasks import (
     METRIC,
     LeadingHead,
@@ -17,10 +17,11 @@ from graphs.schema.tasks import (
     MeanEffect,
     MeanHeadEffect,
     RecurringTerms,
-    TaskUnit,
 )
 from graphs.schema.tokens import quote
 from graphs.wording.labels import described
+from graphs.wording.numbers import signed
+from graphs.wording.terms import recurring_lead, recurring_note, recurring_side
 
 _HEADS = 10
 _OTHERS = 5  # MLPs, and rows that were passed over
@@ -231,32 +232,18 @@ def _leading_head(task: Task, leader: LeadingHead) -> None:
         )
     layer = next(row.layer for row in task.heads if row.head == leader.head)
     for terms in leader.terms if layer else leader.terms[:1]:  # layer 0's two are the same
-        titled("why", f"{_lead(leader, terms)}:")
+        titled("why", f"{recurring_lead(leader, terms)}:")
         for pair in terms.pairs[:_PAIRS]:
-            note = _note(pair.on_rivals, pair.same_token)
-            sides = f"{_side(pair.query_label, pair.query_unit)}  x  {_side(pair.key_label, pair.key_unit)}"
+            note = recurring_note(pair.on_rivals, pair.same_token)
+            query = recurring_side(pair.query_label, pair.query_unit)
+            sides = f"{query}  x  {recurring_side(pair.key_label, pair.key_unit)}"
             titled("", f"{pair.share:>4.0%} {signed(pair.mean):>7}  {sides}{f'  ({note})' if note else ''}")
-
-
-def _side(label: str, unit: TaskUnit) -> str:
-    """Only a learned feature and an error need their names. The labels of all others say which they are."""
-    return described(unit.node.unit, label, unit.kind) if unit.node.kind in (*LEARNED, *ERRORS) else label
-
-
-def _note(on_rivals: bool, same_token: float | None) -> str:
-    return "lowers the other keys" if on_rivals else f"one token in {same_token:.0%}" if same_token else ""
-
-
-def _lead(leader: LeadingHead, terms: RecurringTerms) -> str:
-    errors = f", of which terms with an error give {signed(terms.error)}" if terms.basis == "features" else ""
-    by = "features" if terms.basis == "features" else "writers"
-    return f"by {by}, the score of [{leader.key}] less the other keys' is {signed(terms.gap)}{errors}"
 
 
 def pairs(task: Task, leader: LeadingHead, terms: RecurringTerms, top: int) -> None:
     labels = {place.name: place.label for place in task.places}
     say(f"Head {leader.head}, from {labels[leader.query]} to {labels[leader.key]}")
-    say(f"On average over {terms.prompts:,} prompts, {_lead(leader, terms)}")
+    say(f"On average over {terms.prompts:,} prompts, {recurring_lead(leader, terms)}")
     say()
     table(
         [">prompts", ">mean term", "query side", "key side", "note"],
@@ -264,16 +251,18 @@ def pairs(task: Task, leader: LeadingHead, terms: RecurringTerms, top: int) -> N
             (
                 f"{p.share:.0%}",
                 signed(p.mean),
-                _side(p.query_label, p.query_unit),
-                _side(p.key_label, p.key_unit),
-                _note(p.on_rivals, p.same_token),
+                recurring_side(p.query_label, p.query_unit),
+                recurring_side(p.key_label, p.key_unit),
+                recurring_note(p.on_rivals, p.same_token),
             )
             for p in terms.pairs[:top]
         ],
     )
     say()
     for side, marginals in (("query", terms.queries), ("key", terms.keys)):
-        listed = ", ".join(f"{_side(part.label, part.unit)} {signed(part.value)}" for part in marginals)
+        listed = ", ".join(
+            f"{recurring_side(part.label, part.unit)} {signed(part.value)}" for part in marginals
+        )
         say(f"Most of the lead on the {side} side: {listed or 'the bias'}")
     say(f"A prompt has a pair if that is among its {PAIRS_A_LOOK} largest terms with no error.")
     say("With --query and --key, this command gives all the terms of the example prompt.")

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from attribution.analysis.heads.results import DistanceProfile, HeadProfile, Partners, RecurringPair
-from attribution.cli.output import chance, heading, say, signed, signed_or_dash, table
+from attribution.cli.output import heading, say, table
 from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
 from graphs.schema.tokens import quote
+from graphs.wording.numbers import chance, signed, signed_or_dash
 from graphs.wording.reasons import named, place
 
 

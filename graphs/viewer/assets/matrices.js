@@ -49,7 +49,9 @@ export function contrast(matrix, rival) {
 }
 
 export function difference(matrix, twin) {
-  const ours = withSides(matrix, (side) => side.map((component) => component.inDifference ?? component));
+  const theirs = new Set([...twin.queries, ...twin.keys].map(({ name }) => name));
+  const worded = (component) => (theirs.has(component.name) && component.inDifference) || component;
+  const ours = withSides(matrix, (side) => side.map(worded));
   return { ...combined([ours, twin], "name"), of: "difference", twin_attention: twin.attention[twin.key] };
 }
 
