@@ -24,7 +24,7 @@ from attribution.interventions.steering.generation import Sampling
 from attribution.interventions.steering.sweep import checked_scales, sweep
 from attribution.models.guard import uses_model
 from attribution.models.model import Prompt, unpadded
-from attribution.run import Run, traced
+from attribution.run import Run, state_of, traced
 from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import check_measure, make_metric
 from attribution.tracing.prompt_batch import Batch, TracedPrompt
@@ -268,12 +268,15 @@ class Tracer(TracerBase):
         return together(data_of(graph), QKTerms(self._rerun(graph)), ends, top, similarity)
 
     @uses_model
-    def compare(self, first: Graph, second: Graph, *, top: int = 10) -> Comparison:
-        """As `Graph.compare`, with the attention and the terms that either file lacks."""
-        both = first, second
-        return compare(
-            [data_of(graph) for graph in both], [QKTerms(self._rerun(graph)) for graph in both], top
-        )
+    def compare(
+        self, first: Graph, second: Graph, *, top: int = 10, second_tracer: "Tracer | None" = None
+    ) -> Comparison:
+        """As `Graph.compare`, with the attention and the terms that either file lacks.
+
+        `second_tracer` runs the second graph, if that is of another revision of the model.
+        """
+        runs = self.run(first), (second_tracer or self).run(second)
+        return compare([data_of(first), data_of(second)], [QKTerms(state_of(run)) for run in runs], top)
 
     @uses_model
     def profile(

@@ -9,7 +9,7 @@ import torch
 
 from attribution.inputs import defaults, limits
 from attribution.inputs.arguments import one_row, scalar
-from attribution.models.loading import DeviceMap, ModelSource, load_model, named_model
+from attribution.models.loading import DeviceMap, ModelSource, chosen_model, load_model
 from attribution.models.out_of_memory import noting_remedy
 from attribution.models.torch_settings import own_settings
 from dictionaries import Manifest
@@ -46,6 +46,7 @@ def train(
     seed: int = 0,
     cache_gb: float = defaults.CACHE_GB,
     overwrite: bool = False,
+    revision: str | None = None,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -96,7 +97,9 @@ def train(
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
     return train_dictionaries(
-        load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map),
+        load_model(
+            model, revision=revision, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map
+        ),
         Path(out),
         request,
         overwrite,
@@ -115,6 +118,7 @@ def adapt(
     seed: int = 0,
     overwrite: bool = False,
     model: ModelSource | None = None,
+    revision: str | None = None,
     tokenizer: Any = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -140,8 +144,10 @@ def adapt(
     check_precision(precision)
     check_amounts(tokens, seed)
     check_destination(Path(out), overwrite)
-    model = named_model(manifest.model.name, str(source)) if model is None else model
-    loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
+    model, revision = chosen_model(model, revision, manifest.model, str(source))
+    loaded = load_model(
+        model, revision=revision, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map
+    )
     check_model(manifest.model, str(source), loaded)
     return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite, precision)
 

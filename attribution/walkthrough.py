@@ -16,7 +16,7 @@ from attribution.models.loading import load_model
 from attribution.tracer import Tracer
 from attribution.training import train
 from dictionaries import Manifest
-from dictionaries.storage.manifest import FILE_NAME, read_manifest
+from dictionaries.storage.manifest import FILE_NAME, at_revision, read_manifest
 from graphs import Graph
 from graphs.io.atomic import check_writable
 
@@ -38,22 +38,32 @@ def demo(
     out: str | os.PathLike[str] | None = None,
     *,
     prompt: str = defaults.DEMO_PROMPT,
+    revision: str | None = None,
     device: str | torch.device | None = None,
 ) -> Demo:
     """Dictionaries and the graph go into `out`, or the user's cache folder; dictionaries there are reused.
 
     They have token features, and no prompt plays a part in training them.
     """
-    cached = user_cache_path("qktrace") / "demo" / "token-features" / re.sub(r"[^\w.-]+", "--", model)
+    name = at_revision(model, revision)
+    cached = user_cache_path("qktrace") / "demo" / "token-features" / re.sub(r"[^\w.-]+", "--", name)
     folder = cached if out is None else Path(out)
     dictionaries = folder / "dictionaries"
     graph_path = folder / f"{_file_name(prompt)}.h5"
     check_writable(graph_path)
     if trained := not (dictionaries / FILE_NAME).exists():
-        load_model(model, device=device).prompt_ids(prompt)  # so that a bad prompt is refused at once
-        tqdm.write(f"Training dictionaries for {model}, once. They are kept in {dictionaries}", sys.stderr)
-        train(model, dictionaries, token_features=True, tokens=defaults.DEMO_TOKENS, device=device)
-    tracer = Tracer.load(dictionaries, model=model, device=device, token_features=True)
+        # A bad prompt is refused at once.
+        load_model(model, revision=revision, device=device).prompt_ids(prompt)
+        tqdm.write(f"Training dictionaries for {name}, once. They are kept in {dictionaries}", sys.stderr)
+        train(
+            model,
+            dictionaries,
+            token_features=True,
+            tokens=defaults.DEMO_TOKENS,
+            revision=revision,
+            device=device,
+        )
+    tracer = Tracer.load(dictionaries, model=model, revision=revision, device=device, token_features=True)
 
     graph = tracer.trace(prompt)
     if len(graph.targets) > 1:

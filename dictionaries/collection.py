@@ -29,6 +29,7 @@ from dictionaries.storage.manifest import (
     DictionaryKind,
     Manifest,
     ModelRecord,
+    at_revision,
     read_manifest,
     same_weights,
 )
@@ -245,10 +246,11 @@ def check_model(
     trained: ModelRecord, source: str, model: LanguageModel, allow_other_weights: bool = False
 ) -> ModelMatch:
     """Refuses any model but the one that dictionaries were trained on, as far as that can be told."""
-    name = model.name or "this model"
+    name = at_revision(model.name or "this model", model.revision)
+    theirs = at_revision(trained.name or "a model", trained.revision)
     _check_sizes(trained, source, model)
     if _has_other_weights(trained, model):
-        difference = f"{source} was trained on {trained.name or 'a model'}, and {name} has other weights"
+        difference = f"{source} was trained on {theirs}, and {name} has other weights"
         if not allow_other_weights:
             raise ValueError(
                 f"{difference}: use the same weights, or train dictionaries for these. To trace a fine-tuned "
@@ -257,12 +259,12 @@ def check_model(
         return ModelMatch(
             True, f"{difference}, so their features may fit it less well and mean something else"
         )
-    names = {Path(either).name.lower() for either in (trained.name, model.name) if either}
+    names = {(Path(one.name).name.lower(), one.revision) for one in (trained, model) if one.name}
     if trained.weights or (len(names) < 2 and not allow_other_weights):
         return ModelMatch()
     has = "a fingerprint of only some weights" if trained.fingerprint else "no fingerprint"
     doubt = (
-        f"{source} is for {trained.name or 'a model'}, and has {has} to tell whether {name} is that model: "
+        f"{source} is for {theirs}, and has {has} to tell whether {name} is that model: "
         "check with `qktrace evaluate`"
     )
     if not allow_other_weights:

@@ -23,6 +23,10 @@ class LanguageModel(Protocol):
         """What the model can be loaded by."""
 
     @property
+    def revision(self) -> str:
+        """Its branch, tag or commit on the hub. It is empty for main."""
+
+    @property
     def fingerprint(self) -> str:
         """A hash of all of its weights, which its float32 and its bfloat16 copies share."""
 

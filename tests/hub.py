@@ -1,20 +1,20 @@
 """A cache of the hub's, on a machine with no network. huggingface_hub and sae_lens run as they are."""
 
 from functools import partial
+from hashlib import sha1
 
 import pytest
 from huggingface_hub import constants
 
-COMMIT = 40 * "a"
 
-
-def snapshot_folder(cache, repository):
+def snapshot_folder(cache, repository, revision="main"):
     """The folder that a repository's files go in."""
     root = cache / f"models--{repository.replace('/', '--')}"
-    (root / "snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
+    commit = sha1(revision.encode()).hexdigest()
+    (root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
     (root / "refs").mkdir(exist_ok=True)
-    (root / "refs" / "main").write_text(COMMIT)
-    return root / "snapshots" / COMMIT
+    (root / "refs" / revision).write_text(commit)
+    return root / "snapshots" / commit
 
 
 @pytest.fixture

@@ -5,10 +5,14 @@ import graphlib
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import attribution
 import dictionaries
@@ -111,6 +115,19 @@ def test_help_and_reading_a_file_need_no_torch(gpt2, tmp_path, command):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout
+
+
+def test_dependencies_are_bounded_by_the_releases_that_are_tested():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = (line.split("==") for line in lines if "==" in line)
+    tested = {canonicalize_name(name): Version(version) for name, version in pins}
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for needed in map(Requirement, dependencies):
+        version = tested[needed.name]
+        assert version in needed.specifier and f"{version.major + 1}" not in needed.specifier
+        assert f">={version.major}.{version.minor}" in map(str, needed.specifier)
+        if needed.name in ("torch", "transformers", "accelerate", "sae-lens"):
+            assert f"{version.major}.{version.minor + 1}" not in needed.specifier
 
 
 def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):

@@ -11,6 +11,7 @@ from attribution.models.model import Prompt
 from attribution.models.out_of_memory import is_out_of_memory
 from attribution.run import Run, state_of
 from attribution.tracer import Tracer
+from dictionaries.storage.manifest import at_revision
 from graphs import Graph, Sweep, TermMatrix
 from graphs.schema.features import FeatureTable
 from graphs.schema.names import is_node_name
@@ -44,7 +45,7 @@ class LiveEngine:
 
     @property
     def model_name(self) -> str:
-        return self._tracer._model.name
+        return at_revision(self._tracer._model.name, self._tracer._model.revision)
 
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         model = self._tracer._model

@@ -14,7 +14,7 @@ import attribution
 import graphs
 from attribution.inputs import limits
 from attribution.inputs.defaults import DEVICE_MAPS, DTYPES, STEPS
-from attribution.inputs.targets import Estimate, tokens_in
+from attribution.inputs.targets import Estimate, parsed, tokens_in
 from graphs.graph import data_of
 from graphs.schema.metrics import Measure
 from graphs.task import task_of
@@ -26,7 +26,9 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON d
 device = click.option(
     "--device", help="cpu, cuda, cuda:1, mps, ... By default the first of CUDA, MPS and CPU."
 )
-moved_model = click.option("--model", help="Where the model is, if not under the name that was recorded.")
+revision = click.option(
+    "--revision", help="The model's branch, tag or commit on Hugging Face, such as Pythia's step1000."
+)
 moved_dictionaries = click.option(
     "--dictionaries", metavar="DIR|RELEASE", help="Where the graph's dictionaries are, if they have moved."
 )
@@ -57,10 +59,17 @@ other_weights = click.option(
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
 )
+template_kwargs = click.option(
+    "--chat-template-kwargs",
+    metavar="JSON",
+    callback=lambda context, option, text: None if text is None else parsed(text),
+    help="""The chat template's own arguments, such as '{"enable_thinking": false}'.""",
+)
 chat = (
     click.option("--chat", is_flag=True, help="Put the prompt in the chat template, as the user's."),
     click.option("--system", metavar="TEXT", help="The chat's system message. It implies --chat."),
     click.option("--prefill", metavar="TEXT", help="How the assistant's answer starts. It implies --chat."),
+    template_kwargs,
 )
 twin_column = click.option(
     "--twin-column", metavar="NAME", help="The table's column of counterfactuals, if several could be it."
@@ -79,6 +88,9 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
+moved_model = together(
+    click.option("--model", help="Where the model is, if not under the name that was recorded."), revision
+)
 placement = together(device, device_map)
 reloading = together(moved_dictionaries, moved_model, placement, memory)
 edge_ends = together(
@@ -125,6 +137,7 @@ sources = together(
     click.option(
         "--model", help="A Hugging Face name or a folder.  [default: the one that the dictionaries name]"
     ),
+    revision,
     click.option(
         "--dictionaries",
         metavar="DIR|RELEASE",
@@ -172,7 +185,8 @@ def one_prompt(graph: graphs.Graph) -> graphs.Graph:
 
 def take_loading(given: dict[str, Any]) -> dict[str, Any]:
     """Takes the `reloading` options out of `given`."""
-    return {name: given.pop(name) for name in ("dictionaries", "model", "device", "device_map", "memory_gb")}
+    names = "dictionaries", "model", "revision", "chat_template_kwargs", "device", "device_map", "memory_gb"
+    return {name: given.pop(name, None) for name in names}
 
 
 def tracer_for(graph: graphs.Graph, given: dict[str, Any]) -> "attribution.Tracer":

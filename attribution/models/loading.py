@@ -1,6 +1,7 @@
 """From a hub name, a folder or a transformers object to a checked `Model`."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -26,6 +27,7 @@ from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 from dictionaries.distributed import local_device
+from dictionaries.storage.manifest import ModelRecord, at_revision
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
@@ -36,6 +38,7 @@ ADAPTERS: dict[str, Callable[[Any, WeightReader], Transformer]] = {
     "gpt_neox": gpt_neox.adapt,
     "llama": llama.adapt,
     "mistral": llama.adapt_mistral,
+    "ministral": llama.adapt_qwen2,  # transformers loads a Mistral whose config has layer_types as this
     "qwen2": llama.adapt_qwen2,
     "qwen3": llama.adapt_qwen3,
     "gemma2": gemma.adapt_gemma2,
@@ -47,47 +50,57 @@ ADAPTERS: dict[str, Callable[[Any, WeightReader], Transformer]] = {
 
 # Another order of rounding alone moves Pythia's logits by up to about 1e-3.
 _MISMATCH_LIMIT = 1e-2
+_OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")  # as in GPT2ForSequenceClassification
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 @own_settings()
 def load_model(
     source: ModelSource,
     *,
+    revision: str | None = None,
     tokenizer: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap = None,
 ) -> Model:
-    """A model object is used where it is and as it is; `device` and `dtype` may only confirm that."""
+    """A model object is used where it is and as it is; `device` and `dtype` may only confirm that.
+
+    It does not know its `revision`, which is therefore taken on trust.
+    """
     if device_map is not None and device not in (None, "auto"):
         raise ValueError(f"both the device {device} and a device map are given: leave one out")
     if isinstance(source, str | os.PathLike):
         name = _absolute_if_folder(os.fspath(source))
         chosen = choose_device(device if device_map is not None else local_device(device))
-        given = _read(name, choose_dtype(dtype, chosen), device_map)
+        given = _read(name, revision, choose_dtype(dtype, chosen), device_map)
         given = given.to(chosen) if device_map is None else given
     else:
         given = source
         name = _absolute_if_folder(getattr(source, "name_or_path", ""))
         _check_object(uncompiled(given), device, dtype, device_map)
+        _check_revision(name, revision)
     check_modules(given)
     check_hooks(given)
     module = private_copy(given)
     transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
+    tokenizer = _tokenizer(name, revision, tokenizer)
     model = Model(
         name,
+        revision="" if revision in (None, "main") else str(revision),
         hash_weights=cache(partial(weight_hashes, transformer)),
         watch=Watch(None if isinstance(source, str | os.PathLike) else given),
         module=module,
         transformer=transformer,
-        vocabulary=Vocabulary(_tokenizer(name, tokenizer), module.config, _generation_ends(module)),
+        vocabulary=Vocabulary(tokenizer, module.config, _generation_ends(module), chat_template_kwargs),
         context=module.config.get_text_config().max_position_embeddings,
     )
     _check_adapter(model)
     return model
 
 
-def _tokenizer(name: str, given: Any) -> Any:
+def _tokenizer(name: str, revision: str | None, given: Any) -> Any:
     """With mistral-common installed, transformers would choose a class that cannot spell its tokens."""
     if type(given).__name__ == "MistralCommonBackend":
         raise ValueError(
@@ -98,21 +111,25 @@ def _tokenizer(name: str, given: Any) -> Any:
         return given
     if not name:
         raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
-    with _explained(name):
-        return AutoTokenizer.from_pretrained(name, mistral_format=False)
+    with _explained(name, revision):
+        return AutoTokenizer.from_pretrained(name, revision=revision, mistral_format=False)
 
 
 def _generation_ends(module: PreTrainedModel) -> int | list[int] | None:
     return getattr(getattr(module, "generation_config", None), "eos_token_id", None)
 
 
-def named_model(name: str, dictionaries: str) -> str:
-    """The model that dictionaries name, for a caller who has given none."""
-    if not name:
+def chosen_model(
+    given: ModelSource | None, revision: str | None, recorded: ModelRecord, dictionaries: str
+) -> tuple[ModelSource, str | None]:
+    """The model and the revision that were given, or else those that the dictionaries have recorded."""
+    if given is not None:
+        return given, revision
+    if not recorded.name:
         raise ValueError(
             f"{dictionaries or 'the SAEs'}: no model is named there, so give one (--model, model=)"
         )
-    return name
+    return recorded.name, revision or recorded.revision or None
 
 
 def _absolute_if_folder(name: str) -> str:
@@ -121,7 +138,7 @@ def _absolute_if_folder(name: str) -> str:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
@@ -132,30 +149,58 @@ def _explained(name: str) -> Iterator[None]:
                 "`hf auth login` or HF_TOKEN"
             ) from error
         raise ValueError(
-            f"cannot load model {name}: give a Hugging Face name that this machine can reach, or a folder "
-            f"with config.json, weights and a tokenizer. transformers said: {reason}"
+            f"cannot load model {at_revision(name, revision)}: give a Hugging Face name that this machine "
+            f"can reach, or a folder with config.json, weights and a tokenizer. transformers said: {reason}"
         ) from error
 
 
-def _check_family(name: str, family: str) -> None:
-    if family not in ADAPTERS:
+@contextmanager
+def _without_conversion() -> Iterator[None]:
+    """Given only .bin files, transformers would ask the hub to open a pull request that converts them."""
+    is_ours = _NO_CONVERSION not in os.environ
+    os.environ.setdefault(_NO_CONVERSION, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_NO_CONVERSION, None)
+
+
+def _check_revision(name: str, revision: str | None) -> None:
+    """transformers would pass over a folder's revision in silence."""
+    if revision not in (None, "main") and Path(name).is_dir():
+        raise ValueError(
+            f"{name or 'the model'} is not on the hub, and so has no revision {revision!r}: leave that out"
+        )
+
+
+def _check_config(name: str, config: Mapping[str, Any]) -> None:
+    if (family := config["model_type"]) not in ADAPTERS:
         raise ValueError(
             f"{name} is of the {family} family, which qktrace does not support: "
             f"choose a model of one of {', '.join(ADAPTERS)}"
         )
+    if config.get("quantization_config") is not None:
+        raise ValueError(f"{name} is quantised, so its weights cannot be read: load a checkpoint that is not")
+    # With tied embeddings it would load as a language model, though it was not trained to be one.
+    if other := next(filter(_OTHER_TASK.search, config.get("architectures") or ()), None):
+        raise ValueError(
+            f"{name} was saved as a {other}, which does not predict the next token: give a causal language "
+            "model"
+        )
 
 
-def outline(source: ModelSource) -> PreTrainedModel:
+def outline(source: ModelSource, revision: str | None = None) -> PreTrainedModel:
     """The model with no weights, from its config alone. A gated or an unsupported one is refused."""
     if not isinstance(source, str | os.PathLike):
         _check_object(uncompiled(source), None, None, None)
         return uncompiled(source)
-    _check_name(name := _absolute_if_folder(os.fspath(source)))
-    with _explained(name), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    _check_name(name := _absolute_if_folder(os.fspath(source)), revision)
+    with _explained(name, revision), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, revision=revision))
 
 
-def _check_name(name: str) -> None:
+def _check_name(name: str, revision: str | None) -> None:
     """Refuses all that can be refused before any weights are downloaded."""
     is_folder = Path(name).is_dir()
     if not is_folder and (Path(name).is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
@@ -167,23 +212,23 @@ def _check_name(name: str) -> None:
             f"{name} holds an adapter (adapter_config.json), which the graph would ignore: {MERGE}, and save "
             "the result in a folder of its own"
         )
-    with _explained(name):
-        config, _ = PreTrainedConfig.get_config_dict(name)
+    _check_revision(name, revision)
+    with _explained(name, revision):
+        config, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
         if "model_type" not in config:
             raise ValueError("it has no config.json that names a model_type")
-    _check_family(name, config["model_type"])
-    _check_not_quantised(name, config.get("quantization_config"))
+    _check_config(name, config)
 
 
-def _read(name: str, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
-    _check_name(name)
-    with _explained(name):
+def _read(name: str, revision: str | None, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
+    _check_name(name, revision)
+    with _explained(name, revision), _without_conversion():
         module, report = AutoModelForCausalLM.from_pretrained(
             name,
+            revision=revision,
             dtype=dtype,
             device_map=device_map,
-            use_safetensors=None if Path(name).is_dir() else True,  # a folder may have only .bin files
-            weights_only=True,
+            weights_only=True,  # so that a .bin file can run no code
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
@@ -201,8 +246,7 @@ def _check_object(
         raise ValueError(f"a {kind} has an adapter, which the graph would ignore: {MERGE}")
     if not isinstance(module, PreTrainedModel):
         raise ValueError(f"a {kind} is not a transformers model: give a hub name, a folder or such a model")
-    _check_family(kind, module.config.model_type)
-    _check_not_quantised(kind, getattr(module.config, "quantization_config", None))
+    _check_config(kind, vars(module.config) | {"model_type": module.config.model_type})
     if module.get_output_embeddings() is None:
         raise ValueError(f"a {kind} has no unembedding: load it with AutoModelForCausalLM")
     if device_map is not None:
@@ -214,11 +258,6 @@ def _check_object(
         raise ValueError(f"the model object is on {found}, not {device}: move it with .to() first")
     if dtype is not None and choose_dtype(dtype, found) not in (module.dtype, working_dtype(module.dtype)):
         raise ValueError(f"the model object is {module.dtype}, not {dtype}: cast it with .to() first")
-
-
-def _check_not_quantised(name: str, quantisation: Any) -> None:
-    if quantisation is not None:
-        raise ValueError(f"{name} is quantised, so its weights cannot be read: load a checkpoint that is not")
 
 
 @torch.no_grad()
@@ -250,6 +289,7 @@ if TYPE_CHECKING:  # it imports sae_lens
 
 def host_of(
     given: ModelSource | None,
+    revision: str | None,
     dictionaries: str,
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
@@ -259,7 +299,7 @@ def host_of(
     """The model that was given, or else the one that the dictionaries have `named`."""
     from dictionaries.published.plans import Host
 
-    module = outline(named_model(named, dictionaries) if given is None else given)
+    module = outline(*chosen_model(given, revision, ModelRecord(named, "", 0, 0), dictionaries))
     config = module.config.get_text_config()
     chosen = module.device
     weight_bytes = 0  # a model object has taken its memory, and a device map spreads the weights

@@ -39,6 +39,7 @@ class Model:
     """Also what `dictionaries` trains on: it satisfies that package's `LanguageModel`."""
 
     name: str  # a hub name or an absolute path; empty for an object that was never saved
+    revision: str  # its branch, tag or commit on the hub; empty for main
     hash_weights: Callable[[], WeightHashes]  # it runs once, when a hash is first needed
     watch: Watch
     module: Any  # our own copy of the transformers model, which only checks run

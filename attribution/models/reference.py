@@ -70,7 +70,8 @@ def reference_pass(
             heads = next(part for part in block.children() if type(part).__name__.endswith("Attention"))
             hooks.enter_context(block.register_forward_hook(keep_stream))
             hooks.enter_context(heads.register_forward_hook(partial(keep_rows, layer)))
-        logits = model.module(tokens[None], use_cache=False, logits_to_keep=logits_at).logits[0]
+        # accelerate would move a tensor of positions to the first device, and the last one is indexed by it.
+        logits = model.module(tokens[None], use_cache=False, logits_to_keep=logits_at.tolist()).logits[0]
     if not stream:  # there are no blocks
         stream.append(model.module.get_input_embeddings()(tokens).detach().to(model.dtype))
     return Reference(stream, attention, logits.to(model.device))

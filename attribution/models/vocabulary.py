@@ -19,10 +19,30 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 _LISTED = 20
 
 
+def _read_by(tokenizer: Any, kwargs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Refuses an argument that the chat template never mentions, which it would pass over in silence."""
+    if not isinstance(kwargs, Mapping | None):
+        raise ValueError(f'the chat template\'s arguments are {kwargs!r:.60}: give them as {{"name": value}}')
+    known = set(re.findall(r"\w+", str(tokenizer.chat_template or ""))) - {"messages"}
+    if unknown := [name for name in kwargs or () if name not in known]:
+        raise ValueError(
+            f"the model has no chat template that takes the argument {unknown[0]!r}: check its spelling, or "
+            "leave it out"
+        )
+    return kwargs or {}
+
+
 class Vocabulary:
-    def __init__(self, tokenizer: Any, whole_config: Any, generation_ends: Any = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        whole_config: Any,
+        generation_ends: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         config = whole_config.get_text_config()
         self._tokenizer = tokenizer
+        self._template_kwargs = {"add_generation_prompt": True, **_read_by(tokenizer, chat_template_kwargs)}
         self.size: int = config.vocab_size
         self.n_spelled = min(self.size, len(tokenizer))  # a model may pad its embedding past the tokenizer
         candidates = (tokenizer.bos_token_id, config.bos_token_id, tokenizer.eos_token_id)
@@ -76,8 +96,7 @@ class Vocabulary:
             raise ValueError("the chat has only the assistant's answer: put a user's message before it")
         try:
             return (
-                self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-                + prefill
+                self._tokenizer.apply_chat_template(turns, tokenize=False, **self._template_kwargs) + prefill
             )
         except TemplateError as error:
             raise ValueError(

@@ -7,7 +7,7 @@ import warnings
 from attribution.engine.forward import ForwardPass
 from attribution.models.model import Model
 from dictionaries.attached import Attached
-from dictionaries.storage.manifest import same_weights
+from dictionaries.storage.manifest import at_revision, same_weights
 from graphs import Graph, Provenance
 from graphs.schema.tokens import quote
 
@@ -78,9 +78,11 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             "(token_features), or trace the prompt again"
         )
     if not _is_its_model(made, model, dictionaries):
+        name = at_revision(model.name or "this model", model.revision)
+        had = f", at revision {made.model_revision} (--revision)" if made.model_revision else ""
         raise ValueError(
-            f"the graph was traced with other weights than those of {model.name or 'this model'}: give the "
-            "model as it was traced, with any edits (--model, model=), or trace the prompt again"
+            f"the graph was traced with other weights than those of {name}: give the model as it was traced, "
+            f"with any edits (--model, model=){had}, or trace the prompt again"
         )
 
 

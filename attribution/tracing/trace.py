@@ -136,6 +136,7 @@ def _provenance(
     return Provenance(
         qktrace_version=_version(),
         model=model.name,
+        model_revision=model.revision,
         model_fingerprint=model.fingerprint,
         n_layers=model.n_layers,
         n_heads=model.n_heads,

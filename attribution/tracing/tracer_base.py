@@ -1,7 +1,7 @@
 """Loading a model with any dictionaries, and running a prompt on the two."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +13,7 @@ from attribution.features.token_cards import features_of
 from attribution.inputs import defaults
 from attribution.models.devices import choose_dtype
 from attribution.models.guard import uses_model
-from attribution.models.loading import DeviceMap, ModelSource, host_of, load_model, named_model
+from attribution.models.loading import DeviceMap, ModelSource, chosen_model, host_of, load_model
 from attribution.models.model import Model, Prompt
 from attribution.models.out_of_memory import noting_remedy
 from attribution.models.torch_settings import own_settings
@@ -64,7 +64,9 @@ class TracerBase:
         dictionaries: "Source | None" = None,
         *,
         model: ModelSource | None = None,
+        revision: str | None = None,
         tokenizer: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         device_map: DeviceMap = None,
@@ -80,6 +82,8 @@ class TracerBase:
         `NAME:PATTERN` chooses among a source's SAEs, and `NAME+NAME` uses two published sets together.
         `model` is a hub name, a folder or a transformers model. With dictionaries it must have the weights
         that they were trained on, unless `allow_other_weights` says that it is, say, a fine-tuned one.
+        `revision` is its branch, tag or commit on the hub, such as Pythia's `step1000`.
+        `chat_template_kwargs`, such as `{"enable_thinking": False}`, go to the template of every chat.
         `device` is the first of CUDA, MPS and the CPU unless it, or accelerate's `device_map`, is given.
         Under torchrun each process takes its own GPU.
         `dtype` is that of the weights. The engine works in float32 on bfloat16 or float16 ones. Published
@@ -98,13 +102,20 @@ class TracerBase:
             if asked is None and isinstance(dictionaries, str | os.PathLike):  # objects are used as they are
                 asked = dtype or getattr(model, "dtype", None)
             held_in = None if asked is None else choose_dtype(asked, torch.device("cpu"))
-            found = load_for(
-                dictionaries, held_in, partial(host_of, model, str(dictionaries), device, dtype, device_map)
-            )
-            model = named_model(found.model_name, found.source) if model is None else model
+            host = partial(host_of, model, revision, str(dictionaries), device, dtype, device_map)
+            found = load_for(dictionaries, held_in, host)
+            model, revision = chosen_model(model, revision, found._model, found.source)
         if model is None:
             raise ValueError("there is nothing to load: give a model (--model), dictionaries, or both")
-        loaded = load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map)
+        loaded = load_model(
+            model,
+            revision=revision,
+            tokenizer=tokenizer,
+            chat_template_kwargs=chat_template_kwargs,
+            device=device,
+            dtype=dtype,
+            device_map=device_map,
+        )
         return cls(loaded, found, memory_gb, token_features, allow_other_weights)
 
     @classmethod
@@ -114,7 +125,9 @@ class TracerBase:
         *,
         dictionaries: "Source | None" = None,
         model: ModelSource | None = None,
+        revision: str | None = None,
         tokenizer: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         device_map: DeviceMap = None,
         memory_gb: float | None = None,
@@ -123,13 +136,17 @@ class TracerBase:
         made = data_of(graph).provenance
         dictionaries = dictionaries_of(made) if dictionaries is None else dictionaries
         source = (made.model or None) if model is None else model
+        if model is None:
+            revision = revision or made.model_revision or None
         if source is None and dictionaries is None:
             raise ValueError("the graph was traced on a model object: pass it again as model=")
         dtype = made.weights_dtype if isinstance(source, str | os.PathLike | None) else None
         tracer = cls.load(
             dictionaries,
             model=source,
+            revision=revision,
             tokenizer=tokenizer,
+            chat_template_kwargs=chat_template_kwargs,
             device=device,
             dtype=dtype,
             device_map=device_map,

@@ -158,4 +158,6 @@ def model_of(
     metadata = saes[0].cfg.metadata if saes else SAEMetadata()
     fingerprint = metadata.model_fingerprint or ""  # which is all that the first release's SAEs have
     weights = tuple(metadata.model_weights or ())
-    return ModelRecord(names[0] if names else "", fingerprint, n_layers, d_model, weights=weights)
+    revision = metadata.model_revision or (metadata.model_from_pretrained_kwargs or {}).get("revision") or ""
+    name = names[0] if names else ""
+    return ModelRecord(name, fingerprint, n_layers, d_model, weights=weights, revision=revision)

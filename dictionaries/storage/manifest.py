@@ -35,6 +35,12 @@ class ModelRecord:
     d_model: int
     float16_fingerprint: str = ""  # that of the same weights after a cast to float16
     weights: tuple[str, ...] = ()  # hashes of every weight, which folders of the first release lack
+    revision: str = ""  # its branch, tag or commit on the hub, unless that is main
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """A model's name for a reader."""
+    return f"{name} at {revision}" if revision else name
 
 
 @dataclass(frozen=True)

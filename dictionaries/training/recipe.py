@@ -56,6 +56,7 @@ class Recipe:
         settings = self.settings
         metadata = SAEMetadata(
             model_name=model.name,
+            model_revision=model.revision,
             model_weights=list(model.weights),
             context_size=settings.context,
             prepend_bos=True,

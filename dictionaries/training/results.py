@@ -37,7 +37,7 @@ class RunText:
 
 def model_record(model: LanguageModel) -> ModelRecord:
     sizes = model.n_layers, model.d_model
-    return ModelRecord(model.name, model.fingerprint, *sizes, weights=model.weights)
+    return ModelRecord(model.name, model.fingerprint, *sizes, weights=model.weights, revision=model.revision)
 
 
 def write_folder(

@@ -83,7 +83,11 @@ def compare(graphs: Sequence[GraphData], sources: Sequence[TermSource], top: int
             "only one of the graphs has token features, so their components are not the same: trace both "
             "prompts with them, or both without"
         )
-    if not prints[0] and _model_hashes(graphs[0]).isdisjoint(_model_hashes(graphs[1])):
+    if (
+        not prints[0]
+        and not are_checkpoints(*graphs)
+        and _model_hashes(graphs[0]).isdisjoint(_model_hashes(graphs[1]))
+    ):
         raise ValueError(
             f"the graphs are of different models ({' and '.join(data.provenance.model for data in graphs)}), "
             "so their heads and neurons are not the same: trace both prompts with one"
@@ -210,6 +214,12 @@ def _comparable(data: GraphData, row: int) -> Component:
     """A node, or for a part of an MLP the whole, because two graphs seldom open the same neurons."""
     whole = data.nodes.placed(row).whole
     return data.contexts[0].component(whole) if whole.kind == Kind.MLP else data.component(row)
+
+
+def are_checkpoints(first: GraphData, second: GraphData) -> bool:
+    """Whether they are of two revisions of one model, whose heads and neurons then go by the same names."""
+    ours, theirs = first.provenance, second.provenance
+    return ours.model == theirs.model and ours.model_revision != theirs.model_revision
 
 
 def _model_hashes(data: GraphData) -> set[str]:

@@ -92,6 +92,7 @@ class Provenance:
     dictionaries_dtype: str = "float32"  # or the half precision that published ones were rounded to
     # Neuronpedia's ids for published dictionaries, by how their features' names start, such as `L5:f`.
     neuronpedia: dict[str, str] = field(default_factory=dict)
+    model_revision: str = ""  # its branch, tag or commit on the hub, unless that is main
 
     @property
     def is_by_sublayer(self) -> bool:

@@ -1,6 +1,6 @@
 """A model without dictionaries, and what its weights and its frozen attention say."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -55,13 +55,24 @@ class Circuits:
         cls,
         model: ModelSource,
         *,
+        revision: str | None = None,
         tokenizer: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         device_map: DeviceMap = None,
     ) -> "Circuits":
         """Load a hub name, a folder or a transformers model, with the options of `Tracer.load`."""
-        return cls(load_model(model, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map))
+        loaded = load_model(
+            model,
+            revision=revision,
+            tokenizer=tokenizer,
+            chat_template_kwargs=chat_template_kwargs,
+            device=device,
+            dtype=dtype,
+            device_map=device_map,
+        )
+        return cls(loaded)
 
     @property
     def is_rotary(self) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Result = tuple[Any, Callable[[], None]]  # the JSON document, and what prints it for a person
 
+_LOADING = ("revision", "chat_template_kwargs", "device", "device_map", "dtype")
 _SORTS = ("induction", "previous_token", "duplicate_token", "copying", "matching", "composed_matching")
 _distance = click.option(
     "--distance", default=defaults.DISTANCE, help="From key to query, in a rotary model."
@@ -36,17 +37,16 @@ def _command(work: Callable[..., Result]) -> click.Command:
     """It takes MODEL first, and is given that model loaded."""
 
     @wraps(work)
-    def run(model: str, device: str, device_map: str, dtype: str, as_json: bool, **rest: Any) -> None:
-        document, report = work(
-            attribution.Circuits.load(model, device=device, device_map=device_map, dtype=dtype), **rest
-        )
+    def run(model: str, as_json: bool, **rest: Any) -> None:
+        loading = {name: rest.pop(name, None) for name in _LOADING}
+        document, report = work(attribution.Circuits.load(model, **loading), **rest)
         if as_json:
             print_json(document)
         else:
             report()
 
     command = circuits.command()(click.argument("model")(run))
-    return options.together(options.as_json, options.dtype, options.placement)(command)
+    return options.together(options.as_json, options.dtype, options.placement, options.revision)(command)
 
 
 @_command
@@ -218,6 +218,7 @@ def score(model: "Circuits", prompt: str, top: int, **asked: Any) -> Result:
 @click.option(
     "--orders", type=click.IntRange(min=0), default=3, help="The most heads in a path that is told apart."
 )
+@options.template_kwargs
 def orders(model: "Circuits", prompts: str, orders: int) -> Result:
     """Measure the loss that paths through 0, 1, 2, ... heads explain."""
     found = model.order_losses(prompts, orders=orders)

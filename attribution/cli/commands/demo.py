@@ -17,10 +17,11 @@ from attribution.inputs import defaults
 @click.option(
     "--out", type=options.PATH, help="Where dictionaries and graph go. By default the cache folder."
 )
+@options.revision
 @options.device
-def demo(prompt: str, model: str, out: Path | None, device: str | None) -> None:
+def demo(prompt: str, model: str, out: Path | None, revision: str | None, device: str | None) -> None:
     """Run the whole job on PROMPT. The first run trains dictionaries, which then serve for any prompt."""
-    result = attribution.demo(model, out, prompt=prompt, device=device)
+    result = attribution.demo(model, out, prompt=prompt, revision=revision, device=device)
     graph = result.graph
     say(f"1. Dictionaries ({'just trained' if result.trained else 'trained earlier'})", "bold")
     dictionary_reports.quality(result.manifest)

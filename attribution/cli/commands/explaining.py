@@ -11,8 +11,9 @@ from attribution.cli import options
 from attribution.cli.output import print_json
 from attribution.cli.reports import explanation_reports, task_reports
 from graphs.explanation import HEADS
+from graphs.graph import data_of
 from graphs.qk.clusters import SIMILARITY
-from graphs.qk.comparison import EXPANDED_HEADS
+from graphs.qk.comparison import EXPANDED_HEADS, are_checkpoints
 
 
 @click.command()
@@ -70,7 +71,9 @@ def compare(paths: tuple[Path, Path], top: int, stored_only: bool, as_json: bool
     found = first.compare(second, top=top)
     if not stored_only and any(head.terms is None for head in found.heads[:EXPANDED_HEADS]):
         click.echo("Some terms are not in the files: loading the model to compute them.", err=True)
-        found = options.tracer_for(first, loading).compare(first, second, top=top)
+        is_apart = are_checkpoints(data_of(first), data_of(second))
+        other = options.tracer_for(second, dict(loading)) if is_apart else None
+        found = options.tracer_for(first, loading).compare(first, second, top=top, second_tracer=other)
     if as_json:
         print_json(found)
     else:

@@ -46,6 +46,7 @@ _NAME = re.compile(r"L\d+:(\w+|(on|after|says).+)(@-?\d+)?", re.DOTALL)
 @click.option(
     "--model", help="The model whose neurons to show, or where the dictionaries' model has moved to."
 )
+@options.revision
 @options.token_features
 @options.device
 @options.as_json
@@ -60,6 +61,7 @@ def features(
     neuronpedia: str,
     scan: bool,
     model: str | None,
+    revision: str | None,
     token_features: bool,
     device: str | None,
     as_json: bool,
@@ -98,7 +100,7 @@ def features(
     else:
         if scan or token_features or dictionaries is None:
             tracer = attribution.Tracer.load(
-                dictionaries, model=model, device=device, token_features=token_features
+                dictionaries, model=model, revision=revision, device=device, token_features=token_features
             )
             if scan:
                 tracer.scan_features(**text)

@@ -26,6 +26,7 @@ _loading = options.together(options.moved_model, options.placement, options.dtyp
     "--min-attention", default=defaults.LEAST_ATTENTION, help="What a key needs to count as looked at."
 )
 @options.top(10, "pairs")
+@options.template_kwargs
 @_loading
 @options.as_json
 def profile(head: str, prompts: Path, min_attention: float, top: int, as_json: bool, **loading: Any) -> None:

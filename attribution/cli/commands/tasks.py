@@ -19,6 +19,8 @@ from graphs.schema.tasks import TaskWarning
 
 _LOADING = (
     "model",
+    "revision",
+    "chat_template_kwargs",
     "dictionaries",
     "token_features",
     "allow_other_weights",
@@ -85,6 +87,7 @@ def task(path: Path, out: Path, keep: tuple[str, ...], plot: Path | None, as_jso
     options.check_prompts(path)
     check_destination(out)
     rest |= {name: options.tokens_of(rest[name]) for name in ("target", "against")}
+    rest["chat"] |= rest["chat_template_kwargs"] is not None
     tracer = attribution.Tracer.load(**{name: rest.pop(name) for name in _LOADING})
     with warnings.catch_warnings():
         if not as_json:

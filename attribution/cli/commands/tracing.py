@@ -136,7 +136,7 @@ def trace(
     if sum(source is not None for source in (prompt, prompt_file, token_ids, prompts)) != 1:
         raise click.UsageError("give one of a PROMPT, --prompt-file, --token-ids and --prompts")
     options.check_sources(rest)
-    is_chat = chat or system is not None or prefill is not None
+    is_chat = chat or any(given is not None for given in (system, prefill, rest["chat_template_kwargs"]))
     if is_chat and token_ids is not None:
         raise click.UsageError("--token-ids are traced as they are: leave out the chat's options")
     settings = {name: rest.pop(name) for name in ("position", "reading", "metric", "estimate", "steps")}

@@ -14,9 +14,9 @@ from attribution.inputs import defaults
 from dictionaries.storage.manifest import Architecture, AttentionKind, DictionaryKind, Precision
 from dictionaries.training.presets import PRESETS
 
-_ADAPTING = ("focus", "tokens", "seed", "overwrite", "device", "device_map", "dtype", "precision")
+_ADAPTING = ("focus", "tokens", "seed", "overwrite", "revision", "device", "device_map", "dtype", "precision")
 _EVALUATING = (
-    *("model", "device", "device_map", "dtype", "dictionaries_dtype"),
+    *("model", "revision", "device", "device_map", "dtype", "dictionaries_dtype"),
     *("token_features", "allow_other_weights"),
 )
 _PLANNED = ("source", "repository", "model", "layers", "download_bytes", "memory_bytes", "warnings")
@@ -76,6 +76,7 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
     help="Of the large matrix products. auto takes bfloat16 where the device has it.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace dictionaries, or another unfinished run, at --out.")
+@options.revision
 @options.placement
 @options.dtype
 @options.as_json
@@ -152,7 +153,7 @@ def _show_plans(dictionaries: str, loading: dict[str, Any], as_json: bool) -> No
     dtype = getattr(torch, loading["dictionaries_dtype"] or loading["dtype"])
     d_model = None
     if loading["model"] is not None:
-        d_model = outline(loading["model"]).config.get_text_config().hidden_size
+        d_model = outline(loading["model"], loading["revision"]).config.get_text_config().hidden_size
     plans = Dictionaries.plan(dictionaries, dtype=dtype, d_model=d_model)
     if as_json:
         print_json([{name: getattr(plan, name) for name in _PLANNED} for plan in plans])

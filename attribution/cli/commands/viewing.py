@@ -22,6 +22,8 @@ from attribution.cli.output import print_json, say
 @click.option("--live", is_flag=True, help="Load the model, to trace, expand, compute terms and steer.")
 @click.option("--model", help="With no GRAPH, the model to trace. Otherwise where the graph's has moved to.")
 @click.option("--dictionaries", metavar="DIR|RELEASE", help="The same for dictionaries.")
+@options.revision
+@options.template_kwargs
 @options.token_features
 @options.dtype
 @click.option(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from attribution.cli.output import heading, say, table
 from dictionaries.features.store import PASSING_SCORE
 from dictionaries.sites import Sublayer
+from dictionaries.storage.manifest import at_revision
 from graphs import Example, Feature, TokenValue
 from graphs.schema.kinds import OWN_TOKENS, TOKEN_FEATURES, Kind
 from graphs.schema.tokens import quote
@@ -40,7 +41,8 @@ def quality(manifest: "Manifest") -> None:
         "crosscoder": "A weakly causal crosscoder",
         "transcoder": f"Transcoders{_BESIDE[manifest.attention]}",
     }[manifest.kind]
-    say(f"{what} for {manifest.model.name}: {settings.width:,} features a layer, {settings.k} active")
+    model = at_revision(manifest.model.name, manifest.model.revision)
+    say(f"{what} for {model}: {settings.width:,} features a layer, {settings.k} active")
     if manifest.only_layers:
         others = "have token features alone" if manifest.token_features else "are not split into features"
         say(f"Layers: {', '.join(map(str, manifest.only_layers))}. The others {others}")

@@ -221,7 +221,8 @@ def comparison(first: Graph, second: Graph, found: Comparison) -> None:
     tokens = first.tokens
     others = second.tokens
     for title, graph in (("First ", first), ("Second", second)):
-        say(f"{title}  {graph_reports.targets(graph.info())}")
+        at = f"At {revision}: " if (revision := graph.provenance.model_revision) else ""
+        say(f"{title}  {at}{graph_reports.targets(graph.info())}")
     changed = [
         f"{place(tokens, a)} -> {quote(others[b])}" for a, b in found.positions if tokens[a] != others[b]
     ]

@@ -7,6 +7,7 @@ from typing import cast
 from attribution.cli.output import heading, say, table
 from attribution.cli.reports.dictionary_reports import focus_notice
 from dictionaries.sites import INPUTS, Place
+from dictionaries.storage.manifest import at_revision
 from graphs import (
     Component,
     Edge,
@@ -95,7 +96,8 @@ def info(graph: Graph) -> None:
     weights = (
         "" if provenance.weights_dtype == provenance.dtype else f", from {provenance.weights_dtype} weights"
     )
-    say(f"Model         {provenance.model} ({provenance.dtype}{weights})")
+    model = at_revision(provenance.model, provenance.model_revision)
+    say(f"Model         {model} ({provenance.dtype}{weights})")
     if provenance.basis == "writes":
         say("Dictionaries  none: the nodes are the model's own heads, MLPs and neurons, so there is no error")
     elif provenance.dictionaries_kind == "tokens":

@@ -104,7 +104,7 @@ class AttentionOnlyModel(PreTrainedModel):
         self,
         input_ids: Int[Tensor, "batch n"],
         attention_mask: Int[Tensor, "batch n"] | None = None,
-        logits_to_keep: Tensor | None = None,
+        logits_to_keep: Tensor | list[int] | None = None,
         use_cache: bool = False,
     ) -> CausalLMOutput:
         """It keeps no cache."""

@@ -42,7 +42,7 @@ export function overviewPanel(app) {
           `and learned features ${percent(scores.learned_features)}.`,
         ),
       hint(
-        `This is ${made.model || "the model"}, with ${dictionariesOf(made)}. `,
+        `This is ${made.model || "the model"}${made.model_revision && ` at ${made.model_revision}`}, with ${dictionariesOf(made)}. `,
         `The file has ${info.nodes.toLocaleString("en")} of ${made.n_candidates.toLocaleString("en")} nodes.`,
       ),
     ),
