@@ -152,7 +152,10 @@ def load_for(
 
 def _half_in(dictionaries: Dictionaries) -> torch.dtype | None:
     """The half precision that their matrices were rounded to, if they were."""
-    return next((sae.W_dec.dtype for sae in dictionaries._saes if sae.W_dec.dtype.itemsize == 2), None)
+    mapped = (member for member in dictionaries._members if isinstance(member, MappedTranscoder))
+    dtypes = [sae.W_dec.dtype for sae in dictionaries._saes]
+    dtypes += [member.decoders.dtype for member in mapped if member.unrounded_digest]
+    return next((dtype for dtype in dtypes if dtype.itemsize == 2), None)
 
 
 def _by_names(

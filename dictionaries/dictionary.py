@@ -11,6 +11,12 @@ from torch import Tensor
 from dictionaries.features.store import FeatureGroup
 from dictionaries.sites import Place, Site, Sublayer
 
+ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
+_LEAST_ROWS = 64  # so that a very wide encoder is not read again for every few positions
+
+# The position, the feature and the activation of each that fires, in that order.
+Firing = tuple[Int[Tensor, "active"], Int[Tensor, "active"], Float[Tensor, "active"]]
+
 
 def centre(x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
     return x - x.mean(-1, keepdim=True)
@@ -45,6 +51,7 @@ class Dictionary(ABC):
     _: KW_ONLY
     l0: float | None = None  # how many of its features to expect at a position, if that is known
     neuronpedia_id: str | None = None  # such as gemma-2-2b/5-gemmascope-res-16k
+    stamp: str = ""  # which changes with its files, if the fingerprint covers only some of their weights
 
     @property
     def input(self) -> Site:
@@ -100,6 +107,16 @@ class Dictionary(ABC):
 
     @abstractmethod
     def encode(self, x: Float[Tensor, "n d_in"]) -> Float[Tensor, "n width"]: ...
+
+    def firing(self, x: Float[Tensor, "n d_in"]) -> Firing:
+        """What `encode` gives other than zero, with no more than a piece of it held at once."""
+        step, pieces = max(_LEAST_ROWS, ENCODED_CELLS // self.width), []
+        for first in range(0, max(len(x), 1), step):
+            dense = self.encode(x[first : first + step])
+            position, feature = dense.nonzero(as_tuple=True)
+            pieces.append((position + first, feature, dense[position, feature]))
+        position, feature, activation = map(torch.cat, zip(*pieces, strict=True))
+        return position, feature, activation
 
     def encoder(
         self, features: Int[Tensor, "n"], x: Float[Tensor, "n d_in"]

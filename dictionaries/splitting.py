@@ -16,9 +16,6 @@ from dictionaries.sites import Site
 from dictionaries.tokens.fitting import TokenFit, TokenRows
 from dictionaries.tokens.say_features import SayFit
 
-_ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
-_LEAST_ROWS = 64  # so that a very wide encoder is not read again for every few positions
-
 _QUERIES = 128  # whose multi-token activations are worked out at a time
 
 
@@ -93,13 +90,7 @@ def decompose(
 
 
 def encode(dictionary: Dictionary, x: Float[Tensor, "position d_model"]) -> Active:
-    step, pieces = max(_LEAST_ROWS, _ENCODED_CELLS // dictionary.width), []
-    for first in range(0, max(len(x), 1), step):
-        dense = dictionary.encode(x[first : first + step])
-        position, feature = dense.nonzero(as_tuple=True)
-        pieces.append((position + first, feature, dense[position, feature]))
-    position, feature, activation = (torch.cat(column) for column in zip(*pieces, strict=True))
-    return Active(dictionary, position, feature, activation, dictionary.scale(x))
+    return Active(dictionary, *dictionary.firing(x), dictionary.scale(x))
 
 
 def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, centred: bool) -> Decomposition:

@@ -27,7 +27,7 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     roomy = each.tracer._budget(expected.token_ids)
     monkeypatch.setattr(patterns, "TILE_QUERIES", 4)
     monkeypatch.setattr(block_edges, "_CACHED_NUMBERS", 7)
-    monkeypatch.setattr("dictionaries.splitting._ENCODED_CELLS", 5 * tiny.WIDTH)
+    monkeypatch.setattr("dictionaries.dictionary.ENCODED_CELLS", 5 * tiny.WIDTH)
     monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)
     monkeypatch.setattr(each.tracer, "_budget", lambda ids: replace(roomy, passes=roomy.total))
     run = each.tracer.run(PROMPT)

@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import published_sets as sets
@@ -12,11 +11,13 @@ import tiny
 import torch
 import yaml
 from coder_oracle import CoderOracle
+from huggingface_hub import DryRunFileInfo
 from safetensors.torch import load_file
 
 from attribution import Features, Tracer
+from attribution.models import loading
 from dictionaries import Dictionaries
-from dictionaries.published import circuit_tracer, locating
+from dictionaries.published import circuit_tracer, directory, locating
 from graphs.schema.names import NodeName
 
 pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
@@ -97,6 +98,11 @@ def test_sets_are_joined_and_chosen_from_and_a_graph_finds_them_again(gpt2, tmp_
     assert Dictionaries.load(tracer.dictionaries).fingerprint == graph.provenance.dictionaries_fingerprint
 
 
+def listed(filename, will_download=False):
+    """What the hub's dry run gives for a file of 2 GB."""
+    return DryRunFileInfo("", 2 * 10**9, filename, "", not will_download, will_download)
+
+
 def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path, monkeypatch):
     plains = sets.circuit_tracer(tmp_path / "files", "gemma-scope-2")
     config = yaml.safe_load((tmp_path / "files" / "config.yaml").read_text())
@@ -105,9 +111,7 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
     (tmp_path / "repository" / "small" / "config.yaml").write_text(yaml.safe_dump(config))
     asked = []
 
-    def snapshot(repository, revision, allow_patterns, dry_run=False):
-        if dry_run:
-            return [SimpleNamespace(file_size=2 * 10**9, will_download=is_new) for is_new in (True, False)]
+    def snapshot(repository, revision, allow_patterns):
         asked.append((repository, revision, "small/config.yaml" in allow_patterns))
         return str(tmp_path / "repository")
 
@@ -117,8 +121,9 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
 
     monkeypatch.setattr(locating, "snapshot_download", snapshot)
     monkeypatch.setattr(circuit_tracer, "hf_hub_download", one_file)
+    monkeypatch.setattr(locating, "hf_hub_download", lambda _, file, **named: listed(file, "0" in file))
     (plan,) = Dictionaries.plan("lab/sets/small@v1")
-    assert "About 2.0 GB is still to be fetched from lab/sets, and they take up to 4.0 GB." in str(plan)
+    assert "About 2.0 GB is still to be fetched from lab/weights, and they take up to 6.0 GB." in str(plan)
     asked.clear()
     tracer = load("lab/sets/small@v1", gpt2)
     # The configs come first, and then the rest.
@@ -127,6 +132,82 @@ def test_a_set_comes_from_the_hub_by_circuit_tracers_name_for_it(gpt2, tmp_path,
     assert_as_defined(tracer, gpt2, plains)
     with pytest.raises(FileNotFoundError, match="the hub has no dictionaries under that name"):
         Dictionaries.load("lab/sets/large")
+
+
+@pytest.fixture
+def gemma_scope_set(hub_cache):
+    """As `mntss/gemma-scope-transcoders` is: a config that lists `.npz` files of another repository."""
+    home, repository = hub_cache("lab/set"), "google/gemma-scope-2b-pt-transcoders"
+    sets.circuit_tracer(home, "gemma-scope", skip=False)
+    files = [entry.file for entry in directory.entries("gemma-scope-2b-pt-transcoders")[: tiny.N_LAYERS]]
+    files[2] = "layer_2/width_16k/average_l0_1000/params.npz"  # which Neuronpedia does not have
+    for block, file in enumerate(files):
+        (hub_cache(repository) / file).parent.mkdir(parents=True)
+        (home / f"params_{block}.npz").rename(hub_cache(repository) / file)
+    edited(transcoders=[f"hf://{repository}/{file}" for file in files])(home)
+    return home
+
+
+def test_a_set_has_neuronpedias_ids_however_it_is_named(gemma_scope_set, hub_cache):
+    def ids(name):
+        return [member.neuronpedia_id for member in Dictionaries.load(name)._members]
+
+    for name in ("lab/set", "lab/set@main", gemma_scope_set):
+        assert ids(name) == [*(f"gemma-2-2b/{block}-gemmascope-transcoder-16k" for block in (0, 1)), None]
+    qwen = "mwhanna/qwen3-4b-transcoders"
+    for revision in ("main", "older"):
+        sets.circuit_tracer(hub_cache(qwen, revision), "per-layer")
+    assert ids(qwen) == ids(f"{qwen}@main") == [f"qwen3-4b/{block}-transcoder-hp" for block in sets.BLOCKS]
+    assert not any(ids(f"{qwen}@older"))
+
+
+def test_npz_files_are_held_in_the_dtype_and_counted_as_memory(gemma_scope_set, gpt2, monkeypatch):
+    monkeypatch.setattr(locating, "hf_hub_download", lambda _, file, **named: listed(file))
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 4 * 10**9)
+    for name in ("lab/set", gemma_scope_set):
+        with pytest.raises(ValueError, match=r"would need about 6.0 GB of memory.*use --dtype bfloat16"):
+            Tracer.load(name, model=gpt2.model)
+    tracer = Tracer.load("lab/set", model=gpt2.model, dtype="bfloat16")
+    first = tracer.dictionaries._members[0]
+    assert first.encoders.dtype == first.decoders.dtype == torch.bfloat16
+    assert tracer.dictionaries.fingerprint == Dictionaries.load("lab/set").fingerprint
+    graph = tracer.trace(tiny.PROMPT, max_nodes=50)
+    assert graph.provenance.dictionaries_dtype == "bfloat16"
+    assert Tracer.for_graph(graph).verify(graph, ablations=0).passed
+
+
+def test_weights_beside_the_config_are_planned_too(hub_cache, monkeypatch):
+    sets.circuit_tracer(home := hub_cache("lab/set"), "per-layer")
+    files = [listed("layer_0.safetensors", True), listed("layer_1.safetensors")]
+    monkeypatch.setattr(
+        locating, "snapshot_download", lambda _, dry_run=False, **named: files if dry_run else home
+    )
+    (plan,) = Dictionaries.plan("lab/set")
+    assert "About 2.0 GB is still to be fetched from lab/set, and they take up to 4.0 GB." in str(plan)
+
+
+@pytest.mark.parametrize("activation", ["jump_relu", "topk"])
+def test_an_encoder_is_gone_through_once_for_any_number_of_positions(tmp_path, monkeypatch, activation):
+    plain = sets.circuit_tracer(tmp_path, "per-layer", activation=activation)[0]
+    x, sizes = torch.randn(200, sets.D, dtype=torch.float64), []
+    monkeypatch.setattr(circuit_tracer, "ENCODED_CELLS", 3 * len(x))
+    monkeypatch.setattr(circuit_tracer, "times", lambda x, w: sizes.append(w.numel()) or x @ w.to(x))
+    position, feature, found = Dictionaries.load(tmp_path)._members[0].firing(x)
+    assert len(sizes) > 1 and sum(sizes) == sets.WIDTH * sets.D
+    expected = plain.activation(plain.pre(x))
+    assert torch.equal(torch.stack([position, feature], dim=1), expected.nonzero())
+    torch.testing.assert_close(found, expected[position, feature])
+
+
+def test_no_graph_is_reused_after_a_change_that_the_fingerprint_misses(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(circuit_tracer, "_HASHED_ROWS", 2)
+    sets.circuit_tracer(tmp_path, "per-layer")
+    before = load(tmp_path, gpt2).trace("the cat", max_nodes=20).provenance
+    decoders = load_file(tmp_path / "layer_1.safetensors")["W_dec"].index_fill(0, torch.tensor(1), 0)
+    with_tensors(W_dec=decoders)(tmp_path)
+    after = load(tmp_path, gpt2).trace("the cat", max_nodes=20).provenance
+    assert before.dictionaries_fingerprint == after.dictionaries_fingerprint
+    assert before.request != after.request
 
 
 def test_a_large_set_is_never_copied_into_memory(gpt2, tmp_path):

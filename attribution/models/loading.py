@@ -313,4 +313,5 @@ def host_of(
         config.hidden_size,
         free,
         chosen.type == "cpu",
+        free_bytes(torch.device("cpu")),
     )

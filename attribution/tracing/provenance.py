@@ -19,7 +19,10 @@ def computation_key(model: Model, dictionaries: Attached | None, *settings: obje
 
     A result is reused only for the same key. Each of the `settings` must show whole in its `repr`.
     """
-    used = dictionaries and (dictionaries.fingerprint, dictionaries.token_features, dictionaries.dtype)
+    used = None
+    if dictionaries is not None:
+        stamps = (member.stamp for member in dictionaries.members if member.stamp)
+        used = dictionaries.fingerprint, dictionaries.token_features, dictionaries.dtype, *stamps
     return hashlib.sha256(ascii((model.identity, used, settings)).encode()).hexdigest()[:32]
 
 

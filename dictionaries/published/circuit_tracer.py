@@ -1,6 +1,7 @@
 """Transcoders as circuit-tracer keeps them: a `config.yaml`, and files for each layer.
 
 The files are mapped into memory and never copied, so a decoder row is read only when its feature is active.
+Gemma Scope's `.npz` files cannot be mapped, and are held whole.
 """
 
 import hashlib
@@ -8,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import parse_qs, urlparse
 
 import numpy as np
@@ -20,8 +21,9 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dictionaries.dictionary import Dictionary
+from dictionaries.dictionary import ENCODED_CELLS, Dictionary, Firing
 from dictionaries.products import times
+from dictionaries.published import directory
 from dictionaries.published.hooks import fit_together, site_of
 from dictionaries.sites import Site
 from dictionaries.storage.folder import UNREADABLE
@@ -42,6 +44,22 @@ class _Config(BaseModel):
     k: PositiveInt | None = None
 
 
+class OnHub(NamedTuple):
+    """A file or a folder of a repository."""
+
+    repository: str
+    path: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, name: str) -> "OnHub | None":
+        """`hf://owner/repository/file?revision=...`, as a config lists it."""
+        address = urlparse(name)
+        repository, _, path = address.path.lstrip("/").partition("/")
+        revision = parse_qs(address.query).get("revision", [None])[0]
+        return cls(f"{address.netloc}/{repository}", path, revision) if address.scheme == "hf" else None
+
+
 @dataclass(frozen=True, eq=False)
 class MappedTranscoder(Dictionary):
     """The features that are born in one block."""
@@ -55,6 +73,7 @@ class MappedTranscoder(Dictionary):
     k: int | None
     skip: Float[Tensor, "d_in d_out"] | None
     dtype: torch.dtype = torch.float32  # of the rows that it hands out
+    unrounded_digest: bytes = b""  # if its matrices have been rounded to half precision
 
     @property
     def width(self) -> int:
@@ -70,11 +89,30 @@ class MappedTranscoder(Dictionary):
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         """circuit-tracer's TopK has no ReLU, so a feature among the top k may be negative."""
-        pre = times(x, self.encoders.T) + self.b_enc.to(x)
-        if self.k is None:
-            return pre * (pre > (0 if self.threshold is None else self.threshold.to(x)))
-        top, features = pre.topk(self.k, sorted=False)
-        return torch.zeros_like(pre).scatter_(1, features, top)
+        position, feature, activation = self.firing(x)
+        return x.new_zeros(len(x), self.width).index_put((position, feature), activation)
+
+    def firing(self, x: Float[Tensor, "n d_model"]) -> Firing:
+        """It goes by pieces of the encoder, so that each is cast and copied to the device only once."""
+        step, pieces = max(1, ENCODED_CELLS // max(len(x), 1)), []
+        top, leaders = x.new_zeros(len(x), 0), x.new_zeros(len(x), 0, dtype=torch.long)
+        thresholds = torch.zeros(1) if self.threshold is None else self.threshold.flatten()
+        for first in range(0, self.width, step):
+            part = slice(first, first + step)
+            pre = times(x, self.encoders[part].T) + self.b_enc[part].to(x)
+            if self.k is None:
+                position, feature = (pre > thresholds.expand(self.width)[part].to(x)).nonzero(as_tuple=True)
+                pieces.append((position, feature + first, pre[position, feature]))
+            else:
+                features = torch.arange(first, first + pre.shape[1], device=x.device).expand_as(pre)
+                pre = torch.cat([top, pre], dim=1)
+                top, places = pre.topk(min(self.k, pre.shape[1]), sorted=False)
+                leaders = torch.cat([leaders, features], dim=1).gather(1, places)
+        position, place = top.nonzero(as_tuple=True)
+        pieces.append((position, leaders[position, place], top[position, place]))
+        position, feature, activation = map(torch.cat, zip(*pieces, strict=True))
+        order = (position * self.width + feature).argsort()
+        return position[order], feature[order], activation[order]
 
     def encoder(self, features: Int[Tensor, "n"], x: Tensor) -> tuple[Float[Tensor, "n d_model"], Tensor]:
         return self.encoders[features.cpu()].to(x), self.b_enc[features.cpu()].to(x)
@@ -91,8 +129,15 @@ class MappedTranscoder(Dictionary):
     def placed(self, device: torch.device, dtype: torch.dtype, centres: bool) -> Self:
         return replace(self, dtype=dtype)
 
+    def rounded(self, dtype: torch.dtype) -> Self:
+        """With its encoder and its decoder in that half precision."""
+        encoders, decoders = self.encoders.to(dtype), self.decoders.to(dtype)
+        return replace(self, encoders=encoders, decoders=decoders, unrounded_digest=self.digest())
+
     def digest(self) -> bytes:
         """Of its biases and thresholds, and of some rows of each matrix. All of them would take minutes."""
+        if self.unrounded_digest:
+            return self.unrounded_digest
         matrices = (matrix for matrix in (self.encoders, self.decoders, self.skip) if matrix is not None)
         vectors = [vector for vector in (self.b_enc, self.b_dec, self.threshold) if vector is not None]
         digest = hashlib.sha256(repr((tuple(self.decoders.shape), self.k)).encode())
@@ -105,7 +150,8 @@ class MappedTranscoder(Dictionary):
         return digest.digest()
 
 
-def read_set(folder: Path) -> list[MappedTranscoder]:
+def read_set(folder: Path, dtype: torch.dtype, origin: OnHub | None = None) -> list[MappedTranscoder]:
+    """`origin` is where the folder is from. A half-precision `dtype` is for what cannot be mapped."""
     config = read_config(folder / CONFIG)
     is_cross_layer = config.model_kind == "cross_layer_transcoder"
     if config.transcoders is None:
@@ -128,14 +174,34 @@ def read_set(folder: Path) -> list[MappedTranscoder]:
                 "or mlp.hook_out"
             )
         try:
-            found.append(_read_transcoder(file, reads, writes, config))
-            _check_shapes(found[-1], len(files) - block if is_cross_layer else 1)
+            layer = _read_transcoder(file, reads, writes, config)
+            _check_shapes(layer, len(files) - block if is_cross_layer else 1)
         except UNREADABLE as error:
             reason = f"it has no tensor {error}" if isinstance(error, KeyError) else error
             raise ValueError(
                 f"{file} cannot be read as a transcoder ({reason}): mend it, or fetch it again"
             ) from error
+        listed = OnHub.parse(config.transcoders[block]) if config.transcoders else None
+        layer = replace(layer, neuronpedia_id=_neuronpedia_id(listed or origin, writes), stamp=_stamp(file))
+        found.append(layer.rounded(dtype) if file.suffix == ".npz" and dtype.itemsize == 2 else layer)
     return found
+
+
+def _neuronpedia_id(origin: OnHub | None, output: Site) -> str | None:
+    """A set names none, but sae_lens's directory may list its file, or its whole repository, as on main."""
+    if origin is None or origin.revision not in (None, "main"):
+        return None
+    releases = (name for name, found in directory.releases().items() if found.repo_id == origin.repository)
+    entries = (entry for name in releases for entry in directory.entries(name))
+    there = (entry for entry in entries if entry.output and entry.output.sublayer == output.sublayer)
+    return next((e.neuronpedia for e in there if e.neuronpedia and origin.path in ("", e.file)), None)
+
+
+def _stamp(file: Path) -> str:
+    """The hub's cache links to a file that is named by its hash. Any other goes by its last change."""
+    files = dict.fromkeys([file, file.with_name(file.name.replace("W_enc_", "W_dec_"))])
+    real = (one.resolve() for one in files)
+    return " ".join(one.name if one.parent.name == "blobs" else str(one.stat().st_mtime_ns) for one in real)
 
 
 def read_config(path: Path) -> _Config:
@@ -162,14 +228,11 @@ def read_config(path: Path) -> _Config:
 
 
 def _fetched(folder: Path, name: str) -> Path:
-    """A file that the config lists: a path, or `hf://owner/repository/file?revision=...`."""
-    address = urlparse(name)
-    if address.scheme != "hf":
+    """A file that the config lists, by its path or on the hub."""
+    if (file := OnHub.parse(name)) is None:
         return folder / name
-    repository, _, file = address.path.lstrip("/").partition("/")
-    (revision,) = parse_qs(address.query).get("revision", [None])[:1]
     try:
-        return Path(hf_hub_download(f"{address.netloc}/{repository}", file, revision=revision))
+        return Path(hf_hub_download(file.repository, file.path, revision=file.revision))
     except Exception as error:  # the hub's errors have no one base
         raise ValueError(
             f"cannot fetch {name}, which {folder / CONFIG} lists: check that this machine can reach it on "
@@ -181,7 +244,7 @@ def _read_transcoder(file: Path, reads: Site, writes: Site, config: _Config) -> 
     """The names in a file say whose layout it has. Each is brought to `MappedTranscoder`'s."""
     block = reads.block
     saved: dict[str, Any]
-    if file.suffix == ".npz":  # Gemma Scope's, which cannot be mapped
+    if file.suffix == ".npz":  # Gemma Scope's
         saved = {name: torch.from_numpy(array) for name, array in np.load(file).items()}
         saved["W_enc"] = saved["W_enc"].T
     else:

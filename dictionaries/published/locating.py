@@ -3,19 +3,20 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from sae_lens.constants import ACTIVATION_SCALER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from dictionaries.published import circuit_tracer, directory, loading, releases, sparsify
-from dictionaries.published.circuit_tracer import MappedTranscoder
+from dictionaries.published.circuit_tracer import MappedTranscoder, OnHub
 from dictionaries.published.directory import Entry
 from dictionaries.published.hooks import hub_name
-from dictionaries.published.plans import Plan, matches, plan_release, usable
+from dictionaries.published.plans import ListedFile, Plan, matches, plan_release, usable
 from dictionaries.storage.folder import UNREADABLE
 
 JOINT = "+"  # between the names of sets that are used together
@@ -43,9 +44,10 @@ def is_release(name: str) -> bool:
 
 
 def plan(name: str, dtype: torch.dtype) -> Plan | None:
-    """It fetches no more than configs, and for a release nothing. A folder needs no plan."""
-    if _folder(name):
-        return None
+    """It fetches no more than configs, and for a release nothing. A folder with its weights has no plan."""
+    if found := _folder(name):
+        planned = _plan_set(name, found[0], None) if _is_set(found[0]) else None
+        return replace(planned, dtype=dtype) if planned and planned.repository else None
     if not can_exist(name):
         raise _missing(name, "")
     return replace(plan_release(name) if is_release(name) else _plan_repository(name), dtype=dtype)
@@ -56,13 +58,14 @@ def sized(planned: Plan, d_model: int | None) -> Plan:
 
 
 def read(name: str, planned: Plan | None, dtype: torch.dtype) -> Iterator[Found]:
-    if planned is None:
+    if planned is None or _folder(name):
         return _read_folder(*_folder(name) or (Path(name), ""), dtype)
     if is_release(name):
         return releases.read_release(planned)
     subfolders = [entry.id for entry in planned.entries]
     files = [f"{subfolder}/{file}".removeprefix("./") for subfolder in subfolders for file in _OF_ONE]
-    return _read_folder(_downloaded(name, files or circuit_tracer.FILES), ",".join(subfolders), dtype)
+    folder = _downloaded(name, files or circuit_tracer.FILES)
+    return _read_folder(folder, ",".join(subfolders), dtype, _on_hub(name))
 
 
 def _folder(name: str) -> tuple[Path, str] | None:
@@ -73,40 +76,57 @@ def _folder(name: str) -> tuple[Path, str] | None:
     return (Path(path).resolve(), patterns) if path and Path(path).is_dir() else None
 
 
-def _read_folder(folder: Path, patterns: str, dtype: torch.dtype) -> Iterator[Found]:
-    if not (folder / circuit_tracer.CONFIG).is_file() or any(folder.rglob(SAE_CFG_FILENAME)):
+def _is_set(folder: Path) -> bool:
+    """Whether it is one of circuit-tracer's."""
+    return (folder / circuit_tracer.CONFIG).is_file() and not any(folder.rglob(SAE_CFG_FILENAME))
+
+
+def _read_folder(
+    folder: Path, patterns: str, dtype: torch.dtype, origin: OnHub | None = None
+) -> Iterator[Found]:
+    if not _is_set(folder):
         return loading.from_folder(folder, patterns, dtype)
     if patterns:
         raise ValueError(
             f"{folder} is one set of circuit-tracer's, with nothing to choose: leave out :{patterns}"
         )
-    return iter(circuit_tracer.read_set(folder))
+    return iter(circuit_tracer.read_set(folder, dtype, origin))
+
+
+def _on_hub(name: str) -> OnHub:
+    """`OWNER/REPOSITORY[/FOLDER][@REVISION][:PATTERN,...]`, as circuit-tracer names its sets."""
+    ((repository, inside, revision, _),) = _ON_THE_HUB.findall(name)
+    return OnHub(repository, inside.strip("/"), revision or None)
 
 
 def _downloaded(name: str, files: Sequence[str]) -> Path:
-    """`OWNER/REPOSITORY[/FOLDER][@REVISION][:PATTERN,...]`, as circuit-tracer names its sets."""
-    ((repository, inside, revision, _),) = _ON_THE_HUB.findall(name)
+    repository, inside, revision = _on_hub(name)
     wanted = [f"{inside}/{file}".lstrip("/") for file in files]
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=wanted) + inside)
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted), inside)
     except Exception as error:  # the hub's errors have no one base
         raise _missing(
             name, f", and the hub does not give it ({' '.join(str(error).split()):.200})"
         ) from error
 
 
-def _listed_bytes(name: str) -> tuple[int, int] | None:
-    """Of a set of circuit-tracer's, if the hub lists its weights beside its config."""
-    ((repository, inside, revision, _),) = _ON_THE_HUB.findall(name)
-    wanted = [
-        f"{inside}/{file}".lstrip("/") for file in circuit_tracer.FILES if file != circuit_tracer.CONFIG
+def _plan_set(name: str, folder: Path, origin: OnHub | None) -> Plan:
+    """Of a set of circuit-tracer's, whose weights are where its config lists them, or else beside that."""
+    config = circuit_tracer.read_config(folder / circuit_tracer.CONFIG)
+    listed = list(filter(None, map(OnHub.parse, config.transcoders or ())))
+    files = []
+    with suppress(Exception):  # as with no network, when the cache may still have them
+        files = [hf_hub_download(*file[:2], revision=file.revision, dry_run=True) for file in listed]
+        if origin is not None and not listed:
+            wanted = [f"{origin.path}/{file}".lstrip("/") for file in circuit_tracer.FILES[1:]]
+            files = snapshot_download(
+                origin.repository, revision=origin.revision, allow_patterns=wanted, dry_run=True
+            )
+    sizes = [
+        ListedFile(file.file_size or 0, file.will_download, file.filename.endswith(".npz")) for file in files
     ]
-    try:
-        files = snapshot_download(repository, revision=revision or None, allow_patterns=wanted, dry_run=True)
-    except Exception:  # as with no network, when the cache may still have them
-        return None
-    sizes = [(file.file_size or 0, file.will_download) for file in files]
-    return (sum(size for size, _ in sizes), sum(size for size, is_new in sizes if is_new)) if sizes else None
+    repository = next((place.repository for place in (*listed, origin) if place), "")
+    return Plan(name, repository, hub_name(config.model_name), [], files=sizes)
 
 
 def _plan_repository(name: str) -> Plan:
@@ -115,9 +135,8 @@ def _plan_repository(name: str) -> Plan:
     configs = {
         file.parent.relative_to(folder).as_posix(): file for file in sorted(folder.rglob(SAE_CFG_FILENAME))
     }
-    if not configs and (folder / circuit_tracer.CONFIG).is_file() and not patterns:
-        model = hub_name(circuit_tracer.read_config(folder / circuit_tracer.CONFIG).model_name)
-        return Plan(name, repository, model, [], listed_bytes=_listed_bytes(name))
+    if _is_set(folder) and not patterns:
+        return _plan_set(name, folder, _on_hub(name))
     if not (chosen := [subfolder for subfolder in configs if matches(subfolder, patterns)]):
         raise _missing(name, ", and the hub has no dictionaries under that name")
     chosen = chosen if patterns else sparsify.by_default(name, chosen)

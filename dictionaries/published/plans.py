@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from huggingface_hub import constants
@@ -29,6 +30,15 @@ class Host:
     d_model: int
     free_bytes: int  # of the memory that the dictionaries go to, once the model is there
     on_cpu: bool
+    free_cpu_bytes: int
+
+
+class ListedFile(NamedTuple):
+    """One of a set of circuit-tracer's, as the hub lists it."""
+
+    size: int
+    is_missing: bool  # from the hub's cache
+    is_held: bool  # in the CPU's memory, because it cannot be mapped
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Plan:
     cached: frozenset[str] = frozenset()  # the ids of those that need no download
     warnings: Sequence[str] = field(default=())
     is_converted: bool = False  # a copy of each is written to qktrace's cache, and mapped from there
-    listed_bytes: tuple[int, int] | None = None  # of a set's files on the hub: all, and those still to fetch
+    files: Sequence[ListedFile] = ()  # of a set of circuit-tracer's, if the hub can be reached
 
     @property
     def layers(self) -> list[int]:
@@ -57,8 +67,8 @@ class Plan:
 
     @property
     def download_bytes(self) -> int | None:
-        if self.listed_bytes is not None:
-            return self.listed_bytes[1]
+        if self.files:
+            return sum(file.size for file in self.files if file.is_missing)
         return self._bytes(self._missing, _FILE_BYTES)
 
     @property
@@ -69,8 +79,8 @@ class Plan:
 
     @property
     def memory_bytes(self) -> int | None:
-        if self.listed_bytes is not None:
-            return self.listed_bytes[0]
+        if self.files:
+            return self._held_bytes + sum(file.size for file in self.files if not file.is_held)
         return self._bytes(self.entries, self.dtype.itemsize)
 
     def __str__(self) -> str:
@@ -80,7 +90,7 @@ class Plan:
         if self.download_bytes is None or self.memory_bytes is None:
             return f"{about} Their size is not known, because {self.repository} did not give it."
         precision = str(self.dtype).removeprefix("torch.")
-        held = f" in {precision}" if self.entries else ""
+        held = f" in {precision}" if self.entries or self._held_bytes else ""
         copies = ""
         if self.disk_bytes > self.download_bytes:
             copies = f" With their converted copies, they need {_gigabytes(self.disk_bytes)} of disk."
@@ -88,6 +98,11 @@ class Plan:
             f"{about} About {_gigabytes(self.download_bytes)} is still to be fetched from {self.repository}, "
             f"and they take up to {_gigabytes(self.memory_bytes)}{held}.{copies}"
         )
+
+    @property
+    def _held_bytes(self) -> int:
+        stored = sum(file.size for file in self.files if file.is_held)
+        return stored * min(self.dtype.itemsize, _FILE_BYTES) // _FILE_BYTES
 
     @property
     def _missing(self) -> list[Entry]:
@@ -188,9 +203,11 @@ def check_room(plans: Sequence[Plan], host: Host | None) -> None:
         is_mapped = plan.is_converted or plan.dtype.itemsize > 2
         if plan.entries:  # a set of circuit-tracer's is read from its files as it is used
             needed += (plan.memory_bytes or 0) / (2 if host.on_cpu and is_mapped else 1)
-    if needed and needed > host.free_bytes:
-        halving = "use --dtype bfloat16, or " if plans[0].dtype.itemsize > 2 else ""
-        raise ValueError(
-            f"{sources} would need about {_gigabytes(needed)} of memory, and {host.name} leaves "
-            f"{_gigabytes(max(0, host.free_bytes))}: {halving}{remedy}"
-        )
+    held = sum(plan._held_bytes for plan in plans)
+    for wanted, free in ((needed + held * host.on_cpu, host.free_bytes), (held, host.free_cpu_bytes)):
+        if wanted > max(0, free):
+            halving = "use --dtype bfloat16, or " if plans[0].dtype.itemsize > 2 else ""
+            raise ValueError(
+                f"{sources} would need about {_gigabytes(wanted)} of memory, and {host.name} leaves "
+                f"{_gigabytes(max(0, free))}: {halving}{remedy}"
+            )

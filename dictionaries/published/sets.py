@@ -3,14 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from dictionaries.architectures.adapters import SaeDictionary
 from dictionaries.dictionary import Dictionary
 from dictionaries.language_model import LanguageModel
-from dictionaries.published import directory, hooks
+from dictionaries.published import hooks
 from dictionaries.published.circuit_tracer import MappedTranscoder
 from dictionaries.published.loading import LoadedSae, warn_of_a_missing_scale
 from dictionaries.sites import Site, Sublayer
@@ -41,7 +41,7 @@ def assemble(source: str, found: Iterable[LoadedSae | MappedTranscoder]) -> Publ
     mapped = []
     for item in found:
         if isinstance(item, MappedTranscoder):
-            mapped.append(replace(item, neuronpedia_id=_listed_id(source, item.sublayer)))
+            mapped.append(item)
         else:
             warn_of_a_missing_scale(item)
             saes |= dict.fromkeys(hooks.dictionaries_in(item.sae.requires_grad_(False), item.name), item)
@@ -81,13 +81,6 @@ def _one_for_each(source: str, given: Sequence[Dictionary]) -> list[Dictionary]:
             f"{source} has no SAE past the embeddings, which need none: give one of a later layer"
         )
     return [chosen[sublayer] for sublayer in sorted(chosen)]
-
-
-def _listed_id(repository: str, sublayer: Sublayer) -> str | None:
-    """A set of circuit-tracer's names no Neuronpedia id, but sae_lens's directory may list it."""
-    releases = (name for name, release in directory.releases().items() if release.repo_id == repository)
-    entries = (entry for name in releases for entry in directory.entries(name))
-    return next((e.neuronpedia for e in entries if e.output and e.output.sublayer == sublayer), None)
 
 
 def check_sizes(dictionary: Dictionary, model: LanguageModel) -> None:
