@@ -1,16 +1,18 @@
 """What every kind of dictionary is to the rest of qktrace. It needs no sae_lens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from dictionaries.features.store import FeatureGroup
 from dictionaries.sites import Place, Site, Sublayer
 
+_SINK_LENGTH = 5.0  # times the median
 ENCODED_CELLS = 2**21  # positions x features at a time: activations come dense
 _LEAST_ROWS = 64  # so that a very wide encoder is not read again for every few positions
 
@@ -20,6 +22,13 @@ Firing = tuple[Int[Tensor, "active"], Int[Tensor, "active"], Float[Tensor, "acti
 
 def centre(x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
     return x - x.mean(-1, keepdim=True)
+
+
+def sink_sized(residuals: Iterable[Float[Tensor, "... position d_model"]]) -> Bool[Tensor, "... position"]:
+    """The positions that are far longer than the others in some layer, as a token is that became a sink."""
+    lengths = torch.stack([x.norm(dim=-1) for x in residuals])
+    relative = (lengths / lengths.median(-1, keepdim=True).values).amax(0)
+    return relative > _SINK_LENGTH * relative.median(-1, keepdim=True).values
 
 
 def visible(site: Site, centred: bool, x: Float[Tensor, "n d_out"]) -> Float[Tensor, "n d_out"]:

@@ -1,10 +1,8 @@
 """How well dictionaries reconstruct their sites on held-out text, and how much of the loss that recovers."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -16,7 +14,7 @@ from dictionaries.corpus import sampling
 from dictionaries.corpus.sampling import seeded
 from dictionaries.corpus.shards import HeldOut, check_enough, hold_out, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
-from dictionaries.dictionary import Dictionary, visible
+from dictionaries.dictionary import Dictionary, sink_sized, visible
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from dictionaries.sites import Site, SublayerKind, residual_sites
@@ -102,15 +100,17 @@ class Tally:
         self._token_fit_is_of_error: bool | None = None  # None where there are no token features
         self._around_tokens = torch.zeros(2, dtype=torch.float64)  # the squared error before and after them
 
-    def add(self, found: Reconstruction, counted: Bool[Tensor, "row"]) -> None:
+    def add(self, found: Reconstruction, unseen: Bool[Tensor, "row"], sinks: Bool[Tensor, "row"]) -> None:
+        """A few `sinks` would be most of the variance, so only the features that fire there are counted."""
+        counted = unseen & ~sinks
         value = visible(self._site, self._centred, found.value[counted].cpu().double())
         error = visible(self._site, self._centred, found.error[counted].cpu().double())
         self._n += len(value)
         self._total = self._total + value.sum(0)
         self._squares += float(value.square().sum())
         self._errors += float(error.square().sum())
-        features = found.feature[counted[found.row]].cpu()
-        self._active += len(features)
+        features = found.feature[unseen[found.row]].cpu()
+        self._active += int(counted[found.row].sum())
         self._fired[features[features >= 0]] = True
         if found.tokens is not None:
             self._active += int(found.tokens.amounts[counted].count_nonzero())
@@ -143,14 +143,18 @@ class Tally:
 def tally_text(reconstruct: Reconstructor, text: HeldOut) -> dict[Site, Tally]:
     """For each site that is reconstructed, in the model's order."""
     model = reconstruct.model
-    recorder = sampling.Recorder(model, reconstruct.sites, text.sequences.shape[1])
+    stream = residual_sites(model.n_layers)
+    sites = list(dict.fromkeys([*reconstruct.sites, *stream]))
+    recorder = sampling.Recorder(model, sites, text.sequences.shape[1])
     tallies: dict[Site, Tally] = {}
     with progress("Measuring", text.unseen.numel()) as bar:
         for sequences, unseen in text.pieces():
-            for found in reconstruct(sampling.read(recorder, sequences)):
+            batch = sampling.read(recorder, sequences)
+            sinks = sink_sized(batch.activations[site] for site in stream).flatten()
+            for found in reconstruct(batch):
                 if found.site not in tallies:
                     tallies[found.site] = Tally(found.site, found.width, model.centred)
-                tallies[found.site].add(found, unseen.flatten().to(model.device))
+                tallies[found.site].add(found, unseen.flatten().to(model.device), sinks)
             bar.update(unseen.numel())
     return tallies
 
@@ -158,7 +162,7 @@ def tally_text(reconstruct: Reconstructor, text: HeldOut) -> dict[Site, Tally]:
 @dataclass(frozen=True)
 class LayerEvaluation:
     layer: int
-    variance_explained: float  # about the mean, without position 0
+    variance_explained: float  # about the mean, without position 0 or any as long as a sink
     l0: float  # active features a position
     dead: float  # the share of the features born here that never fired on this text
     loss: float  # the next-token loss in nats, with this layer's reconstruction spliced in
@@ -186,12 +190,7 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
         return held_out if tokens is None else held_out.first(tokens), "the text held out in training"
     n = n_sequences(tokens or _TOKENS, length)
     if sources.names:
-        found, name = list(islice(sources.sequences(model, length), n)), ", ".join(sources.names)
-        check_enough(sources, len(found), 1, length)
-        starts = set() if openings is None else set(map(tuple, openings.tolist()))
-        if openings is not None and any(tuple(row[: openings.shape[1]]) in starts for row in found):
-            warnings.warn(f"{name} has passages that were trained on, so these figures flatter", stacklevel=2)
-        return hold_out(torch.tensor(found), []), name
+        return _new_text(sources, model, n, length, openings)
     sampling.check_sampled(tokens or _TOKENS)
     recorder = sampling.Recorder(model, residual_sites(model.n_layers), length)
     generator = seeded(0, "evaluation")
@@ -199,6 +198,27 @@ def _text(attached: Attached, sources: Sources, tokens: int | None) -> tuple[Hel
         spans = split_evenly(range(n), recorder.batch_size(length))
         samples = [sampling.sample(recorder, len(span), generator, bar).sequences for span in spans]
     return hold_out(torch.cat(samples), []), "the model's own samples"
+
+
+def _new_text(
+    sources: Sources, model: LanguageModel, n: int, length: int, openings: Int[Tensor, "trained start"] | None
+) -> tuple[HeldOut, str]:
+    """The first `n` sequences that do not open as one that was trained on does."""
+    name, found, n_trained = ", ".join(sources.names), [], 0
+    starts = set() if openings is None else set(map(tuple, openings.tolist()))
+    for row in sources.sequences(model, length):
+        if openings is not None and tuple(row[: openings.shape[1]]) in starts:
+            n_trained += 1
+            continue
+        found.append(row)
+        if len(found) == n:
+            break
+    if n_trained and not found:
+        raise ValueError(f"all of {name} was trained on, which would flatter the figures: give other text")
+    check_enough(sources, len(found), 1, length)
+    if n_trained:
+        name += f", less {n_trained:,} passages that were trained on"
+    return hold_out(torch.tensor(found), []), name
 
 
 @torch.no_grad()

@@ -55,8 +55,38 @@ def test_training_text_is_recognised_under_another_name(gpt2, tmp_path):
     for name in ("train.txt", "copy.txt"):
         (tmp_path / name).write_text(" ".join(map(str, range(900))))
     attribution.train(gpt2.model, tmp_path / "dicts", text=tmp_path / "train.txt", **tiny.TRAINING)
-    with pytest.warns(UserWarning, match="has passages that were trained on"):
-        Tracer.load(tmp_path / "dicts").evaluate(text=tmp_path / "copy.txt")
+    tracer = Tracer.load(tmp_path / "dicts")
+    found = tracer.evaluate(
+        text=tmp_path / "copy.txt", tokens=tracer.dictionaries.manifest.corpus.held_out_tokens
+    )
+    n_trained = tracer.dictionaries.manifest.corpus.tokens // 15
+    assert found.text == f"copy.txt, less {n_trained} passages that were trained on"
+    (tmp_path / "copy.txt").write_text(" ".join(map(str, range(100))))
+    with pytest.raises(ValueError, match=r"all of copy\.txt was trained on"):
+        tracer.evaluate(text=tmp_path / "copy.txt")
+
+
+def test_later_sinks_are_left_out_of_the_variance(tmp_path):
+    """Three tokens are made as long as sinks, as those that open a chat of Gemma 3's are said to be."""
+    model, tokenizer = tiny.model("gemma3"), tiny.tokenizer()
+    ids = tokenizer(text := "Some TEXT, 123; that").input_ids[:15]
+    model.get_input_embeddings().weight.data[ids[:3]] *= 300
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    attribution.train(tmp_path / "model", tmp_path / "dicts", **tiny.TRAINING)
+    (tmp_path / "mine.txt").write_text(text)
+    usual = [position for position, token in enumerate(ids, 1) if token not in ids[:3]]
+    oracle = Oracle(tmp_path / "model", tmp_path / "dicts", [0, *ids])
+    x = oracle.clean.stream[2][usual]
+    errors = torch.stack([oracle.by_layer[2][f"L2:error@{position}"] for position in usual])
+    expected = pytest.approx(float(1 - errors.square().sum() / (x - x.mean(0)).square().sum()), rel=1e-4)
+
+    tracer = Tracer.load(tmp_path / "dicts" / "layer_2", dtype="float64")
+    assert tracer.evaluate(text=tmp_path / "mine.txt", tokens=15).layers[0].variance_explained == expected
+    with pytest.warns(UserWarning, match="as long as a sink's at position 1, 2, 3"):
+        graph = tracer.trace([0, *ids], max_nodes=50)
+    assert graph.provenance.variance_explained[1] == expected
+    assert tracer.verify(graph, ablations=0).passed
 
 
 def test_too_little_text_is_refused(gpt2, tmp_path):

@@ -201,6 +201,14 @@ def test_a_comparison_lists_the_edges_that_differ_and_none_of_a_graph_with_itsel
         graph.compare(setups("llama").graph)
 
 
+def test_a_comparison_matches_fragments_of_characters_by_their_ids(qktrace):
+    """The two characters differ in their last byte alone, though each fragment prints as its character."""
+    for name, text in (("first", "\u4f60"), ("second", "\u4f61")):
+        qktrace(f"trace 'the {text} cat' --model model --max-nodes 20 --out {name}.h5")
+    (line,) = (line for line in qktrace("compare first.h5 second.h5").splitlines() if "Tokens " in line)
+    assert line.count("->") == 1 and "3/3" in line
+
+
 def test_a_profile_counts_the_models_own_looks(each):
     pattern = each.oracle.clean.patterns[1][2, 1:, 1:]
     found = each.tracer.profile("1.2", [tiny.PROMPT], min_attention=0.4)

@@ -256,6 +256,25 @@ def test_a_wrong_input_hook_is_warned_of_with_the_one_that_fits(gpt2, tmp_path):
         load(tmp_path / "wrong", gpt2).trace(tiny.PROMPT, max_nodes=20)
 
 
+def test_later_sinks_are_left_out_of_a_transcoders_figures(gpt2, tmp_path):
+    model = tiny.model("gpt2")
+    model.transformer.wpe.weight.data[1:4] *= 300
+    for part in (model, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    copy_of_the_mlps(tmp_path / "set", gpt2, "mlp.hook_in")
+    with pytest.warns(UserWarning, match="as long as a sink's at position 1, 2, 3"):
+        graph = Tracer.load(tmp_path / "set", model=tmp_path / "model", dtype="float64").trace(tiny.PROMPT)
+    oracle = CoderOracle(tmp_path / "model", graph.token_ids, [])
+    places, mlp = oracle.places(1, "mlp", oracle.stream_into(1, "mlp")), oracle.blocks[1].mlp
+    active = mlp.c_fc(places["normed"][4:]).relu()
+    error = oracle.centre(places["write"][4:] - mlp.c_proj(active)).square().sum(1).mean()
+    found = graph.provenance.sublayers[1]
+    assert found.l0 == pytest.approx(int(active.count_nonzero()) / len(active))
+    assert found.variance_explained == pytest.approx(
+        float(1 - error / oracle.centre(places["write"][4:]).var(0).sum())
+    )
+
+
 def test_in_a_layer_norm_model_hook_normalized_is_tried_after_the_gain_too(gpt2, tmp_path):
     copy_of_the_mlps(tmp_path, gpt2, "ln2.hook_normalized")
     with pytest.warns(UserWarning, match="of the variance: they read.*name mlp.hook_in"):

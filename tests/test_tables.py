@@ -99,6 +99,8 @@ def test_what_is_a_prompt(tmp_path, name, text, prompts):
 def test_an_ambiguous_table_of_prompts_names_its_columns(tmp_path):
     with pytest.raises(ValueError, match=r"no column named prompt.*sentence,answer"):
         entries_of(written(tmp_path, "a.csv", "sentence,answer\nthe cat,text\na dog,audio"))
+    with pytest.raises(ValueError, match=r"no column named prompt.*starts with 'sentence'"):
+        entries_of(written(tmp_path, "a.csv", "sentence\nthe cat\na dog"))
     both, twice, long = (
         entries_of(written(tmp_path, "a.csv", text))[0].problem
         for text in ("prompt,text\na,b", "prompt,Prompt\na,b", "prompt\none,")

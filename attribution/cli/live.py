@@ -49,13 +49,14 @@ class LiveEngine:
 
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         model = self._tracer._model
-        found: dict[str, Any] = {"prompt": [], "counterfactual": [], "problems": {}, "spaced": {}}
+        found: dict[str, Any] = {"prompt": [], "counterfactual": [], "problems": {}, "spaced": {}, "ids": {}}
         for name in ("prompt", "counterfactual", "target", "against"):
             if not (text := getattr(asked, name)):
                 continue
             try:
                 if name in found:
-                    spelled = list(map(model.spelling, model.prompt_ids(_as_prompt(text, asked))))
+                    found["ids"][name] = model.prompt_ids(_as_prompt(text, asked))
+                    spelled = list(map(model.spelling, found["ids"][name]))
                     found[name] = list(map(printable, texts_in_context(spelled)))
                     continue
                 # After a word, the next token usually starts with a space.

@@ -169,7 +169,9 @@ def _plain_rows(path: Path, lines: Sequence[str], is_table: bool) -> list[Row]:
     """Each line as one prompt."""
     rows = [Row(n, "line", bare=line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip()]
     if is_table and rows:
-        if any(re.search(r'[,;|]\S|\t|^"', row.bare) for row in rows):  # prose has a space after a comma
+        has_header = rows[0].bare.strip().isidentifier() and any(" " in row.bare for row in rows[1:])
+        # Prose has a space after a comma.
+        if has_header or any(re.search(r'[,;|]\S|\t|^"', row.bare) for row in rows):
             raise ValueError(
                 f"{path} {_NO_COLUMN}, and starts with {rows[0].bare[:80]!r}: name the column of prompts so, "
                 "or if each line is one whole prompt, rename the file to .txt"

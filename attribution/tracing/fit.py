@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.tracing import sublayer_fit
+from attribution.tracing.sublayer_fit import usual_positions
 from dictionaries.attached import Attached
 from graphs.schema.kinds import TOKEN_FEATURES, Kind
 from graphs.schema.tables import SublayerFit
@@ -59,17 +62,17 @@ def _variance(basis: Basis, dictionaries: Attached, layer: int) -> float:
     """A prompt hardly has a mean, so the error is set against held-out text's variance if that is known."""
     if dictionaries.manifest is not None and (held_out := dictionaries.manifest.quality_of(layer)):
         return held_out.variance
-    x = basis.forward.centre(basis.forward.residuals[layer][1:])
+    x = basis.forward.centre(basis.forward.residuals[layer][usual_positions(basis.forward)])
     tokens = None if layer in dictionaries.layers else dictionaries.tokens
     mean = x.mean(0) if tokens is None else tokens.calibration.bias[layer - 1]
     return float((x - mean).square().sum(1).mean())
 
 
 def _mean_square(basis: Basis, layer: int, kinds: Sequence[Kind]) -> float:
-    """Of the sum of a layer's components of these kinds, over the positions after the sink."""
+    """Of the sum of a layer's components of these kinds, over the usual positions."""
     components = basis.components(2 * layer)
     total = components[components.is_among(kinds)].total(len(basis.forward.span))
-    return float(total[1:].square().sum(1).mean())
+    return float(total[usual_positions(basis.forward)].square().sum(1).mean())
 
 
 def _variance_explained(basis: Basis, dictionaries: Attached, layer: int) -> float | None:
@@ -113,17 +116,24 @@ def _general_warnings(basis: Basis, dictionaries: Attached) -> list[str]:
             f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "
             f"{dictionaries.context}: expect larger errors after that, or train with a longer context"
         )
+    sinks = sorted(set(range(1, length)) - set(usual_positions(basis.forward).tolist()))
+    if sinks and dictionaries.manifest is None and dictionaries.members:
+        found.append(
+            f"the residual is as long as a sink's at position {', '.join(map(str, sinks[:10]))}, and "
+            "published dictionaries may never have been trained on such: do not read their features there"
+        )
     return found
 
 
 def _warnings(basis: Basis, dictionaries: Attached, explained: list[float | None]) -> list[str]:
     manifest = dictionaries.manifest
-    length = len(basis.forward.span)
+    positions = usual_positions(basis.forward)
     found = []
     poor = []
     unusual = []
     for layer, here in enumerate(explained, 1):
-        l0 = int((basis.components(2 * layer).kind == Kind.FEATURE).sum()) / (length - 1)
+        table = basis.components(2 * layer)
+        l0 = int(torch.isin(table.position[table.kind == Kind.FEATURE], positions).sum()) / len(positions)
         if here is not None and manifest is None and layer in dictionaries.layers and here < _LEAST_EXPLAINED:
             poor.append(f"{here:.2f} in layer {layer}")
         elif here is not None and manifest is not None and (quality := manifest.quality_of(layer)):

@@ -8,10 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.coded_writes import CodedWrites, sublayer_pass
+from attribution.engine.forward import ForwardPass
 from dictionaries.attached import Attached
-from dictionaries.dictionary import Dictionary, visible
+from dictionaries.dictionary import Dictionary, sink_sized, visible
 from dictionaries.sites import INPUTS
 from graphs.schema.tables import SublayerFit
 
@@ -21,6 +26,11 @@ _CLEARLY_BETTER = 0.1
 _LEAST_TOKENS = 4  # that give a prompt a variance of its own
 _CHECK = "check with `qktrace evaluate` that they suit this model and this text"
 _HOOKS = {"stream": "hook_resid_mid", "normalised": "ln2.hook_normalized", "normed": "mlp.hook_in"}
+
+
+def usual_positions(forward: ForwardPass) -> Int[Tensor, "n"]:
+    """Those after the sink, but for any that is as long as a sink, which would be most of the variance."""
+    return forward.positions[1:][~sink_sized(x[1:] for x in forward.residuals)]
 
 
 def measure(basis: TranscoderBasis, dictionaries: Attached) -> tuple[list[SublayerFit], list[str]]:
@@ -35,6 +45,7 @@ def _fit(
     """The error is set against held-out text's variance if that is known, and else against the prompt's."""
     split = coded[dictionary.sublayer.depth].split
     centred = dictionaries.model.centred
+    usual = usual_positions(basis.forward)
     if dictionaries.manifest is not None:
         variance = dictionaries.manifest.quality[
             dictionaries.manifest.sublayers.index(dictionary.sublayer)
@@ -43,17 +54,20 @@ def _fit(
         output = visible(
             dictionary.output,
             centred,
-            sublayer_pass(basis.forward, dictionary.sublayer).value(dictionary.writes)[1:],
+            sublayer_pass(basis.forward, dictionary.sublayer).value(dictionary.writes)[usual],
         )
         variance = float(output.var(0).sum()) if len(output) >= _LEAST_TOKENS else 0.0
-    error = float(visible(dictionary.output, centred, split.error).square().sum(1).mean())
-    active = split.active.activation if split.carried is None else split.carried.activations
+    error = float(visible(dictionary.output, centred, split.error[usual - 1]).square().sum(1).mean())
+    if split.carried is None:
+        active = torch.isin(split.active.position, usual - 1)
+    else:
+        active = split.carried.activations[:, usual - 1]
     return SublayerFit(
         *dictionary.sublayer,
         dictionary=dictionary.description,
         reads=dictionary.reads,
         variance_explained=1 - error / variance if variance > 0 else None,
-        l0=int(active.count_nonzero()) / len(split.error),
+        l0=int(active.count_nonzero()) / len(usual),
     )
 
 

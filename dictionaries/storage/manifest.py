@@ -74,7 +74,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class LayerQuality:
-    """Measured on held-out text, without position 0."""
+    """Measured on held-out text, without position 0 or any that is as long as a sink."""
 
     layer: int  # or for a sublayer's dictionary, its block
     variance_explained: float  # about the mean

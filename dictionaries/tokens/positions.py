@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dictionaries.dictionary import sink_sized
+
 _EARLY_KNOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)  # the stream changes fastest at the start
 _KNOT_SPACING = 32
-_OUTLIER = 5.0  # times the median length. A token that became an attention sink is far longer
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +59,7 @@ def fit_knots(
     knots: Int[Tensor, "knot"], positions: Int[Tensor, "n"], residuals: Float[Tensor, "n d_model"]
 ) -> Float[Tensor, "knot d_model"]:
     """By least squares, on the CPU."""
-    lengths = residuals.norm(dim=1)
-    usual = (lengths <= _OUTLIER * lengths.median()).cpu()
+    usual = ~sink_sized([residuals]).cpu()
     weights = knot_weights(knots, positions.cpu())[usual].double()
     moments = weights.T @ residuals.cpu()[usual].double()
     return (torch.linalg.pinv(weights.T @ weights, hermitian=True) @ moments).to(residuals.dtype)

@@ -334,9 +334,11 @@ def same_graph(first: GraphData, second: GraphData) -> bool:
 
 def _token_in(prompt: Sequence[int], spellings: Mapping[int, bytes], text: str) -> int:
     """A graph has the token features of its prompt's tokens alone."""
-    for token in prompt:
-        if token_text(spellings[token]) == text:
-            return token
+    alike = sorted({token for token in prompt if token_text(spellings[token]) == text})
+    if len(alike) > 1:
+        raise ValueError(f"the tokens {alike[0]} and {alike[1]} both read {quote(text)}: name one by its id")
+    if alike:
+        return alike[0]
     spaced = f" {text}"
     has_spaced = any(token_text(spellings[token]) == spaced for token in prompt)
     remedy = f"it has {quote(spaced)}" if has_spaced else "choose one that it has"

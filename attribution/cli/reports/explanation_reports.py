@@ -224,7 +224,9 @@ def comparison(first: Graph, second: Graph, found: Comparison) -> None:
         at = f"At {revision}: " if (revision := graph.provenance.model_revision) else ""
         say(f"{title}  {at}{graph_reports.targets(graph.info())}")
     changed = [
-        f"{place(tokens, a)} -> {quote(others[b])}" for a, b in found.positions if tokens[a] != others[b]
+        f"{place(tokens, a)} -> {quote(others[b])}"
+        for a, b in found.positions
+        if first.token_ids[a] != second.token_ids[b]
     ]
     unmatched = len(tokens) + len(others) - 2 * len(found.positions)
     say(f"Tokens  {', '.join(changed) or 'the same'}" + (f"; {unmatched} have no match" if unmatched else ""))

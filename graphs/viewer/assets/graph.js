@@ -38,7 +38,8 @@ export class Graph {
   get axis() {
     const { tokens, twinTokens, typed } = this;
     const visible = (token) => token.trim() || "␣";
-    const isChanged = (position) => twinTokens.length > 0 && twinTokens[position] !== tokens[position];
+    const { token_ids: ids, provenance } = this.info;
+    const isChanged = (position) => (provenance.counterfactual[position] ?? ids[position]) !== ids[position];
     const one = (position) =>
       visible(tokens[position]) + (isChanged(position) ? ` / ${visible(twinTokens[position])}` : "");
     const run = (first, last) =>

@@ -118,7 +118,7 @@ export class PromptForm {
       const problem = found.problems[name] ? sentence(found.problems[name]) : doubts[name];
       const parts = [
         found[name]?.length > 0 &&
-          tokenList(found[name], name === "prompt" || isUneven ? found[name] : found.prompt),
+          tokenList(found[name], found.ids[name], (!isUneven && found.ids.prompt) || found.ids[name]),
         problem && h("p", { class: "warning" }, problem),
         found.spaced[name] && this.offer(name, found.spaced[name]),
       ];
@@ -153,10 +153,10 @@ export class PromptForm {
   }
 }
 
-/** Those that differ from `others` are marked. */
-function tokenList(tokens, others) {
+/** Those whose `ids` differ from the `others` are marked. */
+function tokenList(tokens, ids, others) {
   const chips = tokens.map((token, i) =>
-    h(token === others[i] ? "span" : "mark", { title: `Position ${i}` }, token),
+    h(ids[i] === others[i] ? "span" : "mark", { title: `Position ${i}` }, token),
   );
   return h(
     "p",
