@@ -72,7 +72,8 @@ class Tracer(TracerBase):
         the targets' `logit`, `log-probability` or `probability`, less the others'. The target may instead be
         a function of the logits, the name of a node that has inputs, a `Direction` or an `AttentionScore`.
         With a `counterfactual` of the same length, the graph explains what differs between the two prompts.
-        Its effects are by `integrated` gradients over some `steps`, or by the prompt's own `gradient`.
+        Its effects are by `integrated` gradients, or by the prompt's own `gradient`. Without `steps`, as many
+        are taken as make the effects add up.
         `max_nodes=None` keeps every node that has a path to the target.
         `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries or
         with a twin, and otherwise its `decoder` dotted with the residual. With `encoder` it is a feature's

@@ -18,7 +18,8 @@ from attribution.training import train
 from dictionaries import Manifest
 from dictionaries.storage.manifest import FILE_NAME, at_revision, read_manifest
 from graphs import Graph
-from graphs.io.atomic import check_writable
+from graphs.io.atomic import check_replaceable
+from graphs.io.store import check_destination
 
 _NAMING_WORDS = 4
 
@@ -50,7 +51,10 @@ def demo(
     folder = cached if out is None else Path(out)
     dictionaries = folder / "dictionaries"
     graph_path = folder / f"{_file_name(prompt)}.h5"
-    check_writable(graph_path)
+    page_path = graph_path.with_suffix(".html")
+    check_destination(graph_path)
+    if out is not None:
+        check_replaceable(page_path)
     if trained := not (dictionaries / FILE_NAME).exists():
         # A bad prompt is refused at once.
         load_model(model, revision=revision, device=device).prompt_ids(prompt)
@@ -74,7 +78,7 @@ def demo(
     except ValueError as error:  # in a short prompt no head may have a choice of keys
         not_steered = str(error)
     graph.save(graph_path)
-    page_path = graph.export(graph_path.with_suffix(".html"))[0]
+    graph.export(page_path, overwrite=out is None)
     return Demo(read_manifest(dictionaries), trained, graph, graph_path, page_path, not_steered)
 
 

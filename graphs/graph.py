@@ -316,12 +316,14 @@ class Graph:
         *,
         model_id: str | None = None,
         source_set: str | None = None,
+        overwrite: bool = False,
     ) -> list[Path]:
         """Write it as `html`, `neuronpedia`, `graphml` or `csv`, by default as the suffix says.
 
         `model_id` and `source_set` are Neuronpedia's, for where the graph itself does not tell them.
+        Without `overwrite`, the only file that is replaced is an earlier export that nobody has changed.
         """
-        return export(self._data, Path(path), format, model_id=model_id, source_set=source_set)
+        return export(self._data, Path(path), format, overwrite, model_id=model_id, source_set=source_set)
 
     def _repr_html_(self) -> str:
         try:
@@ -337,7 +339,7 @@ class Graph:
         """Write one HDF5 file, keeping the annotations and sweeps that others have saved there.
 
         Work that does not fit this graph is set aside in another file, with a warning that names it.
-        `overwrite` replaces all that the file has.
+        `overwrite` replaces all that the file has. Without it, a file that is no graph is refused.
         """
         self._data = store.save(self._data, Path(path), overwrite)
 

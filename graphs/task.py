@@ -36,9 +36,11 @@ class Task(TaskResult):
         """Write one HDF5 file, as `Graph.save` does."""
         self.example.save(path, overwrite=overwrite)
 
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+    def export(
+        self, path: str | os.PathLike[str], format: str | None = None, *, overwrite: bool = False
+    ) -> list[Path]:
         """Write it as `html`, its tables as `csv`, or its mean graph as `graphml`."""
-        return export(data_of(self.example), Path(path), format)
+        return export(data_of(self.example), Path(path), format, overwrite)
 
     def _repr_html_(self) -> str:
         return self.example._repr_html_()

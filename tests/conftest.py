@@ -152,6 +152,7 @@ def own_data_folder(tmp_path_factory, monkeypatch):
     """Examples of published SAEs go to the user's data folder, which tests must leave alone, as the cache."""
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
+    monkeypatch.setattr("graphs.io.atomic.user_data_path", lambda name: folder)
     cache = tmp_path_factory.getbasetemp() / "cache"
     monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: cache)
 

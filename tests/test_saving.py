@@ -238,6 +238,39 @@ def test_no_output_path_replaces_a_part_of_dictionaries_or_a_model_or_a_download
     assert "nodes" in json.loads((folder / "dicts/mine.json").read_text())
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"export --out out.{suffix}" for suffix in ("csv", "html", "json", "graphml")),
+        "qk --head 1.1 --query 8 --key 4 --plot out.svg",
+    ],
+)
+def test_an_output_replaces_only_what_was_written_before_and_not_changed(path, monkeypatch, command):
+    monkeypatch.chdir(path.parent)
+    name, *options = command.split()
+    out = Path(options[-1])
+    assert [qktrace(name, path, *options).exit_code for _ in range(2)] == [0, 0]
+    for content in (out.read_bytes() + b"my remark", b"prompt,target"):
+        out.write_bytes(content)
+        result = qktrace(name, path, *options)
+        assert result.exit_code == 2 and "left as it is" in result.output and out.read_bytes() == content
+    if name == "export":
+        assert qktrace(name, path, *options, "--overwrite").exit_code == 0 and out.read_bytes() != content
+
+
+def test_a_graph_is_saved_over_another_kind_of_file_only_if_told_to(gpt2, tmp_path):
+    (text := tmp_path / "prompts.txt").write_text("the cat")
+    with h5py.File(activations := tmp_path / "activations.h5", "w") as file:
+        file["x"] = [1.0]
+    for path in (text, activations):
+        before = path.read_bytes()
+        with pytest.raises(FileExistsError, match="left as it is"):
+            gpt2.graph.save(path)
+        assert path.read_bytes() == before
+        gpt2.graph.save(path, overwrite=True)
+        assert graphs.load(path).token_ids == gpt2.graph.token_ids
+
+
 def test_a_second_run_into_one_folder_is_refused(gpt2, tmp_path):
     with locked(tmp_path / "prompts"), ThreadPoolExecutor(1) as pool:
         second = pool.submit(gpt2.tracer.trace_prompts, ["a dog"], tmp_path)

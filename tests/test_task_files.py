@@ -158,7 +158,7 @@ def test_a_task_that_makes_no_sense_is_refused(gpt2, asked, message):
         gpt2.writer.task(**{"prompts": RECORDS, **asked})
 
 
-@pytest.mark.parametrize("stage", ["measure_effects", "follow_routes", "find_pairs", "judge"])
+@pytest.mark.parametrize("stage", ["measure_effects", "patch_heads", "follow_routes", "find_pairs", "judge"])
 @pytest.mark.sampled(2)
 def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
     monkeypatch.setattr("attribution.tracing.memory._TASK_TOKENS", 1)
@@ -179,20 +179,45 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
         gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5.progress"]
     assert gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK) == whole == graphs.load_task(tmp_path / "t.h5")
-    assert len(done) == 5 and len(set(done)) == 4
+    assert len(done) % 4 == 1 and len(set(done)) == 4  # heads may be patched in several rounds
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5"]
 
 
-def test_the_progress_of_another_task_is_not_used(gpt2, tmp_path, monkeypatch):
+def test_the_progress_of_another_task_is_not_used_and_still_resumes(gpt2, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(study, "judge", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             gpt2.writer.task(rows(seed=1), tmp_path / "t.h5", **QUICK)
     with pytest.warns(UserWarning, match="other prompts or settings"):
         assert gpt2.writer.task(rows(), tmp_path / "t.h5", **QUICK) == gpt2.writer.task(rows(), **QUICK)
-    (tmp_path / "u.h5.progress").write_text("cut short")
+    (tmp_path / "u.h5.progress").write_text("my notes")
     with pytest.warns(UserWarning, match="is damaged"):
         gpt2.writer.task(rows(), tmp_path / "u.h5", **QUICK)
+    monkeypatch.setattr(study, "measure_effects", lambda *arguments: 1 / 0)
+    with pytest.warns(UserWarning, match="kept as"):
+        gpt2.writer.task(rows(seed=1), tmp_path / "t.h5", **QUICK)
+    assert [path.read_text() for path in tmp_path.glob("*.progress")] == ["my notes"]
+
+
+def test_writers_of_one_task_keep_each_others_circuits(gpt2, tmp_path):
+    path = tmp_path / "t.h5"
+    loaded = gpt2.writer.task(RECORDS, path, **QUICK)
+    added = gpt2.writer.task(RECORDS, path, keep="0.1", **QUICK)
+    loaded.save(path)
+    assert graphs.load_task(path) == added
+    other = gpt2.writer.task(RECORDS, keep="1.1", **QUICK)
+    other.save(path)
+    saved = graphs.load_task(path)
+    assert (saved.circuits, saved.kept) == ([*added.circuits, *other.circuits], other.kept)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t-prompts.csv"])
+def test_a_tasks_tables_do_not_replace_its_prompts(gpt2, tmp_path, name):
+    pandas.DataFrame(RECORDS).to_csv(prompts := tmp_path / name, index=False)
+    before = prompts.read_bytes()
+    with pytest.raises(FileExistsError, match="left as it is"):
+        gpt2.writer.task(prompts, **QUICK).export(tmp_path / "t.csv")
+    assert list(tmp_path.iterdir()) == [prompts] and prompts.read_bytes() == before
 
 
 def test_a_finished_task_gains_a_circuit_and_keeps_its_notes(gpt2, tmp_path, monkeypatch):

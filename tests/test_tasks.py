@@ -51,9 +51,10 @@ def test_effects_patching_and_faithfulness_are_those_of_plain_hooks(family):
     by_head = {row.head: row for row in task.heads}
     assert [by_head[head].effect for head in HEADS] == pytest.approx(effects.mean(0).tolist(), abs=1e-5)
     assert [by_head[head].spread for head in HEADS] == pytest.approx(effects.std(0).tolist(), abs=1e-5)
-    assert [row.head for row in task.heads] == [
-        HEADS[i] for i in effects.mean(0).abs().argsort(descending=True)
-    ]
+    real = [abs(row.patched) for row in task.heads[:3]]
+    claims = [abs(row.effect * (row.patched or row.effect)) for row in task.heads]
+    assert real == sorted(real, reverse=True) and claims[3:] == sorted(claims, reverse=True)[3:]
+    assert [account.head for account in task.accounts] == [row.head for row in task.heads[:3]]
     assert task.metric.prompt == pytest.approx(
         fmean(logit_difference(r)(patcher.of(r["token_ids"])[0]) for r in ROWS), abs=1e-5
     )
@@ -71,6 +72,34 @@ def test_effects_patching_and_faithfulness_are_those_of_plain_hooks(family):
 
     for account in task.accounts:
         assert sum(route.effect for route in account.routes) == pytest.approx(account.effect, abs=1e-6)
+
+
+def test_each_prompt_gets_the_steps_that_close_its_own_sum(gpt2, monkeypatch):
+    monkeypatch.setattr("attribution.engine.integrated_gradients._TOLERANCE", 0.002)
+    task = gpt2.writer.task(ROWS, held_out=0, leading=0)
+    traced = [
+        gpt2.writer.trace(
+            row["token_ids"],
+            counterfactual=row["counterfactual"],
+            metric="logit",
+            max_nodes=10,
+            target=row["target"],
+            against=row["against"],
+        ).provenance
+        for row in ROWS
+    ]
+    assert min(made.steps for made in traced) < max(made.steps for made in traced) == task.steps
+    assert task.embedding_effect == pytest.approx(fmean(made.embedding_effect for made in traced))
+
+
+def test_a_task_gives_and_stores_a_traces_warnings_about_dictionaries(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr("attribution.tracing.fit._ERROR_RATIO", 0)
+    with pytest.warns(UserWarning, match="variance explained is far from what is usual"):
+        task = gpt2.tracer.task(ROWS[:3], tmp_path / "t.h5", held_out=0, leading=0, estimate="gradient")
+    with pytest.warns(UserWarning, match="variance explained"):
+        (message, *_) = gpt2.tracer.trace(ROWS[0]["token_ids"], max_nodes=20).provenance.warnings
+    stored = graphs.load_task(tmp_path / "t.h5").warnings
+    assert f"{message} ({task.unit} 1; 3 of 3 prompts have a warning)" in stored
 
 
 def test_a_route_is_what_patching_that_input_alone_gives_for_a_small_change(tmp_path):

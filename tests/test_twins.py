@@ -80,6 +80,29 @@ def test_integrated_effects_converge_to_the_real_change(gpt2):
     assert fine < 1e-3 < coarse
 
 
+def test_steps_are_added_until_a_sharp_metrics_sum_closes(gpt2):
+    own, twin = twinned(gpt2.writer, max_nodes=10, estimate="gradient").provenance.explained
+
+    def sharp(logits):
+        return torch.sigmoid(60 * ((logits[5] - logits[9] - twin) / (own - twin) - 0.4))
+
+    def miss(made):
+        return abs(made.embedding_effect - (made.explained[0] - made.explained[1]))
+
+    coarse, graph = (
+        twinned(gpt2.writer, target=sharp, against=None, max_nodes=20, steps=n) for n in (5, None)
+    )
+    assert miss(graph.provenance) < 0.05 < 0.3 < miss(coarse.provenance)
+    assert coarse.provenance.steps == 5 < graph.provenance.steps < 30
+    assert gpt2.writer.verify(graph, ablations=0).passed
+
+    def jump(logits):
+        return sharp(logits).round() + 1e-3 * logits[5]
+
+    with pytest.warns(UserWarning, match="do not add up"):
+        assert twinned(gpt2.writer, target=jump, against=None, max_nodes=10).provenance.steps == 65
+
+
 def test_each_edge_is_the_prompts_less_the_twins(gpt2):
     options = {**ASKED, "max_nodes": None, "reading": "decoder"}
     own, twin = (edge_numbers(gpt2.tracer.trace(text, **options)) for text in (tiny.PROMPT, TWIN))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attribution.cli import options
-from graphs.io.atomic import check_writable, write_atomically
+from graphs.io.atomic import check_replaceable, write_output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +19,7 @@ def _checked(ctx: click.Context, param: click.Parameter, path: Path | None) -> P
     if path is not None:
         if path.suffix.lower() not in _SUFFIXES:
             raise click.BadParameter(f"{path} names no image: end it in {', '.join(_SUFFIXES)}")
-        check_writable(path)
+        check_replaceable(path)
     return path
 
 
@@ -36,5 +36,6 @@ def save(ax: "Axes", path: Path) -> None:
     assert figure is not None
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=200)
     pyplot.close(figure)
-    write_atomically(path, image.getbuffer())
+    check_replaceable(path)  # again, since the work may have been long
+    write_output(path, image.getbuffer())
     click.echo(f"Drew {path}", err=True)

@@ -130,7 +130,9 @@ estimate = together(
         help="How effects against a twin are found. The gradient is faster.  [default: integrated]",
     ),
     click.option(
-        "--steps", type=click.IntRange(1, limits.STEPS), help=f"Of the integration.  [default: {STEPS}]"
+        "--steps",
+        type=click.IntRange(1, limits.STEPS),
+        help=f"Of the integration.  [default: {STEPS}, and more until the effects add up]",
     ),
 )
 sources = together(

@@ -41,6 +41,8 @@ class Gradients:
     outputs: tuple[NodeName, ...]
     output_values: Float[Tensor, "output"]
     by_pattern: Float[Tensor, "head key"] | None  # as in `OfAttention`
+    steps: int = 0  # over which `real` is integrated towards a twin
+    is_open: bool = False  # as in `Integration`
 
 
 def effects(components: Components, gradients: ByDepth) -> Float[Tensor, "component"]:

@@ -1,7 +1,7 @@
 """Defaults that the Python API and the commands share. `--help` shows them without importing torch."""
 
 MAX_NODES = 1000
-STEPS = 5
+STEPS = 5  # of integrated gradients, before any are added
 LEADING_HEADS = 10
 HELD_OUT = 0.5
 MIN_USABLE = 0.85  # of a task's rows

@@ -37,6 +37,8 @@ class BatchGradients:
     x: Sequence[Stream]
     z: Sequence[Float[Tensor, "batch position head d_head"]]
     attention: Sequence[Stream]  # of what each block's attention writes
+    steps: Sequence[int]  # these two are as in `Integration`
+    is_open: Sequence[bool]
 
     def by_depth(self, row: int) -> dict[int, Float[Tensor, "position d_model"]]:
         """One prompt's."""
@@ -89,14 +91,18 @@ class Contrasted:
         """The metric on the prompts and on their baselines."""
         return torch.stack([self._measure(side.x[-1]) for side in (self.prompt, self.baseline)])
 
-    def gradients(self, steps: int) -> BatchGradients:
-        """The metric's gradients, integrated towards the baselines over that many steps."""
+    def gradients(self, steps: int | None, of_twins: bool) -> BatchGradients:
+        """The metric's gradients, integrated towards the baselines."""
         prompt, baseline = (side.x[0][:, self.start :] for side in (self.prompt, self.baseline))
-        means = integrated_gradients(self._gradients_at, prompt, baseline, steps)
+        ends = self.values
+        if steps is None and not of_twins:  # a mean's embeddings do not give the mean of the later layers
+            last, _ = run(self.transformer, baseline, prefix=self._prefix, only_last=True)
+            ends = torch.stack([ends[0], self._measure(last)])
+        means, taken, is_open = integrated_gradients(self._gradients_at, prompt, baseline, ends, steps)
         whole = [
             torch.cat([mean.new_zeros(len(mean), self.start, *mean.shape[2:]), mean], 1) for mean in means
         ]
-        return BatchGradients(x=whole[::3], z=whole[1::3], attention=whole[2::3])
+        return BatchGradients(whole[::3], whole[1::3], whole[2::3], taken, is_open)
 
     def effects(self, gradients: BatchGradients) -> Float[Tensor, "batch position writer"]:
         """`g . (c - c_baseline)` of the embeddings, and then of each layer's heads and its MLP."""
@@ -125,12 +131,20 @@ class Contrasted:
         return measure(self.transformer, self.metrics, last[:, -1])
 
     @torch.enable_grad()
-    def _gradients_at(self, embeddings: Stream) -> Sequence[Tensor]:
+    def _gradients_at(self, rows: list[int], embeddings: Stream) -> tuple[Tensor, Sequence[Tensor]]:
         """For each layer, those of its input, of `z` and of what attention writes. Then that of `x_L`."""
+
+        def of_rows(layer: int) -> HeadInputs:
+            heads = self.prompt.heads[layer]
+            return HeadInputs(
+                *(side[rows, :, : self.start] for side in (heads.query, heads.key, heads.value))
+            )
+
         last, records = run(
             self.transformer,
             embeddings.detach().requires_grad_(),
             record=lambda _, done: (done.attention.input, done.attention.z, done.attention.write),
-            prefix=self._prefix,
+            prefix=Prefix(self.start, of_rows),
         )
-        return torch.autograd.grad(self._measure(last).sum(), [*chain(*records), last])
+        values = measure(self.transformer, [self.metrics[row] for row in rows], last[:, -1])
+        return values.detach(), torch.autograd.grad(values.sum(), [*chain(*records), last])

@@ -57,7 +57,7 @@ class TraceRequest:
     weights: tuple[float, ...] = ()  # of the logits, if the user gave any
     metric: Measurement | None = None  # if the one output is a metric
     counterfactual: tuple[int, ...] = ()
-    steps: int = 0  # over which the gradients against it are integrated
+    steps: int | None = 0  # over which the gradients against it are integrated; `None` until their sum closes
     notes: tuple[str, ...] = ()  # on how the answers were read
 
     @property
@@ -169,7 +169,9 @@ def _of_logits(
     )
 
 
-def _against_twin(model: Model, request: TraceRequest, counterfactual: Prompt, steps: int) -> TraceRequest:
+def _against_twin(
+    model: Model, request: TraceRequest, counterfactual: Prompt, steps: int | None
+) -> TraceRequest:
     twin = twin_ids(model, request.token_ids, counterfactual)
     read = request.outputs[0].position
     if twin[: read + 1] == request.token_ids[: read + 1]:
@@ -197,7 +199,7 @@ def request_of(data: GraphData) -> TraceRequest:
         weights=tuple(made.target_weights),
         metric=Measurement(made.metric, data.function) if made.metric else None,
         counterfactual=tuple(made.counterfactual),
-        steps=made.steps,
+        steps=None if made.steps_were_added else made.steps,
     )
 
 

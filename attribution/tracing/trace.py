@@ -9,6 +9,7 @@ import numpy as np
 
 from attribution.engine.bases.openings import open_for_graph
 from attribution.engine.gradients import Gradients
+from attribution.inputs import defaults
 from attribution.models.model import Model
 from attribution.tracing import assembly, fit, memory, selection
 from attribution.tracing.nodes import node_cosines, to_numpy
@@ -17,6 +18,7 @@ from attribution.tracing.provenance import computation_key, fingerprint_of
 from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.stored_terms import store_terms
+from attribution.tracing.twins import UNCLOSED
 from dictionaries.attached import Attached
 from graphs import Graph, Provenance
 from graphs.schema.annotations import Annotations
@@ -116,7 +118,8 @@ def _against_twin(state: PromptState, request: TraceRequest, target: TracedTarge
     change = state.forward.residuals[0] - state.twin.forward.residuals[0]
     return {
         "counterfactual": list(request.counterfactual),
-        "steps": request.steps,
+        "steps": target.gradients.steps,
+        "steps_were_added": request.steps is None and target.gradients.steps > defaults.STEPS,
         "explained": [float(objective.total(s.forward.stream(objective.depth))) for s in (state, state.twin)],
         "embedding_effect": float((target.gradients.real[0] * change).sum()),
     }
@@ -133,6 +136,7 @@ def _provenance(
     model = state.model
     dictionaries = state.dictionaries
     suitability = fit.Fit() if dictionaries is None else fit.measure(state.basis, dictionaries)
+    unclosed = [UNCLOSED] if target.gradients.is_open else []
     return Provenance(
         qktrace_version=_version(),
         model=model.name,
@@ -163,5 +167,5 @@ def _provenance(
         dictionaries_dtype="float32" if dictionaries is None else dictionaries.dtype,
         neuronpedia={} if dictionaries is None else dictionaries.neuronpedia_ids,
         **_against_twin(state, request, target),
-        **vars(replace(suitability, warnings=[*request.notes, *suitability.warnings])),
+        **vars(replace(suitability, warnings=[*request.notes, *unclosed, *suitability.warnings])),
     )

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import get_args
 
-from attribution.inputs import defaults, limits
+from attribution.inputs import limits
 from attribution.inputs.targets import Estimate
 from attribution.models.model import Model, Prompt
 from graphs.schema.names import whole_number
 from graphs.schema.tokens import quote, texts_in_context
 
+UNCLOSED = (
+    "the integrated gradients do not add up to the real change, though steps were added up to the limit: "
+    "check that the metric has no jumps, or give more --steps"
+)
 _SHOWN = 40  # tokens of each prompt
 
 
@@ -37,15 +41,17 @@ def _shown(model: Model, token_ids: Sequence[int], start: int) -> str:
     return f"[{'... ' * (start > 1)}{' '.join(shown)}{' ...' * (len(texts) > start + _SHOWN)}]"
 
 
-def steps_of(estimate: Estimate | None, steps: int | None) -> int:
-    """The number of points that gradients are integrated over, which is 0 for the prompt's own gradient."""
+def steps_of(estimate: Estimate | None, steps: int | None) -> int | None:
+    """The steps to integrate over: 0 for the prompt's own gradient, and `None` for as many as it takes."""
     if estimate not in (None, *get_args(Estimate)):
         raise ValueError(f"the estimate is {estimate!r}: choose {' or '.join(get_args(Estimate))}")
     if estimate == "gradient":
         if steps is not None:
             raise ValueError("steps are for the integrated estimate: leave them out, or choose that one")
         return 0
-    steps = defaults.STEPS if steps is None else whole_number(steps, "a number of steps")
+    if steps is None:
+        return None
+    steps = whole_number(steps, "a number of steps")
     if not 1 <= steps <= limits.STEPS:
         raise ValueError(f"steps is {steps}: give from 1 to {limits.STEPS:,}")
     return steps

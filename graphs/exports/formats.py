@@ -7,7 +7,7 @@ from pathlib import Path
 from graphs.exports.graphml import graphml, mean_graphml
 from graphs.exports.neuronpedia import neuronpedia
 from graphs.exports.spreadsheets import TASK_TABLES, edges_csv, terms_csv
-from graphs.io.atomic import check_writable, write_atomically
+from graphs.io.atomic import check_replaceable, check_writable, write_output
 from graphs.io.hdf5 import is_hdf5
 from graphs.schema.tables import GraphData
 from graphs.schema.tasks import TaskResult
@@ -27,14 +27,7 @@ _OF_TASKS: dict[str, dict[str, Callable[[TaskResult], str]]] = {
 }
 
 
-def _is_download(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return b'"qktrace-annotations"' in file.read(100)
-
-
-def export(data: GraphData, path: Path, format: str | None, **ids: str | None) -> list[Path]:
+def export(data: GraphData, path: Path, format: str | None, overwrite: bool, **ids: str | None) -> list[Path]:
     """`ids` are those on Neuronpedia."""
     format = format or next(
         (name for name, known in FORMATS.items() if known[0] == path.suffix.lower()), None
@@ -52,11 +45,12 @@ def export(data: GraphData, path: Path, format: str | None, **ids: str | None) -
         contents = {added: partial(content, data.task) for added, content in _OF_TASKS[format].items()}
     files = {path.with_stem(path.stem + added): content for added, content in contents.items()}
     for file in files:
-        check_writable(file)
         if is_hdf5(file):
             raise FileExistsError(f"{file} is a graph's own file, and is left as it is: choose another name")
-        if _is_download(file):
-            raise FileExistsError(f"{file} holds annotations, and is left as it is: choose another name")
+        if overwrite:
+            check_writable(file)
+        else:
+            check_replaceable(file, "replace it (--overwrite)")
     for file, text in [(file, content()) for file, content in files.items()]:
-        write_atomically(file, text.encode())
+        write_output(file, text.encode())
     return list(files)

@@ -3,6 +3,7 @@
 `dictionaries` writes its files through this module too, so it imports nothing else of ours.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from platformdirs import user_data_path
 from safetensors import SafetensorError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".npz")
@@ -117,6 +119,30 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
     check_writable(path)
     with replacing(path.resolve()) as partial:
         partial.write_bytes(content)
+
+
+def _receipt(path: Path) -> Path:
+    """An empty file, which says that qktrace wrote this very content. A table or a figure has no room to."""
+    with path.open("rb") as file:
+        return user_data_path("qktrace") / "written" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def write_output(path: Path, content: bytes | memoryview) -> None:
+    """Writes an export or a figure, which a later one may replace for as long as nobody changes it."""
+    write_atomically(path, content)
+    with suppress(OSError):
+        (receipt := _receipt(path)).parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def check_replaceable(path: Path, remedy: str = "remove it") -> None:
+    """Refuses a file with any content but what `write_output` has written."""
+    check_writable(path)
+    if path.exists() and path.stat().st_size and not _receipt(path).exists():
+        raise FileExistsError(
+            f"{path} is not known to be qktrace's own unchanged output, and is left as it is: choose another "
+            f"name, or {remedy}"
+        )
 
 
 def flush(path: Path) -> None:

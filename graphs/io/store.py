@@ -13,8 +13,17 @@ from graphs.io.merge import edits_between, entries_of, merge, with_entries
 from graphs.schema.annotations import Entries, Snapshot
 from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, same_graph
+from graphs.schema.tasks import TaskResult
 
 _LOST_MEMBERS = "supernodes with nodes that the new graph lacks"
+
+
+def check_destination(path: Path | None) -> None:
+    """Refuses a path that a graph or a task must not be saved at. Call it before the work that fills it."""
+    if path is not None:
+        check_writable(path)
+        if hdf5.holds_something_else(path):
+            raise FileExistsError(f"{path} is not a graph, and is left as it is: choose another name")
 
 
 def read(path: Path) -> GraphData:
@@ -40,6 +49,8 @@ def save(data: GraphData, path: Path, overwrite: bool = False) -> GraphData:
     """
     check_writable(path)
     with locked(path):
+        if not overwrite:
+            check_destination(path)
         result = data
         if hdf5.is_hdf5(path) and not overwrite:
             result, lost = _merged_with_file(data, path)
@@ -90,12 +101,13 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     entries = merge(in_file.entries, edits_between(seen.entries if has_work else {}, now.entries))
     sweeps = theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps]
     extensions = {**ours.extensions, **theirs.extensions}
+    task = _with_circuits(ours.task, theirs.task) if ours.task and theirs.task else ours.task or theirs.task
     # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
     is_restoring = now == seen and in_file.revisions in seen.saved_since
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        joined = replace(base, sweeps=sweeps, task=ours.task or theirs.task, extensions=extensions)
+        joined = replace(base, sweeps=sweeps, task=task, extensions=extensions)
         result = with_entries(joined, entries)
         if not _lacks_members(result, entries):
             break
@@ -103,6 +115,14 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
         return result, _LOST_MEMBERS
     is_anothers = seen.revisions is not None and in_file.revisions not in (seen.revisions, *seen.saved_since)
     return result, "another pruning or expansion" if base is ours and is_anothers else ""
+
+
+def _with_circuits(ours: TaskResult, theirs: TaskResult) -> TaskResult:
+    """Two results of one task differ only in the circuits that were judged since."""
+    known = [set(circuit.members) for circuit in ours.circuits]
+    others = [circuit for circuit in theirs.circuits if set(circuit.members) not in known]
+    is_behind = others and len(theirs.circuits) == len(others) + len(known)
+    return theirs if is_behind else replace(ours, circuits=[*others, *ours.circuits])
 
 
 def _lacks_members(data: GraphData, entries: Entries) -> bool:

@@ -84,6 +84,7 @@ class Provenance:
     # A twin's token ids. The effects and the edges are then the prompt's less the twin's.
     counterfactual: list[int] = field(default_factory=list)
     steps: int = 0  # over which the gradients were integrated; 0 for the prompt's own
+    steps_were_added: bool = False  # where the first steps' sum did not close, so they are of unequal widths
     explained: list[float] = field(default_factory=list)  # with a twin: `T` on the prompt and on the twin
     # With a twin: the effect of the changed tokens, which estimates the change.
     embedding_effect: float | None = None

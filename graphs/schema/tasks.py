@@ -64,7 +64,7 @@ class MeanHeadEffect:
     spread: float  # the standard deviation over prompts
     agreement: float  # the share of prompts on which it has the mean's sign
     place: str  # where most of it is
-    patched: float | None  # the real fall in the metric with this head alone patched, if it is a leading one
+    patched: float | None  # the real fall in the metric with this head alone patched, if that was run
     roles: list[str]  # what it clearly does on repeated random tokens, if anything
     layer: int
     number: int  # the head's, in its layer
@@ -225,12 +225,12 @@ class NamedCircuit:
 class TaskResult:
     metric: TaskMetric
     baseline: Baseline
-    steps: int  # over which the gradients were integrated; 0 for each prompt's own
+    steps: int  # the most over which a prompt's gradients were integrated; 0 for each prompt's own
     chosen_on: int  # the prompts that effects are the means of
     held_out: int  # the prompts that faithfulness is measured on
     change: float  # the mean of the metric less the twin's, on the first of those
     embedding_effect: float  # that of the changed tokens, which is the estimate of `change`
-    heads: list[MeanHeadEffect]  # every head, by size of effect
+    heads: list[MeanHeadEffect]  # every head, the leading ones first and by the size of `patched`
     mlps: list[MeanEffect]
     features: list[MeanEffect]  # the largest
     errors: list[MeanEffect]  # one for each layer with features

@@ -1,4 +1,4 @@
-"""The first two stages of a task: whether the model does it, and what every head, MLP and feature adds."""
+"""The first stages of a task: whether the model does it, and what every head, MLP and feature adds."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from attribution.analysis.tasks.passes import Passes, add_activations, add_by_pl
 from attribution.analysis.tasks.sums import Sums
 from attribution.interventions.patching import Contrasted, measure
 from graphs.schema.metrics import Metric
+from graphs.schema.names import Head
 
 _ABOVE_ZERO = "the metric is above 0"
 _LIKELIEST = "the likeliest token is a target"
@@ -56,10 +57,23 @@ def measure_effects(passes: Passes, keep_gradients: bool, cases: Sequence[Case])
     batch = passes.contrasted(cases)
     add_baselines(sums, cases, batch)
     gradients = passes.gradients(cases, batch, keep_gradients)
+    sums.add_each("steps", ((n,) for n in gradients.steps), [(1, is_open) for is_open in gradients.is_open])
     effects = batch.effects(gradients)
     totals = effects.sum(1).cpu().double()
     sums.add("writers", (), torch.stack([totals, totals.square(), totals > 0, totals < 0]).sum(1))
     add_by_place(sums, "writers by place", cases, effects)
     if passes.dictionaries is not None:
         add_feature_effects(sums, passes, cases, batch, gradients)
+    return sums
+
+
+def patch_heads(passes: Passes, heads: Sequence[Head], cases: Sequence[Case]) -> Sums:
+    """The real fall in the metric, with each of these heads in turn patched alone."""
+    sums = Sums()
+    model = passes.model
+    batch = passes.contrasted(cases)
+    for head in heads:
+        alone = torch.zeros(model.n_layers, model.n_heads, dtype=torch.bool, device=model.device)
+        alone[head] = True
+        sums.add("patched", head, (batch.values[0] - batch.patched(alone)).sum())
     return sums

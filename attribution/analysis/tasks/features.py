@@ -12,6 +12,7 @@ from attribution.engine.bases.differences import Differences
 from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.edges import link
 from attribution.interventions.patching import BatchGradients, Contrasted
+from attribution.tracing import fit
 from graphs.schema.kinds import TARGETS, WRITES
 
 FeatureNode = tuple[int, str]  # a unit's id, and a place
@@ -31,6 +32,8 @@ def add_feature_effects(
     units = []
     totals = []
     for i, (case, states) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
+        assert passes.dictionaries is not None
+        sums.add("warnings", (case.number,), len(fit.measure(states[0].basis, passes.dictionaries).warnings))
         by_depth = gradients.by_depth(i)
         ids = []
         effects = []

@@ -82,13 +82,13 @@ def leading_heads(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[L
                 if totals[i]
             ]
             by_side.append(Route(side, float(totals.sum()), writers))
-        effect = float(means.effect[means.ranking[head]])
+        effect = float(means.effect[means.head_numbers[head]])
         looks = _looks(means, head, query)
         bases: tuple[BasisName, ...] = ("features", "writes")
         leader = LeadingHead(
             head=str(head),
             effect=effect,
-            patched=float(means.sums["patched"][head]) / means.n,
+            patched=means.patched[head],
             query=query,
             key=key,
             looks=[look for i, look in enumerate(looks) if i < _LOOKS or look.key == key],

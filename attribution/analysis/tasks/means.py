@@ -31,7 +31,8 @@ _TOKENS = 3
 class Means:
     """The means over the prompts that choose the circuit, once their effects have been measured."""
 
-    def __init__(self, passes: Passes, cases: Sequence[Case], labels: Labels) -> None:
+    def __init__(self, passes: Passes, cases: Sequence[Case], labels: Labels, leading: int) -> None:
+        self.leading = leading
         self.sums = passes.sums
         self.model = passes.model
         self.writers = passes.writers
@@ -44,12 +45,29 @@ class Means:
         self.place_names = [place for (place,) in self.sums["writers by place"]]
         # Writer x place.
         self.by_place = np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
+        self.patched: dict[Head, float] = {}  # the real effects of the heads that have been patched
+        self.head_numbers = {
+            Head(writer.layer, writer.index): i
+            for i, writer in enumerate(self.writers)
+            if writer.kind == Kind.HEAD
+        }
+
+    def candidates(self) -> list[Head]:
+        """Every head by its claim to lead.
+
+        A patched one counts for the geometric mean of its real effect and its estimate. The real one alone
+        would leave out a head that others make up for, such as GPT-2's name mover 9.9.
+        """
+        estimates = {head: self.effect[i] for head, i in self.head_numbers.items()}
+        return sorted(estimates, key=lambda h: -abs(estimates[h] * self.patched.get(h, estimates[h])))
 
     @cached_property
-    def ranking(self) -> dict[Head, int]:
-        """Every head by size of effect, with its number among the writers."""
-        ranked = ((int(i), self.writers[i]) for i in largest(self.effect, None))
-        return {Head(writer.layer, writer.index): i for i, writer in ranked if writer.kind == Kind.HEAD}
+    def ranking(self) -> list[Head]:
+        """The leaders by the size of their real effect, once they are patched. The other heads follow."""
+        heads = self.candidates()
+        return (
+            sorted(heads[: self.leading], key=lambda head: -abs(self.patched[head])) + heads[self.leading :]
+        )
 
     @cached_property
     def feature_ranking(self) -> list[int]:
@@ -61,8 +79,8 @@ class Means:
     def main_place(self, writer: int) -> str:
         return self.place_names[int(np.abs(self.by_place[writer]).argmax())]
 
-    def leaders(self, count: int) -> Leaders:
-        heads = {head: self.main_place(writer) for head, writer in list(self.ranking.items())[:count]}
+    def leaders(self) -> Leaders:
+        heads = {head: self.main_place(self.head_numbers[head]) for head in self.ranking[: self.leading]}
         cells = zip(
             *np.unravel_index(largest(self.by_place.ravel(), _NODES), self.by_place.shape), strict=True
         )
@@ -76,7 +94,6 @@ class Means:
         return Leaders(heads, nodes, [(unit, place) for unit, place in features[:_NODES]])
 
     def heads(self) -> list[MeanHeadEffect]:
-        patched = self.sums["patched"]
         return [
             MeanHeadEffect(
                 head=str(head),
@@ -84,12 +101,13 @@ class Means:
                 spread=float(self._spread[i]),
                 agreement=float(self._signs[bool(self.effect[i] < 0)][i]) / self.n,
                 place=self.main_place(i),
-                patched=float(patched[head]) / self.n if head in patched else None,
+                patched=self.patched.get(head),
                 roles=self.model.head_roles.get(str(head), []),
                 layer=head.layer,
                 number=head.number,
             )
-            for head, i in self.ranking.items()
+            for head in self.ranking
+            for i in [self.head_numbers[head]]
         ]
 
     def mlps(self) -> list[MeanEffect]:

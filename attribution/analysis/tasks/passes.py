@@ -30,7 +30,7 @@ class Passes:
     dictionaries: Attached | None
     state_of: StateOf
     sums: Sums
-    steps: int
+    steps: int | None
     # By the numbers of a batch's cases. They are kept from one stage for the next only if all of them fit.
     kept_gradients: dict[tuple[int, ...], BatchGradients] = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class Passes:
 
     def gradients(self, cases: Sequence[Case], batch: Contrasted, keep: bool = False) -> BatchGradients:
         numbers = tuple(case.number for case in cases)
-        found = self.kept_gradients.pop(numbers, None) or batch.gradients(self.steps)
+        found = self.kept_gradients.pop(numbers, None) or batch.gradients(self.steps, bool(cases[0].twin))
         if keep:
             self.kept_gradients[numbers] = found
         return found

@@ -1,4 +1,4 @@
-"""The stage that follows the leading heads back: their real effects, where they look, and who feeds them."""
+"""The stage that follows the leading heads back: where they look, and who feeds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,14 +54,8 @@ class Leaders:
 
 def follow_routes(passes: Passes, leaders: Leaders, cases: Sequence[Case]) -> Sums:
     sums = Sums()
-    model = passes.model
     batch = passes.contrasted(cases)
     gradients = passes.gradients(cases, batch)
-    for head in leaders.heads:
-        alone = torch.zeros(model.n_layers, model.n_heads, dtype=torch.bool, device=model.device)
-        alone[head] = True
-        sums.add("patched", head, (batch.values[0] - batch.patched(alone)).sum())
-
     writers = passes.writers
     readers = leaders.readers(writers)
     readings = batch.prompt.x[0].new_empty(len(readers), *batch.prompt.x[0].shape)

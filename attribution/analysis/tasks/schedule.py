@@ -5,6 +5,7 @@ import time
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from graphs.io.atomic import write_atomically
 Work = Callable[[Sequence[Case]], Sums]
 
 _WORK_A_SAVE = 20  # so that saving takes at most a twentieth of the time
+_MOST_FILES = 100  # of stopped runs for one path
 _MOST_COUNTED = 50_000  # keys in a table whose name starts with `counts`
 
 
@@ -30,10 +32,10 @@ class Schedule:
 
     def __init__(self, world: World, path: Path | None, request: str, batch_sizes: Mapping[int, int]) -> None:
         self._world = world
-        self._path = path if world.is_main else None
         self._request = request
+        self._path, sums = self._resumed(path) if path and world.is_main else (None, Sums())
         self._batch_sizes = world.all_gather(batch_sizes)[0]  # by length
-        self.sums: Sums = world.all_gather(self._read())[0]
+        self.sums: Sums = world.all_gather(sums)[0]
         self._next_save = 0.0
 
     def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
@@ -73,15 +75,23 @@ class Schedule:
         write_atomically(self._path, image.getbuffer())
         self._next_save = start + _WORK_A_SAVE * (time.monotonic() - start)
 
-    def _read(self) -> Sums:
-        if self._path is None or not self._path.exists():
-            return Sums()
-        try:
-            with self._path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+    def _resumed(self, usual: Path) -> tuple[Path, Sums]:
+        """This task's file and its sums so far. Another's file is left alone, so that it can resume too."""
+        names = [usual, *(usual.with_suffix(f".{n}.progress") for n in range(2, _MOST_FILES))]
+        for path in filter(Path.is_file, names):
+            with (
+                suppress(ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile),
+                path.open("rb") as file,
+                np.load(file, allow_pickle=False) as arrays,
+            ):
                 if arrays["request"] == self._request:
-                    return Sums.of_arrays(arrays)
-            problem = "is of other prompts or settings"
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            problem = "is damaged"
-        warnings.warn(f"{self._path} {problem}, so the task starts again", stacklevel=2)
-        return Sums()
+                    return path, Sums.of_arrays(arrays)
+        if (free := next((path for path in names if not path.exists()), None)) is None:
+            raise FileExistsError(f"{usual} and the files numbered like it are of other runs: delete some")
+        if free != usual:
+            warnings.warn(
+                f"{usual} is of other prompts or settings, or is damaged. It is kept, and this task starts "
+                f"anew in {free}",
+                stacklevel=2,
+            )
+        return free, Sums()

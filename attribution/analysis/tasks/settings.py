@@ -18,7 +18,7 @@ Names = str | Iterable[str]
 
 @dataclass(frozen=True)
 class Settings:
-    steps: int
+    steps: int | None
     leading: int
     sizes: tuple[int, ...]  # of the circuits of heads on the curve
     held_out: float
@@ -28,7 +28,7 @@ class Settings:
 
 def checked_settings(
     model: Model,
-    steps: int,
+    steps: int | None,
     leading: int,
     sizes: Iterable[int] | None,
     held_out: float,

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean, stdev
 
 from attribution.analysis.tasks.cases import Case, Rows
-from attribution.analysis.tasks.effects import measure_effects, rule_of, try_prompts
+from attribution.analysis.tasks.effects import measure_effects, patch_heads, rule_of, try_prompts
 from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
 from attribution.analysis.tasks.leading_heads import leading_heads, main_looks
 from attribution.analysis.tasks.mean_graph import mean_graph
@@ -17,9 +17,12 @@ from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.routes import follow_routes
 from attribution.analysis.tasks.schedule import Schedule
 from attribution.analysis.tasks.settings import Settings
+from attribution.tracing import fit
+from attribution.tracing.twins import UNCLOSED
 from graphs.schema.tasks import FeaturesKept, HeadsKept, NamedCircuit, PromptResult, TaskMetric, TaskResult
 
 _FEATURE_COUNTS = (0, 10, 30, 100, 300, 1000, 3000, 10_000)
+_SPARE_HEADS = 3  # that are patched besides the leaders, which often saves another round
 _DOES_THE_TASK = 0.7  # of the prompts
 
 
@@ -62,8 +65,9 @@ class Study:
         has_twins = bool(example.twin)
         chosen = [case for case in self.cases if not case.held_out]
         run("Ranking", chosen, partial(measure_effects, passes, passes.can_keep_gradients(chosen)))
-        means = Means(passes, self.cases, passes.state_of(example.tokens, ()).labels)
-        leaders = means.leaders(self.settings.leading)
+        means = Means(passes, self.cases, passes.state_of(example.tokens, ()).labels, self.settings.leading)
+        self._patch_leaders(means)
+        leaders = means.leaders()
         if leaders.heads:
             run("Following the leading heads", means.chosen, partial(follow_routes, passes, leaders))
             run("Finding QK pairs", means.chosen, partial(find_pairs, passes, main_looks(means, leaders)))
@@ -78,7 +82,7 @@ class Study:
         return TaskResult(
             metric=self._metric(example, prompts),
             baseline="twin" if has_twins else "mean",
-            steps=passes.steps,
+            steps=max(n for (n,) in passes.sums["steps"]),
             chosen_on=means.n,
             held_out=len(self._held_out),
             change=fmean(row.prompt - row.twin for row in prompts if not row.held_out),
@@ -120,6 +124,15 @@ class Study:
         others = [other for other in result.circuits if set(other.members) != set(names)]
         return replace(result, kept=named.value, circuits=[*others, named])
 
+    def _patch_leaders(self, means: Means) -> None:
+        """Patches until the leaders are all patched ones. One that falls short of its estimate gives way."""
+        count = self.settings.leading
+        while not means.patched.keys() >= set(means.candidates()[:count]):
+            heads = [head for head in means.candidates()[: count + _SPARE_HEADS] if head not in means.patched]
+            work = partial(patch_heads, self.passes, heads)
+            self.schedule.run(f"Patching after {len(means.patched)}", means.chosen, work, "Patching heads")
+            means.patched |= {head: float(means.sums["patched"][head]) / means.n for head in heads}
+
     def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept]]:
         if not self._held_out:
             return [], []
@@ -127,7 +140,7 @@ class Study:
         counts = [count for count in _FEATURE_COUNTS if 2 * count < len(features)]
         counts += [len(features)] if features else []
         with_all = [*counts, None] if features else []
-        curve = Circuits("curve", list(means.ranking), self.settings.sizes, features, with_all)
+        curve = Circuits("curve", means.ranking, self.settings.sizes, features, with_all)
         self.schedule.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
         measured = partial(faithfulness, self.passes.sums, curve.name)
         return (
@@ -165,9 +178,21 @@ class Study:
             )
         if len({case.metric.metric.measure for case in self.cases}) > 1:
             found.append("the rows have different kinds of metric, and the means mix their units")
-        if self.passes.dictionaries is not None and self.passes.dictionaries.match.warning:
-            found.append(self.passes.dictionaries.match.warning)
-        return found
+        if n_open := sum(int(counts[1]) for counts in self.passes.sums["steps"].values()):
+            found.append(f"on {n_open:,} of the prompts {UNCLOSED}")
+        return found + self._warnings_of_dictionaries()
+
+    def _warnings_of_dictionaries(self) -> list[str]:
+        """Those that a trace gives, for the first prompt that has most."""
+        if (dictionaries := self.passes.dictionaries) is None:
+            return []
+        counts = {number: float(count) for (number,), count in self.passes.sums["warnings"].items()}
+        worst = max(self.cases, key=lambda case: counts.get(case.number, 0))
+        common = dictionaries.match.warning
+        n_warned = sum(count > bool(common) for count in counts.values())
+        where = f"{self.rows.unit} {worst.line}; {n_warned:,} of {len(counts):,} prompts have a warning"
+        messages = fit.measure(self.passes.state_of(worst.tokens, ()).basis, dictionaries).warnings
+        return [message if message == common else f"{message} ({where})" for message in messages]
 
     @property
     def _held_out(self) -> list[Case]:

@@ -23,8 +23,8 @@ from attribution.tracing.provenance import computation_key
 from dictionaries.attached import Attached
 from graphs import Graph, Task, load
 from graphs.graph import data_of
-from graphs.io.atomic import check_writable
-from graphs.io.hdf5 import holds_something_else, is_hdf5
+from graphs.io.hdf5 import is_hdf5
+from graphs.io.store import check_destination
 from graphs.schema.tasks import TaskWarning
 from graphs.schema.tokens import printable
 from graphs.task import task_of
@@ -95,7 +95,7 @@ class TaskRunner:
             warnings.warn(message, TaskWarning, stacklevel=4)
         return task
 
-    def _example(self, case: Case, steps: int) -> Graph:
+    def _example(self, case: Case, steps: int | None) -> Graph:
         asked = dict(case.asked)
         metric = case.metric.metric
         # A trace would weight several logits by their probabilities.
@@ -104,7 +104,7 @@ class TaskRunner:
         if case.twin:
             asked |= {
                 "counterfactual": unpadded(case.twin),
-                "estimate": None if steps else "gradient",
+                "estimate": "gradient" if steps == 0 else None,
                 "steps": steps or None,
             }
         with warnings.catch_warnings():
@@ -116,9 +116,7 @@ def _progress_file(out: Path | None) -> Path | None:
     """Refuses an `out` that cannot be written, before any work."""
     if out is None:
         return None
-    check_writable(out)
-    if holds_something_else(out):
-        raise FileExistsError(f"{out} is not a graph or a task, and is left as it is: choose another name")
+    check_destination(out)
     return out.with_name(f"{out.name}.progress")
 
 

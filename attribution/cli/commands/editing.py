@@ -12,17 +12,7 @@ from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports
 from graphs.analysis.supernodes import LEAST_SIMILARITY, SIMILARITY
 from graphs.graph import change_file
-from graphs.io.atomic import check_writable
-from graphs.io.hdf5 import holds_something_else
-
-
-def check_destination(out: Path | None) -> None:
-    if out is not None:
-        check_writable(out)
-        if holds_something_else(out):
-            raise FileExistsError(
-                f"{out} is not a graph, and is left as it is: choose another name for --out"
-            )
+from graphs.io.store import check_destination
 
 
 def changed(path: Path, out: Path | None, change: Callable[[graphs.Graph], graphs.Graph]) -> graphs.Graph:

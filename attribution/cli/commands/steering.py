@@ -7,11 +7,11 @@ import click
 
 import graphs
 from attribution.cli import figures, options
-from attribution.cli.commands.editing import check_destination
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import steering_reports
 from attribution.inputs import defaults, limits
 from attribution.interventions.steering.edits import parse_edit
+from graphs.io.store import check_destination
 from graphs.schema.sweeps import Mode, Side
 
 _SIDES = get_args(Side)

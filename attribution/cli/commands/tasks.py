@@ -9,11 +9,11 @@ import click
 
 import attribution
 from attribution.cli import figures, options
-from attribution.cli.commands.editing import check_destination
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import task_reports
 from attribution.inputs import defaults, limits
 from graphs.graph import data_of
+from graphs.io.store import check_destination
 from graphs.plots import plot_task
 from graphs.schema.tasks import TaskWarning
 

@@ -14,13 +14,14 @@ import numpy as np
 import attribution
 import graphs
 from attribution.cli import options
-from attribution.cli.commands.editing import changed, check_destination, report_change
+from attribution.cli.commands.editing import changed, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports, verification_reports
 from attribution.inputs import defaults, limits, targets
 from attribution.inputs.targets import Direction, Reading, Target, score_if_given
 from graphs.graph import data_of
+from graphs.io.store import check_destination
 from graphs.schema.lookup import Lookup
 
 _PROMPT_OPTIONS = options.together(

@@ -96,13 +96,18 @@ def _folder_for(model: str, loading: dict[str, Any]) -> Path:
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.html.")
 @click.option("--model-id", help="Neuronpedia's, such as gemma-2-2b.  [default: by the graph]")
 @click.option("--source-set", help="Neuronpedia's, such as gemmascope-res-16k.  [default: the dictionaries']")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace files that qktrace did not write, or that were changed."
+)
 @options.as_json
-def export(path: Path, format_: str | None, out: Path, as_json: bool, **ids: str | None) -> None:
+def export(
+    path: Path, format_: str | None, out: Path, overwrite: bool, as_json: bool, **ids: str | None
+) -> None:
     """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet.
 
     For a task, csv writes its tables and graphml its mean graph. Neuronpedia gets its example prompt.
     """
-    written = graphs.load(path).export(out, format_, **ids)
+    written = graphs.load(path).export(out, format_, overwrite=overwrite, **ids)
     if as_json:
         print_json(list(map(str, written)))
     for file in () if as_json else written:

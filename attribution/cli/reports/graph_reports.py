@@ -402,7 +402,7 @@ def listed(predictions: Sequence[Prediction]) -> str:
     return ", ".join(f"{quote(p.token)} {chance(p.probability)}" for p in predictions)
 
 
-def estimated(steps: int, of_tokens: float, change: float | None) -> str:
+def estimated(steps: int | str, of_tokens: float, change: float | None) -> str:
     """How effects against a baseline were found. The tokens' own effects should add up to any `change`."""
     how = f"by gradients integrated over {steps} steps" if steps else "by the gradient on the prompt"
     if change is None:

@@ -43,7 +43,8 @@ def _ratio(value: float | None, error: float | None = None) -> str:
 
 def verdict(task: Task) -> None:
     metric = task.metric
-    how = estimated(task.steps, task.embedding_effect, task.change if task.baseline == "twin" else None)
+    steps = task.steps and f"up to {task.steps}"
+    how = estimated(steps, task.embedding_effect, task.change if task.baseline == "twin" else None)
     say(
         f"The model does the task on {metric.right:,} of {metric.prompts:,} prompts, where {metric.rule}.",
         "bold",
@@ -65,7 +66,11 @@ def verdict(task: Task) -> None:
 
 def summary(task: Task) -> None:
     verdict(task)
-    heading("Heads, by the size of their mean effect")
+    heading(
+        "The leading heads, by the size of their patched effect"
+        if task.accounts
+        else "Heads, by the size of their mean effect"
+    )
     heads(task, listed := max(_HEADS, len(task.accounts)))
     if task.mlps:
         say(f"MLPs: {', '.join(f'{row.label} {signed(row.effect)}' for row in task.mlps[:_OTHERS])}")
@@ -96,7 +101,7 @@ def _places_in(leader: LeadingHead) -> list[str]:
 
 def heads(task: Task, top: int) -> None:
     labels = {place.name: place.label for place in task.places}
-    least = _VISIBLE * abs(task.heads[0].effect)
+    least = _VISIBLE * max(abs(row.effect) for row in task.heads)
 
     def is_poor(row: MeanHeadEffect) -> bool:
         real = row.effect if row.patched is None else row.patched

@@ -15,10 +15,11 @@ export function headMap(task, chosen) {
   const [layers, heads] = ["layer", "number"].map(
     (field) => 1 + Math.max(...task.heads.map((row) => row[field])),
   );
-  const largest = Math.abs(task.heads[0].effect) || 1;
+  const largest = Math.max(...task.heads.map((row) => Math.abs(row.effect))) || 1;
+  const leading = new Set(task.accounts.map((account) => account.head));
   const height = `${Math.max(13, Math.min(24, Math.floor(MAP_HEIGHT / layers)))}px`;
   const cell = (head) => {
-    const { effect, patched } = rows.get(head);
+    const { effect } = rows.get(head);
     const shown =
       heads > 12
         ? effect < 0
@@ -34,8 +35,8 @@ export function headMap(task, chosen) {
         "data-head": head,
         "aria-label": title,
         title,
-        tabindex: patched === null && -1,
-        class: patched !== null && "leading",
+        tabindex: !leading.has(head) && -1,
+        class: leading.has(head) && "leading",
         style: { height, color, background: shade(effect / largest) },
       }),
     );

@@ -79,7 +79,7 @@ export class TaskPage {
         {},
         `The metric is ${signed(metric.prompt)} on the prompts and ${signed(metric.twin)} on ${this.baseline}. `,
         `For the example ${quote(example)} it is ${metric.description}. `,
-        `Effects are by ${steps ? `gradients integrated over ${steps} steps` : "the gradient on each prompt"}.`,
+        `Effects are by ${steps ? `gradients integrated over up to ${steps} steps` : "the gradient on each prompt"}.`,
       ),
       problems.length > 0 &&
         h(
