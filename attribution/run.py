@@ -171,10 +171,17 @@ class Run:
         farthest: int | None = None,
         features_only: bool = False,
         basis: QKBasis = None,
+        versus: Versus = None,
     ) -> DistanceProfile:
-        """For a rotary model: the largest terms, if the key stood at each distance up to `farthest`."""
+        """For a rotary model: the largest terms, if the key stood at each distance up to `farthest`.
+
+        With `versus` they are its contrast with other keys, which stay where they are.
+        """
+        shown = self.qk(head, query, key, versus=versus, basis=basis, of="prompt")
         triple = self._state.extent.triple(head, query, key)
-        return by_distance(self._model, self._terms.in_basis(basis), triple, top, farthest, features_only)
+        return by_distance(
+            self._model, self._terms.in_basis(basis), triple, shown, top, farthest, features_only
+        )
 
     @uses_model
     def trace(

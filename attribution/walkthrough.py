@@ -47,8 +47,11 @@ def demo(
     They have token features, and no prompt plays a part in training them.
     """
     name = at_revision(model, revision)
-    cached = user_cache_path("qktrace") / "demo" / "token-features" / re.sub(r"[^\w.-]+", "--", name)
-    folder = cached if out is None else Path(out)
+    loaded = load_model(model, revision=revision, device=device)
+    loaded.prompt_ids(prompt)  # so that a bad prompt is refused before any training
+    key = re.sub(r"[^\w.-]+", "--", f"{name}-{loaded.signature[:8]}")
+    del loaded  # so that two are never held
+    folder = user_cache_path("qktrace") / "demo" / key if out is None else Path(out)
     dictionaries = folder / "dictionaries"
     graph_path = folder / f"{_file_name(prompt)}.h5"
     page_path = graph_path.with_suffix(".html")
@@ -56,8 +59,6 @@ def demo(
     if out is not None:
         check_replaceable(page_path)
     if trained := not (dictionaries / FILE_NAME).exists():
-        # A bad prompt is refused at once.
-        load_model(model, revision=revision, device=device).prompt_ids(prompt)
         tqdm.write(f"Training dictionaries for {name}, once. They are kept in {dictionaries}", sys.stderr)
         train(
             model,

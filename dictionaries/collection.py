@@ -30,6 +30,7 @@ from dictionaries.storage.manifest import (
     Manifest,
     ModelRecord,
     at_revision,
+    changed_setting,
     read_manifest,
     same_weights,
 )
@@ -184,7 +185,7 @@ def _by_names(
     return replace(Dictionaries._published(locating.JOINT.join(names), found), _doubts=doubts)
 
 
-def feature_store(dictionaries: Dictionaries) -> FeatureStore:
+def feature_store(dictionaries: Dictionaries, model: LanguageModel | None = None) -> FeatureStore:
     """Published SAEs are not ours to write beside, so their examples and labels go to the data folder."""
     if dictionaries.manifest is not None:
         return own_store(Path(dictionaries.source), dictionaries.manifest)
@@ -196,6 +197,7 @@ def feature_store(dictionaries: Dictionaries) -> FeatureStore:
         neuronpedia={
             group: member.neuronpedia_id for group, member in members.items() if member.neuronpedia_id
         },
+        model="" if model is None else model.signature,
         unlisted_for=None if is_listed else dictionaries.model_name,
     )
 
@@ -223,7 +225,7 @@ def attach(dictionaries: Dictionaries, model: LanguageModel, allow_other_weights
         kind=dictionaries.kind,
         model=model,
         members=[member.placed(model.device, model.dtype, model.centred) for member in dictionaries._members],
-        features=feature_store(dictionaries),
+        features=feature_store(dictionaries, model),
         context=min(filter(None, contexts), default=None),
         tokens=tokens,
         match=replace(match, warning="; ".join(filter(None, [match.warning, *dictionaries._doubts]))),
@@ -252,11 +254,14 @@ def check_model(
     name = at_revision(model.name or "this model", model.revision)
     theirs = at_revision(trained.name or "a model", trained.revision)
     _check_sizes(trained, source, model)
-    if _has_other_weights(trained, model):
-        difference = f"{source} was trained on {theirs}, and {name} has other weights"
+    other = (
+        "weights" if _has_other_weights(trained, model) else changed_setting(trained.settings, model.settings)
+    )
+    if other:
+        difference = f"{source} was trained on {theirs}, and {name} has other {other}"
         if not allow_other_weights:
             raise ValueError(
-                f"{difference}: use the same weights, or train dictionaries for these. To trace a fine-tuned "
+                f"{difference}: use that model, or train dictionaries for this one. To trace a fine-tuned "
                 "model with its base's dictionaries, say so (--allow-other-weights)"
             )
         return ModelMatch(

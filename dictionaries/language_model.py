@@ -39,6 +39,14 @@ class LanguageModel(Protocol):
         """A hash of its weights, their precision, its settings and its tokens."""
 
     @property
+    def settings(self) -> dict[str, str]:
+        """Hashes of all but its weights that decides what it computes, by name."""
+
+    @property
+    def signature(self) -> str:
+        """A hash of its `fingerprint` and its `settings`, for what is kept across precisions and upgrades."""
+
+    @property
     def sampled_fingerprints(self) -> tuple[str, str]:
         """Hashes of a sample of its weights, as they are and in float16. Only the oldest files need them."""
 

@@ -368,3 +368,25 @@ def test_bad_input_exits_2_with_its_cause_and_loses_nothing(qktrace, tmp_path, c
     before = (sorted(tmp_path.iterdir()), (tmp_path / "g.h5").read_bytes())
     assert message in qktrace(command, code=2)
     assert (sorted(tmp_path.iterdir()), (tmp_path / "g.h5").read_bytes()) == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "qk g.h5 --head {} --query 8 --key 4",
+        "edges g.h5 --head {}",
+        "steer g.h5 --node {} --scale 0 --controls 0",
+        "circuits composition model --kind k --target {}",
+        "trace 'the cat saw' --model model --head {} --query 2 --key 1 --max-nodes 5 --out h.h5",
+    ],
+)
+def test_a_command_takes_each_spelling_of_a_head(qktrace, command):
+    first, *others = (qktrace(f"{command} --json".format(head)) for head in ("2.1", "L2:h1", "L2H1", "a2.h1"))
+    assert first and others == [first] * 3
+
+
+def test_a_target_is_a_token_or_its_logit_in_every_command(qktrace, gpt2):
+    target = gpt2.graph.targets[0]
+    for command in ("edges g.h5", "paths g.h5", "circuits logit model 'the cat'"):
+        by_name = qktrace(f"{command} --target logit:{target.token_id} --json")
+        assert by_name and qktrace(f"{command} --target '{target.token}' --json") == by_name

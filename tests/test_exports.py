@@ -2,15 +2,13 @@
 
 import csv
 import json
-import os
 import re
-from pathlib import Path
 
-import jsonschema
 import networkx
 import numpy as np
 import pytest
 import tiny
+from neuronpedia_format import NeuronpediaGraph
 from test_neuronpedia import unpaired
 
 import graphs
@@ -18,7 +16,6 @@ from attribution import AttentionScore
 from graphs.viewer.page_data import five_digits
 from graphs.wording.numbers import signed
 
-SCHEMA = os.environ.get("NEURONPEDIA_SCHEMA")
 TYPES = {"cross layer transcoder", "mlp reconstruction error", "embedding", "logit"}
 
 
@@ -33,11 +30,8 @@ def neuronpedia(graph, tmp_path):
     return json.loads(graph.export(tmp_path / "g.json")[0].read_text())
 
 
-@pytest.mark.skipif(
-    not SCHEMA, reason="NEURONPEDIA_SCHEMA does not name a copy of Neuronpedia's graph schema"
-)
-def test_neuronpedias_schema_holds(graph, tmp_path):
-    jsonschema.validate(neuronpedia(graph.auto_group(), tmp_path), json.loads(Path(SCHEMA).read_text()))
+def test_the_export_has_the_fields_and_the_types_that_neuronpedia_takes(graph, tmp_path):
+    NeuronpediaGraph.model_validate_json(json.dumps(neuronpedia(graph.auto_group(), tmp_path)), strict=True)
 
 
 def test_neuronpedias_own_rules_hold(graph, tmp_path):

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from dataclasses import replace
 from functools import wraps
 
 import patching
@@ -20,10 +21,12 @@ from transformers.models.llama import modeling_llama
 import graphs
 from attribution import Circuits, Features, Tracer, train
 from attribution.cli import main
+from attribution.cli.live import LiveEngine
 from attribution.models.fingerprint import weight_hashes
 from attribution.models.loading import load_model
 from dictionaries.features.store import data_folder
 from dictionaries.storage.manifest import same_weights
+from graphs.graph import data_of
 
 TOKENIZER = tiny.tokenizer()
 
@@ -43,6 +46,11 @@ def saved(model, folder):
     model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture(scope="module")
@@ -255,6 +263,58 @@ def test_a_task_of_a_config_that_hardly_shows_is_run_again(tmp_path):
     assert tracer_of(model).task(rows, tmp_path / "task.h5", leading=0).request == first.request
     model.transformer.h[0].attn.scaling *= 1.001
     assert tracer_of(model).task(rows, tmp_path / "task.h5", leading=0).metric.prompt != first.metric.prompt
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("gpt2", {"layer_norm_epsilon": 1.1e-5}, "norms"),
+        ("gpt2", {"activation_function": "gelu"}, "activation functions"),
+        ("gpt2", {"scale_attn_weights": False}, "attention scales"),
+        ("neox", {"use_parallel_residual": False}, "layouts of blocks"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 10001}}, "rotary embeddings"),
+        ("mistral", {"sliding_window": 30}, "attention windows"),
+        ("gemma2", {"final_logit_softcapping": 31.0}, "soft caps"),
+    ],
+)
+def test_a_saved_graph_is_not_run_again_with_a_config_that_hardly_shows(tmp_path, family, change, named):
+    graph = Tracer.load(model=saved(tiny.model(family), tmp_path)).trace(tiny.PROMPT, target=5, max_nodes=5)
+    edit_config(tmp_path, initializer_range=0.5, transformers_version="4.0.0")
+    Tracer.for_graph(graph).run(graph)
+    edit_config(tmp_path, **change)
+    with pytest.raises(ValueError, match=f"other {named}"):
+        Tracer.for_graph(graph)
+
+
+def test_dictionaries_and_examples_go_by_the_config_too_and_labels_stay(wide, tmp_path):
+    folder = shutil.copytree(wide / "base", tmp_path / "model")
+    before = Tracer.load(model=folder)
+    before.scan_features(tokens=600)
+    before.features.set_labels({"L0:n3": "mine"})
+    assert Tracer.load(model=folder, dtype="bfloat16").features.search()
+    edit_config(folder, activation_function="relu")
+    after = Tracer.load(model=folder)
+    with pytest.raises(ValueError, match="find some first"):
+        after.features.search()
+    assert after.features.get("L0:n3").label == "mine"
+    assert LiveEngine(before).folder != LiveEngine(after).folder
+    with pytest.raises(ValueError, match="other activation functions"):
+        Tracer.load(wide / "dicts", model=folder)
+    assert (
+        Tracer.load(wide / "dicts", model=folder, allow_other_weights=True)
+        .trace([7])
+        .provenance.other_weights
+    )
+
+
+def test_a_graph_with_no_hashes_of_settings_is_checked_by_its_predictions():
+    model = tiny.model("gpt2")
+    data = data_of(tracer_of(model).trace(tiny.PROMPT, target=5, max_nodes=5))
+    older = graphs.Graph(replace(data, provenance=replace(data.provenance, model_settings={})))
+    tracer_of(model).run(older)
+    model.transformer.h[0].attn.scaling *= 5
+    with pytest.raises(ValueError, match="now gives"):
+        tracer_of(model).run(older)
 
 
 def test_the_sampled_fingerprint_is_not_computed_for_todays_files(wide, monkeypatch):

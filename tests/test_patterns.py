@@ -123,6 +123,10 @@ def test_a_term_by_distance_is_the_term_of_a_prompt_at_that_distance(each):
         moved = each.tracer.run([word, *[filler] * (distance - 1), other])
         assert scores[distance] == pytest.approx(moved.qk("0.1", -1, 1).score, abs=1e-5)
     assert all(t.values[3] == pytest.approx(t.value, abs=1e-5) for t in run.qk_by_distance("1.1", 8, 5).terms)
+    contrast = each.tracer.run([word, filler, other]).qk_by_distance("0.1", 3, 1, versus=3, top=100)
+    moved = each.tracer.run([word, *[filler] * 4, other]).qk("0.1", 6, 1, versus=6)
+    assert contrast.scores[5] == pytest.approx(moved.gap, abs=1e-5)
+    assert all(t.values[2] == pytest.approx(t.value, abs=1e-5) for t in contrast.terms)
 
 
 @pytest.mark.parametrize("side", ["query", "key"])

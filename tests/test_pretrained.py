@@ -34,6 +34,7 @@ def test_gpt2_smalls_known_heads_are_found():
     induction = sorted(heads, key=lambda own: -own.induction)[:5]
     assert {own.head for own in induction} == {"5.1", "5.5", "6.9", "7.2", "7.10"}
     assert all(own.roles == ["induction"] for own in induction)
+    assert next(own.roles for own in heads if own.head == "10.7") == ["copy suppression"]
     assert max(heads, key=lambda own: own.previous_token).head == "4.11"
     for head in ("5.1", "5.5", "6.9"):
         assert next(own.source for own in composition if own.target == head) == "4.11"

@@ -9,6 +9,7 @@ import warnings
 import pandas
 import pytest
 
+from attribution.cli.options import check_prompts
 from attribution.inputs.prompt_files import entries_of, read_prompt
 from dictionaries.corpus.text_files import read_lines
 from dictionaries.features.label_files import read_labels
@@ -135,6 +136,13 @@ def test_a_refusal_names_the_true_cause(tmp_path, monkeypatch, name, content, me
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         entries_of(tmp_path / name)
+
+
+@pytest.mark.parametrize("layout", [lambda rows: rows, lambda rows: {"prompts": rows}])
+def test_too_many_records_on_one_line_are_refused_before_any_model_loads(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr("attribution.inputs.limits.PROMPTS", 3)
+    with pytest.raises(ValueError, match="more than 3 prompts"):
+        check_prompts(written(tmp_path, "a.json", json.dumps(layout([{"prompt": "a"}] * 4))))
 
 
 def test_a_long_cell_is_read_and_the_processs_own_limit_stays(tmp_path):

@@ -326,7 +326,8 @@ def test_batches_and_half_precision_weights_change_nothing(gpt2, monkeypatch):
 
 
 def test_a_repeated_prompt_is_never_on_both_sides_of_the_split(gpt2):
-    task = gpt2.writer.task(ROWS * 2, estimate="gradient", leading=0, sizes=[])
+    swapped = [row | {"target": row["against"], "against": row["target"]} for row in ROWS]
+    task = gpt2.writer.task(ROWS + swapped, estimate="gradient", leading=0, sizes=[])
     assert [row.held_out for row in task.prompts[:8]] == [row.held_out for row in task.prompts[8:]]
     assert task.chosen_on == task.held_out == 8
 

@@ -5,6 +5,7 @@ import json
 import shutil
 import statistics
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import tiny
@@ -267,8 +268,12 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
         if (gap := why.rival.gap) < 0.5:
             assert why.held is None and "%" not in story.in_short
             continue
-        assert why.held == pytest.approx(sum(reason.value for reason in why.leading) / gap)
-        assert why.readable == pytest.approx(sum(r.value for r in why.leading if r.readable) / gap)
+        for share, listed in (
+            (why.held, why.leading),
+            (why.readable, [r for r in why.leading if r.readable]),
+        ):
+            part = sum(reason.value for reason in listed)
+            assert share == pytest.approx(part / (part + abs(gap - part))) and share <= 1
         assert (why.readable < 0.5) == story.in_short.startswith(("Only", "No large"))
         error = sum(value for term, value in signed if "error" in (term.query.kind, term.key.kind))
         assert bool(story.advice) == (why.readable < 0.5 or error >= 0.5 * gap)
@@ -277,6 +282,28 @@ def test_reasons_count_a_direction_as_one_and_say_what_they_hold(classes):
 def test_the_calibration_text_is_the_one_that_saved_graphs_were_traced_with():
     digest = hashlib.sha256(" ".join(calibrating._SENTENCES).encode()).hexdigest()
     assert digest.startswith("7676796fbf46c17a")
+
+
+def test_token_features_need_no_sound_cache(gpt2, tmp_path, monkeypatch):
+    def effects(cache):
+        monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: cache)
+        tracer = attribution.Tracer.load(model=gpt2.model, token_features=True)
+        return [node.effect for node in tracer.trace(tiny.PROMPT, target=5, max_nodes=20).nodes()]
+
+    first = effects(tmp_path)
+    assert effects(tmp_path) == first
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        file.write_bytes(b"")
+    assert effects(tmp_path) == first
+    (tmp_path / "file").touch()
+    assert effects(tmp_path / "file" / "unwritable") == first
+
+
+def test_layer_0_is_reported_as_embeddings_and_not_as_learned(classes, qktrace):
+    classes.graph.save("classes.h5")
+    rows = [line.split() for line in qktrace("info classes.h5").partition("before pruning")[2].splitlines()]
+    assert ["embeddings", "token", "features", "learned"] in [row[3:7] for row in rows]
+    assert next(row[2:5] for row in rows if row[:1] == ["0"]) == ["100%", "0%", "0%"]
 
 
 def test_a_model_in_half_precision_does_not_share_its_calibration(gpt2, tmp_path, monkeypatch):

@@ -3,14 +3,18 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from attribution.inputs.targets import chat
 from attribution.interventions.steering.edits import parse_edit
+from attribution.models.fingerprint import short_hash
 from attribution.models.model import Prompt
 from attribution.models.out_of_memory import is_out_of_memory
 from attribution.run import Run, state_of
 from attribution.tracer import Tracer
+from attribution.tracing.provenance import dictionaries_key
+from dictionaries.features.store import data_folder
 from dictionaries.storage.manifest import at_revision
 from graphs import Graph, Sweep, TermMatrix
 from graphs.schema.features import FeatureTable
@@ -46,6 +50,13 @@ class LiveEngine:
     @property
     def model_name(self) -> str:
         return at_revision(self._tracer._model.name, self._tracer._model.revision)
+
+    @property
+    def folder(self) -> Path:
+        """For new graphs: one for each model, dictionaries and precision, since it works only on those."""
+        model, attached = self._tracer._model, self._tracer._attached
+        key = short_hash([model.signature, model.weights_dtype, dictionaries_key(attached)])
+        return data_folder("traced", f"{Path(model.name).name}-{key[:8]}")
 
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         model = self._tracer._model

@@ -51,7 +51,7 @@ class Neurons(Features):
         model = self._model
         layers = range(model.n_layers if model.n_neurons else 0)
         widths = {FeatureGroup(FeatureKind.NEURON, layer): model.n_neurons for layer in layers}
-        return FeatureStore(_folder_of(model), widths)
+        return FeatureStore(_folder_of(model), widths, model=model.signature)
 
     def search(self, text: str = "", top: int | None = 20) -> list[Feature]:
         if not self._store.described:

@@ -1,5 +1,6 @@
 """Prompts in files: one alone, one a line, or one a row of a table. Nothing here imports torch."""
 
+import json
 import os
 import re
 import unicodedata
@@ -89,7 +90,20 @@ def read_prompt(path: Path) -> str:
 
 
 def prompt_lines(path: Path) -> list[str]:
-    return list(read_lines(path, tables.MEGABYTES, limits.PROMPTS))
+    lines = list(read_lines(path, tables.MEGABYTES, limits.PROMPTS))
+    if any(len(line) > limits.PROMPTS for line in lines):
+        limits.check_limit(_most_records("".join(lines)), limits.PROMPTS, "prompts")
+    return lines
+
+
+def _most_records(text: str) -> int:
+    """In a JSON document, which may have them all on one line. Making rows of them would take far longer."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return 0
+    parts = document.values() if isinstance(document, dict) else [document]
+    return max((len(part) for part in parts if isinstance(part, list | dict)), default=0)
 
 
 def entries_of(prompts: Prompts, as_chat: Chat | None = None, twin_column: str | None = None) -> list[Entry]:

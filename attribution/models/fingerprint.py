@@ -1,8 +1,10 @@
 """A model's identity. Dictionary folders and graphs store it, so what is hashed here must never change."""
 
 import hashlib
+import json
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -106,3 +108,32 @@ def weight_hashes(transformer: Transformer) -> WeightHashes:
         for dtype, running in hashes.items()
     )
     return WeightHashes(tuple(by_precision), hashes[torch.bfloat16].hexdigest())
+
+
+def engine_settings(transformer: Transformer, config: Any) -> dict[str, str]:
+    """By name, all but the weights that decides what the engine computes.
+
+    They are read from the engine's own parts where they can be, so that another release of transformers, or
+    a setting that only training uses, changes none. A new one gets a new name, which older files then lack.
+    """
+    found = defaultdict[str, list[object]](list)
+    found["norms"].append(transformer.final_norm.eps)
+    found["soft caps"].append(transformer.unembedding.soft_cap)
+    for block in transformer.blocks:
+        attention, mlp = block.attention, block.mlp
+        inner = attention.query_norm, attention.key_norm, attention.post_norm, mlp.post_norm
+        found["norms"] += (norm.eps for norm in (attention.norm, mlp.norm, *inner) if norm is not NO_NORM)
+        found["soft caps"].append(attention.soft_cap)
+        found["layouts of blocks"].append((attention.n_heads, block.parallel))
+        found["attention scales"].append(float(attention.scale))
+        found["attention windows"].append(attention.window)
+        probed = mlp.activation(mlp.down.bias.new_tensor([-2.0, -0.5, 2.0]))
+        found["activation functions"] += (round(value, 4) for value in probed.tolist())
+    if rope := getattr(config, "rope_parameters", None):
+        is_scaled = rope.get("rope_type", "default") != "default"
+        found["rotary embeddings"] = [rope, config.max_position_embeddings if is_scaled else None]
+    return {name: short_hash(values) for name, values in found.items()}
+
+
+def short_hash(values: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attribution.inputs import limits
 from attribution.inputs.arguments import one_row
-from attribution.models.fingerprint import WeightHashes, sampled_fingerprints
+from attribution.models.fingerprint import WeightHashes, engine_settings, sampled_fingerprints, short_hash
 from attribution.models.guard import Watch, settings_of
 from attribution.models.head_roles import behaviour_scores, roles
 from attribution.models.runner import KVCache, Prefix, run
@@ -63,6 +63,16 @@ class Model:
     def identity(self) -> str:
         parts = self.weights, self.weights_dtype, settings_of(self.module), self.vocabulary.identity
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """What a saved file knows the config and the tokenizer by. `identity` may change with a library."""
+        found = engine_settings(self.transformer, self.module.config.get_text_config())
+        return found | {"tokens": short_hash(self.vocabulary.pieces)}
+
+    @property
+    def signature(self) -> str:
+        return short_hash([self.fingerprint, self.settings])
 
     @property
     def n_layers(self) -> int:
@@ -116,7 +126,7 @@ class Model:
     @cached_property
     def head_roles(self) -> dict[str, list[str]]:
         """They take a pass of 260 tokens, and so are kept on disk."""
-        path = cache_path("head-roles", self.identity)
+        path = cache_path("head-roles", self.identity, "with logits")
         if (scores := read_cached(path)) is None:
             scores = behaviour_scores(self.transformer, self.vocabulary, self.context, seed=0)
             write_cached(path, scores)

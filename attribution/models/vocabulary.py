@@ -68,6 +68,11 @@ class Vocabulary:
         pieces = self._tokenizer.convert_ids_to_tokens(list(range(self.n_spelled)))
         return xxhash.xxh3_128_hexdigest(ascii((pieces, sorted(self._added), self.bos)).encode())
 
+    @property
+    def pieces(self) -> list[str]:
+        """Its tokens by id, without any that a user has added after them, such as one for padding."""
+        return self._tokenizer.convert_ids_to_tokens(list(range(min(self.size, self._tokenizer.vocab_size))))
+
     def encode(self, text: str) -> list[int]:
         """Token ids, with nothing added."""
         try:

@@ -20,16 +20,17 @@ _PROBES = ((1, 0), (-4, 2), (15, -100), (-50, 0))  # sizes and means of the logi
 _NAMED_TOKENS = 3
 
 
+def token_id(model: Model, token: Token) -> int:
+    """Of a token that is given as text, as an id or as a name such as `logit:5`."""
+    node = NodeName.match(token) if isinstance(token, str) else None
+    return model.vocabulary.single(node.index if node is not None and node.kind == Kind.LOGIT else token)
+
+
 def token_ids(model: Model, given: Any, what: str) -> list[int]:
-    """The distinct ids of one or more tokens, each given as text, as an id or as a name such as `logit:5`."""
-
-    def one(token: Token) -> int:
-        node = NodeName.match(token) if isinstance(token, str) else None
-        return model.vocabulary.single(node.index if node is not None and node.kind == Kind.LOGIT else token)
-
+    """The distinct ids of one or more tokens."""
     if not (tokens := one_row(given, what, limits.TARGETS)):
         raise ValueError(f"the list of {what} is empty: give a token, or None")
-    return list(dict.fromkeys(map(one, tokens)))
+    return list(dict.fromkeys(token_id(model, token) for token in tokens))
 
 
 def check_apart(model: Model, targets: Sequence[int], rivals: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ import warnings
 from attribution.engine.forward import ForwardPass
 from attribution.models.model import Model
 from dictionaries.attached import Attached
-from dictionaries.storage.manifest import at_revision, same_weights
+from dictionaries.storage.manifest import at_revision, changed_setting, same_weights
 from graphs import Graph, Provenance
 from graphs.schema.tokens import quote
 
@@ -19,11 +19,15 @@ def computation_key(model: Model, dictionaries: Attached | None, *settings: obje
 
     A result is reused only for the same key. Each of the `settings` must show whole in its `repr`.
     """
-    used = None
-    if dictionaries is not None:
-        stamps = (member.stamp for member in dictionaries.members if member.stamp)
-        used = dictionaries.fingerprint, dictionaries.token_features, dictionaries.dtype, *stamps
+    used = dictionaries_key(dictionaries)
     return hashlib.sha256(ascii((model.identity, used, settings)).encode()).hexdigest()[:32]
+
+
+def dictionaries_key(dictionaries: Attached | None) -> tuple[object, ...] | None:
+    if dictionaries is None:
+        return None
+    stamps = (member.stamp for member in dictionaries.members if member.stamp)
+    return dictionaries.fingerprint, dictionaries.token_features, dictionaries.dtype, *stamps
 
 
 def fingerprint_of(dictionaries: Attached | None) -> str:
@@ -47,8 +51,8 @@ def dictionaries_of(made: Provenance) -> str | None:
 
 
 def check_predictions(graph: Graph, forward: ForwardPass) -> None:
-    """Refuses a pass that predicts otherwise than the graph. Its hashes of the weights cover no config."""
-    for before in graph.predictions:
+    """Refuses a pass that predicts otherwise than a graph from a release whose hashes covered no config."""
+    for before in () if graph.provenance.model_settings else graph.predictions:
         now = float(forward.probabilities(graph.provenance.position)[before.token_id])
         if not math.isclose(now, before.probability, rel_tol=_RERUN_TOLERANCE, abs_tol=1e-4):
             raise ValueError(
@@ -80,11 +84,12 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             f"the graph was traced {had} token features, so its components are others: {remedy} "
             "(token_features), or trace the prompt again"
         )
-    if not _is_its_model(made, model, dictionaries):
+    other = changed_setting(made.model_settings, model.settings)
+    if other := other if _is_its_model(made, model, dictionaries) else "weights":
         name = at_revision(model.name or "this model", model.revision)
         had = f", at revision {made.model_revision} (--revision)" if made.model_revision else ""
         raise ValueError(
-            f"the graph was traced with other weights than those of {name}: give the model as it was traced, "
+            f"the graph was traced with other {other} than those of {name}: give the model as it was traced, "
             f"with any edits (--model, model=){had}, or trace the prompt again"
         )
 

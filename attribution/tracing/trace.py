@@ -160,6 +160,7 @@ def _provenance(
         token_features="" if dictionaries is None else dictionaries.token_features,
         parallel=state.extent.parallel,
         model_weights=list(model.weights),
+        model_settings=model.settings,
         other_weights=dictionaries is not None and dictionaries.match.other_weights,
         target_weights=list(request.weights),
         attention_effect=float(target.gradients.attention_effect),

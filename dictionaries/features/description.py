@@ -244,4 +244,5 @@ def scan(
             for span in spans:
                 shards.make(span, bar)
         cache = ActivationCache([shards.path(span) for span in spans])
+        store.forget_scan()
         describe(model, dictionaries, cache, TextProperties(model, cache), store)

@@ -117,6 +117,7 @@ class FeatureStore:
     owner: str = ""  # the fingerprint of that folder's dictionaries when it was opened
     neuronpedia: Mapping[FeatureGroup, str] = field(default_factory=dict)  # the dictionaries' ids there
     unlisted_for: str | None = None  # the model of published dictionaries that are of no sae_lens release
+    model: str = ""  # the signature of the model in use, if any. Examples found with another do not count
 
     @property
     def kinds(self) -> list[FeatureKind]:
@@ -124,7 +125,10 @@ class FeatureStore:
 
     @property
     def described(self) -> bool:
-        return self.required or self._vocabulary.is_file()
+        if self.required or not self._vocabulary.is_file():
+            return self.required
+        scanned = _read(self._vocabulary).get("model")  # which scans by earlier releases lack
+        return scanned is None or self.model in ("", scanned.tobytes().decode())
 
     @property
     def has_tested_labels(self) -> bool:
@@ -173,7 +177,13 @@ class FeatureStore:
     def write_spellings(self, spellings: Sequence[bytes]) -> None:
         """This comes last, and marks the descriptions as complete."""
         data, offsets = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
-        _write(self._vocabulary, {"data": data, "offsets": offsets})
+        model = {"model": np.frombuffer(self.model.encode(), np.uint8)} if self.model else {}
+        _write(self._vocabulary, {"data": data, "offsets": offsets, **model})
+
+    def forget_scan(self) -> None:
+        """Before another is written, so that a stop half-way leaves no mix of two."""
+        if not self.required:
+            self._vocabulary.unlink(missing_ok=True)
 
     def labels(self) -> dict[FeatureId, str]:
         return {feature: label for kind in self.kinds for feature, label in self._labels_of(kind).items()}

@@ -1,8 +1,9 @@
 """manifest.json: what a dictionary folder is for, how it was made and how good it is."""
 
+import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -35,6 +36,9 @@ class ModelRecord:
     d_model: int
     float16_fingerprint: str = ""  # that of the same weights after a cast to float16
     weights: tuple[str, ...] = ()  # hashes of every weight, which folders of the first release lack
+    settings: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # of its config and tokenizer, if known
     revision: str = ""  # its branch, tag or commit on the hub, unless that is main
 
 
@@ -159,6 +163,11 @@ def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
         for exact in ours
         if not exact.startswith(ROUNDED)
     )
+
+
+def changed_setting(saved: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """The name of one in which two models differ, of those that the saved one's release knew."""
+    return next((name for name, value in saved.items() if now.get(name) != value), None)
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Finding the means and the position directions of token features, from some text."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -146,17 +147,18 @@ def token_features_of(model: LanguageModel) -> TokenFeatures:
     sequences = _fixed_text(model)
     inputs = model.identity, sequences.tolist(), templates.contexts.tolist()
     path = cache_path("token-features", *inputs).with_suffix(".safetensors")
-    if not path.is_file():
-        with progress(
-            f"Calibrating token features, once for {model.name or 'this model'}", 2, unit="steps"
-        ) as bar:
+    try:
+        calibration = Calibration.load(path, "it is made again")
+    except ValueError:  # it is missing or damaged
+        title = f"Calibrating token features, once for {model.name or 'this model'}"
+        with progress(title, 2, unit="steps") as bar:
             residuals = _read(model, sequences)
             bar.update()
-            calibrate(
-                model, templates, Measurer(model, templates), TokenPositions.of(sequences), residuals
-            ).save(path)
+            positions = TokenPositions.of(sequences)
+            calibration = calibrate(model, templates, Measurer(model, templates), positions, residuals)
             bar.update()
-    calibration = Calibration.load(path, "delete it, and it is made again")
+        with suppress(OSError):  # a folder that cannot be written costs only time
+            calibration.save(path)
     return TokenFeatures(model, calibration, False, Measurer(model, templates, on_disk=True))
 
 

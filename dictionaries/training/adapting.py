@@ -63,7 +63,7 @@ def adapt_dictionaries(
     check_memory(model, old.kind, len(old.layers), settings.width, _BATCH)
     identity = {
         "source": old.fingerprint,
-        "model": model.weights[0],
+        "model": exact_model.identity,
         "focus": focus,
         "tokens": tokens,
         "seed": seed,

@@ -1,8 +1,11 @@
 """What the user asks for, checked, and laid out in shards and rounds."""
 
+import hashlib
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 import psutil
@@ -29,6 +32,8 @@ MIN_CONTEXT = 8
 _MOST_EPOCHS = 1_000
 _CONTEXTS_A_TOKEN = 150
 _FOCUS_SHARE = 0.12  # at most this many focus tokens for each corpus token
+
+_HASHED_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -156,11 +161,9 @@ class Request:
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to resume, besides its model and settings."""
         sources = self.sources
-        sizes = ([file.stat().st_size for file in text_files(path)] for path in sources.paths)
-        text = [
-            f"{path.resolve()} ({sum(of_files)} bytes)"
-            for path, of_files in zip(sources.paths, sizes, strict=True)
-        ]
+        text = [f"{path.resolve()} ({_state_of(text_files(path))})" for path in sources.paths]
+        if sources.dataset and (local := Path(sources.dataset)).exists():
+            text.append(_state_of(sorted(filter(Path.is_file, [local, *local.rglob("*")]))))
         chosen = {name: getattr(sources, name) for name in ("dataset", "split", "field")}
         return {
             "kind": self.kind,
@@ -172,6 +175,15 @@ class Request:
             "cache_gb": self.cache_gb,
             **chosen,
         }
+
+
+def _state_of(files: Sequence[Path]) -> str:
+    """It changes when they are edited. Their times stand for text that would take too long to read."""
+    size = sum(file.stat().st_size for file in files)
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes() if size <= _HASHED_BYTES else str(file.stat().st_mtime_ns).encode())
+    return f"{size} bytes, hash {digest.hexdigest()[:16]}"
 
 
 def check_amounts(tokens: int, seed: int, sampled: bool = True) -> None:

@@ -37,7 +37,14 @@ class RunText:
 
 def model_record(model: LanguageModel) -> ModelRecord:
     sizes = model.n_layers, model.d_model
-    return ModelRecord(model.name, model.fingerprint, *sizes, weights=model.weights, revision=model.revision)
+    return ModelRecord(
+        model.name,
+        model.fingerprint,
+        *sizes,
+        weights=model.weights,
+        revision=model.revision,
+        settings=model.settings,
+    )
 
 
 def write_folder(

@@ -58,7 +58,7 @@ def train_dictionaries(
     )
     parts = folder.parts(request.kind, request.attention, request.outputs(model))
     prompts = focus_tokens(model, request.focus)
-    identity = {"model": model.weights[0], **request.identity(), **asdict(settings)}
+    identity = {"model": exact_model.identity, **request.identity(), **asdict(settings)}
     identity |= {"precision": precision, "layers": layers}
     with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         if not model.n_layers:

@@ -7,14 +7,14 @@ import numpy as np
 from graphs.analysis.influence import Scores, all_incoming, scores, share
 from graphs.analysis.lists import NodeList
 from graphs.schema.frames import ShownAsTables
-from graphs.schema.kinds import ERRORS, NAMED, TOKEN_FEATURES, Kind
+from graphs.schema.kinds import EMBEDDINGS, ERRORS, NAMED, TOKEN_FEATURES, Kind
 from graphs.schema.records import Node, Prediction
 from graphs.schema.tables import GraphData, Provenance
 
 
 @dataclass(frozen=True)
 class LayerShare:
-    """The effect of one layer's components, kept or not. All shares but `kept` add up to 1."""
+    """The effect of one layer's components, kept or not. All shares but two add up to 1."""
 
     layer: int
     effect: float  # the sum of their absolute effects
@@ -23,8 +23,9 @@ class LayerShare:
     error: float
     bias: float
     sink: float
-    kept: float  # the share in the graph's nodes
+    kept: float  # the share in the graph's nodes, whatever they are
     token_features: float = 0.0
+    embeddings: float = 0.0  # their part of `features`
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def layer_shares(data: GraphData) -> list[LayerShare]:
     measured = sizes[:, TOKEN_FEATURES].sum(1)
     named = sizes[:, [kind for kind in NAMED if kind not in TOKEN_FEATURES]].sum(1)
     unnamed = sizes[:, ERRORS].sum(1), sizes[:, Kind.BIAS], sizes[:, Kind.SINK]
-    parts = (named, *unnamed, np.minimum(kept, totals), measured)
+    parts = (named, *unnamed, np.minimum(kept, totals), measured, sizes[:, EMBEDDINGS].sum(1))
     return [
         LayerShare(layer, float(total), *(float(part[layer] / total) for part in parts))
         for layer, total in enumerate(totals)

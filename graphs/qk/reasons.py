@@ -71,9 +71,8 @@ class Reasons:
     error_sides: list[str] = field(default_factory=list)  # the sides where an error leads
     leading: list[Reason] = field(default_factory=list)  # the largest with no error, the readable ones first
     sums: dict[str, float] = field(default_factory=dict)  # as `TermMatrix.sums`
-    # The next three are `None` unless the key clearly leads its rival. A share is above 1 where other terms
-    # count against the key.
-    held: float | None = None  # the share of the gap that `leading` adds up to
+    # The next three are `None` unless the key clearly leads its rival. A share is by size.
+    held: float | None = None  # the share of the gap that `leading` holds
     readable: float | None = None  # the same for those of them that can be read
     # What holds most of the rest, if under half can be read or errors hold half.
     obstacle: Obstacle | None = None
@@ -189,6 +188,11 @@ def _with_classes(reason: Reason, split: Sequence[TermMatrix]) -> Reason:
     return replace(reason, by_classes=float(matrix.values.sum()), class_pairs=pairs[:_CLASS_PAIRS])
 
 
+def by_size(part: float, whole: float = 1.0) -> float:
+    """A part's share of a sum, beside the size of all the rest. It cannot pass 1, as `part / whole` can."""
+    return abs(part) / (abs(part) + abs(whole - part))
+
+
 def _judged(found: Reasons, shared: float) -> Reasons:
     if found.rival is None or (gap := found.rival.gap) < CLEAR_GAP:
         return found
@@ -203,7 +207,7 @@ def _judged(found: Reasons, shared: float) -> Reasons:
     obstacle: Obstacle | None = "error" if rest["error"] >= ENOUGH else None
     if readable < ENOUGH:
         obstacle = max(rest, key=rest.__getitem__)
-    return replace(found, held=held, readable=readable, obstacle=obstacle)
+    return replace(found, held=by_size(held), readable=by_size(readable), obstacle=obstacle)
 
 
 @dataclass(frozen=True)

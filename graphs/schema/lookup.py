@@ -8,7 +8,7 @@ import numpy as np
 from graphs.schema.kinds import READOUTS
 from graphs.schema.names import NodeName, is_node_name
 from graphs.schema.tables import GraphData, Ints
-from graphs.schema.tokens import quote
+from graphs.schema.tokens import quote, token_text
 
 
 class Lookup:
@@ -27,8 +27,16 @@ class Lookup:
     def supernode_of(self) -> dict[int, str]:
         return {row: name for name, rows in self._data.supernodes.items() for row in rows}
 
+    def of_token(self, name: str) -> str:
+        """The name of the output that is that token's logit, as a trace's target names it, or else `name`."""
+        data = self._data
+        logits = {
+            token_text(data.spellings[token]): f"logit:{token}" for token in data.targets.token.tolist()
+        }
+        return name if name in data.supernodes or is_node_name(name) else logits.get(name, name)
+
     def row(self, name: str) -> int:
-        if name in self.row_of:
+        if (name := self.of_token(name)) in self.row_of:
             return self.row_of[name]
         node = self._data.extent.node(name)
         if (row := self.row_of.get(str(node))) is not None:
@@ -45,6 +53,7 @@ class Lookup:
 
     def rows(self, name: str) -> Ints:
         """The row of a node, or those of a supernode's nodes, or of the parts of a sum."""
+        name = self.of_token(name)
         supernodes = self._data.supernodes
         if supernodes and name not in supernodes and not is_node_name(name):
             raise ValueError(

@@ -19,7 +19,8 @@ def _pattern(kind: Kind) -> re.Pattern[str]:
 
 
 _PATTERNS = {kind: _pattern(kind) for kind in Kind}
-_HEAD = re.compile(r"(\d+)\.(\d+)", re.ASCII)
+# As 5.10, as its nodes L5:h10, and as papers and other tools write it: L5H10 and a5.h10.
+_HEAD = re.compile(r"(\d+)\.(\d+)|L(\d+):?h(\d+)|a(\d+)\.h(\d+)", re.ASCII | re.IGNORECASE)
 _BY_TEXT = re.compile(
     r"(L\d+:(?:on|after|says))(?!(?:c?\d+)?(?:@[-\d:]*)?$)(.+?)(@[-\d:]+)?", re.ASCII | re.DOTALL
 )
@@ -89,6 +90,9 @@ class NodeName:
 
     @classmethod
     def match(cls, name: str) -> "NodeName | None":
+        unit, at, position = name.partition("@")
+        if at and (head := Head.match(unit)):
+            name = f"L{head.layer}:h{head.number}@{position}"
         for kind, pattern in _PATTERNS.items():
             if match := pattern.fullmatch(name):
                 fields = {part: int(number) for part, number in match.groupdict().items()}
@@ -126,6 +130,12 @@ class Head(NamedTuple):
     def __str__(self) -> str:
         return f"{self.layer}.{self.number}"
 
+    @classmethod
+    def match(cls, name: object) -> "Head | None":
+        """Only text names one: as a float, 3.10 would be head 3.1."""
+        match = _HEAD.fullmatch(name.strip()) if isinstance(name, str) else None
+        return match and cls(*map(int, filter(None, match.groups())))
+
 
 class Triple(NamedTuple):
     """One head looking from one position to another."""
@@ -152,11 +162,8 @@ class Extent:
         return range(max(0, query + 1 - (self.windows[layer] or self.n_positions)), query + 1)
 
     def head(self, name: str) -> Head:
-        # As a float, 3.10 would be head 3.1.
-        match = _HEAD.fullmatch(name.strip()) if isinstance(name, str) else None
-        if match is None:
+        if (head := Head.match(name)) is None:
             raise ValueError(f"{name!r} is not a head: write the layer and the head as text, like '5.10'")
-        head = Head(int(match[1]), int(match[2]))
         if not self.n_layers:
             raise ValueError(f"{self.model or 'the model'} has no blocks, and so no head {name}: use another")
         if head.layer >= self.n_layers or head.number >= self.n_heads:

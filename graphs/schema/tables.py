@@ -77,6 +77,7 @@ class Provenance:
     token_features: str = ""
     by_token_features: list[float] = field(default_factory=list)  # their part of `variance_explained`
     model_weights: list[str] = field(default_factory=list)  # hashes of every weight, which older files lack
+    model_settings: dict[str, str] = field(default_factory=dict)  # likewise, of its config and tokenizer
     other_weights: bool = False  # the dictionaries were trained on other weights, and the user allowed that
     target_weights: list[float] = field(default_factory=list)  # of the targets' logits, if the user gave any
     attention_effect: float | None = None  # the absolute effect of all attention between positions
@@ -320,10 +321,12 @@ def identity(provenance: Provenance) -> str:
 
 
 def same_graph(first: GraphData, second: GraphData) -> bool:
-    """Whether they have one request and one model. No hash covers a config, but the predictions show it."""
+    """Whether they have one request and one model. Where no hash covers a config, predictions show it."""
     provenance = first.provenance, second.provenance
     if provenance[0].request != provenance[1].request:
         return False
+    if provenance[0].model_settings:
+        return True
     if (
         provenance[0].model_weights
         and provenance[1].model_weights

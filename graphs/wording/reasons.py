@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from graphs.qk.edges import SIDES
-from graphs.qk.reasons import CLEAR_GAP, ENOUGH, Change, Reason, Reasons
+from graphs.qk.reasons import CLEAR_GAP, ENOUGH, Change, Reason, Reasons, by_size
 from graphs.schema.components import Component
 from graphs.schema.kinds import EMBEDDINGS, Kind
 from graphs.schema.names import Triple
@@ -58,11 +58,6 @@ def _first_on_each_side(terms: Sequence[Term]) -> dict[str, Component]:
     return found
 
 
-def _share_of(share: float, whole: str) -> str:
-    beyond = ", while other terms count against it" if round(share, 2) > 1 else ""
-    return f"{share:.0%} of {whole}{beyond}"
-
-
 def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> str:
     if found is None:
         return "Its terms are not in the file."
@@ -79,10 +74,12 @@ def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> s
         return f"No large part of {lead} can be read."
     why = _because(found.leading[0])
     if found.readable < ENOUGH:
-        return f"Only {_share_of(found.readable, lead)} can be read. In that part, {why}."
-    told = f"{_sentence(why)} Reasons that can be read hold {_share_of(found.readable, lead)}."
+        return f"Only {found.readable:.0%} of {lead} can be read. In that part, {why}."
+    told = f"{_sentence(why)} Reasons that can be read hold {found.readable:.0%} of {lead}."
     if found.obstacle == "error":
-        return f"{told} But terms with an error hold {found.sums['error'] / found.rival.gap:.0%} of it."
+        return (
+            f"{told} But terms with an error hold {by_size(found.sums['error'], found.rival.gap):.0%} of it."
+        )
     return told
 
 
@@ -129,9 +126,9 @@ def in_numbers(found: Reasons | None, tokens: Sequence[str], of_writes: bool) ->
         return in_short(found, tokens, of_writes), ""
     lead = f"Its lead over {place(tokens, found.rival.key)} is {gap:+.2f}"
     if of_writes:
-        if not (held := _held_by_writers(found, gap)):
+        if not (held := _held_by_writers(found)):
             return "No head or MLP draws it there.", f"{lead}, which comes from the biases."
-        left = " and ".join(f"{gap * (1 - share):+.2f} in the {side}" for side, share in held.items())
+        left = " and ".join(f"{gap - part:+.2f} in the {side}" for side, part in held.items())
         return f"It is drawn most by {_first_writers(found)}.", f"{lead}. The leading writers leave {left}."
     is_notable = abs(found.sums["error"]) >= _NOTABLE * gap
     errors = f" Terms with an error add up to {found.sums['error']:+.2f}." if is_notable else ""
@@ -139,17 +136,17 @@ def in_numbers(found: Reasons | None, tokens: Sequence[str], of_writes: bool) ->
         return "No large part of its reason can be read.", f"{lead}, which is left unexplained.{errors}"
     why = _because(found.leading[0]) + (", as its rival is" if found.leading[0].on_rival else "")
     why = f"In part, {why}." if found.readable < ENOUGH else _sentence(why)
-    read = gap * found.readable
+    read = sum(reason.value for reason in found.leading if reason.readable)
     return (
         why,
         f"{lead}. Its leading reasons give {read:+.2f}, and all other terms {gap - read:+.2f}.{errors}",
     )
 
 
-def _held_by_writers(found: Reasons, gap: float) -> dict[str, float]:
-    """By side: the share of the gap that its leading writers hold."""
+def _held_by_writers(found: Reasons) -> dict[str, float]:
+    """By side: the part of the gap that its leading writers add up to."""
     by_side = {side: [term.value for term in found.writers if getattr(term, side)] for side in SIDES}
-    return {side: sum(values) / gap for side, values in by_side.items() if values}
+    return {side: sum(values) for side, values in by_side.items() if values}
 
 
 def _first_writers(found: Reasons) -> str:
@@ -160,9 +157,9 @@ def _first_writers(found: Reasons) -> str:
 
 
 def _by_writers(found: Reasons, gap: float, lead: str) -> str:
-    if not (held := _held_by_writers(found, gap)):
+    if not (held := _held_by_writers(found)):
         return f"No head or MLP adds to {lead}, which comes from the biases."
-    shares = " and ".join(f"{share:.0%} of it in the {side}" for side, share in held.items())
+    shares = " and ".join(f"{by_size(part, gap):.0%} of it in the {side}" for side, part in held.items())
     return f"What adds most to {lead} is {_first_writers(found)}. The leading writers hold {shares}."
 
 
@@ -260,7 +257,7 @@ def _recurring(by_basis: list[RecurringTerms]) -> str:
         return f"It does not single that key out, whose score is {gap:+.1f} from the other keys'."
     errors = by_basis[0].error / gap
     lead = f"The sink aside, the key's score leads the others' by {gap:.1f}"
-    lead += f", and terms with an error hold {errors:.0%} of that." if errors >= ENOUGH else "."
+    lead += f", and terms with an error hold {by_size(errors):.0%} of that." if errors >= ENOUGH else "."
     pairs = [p for terms in by_basis for p in terms.pairs if p.share >= _RECURS and p.mean >= _NOTABLE * gap]
     told = "No one pair gives a tenth of that in half of the prompts."
     if best := next((one for one in pairs if one.readable), next(iter(pairs), None)):

@@ -45,9 +45,9 @@ def reason_lines(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> It
         for term in reasons.terms[:1]:
             yield entry("pair", term.value, f"{pair(term)}  {_without(term)}")
     else:
-        held = "most favour the key" if reasons.held is None else f"add up to {reasons.held:.0%} of that"
+        held = "most favour the key" if reasons.held is None else f"hold {reasons.held:.0%} of that"
         if reasons.held is not None and reasons.readable != reasons.held:
-            held += f", and those that can be read to {reasons.readable:.0%}"
+            held += f", and those that can be read {reasons.readable:.0%}"
         yield ("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
         for i, reason in enumerate(reasons.leading):
             yield from _reason(reason, with_classes=i == 0 and reason.readable)

@@ -84,8 +84,7 @@ def measure(tracer: attribution.Tracer, given: list[Case]) -> dict[str, str]:
         "influence in errors": f"{statistics.mean(figures['errors']):.2f}",
         "influence in pruned nodes": f"{statistics.mean(figures['pruned']):.2f}",
         "cases": str(len(figures["gaps"])),
-        "gap with no error": f"{1 - sum(figures['in errors']) / gap:.2f}",
-        "  with each error as positive": f"{1 - sum(map(abs, figures['in errors'])) / gap:.2f}",
+        "gap with no error": f"{1 - sum(map(abs, figures['in errors'])) / gap:.2f}",
         "labels that pass": share(list(passed.values())),
         "median trace, s": f"{statistics.median(figures['seconds']):.2f}",
     }

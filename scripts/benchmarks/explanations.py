@@ -219,18 +219,8 @@ def rows(tally: Tally) -> Iterator[tuple[str, str]]:
         gap = sum(matrix.gap or 0.0 for matrix in matrices)
         sums = [matrix.sums() for matrix in matrices]
         clean = sum(all(side.kind != "error" for side in top_pairs(matrix)[0]) for matrix in matrices)
-        yield f"{title}: gap with no error", f"{1 - sum(case['error'] for case in sums) / gap:.2f}"
-        if len(kinds) > 1:
-            parts = {
-                "token_features": "between token features",
-                "features": "with a learned feature",
-                "bias": "with a bias",
-            }
-            # Errors of both signs cannot cancel here.
-            absolute = sum(abs(case["error"]) for case in sums) / gap
-            yield f"{title}:   less each case's absolute error", f"{1 - absolute:.2f}"
-            for part, words in parts.items():
-                yield f"{title}:   {words}", f"{sum(case.get(part, 0.0) for case in sums) / gap:.2f}"
+        # By size, so that errors of both signs cannot cancel between cases.
+        yield f"{title}: gap with no error", f"{1 - sum(abs(case['error']) for case in sums) / gap:.2f}"
         yield f"{title}: top term has no error", f"{clean} of {len(matrices)}"
     for sort in (UNTESTED, "classes", "learned features"):
         yield f"labels that pass: {sort}", share(list(tally.passed[sort].values()))

@@ -1,6 +1,7 @@
 """A model without dictionaries, and what its weights and its frozen attention say."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,6 +30,7 @@ from attribution.models.guard import uses_model
 from attribution.models.loading import DeviceMap, ModelSource, load_model
 from attribution.models.model import Model, Prompt
 from attribution.models.torch_settings import own_settings
+from attribution.tracing.metrics import token_id
 from dictionaries.progress import progress
 from graphs import Records
 from graphs.schema.names import Head
@@ -176,9 +178,10 @@ class Circuits:
         """One logit, by default the likeliest, as the direct path, heads, virtual heads and the rest."""
         forward = self._pass(prompt)
         vocabulary = self._model.vocabulary
+        single = partial(token_id, self._model)
         position = self._model.extent(len(forward.span)).position(position)
-        token = int(forward.probabilities(position).argmax()) if target is None else vocabulary.single(target)
-        rival = None if against is None else vocabulary.single(against)
+        token = int(forward.probabilities(position).argmax()) if target is None else single(target)
+        rival = None if against is None else single(against)
         return expansion.logit_paths(forward, vocabulary, position, token, rival)
 
     @uses_model

@@ -51,7 +51,7 @@ class Scorer:
             for number, (query, key, value, output) in enumerate(zip(*factors, strict=True)):
                 name = str(Head(layer, number))
                 qk = FactoredMatrix(query, key)
-                induction, previous, duplicate = behaviour[layer, number].tolist()
+                induction, previous, duplicate, _ = behaviour[layer, number].tolist()
                 found.append(
                     HeadScores(
                         head=name,

@@ -103,7 +103,8 @@ class Weights:
         return torch.stack(list(sums)).sum(0) / self.model.n_tokens
 
     def _part(self, name: str, kinds: tuple[str, ...], other: str) -> tuple[str, int, slice]:
-        match = _PART.fullmatch(name)
+        kind, _, rest = name.partition(":")
+        match = _PART.fullmatch(f"{kind}:{Head.match(rest) or rest}")
         if match is None or match[1] not in kinds or (match[3] and match[1] in ("mlp", "gate")):
             forms = ", ".join(f"{kind}:L" + ("" if kind in ("mlp", "gate") else "[.H]") for kind in kinds)
             raise ValueError(f"{name!r} is no such part of the model: write {other}, or one of {forms}")

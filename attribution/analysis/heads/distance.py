@@ -9,13 +9,21 @@ from attribution.engine.qk import QKSide
 from attribution.models.model import Model
 from attribution.tracing.terms import QKTerms
 from graphs.schema.names import Triple
+from graphs.schema.terms import TermMatrix
 
 _FARTHEST = 32
 
 
 def by_distance(
-    model: Model, terms: QKTerms, triple: Triple, top: int, farthest: int | None, features_only: bool
+    model: Model,
+    terms: QKTerms,
+    triple: Triple,
+    shown: TermMatrix,
+    top: int,
+    farthest: int | None,
+    features_only: bool,
 ) -> DistanceProfile:
+    """`shown` is the key's matrix, or its contrast with rivals. Only the key moves, and they stay."""
     head, query, key = triple
     attention = model.transformer.blocks[head.layer].attention
     n = len(terms.forward.span)
@@ -51,10 +59,14 @@ def by_distance(
         return attention.scale * rotation(one_query.expand(len(distances), 1, -1), distances)[:, 0] @ one_key
 
     found = []
-    for term in matrix.terms(top, features_only=features_only):
+    for term in shown.terms(top, features_only=features_only):
         assert term.query and term.key
-        values = over_distances(queries[matrix.queries.index(term.query)], keys[matrix.keys.index(term.key)])
+        values = queries.new_full(distances.shape, term.value)
+        if term.held_by != "rivals":
+            row, column = matrix.queries.index(term.query), matrix.keys.index(term.key)
+            values += over_distances(queries[row], keys[column]) - float(matrix.values[row, column])
         content = float(values.mean().square() / (values.square().mean() or 1))
         names = term.query.name, term.key.name, term.query.label, term.key.label
         found.append(TermByDistance(*names, term.value, values.tolist(), content))
-    return DistanceProfile(str(head), query, key, over_distances(queries.sum(0), keys.sum(0)).tolist(), found)
+    scores = over_distances(queries.sum(0), keys.sum(0)) + float(shown.values.sum() - matrix.values.sum())
+    return DistanceProfile(str(head), query, key, scores.tolist(), found)

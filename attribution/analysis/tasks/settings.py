@@ -10,7 +10,7 @@ from attribution.inputs.arguments import listed
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
-from graphs.schema.kinds import FEATURES, OF_ONE_TOKEN, TOKEN_DIRECTIONS, Kind
+from graphs.schema.kinds import FEATURES, OF_ONE_TOKEN, TOKEN_DIRECTIONS
 from graphs.schema.names import Head, NodeName, whole_number
 
 Names = str | Iterable[str]
@@ -86,11 +86,9 @@ def named_circuit(
 
 
 def _member(model: Model, dictionaries: Attached | None, name: str) -> Head | NodeName:
-    if not (isinstance(name, str) and name.startswith("L")):
+    if Head.match(name) or not (isinstance(name, str) and name.startswith("L")):
         return model.extent(1).head(name)
     node = NodeName.match(f"{name.replace('*', '0')}@1")
-    if node is not None and node.kind == Kind.HEAD:
-        return model.extent(1).head(f"{node.layer}.{node.index}")
     if (
         node is None
         or node.kind not in FEATURES

@@ -14,6 +14,7 @@ from attribution.cli.groups import Listing
 from attribution.cli.output import print_json
 from attribution.cli.reports import circuit_reports as reports
 from attribution.inputs import defaults
+from graphs.schema.names import Head
 
 if TYPE_CHECKING:
     from attribution import Circuits
@@ -82,7 +83,7 @@ def composition(
     """Score Q-, K- or V-composition between all heads, less the random baseline."""
     if target is not None:
         model.qk(target, distance=0)  # which refuses a head that does not exist
-        target = ".".join(str(int(number)) for number in target.split("."))
+        target = str(Head.match(target))
     found = [pair for pair in model.composition(kind, distance=distance) if target in (None, pair.target)]
     shown = 20 if top is None else top
     if plot is not None:

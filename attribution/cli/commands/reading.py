@@ -12,6 +12,8 @@ from attribution.cli.output import print_json
 from attribution.cli.reports import graph_reports, task_reports
 from graphs.graph import data_of
 from graphs.plots import plot_task
+from graphs.schema.lookup import Lookup
+from graphs.schema.names import Head
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEdge
 
@@ -40,7 +42,7 @@ def info(path: Path, as_json: bool) -> None:
 @click.command()
 @options.graph_file
 @click.option("--source", metavar="NAME", help="Only edges out of this node or supernode, such as L3:f732@6.")
-@click.option("--target", metavar="NAME", help="Only edges into this node, such as logit:25737.")
+@click.option("--target", metavar="NAME", help="Only edges into this node, or this target token.")
 @click.option("--head", metavar="L.H", help="Only edges that this head loads on, by size of its loading.")
 @click.option("--cross-position", is_flag=True, help="Only edges between two positions.")
 @click.option("--grouped", is_flag=True, help="Add up the edges of each supernode.")
@@ -111,7 +113,7 @@ def _through_attention(
             "--through-attention lists all edges into one --target: leave out other filters"
         )
     run = options.tracer_for(graph, loading).run(graph)
-    found = run.edges_through_attention(target or graph.outputs[0].name)
+    found = run.edges_through_attention(Lookup(data_of(graph)).of_token(target or graph.outputs[0].name))
     weights = found.weights[:, 0].cpu().numpy()
     rows = [row for row in largest(weights, top).tolist() if weights[row]]
     components = state_of(run).labels.components([found._source_nodes[row] for row in rows])
@@ -134,11 +136,13 @@ def _mean_edges(
 ) -> list[MeanEdge]:
     if any(others.values()):
         raise click.UsageError("--grouped and --cross-position are for one prompt's graph: leave them out")
-    unit = head and "L{}:h{}".format(*data_of(task.example).extent.head(head))
+    head = head and str(data_of(task.example).extent.head(head))
     units = {node.name: node.unit.node.unit for node in task.nodes}
     sides = ["query", "key"] if side == "qk" else [side]
 
     def is_named(name: str | None, end: str) -> bool:
+        if named := Head.match(name):
+            name = "L{}:h{}".format(*named)
         return name in (None, end, units.get(end))
 
     found = [
@@ -147,7 +151,7 @@ def _mean_edges(
         if is_named(source, edge.source)
         and is_named(target, edge.target)
         and (side is None or edge.through in sides)
-        if is_named(unit, edge.target) or edge.through == f"head {head}"
+        if is_named(head, edge.target) or edge.through == f"head {head}"
     ]
     return sorted(found, key=lambda edge: -abs(edge.weight))[:top]
 
@@ -155,7 +159,9 @@ def _mean_edges(
 @click.command()
 @options.graph_file
 @click.option("--source", metavar="NAME", help="A node or a supernode.  [default: any token]")
-@click.option("--target", metavar="NAME", help="A node or a supernode.  [default: any output]")
+@click.option(
+    "--target", metavar="NAME", help="A node, a supernode or a target token.  [default: any output]"
+)
 @options.top(5, "paths")
 @options.as_json
 def paths(path: Path, source: str | None, target: str | None, top: int, as_json: bool) -> None:

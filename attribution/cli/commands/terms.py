@@ -79,10 +79,8 @@ def qk(
     Terms that the file does not hold are computed from the model, and any dictionaries, that it names.
     For a task, --head alone lists the pairs that recur among its prompts.
     """
-    if by_distance and (versus is not None or marginal or neurons):
-        raise click.UsageError(
-            "--by-distance moves one key's own terms: leave out --versus, --marginal and --neurons"
-        )
+    if by_distance and (marginal or neurons):
+        raise click.UsageError("--by-distance moves one key's own terms: leave out --marginal and --neurons")
     graph = graphs.load(path)
     if query is None and key is None and (task := options.task_in(graph)) is not None:
         if any((versus is not None, of, neurons, marginal, factors, by_distance, plot)):
@@ -103,9 +101,16 @@ def qk(
     more: dict[str, Any] = {}
     if by_distance:
         run = options.tracer_for(graph, loading).run(graph)
-        matrix = run.qk(head, query, key, basis=basis, of="prompt")
+        matrix = run.qk(head, query, key, versus=versus, basis=basis, of="prompt")
         more["by_distance"] = run.qk_by_distance(
-            head, query, key, top=top, farthest=farthest, features_only=features_only, basis=basis
+            head,
+            query,
+            key,
+            top=top,
+            farthest=farthest,
+            features_only=features_only,
+            basis=basis,
+            versus=versus,
         )
     elif neurons:
         tracer = options.tracer_for(graph, loading)
@@ -125,7 +130,7 @@ def qk(
         term_reports.summary(graph, matrix, of == "twin")
         say()
         if by_distance:
-            term_reports.distances(more["by_distance"])
+            term_reports.distances(more["by_distance"], versus is not None)
         else:
             term_reports.terms(terms, remainder, marginal, matrix.change is not None)
         if factors:

@@ -1,7 +1,6 @@
 """Commands that show a graph, or hand it to other tools."""
 
 import contextlib
-import hashlib
 import threading
 import warnings
 import webbrowser
@@ -61,7 +60,7 @@ def view(
         tracer = options.tracer_for(files.get(0), loading) if paths else attribution.Tracer.load(**loading)
         engine = LiveEngine(tracer)
         if not paths:
-            files.folder = out or _folder_for(engine.model_name, loading)
+            files.folder = out or engine.folder
             click.echo(f"New graphs are saved in {files.folder}", err=True)
         files.list_earlier()
     server = Server(files, engine, port)
@@ -71,18 +70,6 @@ def view(
         threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         server.run()
-
-
-def _folder_for(model: str, loading: dict[str, Any]) -> Path:
-    """One for each model, dictionaries and precision, since a server can work only on its own graphs."""
-    from dictionaries.features.store import data_folder
-
-    dictionaries = loading["dictionaries"] or ""
-    source = (
-        str(Path(dictionaries).resolve()) if dictionaries and Path(dictionaries).is_dir() else dictionaries
-    )
-    settings = repr((model, source, loading["token_features"], loading["dtype"]))
-    return data_folder("traced", f"{Path(model).name}-{hashlib.sha256(settings.encode()).hexdigest()[:8]}")
 
 
 @click.command()

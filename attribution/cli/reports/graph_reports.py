@@ -1,6 +1,7 @@
 """A graph's summary, edges, paths and supernodes as text for a person."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import mean
 from typing import cast
 
@@ -240,6 +241,8 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
         columns = {"features and heads": "features", "errors": "error", "kept": "kept"}
     if has_token_features:
         columns = {"token features": "token_features", "learned": columns.pop("features"), **columns}
+    columns = {"embeddings": "embeddings", **columns}
+    layers = [replace(row, features=row.features - row.embeddings) for row in found.layers]
     table(
         [">layer", ">absolute effect", *(f">{title}" for title in columns)],
         [
@@ -248,7 +251,7 @@ def _shares_of_features(found: Info, has_token_features: bool) -> None:
                 f"{row.effect:.3g}",
                 *(f"{x:.0%}" for x in (getattr(row, name) for name in columns.values())),
             )
-            for row in found.layers
+            for row in layers
         ],
     )
 

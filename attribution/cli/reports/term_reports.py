@@ -93,7 +93,7 @@ def factors(found: Factors) -> None:
     table([">share", ">sum", "query group", "key group"], [*rows, ("", signed(found.remainder), "all else")])
 
 
-def distances(found: DistanceProfile) -> None:
+def distances(found: DistanceProfile, is_contrast: bool) -> None:
     here = found.query - found.key
     farthest = len(found.scores) - 1
     shown = sorted({d for d in (1, 2, 4, 8, 32, farthest, here) if d <= farthest})
@@ -108,7 +108,12 @@ def distances(found: DistanceProfile) -> None:
         )
         for t in found.terms
     ]
-    total = "the whole score", "", "", *(signed(found.scores[d]) for d in shown)
+    total = (
+        "the whole gap" if is_contrast else "the whole score",
+        "",
+        "",
+        *(signed(found.scores[d]) for d in shown),
+    )
     table(["query side", "key side", ">content", *(f">at {d}" for d in shown)], [*rows, total])
 
 

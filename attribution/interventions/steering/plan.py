@@ -124,7 +124,8 @@ def _last_write(dictionaries: Attached | None, node: NodeName) -> int:
 def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool) -> ComponentEdit | HeadEdit:
     """Turns what a user wrote into an edit of this prompt, or says why it is none."""
     what, at, where = with_token_id(edit.node, state.extent.token_id).partition("@")
-    if what[:1].isdigit():
+    is_write = at and what.startswith("L") and ":" in what  # as in L5:h5@14, which is a component
+    if what[:1].isdigit() or (Head.match(what) and not is_write):
         head = state.extent.head(what)
         span = _span(state.extent, edit, where if at else ":")
         if edit.mode == "scale":
