@@ -107,13 +107,13 @@ def test_residuals_on_disk_stay_within_the_cache_however_long_the_corpus(gpt2, t
 @pytest.mark.parametrize("changed", ["model", "text"])
 def test_a_run_does_not_resume_on_another_config_or_on_edited_text(tmp_path, monkeypatch, changed):
     model = tiny.model("gpt2")
-    (text := tmp_path / "text.txt").write_text("the cat saw a dog\n" * 2000)
+    (text := tmp_path / "text.txt").write_text("".join(f"the cat saw {n} dogs\n" for n in range(2000)))
     settings = {**tiny.TRAINING, "text": text, "tokenizer": tiny.tokenizer()}
     fail_at(monkeypatch, Shards, "make", 1)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(model, tmp_path / "dicts", **settings)
     if changed == "text":
-        text.write_text("the dog saw a cat\n" * 2000)
+        text.write_text(text.read_text().replace("cat", "dog"))
     else:
         model.transformer.h[0].attn.scaling *= 1.001
     with pytest.raises(FileExistsError, match=f"whose {changed} is"):
