@@ -80,7 +80,7 @@ def integrated_gradients(
 
     eps = torch.finfo(prompts.dtype).eps
     while True:
-        worst = [_worst_step(line, *end, eps) for line, end in zip(lines, ends.T.tolist(), strict=True)]
+        worst = [_worst_step(line, end, eps) for line, end in zip(lines, ends.T.tolist(), strict=True)]
         split = {row: step for row, step in enumerate(worst) if step and len(lines[row]) < _MOST_STEPS}
         if not split:
             return Integration(means, list(map(len, lines)), list(map(bool, worst)))
@@ -93,9 +93,9 @@ def integrated_gradients(
                 insort(lines[row], step, key=lambda step: step.middle)
 
 
-def _worst_step(line: Sequence[_Step], first: float, last: float, eps: float) -> _Step | None:
+def _worst_step(line: Sequence[_Step], ends: Sequence[float], eps: float) -> _Step | None:
     """The wider of the two steps between whose midpoints the slopes miss most, unless their sum closes."""
-    points = [_Step(0.0, 0.0, first), *line, _Step(1.0, 0.0, last)]
+    points = [_Step(0.0, 0.0, ends[0]), *line, _Step(1.0, 0.0, ends[1])]
     pairs = list(pairwise(points))
     misses = [b.value - a.value - (a.slope * a.width + b.slope * b.width) / 2 for a, b in pairs]
     values = [point.value for point in points]

@@ -5,7 +5,7 @@ earlier keys and values from the prompt's own pass.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -136,9 +136,8 @@ class Contrasted:
 
         def of_rows(layer: int) -> HeadInputs:
             heads = self.prompt.heads[layer]
-            return HeadInputs(
-                *(side[rows, :, : self.start] for side in (heads.query, heads.key, heads.value))
-            )
+            key, value = (side[rows, :, : self.start] for side in (heads.key, heads.value))
+            return replace(heads, key=key, value=value)  # a prefix has no use for the queries
 
         last, records = run(
             self.transformer,

@@ -33,6 +33,7 @@ class Schedule:
     def __init__(self, world: World, path: Path | None, request: str, batch_sizes: Mapping[int, int]) -> None:
         self._world = world
         self._request = request
+        self._path: Path | None
         self._path, sums = self._resumed(path) if path and world.is_main else (None, Sums())
         self._batch_sizes = world.all_gather(batch_sizes)[0]  # by length
         self.sums: Sums = world.all_gather(sums)[0]
