@@ -293,7 +293,7 @@ class Tracer(TracerBase):
         It studies the queries that give some key, other than the sink, at least `min_attention`.
         """
         entries = entries_of(prompts, twin_column="")
-        return profile(self._model.extent(1).head(head), entries, self._read, min_attention, top)
+        return profile(self._model.extent().head(head), entries, self._read, min_attention, top)
 
     @uses_model
     def partners(

@@ -56,6 +56,7 @@ def train(
     attention: AttentionKind | None = None,
     layers: int | Iterable[int] | None = None,
     epochs: int | None = None,
+    bos: bool | None = None,
 ) -> Manifest:
     """Train an SAE for each layer of `model`, one crosscoder, or transcoders, in the new folder `out`.
 
@@ -72,6 +73,7 @@ def train(
     only what those leave. They take 3 of the `k`.
     `precision` is that of the model's and the encoder's large matrix products. `auto` chooses bfloat16 where
     the device has instructions for it. Weights and sums stay in float32.
+    Sequences start as the model's prompts of plain text do, unless `bos` says that they have BOS or none.
     """
     sources = Sources.of(text, dataset, split, text_field)
     request = Request(
@@ -98,7 +100,13 @@ def train(
     check_destination(Path(out), overwrite)  # before a model is downloaded
     return train_dictionaries(
         load_model(
-            model, revision=revision, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map
+            model,
+            revision=revision,
+            tokenizer=tokenizer,
+            device=device,
+            dtype=dtype,
+            device_map=device_map,
+            bos=bos,
         ),
         Path(out),
         request,
@@ -146,7 +154,13 @@ def adapt(
     check_destination(Path(out), overwrite)
     model, revision = chosen_model(model, revision, manifest.model, str(source))
     loaded = load_model(
-        model, revision=revision, tokenizer=tokenizer, device=device, dtype=dtype, device_map=device_map
+        model,
+        revision=revision,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        bos=manifest.corpus.starts_with_bos,
     )
     check_model(manifest.model, str(source), loaded)
     return adapt_dictionaries(loaded, source, Path(out), _prompts(focus), tokens, seed, overwrite, precision)

@@ -81,6 +81,10 @@ class LanguageModel(Protocol):
     def bos(self) -> int: ...
 
     @property
+    def text_starts_with_bos(self) -> bool:
+        """Whether a prompt of plain text gets BOS first. A corpus starts its sequences in the same way."""
+
+    @property
     def n_tokens(self) -> int:
         """Token ids below this stand for text."""
 

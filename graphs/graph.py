@@ -70,7 +70,7 @@ class Graph:
 
     @property
     def token_ids(self) -> list[int]:
-        """The prompt, with BOS."""
+        """The prompt, with any BOS."""
         return list(self._data.token_ids)
 
     @property
@@ -198,7 +198,7 @@ class Graph:
         return Records(supernodes.records(self._data, self._lookup), Supernode)
 
     def heads(self, top: int | None = None) -> Records[HeadEffect]:
-        """Where heads look, by size of effect. The sink and self-attention are left out."""
+        """Where heads look, by size of effect. BOS and self-attention are left out."""
         table = self._data.head_effects
         has_twin = bool(self.provenance.counterfactual)
         found = [
@@ -217,7 +217,7 @@ class Graph:
         return Records(found, HeadEffect)
 
     def loadings(self, top: int | None = None) -> Records[HeadLoading]:
-        """The heads that carry the cross-position edges, by importance. The sink is left out."""
+        """The heads that carry the cross-position edges, by importance. BOS is left out."""
         table = sum_loadings(self._data.nodes, self._data.edges)
         found = [
             HeadLoading(str(head), query, key, float(table.size[cell]), float(table.importance[cell]))

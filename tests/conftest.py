@@ -29,7 +29,7 @@ class Setup:
     @cached_property
     def tracer(self):
         options = {"dtype": "float64", "device": "cpu", "token_features": self.token_features == "fitted"}
-        return attribution.Tracer.load(self.dictionaries, model=self.model, **options)
+        return attribution.Tracer.load(self.dictionaries, model=self.model, bos=True, **options)
 
     @cached_property
     def calibration(self):
@@ -44,7 +44,7 @@ class Setup:
 
     @cached_property
     def circuits(self):
-        return attribution.Circuits.load(self.model, dtype="float64", device="cpu")
+        return attribution.Circuits.load(self.model, dtype="float64", device="cpu", bos=True)
 
     @cached_property
     def graph(self):
@@ -62,7 +62,7 @@ class Setup:
     @cached_property
     def writer(self):
         """The model with no dictionaries."""
-        return attribution.Tracer.load(model=self.model, dtype="float64", device="cpu")
+        return attribution.Tracer.load(model=self.model, dtype="float64", device="cpu", bos=True)
 
     @cached_property
     def write_graph(self):

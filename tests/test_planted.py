@@ -40,6 +40,8 @@ class Planted:
             "btf,blfd->tld", self.activations, self.directions * self.present[..., None]
         )
 
+    text_starts_with_bos = True
+
     def in_precision(self, precision):
         return self
 

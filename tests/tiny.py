@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoModelForCausalLM,
     Gemma2Config,
@@ -107,8 +107,8 @@ def residual_reader(model, batch, length):
     return lambda tokens: torch.stack(list(map(reader(tokens).get, sites)), dim=2)
 
 
-def tokenizer():
-    """Byte-level, like GPT-2's. Each word of the prompt is one token."""
+def tokenizer(adds_bos=True):
+    """Byte-level, like GPT-2's. Each word of the prompt is one token. It adds BOS as Llama's does."""
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
@@ -119,6 +119,8 @@ def tokenizer():
         show_progress=False,
     )
     inner.train_from_iterator([PROMPT], trainer)
+    if adds_bos:
+        inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<s>", eos_token="<s>", chat_template=CHAT_TEMPLATE
     )

@@ -88,8 +88,8 @@ def main(debug: bool) -> None:
     """Attribution graphs that explain attention.
 
     Trace a prompt, see which heads carry its edges and why they look where they do, then test that by
-    steering. A model alone is enough, and dictionaries add features. Positions count from 0, which is BOS,
-    and may be negative.
+    steering. A model alone is enough, and dictionaries add features. Positions count from 0, which has
+    any BOS, and may be negative.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every token's script

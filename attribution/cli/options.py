@@ -56,6 +56,11 @@ other_weights = click.option(
     is_flag=True,
     help="Use the dictionaries on a --model that they were not trained on, such as a fine-tuned one.",
 )
+bos = click.option(
+    "--bos/--no-bos",
+    default=None,
+    help="Start every prompt with BOS, or none.  [default: as the tokenizer or the template has it]",
+)
 memory = click.option(
     "--memory-gb", type=float, help="For one prompt, besides the weights.  [default: what is free]"
 )
@@ -149,6 +154,7 @@ sources = together(
     dictionaries_dtype,
     token_features,
     other_weights,
+    bos,
 )
 
 

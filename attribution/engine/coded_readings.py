@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attribution.engine.coded_writes import CodedWrite
 from attribution.engine.components import Components
@@ -44,18 +45,18 @@ def place_readings(
 ) -> PlaceReadings:
     """A feature's value is `per_unit` times its activation. Any other's is `reading` dotted with it."""
     dictionary = coded.split.dictionary
-    row = targets.position - 1
+    is_split = (targets.position > 0)[:, None]  # at position 0 the error is the whole write
     is_feature = targets.is_among(CODED_FEATURES)
     of_write = reading * targets.is_among(ERRORS)[:, None]
-    offset = -(of_write * (coded.bias[row] + coded.older[row])).sum(1)
+    offset = -(of_write * pad(coded.bias + coded.older, (0, 0, 1, 0))[targets.position]).sum(1)
     x = sublayer.value(dictionary.reads)
     of_input = x.new_zeros(len(targets), x.shape[1])
 
     if coded.split.carried is not None:
-        in_rest = ~is_listed(coded.split)
+        in_rest = pad(~is_listed(coded.split), (0, 0, 1, 0))
         decoders = every_decoder(dictionary, dictionary.sublayer.block, x)
         of_rest = reading * (targets.kind == Kind.ATTN_REST)[:, None]
-        of_carried = (of_rest @ decoders.T) * in_rest[row] - of_write @ decoders.T
+        of_carried = (of_rest @ decoders.T) * in_rest[targets.position] - of_write @ decoders.T
         of_carried[is_feature, targets.index[is_feature]] = per_unit[is_feature]
         return PlaceReadings(coded, targets.position, of_write, of_input, of_carried, offset)
 
@@ -71,7 +72,7 @@ def place_readings(
     of_input.index_add_(0, target, rows * amounts[:, None])
     offset.index_add_(0, target, biases * amounts)
     if coded.split.skip is not None:
-        of_skip = reading * (targets.kind == Kind.SKIP)[:, None] - of_write
+        of_skip = reading * (targets.kind == Kind.SKIP)[:, None] - of_write * is_split
         of_input += of_skip_input(dictionary, sublayer, of_skip, targets.position)
     return PlaceReadings(coded, targets.position, of_write, of_input, None, offset)
 
@@ -164,7 +165,7 @@ def _slots(
     carried = readings.coded.split.carried
     assert carried is not None and features.mix is not None and readings.of_carried is not None
     fired, activations = (
-        torch.nn.functional.pad(part[0, : n_keys - 1], (0, 0, 1, 0))  # nothing fires at the sink
+        pad(part[0, : n_keys - 1], (0, 0, 1, 0))  # nothing fires at the sink
         for part in (carried.features, carried.activations)
     )
     encoders, biases = features.encoder(fired.flatten(), sublayer.at.input[:1])

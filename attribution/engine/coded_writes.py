@@ -113,6 +113,17 @@ class CodedWrites:
                 self._found[split.dictionary.sublayer.depth] = self._in_stream(split)
         return self._found[depth]
 
+    def components(self, depth: int) -> Components:
+        """No dictionary describes position 0. With a real token there, all of the write is its error."""
+        forward = self._forward
+        table = self[depth].table
+        if forward.first:
+            return table
+        sublayer = self.dictionaries[depth].sublayer
+        names = named(_ERROR_KINDS[sublayer.kind], sublayer.block, forward.positions[:1])
+        write = forward.centre(sublayer_pass(forward, sublayer).at.write[:1])
+        return Components.joined(depth, [Components.of(depth, names, write), table])
+
     def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
         """With a row of zeros for the sink."""
         return torch.nn.functional.pad(self[depth].bias, (0, 0, self.first, 0))

@@ -1,6 +1,7 @@
 """One sequence's forward pass: its residuals, and the record of each block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int
@@ -38,7 +39,9 @@ class ForwardPass:
         self.tokens: Int[Tensor, "position"] = torch.tensor(token_ids, device=device)
         # From position 0, so with those of `past`.
         self.all_tokens: Tensor = self.tokens if past is None else torch.cat([past.all_tokens, self.tokens])
-        # The sink's is unread.
+        # The first position that has components.
+        self.first: int = transformer.sink.first_position(token_ids) if past is None else past.first
+        # That of position 0 is unread.
         self.previous_tokens: Int[Tensor, "position"] = self.all_tokens.roll(1)[start:]
         self.positions = torch.arange(start, self.span.stop, device=device)
         self.residuals = list(streams) or [transformer.embed(self.tokens, self.positions)]  # not centred
@@ -57,7 +60,12 @@ class ForwardPass:
     def _keep(self, layer: int, done: BlockPass) -> None:
         self.residuals.append(done.output)
         if self.keeps_blocks:
-            self._passes[layer] = done
+            self._passes[layer] = self._with_resting(layer, done)
+
+    def _with_resting(self, layer: int, done: BlockPass) -> BlockPass:
+        if self.first:
+            return done
+        return replace(done, attention=replace(done.attention, resting=self.transformer.sink.values[layer]))
 
     @property
     def n_layers(self) -> int:
@@ -70,7 +78,8 @@ class ForwardPass:
         if layer not in self._passes:
             if not self.keeps_blocks:
                 self._passes.clear()
-            self._passes[layer] = block_pass(self.transformer, layer, self.residuals[layer])
+            done = block_pass(self.transformer, layer, self.residuals[layer])
+            self._passes[layer] = self._with_resting(layer, done)
         return self._passes[layer]
 
     def release(self) -> None:

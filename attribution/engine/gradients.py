@@ -85,7 +85,7 @@ def backward(
                 neurons[layer] = of_neurons.clone()
         written = block.after_attention(pair, through_mlp)
         through_heads, z[layer] = block.attention.backward(
-            at.attention, written, partial(collect_triples, strongest, total, layer)
+            at.attention, written, partial(collect_triples, strongest, total, forward.first, layer)
         )
         pair = pair + through_mlp + through_heads
         kept |= {
@@ -105,11 +105,18 @@ def backward(
 
 
 def collect_triples(
-    strongest: Largest, total: Tensor, layer: int, tile: Tile, pattern: Tensor, effect: Tensor, *more: Tensor
+    strongest: Largest,
+    total: Tensor,
+    first: int,
+    layer: int,
+    tile: Tile,
+    pattern: Tensor,
+    effect: Tensor,
+    *more: Tensor,
 ) -> None:
-    """Collects a tile's largest effects and adds up their size, without self-attention and the sink."""
+    """Collects a tile's largest effects and adds up their size, without self-attention and a bare sink."""
     effect.diagonal(tile.queries.start - tile.keys.start, 1, 2).zero_()
-    if tile.keys.start == 0:
+    if tile.keys.start < first:
         effect[:, :, 0] = 0
     total += torch.linalg.vector_norm(effect, 1)
     strongest.add(layer, (0, tile.queries.start, tile.keys.start), effect, pattern, *more)

@@ -156,6 +156,8 @@ def _with_triples(gradients: Gradients, forward: ForwardPass, twin: ForwardPass,
             twin_pattern = twin_tile.pattern()
             effect = pattern * read - twin_pattern * twin_read
             by_attention = (pattern - twin_pattern) * (read + twin_read) / 2
-            collect_triples(strongest, total, layer, tile, pattern, effect, twin_pattern, by_attention)
+            collect_triples(
+                strongest, total, forward.first, layer, tile, pattern, effect, twin_pattern, by_attention
+            )
     triples, values = strongest.result(n_axes=3, n_columns=4, like=total)
     return replace(gradients, triples=triples, triple_values=values, attention_effect=total)

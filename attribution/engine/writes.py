@@ -3,6 +3,9 @@
 A head writes `A[q, k] (v[k] - v[0]) W_O` from key `k`. A pattern's row adds up to 1, so what is left is
 `v[0] W_O`, which is the same at every position of every prompt and counts as a bias. A neuron writes its
 activation times its row of `W_out`. A post-norm is frozen, and scales all of them. Nothing here is centred.
+
+Where a prompt starts with a real token, `v[0]` stands for the value that BOS would have there. What a head
+writes from key 0 is then what that token gives beyond a bare sink.
 """
 
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ from graphs.schema.names import NodeName
 
 def sink_values(at: AttentionPass) -> Float[Tensor, "head d_head"]:
     """`v[0]`."""
-    return at.heads.value[:, 0]
+    return at.heads.value[:, 0] if at.resting is None else at.resting
 
 
 def key_values(at: AttentionPass) -> Float[Tensor, "head key d_head"]:

@@ -12,14 +12,15 @@ from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.coded_writes import CodedWrites, coded_write
-from attribution.engine.components import Components
-from attribution.models.runner import ActivationEdit, Stream, run
+from attribution.engine.components import Components, named
+from attribution.models.runner import ActivationEdit, Prefix, Stream, run
 from attribution.models.sites import SublayerPass, module_of
 from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.patterns import HeadInputs
 from dictionaries.sites import Sublayer
 from dictionaries.splitting import is_listed, relisted, split_outputs
-from graphs.schema.kinds import ERRORS
+from graphs.schema.kinds import ERRORS, Kind
 
 # For each of some components and each run: whether the run leaves it as the model computes it.
 Keeps = Callable[[Components], Bool[Tensor, "run component"]]
@@ -30,8 +31,9 @@ def run_keeping(
 ) -> Float[Tensor, "run d_model"]:
     """`x_L` at the last position, in runs where the features that are not kept are the baseline's.
 
-    The two prompts are the same before `start`.
+    The two prompts are the same before `start`. Position 0 has no features, and goes with the errors.
     """
+    start = max(start, 1)
     edit: ActivationEdit
     if isinstance(prompt, ResidualBasis):
         edit = _PatchStreamFeatures(prompt, cast(ResidualBasis, baseline), keeps, n_runs, start)
@@ -41,7 +43,17 @@ def run_keeping(
         edit = _PatchSublayerFeatures(both[0], both[1].coded, keeps, n_runs)
     forward = prompt.forward
     x = forward.residuals[0][start:].expand(n_runs, -1, -1)
-    return run(forward.transformer, x, [edit], prefix=forward.prefix(start)).output[:, -1]
+    error = Components.of(0, named(Kind.ERROR, 1, forward.positions[:1]), forward.residuals[0][:1])
+    keeps_errors = keeps(error)[..., None, None]
+
+    def earlier_heads(layer: int) -> HeadInputs:
+        ours, theirs = (side.forward.block_pass(layer).attention.heads for side in (prompt, baseline))
+        key = ours.key[:, :start].where(keeps_errors, theirs.key[:, :start])
+        value = ours.value[:, :start].where(keeps_errors, theirs.value[:, :start])
+        return HeadInputs(ours.query, key, value)
+
+    prefix = forward.prefix(start) if forward.first else Prefix(start, earlier_heads)
+    return run(forward.transformer, x, [edit], prefix=prefix).output[:, -1]
 
 
 class _PatchStreamFeatures(ActivationEdit):

@@ -85,6 +85,7 @@ class Contrasted:
     prompt: BatchPass
     baseline: BatchPass
     start: int
+    has_bare_sink: Bool[Tensor, "batch"]  # position 0 has a special token
 
     @cached_property
     def values(self) -> Float[Tensor, "2 batch"]:

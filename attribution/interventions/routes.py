@@ -40,7 +40,10 @@ def head_change(
     log_patterns = attention_softmax(tile.masked(scores.clone()), attention.soft_cap, log=True)
     patterns = log_patterns.exp()
 
-    of_keys = reading @ (value - value[..., :1, :]).mT
+    resting = value[..., :1, :].where(
+        batch.has_bare_sink[:, None, None], batch.transformer.sink.values[layer][head]
+    )
+    of_keys = reading @ (value - resting).mT
     of_scores = read_softmax_change(of_keys.mean(0), *log_patterns) * attention.scale
     if attention.soft_cap is not None:
         of_scores *= secant(capped, *scores)

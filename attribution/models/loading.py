@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -24,7 +25,7 @@ from attribution.models.model import Model
 from attribution.models.reference import reference_pass
 from attribution.models.runner import run
 from attribution.models.torch_settings import own_settings
-from attribution.models.transformer import Transformer, working_dtype
+from attribution.models.transformer import Sink, Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 from dictionaries.distributed import local_device
 from dictionaries.storage.manifest import ModelRecord, at_revision
@@ -64,6 +65,7 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: DeviceMap = None,
+    bos: bool | None = None,
 ) -> Model:
     """A model object is used where it is and as it is; `device` and `dtype` may only confirm that.
 
@@ -86,6 +88,8 @@ def load_model(
     module = private_copy(given)
     transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
     tokenizer = _tokenizer(name, revision, tokenizer)
+    vocabulary = Vocabulary(tokenizer, module.config, _generation_ends(module), chat_template_kwargs)
+    transformer = replace(transformer, sink=_sink(transformer, vocabulary))
     model = Model(
         name,
         revision="" if revision in (None, "main") else str(revision),
@@ -93,11 +97,19 @@ def load_model(
         watch=Watch(None if isinstance(source, str | os.PathLike) else given),
         module=module,
         transformer=transformer,
-        vocabulary=Vocabulary(tokenizer, module.config, _generation_ends(module), chat_template_kwargs),
+        vocabulary=vocabulary,
         context=module.config.get_text_config().max_position_embeddings,
+        forces_bos=bos,
     )
     _check_adapter(model)
     return model
+
+
+@torch.no_grad()
+def _sink(transformer: Transformer, vocabulary: Vocabulary) -> Sink:
+    bos = torch.tensor([vocabulary.bos], device=transformer.final_norm.weight.device)
+    _, values = run(transformer, bos, record=lambda _, done: done.attention.heads.value[:, 0])
+    return Sink(vocabulary.special, values)
 
 
 def _tokenizer(name: str, revision: str | None, given: Any) -> Any:

@@ -31,6 +31,8 @@ from graphs.schema.names import Extent
 # Text, token ids, what a tokenizer returned, or a chat's messages, each with a role and a content.
 Prompt = str | Iterable[int] | Tensor | Mapping[str, Any] | Iterable[Mapping[str, str]]
 
+# Their tokenizers add nothing, but their published dictionaries and circuits start with the separator.
+_WITH_SEPARATOR = ("gpt2", "gpt_neox")
 _CHARACTERS_A_TOKEN = 16  # a text of more than this for each position is measured by its start
 
 
@@ -46,6 +48,7 @@ class Model:
     transformer: Transformer
     vocabulary: Vocabulary
     context: int  # the most positions that the model takes
+    forces_bos: bool | None = None  # every prompt starts with BOS, or none does
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -136,10 +139,12 @@ class Model:
         """The most positions that a query of that block can see, its own included."""
         return min(self.context, self.transformer.blocks.windows[layer] or self.context)
 
-    def extent(self, n_positions: int) -> Extent:
+    def extent(self, token_ids: Sequence[int] = ()) -> Extent:
+        """Of the model and a prompt. With no prompt it checks the names of heads."""
         blocks = self.transformer.blocks
-        sizes = self.n_layers, self.n_heads, n_positions
-        return Extent(self.name, *sizes, blocks.windows, blocks.shape.parallel, self.vocabulary.single)
+        sizes = self.n_layers, self.n_heads, len(token_ids)
+        first = self.transformer.sink.first_position(token_ids)
+        return Extent(self.name, *sizes, blocks.windows, blocks.shape.parallel, self.vocabulary.single, first)
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
@@ -201,35 +206,45 @@ class Model:
         return self.transformer.unembedding.linear(self.transformer.final_norm.linear(directions))
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
-        """The prompt's token ids behind exactly one BOS."""
+        """Token ids as they are given, a chat as its template writes it, and text as the tokenizer has it."""
         items = _items_of(prompt, self.vocabulary)
+        bos = self.forces_bos
         if any(isinstance(item, Mapping) for item in items):
-            items = [self.vocabulary.chat_text(items)]
-        if items and isinstance(items[0], str):
+            items = self._encode_prompt(self.vocabulary.chat_text(items), adds_tokens=False)
+        elif items and isinstance(items[0], str):
             if len(items) > 1:
                 raise ValueError(
                     f"the prompt is a list of {len(items):,} texts: give one text, or token ids. For many "
                     "prompts, use trace_prompts"
                 )
-            items = self._encode_prompt(items[0])
-        ids = list(dropwhile(self.bos.__eq__, map(self.vocabulary.checked, items)))
-        if not ids:
-            raise ValueError("the prompt is empty: give at least one token besides BOS")
-        if len(ids) >= self.context:
-            raise self._too_long(f"{len(ids) + 1}")
-        return [self.bos, *ids]
+            items = self._encode_prompt(items[0], adds_tokens=bos is None)
+            if bos is None and self.module.config.model_type in _WITH_SEPARATOR:
+                bos = True
 
-    def _encode_prompt(self, text: str) -> list[int]:
+        ids = list(map(self.vocabulary.checked, items))
+        if not (after_bos := list(dropwhile(self.bos.__eq__, ids))):
+            raise ValueError("the prompt is empty: give at least one token besides BOS")
+        if bos is not None:
+            ids = [self.bos, *after_bos] if bos else after_bos
+        if len(ids) > self.context:
+            raise self._too_long(str(len(ids)))
+        return ids
+
+    @cached_property
+    def text_starts_with_bos(self) -> bool:
+        return self.prompt_ids("a")[0] == self.bos
+
+    def _encode_prompt(self, text: str, adds_tokens: bool) -> list[int]:
         """Tokenising takes some 200 bytes a character, so a text that is far too long is refused early."""
         limits.check_prompt_length(len(text))
         start = text[: _CHARACTERS_A_TOKEN * self.context]
         if len(start) < len(text) and (n := len(self.encode(start))) > 2 * self.context:
             raise self._too_long(f"over {n}")
-        return self.encode(text)
+        return self.vocabulary.encode(text, adds_tokens)
 
     def _too_long(self, n_tokens: str) -> ValueError:
         return ValueError(
-            f"the prompt has {n_tokens} tokens with BOS, and {self.name or 'the model'} takes "
+            f"the prompt has {n_tokens} tokens, and {self.name or 'the model'} takes "
             f"at most {self.context}: shorten it"
         )
 

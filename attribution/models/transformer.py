@@ -119,6 +119,18 @@ class Unembedding:
 
 
 @dataclass(frozen=True)
+class Sink:
+    """Position 0, where heads rest. What is there is constant if its token is a special one, such as BOS."""
+
+    special_tokens: frozenset[int] = frozenset()
+    values: Sequence[Float[Tensor, "head d_head"]] = ()  # by layer, with BOS there
+
+    def first_position(self, token_ids: Sequence[int]) -> int:
+        """The first that has components: 1 after a special token, and otherwise 0."""
+        return int(not self.special_tokens.isdisjoint(token_ids[:1]))
+
+
+@dataclass(frozen=True)
 class Transformer:
     """Everything that the engine needs to know about a model's forward pass."""
 
@@ -127,6 +139,7 @@ class Transformer:
     blocks: Blocks
     final_norm: Norm
     unembedding: Unembedding
+    sink: Sink = Sink()
 
     def embed(
         self, tokens: Int[Tensor, "... n"], positions: Int[Tensor, "n"]

@@ -59,6 +59,9 @@ class Vocabulary:
         # Users of a tokenizer that has no padding token pad with its EOS.
         self._pads = [tokenizer.pad_token_id, getattr(config, "pad_token_id", None), tokenizer.eos_token_id]
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        self.special = frozenset(
+            [self.bos, *(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)]
+        )
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)
 
@@ -73,15 +76,15 @@ class Vocabulary:
         """Its tokens by id, without any that a user has added after them, such as one for padding."""
         return self._tokenizer.convert_ids_to_tokens(list(range(min(self.size, self._tokenizer.vocab_size))))
 
-    def encode(self, text: str) -> list[int]:
-        """Token ids, with nothing added."""
+    def encode(self, text: str, as_prompt: bool = False) -> list[int]:
+        """Token ids, with nothing added, or `as_prompt` with what the tokenizer's own call adds."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(
                 f"the text is not valid Unicode at character {error.start}: give it as UTF-8"
             ) from None
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._tokenizer(text, add_special_tokens=as_prompt, verbose=False)["input_ids"]
 
     def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
         """The chat up to the assistant's turn. A last message of the assistant's is the start of that turn.

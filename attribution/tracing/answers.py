@@ -72,7 +72,7 @@ def _context(model: Model, entry: Entry) -> list[int]:
     """The tokens up to the position where the answer is read."""
     tokens = model.prompt_ids(entry.prompt)
     position = entry.target["position"]
-    return tokens[: 1 + model.extent(len(tokens)).position(-1 if position is None else position)]
+    return tokens[: 1 + model.extent(tokens).position(-1 if position is None else position)]
 
 
 def _next_logits(model: Model, context: Sequence[int]) -> list[float]:

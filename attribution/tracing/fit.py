@@ -36,10 +36,11 @@ def measure(basis: Basis, dictionaries: Attached) -> Fit:
     layers = range(1, dictionaries.model.n_layers + 1)
     focus = [] if dictionaries.manifest is None else list(dictionaries.manifest.corpus.focus)
     focused = {token for prompt in focus for token in dictionaries.model.encode(prompt)}
-    share = sum(token in focused for token in basis.forward.tokens[1:].tolist()) / (
-        len(basis.forward.span) - 1
-    )
+    tokens = basis.forward.tokens[basis.forward.first :].tolist()
+    share = sum(token in focused for token in tokens) / len(tokens)
     general = Fit(focus, share, warnings=_general_warnings(basis, dictionaries))
+    if len(basis.forward.span) == 1:  # no dictionary describes position 0
+        return general
     if isinstance(basis, TranscoderBasis):
         rows, warnings = sublayer_fit.measure(basis, dictionaries)
         return replace(general, sublayers=rows, warnings=general.warnings + warnings)
@@ -111,6 +112,14 @@ def _added_to_older(basis: Basis, layer: int) -> float:
 def _general_warnings(basis: Basis, dictionaries: Attached) -> list[str]:
     length = len(basis.forward.span)
     found = [dictionaries.match.warning] if dictionaries.match.warning else []
+    if (
+        dictionaries.manifest is not None
+        and dictionaries.manifest.corpus.starts_with_bos > basis.forward.first
+    ):
+        found.append(
+            "the dictionaries were trained on text that starts with BOS, and this prompt has none: expect "
+            "larger errors in its first positions, or put one first (--bos)"
+        )
     if dictionaries.context is not None and length > dictionaries.context:
         found.append(
             f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "

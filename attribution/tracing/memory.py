@@ -184,10 +184,14 @@ def edge_bytes(model: Model, n_edges: float) -> float:
 
 
 def expected_edges(
-    model: Model, dictionaries: Attached | None, n: int, outputs: Sequence[NodeName], max_nodes: int | None
+    model: Model,
+    dictionaries: Attached | None,
+    token_ids: Sequence[int],
+    outputs: Sequence[NodeName],
+    max_nodes: int | None,
 ) -> float:
     """Estimates a graph's edges before the model runs. With a budget it is too low: kept nodes bunch up."""
-    extent = model.extent(n)
+    extent = model.extent(token_ids)
     read = wiring_of(extent, outputs)
     if dictionaries is None or dictionaries.sublayers:
         coded = (

@@ -106,7 +106,8 @@ def make_request(
 ) -> TraceRequest:
     max_nodes = None if max_nodes is None else whole_number(max_nodes, "max_nodes")
     reading = chosen_reading(reading or (None if counterfactual is None else "effect"), dictionaries)
-    at = model.extent(len(prompt)).position(-1 if position is None else position)
+    extent = model.extent(prompt)
+    at = extent.position(-1 if position is None else position)
     request = TraceRequest(prompt, (), None, np.empty(0), at, reading, max_nodes)
     target = as_dict(target)
     given = one_row(list(target) if isinstance(target, Mapping) else target, "targets", limits.TARGETS)
@@ -128,15 +129,15 @@ def make_request(
     elif position is not None:
         raise ValueError("a node or a score has its own position: leave out position")
     elif isinstance(only, AttentionScore):
-        request = replace(request, outputs=_sides(model.extent(len(prompt)), only))
+        request = replace(request, outputs=_sides(extent, only))
     elif counterfactual is not None:
         raise ValueError(
             "a node reads its input otherwise in each prompt, so it cannot be traced against a "
             "counterfactual: choose tokens, a direction or a score"
         )
     else:
-        node = model.extent(len(prompt)).node(str(only))
-        request = replace(request, outputs=(_component(model, dictionaries, node),))
+        node = extent.node(str(only))
+        request = replace(request, outputs=(_component(model, dictionaries, node, extent.first),))
     node_budget(max_nodes, len(request.outputs))
     if counterfactual is not None:
         return _against_twin(model, request, counterfactual, steps_of(estimate, steps))
@@ -235,7 +236,7 @@ def _sides(extent: Extent, score: AttentionScore) -> tuple[NodeName, ...]:
     return tuple(NodeName(kind, head.layer + 1, position, head.number) for kind, position in places)
 
 
-def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> NodeName:
+def _component(model: Model, dictionaries: Attached | None, node: NodeName, first: int) -> NodeName:
     if dictionaries is None and node.kind not in (Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
         raise ValueError(
             f"{node} cannot be a target with no dictionaries: choose a head's write from one key such as "
@@ -244,7 +245,9 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName) -> N
     if dictionaries is not None and dictionaries.sublayers:
         return _of_a_sublayer(model, dictionaries, node)
     if dictionaries is not None and (
-        node.kind not in (*FEATURES, Kind.ERROR) or 0 in (node.layer, node.position)
+        node.kind not in (*FEATURES, Kind.ERROR)
+        or not node.layer
+        or node.position < (first if node.kind == Kind.ERROR else 1)
     ):
         instead = "trace it with no dictionaries, or " if node.kind in WRITES else ""
         raise ValueError(

@@ -73,7 +73,7 @@ class PromptState:
         budget = replace(budget, release=forward.release)
         decomposed = () if dictionaries is None else dictionaries.decomposed
         labels = Labels(model, forward, features, neurons, decomposed)
-        check_ids(extent := model.extent(len(token_ids)))
+        check_ids(extent := model.extent(token_ids))
         return cls(
             model,
             dictionaries,

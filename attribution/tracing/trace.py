@@ -33,7 +33,7 @@ def check_size(
 ) -> None:
     """Refuses a graph that is expected not to fit, without running the model."""
     n_edges = memory.expected_edges(
-        model, dictionaries, len(request.token_ids), request.outputs, request.max_nodes
+        model, dictionaries, request.token_ids, request.outputs, request.max_nodes
     )
     budget.make_room_on_host(
         memory.edge_bytes(model, n_edges), f"a graph of about {n_edges:,.0f} edges", assembly.FEWER_NODES
@@ -158,6 +158,7 @@ def _provenance(
         n_candidates=n_candidates,
         revisions=[],
         token_features="" if dictionaries is None else dictionaries.token_features,
+        first_position=state.extent.first,
         parallel=state.extent.parallel,
         model_weights=list(model.weights),
         model_settings=model.settings,

@@ -74,6 +74,7 @@ class TracerBase:
         token_features: bool = False,
         allow_other_weights: bool = False,
         dictionaries_dtype: str | torch.dtype | None = None,
+        bos: bool | None = None,
     ) -> Self:
         """Load a model alone, to trace its heads and neurons, or dictionaries and the model that they name.
 
@@ -92,6 +93,8 @@ class TracerBase:
         `memory_gb` is what one prompt may take besides the weights; by default, all that is free.
         `token_features` fits directions for each token and position to what the dictionaries miss, or with
         no dictionaries to the residuals. Dictionaries that were trained with token features always use them.
+        `bos` starts every prompt with BOS, or none. By default token ids are used as they are, a chat as its
+        template writes it, and text as the tokenizer encodes it, after the separator in GPT-2 and GPT-NeoX.
         """
         memory.check_memory_gb(memory_gb)
         found = None
@@ -115,6 +118,7 @@ class TracerBase:
             device=device,
             dtype=dtype,
             device_map=device_map,
+            bos=bos,
         )
         return cls(loaded, found, memory_gb, token_features, allow_other_weights)
 

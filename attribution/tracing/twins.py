@@ -24,13 +24,22 @@ def twin_ids(model: Model, prompt: Sequence[int], counterfactual: Prompt) -> lis
         raise ValueError(f"the counterfactual cannot be used, because {error}") from None
     if twin == list(prompt):
         raise ValueError("the counterfactual has the same tokens as the prompt: change one or more")
+    sink = model.transformer.sink
+    skipped = sink.first_position(prompt)
+    if twin[0] != prompt[0] and (skipped or sink.first_position(twin)):
+        firsts = " and ".join(quote(model.vocabulary.text_of(ids[0])) for ids in (prompt, twin))
+        raise ValueError(
+            f"the prompt and the counterfactual start with {firsts}, and a special token there is no "
+            "component that could differ: start both with the same one, or neither"
+        )
     if len(twin) != len(prompt):
         first = next(i for i, (ours, theirs) in enumerate(zip_longest(prompt, twin)) if ours != theirs)
-        start = 1 if max(len(prompt), len(twin)) <= _SHOWN else max(1, first - _SHOWN // 4)
+        start = skipped if max(len(prompt), len(twin)) <= _SHOWN else max(skipped, first - _SHOWN // 4)
         raise ValueError(
-            f"the prompt has {len(prompt) - 1} tokens and the counterfactual has {len(twin) - 1}, so their "
-            f"positions do not match. The prompt is {_shown(model, prompt, start)} and the counterfactual is "
-            f"{_shown(model, twin, start)}: choose words that take as many tokens"
+            f"the prompt has {len(prompt) - skipped} tokens and the counterfactual has "
+            f"{len(twin) - skipped}, so their positions do not match. The prompt is "
+            f"{_shown(model, prompt, start)} and the counterfactual is {_shown(model, twin, start)}: "
+            "choose words that take as many tokens"
         )
     return twin
 

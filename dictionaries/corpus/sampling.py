@@ -85,7 +85,8 @@ def sample(recorder: Recorder, n: int, generator: torch.Generator, bar: tqdm) ->
     drawn = _draw(opening.repeat(n, 1), generator)
     even = torch.randint(model.n_tokens, drawn.shape, generator=generator)
     starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, drawn, even)], dim=1)
-    return _continue(recorder, starts, recorder.length - 2, generator, bar)
+    starts = starts if model.text_starts_with_bos else starts[:, 1:]
+    return _continue(recorder, starts, recorder.length - starts.shape[1], generator, bar)
 
 
 def sample_focus(

@@ -48,7 +48,7 @@ class Sources:
         return (*names, *(Path(name).resolve().name if Path(name).exists() else name for name in dataset))
 
     def sequences(self, model: LanguageModel, length: int) -> Iterator[list[int]]:
-        """Sequences behind BOS, taken in turn from each source, starting at its top."""
+        """Sequences that start as prompts do, taken in turn from each source, starting at its top."""
         streams = [(str(path), self._texts(_files(path))) for path in self.paths]
         if self.dataset is not None:
             streams.append((self.dataset, self._rows(self.dataset)))
@@ -177,12 +177,14 @@ def _passages(texts: Iterable[str]) -> Iterator[str]:
 def _cut(model: LanguageModel, texts: Iterable[str], length: int, name: str | None) -> Iterator[list[int]]:
     pending: list[int] = []
     used = False
+    opening = [model.bos] if model.text_starts_with_bos else []
+    step = length - len(opening)
     for passage in _passages(texts):
         pending += model.encode(passage)
-        whole = len(pending) - len(pending) % (length - 1)
-        for start in range(0, whole, length - 1):
+        whole = len(pending) - len(pending) % step
+        for start in range(0, whole, step):
             used = True
-            yield [model.bos, *pending[start : start + length - 1]]
+            yield [*opening, *pending[start : start + step]]
         del pending[:whole]
     if name is not None and not used:
-        warnings.warn(f"{name} is not used: it has fewer than {length - 1} tokens", stacklevel=2)
+        warnings.warn(f"{name} is not used: it has fewer than {step} tokens", stacklevel=2)

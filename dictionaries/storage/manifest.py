@@ -57,10 +57,11 @@ class Convention:
 class Corpus:
     source: Literal["sampled", "text"]
     files: tuple[str, ...]  # the names of the files, folders and data sets
-    tokens: int  # trained on, without BOS and focus tokens
+    tokens: int  # trained on, without position 0 and focus tokens
     held_out_tokens: int
     focus: tuple[str, ...]  # prompts whose tokens were given extra contexts
     focus_tokens: int
+    starts_with_bos: bool = True  # each sequence did, as the model's prompts of plain text do
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Settings:
     architecture: Architecture
     width: int  # features born in a layer
     k: int  # of those, the number active at a position; on average for batchtopk and jumprelu
-    context: int  # the length of a training sequence, BOS included
+    context: int  # the length of a training sequence, position 0 included
     seed: int
     epochs: int
     batch: int  # tokens in a step

@@ -74,7 +74,8 @@ class TokenFeatures:
 
     def directions(self, tokens: Int[Tensor, "token"]) -> Measured:
         """`on` and `after` of any tokens, in every layer."""
-        return self.measure(tokens) - self.calibration.mean
+        mean = self.calibration.mean
+        return self.measure(tokens) - mean if len(tokens) else mean.new_empty(0, *mean.shape)
 
     def at(self, places: TokenPositions) -> "TokenRows":
         places = places.to(self.model.device)
@@ -156,7 +157,8 @@ class TokenRows:
     def _at_places(self, layer: int) -> Float[Tensor, "n 3 d_model"]:
         on = self.directions[:, ON, layer - 1].index_select(0, self.rows[:, ON])
         after = self.directions[:, AFTER, layer - 1].index_select(0, self.rows[:, AFTER])
-        after[self.places.position == 1] = 0  # what always follows BOS is the position's direction
+        # What always follows BOS is the position's direction.
+        after[(self.places.position == 1) & (self.places.previous == self.features.model.bos)] = 0
         position = self._knot_weights @ self.features.calibration.positions[layer - 1]
         return torch.stack([on, after, position], dim=1)
 

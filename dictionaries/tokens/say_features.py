@@ -65,10 +65,10 @@ class SayFeatures:
     def directions(self, tokens: Int[Tensor, "token"]) -> Float[Tensor, "token layer d_model"]:
         return self._measure(tokens)[:, -1] - self._mean
 
-    def candidates(self, text: Int[Tensor, "position"]) -> SayCandidates:
-        """`text` starts with BOS, and has a token after it."""
-        tokens, place = text[1:].unique(return_inverse=True)
-        positions = torch.arange(1, len(text), device=text.device)
+    def candidates(self, text: Int[Tensor, "position"], start: int) -> SayCandidates:
+        """The tokens from `start` on, of which there is at least one."""
+        tokens, place = text[start:].unique(return_inverse=True)
+        positions = torch.arange(start, len(text), device=text.device)
         first = torch.full_like(tokens, len(text)).scatter_reduce_(0, place, positions, "amin")
         directions = self.directions(tokens)
         cosines = torch.cosine_similarity(directions, self._model.unembeddings(tokens)[:, None], dim=2)

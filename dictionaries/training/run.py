@@ -49,7 +49,7 @@ def train_dictionaries(
         fingerprint="",
         model=model_record(model),
         convention=Convention(model.centred, "none"),
-        corpus=Corpus("sampled", (), 0, 0, (), 0),
+        corpus=Corpus("sampled", (), 0, 0, (), 0, model.text_starts_with_bos),
         settings=settings,
         quality=(),
         precision=precision,
@@ -59,7 +59,7 @@ def train_dictionaries(
     parts = folder.parts(request.kind, request.attention, request.outputs(model))
     prompts = focus_tokens(model, request.focus)
     identity = {"model": exact_model.identity, **request.identity(), **asdict(settings)}
-    identity |= {"precision": precision, "layers": layers}
+    identity |= {"precision": precision, "layers": layers, "bos": model.text_starts_with_bos}
     with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         if not model.n_layers:
             if world.is_main:
@@ -207,5 +207,6 @@ def _corpus(
         held_out_tokens=int(held_out.unseen.sum()),
         focus=request.focus,
         focus_tokens=int((cache.column("role") == Role.FOCUS).sum()),
+        starts_with_bos=shards.recorder.model.text_starts_with_bos,
     )
     return corpus, RunText(cache, held_out, held_out, _openings(shards, rounds[0]))

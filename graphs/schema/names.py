@@ -156,6 +156,7 @@ class Extent:
     windows: Sequence[int | None]  # by block: how many keys a query sees, if not all
     parallel: bool  # a block's MLP reads the block's input, not the stream after attention
     token_id: TokenId = field(compare=False)
+    first: int = 1  # the first position that has components: 0 if the prompt starts with a real token
 
     def keys(self, layer: int, query: int) -> range:
         """The positions that a query sees in a block."""
@@ -177,8 +178,8 @@ class Extent:
         position = whole_number(position, "a position")
         if not -self.n_positions <= position < self.n_positions:
             raise ValueError(
-                f"position {position} does not exist: the prompt has positions 0-{self.n_positions - 1}, "
-                "with BOS at 0"
+                f"position {position} does not exist: the prompt has positions 0-{self.n_positions - 1}"
+                + ", with BOS at 0" * self.first
             )
         return position % self.n_positions
 
@@ -215,8 +216,8 @@ class Extent:
             self.head(head := f"{node.layer}.{node.index}")
             if node.kind == Kind.HEAD_KEY:
                 self.triple(head, node.position, node.key)
-        if 0 in (node.position, node.key):
+        if self.first and 0 in (node.position, node.key):
             raise ValueError(
-                f"node {node} does not exist: position 0 is BOS in every prompt, so what is written there "
-                "or read from there counts as a bias. Choose a later position"
+                f"node {node} does not exist: position 0 has BOS or another special token, so what is "
+                "written there or read from there counts as a bias. Choose a later position"
             )

@@ -95,6 +95,7 @@ class Provenance:
     # Neuronpedia's ids for published dictionaries, by how their features' names start, such as `L5:f`.
     neuronpedia: dict[str, str] = field(default_factory=dict)
     model_revision: str = ""  # its branch, tag or commit on the hub, unless that is main
+    first_position: int = 1  # that has components: 0 if the prompt starts with a real token and not with BOS
 
     @property
     def is_by_sublayer(self) -> bool:
@@ -176,7 +177,7 @@ class Edges:
 
 @dataclass(frozen=True, eq=False)
 class HeadEffects:
-    """(head, query, key) triples by size of effect, without the sink and self-attention."""
+    """(head, query, key) triples by size of effect, without BOS and self-attention."""
 
     layer: Ints
     head: Ints
@@ -279,7 +280,14 @@ class GraphData:
         provenance = self.provenance
         sizes = provenance.n_layers, provenance.n_heads, len(self.token_ids)
         token_id = partial(_token_in, [*self.token_ids, *provenance.counterfactual], self.spellings)
-        return Extent(provenance.model, *sizes, provenance.windows, provenance.parallel, token_id)
+        return Extent(
+            provenance.model,
+            *sizes,
+            provenance.windows,
+            provenance.parallel,
+            token_id,
+            provenance.first_position,
+        )
 
 
 def contexts(

@@ -34,7 +34,11 @@ def _modules() -> dict[str, str]:
 def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
     """`server` tells a served page which graph it is, and what it may ask for."""
     document = graph_document(data)
-    return _html(document, printable("".join(document["typed"][0][1:]))[-_TITLE:], server)
+    return _html(
+        document,
+        printable("".join(document["typed"][0][data.extent.first :]))[-_TITLE:],
+        server,
+    )
 
 
 def start_page(server: Mapping[str, Any]) -> str:

@@ -63,6 +63,7 @@ class Circuits:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         device_map: DeviceMap = None,
+        bos: bool | None = None,
     ) -> "Circuits":
         """Load a hub name, a folder or a transformers model, with the options of `Tracer.load`."""
         loaded = load_model(
@@ -73,6 +74,7 @@ class Circuits:
             device=device,
             dtype=dtype,
             device_map=device_map,
+            bos=bos,
         )
         return cls(loaded)
 
@@ -82,7 +84,7 @@ class Circuits:
         return any(block.attention.is_rotary for block in self._model.transformer.blocks)
 
     def tokens(self, prompt: Prompt) -> list[str]:
-        """The prompt's tokens, with BOS."""
+        """The prompt's tokens, with any BOS."""
         return list(map(self.token, self._model.prompt_ids(prompt)))
 
     def token(self, token_id: int) -> str:
@@ -179,7 +181,7 @@ class Circuits:
         forward = self._pass(prompt)
         vocabulary = self._model.vocabulary
         single = partial(token_id, self._model)
-        position = self._model.extent(len(forward.span)).position(position)
+        position = self._model.extent(forward.tokens.tolist()).position(position)
         token = int(forward.probabilities(position).argmax()) if target is None else single(target)
         rival = None if against is None else single(against)
         return expansion.logit_paths(forward, vocabulary, position, token, rival)
@@ -188,7 +190,9 @@ class Circuits:
     def score_paths(self, prompt: Prompt, head: str, query: int, key: int) -> ScorePaths:
         """One score as terms between what the embedding and each earlier head and MLP wrote."""
         forward = self._pass(prompt, self._head(head).layer + 1)
-        return expansion.score_paths(forward, self._model.extent(len(forward.span)).triple(head, query, key))
+        return expansion.score_paths(
+            forward, self._model.extent(forward.tokens.tolist()).triple(head, query, key)
+        )
 
     @uses_model
     def order_losses(self, prompts: Prompts, *, orders: int = 3) -> OrderLosses:
@@ -213,7 +217,7 @@ class Circuits:
         return ForwardPass(self._model.transformer, self._model.prompt_ids(prompt), n_blocks=n_blocks)
 
     def _head(self, name: str) -> Head:
-        return self._model.extent(1).head(name)
+        return self._model.extent().head(name)
 
     def _names(self, heads: Heads) -> Sequence[str]:
         return heads.split(",") if isinstance(heads, str) else heads

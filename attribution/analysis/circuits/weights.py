@@ -108,7 +108,7 @@ class Weights:
         if match is None or match[1] not in kinds or (match[3] and match[1] in ("mlp", "gate")):
             forms = ", ".join(f"{kind}:L" + ("" if kind in ("mlp", "gate") else "[.H]") for kind in kinds)
             raise ValueError(f"{name!r} is no such part of the model: write {other}, or one of {forms}")
-        layer, number = self.model.extent(1).head(f"{match[2]}.{match[3] or 0}")
+        layer, number = self.model.extent().head(f"{match[2]}.{match[3] or 0}")
         n_inputs = len(self.blocks[layer].mlp.inputs) if self.model.n_neurons else 0
         if n_inputs < {"mlp": 1, "gate": 2}.get(match[1], 0):
             raise ValueError(f"the model's blocks have no {match[1]}: choose another part")

@@ -32,7 +32,7 @@ def partners(
     top: int,
 ) -> Partners:
     check_top(top)
-    head = model.extent(1).head(name)
+    head = model.extent().head(name)
     given = _parse(model, feature)
     if side not in ("query", "key"):
         raise ValueError(f"the side is {side!r}: choose query or key")

@@ -115,10 +115,11 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
         raise ValueError("it has no tokens to measure: give a target, with any against, or weights")
     tokens = model.prompt_ids(entry.prompt)
     twin = [] if entry.twin is None else twin_ids(model, tokens, entry.twin)
-    roles = named_roles(list(map(model.spelling, tokens)), entry.roles)
+    extent = model.extent(tokens)
+    roles = named_roles(list(map(model.spelling, tokens)), entry.roles, extent.first)
     position = asked.pop("position")
-    length = 1 + model.extent(len(tokens)).position(-1 if position is None else position)
-    if length == 1 or tokens[:length] == twin[:length]:
+    length = 1 + extent.position(-1 if position is None else position)
+    if length == extent.first or tokens[:length] == twin[:length]:
         raise ValueError(
             f"nothing before position {length} can differ from its baseline: give a later position"
         )
@@ -126,9 +127,18 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
     tokens = tokens[:length]
     twin = twin[:length]
     if not entry.roles:
-        roles = automatic_roles(tokens, twin, metric.metric)
+        roles = automatic_roles(tokens, twin, metric.metric, extent.first)
     roles = {at: role for at, role in roles.items() if at < length}
-    return Case(number, entry.line, tokens, twin, metric, places_of(length, roles), asked, bool(entry.roles))
+    return Case(
+        number,
+        entry.line,
+        tokens,
+        twin,
+        metric,
+        places_of(length, roles, extent.first),
+        asked,
+        bool(entry.roles),
+    )
 
 
 def split(cases: Sequence[Case], held_out: float, seed: int) -> list[Case]:

@@ -50,15 +50,19 @@ class Passes:
         return run_batch(self.model.transformer, self._tensor([case.twin for case in cases]))
 
     def contrasted(self, cases: Sequence[Case]) -> Contrasted:
-        start = 1
+        firsts = [self.model.extent(case.tokens).first for case in cases]
+        start = min(firsts)
         if cases[0].twin:
             twins = self._tensor([case.twin for case in cases])
             baseline = self.twins(cases)
             start = int((twins != self._tensor([case.tokens for case in cases])).any(0).byte().argmax())
         else:
             baseline = self._means(cases)
+        has_bare_sink = self._tensor([firsts])[0].bool()
         metrics = [case.metric for case in cases]
-        return Contrasted(self.model.transformer, metrics, self.prompts(cases), baseline, start)
+        return Contrasted(
+            self.model.transformer, metrics, self.prompts(cases), baseline, start, has_bare_sink
+        )
 
     def gradients(self, cases: Sequence[Case], batch: Contrasted, keep: bool = False) -> BatchGradients:
         numbers = tuple(case.number for case in cases)

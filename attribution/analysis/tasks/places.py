@@ -22,7 +22,7 @@ _ROLE = re.compile(r"[^\W\d][\w -]{0,39}")
 _WORD = rb"[\w\x80-\xff]"
 
 
-def named_roles(spellings: Sequence[bytes], roles: Mapping[str, Any]) -> dict[int, str]:
+def named_roles(spellings: Sequence[bytes], roles: Mapping[str, Any], first: int) -> dict[int, str]:
     """By position. A role is a position, a text, or a text with the number of its occurrence."""
     found: dict[int, str] = {}
     for role, where in roles.items():
@@ -30,11 +30,11 @@ def named_roles(spellings: Sequence[bytes], roles: Mapping[str, Any]) -> dict[in
             raise ValueError(
                 f"{quote(role[:60])} cannot name a role: use a few words, other than {SINK} and {LAST}"
             )
-        position = where if isinstance(where, int) else _position_of(spellings, role, where)
-        if not 0 < abs(position) < len(spellings):
+        position = where if isinstance(where, int) else first + _position_of(spellings[first:], role, where)
+        if not (first <= position < len(spellings) or first - len(spellings) <= position < 0):
             raise ValueError(
-                f"the role {role} is at position {position}, and the prompt has 1-{len(spellings) - 1}: "
-                "give one of those"
+                f"the role {role} is at position {position}, and the prompt has "
+                f"{first}-{len(spellings) - 1}: give one of those"
             )
         if (other := found.setdefault(position % len(spellings), role)) != role:
             raise ValueError(f"the roles {other} and {role} are at one position: leave one out")
@@ -48,7 +48,7 @@ def _position_of(spellings: Sequence[bytes], role: str, where: Any) -> int:
         raise ValueError(
             f'the role {role} is {where!r:.60}: give a text, a position, or a pair such as ["John", 2]'
         )
-    prompt = b"".join(spellings[1:])
+    prompt = b"".join(spellings)
     wanted = re.escape(text.encode())
     before = b"" if text[0].isspace() else b"(?<!" + _WORD + b")"
     patterns = before + wanted + b"(?!" + _WORD + b")", wanted
@@ -63,17 +63,19 @@ def _position_of(spellings: Sequence[bytes], role: str, where: Any) -> int:
         raise ValueError(
             f"the role {role} is {quote(text)}, which is not{which} in the prompt: give a text that is"
         )
-    return 1 + bisect_left(list(accumulate(map(len, spellings[1:]))), ends[occurrence - 1])
+    return bisect_left(list(accumulate(map(len, spellings))), ends[occurrence - 1])
 
 
-def automatic_roles(tokens: Sequence[int], twin: Sequence[int], metric: Metric) -> dict[int, str]:
+def automatic_roles(tokens: Sequence[int], twin: Sequence[int], metric: Metric, first: int) -> dict[int, str]:
     """Where the one target or the one token against it stands, and the last token that the twin changes."""
     found: dict[int, str] = {}
     for role, sign in (("target", 1), ("against", -1)):
         side = [
             token for token, weight in zip(metric.tokens, metric.weights, strict=True) if sign * weight > 0
         ]
-        positions = [position for position, token in enumerate(tokens) if position and [token] == side]
+        positions = [
+            position for position, token in enumerate(tokens) if position >= first and [token] == side
+        ]
         found |= {position: f"{role} {i}" if i > 1 else role for i, position in enumerate(positions, 1)}
     if changed := [position for position, token in enumerate(twin) if token != tokens[position]]:
         found.setdefault(changed[-1], "changed")
@@ -81,9 +83,9 @@ def automatic_roles(tokens: Sequence[int], twin: Sequence[int], metric: Metric) 
     return found
 
 
-def places_of(length: int, roles: Mapping[int, str]) -> tuple[str, ...]:
+def places_of(length: int, roles: Mapping[int, str], first: int) -> tuple[str, ...]:
     """The position after a role is named by it too, because that is where an induction head looks."""
-    places = [SINK, *(str(position - length) for position in range(1, length - 1)), LAST]
+    places = [*[SINK] * first, *(str(position - length) for position in range(first, length - 1)), LAST]
     for position, role in roles.items():
         places[position] = role
         if position + 2 < length and position + 1 not in roles:

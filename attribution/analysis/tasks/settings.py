@@ -87,7 +87,7 @@ def named_circuit(
 
 def _member(model: Model, dictionaries: Attached | None, name: str) -> Head | NodeName:
     if Head.match(name) or not (isinstance(name, str) and name.startswith("L")):
-        return model.extent(1).head(name)
+        return model.extent().head(name)
     node = NodeName.match(f"{name.replace('*', '0')}@1")
     if (
         node is None
@@ -99,5 +99,5 @@ def _member(model: Model, dictionaries: Attached | None, name: str) -> Head | No
             f"{name!r} cannot be kept: give heads such as 9.9, or features with no position, such as "
             "L5:f732, L5:onc12 or L5:on*"
         )
-    check_exists(model, dictionaries, model.extent(2).node(str(node)))
+    check_exists(model, dictionaries, model.extent([model.bos] * 2).node(str(node)))
     return NodeName(node.kind, node.layer, index=-1 if "*" in name else node.index)

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 Result = tuple[Any, Callable[[], None]]  # the JSON document, and what prints it for a person
 
-_LOADING = ("revision", "chat_template_kwargs", "device", "device_map", "dtype")
+_LOADING = ("bos", "revision", "chat_template_kwargs", "device", "device_map", "dtype")
 _SORTS = ("induction", "previous_token", "duplicate_token", "copying", "matching", "composed_matching")
 _distance = click.option(
     "--distance", default=defaults.DISTANCE, help="From key to query, in a rotary model."
 )
-_prompt = click.argument("prompt")
+_prompt = options.together(click.argument("prompt"), options.bos)
 
 
 @click.group(cls=Listing)

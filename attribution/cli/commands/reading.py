@@ -186,7 +186,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
 def heads(path: Path, top: int, plot: Path | None, as_json: bool) -> None:
     """List where heads look, by size of effect on the target.
 
-    Attention to the sink and to the query's own position is left out. A graph holds the largest 20,000.
+    Attention to BOS and to the query's own position is left out. A graph holds the largest 20,000.
     For a task it lists whole heads by their mean effect, and --plot draws them beside the faithfulness curve.
     """
     graph = graphs.load(path)

@@ -23,6 +23,7 @@ _LOADING = (
     "chat_template_kwargs",
     "dictionaries",
     "token_features",
+    "bos",
     "allow_other_weights",
     "device",
     "device_map",

@@ -79,6 +79,7 @@ _PRESETS = ", ".join(f"{name} {preset.tokens:,}" for name, preset in PRESETS.ite
 @options.revision
 @options.placement
 @options.dtype
+@options.bos
 @options.as_json
 @click.pass_context
 def train(

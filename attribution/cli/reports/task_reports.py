@@ -50,7 +50,8 @@ def verdict(task: Task) -> None:
         "bold",
     )
     say(f"Metric        {signed(metric.prompt)} on the prompts, and {signed(metric.twin)} on {_twins(task)}")
-    say(f"Example       {task.unit} {task.example_line} is {quote(''.join(task.example.tokens[1:])[-200:])}")
+    text = "".join(task.example.tokens[task.example.provenance.first_position :])
+    say(f"Example       {task.unit} {task.example_line} is {quote(text[-200:])}")
     say(f"              and its metric is {metric.description}")
     if metric.likeliest is not None:
         say(f"Top token     a target is the likeliest token on {metric.likeliest:,} prompts")

@@ -140,15 +140,21 @@ def embeddings(forward: ForwardPass, rows: slice) -> list[Float[Tensor, "row d_m
 
 
 def embedding_components(forward: ForwardPass) -> list[Components]:
-    """Those of every position after the sink."""
-    pairs = zip(EMBEDDINGS, embeddings(forward, slice(1, None)), strict=False)
-    return [Components.of(0, named(kind, 0, forward.positions[1:]), vectors) for kind, vectors in pairs]
+    """Those of every position but a bare sink."""
+    pairs = zip(EMBEDDINGS, embeddings(forward, slice(forward.first, None)), strict=False)
+    return [
+        Components.of(0, named(kind, 0, forward.positions[forward.first :]), vectors)
+        for kind, vectors in pairs
+    ]
 
 
 def sink_components(forward: ForwardPass, depth: int) -> Components:
-    """All of position 0, and a zero bias there for the attention's own biases to join in QK terms."""
+    """All of position 0, and a zero bias there for the attention's own biases to join in QK terms.
+
+    No dictionary describes it. With a real token there, it is an error, so that paths lead through it.
+    """
     x = forward.centre(forward.stream(depth)[0])
-    kinds = forward.tokens.new_tensor([Kind.SINK, Kind.BIAS])
+    kinds = forward.tokens.new_tensor([Kind.SINK if forward.first else Kind.ERROR, Kind.BIAS])
     return Components.of(depth, named(kinds, depth // 2, forward.positions[:1]), torch.stack([x, 0 * x]))
 
 

@@ -177,13 +177,12 @@ class ResidualBasis(Basis):
 
     def _components(self, layer: int, found: Decomposition | None) -> Components:
         """One layer's table, from the decomposition of every position after the sink. Layer 0 needs none."""
-        positions = self.forward.positions[1:]
-        if found is None:
-            parts = embedding_components(self.forward)
-            parts.append(_biases(0, positions, torch.zeros_like(parts[0].directions[:1])))
-        else:
-            parts = self._parts(layer, found, positions)
-        return Components.joined(2 * layer, [sink_components(self.forward, 2 * layer), *parts])
+        forward = self.forward
+        sink = [sink_components(forward, 2 * layer)] if layer or forward.first else []
+        if found is not None:
+            return Components.joined(2 * layer, [*sink, *self._parts(layer, found, forward.positions[1:])])
+        biases = _biases(0, forward.positions[forward.first :], torch.zeros_like(forward.residuals[0][:1]))
+        return Components.joined(0, [*sink, *embedding_components(forward), biases])
 
     def _parts(self, layer: int, found: Decomposition, positions: Int[Tensor, "row"]) -> list[Components]:
         """The components of a decomposition, whose rows are named as these positions."""

@@ -53,7 +53,11 @@ class TranscoderBasis(WriteBasis):
         return TranscoderBasis(self.forward, self.chunk_bytes, dictionaries, twin.coded).opening(self.opened)
 
     def components(self, depth: int) -> Components:
-        return self.coded[depth].table if depth in self._dictionaries else super().components(depth)
+        if depth not in self._dictionaries:
+            return super().components(depth)
+        if depth not in self._born:
+            self._born[depth] = self.coded.components(depth)
+        return self._born[depth]
 
     def side_size(self, layer: int, position: int) -> int:
         coded = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
@@ -86,7 +90,9 @@ class TranscoderBasis(WriteBasis):
         for born in sorted(of_attention, key=lambda born: born.depth):
             depth = born.depth - 1
             keys = list(range(int(born.position[-1]) + 1))
-            sources = only_among(Components.joined(depth, self._sources(depth, keys[1:], most=True)), among)
+            sources = only_among(
+                Components.joined(depth, self._sources(depth, keys[self.forward.first :], most=True)), among
+            )
             bias = torch.stack([found.bias[depth] for found in self._sums.at(keys)])
             per_target = 4 * len(sources) + 2 * bias.numel()
             step = max(1, self.chunk_bytes // (per_target * bias.element_size()))

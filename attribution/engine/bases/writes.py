@@ -74,7 +74,9 @@ class WriteBasis(Basis):
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
         self.prepare(positions)
         parts = [
-            self._stream_at(depth, position) if position else sink_components(self.forward, depth)
+            self._stream_at(depth, position)
+            if position >= self.forward.first
+            else sink_components(self.forward, depth)
             for position in positions
         ]
         return parts[0] if len(parts) == 1 else Components.joined(depth, parts)

@@ -36,7 +36,7 @@ def attention_changes(
 ) -> list[list[AttentionChange]]:
     """For each scale. The pairs are the one in question, and those that lose and gain most attention.
 
-    The latter have an edited position on the edited side. The sink is left out; self-attention comes last.
+    The latter have an edited position on the edited side. BOS is left out; self-attention comes last.
     """
     attention = forward.block(head.layer).attention
     as_query, as_key = _edited(forward, plan, head, position)
@@ -52,7 +52,7 @@ def attention_changes(
         keys = forward.positions[tile.keys]
         is_aim = (queries == aim[0]) & (keys == aim[1])
         is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
-        allowed = (is_aim | is_edited) & (keys > 0) & tile.masked(tile.scores())[0].isfinite()
+        allowed = (is_aim | is_edited) & (keys >= forward.first) & tile.masked(tile.scores())[0].isfinite()
         least = most = before = tile.pattern()[0]
         for tiles in steered_tiles:
             pattern = tiles[number].pattern()

@@ -67,8 +67,8 @@ class Span:
         return self.start < (other.stop or math.inf) and other.start < (self.stop or math.inf)
 
 
-def parse_span(text: str, extent: Extent, name: str) -> Span:
-    """Reads a span as a Python slice of the prompt, but without the sink unless it is asked for."""
+def parse_span(text: str, extent: Extent, name: str, first: int) -> Span:
+    """Reads a span as a Python slice of the prompt, which by default starts at `first`."""
     if (match := _SPAN.fullmatch(text)) is None:
         raise ValueError(
             f"{name!r} has no position or span in numbers: end it in one like @6, @-1, @3:7 or @3:"
@@ -79,7 +79,7 @@ def parse_span(text: str, extent: Extent, name: str) -> Span:
     end = None if stop is None else int(stop)
     if end is not None and end != extent.n_positions:
         end = extent.position(end)
-    span = Span(1 if start is None else extent.position(int(start)), end)
+    span = Span(first if start is None else extent.position(int(start)), end)
     if span.stop is not None and span.stop <= span.start:
         raise ValueError(f"the span of {name} is empty: as in Python, its end is not part of it")
     return span

@@ -12,7 +12,7 @@ from attribution.tracing.objectives import at_every_position, inactive
 from attribution.tracing.request import check_exists, dictionary_of
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
-from graphs.schema.kinds import CODED, ERRORS, FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
+from graphs.schema.kinds import CODED, EMBEDDINGS, ERRORS, FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
 from graphs.schema.names import Extent, Head, NodeName, with_token_id
 from graphs.schema.sweeps import Mode, Side
 
@@ -127,7 +127,7 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
     is_write = at and what.startswith("L") and ":" in what  # as in L5:h5@14, which is a component
     if what[:1].isdigit() or (Head.match(what) and not is_write):
         head = state.extent.head(what)
-        span = _span(state.extent, edit, where if at else ":")
+        span = _span(state.extent, edit, where if at else ":", state.extent.first)
         if edit.mode == "scale":
             return HeadEdit(head, span, edit.value)
         if edit.mode != "twin":
@@ -148,8 +148,9 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
             "dictionaries a feature or an error"
         )
-    if (span := _span(state.extent, edit, where)).start == 0:
-        raise ValueError(f"position 0 is the sink, and has no components to steer: start {edit.node} at 1")
+    first = state.extent.first if node.kind in (*EMBEDDINGS, *WRITES) else 1
+    if (span := _span(state.extent, edit, where, first)).start < first:
+        raise ValueError(f"position 0 is the sink, and has no such component: start {edit.node} at 1")
     node = state.extent.node(f"{what}@{span.start}")
     check_exists(state.model, state.dictionaries, node)
     if (side := edit.side or side) is None or side not in get_args(Side):
@@ -177,9 +178,9 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
     return result
 
 
-def _span(extent: Extent, edit: Edit, where: str) -> Span:
+def _span(extent: Extent, edit: Edit, where: str, first: int) -> Span:
     """The twin ends with the prompt, so its values do not go on through generated tokens."""
-    span = parse_span(where, extent, edit.node)
+    span = parse_span(where, extent, edit.node, first)
     return replace(span, stop=span.stop or extent.n_positions) if edit.mode == "twin" else span
 
 

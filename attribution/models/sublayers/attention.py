@@ -29,6 +29,7 @@ class AttentionPass:
     z: Float[Tensor, "... position head d_head"]
     raw: Float[Tensor, "... position d_model"]  # the output of `W_O`
     write: Float[Tensor, "... position d_model"]  # what is added to the stream: `raw` after any post-norm
+    resting: Float[Tensor, "head d_head"] | None = None  # the values of BOS, if position 0 has a real token
 
 
 @dataclass(frozen=True)

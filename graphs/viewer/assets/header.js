@@ -11,7 +11,8 @@ const LONG = 40; // tokens
 export function header(app) {
   const { graph, server } = app;
   const { info, typed } = graph;
-  const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(1).join(""));
+  const first = info.provenance.first_position;
+  const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(first).join(""));
   const form = server.live && new PromptForm(server, { prompt, counterfactual });
   const ask = () => {
     form.element.hidden = !form.element.hidden;
@@ -55,7 +56,8 @@ function promptLine({ typed, info, explanation }, which, predictions) {
     if (!role && !isChanged) return shown;
     return h(isChanged ? "mark" : "span", { class: role, title: `Position ${i}` }, shown);
   };
-  const text = h("p", { class: "prompt", tabindex: 0 }, typed[which].map(piece).slice(1));
+  const pieces = typed[which].map(piece).slice(info.provenance.first_position);
+  const text = h("p", { class: "prompt", tabindex: 0 }, pieces);
   new ResizeObserver(() => {
     const last = text.querySelector(".last") ?? text;
     text.scrollTop += last.getBoundingClientRect().bottom - text.getBoundingClientRect().bottom + 2;

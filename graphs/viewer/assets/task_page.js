@@ -65,10 +65,11 @@ export class TaskPage {
     return `The model does the task on ${right} of ${prompts} prompts, where ${rule}.`;
   }
 
-  facts({ typed }) {
+  facts({ typed, info }) {
     const { metric, warnings, skipped, unit, steps } = this.task;
     const rows = Object.entries(skipped);
-    const example = (typed[0].length > 21 ? "…" : "") + typed[0].slice(1).slice(-20).join("");
+    const pieces = typed[0].slice(info.provenance.first_position);
+    const example = (pieces.length > 20 ? "…" : "") + pieces.slice(-20).join("");
     const problems = [
       ...warnings,
       ...rows.slice(0, 1).map((row) => `${rows.length} rows were passed over. On ${unit} ${row.join(": ")}`),
