@@ -3,7 +3,8 @@
     python -m scripts.benchmarks.trace [--dictionaries DIR] [--baseline CHECKOUT] [--only SECTION]...
 
 cost       A default trace, with the dictionaries and with none, against one plain forward pass of
-           transformers' model. Each round takes a new stretch of text, so nothing is left from the last.
+           transformers' model. Both multiply with torch's own kernels. Every round takes text that the
+           run has not seen, and the cache of measured tokens starts empty.
 baseline   A default trace against the same one by the source in CHECKOUT, each in a process of its own.
 memory     The peak of a new process that loads the model, then traces and saves the longest prompt.
 edges      Every edge of a short prompt against the rate of a large matrix product. Only the operations of
@@ -14,6 +15,7 @@ ablations  `Tracer.verify` on varied prompts.
 
 import argparse
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -23,13 +25,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
 import torch
+from huggingface_hub.constants import HF_HOME
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -60,7 +63,7 @@ VARIED_PROMPTS = (
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.folder, self.device, self.repeats = timing.dictionaries(options), options.device, options.repeats
+        self.folder, self.device, self.repeats = options.dictionaries, options.device, options.repeats
         self.tracer = attribution.Tracer.load(self.folder, device=self.device)
         self.checkout = options.baseline
         self.lengths = options.lengths
@@ -70,14 +73,16 @@ class Bench:
         self.k = manifest.settings.k
         print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")
         # Prose that every machine has: the language reference that comes with Python.
-        text = options.text.read_text() if options.text else " ".join(topics["specialnames"].split())
-        self.text_ids = AutoTokenizer.from_pretrained(self.model)(text, verbose=False)["input_ids"]
+        text = options.text.read_text() if options.text else " ".join(" ".join(topics.values()).split())
+        self.unused = iter(AutoTokenizer.from_pretrained(self.model)(text, verbose=False)["input_ids"])
         self.bos = self.tracer.run("a").token_ids[0]
 
-    def prompts(self, length: int) -> Iterator[list[int]]:
-        for start in range(0, len(self.text_ids) - length, length):
-            yield [self.bos, *self.text_ids[start : start + length - 1]]
-        raise SystemExit(f"the text is too short for {self.repeats + 1} prompts of {length} tokens")
+    def prompts(self, length: int) -> list[list[int]]:
+        """One for each round. No stretch of the text is handed out twice."""
+        prompts = [[self.bos, *islice(self.unused, length - 1)] for _ in range(self.repeats + 1)]
+        if len(prompts[-1]) < length:
+            raise SystemExit(f"the text runs out at prompts of {length:,} tokens: give a longer --text")
+        return prompts
 
     def cost(self) -> None:
         model = AutoModelForCausalLM.from_pretrained(self.model, dtype="float32").to(self.device)
@@ -95,8 +100,9 @@ class Bench:
         }
         for length in self.lengths:
             graphs: dict[str, list[Any]] = {name: [] for name in tracers}
-            traces = (partial(trace, tracers[name], self.prompts(length), graphs[name]) for name in tracers)
-            passes = partial(forward, self.prompts(length))
+            prompts = self.prompts(length)
+            traces = (partial(trace, tracers[name], iter(prompts), graphs[name]) for name in tracers)
+            passes = partial(forward, iter(prompts))
             plain, encoding, *traced = timing.in_turns([passes, self.encoding(length), *traces], self.repeats)
             beyond = [whole - part for whole, part in zip(traced[0], encoding, strict=True)]
             print(f"{length:5,} tokens: forward {statistics.median(plain):.2f} s")
@@ -126,7 +132,8 @@ class Bench:
             checkouts = source_folder(), self.checkout.resolve()
             processes = [stack.enter_context(process_in(checkout)) for checkout in checkouts]
             for length in self.lengths:
-                work = [partial(trace, process, self.prompts(length)) for process in processes]
+                prompts = self.prompts(length)
+                work = [partial(trace, process, iter(prompts)) for process in processes]
                 ours, theirs = timing.in_turns(work, self.repeats)
                 print(
                     f"{length:5,} tokens: {statistics.median(ours):.2f} s here and "
@@ -134,7 +141,7 @@ class Bench:
                 )
 
     def memory(self) -> None:
-        prompt = next(self.prompts(self.lengths[-1]))
+        prompt = self.prompts(self.lengths[-1])[0]
         for folder, budget in product((self.folder, None), (None, TIGHT_BUDGET_GB)):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 loaded, peak = process.submit(peak_memory, folder, self.model, prompt, budget).result()
@@ -267,10 +274,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file to cut the prompts from")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # long prompts pass the dictionaries' training context
-    bench = Bench(options)
-    for section in options.only or sections:
-        print(f"\n{section}", flush=True)
-        getattr(bench, section)()
+    options.dictionaries = timing.dictionaries(options)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("HF_HOME", HF_HOME)  # which would otherwise move with the cache
+        os.environ["XDG_CACHE_HOME"] = folder
+        bench = Bench(options)
+        for section in options.only or sections:
+            print(f"\n{section}", flush=True)
+            getattr(bench, section)()
 
 
 if __name__ == "__main__":
