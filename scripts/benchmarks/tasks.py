@@ -24,7 +24,11 @@ import attribution
 from scripts.benchmarks.timing import timed
 from scripts.prompts import GPT2, INDIRECT_OBJECT_CIRCUIT, indirect_object
 
-ESTIMATES: dict[str, dict[str, Any]] = {"gradient": {"estimate": "gradient"}, "integrated, the default": {}}
+ESTIMATES: dict[str, dict[str, Any]] = {
+    "gradient": {"estimate": "gradient"},
+    "5 steps": {"steps": 5},
+    "the default": {},
+}
 
 
 def rows_in(path: Path | None) -> list[dict[str, Any]]:
