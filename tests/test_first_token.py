@@ -143,6 +143,38 @@ def test_a_task_follows_a_change_of_the_first_token(gpt2, coded_sets, kind):
     assert "changed" in [account.key for account in task.accounts]
     assert [point.value for point in task.faithfulness] == pytest.approx([0, 1])
     assert task.feature_faithfulness[0].alone == pytest.approx(0, abs=1e-6)
+    assert abs(task.feature_faithfulness[-1].alone) > 1e-3
+
+
+def test_a_tasks_mean_keeps_position_0_apart_from_the_same_place_in_longer_prompts(gpt2):
+    rows = patching.rows(4, twins=False)
+    task = tracer_of(gpt2.model).task(rows, held_out=0, leading=1, estimate="gradient")
+    patcher = patching.Patcher(gpt2.model)
+    embed = patcher.model.get_input_embeddings()
+    z = [torch.stack(patcher.run(embed(torch.tensor([row["token_ids"]])))[1])[:, 0] for row in rows]
+    falls = []
+    for row, own in zip(rows, z, strict=True):
+        n = own.shape[1]
+        sharing = [[other[:, p - n] for other in z if other.shape[1] > n - p] for p in range(1, n)]
+        mean = torch.stack([sum(parts) / len(parts) for parts in [[other[:, 0] for other in z], *sharing]], 1)
+        chosen = torch.tensor([head == task.accounts[0].head for head in patching.HEADS]).view(
+            -1, tiny.N_HEADS, 1
+        )
+        x = embed(torch.tensor([row["token_ids"]]))
+        patched, *_ = patcher.run(x, lambda layer, now, m=mean, c=chosen: m[layer].where(c[layer], now))
+        falls.append(patching.logit_difference(row)(patcher.run(x)[0] - patched))
+    assert task.accounts[0].patched == pytest.approx(float(sum(falls)) / len(rows))
+
+
+@pytest.mark.parametrize("with_dictionaries", [False, True])
+def test_resting_on_a_first_token_that_is_as_good_as_bos_is_no_look(gpt2, with_dictionaries):
+    model = stock_model(gpt2.model, "eager")
+    model.transformer.wte.weight.data[IDS[0]] = model.transformer.wte.weight.data[0]
+    folder = gpt2.dictionaries if with_dictionaries else None
+    tracer = Tracer.load(folder, model=model, tokenizer=TOKENIZER, allow_other_weights=True)
+    graph = tracer.trace(IDS, target=5)
+    assert all(abs(look.effect) < 1e-6 for look in graph.heads(top=None) if look.key == 0)
+    assert all(row.importance < 1e-6 for row in graph.loadings() if row.key == 0 and row.head[0] != "0")
 
 
 def test_dictionaries_start_their_corpus_as_prompts_start_and_record_it(setups, cached, tmp_path):

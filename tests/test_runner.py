@@ -48,7 +48,7 @@ def test_a_run_can_be_cut_by_layers_and_by_positions(models):
     ours, _ = models
     tokens = prompts(3)
     whole = run(ours, tokens).output
-    torch.testing.assert_close(run(ours, run(ours, tokens, stop=1).output, first=1).output, whole)
+    torch.testing.assert_close(run(ours, run(ours, tokens, stop_layer=1).output, first_layer=1).output, whole)
     cache = KVCache(N)
     pieces = [run(ours, piece, prefix=cache, length=N).output for piece in tokens.split([4, 1, 4], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, dim=1), whole)
@@ -68,7 +68,7 @@ class OneInput(ActivationEdit):
 def test_one_heads_input_is_edited_and_no_other(models, side):
     ours, _ = models
     prompt, donor = prompts(2)
-    edit = OneInput(side, run(ours, donor, stop=1).output)
+    edit = OneInput(side, run(ours, donor, stop_layer=1).output)
     clean, other, edited = (
         run(ours, tokens, edits, record=keep_heads).records[1]
         for tokens, edits in ((prompt, []), (donor, []), (prompt, [edit]))
@@ -112,7 +112,7 @@ def test_masks_on_edges_reach_both_prompts_and_have_true_gradients(gpt2):
     ours = load_model(gpt2.model, dtype="float64", device="cpu").transformer
     prompt, twin = prompts(2)
     writes = run(ours, twin, record=lambda _, done: (done.attention.write, done.mlp.write)).records
-    donor = [run(ours, twin, stop=0).output, *(write for pair in writes for write in pair)]
+    donor = [run(ours, twin, stop_layer=0).output, *(write for pair in writes for write in pair)]
 
     def logits(masks):
         return ours.logits(run(ours, prompt, [EdgeMasks(masks, donor)]).output[-1])

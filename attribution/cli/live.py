@@ -58,6 +58,10 @@ class LiveEngine:
         key = short_hash([model.signature, model.weights_dtype, dictionaries_key(attached)])
         return data_folder("traced", f"{Path(model.name).name}-{key[:8]}")
 
+    @property
+    def adds_bos(self) -> bool:
+        return self._tracer._model.text_starts_with_bos
+
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         model = self._tracer._model
         found: dict[str, Any] = {"prompt": [], "counterfactual": [], "problems": {}, "spaced": {}, "ids": {}}

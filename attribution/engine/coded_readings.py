@@ -45,10 +45,10 @@ def place_readings(
 ) -> PlaceReadings:
     """A feature's value is `per_unit` times its activation. Any other's is `reading` dotted with it."""
     dictionary = coded.split.dictionary
-    is_split = (targets.position > 0)[:, None]  # at position 0 the error is the whole write
+    is_split = (targets.position > 0)[:, None]  # no dictionary describes position 0
     is_feature = targets.is_among(CODED_FEATURES)
     of_write = reading * targets.is_among(ERRORS)[:, None]
-    offset = -(of_write * pad(coded.bias + coded.older, (0, 0, 1, 0))[targets.position]).sum(1)
+    offset = -(of_write * torch.cat([coded.at_sink, coded.bias + coded.older])[targets.position]).sum(1)
     x = sublayer.value(dictionary.reads)
     of_input = x.new_zeros(len(targets), x.shape[1])
 

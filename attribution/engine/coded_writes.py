@@ -1,7 +1,7 @@
 """What a sublayer with a dictionary writes, as components of the stream."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -45,6 +45,7 @@ class CodedWrite:
     older: Float[Tensor, "row d_model"]
     bias: Float[Tensor, "row d_model"]
     gains: Float[Tensor, "row"] | None  # what a row's decoders are multiplied by, if anything
+    at_sink: Float[Tensor, "1 d_model"]  # the bias at position 0: what a bare sink would write
 
 
 def coded_write(
@@ -81,7 +82,14 @@ def coded_write(
     ]
     bias = in_stream(split.bias, sublayer.constant(dictionary.writes, split.bias))
     older = in_stream(split.older) if split.older.any() else bias.new_zeros(()).expand_as(bias)
-    return CodedWrite(split, Components.joined(depth, [features, *others]), older, bias, gains)
+    return CodedWrite(
+        split,
+        Components.joined(depth, [features, *others]),
+        older,
+        bias,
+        gains,
+        bias.new_zeros(1, bias.shape[1]),
+    )
 
 
 class CodedWrites:
@@ -94,7 +102,7 @@ class CodedWrites:
         self, forward: ForwardPass, dictionaries: Sequence[Dictionary], twin: "CodedWrites | None" = None
     ) -> None:
         self.dictionaries = {dictionary.sublayer.depth: dictionary for dictionary in dictionaries}
-        self.first = int(forward.span.start == 0)
+        self.first_row = int(forward.span.start == 0)
         self._forward = forward
         self._twin = twin
         self._found: dict[int, CodedWrite] = {}
@@ -109,32 +117,39 @@ class CodedWrites:
                     for dictionary in self.dictionaries.values()
                     if dictionary.sublayer.kind == "mlp"
                 ]
-            for split in split_outputs(dictionaries, partial(_value_at, self._forward, self.first)):
+            for split in split_outputs(dictionaries, partial(_value_at, self._forward, self.first_row)):
                 self._found[split.dictionary.sublayer.depth] = self._in_stream(split)
         return self._found[depth]
 
     def components(self, depth: int) -> Components:
-        """No dictionary describes position 0. With a real token there, all of the write is its error."""
+        """No dictionary describes position 0. With a real token, what a bare sink lacks is the error."""
         forward = self._forward
         table = self[depth].table
-        if forward.first:
+        if forward.first_position:
             return table
         sublayer = self.dictionaries[depth].sublayer
         names = named(_ERROR_KINDS[sublayer.kind], sublayer.block, forward.positions[:1])
         write = forward.centre(sublayer_pass(forward, sublayer).at.write[:1])
-        return Components.joined(depth, [Components.of(depth, names, write), table])
+        return Components.joined(depth, [Components.of(depth, names, write - self[depth].at_sink), table])
 
     def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
-        """With a row of zeros for the sink."""
-        return torch.nn.functional.pad(self[depth].bias, (0, 0, self.first, 0))
+        """With a row for the sink."""
+        return torch.cat([self[depth].at_sink[: self.first_row], self[depth].bias])
 
     def _in_stream(self, split: Split) -> CodedWrite:
         forward = self._forward
         sublayer = split.dictionary.sublayer
         if self._twin is not None and split.carried is not None:
             split = relisted(split, is_listed(split) | is_listed(self._twin[sublayer.depth].split))
-        positions = forward.positions[self.first :]
-        return coded_write(split, sublayer_pass(forward, sublayer), positions, forward.centre, self.first)
+        positions = forward.positions[self.first_row :]
+        done = sublayer_pass(forward, sublayer)
+        found = coded_write(split, done, positions, forward.centre, self.first_row)
+        if forward.first_position or not self.first_row:
+            return found
+        at_sink = forward.sink_part(
+            forward.centre(done.at.write[0]), sublayer.depth, since=sublayer.depth - 1
+        )
+        return replace(found, at_sink=at_sink[None])
 
 
 def _value_at(forward: ForwardPass, first: int, site: Site) -> Tensor:

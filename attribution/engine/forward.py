@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from attribution.models.runner import Prefix, block_pass, run
 from attribution.models.sublayers.block import Block, BlockPass
@@ -40,7 +41,9 @@ class ForwardPass:
         # From position 0, so with those of `past`.
         self.all_tokens: Tensor = self.tokens if past is None else torch.cat([past.all_tokens, self.tokens])
         # The first position that has components.
-        self.first: int = transformer.sink.first_position(token_ids) if past is None else past.first
+        self.first_position: int = (
+            transformer.sink.first_position(token_ids) if past is None else past.first_position
+        )
         # That of position 0 is unread.
         self.previous_tokens: Int[Tensor, "position"] = self.all_tokens.roll(1)[start:]
         self.positions = torch.arange(start, self.span.stop, device=device)
@@ -53,8 +56,8 @@ class ForwardPass:
             self.residuals[-1],
             record=self._keep,
             prefix=None if past is None else past.prefix(start),
-            first=self.n_layers,
-            stop=n_blocks,
+            first_layer=self.n_layers,
+            stop_layer=n_blocks,
         )
 
     def _keep(self, layer: int, done: BlockPass) -> None:
@@ -63,7 +66,7 @@ class ForwardPass:
             self._passes[layer] = self._with_resting(layer, done)
 
     def _with_resting(self, layer: int, done: BlockPass) -> BlockPass:
-        if self.first:
+        if self.first_position:
             return done
         return replace(done, attention=replace(done.attention, resting=self.transformer.sink.values[layer]))
 
@@ -96,6 +99,12 @@ class ForwardPass:
         layer, after_attention = divmod(depth, 2)
         x = self.residuals[layer]
         return x + self.block_pass(layer).attention.write if after_attention else x
+
+    def sink_part(self, vector: Float[Tensor, "d_model"], depth: int, since: int | None = None) -> Tensor:
+        """The part of a vector at position 0 that lies along BOS's stream, or along what is added `since`."""
+        streams = self.transformer.sink.streams
+        of_bos = normalize(self.centre(streams[depth] - (0 if since is None else streams[since])), dim=0)
+        return (vector @ of_bos) * of_bos
 
     def probabilities(self, position: int) -> Float[Tensor, "vocabulary"]:
         """The distribution of the token after `position`."""

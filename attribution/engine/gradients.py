@@ -85,7 +85,7 @@ def backward(
                 neurons[layer] = of_neurons.clone()
         written = block.after_attention(pair, through_mlp)
         through_heads, z[layer] = block.attention.backward(
-            at.attention, written, partial(collect_triples, strongest, total, forward.first, layer)
+            at.attention, written, partial(collect_triples, strongest, total, forward.first_position, layer)
         )
         pair = pair + through_mlp + through_heads
         kept |= {

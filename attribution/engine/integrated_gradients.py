@@ -157,7 +157,15 @@ def _with_triples(gradients: Gradients, forward: ForwardPass, twin: ForwardPass,
             effect = pattern * read - twin_pattern * twin_read
             by_attention = (pattern - twin_pattern) * (read + twin_read) / 2
             collect_triples(
-                strongest, total, forward.first, layer, tile, pattern, effect, twin_pattern, by_attention
+                strongest,
+                total,
+                forward.first_position,
+                layer,
+                tile,
+                pattern,
+                effect,
+                twin_pattern,
+                by_attention,
             )
     triples, values = strongest.result(n_axes=3, n_columns=4, like=total)
     return replace(gradients, triples=triples, triple_values=values, attention_effect=total)

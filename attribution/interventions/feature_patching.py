@@ -11,16 +11,16 @@ from torch import Tensor
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
-from attribution.engine.coded_writes import CodedWrites, coded_write
+from attribution.engine.coded_writes import coded_write, sublayer_pass
 from attribution.engine.components import Components, named
-from attribution.models.runner import ActivationEdit, Prefix, Stream, run
+from attribution.engine.forward import ForwardPass
+from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sites import SublayerPass, module_of
 from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.mlp import MlpPass
-from attribution.models.sublayers.patterns import HeadInputs
 from dictionaries.sites import Sublayer
 from dictionaries.splitting import is_listed, relisted, split_outputs
-from graphs.schema.kinds import ERRORS, Kind
+from graphs.schema.kinds import Kind
 
 # For each of some components and each run: whether the run leaves it as the model computes it.
 Keeps = Callable[[Components], Bool[Tensor, "run component"]]
@@ -33,27 +33,16 @@ def run_keeping(
 
     The two prompts are the same before `start`. Position 0 has no features, and goes with the errors.
     """
-    start = max(start, 1)
     edit: ActivationEdit
     if isinstance(prompt, ResidualBasis):
         edit = _PatchStreamFeatures(prompt, cast(ResidualBasis, baseline), keeps, n_runs, start)
     else:
-        start = 1  # a multi-token feature is found from every position
+        start = min(start, 1)  # a multi-token feature is found from every position
         both = cast(list[TranscoderBasis], [prompt, baseline])
-        edit = _PatchSublayerFeatures(both[0], both[1].coded, keeps, n_runs)
+        edit = _PatchSublayerFeatures(both[0], both[1], keeps, n_runs)
     forward = prompt.forward
     x = forward.residuals[0][start:].expand(n_runs, -1, -1)
-    error = Components.of(0, named(Kind.ERROR, 1, forward.positions[:1]), forward.residuals[0][:1])
-    keeps_errors = keeps(error)[..., None, None]
-
-    def earlier_heads(layer: int) -> HeadInputs:
-        ours, theirs = (side.forward.block_pass(layer).attention.heads for side in (prompt, baseline))
-        key = ours.key[:, :start].where(keeps_errors, theirs.key[:, :start])
-        value = ours.value[:, :start].where(keeps_errors, theirs.value[:, :start])
-        return HeadInputs(ours.query, key, value)
-
-    prefix = forward.prefix(start) if forward.first else Prefix(start, earlier_heads)
-    return run(forward.transformer, x, [edit], prefix=prefix).output[:, -1]
+    return run(forward.transformer, x, [edit], prefix=forward.prefix(start)).output[:, -1]
 
 
 class _PatchStreamFeatures(ActivationEdit):
@@ -69,7 +58,7 @@ class _PatchStreamFeatures(ActivationEdit):
         self._prompt = prompt
         self._baseline = baseline
         self._keeps = keeps
-        self._start = start
+        self._start = start = max(start, 1)
         forward = prompt.forward
         differs = prompt.knows_tokens and not torch.equal(forward.tokens, baseline.forward.tokens)
         bases = [prompt, baseline] if differs else [prompt]
@@ -83,11 +72,12 @@ class _PatchStreamFeatures(ActivationEdit):
     def stream(self, layer: int, x: Stream) -> Stream:
         if not layer:
             return x
+        at_sink, x = x.tensor_split([self._start - len(self._prompt.forward.span) + x.shape[1]], dim=1)
         for queue in self._waiting:
             queue.append(x.flatten(0, 1))
         tables = list(map(next, self._splits))
         if not (layer in self._prompt.layers or self._prompt.knows_tokens):
-            return x
+            return torch.cat([at_sink, x], dim=1)
 
         forward = self._prompt.forward
         live = [
@@ -99,22 +89,28 @@ class _PatchStreamFeatures(ActivationEdit):
         is_nearer = forward.centre(x - clean).norm(dim=-1) <= forward.centre(x - other).norm(dim=-1)
         table = self._baseline.components(2 * layer)
         held = [_total(table, kept, len(forward.span))[self._start :] for kept in self._keeps(table)]
-        return other + live[0].where(is_nearer[..., None], live[-1]) - torch.stack(held)
+        x = other + live[0].where(is_nearer[..., None], live[-1]) - torch.stack(held)
+        at_sink = at_sink.where(
+            _keeps_errors(self._keeps, forward), self._baseline.forward.residuals[layer][:1]
+        )
+        return torch.cat([at_sink, x], dim=1)
 
 
 class _PatchSublayerFeatures(ActivationEdit):
     """Each sublayer that has a dictionary is split as it runs, and what is not kept is replaced."""
 
-    def __init__(self, prompt: TranscoderBasis, baseline: CodedWrites, keeps: Keeps, n_runs: int) -> None:
+    def __init__(self, prompt: TranscoderBasis, baseline: TranscoderBasis, keeps: Keeps, n_runs: int) -> None:
         self._prompt = prompt
         self._baseline = baseline
         self._keeps = keeps
         self._n_runs = n_runs
         self._length = len(prompt.forward.span) - 1
         running: dict[Sublayer, SublayerPass] = {}
+        split_rows = slice(-self._length, None)
         self._running = running
         self._splits = split_outputs(
-            prompt.coded.dictionaries.values(), lambda site: running[site.sublayer].value(site.place)
+            prompt.coded.dictionaries.values(),
+            lambda site: running[site.sublayer].value(site.place)[:, split_rows],
         )
         self._older: list[tuple[Components, Components]] = []  # of the runs and of the baseline
 
@@ -130,16 +126,15 @@ class _PatchSublayerFeatures(ActivationEdit):
         split = next(self._splits)
         self._running.clear()
 
-        held = self._baseline[depth]
+        held = self._baseline.coded[depth]
         if split.carried is not None:  # a feature that is replaced has to be listed on both sides
             listed = is_listed(prompt.coded[depth].split) | is_listed(held.split)
             split = relisted(split, listed.repeat(self._n_runs, 1))
         rows = torch.arange(self._n_runs * self._length, device=write.device)
-        live = coded_write(split, sublayer, rows, forward.centre, 0)
+        live = coded_write(split, sublayer, rows, forward.centre, write.shape[1] - self._length)
+        at_sink, write = write.tensor_split([-self._length], dim=1)
 
-        keeps_errors = self._keeps(held.table[held.table.is_among(ERRORS)])[
-            :, :, None
-        ]  # a bias goes with them
+        keeps_errors = _keeps_errors(self._keeps, forward)  # a bias goes with them
         change = (
             self._replaced(live.table, held.table) + (held.bias - live.bias.reshape_as(write)) * ~keeps_errors
         )
@@ -147,13 +142,19 @@ class _PatchSublayerFeatures(ActivationEdit):
             change += self._replaced(*(prompt.later_write(table, depth) for table in older))
         if prompt.growing and dictionary.sublayer.kind == "mlp":
             self._older.append((live.table, held.table))
-        return write + change
+        of_baseline = sublayer_pass(self._baseline.forward, dictionary.sublayer).at.write[:1]
+        return torch.cat([at_sink.where(keeps_errors, of_baseline), write + change], dim=1)
 
     def _replaced(self, live: Components, held: Components) -> Float[Tensor, "run position d_model"]:
         n_rows = self._n_runs * self._length
         taken = _kept_in_own_run(live, lambda table: ~self._keeps(table), self._length, n_rows)
         given = torch.stack([_total(held, ~kept, self._length + 1)[1:] for kept in self._keeps(held)])
         return given - taken.view_as(given)
+
+
+def _keeps_errors(keeps: Keeps, forward: ForwardPass) -> Bool[Tensor, "run 1 1"]:
+    names = named(Kind.ERROR, 1, forward.positions[:1])
+    return keeps(Components.of(2, names, forward.residuals[0][:1]))[..., None]
 
 
 def _kept_in_own_run(

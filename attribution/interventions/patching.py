@@ -121,7 +121,7 @@ class Contrasted:
         first = int(heads.any(1).byte().argmax())
         x = self.prompt.x[first][:, self.start :]
         edit = PatchHeads(heads, self.baseline.z)
-        last, _ = run(self.transformer, x, [edit], prefix=self._prefix, first=first, only_last=True)
+        last, _ = run(self.transformer, x, [edit], prefix=self._prefix, first_layer=first, only_last=True)
         return self._measure(last)
 
     @property

@@ -108,8 +108,9 @@ def load_model(
 @torch.no_grad()
 def _sink(transformer: Transformer, vocabulary: Vocabulary) -> Sink:
     bos = torch.tensor([vocabulary.bos], device=transformer.final_norm.weight.device)
-    _, values = run(transformer, bos, record=lambda _, done: done.attention.heads.value[:, 0])
-    return Sink(vocabulary.special, values)
+    last, passes = run(transformer, bos, record=lambda _, done: done.attention)
+    streams = [x[0] for at in passes for x in (at.input, at.input + at.write)]
+    return Sink(vocabulary.special, [at.heads.value[:, 0] for at in passes], [*streams, last[0]])
 
 
 def _tokenizer(name: str, revision: str | None, given: Any) -> Any:

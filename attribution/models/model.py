@@ -173,7 +173,9 @@ class Model:
     def run_with(
         self, site: Site, value: Float[Tensor, "batch n-1 width"], x: Float[Tensor, "batch n d_model"]
     ) -> Float[Tensor, "batch n d_model"]:
-        return run(self.transformer, x, [Splice(self.transformer, site, value)], first=site.block).output
+        return run(
+            self.transformer, x, [Splice(self.transformer, site, value)], first_layer=site.block
+        ).output
 
     def branching(self, contexts: Int[Tensor, "context length"], n: int) -> BranchReader:
         start = contexts.shape[1]

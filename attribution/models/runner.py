@@ -117,19 +117,20 @@ def run(
     *,
     record: Callable[[int, BlockPass], Record] | None = None,
     prefix: Prefix | KVCache | None = None,
-    first: int = 0,
-    stop: int | None = None,
+    first_layer: int = 0,
+    stop_layer: int | None = None,
     length: int | None = None,
     only_last: bool = False,
 ) -> RunResult[Record]:
-    """Runs the blocks from `first` up to `stop` on token ids, or on the stream that enters the first of them.
+    """Runs the blocks from `first_layer` up to `stop_layer`, on token ids or on the stream there.
 
     The inputs may have any batch axes, and stand after the `prefix`. No position is treated apart.
-    `record` is shown each layer's pass, and only what it returns is kept.
+    `record` is shown each layer's pass, with its writes before any edit, and only its result is kept.
     `length` is that of the whole sequence if it will grow, since some models' rotations depend on it.
+    The `stream` site is visited at both ends, so a run that goes on from another edits its input again.
     With `only_last`, the last block works out its output at the last position alone.
     """
-    stop = len(transformer.blocks) if stop is None else stop
+    stop_layer = len(transformer.blocks) if stop_layer is None else stop_layer
     is_stream = inputs.is_floating_point()
     start = 0 if prefix is None else prefix.length
     end = start + inputs.shape[-2 if is_stream else -1]
@@ -139,10 +140,10 @@ def run(
     if transformer.blocks.copied_bytes and torch.is_grad_enabled():
         step = partial(checkpoint, step, use_reentrant=False)  # or autograd would hold every offloaded block
 
-    x = _edited_stream(edits, first, inputs if is_stream else transformer.embed(inputs, positions))
+    x = _edited_stream(edits, first_layer, inputs if is_stream else transformer.embed(inputs, positions))
     records = []
-    for layer in range(first, stop):
-        done = step(layer, x, only_last and layer == stop - 1)
+    for layer in range(first_layer, stop_layer):
+        done = step(layer, x, only_last and layer == stop_layer - 1)
         if record is not None:
             records.append(record(layer, done))
         x = _edited_stream(edits, layer + 1, done.output)
@@ -151,7 +152,8 @@ def run(
 
 def block_pass(transformer: Transformer, layer: int, x: Stream) -> BlockPass:
     """One block, with no edits, on whole sequences."""
-    return run(transformer, x, record=lambda _, done: done, first=layer, stop=layer + 1).records[0]
+    _, passes = run(transformer, x, record=lambda _, done: done, first_layer=layer, stop_layer=layer + 1)
+    return passes[0]
 
 
 def _edited_stream(edits: Sequence[ActivationEdit], layer: int, x: Stream) -> Stream:

@@ -124,6 +124,7 @@ class Sink:
 
     special_tokens: frozenset[int] = frozenset()
     values: Sequence[Float[Tensor, "head d_head"]] = ()  # by layer, with BOS there
+    streams: Sequence[Float[Tensor, "d_model"]] = ()  # by depth, likewise
 
     def first_position(self, token_ids: Sequence[int]) -> int:
         """The first that has components: 1 after a special token, and otherwise 0."""

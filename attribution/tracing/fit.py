@@ -36,7 +36,7 @@ def measure(basis: Basis, dictionaries: Attached) -> Fit:
     layers = range(1, dictionaries.model.n_layers + 1)
     focus = [] if dictionaries.manifest is None else list(dictionaries.manifest.corpus.focus)
     focused = {token for prompt in focus for token in dictionaries.model.encode(prompt)}
-    tokens = basis.forward.tokens[basis.forward.first :].tolist()
+    tokens = basis.forward.tokens[basis.forward.first_position :].tolist()
     share = sum(token in focused for token in tokens) / len(tokens)
     general = Fit(focus, share, warnings=_general_warnings(basis, dictionaries))
     if len(basis.forward.span) == 1:  # no dictionary describes position 0
@@ -114,7 +114,7 @@ def _general_warnings(basis: Basis, dictionaries: Attached) -> list[str]:
     found = [dictionaries.match.warning] if dictionaries.match.warning else []
     if (
         dictionaries.manifest is not None
-        and dictionaries.manifest.corpus.starts_with_bos > basis.forward.first
+        and dictionaries.manifest.corpus.starts_with_bos > basis.forward.first_position
     ):
         found.append(
             "the dictionaries were trained on text that starts with BOS, and this prompt has none: expect "

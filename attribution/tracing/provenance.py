@@ -1,8 +1,10 @@
 """Finding what a saved graph was traced with, and checking that it is still the same."""
 
 import hashlib
+import importlib.metadata
 import math
 import warnings
+from functools import cache
 
 from attribution.engine.forward import ForwardPass
 from attribution.models.model import Model
@@ -14,13 +16,18 @@ from graphs.schema.tokens import quote
 _RERUN_TOLERANCE = 0.1  # loose enough for Pythia's rounding on another device
 
 
+@cache
+def version() -> str:
+    return importlib.metadata.version("qktrace")
+
+
 def computation_key(model: Model, dictionaries: Attached | None, *settings: object) -> str:
     """A hash of all that decides a result: the weights, the config, the tokens, the dictionaries and these.
 
     A result is reused only for the same key. Each of the `settings` must show whole in its `repr`.
     """
     used = dictionaries_key(dictionaries)
-    return hashlib.sha256(ascii((model.identity, used, settings)).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii((version(), model.identity, used, settings)).encode()).hexdigest()[:32]
 
 
 def dictionaries_key(dictionaries: Attached | None) -> tuple[object, ...] | None:

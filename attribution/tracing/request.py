@@ -137,7 +137,7 @@ def make_request(
         )
     else:
         node = extent.node(str(only))
-        request = replace(request, outputs=(_component(model, dictionaries, node, extent.first),))
+        request = replace(request, outputs=(_component(model, dictionaries, node, extent.first_position),))
     node_budget(max_nodes, len(request.outputs))
     if counterfactual is not None:
         return _against_twin(model, request, counterfactual, steps_of(estimate, steps))

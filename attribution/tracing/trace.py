@@ -1,8 +1,6 @@
 """From a prompt's forward pass to its whole graph."""
 
-import importlib.metadata
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from attribution.models.model import Model
 from attribution.tracing import assembly, fit, memory, selection
 from attribution.tracing.nodes import node_cosines, to_numpy
 from attribution.tracing.objectives import TracedTarget
-from attribution.tracing.provenance import computation_key, fingerprint_of
+from attribution.tracing.provenance import computation_key, fingerprint_of, version
 from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.stored_terms import store_terms
@@ -125,11 +123,6 @@ def _against_twin(state: PromptState, request: TraceRequest, target: TracedTarge
     }
 
 
-@cache
-def _version() -> str:
-    return importlib.metadata.version("qktrace")
-
-
 def _provenance(
     state: PromptState, request: TraceRequest, target: TracedTarget, n_candidates: int
 ) -> Provenance:
@@ -138,7 +131,7 @@ def _provenance(
     suitability = fit.Fit() if dictionaries is None else fit.measure(state.basis, dictionaries)
     unclosed = [UNCLOSED] if target.gradients.is_open else []
     return Provenance(
-        qktrace_version=_version(),
+        qktrace_version=version(),
         model=model.name,
         model_revision=model.revision,
         model_fingerprint=model.fingerprint,
@@ -158,7 +151,7 @@ def _provenance(
         n_candidates=n_candidates,
         revisions=[],
         token_features="" if dictionaries is None else dictionaries.token_features,
-        first_position=state.extent.first,
+        first_position=state.extent.first_position,
         parallel=state.extent.parallel,
         model_weights=list(model.weights),
         model_settings=model.settings,

@@ -176,10 +176,10 @@ def neuronpedia(data: GraphData, model_id: str | None = None, source_set: str | 
         *(column[linked].tolist() for column in (edges.source, edges.target, edges.weight)), strict=True
     )
     prompt = b"".join(data.spellings[token] for token in data.token_ids).decode(errors="replace")
-    words = re.findall(r"[a-z0-9]+", "".join(data.tokens[data.extent.first :]).lower())[:5]
+    words = re.findall(r"[a-z0-9]+", "".join(data.tokens[data.extent.first_position :]).lower())[:5]
     description = _DESCRIPTIONS["transcoder" if provenance.sublayers else provenance.basis]
     if provenance.counterfactual:
-        twin = "".join(data.twin_tokens[data.extent.first :])
+        twin = "".join(data.twin_tokens[data.extent.first_position :])
         description += f" Each edge is less that of the prompt {twin!r}. The QK terms are not."
     generator = {"name": "qktrace", "version": provenance.qktrace_version}
     sources = {

@@ -98,4 +98,4 @@ def _merged_lines(ours: list[str], theirs: list[str], before: list[list[str]]) -
 
 def _is_continued(line: str, others: list[str]) -> bool:
     """Whether one of `others` is that line with more words after it."""
-    return any(re.match(rf"{re.escape(line)}\W", other) for other in others)
+    return any(re.match(rf"{re.escape(line)}[.,;:!?]*(\s|$)", other) for other in others)

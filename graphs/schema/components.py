@@ -133,7 +133,7 @@ class Context:
         if kind in BY_EXAMPLES:
             description = self.describe((kind, node.layer, node.index))
             return Component(Facts(node, self._token_of(node), description=description), activation)
-        is_whole = kind == Kind.ERROR and (node.layer in self.undecomposed or node.position == 0)
+        is_whole = kind == Kind.ERROR and node.layer in self.undecomposed
         facts = Facts(node, self._token_of(node), is_whole_residual=is_whole, metric=self.metric)
         return Component(facts, activation)
 

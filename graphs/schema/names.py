@@ -156,7 +156,7 @@ class Extent:
     windows: Sequence[int | None]  # by block: how many keys a query sees, if not all
     parallel: bool  # a block's MLP reads the block's input, not the stream after attention
     token_id: TokenId = field(compare=False)
-    first: int = 1  # the first position that has components: 0 if the prompt starts with a real token
+    first_position: int = 1  # that has components: 0 if the prompt starts with a real token
 
     def keys(self, layer: int, query: int) -> range:
         """The positions that a query sees in a block."""
@@ -179,7 +179,7 @@ class Extent:
         if not -self.n_positions <= position < self.n_positions:
             raise ValueError(
                 f"position {position} does not exist: the prompt has positions 0-{self.n_positions - 1}"
-                + ", with BOS at 0" * self.first
+                + ", with BOS at 0" * self.first_position
             )
         return position % self.n_positions
 
@@ -195,11 +195,13 @@ class Extent:
 
     def node(self, name: str) -> NodeName:
         node = NodeName.parse(with_token_id(name, self.token_id))
-        if node.kind == Kind.LOGIT:
-            return node
+        return node if node.kind == Kind.LOGIT else self.check_node(node)
+
+    def check_node(self, node: NodeName) -> NodeName:
+        """Refuses one that the model and the prompt cannot have, and counts its position from the start."""
         if node.layer > self.n_layers + (node.kind in READOUTS):
             raise ValueError(
-                f"node {name} does not exist: {self.model or 'the model'} has residual layers "
+                f"node {node} does not exist: {self.model or 'the model'} has residual layers "
                 f"0-{self.n_layers}"
             )
         node = replace(node, position=self.position(node.position))
@@ -216,7 +218,7 @@ class Extent:
             self.head(head := f"{node.layer}.{node.index}")
             if node.kind == Kind.HEAD_KEY:
                 self.triple(head, node.position, node.key)
-        if self.first and 0 in (node.position, node.key):
+        if self.first_position and 0 in (node.position, node.key):
             raise ValueError(
                 f"node {node} does not exist: position 0 has BOS or another special token, so what is "
                 "written there or read from there counts as a bias. Choose a later position"

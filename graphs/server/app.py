@@ -72,6 +72,9 @@ class Engine(Protocol):
     @property
     def model_name(self) -> str: ...
 
+    @property
+    def adds_bos(self) -> bool: ...
+
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         """The tokens of the prompt and of any twin, and what is wrong or doubtful about the request."""
 
@@ -137,7 +140,8 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
 
     def served(graph: int | None) -> dict[str, Any]:
         names = [path.name.encode(errors="replace").decode() for path in files.paths]
-        return {"graph": graph, "files": names, "live": engine is not None}
+        adds_bos = engine is not None and engine.adds_bos
+        return {"graph": graph, "files": names, "live": engine is not None, "addsBos": adds_bos}
 
     @contextmanager
     def model() -> Iterator[Engine]:

@@ -112,5 +112,7 @@ class GraphFiles:
 
 def _last_words(data: GraphData) -> str:
     """Of the prompt, as a file's name."""
-    text = "".join(as_typed([data.spellings[token] for token in data.token_ids[data.extent.first :]]))
+    text = "".join(
+        as_typed([data.spellings[token] for token in data.token_ids[data.extent.first_position :]])
+    )
     return "-".join(re.findall(r"[^\W_]+", text.lower())[-_NAMING_WORDS:])[-_NAME_CHARACTERS:] or "prompt"

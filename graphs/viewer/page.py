@@ -36,7 +36,7 @@ def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
     document = graph_document(data)
     return _html(
         document,
-        printable("".join(document["typed"][0][data.extent.first :]))[-_TITLE:],
+        printable("".join(document["typed"][0][data.extent.first_position :]))[-_TITLE:],
         server,
     )
 

@@ -148,12 +148,14 @@ def score_paths(forward: ForwardPass, triple: Triple) -> ScorePaths:
     rows = forward.positions[[query, key]]
     shape = forward.transformer.blocks.shape
     names = ["embedding"]
+    heads: set[str] = set()
     vectors = [forward.residuals[0][None, rows]]
     biases = torch.zeros_like(vectors[0])
     for layer in range(head.layer):
         earlier = forward.block(layer).attention
         done = forward.block_pass(layer)
         names += [str(Head(layer, number)) for number in range(shape.n_heads)]
+        heads.update(names[-shape.n_heads :])
         vectors.append(head_sums(earlier, done.attention, rows, baseline=earlier.value_at_zero))
         biases += from_biases(forward, layer)[rows]
         if shape.n_neurons:
@@ -173,7 +175,7 @@ def score_paths(forward: ForwardPass, triple: Triple) -> ScorePaths:
     ]
     kinds = dict.fromkeys(("none", "q", "k", "qk"), 0.0)
     for term in terms:
-        kinds["q" * term.query[0].isdigit() + "k" * term.key[0].isdigit() or "none"] += term.value
+        kinds["q" * (term.query in heads) + "k" * (term.key in heads) or "none"] += term.value
     return ScorePaths(
         head=str(head),
         query=query,

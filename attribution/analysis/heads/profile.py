@@ -134,7 +134,7 @@ def profile(
                 count, studied = study(state := run_of(entry.prompt), head, entry.line, least)
                 looks += studied
                 n_looks += count
-                n_queries += len(state.token_ids) - state.extent.first
+                n_queries += len(state.token_ids) - state.extent.first_position
             except ValueError as error:
                 skipped[entry.line] = str(error)
             bar.update()

@@ -116,10 +116,10 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
     tokens = model.prompt_ids(entry.prompt)
     twin = [] if entry.twin is None else twin_ids(model, tokens, entry.twin)
     extent = model.extent(tokens)
-    roles = named_roles(list(map(model.spelling, tokens)), entry.roles, extent.first)
+    roles = named_roles(list(map(model.spelling, tokens)), entry.roles, extent.first_position)
     position = asked.pop("position")
     length = 1 + extent.position(-1 if position is None else position)
-    if length == extent.first or tokens[:length] == twin[:length]:
+    if length == extent.first_position or tokens[:length] == twin[:length]:
         raise ValueError(
             f"nothing before position {length} can differ from its baseline: give a later position"
         )
@@ -127,7 +127,7 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
     tokens = tokens[:length]
     twin = twin[:length]
     if not entry.roles:
-        roles = automatic_roles(tokens, twin, metric.metric, extent.first)
+        roles = automatic_roles(tokens, twin, metric.metric, extent.first_position)
     roles = {at: role for at, role in roles.items() if at < length}
     return Case(
         number,
@@ -135,7 +135,7 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
         tokens,
         twin,
         metric,
-        places_of(length, roles, extent.first),
+        places_of(length, roles, extent.first_position),
         asked,
         bool(entry.roles),
     )

@@ -1,7 +1,7 @@
 """A batch of a task's prompts through the model, beside their twins or the task's mean."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.sums import Key, Sums
 from attribution.interventions.patching import BatchGradients, BatchPass, Contrasted, run_batch
 from attribution.models.model import Model
@@ -50,7 +51,7 @@ class Passes:
         return run_batch(self.model.transformer, self._tensor([case.twin for case in cases]))
 
     def contrasted(self, cases: Sequence[Case]) -> Contrasted:
-        firsts = [self.model.extent(case.tokens).first for case in cases]
+        firsts = [self.model.extent(case.tokens).first_position for case in cases]
         start = min(firsts)
         if cases[0].twin:
             twins = self._tensor([case.twin for case in cases])
@@ -89,7 +90,7 @@ class Passes:
         """At each position, the mean of every prompt's activations at that place."""
         model = self.model
         totals = self.sums["activations"]
-        keys, place = np.unique([case.places for case in cases], return_inverse=True)
+        keys, place = np.unique([_with_sink(case).places for case in cases], return_inverse=True)
         table = np.stack([totals[key,][1:] / totals[key,][0] for key in keys.tolist()])
         means = torch.from_numpy(table).to(model.dtype).to(model.device)
         d_z = model.n_heads * model.transformer.blocks.shape.d_head
@@ -106,10 +107,20 @@ class Passes:
         return BatchPass(x, z, parts[model.n_layers + 1 : -model.n_layers], heads)
 
 
+def _with_sink(case: Case) -> Case:
+    """Position 0 has a mean of its own whatever its place is, since its stream is far larger than others."""
+    return replace(case, places=(SINK, *case.places[1:]))
+
+
 def add_activations(sums: Sums, cases: Sequence[Case], done: BatchPass, usable: Tensor) -> None:
     """Adds a batch's usable prompts to the sums by place that the task's mean is made from."""
     columns = [torch.ones_like(done.x[0][..., :1]), *done.x, *done.mlp, *(z.flatten(-2) for z in done.z)]
-    add_by_place(sums, "activations", cases, torch.cat(columns, dim=-1).where(usable[:, None, None], 0))
+    add_by_place(
+        sums,
+        "activations",
+        list(map(_with_sink, cases)),
+        torch.cat(columns, dim=-1).where(usable[:, None, None], 0),
+    )
 
 
 def add_by_place(sums: Sums, name: str, cases: Sequence[Case], values: Tensor, before: Key = ()) -> None:

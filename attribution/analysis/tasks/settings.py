@@ -99,5 +99,5 @@ def _member(model: Model, dictionaries: Attached | None, name: str) -> Head | No
             f"{name!r} cannot be kept: give heads such as 9.9, or features with no position, such as "
             "L5:f732, L5:onc12 or L5:on*"
         )
-    check_exists(model, dictionaries, model.extent([model.bos] * 2).node(str(node)))
+    check_exists(model, dictionaries, model.extent([model.bos] * 2).check_node(node))
     return NodeName(node.kind, node.layer, index=-1 if "*" in name else node.index)

@@ -1,6 +1,5 @@
 """A task from its rows to its file: alone or under torchrun, resumed, or added to when it is done already."""
 
-import importlib.metadata
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -60,7 +59,7 @@ class TaskRunner:
             n: task_batch_size(self.model, self.budget_of(tokens), n) for n, tokens in by_length.items()
         }
         asked = settings, rows.skipped, rows.notes, [case.settings for case in cases]
-        request = computation_key(self.model, self.dictionaries, importlib.metadata.version("qktrace"), asked)
+        request = computation_key(self.model, self.dictionaries, asked)
 
         taken = f"another run is making {out}: wait for it, or choose another file"
         with exclusive_world(self.model.device, progress_file, taken) as world:

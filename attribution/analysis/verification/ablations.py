@@ -61,8 +61,8 @@ def changes_without(
             [AddWrites(taken_out)],
             record=lambda layer, done: done.mlp.input if 2 * layer + 1 == depth else None,
             prefix=forward.prefix(start),
-            first=first_layer,
-            stop=(depth + 1) // 2,
+            first_layer=first_layer,
+            stop_layer=(depth + 1) // 2,
         )
         x = x if not middles or middles[-1] is None else middles[-1]
         yield torch.nn.functional.pad(x[:-1] - x[-1], (0, 0, start, 0))

@@ -141,9 +141,9 @@ def embeddings(forward: ForwardPass, rows: slice) -> list[Float[Tensor, "row d_m
 
 def embedding_components(forward: ForwardPass) -> list[Components]:
     """Those of every position but a bare sink."""
-    pairs = zip(EMBEDDINGS, embeddings(forward, slice(forward.first, None)), strict=False)
+    pairs = zip(EMBEDDINGS, embeddings(forward, slice(forward.first_position, None)), strict=False)
     return [
-        Components.of(0, named(kind, 0, forward.positions[forward.first :]), vectors)
+        Components.of(0, named(kind, 0, forward.positions[forward.first_position :]), vectors)
         for kind, vectors in pairs
     ]
 
@@ -151,11 +151,16 @@ def embedding_components(forward: ForwardPass) -> list[Components]:
 def sink_components(forward: ForwardPass, depth: int) -> Components:
     """All of position 0, and a zero bias there for the attention's own biases to join in QK terms.
 
-    No dictionary describes it. With a real token there, it is an error, so that paths lead through it.
+    No dictionary describes it. What a real token has there beyond a bare sink is an error, so that paths
+    lead through it.
     """
     x = forward.centre(forward.stream(depth)[0])
-    kinds = forward.tokens.new_tensor([Kind.SINK if forward.first else Kind.ERROR, Kind.BIAS])
-    return Components.of(depth, named(kinds, depth // 2, forward.positions[:1]), torch.stack([x, 0 * x]))
+    parts = {Kind.SINK: x, Kind.BIAS: 0 * x}
+    if not forward.first_position:
+        parts[Kind.SINK] = forward.sink_part(x, depth)
+        parts[Kind.ERROR] = x - parts[Kind.SINK]
+    names = named(forward.tokens.new_tensor(list(parts)), depth // 2, forward.positions[:1])
+    return Components.of(depth, names, torch.stack(list(parts.values())))
 
 
 def only_among(sources: Components, ids: Int[Tensor, "id"] | None) -> Components:

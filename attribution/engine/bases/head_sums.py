@@ -64,9 +64,9 @@ class HeadSums:
             for depth in (2 * layer + 1, 2 * layer + 2):
                 if self._biases is not None and depth in self._coded:
                     added[:, depth] = self._biases(depth)[rows]
-            if positions[0] < forward.first:  # all that is at a bare sink is constant
+            if positions[0] < forward.first_position:  # all that is at a bare sink is constant
                 added[0, 2 * layer + 1] = at.attention.write[0]
                 added[0, 2 * layer + 2] = at.mlp.write[0]
-        if positions[0] < forward.first:
+        if positions[0] < forward.first_position:
             added[0, 0] = x[0]
         return heads, forward.centre(added.cumsum(1))

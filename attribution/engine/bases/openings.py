@@ -93,13 +93,13 @@ def _where_summed(basis: Basis, gradients: ByDepth) -> ByDepth:
 def keys_seen(forward: ForwardPass, positions: Int[Tensor, "n"], layers: list[int]) -> Int[Tensor, "n layer"]:
     """How many keys other than a bare sink each position sees in each of these layers."""
     windows = [forward.transformer.blocks.windows[layer] or len(forward.span) for layer in layers]
-    return (positions[:, None] + 1 - forward.first).minimum(positions.new_tensor(windows))
+    return (positions[:, None] + 1 - forward.first_position).minimum(positions.new_tensor(windows))
 
 
 def every_part(basis: Basis, depth: int, neurons: bool = True) -> Names:
     """The names of all the keys, and all the neurons, in the sums that are born by `depth`."""
     blocks = basis.forward.transformer.blocks
-    positions = basis.forward.positions[basis.forward.first :]
+    positions = basis.forward.positions[basis.forward.first_position :]
     heads = torch.arange(blocks.shape.n_heads, device=positions.device)
     units = torch.arange(blocks.shape.n_neurons * neurons, device=positions.device)
     names = [named(Kind.NEURON, 0, positions[:0])]
@@ -162,7 +162,7 @@ def strongest_neurons(
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 2 in gradients):
         gradient = gradients[2 * layer + 2]
         # The last block matters at one position alone.
-        start = forward.first + int(gradient[forward.first :].any(1).byte().argmax())
+        start = forward.first_position + int(gradient[forward.first_position :].any(1).byte().argmax())
         rows = slice(start, None)
         if layer in known and twin is None:
             effect = known[layer][rows] * writes.activations(
@@ -187,7 +187,7 @@ def leading_neurons(
     Each is named at all of the positions, so that a contrast can match them.
     """
     largest = Largest(count)
-    later = positions >= forward.first
+    later = positions >= forward.first_position
     for block in range(layer):
         at = forward.block_pass(block).mlp
         effect = writes.neuron_effects(forward.block(block).mlp, at, positions[later], readings[later])
@@ -245,7 +245,7 @@ def mlp_components(forward: ForwardPass, opened: Names, layer: int) -> list[Comp
         0, position, neurons.vectors(), alpha=-1
     )
     n_opened = position.bincount(minlength=len(rests))
-    left = (n_opened < mlp.n_neurons) & (forward.positions >= forward.first)
+    left = (n_opened < mlp.n_neurons) & (forward.positions >= forward.first_position)
     kinds = torch.where(n_opened[left] > 0, int(Kind.MLP_REST), int(Kind.MLP))
     return [neurons, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
 

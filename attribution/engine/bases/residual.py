@@ -178,10 +178,12 @@ class ResidualBasis(Basis):
     def _components(self, layer: int, found: Decomposition | None) -> Components:
         """One layer's table, from the decomposition of every position after the sink. Layer 0 needs none."""
         forward = self.forward
-        sink = [sink_components(forward, 2 * layer)] if layer or forward.first else []
+        sink = [sink_components(forward, 2 * layer)] if layer or forward.first_position else []
         if found is not None:
             return Components.joined(2 * layer, [*sink, *self._parts(layer, found, forward.positions[1:])])
-        biases = _biases(0, forward.positions[forward.first :], torch.zeros_like(forward.residuals[0][:1]))
+        biases = _biases(
+            0, forward.positions[forward.first_position :], torch.zeros_like(forward.residuals[0][:1])
+        )
         return Components.joined(0, [*sink, *embedding_components(forward), biases])
 
     def _parts(self, layer: int, found: Decomposition, positions: Int[Tensor, "row"]) -> list[Components]:

@@ -218,7 +218,7 @@ def _decompositions(
     streams: Iterable[Tensor],
 ) -> Iterator[Decomposition]:
     """Nothing is measured until the first layer is asked for."""
-    candidates = tokens.say_features.candidates(forward.all_tokens, forward.first)
+    candidates = tokens.say_features.candidates(forward.all_tokens, forward.first_position)
     decompositions = decompose(layers, streams, tokens.model.centred, tokens.at(_places(forward, rows)))
     for layer, found in enumerate(decompositions, 1):
         yield found.with_say_fit(candidates.fit(layer, found.error, forward.positions[rows]))

@@ -91,7 +91,10 @@ class TranscoderBasis(WriteBasis):
             depth = born.depth - 1
             keys = list(range(int(born.position[-1]) + 1))
             sources = only_among(
-                Components.joined(depth, self._sources(depth, keys[self.forward.first :], most=True)), among
+                Components.joined(
+                    depth, self._sources(depth, keys[self.forward.first_position :], most=True)
+                ),
+                among,
             )
             bias = torch.stack([found.bias[depth] for found in self._sums.at(keys)])
             per_target = 4 * len(sources) + 2 * bias.numel()
@@ -188,7 +191,7 @@ class TranscoderBasis(WriteBasis):
                 n_rows, -1
             )
             vectors = vectors if coded.gains is None else vectors * coded.gains[:, None]
-        chosen = slice(rows.start - self.coded.first, rows.stop - self.coded.first)
+        chosen = slice(rows.start - self.coded.first_row, rows.stop - self.coded.first_row)
         return activations[chosen], self.forward.centre(vectors[chosen])
 
 

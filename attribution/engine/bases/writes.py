@@ -75,7 +75,7 @@ class WriteBasis(Basis):
         self.prepare(positions)
         parts = [
             self._stream_at(depth, position)
-            if position >= self.forward.first
+            if position >= self.forward.first_position
             else sink_components(self.forward, depth)
             for position in positions
         ]

@@ -52,7 +52,9 @@ def attention_changes(
         keys = forward.positions[tile.keys]
         is_aim = (queries == aim[0]) & (keys == aim[1])
         is_edited = as_query[queries] | (as_key[keys] & (queries <= position))
-        allowed = (is_aim | is_edited) & (keys >= forward.first) & tile.masked(tile.scores())[0].isfinite()
+        allowed = (
+            (is_aim | is_edited) & (keys >= forward.first_position) & tile.masked(tile.scores())[0].isfinite()
+        )
         least = most = before = tile.pattern()[0]
         for tiles in steered_tiles:
             pattern = tiles[number].pattern()

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from attribution.inputs import limits
 from attribution.inputs.arguments import listed
 from attribution.interventions.steering.counterparts import counterparts
-from attribution.interventions.steering.edits import Edit
+from attribution.interventions.steering.edits import Edit, Span
 from attribution.interventions.steering.plan import (
     ComponentEdit,
     HeadEdit,
     SteeringPlan,
     checked,
+    checked_component,
     in_heads,
     reach,
 )
@@ -20,7 +21,7 @@ from attribution.tracing.terms import QKTerms
 from graphs.analysis.loadings import sum_loadings, traced_triples
 from graphs.qk.clusters import Ends
 from graphs.qk.contrasts import select_terms
-from graphs.schema.names import Head, Triple
+from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Side
 from graphs.schema.tables import GraphData
 
@@ -59,16 +60,20 @@ class Chooser:
             raise ValueError("there is no node to steer: give one or more")
         has_pair = "auto" in given or self._traced or (self._has_edge and self._importance)
         pair = self._pair() if has_pair else None
+        picked: list[NodeName] = []
         if pair is not None and "auto" in given:
             picked, shared = self._pick(side, shared, pair)
-            given = [*picked, *(edit for edit in given if edit != "auto")]
-        wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given]
+        wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given if edit != "auto"]
         twin = None
         if any(edit.mode == "twin" for edit in wanted):
             twin = state.with_twin(self._data.provenance.counterfactual).twin_basis
             if twin is None:
                 raise ValueError("the graph has no twin to take a value from: trace with a counterfactual")
-        found = [(checked(state, edit, side, generating), edit.heads) for edit in wanted]
+        found: list[tuple[ComponentEdit | HeadEdit, Heads | None]] = []
+        for node in picked:
+            span = Span(node.position, node.position + 1)
+            found.append((checked_component(state, node, span, Edit(str(node)), side, generating), None))
+        found += [(checked(state, edit, side, generating), edit.heads) for edit in wanted]
         pairs = [
             (edit, self._named(heads) if heads else shared)
             for edit, heads in found
@@ -149,7 +154,7 @@ class Chooser:
 
     def _pick(
         self, side: Side | None, heads: list[Head] | None, pair: tuple[int, int]
-    ) -> tuple[list[str], list[Head]]:
+    ) -> tuple[list[NodeName], list[Head]]:
         """In each layer, the components that do most to turn its heads from the other keys to the key."""
         if side not in ("query", "key"):
             raise ValueError(
@@ -161,7 +166,7 @@ class Chooser:
         traced = [triple.head for triple in self._traced]
         heads = heads or traced or sorted(_carrying(weights))
         terms = QKTerms(state)
-        totals = defaultdict[int, dict[str, float]](lambda: defaultdict(float))
+        totals = defaultdict[int, dict[NodeName, float]](lambda: defaultdict(float))
         for head in sorted(heads):
             has_rivals = bool(set(state.extent.keys(head.layer, query)) - {0, key})
             matrix = select_terms(state.extent, terms, str(head), query, key, "rest" if has_rivals else None)
@@ -174,7 +179,7 @@ class Chooser:
                 if term.held_by != "rivals" and (component := term.query or term.key):
                     value = min(term.value, most.get(component.name, term.value))
                     node = component.node
-                    name = str(node.whole if component.is_token_feature else node)  # with its classes
+                    name = node.whole if component.is_token_feature else node  # with its classes
                     totals[head.layer][name] += weights.get(head, 1e-9) * value
         ranked = (
             sorted((n for n in layer if layer[n] > 0), key=lambda n: -layer[n]) for layer in totals.values()

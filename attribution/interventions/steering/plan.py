@@ -67,13 +67,14 @@ class HeadEdit:
     span: Span
     value: float
     side: Literal["output", "query", "key", "value"] = "output"
+    is_everywhere: bool = False  # its span is the default one
 
     @property
     def first_carrier(self) -> int:
         return self.head.layer + (self.side in ("output", "query"))
 
     def __str__(self) -> str:
-        return str(self.head) if self.span == Span(1, None) else f"{self.head}@{self.span}"
+        return str(self.head) if self.is_everywhere else f"{self.head}@{self.span}"
 
 
 @dataclass(frozen=True)
@@ -127,15 +128,17 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
     is_write = at and what.startswith("L") and ":" in what  # as in L5:h5@14, which is a component
     if what[:1].isdigit() or (Head.match(what) and not is_write):
         head = state.extent.head(what)
-        span = _span(state.extent, edit, where if at else ":", state.extent.first)
+        span = _span(state.extent, edit, where if at else ":", state.extent.first_position)
         if edit.mode == "scale":
-            return HeadEdit(head, span, edit.value)
+            return HeadEdit(
+                head, span, edit.value, is_everywhere=span == Span(state.extent.first_position, None)
+            )
         if edit.mode != "twin":
             raise ValueError(f"the output of head {head} has no activation to {edit.mode}: scale it")
         if (side := edit.side or side or "residual") in ("query", "key", "value"):
             return HeadEdit(head, span, 0.0, side)
-        write = f"L{head.layer}:h{head.number}@{span}"
-        return checked(state, replace(edit, node=write, side=side), side, generating)
+        node = NodeName(Kind.HEAD, head.layer, span.start, head.number)
+        return checked_component(state, node, span, replace(edit, side=side), side, generating)
     if (node := NodeName.match(f"{what}@0")) is None or not at:
         node = NodeName.parse(edit.node)
     if node.kind == Kind.MLP_REST:
@@ -148,10 +151,18 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
             "dictionaries a feature or an error"
         )
-    first = state.extent.first if node.kind in (*EMBEDDINGS, *WRITES) else 1
-    if (span := _span(state.extent, edit, where, first)).start < first:
-        raise ValueError(f"position 0 is the sink, and has no such component: start {edit.node} at 1")
-    node = state.extent.node(f"{what}@{span.start}")
+    span = _span(state.extent, edit, where, _first_position(state.extent, node))
+    return checked_component(state, replace(node, position=span.start), span, edit, side, generating)
+
+
+def checked_component(
+    state: PromptState, node: NodeName, span: Span, edit: Edit, side: Side | None, generating: bool
+) -> ComponentEdit:
+    """The edit of a node, which is at the span's first position."""
+    if span.start < _first_position(state.extent, node):
+        steerable = "nothing there" if state.extent.first_position else "only embeddings, heads and MLPs"
+        raise ValueError(f"position 0 is the sink, and {steerable} can be steered: start {edit.node} at 1")
+    state.extent.check_node(node)
     check_exists(state.model, state.dictionaries, node)
     if (side := edit.side or side) is None or side not in get_args(Side):
         given = "not given" if side is None else repr(side)
@@ -176,6 +187,11 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
         if set(found.position.tolist()).isdisjoint(span.among(state.forward.span)):
             raise inactive(found, node, str(result), "scaling it would do nothing", "set a value (--set)")
     return result
+
+
+def _first_position(extent: Extent, node: NodeName) -> int:
+    """No dictionary describes position 0."""
+    return extent.first_position if node.kind in (*EMBEDDINGS, *WRITES) else 1
 
 
 def _span(extent: Extent, edit: Edit, where: str, first: int) -> Span:

@@ -89,7 +89,7 @@ def run_all(
             [edit],
             record=partial(record, batch, edit),
             prefix=clean.prefix(start),
-            first=first,
+            first_layer=first,
             only_last=position == clean.span[-1] and not is_last_read,
         )
         runs.final[batch] = x[:, position - clean.span.stop]

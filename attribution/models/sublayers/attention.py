@@ -164,7 +164,7 @@ class Attention:
         """Takes gradients from the write to the input. It also returns the real gradient of `z`."""
         raw = self.post_norm.backward(at.raw, gradients)
         z = self.split(self.output.transposed(raw)).transpose(1, 2)
-        sides, value = self._backward_through_pattern(at.heads, z, watch)
+        sides, value = self._backward_through_pattern(at, z, watch)
 
         normed = self.value.transposed(self.merge("value", value.transpose(1, 2)))
         positions = torch.arange(len(at.input), device=raw.device)
@@ -176,9 +176,10 @@ class Attention:
         return self.norm.backward(at.input, normed), z[0].clone()
 
     def _backward_through_pattern(
-        self, heads: HeadInputs, z: Float[Tensor, "2 head position d_head"], watch: Watcher
+        self, at: AttentionPass, z: Float[Tensor, "2 head position d_head"], watch: Watcher
     ) -> tuple[dict[Projection, Tensor], Tensor]:
         """The real gradients of the queries and the keys, and both gradients of the values."""
+        heads = at.heads
         query, key = heads.query.new_zeros(2, *heads.query.shape)
         value = z.new_zeros(z.shape)
         for tile in self.tiles(heads):
@@ -191,6 +192,8 @@ class Attention:
                 scores *= 1 - (tile.scores() / self.soft_cap).tanh().square()
             query[:, tile.queries] = scores @ heads.key[:, tile.keys]
             key[:, tile.keys] += scores.mT @ heads.query[:, tile.queries]
+            if at.resting is not None and tile.keys.start == 0:  # what any sink would give is no effect
+                effect[..., 0] -= pattern[..., 0] * (z[0, :, tile.queries] @ at.resting[..., None])[..., 0]
             watch(tile, pattern, effect)
         return {"query": query * self.scale, "key": key * self.scale}, value
 

@@ -11,7 +11,8 @@ const LONG = 40; // tokens
 export function header(app) {
   const { graph, server } = app;
   const { info, typed } = graph;
-  const first = info.provenance.first_position;
+  // A special first token stays in the text, unless the model puts it there again.
+  const first = server.addsBos ? info.provenance.first_position : 0;
   const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(first).join(""));
   const form = server.live && new PromptForm(server, { prompt, counterfactual });
   const ask = () => {

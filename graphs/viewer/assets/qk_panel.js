@@ -86,7 +86,7 @@ function settings(app, matrix, change) {
   const contrasts = [
     [null, "nothing"],
     ...(server.live && rivals[0] > 0 ? [["rest", "all other keys"]] : []),
-    ...[...listed].map((key) => [key, key ? graph.place(key) : "0, the sink"]),
+    ...[...listed].map((key) => [key, keyName(graph, key)]),
   ];
   const bases = [
     ["features", "features"],
@@ -178,7 +178,7 @@ function attentionList(app, { head, query, key, attention, valueNorms, scores, b
     .sort((a, b) => weights[b] - weights[a]);
   const shown = new Set([...visible.slice(0, state.keysListed ?? SHOWN_KEYS), key]);
   const others = visible.filter((i) => !shown.has(i));
-  const place = (i) => (i ? graph.place(i) : "0, the sink");
+  const place = (i) => keyName(graph, i);
   const line = (i) => [
     i !== key && terms.canGet({ head, query, key: i, basis })
       ? button(place(i), () => app.openTerms({ head, query, key: i, basis, of }), { class: "link" })
@@ -263,4 +263,8 @@ function picker(app, current) {
       h("button", {}, "Show"),
     ),
   );
+}
+
+function keyName(graph, key) {
+  return key < graph.info.provenance.first_position ? "0, the sink" : graph.place(key);
 }
