@@ -213,7 +213,8 @@ class Run:
             estimate=estimate,
             steps=steps,
         )
-        check_size(state.model, state.dictionaries, request, state.budget)
+        if state.basis.summed:  # whose edges can be counted only after the sums have been opened
+            check_size(state.model, state.dictionaries, request, state.budget)
         return traced(self, request)
 
     @uses_model

@@ -194,8 +194,11 @@ class Tracer(TracerBase):
 
         No file can hold a function, and `expand`, `verify` and `steer` run it.
         """
-        made = data_of(graph).provenance.metric
-        if made is None or made.signature != make_metric(self._model, function, None, None).metric.signature:
+        provenance = data_of(graph).provenance.metric
+        if (
+            provenance is None
+            or provenance.signature != make_metric(self._model, function, None, None).metric.signature
+        ):
             raise ValueError("the graph was not traced with this function: give the one that was its target")
         return Graph(replace(data_of(graph), function=function))
 

@@ -10,11 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.bases.transcoders import TranscoderBasis
-from attribution.engine.coded_readings import PlaceReadings, of_skip_input, through_mlp
-from attribution.engine.coded_writes import sublayer_pass
 from attribution.engine.components import Components, same_position
 from attribution.engine.edges import PointReadings
 from attribution.engine.forward import ForwardPass
+from attribution.engine.sublayer_readings import PlaceReadings, of_skip_input, through_mlp
+from attribution.engine.sublayer_writes import sublayer_pass
 from graphs.schema.kinds import Kind
 
 Spread = Float[Tensor, "target position d_model"]
@@ -45,7 +45,7 @@ def weights_through_attention(
         weights[depth // 2] += _dotted(tables[depth // 2], gradient)
         for older in range(depth // 2) if depth in basis.growing else ():
             weights[older] += _dotted(basis.later_write(tables[older], depth), gradient)
-        if depth in basis.coded.dictionaries and basis.coded[depth].split.skip is not None:
+        if depth in basis.splits.dictionaries and basis.splits[depth].split.skip is not None:
             waiting[basis.read_depth(depth)] = _through_skip(basis, depth, gradient)
     return torch.cat(weights)
 
@@ -69,11 +69,13 @@ def _through_heads(forward: ForwardPass, layer: int, gradient: Spread) -> Spread
 
 
 def _through_skip(basis: TranscoderBasis, depth: int, gradient: Spread) -> Spread:
-    coded = basis.coded[depth]
-    sublayer = sublayer_pass(basis.forward, coded.split.dictionary.sublayer)
+    splits = basis.splits[depth]
+    sublayer = sublayer_pass(basis.forward, splits.split.dictionary.sublayer)
     position = basis.forward.positions.repeat(len(gradient))
     rows = gradient.flatten(0, 1)
-    of_input = of_skip_input(coded.split.dictionary, sublayer, rows, position)
+    of_input = of_skip_input(splits.split.dictionary, sublayer, rows, position)
     nothing = torch.zeros_like(rows)
-    vectors, _ = through_mlp(PlaceReadings(coded, position, nothing, of_input, None, nothing[:, 0]), sublayer)
+    vectors, _ = through_mlp(
+        PlaceReadings(splits, position, nothing, of_input, None, nothing[:, 0]), sublayer
+    )
     return vectors.view_as(gradient)

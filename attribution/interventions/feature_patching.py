@@ -11,9 +11,9 @@ from torch import Tensor
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.residual import ResidualBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
-from attribution.engine.coded_writes import coded_write, sublayer_pass
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
+from attribution.engine.sublayer_writes import split_write, sublayer_pass
 from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sites import SublayerPass, module_of
 from attribution.models.sublayers.attention import AttentionPass
@@ -109,14 +109,14 @@ class _PatchSublayerFeatures(ActivationEdit):
         split_rows = slice(-self._length, None)
         self._running = running
         self._splits = split_outputs(
-            prompt.coded.dictionaries.values(),
+            prompt.splits.dictionaries.values(),
             lambda site: running[site.sublayer].value(site.place)[:, split_rows],
         )
         self._older: list[tuple[Components, Components]] = []  # of the runs and of the baseline
 
     def write(self, depth: int, at: AttentionPass | MlpPass, write: Stream) -> Stream:
         prompt = self._prompt
-        if (dictionary := prompt.coded.dictionaries.get(depth)) is None:
+        if (dictionary := prompt.splits.dictionaries.get(depth)) is None:
             return write
         forward = prompt.forward
         sublayer = SublayerPass(
@@ -126,12 +126,12 @@ class _PatchSublayerFeatures(ActivationEdit):
         split = next(self._splits)
         self._running.clear()
 
-        held = self._baseline.coded[depth]
+        held = self._baseline.splits[depth]
         if split.carried is not None:  # a feature that is replaced has to be listed on both sides
-            listed = is_listed(prompt.coded[depth].split) | is_listed(held.split)
+            listed = is_listed(prompt.splits[depth].split) | is_listed(held.split)
             split = relisted(split, listed.repeat(self._n_runs, 1))
         rows = torch.arange(self._n_runs * self._length, device=write.device)
-        live = coded_write(split, sublayer, rows, forward.centre, write.shape[1] - self._length)
+        live = split_write(split, sublayer, rows, forward.centre, write.shape[1] - self._length)
         at_sink, write = write.tensor_split([-self._length], dim=1)
 
         keeps_errors = _keeps_errors(self._keeps, forward)  # a bias goes with them

@@ -125,12 +125,13 @@ def _general_warnings(basis: Basis, dictionaries: Attached) -> list[str]:
             f"the prompt has {length} tokens, and the dictionaries were trained on contexts of "
             f"{dictionaries.context}: expect larger errors after that, or train with a longer context"
         )
-    sinks = sorted(set(range(1, length)) - set(usual_positions(basis.forward).tolist()))
-    if sinks and dictionaries.manifest is None and dictionaries.members:
-        found.append(
-            f"the residual is as long as a sink's at position {', '.join(map(str, sinks[:10]))}, and "
-            "published dictionaries may never have been trained on such: do not read their features there"
-        )
+    if dictionaries.manifest is None and dictionaries.members and length > 1:
+        sinks = sorted(set(range(1, length)) - set(usual_positions(basis.forward).tolist()))
+        if sinks:
+            found.append(
+                f"the residual is as long as a sink's at position {', '.join(map(str, sinks[:10]))}, and "
+                "published dictionaries may never have been trained on such: do not read their features there"
+            )
     return found
 
 

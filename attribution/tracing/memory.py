@@ -24,7 +24,7 @@ _CHUNK_SHARE = 0.25  # of what the prompt itself leaves spare
 _COMPONENT_BYTES = 128  # its columns, its effect, and their copies while nodes are chosen
 _EDGE_COPIES = 3  # of the edge table, at the peak of building and saving it
 _USUAL_L0 = 32.0  # for SAEs that do not say
-_CODED_COPIES = 3  # of a sublayer's active decoder rows
+_DECODER_COPIES = 3  # of a sublayer's active decoder rows
 _TASK_TOKENS = 512  # in a batch. On a CPU more are no faster
 _TASK_BYTES = 2**31  # of a batch on a CPU. A model that fills them is at full speed on fewer tokens
 _TASK_READINGS = 250  # vectors at a position, while the routes into the leading heads are followed
@@ -144,7 +144,7 @@ def plan(model: Model, dictionaries: Attached | None, n: int, memory_gb: float |
         n_components = sum(vectors)
         for dictionary in dictionaries.sublayers if dictionaries else ():
             l0 = dictionary.l0 or _USUAL_L0
-            vectors[dictionary.sublayer.depth] += 6 * n + _CODED_COPIES * min(n * l0, dictionary.width)
+            vectors[dictionary.sublayer.depth] += 6 * n + _DECODER_COPIES * min(n * l0, dictionary.width)
             n_components += n * l0
     else:
         vectors, n_components = _feature_tables(model, dictionaries, n)
@@ -194,10 +194,10 @@ def expected_edges(
     extent = model.extent(token_ids)
     read = wiring_of(extent, outputs)
     if dictionaries is None or dictionaries.sublayers:
-        coded = (
+        split_depths = (
             {dictionary.sublayer.depth for dictionary in dictionaries.sublayers} if dictionaries else set()
         )
-        n_nodes, n_edges = _of_writes(model, extent, read, coded)
+        n_nodes, n_edges = _of_writes(model, extent, read, split_depths)
     else:
         n_nodes, n_edges = _of_features(model, dictionaries, extent, read)
     return n_edges * (1.0 if max_nodes is None else min(1.0, max_nodes / max(n_nodes, 1))) ** 2
@@ -222,17 +222,19 @@ def _of_features(
     return float((born[layer[found]] + 2).sum()), float(n_edges.sum())
 
 
-def _of_writes(model: Model, extent: Extent, outputs: Wiring, coded: set[int]) -> tuple[float, float]:
+def _of_writes(model: Model, extent: Extent, outputs: Wiring, split_depths: set[int]) -> tuple[float, float]:
     """Nodes and edges with every key and neuron opened, up to the outputs' depth and position."""
     position = np.arange(1.0, outputs.stop.max())
     sources = np.ones_like(position)  # at each position
     n_edges = 0.0
     for layer, window in enumerate(extent.windows[: outputs.reads.max() // 2]):
         seen = window or extent.n_positions
-        is_coded = 2 * layer + 1 in coded
-        n_edges += (_USUAL_L0 if is_coded else model.n_heads) * np.minimum(position[::-1], seen) @ sources
-        sources = sources + (_USUAL_L0 if is_coded else model.n_heads * np.minimum(position, seen))
-        of_mlp = _USUAL_L0 if 2 * layer + 2 in coded else model.n_neurons
+        has_dictionary = 2 * layer + 1 in split_depths
+        n_edges += (
+            (_USUAL_L0 if has_dictionary else model.n_heads) * np.minimum(position[::-1], seen) @ sources
+        )
+        sources = sources + (_USUAL_L0 if has_dictionary else model.n_heads * np.minimum(position, seen))
+        of_mlp = _USUAL_L0 if 2 * layer + 2 in split_depths else model.n_neurons
         n_edges += of_mlp * sources.sum()
         sources = sources + of_mlp
     return float(sources.sum()), float(n_edges)

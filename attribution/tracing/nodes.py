@@ -17,7 +17,7 @@ from attribution.engine.gradients import Gradients
 from attribution.engine.objective import Objective
 from attribution.tracing.state import PromptState
 from graphs.analysis.supernodes import LEAST_SIMILARITY
-from graphs.schema.kinds import CODED, WRITES, Kind
+from graphs.schema.kinds import DICTIONARY_PARTS, WRITES, Kind
 from graphs.schema.tables import Cosines, Ints, Nodes, stacked
 
 
@@ -119,7 +119,7 @@ def node_cosines(nodes: Nodes, groups: Sequence[Components]) -> Cosines:
     They join the copies of one concept that each layer's dictionary finds again. Writes have no such copies.
     """
     found = [Cosines(np.empty(0, np.int32), np.empty(0, np.int32), nodes.effect[:0])]
-    if np.isin(nodes.kind, [*WRITES, *CODED]).any():
+    if np.isin(nodes.kind, [*WRITES, *DICTIONARY_PARTS]).any():
         return found[0]
     like = groups[0].directions
     index = NodeIndex(nodes, like.device)

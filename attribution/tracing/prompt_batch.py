@@ -100,13 +100,16 @@ class Batch:
 
     def _reuse(self, path: Path, request: str) -> list[str]:
         """Refuses a graph that is not the one asked for, or else returns its warnings."""
-        made = read_provenance(path)
+        provenance = read_provenance(path)
         remedy = "choose another folder, or replace it (--overwrite)"
-        if made.request != request:
+        if provenance.request != request:
             raise ValueError(
                 f"{path} is of another prompt, target, model or settings, and is left as it is: {remedy}"
             )
-        return [*(f"since it was traced, it was {revision}" for revision in made.revisions), *made.warnings]
+        return [
+            *(f"since it was traced, it was {revision}" for revision in provenance.revisions),
+            *provenance.warnings,
+        ]
 
 
 @contextmanager

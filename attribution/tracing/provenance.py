@@ -41,20 +41,20 @@ def fingerprint_of(dictionaries: Attached | None) -> str:
     return "" if dictionaries is None else dictionaries.fingerprint
 
 
-def dictionaries_of(made: Provenance) -> str | None:
+def dictionaries_of(provenance: Provenance) -> str | None:
     """The folder or the release of a graph's dictionaries, if it has any."""
-    if not made.dictionaries_fingerprint:
+    if not provenance.dictionaries_fingerprint:
         return None
     from dictionaries.published.locating import can_exist, names_in  # which imports sae_lens
 
-    if not made.dictionaries:
+    if not provenance.dictionaries:
         raise ValueError("the graph was traced with SAE objects: pass them again as dictionaries=")
-    if not all(map(can_exist, names_in(made.dictionaries))):
+    if not all(map(can_exist, names_in(provenance.dictionaries))):
         raise FileNotFoundError(
-            f"the graph's dictionaries are no longer at {made.dictionaries}: say where they are "
+            f"the graph's dictionaries are no longer at {provenance.dictionaries}: say where they are "
             "(--dictionaries)"
         )
-    return made.dictionaries
+    return provenance.dictionaries
 
 
 def check_predictions(graph: Graph, forward: ForwardPass) -> None:
@@ -68,9 +68,9 @@ def check_predictions(graph: Graph, forward: ForwardPass) -> None:
             )
 
 
-def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | None) -> None:
+def check_traced_with(provenance: Provenance, model: Model, dictionaries: Attached | None) -> None:
     """Refuses a graph of other dictionaries, or of another model."""
-    theirs = made.dictionaries_fingerprint
+    theirs = provenance.dictionaries_fingerprint
     ours = fingerprint_of(dictionaries)
     if theirs != ours:
         had, has = (f"dictionaries {text}" if text else "no dictionaries" for text in (theirs, ours))
@@ -78,32 +78,32 @@ def check_traced_with(made: Provenance, model: Model, dictionaries: Attached | N
             f"the graph was traced with {had}, and here there are {has}, so the components are others: use "
             "the graph's own, or trace the prompt again"
         )
-    if dictionaries is not None and made.dictionaries_dtype != dictionaries.dtype:
+    if dictionaries is not None and provenance.dictionaries_dtype != dictionaries.dtype:
         warnings.warn(
-            f"the graph's dictionaries were held in {made.dictionaries_dtype}, and these are in "
+            f"the graph's dictionaries were held in {provenance.dictionaries_dtype}, and these are in "
             f"{dictionaries.dtype}, so other features may be active: load them as they were "
             "(dictionaries_dtype), or trace the prompt again",
             stacklevel=2,
         )
-    if made.token_features != ("" if dictionaries is None else dictionaries.token_features):
-        had, remedy = ("with", "ask for them") if made.token_features else ("without", "leave them out")
+    if provenance.token_features != ("" if dictionaries is None else dictionaries.token_features):
+        had, remedy = ("with", "ask for them") if provenance.token_features else ("without", "leave them out")
         raise ValueError(
             f"the graph was traced {had} token features, so its components are others: {remedy} "
             "(token_features), or trace the prompt again"
         )
-    other = changed_setting(made.model_settings, model.settings)
-    if other := other if _is_its_model(made, model, dictionaries) else "weights":
+    other = changed_setting(provenance.model_settings, model.settings)
+    if other := other if _is_its_model(provenance, model, dictionaries) else "weights":
         name = at_revision(model.name or "this model", model.revision)
-        had = f", at revision {made.model_revision} (--revision)" if made.model_revision else ""
+        had = f", at revision {provenance.model_revision} (--revision)" if provenance.model_revision else ""
         raise ValueError(
             f"the graph was traced with other {other} than those of {name}: give the model as it was traced, "
             f"with any edits (--model, model=){had}, or trace the prompt again"
         )
 
 
-def _is_its_model(made: Provenance, model: Model, dictionaries: Attached | None) -> bool:
-    if made.model_weights:
-        return same_weights(made.model_weights, model.weights)
+def _is_its_model(provenance: Provenance, model: Model, dictionaries: Attached | None) -> bool:
+    if provenance.model_weights:
+        return same_weights(provenance.model_weights, model.weights)
     fingerprints = set(model.sampled_fingerprints)
     if (
         dictionaries is not None
@@ -111,4 +111,4 @@ def _is_its_model(made: Provenance, model: Model, dictionaries: Attached | None)
         and not dictionaries.match.other_weights
     ):
         fingerprints.add(dictionaries.manifest.model.fingerprint)  # the model may be a float16 copy of that
-    return made.model_fingerprint in fingerprints
+    return provenance.model_fingerprint in fingerprints

@@ -29,7 +29,7 @@ from dictionaries.sites import Sublayer
 from graphs.analysis.pruning import node_budget
 from graphs.schema.kinds import (
     CLASSES,
-    CODED,
+    DICTIONARY_PARTS,
     FEATURES,
     KINDS,
     OWN_TOKENS,
@@ -185,22 +185,22 @@ def _against_twin(
 
 def request_of(data: GraphData) -> TraceRequest:
     """The request that gives a graph's outputs again."""
-    made = data.provenance
+    provenance = data.provenance
     outputs = tuple(map(data.nodes.placed, range(data.n_outputs)))
     against = next(iter(data.against.token.tolist()), None)
-    reading = cast(Reading, made.reading if made.reading in get_args(Reading) else "decoder")
+    reading = cast(Reading, provenance.reading if provenance.reading in get_args(Reading) else "decoder")
     return TraceRequest(
         data.token_ids,
         outputs,
         against,
         data.direction,
-        made.position,
+        provenance.position,
         reading,
-        made.max_nodes,
-        weights=tuple(made.target_weights),
-        metric=Measurement(made.metric, data.function) if made.metric else None,
-        counterfactual=tuple(made.counterfactual),
-        steps=None if made.steps_were_added else made.steps,
+        provenance.max_nodes,
+        weights=tuple(provenance.target_weights),
+        metric=Measurement(provenance.metric, data.function) if provenance.metric else None,
+        counterfactual=tuple(provenance.counterfactual),
+        steps=None if provenance.steps_were_added else provenance.steps,
     )
 
 
@@ -262,7 +262,7 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName, firs
 
 def _of_a_sublayer(model: Model, dictionaries: Attached, node: NodeName) -> NodeName:
     check_exists(model, dictionaries, node)
-    if node.kind not in (*CODED, Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
+    if node.kind not in (*DICTIONARY_PARTS, Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
         raise ValueError(
             f"{node} cannot be a target: choose a feature such as L4:t732@6 or L4:a732@6, a sublayer's "
             "error, or where there is no dictionary, a head's write from one key or a neuron"
@@ -285,7 +285,7 @@ def dictionary_of(dictionaries: Attached | None, node: NodeName) -> Dictionary |
     return next((dictionary for dictionary in sublayers if dictionary.sublayer.depth == node.depth), None)
 
 
-def _check_coded(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
+def _check_sublayer_part(model: Model, dictionaries: Attached | None, node: NodeName) -> None:
     if (dictionary := dictionary_of(dictionaries, node)) is None:
         sublayer = Sublayer(node.layer, KINDS[node.kind].sublayer or "mlp")
         raise ValueError(f"{node} does not exist: {sublayer} has no dictionary of its own here")
@@ -313,8 +313,8 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             f"{node} does not exist: these dictionaries are of sublayers. Choose a feature such as L4:t732@6 "
             "or L4:a732@6, or an error such as L4:mlp_error@6"
         )
-    if node.kind in CODED:
-        _check_coded(model, dictionaries, node)
+    if node.kind in DICTIONARY_PARTS:
+        _check_sublayer_part(model, dictionaries, node)
     if node.kind in TOKEN_FEATURES:
         _check_token_feature(model, dictionaries, node)
     if node.kind == Kind.FEATURE and dictionaries is not None:

@@ -13,8 +13,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from attribution.engine.bases.transcoders import TranscoderBasis
-from attribution.engine.coded_writes import CodedWrites, sublayer_pass
 from attribution.engine.forward import ForwardPass
+from attribution.engine.sublayer_writes import SplitWrites, sublayer_pass
 from dictionaries.attached import Attached
 from dictionaries.dictionary import Dictionary, sink_sized, visible
 from dictionaries.sites import INPUTS
@@ -35,15 +35,15 @@ def usual_positions(forward: ForwardPass) -> Int[Tensor, "n"]:
 
 def measure(basis: TranscoderBasis, dictionaries: Attached) -> tuple[list[SublayerFit], list[str]]:
     """Each dictionary's figures, and warnings where they are implausible."""
-    rows = [_fit(basis, basis.coded, dictionaries, dictionary) for dictionary in dictionaries.sublayers]
+    rows = [_fit(basis, basis.splits, dictionaries, dictionary) for dictionary in dictionaries.sublayers]
     return rows, list(_warnings(basis, dictionaries, rows))
 
 
 def _fit(
-    basis: TranscoderBasis, coded: CodedWrites, dictionaries: Attached, dictionary: Dictionary
+    basis: TranscoderBasis, splits: SplitWrites, dictionaries: Attached, dictionary: Dictionary
 ) -> SublayerFit:
     """The error is set against held-out text's variance if that is known, and else against the prompt's."""
-    split = coded[dictionary.sublayer.depth].split
+    split = splits[dictionary.sublayer.depth].split
     centred = dictionaries.model.centred
     usual = usual_positions(basis.forward)
     if dictionaries.manifest is not None:
@@ -121,8 +121,8 @@ def _better_input(
     found = {}
     for place in (place for place in INPUTS if place != sublayers[0].reads):
         moved = [replace(dictionary, reads=place) for dictionary in sublayers]
-        coded = CodedWrites(basis.forward, moved)
-        found[place] = _median([_fit(basis, coded, dictionaries, dictionary) for dictionary in moved])
+        splits = SplitWrites(basis.forward, moved)
+        found[place] = _median([_fit(basis, splits, dictionaries, dictionary) for dictionary in moved])
     best = max(found, key=found.__getitem__)
     if found[best] < max(now, 0) + _CLEARLY_BETTER:
         return ""

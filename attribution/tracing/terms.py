@@ -22,7 +22,7 @@ from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast_weights
 from graphs.qk.rivals import inhibitory
 from graphs.qk.sources import QKBasis, side_bases
-from graphs.schema.kinds import CODED_FEATURES, Kind
+from graphs.schema.kinds import SUBLAYER_FEATURES, Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.softmax import Floats, attention_gained, softmax
 
@@ -76,7 +76,7 @@ def _without_noise(terms: Floats) -> Floats:
 
 def _with_rest(side: Components, listed: Int[Tensor, "unit"]) -> Components:
     """One position's components, with one sum in place of all features of sublayers but those listed."""
-    is_left = side.is_among(CODED_FEATURES) & ~torch.isin(unit_ids(side.names), listed)
+    is_left = side.is_among(SUBLAYER_FEATURES) & ~torch.isin(unit_ids(side.names), listed)
     if not is_left.any():
         return side
     rest = side[is_left].vectors().sum(0, keepdim=True)

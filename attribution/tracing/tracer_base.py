@@ -137,14 +137,14 @@ class TracerBase:
         memory_gb: float | None = None,
     ) -> Self:
         """Load what `graph` was traced with. `dictionaries` and `model` say where they have moved to."""
-        made = data_of(graph).provenance
-        dictionaries = dictionaries_of(made) if dictionaries is None else dictionaries
-        source = (made.model or None) if model is None else model
+        provenance = data_of(graph).provenance
+        dictionaries = dictionaries_of(provenance) if dictionaries is None else dictionaries
+        source = (provenance.model or None) if model is None else model
         if model is None:
-            revision = revision or made.model_revision or None
+            revision = revision or provenance.model_revision or None
         if source is None and dictionaries is None:
             raise ValueError("the graph was traced on a model object: pass it again as model=")
-        dtype = made.weights_dtype if isinstance(source, str | os.PathLike | None) else None
+        dtype = provenance.weights_dtype if isinstance(source, str | os.PathLike | None) else None
         tracer = cls.load(
             dictionaries,
             model=source,
@@ -155,9 +155,9 @@ class TracerBase:
             dtype=dtype,
             device_map=device_map,
             memory_gb=memory_gb,
-            token_features=made.token_features == "fitted",
-            allow_other_weights=made.other_weights,
-            dictionaries_dtype=made.dictionaries_dtype,
+            token_features=provenance.token_features == "fitted",
+            allow_other_weights=provenance.other_weights,
+            dictionaries_dtype=provenance.dictionaries_dtype,
         )
         tracer._check_graph(graph)
         return tracer

@@ -66,7 +66,7 @@ class Traits:
     whole: Kind | None = None  # the sum that it is a part of
     described: bool = False  # a graph carries what it fires on and promotes
     measured: bool = False  # it is a token feature, whose direction was measured and not learned
-    coded: bool = False  # a dictionary of its sublayer gives it
+    splits: bool = False  # a dictionary of its sublayer gives it
 
     @property
     def depth_offset(self) -> int:
@@ -103,12 +103,12 @@ KINDS = {
     Kind.POSITION_FEATURE: Traits("position", "unit", measured=True),
     Kind.SAYS: Traits("says{index}", "unit", measured=True),
     Kind.METRIC: Traits("metric:{read}", "readout"),
-    Kind.ATTN_FEATURE: Traits("a{index}", "unit", "attention", described=True, coded=True),
-    Kind.ATTN_ERROR: Traits("attn_error", "error", "attention", coded=True),
-    Kind.ATTN_REST: Traits("attn_rest", "unit", "attention", coded=True),
-    Kind.MLP_FEATURE: Traits("t{index}", "unit", "mlp", described=True, coded=True),
-    Kind.MLP_ERROR: Traits("mlp_error", "error", "mlp", coded=True),
-    Kind.SKIP: Traits("skip", "unit", "mlp", coded=True),
+    Kind.ATTN_FEATURE: Traits("a{index}", "unit", "attention", described=True, splits=True),
+    Kind.ATTN_ERROR: Traits("attn_error", "error", "attention", splits=True),
+    Kind.ATTN_REST: Traits("attn_rest", "unit", "attention", splits=True),
+    Kind.MLP_FEATURE: Traits("t{index}", "unit", "mlp", described=True, splits=True),
+    Kind.MLP_ERROR: Traits("mlp_error", "error", "mlp", splits=True),
+    Kind.SKIP: Traits("skip", "unit", "mlp", splits=True),
     Kind.REST: Traits("rest", "constant"),
 }
 
@@ -126,16 +126,18 @@ NAMED = _with_role("embedding", "unit")  # all components but errors, biases and
 TELLING = tuple(kind for kind in NAMED if kind not in (Kind.ATTN_REST, Kind.SKIP))
 TARGETS = _with_role("unit", "error")  # the components that edges lead into
 OF_SUBLAYERS = tuple(kind for kind, traits in KINDS.items() if traits.sublayer)
-CODED = tuple(kind for kind in OF_SUBLAYERS if KINDS[kind].coded)
-WRITES = tuple(kind for kind in OF_SUBLAYERS if kind not in CODED)  # the model's own heads, neurons and MLPs
+DICTIONARY_PARTS = tuple(kind for kind in OF_SUBLAYERS if KINDS[kind].splits)
+WRITES = tuple(
+    kind for kind in OF_SUBLAYERS if kind not in DICTIONARY_PARTS
+)  # the model's own heads, neurons and MLPs
 DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
 TOKEN_FEATURES = tuple(kind for kind, traits in KINDS.items() if traits.measured)
 TOKEN_DIRECTIONS = (Kind.ON, Kind.AFTER)
 OWN_TOKENS = (Kind.ON_TOKEN, Kind.AFTER_TOKEN)  # their number is a token id
 OF_ONE_TOKEN = (*OWN_TOKENS, Kind.SAYS)
 CLASSES = (Kind.ON_CLASS, Kind.AFTER_CLASS)
-CODED_FEATURES = (Kind.ATTN_FEATURE, Kind.MLP_FEATURE)
-LEARNED = (Kind.FEATURE, *CODED_FEATURES)
+SUBLAYER_FEATURES = (Kind.ATTN_FEATURE, Kind.MLP_FEATURE)
+LEARNED = (Kind.FEATURE, *SUBLAYER_FEATURES)
 BY_EXAMPLES = (*LEARNED, *CLASSES, Kind.NEURON)  # those whose label comes from a description
 FEATURES = (*LEARNED, *TOKEN_FEATURES)
 DEPTH_OFFSETS = [KINDS[kind].depth_offset for kind in Kind]

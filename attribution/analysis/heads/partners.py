@@ -8,15 +8,15 @@ from torch import Tensor
 
 from attribution.analysis.circuits.weights import reading
 from attribution.analysis.heads.results import Partner, Partners
-from attribution.engine.coded_writes import FEATURE_KINDS
 from attribution.engine.qk import QKSide
+from attribution.engine.sublayer_writes import FEATURE_KINDS
 from attribution.features.cards import Labeller
 from attribution.models.model import Model
 from attribution.tracing.request import check_exists
 from dictionaries.attached import Attached
 from dictionaries.features.store import FeatureId, FeatureKind
 from graphs.schema.components import Context
-from graphs.schema.kinds import CLASSES, CODED_FEATURES, LEARNED, OWN_TOKENS, TOKEN_FEATURES, Kind
+from graphs.schema.kinds import CLASSES, LEARNED, OWN_TOKENS, SUBLAYER_FEATURES, TOKEN_FEATURES, Kind
 from graphs.schema.names import NodeName, is_node_name, unplaced, with_token_id
 from graphs.schema.ranking import check_top
 
@@ -68,7 +68,7 @@ def partners(
 
 def _parse(model: Model, feature: str) -> NodeName:
     name = with_token_id(feature.strip(), model.vocabulary.single).partition("@")[0]
-    if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES, *CODED_FEATURES):
+    if is_node_name(f"{name}@0") and unplaced(name).kind in (*OWN_TOKENS, *CLASSES, *SUBLAYER_FEATURES):
         return unplaced(name)
     if is_node_name(f"{name}@0") and unplaced(name).kind in TOKEN_FEATURES:
         raise ValueError(f'{feature} has no partners: name a feature, a class, or a token as in L5:on" Aunt"')

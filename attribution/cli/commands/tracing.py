@@ -179,8 +179,10 @@ def trace(
     if not as_json:
         say()
         say(f"Saved as {out}. Next: qktrace explain {shlex.quote(str(out))}")
-    made = graph.provenance
-    if graph.scores.error > graph.scores.replacement and not (made.token_features or made.sublayers):
+    provenance = graph.provenance
+    if graph.scores.error > graph.scores.replacement and not (
+        provenance.token_features or provenance.sublayers
+    ):
         click.echo("\nMore of this graph ends in errors than in embeddings. Try --token-features.", err=True)
 
 

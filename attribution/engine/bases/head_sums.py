@@ -20,14 +20,18 @@ class AtPosition(NamedTuple):
 
 
 class HeadSums:
-    """The sublayers at the `coded` depths have dictionaries, which have their own `biases` and no heads."""
+    """The sublayers at the `split_depths` have dictionaries, which have their own `biases` and no heads."""
 
     def __init__(
-        self, forward: ForwardPass, chunk_bytes: int, coded: Container[int] = (), biases: Biases | None = None
+        self,
+        forward: ForwardPass,
+        chunk_bytes: int,
+        split_depths: Container[int] = (),
+        biases: Biases | None = None,
     ) -> None:
-        self.layers = [layer for layer in range(forward.n_layers) if 2 * layer + 1 not in coded]
+        self.layers = [layer for layer in range(forward.n_layers) if 2 * layer + 1 not in split_depths]
         self._forward = forward
-        self._coded = coded
+        self._split_depths = split_depths
         self._biases = biases
         self._held: dict[int, AtPosition] = {}
         n_vectors = len(self.layers) * forward.transformer.blocks.shape.n_heads + 2 * forward.n_layers + 1
@@ -62,7 +66,7 @@ class HeadSums:
             added[:, 2 * layer + 1] = block.attention.constant_write(resting, at.attention.raw[rows])
             added[:, 2 * layer + 2] = block.mlp.constant_write(at.mlp.raw[rows])
             for depth in (2 * layer + 1, 2 * layer + 2):
-                if self._biases is not None and depth in self._coded:
+                if self._biases is not None and depth in self._split_depths:
                     added[:, depth] = self._biases(depth)[rows]
             if positions[0] < forward.first_position:  # all that is at a bare sink is constant
                 added[0, 2 * layer + 1] = at.attention.write[0]

@@ -7,21 +7,21 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from attribution.engine import coded_readings
+from attribution.engine import sublayer_readings
 from attribution.engine.bases.basis import Basis, Reader, only_among
 from attribution.engine.bases.head_sums import HeadSums
 from attribution.engine.bases.writes import WriteBasis
-from attribution.engine.coded_readings import PlaceReadings
-from attribution.engine.coded_writes import CodedWrites, sublayer_pass, written_decoder
 from attribution.engine.components import Components, node_names
 from attribution.engine.edges import MLP, RESIDUAL, Incoming, PointReadings
 from attribution.engine.forward import ForwardPass
 from attribution.engine.key_edges import KeyEdges, KeyReadings
 from attribution.engine.objective import Objective, OfAttention, Total
+from attribution.engine.sublayer_readings import PlaceReadings
+from attribution.engine.sublayer_writes import SplitWrites, sublayer_pass, written_decoder
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from dictionaries.dictionary import Dictionary
-from graphs.schema.kinds import CODED, CODED_FEATURES, LASTING, Kind
+from graphs.schema.kinds import DICTIONARY_PARTS, LASTING, SUBLAYER_FEATURES, Kind
 from graphs.schema.names import NodeName
 
 
@@ -34,13 +34,13 @@ class TranscoderBasis(WriteBasis):
         forward: ForwardPass,
         chunk_bytes: int,
         dictionaries: Sequence[Dictionary],
-        twin: CodedWrites | None = None,
+        twin: SplitWrites | None = None,
     ) -> None:
         super().__init__(forward, chunk_bytes)
-        self.coded = CodedWrites(forward, dictionaries, twin)
-        self._dictionaries = self.coded.dictionaries
+        self.splits = SplitWrites(forward, dictionaries, twin)
+        self._dictionaries = self.splits.dictionaries
         self.summed = [depth for depth in self.summed if depth not in self._dictionaries]
-        self._sums = HeadSums(forward, chunk_bytes, self._dictionaries, self.coded.bias)
+        self._sums = HeadSums(forward, chunk_bytes, self._dictionaries, self.splits.bias)
         self.growing = sorted(
             {2 * block + 2 for dictionary in dictionaries for block in dictionary.reach[1:]}
         )
@@ -50,18 +50,18 @@ class TranscoderBasis(WriteBasis):
         dictionaries = list(self._dictionaries.values())
         if all(dictionary.mix is None for dictionary in dictionaries):
             return self
-        return TranscoderBasis(self.forward, self.chunk_bytes, dictionaries, twin.coded).opening(self.opened)
+        return TranscoderBasis(self.forward, self.chunk_bytes, dictionaries, twin.splits).opening(self.opened)
 
     def components(self, depth: int) -> Components:
         if depth not in self._dictionaries:
             return super().components(depth)
         if depth not in self._born:
-            self._born[depth] = self.coded.components(depth)
+            self._born[depth] = self.splits.components(depth)
         return self._born[depth]
 
     def side_size(self, layer: int, position: int) -> int:
-        coded = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
-        spans = (table.span(range(position, position + 1)) for table in coded)
+        splits = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
+        spans = (table.span(range(position, position + 1)) for table in splits)
         plain = (self._shape.n_heads if depth % 2 else 1 for depth in self.summed if depth <= 2 * layer)
         return sum(span.stop - span.start for span in spans) + sum(plain) + 3
 
@@ -111,7 +111,7 @@ class TranscoderBasis(WriteBasis):
         clean = self._sublayer(component.depth)
 
         def value(at: AttentionPass) -> Tensor:
-            return coded_readings.real_value(places, clean, replace(clean, at=at))
+            return sublayer_readings.real_value(places, clean, replace(clean, at=at))
 
         of_attention = OfAttention(value, through.vectors[:, 0], _by_pattern(places, clean))
         nothing = torch.zeros_like(through.vectors[0])
@@ -123,7 +123,7 @@ class TranscoderBasis(WriteBasis):
         return Objective(
             tuple(node_names(component.names)),
             through.depth,
-            lambda x: coded_readings.real_value(places, clean, clean.on(x)),
+            lambda x: sublayer_readings.real_value(places, clean, clean.on(x)),
             torch.ones_like(through.value),
             readings,
             component,
@@ -135,7 +135,7 @@ class TranscoderBasis(WriteBasis):
             return super().value_function(component, reader)
         places, _ = self._places(component, reader)
         clean = self._sublayer(component.depth)
-        return lambda x: coded_readings.real_value(places, clean, clean.on(x))
+        return lambda x: sublayer_readings.real_value(places, clean, clean.on(x))
 
     def _reads_keys(self, depth: int) -> bool:
         return depth % 2 == 1 and depth in self._dictionaries
@@ -152,10 +152,10 @@ class TranscoderBasis(WriteBasis):
         else:
             per_unit = (reading * units.vectors()).sum(1)
         if reader.reading == "encoder":  # all but a feature have no encoder, and read by themselves
-            per_unit = per_unit.masked_fill(targets.is_among(CODED_FEATURES), 1)
-        coded = self.coded[targets.depth]
-        places = coded_readings.place_readings(
-            coded, self._sublayer(targets.depth), targets, reading, per_unit
+            per_unit = per_unit.masked_fill(targets.is_among(SUBLAYER_FEATURES), 1)
+        splits = self.splits[targets.depth]
+        places = sublayer_readings.place_readings(
+            splits, self._sublayer(targets.depth), targets, reading, per_unit
         )
         return places, per_unit * targets.activation
 
@@ -163,7 +163,7 @@ class TranscoderBasis(WriteBasis):
         if targets.depth not in self._dictionaries:
             return super()._read(targets, reader)
         places, value = self._places(targets, reader)
-        vectors, offset = coded_readings.through_mlp(places, self._sublayer(targets.depth))
+        vectors, offset = sublayer_readings.through_mlp(places, self._sublayer(targets.depth))
         depth = torch.full_like(targets.position, self.read_depth(targets.depth))
         return PointReadings(
             targets.ids, depth, targets.position, torch.full_like(depth, MLP), vectors, offset, value
@@ -173,25 +173,25 @@ class TranscoderBasis(WriteBasis):
         places, value = self._places(targets, reader)
         queries, place = targets.position.unique_consecutive(return_inverse=True)
         pattern = self.forward.pattern_rows(targets.depth // 2, queries).transpose(0, 1)[place, :, :n_keys]
-        return coded_readings.through_attention(
+        return sublayer_readings.through_attention(
             places, self._sublayer(targets.depth), pattern, targets, value
         )
 
     def direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
-        if node.kind not in CODED:
+        if node.kind not in DICTIONARY_PARTS:
             return super().direction(node, layer, rows)
-        coded = self.coded[node.depth]
-        n_rows = len(coded.bias)
-        if node.kind not in CODED_FEATURES:
-            activations = coded.bias.new_ones(n_rows)
-            vectors = coded.table[coded.table.kind == node.kind].vectors()
+        splits = self.splits[node.depth]
+        n_rows = len(splits.bias)
+        if node.kind not in SUBLAYER_FEATURES:
+            activations = splits.bias.new_ones(n_rows)
+            vectors = splits.table[splits.table.kind == node.kind].vectors()
         else:
-            activations = coded.split.activations_of(node.index)
-            vectors = written_decoder(self.forward, coded.split.dictionary, node.index, layer).expand(
+            activations = splits.split.activations_of(node.index)
+            vectors = written_decoder(self.forward, splits.split.dictionary, node.index, layer).expand(
                 n_rows, -1
             )
-            vectors = vectors if coded.gains is None else vectors * coded.gains[:, None]
-        chosen = slice(rows.start - self.coded.first_row, rows.stop - self.coded.first_row)
+            vectors = vectors if splits.gains is None else vectors * splits.gains[:, None]
+        chosen = slice(rows.start - self.splits.first_row, rows.stop - self.splits.first_row)
         return activations[chosen], self.forward.centre(vectors[chosen])
 
 
@@ -203,10 +203,10 @@ def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "he
     with torch.enable_grad():
         z = at.z.detach().requires_grad_()
         changed = replace(clean, at=attention.forward(at.input, at.heads, z))
-        (of_z,) = torch.autograd.grad(coded_readings.real_value(places, clean, changed), z)
+        (of_z,) = torch.autograd.grad(sublayer_readings.real_value(places, clean, changed), z)
     found = (at.heads.value @ of_z[int(places.position), :, :, None])[..., 0]
     if places.of_carried is None:
         return found
-    return found + coded_readings.carried_by_pattern(
-        places, clean, clean.value(places.coded.split.dictionary.reads)
+    return found + sublayer_readings.carried_by_pattern(
+        places, clean, clean.value(places.splits.split.dictionary.reads)
     )

@@ -11,9 +11,9 @@ from attribution.engine import writes
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.tokens import DIRECTION_OF
 from attribution.engine.bases.writes import WriteBasis
-from attribution.engine.coded_writes import written_decoder
 from attribution.engine.components import Components, named
 from attribution.engine.forward import ForwardPass
+from attribution.engine.sublayer_writes import written_decoder
 from attribution.engine.writes import write_direction
 from attribution.interventions.steering.plan import ComponentEdit, SteeringPlan
 from attribution.models.model import Model
@@ -21,11 +21,11 @@ from attribution.tracing.request import dictionary_of
 from dictionaries.attached import Attached
 from dictionaries.tokens.fitting import POSITION
 from graphs.schema.kinds import (
-    CODED,
-    CODED_FEATURES,
+    DICTIONARY_PARTS,
     EMBEDDINGS,
     KINDS,
     OWN_TOKENS,
+    SUBLAYER_FEATURES,
     TOKEN_DIRECTIONS,
     UNITS,
     WRITES,
@@ -72,7 +72,9 @@ def _random_name(dictionaries: Attached | None, node: NodeName) -> str:
         return "random tokens' embeddings"
     if node.kind in WRITES:
         return _OF_WRITES[node.kind]
-    has_dictionary = node.kind in CODED or (dictionaries is not None and node.layer in dictionaries.layers)
+    has_dictionary = node.kind in DICTIONARY_PARTS or (
+        dictionaries is not None and node.layer in dictionaries.layers
+    )
     return "random features of the same dictionary" if has_dictionary else "Gaussian directions"
 
 
@@ -176,7 +178,7 @@ class StandIns:
         stream = (self._writes if node.kind in WRITES else self._basis).stream(depth, positions)
         is_of_sublayers = self._dictionaries is not None and bool(self._dictionaries.sublayers)
         return stream[
-            stream.is_among(CODED_FEATURES if is_of_sublayers and node.kind not in WRITES else UNITS)
+            stream.is_among(SUBLAYER_FEATURES if is_of_sublayers and node.kind not in WRITES else UNITS)
         ]
 
     @cached_property

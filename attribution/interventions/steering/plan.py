@@ -12,7 +12,16 @@ from attribution.tracing.objectives import at_every_position, inactive
 from attribution.tracing.request import check_exists, dictionary_of
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
-from graphs.schema.kinds import CODED, EMBEDDINGS, ERRORS, FEATURES, NAMED, TOKEN_DIRECTIONS, WRITES, Kind
+from graphs.schema.kinds import (
+    DICTIONARY_PARTS,
+    EMBEDDINGS,
+    ERRORS,
+    FEATURES,
+    NAMED,
+    TOKEN_DIRECTIONS,
+    WRITES,
+    Kind,
+)
 from graphs.schema.names import Extent, Head, NodeName, with_token_id
 from graphs.schema.sweeps import Mode, Side
 
@@ -48,7 +57,9 @@ class ComponentEdit:
 
     @property
     def has_counterparts(self) -> bool:
-        return self.side != "residual" and self.node.kind in FEATURES and self.node.kind not in CODED
+        return (
+            self.side != "residual" and self.node.kind in FEATURES and self.node.kind not in DICTIONARY_PARTS
+        )
 
     def clashes(self, other: "ComponentEdit") -> bool:
         """Whether both would take away the same activation, as a sum and one of its parts do."""

@@ -203,9 +203,10 @@ class Attention:
 
     def read_values(self, reading: Float[Tensor, "n head d_head"]) -> Float[Tensor, "n head d_model"]:
         """The transpose of `values_of`, for each head apart."""
-        w_v = self.value.weight.T.unflatten(0, (-1, self.d_head))  # a group of heads shares one
-        by_group = reading.transpose(0, 1).reshape(len(w_v), -1, self.d_head) @ w_v
-        return self.norm.transposed(by_group.view(self.n_heads, len(reading), -1).transpose(0, 1))
+        by_head = [
+            self.head_projection("value", h).transposed(own) for h, own in enumerate(reading.unbind(1))
+        ]
+        return self.norm.transposed(torch.stack(by_head, dim=1))
 
     def head_writes(
         self, z: Float[Tensor, "head n d_head"], raw: Float[Tensor, "n d_model"]

@@ -12,23 +12,23 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attribution.engine.coded_writes import CodedWrite
 from attribution.engine.components import Components
 from attribution.engine.key_edges import KeyReadings, Slots
+from attribution.engine.sublayer_writes import SplitWrite
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.mlp import Mlp, MlpPass
 from dictionaries.dictionary import Dictionary
 from dictionaries.sites import INPUTS
 from dictionaries.splitting import every_decoder, is_listed
-from graphs.schema.kinds import CODED_FEATURES, ERRORS, Kind
+from graphs.schema.kinds import ERRORS, SUBLAYER_FEATURES, Kind
 
 
 @dataclass(frozen=True)
 class PlaceReadings:
     """`value = of_write . write + of_input . input + of_carried . arrived + offset`, at its position."""
 
-    coded: CodedWrite
+    write: SplitWrite
     position: Int[Tensor, "target"]
     of_write: Float[Tensor, "target d_model"]
     of_input: Float[Tensor, "target d_in"]
@@ -37,31 +37,31 @@ class PlaceReadings:
 
 
 def place_readings(
-    coded: CodedWrite,
+    write: SplitWrite,
     sublayer: SublayerPass,
     targets: Components,
     reading: Float[Tensor, "target d_model"],
     per_unit: Float[Tensor, "target"],
 ) -> PlaceReadings:
     """A feature's value is `per_unit` times its activation. Any other's is `reading` dotted with it."""
-    dictionary = coded.split.dictionary
+    dictionary = write.split.dictionary
     is_split = (targets.position > 0)[:, None]  # no dictionary describes position 0
-    is_feature = targets.is_among(CODED_FEATURES)
+    is_feature = targets.is_among(SUBLAYER_FEATURES)
     of_write = reading * targets.is_among(ERRORS)[:, None]
-    offset = -(of_write * torch.cat([coded.at_sink, coded.bias + coded.older])[targets.position]).sum(1)
+    offset = -(of_write * torch.cat([write.at_sink, write.bias + write.older])[targets.position]).sum(1)
     x = sublayer.value(dictionary.reads)
     of_input = x.new_zeros(len(targets), x.shape[1])
 
-    if coded.split.carried is not None:
-        in_rest = pad(~is_listed(coded.split), (0, 0, 1, 0))
+    if write.split.carried is not None:
+        in_rest = pad(~is_listed(write.split), (0, 0, 1, 0))
         decoders = every_decoder(dictionary, dictionary.sublayer.block, x)
         of_rest = reading * (targets.kind == Kind.ATTN_REST)[:, None]
         of_carried = (of_rest @ decoders.T) * in_rest[targets.position] - of_write @ decoders.T
         of_carried[is_feature, targets.index[is_feature]] = per_unit[is_feature]
-        return PlaceReadings(coded, targets.position, of_write, of_input, of_carried, offset)
+        return PlaceReadings(write, targets.position, of_write, of_input, of_carried, offset)
 
     # Each pair is a target, and a feature that it is or that it leaves out.
-    features = coded.table.where(coded.table.is_among(CODED_FEATURES))
+    features = write.table.where(write.table.is_among(SUBLAYER_FEATURES))
     errors = of_write.any(1).nonzero()[:, 0]
     error, left_out = (targets.position[errors, None] == features.position).nonzero(as_tuple=True)
     found = (features.directions[features.row[left_out]] * of_write[errors[error]]).sum(1)
@@ -71,10 +71,10 @@ def place_readings(
     rows, biases = dictionary.encoder(index, x[targets.position[target]])
     of_input.index_add_(0, target, rows * amounts[:, None])
     offset.index_add_(0, target, biases * amounts)
-    if coded.split.skip is not None:
+    if write.split.skip is not None:
         of_skip = reading * (targets.kind == Kind.SKIP)[:, None] - of_write * is_split
         of_input += of_skip_input(dictionary, sublayer, of_skip, targets.position)
-    return PlaceReadings(coded, targets.position, of_write, of_input, None, offset)
+    return PlaceReadings(write, targets.position, of_write, of_input, None, offset)
 
 
 def of_skip_input(
@@ -93,7 +93,7 @@ def of_skip_input(
 
 def _of_raw(readings: PlaceReadings, sublayer: SublayerPass) -> Float[Tensor, "target d_model"]:
     """All that they read of the sublayer's output, as a reading of it before the post-norm."""
-    reads = readings.coded.split.dictionary.reads
+    reads = readings.write.split.dictionary.reads
     of_write = readings.of_write + readings.of_input if reads == "write" else readings.of_write
     of_raw = sublayer.module.post_norm.frozen_transposed(of_write, sublayer.at.raw[readings.position])
     return of_raw + readings.of_input if reads == "raw" else of_raw
@@ -106,7 +106,7 @@ def through_mlp(
     mlp = sublayer.module
     at = sublayer.at
     assert isinstance(mlp, Mlp) and isinstance(at, MlpPass)
-    reads = readings.coded.split.dictionary.reads
+    reads = readings.write.split.dictionary.reads
     x = at.input[readings.position]
     of_input = readings.of_input
     of_raw = _of_raw(readings, sublayer)
@@ -138,7 +138,7 @@ def through_attention(
     attention = sublayer.module
     at = sublayer.at
     assert isinstance(attention, Attention) and isinstance(at, AttentionPass)
-    reads = readings.coded.split.dictionary.reads
+    reads = readings.write.split.dictionary.reads
     of_raw = _of_raw(readings, sublayer)
     of_z = attention.split(attention.output.transposed(of_raw))
     # A pattern's row adds up to 1, so the value bias passes through whole.
@@ -161,8 +161,8 @@ def _slots(
     readings: PlaceReadings, sublayer: SublayerPass, n_keys: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For the features that fire at each key: each target's reading, and their mixes, encoders and biases."""
-    features = readings.coded.split.dictionary
-    carried = readings.coded.split.carried
+    features = readings.write.split.dictionary
+    carried = readings.write.split.carried
     assert carried is not None and features.mix is not None and readings.of_carried is not None
     fired, activations = (
         pad(part[0, : n_keys - 1], (0, 0, 1, 0))  # nothing fires at the sink
@@ -180,7 +180,7 @@ def _slots(
 
 def real_value(readings: PlaceReadings, clean: SublayerPass, changed: SublayerPass) -> Float[Tensor, "..."]:
     """One target's value in a pass of the prompt's last positions. Only which features are active is held."""
-    reads = readings.coded.split.dictionary.reads
+    reads = readings.write.split.dictionary.reads
     n_positions = len(clean.at.input)
     row = int(readings.position) - n_positions
     x = changed.value(reads)

@@ -37,7 +37,7 @@ def written_decoder(
 
 
 @dataclass(frozen=True)
-class CodedWrite:
+class SplitWrite:
     """`write = components + older + bias`, row by row. `older` is in the components of earlier blocks."""
 
     split: Split
@@ -48,9 +48,9 @@ class CodedWrite:
     at_sink: Float[Tensor, "1 d_model"]  # the bias at position 0: what a bare sink would write
 
 
-def coded_write(
+def split_write(
     split: Split, sublayer: SublayerPass, positions: Int[Tensor, "row"], centre: Centre, first: int
-) -> CodedWrite:
+) -> SplitWrite:
     """The split is of the pass's rows from `first` on, which are named as these positions."""
     dictionary = split.dictionary
     block, kind = dictionary.sublayer
@@ -82,7 +82,7 @@ def coded_write(
     ]
     bias = in_stream(split.bias, sublayer.constant(dictionary.writes, split.bias))
     older = in_stream(split.older) if split.older.any() else bias.new_zeros(()).expand_as(bias)
-    return CodedWrite(
+    return SplitWrite(
         split,
         Components.joined(depth, [features, *others]),
         older,
@@ -92,23 +92,23 @@ def coded_write(
     )
 
 
-class CodedWrites:
+class SplitWrites:
     """One pass's sublayers, split as they are asked for. A row is a position of the pass, less any sink.
 
     A multi-token feature that the `twin` lists is listed here too, so that the two can be compared by name.
     """
 
     def __init__(
-        self, forward: ForwardPass, dictionaries: Sequence[Dictionary], twin: "CodedWrites | None" = None
+        self, forward: ForwardPass, dictionaries: Sequence[Dictionary], twin: "SplitWrites | None" = None
     ) -> None:
         self.dictionaries = {dictionary.sublayer.depth: dictionary for dictionary in dictionaries}
         self.first_row = int(forward.span.start == 0)
         self._forward = forward
         self._twin = twin
-        self._found: dict[int, CodedWrite] = {}
+        self._found: dict[int, SplitWrite] = {}
         self._is_cross_layer = any(len(dictionary.reach) > 1 for dictionary in dictionaries)
 
-    def __getitem__(self, depth: int) -> CodedWrite:
+    def __getitem__(self, depth: int) -> SplitWrite:
         if depth not in self._found:
             dictionaries = [self.dictionaries[depth]]
             if self._is_cross_layer and depth % 2 == 0:  # each one's split depends on those before it
@@ -136,14 +136,14 @@ class CodedWrites:
         """With a row for the sink."""
         return torch.cat([self[depth].at_sink[: self.first_row], self[depth].bias])
 
-    def _in_stream(self, split: Split) -> CodedWrite:
+    def _in_stream(self, split: Split) -> SplitWrite:
         forward = self._forward
         sublayer = split.dictionary.sublayer
         if self._twin is not None and split.carried is not None:
             split = relisted(split, is_listed(split) | is_listed(self._twin[sublayer.depth].split))
         positions = forward.positions[self.first_row :]
         done = sublayer_pass(forward, sublayer)
-        found = coded_write(split, done, positions, forward.centre, self.first_row)
+        found = split_write(split, done, positions, forward.centre, self.first_row)
         if forward.first_position or not self.first_row:
             return found
         at_sink = forward.sink_part(
