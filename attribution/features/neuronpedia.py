@@ -48,10 +48,10 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
     already, such as one of your own, keeps it and is not asked for.
     """
     data = data_of(graph)
-    made = data.provenance
+    provenance = data.provenance
     if not url.startswith(("https://", "http://")):
         raise ValueError(f"{url!r} is no address of Neuronpedia: give one like {NEURONPEDIA}")
-    if not made.neuronpedia:
+    if not provenance.neuronpedia:
         raise ValueError(
             "this graph's features are not known to be on Neuronpedia: trace with a sae_lens release that "
             "has dashboards there, such as gpt2-small-res-jb"
@@ -60,8 +60,8 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
     features = list(map(stored_id, units))
     # The dictionaries are not loaded, so each is taken to be as wide as the graph shows.
     widths = {feature.group: feature.number + 1 for feature in features}
-    store = FeatureStore(data_folder("published", made.dictionaries_fingerprint), widths)
-    ids = {group: made.neuronpedia.get(str(group), "") for group in widths}
+    store = FeatureStore(data_folder("published", provenance.dictionaries_fingerprint), widths)
+    ids = {group: provenance.neuronpedia.get(str(group), "") for group in widths}
     known = store.labels()
     wanted = [feature for feature in features if ids[feature.group] and feature not in known]
     for start in range(0, len(wanted), _BATCH):
@@ -74,7 +74,7 @@ def fetch_labels(graph: Graph, url: str = NEURONPEDIA) -> Graph:
     if n_missing := len(units) - len(found_labels):
         warnings.warn(f"{url} has no label for {n_missing:,} of the {len(units):,} features", stacklevel=2)
     # Saving keeps the nodes that a file has, unless there is a new revision.
-    revised = replace(made, revisions=[*made.revisions, "labelled from Neuronpedia"])
+    revised = replace(provenance, revisions=[*provenance.revisions, "labelled from Neuronpedia"])
     return Graph(replace(relabelled(data, found_labels), provenance=revised))
 
 

@@ -75,12 +75,10 @@ def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> s
     why = _because(found.leading[0])
     if found.readable < ENOUGH:
         return f"Only {found.readable:.0%} of {lead} can be read. In that part, {why}."
-    told = f"{_sentence(why)} Reasons that can be read hold {found.readable:.0%} of {lead}."
+    sentence = f"{_sentence(why)} Reasons that can be read hold {found.readable:.0%} of {lead}."
     if found.obstacle == "error":
-        return (
-            f"{told} But terms with an error hold {by_size(found.sums['error'], found.rival.gap):.0%} of it."
-        )
-    return told
+        return f"{sentence} But terms with an error hold {by_size(found.sums['error'], found.rival.gap):.0%} of it."
+    return sentence
 
 
 def advice(found: Reasons | None, provenance: Provenance, triple: Triple) -> str:
@@ -259,12 +257,12 @@ def _recurring(by_basis: list[RecurringTerms]) -> str:
     lead = f"The sink aside, the key's score leads the others' by {gap:.1f}"
     lead += f", and terms with an error hold {by_size(errors):.0%} of that." if errors >= ENOUGH else "."
     pairs = [p for terms in by_basis for p in terms.pairs if p.share >= _RECURS and p.mean >= _NOTABLE * gap]
-    told = "No one pair gives a tenth of that in half of the prompts."
+    sentence = "No one pair gives a tenth of that in half of the prompts."
     if best := next((one for one in pairs if one.readable), next(iter(pairs), None)):
-        told = f"In {best.share:.0%} of the prompts {best.in_words}, which gives {best.mean:+.1f}"
-        told += " by lowering the other keys." if best.on_rivals else "."
+        sentence = f"In {best.share:.0%} of the prompts {best.in_words}, which gives {best.mean:+.1f}"
+        sentence += " by lowering the other keys." if best.on_rivals else "."
         if best.readable:
-            return f"{lead} {told}"
+            return f"{lead} {sentence}"
     sides = {"query": by_basis[-1].queries, "key": by_basis[-1].keys}
     most = [
         f"{first.label} on the {side} side ({first.value:+.1f})"
@@ -272,4 +270,4 @@ def _recurring(by_basis: list[RecurringTerms]) -> str:
         for first in marginals[:1]
     ]
     writers = f" Of the writers, most comes from {', and from '.join(most)}." if most else ""
-    return f"{lead} {told}{writers}"
+    return f"{lead} {sentence}{writers}"

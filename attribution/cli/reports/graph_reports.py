@@ -410,8 +410,8 @@ def estimated(steps: int | str, of_tokens: float, change: float | None) -> str:
     how = f"by gradients integrated over {steps} steps" if steps else "by the gradient on the prompt"
     if change is None:
         return how
-    told = f"{how}. Those of the changed tokens add up to {signed(of_tokens)}"
+    sentence = f"{how}. Those of the changed tokens add up to {signed(of_tokens)}"
     if abs(of_tokens - change) <= _NEAR * abs(change):
-        return f"{told}, which is near the real {signed(change)}"
+        return f"{sentence}, which is near the real {signed(change)}"
     remedy = "raise --steps" if steps else "try --estimate integrated"
-    return f"{told}, which is far from the real {signed(change)}: {remedy}"
+    return f"{sentence}, which is far from the real {signed(change)}: {remedy}"

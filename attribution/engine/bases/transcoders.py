@@ -208,5 +208,5 @@ def _by_pattern(places: PlaceReadings, clean: SublayerPass) -> Float[Tensor, "he
     if places.of_carried is None:
         return found
     return found + sublayer_readings.carried_by_pattern(
-        places, clean, clean.value(places.splits.split.dictionary.reads)
+        places, clean, clean.value(places.write.split.dictionary.reads)
     )

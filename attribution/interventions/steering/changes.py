@@ -58,7 +58,7 @@ def changes_by_layer(
         rows = rows_of(edit.span, positions)
         site: Site = "write" if edit.side == "residual" and edit.node.depth % 2 else edit.side
         directions: list[Tensor] = []
-        made: Tensor | float = 0.0  # a residual edit stays in the stream, so a later layer adds only the rest
+        so_far: Tensor | float = 0.0  # a residual edit stays in the stream, so later layers add the rest
         for layer in edit.layers if rows.stop > rows.start else ():
             activation, sign, vectors = added(basis, plan.twin, edit, layer)
             sizes = (sign * vectors.norm(dim=1))[:, None]
@@ -73,8 +73,8 @@ def changes_by_layer(
             heads = vectors.new_zeros(1 + len(draws), model.n_heads)
             heads[:, [head.number for head in edit.heads if head.layer == layer]] = 1
             every = torch.stack([vectors, *others])
-            found[layer].append(Change(site, rows, heads, every - made))
-            made = every if edit.side == "residual" else made
+            found[layer].append(Change(site, rows, heads, every - so_far))
+            so_far = every if edit.side == "residual" else so_far
     orders = [
         [torch.randperm(model.n_heads, generator=generator).tolist() for _ in range(model.n_layers)]
         for generator in generators

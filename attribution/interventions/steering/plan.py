@@ -148,8 +148,8 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             raise ValueError(f"the output of head {head} has no activation to {edit.mode}: scale it")
         if (side := edit.side or side or "residual") in ("query", "key", "value"):
             return HeadEdit(head, span, 0.0, side)
-        node = NodeName(Kind.HEAD, head.layer, span.start, head.number)
-        return checked_component(state, node, span, replace(edit, side=side), side, generating)
+        write = NodeName(Kind.HEAD, head.layer, span.start, head.number)
+        return checked_component(state, write, span, replace(edit, side=side), side, generating)
     if (node := NodeName.match(f"{what}@0")) is None or not at:
         node = NodeName.parse(edit.node)
     if node.kind == Kind.MLP_REST:
