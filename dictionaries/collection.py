@@ -261,8 +261,8 @@ def check_model(
         difference = f"{source} was trained on {theirs}, and {name} has other {other}"
         if not allow_other_weights:
             raise ValueError(
-                f"{difference}: use that model, or train dictionaries for this one. To trace a fine-tuned "
-                "model with its base's dictionaries, say so (--allow-other-weights)"
+                f"{difference}: use the same {other}, or train dictionaries for these. To trace a "
+                "fine-tuned model with its base's dictionaries, say so (--allow-other-weights)"
             )
         return ModelMatch(
             True, f"{difference}, so their features may fit it less well and mean something else"

@@ -35,7 +35,7 @@ def test_another_model_is_refused_by_fingerprint(gpt2):
 
 def test_the_same_weights_under_another_config_do_not_pass_for_a_graphs_model(gpt2):
     model = AutoModelForCausalLM.from_pretrained(gpt2.model, scale_attn_weights=False)
-    with pytest.raises(ValueError, match="the model now gives"):
+    with pytest.raises(ValueError, match="other attention scales"):
         Tracer.for_graph(gpt2.graph, model=model).steer(gpt2.graph, "L1:error@3", side="residual")
 
 
