@@ -41,7 +41,7 @@ def test_ids_chats_and_text_predict_as_transformers_does_on_the_tokenizers_own_e
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.removeprefix("" if adds_bos else "<s>")
     tracer = Tracer.load(model=family.model, tokenizer=tokenizer, dtype="float64")
     theirs = stock_model(family.model, "eager")
-    has_separator = theirs.config.model_type in ("gpt2", "gpt_neox") and not adds_bos
+    has_separator = family.family.startswith(("gpt2", "neox")) and not adds_bos
     templated = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     text = [0] * has_separator + tokenizer(tiny.PROMPT)["input_ids"]
     assert (text[0] == 0, templated[0] == 0) == (adds_bos or has_separator, adds_bos)
@@ -186,6 +186,8 @@ def test_dictionaries_start_their_corpus_as_prompts_start_and_record_it(setups, 
         recorded = json.loads((tmp_path / name / "manifest.json").read_text())["corpus"]["starts_with_bos"]
         starts = torch.cat([batch.sequences[:, 0] for batch, _ in cached])
         assert recorded == bool((starts == 0).all()) == (name == "forced")
+        for_sae_lens = json.loads((tmp_path / name / "layer_1" / "cfg.json").read_text())["metadata"]
+        assert for_sae_lens["prepend_bos"] == recorded
 
     def warnings_of(name):
         return tracer_of(llama.model, tmp_path / name).trace(tiny.PROMPT, max_nodes=15).provenance.warnings

@@ -59,7 +59,7 @@ class Recipe:
             model_revision=model.revision,
             model_weights=list(model.weights),
             context_size=settings.context,
-            prepend_bos=True,
+            prepend_bos=model.text_starts_with_bos,
             seqpos_slice=[1, None],
             centred=model.centred,
         )
