@@ -21,7 +21,9 @@ pytestmark = pytest.mark.pretrained
 def test_sums_hold_in_float32(model, tmp_path, is_thorough):
     if model.startswith(("openai", "HuggingFaceTB")) and not is_thorough:
         pytest.skip("the larger models are for --all-cases")
-    attribution.train(model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu")
+    attribution.train(
+        model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu", bos=True
+    )
     errors = exactness.measure(tmp_path / "dicts")
     for name, limit in vars(exactness.LIMITS).items():
         assert getattr(errors, name) <= limit, name

@@ -67,7 +67,7 @@ class Bench:
         self.folder = folder
         self.rows = multiple_choice()
         self.graph = str(folder / "graph.h5")
-        self.loading = ["--model", options.model, "--dtype", options.dtype]
+        self.loading = ["--model", options.model, "--dtype", options.dtype, "--bos"]
         self.loading += ["--token-features"] * options.token_features
         self.trace = [*QKTRACE, "trace", str(self.rows[0]["prompt"]), *self.loading, "--out", self.graph]
         measured("first trace", self.trace)  # it fills the caches, unless an earlier run has
@@ -139,7 +139,7 @@ def warm_traces(options: argparse.Namespace) -> None:
     from scripts.benchmarks import timing
 
     tracer = attribution.Tracer.load(
-        model=options.model, dtype=options.dtype, token_features=options.token_features
+        model=options.model, dtype=options.dtype, token_features=options.token_features, bos=True
     )
     prompt = str(multiple_choice()[0]["prompt"])
     ids = torch.tensor([tracer.run(prompt).token_ids])

@@ -80,7 +80,7 @@ def gap(addends: Any, total: Any) -> float:
 
 
 def measure(folder: Path, prompt: str = SALLY) -> Errors:
-    tracer = attribution.Tracer.load(folder, device="cpu")
+    tracer = attribution.Tracer.load(folder, device="cpu", bos=True)
     graph, run = tracer.trace(prompt, max_nodes=None), tracer.run(prompt)
     stream, scores, patterns, logits = reference(graph.provenance.model, graph.token_ids)
     positions = range(len(graph.token_ids))

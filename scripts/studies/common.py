@@ -89,9 +89,9 @@ class Study:
                 / f"{self.name}-{re.sub(r'[^A-Za-z0-9.]+', '-', Path(self._source).name)}"
             )
             if not folder.exists():
-                attribution.train(self.model, folder, tokenizer=self.tokenizer, **training)
+                attribution.train(self.model, folder, tokenizer=self.tokenizer, bos=True, **training)
         self.options.out.mkdir(parents=True, exist_ok=True)
-        self.tracer = attribution.Tracer.load(folder, model=self.model, tokenizer=self.tokenizer)
+        self.tracer = attribution.Tracer.load(folder, model=self.model, tokenizer=self.tokenizer, bos=True)
         return self.tracer
 
     def steer(self, title: str, graph: graphs.Graph, edits: Any, **options: Any) -> graphs.Sweep:

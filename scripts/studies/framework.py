@@ -145,7 +145,7 @@ def zero_layers(out: Path) -> None:
 
     config = AttentionOnlyConfig(len(words) + 1, hidden_size=128, num_hidden_layers=0)
     circuits = Circuits.load(
-        trained("attention-only-0", config, words, stretch, 1500, rate=1e-2), device="cpu"
+        trained("attention-only-0", config, words, stretch, 1500, rate=1e-2), device="cpu", bos=True
     )
     counts = Counter(pairwise(text))
     rows = {
@@ -177,7 +177,7 @@ def zero_layers(out: Path) -> None:
 
 
 def one_layer(out: Path) -> None:
-    circuits = Circuits.load(folder := synthetic(1, 2500), device="cpu")
+    circuits = Circuits.load(folder := synthetic(1, 2500), device="cpu", bos=True)
     report_orders(circuits)
     heads = circuits.heads(distance=8)
     print("Copying:", ", ".join(f"{row.head} {row.copying:+.2f}" for row in heads))
@@ -225,7 +225,7 @@ def one_layer(out: Path) -> None:
 
 
 def two_layers(out: Path) -> None:
-    circuits = Circuits.load(synthetic(2, 3000), device="cpu")
+    circuits = Circuits.load(synthetic(2, 3000), device="cpu", bos=True)
     report_orders(circuits)
     heads = circuits.heads(distance=8)
     for row in heads:

@@ -22,7 +22,7 @@ def run_task(options: argparse.Namespace, model: str, rows: Sequence[Any], **ask
     """Writes the task's file and its page. A finished task is not run again."""
     source = options.model or (None if options.dictionaries else model)
     tracer = attribution.Tracer.load(
-        options.dictionaries, model=source, device=options.device, dtype=options.dtype
+        options.dictionaries, model=source, device=options.device, dtype=options.dtype, bos=True
     )
     out = options.out or HOME / options.task
     task = tracer.task(options.prompts or rows, out / "task.h5", **asked)

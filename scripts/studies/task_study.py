@@ -24,7 +24,7 @@ class TaskStudy:
         self.options = parser.parse_args()
         self.out = self.options.out
         self.out.mkdir(parents=True, exist_ok=True)
-        self.loading = {"device": self.options.device, "dtype": self.options.dtype}
+        self.loading = {"device": self.options.device, "dtype": self.options.dtype, "bos": True}
         warnings.filterwarnings("ignore", "on this prompt")  # the studies print the error's share themselves
 
     def tracer(self, dictionaries: Any = None, **more: Any) -> attribution.Tracer:
