@@ -1,6 +1,9 @@
 """A real Chromium. A test with `page` also fails on a console error or a request to anywhere else."""
 
+import re
 import shutil
+import zlib
+from base64 import b64decode
 
 import pytest
 import tiny
@@ -70,6 +73,11 @@ def path(traced_file, tmp_path):
 
 def exported(path):
     return graphs.load(path).export(path.with_suffix(".html"))[0].as_uri()
+
+
+def bundle_of(html):
+    """The JSON text of a page's graph and scripts, which the page holds compressed."""
+    return zlib.decompress(b64decode(re.search(r'id="bundle">(.*?)<', html)[1])).decode()
 
 
 def node(page, name):

@@ -26,7 +26,7 @@ class Coded:
 
     @cached_property
     def tracer(self):
-        return attribution.Tracer.load(self.folder, model=self.model, dtype="float64", device="cpu")
+        return attribution.Tracer.load(self.folder, model=self.model, dtype="float64", device="cpu", bos=True)
 
     @cached_property
     def graph(self):

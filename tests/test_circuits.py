@@ -248,7 +248,7 @@ def test_a_model_with_no_layers_is_its_bigram_table_and_can_be_traced(tmp_path):
 
     attribution.train(tmp_path / "model", tmp_path / "dicts")
     tracer = attribution.Tracer.load(tmp_path / "dicts")
-    graph = tracer.trace([5], target=int(expected.indices[0]))
+    graph = tracer.trace([0, 5], target=int(expected.indices[0]))
     assert [edge.source for edge in graph.edges()] == ["L0:token@1"] and graph.explain().heads == []
     assert tracer.verify(graph).passed and graph.export(tmp_path / "g.html")[0].stat().st_size
     assert (

@@ -14,7 +14,7 @@ def test_every_figure_on_the_users_text(setups, tmp_path, family, kind):
     setup = setups(family, kind)
     (tmp_path / "mine.txt").write_text(text := "Some TEXT, 123; that the cat saw! And more of it here.\n")
     found = setup.tracer.evaluate(text=tmp_path / "mine.txt", tokens=30, loss_tokens=15)
-    ids = tiny.tokenizer()(text).input_ids
+    ids = tiny.encode(text)
     oracles = [Oracle(setup.model, setup.dictionaries, [0, *ids[start : start + 15]]) for start in (0, 15)]
     first = oracles[0]
 
@@ -69,7 +69,7 @@ def test_training_text_is_recognised_under_another_name(gpt2, tmp_path):
 def test_later_sinks_are_left_out_of_the_variance(tmp_path):
     """Three tokens are made as long as sinks, as those that open a chat of Gemma 3's are said to be."""
     model, tokenizer = tiny.model("gemma3"), tiny.tokenizer()
-    ids = tokenizer(text := "Some TEXT, 123; that").input_ids[:15]
+    ids = tiny.encode(text := "Some TEXT, 123; that")[:15]
     model.get_input_embeddings().weight.data[ids[:3]] *= 300
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")

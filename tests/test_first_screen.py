@@ -46,10 +46,10 @@ def tracer():
 
 def long_prompt(n_tokens):
     encode = AutoTokenizer.from_pretrained(MODEL).encode
-    start = encode("Professor Hawthorne wrote these notes. ")
+    start = encode("<|endoftext|>Professor Hawthorne wrote these notes. ")
     end = encode("\nNobody had ever doubted Professor")
     filling = encode(" ".join(topics["specialnames"].split()[:n_tokens]), verbose=False)
-    return [*start, *filling[: n_tokens - 1 - len(start) - len(end)], *end]
+    return [*start, *filling[: n_tokens - len(start) - len(end)], *end]
 
 
 def overlap(first, second):

@@ -403,4 +403,4 @@ def test_a_tekken_tokenizer_spells_its_tokens(tmp_path):
     }
     document = {"config": config, "vocab": vocabulary, "special_tokens": special}
     (tmp_path / "tekken.json").write_text(json.dumps(document))
-    assert Tracer.load(model=tmp_path).trace("a cat", max_nodes=15).tokens[1:] == ["a", " cat"]
+    assert Tracer.load(model=tmp_path, bos=True).trace("a cat", max_nodes=15).tokens[1:] == ["a", " cat"]

@@ -21,7 +21,7 @@ from graphs.schema.tokens import texts_in_context
 from graphs.wording.labels import Description, Facts
 
 N, LENGTH = 240, 33
-ID = {text: tiny.tokenizer()(text).input_ids[0] for text in 'abcdefghijklmnopqrstuvwxyz"()0123456789'}
+ID = {text: tiny.encode(text)[0] for text in 'abcdefghijklmnopqrstuvwxyz"()0123456789'}
 DIGITS = [ID[digit] for digit in "0123456789"]
 
 

@@ -86,7 +86,7 @@ def exact_sae(hook):
 @pytest.fixture
 def tracer():
     saes = [exact_sae(f"blocks.1.hook_resid_{site}") for site in ("pre", "post")]
-    return Tracer.load(saes, model=planted_model(), tokenizer=tiny.tokenizer(), device="cpu")
+    return Tracer.load(saes, model=planted_model(), tokenizer=tiny.tokenizer(), device="cpu", bos=True)
 
 
 @pytest.fixture

@@ -251,7 +251,7 @@ def test_torchrun_processes_share_the_prompts_and_report_once(gpt2, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = ["-m", "attribution.cli", "task", "t.jsonl", "--out", "t.h5", "--dtype", "float64", "--json"]
     done = subprocess.run(
-        [sys.executable, *torchrun, *command, "--model", gpt2.model],
+        [sys.executable, *torchrun, *command, "--model", gpt2.model, "--bos"],
         cwd=tmp_path,
         capture_output=True,
         text=True,

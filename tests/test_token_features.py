@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from browsing import bundle_of
 from click.testing import CliRunner
 from comparing import assert_identical
 from oracle import layer_of, position_of
@@ -26,7 +27,7 @@ from dictionaries.sites import Site
 from dictionaries.tokens import calibrating
 from dictionaries.training import loop
 
-CAT = tiny.tokenizer()(" cat").input_ids[0]
+CAT = tiny.encode(" cat")[0]
 
 
 def direction(oracle, layer, side, position):
@@ -225,7 +226,7 @@ def test_every_share_gives_token_features_apart(classes):
 def test_the_variance_that_token_features_explain_is_what_goes_when_they_are_fitted(classes, tmp_path):
     (tmp_path / "mine.txt").write_text(text := "Some TEXT, 123; that the cat saw!")
     found = classes.tracer.evaluate(text=tmp_path / "mine.txt", tokens=15).layers[1]
-    ids = [0, *tiny.tokenizer()(text).input_ids[:15]]
+    ids = [0, *tiny.encode(text)[:15]]
     oracle = TokenOracle(classes.model, classes.dictionaries, ids, classes.calibration, True)
     x = oracle.centre(oracle.clean.stream[2][1:])
     variance = (x - x.mean(0)).square().sum()
@@ -326,7 +327,8 @@ def test_a_graph_is_saved_exported_and_reloaded_with_its_token_features(with_tok
     assert loaded.node(f'L{node.layer}:on"{token}"@{node.position}') == node
     assert node.label == loaded.feature(node.name).label == f'on "{token}"'
     assert bool(loaded.feature(node.name).related) == (with_tokens.token_features == "fitted")
-    for name in ("g.html", "g.graphml", "g.csv"):
+    assert node.name in bundle_of(loaded.export(tmp_path / "g.html")[0].read_text())
+    for name in ("g.graphml", "g.csv"):
         assert node.name in loaded.export(tmp_path / name)[0].read_text()
     exported = json.loads(loaded.export(tmp_path / "g.json")[0].read_text())
     assert node.label in [entry["clerp"] for entry in exported["nodes"]]

@@ -229,7 +229,7 @@ def test_quality_is_about_the_mean_on_held_out_text_without_the_sink(gpt2, tmp_p
     letters = torch.randint(ord("A"), ord("Z"), (1649,), generator=torch.Generator().manual_seed(0))
     (tmp_path / "corpus.txt").write_text(text := "".join(map(chr, letters)) + "\n")
     manifest = train(gpt2, tmp_path / "dicts", text=tmp_path / "corpus.txt")
-    sequences = torch.nn.functional.pad(torch.tensor(tiny.tokenizer()(text).input_ids).view(110, 15), (1, 0))
+    sequences = torch.nn.functional.pad(torch.tensor(tiny.encode(text)).view(110, 15), (1, 0))
     assert torch.equal(torch.cat([batch.sequences for batch, _ in cached]), sequences[:100])
 
     prefixes = {tuple(row[:n]) for row in sequences[:100].tolist() for n in range(1, 17)}

@@ -83,7 +83,7 @@ def skip_trigram_model(tokenizer):
     embeddings = model.embed_tokens.weight.normal_()
     embeddings[:, :4] = 0
     embeddings[:, 4:] -= embeddings[:, 4:].mean(1, keepdim=True)
-    source, destination, predicted = (tokenizer.encode(text)[0] for text in (SOURCE, DESTINATION, PREDICTED))
+    source, destination, predicted = (tiny.encode(text)[0] for text in (SOURCE, DESTINATION, PREDICTED))
     for axis, token in enumerate((source, destination, tokenizer.bos_token_id)):
         embeddings[token] = 6 * torch.eye(32)[axis]
     head = slice(16, 24)

@@ -126,6 +126,11 @@ def tokenizer(adds_bos=True):
     )
 
 
+def encode(text):
+    """The text's own tokens, with no BOS."""
+    return tokenizer(adds_bos=False).encode(text)
+
+
 @torch.no_grad()
 def model(family, seed=0):
     torch.manual_seed(seed)
