@@ -17,7 +17,7 @@ class Planted:
     """Stands in for a model. A token's residuals hold up to one passing and one lasting feature a layer."""
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
-    weights = ("float32:0",)
+    weights, revision = ("float32:0",), None
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
     dtype = torch.float32
 
