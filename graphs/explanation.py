@@ -175,7 +175,7 @@ def _moves(data: GraphData, triple: Triple, per_weight: Floats) -> tuple[list[Mo
     loadings = edges.heads[rows, head.number]
     sizes = np.abs(loadings) * per_weight[target]
     has_error = np.isin(nodes.kind[source], ERRORS) | np.isin(nodes.kind[target], ERRORS)
-    named = sizes * ((loadings > 0) & ~has_error & (nodes.kind[source] != Kind.BIAS))
+    named = sizes * ((loadings > 0) & ~has_error & ~np.isin(nodes.kind[source], [Kind.BIAS, Kind.SINK]))
     moves = [
         Move(data.component(source[i]), data.component(target[i]), float(loadings[i]))
         for i in largest(named, _LISTED)

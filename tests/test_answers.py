@@ -104,3 +104,22 @@ def test_a_trace_checks_its_answers_too(tracer, tmp_path):
     with pytest.warns(UserWarning, match='in 1 of 1 rows, such as item 1, "Mary" is read as " Mary"'):
         (result,) = tracer.trace_prompts([{"prompt": WENT, "weights": {"Mary": 1}}], tmp_path, max_nodes=20)
     assert graphs.load(result.path).targets[0].token == " Mary"
+
+
+def test_clear_rows_settle_the_spelling_of_unclear_ones(tracer):
+    subjects = ["senators near the surgeon", "keys to the cabinet", "dogs by the tree", "boys near the car"]
+    bare = [{"prompt": f"The {subject}", "target": "are", "against": "is"} for subject in subjects]
+    bare.append({"prompt": "The man near the cars", "target": "likes", "against": "like"})
+    spaced = [row | {side: f" {row[side]}" for side in ("target", "against")} for row in bare]
+    found, expected = (
+        [case.metric.metric.tokens for case in read(tracer, rows).cases] for rows in (bare, spaced)
+    )
+    assert found == expected and len(found) == len(bare)
+    with pytest.warns(UserWarning, match="is read as"):
+        graph = tracer.trace(bare[0]["prompt"], target="are", against="is", max_nodes=10)
+    assert (graph.targets[0].token, graph.against.token) == (" are", " is")
+
+
+def test_a_misspelt_column_is_refused():
+    with pytest.raises(ValueError, match="'agianst' and no 'against'"):
+        entries_of([{"prompt": WENT, "target": " Mary", "agianst": " John"}])

@@ -196,7 +196,7 @@ TWINS = {"abc_counterfactual": {"prompt": "b"}, "s2_io_flip_counterfactual": {"p
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*is not used")
+@pytest.mark.filterwarnings("ignore:.* not used")
 def test_published_layouts_are_read_in_every_format(tmp_path, record, twin_column, expected):
     frame = pandas.DataFrame([record])
     files = written(tmp_path, "a.jsonl", json.dumps(record)), written(tmp_path, "a.csv", frame.to_csv())

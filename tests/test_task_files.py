@@ -69,7 +69,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.filterwarnings("error:.*is not used")
+@pytest.mark.filterwarnings("error:.* not used")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_gives_the_same_result(gpt2, tmp_path, name):
     (tmp_path / name).write_text(LAYOUTS[name], encoding="utf-8", newline="")

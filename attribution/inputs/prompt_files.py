@@ -7,6 +7,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +23,8 @@ from dictionaries.corpus.text_files import read_lines, suffix_of
 from dictionaries.tables import Row, column_name
 
 Prompt = str | Iterable[Any]  # text, token ids or a chat's messages
+_MISSPELT = 0.85  # the likeness of two names at which one is taken for the other with a slip
+
 Prompts = str | os.PathLike[str] | Iterable[Any]  # a file of them, or a list of prompts or of records
 
 _NUMBER_KEYS = ("position", "query", "key", "versus", "target_id", "against_id")
@@ -121,8 +124,17 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None, twin_column: str |
     rows = [in_our_columns(row, twin_column) for row in rows]
     columns = {column for row in rows for column, _ in row.cells}
     if ignored := sorted(name for name in columns if name and column_name(name) not in _Record.model_fields):
+        missing = sorted(_Record.model_fields.keys() - set(map(column_name, columns)))
+        for name in ignored:  # without a misspelt column, the rows would be measured otherwise
+            for meant in get_close_matches(column_name(name), missing, 1, _MISSPELT):
+                raise ValueError(
+                    f"{source} has a column {name!r} and no {meant!r}: mend its name, or remove it"
+                )
         known = ", ".join(_Record.model_fields)
-        warnings.warn(f"{source}: {', '.join(ignored[:20])} is not used. The keys are {known}", stacklevel=2)
+        verb = "are" if len(ignored) > 1 else "is"
+        warnings.warn(
+            f"{source}: {', '.join(ignored[:20])} {verb} not used. The keys are {known}", stacklevel=2
+        )
     # Python tells an id from a text by its type. Files and data frames lose that.
     entries = [_entry(row, as_chat, ints_are_ids=source == "the list") for row in rows]
     if rows and rows[0].is_text:

@@ -169,9 +169,9 @@ class Vocabulary:
         if not pieces:
             raise ValueError(f"{quote(text)} has no tokens: give exactly one")
         listed = ", ".join(quote(self.text_of(piece)) for piece in pieces[:_LISTED])
-        spaced = f" {text}"
-        remedy = (
-            f"{quote(spaced)} is one token" if spaced.encode() in self._by_spelling else "choose from those"
+        near = (other for other in (f" {text}", text.rstrip()) if other.encode() in self._by_spelling)
+        remedy = next(
+            (f"{quote(other)} is one token" for other in near), "give one of those, such as the first"
         )
         if len(pieces) == 1:
             raise ValueError(f"no token has the text {quote(text)}, which is read as {listed}: give that")

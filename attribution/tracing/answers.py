@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,15 +36,20 @@ def read_answers(model: Model, entries: Sequence[Entry], shared: Asked) -> tuple
     entries, notes = _read_numbers(
         model, [replace(e, target=_with_shared(e.target, shared)) for e in entries]
     )
-    respelled = []
+    doubts = {}
     for i, entry in enumerate(entries):
         if entry.problem is None and any(entry.target[side] is not None for side in _SIDES):
             try:
-                asked, changes = with_spaces_checked(model, _context(model, entry), entry.target)
-                entries[i] = replace(entry, target=asked)
-                respelled += [f"{entry.unit} {entry.line}, {change}" for change in changes[:1]]
+                doubts[i] = _doubts(model, _context(model, entry), entry.target)
             except ValueError as error:
                 entries[i] = replace(entry, problem=str(error))
+    leads = [doubt.lead for row in doubts.values() for doubt in row.values()]
+    is_the_habit = bool(leads) and median(leads) > _FAR_LIKELIER
+    respelled = []
+    for i, row in doubts.items():
+        asked, changes = _respelled(entries[i].target, row, is_the_habit)
+        entries[i] = replace(entries[i], target=asked)
+        respelled += [f"{entries[i].unit} {entries[i].line}, {change}" for change in changes[:1]]
     if respelled:
         notes.append(f"in {len(respelled):,} of {len(entries):,} rows, such as {respelled[0]}")
     return entries, notes
@@ -155,32 +160,54 @@ def _lead_of_ids(model: Model, entry: Entry) -> float:
     )
 
 
+class _Doubt(NamedTuple):
+    """The answers of one side that are also a token with a leading space, or without theirs."""
+
+    own: dict[str, int]  # those that are one token as they are written
+    other: dict[str, int]
+    lead: float  # by how many logits the other spellings are likelier
+    note: str
+
+
 def with_spaces_checked(model: Model, context: Sequence[int], asked: Asked) -> tuple[Asked, list[str]]:
     """Gives answers the spelling that can follow `context`, and says which it changed."""
+    return _respelled(asked, _doubts(model, context, asked), is_the_habit=False)
+
+
+def _doubts(model: Model, context: Sequence[int], asked: Asked) -> dict[str, _Doubt]:
     texts = {side: [token for token in _tokens_in(asked[side]) if isinstance(token, str)] for side in _SIDES}
     written = {*texts["target"], *texts["against"]}  # whoever writes both spellings means both
     before = model.vocabulary.text_of(context[-1])[-1:]
-    next_logits = cache(lambda: _next_logits(model, context))
-    changes = []
+    logits = cache(lambda: _next_logits(model, context))
+    found = {}
     for side in _SIDES:
-        others = {text: _other_spelling(before, text) for text in texts[side]}
-        in_doubt = {
-            text: (_first_id(model, text), other_id)
-            for text, other in others.items()
-            if other not in written and (other_id := _id_of(model, other)) is not None
+        spellings = {text: _other_spelling(before, text) for text in texts[side]}
+        other = {
+            text: token
+            for text, spelling in spellings.items()
+            if spelling not in written and (token := _id_of(model, spelling)) is not None
         }
-        if not in_doubt:
+        if not other:
             continue
-        logits = next_logits()
-        if fmean(logits[other] - logits[own] for own, other in in_doubt.values()) > _FAR_LIKELIER:
-            ids = {text: other for text, (_, other) in in_doubt.items()}
-            text = next(iter(ids))
-            change = f"{quote(text)} is read as {quote(others[text])}, which is far likelier after the prompt"
-            own = _id_of(model, text)
-            changes.append(change if own is None else f"{change} (for the former, write logit:{own})")
-        else:  # as ids, they are not checked again
-            ids = {text: own for text in in_doubt if (own := _id_of(model, text)) is not None}
-        asked = asked | {side: _rewritten(asked[side], ids)}
+        own = {text: token for text in other if (token := _id_of(model, text)) is not None}
+        lead = fmean(logits()[token] - logits()[_first_id(model, text)] for text, token in other.items())
+        first = next(iter(other))
+        note = f"{quote(first)} is read as {quote(spellings[first])}, which suits the prompt"
+        note += f" (for the former, write logit:{own[first]})" if first in own else ""
+        found[side] = _Doubt(own, other, lead, note)
+    return found
+
+
+def _respelled(asked: Asked, doubts: Mapping[str, _Doubt], is_the_habit: bool) -> tuple[Asked, list[str]]:
+    """Whoever misspells one answer misspells the others too, so clear evidence also settles unclear cases."""
+    is_the_habit = is_the_habit or any(doubt.lead > _FAR_LIKELIER for doubt in doubts.values())
+    changes = []
+    for side, doubt in doubts.items():
+        # An answer that is no token as it is written has no other reading.
+        is_changed = (is_the_habit or not doubt.own) and doubt.lead > -_FAR_LIKELIER
+        changes += [doubt.note] if is_changed else []
+        # As ids, they are not checked again.
+        asked = asked | {side: _rewritten(asked[side], doubt.other if is_changed else doubt.own)}
     return asked, changes
 
 

@@ -77,7 +77,8 @@ def in_short(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> s
         return f"Only {found.readable:.0%} of {lead} can be read. In that part, {why}."
     sentence = f"{_sentence(why)} Reasons that can be read hold {found.readable:.0%} of {lead}."
     if found.obstacle == "error":
-        return f"{sentence} But terms with an error hold {by_size(found.sums['error'], found.rival.gap):.0%} of it."
+        errors = found.sums["error"]
+        return f"{sentence} But terms with an error add up to {errors:+.2f}, of {found.rival.gap:+.2f}."
     return sentence
 
 
@@ -89,6 +90,8 @@ def advice(found: Reasons | None, provenance: Provenance, triple: Triple) -> str
         return f"`{qk}` computes them."
     if found.rival is not None and found.rival.gap < CLEAR_GAP:
         return f"`{qk} --versus 0` says what draws it here from the sink."
+    if found.obstacle and triple.key == provenance.first_position == 0:
+        return "No dictionary describes position 0. Trace with no dictionaries, or put BOS first (--bos)."
     versus = "" if found.rival is None else f"--versus {found.rival.key}"
     match found.obstacle:
         case "error" if not (provenance.token_features or provenance.sublayers):

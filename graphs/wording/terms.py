@@ -45,7 +45,7 @@ def reason_lines(tokens: Sequence[str], reasons: Reasons, of_writes: bool) -> It
         for term in reasons.terms[:1]:
             yield entry("pair", term.value, f"{pair(term)}  {_without(term)}")
     else:
-        held = "most favour the key" if reasons.held is None else f"hold {reasons.held:.0%} of that"
+        held = "most favour the key" if reasons.held is None else f"hold {reasons.held:.0%} of it by size"
         if reasons.held is not None and reasons.readable != reasons.held:
             held += f", and those that can be read {reasons.readable:.0%}"
         yield ("why", f"{lead}. These reasons {held}:" if reasons.leading else lead)
@@ -76,6 +76,7 @@ def _sums(reasons: Reasons) -> str:
         "token_features": "between token features",
         "features": with_features,
         "bias": "with a bias",
+        "sink": "with the sink",
         "error": "with an error",
     }
     return ", ".join(f"{signed(total)} {words[sort]}" for sort in words if (total := reasons.sums.get(sort)))

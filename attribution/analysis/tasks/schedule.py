@@ -91,8 +91,8 @@ class Schedule:
             raise FileExistsError(f"{usual} and the files numbered like it are of other runs: delete some")
         if free != usual:
             warnings.warn(
-                f"{usual} is of other prompts or settings, or is damaged. It is kept, and this task starts "
-                f"anew in {free}",
+                f"{usual} is of other prompts or settings, or is damaged. It is kept for that run to resume, "
+                f"and this task starts anew in {free}",
                 stacklevel=2,
             )
         return free, Sums()

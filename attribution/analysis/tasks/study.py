@@ -23,6 +23,7 @@ from graphs.schema.tasks import FeaturesKept, HeadsKept, NamedCircuit, PromptRes
 
 _FEATURE_COUNTS = (0, 10, 30, 100, 300, 1000, 3000, 10_000)
 _SPARE_HEADS = 3  # that are patched besides the leaders, which often saves another round
+_WITHOUT_HEADS = 0.5  # the faithfulness of no heads, above which a task is not about them
 _DOES_THE_TASK = 0.7  # of the prompts
 
 
@@ -106,7 +107,7 @@ class Study:
             skipped=dict(sorted(self.rows.skipped.items())),
             unit=self.rows.unit,
             example_line=example.line,
-            warnings=self._warnings(prompts, has_twins),
+            warnings=self._warnings(prompts, has_twins, of_heads),
             request=request,
         )
 
@@ -163,7 +164,9 @@ class Study:
             likeliest=sum(int(self._tried(case)[2]) for case in self.cases) if has_tokens else None,
         )
 
-    def _warnings(self, prompts: Sequence[PromptResult], has_twins: bool) -> list[str]:
+    def _warnings(
+        self, prompts: Sequence[PromptResult], has_twins: bool, curve: Sequence[HeadsKept]
+    ) -> list[str]:
         found = list(self.rows.notes)
         if self._n_right < _DOES_THE_TASK * len(prompts):
             found.append(
@@ -175,6 +178,11 @@ class Study:
             found.append(
                 "on the held-out prompts the metric is not clearly apart from the baseline's, so "
                 f"faithfulness is a ratio of noise: {remedy}, or more prompts"
+            )
+        if any(not point.heads and (point.value or 0) > _WITHOUT_HEADS for point in curve):
+            found.append(
+                "most of the change needs no head, since MLPs and the direct path carry it at the last "
+                "token, so faithfulness says little of the heads: let the prompts differ earlier"
             )
         if len({case.metric.metric.measure for case in self.cases}) > 1:
             found.append("the rows have different kinds of metric, and the means mix their units")

@@ -44,7 +44,7 @@ export class Graph {
       visible(tokens[position]) + (isChanged(position) ? ` / ${visible(twinTokens[position])}` : "");
     const run = (first, last) =>
       typed[0]
-        .slice(Math.max(1, first), last + 1)
+        .slice(Math.max(provenance.first_position, first), last + 1)
         .join("")
         .slice(-200)
         .replace(/\s+/g, " ")
@@ -53,7 +53,11 @@ export class Graph {
       first: 0,
       length: tokens.length,
       textOf: (first, last) =>
-        first === last ? (first ? one(first) : "start") : run(first, last).toWellFormed(),
+        first === last
+          ? first < provenance.first_position
+            ? "start"
+            : one(first)
+          : run(first, last).toWellFormed(),
       noteOf: (first, last) => (first === last ? `${first}` : `${first}–${last}`),
     };
   }
