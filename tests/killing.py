@@ -1,16 +1,11 @@
-"""Forks a child that saves or trains, kills it at a random moment, and looks at what is left, many times.
-
-It is a process of its own, with one thread, so that forking is safe and the imports are paid for once.
-"""
+"""Forks a child that saves or trains, kills it at a random moment, and looks at what is left, many times."""
 
 import os
 import random
 import signal
-import sys
 import time
 import traceback
 from itertools import cycle
-from pathlib import Path
 
 import tiny
 
@@ -71,8 +66,7 @@ def training(tracer, folder):
         assert Dictionaries.load(out).manifest == manifests[seed]
 
 
-if __name__ == "__main__":
+def kill_often(what, n_kills, dictionaries, folder):
     random.seed(0)
-    what, n_kills, dictionaries, folder = sys.argv[1:]
-    trials = {"saves": saves, "training": training}[what](attribution.Tracer.load(dictionaries), Path(folder))
-    print(sum(next(trials) for _ in range(int(n_kills))), "kills")
+    trials = {"saves": saves, "training": training}[what](attribution.Tracer.load(dictionaries), folder)
+    print(sum(next(trials) for _ in range(n_kills)), "kills")

@@ -7,9 +7,9 @@ import sae_lens
 import tiny
 import torch
 import yaml
-from coder_oracle import Plain
 from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import load_file, save_file
+from transcoder_oracle import Plain
 
 BLOCKS = range(tiny.N_LAYERS)
 WIDTH = 24

@@ -10,7 +10,13 @@ from collections import defaultdict
 
 import pytest
 
-MODELS = {"each", "plain", "family", "with_tokens", "coded"}  # the fixtures that go through the tiny models
+MODELS = {
+    "each",
+    "plain",
+    "family",
+    "with_tokens",
+    "transcoded",
+}  # the fixtures that go through the tiny models
 WITH_EVERY_MODEL = {
     "test_edges",
     "test_effects",

@@ -87,8 +87,8 @@ def test_a_twin_may_change_the_first_token(each):
     assert graph.edges(source="L0:token@0") and tracer.verify(graph, ablations=5).passed
 
 
-def test_sublayers_dictionaries_leave_the_first_token_to_their_errors(coded):
-    tracer = tracer_of(coded.model, coded.folder)
+def test_sublayers_dictionaries_leave_the_first_token_to_their_errors(transcoded):
+    tracer = tracer_of(transcoded.model, transcoded.folder)
     graph = tracer.trace(IDS, target=5, max_nodes=1500)
     at_first = {node.kind for node in graph.nodes() if node.position == 0}
     assert "token" in at_first and any("error" in kind for kind in at_first)
@@ -118,8 +118,8 @@ def test_a_twin_cannot_trade_bos_for_a_real_token(gpt2):
 
 
 @pytest.mark.parametrize("basis", ["writes", "sae", "tokens", "mtc"])
-def test_a_prompt_of_one_token_is_traced(gpt2, coded_sets, basis):
-    folder = {"sae": gpt2.dictionaries, "mtc": coded_sets("gpt2", "mtc").folder}.get(basis)
+def test_a_prompt_of_one_token_is_traced(gpt2, transcoded_sets, basis):
+    folder = {"sae": gpt2.dictionaries, "mtc": transcoded_sets("gpt2", "mtc").folder}.get(basis)
     tracer = tracer_of(gpt2.model, folder, basis == "tokens")
     graph = tracer.trace(IDS[:1], target=5)
     assert graph.node("L0:token@0").effect and graph.explain().heads == []
@@ -127,11 +127,11 @@ def test_a_prompt_of_one_token_is_traced(gpt2, coded_sets, basis):
 
 
 @pytest.mark.parametrize("kind", ["sae", "mtc"])
-def test_a_task_follows_a_change_of_the_first_token(gpt2, coded_sets, kind):
+def test_a_task_follows_a_change_of_the_first_token(gpt2, transcoded_sets, kind):
     rows = [
         row | {"counterfactual": [row["token_ids"][0] + 1, *row["token_ids"][1:]]} for row in patching.rows(6)
     ]
-    folder = gpt2.dictionaries if kind == "sae" else coded_sets("gpt2", kind).folder
+    folder = gpt2.dictionaries if kind == "sae" else transcoded_sets("gpt2", kind).folder
     task = tracer_of(gpt2.model, folder).task(rows, steps=30, sizes=[0, 12])
     theirs = stock_model(gpt2.model, "eager")
     for row, result in zip(rows, task.prompts, strict=True):

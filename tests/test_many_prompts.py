@@ -1,8 +1,6 @@
 """A file of prompts into a folder of graphs."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import tiny
@@ -125,19 +123,10 @@ def test_a_bad_line_is_reported_and_the_rest_are_traced(trace, tmp_path, capsys)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["00013.h5", "first.h5"]
 
 
-def test_torchrun_processes_share_the_lines_and_report_once(gpt2, tmp_path):
+def test_torchrun_processes_share_the_lines_and_report_once(gpt2, tmp_path, torchrun):
     (tmp_path / "prompts.txt").write_text("\n".join(["<s>", *PROMPTS]))
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command += ["-m", "attribution.cli", "trace", "--prompts", "prompts.txt", "--out", "out", "--json"]
-    done = subprocess.run(
-        [*command, "--dictionaries", gpt2.dictionaries], cwd=tmp_path, capture_output=True, text=True
+    done = torchrun(
+        "trace", "--prompts=prompts.txt", "--out=out", "--json", "--dictionaries", gpt2.dictionaries
     )
     results = json.loads(done.stdout)
     assert [r["status"] for r in results] == ["failed"] + ["traced"] * 5

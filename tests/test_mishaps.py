@@ -1,17 +1,16 @@
 """Killed processes, a full disk, Ctrl-C, no network and a gated model: a clear message, and nothing lost."""
 
-import os
 import resource
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
+import httpx2
 import pytest
 import tiny
 from click.testing import CliRunner
 from comparing import assert_identical
+from forking import forked
+from huggingface_hub import constants, set_client_factory
+from huggingface_hub.utils._http import hf_request_event_hook
+from killing import kill_often
 
 import attribution
 import graphs
@@ -20,17 +19,10 @@ from dictionaries import Dictionaries
 from dictionaries.training import loop, run
 
 
-def python(*arguments, **environment):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    return subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600
-    )
-
-
 @pytest.mark.parametrize("what", ["saves", "training"])
 def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, what, is_thorough):
-    n_kills = "50" if is_thorough else "6"
-    result = python(Path(__file__).with_name("killing.py"), what, n_kills, gpt2.dictionaries, tmp_path)
+    n_kills = 50 if is_thorough else 6
+    result = forked(lambda: kill_often(what, n_kills, gpt2.dictionaries, tmp_path))
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.strip() == f"{n_kills} kills"
 
@@ -74,33 +66,24 @@ def test_ctrl_c_says_how_to_go_on_without_a_traceback(gpt2, tmp_path, monkeypatc
     assert "the same command resumes it" in result.stderr and result.stderr.endswith("Aborted!\n")
 
 
-class GatedHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(403)
-        self.send_header("X-Error-Code", "GatedRepo")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
+def client_of_a_gated_hub():
+    """It opens no connection. The hook is the library's own, which refuses a request when offline."""
+    refusal = httpx2.MockTransport(
+        lambda request: httpx2.Response(403, headers={"X-Error-Code": "GatedRepo"})
+    )
+    return httpx2.Client(transport=refusal, event_hooks={"request": [hf_request_event_hook]})
 
 
 @pytest.mark.parametrize(
-    ("offline", "message"), [("1", "that this machine can reach"), ("0", "is gated: accept its terms")]
+    ("is_offline", "message"), [(True, "that this machine can reach"), (False, "is gated: accept its terms")]
 )
-def test_a_model_that_cannot_be_fetched_says_why(tmp_path, offline, message):
-    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        result = python(
-            *("-m", "attribution.cli", "train", "some/model", "--out", tmp_path / "dicts"),
-            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
-            HF_HUB_OFFLINE=offline,
-            HF_HOME=str(tmp_path / "home"),
-            NO_PROXY="127.0.0.1",
-        )
-        hub.shutdown()
+def test_a_model_that_cannot_be_fetched_says_why(tmp_path, hub_cache, is_offline, message):
+    def train():
+        constants.HF_HUB_OFFLINE = is_offline
+        set_client_factory(client_of_a_gated_hub)
+        main(["train", "some/model", "--out", str(tmp_path / "dicts")])
+
+    result = forked(train)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False) and message in result.stderr
     assert not list(tmp_path.glob("dicts*"))
 

@@ -10,9 +10,9 @@ import pytest
 import tiny
 import torch
 import yaml
-from coder_oracle import CoderOracle
 from huggingface_hub import DryRunFileInfo
 from safetensors.torch import load_file
+from transcoder_oracle import TranscoderOracle
 
 from attribution import Features, Tracer
 from attribution.models import loading
@@ -29,9 +29,9 @@ def load(source, setup):
 
 def assert_as_defined(tracer, setup, plains):
     run = tracer.run(tiny.PROMPT)
-    oracle = CoderOracle(setup.model, run.token_ids, plains)
+    oracle = TranscoderOracle(setup.model, run.token_ids, plains)
     found = run.components(tiny.N_LAYERS, neurons=False)
-    expected = {name: oracle.vector(name, tiny.N_LAYERS) for name in oracle.coded}
+    expected = {name: oracle.vector(name, tiny.N_LAYERS) for name in oracle.transcoded}
     features = [name for name in found if NodeName.parse(name).kind.word.endswith("_feature")]
     assert len(features) > 20 and set(features) <= expected.keys()
     torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-4, atol=1e-5)
@@ -244,7 +244,7 @@ def test_a_wrong_input_hook_is_warned_of_with_the_one_that_fits(gpt2, tmp_path):
     assert not made.warnings and [(row.layer, row.reads) for row in made.sublayers] == [
         (i, "normed") for i in range(3)
     ]
-    oracle = CoderOracle(gpt2.model, tracer.run(tiny.PROMPT).token_ids, [])
+    oracle = TranscoderOracle(gpt2.model, tracer.run(tiny.PROMPT).token_ids, [])
     places = oracle.places(1, "mlp", oracle.stream_into(1, "mlp"))
     mlp = oracle.blocks[1].mlp
     error = oracle.centre(places["write"] - mlp.c_proj(mlp.c_fc(places["normed"]).relu()))[1:]
@@ -264,7 +264,7 @@ def test_later_sinks_are_left_out_of_a_transcoders_figures(gpt2, tmp_path):
     copy_of_the_mlps(tmp_path / "set", gpt2, "mlp.hook_in")
     with pytest.warns(UserWarning, match="as long as a sink's at position 1, 2, 3"):
         graph = Tracer.load(tmp_path / "set", model=tmp_path / "model", dtype="float64").trace(tiny.PROMPT)
-    oracle = CoderOracle(tmp_path / "model", graph.token_ids, [])
+    oracle = TranscoderOracle(tmp_path / "model", graph.token_ids, [])
     places, mlp = oracle.places(1, "mlp", oracle.stream_into(1, "mlp")), oracle.blocks[1].mlp
     active = mlp.c_fc(places["normed"][4:]).relu()
     error = oracle.centre(places["write"][4:] - mlp.c_proj(active)).square().sum(1).mean()

@@ -1,10 +1,6 @@
 """Killed runs, existing folders, rounds and several processes."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import pytest
 import tiny
@@ -194,34 +190,22 @@ with open(f"steps_{os.environ['RANK']}", "w") as file:
 )
 @pytest.mark.sampled(1)
 def test_two_processes_survive_a_death_and_train_what_one_does(
-    gpt2, tmp_path, monkeypatch, options, part, shares
+    gpt2, tmp_path, monkeypatch, torchrun, options, part, shares
 ):
     settings = SETTINGS | options
     (tmp_path / "worker.py").write_text(WORKER)
 
-    def torchrun(die_at):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-        ]
-        command += [f"--master-port={port}", "worker.py", "train", gpt2.model, "--out=dicts"]
+    def train(die_at):
+        monkeypatch.setenv("DIE_AT", str(die_at))
         flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if value}
-        command += [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        env = {**os.environ, "DIE_AT": str(die_at), "GLOO_SOCKET_IFNAME": loopback}
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+        given = [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
+        return torchrun("train", gpt2.model, "--out=dicts", *given, script="worker.py")
 
     steps = fail_at(monkeypatch, trainer.DistributedTrainer, "step", None)
     alone = attribution.train(gpt2.model, tmp_path / "alone", **settings)
-    killed = torchrun(die_at=45)
+    killed = train(die_at=45)
     assert killed.returncode != 0 and not (tmp_path / "dicts").exists()
-    resumed = torchrun(die_at=0)
+    resumed = train(die_at=0)
     assert resumed.returncode == 0, resumed.stderr
     assert "Resuming" in resumed.stderr and resumed.stdout.count("Saved in") == 1
     # The leader may have been stopped while it saved the last step that both took.

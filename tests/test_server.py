@@ -1,17 +1,15 @@
 """What the viewer's server answers, refuses and saves."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
-import zlib
-from base64 import b64decode
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
 import tiny
+from browsing import bundle_of
 from serving import serving
 
 import graphs
@@ -160,11 +158,7 @@ def test_graphs_that_were_traced_are_listed_again_after_a_restart(client, path, 
     path.with_name("g-2.h5").write_text("mine")
     client.post("/api/graphs", json={"prompt": "a dog"})
     with serving(path, gpt2.tracer) as url, client_of(url) as later:
-        bundle = re.search('id="bundle">(.*)</script>', later.get("/").text)[1]
-        assert json.loads(zlib.decompress(b64decode(bundle)))["source"]["server"]["files"] == [
-            "g.h5",
-            "g-3.h5",
-        ]
+        assert json.loads(bundle_of(later.get("/").text))["source"]["server"]["files"] == ["g.h5", "g-3.h5"]
 
 
 def test_view_needs_a_graph_or_a_model(qktrace):

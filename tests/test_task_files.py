@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -246,15 +244,10 @@ def test_a_tasks_file_is_not_lost_to_a_trace_or_to_a_second_run(gpt2, tmp_path):
         graphs.load_task(tmp_path / "t.h5")
 
 
-def test_torchrun_processes_share_the_prompts_and_report_once(gpt2, tmp_path):
+def test_torchrun_processes_share_the_prompts_and_report_once(gpt2, tmp_path, torchrun):
     (tmp_path / "t.jsonl").write_text(json_lines(rows()))
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = ["-m", "attribution.cli", "task", "t.jsonl", "--out", "t.h5", "--dtype", "float64", "--json"]
-    done = subprocess.run(
-        [sys.executable, *torchrun, *command, "--model", gpt2.model, "--bos"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
+    done = torchrun(
+        "task", "t.jsonl", "--out=t.h5", "--dtype=float64", "--json", "--bos", "--model", gpt2.model
     )
     assert json.loads(done.stdout)["metric"]["prompts"] == 8, done.stderr
     assert done.stderr.count("does the task") == 1

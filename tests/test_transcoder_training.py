@@ -6,10 +6,10 @@ import pytest
 import tiny
 import torch
 from browsing import needs_chromium
-from coder_oracle import CoderOracle
 from sae_lens import SAE
 from sae_lens.saes.sae import SAEMetadata, TrainStepInput
 from safetensors.torch import load_file
+from transcoder_oracle import TranscoderOracle
 from transformers import AutoModelForCausalLM
 
 import attribution
@@ -41,30 +41,35 @@ def test_the_sparse_step_has_the_loss_and_gradients_of_the_dense_definition(n_he
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "mtc"), ("gemma3", "sae")])
-def test_the_manifests_quality_and_the_spliced_loss_are_the_plain_definitions(coded_sets, name, kind):
-    coded = coded_sets(name, kind)
-    text = load_file(coded.folder / "text.safetensors")
+def test_the_manifests_quality_and_the_spliced_loss_are_the_plain_definitions(transcoded_sets, name, kind):
+    transcoded = transcoded_sets(name, kind)
+    text = load_file(transcoded.folder / "text.safetensors")
     key = 1, "attention"
     outputs = []
     errors = []
     losses = []
     for ids, unseen in zip(text["held_out"].tolist(), text["unseen"], strict=True):
-        oracle = CoderOracle(coded.model, ids, [own for own in coded.plains if (own.block, own.kind) == key])
-        error = torch.stack([oracle.coded[f"L1:attn_error@{p}"] for p in range(1, len(ids))])
+        oracle = TranscoderOracle(
+            transcoded.model, ids, [own for own in transcoded.plains if (own.block, own.kind) == key]
+        )
+        error = torch.stack([oracle.transcoded[f"L1:attn_error@{p}"] for p in range(1, len(ids))])
         outputs.append(oracle.centre(oracle.places(*key, oracle.stream_into(*key))["write"])[1:][unseen])
         errors.append(error[unseen])
         logits = oracle.run(written={1: torch.nn.functional.pad(-error, (0, 0, 1, 0))}).uncapped
         loss = torch.nn.functional.cross_entropy(logits[1:-1], torch.tensor(ids[2:]), reduction="none")
         losses.append(loss[unseen[:-1]])
     explained = 1 - torch.cat(errors).square().sum(1).mean() / torch.cat(outputs).var(0, correction=0).sum()
-    for rows in (coded.tracer.dictionaries.manifest.quality, evaluated := coded.tracer.evaluate().layers):
+    for rows in (
+        transcoded.tracer.dictionaries.manifest.quality,
+        evaluated := transcoded.tracer.evaluate().layers,
+    ):
         assert (rows[2].layer, rows[2].sublayer) == key
         assert rows[2].variance_explained == pytest.approx(float(explained), abs=1e-3)
     assert evaluated[2].loss == pytest.approx(float(torch.cat(losses).mean()), abs=1e-4)
 
 
-def test_an_attention_sae_opens_in_stock_sae_lens(coded_sets):
-    sae = SAE.load_from_disk(coded_sets("gpt2", "sae").folder / "attention_1")
+def test_an_attention_sae_opens_in_stock_sae_lens(transcoded_sets):
+    sae = SAE.load_from_disk(transcoded_sets("gpt2", "sae").folder / "attention_1")
     assert (sae.cfg.architecture(), sae.cfg.metadata.hook_name) == ("topk", "blocks.1.hook_attn_out")
 
 
@@ -181,8 +186,8 @@ def test_the_commands_work_on_multi_token_transcoders(qktrace, tmp_path):
 
 
 @needs_chromium
-def test_the_page_shows_a_multi_token_features_destinations_and_heads(page, coded_sets, tmp_path):
-    graph = coded_sets("gpt2", "mtc").graph
+def test_the_page_shows_a_multi_token_features_destinations_and_heads(page, transcoded_sets, tmp_path):
+    graph = transcoded_sets("gpt2", "mtc").graph
     page.show(graph.export(tmp_path / "g.html")[0].as_uri())
     name = next(node.name for node in graph.nodes() if node.kind == "attn_feature")
     page.get_by_role("searchbox").fill(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 import published_sets as sets
 import pytest
 import tiny
-from coder_oracle import CoderOracle
+from transcoder_oracle import TranscoderOracle
 
 import attribution
 
@@ -19,7 +19,7 @@ TARGET = 5
 
 
 @dataclass
-class Coded:
+class Transcoded:
     model: Path
     folder: Path
     plains: list
@@ -34,7 +34,7 @@ class Coded:
 
     @cached_property
     def oracle(self):
-        return CoderOracle(self.model, self.graph.token_ids, self.plains)
+        return TranscoderOracle(self.model, self.graph.token_ids, self.plains)
 
     def node(self, kind):
         """The name of the node of that kind with most effect, after the first block."""
@@ -69,26 +69,26 @@ def _written(folder, model, kind):
 
 
 @pytest.fixture(scope="session")
-def coded_sets(tmp_path_factory, setups):
+def transcoded_sets(tmp_path_factory, setups):
     made = {}
 
     def get(family, kind):
         if (family, kind) not in made:
             folder = tmp_path_factory.mktemp(kind) / "set"
             model = setups(family).model
-            made[family, kind] = Coded(model, folder, _written(folder, model, kind))
+            made[family, kind] = Transcoded(model, folder, _written(folder, model, kind))
         return made[family, kind]
 
     return get
 
 
 @pytest.fixture(params=[f"{family} {kind}" for kind in KINDS for family in FAMILIES])
-def coded(request, coded_sets):
+def transcoded(request, transcoded_sets):
     """Every kind of dictionary of sublayers, on each of the three families."""
-    return coded_sets(*request.param.split())
+    return transcoded_sets(*request.param.split())
 
 
 @pytest.fixture(params=[f"{FAMILIES[i % 3]} {kind}" for i, kind in enumerate(KINDS)])
-def coded_once(request, coded_sets):
+def transcoded_once(request, transcoded_sets):
     """Every kind, on one family each."""
-    return coded_sets(*request.param.split())
+    return transcoded_sets(*request.param.split())

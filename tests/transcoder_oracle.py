@@ -44,7 +44,7 @@ def only(head, by_head):
     return by_head.detach().index_copy(0, torch.tensor([head]), by_head[head, None])
 
 
-class CoderOracle(WriteOracle):
+class TranscoderOracle(WriteOracle):
     def __init__(self, model_folder, token_ids, plains):
         super().__init__(model_folder, token_ids)
         self.plains = {(plain.block, plain.kind): plain for plain in plains}
@@ -169,7 +169,7 @@ class CoderOracle(WriteOracle):
         return found
 
     @cached_property
-    def coded(self):
+    def transcoded(self):
         return {name: vector for key in self.plains for name, vector in self.parts(*key).items()}
 
     def later_writes(self, name):
@@ -187,8 +187,8 @@ class CoderOracle(WriteOracle):
 
     def vector(self, name, below, opened=()):
         """A component as the sublayers of block `below` find it."""
-        if name not in self.coded:
+        if name not in self.transcoded:
             return self.write(name, opened=opened)
-        return self.coded[name] + sum(
+        return self.transcoded[name] + sum(
             write for block, write in self.later_writes(name).items() if block < below
         )
