@@ -10,13 +10,8 @@ from collections import defaultdict
 
 import pytest
 
-MODELS = {
-    "each",
-    "plain",
-    "family",
-    "with_tokens",
-    "transcoded",
-}  # the fixtures that go through the tiny models
+# The fixtures that go through the tiny models.
+MODELS = {"each", "plain", "family", "with_tokens", "transcoded"}
 WITH_EVERY_MODEL = {
     "test_edges",
     "test_effects",

@@ -17,11 +17,12 @@ class Planted:
     """Stands in for a model. A token's residuals hold up to one passing and one lasting feature a layer."""
 
     name, fingerprint, n_layers, d_model, centred, context = "planted", "0", N_LAYERS, D_MODEL, False, 16
-    weights, revision = ("float32:0",), None
+    weights, revision, identity = ("float32:0",), "", "0"
     bos, n_tokens, device = 0, VOCABULARY, torch.device("cpu")
     dtype = torch.float32
 
     def __init__(self):
+        self.settings = {}
         generator, n = torch.Generator().manual_seed(0), PASSING + LASTING
         chosen = torch.randint(PASSING, (N_LAYERS, VOCABULARY, 2), generator=generator) + torch.tensor(
             [0, PASSING]

@@ -1,5 +1,7 @@
 """QK terms against the Hugging Face model's scores."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import tiny
@@ -40,17 +42,17 @@ def test_each_term_matches_finite_differences(each, layer, head, query, key):
     oracle, matrix = each.oracle, each.tracer.qk(each.graph, f"{layer}.{head}", query, key)
     zero = torch.zeros_like(oracle.clean.stream[0])
 
-    def score(x):
+    @cache
+    def score(*names):
+        x = sum((oracle.placed(name, layer) for name in names if name), zero)
         return float(oracle.frozen(layer, x).scores[layer][head, query, key])
 
     def steps(component):
         """A bias term is the bias in the stream plus all that is there without it: nothing comes off."""
-        return [(1, oracle.placed(component.name, layer))] + (
-            [] if component.kind == "bias" else [(-1, zero)]
-        )
+        return [(1, component.name)] + ([] if component.kind == "bias" else [(-1, None)])
 
     expected = [
-        [sum(a * b * score(x + y) for a, x in steps(row) for b, y in steps(column)) for column in matrix.keys]
+        [sum(a * b * score(x, y) for a, x in steps(row) for b, y in steps(column)) for column in matrix.keys]
         for row in matrix.queries
     ]
     np.testing.assert_allclose(matrix.values, expected, atol=1e-9)
