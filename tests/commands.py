@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 from click.testing import CliRunner
@@ -9,13 +10,19 @@ from click.testing import CliRunner
 from attribution.cli import main
 
 
+@pytest.fixture(scope="session")
+def unpruned_file(setups, tmp_path_factory):
+    setups("gpt2").graph.save(path := tmp_path_factory.mktemp("unpruned") / "g.h5")
+    return path
+
+
 @pytest.fixture
-def qktrace(gpt2, tmp_path, monkeypatch):
+def qktrace(gpt2, unpruned_file, tmp_path, monkeypatch):
     """Runs a command in a folder with `model`, `dicts` and `g.h5`, and checks its exit code."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model").symlink_to(gpt2.model)
     (tmp_path / "dicts").symlink_to(gpt2.dictionaries)
-    gpt2.graph.save("g.h5")
+    shutil.copy(unpruned_file, "g.h5")
 
     def run(command, code=0):
         result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)

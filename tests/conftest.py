@@ -19,4 +19,5 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """The libraries' millions of objects stay for good, and the collector need never go through them."""
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()

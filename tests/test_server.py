@@ -18,10 +18,11 @@ from graphs.server.app import MOST_BYTES, Server
 from graphs.server.graph_files import GraphFiles
 
 
-@pytest.fixture
-def path(gpt2, tmp_path):
-    gpt2.graph.prune(60).save(tmp_path / "g.h5")
-    return tmp_path / "g.h5"
+@pytest.fixture(scope="module")
+def traced_file(setups, tmp_path_factory):
+    """A smaller one than the pages have, for `path` to copy."""
+    setups("gpt2").graph.prune(60).save(file := tmp_path_factory.mktemp("pruned") / "g.h5")
+    return file
 
 
 def client_of(url):

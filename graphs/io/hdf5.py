@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -274,11 +275,18 @@ def _get_matrices(columns: Columns, group: str, context: Context) -> dict[Triple
     return matrices
 
 
+@cache
+def _parser(record: type) -> Callable[[str | bytes], Any]:
+    from pydantic import TypeAdapter  # slow to import, and --help never needs it
+
+    return TypeAdapter(record).validate_json
+
+
 def _parsed(record: type[Read], document: str | bytes) -> Read:
-    from pydantic import TypeAdapter, ValidationError  # slow to import, and --help never needs it
+    from pydantic import ValidationError
 
     try:
-        return TypeAdapter(record).validate_json(document)
+        return _parser(record)(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{' '.join([record.__name__, *map(str, first['loc'])])}: {first['msg']}") from None
