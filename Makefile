@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# Many tests start a new Python, which must be free to keep its compiled files.
+# Some tests start a new Python, which must be free to keep its compiled files.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint pytest
 
 install: $(INSTALLED)
 
@@ -23,8 +23,11 @@ lint: $(INSTALLED)
 	@if command -v npx >/dev/null; then npx --yes @biomejs/biome@2.6.11 check --error-on-warnings; \
 	else echo "Node.js is not installed, so the viewer's JavaScript is not linted"; fi
 
-test: lint
-	$(PYTEST)
+pytest: $(INSTALLED)
+	$(PYTEST) $(CASES)
 
-test-all: lint
-	$(PYTEST) --all-cases
+test: $(INSTALLED)
+	$(MAKE) --jobs=2 lint pytest
+
+test-all: $(INSTALLED)
+	$(MAKE) --jobs=2 lint pytest CASES=--all-cases

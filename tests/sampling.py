@@ -1,8 +1,9 @@
 """Which cases a default run takes, so that it stays short. `--all-cases` takes them all.
 
 A test that crosses the tiny models with cases of its own gets every case, but not with every model. The files
-that check the engine against its oracles take every model, and the others take a few.
-A test that is marked `sampled(n)` gets n of its cases. Each test has its own fixed choice, by a hash.
+that check the engine against its oracles take every model, those of transcoders take every family, and the
+others take one. A test that is marked `sampled(n)` gets n of its cases. Each test has its own fixed choice,
+by a hash, so that a file's tests take many models between them.
 """
 
 import zlib
@@ -11,7 +12,7 @@ from collections import defaultdict
 import pytest
 
 # The fixtures that go through the tiny models.
-MODELS = {"each", "plain", "family", "with_tokens", "transcoded"}
+MODELS = {"each", "plain", "family", "with_tokens", "transcoded", "transcoded_once"}
 WITH_EVERY_MODEL = {
     "test_edges",
     "test_effects",
@@ -21,7 +22,7 @@ WITH_EVERY_MODEL = {
     "test_runner",
     "test_writes",
 }
-FEW_MODELS = 5
+WITH_EVERY_FAMILY = {"test_transcoders"}
 
 
 def pytest_addoption(parser):
@@ -33,34 +34,38 @@ def is_thorough(request):
     return request.config.getoption("--all-cases")
 
 
+def model_of(item):
+    """Its name, which starts with its family. It is empty for a test that does not go through the models."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return " ".join(value for name, value in params.items() if name in MODELS)
+
+
 def covering(items):
     """Few of one test's items, among which each case occurs, and as many models as its file takes."""
 
-    def side(item, is_model):
-        return repr(
-            [(name, value) for name, value in item.callspec.params.items() if (name in MODELS) == is_model]
-        )
+    def shown_by(item):
+        case = repr([value for name, value in item.callspec.params.items() if name not in MODELS])
+        if item.path.stem in WITH_EVERY_MODEL:
+            return {case, model_of(item)}
+        return {case, model_of(item).split()[0]} if item.path.stem in WITH_EVERY_FAMILY else {case}
 
-    models = list(dict.fromkeys(side(item, True) for item in items))
-    n_models = len(models) if items[0].path.stem in WITH_EVERY_MODEL else FEW_MODELS
-    missing = {*models[:n_models], *(side(item, False) for item in items)}
-    sides = {item: {side(item, True), side(item, False)} for item in items}
+    shown = {item: shown_by(item) for item in items}
+    missing = set().union(*shown.values())
     while missing:
-        yield (best := max(items, key=lambda item: len(sides[item] & missing)))
-        missing -= sides[best]
+        yield (best := max(items, key=lambda item: len(shown[item] & missing)))
+        missing -= shown[best]
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not model_of(item))  # so that few of xdist's processes train every model
     if config.getoption("--all-cases"):
         return
     by_test = defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        if hasattr(item, "callspec") or item.get_closest_marker("sampled"):
-            by_test[item.path, item.originalname].append(item)
+        by_test[item.path, item.originalname].append(item)
     left_out = set()
     for cases in by_test.values():
-        crosses_models = hasattr(cases[0], "callspec") and MODELS & cases[0].callspec.params.keys()
-        chosen = list(covering(cases)) if crosses_models else cases
+        chosen = list(covering(cases)) if model_of(cases[0]) else cases
         if marker := cases[0].get_closest_marker("sampled"):
             chosen = chosen[: marker.args[0]]
         left_out |= set(cases) - set(chosen)

@@ -380,6 +380,7 @@ def test_bad_input_exits_2_with_its_cause_and_loses_nothing(qktrace, tmp_path, c
         "trace 'the cat saw' --model model --head {} --query 2 --key 1 --max-nodes 5 --out h.h5",
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_command_takes_each_spelling_of_a_head(qktrace, command):
     first, *others = (qktrace(f"{command} --json".format(head)) for head in ("2.1", "L2:h1", "L2H1", "a2.h1"))
     assert first and others == [first] * 3

@@ -97,7 +97,9 @@ def assert_tells_the_story(page, graph):
 
 
 @pytest.mark.parametrize("prompt", [FERRY, 150, 1000, JAPANESE], ids=["15", "150", "1000", "Japanese"])
-def test_a_prompts_first_screen(page, tracer, tmp_path, prompt):
+def test_a_prompts_first_screen(page, tracer, tmp_path, prompt, is_thorough):
+    if prompt == 1000 and not is_thorough:
+        pytest.skip("the longest prompt is for --all-cases")
     graph = tracer.trace(long_prompt(prompt) if isinstance(prompt, int) else prompt)
     page.show(graph.export(tmp_path / "g.html")[0].as_uri())
     if isinstance(prompt, str):

@@ -111,15 +111,25 @@ def shrunk(words):
     words = ["distilbert/distilgpt2" if word == "MODEL" else word for word in words]
     words += next((options for word, options in ADDED.items() if word in words), "").split()
 
+    def nodes_like(pattern):
+        graph = graphs.load(next(word for word in words if word.endswith(".h5")))
+        return [node for node in graph.nodes() if re.fullmatch(pattern, node.name)], len(graph.tokens)
+
     def ours(found):
         unit, index, position = found.groups()
         if position is None:
             return f"{unit}{int(index) % 2}"
-        graph = graphs.load(next(word for word in words if word.endswith(".h5")))
-        pattern = rf"{unit}\d+@{int(position) % len(graph.tokens)}"
-        active = [node.name for node in graph.nodes() if re.fullmatch(pattern, node.name)]
+        nodes, n_tokens = nodes_like(rf"{unit}\d+@\d+")
+        active = [node.name for node in nodes if node.position == int(position) % n_tokens]
         return active[int(index) % len(active)]
 
+    def nearest(found):
+        """A token's direction may be inactive at the page's position."""
+        direction, position = found[1], int(found[2])
+        active = [node.position for node in nodes_like(rf"{direction}c?\d+@\d+")[0]]
+        return f"{direction}@{min(active, key=lambda other: abs(other - position), default=position)}"
+
+    words = [re.sub(r"^(L\d+:after)@(\d+)$", nearest, word) for word in words]
     return [re.sub(r"(L\d+:(?:f|t|n|onc))(\d+)(?:@(-?\d+))?", ours, word) for word in words]
 
 

@@ -21,7 +21,7 @@ from dictionaries.training import loop, run
 
 @pytest.mark.parametrize("what", ["saves", "training"])
 def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, what, is_thorough):
-    n_kills = 50 if is_thorough else 6
+    n_kills = 50 if is_thorough else 4
     result = forked(lambda: kill_often(what, n_kills, gpt2.dictionaries, tmp_path))
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.strip() == f"{n_kills} kills"
@@ -30,6 +30,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, 
 @pytest.mark.parametrize(
     ("owner", "stage"), [(run, "_fill"), (loop.TrainingLoop, "fit"), (run, "write_folder")]
 )
+@pytest.mark.sampled(1)
 def test_a_full_disk_keeps_the_old_dictionaries_and_the_run_resumes(
     gpt2, tmp_path, monkeypatch, owner, stage
 ):

@@ -102,7 +102,7 @@ def test_every_exported_name_is_a_class_or_a_function(package):
     "command",
     ["--help", "train --help", "explain", "info", "edges", "paths", "heads", "qk", "group", "features"],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_help_and_reading_a_file_need_no_torch(gpt2, tmp_path, command):
     gpt2.graph.save(tmp_path / "g.h5")
     arguments = command.split() if "help" in command else [command, "g.h5"]

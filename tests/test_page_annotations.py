@@ -335,9 +335,10 @@ class Writer:
         return [change] if answer == "saved" else []
 
 
-def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_path, is_thorough):
+@pytest.mark.sampled(0)
+def test_every_change_that_was_reported_as_saved_is_in_the_file(page, gpt2, tmp_path):
     """Changes from two tabs and three processes at once, some of which are killed as they work."""
-    n_changes = 200 if is_thorough else 50
+    n_changes = 200
     chance = random.Random(0)
     graph = gpt2.tracer.trace("the cat", target=5, max_nodes=80)  # with few terms, it is quick to save
     graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[0], controls=0)).save(path := tmp_path / "g.h5")

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.pretrained
     ],
 )
 def test_sums_hold_in_float32(model, tmp_path, is_thorough):
-    if model.startswith(("openai", "HuggingFaceTB")) and not is_thorough:
-        pytest.skip("the larger models are for --all-cases")
+    if model != "EleutherAI/pythia-70m-deduped" and not is_thorough:  # whose sums come nearest to the limits
+        pytest.skip("the other models are for --all-cases")
     attribution.train(
         model, tmp_path / "dicts", tokens=600, width=128, k=8, context=16, device="cpu", bos=True
     )

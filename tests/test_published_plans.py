@@ -194,6 +194,7 @@ def test_a_layers_sae_is_run_only_when_that_layer_is_asked_for(gpt2, monkeypatch
 
 
 @pytest.mark.parametrize("architecture", ["standard", "jumprelu", "topk layer_norm"])
+@pytest.mark.sampled(1)
 def test_half_precision_rounds_the_matrices_and_nothing_else(gpt2, tmp_path, architecture):
     sae = stock(gpt2.model, "h.0", architecture)
     sae.save_model(tmp_path / "sae")

@@ -47,7 +47,7 @@ def fail_at(monkeypatch, owner, name, call):
         ({"token_features": True}, results, "write_manifest", 1),
     ],
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
     with monkeypatch.context() as patch:
         needed = fail_at(patch, owner, name, None)

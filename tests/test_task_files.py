@@ -157,7 +157,7 @@ def test_a_task_that_makes_no_sense_is_refused(gpt2, asked, message):
 
 
 @pytest.mark.parametrize("stage", ["measure_effects", "patch_heads", "follow_routes", "find_pairs", "judge"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
     monkeypatch.setattr("attribution.tracing.memory._TASK_TOKENS", 1)
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)

@@ -100,6 +100,7 @@ def test_a_crosscoders_features_read_one_layer_and_never_write_below_it(crosscod
 
 @pytest.mark.parametrize("is_marked_dead", [True, False])
 @pytest.mark.parametrize("kind", ["sae", "crosscoder"])
+@pytest.mark.sampled(2)
 def test_dead_features_are_revived(kind, is_marked_dead):
     """They start out unable to win, so only the auxiliary loss can move them."""
     torch.manual_seed(0)
@@ -131,6 +132,7 @@ def test_dead_features_are_revived(kind, is_marked_dead):
         ("crosscoder", "sparse-topk", "weakly_causal_crosscoder"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_saved_dictionary_reconstructs_as_the_one_in_training(
     gpt2, tmp_path, monkeypatch, kind, architecture, saved_as
 ):

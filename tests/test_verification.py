@@ -133,6 +133,8 @@ def test_a_model_that_the_engine_misreads_only_on_long_prompts_fails(setups):
     setup, model = setups("qwen2"), tiny.model("qwen2")
     model.config.sliding_window = 20  # the check on loading is shorter than this
     model.model.layers[2].self_attn.sliding_window = None
-    tracer = Tracer.load(setup.dictionaries, model=model, tokenizer=tiny.tokenizer())
+    tracer = Tracer.load(
+        setup.dictionaries, model=model, tokenizer=tiny.tokenizer(), allow_other_weights=True
+    )
     assert tracer.verify(tracer.trace(tiny.PROMPT), ablations=0).passed
     assert not tracer.verify(tracer.trace(" ".join([tiny.PROMPT] * 4)), ablations=0).passed
