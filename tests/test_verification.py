@@ -129,6 +129,7 @@ def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, monkeypatch, fault):
     assert ("edges add up to their target" in failed) == (not fault.endswith(("shuffled", "reversed")))
 
 
+@pytest.mark.filterwarnings("ignore:.*other attention windows")
 def test_a_model_that_the_engine_misreads_only_on_long_prompts_fails(setups):
     setup, model = setups("qwen2"), tiny.model("qwen2")
     model.config.sliding_window = 20  # the check on loading is shorter than this
