@@ -1,9 +1,9 @@
 """Which cases a default run takes, so that it stays short. `--all-cases` takes them all.
 
 A test that crosses the tiny models with cases of its own gets every case, but not with every model. The files
-that check the engine against its oracles take every model, those of transcoders take every family, and the
-others take one. A test that is marked `sampled(n)` gets n of its cases. Each test has its own fixed choice,
-by a hash, so that a file's tests take many models between them.
+that check the engine against its oracles take a model of every family, and the others take one model.
+A test that is marked `sampled(n)` gets n of its cases. Each test has its own fixed choice, by a hash, so a
+file's tests take many models and kinds of dictionary between them.
 """
 
 import zlib
@@ -13,16 +13,16 @@ import pytest
 
 # The fixtures that go through the tiny models.
 MODELS = {"each", "plain", "family", "with_tokens", "transcoded", "transcoded_once"}
-WITH_EVERY_MODEL = {
+WITH_EVERY_FAMILY = {
     "test_edges",
     "test_effects",
     "test_families",
     "test_models",
     "test_qk",
     "test_runner",
+    "test_transcoders",
     "test_writes",
 }
-WITH_EVERY_FAMILY = {"test_transcoders"}
 
 
 def pytest_addoption(parser):
@@ -45,8 +45,6 @@ def covering(items):
 
     def shown_by(item):
         case = repr([value for name, value in item.callspec.params.items() if name not in MODELS])
-        if item.path.stem in WITH_EVERY_MODEL:
-            return {case, model_of(item)}
         return {case, model_of(item).split()[0]} if item.path.stem in WITH_EVERY_FAMILY else {case}
 
     shown = {item: shown_by(item) for item in items}

@@ -1,5 +1,6 @@
 """Tiny models with their dictionaries, as fixtures."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -152,7 +153,8 @@ def own_data_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
     monkeypatch.setattr("graphs.io.atomic.user_data_path", lambda name: folder)
-    cache = tmp_path_factory.getbasetemp() / "cache"
+    root = tmp_path_factory.getbasetemp()
+    cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"  # one for the whole run
     monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: cache)
 
 

@@ -63,9 +63,10 @@ def test_another_requests_graph_is_replaced_only_when_asked(trace):
 
 
 def test_records_carry_their_own_names_prompts_and_targets(trace):
+    (word,) = tiny.encode(" dog")  # after a word, an answer's leading space is never in doubt
     records = [
         {"prompt": "the cat\nsaw", "name": "two lines", "note": "mine"},
-        {"token_ids": [5, 6, 7], "target": [8, " cat"], "position": 2},
+        {"token_ids": [5, word, 7], "target": [8, " cat"], "position": 2},
         {"messages": [{"role": "user", "content": "a"}]},
         {"text": "a", "prefill": "the"},
         {"prompt": tiny.PROMPT, "head": "1.1", "query": -1, "key": 2},
@@ -76,7 +77,7 @@ def test_records_carry_their_own_names_prompts_and_targets(trace):
     first, ids, messages, prefilled, score, plain = (graphs.load(result.path) for result in results)
     assert (results[0].path.name, text_of(results[0].path)) == ("two lines.h5", "the cat\nsaw")
     assert [(g.targets[0].token, g.against.token) for g in (first, plain)] == [(" dog", " saw")] * 2
-    assert (ids.token_ids, ids.provenance.position, len(ids.targets)) == ([0, 5, 6, 7], 2, 2)
+    assert (ids.token_ids, ids.provenance.position, len(ids.targets)) == ([0, 5, word, 7], 2, 2)
     assert ids.against.token == " saw"
     assert ["".join(g.tokens) for g in (messages, prefilled)] == ["<s>[u]a;[a]", "<s>[u]a;[a]the"]
     assert [node.name for node in score.outputs] == ["query:1.1@8", "key:1.1@2"]

@@ -162,8 +162,10 @@ def test_a_prompt_of_one_token(each):
 
 def test_a_target_is_one_token_or_is_refused_with_its_pieces(gpt2):
     assert [t.token for t in gpt2.tracer.trace(tiny.PROMPT, target=" cat").targets] == [" cat"]
+    with pytest.raises(ValueError, match=r'"zebra" is \d tokens \("z'):
+        gpt2.tracer.trace(tiny.PROMPT, target="zebra")
     with pytest.raises(ValueError, match=r'"dog" is \d tokens \("d.*" dog" is one token'):
-        gpt2.tracer.trace(tiny.PROMPT, target="dog")
+        gpt2.circuits.bigrams("dog")  # with no prompt, nothing says that a space is missing
     with pytest.raises(ValueError, match="choose different tokens"):
         gpt2.tracer.trace(tiny.PROMPT, target=" cat", against=" cat")
 

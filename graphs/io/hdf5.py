@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import h5py
 import numpy as np
@@ -286,7 +286,7 @@ def _parsed(record: type[Read], document: str | bytes) -> Read:
     from pydantic import ValidationError
 
     try:
-        return _parser(record)(document)
+        return _parser(cast(type, record))(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{' '.join([record.__name__, *map(str, first['loc'])])}: {first['msg']}") from None
