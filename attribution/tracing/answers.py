@@ -5,12 +5,13 @@ The model's own predictions decide both, and a note says what was decided.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -27,6 +28,7 @@ _SIDES = ("target", "against")
 _FAR_LIKELIER = 3.0  # in logits, which is 20 times
 _ROWS_ASKED = 16  # whether their numbers are ids
 
+_Slip = Literal["missing space", "stray space"]
 Asked = dict[str, Any]  # a trace's `target`, `against`, `position` and `metric`
 
 
@@ -43,11 +45,13 @@ def read_answers(model: Model, entries: Sequence[Entry], shared: Asked) -> tuple
                 doubts[i] = _doubts(model, _context(model, entry), entry.target)
             except ValueError as error:
                 entries[i] = replace(entry, problem=str(error))
-    leads = [doubt.lead for row in doubts.values() for doubt in row.values()]
-    is_the_habit = bool(leads) and median(leads) > _FAR_LIKELIER
+    leads = defaultdict(list)
+    for doubt in (doubt for row in doubts.values() for doubt in row.values()):
+        leads[doubt.slip].append(doubt.lead)
+    habits = {slip for slip in leads if median(leads[slip]) > _FAR_LIKELIER}
     respelled = []
     for i, row in doubts.items():
-        asked, changes = _respelled(entries[i].target, row, is_the_habit)
+        asked, changes = _respelled(entries[i].target, row, habits)
         entries[i] = replace(entries[i], target=asked)
         respelled += [f"{entries[i].unit} {entries[i].line}, {change}" for change in changes[:1]]
     if respelled:
@@ -166,12 +170,13 @@ class _Doubt(NamedTuple):
     own: dict[str, int]  # those that are one token as they are written
     other: dict[str, int]
     lead: float  # by how many logits the other spellings are likelier
+    slip: _Slip
     note: str
 
 
 def with_spaces_checked(model: Model, context: Sequence[int], asked: Asked) -> tuple[Asked, list[str]]:
     """Gives answers the spelling that can follow `context`, and says which it changed."""
-    return _respelled(asked, _doubts(model, context, asked), is_the_habit=False)
+    return _respelled(asked, _doubts(model, context, asked), habits=set())
 
 
 def _doubts(model: Model, context: Sequence[int], asked: Asked) -> dict[str, _Doubt]:
@@ -194,17 +199,17 @@ def _doubts(model: Model, context: Sequence[int], asked: Asked) -> dict[str, _Do
         first = next(iter(other))
         note = f"{quote(first)} is read as {quote(spellings[first])}, which suits the prompt"
         note += f" (for the former, write logit:{own[first]})" if first in own else ""
-        found[side] = _Doubt(own, other, lead, note)
+        found[side] = _Doubt(own, other, lead, "stray space" if first[0] == " " else "missing space", note)
     return found
 
 
-def _respelled(asked: Asked, doubts: Mapping[str, _Doubt], is_the_habit: bool) -> tuple[Asked, list[str]]:
+def _respelled(asked: Asked, doubts: Mapping[str, _Doubt], habits: set[_Slip]) -> tuple[Asked, list[str]]:
     """Whoever misspells one answer misspells the others too, so clear evidence also settles unclear cases."""
-    is_the_habit = is_the_habit or any(doubt.lead > _FAR_LIKELIER for doubt in doubts.values())
+    habits = habits | {doubt.slip for doubt in doubts.values() if doubt.lead > _FAR_LIKELIER}
     changes = []
     for side, doubt in doubts.items():
         # An answer that is no token as it is written has no other reading.
-        is_changed = (is_the_habit or not doubt.own) and doubt.lead > -_FAR_LIKELIER
+        is_changed = (doubt.slip in habits or not doubt.own) and doubt.lead > -_FAR_LIKELIER
         changes += [doubt.note] if is_changed else []
         # As ids, they are not checked again.
         asked = asked | {side: _rewritten(asked[side], doubt.other if is_changed else doubt.own)}
