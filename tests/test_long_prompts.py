@@ -26,7 +26,7 @@ def test_the_tightest_budget_gives_the_same_graph(each, monkeypatch):
     expected = each.tracer.trace(PROMPT, max_nodes=150)
     roomy = each.tracer._budget(expected.token_ids)
     monkeypatch.setattr(patterns, "TILE_QUERIES", 4)
-    monkeypatch.setattr(block_edges, "_CACHED_NUMBERS", 7)
+    monkeypatch.setattr(block_edges, "_KEYS_AT_A_TIME", 2)
     monkeypatch.setattr("dictionaries.dictionary.ENCODED_CELLS", 5 * tiny.WIDTH)
     monkeypatch.setattr(memory, "_MOST_CHUNK_BYTES", 1)
     monkeypatch.setattr(each.tracer, "_budget", lambda ids: replace(roomy, passes=roomy.total))

@@ -12,7 +12,7 @@ from attribution.engine.components import Components, same_position
 from attribution.engine.edges import Parts, Stream
 from attribution.engine.forward import ForwardPass
 
-_CACHED_NUMBERS = 2**20  # of the keys' vectors at a time, so that they stay in the processor's cache
+_KEYS_AT_A_TIME = 16  # so many vectors for a target take about the room of its heads' readings
 
 
 class BlockEdges:
@@ -62,11 +62,11 @@ class BlockEdges:
         keys = torch.arange(
             max(0, first + 1 - (attention.window or last + 1)), last + 1, device=weights.device
         )
-        for some in keys.split(max(1, _CACHED_NUMBERS // in_place.numel())):
+        for some in keys.split(_KEYS_AT_A_TIME):
             # The targets are in order of position, so those that see these keys are the last ones.
             seeing = slice(int(torch.searchsorted(self._position, some[0])), None)
             vectors = (
-                self._gates[:, some, seeing].permute(2, 1, 0) @ by_head[seeing]
+                self._gates[:, some, seeing].permute(2, 1, 0).contiguous() @ by_head[seeing]
             )  # target x key x d_model
             target, key = (self._position[seeing, None] == some).nonzero(as_tuple=True)
             vectors[target, key] += in_place[seeing][target]
