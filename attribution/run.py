@@ -26,7 +26,7 @@ from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size, trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
-from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms
+from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms, strongest_rivals
 from graphs.qk.rivals import Competition, competition
 from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
 from graphs.schema.kinds import Kind
@@ -123,8 +123,8 @@ class Run:
     ) -> TermMatrix:
         """The QK terms of any head and positions, or with `versus` their contrast with other keys'.
 
-        `basis` is `features`, `writes`, or one for each side as in `writes,features`. On a side that is by
-        writers, `neurons` takes that many of the leading neurons out of their MLPs.
+        `basis` is `features`, `writes`, `sources`, or one for each side as in `writes,features`. On a side
+        that is by writers, `neurons` takes that many of the leading neurons out of their MLPs.
         Against a twin the terms are the `difference`, unless they are `of` the `prompt` or the `twin`.
         """
         state = self._state
@@ -133,7 +133,7 @@ class Run:
         counterfactual = self._request.counterfactual if self._request else ()
         of = whose_terms(of, bool(counterfactual))
         twinned = self._with_twin(() if of == "prompt" else counterfactual)
-        terms = self._terms.as_in(twinned).in_basis(basis)
+        terms = self._terms.as_in(twinned).in_basis(basis).opening_sources(triple, rivals)
         if neurons:
             terms = terms.opening_neurons(triple, rivals, neurons)
         if versus == "rest":
@@ -158,7 +158,8 @@ class Run:
         triple = self._state.extent.triple(head, query, query if key is None else key)
         if key is None and triple.query:
             triple = triple._replace(key=1 + int(self._terms.scores(triple)[1:].argmax()))
-        return competition(self._terms.in_basis(basis), triple, top)
+        rivals = strongest_rivals(self._terms.scores(triple), triple.key, top)
+        return competition(self._terms.in_basis(basis).opening_sources(triple, rivals), triple, top)
 
     @uses_model
     def qk_by_distance(
@@ -179,9 +180,9 @@ class Run:
         """
         shown = self.qk(head, query, key, versus=versus, basis=basis, of="prompt")
         triple = self._state.extent.triple(head, query, key)
-        return by_distance(
-            self._model, self._terms.in_basis(basis), triple, shown, top, farthest, features_only
-        )
+        rivals = rival_keys(self._state.extent, triple, versus)
+        terms = self._terms.in_basis(basis).opening_sources(triple, rivals)
+        return by_distance(self._model, terms, triple, shown, top, farthest, features_only)
 
     @uses_model
     def trace(

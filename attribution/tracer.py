@@ -15,6 +15,8 @@ from attribution.analysis.tasks.settings import Names, checked_settings
 from attribution.analysis.tasks.task_file import TaskRunner
 from attribution.analysis.verification.results import Verification
 from attribution.analysis.verification.verify import verify
+from attribution.analysis.why.storing import with_tests
+from attribution.analysis.why.why import why
 from attribution.features.cards import Labeller
 from attribution.inputs import defaults
 from attribution.inputs.prompt_files import Chat, Entry, Prompts, entries_of
@@ -27,14 +29,16 @@ from attribution.models.model import Prompt, unpadded
 from attribution.run import Run, state_of, traced
 from attribution.tracing.answers import read_answers
 from attribution.tracing.metrics import check_measure, make_metric
+from attribution.tracing.objectives import as_asked
 from attribution.tracing.prompt_batch import Batch, TracedPrompt
 from attribution.tracing.provenance import computation_key
-from attribution.tracing.request import chosen_reading, make_request
+from attribution.tracing.request import chosen_reading, make_request, request_of
 from attribution.tracing.terms import QKTerms
 from attribution.tracing.trace import check_size
 from attribution.tracing.tracer_base import TracerBase
 from attribution.tracing.twins import steps_of
-from graphs import Graph, Task, TermMatrix
+from graphs import Graph, Task, TermMatrix, Why
+from graphs.explanation import HEADS
 from graphs.graph import data_of
 from graphs.io.atomic import check_writable
 from graphs.qk.clusters import SIMILARITY, Ends, HeadClusters, together
@@ -42,12 +46,52 @@ from graphs.qk.comparison import Comparison, compare
 from graphs.qk.rivals import Competition
 from graphs.qk.sources import QKBasis, Whose
 from graphs.schema.metrics import Measure
+from graphs.schema.names import whole_number
+from graphs.schema.ranking import check_top
 from graphs.schema.sweeps import Side, Sweep
 from graphs.schema.terms import Versus
 
 
 class Tracer(TracerBase):
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
+
+    @uses_model
+    def why(
+        self,
+        prompt: Prompt | Graph,
+        *,
+        target: Target = None,
+        against: Against = None,
+        position: int | None = None,
+        metric: Measure | None = None,
+        counterfactual: Prompt | None = None,
+        top: int = HEADS,
+    ) -> Why:
+        """The `top` heads behind the next token, by patching, each with why it looks there and a test of that.
+
+        The question is the log-odds of the likeliest token or of the `target` tokens. Any other target is as
+        in `trace`. Heads are patched from twins that it writes itself, or from the `counterfactual`.
+        A graph gives its own prompt, target and twin.
+        """
+        asked: dict[str, Any] = {"target": target, "against": against, "position": position, "metric": metric}
+        asked["counterfactual"] = counterfactual
+        check_top(top := whole_number(top, "a number of heads"))
+        if not isinstance(prompt, Graph):
+            ids = self._model.prompt_ids(prompt)
+            unused = dict.fromkeys(("max_nodes", "reading", "estimate", "steps"))
+            request = make_request(self._model, self._attached, ids, **asked, **unused)
+            return why(self._pass(ids), request, top)
+        if given := [name for name, value in asked.items() if value is not None]:
+            raise ValueError(f"a graph has its own question: leave out {given[0]}, or give the prompt")
+        state = self._rerun(prompt)
+        return why(state, as_asked(state.forward, request_of(data_of(prompt))), top)
+
+    @uses_model
+    def with_why(self, graph: Graph, found: Why) -> Graph:
+        """The graph with these tests, which are then saved in its file, and with the tested heads' QK terms."""
+        if not isinstance(found, Why) or found.token_ids != data_of(graph).token_ids:
+            raise ValueError("these are not the tests of the graph's prompt: give what Tracer.why(graph) returns")
+        return Graph(with_tests(self._rerun(graph), data_of(graph), found))
 
     @uses_model
     def trace(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graphs.analysis.influence import Scores, effect_per_weight
-from graphs.analysis.loadings import leading_triples, sum_loadings
+from graphs.analysis.loadings import sum_loadings, traced_triples
 from graphs.qk.clusters import SIMILARITY, clusters
 from graphs.qk.reasons import Change, Reasons, change_of, reasons
 from graphs.qk.sources import NotStoredError, TermSource
@@ -16,9 +16,10 @@ from graphs.schema.kinds import ERRORS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
 from graphs.schema.tables import Floats, GraphData, Ints
+from graphs.schema.why import Why
 from graphs.wording.reasons import advice, change_in_short, in_short
 
-HEADS = 5
+HEADS = 6
 _LISTED = 3
 _EDGES = 2  # into a head's write, and out of it
 
@@ -65,7 +66,8 @@ class Contributor:
 @dataclass(frozen=True)
 class Explanation(ShownAsTables):
     heads: list[HeadExplanation]
-    covered: float  # the listed heads' share of the absolute effect of all attention between positions
+    # The listed heads' share of the absolute effect of all attention between positions, or `why.covered`.
+    covered: float
     scores: Scores
     focus: list[str]
     focused_share: float
@@ -73,15 +75,15 @@ class Explanation(ShownAsTables):
     mlps: list[Contributor] = field(default_factory=list)  # with no dictionaries: those of most effect
     neurons: list[Contributor] = field(default_factory=list)
     mlp_features: list[Contributor] = field(default_factory=list)  # with transcoders
+    why: Why | None = None  # the graph's tests. If it has them, they rank the heads
 
 
 def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Explanation:
     check_top(top)
     provenance = data.provenance
     table = sum_loadings(data.nodes, data.edges)
-    triples = leading_triples(
-        data.nodes, table, data.head_effects if provenance.counterfactual else None, top
-    )
+    ranked = data.ranking.triples if data.why is None else data.why.triples
+    triples = list(dict.fromkeys([*traced_triples(data.nodes)[:1], *ranked]))[:top]
     cells = table.strongest(table.importance, None)
     per_weight = effect_per_weight(data)
     heads = []
@@ -109,7 +111,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     bare = [f"layer {layer} has no dictionary" for layer in provenance.undecomposed if layer in layers]
     return Explanation(
         heads=heads,
-        covered=_covered(data, triples),
+        covered=_covered(data, triples) if data.why is None else data.why.covered,
         scores=scores,
         focus=provenance.focus,
         focused_share=provenance.focused_share,
@@ -117,6 +119,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
         mlps=_strongest(data, [Kind.MLP, Kind.MLP_REST]),
         neurons=_strongest(data, [Kind.NEURON]),
         mlp_features=_strongest(data, [Kind.MLP_FEATURE]),
+        why=data.why,
     )
 
 

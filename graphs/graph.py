@@ -37,6 +37,7 @@ from graphs.schema.records import Edge, HeadEffect, HeadLoading, Node, NodePath,
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import GraphData, Provenance
 from graphs.schema.terms import TermMatrix, Versus
+from graphs.schema.why import Why
 from graphs.viewer.page import inline
 
 if TYPE_CHECKING:
@@ -237,7 +238,8 @@ class Graph:
     ) -> TermMatrix:
         """Stored QK terms, or with `versus` their contrast with another key's. Raises `NotStoredError`.
 
-        With `basis="writes"` the components are the heads and MLPs that wrote each side, in any graph.
+        With `basis="writes"` the components are the heads and MLPs that wrote each side, in any graph,
+        and with `sources` the tokens that each side came from.
         Against a twin the terms are the `difference`, unless they are `of` the `prompt` or the `twin`.
         """
         return select_terms(self._extent, stored_terms(self._data, basis, of), head, query, key, versus)
@@ -265,8 +267,16 @@ class Graph:
         return together(self._data, self._stored, ends, top, similarity)
 
     def explain(self, top: int = HEADS) -> Explanation:
-        """The heads that matter most: where each looks, what it moves, and why it looks there."""
+        """The heads that matter most: where each looks, what it moves, and why it looks there.
+
+        They are ranked by patching if the graph has its tests, and otherwise by an estimate.
+        """
         return explain(self._data, self._stored, self.scores, top)
+
+    @property
+    def why(self) -> Why | None:
+        """The tests of its heads, if `Tracer.with_why` has added them."""
+        return self._data.why
 
     def compare(self, other: "Graph", *, top: int = 10) -> Comparison:
         """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""

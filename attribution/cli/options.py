@@ -82,9 +82,9 @@ twin_column = click.option(
 head = click.option("--head", metavar="L.H", required=True, help="Such as 5.5.")
 basis = click.option(
     "--basis",
-    metavar="features|writes",
-    help="writes: by the heads and MLPs that wrote each side. QUERY,KEY gives one for each side.  "
-    "[default: the graph's]",
+    metavar="features|writes|sources",
+    help="writes: by the heads and MLPs that wrote each side. sources: by the tokens that it came from. "
+    "QUERY,KEY gives one for each side.  [default: the graph's]",
 )
 new_graph = click.option("--out", type=PATH, help="Save the result here. It may be GRAPH itself.")
 

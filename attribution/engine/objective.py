@@ -14,6 +14,7 @@ from attribution.engine.qk import FrozenSide, head_input
 from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.patterns import HeadInputs, soft_capped
 from attribution.models.transformer import Transformer
+from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Metric
 from graphs.schema.names import NodeName
 
@@ -75,6 +76,12 @@ class Objective:
     def explained(self) -> Float[Tensor, "output"]:
         """Each output's value, less the twin's if there is one."""
         return self.readings.value - (0 if self.twin is None else self.twin.readings.value)
+
+
+def value_on(clean: ForwardPass, objective: Objective, last: Float[Tensor, "batch n d_model"]) -> Tensor:
+    """The objective, on a stream that is the clean one but for its last positions."""
+    before = clean.stream(objective.depth)[: -last.shape[1]]
+    return objective.total(torch.cat([before.expand(len(last), -1, -1), last], dim=1))
 
 
 def _readouts(
@@ -140,6 +147,17 @@ def metric_objective(forward: ForwardPass, node: NodeName, metric: Measurement) 
     offset = value + row @ (norm.bias - normed.detach())
     readings = _readouts([node], depth, norm.frozen_transposed(row[None], x), offset[None], value[None])
     return Objective((node,), depth, total, x.new_ones(1), readings)
+
+
+def log_odds_objective(forward: ForwardPass, position: int, tokens: Sequence[int]) -> Objective:
+    """`log(p / (1 - p))`, where `p` is the summed probability of these tokens after the position."""
+    chosen = forward.tokens.new_tensor(tokens)
+
+    def log_odds(logits: Tensor) -> Tensor:
+        return logits[chosen].logsumexp(0) - logits.index_fill(0, chosen, -torch.inf).logsumexp(0)
+
+    node = NodeName(Kind.METRIC, forward.n_layers + 1, position)
+    return metric_objective(forward, node, Measurement(Metric("function", "log-odds"), log_odds))
 
 
 def linear_objective(

@@ -1,8 +1,11 @@
 """Text to token ids, and token ids to the bytes that they stand for."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import xxhash
@@ -11,12 +14,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from attribution.inputs.arguments import one_row, scalar
 from attribution.inputs.limits import TARGETS, check_prompt_length
-from graphs.schema.tokens import quote, token_text
+from graphs.schema.tokens import Shape, quote, shape_of, token_text
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 _LISTED = 20
+_GAP = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message
 
 
 def _read_by(tokenizer: Any, kwargs: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -111,6 +115,30 @@ class Vocabulary:
                 f"the model's chat template refuses these messages ({error}): change their roles"
             ) from error
 
+    def template_positions(self, token_ids: Sequence[int]) -> set[int]:
+        """Where a chat has the template's own tokens. A prompt that does not start as a chat does has none."""
+        spellings = list(map(self.bytes_of, token_ids))
+        text = b"".join(spellings)
+        ends = list(accumulate(map(len, spellings)))
+        skeletons = self._chat_skeletons
+        if not any(first.strip() and first.strip() in text[: len(first) + ends[0]] for first, *_ in skeletons):
+            return set()
+        found: set[int] = set()
+        for piece in {piece for skeleton in skeletons for piece in skeleton if piece.strip()}:
+            for match in re.finditer(re.escape(piece), text):
+                found.update(range(bisect_right(ends, match.start()), bisect_right(ends, match.end())))
+        return found
+
+    @cached_property
+    def _chat_skeletons(self) -> list[list[bytes]]:
+        """For a few chats, what the template writes before, between and after their messages."""
+        found = []
+        for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
+            with suppress(ValueError):  # a template may refuse a system message, and a model may have none
+                text = self.chat_text([{"role": role, "content": _GAP} for role in roles])
+                found.append(text.encode().split(_GAP.encode()))
+        return found
+
     def bytes_of(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space or half a character."""
         if token in self._added:
@@ -164,12 +192,12 @@ class Vocabulary:
         pieces = self.encode(text)
         if len(pieces) == 1 and self.text_of(pieces[0]) == text:
             return self.checked(pieces[0])
-        if text.encode() in self._by_spelling:  # SentencePiece puts a space before what it encodes
-            return self._by_spelling[text.encode()]
+        if text.encode() in self.by_spelling:  # SentencePiece puts a space before what it encodes
+            return self.by_spelling[text.encode()]
         if not pieces:
             raise ValueError(f"{quote(text)} has no tokens: give exactly one")
         listed = ", ".join(quote(self.text_of(piece)) for piece in pieces[:_LISTED])
-        near = (other for other in (f" {text}", text.rstrip()) if other.encode() in self._by_spelling)
+        near = (other for other in (f" {text}", text.rstrip()) if other.encode() in self.by_spelling)
         remedy = next(
             (f"{quote(other)} is one token" for other in near), "give one of those, such as the first"
         )
@@ -178,6 +206,16 @@ class Vocabulary:
         raise ValueError(f"{quote(text[:200])} is {len(pieces)} tokens ({listed}), not one: {remedy}")
 
     @cached_property
-    def _by_spelling(self) -> dict[bytes, int]:
+    def by_spelling(self) -> dict[bytes, int]:
         """Of two with one spelling it has the later, since tokens for raw bytes come first."""
         return {self.bytes_of(token): token for token in range(self.n_spelled)}
+
+    @cached_property
+    def shapes(self) -> list[int]:
+        """By token id, a number that the tokens of one `Shape` share. It is -1 for any that is no text."""
+        numbers: dict[Shape, int] = {}
+        found = [-1] * self.size
+        for spelling, token in self.by_spelling.items():
+            if token not in self._added and token != self.bos:
+                found[token] = numbers.setdefault(shape_of(spelling), len(numbers))
+        return found

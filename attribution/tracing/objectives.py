@@ -18,7 +18,7 @@ from attribution.engine.objective import (
     score_objective,
 )
 from attribution.tracing.metrics import runnable
-from attribution.tracing.request import TraceRequest
+from attribution.tracing.request import LIKELIEST, TraceRequest
 from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
 from graphs.schema.names import NodeName
 
@@ -92,6 +92,25 @@ def _likeliest(forward: ForwardPass, request: TraceRequest) -> tuple[NodeName, .
     if request.against is not None:
         tokens = [token for token in top.indices.tolist() if token != request.against][:1]
     return tuple(replace(request.outputs[0], index=token) for token in tokens)
+
+
+def as_asked(forward: ForwardPass, request: TraceRequest) -> TraceRequest:
+    """A graph's request, with its targets left open again if they are those that a trace takes by default."""
+    first = request.outputs[0]
+    if first.kind != Kind.LOGIT or request.weights or request.outputs != _likeliest(forward, request):
+        return request
+    return replace(request, outputs=(replace(first, index=LIKELIEST),))
+
+
+def odds_tokens(forward: ForwardPass, request: TraceRequest) -> list[int]:
+    """The tokens whose log-odds a request asks about: its own, or the likeliest. Most other targets have none.
+
+    A logit less the vocabulary's mean would reward the heads that raise every likely token.
+    """
+    if request.outputs[0].kind != Kind.LOGIT or request.against is not None or request.weights:
+        return []
+    outputs = _likeliest(forward, request)[:1] if request.wants_likeliest else request.outputs
+    return [node.index for node in outputs] if len(outputs) < len(forward.probabilities(request.position)) else []
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ from graphs.schema.metrics import Measure
 from graphs.schema.names import Extent, NodeName, whole_number
 from graphs.schema.tables import Floats, GraphData
 
-_LIKELIEST = -1  # in place of a token id, until the model has run
+LIKELIEST = -1  # in place of a token id, until the model has run
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class TraceRequest:
 
     @property
     def wants_likeliest(self) -> bool:
-        return self.outputs[0].kind == Kind.LOGIT and self.outputs[0].index == _LIKELIEST
+        return self.outputs[0].kind == Kind.LOGIT and self.outputs[0].index == LIKELIEST
 
     @property
     def settings(self) -> dict[str, object]:
@@ -160,7 +160,7 @@ def _of_logits(
         output = NodeName(Kind.METRIC, model.n_layers + 1, request.position)
         return replace(request, outputs=(output,), metric=metric)
     listed = list(target) if isinstance(target, Mapping) else target
-    tokens = [_LIKELIEST] if target is None else token_ids(model, listed, "targets")
+    tokens = [LIKELIEST] if target is None else token_ids(model, listed, "targets")
     check_apart(model, tokens, rivals)
     return replace(
         request,

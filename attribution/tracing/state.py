@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.basis import Basis, Splitting
 from attribution.engine.bases.differences import Differences, GraphBasis
 from attribution.engine.bases.residual import ResidualBasis
+from attribution.engine.bases.sources import SourceBasis
 from attribution.engine.bases.tokens import TokenBasis
 from attribution.engine.bases.transcoders import TranscoderBasis
 from attribution.engine.bases.writes import WriteBasis
@@ -45,7 +46,7 @@ class PromptState:
     extent: Extent
     forward: ForwardPass
     basis: Basis  # of the graph's nodes
-    bases: Mapping[str, Basis]  # that QK terms can be in, by name, with nothing opened
+    bases: Mapping[str, Basis]  # that one and the writes, by name, with nothing opened
     labels: Labels
     budget: Budget
     features: Features
@@ -102,6 +103,11 @@ class PromptState:
         """The state whose components can be matched by name with the other's."""
         basis = self.basis.beside(other.basis)
         return replace(self, basis=basis, bases={**self.bases, basis.name: basis})
+
+    @cached_property
+    def splittings(self) -> Mapping[str, Splitting]:
+        """All that QK terms can be in, by name."""
+        return {**self.bases, "sources": SourceBasis(self.forward, self.budget.chunk)}
 
     @property
     def twin_basis(self) -> Basis | None:

@@ -11,8 +11,7 @@ from attribution.engine.gradients import Gradients
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs import TermMatrix
-from graphs.analysis.loadings import Loadings, leading_triples, sum_loadings, traced_triples
-from graphs.explanation import HEADS
+from graphs.analysis.loadings import Loadings, sum_loadings, traced_triples
 from graphs.qk.contrasts import contrast, strongest_rivals
 from graphs.qk.edges import SIDES
 from graphs.schema.components import kinds_of
@@ -42,25 +41,33 @@ _OF_WRITES = _Limits(terms=300_000, rivals=1, sums_long_sides=True, searches=Fal
 
 @dataclass(frozen=True)
 class TermsToStore:
+    """Fields of `GraphData`."""
+
     matrices: dict[Triple, TermMatrix]  # the ranked triples', each followed by its rivals'
-    by_writers: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' and their rivals'
+    writer_matrices: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' and their rivals'
     searched: Ints
-    cosines: Cosines
-    of_twin: dict[Triple, TermMatrix]  # at the same triples as the first two, if there is a twin
-    of_twin_by_writers: dict[Triple, TermMatrix]
+    term_cosines: Cosines
+    twin_matrices: dict[Triple, TermMatrix]  # at the same triples as the first two, if there is a twin
+    twin_writer_matrices: dict[Triple, TermMatrix]
 
 
 def store_terms(
-    state: PromptState, nodes: Nodes, edges: Edges, head_effects: HeadEffects, gradients: Gradients
+    state: PromptState,
+    nodes: Nodes,
+    edges: Edges,
+    head_effects: HeadEffects,
+    gradients: Gradients,
+    leading: Sequence[Triple],
 ) -> TermsToStore:
+    """The terms of the `leading` heads, of those behind them, and of as many others as the limits allow."""
     loadings = sum_loadings(nodes, edges)
-    leading = leading_triples(nodes, loadings, head_effects if state.twin else None, HEADS)
+    leading = list(dict.fromkeys([*traced_triples(nodes)[:1], *leading]))
     terms = QKTerms(state, gradients)
     limits = _OF_WRITES if state.basis.is_cumulative else _OF_LAYERS
     of_features = state.dictionaries is not None
     terms.prepare_rows(leading)
     pairs = [_with_rival(terms, triple) for triple in leading]
-    by_writers = _by_triple(terms.in_basis("writes") if of_features else terms, list(chain(*pairs)))
+    by_writers = by_triple(terms.in_basis("writes") if of_features else terms, list(chain(*pairs)))
     behind = [_behind(contrast(*map(by_writers.__getitem__, pair)), head_effects) for pair in pairs]
     n_rivals = {}
     n_terms = 0
@@ -94,11 +101,11 @@ def store_terms(
     by_writers = by_writers if of_features else {}
     return TermsToStore(
         matrices=matrices,
-        by_writers=by_writers,
+        writer_matrices=by_writers,
         searched=np.flatnonzero([triple in searched for triple in matrices]),
-        cosines=_cosines(terms, matrices, chosen, loadings),
-        of_twin=_by_triple(twin, sorted(matrices)) if twin else {},
-        of_twin_by_writers=_by_triple(twin.in_basis("writes"), list(by_writers)) if twin else {},
+        term_cosines=_cosines(terms, matrices, chosen, loadings),
+        twin_matrices=by_triple(twin, sorted(matrices)) if twin else {},
+        twin_writer_matrices=by_triple(twin.in_basis("writes"), list(by_writers)) if twin else {},
     )
 
 
@@ -124,7 +131,7 @@ def _behind(by_writers: TermMatrix, heads: HeadEffects) -> list[Triple]:
     return found
 
 
-def _by_triple(terms: QKTerms, triples: Sequence[Triple]) -> dict[Triple, TermMatrix]:
+def by_triple(terms: QKTerms, triples: Sequence[Triple]) -> dict[Triple, TermMatrix]:
     return dict(zip(triples, terms.matrices(triples), strict=True))
 
 

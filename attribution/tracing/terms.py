@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.basis import Splitting
 from attribution.engine.bases.openings import head_layers, leading_neurons
+from attribution.engine.bases.sources import SourceBasis
 from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
@@ -107,7 +108,7 @@ class QKTerms:
         self,
         state: PromptState,
         gradients: Gradients | None = None,
-        bases: Sequence[Basis] | None = None,
+        bases: Sequence[Splitting] | None = None,
         listed: Int[Tensor, "unit"] | None = None,
     ) -> None:
         self._state = state
@@ -117,7 +118,7 @@ class QKTerms:
         default = state.bases[state.basis.name]
         self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
-        self._components: dict[tuple[Basis, int, int], tuple[Components, tuple[Component, ...]]] = {}
+        self._components: dict[tuple[Splitting, int, int], tuple[Components, tuple[Component, ...]]] = {}
         self._records: dict[int, Component] = {}  # by node id: what lasts is in many layers' tables
         self._layer = -1  # the one that the next three are for
         self._frozen: dict[tuple[int, QKSide], FrozenSide] = {}
@@ -128,15 +129,19 @@ class QKTerms:
         """The terms of the same prompt in the basis that a user named."""
         state = self._state
         words = side_bases(basis, state.basis.name)
-        return self._with_bases([state.bases[word] for word in words])
+        return self._with_bases([state.splittings[word] for word in words])
+
+    def facing(self, other: "QKTerms") -> "QKTerms":
+        """The terms of its own query side against the other's key side."""
+        return self._with_bases([self._bases["query"], other._bases["key"]])
 
     def as_in(self, state: PromptState) -> "QKTerms":
         """The terms of the same prompt, with the components that another state of it has."""
         return self if state.basis is self._state.basis else QKTerms(state, self._gradients)
 
     def like(self, other: "QKTerms") -> "QKTerms":
-        """The terms of this prompt in the bases that another's are in, with the same neurons opened."""
-        ours = self._state.bases
+        """The terms of this prompt in the bases that another's are in, with the same parts opened."""
+        ours = self._state.splittings
         return self._with_bases([ours[basis.name].opening(basis.opened) for basis in other._bases.values()])
 
     def listing(self, units: Int[Tensor, "unit"]) -> "QKTerms":
@@ -166,36 +171,51 @@ class QKTerms:
 
     def opening_neurons(self, triple: Triple, rivals: Sequence[int], count: int) -> "QKTerms":
         """The terms with `count` neurons taken out of their MLPs on each side: those of largest marginal."""
-        head, query, key = triple
-        forward = self.forward
         if count < 0:
             raise ValueError(f"neurons is {count}: ask for zero or more")
         if self._state.bases["writes"] not in self._bases.values():
-            raise ValueError("neurons are parts of MLPs, which features do not show: choose the basis writes")
-        attention = forward.block(head.layer).attention
-        heads = forward.block_pass(head.layer).attention.heads
-        keys = [key, *rivals]
-        weights = contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys].tolist()
-        facing = {
-            "query": {
-                query: torch.tensor(weights, dtype=torch.float64) @ exact(heads.key[head.number, keys])
-            },
-            "key": {
-                k: weight * exact(heads.query[head.number, query])
-                for k, weight in zip(keys, weights, strict=True)
-            },
-        }
+            raise ValueError("neurons are parts of MLPs, which only writers show: choose the basis writes")
         bases = []
-        for side in ("query", "key"):
-            readings = torch.stack(
-                [self.frozen(head, side).reading(other, p) for p, other in facing[side].items()]
-            )
-            readings = readings.to(self._state.model.dtype).to(self._state.model.device)
-            neurons = leading_neurons(
-                forward, head.layer, readings, forward.positions[list(facing[side])], count
-            )
-            bases.append(self._bases[side].opening(neurons))
+        for side, basis in self._bases.items():
+            positions, readings = self._lead_readings(triple, rivals, side)
+            neurons = leading_neurons(self.forward, triple.head.layer, readings, positions, count)
+            bases.append(basis.opening(neurons))
         return self._with_bases(bases)
+
+    def opening_sources(self, triple: Triple, rivals: Sequence[int]) -> "QKTerms":
+        """In a long prompt, the terms with the tokens of largest marginal taken out of the sum of sources."""
+        sources = self._state.splittings["sources"]
+        assert isinstance(sources, SourceBasis)
+        sides = [side for side, basis in self._bases.items() if basis is sources]
+        if sources.is_whole or not sides:
+            return self
+        found = (sources.leading(triple.head.layer, *self._lead_readings(triple, rivals, s)) for s in sides)
+        return self.with_sources(torch.cat(list(found)).tolist())
+
+    def with_sources(self, positions: Sequence[int]) -> "QKTerms":
+        """The terms in which the tokens at these positions are sources of their own."""
+        at = self.forward.positions[list(positions)]
+        sources = self._state.splittings["sources"].opening(named(Kind.SOURCE, 0, at, at))
+        assert isinstance(sources, SourceBasis)
+        self._state.budget.make_room(sources.held_bytes, "the sources", "choose another basis")
+        return self._with_bases([sources if b.name == "sources" else b for b in self._bases.values()])
+
+    def _lead_readings(
+        self, triple: Triple, rivals: Sequence[int], side: QKSide
+    ) -> tuple[Int[Tensor, "n"], Float[Tensor, "n d_model"]]:
+        """Where and how the key's lead over its rivals reads the stream on one side, with the other held."""
+        head, query, key = triple
+        attention = self.forward.block(head.layer).attention
+        heads = self.forward.block_pass(head.layer).attention.heads
+        keys = [key, *rivals]
+        weights = torch.from_numpy(contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys])
+        if side == "query":
+            facing = {query: weights @ exact(heads.key[head.number, keys])}
+        else:
+            facing = dict(zip(keys, weights[:, None] * exact(heads.query[head.number, query]), strict=True))
+        readings = torch.stack([self.frozen(head, side).reading(other, p) for p, other in facing.items()])
+        model = self._state.model
+        return self.forward.positions[list(facing)], readings.to(model.dtype).to(model.device)
 
     def matrix(self, triple: Triple) -> TermMatrix:
         head, query, key = triple
@@ -309,11 +329,13 @@ class QKTerms:
             self._frozen[head.number, side] = FrozenSide(attention, at, head.number, side, shared)
         return self._frozen[head.number, side]
 
-    def _with_bases(self, bases: Sequence[Basis]) -> "QKTerms":
+    def _with_bases(self, bases: Sequence[Splitting]) -> "QKTerms":
         if list(bases) == list(self._bases.values()):
             return self
         other = QKTerms(self._state, self._gradients, bases)
         other._rows = self._rows
+        if self._listed is None:
+            other._components = self._components
         return other
 
     def _enter(self, layer: int) -> None:

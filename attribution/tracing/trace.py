@@ -13,12 +13,14 @@ from attribution.tracing import assembly, fit, memory, selection
 from attribution.tracing.nodes import node_cosines, to_numpy
 from attribution.tracing.objectives import TracedTarget
 from attribution.tracing.provenance import computation_key, fingerprint_of, version
+from attribution.tracing.ranking import rank_changes, rank_heads
 from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.stored_terms import store_terms
 from attribution.tracing.twins import UNCLOSED
 from dictionaries.attached import Attached
 from graphs import Graph, Provenance
+from graphs.explanation import HEADS
 from graphs.schema.annotations import Annotations
 from graphs.schema.kinds import NO_DICTIONARIES, Kind
 from graphs.schema.tables import GraphData, HeadEffects, Tokens, shown_units
@@ -47,9 +49,10 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     groups = candidates.groups(selection.choose(state.extent, target, candidates, request.max_nodes))
     nodes, edges = assembly.without_strays(*assembly.connect(state, target, groups), len(outputs))
     head_effects = _head_effects(target.gradients)
-    terms = store_terms(state, nodes, edges, head_effects, target.gradients)
+    ranking = rank_changes(head_effects) if state.twin else rank_heads(state.forward, request, target)
+    terms = store_terms(state, nodes, edges, head_effects, target.gradients, ranking.triples[:HEADS])
     features, spellings = state.labels.extract(
-        shown_units(nodes, [*terms.matrices.values(), *terms.of_twin.values()])
+        shown_units(nodes, [*terms.matrices.values(), *terms.twin_matrices.values()])
     )
 
     logits = [node.index for node in outputs if node.kind == Kind.LOGIT]
@@ -77,17 +80,13 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
             node_cosines=node_cosines(nodes, groups),
             supernodes={},
             head_effects=head_effects,
-            matrices=terms.matrices,
-            writer_matrices=terms.by_writers,
+            ranking=ranking,
             opened=to_numpy(opened.opened),
-            searched=terms.searched,
-            term_cosines=terms.cosines,
             features=features,
             sweeps=[],
             annotations=Annotations(),
             twin_predictions=twin_predictions,
-            twin_matrices=terms.of_twin,
-            twin_writer_matrices=terms.of_twin_by_writers,
+            **vars(terms),
             function=request.metric.function if request.metric else None,
         )
     )

@@ -1,7 +1,6 @@
 """Which heads carry a graph's cross-position edges."""
 
 from dataclasses import dataclass
-from itertools import cycle, islice
 
 import numpy as np
 
@@ -9,9 +8,7 @@ from graphs.analysis.influence import all_incoming, share
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.ranking import largest
-from graphs.schema.tables import Edges, Floats, HeadEffects, Ints, Nodes
-
-_TURNS = (0, 0, 0, 1, 1)  # of every five leading writes, three are by importance and two by net effect
+from graphs.schema.tables import Edges, Floats, Ints, Nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,45 +77,3 @@ def traced_triples(nodes: Nodes) -> list[Triple]:
         )
         for i in np.flatnonzero(nodes.kind == Kind.KEY)
     ]
-
-
-def leading_triples(nodes: Nodes, loadings: Loadings, changes: HeadEffects | None, top: int) -> list[Triple]:
-    """A traced score, and then the triples of most importance, or with no dictionaries the leading writes.
-
-    Against a twin they are the largest of the `changes`, with one key for each head and query.
-    """
-    if changes is not None:
-        columns = (column.tolist() for column in (changes.layer, changes.head, changes.query, changes.key))
-        first_keys: dict[tuple[Head, int], int] = {}
-        for layer, head, query, key in zip(*columns, strict=True):
-            first_keys.setdefault((Head(layer, head), query), key)
-        leading = [Triple(*place, key) for place, key in first_keys.items()]
-    elif (nodes.kind == Kind.HEAD_KEY).any():
-        leading = _leading_writes(nodes, loadings, top)
-    else:
-        leading = list(loadings.strongest(loadings.importance, top))
-    return list(dict.fromkeys([*traced_triples(nodes)[:1], *leading]))[:top]
-
-
-def _leading_writes(nodes: Nodes, loadings: Loadings, top: int) -> list[Triple]:
-    """The heads that carry most into the output's position, in turns with those of most net effect anywhere.
-
-    By importance alone, early heads that join word pieces would lead, since all later work goes through
-    them. A head that spreads its attention would fill the list, so each has one key for each query.
-    """
-    by_importance = list(loadings.strongest(loadings.importance, None))
-    carriers = [triple for triple in by_importance if triple.query == nodes.position[0]]
-    rows = np.flatnonzero((nodes.kind == Kind.HEAD_KEY) & (nodes.key != nodes.position))
-    rows = rows[largest(nodes.effect[rows], None)]
-    columns = (column[rows].tolist() for column in (nodes.layer, nodes.index, nodes.position, nodes.key))
-    by_effect = [
-        Triple(Head(layer, head), query, key) for layer, head, query, key in zip(*columns, strict=True)
-    ]
-
-    found: dict[tuple[Head, int], Triple] = {}
-    queues = iter(carriers + by_importance), iter(by_effect)
-    for turn in islice(cycle(_TURNS), top):
-        if (triple := next((t for t in queues[turn] if t[:2] not in found), None)) is None:
-            break
-        found[triple[:2]] = triple
-    return list(found.values())

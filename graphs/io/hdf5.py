@@ -26,15 +26,17 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Sweep
-from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Tokens, contexts
+from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Ranking, Tokens, contexts
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
+from graphs.schema.why import Why
 
 FORMAT = "qktrace-graph"
 FORMAT_VERSION = 6
 
 Read = TypeVar("Read")
 
+_EXTENSIONS = "extensions"  # the group for all that is added to a version of the format
 _TABLES = {  # each field's group and type
     "predictions": ("predictions", Tokens),
     "twin_predictions": ("twin_predictions", Tokens),
@@ -46,6 +48,7 @@ _TABLES = {  # each field's group and type
     "term_cosines": ("term_likenesses", Cosines),
     "head_effects": ("head_effects", HeadEffects),
     "features": ("features", FeatureTable),
+    "ranking": ("extensions/ranking", Ranking),
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes", "searched", "opened")
 _MATRICES = {  # each field's group, and whether its terms are the twin's
@@ -53,13 +56,15 @@ _MATRICES = {  # each field's group, and whether its terms are the twin's
     "writer_matrices": ("qk_writes", False),
     "twin_matrices": ("qk_twin", True),
     "twin_writer_matrices": ("qk_twin_writes", True),
+    "source_matrices": ("extensions/qk_sources", False),
+    "twin_source_matrices": ("extensions/qk_twin_sources", True),
 }
+_WHY = "extensions/why"
 _TRIPLE = ("layer", "head", "query", "key")
 _NAME = ("kind", "layer", "position", "index", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
 _QUERY_COLUMNS = ("query_effects", "query_attention")
 _MATRIX_ARRAYS = ("values", *_MATRIX_ROWS, *_QUERY_COLUMNS)
-_EXTENSIONS = "extensions"  # the group for all that later releases add
 
 
 class _TooNew(Exception):
@@ -156,6 +161,7 @@ def _put_graph(columns: Columns, data: GraphData) -> None:
     for name, (group, _) in _MATRICES.items():
         _put_matrices(columns, group, getattr(data, name))
     columns.put_documents("sweeps", list(map(asdict, data.sweeps)))
+    columns.put_documents(_WHY, [asdict(data.why)] if data.why else [])
     columns.put_documents("task", [document("task", data.task)] if data.task else [])
 
 
@@ -209,6 +215,7 @@ def _get_graph(columns: Columns, version: int) -> GraphData:
         supernodes=dict(zip(columns["supernodes/name"].tolist(), members, strict=True)),
         annotations=_parsed(Annotations, str(columns["annotations"][0])),
         sweeps=[_parsed(Sweep, document) for document in columns.byte_strings("sweeps")],
+        why=next((_parsed(Why, document) for document in columns.byte_strings(_WHY)), None),
         task=_parsed(TaskResult, documents["task"]) if documents["task"] else None,
         extensions=_get_extensions(columns, documents),
         **found,
@@ -230,7 +237,9 @@ def _fit_kinds(columns: Columns) -> None:
 
 
 def _get_extensions(columns: Columns, documents: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    found = {_EXTENSIONS: columns.under(_EXTENSIONS)}
+    ours = {_WHY, *(group for group, _ in (*_TABLES.values(), *_MATRICES.values()))}
+    added = columns.under(_EXTENSIONS).items()
+    found = {_EXTENSIONS: {n: c for n, c in added if f"{_EXTENSIONS}/{n.partition('/')[0]}" not in ours}}
     for group, record in (("provenance", Provenance), ("task", TaskResult)):
         known = {field.name for field in fields(record)}
         found[group] = {

@@ -24,6 +24,36 @@ _OF_A_HEAD = re.compile(r'head \S+ from (".*")( and others)?( \(.*\))?', re.DOTA
 def migrate(columns: Columns, version: int) -> None:
     for step in (_to_2, _to_3, _to_4, _to_5, _to_6)[version - 1 :]:
         step(columns)
+    _add_extensions(columns)
+
+
+def _add_extensions(columns: Columns) -> None:
+    """Fills in the groups that a file of the present version need not have."""
+    if not columns.under("extensions/ranking"):
+        _rank_as_stored(columns)
+    if not columns.under("extensions/why"):
+        columns.put_documents("extensions/why", [])
+    for group in ("extensions/qk_sources", "extensions/qk_twin_sources"):
+        if not columns.under(group):
+            _add_no_matrices(columns, group)
+            numbers = ("kind", "layer", "position", "index", "key", "read", "reads_others")
+            columns.put(f"{group}/components", {name: np.empty(0, int) for name in numbers})
+
+
+def _rank_as_stored(columns: Columns) -> None:
+    """A trace stores its leading heads' terms first, and each is followed by those of its rivals."""
+    names = "layer", "head", "query", "key"
+    stored, measured = (
+        list(zip(*(columns[f"{group}/{name}"].tolist() for name in names), strict=True))
+        for group in ("qk", "head_effects")
+    )
+    effects = dict(zip(measured, columns["head_effects/effect"].tolist(), strict=True))
+    firsts: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for triple in filter(effects.__contains__, stored):
+        firsts.setdefault(triple[:3], triple)
+    table = np.array(list(firsts.values()), np.int32).reshape(-1, 4)
+    columns.put("extensions/ranking", dict(zip(names, table.T, strict=True)))
+    columns["extensions/ranking/effect"] = np.array([effects[triple] for triple in firsts.values()], float)
 
 
 def _add_to_features(columns: Columns, names: Iterable[str]) -> None:

@@ -15,8 +15,9 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     heads = data.head_effects
     members = np.array([row for rows in data.supernodes.values() for row in rows], dtype=int)
     compared = np.append(data.term_cosines.first, data.term_cosines.second)
-    triples = np.array([(*t.head, t.query) for t in (*data.matrices, *data.writer_matrices)], int)
-    triples = triples.reshape(-1, 3)
+    looks = [*(triple for triple, _ in data.prompt_matrices), *data.ranking.triples]
+    looks += [] if data.why is None else data.why.triples
+    triples = np.array([(*head, query, key) for head, query, key in looks], int).reshape(-1, 4)
     yield "an edge's end", np.append(data.edges.source, data.edges.target), len(nodes)
     yield "a supernode's node", members, len(nodes)
     yield "a cosine's node", np.append(data.node_cosines.first, data.node_cosines.second), len(nodes)
@@ -30,7 +31,7 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     is_head = nodes.kind == Kind.HEAD_KEY
     layers = [heads.layer, triples[:, 0], nodes.layer[is_write], layer]
     numbers = [heads.head, triples[:, 1], nodes.index[is_head], index[kind == Kind.HEAD_KEY]]
-    positions = [nodes.position, heads.query, heads.key, triples[:, 2], [provenance.position], position]
+    positions = [nodes.position, heads.query, heads.key, triples[:, 2:].ravel(), [provenance.position], position]
     keys = [nodes.key[is_head], key[kind == Kind.HEAD_KEY]]
     yield "a head's layer", np.concatenate(layers), provenance.n_layers
     yield "a head's number", np.concatenate(numbers), provenance.n_heads
@@ -58,10 +59,12 @@ def checked(data: GraphData) -> GraphData:
     if (nodes.depth[edges.source] >= nodes.depth[edges.target]).any():
         raise ValueError("an edge does not lead upwards")
     _check_twin(data)
+    if data.why is not None and data.why.token_ids != data.token_ids:
+        raise ValueError("its tests are of another prompt")
     predicted = data.predictions, data.twin_predictions, data.targets, data.against
-    tables = nodes, edges, data.head_effects, *predicted
+    tables = nodes, edges, data.head_effects, data.ranking, *predicted
     numbers = [column for table in tables for column in vars(table).values() if column.dtype.kind == "f"]
-    numbers += [matrix.values for matrix in (*data.described_matrices, *data.writer_matrices.values())]
+    numbers += [matrix.values for table in data.stored_matrices.values() for matrix in table.values()]
     if not all(np.isfinite(column).all() for column in numbers):
         raise ValueError("it has NaN or infinite numbers")
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
@@ -81,7 +84,8 @@ def _check_twin(data: GraphData) -> None:
     provenance = data.provenance
     if not provenance.counterfactual:
         return
-    stored = (data.matrices, data.twin_matrices), (data.writer_matrices, data.twin_writer_matrices)
-    is_whole = len(provenance.explained) == 2 and all(prompt.keys() == twin.keys() for prompt, twin in stored)
+    stored = data.stored_matrices
+    is_paired = all(table.keys() == stored[basis, "twin"].keys() for (basis, _), table in stored.items())
+    is_whole = len(provenance.explained) == 2 and is_paired
     if not is_whole or len(provenance.counterfactual) != len(data.token_ids):
         raise ValueError("the twin does not fit the prompt")

@@ -12,7 +12,7 @@ from graphs.schema.softmax import Floats
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import TermMatrix
 
-# "features" or "writes", or one for each side, as in "writes,features". None is the graph's own.
+# "features", "writes" or "sources", or one for each side, as in "writes,features". None is the graph's own.
 QKBasis = str | None
 Whose = Literal["difference", "prompt", "twin"]
 
@@ -29,12 +29,13 @@ def whose_terms(of: Whose | None, has_twin: bool) -> Whose:
 def side_bases(basis: QKBasis, traced: str) -> tuple[str, str]:
     """The bases of the query side and of the key side, for a prompt that was `traced` in that basis."""
     words = [word.strip() for word in (traced if basis is None else str(basis)).split(",")]
-    if len(words) > 2 or not set(words) <= {"features", "writes"}:
+    if len(words) > 2 or not set(words) <= {"features", "writes", "sources"}:
         raise ValueError(
-            f"the basis is {basis!r}: choose features or writes, or one for each side as in writes,features"
+            f"the basis is {basis!r}: choose features, writes or sources, or one for each side as in "
+            "writes,features"
         )
     if "features" in words and traced != "features":
-        raise ValueError("there are no features without dictionaries: choose the basis writes")
+        raise ValueError("there are no features without dictionaries: choose the basis writes or sources")
     return words[0], words[-1]
 
 
@@ -61,10 +62,7 @@ class StoredTerms:
     def __init__(self, data: GraphData, basis: QKBasis = None, of_twin: bool = False) -> None:
         self._data = data
         query, key = side_bases(basis, data.provenance.basis)
-        stored = {"writes": data.writer_matrices, data.provenance.basis: data.matrices}
-        if of_twin:
-            stored = {"writes": data.twin_writer_matrices, data.provenance.basis: data.twin_matrices}
-        self._matrices = stored[query] if query == key else {}
+        self._matrices = data.stored_matrices[query, "twin" if of_twin else "prompt"] if query == key else {}
 
     def matrix(self, triple: Triple) -> TermMatrix:
         if triple not in self._matrices:

@@ -23,7 +23,7 @@ from graphs.schema.names import NodeName, Unit
 from graphs.schema.tokens import Spelling, Token, texts_in_context, token_text
 from graphs.wording.labels import Description, Facts, is_readable, label
 
-BY_TOKEN = (Kind.TOKEN, *TOKEN_DIRECTIONS)  # their names do not say which token they stand for
+BY_TOKEN = (Kind.TOKEN, Kind.SOURCE, *TOKEN_DIRECTIONS)  # their names do not say which token they stand for
 _OF_THE_TOKEN_BEFORE = (Kind.AFTER, Kind.AFTER_TOKEN, Kind.AFTER_CLASS)
 _HEADS = (Kind.HEAD, Kind.HEAD_KEY)
 _NUMBERED_BY_TOKEN = (*OF_ONE_TOKEN, Kind.LOGIT)
@@ -138,6 +138,8 @@ class Context:
         return Component(facts, activation)
 
     def _token_of(self, node: NodeName) -> Token | None:
+        if node.kind == Kind.SOURCE:
+            return self._token_at(node.index)
         there = self._token_at(node.position - (node.kind in _OF_THE_TOKEN_BEFORE))
         if node.index < 0 or node.kind not in _NUMBERED_BY_TOKEN:
             return there

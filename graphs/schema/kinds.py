@@ -42,6 +42,9 @@ class Kind(IntEnum):
     MLP_ERROR = 28
     SKIP = 29  # a transcoder's skip term
     REST = 30  # on one side of a stored term matrix, the sum of the features that are not listed
+    SOURCE = 31  # what came from the token at the position `index`. It is in QK terms alone, as are the next two
+    SOURCE_POSITIONS = 32  # from the learned position embeddings
+    SOURCE_REST = 33  # from the tokens that are not listed
 
     @property
     def word(self) -> str:
@@ -55,7 +58,7 @@ if len(Kind) > 2**KIND_BITS:
 
 # A unit is a part of the model's computation that has inputs. A readout is no component: it reads one layer
 # directly, and counts as the layer above it.
-Role = Literal["embedding", "unit", "error", "constant", "readout"]
+Role = Literal["embedding", "unit", "source", "error", "constant", "readout"]
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ KINDS = {
     Kind.MLP_ERROR: Traits("mlp_error", "error", "mlp", splits=True),
     Kind.SKIP: Traits("skip", "unit", "mlp", splits=True),
     Kind.REST: Traits("rest", "constant"),
+    Kind.SOURCE: Traits("from{index}", "source"),
+    Kind.SOURCE_POSITIONS: Traits("from_positions", "source"),
+    Kind.SOURCE_REST: Traits("from_rest", "constant"),
 }
 
 
@@ -121,7 +127,7 @@ EMBEDDINGS = _with_role("embedding")
 UNITS = _with_role("unit")
 READOUTS = _with_role("readout")
 ERRORS = _with_role("error")
-NAMED = _with_role("embedding", "unit")  # all components but errors, biases and the sink
+NAMED = _with_role("embedding", "unit", "source")  # all components but errors, biases and the sink
 # Those whose label says something.
 TELLING = tuple(kind for kind in NAMED if kind not in (Kind.ATTN_REST, Kind.SKIP))
 TARGETS = _with_role("unit", "error")  # the components that edges lead into

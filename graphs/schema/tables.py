@@ -17,12 +17,13 @@ from graphs.schema.components import Component, Context, in_place_of
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.metrics import Metric
-from graphs.schema.names import Extent, NodeName, Triple, Unit
+from graphs.schema.names import Extent, Head, NodeName, Triple, Unit
 from graphs.schema.records import Prediction
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
+from graphs.schema.why import Why
 from graphs.wording.labels import Description
 
 Ints = NDArray[np.integer]
@@ -195,6 +196,22 @@ class HeadEffects:
 
 
 @dataclass(frozen=True, eq=False)
+class Ranking:
+    """The heads that gradients alone put first, in order, each with one query and key."""
+
+    layer: Ints
+    head: Ints
+    query: Ints
+    key: Ints
+    effect: Floats
+
+    @property
+    def triples(self) -> list[Triple]:
+        columns = (column.tolist() for column in (self.layer, self.head, self.query, self.key))
+        return [Triple(Head(layer, head), *ends) for layer, head, *ends in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
 class Cosines:
     """Pairs of nodes, or of term matrices."""
 
@@ -230,6 +247,10 @@ class GraphData:
     twin_predictions: Tokens  # these three are empty where there is no twin
     twin_matrices: dict[Triple, TermMatrix]
     twin_writer_matrices: dict[Triple, TermMatrix]
+    ranking: Ranking
+    why: Why | None = None  # the tests of its heads, if they were run
+    source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)  # the tested heads', by sources
+    twin_source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)
     task: TaskResult | None = None  # the study of many prompts, of which this graph's is an example
     # What a later release put in the file: by group, its columns or keys. They are saved again as they are.
     extensions: Mapping[str, dict[str, Any]] = field(default_factory=dict)
@@ -261,6 +282,24 @@ class GraphData:
             node, float(nodes.activation[row]), int(nodes.read[row]), bool(nodes.reads_others[row])
         )
         return in_place_of(found, twin[0].component(node)) if twin and node.kind == Kind.TOKEN else found
+
+    @property
+    def stored_matrices(self) -> dict[tuple[str, str], dict[Triple, TermMatrix]]:
+        """By their basis, and by whether they are of the `prompt` or of the `twin`."""
+        return {
+            ("writes", "prompt"): self.writer_matrices,
+            ("writes", "twin"): self.twin_writer_matrices,
+            (self.provenance.basis, "prompt"): self.matrices,
+            (self.provenance.basis, "twin"): self.twin_matrices,
+            ("sources", "prompt"): self.source_matrices,
+            ("sources", "twin"): self.twin_source_matrices,
+        }
+
+    @property
+    def prompt_matrices(self) -> list[tuple[Triple, TermMatrix]]:
+        """The prompt's own, in every basis."""
+        tables = (table for (_, whose), table in self.stored_matrices.items() if whose == "prompt")
+        return [entry for table in tables for entry in table.items()]
 
     @property
     def described_matrices(self) -> list[TermMatrix]:

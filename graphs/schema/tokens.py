@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -23,6 +24,27 @@ class Token(NamedTuple):
 def token_text(token: bytes) -> str:
     r"""The token as text. Bytes that are no whole character read `\xe2`."""
     return token.decode("utf-8", errors="backslashreplace")
+
+
+class Shape(NamedTuple):
+    """What another token must share with one to stand in its place."""
+
+    has_space: bool
+    sort: str  # lower, capital or upper for letters; or else digits, blank, signs or bytes
+    detail: str = ""  # the script of letters, or how many digits or bytes there are
+
+
+def shape_of(token: bytes) -> Shape:
+    has_space = token[:1] == b" "
+    text = token_text(token).strip()
+    if is_split(token):  # whether it starts or continues a character is in the first byte's leading bits
+        return Shape(has_space, "bytes", f"{len(token)} {token[has_space] >> 6}")
+    if text.isdigit():
+        return Shape(has_space, "digits", str(len(text)))
+    if not text[:1].isalpha():
+        return Shape(has_space, "signs" if text else "blank")
+    sort = "upper" if text.isupper() else "capital" if text[0].isupper() else "lower"
+    return Shape(has_space, sort, unicodedata.name(text[0], "").partition(" ")[0])
 
 
 def is_split(token: bytes) -> bool:

@@ -178,15 +178,9 @@ def graph_document(data: GraphData) -> dict[str, Any]:
     explanation = explain(data, StoredTerms(data), facts.scores, HEADS)
     components = ComponentTable(data)
     of_nodes = list(map(data.component, range(len(nodes))))
-    stored = {
-        ("writes", "prompt"): data.writer_matrices,
-        ("writes", "twin"): data.twin_writer_matrices,
-        (data.provenance.basis, "prompt"): data.matrices,
-        (data.provenance.basis, "twin"): data.twin_matrices,
-    }
     matrices = [
         matrix_document(matrix, components) | {"basis": basis, "of": whose}
-        for (basis, whose), table in stored.items()
+        for (basis, whose), table in data.stored_matrices.items()
         for matrix in table.values()
     ]
     level, level_names = _levels(data)

@@ -36,7 +36,7 @@ def check_sums(state: PromptState, target: TracedTarget, data: GraphData) -> lis
     state.budget.make_room(
         model.dtype.itemsize * whole_patterns, "transformers' own pass", "verify a shorter prompt"
     )
-    matrices = [*data.matrices.items(), *data.writer_matrices.items()]
+    matrices = data.prompt_matrices
     rows = list({(head.layer, head.number, query) for (head, query, _), _ in matrices})
     real = reference_pass(
         model, state.forward.tokens, state.forward.positions[data.provenance.position, None], rows

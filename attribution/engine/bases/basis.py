@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from jaxtyping import Float, Int
@@ -33,26 +34,19 @@ class Reader:
         return Reader("decoder", {}) if self.reading == "effect" else self
 
 
-class Basis(ABC):
-    """One forward pass, split into components. `chunk_bytes` bounds each piece of work."""
+class Splitting(ABC):
+    """One forward pass, split into components. It is all that QK terms need.
 
-    name: str  # as users choose it: features or writes
-    lasting: tuple[Kind, ...]  # the kinds that stay in the stream once they are born
-    depths: range  # where components are born
-    is_cumulative = False  # the stream is all that was born so far, and is not described afresh in each layer
-    growing: Sequence[int] = ()  # the depths at which older components write again
+    `chunk_bytes` bounds each piece of work.
+    """
+
+    name: str  # as users choose it: features, writes or sources
     summed: Sequence[int] = ()  # the depths whose keys or neurons stay in sums until they are opened
 
     def __init__(self, forward: ForwardPass, chunk_bytes: int) -> None:
         self.forward = forward
         self.chunk_bytes = chunk_bytes
         self.opened: Names = names_of([], forward.tokens.device)
-
-    # What every basis says for itself.
-
-    @abstractmethod
-    def components(self, depth: int) -> Components:
-        """A table with all that are born at one of `depths`. It may have older ones too."""
 
     @abstractmethod
     def stream(self, depth: int, positions: Sequence[int]) -> Components:
@@ -61,6 +55,28 @@ class Basis(ABC):
     @abstractmethod
     def side_size(self, layer: int, position: int) -> int:
         """About how many rows a side of a term matrix has there. It computes no vector."""
+
+    def opening(self, names: Names) -> Self:
+        """The basis in which these parts of sums are components too."""
+        return self
+
+    def prepare(self, positions: Iterable[int]) -> None:  # noqa: B027
+        """Gets ready for `stream` at these positions, where doing them together is faster."""
+
+
+class Basis(Splitting):
+    """A splitting whose components are born at some depth and read their inputs, and so can be nodes."""
+
+    lasting: tuple[Kind, ...]  # the kinds that stay in the stream once they are born
+    depths: range  # where components are born
+    is_cumulative = False  # the stream is all that was born so far, and is not described afresh in each layer
+    growing: Sequence[int] = ()  # the depths at which older components write again
+
+    # What every basis says for itself.
+
+    @abstractmethod
+    def components(self, depth: int) -> Components:
+        """A table with all that are born at one of `depths`. It may have older ones too."""
 
     @abstractmethod
     def edges(
@@ -93,16 +109,9 @@ class Basis(ABC):
         vectors = embeddings(self.forward, rows)[EMBEDDINGS.index(node.kind)]
         return vectors.new_ones(len(vectors)), vectors
 
-    def opening(self, names: Names) -> "Basis":
-        """The basis in which these parts of sums are components too."""
-        return self
-
     def beside(self, twin: "Basis") -> "Basis":
         """The basis in which this pass is compared with a twin's, component by component."""
         return self
-
-    def prepare(self, positions: Iterable[int]) -> None:  # noqa: B027
-        """Gets ready for `stream` at these positions, where doing them together is faster."""
 
     def later_write(self, components: Components, depth: int) -> Components:
         """What each of them adds at one of the `growing` depths, which for most is nothing."""

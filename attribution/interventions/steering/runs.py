@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
-from attribution.engine.objective import Objective
+from attribution.engine.objective import Objective, value_on
 from attribution.interventions.steering.activation_edit import SteeringEdit
 from attribution.interventions.steering.attention import queries_and_keys
 from attribution.interventions.steering.changes import changes_by_layer
@@ -94,14 +94,8 @@ def run_all(
         )
         runs.final[batch] = x[:, position - clean.span.stop]
         if objective is not None and objective.depth == 2 * model.n_layers:
-            runs.values[batch] = _value(clean, objective, x)
+            runs.values[batch] = value_on(clean, objective, x)
     return runs
-
-
-def _value(clean: ForwardPass, objective: Objective, last: Float[Tensor, "batch n d_model"]) -> Tensor:
-    """The objective, on a stream that is the clean one but for its last positions."""
-    before = clean.stream(objective.depth)[: -last.shape[1]]
-    return objective.total(torch.cat([before.expand(len(last), -1, -1), last], dim=1))
 
 
 def _value_in_block(objective: Objective, edited: SteeringEdit, done: BlockPass) -> Tensor:
@@ -109,7 +103,7 @@ def _value_in_block(objective: Objective, edited: SteeringEdit, done: BlockPass)
     if objective.of_attention is not None:
         return objective.of_attention.value(done.attention)
     if objective.of_heads is None:
-        return _value(
+        return value_on(
             edited.clean, objective, done.mlp.input if objective.depth % 2 else done.attention.input
         )
     value = objective.of_heads(done.attention.heads)

@@ -201,6 +201,17 @@ class Attention:
         """What parts of the input add to each head's value, before the norm's denominator."""
         return self.split(self.value.linear(self.norm.linear(parts)))
 
+    def carry(
+        self, at: AttentionPass, parts: Float[Tensor, "part position d_model"]
+    ) -> Float[Tensor, "part position d_model"]:
+        """What parts of the input add to the write, with the pattern and the norms frozen."""
+        values = (self.values_of(parts) / self.norm.denominator(at.input)[..., None]).transpose(-2, -3)
+        mixed = [
+            torch.einsum("hqk,phkd->pqhd", tile.pattern(), values[..., tile.keys, :])
+            for tile in self.tiles(at.heads)
+        ]
+        return self.post_norm.frozen(self.output.linear(torch.cat(mixed, dim=1).flatten(-2)), at.raw)
+
     def read_values(self, reading: Float[Tensor, "n head d_head"]) -> Float[Tensor, "n head d_model"]:
         """The transpose of `values_of`, for each head apart."""
         by_head = [

@@ -120,6 +120,20 @@ class Mlp:
         )
         return self.norm.read_change(sum(others, first), at.input, other.input)
 
+    def carry(
+        self, at: MlpPass, parts: Float[Tensor, "part position d_model"]
+    ) -> Float[Tensor, "part position d_model"]:
+        """What parts of the input add to the write, with the norms frozen and the activation's secant from 0.
+
+        A gated product gives half of itself to each of its factors.
+        """
+        normed = self.norm.frozen(parts, at.input)
+        slope = secant(self.activation, at.pre[0], torch.zeros_like(at.pre[0]))
+        neurons = slope * self.inputs[0].linear(normed)
+        if len(self.inputs) == 2:
+            neurons = (neurons * at.pre[1] + self.activation(at.pre[0]) * self.inputs[1].linear(normed)) / 2
+        return self.post_norm.frozen(self.down.linear(neurons), at.raw)
+
     def constant_write(self, raw: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
         """What is written when every neuron is zero."""
         return self.post_norm.frozen(self.down.bias.expand_as(raw), raw)

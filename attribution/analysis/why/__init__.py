@@ -1,0 +1,1 @@
+"""`why`: from one prompt to the heads that matter, and for each a reason that has been tested."""

@@ -1,0 +1,134 @@
+"""Why a head prefers its key: the few QK terms that hold most of its lead, and the heads that write them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from attribution.tracing.terms import QKTerms
+from graphs import Component, Term, TermMatrix
+from graphs.qk.contrasts import contrast, strongest_rivals, with_whole_directions
+from graphs.qk.edges import SIDES, QKSide
+from graphs.qk.reasons import CLEAR_GAP, ENOUGH, by_size
+from graphs.schema.components import BY_TOKEN
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Head, Triple
+from graphs.schema.why import ReasonTerm
+
+_RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
+_TERMS = 3
+_SEARCHED = 12
+_WORTH_ADDING = 0.4  # of the first term, once half of the lead is held
+_FEEDERS = 2  # on each side
+_LEAST_FED = 0.05  # of the lead
+
+Needs = Callable[[int], bool | None]  # whether the attention needs the token at a position, if that was tried
+
+
+class Writer(NamedTuple):
+    look: Triple
+    side: QKSide
+    value: float
+    attention_without: float
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """As in `WhyHead`."""
+
+    lead: float | None = None
+    basis: str = ""
+    reasons: list[ReasonTerm] = field(default_factory=list)
+    held: float | None = None
+
+    @property
+    def is_enough(self) -> bool:
+        return (self.held or 0.0) >= ENOUGH
+
+
+def rivals_of(terms: QKTerms, look: Triple) -> list[int]:
+    return strongest_rivals(terms.scores(look), look.key, _RIVALS)
+
+
+def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
+    """On each side, the earlier heads that add most to the lead, each with the key that it reads most."""
+    if not (rivals := rivals_of(by_writers, look)):
+        return []
+    matrix = contrast(*_matrices(by_writers, look, rivals))
+    found = []
+    for side in SIDES:
+        writers = []
+        for term in matrix.terms(_SEARCHED, marginal=side):
+            writer: Component = getattr(term, side)
+            node = writer.node
+            is_large = term.value >= max(CLEAR_GAP / 2, _LEAST_FED * abs(matrix.gap or 0.0))
+            if node.kind == Kind.HEAD and is_large and writer.facts.read >= 0:
+                its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
+                writers.append(Writer(its, side, term.value, term.attention_without))
+        found += writers[:_FEEDERS]
+    return found
+
+
+def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reasoning:
+    """In the first basis where terms that the rules bear out hold half of the lead, or else the best."""
+    first = next(iter(bases.values()))
+    if not (rivals := rivals_of(first, look)):
+        return Reasoning()
+    tried = []
+    for basis, terms in bases.items():
+        own, *others = _matrices(terms, look, rivals)
+        matrix = contrast(own, *others)
+        if (lead := matrix.gap or 0.0) < CLEAR_GAP:
+            return Reasoning(lead)
+        candidates = list(_candidates(matrix, own, needs))
+        borne_out = _fewest(basis, lead, [term for term in candidates if not term.refuted])
+        if borne_out.is_enough:
+            return borne_out
+        tried += [borne_out, _fewest(basis, lead, candidates)]
+    enough = (found for found in tried if found.is_enough)
+    return next(enough, max(tried[::2], key=lambda found: found.held or 0.0))
+
+
+def _matrices(terms: QKTerms, look: Triple, rivals: Sequence[int]) -> list[TermMatrix]:
+    found = terms.matrices([look._replace(key=key) for key in (look.key, *rivals)])
+    return list(map(with_whole_directions, found)) if any(c.is_token_feature for c in found[0].queries) else found
+
+
+def _says_something(component: Component) -> bool:
+    """That an MLP wrote it says nothing about what it is."""
+    return component.is_labelled and component.node.whole.kind != Kind.MLP
+
+
+def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[ReasonTerm]:
+    """The largest terms that favour the key and name something on both sides."""
+    is_named = np.outer(*(list(map(_says_something, side)) for side in (matrix.queries, matrix.keys)))
+    term: Term
+    for term in replace(matrix, values=matrix.values.clip(min=0) * is_named).terms(_SEARCHED):
+        assert term.query is not None and term.key is not None
+        if term.value <= 0:
+            return
+        row, column = matrix.queries.index(term.query), matrix.keys.index(term.key)
+        on_key = own.values[row, column] if column < len(own.keys) else 0.0
+        tokens = (side.facts.token for side in (term.query, term.key) if side.node.kind in BY_TOKEN)
+        refuted = {token.position for token in tokens if token and needs(token.position) is False}
+        yield ReasonTerm(
+            term.query.name,
+            term.key.name,
+            term.query.label,
+            term.key.label,
+            term.value,
+            term.attention_without,
+            on_rivals=bool(on_key < term.value / 2),
+            refuted=sorted(refuted),
+        )
+
+
+def _fewest(basis: str, lead: float, candidates: Sequence[ReasonTerm]) -> Reasoning:
+    chosen: list[ReasonTerm] = []
+    for term in candidates[:_TERMS]:
+        total = sum(other.value for other in chosen)
+        if total >= lead or (total >= ENOUGH * lead and term.value < _WORTH_ADDING * chosen[0].value):
+            break
+        chosen.append(term)
+    return Reasoning(lead, basis, chosen, by_size(sum(term.value for term in chosen), lead))

@@ -1,0 +1,128 @@
+"""The tokens that can stand in for a prompt's own: like ones, which keep its sense, and unlike ones."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from attribution.engine.forward import ForwardPass
+from attribution.models.model import Model
+from graphs.schema.tokens import shape_of, token_text
+
+_NEIGHBOURS = 32
+_COMMON = 400  # of one shape. Tokenizers number their tokens roughly by how common they are
+_UNLIKE = 12
+_STEM = 4  # letters
+_FIT_WEIGHT = 0.03  # of a logit in that place, against the cosine
+_ROWS = 4096  # of the unembedding at a time
+_LETTERS = ("lower", "capital", "upper")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The substitutes for one position."""
+
+    nearest: list[int]  # the tokens of its shape, by the cosine of their unembeddings with its own
+    fit: dict[int, float]  # the logit of each in that place, given the tokens before it
+    swap: list[int]  # the nearest of that shape among the prompt's other tokens, if there is one
+    like: list[int]  # those of `nearest` that have another stem and are not in the prompt, best first
+    unlike: list[int]  # common words that are far from it
+
+
+class Substitutes:
+    def __init__(self, model: Model, forward: ForwardPass, token_ids: Sequence[int]) -> None:
+        self._model = model
+        self._vocabulary = model.vocabulary
+        self._forward = forward
+        self._token_ids = token_ids
+        self._shapes = torch.tensor(model.vocabulary.shapes, device=model.device)
+        self._found: dict[int, Choices] = {}
+
+    def free_positions(self, last: int) -> list[int]:
+        """Those up to `last` that may change: all but special tokens and a chat template's own."""
+        fixed = self._vocabulary.template_positions(self._token_ids)
+        shapes = self._vocabulary.shapes
+        return [p for p, token in enumerate(self._token_ids[: last + 1]) if shapes[token] >= 0 and p not in fixed]
+
+    def __getitem__(self, position: int) -> Choices:
+        self.prepare([position])
+        return self._found[position]
+
+    def prepare(self, positions: Sequence[int]) -> None:
+        """Finds the choices of several positions in one pass over the vocabulary."""
+        if not (missing := [position for position in positions if position not in self._found]):
+            return
+        unembedding = self._model.transformer.unembedding
+        rows = unembedding.rows(self._forward.tokens[missing]) - unembedding.mean_row
+        rows = torch.nn.functional.normalize(rows, dim=1)
+        cosines = (unembedding.linear(rows) - (rows @ unembedding.mean_row)[:, None]) / self._norms
+        for position, own in zip(missing, cosines, strict=True):
+            self._found[position] = self._choices(position, own)
+
+    def word(self, token: int) -> str:
+        """What a token shares with its other spellings, such as the one that starts a line."""
+        text = self._vocabulary.text_of(token)
+        return text.strip().casefold() or text
+
+    def spelled_as(self, token: int, pattern: int) -> int | None:
+        """The token with the space and the capitals of `pattern`, if the vocabulary has that."""
+        shape = shape_of(self._vocabulary.bytes_of(pattern))
+        if shape_of(spelling := self._vocabulary.bytes_of(token)) == shape:
+            return token
+        text = token_text(spelling).strip()
+        text = {"lower": text.lower(), "capital": text.capitalize(), "upper": text.upper()}.get(shape.sort, text)
+        return self._vocabulary.by_spelling.get((" " * shape.has_space + text).encode())
+
+    @cached_property
+    def _norms(self) -> Float[Tensor, "vocabulary"]:
+        unembedding = self._model.transformer.unembedding
+        pieces = (rows - unembedding.mean_row for rows in unembedding.table.split(_ROWS))
+        return torch.cat([piece.norm(dim=1) for piece in pieces]).clamp(min=1e-12)
+
+    def _choices(self, position: int, cosines: Float[Tensor, "vocabulary"]) -> Choices:
+        token = self._token_ids[position]
+        is_other = self._shapes >= 0
+        is_other[token] = False
+        is_alike = is_other & (self._shapes == self._shapes[token])
+        # A rare shape is filled up with the nearest of any other.
+        nearness = (cosines + 2 * is_alike).where(is_other, -torch.inf)
+        nearest = nearness.topk(min(_NEIGHBOURS, int(is_other.sum()))).indices
+        fit = torch.zeros_like(cosines[nearest])
+        if position:
+            fit = self._model.logits_among(self._forward.residuals[-1][position - 1, None], nearest)[0]
+        in_prompt = self._forward.tokens[is_alike[self._forward.tokens]]
+        best = nearest[(nearness[nearest] + _FIT_WEIGHT * fit).argsort(descending=True)].tolist()
+        taken = set(map(self.word, self._token_ids))
+        like = [t for t in best if self.word(t) not in taken and not self._shares_stem(t, token)] or best
+        return Choices(
+            nearest=nearest.tolist(),
+            fit=dict(zip(nearest.tolist(), fit.tolist(), strict=True)),
+            swap=in_prompt[cosines[in_prompt].argsort()[-1:]].tolist(),
+            like=like,
+            unlike=self._unlike(position, cosines, is_other.nonzero()[:, 0]),
+        )
+
+    def _unlike(
+        self, position: int, cosines: Float[Tensor, "vocabulary"], others: Int[Tensor, "n"]
+    ) -> list[int]:
+        """Any two numbers or signs are alike, so those give way to words."""
+        token = self._token_ids[position]
+        shape = shape_of(self._vocabulary.bytes_of(token))
+        if shape.sort not in _LETTERS:
+            token = self._vocabulary.by_spelling.get(b" " * shape.has_space + b"a", token)
+        others = others[~torch.isin(others, self._forward.tokens)] if len(others) > len(self._token_ids) else others
+        of_shape = others[self._shapes[others] == self._shapes[token]]
+        common = (of_shape if len(of_shape) >= 2 * _UNLIKE else others)[: 8 * _COMMON].tolist()
+        common = sorted(common, key=lambda other: len(self.word(other)) < _STEM)[:_COMMON]
+        far = [common[i] for i in cosines[common].argsort()[: (len(common) + 1) // 2].tolist()]
+        return random.Random(position).sample(sorted(far), min(_UNLIKE, len(far)))
+
+    def _shares_stem(self, first: int, second: int) -> bool:
+        words = [self.word(first), self.word(second)]
+        shared = len(commonprefix(words))
+        return words[0].isalpha() and shared >= min(_STEM, max(2, min(map(len, words))))
