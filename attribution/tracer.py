@@ -67,7 +67,7 @@ class Tracer(TracerBase):
         counterfactual: Prompt | None = None,
         top: int = HEADS,
     ) -> Why:
-        """The `top` heads behind the next token, by patching, each with why it looks there and a test of that.
+        """The `top` heads behind the next token, by patching, each with a tested reason for its look.
 
         The question is the log-odds of the likeliest token or of the `target` tokens. Any other target is as
         in `trace`. Heads are patched from twins that it writes itself, or from the `counterfactual`.
@@ -88,9 +88,11 @@ class Tracer(TracerBase):
 
     @uses_model
     def with_why(self, graph: Graph, found: Why) -> Graph:
-        """The graph with these tests, which are then saved in its file, and with the tested heads' QK terms."""
+        """The graph with these tests and their heads' QK terms, which are then saved in its file."""
         if not isinstance(found, Why) or found.token_ids != data_of(graph).token_ids:
-            raise ValueError("these are not the tests of the graph's prompt: give what Tracer.why(graph) returns")
+            raise ValueError(
+                "these are not the tests of the graph's prompt: give what Tracer.why(graph) returns"
+            )
         return Graph(with_tests(self._rerun(graph), data_of(graph), found))
 
     @uses_model

@@ -73,6 +73,7 @@ def demo(
     graph = tracer.trace(prompt)
     if len(graph.targets) > 1:
         graph = tracer.trace(prompt, target=graph.predictions[0].token_id)
+    graph = tracer.with_why(graph, tracer.why(graph))
     not_steered = ""
     try:
         graph = graph.with_sweep(tracer.steer(graph, "auto", side="key"))

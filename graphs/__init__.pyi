@@ -33,6 +33,6 @@ from .schema.sweeps import Sweep as Sweep
 from .schema.tables import Provenance as Provenance
 from .schema.terms import Term as Term
 from .schema.terms import TermMatrix as TermMatrix
-from .schema.why import Why as Why
 from .task import Task as Task
 from .task import load_task as load_task
+from .why import Why as Why

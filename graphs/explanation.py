@@ -16,7 +16,7 @@ from graphs.schema.kinds import ERRORS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
 from graphs.schema.tables import Floats, GraphData, Ints
-from graphs.schema.why import Why
+from graphs.schema.why import Findings
 from graphs.wording.reasons import advice, change_in_short, in_short
 
 HEADS = 6
@@ -75,7 +75,7 @@ class Explanation(ShownAsTables):
     mlps: list[Contributor] = field(default_factory=list)  # with no dictionaries: those of most effect
     neurons: list[Contributor] = field(default_factory=list)
     mlp_features: list[Contributor] = field(default_factory=list)  # with transcoders
-    why: Why | None = None  # the graph's tests. If it has them, they rank the heads
+    why: Findings | None = None  # the graph's tests. If it has them, they rank the heads
 
 
 def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Explanation:

@@ -37,8 +37,8 @@ from graphs.schema.records import Edge, HeadEffect, HeadLoading, Node, NodePath,
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import GraphData, Provenance
 from graphs.schema.terms import TermMatrix, Versus
-from graphs.schema.why import Why
 from graphs.viewer.page import inline
+from graphs.why import Why
 
 if TYPE_CHECKING:
     import networkx
@@ -276,7 +276,7 @@ class Graph:
     @property
     def why(self) -> Why | None:
         """The tests of its heads, if `Tracer.with_why` has added them."""
-        return self._data.why
+        return None if self._data.why is None else Why(**vars(self._data.why))
 
     def compare(self, other: "Graph", *, top: int = 10) -> Comparison:
         """The heads, edges and stored terms that differ most between two graphs of the same dictionaries."""

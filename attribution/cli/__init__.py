@@ -54,6 +54,7 @@ class _Commands(Listing):
     cls=_Commands,
     sections={
         "Start here": [
+            explaining.why,
             tracing.trace,
             explaining.explain,
             viewing.view,
@@ -87,9 +88,9 @@ class _Commands(Listing):
 def main(debug: bool) -> None:
     """Attribution graphs that explain attention.
 
-    Trace a prompt, see which heads carry its edges and why they look where they do, then test that by
-    steering. A model alone is enough, and dictionaries add features. Positions count from 0, which has
-    any BOS, and may be negative.
+    Start with `why`, which finds the heads behind a prediction, says why they look where they do, and tests
+    that. A model alone is enough, and dictionaries add features. Positions count from 0, which has any BOS,
+    and may be negative.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every token's script

@@ -7,7 +7,7 @@ from functools import cached_property
 from os.path import commonprefix
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
@@ -42,12 +42,15 @@ class Substitutes:
         self._token_ids = token_ids
         self._shapes = torch.tensor(model.vocabulary.shapes, device=model.device)
         self._found: dict[int, Choices] = {}
+        self._common: dict[int, list[int]] = {}  # by shape
 
     def free_positions(self, last: int) -> list[int]:
         """Those up to `last` that may change: all but special tokens and a chat template's own."""
         fixed = self._vocabulary.template_positions(self._token_ids)
         shapes = self._vocabulary.shapes
-        return [p for p, token in enumerate(self._token_ids[: last + 1]) if shapes[token] >= 0 and p not in fixed]
+        return [
+            p for p, token in enumerate(self._token_ids[: last + 1]) if shapes[token] >= 0 and p not in fixed
+        ]
 
     def __getitem__(self, position: int) -> Choices:
         self.prepare([position])
@@ -75,7 +78,9 @@ class Substitutes:
         if shape_of(spelling := self._vocabulary.bytes_of(token)) == shape:
             return token
         text = token_text(spelling).strip()
-        text = {"lower": text.lower(), "capital": text.capitalize(), "upper": text.upper()}.get(shape.sort, text)
+        text = {"lower": text.lower(), "capital": text.capitalize(), "upper": text.upper()}.get(
+            shape.sort, text
+        )
         return self._vocabulary.by_spelling.get((" " * shape.has_space + text).encode())
 
     @cached_property
@@ -104,23 +109,31 @@ class Substitutes:
             fit=dict(zip(nearest.tolist(), fit.tolist(), strict=True)),
             swap=in_prompt[cosines[in_prompt].argsort()[-1:]].tolist(),
             like=like,
-            unlike=self._unlike(position, cosines, is_other.nonzero()[:, 0]),
+            unlike=self._unlike(position, cosines),
         )
 
-    def _unlike(
-        self, position: int, cosines: Float[Tensor, "vocabulary"], others: Int[Tensor, "n"]
-    ) -> list[int]:
+    def _unlike(self, position: int, cosines: Float[Tensor, "vocabulary"]) -> list[int]:
         """Any two numbers or signs are alike, so those give way to words."""
         token = self._token_ids[position]
         shape = shape_of(self._vocabulary.bytes_of(token))
         if shape.sort not in _LETTERS:
             token = self._vocabulary.by_spelling.get(b" " * shape.has_space + b"a", token)
-        others = others[~torch.isin(others, self._forward.tokens)] if len(others) > len(self._token_ids) else others
-        of_shape = others[self._shapes[others] == self._shapes[token]]
-        common = (of_shape if len(of_shape) >= 2 * _UNLIKE else others)[: 8 * _COMMON].tolist()
-        common = sorted(common, key=lambda other: len(self.word(other)) < _STEM)[:_COMMON]
+        if (shape_number := self._vocabulary.shapes[token]) not in self._common:
+            self._common[shape_number] = self._commonest(shape_number)
+        common = self._common[shape_number]
         far = [common[i] for i in cosines[common].argsort()[: (len(common) + 1) // 2].tolist()]
         return random.Random(position).sample(sorted(far), min(_UNLIKE, len(far)))
+
+    def _commonest(self, shape: int) -> list[int]:
+        """The first tokens of a shape, or of any if it is rare, that are not in the prompt.
+
+        The very first are letters and pieces of words, so the longer ones are taken where there are enough.
+        """
+        is_of_shape = self._shapes == shape
+        tokens = (is_of_shape if is_of_shape.sum() >= 2 * _UNLIKE else self._shapes >= 0).nonzero()[:, 0]
+        by_use = sorted(tokens[: 2 * _COMMON].tolist(), key=lambda token: len(self.word(token)) < _STEM)
+        taken = set(self._token_ids)
+        return [token for token in by_use if token not in taken][:_COMMON] or by_use
 
     def _shares_stem(self, first: int, second: int) -> bool:
         words = [self.word(first), self.word(second)]

@@ -50,7 +50,9 @@ class _PatchRows(ActivationEdit):
     donor: Donor
 
     def stream(self, layer: int, x: Stream) -> Stream:
-        return torch.cat([x, self.clean[layer][self.donor.start :].expand(self.n_rows[layer] - len(x), -1, -1)])
+        return torch.cat(
+            [x, self.clean[layer][self.donor.start :].expand(self.n_rows[layer] - len(x), -1, -1)]
+        )
 
     def z(self, layer: int, z: Float[Tensor, "row n head d_head"]) -> Float[Tensor, "row n head d_head"]:
         return self.donor.z[layer].where(self.patched[: len(z), layer, None, :, None], z)
@@ -78,7 +80,9 @@ class Variants:
         found = Outcomes(*(x.new_empty(len(variants), *rest) for rest in ((), [len(looks)], x.shape[1:])))
         position = self.objective.outputs[0].position
         for rows, start in self._batches(variants):
-            stream, found.attention[rows], last = self._run([variants[row] for row in rows], start, looks, stop)
+            stream, found.attention[rows], last = self._run(
+                [variants[row] for row in rows], start, looks, stop
+            )
             found.values[rows] = value_on(self.forward, self.objective, stream)
             found.final[rows] = last[:, max(position, start) - start]
         return found
@@ -87,7 +91,9 @@ class Variants:
         """One head's alone, for which the later blocks are not run."""
         found = self.forward.residuals[0].new_empty(len(variants))
         for rows, start in self._batches(variants):
-            found[rows] = self._run([variants[row] for row in rows], start, [look], look.head.layer + 1)[1][:, 0]
+            found[rows] = self._run([variants[row] for row in rows], start, [look], look.head.layer + 1)[1][
+                :, 0
+            ]
         return found
 
     def donor(self, changes: Changes) -> Donor:

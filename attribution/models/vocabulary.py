@@ -116,12 +116,14 @@ class Vocabulary:
             ) from error
 
     def template_positions(self, token_ids: Sequence[int]) -> set[int]:
-        """Where a chat has the template's own tokens. A prompt that does not start as a chat does has none."""
+        """Where a chat has the template's own tokens. A prompt that starts otherwise has none."""
         spellings = list(map(self.bytes_of, token_ids))
         text = b"".join(spellings)
         ends = list(accumulate(map(len, spellings)))
         skeletons = self._chat_skeletons
-        if not any(first.strip() and first.strip() in text[: len(first) + ends[0]] for first, *_ in skeletons):
+        if not any(
+            first.strip() and first.strip() in text[: len(first) + ends[0]] for first, *_ in skeletons
+        ):
             return set()
         found: set[int] = set()
         for piece in {piece for skeleton in skeletons for piece in skeleton if piece.strip()}:

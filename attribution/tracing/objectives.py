@@ -103,14 +103,18 @@ def as_asked(forward: ForwardPass, request: TraceRequest) -> TraceRequest:
 
 
 def odds_tokens(forward: ForwardPass, request: TraceRequest) -> list[int]:
-    """The tokens whose log-odds a request asks about: its own, or the likeliest. Most other targets have none.
+    """The tokens whose log-odds a request asks about, if it is of plain tokens: its own, or the likeliest.
 
     A logit less the vocabulary's mean would reward the heads that raise every likely token.
     """
     if request.outputs[0].kind != Kind.LOGIT or request.against is not None or request.weights:
         return []
     outputs = _likeliest(forward, request)[:1] if request.wants_likeliest else request.outputs
-    return [node.index for node in outputs] if len(outputs) < len(forward.probabilities(request.position)) else []
+    return (
+        [node.index for node in outputs]
+        if len(outputs) < len(forward.probabilities(request.position))
+        else []
+    )
 
 
 @dataclass(frozen=True)

@@ -208,7 +208,9 @@ class QKTerms:
         attention = self.forward.block(head.layer).attention
         heads = self.forward.block_pass(head.layer).attention.heads
         keys = [key, *rivals]
-        weights = torch.from_numpy(contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys])
+        weights = torch.from_numpy(
+            contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys]
+        )
         if side == "query":
             facing = {query: weights @ exact(heads.key[head.number, keys])}
         else:

@@ -26,10 +26,20 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Sweep
-from graphs.schema.tables import Cosines, Edges, GraphData, HeadEffects, Nodes, Provenance, Ranking, Tokens, contexts
+from graphs.schema.tables import (
+    Cosines,
+    Edges,
+    GraphData,
+    HeadEffects,
+    Nodes,
+    Provenance,
+    Ranking,
+    Tokens,
+    contexts,
+)
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
-from graphs.schema.why import Why
+from graphs.schema.why import Findings
 
 FORMAT = "qktrace-graph"
 FORMAT_VERSION = 6
@@ -215,7 +225,7 @@ def _get_graph(columns: Columns, version: int) -> GraphData:
         supernodes=dict(zip(columns["supernodes/name"].tolist(), members, strict=True)),
         annotations=_parsed(Annotations, str(columns["annotations"][0])),
         sweeps=[_parsed(Sweep, document) for document in columns.byte_strings("sweeps")],
-        why=next((_parsed(Why, document) for document in columns.byte_strings(_WHY)), None),
+        why=next((_parsed(Findings, document) for document in columns.byte_strings(_WHY)), None),
         task=_parsed(TaskResult, documents["task"]) if documents["task"] else None,
         extensions=_get_extensions(columns, documents),
         **found,

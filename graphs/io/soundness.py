@@ -31,7 +31,14 @@ def _indices(data: GraphData) -> Iterator[tuple[str, np.ndarray, int]]:
     is_head = nodes.kind == Kind.HEAD_KEY
     layers = [heads.layer, triples[:, 0], nodes.layer[is_write], layer]
     numbers = [heads.head, triples[:, 1], nodes.index[is_head], index[kind == Kind.HEAD_KEY]]
-    positions = [nodes.position, heads.query, heads.key, triples[:, 2:].ravel(), [provenance.position], position]
+    positions = [
+        nodes.position,
+        heads.query,
+        heads.key,
+        triples[:, 2:].ravel(),
+        [provenance.position],
+        position,
+    ]
     keys = [nodes.key[is_head], key[kind == Kind.HEAD_KEY]]
     yield "a head's layer", np.concatenate(layers), provenance.n_layers
     yield "a head's number", np.concatenate(numbers), provenance.n_heads

@@ -122,7 +122,10 @@ def _with_tests(data: GraphData, other: GraphData) -> GraphData:
     if data.why is not None:
         return data
     return replace(
-        data, why=other.why, source_matrices=other.source_matrices, twin_source_matrices=other.twin_source_matrices
+        data,
+        why=other.why,
+        source_matrices=other.source_matrices,
+        twin_source_matrices=other.twin_source_matrices,
     )
 
 

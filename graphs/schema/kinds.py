@@ -42,7 +42,9 @@ class Kind(IntEnum):
     MLP_ERROR = 28
     SKIP = 29  # a transcoder's skip term
     REST = 30  # on one side of a stored term matrix, the sum of the features that are not listed
-    SOURCE = 31  # what came from the token at the position `index`. It is in QK terms alone, as are the next two
+    SOURCE = (
+        31  # what came from the token at the position `index`. It is in QK terms alone, as are the next two
+    )
     SOURCE_POSITIONS = 32  # from the learned position embeddings
     SOURCE_REST = 33  # from the tokens that are not listed
 

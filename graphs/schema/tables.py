@@ -23,7 +23,7 @@ from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import quote, texts_in_context, token_text
-from graphs.schema.why import Why
+from graphs.schema.why import Findings
 from graphs.wording.labels import Description
 
 Ints = NDArray[np.integer]
@@ -248,7 +248,7 @@ class GraphData:
     twin_matrices: dict[Triple, TermMatrix]
     twin_writer_matrices: dict[Triple, TermMatrix]
     ranking: Ranking
-    why: Why | None = None  # the tests of its heads, if they were run
+    why: Findings | None = None  # the tests of its heads, if they were run
     source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)  # the tested heads', by sources
     twin_source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)
     task: TaskResult | None = None  # the study of many prompts, of which this graph's is an example

@@ -1,9 +1,8 @@
 """What `why` found: the heads that patching bears out, each with its reasons, its rules and their check."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from graphs.schema.frames import ShownAsTables
 from graphs.schema.names import Head, Triple
 from graphs.schema.records import Prediction
 
@@ -65,6 +64,11 @@ class Look:
     rules: list[Rule]  # with none, no token that was tried matters
 
     @property
+    def is_a_look(self) -> bool:
+        """False for a head that works in place, or gives its key little attention."""
+        return self.key != self.query and self.attention >= LEAST_LOOK
+
+    @property
     def triple(self) -> Triple:
         if (head := Head.match(self.head)) is None:
             raise ValueError(f"{self.head!r} is not a head")
@@ -88,7 +92,6 @@ class WhyHead(Look):
     effect: float  # the estimate of that by gradients
     direct: float  # the part of that estimate that passes through no later sublayer
     through_mlps: float  # the part that a later MLP reads first. Later heads read the rest
-    twin_attention: float
     lead: float | None  # the key's score less its rivals'; `None` if it has only the sink for a rival
     basis: str  # of the reasons, as `qk` takes it
     reasons: list[ReasonTerm]
@@ -104,22 +107,23 @@ class Substitution:
     position: int
     like: list[int]
     unlike: list[int]
-    example: str  # the first like one
 
 
 @dataclass(frozen=True)
-class Why(ShownAsTables):
-    """Get one from `Tracer.why`. Positions index `token_ids`."""
+class Findings:
+    """Positions index `token_ids`."""
 
     token_ids: list[int]
     tokens: list[str]
     position: int  # whose next token is predicted
     prediction: Prediction  # the first token of the question, or if it has none, the likeliest
     question: str  # the number that is explained, in words
+    is_of_tokens: bool  # the question is the log-odds of the prediction, or a logit of it
     value: float
     depends_on: list[Rule]  # what that needs of the prompt
     twins: list[Twin]
     gap: float  # the value less its mean on the twins
+    top: int  # how many heads were asked for. Fewer are listed if no more take the value towards the twins'
     heads: list[WhyHead]  # by `patched`. If the question is a head's score, that head is first
     covered: float  # the share of the gap that goes when they are patched together, from 0 to 1
     together: float  # that fall itself
@@ -127,7 +131,6 @@ class Why(ShownAsTables):
     opposing: dict[str, float]  # the patched effect of the head that works most against the question, if any
     substitutions: list[Substitution]
     untried: list[int]  # the positions that the budget of runs left out of the rules
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def triples(self) -> list[Triple]:

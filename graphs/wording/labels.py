@@ -37,7 +37,7 @@ _LABELS = {
     Kind.ATTN_REST: ("weaker features of attention {layer}",),
     Kind.SKIP: ("skip term of MLP {layer}",),
     Kind.REST: ("all other features",),
-    Kind.SOURCE: ("from {token}",),
+    Kind.SOURCE: ("from {index} {token}",),
     Kind.SOURCE_POSITIONS: ("from the positions",),
     Kind.SOURCE_REST: ("from all other tokens",),
     Kind.LOGIT: ("{token}",),
@@ -313,6 +313,7 @@ def _filled(templates: Sequence[str], facts: Facts) -> str:
     return templates[0 if token else -1].format(
         token=token,
         layer=node.layer,
+        index=node.index,
         position=node.position,
         head=Head(node.layer, node.index),
         roles=f" ({', '.join(facts.roles)})" if facts.roles else "",

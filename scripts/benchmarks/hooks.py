@@ -1,15 +1,27 @@
 """Patching and attention by plain hooks on a Hugging Face model. It shares no code with qktrace."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Container, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from xxhash import xxh3_64_hexdigest
 
 _OUTPUTS = ("attn.c_proj", "attention.dense", "self_attn.o_proj")  # `W_O`, in GPT-2, GPT-NeoX and Llama
+_COMMON = 500
+
+
+def _shape(text: str) -> tuple[bool, ...]:
+    first = text.strip()[:1]
+    return text.startswith(" "), first.isupper(), first.islower(), first.isdigit(), not first, text.isascii()
+
+
+def _stem(text: str) -> str:
+    return text.strip().lower()[:4] or text
 
 
 class Hooked:
@@ -34,14 +46,38 @@ class Hooked:
         output = self.model.base_model(torch.tensor(prompts), use_cache=False, output_attentions=True)
         return torch.stack(output.attentions, dim=1)
 
+    @cached_property
+    def texts(self) -> list[str]:
+        tokenizer = AutoTokenizer.from_pretrained(self.model.name_or_path)
+        return [tokenizer.decode([token]) for token in range(len(tokenizer))]
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        rows = self.model.get_output_embeddings().weight.detach()[: len(self.texts)]
+        return torch.nn.functional.normalize(rows - rows.mean(0), dim=1)
+
+    def substitutes(self, token: int, used: Container[int], draw: random.Random) -> tuple[int, int]:
+        """The nearest unused token of its shape with another stem, and a common word that is far from it."""
+        text = self.texts[token]
+        by_nearness = (self._directions @ self._directions[token]).argsort(descending=True).tolist()
+        others = [t for t in by_nearness if t not in used and _stem(self.texts[t]) != _stem(text)]
+        like = next(t for t in others if _shape(self.texts[t]) == _shape(text))
+        wanted = _shape(text if text.strip().isalpha() else " " * text.startswith(" ") + "a")
+        far = sorted(t for t in others[len(others) // 10 :] if _shape(self.texts[t]) == wanted)
+        return like, draw.choice(far[:_COMMON])
+
     def head_effects(self, prompt: Sequence[int], twin: Sequence[int], token: int) -> Tensor:
         """Layer x head: how far the token's log-odds fall when that head has its output on the twin."""
         donors: list[Tensor] = []
-        hooks = [m.register_forward_pre_hook(lambda _, inputs: donors.append(inputs[0])) for m in self.outputs]
+        hooks = [
+            m.register_forward_pre_hook(lambda _, inputs: donors.append(inputs[0])) for m in self.outputs
+        ]
         self.logits(twin)
         for hook in hooks:
             hook.remove()
-        own = torch.eye(self.n_heads, dtype=torch.bool).repeat_interleave(donors[0].shape[-1] // self.n_heads, 1)
+        own = torch.eye(self.n_heads, dtype=torch.bool).repeat_interleave(
+            donors[0].shape[-1] // self.n_heads, 1
+        )
         patched = []
         for module, donor in zip(self.outputs, donors, strict=True):
             # From this layer on, the one prompt is a batch with a row for each head.

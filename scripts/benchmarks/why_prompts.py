@@ -11,6 +11,7 @@ class Case(NamedTuple):
     kind: str
     prompt: str
     twin: str
+    name: str
 
 
 # Each text has its changes in braces: the prompt's words, a bar, and the twin's.
@@ -43,7 +44,7 @@ DEVELOPED_ON = {
     "brackets": [
         "She opened the box{ (the|, the} red one from the attic",
         "The results were poor{ (see|, see} the appendix for details",
-        "He turned around and said{ \"I|: I} will never come back here again.",
+        'He turned around and said{ "I|: I} will never come back here again.',
     ],
     "code": [
         "for {item|name} in values:\n    print(",
@@ -107,4 +108,8 @@ def _side(text: str, side: int) -> str:
 
 
 def cases(kinds: dict[str, list[str]]) -> list[Case]:
-    return [Case(kind, _side(text, 0), _side(text, 1)) for kind, texts in kinds.items() for text in texts]
+    return [
+        Case(kind, _side(text, 0), _side(text, 1), f"{kind.replace(' ', '-')}-{number}")
+        for kind, texts in kinds.items()
+        for number, text in enumerate(texts, 1)
+    ]

@@ -72,10 +72,14 @@ def patch_heads(
         parts = (_read(forward, donors, head, reading) for reading in readings)
         found[look] = Effects(patched[head], sign * float(estimates[head]), *parts)
     is_opposed = -sign * patched[ranked[-1]] > _OPPOSING * abs(patched[ranked[0]])
-    return PatchedHeads(found, together, all_heads, {str(ranked[-1]): patched[ranked[-1]]} if is_opposed else {})
+    return PatchedHeads(
+        found, together, all_heads, {str(ranked[-1]): patched[ranked[-1]]} if is_opposed else {}
+    )
 
 
-def _change(forward: ForwardPass, donors: Sequence[Donor], layer: int) -> Float[Tensor, "head position d_head"]:
+def _change(
+    forward: ForwardPass, donors: Sequence[Donor], layer: int
+) -> Float[Tensor, "head position d_head"]:
     """Each head's `z`, less its mean on the twins."""
     z = forward.block_pass(layer).attention.z
     change = torch.zeros_like(z)
@@ -85,7 +89,11 @@ def _change(forward: ForwardPass, donors: Sequence[Donor], layer: int) -> Float[
 
 
 def _short_list(
-    variants: Variants, donors: Sequence[Donor], estimates: Float[Tensor, "layer head"], top: int, allowance: float
+    variants: Variants,
+    donors: Sequence[Donor],
+    estimates: Float[Tensor, "layer head"],
+    top: int,
+    allowance: float,
 ) -> list[Head]:
     """The heads of highest estimate that the allowance pays for, and the one of lowest."""
     n_layers, n_heads = estimates.shape
@@ -108,7 +116,9 @@ def _look(
     rows, taken = [], []
     for heads in (at.heads, *(d.heads[head.layer] if query >= d.start else at.heads for d in donors)):
         rows.append(attention_row(forward, heads, Triple(head, query, query)).flatten())
-        taken.append(rows[-1] * ((heads.value[..., head.number, : query + 1, :] - resting) @ gradient).flatten())
+        taken.append(
+            rows[-1] * ((heads.value[..., head.number, : query + 1, :] - resting) @ gradient).flatten()
+        )
     by_key = sign * (taken[0] - torch.stack(taken[1:]).mean(0))
     by_key[: min(query, forward.first_position)] = -torch.inf
     is_seen = (rows[0] >= LEAST_LOOK) & (by_key >= _NEAR_BEST * by_key.max())
@@ -141,5 +151,7 @@ def _read(
     """What a reading of the stream finds in the change of the head's write, to first order."""
     attention = forward.block(head.layer).attention
     of_raw = attention.post_norm.backward(forward.block_pass(head.layer).attention.raw, reading[None])[0]
-    w_o = attention.output.rows(head.number * attention.d_head + forward.tokens.new_tensor(range(attention.d_head)))
+    w_o = attention.output.rows(
+        head.number * attention.d_head + forward.tokens.new_tensor(range(attention.d_head))
+    )
     return float((of_raw @ w_o.T * _change(forward, donors, head.layer)[head.number]).sum())

@@ -19,8 +19,9 @@ from graphs.schema.why import ReasonTerm
 _RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
 _TERMS = 3
 _SEARCHED = 12
+_SEARCHED_WRITERS = 40
 _WORTH_ADDING = 0.4  # of the first term, once half of the lead is held
-_FEEDERS = 2  # on each side
+_FEEDERS = 3  # on each side
 _LEAST_FED = 0.05  # of the lead
 
 Needs = Callable[[int], bool | None]  # whether the attention needs the token at a position, if that was tried
@@ -52,18 +53,19 @@ def rivals_of(terms: QKTerms, look: Triple) -> list[int]:
 
 
 def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
-    """On each side, the earlier heads that add most to the lead, each with the key that it reads most."""
+    """On each side, the earlier heads that add most to the lead, of those that mostly read one other token."""
     if not (rivals := rivals_of(by_writers, look)):
         return []
     matrix = contrast(*_matrices(by_writers, look, rivals))
     found = []
     for side in SIDES:
         writers = []
-        for term in matrix.terms(_SEARCHED, marginal=side):
+        for term in matrix.terms(_SEARCHED_WRITERS, marginal=side):
             writer: Component = getattr(term, side)
             node = writer.node
             is_large = term.value >= max(CLEAR_GAP / 2, _LEAST_FED * abs(matrix.gap or 0.0))
-            if node.kind == Kind.HEAD and is_large and writer.facts.read >= 0:
+            reads_another = writer.facts.read not in (-1, node.position) and not writer.facts.reads_others
+            if is_large and reads_another:
                 its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
                 writers.append(Writer(its, side, term.value, term.attention_without))
         found += writers[:_FEEDERS]
@@ -92,7 +94,11 @@ def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reaso
 
 def _matrices(terms: QKTerms, look: Triple, rivals: Sequence[int]) -> list[TermMatrix]:
     found = terms.matrices([look._replace(key=key) for key in (look.key, *rivals)])
-    return list(map(with_whole_directions, found)) if any(c.is_token_feature for c in found[0].queries) else found
+    return (
+        list(map(with_whole_directions, found))
+        if any(c.is_token_feature for c in found[0].queries)
+        else found
+    )
 
 
 def _says_something(component: Component) -> bool:

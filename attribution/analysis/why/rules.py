@@ -1,7 +1,7 @@
 """What a head's attention needs of the prompt, found by substitution and checked on new prompts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
@@ -30,7 +30,9 @@ class Trials:
 
     like: dict[int, Floats] = field(default_factory=dict)  # by position, as is the next
     unlike: dict[int, Floats] = field(default_factory=dict)
-    alike: dict[tuple[int, ...], Floats] = field(default_factory=dict)  # by the copies of a word, changed together
+    alike: dict[tuple[int, ...], Floats] = field(
+        default_factory=dict
+    )  # by the copies of a word, changed together
 
     def needs(self, column: int, position: int) -> bool | None:
         """Whether the token there matters at all, if it was tried."""
@@ -117,13 +119,13 @@ class RuleFinder:
         attention = self._variants.attention([*fits, *breaks], look).cpu().numpy()
         return Check(float(attention[:n].mean()), float(attention[n:].mean()) if rules else None, n)
 
-    def substitutions(self, text_of: Callable[[int], str]) -> list[Substitution]:
+    def substitutions(self) -> list[Substitution]:
         found = []
         for position in sorted(self.trials.like):
             choices = self._substitutes[position]
             unlike = [token for token in choices.unlike if token in self._used[position]]
             like = sorted(self._used[position] - {*unlike, self._token_ids[position]})
-            found.append(Substitution(position, like, unlike, text_of(choices.like[0])))
+            found.append(Substitution(position, like, unlike))
         return found
 
     def _like(self, position: int, fresh: bool) -> list[int]:

@@ -43,7 +43,9 @@ def write_twins(
     def merits(chosen: Sequence[int], ranks: slice) -> dict[tuple[int, int], float]:
         tried = [changes for position in chosen for changes in candidates(position, ranks)]
         found = _merits(model, variants, tried) if tried else []
-        return {change: merit for changes, merit in zip(tried, found, strict=True) for change in changes.items()}
+        return {
+            change: merit for changes, merit in zip(tried, found, strict=True) for change in changes.items()
+        }
 
     first = affordable(positions, lambda p: 4 * variants.cost(p), _FIRST_ROUND * allowance)
     substitutes.prepare(first)
@@ -52,14 +54,21 @@ def write_twins(
     by_merit = dict.fromkeys(position for position, _ in sorted(found, key=found.__getitem__, reverse=True))
     found |= merits(affordable(by_merit, lambda p: 2 * _EACH * variants.cost(p), left), slice(1, _EACH))
     best = sorted(found, key=found.__getitem__, reverse=True)[:_TWINS]
-    return [dict([change]) for change in best if change == best[0] or found[change] > _LEAST * abs(found[best[0]])]
+    return [
+        dict([change]) for change in best if change == best[0] or found[change] > _LEAST * abs(found[best[0]])
+    ]
 
 
 def _rankings(model: Model, choices: Choices, gradient: Float[Tensor, "d_model"]) -> list[list[int]]:
     """By nearness, by fit, by how far the gradient expects each to lower the question, and the swap."""
     nearest = gradient.new_tensor(choices.nearest, dtype=torch.long)
     steepest = nearest[(model.embeddings(nearest) @ gradient).argsort()].tolist()
-    return [choices.nearest, sorted(choices.fit, key=choices.fit.__getitem__, reverse=True), steepest, choices.swap]
+    return [
+        choices.nearest,
+        sorted(choices.fit, key=choices.fit.__getitem__, reverse=True),
+        steepest,
+        choices.swap,
+    ]
 
 
 def _merits(model: Model, variants: Variants, tried: Sequence[Changes]) -> list[float]:
@@ -75,7 +84,9 @@ def _merits(model: Model, variants: Variants, tried: Sequence[Changes]) -> list[
     if variants.n_blocks == forward.n_layers:
         probabilities = forward.probabilities(position)
         likely = probabilities.topk(min(_LIKELY, len(probabilities))).indices
-        logits = model.logits_among(torch.cat([forward.residuals[-1][position, None], outcomes.final]), likely)
+        logits = model.logits_among(
+            torch.cat([forward.residuals[-1][position, None], outcomes.final]), likely
+        )
         merit = merit / (logits[1:] - logits[0]).std(1).clamp(min=1e-6).sqrt()
     at, tokens = forward.tokens.new_tensor([change for changes in tried for change in changes.items()]).T
     before = model.transformer.final_norm(forward.residuals[-1][at - 1])

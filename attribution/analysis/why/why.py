@@ -1,5 +1,6 @@
 """The steps of `why`, in order. docs/method.md defines each."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,7 @@ class _Question:
     words: str
     token: int  # the prediction to show
     traced: list[Triple]  # the score, if it is one
+    is_of_tokens: bool
 
 
 def _question(state: PromptState, request: TraceRequest) -> _Question:
@@ -48,7 +50,7 @@ def _question(state: PromptState, request: TraceRequest) -> _Question:
 
     if tokens := odds_tokens(forward, request):
         objective = log_odds_objective(forward, request.position, tokens)
-        return _Question(objective, f"the log-odds of {named(tokens)}", tokens[0], [])
+        return _Question(objective, f"the log-odds of {named(tokens)}", tokens[0], [], is_of_tokens=True)
     objective = make_objective(state.basis, request)
     first, *others = objective.outputs
     tokens = [node.index for node in objective.outputs if node.kind == Kind.LOGIT]
@@ -64,12 +66,16 @@ def _question(state: PromptState, request: TraceRequest) -> _Question:
         words = f"the score of head {traced[0].head} from {first.position} to "
         words += " less that to ".join(str(node.position) for node in others)
     likeliest = int(forward.probabilities(request.position).argmax())
-    return _Question(objective, words, next(iter(tokens), likeliest), traced)
+    return _Question(
+        objective, words, next(iter(tokens), likeliest), traced, is_of_tokens=first.kind == Kind.LOGIT
+    )
 
 
 def why(state: PromptState, request: TraceRequest, top: int) -> Why:
     allowances = Allowances.of(len(state.token_ids))
     _make_room(state)
+    for note in request.notes:
+        warnings.warn(note, stacklevel=4)
     with progress("Testing", round(sum(allowances))) as bar:
         found = _why(state, request, top, allowances, lambda cost: bar.update(min(cost, bar.total - bar.n)))
         bar.update(bar.total - bar.n)
@@ -80,12 +86,18 @@ def _make_room(state: PromptState) -> None:
     """For the twins' outputs, keys and values, and the gradients at every depth."""
     model = state.model
     n = len(state.token_ids)
-    numbers = n * model.n_layers * (3 * 4 * model.n_heads * model.transformer.blocks.shape.d_head + model.d_model)
+    numbers = (
+        n * model.n_layers * (3 * 4 * model.n_heads * model.transformer.blocks.shape.d_head + model.d_model)
+    )
     state.budget.make_room(model.dtype.itemsize * numbers, f"testing a prompt of {n:,} tokens", "shorten it")
 
 
 def _why(
-    state: PromptState, request: TraceRequest, top: int, allowances: Allowances, on_run: Callable[[float], object]
+    state: PromptState,
+    request: TraceRequest,
+    top: int,
+    allowances: Allowances,
+    on_run: Callable[[float], object],
 ) -> Why:
     model, forward, token_ids = state.model, state.forward, state.token_ids
     question = _question(state, request)
@@ -97,13 +109,17 @@ def _why(
     saliency = gradients.real[0].norm(dim=1).tolist()
     free = sorted(substitutes.free_positions(objective.outputs[0].position), key=lambda p: -saliency[p])
 
-    twins: list[Changes] = [{p: token for p, token in enumerate(request.counterfactual) if token != token_ids[p]}]
+    twins: list[Changes] = [
+        {p: token for p, token in enumerate(request.counterfactual) if token != token_ids[p]}
+    ]
     if not request.counterfactual:
         twins = write_twins(model, variants, substitutes, free, gradients.real[0], allowances.twins)
     donors = list(map(variants.donor, twins))
     on_twins = [float(donor.value) for donor in donors]
     gap = value - fmean(on_twins or [value])
-    patched = patch_heads(variants, gradients, donors, max(0, top - len(question.traced)), allowances.patching)
+    patched = patch_heads(
+        variants, gradients, donors, max(0, top - len(question.traced)), allowances.patching
+    )
     effects = dict.fromkeys(question.traced[:top], Effects()) | patched.leading
     del donors, gradients
 
@@ -113,7 +129,6 @@ def _why(
     looks = list(dict.fromkeys([*effects, *(writer.look for look in effects for writer in writers[look])]))
     finder = RuleFinder(variants, substitutes, looks, (value, value - gap))
     finder.try_positions(_by_promise(free, twins, list(effects), token_ids), allowances.rules)
-    twin_attention = variants.outcomes(twins or [{}], list(effects)).attention.mean(0).tolist()
     bases = _bases(state, terms, by_writers, finder, list(effects))
 
     def look_of(look: Triple) -> dict[str, Any]:
@@ -135,7 +150,6 @@ def _why(
             **look_of(look),
             **effects[look]._asdict(),
             **vars(found),
-            twin_attention=twin_attention[column],
             fed_by=[
                 Feeder(**look_of(w.look), side=w.side, value=w.value, attention_without=w.attention_without)
                 for w in writers[look]
@@ -151,18 +165,19 @@ def _why(
         position=request.position,
         prediction=Prediction(text_of(question.token), question.token, probability),
         question=question.words,
+        is_of_tokens=question.is_of_tokens,
         value=value,
         depends_on=finder.trials.rules(len(looks)),
         twins=[_twin(model, token_ids, *pair) for pair in zip(twins, on_twins, strict=True)],
         gap=gap,
+        top=top,
         heads=[heads[look] for look in effects],
         covered=min(1.0, max(0.0, patched.together / gap)) if gap else 0.0,
         together=patched.together,
         all_heads=patched.all_heads,
         opposing=patched.opposing,
-        substitutions=finder.substitutions(text_of),
+        substitutions=finder.substitutions(),
         untried=sorted(set(free) - finder.trials.like.keys()),
-        warnings=list(request.notes),
     )
 
 
@@ -181,15 +196,21 @@ def _by_promise(
     tokens = {token_ids[position] for position in first}
     copies = [position for position in free if token_ids[position] in tokens]
     allowed = set(free)
-    return [position for position in dict.fromkeys([*first, *copies[:_SOURCES], *free]) if position in allowed]
+    return [
+        position for position in dict.fromkeys([*first, *copies[:_SOURCES], *free]) if position in allowed
+    ]
 
 
 def _bases(
     state: PromptState, terms: QKTerms, by_writers: QKTerms, finder: RuleFinder, looks: Sequence[Triple]
 ) -> dict[str, QKTerms]:
     """Those that reasons are sought in, with the most telling first."""
-    needed = [p for column in range(len(looks)) for rule in finder.trials.rules(column) for p in rule.positions]
-    listed = list(dict.fromkeys([*(p for look in looks[:1] for p in look[1:]), *needed, *(look.key for look in looks)]))
+    needed = [
+        p for column in range(len(looks)) for rule in finder.trials.rules(column) for p in rule.positions
+    ]
+    listed = list(
+        dict.fromkeys([*(p for look in looks[:1] for p in look[1:]), *needed, *(look.key for look in looks)])
+    )
     by_sources = terms.in_basis("sources").with_sources(listed[:_SOURCES])
     found = {} if state.dictionaries is None else {"features": terms}
     return found | {

@@ -26,7 +26,7 @@ def demo(prompt: str, model: str, out: Path | None, revision: str | None, device
     say(f"1. Dictionaries ({'just trained' if result.trained else 'trained earlier'})", "bold")
     dictionary_reports.quality(result.manifest)
     heading("2. The explanation")
-    explanation_reports.explanation(graph, graph.explain(), result.graph_path)
+    explanation_reports.explanation(graph, graph.explain(), result.graph_path, details=False)
     heading("3. The test: steer the key features that draw those heads")
     if graph.sweeps:
         steering_reports.sweep(graph, graph.sweeps[0])

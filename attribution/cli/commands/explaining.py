@@ -1,43 +1,124 @@
 """Commands that put heads, edges and terms together."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+import attribution
 import graphs
-from attribution.cli import options
+from attribution.cli import options, questions
 from attribution.cli.output import print_json
 from attribution.cli.reports import explanation_reports, task_reports
 from graphs.explanation import HEADS
 from graphs.graph import data_of
+from graphs.io.store import check_destination
 from graphs.qk.clusters import SIMILARITY
 from graphs.qk.comparison import EXPANDED_HEADS, are_checkpoints
 
 
 @click.command()
+@questions.prompt
+@options.sources
+@questions.target
+@options.top(HEADS, "heads")
+@click.option("--out", type=options.PATH, help="Also trace the prompt, and save the graph with these tests.")
+@options.placement
+@options.dtype
+@options.memory
+@options.as_json
+def why(top: int, out: Path | None, as_json: bool, **rest: Any) -> None:
+    """Find the heads behind PROMPT's next token by patching, say why each looks where it does, and test that.
+
+    It needs only a model. It writes its own twins, unless you give a --counterfactual.
+    """
+    options.check_sources(rest)
+    asked = questions.take_prompt(rest) | questions.take_target(rest)
+    check_destination(out)
+    tracer = attribution.Tracer.load(**rest)
+    found = tracer.why(**asked, top=top)
+    if out is not None:
+        if asked["target"] is None:
+            asked["target"] = found.prediction.token_id
+        tracer.with_why(tracer.trace(**asked), found).save(out)
+    if as_json:
+        print_json(found)
+    else:
+        explanation_reports.tested(found, out)
+
+
+@click.command()
 @options.graph_file
 @options.top(HEADS, "heads")
+@click.option("--stored-only", is_flag=True, help="Do not load the model for tests that the file lacks.")
+@click.option(
+    "--details", is_flag=True, help="Add each head's terms and edges, and what the graph leaves open."
+)
+@click.option("--out", type=options.PATH, help="Save the graph with its tests here. It may be GRAPH itself.")
+@options.reloading
 @options.as_json
 @click.pass_context
-def explain(ctx: click.Context, /, path: Path, top: int, as_json: bool) -> None:
-    """Say which heads matter, where each looks, what it moves and why, on one page.
+def explain(
+    ctx: click.Context,
+    /,
+    path: Path,
+    top: int,
+    stored_only: bool,
+    details: bool,
+    out: Path | None,
+    as_json: bool,
+    **loading: Any,
+) -> None:
+    """Print the report of `why` for a graph, and run its tests if the file lacks them.
 
     For a task it lists all of the leading heads, unless --top is given.
     """
     graph = graphs.load(path)
+    check_destination(out)
+    is_default = ctx.get_parameter_source("top") == ParameterSource.DEFAULT
     if (task := options.task_in(graph)) is not None:
-        top = len(task.accounts) if ctx.get_parameter_source("top") == ParameterSource.DEFAULT else top
+        if out is not None:
+            raise click.UsageError("a task's file has no tests to add: leave out --out")
+        top = len(task.accounts) if is_default else top
         if as_json:
             print_json({"metric": task.metric, "heads": task.accounts[:top], "warnings": task.warnings})
         else:
             task_reports.explanation(task, top, path)
-    elif as_json:
-        print_json(graph.explain(top))
+        return
+    top = graph.why.top if graph.why is not None and is_default else top
+    if not stored_only and (graph.why is None or graph.why.top != top):
+        graph = _with_tests(graph, top, loading, is_needed=out is not None or any(loading.values()))
+    if out is not None:
+        graph.save(out)
+    found = graph.explain(top)
+    if as_json:
+        print_json(_document(found))
     else:
-        explanation_reports.explanation(graph, graph.explain(top), path)
-        explanation_reports.next_steps(graph, path)
+        explanation_reports.explanation(graph, found, out or path, details)
+
+
+def _with_tests(graph: graphs.Graph, top: int, loading: dict[str, Any], is_needed: bool) -> graphs.Graph:
+    """A graph is often read where its model is not. It then stays as it is, unless the tests are needed."""
+    click.echo("These tests are not in the file: loading the model to run them. --out saves them.", err=True)
+    try:
+        tracer = options.tracer_for(graph, loading)
+        return tracer.with_why(graph, tracer.why(graph, top=top))
+    except (ValueError, OSError, ImportError) as error:
+        if is_needed:
+            raise
+        warnings.warn(f"the tests could not be run, because {error}", stacklevel=1)
+        return graph
+
+
+def _document(found: graphs.Explanation) -> dict[str, Any]:
+    """The explanation, with the fields of any tests beside its own."""
+    if found.why is None:
+        return vars(found)
+    tests = {head.head: vars(head) for head in found.why.heads}
+    heads = [tests.get(head.head, {}) | vars(head) for head in found.heads]
+    return vars(found.why) | vars(found) | {"heads": heads}
 
 
 @click.command()

@@ -1,7 +1,5 @@
 """Commands that make a graph with the model, add to it, or check it."""
 
-import json
-import re
 import shlex
 import warnings
 from collections import Counter
@@ -9,97 +7,33 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-import numpy as np
 
 import attribution
 import graphs
-from attribution.cli import options
+from attribution.cli import options, questions
 from attribution.cli.commands.editing import changed, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
 from attribution.cli.reports import graph_reports, verification_reports
-from attribution.inputs import defaults, limits, targets
-from attribution.inputs.targets import Direction, Reading, Target, score_if_given
+from attribution.inputs import defaults
+from attribution.inputs.targets import Reading
 from graphs.graph import data_of
 from graphs.io.store import check_destination
 from graphs.schema.lookup import Lookup
 
-_PROMPT_OPTIONS = options.together(
-    click.option(
-        "--prompt-file", type=options.PATH, help="Read the prompt from a file, less one final newline."
-    ),
-    click.option("--token-ids", metavar="N,N,...", help="The prompt as token ids."),
-    click.option(
-        "--prompts",
-        type=options.PATH,
-        help="A file with a prompt on each line, or a table in CSV, TSV, JSON or JSON Lines.",
-    ),
-    *options.chat,
-    click.option(
-        "--counterfactual",
-        metavar="TEXT",
-        help="A twin with as many tokens. The graph then explains what differs between the two.",
-    ),
-    options.twin_column,
-    options.estimate,
-)
-_TARGET_OPTIONS = options.together(
-    click.option(
-        "--target",
-        metavar="TOKEN|NODE",
-        multiple=True,
-        help='A next token such as " Sally" or logit:25737, which repeats; a JSON list of them, or weights '
-        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6 or L5:f732@6.  '
-        "[default: the likeliest tokens]",
-    ),
-    options.metric,
-    click.option("--position", type=int, help="Where logits or a direction are read.  [default: the last]"),
-    click.option("--direction", type=options.PATH, help="Trace the vector in this .npy or .json file."),
-    click.option("--layer", type=int, help="The residual layer that --direction is in."),
-    click.option("--head", metavar="L.H", help="Trace this head's attention score, from --query to --key."),
-    click.option("--query", type=int, help="The position that looks."),
-    click.option("--key", type=int, help="The position that is looked at."),
-    click.option("--versus", type=int, help="Subtract the score of the key at this position."),
-)
-
-
-def _read_vector(path: Path) -> Any:
-    try:
-        return (
-            json.loads(path.read_bytes())
-            if path.suffix.lower() == ".json"
-            else np.load(path, mmap_mode="r", allow_pickle=False)
-        )
-    except (OSError, ValueError, EOFError) as error:
-        raise ValueError(
-            f"{path} holds no direction ({error}): give one vector, saved by numpy.save or as a JSON list"
-        ) from error
-
-
-def _target(given: dict[str, Any]) -> Target:
-    """Takes the options that make up the target out of `given`."""
-    tokens, path, layer = (given.pop(name) for name in ("target", "direction", "layer"))
-    score = score_if_given(*(given.pop(name) for name in ("head", "query", "key", "versus")))
-    if (path is None) != (layer is None):
-        raise click.UsageError("--direction and --layer go together: give both")
-    if sum(map(bool, (tokens, path, score))) > 1:
-        raise click.UsageError("give only one of --target, --direction and --head")
-    return Direction(_read_vector(path), layer) if path else score or options.tokens_of(tokens)
-
-
-def _token_ids(text: str) -> list[int]:
-    try:
-        return [int(token) for token in re.split(r"[,\s]+", text.strip().strip("[]").strip())]
-    except ValueError:
-        raise click.UsageError(f"--token-ids is {text!r}: give whole numbers, such as 464,3797") from None
-
 
 @click.command()
-@click.argument("prompt", required=False)
+@questions.prompt
 @options.sources
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.h5; with --prompts, a folder.")
-@_PROMPT_OPTIONS
-@_TARGET_OPTIONS
+@click.option(
+    "--prompts",
+    type=options.PATH,
+    help="A file with a prompt on each line, or a table in CSV, TSV, JSON or JSON Lines.",
+)
+@options.twin_column
+@options.estimate
+@questions.target
 @click.option(
     "--max-nodes", type=options.NumberOr("all"), default=defaults.MAX_NODES, help="The node budget."
 )
@@ -114,15 +48,8 @@ def _token_ids(text: str) -> list[int]:
 @options.memory
 @options.as_json
 def trace(
-    prompt: str | None,
-    prompt_file: Path | None,
-    token_ids: str | None,
     prompts: Path | None,
-    counterfactual: str | None,
     twin_column: str | None,
-    chat: bool,
-    system: str | None,
-    prefill: str | None,
     out: Path,
     max_nodes: int | str,
     overwrite: bool,
@@ -134,46 +61,35 @@ def trace(
     With --prompts, one graph is saved for each line. The same command resumes a run that was stopped, and
     under torchrun the processes share the lines.
     """
-    if sum(source is not None for source in (prompt, prompt_file, token_ids, prompts)) != 1:
+    sources = [prompts, *(rest[name] for name in questions.PROMPT_SOURCES)]
+    if sum(source is not None for source in sources) != 1:
         raise click.UsageError("give one of a PROMPT, --prompt-file, --token-ids and --prompts")
     options.check_sources(rest)
-    is_chat = chat or any(given is not None for given in (system, prefill, rest["chat_template_kwargs"]))
-    if is_chat and token_ids is not None:
-        raise click.UsageError("--token-ids are traced as they are: leave out the chat's options")
-    settings = {name: rest.pop(name) for name in ("position", "reading", "metric", "estimate", "steps")}
-    settings["against"] = options.tokens_of(rest.pop("against"))
-    settings |= {"target": _target(rest), "max_nodes": max_nodes if isinstance(max_nodes, int) else None}
+    settings = {name: rest.pop(name) for name in ("reading", "estimate", "steps")}
+    settings |= {
+        **questions.take_target(rest),
+        "max_nodes": max_nodes if isinstance(max_nodes, int) else None,
+    }
     if prompts is not None:
-        if counterfactual is not None:
+        if rest.pop("counterfactual") is not None:
             raise click.UsageError(
                 "each of --prompts has its own twin: put it in a column named counterfactual"
             )
-        chatting = {"chat": is_chat, "system": system, "prefill": prefill}
-        settings |= {**chatting, "overwrite": overwrite, "twin_column": twin_column}
-        _trace_many(prompts, out, as_json, rest, settings)
+        settings |= {**questions.take_chat(rest), "overwrite": overwrite, "twin_column": twin_column}
+        loading = {name: value for name, value in rest.items() if name not in questions.PROMPT_SOURCES}
+        _trace_many(prompts, out, as_json, loading, settings)
         return
     if twin_column is not None:
         raise click.UsageError(
             "--twin-column names a column of --prompts: for one prompt, give --counterfactual"
         )
     check_destination(out)
-    if prompt_file is not None:
-        from attribution.inputs.prompt_files import read_prompt
-
-        prompt = read_prompt(prompt_file)
-
-    def as_prompt(text: str) -> Any:
-        limits.check_prompt_length(len(text))
-        return targets.chat(text, system, prefill) if is_chat else text
-
-    given = as_prompt(prompt or "") if token_ids is None else _token_ids(token_ids)
-    if counterfactual is not None:
-        settings["counterfactual"] = as_prompt(counterfactual)
+    settings |= questions.take_prompt(rest)
     tracer = attribution.Tracer.load(**rest)
     with warnings.catch_warnings():
         if not as_json:
             warnings.simplefilter("ignore", UserWarning)  # the report below lists them
-        graph = tracer.trace(given, **settings)
+        graph = tracer.trace(**settings)
     graph.save(out)
     show_info(graph, as_json)
     if not as_json:

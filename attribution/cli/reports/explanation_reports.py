@@ -10,11 +10,12 @@ from graphs import Comparison, Explanation, Graph, HeadClusters
 from graphs.explanation import HeadExplanation
 from graphs.qk.reasons import ENOUGH
 from graphs.schema.tokens import quote
+from graphs.schema.why import Findings
 from graphs.wording.numbers import signed, signed_or_dash
 from graphs.wording.reasons import GRAPH, named, place
 from graphs.wording.terms import Line, behind_the_error, change_lines, entry, reason_lines
+from graphs.wording.why import report
 
-_FEW_COVERED = 0.03  # of the effect of all attention
 _MOSTLY_PRUNED = 0.8
 _HOW_TO_READ = (
     'How to read   A reason is query x key, in units of the score. "Without it" is the attention without',
@@ -42,20 +43,18 @@ def _looks(tokens: Sequence[str], head: HeadExplanation) -> str:
     return f"Head {head.head}{roles} looks from {query} to {key}"
 
 
-def _in_short(tokens: Sequence[str], heads: Sequence[HeadExplanation], path: Path) -> None:
-    """The heads that can be read come first. Against a twin it says what differs, in order of effect."""
-
-    def is_unread(head: HeadExplanation) -> bool:
-        return bool(head.advice) or head.reasons is None or (head.reasons.readable or 0.0) < ENOUGH
-
-    heading("In short")
-    for head in heads if any(head.change for head in heads) else sorted(heads, key=is_unread):
-        say(f"{_looks(tokens, head)}.")
-        if head.change is not None:
-            say(f"  {head.what_differs}")
-            continue
-        say(f"  {head.in_short}")
-        if head.advice:
+def _untested(graph: Graph, found: Explanation, path: Path) -> None:
+    graph_reports.prompt(graph)
+    say(f"Explained     {graph_reports.targets(graph.info())}")
+    graph_reports.difference(graph.provenance)
+    if not found.heads:
+        heading("No head looks from the target's position to another token.")
+        return
+    heading("The heads, by an estimate. They are not tested: without --stored-only, `explain` patches them")
+    for head in found.heads:
+        say(f"{_looks(graph.tokens, head)}.")
+        say(f"  {head.in_short if head.change is None else head.what_differs}")
+        if head.advice and head.change is None:
             say(f"  {head.advice.replace(GRAPH, shlex.quote(str(path)))}")
 
 
@@ -101,15 +100,35 @@ def _mlps(tokens: Sequence[str], found: Explanation) -> None:
         _entry("" if i else "neurons", neuron.effect, f"{named(neuron.component)}  ({where})")
 
 
-def explanation(graph: Graph, found: Explanation, path: Path) -> None:
+def tested(found: Findings, path: Path | None) -> None:
+    """The report of `why`. With a graph's `path` it ends on the command that lists the first reason's terms."""
+    after = []
+    first = next((head for head in found.heads if head.is_a_look and head.reasons), None)
+    if path is not None and first is not None:
+        where = f"--head {first.head} --query {first.query} --key {first.key}"
+        after = [
+            f"All terms: qktrace qk {shlex.quote(str(path))} {where} --versus rest --basis {first.basis}"
+        ]
+    answer, *lines = report(found, after)
+    say(answer, "bold")
+    for line in lines:
+        say(line)
+
+
+def explanation(graph: Graph, found: Explanation, path: Path, details: bool) -> None:
+    if found.why is None:
+        _untested(graph, found, path)
+    else:
+        tested(found.why, path)
+    if details:
+        _in_full(graph, found)
+        next_steps(graph, path)
+    for message in found.warnings:
+        say(f"Warning       {message}")
+
+
+def _in_full(graph: Graph, found: Explanation) -> None:
     of_writes = graph.provenance.basis == "writes"
-    graph_reports.prompt(graph)
-    say(f"Explained     {graph_reports.targets(graph.info())}")
-    graph_reports.difference(graph.provenance)
-    if graph.provenance.sublayers and found.warnings:
-        say("Warning       this graph has warnings: read them below before anything else")
-    if found.heads:
-        _in_short(graph.tokens, found.heads, path)
     if graph.twin_tokens and found.heads:
         say()
         for line in _HOW_TO_READ_A_TWIN:
@@ -124,17 +143,14 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
             say(line)
     for head in found.heads:
         _details(graph.tokens, head, of_writes)
-    if not (found.heads or graph.loadings(top=1)):
-        heading("No head carries an edge of this graph between two positions.")
     if found.mlps or found.neurons or found.mlp_features:
         _mlps(graph.tokens, found)
     heading("How far to trust this")
     scores = found.scores
     if any(head.roles for head in found.heads):
         say("Roles         one in brackets is what the head does on test text, which it need not do here")
-    say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
-    if found.covered < _FEW_COVERED and not any(head.change for head in found.heads):
-        say("              To leave out what any such prompt needs, trace against a twin (--counterfactual)")
+    if found.why is None:
+        say(f"Heads         these have {found.covered:.0%} of the effect of all attention between positions")
     if of_writes:
         say(f"Influence     {scores.replacement:.0%} reaches the embeddings, {scores.pruned:.0%} is pruned")
         if scores.pruned > _MOSTLY_PRUNED:
@@ -159,8 +175,6 @@ def explanation(graph: Graph, found: Explanation, path: Path) -> None:
             say(f"Focus         the dictionaries were focused on {found.focused_share:.0%} of these tokens")
         elif graph.provenance.dictionaries_kind != "tokens":
             say("Focus         the dictionaries were not focused on this prompt")
-    for message in found.warnings:
-        say(f"Warning       {message}")
 
 
 def next_steps(graph: Graph, path: Path) -> None:

@@ -34,7 +34,9 @@ class SourceBasis(Splitting):
 
     name = "sources"
 
-    def __init__(self, forward: ForwardPass, chunk_bytes: int, listed: Int[Tensor, "n"] | None = None) -> None:
+    def __init__(
+        self, forward: ForwardPass, chunk_bytes: int, listed: Int[Tensor, "n"] | None = None
+    ) -> None:
         """`listed` are the positions whose tokens stand alone: by default all, if the prompt is short."""
         super().__init__(forward, chunk_bytes)
         every = forward.positions[forward.first_position :]

@@ -1,0 +1,211 @@
+"""The report of `why`, line by line."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from graphs.schema.tokens import quote
+from graphs.schema.why import Feeder, Findings, Look, ReasonTerm, Rule, WhyHead
+from graphs.wording.numbers import chance
+
+MOST_LINES = 35  # for six heads
+_LINES_A_HEAD = 4
+_CHARACTERS = 100  # of the prompt
+_CAUSES = 3
+_CHANGES = 4  # of one twin
+_LITTLE = 0.25  # of the gap
+_MOSTLY = 0.5
+_NOT_ENOUGH = 0.4  # of the attention, on new prompts that fit
+_NOT_NEEDED = 0.75  # of that, on those that break a rule
+_LEGEND = (
+    "patched is the fall when that head alone gets its output from a twin. A term is query x key, and the",
+    "lead is the key's score less the other keys'. else is the attention when only that need is not met.",
+)
+
+
+def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
+    """The answer first. What feeds the last heads is left out if the report would not fit a screen."""
+    opening = [_answer(why), f"Prompt  {_prompt(why)}", f"Twins   {_twins(why)}", *_cover(why)]
+    closing = ["", *_notes(why), *(_LEGEND if why.heads else ()), *after]
+    rows = _aligned([("head", "patched", "looks", "attention", "does"), *(_row(why, h) for h in why.heads)])
+    blocks = [dict(_details(why, head)) for head in why.heads]
+    most = MOST_LINES + (_LINES_A_HEAD + 1) * max(0, len(why.heads) - 6)
+    spare = most - len(opening) - len(closing) - len(rows) - 1 - sum(map(len, blocks))
+    for block in reversed(blocks):
+        spare += spare < 0 and block.pop("fed by", None) is not None
+    table = ["", rows[0]] if why.heads else []
+    for row, block in zip(rows[1:], blocks, strict=True):
+        table += [row, *(f"  {title:9}{text}" for title, text in block.items())]
+    return [*opening, *table, *(closing if closing[1:] else ())]
+
+
+def _place(why: Findings, position: int) -> str:
+    return f"{position} {quote(why.tokens[position])}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _places(why: Findings, positions: Sequence[int]) -> str:
+    return _listed([_place(why, position) for position in positions])
+
+
+def _answer(why: Findings) -> str:
+    subject = f"{quote(why.prediction.token)} ({chance(why.prediction.probability)})"
+    if not why.is_of_tokens:
+        subject = f"{why.question[:1].upper()}{why.question[1:]} ({why.value:+.2f})"
+    elif why.position < len(why.tokens) - 1:
+        subject += f" after {_place(why, why.position)}"
+    rules = sorted(why.depends_on, key=lambda rule: (rule.kind == "like", rule.kept))[:_CAUSES]
+    single = {rule.positions[0] for rule in rules if rule.kind != "match"}
+    matches = [rule.positions for rule in rules if rule.kind == "match"]
+    if not rules and why.gap > 0:
+        single = set(sorted({position for twin in why.twins for position in twin.changes})[:_CAUSES])
+    causes = [_places(why, sorted(single))] if single else []
+    causes += [f"{_places(why, positions)} being the same" for positions in matches]
+    return f"{subject} depends on {', and on '.join(causes) or 'no one token that was tried'}."
+
+
+def _prompt(why: Findings) -> str:
+    text = "".join(why.tokens)
+    return quote(text) if len(text) <= _CHARACTERS else f"... {quote(text[-_CHARACTERS:])}"
+
+
+def _twins(why: Findings) -> str:
+    if not why.twins:
+        return "There are none, since no token of the prompt may change."
+    by_change = defaultdict(list)
+    for twin in why.twins:
+        positions = list(twin.changes)[:_CHANGES]
+        more = " and more" if len(twin.changes) > _CHANGES else ""
+        by_change[_places(why, positions)].append(_listed([quote(twin.changes[p]) for p in positions]) + more)
+    changes = "; ".join(f"{old} -> {' or '.join(new)}" for old, new in by_change.items())
+    return f"{changes}. That takes {why.question} from {why.value:+.2f} to {why.value - why.gap:+.2f}."
+
+
+def _cover(why: Findings) -> Iterator[str]:
+    if not (why.twins and why.gap):
+        return
+    share = f"{why.covered:.0%} of that change" if why.together / why.gap <= 1 else "all of that change"
+    text = f"Patched together, the heads below make {share}."
+    if why.all_heads / why.gap < _MOSTLY:
+        where = _place(why, max(position for twin in why.twins for position in twin.changes))
+        text = (
+            f"They do little here: those below make {share}. Most is from the MLPs and the token at {where}."
+        )
+    elif why.covered < _LITTLE:
+        text = f"No few heads do much here: patched together, those below make only {share}."
+    yield f"Heads   {text}"
+
+
+def _notes(why: Findings) -> Iterator[str]:
+    for head, patched in why.opposing.items():
+        yield f"Head {head} works the other way ({patched:+.2f})."
+    if why.untried:
+        total = len(why.untried) + len(why.substitutions)
+        yield f"The budget of runs left {len(why.untried):,} of {total:,} tokens untried. They may matter."
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, "<><><", widths, strict=True) for row in rows)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
+
+
+def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
+    query, key = _place(why, head.query), _place(why, head.key)
+    looks = f"{query} -> {key}", f"{head.attention:.2f}"
+    if not head.is_a_look:
+        looks = f"in place, at {query}" if head.key == head.query else f"at no one token, from {query}", ""
+    if not head.patched:
+        return head.head, "", *looks, "is the head in question"
+    roles = f"; {' and '.join(head.roles)} head" if head.roles else ""
+    return head.head, f"{head.patched:+.2f}", *looks, _does(why, head) + roles
+
+
+def _does(why: Findings, head: WhyHead) -> str:
+    """By its largest path towards the question."""
+    sign = 1 if head.patched > 0 else -1
+    through_heads = head.effect - head.direct - head.through_mlps
+    if sign * head.direct >= max(sign * head.through_mlps, sign * through_heads):
+        what = quote(why.prediction.token) if why.is_of_tokens else "it"
+        return f"{'raises' if sign > 0 else 'lowers'} {what} directly"
+    if sign * head.through_mlps >= sign * through_heads:
+        return "feeds later MLPs"
+    fed = [other.head for other in why.heads if any(feeder.head == head.head for feeder in other.fed_by)]
+    return f"feeds {_listed(fed[:2]) or 'later heads'}"
+
+
+def _details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
+    if not head.is_a_look:
+        return
+    yield "because", _because(why, head)
+    if head.fed_by:
+        yield "fed by", _fed_by(why, head.fed_by)
+    earlier = (other for other in why.heads[: why.heads.index(head)] if other.is_a_look)
+    alike = next((other for other in earlier if _needs_of(other) == _needs_of(head)), None)
+    yield "needs", f"the same as {alike.head}" if alike and head.rules else needs(why, head)
+    yield "checked", _checked(head)
+
+
+def _needs_of(look: Look) -> list[tuple[str, list[int]]]:
+    return [(rule.kind, rule.positions) for rule in look.rules]
+
+
+def _term(term: ReasonTerm) -> str:
+    return f"{term.query_label} x {term.key_label}{' in other keys' * term.on_rivals} {term.value:+.1f}"
+
+
+def _because(why: Findings, head: WhyHead) -> str:
+    if head.lead is None:
+        return "it has no other key to choose but the sink"
+    if head.held is None:
+        return f"it does not single out this key, whose lead is {head.lead:+.1f}"
+    if not head.reasons:
+        return f"no term that names something on both sides adds to its lead of {head.lead:.1f}"
+    rest = head.lead - sum(term.value for term in head.reasons)
+    text = f"{', '.join(map(_term, head.reasons))}, all else {rest:+.1f}: a lead of {head.lead:.1f}"
+    if refuted := sorted({position for term in head.reasons for position in term.refuted}):
+        return f"{text}. The tests disagree: it does not need {_places(why, refuted)}"
+    return text if head.held >= _MOSTLY else f"only in part: {text}"
+
+
+def _fed_by(why: Findings, feeders: Sequence[Feeder]) -> str:
+    groups = defaultdict(list)
+    for feeder in feeders:
+        groups[feeder.side, feeder.key, bool(feeder.rules)].append(feeder.head)
+    sides = defaultdict(list)
+    for (side, key, has_rules), heads in groups.items():
+        how = "" if has_rules else " (no token matters)"
+        sides[side].append(f"{_listed(heads)} from {_place(why, key)}{how}")
+    return "; ".join(f"{side}: {', '.join(parts)}" for side, parts in sides.items())
+
+
+def _need(why: Findings, rule: Rule) -> str:
+    places = _places(why, rule.positions)
+    return {"exact": f"exactly {places}", "like": f"a token like {places}", "match": f"{places} to match"}[
+        rule.kind
+    ]
+
+
+def needs(why: Findings, look: Look) -> str:
+    if not look.rules:
+        tried = " that was tried" if why.untried else ""
+        return f"no token{tried} matters on its own, so it goes by position or by many tokens at once"
+    rules = sorted(look.rules, key=lambda rule: rule.kept)
+    return ", ".join(f"{_need(why, rule)} (else {rule.kept * look.attention:.2f})" for rule in rules)
+
+
+def _checked(head: WhyHead) -> str:
+    check = head.check
+    prompts = "a new prompt that" if check.prompts == 1 else f"{check.prompts} new prompts that"
+    if check.breaks is None:
+        text = f"{check.fits:.2f} on {prompts} change{'s' * (check.prompts == 1)} every token to a like one"
+    else:
+        text = f"{check.fits:.2f} on {prompts} meet{'s' * (check.prompts == 1)} only these needs"
+        text += f", {check.breaks:.2f} with one broken"
+    if check.fits < _NOT_ENOUGH * head.attention:
+        return f"fails, since it needs more than that: {text}"
+    if check.breaks is not None and check.breaks > _NOT_NEEDED * check.fits:
+        return f"fails, since it needs less than that: {text}"
+    return text
