@@ -90,7 +90,7 @@ def take_chat(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def take_prompt(given: dict[str, Any]) -> dict[str, Any]:
-    """Takes the `prompt` options out of `given`, and returns the prompt and its twin as a tracer takes them."""
+    """Takes the `prompt` options out of `given`, and returns them as a tracer takes them."""
     text, path, token_ids = sources = [given.pop(name) for name in PROMPT_SOURCES]
     if sum(source is not None for source in sources) != 1:
         raise click.UsageError("give one of a PROMPT, --prompt-file and --token-ids")

@@ -4,7 +4,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 
 import torch
 from jaxtyping import Float
@@ -19,6 +18,7 @@ _COMMON = 400  # of one shape. Tokenizers number their tokens roughly by how com
 _UNLIKE = 12
 _STEM = 4  # letters
 _FIT_WEIGHT = 0.03  # of a logit in that place, against the cosine
+_NEAR_ENOUGH = 0.5  # of the last neighbour's cosine
 _ROWS = 4096  # of the unembedding at a time
 _LETTERS = ("lower", "capital", "upper")
 
@@ -28,8 +28,8 @@ class Choices:
     """The substitutes for one position."""
 
     nearest: list[int]  # the tokens of its shape, by the cosine of their unembeddings with its own
-    fit: dict[int, float]  # the logit of each in that place, given the tokens before it
-    swap: list[int]  # the nearest of that shape among the prompt's other tokens, if there is one
+    fit: dict[int, float]  # the logit of each in that place, less that of the prompt's own token
+    swap: list[int]  # the nearest of that shape among the prompt's other tokens, if it is near enough
     like: list[int]  # those of `nearest` that have another stem and are not in the prompt, best first
     unlike: list[int]  # common words that are far from it
 
@@ -99,8 +99,11 @@ class Substitutes:
         nearest = nearness.topk(min(_NEIGHBOURS, int(is_other.sum()))).indices
         fit = torch.zeros_like(cosines[nearest])
         if position:
-            fit = self._model.logits_among(self._forward.residuals[-1][position - 1, None], nearest)[0]
-        in_prompt = self._forward.tokens[is_alike[self._forward.tokens]]
+            before = self._forward.residuals[-1][position - 1, None]
+            fit = self._model.logits_among(before, nearest)[0]
+            fit -= self._model.logits_among(before, self._forward.tokens[position, None])[0]
+        is_near = is_alike & (cosines >= _NEAR_ENOUGH * cosines[nearest[-1]])
+        in_prompt = self._forward.tokens[is_near[self._forward.tokens]]
         best = nearest[(nearness[nearest] + _FIT_WEIGHT * fit).argsort(descending=True)].tolist()
         taken = set(map(self.word, self._token_ids))
         like = [t for t in best if self.word(t) not in taken and not self._shares_stem(t, token)] or best
@@ -136,6 +139,5 @@ class Substitutes:
         return [token for token in by_use if token not in taken][:_COMMON] or by_use
 
     def _shares_stem(self, first: int, second: int) -> bool:
-        words = [self.word(first), self.word(second)]
-        shared = len(commonprefix(words))
-        return words[0].isalpha() and shared >= min(_STEM, max(2, min(map(len, words))))
+        shorter, longer = sorted([self.word(first), self.word(second)], key=len)
+        return shorter.isalpha() and len(shorter) > 1 and longer.startswith(shorter[:_STEM])

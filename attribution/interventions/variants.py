@@ -105,7 +105,7 @@ class Variants:
         return Donor(start, value, [z for z, _ in records], [heads for _, heads in records])
 
     def patched(self, donor: Donor, heads: Bool[Tensor, "run layer head"]) -> Float[Tensor, "run"]:
-        """The objective in real runs, in each of which some heads have the donor's output at every position."""
+        """The objective in real runs, in each of which some heads have the donor's output throughout."""
         firsts = heads.any(2).byte().argmax(1)
         found = self.forward.residuals[0].new_empty(len(heads))
         for rows in firsts.argsort(stable=True).split(self._most_rows(donor.start)):

@@ -33,9 +33,10 @@ class Rule:
 class Check:
     """The mean attention on new prompts, which were not used to find the rules."""
 
-    fits: float  # on those that keep every rule, and have like tokens wherever they may
+    fits: float  # on those that keep every rule, and have like tokens wherever any are plausible
     breaks: float | None  # on the same prompts with one rule broken, if there is any
     prompts: int  # of each sort
+    changed: list[int]  # the positions at which those that fit differ from the prompt
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class WhyHead(Look):
     effect: float  # the estimate of that by gradients
     direct: float  # the part of that estimate that passes through no later sublayer
     through_mlps: float  # the part that a later MLP reads first. Later heads read the rest
-    lead: float | None  # the key's score less its rivals'; `None` if it has only the sink for a rival
+    rival: int | None  # the other key of highest score; `None` if there is only the sink
+    lead: float | None  # the key's score less the mean of its rivals', as their softmax weighs them
     basis: str  # of the reasons, as `qk` takes it
     reasons: list[ReasonTerm]
     held: float | None  # their share of the lead, by size, if the key clearly leads

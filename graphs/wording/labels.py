@@ -53,6 +53,8 @@ _CAPTIONS = {
     Kind.TOKEN: ("{token}", "embedding"),
     Kind.ON_TOKEN: ("on {token}", "own part of on"),
     Kind.AFTER_TOKEN: ("after {token}", "own part of after"),
+    Kind.SOURCE: ("{index} {token}",),
+    Kind.SOURCE_POSITIONS: ("positions",),
     Kind.ATTN_ERROR: ("error",),
     Kind.MLP_ERROR: ("error",),
 }

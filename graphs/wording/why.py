@@ -14,11 +14,12 @@ _CAUSES = 3
 _CHANGES = 4  # of one twin
 _LITTLE = 0.25  # of the gap
 _MOSTLY = 0.5
-_NOT_ENOUGH = 0.4  # of the attention, on new prompts that fit
+_NOT_ENOUGH = 1 / 3  # of the attention, on new prompts that fit
 _NOT_NEEDED = 0.75  # of that, on those that break a rule
 _LEGEND = (
-    "patched is the fall when that head alone gets its output from a twin. A term is query x key, and the",
-    "lead is the key's score less the other keys'. else is the attention when only that need is not met.",
+    "patched: the fall when that head alone gets its output from a twin. because: query x key terms, by the",
+    "token or head that each side came from, of the key's lead in score. needs: in brackets,",
+    "the attention when that alone is not met. Other tokens can change, one at a time.",
 )
 
 
@@ -56,11 +57,18 @@ def _answer(why: Findings) -> str:
         subject = f"{why.question[:1].upper()}{why.question[1:]} ({why.value:+.2f})"
     elif why.position < len(why.tokens) - 1:
         subject += f" after {_place(why, why.position)}"
-    rules = sorted(why.depends_on, key=lambda rule: (rule.kind == "like", rule.kept))[:_CAUSES]
+    changed = {position for twin in why.twins for position in twin.changes}
+
+    def telling(rule: Rule) -> tuple[bool | float, ...]:
+        """Any prediction depends on the token that it follows."""
+        is_plain = changed.isdisjoint(rule.positions) and rule.kind != "match"
+        return is_plain, rule.positions == [why.position], rule.kind == "like", rule.kept
+
+    rules = sorted(why.depends_on, key=telling)[:_CAUSES]
     single = {rule.positions[0] for rule in rules if rule.kind != "match"}
     matches = [rule.positions for rule in rules if rule.kind == "match"]
     if not rules and why.gap > 0:
-        single = set(sorted({position for twin in why.twins for position in twin.changes})[:_CAUSES])
+        single = set(sorted(changed)[:_CAUSES])
     causes = [_places(why, sorted(single))] if single else []
     causes += [f"{_places(why, positions)} being the same" for positions in matches]
     return f"{subject} depends on {', and on '.join(causes) or 'no one token that was tried'}."
@@ -94,7 +102,7 @@ def _cover(why: Findings) -> Iterator[str]:
             f"They do little here: those below make {share}. Most is from the MLPs and the token at {where}."
         )
     elif why.covered < _LITTLE:
-        text = f"No few heads do much here: patched together, those below make only {share}."
+        text = f"The effect is spread over many: patched together, those below make only {share}."
     yield f"Heads   {text}"
 
 
@@ -116,18 +124,31 @@ def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
     query, key = _place(why, head.query), _place(why, head.key)
     looks = f"{query} -> {key}", f"{head.attention:.2f}"
     if not head.is_a_look:
-        looks = f"in place, at {query}" if head.key == head.query else f"at no one token, from {query}", ""
+        looks = (
+            f"none: it works in place at {query}"
+            if head.key == head.query
+            else f"none: at {query}, most is from {key}",
+            "",
+        )
     if not head.patched:
         return head.head, "", *looks, "is the head in question"
-    roles = f"; {' and '.join(head.roles)} head" if head.roles else ""
-    return head.head, f"{head.patched:+.2f}", *looks, _does(why, head) + roles
+    return head.head, f"{head.patched:+.2f}", *looks, _does(why, head) + _known_as(head)
+
+
+def _known_as(head: WhyHead) -> str:
+    """What its rules show it to be on this prompt, whatever it does on others."""
+    matches = [set(rule.positions) for rule in head.rules if rule.kind == "match" and head.is_a_look]
+    names = {head.key - 1: ", by induction", head.key: ", as a duplicate-token head"}
+    return next((name for other, name in names.items() if any({other, head.query} <= m for m in matches)), "")
 
 
 def _does(why: Findings, head: WhyHead) -> str:
     """By its largest path towards the question."""
     sign = 1 if head.patched > 0 else -1
     through_heads = head.effect - head.direct - head.through_mlps
-    if sign * head.direct >= max(sign * head.through_mlps, sign * through_heads):
+    if head.query == why.position and sign * head.direct >= max(
+        sign * head.through_mlps, sign * through_heads
+    ):
         what = quote(why.prediction.token) if why.is_of_tokens else "it"
         return f"{'raises' if sign > 0 else 'lowers'} {what} directly"
     if sign * head.through_mlps >= sign * through_heads:
@@ -144,7 +165,7 @@ def _details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
         yield "fed by", _fed_by(why, head.fed_by)
     earlier = (other for other in why.heads[: why.heads.index(head)] if other.is_a_look)
     alike = next((other for other in earlier if _needs_of(other) == _needs_of(head)), None)
-    yield "needs", f"the same as {alike.head}" if alike and head.rules else needs(why, head)
+    yield "needs", f"the same as {alike.head}" if alike and head.rules else _needs(why, head)
     yield "checked", _checked(head)
 
 
@@ -157,10 +178,12 @@ def _term(term: ReasonTerm) -> str:
 
 
 def _because(why: Findings, head: WhyHead) -> str:
-    if head.lead is None:
+    if head.lead is None or head.rival is None:
         return "it has no other key to choose but the sink"
     if head.held is None:
-        return f"it does not single out this key, whose lead is {head.lead:+.1f}"
+        return (
+            f"no clear reason: this key's lead over {_place(why, head.rival)} and others is {head.lead:+.1f}"
+        )
     if not head.reasons:
         return f"no term that names something on both sides adds to its lead of {head.lead:.1f}"
     rest = head.lead - sum(term.value for term in head.reasons)
@@ -178,34 +201,31 @@ def _fed_by(why: Findings, feeders: Sequence[Feeder]) -> str:
     for (side, key, has_rules), heads in groups.items():
         how = "" if has_rules else " (no token matters)"
         sides[side].append(f"{_listed(heads)} from {_place(why, key)}{how}")
-    return "; ".join(f"{side}: {', '.join(parts)}" for side, parts in sides.items())
+    return "; ".join(f"{side}: {', '.join(parts[:2])}" for side, parts in sides.items())
 
 
-def _need(why: Findings, rule: Rule) -> str:
-    places = _places(why, rule.positions)
-    return {"exact": f"exactly {places}", "like": f"a token like {places}", "match": f"{places} to match"}[
-        rule.kind
-    ]
-
-
-def needs(why: Findings, look: Look) -> str:
+def _needs(why: Findings, look: Look) -> str:
     if not look.rules:
         tried = " that was tried" if why.untried else ""
         return f"no token{tried} matters on its own, so it goes by position or by many tokens at once"
-    rules = sorted(look.rules, key=lambda rule: rule.kept)
-    return ", ".join(f"{_need(why, rule)} (else {rule.kept * look.attention:.2f})" for rule in rules)
+    by_kind = defaultdict(list)
+    for rule in sorted(look.rules, key=lambda rule: rule.kept):
+        by_kind[rule.kind].append(f"{_places(why, rule.positions)} ({rule.kept * look.attention:.2f})")
+    words = {"exact": "exactly", "like": "a token like", "match": "a match of"}
+    return "; ".join(f"{words[kind]} {', '.join(needed)}" for kind, needed in by_kind.items())
+
+
+def _counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
 def _checked(head: WhyHead) -> str:
     check = head.check
-    prompts = "a new prompt that" if check.prompts == 1 else f"{check.prompts} new prompts that"
-    if check.breaks is None:
-        text = f"{check.fits:.2f} on {prompts} change{'s' * (check.prompts == 1)} every token to a like one"
-    else:
-        text = f"{check.fits:.2f} on {prompts} meet{'s' * (check.prompts == 1)} only these needs"
-        text += f", {check.breaks:.2f} with one broken"
+    text = f"{check.fits:.2f} on {_counted(check.prompts, 'prompt')} with {_counted(len(check.changed), 'new token')}"
+    if check.breaks is not None:
+        text += f" and these needs met, {check.breaks:.2f} with one unmet"
     if check.fits < _NOT_ENOUGH * head.attention:
-        return f"fails, since it needs more than that: {text}"
+        return f"fails, so these needs are not enough: {text}"
     if check.breaks is not None and check.breaks > _NOT_NEEDED * check.fits:
-        return f"fails, since it needs less than that: {text}"
+        return f"fails to confirm them: {text}"
     return text

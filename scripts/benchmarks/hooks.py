@@ -61,7 +61,7 @@ class Hooked:
         text = self.texts[token]
         by_nearness = (self._directions @ self._directions[token]).argsort(descending=True).tolist()
         others = [t for t in by_nearness if t not in used and _stem(self.texts[t]) != _stem(text)]
-        like = next(t for t in others if _shape(self.texts[t]) == _shape(text))
+        like = next((t for t in others if _shape(self.texts[t]) == _shape(text)), others[0])
         wanted = _shape(text if text.strip().isalpha() else " " * text.startswith(" ") + "a")
         far = sorted(t for t in others[len(others) // 10 :] if _shape(self.texts[t]) == wanted)
         return like, draw.choice(far[:_COMMON])

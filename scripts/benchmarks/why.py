@@ -5,7 +5,7 @@ rules     How often a token that a rule names matters, and one that none names d
 reasons   How often at most three terms hold half of a key's lead, and in which basis.
 cost      Its time against one plain forward pass, at each of --lengths.
 
-Each prompt's result is kept in --folder, so a stopped run resumes. Empty the folder after changing the engine.
+Each prompt's result is kept in --folder, so a stopped run resumes. Empty it after changing the engine.
 """
 
 import argparse

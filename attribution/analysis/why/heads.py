@@ -16,6 +16,7 @@ from graphs.schema.names import Head, Triple
 from graphs.schema.why import LEAST_LOOK
 
 _SPARE = range(2, 15)  # heads on the short list, beyond those that are asked for
+_OF_DIRECT = 0.4  # of its direct effect is the least that a head is expected to have
 _OPPOSING = 0.2  # of the first head's effect
 _NEAR_BEST = 0.25  # of the best key's effect
 
@@ -51,11 +52,17 @@ def patch_heads(
     def falls(masks: Tensor) -> Float[Tensor, "run"]:
         return value - torch.stack([variants.patched(donor, masks) for donor in donors]).mean(0)
 
-    by_query = sign * torch.stack(
-        [(gradients.z[layer] * _change(forward, donors, layer)).sum(-1) for layer in range(n_blocks)]
-    )
+    changes = [_change(forward, donors, layer) for layer in range(n_blocks)]
+    by_query = sign * torch.stack([(gradients.z[layer] * z).sum(-1) for layer, z in enumerate(changes)])
     estimates = by_query.sum(-1)
-    short = _short_list(variants, donors, estimates, top, allowance)
+    at = variants.objective.outputs[0].position
+    reading = gradients.real[variants.objective.depth][at, None]
+    direct = torch.stack(
+        [_read(forward, layer, reading, slice(at, at + 1), z) for layer, z in enumerate(changes)]
+    )
+    # Where later heads make up for a head, the gradient is a small difference of large parts, and may miss it.
+    short = _short_list(variants, donors, estimates.maximum(_OF_DIRECT * sign * direct), top, allowance)
+    short = list(dict.fromkeys([*short, Head(*divmod(int(estimates.argmin()), estimates.shape[1]))]))
     masks = torch.zeros(len(short), *estimates.shape, dtype=torch.bool, device=estimates.device)
     masks[range(len(short)), *zip(*short, strict=True)] = True
     patched = dict(zip(short, falls(masks).tolist(), strict=True))
@@ -67,9 +74,15 @@ def patch_heads(
     by_mlps = _read_by_later_mlps(forward, gradients, variants.objective.depth)
     found = {}
     for head in leading:
-        look = _look(forward, gradients, donors, head, int(by_query[head].argmax()), sign)
+        is_direct = sign * float(direct[head]) >= _OF_DIRECT * sign * patched[head]
+        look = _look(
+            forward, gradients, donors, head, at if is_direct else int(by_query[head].argmax()), sign
+        )
         readings = gradients.real[variants.objective.depth], by_mlps[head.layer]
-        parts = (_read(forward, donors, head, reading) for reading in readings)
+        parts = (
+            float(_read(forward, head.layer, r, slice(None), changes[head.layer])[head.number])
+            for r in readings
+        )
         found[look] = Effects(patched[head], sign * float(estimates[head]), *parts)
     is_opposed = -sign * patched[ranked[-1]] > _OPPOSING * abs(patched[ranked[0]])
     return PatchedHeads(
@@ -95,7 +108,7 @@ def _short_list(
     top: int,
     allowance: float,
 ) -> list[Head]:
-    """The heads of highest estimate that the allowance pays for, and the one of lowest."""
+    """The heads of highest estimate that the allowance pays for."""
     n_layers, n_heads = estimates.shape
     ranked = [Head(*divmod(i, n_heads)) for i in estimates.flatten().argsort(descending=True).tolist()]
     one_pass = sum(variants.cost(donor.start) for donor in donors)
@@ -103,7 +116,7 @@ def _short_list(
     for head in ranked[len(found) : top + _SPARE.stop]:
         if sum(1 - layer / n_layers for layer, _ in found) * one_pass < allowance:
             found.append(head)
-    return list(dict.fromkeys([*found, ranked[-1]]))
+    return found
 
 
 def _look(
@@ -146,12 +159,15 @@ def _read_by_later_mlps(
 
 
 def _read(
-    forward: ForwardPass, donors: Sequence[Donor], head: Head, reading: Float[Tensor, "position d_model"]
-) -> float:
-    """What a reading of the stream finds in the change of the head's write, to first order."""
-    attention = forward.block(head.layer).attention
-    of_raw = attention.post_norm.backward(forward.block_pass(head.layer).attention.raw, reading[None])[0]
-    w_o = attention.output.rows(
-        head.number * attention.d_head + forward.tokens.new_tensor(range(attention.d_head))
+    forward: ForwardPass,
+    layer: int,
+    reading: Float[Tensor, "row d_model"],
+    rows: slice,
+    change: Float[Tensor, "head position d_head"],
+) -> Float[Tensor, "head"]:
+    """What a reading of the stream at some positions finds in each head's change, to first order."""
+    attention = forward.block(layer).attention
+    of_raw = attention.post_norm.backward(forward.block_pass(layer).attention.raw[rows], reading[None])[0]
+    return (attention.split(attention.output.transposed(of_raw)).transpose(0, 1) * change[:, rows]).sum(
+        (1, 2)
     )
-    return float((of_raw @ w_o.T * _change(forward, donors, head.layer)[head.number]).sum())

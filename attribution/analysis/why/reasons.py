@@ -14,7 +14,9 @@ from graphs.qk.reasons import CLEAR_GAP, ENOUGH, by_size
 from graphs.schema.components import BY_TOKEN
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
+from graphs.schema.softmax import softmax
 from graphs.schema.why import ReasonTerm
+from graphs.wording.labels import caption
 
 _RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
 _TERMS = 3
@@ -22,6 +24,7 @@ _SEARCHED = 12
 _SEARCHED_WRITERS = 40
 _WORTH_ADDING = 0.4  # of the first term, once half of the lead is held
 _FEEDERS = 3  # on each side
+_FEEDERS_LOOK = 0.25  # the least attention
 _LEAST_FED = 0.05  # of the lead
 
 Needs = Callable[[int], bool | None]  # whether the attention needs the token at a position, if that was tried
@@ -38,6 +41,7 @@ class Writer(NamedTuple):
 class Reasoning:
     """As in `WhyHead`."""
 
+    rival: int | None = None
     lead: float | None = None
     basis: str = ""
     reasons: list[ReasonTerm] = field(default_factory=list)
@@ -53,7 +57,7 @@ def rivals_of(terms: QKTerms, look: Triple) -> list[int]:
 
 
 def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
-    """On each side, the earlier heads that add most to the lead, of those that mostly read one other token."""
+    """On each side, the heads that add most to the lead, of those that mostly read one other token."""
     if not (rivals := rivals_of(by_writers, look)):
         return []
     matrix = contrast(*_matrices(by_writers, look, rivals))
@@ -64,9 +68,10 @@ def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
             writer: Component = getattr(term, side)
             node = writer.node
             is_large = term.value >= max(CLEAR_GAP / 2, _LEAST_FED * abs(matrix.gap or 0.0))
-            reads_another = writer.facts.read not in (-1, node.position) and not writer.facts.reads_others
-            if is_large and reads_another:
-                its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
+            if not is_large or writer.facts.read in (-1, node.position) or writer.facts.reads_others:
+                continue
+            its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
+            if softmax(by_writers.scores(its), matrix.soft_cap)[its.key] >= _FEEDERS_LOOK:
                 writers.append(Writer(its, side, term.value, term.attention_without))
         found += writers[:_FEEDERS]
     return found
@@ -82,12 +87,14 @@ def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reaso
         own, *others = _matrices(terms, look, rivals)
         matrix = contrast(own, *others)
         if (lead := matrix.gap or 0.0) < CLEAR_GAP:
-            return Reasoning(lead)
+            return Reasoning(rivals[0], lead)
         candidates = list(_candidates(matrix, own, needs))
-        borne_out = _fewest(basis, lead, [term for term in candidates if not term.refuted])
+        borne_out = _fewest(
+            Reasoning(rivals[0], lead, basis), [term for term in candidates if not term.refuted]
+        )
         if borne_out.is_enough:
             return borne_out
-        tried += [borne_out, _fewest(basis, lead, candidates)]
+        tried += [borne_out, _fewest(Reasoning(rivals[0], lead, basis), candidates)]
     enough = (found for found in tried if found.is_enough)
     return next(enough, max(tried[::2], key=lambda found: found.held or 0.0))
 
@@ -121,8 +128,8 @@ def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[R
         yield ReasonTerm(
             term.query.name,
             term.key.name,
-            term.query.label,
-            term.key.label,
+            caption(term.query.facts),
+            caption(term.key.facts),
             term.value,
             term.attention_without,
             on_rivals=bool(on_key < term.value / 2),
@@ -130,11 +137,12 @@ def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[R
         )
 
 
-def _fewest(basis: str, lead: float, candidates: Sequence[ReasonTerm]) -> Reasoning:
+def _fewest(found: Reasoning, candidates: Sequence[ReasonTerm]) -> Reasoning:
+    lead = found.lead or 0.0
     chosen: list[ReasonTerm] = []
     for term in candidates[:_TERMS]:
         total = sum(other.value for other in chosen)
         if total >= lead or (total >= ENOUGH * lead and term.value < _WORTH_ADDING * chosen[0].value):
             break
         chosen.append(term)
-    return Reasoning(lead, basis, chosen, by_size(sum(term.value for term in chosen), lead))
+    return replace(found, reasons=chosen, held=by_size(sum(term.value for term in chosen), lead))

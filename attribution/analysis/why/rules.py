@@ -1,11 +1,12 @@
 """What a head's attention needs of the prompt, found by substitution and checked on new prompts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 import numpy as np
+from torch import Tensor
 
 from attribution.analysis.why.budget import Item, affordable
 from attribution.interventions.substitutes import Substitutes
@@ -17,10 +18,13 @@ from graphs.schema.why import Check, Rule, Substitution
 _EACH = 3  # substitutes of each sort at a position
 _FIRST_ROUND = 0.45  # of the allowance
 _MOVED = 0.85  # a position that leaves less than this of anything is tried further
+_MATTERS = 0.75  # a reason is refuted if it names a token whose substitutes leave more than this
 _FALLS = 0.5  # on average
 _FALLS_EACH_TIME = 0.6
 _RETURNS = 0.25  # more is kept when all copies change alike than when one does
 _MOST_GROUPS = 3
+_SEARCHED = 8
+_IMPLAUSIBLE = 2.0  # logits below the prompt's own token
 _CHECKS = 4  # prompts of each sort
 
 
@@ -38,7 +42,7 @@ class Trials:
         """Whether the token there matters at all, if it was tried."""
         if position not in self.like:
             return None
-        return min(table[position][:, column].mean() for table in (self.like, self.unlike)) < _MOVED
+        return min(table[position][:, column].mean() for table in (self.like, self.unlike)) < _MATTERS
 
     def rules(self, column: int) -> list[Rule]:
         """Those of one quantity, by position. Keeping more than all does not make up for a fall."""
@@ -62,17 +66,21 @@ class Trials:
 
 
 class RuleFinder:
-    """All looks share its runs. Its quantities are their attention, and last the question's lead on the twins."""
+    """All looks share its runs. Its quantities are their attention, and last the question."""
 
     def __init__(
-        self, variants: Variants, substitutes: Substitutes, looks: Sequence[Triple], ends: tuple[float, float]
+        self,
+        variants: Variants,
+        substitutes: Substitutes,
+        looks: Sequence[Triple],
+        share_kept: Callable[[Tensor], Tensor],
     ) -> None:
-        """`ends` are the question's values on the prompt and on the twins."""
+        """`share_kept` takes the question's values to the share of it that they leave."""
         self._variants = variants
         self._substitutes = substitutes
         self._token_ids: list[int] = variants.forward.tokens.tolist()
         self._looks = looks
-        self._ends = ends
+        self._share_kept = share_kept
         self._used: dict[int, set[int]] = defaultdict(set)
         self.attention: Floats = variants.outcomes([{}], looks).attention[0].cpu().numpy()
         self.trials = Trials()
@@ -104,11 +112,12 @@ class RuleFinder:
         look = self._looks[column]
         rules = self.trials.rules(column)
         fixed = {position for rule in rules if rule.kind != "like" for position in rule.positions}
-        free = [position for position in self.trials.like if position <= look.query and position not in fixed]
+        free = {p: self._plausible(p) for p in self.trials.like if p <= look.query and p not in fixed}
+        free = {position: tokens for position, tokens in free.items() if tokens}
         start = min([*free, *fixed], default=look.query)
         one = 2 * self._variants.cost(start) * (look.head.layer + 1) / self._variants.forward.n_layers
         n = int(np.clip(allowance // one, 1, _CHECKS))
-        fits = [{p: _nth(self._like(p, fresh=True), i) for p in free} for i in range(n)]
+        fits = [{position: _nth(tokens, i) for position, tokens in free.items()} for i in range(n)]
         for rule in (rule for rule in rules if rule.kind == "match"):
             together = self._alike(rule.positions, self._like(rule.positions[-1], fresh=True))
             fits = [changes | dict(_nth(together or [{}], i)) for i, changes in enumerate(fits)]
@@ -117,7 +126,9 @@ class RuleFinder:
         for changes in (*fits, *breaks):
             self._note(changes)
         attention = self._variants.attention([*fits, *breaks], look).cpu().numpy()
-        return Check(float(attention[:n].mean()), float(attention[n:].mean()) if rules else None, n)
+        return Check(
+            float(attention[:n].mean()), float(attention[n:].mean()) if rules else None, n, sorted(fits[0])
+        )
 
     def substitutions(self) -> list[Substitution]:
         found = []
@@ -133,6 +144,11 @@ class RuleFinder:
         like = self._substitutes[position].like
         return like[fresh::2] or like
 
+    def _plausible(self, position: int) -> list[int]:
+        """Fresh like tokens that the model could expect there. A word that the grammar fixes has none."""
+        fit = self._substitutes[position].fit
+        return [token for token in self._like(position, fresh=True)[:_SEARCHED] if fit[token] > -_IMPLAUSIBLE]
+
     def _try(self, positions: Sequence[int], ranks: range) -> None:
         sorts = [(self.trials.like, p, self._like(p, fresh=False)) for p in positions]
         sorts += [(self.trials.unlike, p, self._substitutes[p].unlike) for p in positions]
@@ -146,10 +162,8 @@ class RuleFinder:
         for changes in flat:
             self._note(changes)
         outcomes = self._variants.outcomes(flat, self._looks)
-        value, on_twins = self._ends
-        lead = (outcomes.values.cpu().numpy() - on_twins) / (value - on_twins) if value != on_twins else 1
         of_looks = outcomes.attention.cpu().numpy() / self.attention.clip(min=1e-30)
-        kept = np.column_stack([of_looks, np.broadcast_to(lead, len(flat))])
+        kept = np.column_stack([of_looks, self._share_kept(outcomes.values).cpu().numpy()])
         return np.split(kept, np.cumsum([len(variants) for variants in lists], dtype=int))[:-1]
 
     def _note(self, changes: Changes) -> None:

@@ -1,6 +1,6 @@
 """Writing twins: the changes of one token that lower the question most, and disturb least else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from jaxtyping import Float
@@ -17,7 +17,8 @@ _FIRST_ROUND = 0.6  # of the allowance
 _LIKELY = 300  # next tokens, over which a change's disturbance is measured
 _ON_THE_READ_TOKEN = 0.3  # changing it changes the question itself, and mostly goes round the heads
 _PER_LOGIT = 0.1  # by which a substitute that fits its place worse counts less
-_LEAST = 0.3  # of the best twin's merit
+_LEAST = 0.6  # of the best twin's merit
+_AGAIN = 0.7  # of its merit is left to a change at a position that already has a twin
 
 
 def write_twins(
@@ -53,10 +54,19 @@ def write_twins(
     left = allowance - sum(variants.cost(position) for position, _ in found)
     by_merit = dict.fromkeys(position for position, _ in sorted(found, key=found.__getitem__, reverse=True))
     found |= merits(affordable(by_merit, lambda p: 2 * _EACH * variants.cost(p), left), slice(1, _EACH))
-    best = sorted(found, key=found.__getitem__, reverse=True)[:_TWINS]
-    return [
-        dict([change]) for change in best if change == best[0] or found[change] > _LEAST * abs(found[best[0]])
-    ]
+    return _best(found)
+
+
+def _best(merits: Mapping[tuple[int, int], float]) -> list[Changes]:
+    """Of the changes that are nearly as good as the best, a few that are spread over their positions."""
+    most = max(merits.values(), default=0.0)
+    left = {change: merit for change, merit in merits.items() if merit >= min(most, _LEAST * most)}
+    found: list[Changes] = []
+    while left and len(found) < _TWINS:
+        position, token = best = max(left, key=left.__getitem__)
+        found.append({position: token})
+        left = {c: merit * (_AGAIN if c[0] == position else 1) for c, merit in left.items() if c != best}
+    return found
 
 
 def _rankings(model: Model, choices: Choices, gradient: Float[Tensor, "d_model"]) -> list[list[int]]:

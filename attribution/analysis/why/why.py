@@ -1,11 +1,14 @@
 """The steps of `why`, in order. docs/method.md defines each."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any
+
+from torch import Tensor
 
 from attribution.analysis.why.budget import Allowances
 from attribution.analysis.why.heads import Effects, patch_heads
@@ -39,6 +42,13 @@ class _Question:
     token: int  # the prediction to show
     traced: list[Triple]  # the score, if it is one
     is_of_tokens: bool
+    is_odds: bool = False
+
+    def share_kept(self, value: float, gap: float, values: Tensor) -> Tensor:
+        """Of the probability, if it is log-odds, and otherwise of the gap between the prompt and its twins."""
+        if self.is_odds:
+            return values.sigmoid() / values.new_tensor(value).sigmoid()
+        return 1 - (value - values) / (gap or math.inf)
 
 
 def _question(state: PromptState, request: TraceRequest) -> _Question:
@@ -50,7 +60,9 @@ def _question(state: PromptState, request: TraceRequest) -> _Question:
 
     if tokens := odds_tokens(forward, request):
         objective = log_odds_objective(forward, request.position, tokens)
-        return _Question(objective, f"the log-odds of {named(tokens)}", tokens[0], [], is_of_tokens=True)
+        return _Question(
+            objective, f"the log-odds of {named(tokens)}", tokens[0], [], is_of_tokens=True, is_odds=True
+        )
     objective = make_objective(state.basis, request)
     first, *others = objective.outputs
     tokens = [node.index for node in objective.outputs if node.kind == Kind.LOGIT]
@@ -127,7 +139,7 @@ def _why(
     by_writers = terms.in_basis("writes")
     writers = {look: leading_writers(by_writers, look) for look in sorted(effects)}
     looks = list(dict.fromkeys([*effects, *(writer.look for look in effects for writer in writers[look])]))
-    finder = RuleFinder(variants, substitutes, looks, (value, value - gap))
+    finder = RuleFinder(variants, substitutes, looks, partial(question.share_kept, value, gap))
     finder.try_positions(_by_promise(free, twins, list(effects), token_ids), allowances.rules)
     bases = _bases(state, terms, by_writers, finder, list(effects))
 

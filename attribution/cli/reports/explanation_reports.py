@@ -101,7 +101,7 @@ def _mlps(tokens: Sequence[str], found: Explanation) -> None:
 
 
 def tested(found: Findings, path: Path | None) -> None:
-    """The report of `why`. With a graph's `path` it ends on the command that lists the first reason's terms."""
+    """The report of `why`. With a graph's `path` it ends on a command that lists a head's terms."""
     after = []
     first = next((head for head in found.heads if head.is_a_look and head.reasons), None)
     if path is not None and first is not None:
