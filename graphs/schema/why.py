@@ -117,6 +117,7 @@ class Findings:
 
     token_ids: list[int]
     tokens: list[str]
+    text: str  # the whole prompt
     position: int  # whose next token is predicted
     prediction: Prediction  # the first token of the question, or if it has none, the likeliest
     question: str  # the number that is explained, in words

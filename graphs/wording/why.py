@@ -65,6 +65,7 @@ def _answer(why: Findings) -> str:
         return is_plain, rule.positions == [why.position], rule.kind == "like", rule.kept
 
     rules = sorted(why.depends_on, key=telling)[:_CAUSES]
+    rules = [rule for i, rule in enumerate(rules) if i < _CAUSES - 1 or not telling(rule)[0]]
     single = {rule.positions[0] for rule in rules if rule.kind != "match"}
     matches = [rule.positions for rule in rules if rule.kind == "match"]
     if not rules and why.gap > 0:
@@ -75,7 +76,7 @@ def _answer(why: Findings) -> str:
 
 
 def _prompt(why: Findings) -> str:
-    text = "".join(why.tokens)
+    text = why.text
     return quote(text) if len(text) <= _CHARACTERS else f"... {quote(text[-_CHARACTERS:])}"
 
 
@@ -92,7 +93,7 @@ def _twins(why: Findings) -> str:
 
 
 def _cover(why: Findings) -> Iterator[str]:
-    if not (why.twins and why.gap):
+    if not (why.twins and why.gap and why.top > sum(not head.patched for head in why.heads)):
         return
     share = f"{why.covered:.0%} of that change" if why.together / why.gap <= 1 else "all of that change"
     text = f"Patched together, the heads below make {share}."
@@ -185,7 +186,7 @@ def _because(why: Findings, head: WhyHead) -> str:
             f"no clear reason: this key's lead over {_place(why, head.rival)} and others is {head.lead:+.1f}"
         )
     if not head.reasons:
-        return f"no term that names something on both sides adds to its lead of {head.lead:.1f}"
+        return f"no clear reason: no term that names both sides adds much to its lead of {head.lead:.1f}"
     rest = head.lead - sum(term.value for term in head.reasons)
     text = f"{', '.join(map(_term, head.reasons))}, all else {rest:+.1f}: a lead of {head.lead:.1f}"
     if refuted := sorted({position for term in head.reasons for position in term.refuted}):

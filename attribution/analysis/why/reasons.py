@@ -25,7 +25,7 @@ _SEARCHED_WRITERS = 40
 _WORTH_ADDING = 0.4  # of the first term, once half of the lead is held
 _FEEDERS = 3  # on each side
 _FEEDERS_LOOK = 0.25  # the least attention
-_LEAST_FED = 0.05  # of the lead
+_LEAST_PART = 0.05  # of the lead, for a term or a head to be named
 
 Needs = Callable[[int], bool | None]  # whether the attention needs the token at a position, if that was tried
 
@@ -67,7 +67,7 @@ def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
         for term in matrix.terms(_SEARCHED_WRITERS, marginal=side):
             writer: Component = getattr(term, side)
             node = writer.node
-            is_large = term.value >= max(CLEAR_GAP / 2, _LEAST_FED * abs(matrix.gap or 0.0))
+            is_large = term.value >= max(CLEAR_GAP / 2, _LEAST_PART * abs(matrix.gap or 0.0))
             if not is_large or writer.facts.read in (-1, node.position) or writer.facts.reads_others:
                 continue
             its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
@@ -142,7 +142,8 @@ def _fewest(found: Reasoning, candidates: Sequence[ReasonTerm]) -> Reasoning:
     chosen: list[ReasonTerm] = []
     for term in candidates[:_TERMS]:
         total = sum(other.value for other in chosen)
-        if total >= lead or (total >= ENOUGH * lead and term.value < _WORTH_ADDING * chosen[0].value):
+        least = _WORTH_ADDING * chosen[0].value if total >= ENOUGH * lead else _LEAST_PART * lead
+        if total >= lead or term.value < least:
             break
         chosen.append(term)
     return replace(found, reasons=chosen, held=by_size(sum(term.value for term in chosen), lead))

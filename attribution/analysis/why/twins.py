@@ -15,10 +15,10 @@ _TWINS = 3
 _EACH = 3  # candidates for a position, by each of three measures
 _FIRST_ROUND = 0.6  # of the allowance
 _LIKELY = 300  # next tokens, over which a change's disturbance is measured
-_ON_THE_READ_TOKEN = 0.3  # changing it changes the question itself, and mostly goes round the heads
+_ON_THE_READ_TOKEN = 0.2  # changing it changes the question itself, and mostly goes round the heads
 _PER_LOGIT = 0.1  # by which a substitute that fits its place worse counts less
 _LEAST = 0.6  # of the best twin's merit
-_AGAIN = 0.7  # of its merit is left to a change at a position that already has a twin
+_AGAIN = 0.75  # of its merit is left to a change at a position that already has a twin
 
 
 def write_twins(
@@ -28,10 +28,11 @@ def write_twins(
     positions: Sequence[int],
     gradient: Float[Tensor, "position d_model"],
     allowance: float,
+    enough: float,
 ) -> list[Changes]:
     """Tries a few substitutes at the first of `positions`, and more at those where they did best.
 
-    `gradient` is the question's, at the embeddings.
+    `gradient` is the question's, at the embeddings. A fall of more than `enough` makes a twin no better.
     """
 
     def candidates(position: int, ranks: slice) -> list[Changes]:
@@ -43,7 +44,7 @@ def write_twins(
 
     def merits(chosen: Sequence[int], ranks: slice) -> dict[tuple[int, int], float]:
         tried = [changes for position in chosen for changes in candidates(position, ranks)]
-        found = _merits(model, variants, tried) if tried else []
+        found = _merits(model, variants, tried, enough) if tried else []
         return {
             change: merit for changes, merit in zip(tried, found, strict=True) for change in changes.items()
         }
@@ -81,7 +82,7 @@ def _rankings(model: Model, choices: Choices, gradient: Float[Tensor, "d_model"]
     ]
 
 
-def _merits(model: Model, variants: Variants, tried: Sequence[Changes]) -> list[float]:
+def _merits(model: Model, variants: Variants, tried: Sequence[Changes], enough: float) -> list[float]:
     """The question's fall, over the root of how far the other likely tokens move.
 
     The fall alone would choose changes that wreck the sentence, after which every head differs.
@@ -90,7 +91,7 @@ def _merits(model: Model, variants: Variants, tried: Sequence[Changes]) -> list[
     objective = variants.objective
     position = objective.outputs[0].position
     outcomes = variants.outcomes(tried)
-    merit = objective.total(forward.stream(objective.depth)) - outcomes.values
+    merit = (objective.total(forward.stream(objective.depth)) - outcomes.values).clamp(max=enough)
     if variants.n_blocks == forward.n_layers:
         probabilities = forward.probabilities(position)
         likely = probabilities.topk(min(_LIKELY, len(probabilities))).indices

@@ -28,11 +28,12 @@ from dictionaries.progress import progress
 from graphs import Prediction, Why
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
-from graphs.schema.tokens import quote, texts_in_context
+from graphs.schema.tokens import as_typed, quote, texts_in_context
 from graphs.schema.why import Feeder, Twin, WhyHead
 
 _SOURCES = 8  # that stand alone in a long prompt
 _NAMED_TOKENS = 3
+_RULED_OUT = -7.0  # log-odds, which is a probability of a thousandth
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ def _why(
         {p: token for p, token in enumerate(request.counterfactual) if token != token_ids[p]}
     ]
     if not request.counterfactual:
-        twins = write_twins(model, variants, substitutes, free, gradients.real[0], allowances.twins)
+        enough = max(value, -2) - _RULED_OUT if question.is_odds else math.inf
+        twins = write_twins(model, variants, substitutes, free, gradients.real[0], allowances.twins, enough)
     donors = list(map(variants.donor, twins))
     on_twins = [float(donor.value) for donor in donors]
     gap = value - fmean(on_twins or [value])
@@ -174,6 +176,7 @@ def _why(
     return Why(
         token_ids=token_ids,
         tokens=texts_in_context(list(map(model.spelling, token_ids))),
+        text="".join(as_typed(list(map(model.spelling, token_ids)))),
         position=request.position,
         prediction=Prediction(text_of(question.token), question.token, probability),
         question=question.words,
