@@ -89,10 +89,8 @@ class Tracer(TracerBase):
     @uses_model
     def with_why(self, graph: Graph, found: Why) -> Graph:
         """The graph with these tests and their heads' QK terms, which are then saved in its file."""
-        if not isinstance(found, Why) or found.token_ids != data_of(graph).token_ids:
-            raise ValueError(
-                "these are not the tests of the graph's prompt: give what Tracer.why(graph) returns"
-            )
+        if not isinstance(found, Why):
+            raise ValueError(f"{found!r:.60} is no result of why: give what Tracer.why(graph) returns")
         return Graph(with_tests(self._rerun(graph), data_of(graph), found))
 
     @uses_model

@@ -66,7 +66,8 @@ class Contributor:
 @dataclass(frozen=True)
 class Explanation(ShownAsTables):
     heads: list[HeadExplanation]
-    # The listed heads' share of the absolute effect of all attention between positions, or `why.covered`.
+    # The listed heads' share of the absolute effect of all attention between positions. If they are
+    # the heads of `why`, it is `why.covered`.
     covered: float
     scores: Scores
     focus: list[str]
@@ -111,7 +112,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
     bare = [f"layer {layer} has no dictionary" for layer in provenance.undecomposed if layer in layers]
     return Explanation(
         heads=heads,
-        covered=_covered(data, triples) if data.why is None else data.why.covered,
+        covered=data.why.covered if data.why and triples == data.why.triples else _covered(data, triples),
         scores=scores,
         focus=provenance.focus,
         focused_share=provenance.focused_share,

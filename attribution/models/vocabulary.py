@@ -116,30 +116,24 @@ class Vocabulary:
             ) from error
 
     def template_positions(self, token_ids: Sequence[int]) -> set[int]:
-        """Where a chat has the template's own tokens. A prompt that starts otherwise has none."""
+        """Where a prompt has the chat template's own tokens, such as roles and a default system message."""
         spellings = list(map(self.bytes_of, token_ids))
-        text = b"".join(spellings)
         ends = list(accumulate(map(len, spellings)))
-        skeletons = self._chat_skeletons
-        if not any(
-            first.strip() and first.strip() in text[: len(first) + ends[0]] for first, *_ in skeletons
-        ):
-            return set()
         found: set[int] = set()
-        for piece in {piece for skeleton in skeletons for piece in skeleton if piece.strip()}:
-            for match in re.finditer(re.escape(piece), text):
+        for piece in self._template_pieces:
+            for match in re.finditer(re.escape(piece), b"".join(spellings)):
                 found.update(range(bisect_right(ends, match.start()), bisect_right(ends, match.end())))
         return found
 
     @cached_property
-    def _chat_skeletons(self) -> list[list[bytes]]:
-        """For a few chats, what the template writes before, between and after their messages."""
-        found = []
+    def _template_pieces(self) -> set[bytes]:
+        """What the template writes around the messages of a few chats, cut before each added token."""
+        cuts = "|".join([_GAP, *(f"(?={re.escape(text)})" for text in self._added.values())])
+        pieces = set()
         for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
             with suppress(ValueError):  # a template may refuse a system message, and a model may have none
-                text = self.chat_text([{"role": role, "content": _GAP} for role in roles])
-                found.append(text.encode().split(_GAP.encode()))
-        return found
+                pieces.update(re.split(cuts, self.chat_text([{"role": r, "content": _GAP} for r in roles])))
+        return {piece.encode() for piece in pieces if len(piece.strip()) > 1}
 
     def bytes_of(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space or half a character."""

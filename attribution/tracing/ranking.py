@@ -32,7 +32,7 @@ def rank_heads(forward: ForwardPass, request: TraceRequest, target: TracedTarget
     outputs = target.objective.outputs
     queries = sorted({p for node in outputs for p in (node.position, node.key) if p > forward.first_position})
     if not (queries and target.gradients.z):
-        return Ranking(*np.empty((4, 0), np.int32), np.empty(0))
+        return Ranking(none := np.empty(0, np.int32), none, none, none, np.empty(0))
     if tokens := odds_tokens(forward, request):
         gradients = _log_odds_gradients(forward, request.position, tokens)
     else:
@@ -50,8 +50,8 @@ def rank_heads(forward: ForwardPass, request: TraceRequest, target: TracedTarget
         keys.append(best.indices)
     effect, key = to_numpy(torch.stack(effects)), to_numpy(torch.stack(keys))
     order = np.argsort(-effect.ravel(), kind="stable")[: min(_MOST, np.isfinite(effect).sum())]
-    layer, head, row = cells = np.unravel_index(order, effect.shape)
-    return Ranking(layer, head, np.take(queries, row), key[cells], effect[cells])
+    layers, heads, row = cells = np.unravel_index(order, effect.shape)
+    return Ranking(layers, heads, np.take(queries, row), key[cells], effect[cells])
 
 
 def _log_odds_gradients(

@@ -116,7 +116,9 @@ class QKTerms:
         self._gradients = gradients
         self._listed = listed  # the features of sublayers that have rows of their own, if not all
         default = state.bases[state.basis.name]
-        self._bases = dict(zip(("query", "key"), bases or (default, default), strict=True))
+        self._bases: dict[QKSide, Splitting] = dict(
+            zip(("query", "key"), bases or (default, default), strict=True)
+        )
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
         self._components: dict[tuple[Splitting, int, int], tuple[Components, tuple[Component, ...]]] = {}
         self._records: dict[int, Component] = {}  # by node id: what lasts is in many layers' tables
@@ -336,8 +338,6 @@ class QKTerms:
             return self
         other = QKTerms(self._state, self._gradients, bases)
         other._rows = self._rows
-        if self._listed is None:
-            other._components = self._components
         return other
 
     def _enter(self, layer: int) -> None:

@@ -12,7 +12,7 @@ from graphs.io.atomic import check_writable, locked
 from graphs.io.merge import edits_between, entries_of, merge, with_entries
 from graphs.schema.annotations import Entries, Snapshot
 from graphs.schema.lookup import Lookup
-from graphs.schema.tables import GraphData, same_graph
+from graphs.schema.tables import GraphData, same_graph, with_tests_of
 from graphs.schema.tasks import TaskResult
 
 _LOST_MEMBERS = "supernodes with nodes that the new graph lacks"
@@ -107,7 +107,9 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        joined = replace(_with_tests(base, theirs), sweeps=sweeps, task=task, extensions=extensions)
+        joined = replace(
+            with_tests_of(base, ours if ours.why else theirs), sweeps=sweeps, task=task, extensions=extensions
+        )
         result = with_entries(joined, entries)
         if not _lacks_members(result, entries):
             break
@@ -115,18 +117,6 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
         return result, _LOST_MEMBERS
     is_anothers = seen.revisions is not None and in_file.revisions not in (seen.revisions, *seen.saved_since)
     return result, "another pruning or expansion" if base is ours and is_anothers else ""
-
-
-def _with_tests(data: GraphData, other: GraphData) -> GraphData:
-    """The graph with the other's tests, unless it has its own."""
-    if data.why is not None:
-        return data
-    return replace(
-        data,
-        why=other.why,
-        source_matrices=other.source_matrices,
-        twin_source_matrices=other.twin_source_matrices,
-    )
 
 
 def _with_circuits(ours: TaskResult, theirs: TaskResult) -> TaskResult:

@@ -362,6 +362,32 @@ def relabelled(data: GraphData, labels: Mapping[Unit, str]) -> GraphData:
     return replace(data, matrices=prompt, twin_matrices=twin)
 
 
+def with_tests_of(data: GraphData, other: GraphData) -> GraphData:
+    """The graph with the tests of another copy of it, if that has any, and with their heads' terms."""
+    if other.why is None:
+        return data
+    rows = {triple[:2] for triple in other.why.triples}
+    tables: dict[str, Any] = {
+        name: getattr(data, name) | {t: m for t, m in getattr(other, name).items() if t[:2] in rows}
+        for name in ("matrices", "writer_matrices", "twin_matrices", "twin_writer_matrices")
+    }
+    searched = [list(data.matrices)[row] for row in data.searched]
+    searched += [triple for row in other.searched if (triple := list(other.matrices)[row])[:2] in rows]
+    units = units_in([*tables["matrices"].values(), *tables["twin_matrices"].values()])
+    missing = units - data.features.rows().keys()
+    added = other.features[np.flatnonzero([unit in missing for unit in other.features.rows()])]
+    return replace(
+        data,
+        **tables,
+        why=other.why,
+        source_matrices=other.source_matrices,
+        twin_source_matrices=other.twin_source_matrices,
+        searched=np.flatnonzero([triple in searched for triple in tables["matrices"]]),
+        features=FeatureTable.joined([data.features, added]) if missing else data.features,
+        spellings=other.spellings | data.spellings,
+    )
+
+
 def identity(provenance: Provenance) -> str:
     """Equal for two graphs of one request on the very same weights, however they were pruned since."""
     return "-".join([provenance.request, *(text.partition(":")[2] for text in provenance.model_weights[:1])])

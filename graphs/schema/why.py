@@ -35,7 +35,7 @@ class Check:
 
     fits: float  # on those that keep every rule, and have like tokens wherever any are plausible
     breaks: float | None  # on the same prompts with one rule broken, if there is any
-    prompts: int  # of each sort
+    prompts: int  # that fit and differ from one another
     changed: list[int]  # the positions at which those that fit differ from the prompt
 
 
@@ -62,7 +62,8 @@ class Look:
     key: int
     attention: float
     roles: list[str]  # what the head clearly does on repeated random tokens, if anything
-    rules: list[Rule]  # with none, no token that was tried matters
+    rules: list[Rule]
+    partly: list[int]  # the positions of other tokens that matter, too little or too unevenly for a rule
 
     @property
     def is_a_look(self) -> bool:
@@ -121,7 +122,7 @@ class Findings:
     position: int  # whose next token is predicted
     prediction: Prediction  # the first token of the question, or if it has none, the likeliest
     question: str  # the number that is explained, in words
-    is_of_tokens: bool  # the question is the log-odds of the prediction, or a logit of it
+    is_of_tokens: bool  # the question is the log-odds of the prediction, or its logit
     value: float
     depends_on: list[Rule]  # what that needs of the prompt
     twins: list[Twin]

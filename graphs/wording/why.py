@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from graphs.qk.reasons import ENOUGH
 from graphs.schema.tokens import quote
 from graphs.schema.why import Feeder, Findings, Look, ReasonTerm, Rule, WhyHead
 from graphs.wording.numbers import chance
@@ -11,6 +12,7 @@ MOST_LINES = 35  # for six heads
 _LINES_A_HEAD = 4
 _CHARACTERS = 100  # of the prompt
 _CAUSES = 3
+_PARTLY = 3
 _CHANGES = 4  # of one twin
 _LITTLE = 0.25  # of the gap
 _MOSTLY = 0.5
@@ -68,11 +70,9 @@ def _answer(why: Findings) -> str:
     rules = [rule for i, rule in enumerate(rules) if i < _CAUSES - 1 or not telling(rule)[0]]
     single = {rule.positions[0] for rule in rules if rule.kind != "match"}
     matches = [rule.positions for rule in rules if rule.kind == "match"]
-    if not rules and why.gap > 0:
-        single = set(sorted(changed)[:_CAUSES])
     causes = [_places(why, sorted(single))] if single else []
     causes += [f"{_places(why, positions)} being the same" for positions in matches]
-    return f"{subject} depends on {', and on '.join(causes) or 'no one token that was tried'}."
+    return f"{subject} depends on {', and on '.join(causes) or 'no one token strongly'}."
 
 
 def _prompt(why: Findings) -> str:
@@ -97,11 +97,12 @@ def _cover(why: Findings) -> Iterator[str]:
         return
     share = f"{why.covered:.0%} of that change" if why.together / why.gap <= 1 else "all of that change"
     text = f"Patched together, the heads below make {share}."
-    if why.all_heads / why.gap < _MOSTLY:
-        where = _place(why, max(position for twin in why.twins for position in twin.changes))
-        text = (
-            f"They do little here: those below make {share}. Most is from the MLPs and the token at {where}."
+    if max(why.all_heads / why.gap, why.covered) < _MOSTLY:
+        changed = [position for twin in why.twins for position in twin.changes if position <= why.position]
+        rest = (
+            f"Most stays at {_place(why, max(changed, default=why.position))}, in its embedding and any MLPs."
         )
+        text = f"They do little here: those below make {share}. {rest}"
     elif why.covered < _LITTLE:
         text = f"The effect is spread over many: patched together, those below make only {share}."
     yield f"Heads   {text}"
@@ -124,7 +125,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
     query, key = _place(why, head.query), _place(why, head.key)
     looks = f"{query} -> {key}", f"{head.attention:.2f}"
-    if not head.is_a_look:
+    if head.patched and not head.is_a_look:
         looks = (
             f"none: it works in place at {query}"
             if head.key == head.query
@@ -171,7 +172,7 @@ def _details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
 
 
 def _needs_of(look: Look) -> list[tuple[str, list[int]]]:
-    return [(rule.kind, rule.positions) for rule in look.rules]
+    return [(rule.kind, rule.positions) for rule in look.rules] + [("partly", sorted(look.partly))]
 
 
 def _term(term: ReasonTerm) -> str:
@@ -191,29 +192,37 @@ def _because(why: Findings, head: WhyHead) -> str:
     text = f"{', '.join(map(_term, head.reasons))}, all else {rest:+.1f}: a lead of {head.lead:.1f}"
     if refuted := sorted({position for term in head.reasons for position in term.refuted}):
         return f"{text}. The tests disagree: it does not need {_places(why, refuted)}"
-    return text if head.held >= _MOSTLY else f"only in part: {text}"
+    return text if head.held >= ENOUGH else f"only in part: {text}"
 
 
 def _fed_by(why: Findings, feeders: Sequence[Feeder]) -> str:
     groups = defaultdict(list)
     for feeder in feeders:
-        groups[feeder.side, feeder.key, bool(feeder.rules)].append(feeder.head)
+        groups[feeder.side, feeder.key, bool(feeder.rules or feeder.partly or why.untried)].append(
+            feeder.head
+        )
     sides = defaultdict(list)
-    for (side, key, has_rules), heads in groups.items():
-        how = "" if has_rules else " (no token matters)"
+    for (side, key, may_need), heads in groups.items():
+        how = "" if may_need else " (no token matters)"
         sides[side].append(f"{_listed(heads)} from {_place(why, key)}{how}")
     return "; ".join(f"{side}: {', '.join(parts[:2])}" for side, parts in sides.items())
 
 
 def _needs(why: Findings, look: Look) -> str:
-    if not look.rules:
-        tried = " that was tried" if why.untried else ""
+    if not (look.rules or look.partly):
+        tried = " that was tried" if len(why.substitutions) < why.position else ""
         return f"no token{tried} matters on its own, so it goes by position or by many tokens at once"
     by_kind = defaultdict(list)
     for rule in sorted(look.rules, key=lambda rule: rule.kept):
         by_kind[rule.kind].append(f"{_places(why, rule.positions)} ({rule.kept * look.attention:.2f})")
     words = {"exact": "exactly", "like": "a token like", "match": "a match of"}
-    return "; ".join(f"{words[kind]} {', '.join(needed)}" for kind, needed in by_kind.items())
+    parts = [f"{words[kind]} {', '.join(needed)}" for kind, needed in by_kind.items()]
+    if look.partly:
+        more = len(look.partly) - _PARTLY
+        parts.append(
+            f"in part {_places(why, sorted(look.partly[:_PARTLY]))}" + f" and {more} more" * (more > 0)
+        )
+    return "; ".join(parts)
 
 
 def _counted(n: int, noun: str) -> str:
@@ -222,7 +231,10 @@ def _counted(n: int, noun: str) -> str:
 
 def _checked(head: WhyHead) -> str:
     check = head.check
-    text = f"{check.fits:.2f} on {_counted(check.prompts, 'prompt')} with {_counted(len(check.changed), 'new token')}"
+    if not check.changed:
+        return "it cannot be, since no other token has a plausible substitute"
+    prompts = f"{_counted(check.prompts, 'prompt')} with {_counted(len(check.changed), 'new token')}"
+    text = f"{check.fits:.2f} on {prompts}"
     if check.breaks is not None:
         text += f" and these needs met, {check.breaks:.2f} with one unmet"
     if check.fits < _NOT_ENOUGH * head.attention:

@@ -154,9 +154,8 @@ def cost(options: argparse.Namespace) -> None:
                 partial(model, torch.tensor([ids], device=options.device), use_cache=False)
             )
             passes, whole = timing.in_turns([forward, partial(tracer.why, ids)], options.repeats)
-            print(
-                f"{name}, {length:,} tokens: {median(whole):.1f} s, {timing.ratio(whole, passes, '.0f')} passes"
-            )
+            ratio = timing.ratio(whole, passes, ".0f")
+            print(f"{name}, {length:,} tokens: {median(whole):.1f} s, which is {ratio} passes")
 
 
 def main() -> None:

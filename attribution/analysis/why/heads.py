@@ -60,7 +60,7 @@ def patch_heads(
     direct = torch.stack(
         [_read(forward, layer, reading, slice(at, at + 1), z) for layer, z in enumerate(changes)]
     )
-    # Where later heads make up for a head, the gradient is a small difference of large parts, and may miss it.
+    # Where later heads make up for a head, its gradient is a small difference of large parts.
     short = _short_list(variants, donors, estimates.maximum(_OF_DIRECT * sign * direct), top, allowance)
     short = list(dict.fromkeys([*short, Head(*divmod(int(estimates.argmin()), estimates.shape[1]))]))
     masks = torch.zeros(len(short), *estimates.shape, dtype=torch.bool, device=estimates.device)

@@ -1,13 +1,13 @@
 """Why a head prefers its key: the few QK terms that hold most of its lead, and the heads that write them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from attribution.tracing.terms import QKTerms
-from graphs import Component, Term, TermMatrix
+from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast, strongest_rivals, with_whole_directions
 from graphs.qk.edges import SIDES, QKSide
 from graphs.qk.reasons import CLEAR_GAP, ENOUGH, by_size
@@ -15,10 +15,11 @@ from graphs.schema.components import BY_TOKEN
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.softmax import softmax
-from graphs.schema.why import ReasonTerm
+from graphs.schema.why import ReasonTerm, Rule
 from graphs.wording.labels import caption
 
 _RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
+_SOURCES = 8
 _TERMS = 3
 _SEARCHED = 12
 _SEARCHED_WRITERS = 40
@@ -27,7 +28,7 @@ _FEEDERS = 3  # on each side
 _FEEDERS_LOOK = 0.25  # the least attention
 _LEAST_PART = 0.05  # of the lead, for a term or a head to be named
 
-Needs = Callable[[int], bool | None]  # whether the attention needs the token at a position, if that was tried
+Needs = Mapping[int, bool]  # for each position that was tried, whether its token matters to the attention
 
 
 class Writer(NamedTuple):
@@ -56,6 +57,16 @@ def rivals_of(terms: QKTerms, look: Triple) -> list[int]:
     return strongest_rivals(terms.scores(look), look.key, _RIVALS)
 
 
+def by_sources(terms: QKTerms, rules: Mapping[Triple, Sequence[Rule]]) -> QKTerms:
+    """In a long prompt, the tokens that the first looks are between and that they need are sources alone."""
+    positions = (
+        position
+        for look, own in rules.items()
+        for position in (look.query, look.key, *(p for rule in own for p in rule.positions))
+    )
+    return terms.in_basis("sources").with_sources(list(dict.fromkeys(positions))[:_SOURCES])
+
+
 def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
     """On each side, the heads that add most to the lead, of those that mostly read one other token."""
     if not (rivals := rivals_of(by_writers, look)):
@@ -78,7 +89,10 @@ def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
 
 
 def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reasoning:
-    """In the first basis where terms that the rules bear out hold half of the lead, or else the best."""
+    """In the first basis where terms that the rules bear out hold half of the lead.
+
+    Failing that it is the first where any terms do, or else the first that has any.
+    """
     first = next(iter(bases.values()))
     if not (rivals := rivals_of(first, look)):
         return Reasoning()
@@ -95,8 +109,7 @@ def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reaso
         if borne_out.is_enough:
             return borne_out
         tried += [borne_out, _fewest(Reasoning(rivals[0], lead, basis), candidates)]
-    enough = (found for found in tried if found.is_enough)
-    return next(enough, max(tried[::2], key=lambda found: found.held or 0.0))
+    return max(tried, key=lambda found: (found.is_enough, bool(found.reasons)))
 
 
 def _matrices(terms: QKTerms, look: Triple, rivals: Sequence[int]) -> list[TermMatrix]:
@@ -108,15 +121,17 @@ def _matrices(terms: QKTerms, look: Triple, rivals: Sequence[int]) -> list[TermM
     )
 
 
-def _says_something(component: Component) -> bool:
-    """That an MLP wrote it says nothing about what it is."""
+def _says_something(component: Component, needs: Needs) -> bool:
+    """It says nothing that an MLP wrote it, or that a head did which reads no token that matters."""
+    if component.node.kind == Kind.HEAD:
+        return not component.facts.reads_others and needs.get(component.facts.read, False)
     return component.is_labelled and component.node.whole.kind != Kind.MLP
 
 
 def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[ReasonTerm]:
     """The largest terms that favour the key and name something on both sides."""
-    is_named = np.outer(*(list(map(_says_something, side)) for side in (matrix.queries, matrix.keys)))
-    term: Term
+    rows, columns = ([_says_something(c, needs) for c in side] for side in (matrix.queries, matrix.keys))
+    is_named = np.outer(rows, columns)
     for term in replace(matrix, values=matrix.values.clip(min=0) * is_named).terms(_SEARCHED):
         assert term.query is not None and term.key is not None
         if term.value <= 0:
@@ -124,7 +139,7 @@ def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[R
         row, column = matrix.queries.index(term.query), matrix.keys.index(term.key)
         on_key = own.values[row, column] if column < len(own.keys) else 0.0
         tokens = (side.facts.token for side in (term.query, term.key) if side.node.kind in BY_TOKEN)
-        refuted = {token.position for token in tokens if token and needs(token.position) is False}
+        refuted = {token.position for token in tokens if token and not needs.get(token.position, True)}
         yield ReasonTerm(
             term.query.name,
             term.key.name,

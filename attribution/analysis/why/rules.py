@@ -18,8 +18,8 @@ from graphs.schema.why import Check, Rule, Substitution
 _EACH = 3  # substitutes of each sort at a position
 _FIRST_ROUND = 0.45  # of the allowance
 _MOVED = 0.85  # a position that leaves less than this of anything is tried further
-_MATTERS = 0.75  # a reason is refuted if it names a token whose substitutes leave more than this
-_FALLS = 0.5  # on average
+_MATTERS = 0.75  # a token whose substitutes leave more than this, on average, does not matter
+_FALLS = 0.5  # and one whose substitutes leave less than this, and never more than the next, has a rule
 _FALLS_EACH_TIME = 0.6
 _RETURNS = 0.25  # more is kept when all copies change alike than when one does
 _MOST_GROUPS = 3
@@ -38,11 +38,12 @@ class Trials:
         default_factory=dict
     )  # by the copies of a word, changed together
 
-    def needs(self, column: int, position: int) -> bool | None:
-        """Whether the token there matters at all, if it was tried."""
-        if position not in self.like:
-            return None
-        return min(table[position][:, column].mean() for table in (self.like, self.unlike)) < _MATTERS
+    def needed(self, column: int) -> dict[int, bool]:
+        """For each position that was tried, whether its token matters, with those that do most first."""
+        least = {p: min(table[p][:, column].mean() for table in (self.like, self.unlike)) for p in self.like}
+        return {
+            position: bool(least[position] < _MATTERS) for position in sorted(least, key=least.__getitem__)
+        }
 
     def rules(self, column: int) -> list[Rule]:
         """Those of one quantity, by position. Keeping more than all does not make up for a fall."""
@@ -122,12 +123,16 @@ class RuleFinder:
             together = self._alike(rule.positions, self._like(rule.positions[-1], fresh=True))
             fits = [changes | dict(_nth(together or [{}], i)) for i, changes in enumerate(fits)]
         by_strength = islice(cycle(sorted(rules, key=lambda rule: rule.kept)), n)
-        breaks = [fits[i] | self._breaking(rule, i) for i, rule in enumerate(by_strength)]
+        breaks = [fits[i] | self._breaking(rule, i, fits[i]) for i, rule in enumerate(by_strength)]
         for changes in (*fits, *breaks):
             self._note(changes)
+        n_distinct = len({frozenset(changes.items()) for changes in fits})
         attention = self._variants.attention([*fits, *breaks], look).cpu().numpy()
         return Check(
-            float(attention[:n].mean()), float(attention[n:].mean()) if rules else None, n, sorted(fits[0])
+            float(attention[:n].mean()),
+            float(attention[n:].mean()) if rules else None,
+            n_distinct,
+            sorted(fits[0]),
         )
 
     def substitutions(self) -> list[Substitution]:
@@ -183,11 +188,15 @@ class RuleFinder:
         found = ({p: token for p, token in changes.items() if token is not None} for changes in spelled)
         return [changes for changes in found if len(changes) == len(group)]
 
-    def _breaking(self, rule: Rule, i: int) -> dict[int, int]:
+    def _breaking(self, rule: Rule, i: int, fitting: Changes) -> dict[int, int]:
         position = _nth(rule.positions, i)
         if rule.kind == "like":
             return {position: _nth(self._substitutes[position].unlike, _EACH + i)}
-        return {position: _nth(self._like(position, fresh=True), i + (rule.kind == "match"))}
+        like = self._like(position, fresh=True)
+        taken = {self._substitutes.word(fitting[p]) for p in rule.positions if p in fitting}
+        return {
+            position: _nth([token for token in like if self._substitutes.word(token) not in taken] or like, i)
+        }
 
 
 def _nth(items: Sequence[Item], i: int) -> Item:

@@ -3,85 +3,31 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any
 
-from torch import Tensor
-
 from attribution.analysis.why.budget import Allowances
 from attribution.analysis.why.heads import Effects, patch_heads
-from attribution.analysis.why.reasons import leading_writers, reasoning
+from attribution.analysis.why.question import question_of
+from attribution.analysis.why.reasons import by_sources, leading_writers, reasoning
 from attribution.analysis.why.rules import RuleFinder
 from attribution.analysis.why.twins import write_twins
 from attribution.engine.gradients import backward
-from attribution.engine.objective import Objective, log_odds_objective
 from attribution.interventions.substitutes import Substitutes
 from attribution.interventions.variants import Changes, Variants
 from attribution.models.model import Model
-from attribution.tracing.objectives import make_objective, odds_tokens
 from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from dictionaries.progress import progress
 from graphs import Prediction, Why
-from graphs.schema.kinds import Kind
-from graphs.schema.names import Head, Triple
-from graphs.schema.tokens import as_typed, quote, texts_in_context
+from graphs.schema.names import Triple
+from graphs.schema.tokens import as_typed, texts_in_context
 from graphs.schema.why import Feeder, Twin, WhyHead
 
-_SOURCES = 8  # that stand alone in a long prompt
-_NAMED_TOKENS = 3
+_COPIES = 8  # of the tokens that heads read, which are tried before other tokens
 _RULED_OUT = -7.0  # log-odds, which is a probability of a thousandth
-
-
-@dataclass(frozen=True)
-class _Question:
-    objective: Objective
-    words: str
-    token: int  # the prediction to show
-    traced: list[Triple]  # the score, if it is one
-    is_of_tokens: bool
-    is_odds: bool = False
-
-    def share_kept(self, value: float, gap: float, values: Tensor) -> Tensor:
-        """Of the probability, if it is log-odds, and otherwise of the gap between the prompt and its twins."""
-        if self.is_odds:
-            return values.sigmoid() / values.new_tensor(value).sigmoid()
-        return 1 - (value - values) / (gap or math.inf)
-
-
-def _question(state: PromptState, request: TraceRequest) -> _Question:
-    forward = state.forward
-
-    def named(tokens: Sequence[int]) -> str:
-        words = [quote(state.model.vocabulary.text_of(token)) for token in tokens[:_NAMED_TOKENS]]
-        return " or ".join(words) + (f" or {len(tokens) - len(words):,} more" if tokens[len(words) :] else "")
-
-    if tokens := odds_tokens(forward, request):
-        objective = log_odds_objective(forward, request.position, tokens)
-        return _Question(
-            objective, f"the log-odds of {named(tokens)}", tokens[0], [], is_of_tokens=True, is_odds=True
-        )
-    objective = make_objective(state.basis, request)
-    first, *others = objective.outputs
-    tokens = [node.index for node in objective.outputs if node.kind == Kind.LOGIT]
-    words = f"the direction in layer {first.layer - 1}" if first.kind == Kind.DIRECTION else str(first)
-    traced = []
-    if request.metric is not None:
-        words, tokens = request.metric.metric.description, request.metric.metric.tokens
-    elif tokens:
-        rival = "the mean" if request.against is None else f"that of {named([request.against])}"
-        words = f"the {'weighted ' * bool(request.weights)}logit of {named(tokens)} less {rival}"
-    elif first.kind == Kind.QUERY:
-        traced = [Triple(Head(first.layer - 1, first.index), first.position, others[0].position)]
-        words = f"the score of head {traced[0].head} from {first.position} to "
-        words += " less that to ".join(str(node.position) for node in others)
-    likeliest = int(forward.probabilities(request.position).argmax())
-    return _Question(
-        objective, words, next(iter(tokens), likeliest), traced, is_of_tokens=first.kind == Kind.LOGIT
-    )
 
 
 def why(state: PromptState, request: TraceRequest, top: int) -> Why:
@@ -89,9 +35,10 @@ def why(state: PromptState, request: TraceRequest, top: int) -> Why:
     _make_room(state)
     for note in request.notes:
         warnings.warn(note, stacklevel=4)
-    with progress("Testing", round(sum(allowances))) as bar:
-        found = _why(state, request, top, allowances, lambda cost: bar.update(min(cost, bar.total - bar.n)))
-        bar.update(bar.total - bar.n)
+    total = round(sum(allowances))
+    with progress("Testing", total) as bar:
+        found = _why(state, request, top, allowances, lambda cost: bar.update(min(cost, total - bar.n)))
+        bar.update(total - bar.n)
     return found
 
 
@@ -113,7 +60,7 @@ def _why(
     on_run: Callable[[float], object],
 ) -> Why:
     model, forward, token_ids = state.model, state.forward, state.token_ids
-    question = _question(state, request)
+    question = question_of(state, request)
     objective = question.objective
     value = float(objective.total(forward.stream(objective.depth)))
     gradients = backward(forward, objective, range(objective.depth + 1), only_real=True)
@@ -143,23 +90,30 @@ def _why(
     looks = list(dict.fromkeys([*effects, *(writer.look for look in effects for writer in writers[look])]))
     finder = RuleFinder(variants, substitutes, looks, partial(question.share_kept, value, gap))
     finder.try_positions(_by_promise(free, twins, list(effects), token_ids), allowances.rules)
-    bases = _bases(state, terms, by_writers, finder, list(effects))
+    rules = {look: finder.trials.rules(column) for column, look in enumerate(looks)}
+    sources = by_sources(terms, {look: rules[look] for look in effects})
+    bases = _bases(terms, by_writers, sources, state.dictionaries is not None)
 
     def look_of(look: Triple) -> dict[str, Any]:
         """The fields of `Look`."""
         column = looks.index(look)
-        where = {"head": str(look.head), "query": look.query, "key": look.key}
-        roles = model.head_roles.get(str(look.head), [])
-        return where | {
+        named = {position for rule in rules[look] for position in rule.positions}
+        return {
+            "head": str(look.head),
+            "query": look.query,
+            "key": look.key,
             "attention": float(finder.attention[column]),
-            "roles": roles,
-            "rules": finder.trials.rules(column),
+            "roles": model.head_roles.get(str(look.head), []),
+            "rules": rules[look],
+            "partly": [
+                p for p, matters in finder.trials.needed(column).items() if matters and p not in named
+            ],
         }
 
     heads = {}
     for look in sorted(effects):  # sources are cheapest from the lowest layer up
         column = looks.index(look)
-        found = reasoning(bases, look, partial(finder.trials.needs, column))
+        found = reasoning(bases, look, finder.trials.needed(column))
         heads[look] = WhyHead(
             **look_of(look),
             **effects[look]._asdict(),
@@ -211,26 +165,14 @@ def _by_promise(
     tokens = {token_ids[position] for position in first}
     copies = [position for position in free if token_ids[position] in tokens]
     allowed = set(free)
-    return [
-        position for position in dict.fromkeys([*first, *copies[:_SOURCES], *free]) if position in allowed
-    ]
+    return [position for position in dict.fromkeys([*first, *copies[:_COPIES], *free]) if position in allowed]
 
 
-def _bases(
-    state: PromptState, terms: QKTerms, by_writers: QKTerms, finder: RuleFinder, looks: Sequence[Triple]
-) -> dict[str, QKTerms]:
+def _bases(terms: QKTerms, writers: QKTerms, sources: QKTerms, has_features: bool) -> dict[str, QKTerms]:
     """Those that reasons are sought in, with the most telling first."""
-    needed = [
-        p for column in range(len(looks)) for rule in finder.trials.rules(column) for p in rule.positions
-    ]
-    listed = list(
-        dict.fromkeys([*(p for look in looks[:1] for p in look[1:]), *needed, *(look.key for look in looks)])
-    )
-    by_sources = terms.in_basis("sources").with_sources(listed[:_SOURCES])
-    found = {} if state.dictionaries is None else {"features": terms}
-    return found | {
-        "sources": by_sources,
-        "writes,sources": by_writers.facing(by_sources),
-        "sources,writes": by_sources.facing(by_writers),
-        "writes": by_writers,
+    return ({"features": terms} if has_features else {}) | {
+        "sources": sources,
+        "writes,sources": writers.facing(sources),
+        "sources,writes": sources.facing(writers),
+        "writes": writers,
     }

@@ -90,6 +90,11 @@ def explain(
     top = graph.why.top if graph.why is not None and is_default else top
     if not stored_only and (graph.why is None or graph.why.top != top):
         graph = _with_tests(graph, top, loading, is_needed=out is not None or any(loading.values()))
+    if graph.why is not None and graph.why.top != top:
+        warnings.warn(
+            f"the file's tests are of {graph.why.top} heads together, and are shown so", stacklevel=1
+        )
+        top = graph.why.top
     if out is not None:
         graph.save(out)
     found = graph.explain(top)

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine import writes
-from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.basis import Basis, Splitting
 from attribution.engine.components import Components, Names, named, node_ids, node_names
 from attribution.engine.edges import Incoming, PointEdges
 from attribution.engine.forward import ForwardPass
@@ -75,7 +75,7 @@ def strongest_inputs(basis: Basis, incoming: Incoming, column: int, count: int) 
     return node_names(strongest_keys(basis.forward, [everywhere], count + n_opened)[0])
 
 
-def head_layers(basis: Basis, depth: int) -> list[int]:
+def head_layers(basis: Splitting, depth: int) -> list[int]:
     """The blocks whose heads are components, and have written by `depth`."""
     return [born // 2 for born in basis.summed if born % 2 and born <= depth]
 
