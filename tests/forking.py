@@ -9,6 +9,7 @@ from functools import partial
 from tempfile import TemporaryFile
 
 import pytest
+import tiny
 import torch
 from torch.distributed import run as launcher
 from tqdm import tqdm
@@ -22,6 +23,8 @@ tqdm.monitor_interval = 0
 
 def forked(work):
     """Does the work in a fork, and gives its exit code and output as `subprocess.run` does."""
+    if tiny.DEVICE != "cpu":
+        pytest.skip("a fork cannot use its parent's GPU")
 
     def redirected():
         torch.set_num_threads(1)  # a pool of threads does not survive a fork
@@ -43,6 +46,8 @@ def forked(work):
 @pytest.fixture
 def torchrun(tmp_path, monkeypatch, is_thorough):
     """Runs the command, or a script, in two processes in `tmp_path`. `--all-cases` starts each one afresh."""
+    if tiny.DEVICE != "cpu":
+        pytest.skip("two processes would need two GPUs")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

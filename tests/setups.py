@@ -28,7 +28,11 @@ class Setup:
 
     @cached_property
     def tracer(self):
-        options = {"dtype": "float64", "device": "cpu", "token_features": self.token_features == "fitted"}
+        options = {
+            "dtype": "float64",
+            "device": tiny.DEVICE,
+            "token_features": self.token_features == "fitted",
+        }
         return attribution.Tracer.load(self.dictionaries, model=self.model, bos=True, **options)
 
     @cached_property
@@ -38,13 +42,15 @@ class Setup:
             return self.dictionaries / "tokens.safetensors"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(user_cache, "user_cache_path", lambda name: self.model.parent / "cache")
-            attribution.Tracer.load(model=self.model, dtype="float64", device="cpu", token_features=True)
+            attribution.Tracer.load(
+                model=self.model, dtype="float64", device=tiny.DEVICE, token_features=True
+            )
         (path,) = (self.model.parent / "cache").rglob("*.safetensors")
         return path
 
     @cached_property
     def circuits(self):
-        return attribution.Circuits.load(self.model, dtype="float64", device="cpu", bos=True)
+        return attribution.Circuits.load(self.model, dtype="float64", device=tiny.DEVICE, bos=True)
 
     @cached_property
     def graph(self):
@@ -62,7 +68,7 @@ class Setup:
     @cached_property
     def writer(self):
         """The model with no dictionaries."""
-        return attribution.Tracer.load(model=self.model, dtype="float64", device="cpu", bos=True)
+        return attribution.Tracer.load(model=self.model, dtype="float64", device=tiny.DEVICE, bos=True)
 
     @cached_property
     def write_graph(self):
@@ -92,7 +98,7 @@ def setups(tmp_path_factory):
         tiny.model(family).save_pretrained(folder / "model")
         tiny.tokenizer().save_pretrained(folder / "model")
         settings = tiny.WITH_TOKEN_FEATURES if token_features else tiny.TRAINING
-        attribution.train(folder / "model", folder / "dicts", kind=kind, device="cpu", **settings)
+        attribution.train(folder / "model", folder / "dicts", kind=kind, device=tiny.DEVICE, **settings)
         return Setup(family, kind, folder / "model", folder / "dicts", token_features)
 
     def get(family, kind="sae", token_features=""):

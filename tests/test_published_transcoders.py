@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")
 
 
 def load(source, setup):
-    return Tracer.load(source, model=setup.model, dtype="float64", device="cpu")
+    return Tracer.load(source, model=setup.model, dtype="float64", device=tiny.DEVICE)
 
 
 def assert_as_defined(tracer, setup, plains):

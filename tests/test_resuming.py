@@ -13,7 +13,7 @@ from dictionaries.corpus.shards import Shards
 from dictionaries.training import loop, results, token_features, trainer
 
 # Three rounds of two shards or so, with focus contexts in each.
-SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": "cpu"}
+SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": tiny.DEVICE}
 
 
 def fail_at(monkeypatch, owner, name, call):

@@ -27,7 +27,7 @@ QUIET = tqdm(disable=True)
 
 
 def train(setup, out, **settings):
-    return attribution.train(setup.model, out, device="cpu", **{**tiny.TRAINING, **settings})
+    return attribution.train(setup.model, out, device=tiny.DEVICE, **{**tiny.TRAINING, **settings})
 
 
 def last_residuals(setup, sequences):
@@ -191,7 +191,7 @@ def test_the_seed_decides_the_result_and_the_global_generator_is_left_alone(gpt2
 
 
 def test_samples_follow_the_models_distribution_and_carry_their_residuals(gpt2):
-    model = load_model(gpt2.model, device="cpu")
+    model = load_model(gpt2.model, device=tiny.DEVICE)
     batch = sampling.sample(sampling.Recorder(model, [], 3), 6000, torch.Generator().manual_seed(0), QUIET)
     sequences, residuals = batch.sequences, centre(batch.activations[Site.residual(tiny.N_LAYERS)])
     torch.testing.assert_close(residuals, last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4)
@@ -213,7 +213,7 @@ def test_focus_adds_contexts_around_each_token_and_is_disclosed(gpt2, tmp_path, 
 
 
 def test_focus_never_holds_the_prompt_even_where_it_arises_by_chance(gpt2):
-    recorder = sampling.Recorder(load_model(gpt2.model, device="cpu"), [], 10)
+    recorder = sampling.Recorder(load_model(gpt2.model, device=tiny.DEVICE), [], 10)
     generator = torch.Generator().manual_seed(0)
     corpus = torch.tensor([[0, 7, 7, 7, 9, 9, 7, 7, 9, 9]])
     kept = [

@@ -1,5 +1,7 @@
 """Tiny random models. Their biases, uneven gains and sharp attention keep a wrong formula from passing."""
 
+import os
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -21,6 +23,7 @@ from transformers import (
 from attribution import AttentionOnlyConfig
 from dictionaries.sites import residual_sites
 
+DEVICE = os.environ.get("QKTRACE_TEST_DEVICE", "cpu")  # which conftest.py sets from --device
 PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
 N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48

@@ -26,7 +26,9 @@ class Transcoded:
 
     @cached_property
     def tracer(self):
-        return attribution.Tracer.load(self.folder, model=self.model, dtype="float64", device="cpu", bos=True)
+        return attribution.Tracer.load(
+            self.folder, model=self.model, dtype="float64", device=tiny.DEVICE, bos=True
+        )
 
     @cached_property
     def graph(self):
@@ -48,7 +50,9 @@ def d_heads(model):
 
 def _written(folder, model, kind):
     if kind in TRAINED:
-        attribution.train(model, folder, kind="transcoder", attention=kind, device="cpu", **tiny.TRAINING)
+        attribution.train(
+            model, folder, kind="transcoder", attention=kind, device=tiny.DEVICE, **tiny.TRAINING
+        )
         return sets.of_qktrace(folder)
     if kind == "cross-layer":
         return sets.circuit_tracer(folder, kind)
