@@ -16,7 +16,7 @@ HEADS = range(tiny.N_HEADS)
 
 
 def dense(matrix):
-    return matrix.left @ matrix.right
+    return (matrix.left @ matrix.right).cpu()
 
 
 def assert_proportional(ours, theirs):
@@ -118,10 +118,13 @@ def test_patterns_plain_value_weighted_and_virtual(family):
     clean, pattern = family.oracle.clean, family.circuits.pattern
     lengths = clean.heads[0]["value"][1].norm(dim=1)
     torch.testing.assert_close(
-        pattern(tiny.PROMPT, "0.1", value_weighted=True), clean.patterns[0][1] * lengths, atol=1e-5, rtol=0
+        pattern(tiny.PROMPT, "0.1", value_weighted=True).cpu(),
+        clean.patterns[0][1] * lengths,
+        atol=1e-5,
+        rtol=0,
     )
     torch.testing.assert_close(
-        pattern(tiny.PROMPT, "0.1,2.3"), clean.patterns[2][3] @ clean.patterns[0][1], atol=1e-5, rtol=0
+        pattern(tiny.PROMPT, "0.1,2.3").cpu(), clean.patterns[2][3] @ clean.patterns[0][1], atol=1e-5, rtol=0
     )
 
 
@@ -195,14 +198,14 @@ def test_token_circuits_are_the_first_layers_own_scores_and_logits(setups, name)
         (circuits.ov("0.2", full=True), write[:, 2] @ oracle.clean.heads[0]["value"][2, 5]),
     ):
         logits = oracle.model.lm_head(oracle.norms[-1].weight * written)[:n]
-        torch.testing.assert_close(matrix.row(ids[5]), logits - logits.mean(), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(matrix.row(ids[5]).cpu(), logits - logits.mean(), rtol=1e-4, atol=1e-4)
 
 
 def test_behavioural_scores_are_the_stock_models_attention_on_the_same_tokens(gpt2, monkeypatch):
     seen, embed = [], Transformer.embed
     circuits = gpt2.circuits
     monkeypatch.setattr(
-        Transformer, "embed", lambda own, tokens, at: seen.append(tokens) or embed(own, tokens, at)
+        Transformer, "embed", lambda own, tokens, at: seen.append(tokens.cpu()) or embed(own, tokens, at)
     )
     found, (tokens,) = circuits.heads()[6], seen
     pattern = stock_model(gpt2.model, "eager")(tokens, output_attentions=True).attentions[1][:, 2]

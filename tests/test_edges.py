@@ -28,7 +28,7 @@ def weight(oracle, jacobian, source, target, reading=None):
 
 def test_components_are_those_of_stock_sae_lens(each):
     run = each.tracer.run(tiny.PROMPT)
-    found = {layer: run.components(layer) for layer in range(tiny.N_LAYERS + 1)}
+    found = {layer: tiny.on_host(run.components(layer)) for layer in range(tiny.N_LAYERS + 1)}
     torch.testing.assert_close(found, each.oracle.by_layer)
 
 

@@ -54,7 +54,7 @@ def stock(model, hook, architecture="topk", seed=0, options=None, **metadata):
 
 def components(tracer, layers=range(tiny.N_LAYERS + 1)):
     run = tracer.run(tiny.PROMPT)
-    return {layer: run.components(layer) for layer in layers}
+    return {layer: tiny.on_host(run.components(layer)) for layer in layers}
 
 
 def oracle_for(setup, saes, centred):

@@ -30,7 +30,7 @@ def load(source, setup):
 def assert_as_defined(tracer, setup, plains):
     run = tracer.run(tiny.PROMPT)
     oracle = TranscoderOracle(setup.model, run.token_ids, plains)
-    found = run.components(tiny.N_LAYERS, neurons=False)
+    found = tiny.on_host(run.components(tiny.N_LAYERS, neurons=False))
     expected = {name: oracle.vector(name, tiny.N_LAYERS) for name in oracle.transcoded}
     features = [name for name in found if NodeName.parse(name).kind.word.endswith("_feature")]
     assert len(features) > 20 and set(features) <= expected.keys()

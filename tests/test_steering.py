@@ -381,7 +381,11 @@ def test_bad_edits(gpt2, node, options, message):
 def test_the_harder_control_of_a_negative_neuron_takes_its_peers_away_too(setups):
     setup = setups("llama")
     run = setup.writer.run(tiny.PROMPT)
-    vectors = {name: vector for name, vector in run.components(1).items() if ":n" in name and "@8" in name}
+    vectors = {
+        name: vector
+        for name, vector in tiny.on_host(run.components(1)).items()
+        if ":n" in name and "@8" in name
+    }
     graph = setup.writer.trace(tiny.PROMPT, target=5, max_nodes=None)
     name = min(vectors, key=lambda name: graph.node(name).activation)
     assert graph.node(name).activation < 0

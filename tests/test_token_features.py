@@ -50,7 +50,7 @@ def active_place(setup, layer, side):
 
 def test_components_are_the_measured_directions_fitted_by_least_squares(with_tokens):
     run = with_tokens.tracer.run(tiny.PROMPT)
-    found = {layer: run.components(layer) for layer in range(tiny.N_LAYERS + 1)}
+    found = {layer: tiny.on_host(run.components(layer)) for layer in range(tiny.N_LAYERS + 1)}
     torch.testing.assert_close(found, with_tokens.oracle.by_layer)
     kinds = {node.kind for node in with_tokens.graph.nodes()}
     assert kinds >= {"on_token", "after_token", "position_feature", "says", "error"}
@@ -121,7 +121,7 @@ def test_a_token_that_the_corpus_never_had_gets_its_directions(gpt2, tmp_path):
     attribution.train(gpt2.model, out, text=tmp_path / "text.txt", **tiny.WITH_TOKEN_FEATURES)
     run = Tracer.load(out, dtype="float64").run(tiny.PROMPT)
     oracle = TokenOracle(gpt2.model, out, run.token_ids, out / "tokens.safetensors", True)
-    torch.testing.assert_close(run.components(1), oracle.by_layer[1])
+    torch.testing.assert_close(tiny.on_host(run.components(1)), oracle.by_layer[1])
     assert any(name.startswith(f"L1:on{CAT}@") for name in oracle.by_layer[1])
 
 

@@ -194,7 +194,7 @@ def test_samples_follow_the_models_distribution_and_carry_their_residuals(gpt2):
     model = load_model(gpt2.model, device=tiny.DEVICE)
     batch = sampling.sample(sampling.Recorder(model, [], 3), 6000, torch.Generator().manual_seed(0), QUIET)
     sequences, residuals = batch.sequences, centre(batch.activations[Site.residual(tiny.N_LAYERS)])
-    torch.testing.assert_close(residuals, last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(residuals.cpu(), last_residuals(gpt2, sequences)[:, 1:], atol=1e-3, rtol=1e-4)
     logits = AutoModelForCausalLM.from_pretrained(gpt2.model)(sequences).logits[:, 1]
     counts = torch.bincount(sequences[:, 2], minlength=tiny.VOCABULARY)
     expected = logits.softmax(-1).sum(0)

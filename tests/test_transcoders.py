@@ -53,7 +53,7 @@ def real_gradients(oracle):
 
 def test_components_are_the_sources_own_and_add_up_to_the_stream(transcoded):
     oracle = transcoded.oracle
-    found = transcoded.tracer.run(tiny.PROMPT).components(tiny.N_LAYERS, neurons=False)
+    found = tiny.on_host(transcoded.tracer.run(tiny.PROMPT).components(tiny.N_LAYERS, neurons=False))
     kinds = {name: NodeName.parse(name).kind.word for name in found}
     assert {name for name in found if kinds[name] in TRANSCODED} == oracle.transcoded.keys()
     close(
@@ -264,7 +264,7 @@ def test_edges_through_attention_are_autograd_in_the_replacement_model(transcode
     ]
     found = transcoded.tracer.run(tiny.PROMPT).edges_through_attention(targets)
     assert found.targets == targets and set(features) < set(found.sources)
-    for target, column in zip(targets, found.weights.T, strict=True):
+    for target, column in zip(targets, found.weights.T.cpu(), strict=True):
         close(column, list(map(replacement_edges(transcoded.oracle, target), found.sources)))
     crossing = [row for row, name in enumerate(found.sources) if name in features and not name.endswith("@8")]
     assert found.weights[crossing, 0].abs().max() > 1e-4

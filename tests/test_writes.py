@@ -39,7 +39,7 @@ def test_components_are_the_models_writes_and_add_up_to_the_residual(family):
     oracle = family.write_oracle
     run = family.writer.run(tiny.PROMPT)
     for layer in range(tiny.N_LAYERS + 1):
-        found = run.components(layer)
+        found = tiny.on_host(run.components(layer))
         total = torch.zeros_like(oracle.clean.stream[0])
         for name, vector in found.items():
             total[parsed(name)[3]] += vector

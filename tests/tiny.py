@@ -110,6 +110,11 @@ def residual_reader(model, batch, length):
     return lambda tokens: torch.stack(list(map(reader(tokens).get, sites)), dim=2)
 
 
+def on_host(vectors):
+    """A run's components are on the model's device, and the oracles' on the CPU."""
+    return {name: vector.cpu() for name, vector in vectors.items()}
+
+
 def tokenizer(adds_bos=True):
     """Byte-level, like GPT-2's. Each word of the prompt is one token. It adds BOS as Llama's does."""
     inner = Tokenizer(models.BPE())
