@@ -1,9 +1,9 @@
 """How closely qktrace's sums match a real model in float32.
 
-    python -m scripts.benchmarks.exactness DICTIONARIES [DICTIONARIES ...]
+    python -m scripts.benchmarks.exactness DICTIONARIES [DICTIONARIES ...] [--device DEVICE]
 
-The right-hand sides come from Hugging Face's own forward pass, with eager attention. Each figure is the
-worst over the prompt, and the first three are relative to the sum of the sizes of what was added up.
+The right-hand sides come from Hugging Face's own forward pass on the CPU, with eager attention. Each figure
+is the worst over the prompt, and the first three are relative to the sum of the sizes of what was added up.
 
 Without biases, a score in layer 0 or at the sink is one term. Nothing is added up there, and where the
 score is near zero the model's own float32 dot product has lost its leading digits. Those are listed apart.
@@ -79,8 +79,8 @@ def gap(addends: Any, total: Any) -> float:
     return float(np.linalg.norm(addends.sum(0) - np.asarray(total)) / np.linalg.norm(np.abs(addends).sum(0)))
 
 
-def measure(folder: Path, prompt: str = SALLY) -> Errors:
-    tracer = attribution.Tracer.load(folder, device="cpu", bos=True)
+def measure(folder: Path, prompt: str = SALLY, device: str = "cpu") -> Errors:
+    tracer = attribution.Tracer.load(folder, device=device, bos=True)
     graph, run = tracer.trace(prompt, max_nodes=None), tracer.run(prompt)
     stream, scores, patterns, logits = reference(graph.provenance.model, graph.token_ids)
     positions = range(len(graph.token_ids))
@@ -88,7 +88,8 @@ def measure(folder: Path, prompt: str = SALLY) -> Errors:
     vectors: dict[str, Tensor] = {}
     components = []
     for layer, x in enumerate(stream):
-        vectors = (of_layer := run.components(layer)) | vectors  # a feature reads by its first decoder
+        of_layer = {name: vector.cpu() for name, vector in run.components(layer).items()}
+        vectors = of_layer | vectors  # a feature reads by its first decoder
         components += [
             gap([v.numpy() for n, v in of_layer.items() if n.endswith(f"@{p}")], x[p]) for p in positions
         ]
@@ -125,11 +126,12 @@ def main() -> None:
     )
     parser.add_argument("dictionaries", type=Path, nargs="+")
     parser.add_argument("--prompt", default=SALLY)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     print("".join(f"{name:>14}" for name in vars(LIMITS)))
     passed = True
     for folder in options.dictionaries:
-        errors = astuple(measure(folder, options.prompt))
+        errors = astuple(measure(folder, options.prompt, options.device))
         print("".join(f"{error:14.1e}" for error in errors), "", folder, flush=True)
         passed &= all(error <= limit for error, limit in zip(errors, astuple(LIMITS), strict=True))
     if not passed:

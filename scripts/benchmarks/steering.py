@@ -77,8 +77,12 @@ def main() -> None:
     sections = {"cost": cost, "names": names}
     parser = timing.parser(__doc__)
     parser.add_argument("--only", choices=sections, action="append")
+    timing.add_tracer_options(parser)
     options = parser.parse_args()
-    tracer = attribution.Tracer.load(focused(options), device=options.device)
+    load = partial(attribution.Tracer.load, device=options.device, dtype=options.dtype)
+    if options.no_dictionaries:
+        timing.print_machine(options)
+    tracer = load(model=timing.model(options)) if options.no_dictionaries else load(focused(options))
     for section in options.only or sections:
         print(f"\n{section}", flush=True)
         sections[section](tracer, options.repeats)

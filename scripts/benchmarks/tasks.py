@@ -21,8 +21,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
-from scripts.benchmarks.timing import timed
-from scripts.prompts import GPT2, INDIRECT_OBJECT_CIRCUIT, indirect_object
+from scripts.benchmarks import timing
+from scripts.prompts import INDIRECT_OBJECT_CIRCUIT, indirect_object
 
 ESTIMATES: dict[str, dict[str, Any]] = {
     "gradient": {"estimate": "gradient"},
@@ -54,6 +54,7 @@ def patch_every_head(model: Any, tokenizer: Any, rows: Sequence[dict[str, Any]])
     for row in rows:
         by_length[len(tokenizer.encode(row["prompt"]))].append(row)
     falls = defaultdict[str, float](float)
+    tensor = partial(torch.tensor, device=model.device)
 
     def total(ids: torch.Tensor, names: torch.Tensor) -> float:
         logits = model(ids, use_cache=False, logits_to_keep=1).logits[:, -1].gather(1, names)
@@ -66,10 +67,10 @@ def patch_every_head(model: Any, tokenizer: Any, rows: Sequence[dict[str, Any]])
 
     for batch in by_length.values():
         prompts, twins = (
-            torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(row[side])] for row in batch])
+            tensor([[tokenizer.bos_token_id, *tokenizer.encode(row[side])] for row in batch])
             for side in ("prompt", "counterfactual")
         )
-        names = torch.tensor([tokenizer.encode(row["target"] + row["against"]) for row in batch])
+        names = tensor([tokenizer.encode(row["target"] + row["against"]) for row in batch])
         cached: list[torch.Tensor] = []
         hooks = [
             output.register_forward_pre_hook(lambda _, inputs, to=cached: to.append(inputs[0]))
@@ -86,22 +87,22 @@ def patch_every_head(model: Any, tokenizer: Any, rows: Sequence[dict[str, Any]])
     return falls
 
 
-def compare(rows: Sequence[dict[str, Any]]) -> None:
-    tracer = attribution.Tracer.load(model=GPT2, device="cpu")
+def compare(rows: Sequence[dict[str, Any]], source: str, device: str) -> None:
+    tracer = attribution.Tracer.load(model=source, device=device)
     published = list(INDIRECT_OBJECT_CIRCUIT)
     tasks = {
         name: tracer.task(rows, leading=0, sizes=[26], keep=published, **asked)
         for name, asked in ESTIMATES.items()
     }
     chosen = [rows[row.line - 1] for row in tasks["gradient"].prompts if not row.held_out]
-    model = AutoModelForCausalLM.from_pretrained(GPT2)
+    model = AutoModelForCausalLM.from_pretrained(source).to(device)
     falls: dict[str, float] = {}
-    patching = timed(
-        lambda: falls.update(patch_every_head(model, AutoTokenizer.from_pretrained(GPT2), chosen))
+    patching = timing.timed(
+        lambda: falls.update(patch_every_head(model, AutoTokenizer.from_pretrained(source), chosen))
     )
-    print(f"Patching each of {len(falls)} heads on {len(chosen)} prompts: {patching:.0f} s")
+    print(f"Patching each of {len(falls)} heads on {len(chosen)} prompts: {patching:.1f} s")
     for name, task in tasks.items():
-        seconds = timed(partial(tracer.task, chosen, held_out=0, leading=0, **ESTIMATES[name]))
+        seconds = timing.timed(partial(tracer.task, chosen, held_out=0, leading=0, **ESTIMATES[name]))
         pearson = np.corrcoef([(row.effect, falls[row.head]) for row in task.heads], rowvar=False)[0, 1]
         print(
             f"{name}: Pearson {pearson:.3f}, {patching / seconds:.1f} times as fast ({seconds:.1f} s); "
@@ -129,6 +130,8 @@ def main() -> None:
     parser.add_argument(
         "--memory", action="store_true", help="compare the peak memory of 400 and 2,000 prompts"
     )
+    parser.add_argument("--shape", choices=["gpt2-small"], help="a random model in place of GPT-2 small")
+    parser.add_argument("--device", default="cpu", help="for the estimates; memory is the CPU's")
     parser.add_argument("--peak-of", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peak_of:
@@ -138,7 +141,7 @@ def main() -> None:
         few, many = (float(subprocess.check_output([*command, str(n)])) for n in (400, 2000))
         print(f"Peak memory: {few:.2f} GB for 400 prompts, and {many / few:.2f} times that for 2,000")
     else:
-        compare(rows_in(options.prompts))
+        compare(rows_in(options.prompts), timing.model(options), options.device)
 
 
 if __name__ == "__main__":

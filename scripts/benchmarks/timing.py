@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 
 import attribution
+from scripts.benchmarks import shapes
 from scripts.prompts import GPT2
+
+SHAPE_TOKENS = 24_000  # a random model's dictionaries mean nothing, however long they train
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -22,19 +24,36 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument(
         "--dictionaries", type=Path, help="by default, quick ones for GPT-2 small, trained once"
     )
+    result.add_argument("--shape", choices=shapes.SHAPES, help="a random model in place of GPT-2 small")
     result.add_argument("--device", default="cpu")
     result.add_argument("--repeats", type=int, default=5)
     return result
 
 
+def add_tracer_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", default="float32", help="of the weights")
+    parser.add_argument("--no-dictionaries", action="store_true", help="trace the model alone")
+
+
+def model(options: argparse.Namespace) -> str:
+    return shapes.saved(options.shape, options.device) if options.shape else GPT2
+
+
 def dictionaries(options: argparse.Namespace) -> Path:
-    folder = options.dictionaries or user_cache_path("qktrace") / "benchmark" / "gpt2"
+    folder = options.dictionaries or shapes.FOLDER / (options.shape or "gpt2")
     if options.dictionaries is None and not folder.exists():
-        attribution.train(GPT2, folder, k=32, device=options.device)
-    print(
-        f"{options.device}, {platform.machine()}, {os.cpu_count()} cores; medians of {options.repeats} rounds"
-    )
+        tokens = SHAPE_TOKENS if options.shape else None
+        attribution.train(model(options), folder, tokens=tokens, k=32, device=options.device)
+    print_machine(options)
     return folder
+
+
+def print_machine(options: argparse.Namespace) -> None:
+    on_gpu = torch.device(options.device).type == "cuda"
+    print(
+        f"{torch.cuda.get_device_name(options.device) if on_gpu else options.device}, {platform.machine()}, "
+        f"{os.cpu_count()} cores, torch {torch.__version__}; medians of {options.repeats} rounds"
+    )
 
 
 def timed(work: Callable[[], object]) -> float:

@@ -1,12 +1,15 @@
 """What a trace costs, and how well its effects predict ablations, each as a ratio from one run.
 
     python -m scripts.benchmarks.trace [--dictionaries DIR] [--baseline CHECKOUT] [--only SECTION]...
+    python -m scripts.benchmarks.trace --device cuda --shape llama-8b --dtype bfloat16 --no-dictionaries
 
 cost       A default trace, with the dictionaries and with none, against one plain forward pass of
            transformers' model. Both multiply with torch's own kernels. Every round takes text that the
            run has not seen, and the cache of measured tokens starts empty.
 baseline   A default trace against the same one by the source in CHECKOUT, each in a process of its own.
 memory     The peak of a new process that loads the model, then traces and saves the longest prompt.
+           On a GPU it is the most that torch had allocated there.
+sums       The worst of `Tracer.verify`'s sums, at each length.
 edges      Every edge of a short prompt against the rate of a large matrix product. Only the operations of
            matrix products that really run are counted, so work that the engine avoids earns it nothing.
 autograd   The same edges against batched autograd.
@@ -27,7 +30,6 @@ from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice, product
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
@@ -38,11 +40,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attribution
 import dictionaries
-from scripts.benchmarks import timing
+from scripts.benchmarks import shapes, timing
 from scripts.benchmarks.autograd_baseline import Baseline
 from scripts.prompts import SALLY
 
 TIGHT_BUDGET_GB = 0.8
+WITHOUT_DICTIONARIES = ("cost", "memory", "sums")
 TOLERANCE = 1e-4  # of a block's largest edge
 PRODUCT_SIZE = 3072
 VARIED_PROMPTS = (
@@ -64,16 +67,20 @@ VARIED_PROMPTS = (
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.folder, self.device, self.repeats = options.dictionaries, options.device, options.repeats
-        self.tracer = attribution.Tracer.load(self.folder, device=self.device)
-        self.checkout = options.baseline
-        self.lengths = options.lengths
-        if (manifest := dictionaries.Dictionaries.load(self.folder).manifest) is None:
+        self.checkout, self.lengths, self.dtype = options.baseline, options.lengths, options.dtype
+        self.tight_budget = options.memory_gb
+        if self.folder is None:
+            self.model = timing.model(options)
+            print(f"{self.model}, {self.dtype}")
+        elif (manifest := dictionaries.Dictionaries.load(self.folder).manifest) is None:
             raise SystemExit(f"{self.folder} has no manifest: give dictionaries that `qktrace train` wrote")
-        self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
-        self.k = manifest.settings.k
-        print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, float32")
-        # Prose that every machine has: the language reference that comes with Python.
-        text = options.text.read_text() if options.text else " ".join(" ".join(topics.values()).split())
+        else:
+            self.model, self.layers = manifest.model.name, range(manifest.model.n_layers)
+            self.k = manifest.settings.k
+            print(f"{self.model}, k={manifest.settings.k}, width {manifest.settings.width:,}, {self.dtype}")
+        self.load = partial(attribution.Tracer.load, model=self.model, device=self.device, dtype=self.dtype)
+        self.tracer = self.load(self.folder)
+        text = options.text.read_text() if options.text else shapes.prose()
         self.unused = iter(AutoTokenizer.from_pretrained(self.model)(text, verbose=False)["input_ids"])
         self.bos = self.tracer.run("a").token_ids[0]
 
@@ -84,8 +91,13 @@ class Bench:
             raise SystemExit(f"the text runs out at prompts of {length:,} tokens: give a longer --text")
         return prompts
 
+    def tracers(self) -> dict[str, attribution.Tracer]:
+        if self.folder is None:
+            return {"no dictionaries": self.tracer}
+        return {"dictionaries": self.tracer, "no dictionaries": self.load()}
+
     def cost(self) -> None:
-        model = AutoModelForCausalLM.from_pretrained(self.model, dtype="float32").to(self.device)
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype).to(self.device)
 
         @torch.no_grad()
         def forward(prompts: Iterator[list[int]]) -> None:
@@ -94,10 +106,7 @@ class Bench:
         def trace(tracer: attribution.Tracer, prompts: Iterator[list[int]], graphs: list[Any]) -> None:
             graphs.append(tracer.trace(next(prompts)))
 
-        tracers = {
-            "dictionaries": self.tracer,
-            "no dictionaries": attribution.Tracer.load(model=self.model, device=self.device),
-        }
+        tracers = self.tracers()
         for length in self.lengths:
             graphs: dict[str, list[Any]] = {name: [] for name in tracers}
             prompts = self.prompts(length)
@@ -105,16 +114,19 @@ class Bench:
             passes = partial(forward, iter(prompts))
             plain, encoding, *traced = timing.in_turns([passes, self.encoding(length), *traces], self.repeats)
             beyond = [whole - part for whole, part in zip(traced[0], encoding, strict=True)]
-            print(f"{length:5,} tokens: forward {statistics.median(plain):.2f} s")
+            print(f"{length:5,} tokens: forward {statistics.median(plain):.3g} s")
             for name, seconds in zip(tracers, traced, strict=True):
                 print(
                     f"  {name}: {statistics.median(seconds):.2f} s, which is {timing.ratio(seconds, plain)} "
                     f"passes; largest file {max(map(file_bytes, graphs[name])) / 1e6:.1f} MB"
                 )
-            print(f"  dictionaries, beyond their encoding: {timing.ratio(beyond, plain)} passes")
+            if self.folder is not None:
+                print(f"  dictionaries, beyond their encoding: {timing.ratio(beyond, plain)} passes")
 
     def encoding(self, length: int) -> Callable[[], object]:
         """Every encoder's product and its top k, on as many rows as a prompt has."""
+        if self.folder is None:
+            return lambda: None
         files = sorted(self.folder.glob("*/sae_weights.safetensors"))
         encoders = [load_file(file)["W_enc"].to(self.device, copy=True) for file in files]
         x = torch.randn(length - 1, encoders[0].shape[-2], device=self.device)
@@ -142,14 +154,23 @@ class Bench:
 
     def memory(self) -> None:
         prompt = self.prompts(self.lengths[-1])[0]
-        for folder, budget in product((self.folder, None), (None, TIGHT_BUDGET_GB)):
+        for folder, budget in product(dict.fromkeys([self.folder, None]), (None, self.tight_budget)):
+            load = partial(self.load, folder, memory_gb=budget)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                loaded, peak = process.submit(peak_memory, folder, self.model, prompt, budget).result()
+                loaded, peak = process.submit(peak_memory, load, self.device, prompt).result()
             print(
-                f"{len(prompt):,} tokens on the CPU, {'' if folder else 'no '}dictionaries, "
+                f"{len(prompt):,} tokens on {self.device}, {'' if folder else 'no '}dictionaries, "
                 f"memory_gb={budget}: peak {peak / 1e9:.2f} GB, "
                 f"{(peak - loaded) / 1e9:.2f} GB above the loaded model"
             )
+
+    def sums(self) -> None:
+        for (name, tracer), length in product(self.tracers().items(), self.lengths):
+            result = tracer.verify(tracer.trace(self.prompts(length)[0]), ablations=0)
+            worst = max(result.sums, key=lambda check: check.worst)
+            print(f"{length:5,} tokens, {name}: {worst.worst:.1e}, in {worst.name}")
+            if not result.passed:
+                raise SystemExit("a graph's sums do not hold")
 
     def edges(self) -> None:
         run, square = (
@@ -252,11 +273,16 @@ def trace_once(folder: Path, device: str, prompt: list[int]) -> None:
     loaded_tracer(folder, device).trace(prompt)
 
 
-def peak_memory(folder: Path | None, model: str, prompt: list[int], budget: float | None) -> tuple[int, int]:
+def peak_memory(load: Callable[[], attribution.Tracer], device: str, prompt: list[int]) -> tuple[int, int]:
     warnings.simplefilter("ignore", UserWarning)
-    tracer = attribution.Tracer.load(folder, model=model, device="cpu", memory_gb=budget)
+    tracer = load()
     # Weights are mapped from their files, and count once they are read.
     tracer.trace(prompt[:2], max_nodes=20)
+    if torch.device(device).type == "cuda":
+        loaded = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        tracer.trace(prompt)
+        return loaded, torch.cuda.max_memory_allocated(device)
     loaded = psutil.Process().memory_info().rss
     file_bytes(tracer.trace(prompt))
     if sys.platform == "darwin":
@@ -266,20 +292,27 @@ def peak_memory(folder: Path | None, model: str, prompt: list[int], budget: floa
 
 
 def main() -> None:
-    sections = ("cost", "baseline", "memory", "edges", "autograd", "ablations")
+    sections = ("cost", "baseline", "memory", "sums", "edges", "autograd", "ablations")
     parser = timing.parser(__doc__)
     parser.add_argument("--only", choices=sections, action="append")
     parser.add_argument("--baseline", type=Path, help="a checkout of another commit of qktrace")
     parser.add_argument("--lengths", type=int, nargs="+", default=[15, 100, 1000], help="of the prompts")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to cut the prompts from")
+    parser.add_argument("--memory-gb", type=float, default=TIGHT_BUDGET_GB, help="the tight budget")
+    timing.add_tracer_options(parser)
     options = parser.parse_args()
+    possible = WITHOUT_DICTIONARIES if options.no_dictionaries else sections
+    if refused := set(options.only or ()) - set(possible):
+        parser.error(f"{min(refused)} needs dictionaries: leave out --no-dictionaries")
     warnings.simplefilter("ignore", UserWarning)  # long prompts pass the dictionaries' training context
-    options.dictionaries = timing.dictionaries(options)
+    if options.no_dictionaries:
+        timing.print_machine(options)
+    options.dictionaries = None if options.no_dictionaries else timing.dictionaries(options)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("HF_HOME", HF_HOME)  # which would otherwise move with the cache
         os.environ["XDG_CACHE_HOME"] = folder
         bench = Bench(options)
-        for section in options.only or sections:
+        for section in options.only or possible:
             print(f"\n{section}", flush=True)
             getattr(bench, section)()
 
