@@ -16,11 +16,11 @@ from attribution.models.vocabulary import Vocabulary
 
 
 def test_reading_piece_by_piece_gives_the_models_residuals(each):
-    model, oracle = load_model(each.model, dtype="float64", device="cpu"), each.oracle
+    model, oracle = load_model(each.model, dtype="float64", device=tiny.DEVICE), each.oracle
     reader = tiny.residual_reader(model, 1, oracle.ids.shape[1])
     found = torch.cat([reader(piece) for piece in oracle.ids.split([3, 1, 1, 4], dim=1)], dim=1)[0]
     expected = torch.stack([oracle.clean.stream[i + 1] for i in range(tiny.N_LAYERS)], dim=1)
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found.cpu(), expected)
 
 
 def test_another_family_is_refused_by_name_before_its_weights_are_read(tmp_path):
