@@ -1,5 +1,7 @@
 """Tiny random models. Their biases, uneven gains and sharp attention keep a wrong formula from passing."""
 
+import os
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -21,6 +23,7 @@ from transformers import (
 from attribution import AttentionOnlyConfig
 from dictionaries.sites import residual_sites
 
+DEVICE = os.environ.get("QKTRACE_TEST_DEVICE", "cpu")  # which conftest.py sets from --device
 PROMPT = "the cat saw a dog and the cat"
 VOCABULARY = 300
 N_LAYERS, N_HEADS, D_MODEL, CONTEXT = 3, 4, 32, 48
@@ -105,6 +108,11 @@ def residual_reader(model, batch, length):
     sites = residual_sites(model.n_layers)
     reader = model.reader(batch, length, sites)
     return lambda tokens: torch.stack(list(map(reader(tokens).get, sites)), dim=2)
+
+
+def on_host(vectors):
+    """A run's components are on the model's device, and the oracles' on the CPU."""
+    return {name: vector.cpu() for name, vector in vectors.items()}
 
 
 def tokenizer(adds_bos=True):
