@@ -19,7 +19,8 @@ from graphs.schema.tables import Floats, GraphData, Ints
 from graphs.schema.why import Findings
 from graphs.wording.reasons import advice, change_in_short, in_short
 
-HEADS = 6
+HEADS = 6  # that are tested, and whose terms a trace stores
+_UNTESTED = 5
 _LISTED = 3
 _EDGES = 2  # into a head's write, and out of it
 
@@ -52,6 +53,7 @@ class HeadExplanation:
     advice: str = ""  # what to try next, if that is little
     change: Change | None = None  # against a twin
     what_differs: str = ""  # that change in a few sentences
+    estimate: float | None = None  # its effect by gradients, which ranks the heads of a graph with no tests
 
 
 @dataclass(frozen=True)
@@ -79,14 +81,17 @@ class Explanation(ShownAsTables):
     why: Findings | None = None  # the graph's tests. If it has them, they rank the heads
 
 
-def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Explanation:
+def explain(data: GraphData, source: TermSource, scores: Scores, top: int | None = None) -> Explanation:
+    if top is None:
+        top = _UNTESTED if data.why is None else data.why.top
     check_top(top)
     provenance = data.provenance
     table = sum_loadings(data.nodes, data.edges)
-    ranked = data.ranking.triples if data.why is None else data.why.triples
-    triples = list(dict.fromkeys([*traced_triples(data.nodes)[:1], *ranked]))[:top]
     cells = table.strongest(table.importance, None)
+    ranked = (data.ranking.triples or list(cells)) if data.why is None else data.why.triples
+    triples = list(dict.fromkeys([*traced_triples(data.nodes)[:1], *ranked]))[:top]
     per_weight = effect_per_weight(data)
+    estimates = dict(zip(data.ranking.triples, data.ranking.effect.tolist(), strict=True))
     heads = []
     for triple in triples:
         moves, error_moved = _moves(data, triple, per_weight)
@@ -105,6 +110,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int) -> Ex
             in_short=in_short(why, data.tokens, provenance.basis == "writes"),
             advice=advice(why, provenance, triple),
             change=change,
+            estimate=estimates.get(triple),
             what_differs="" if change is None else change_in_short(change, data.tokens),
         )
         heads.append(_with_write(data, triple, head, per_weight))

@@ -17,7 +17,7 @@ from graphs.analysis.lists import EdgeList, NodeList
 from graphs.analysis.loadings import sum_loadings
 from graphs.analysis.paths import strongest_paths
 from graphs.analysis.pruning import pruned
-from graphs.explanation import HEADS, Explanation, explain
+from graphs.explanation import Explanation, explain
 from graphs.exports.formats import export
 from graphs.exports.graphml import network
 from graphs.io import store
@@ -266,10 +266,10 @@ class Graph:
         ends = Ends(source, target, query, key)
         return together(self._data, self._stored, ends, top, similarity)
 
-    def explain(self, top: int = HEADS) -> Explanation:
+    def explain(self, top: int | None = None) -> Explanation:
         """The heads that matter most: where each looks, what it moves, and why it looks there.
 
-        They are ranked by patching if the graph has its tests, and otherwise by an estimate.
+        They are those that patching found, if the graph has its tests, and otherwise five by an estimate.
         """
         return explain(self._data, self._stored, self.scores, top)
 

@@ -47,6 +47,6 @@ def assert_same_graph(graph, other):
 def assert_identical(graph, other):
     for question in ("info", "nodes", "edges", "heads", "loadings", "supernodes", "stored_qk", "explain"):
         assert getattr(graph, question)() == getattr(other, question)()
-    assert (graph.sweeps, graph.annotations) == (other.sweeps, other.annotations)
+    assert (graph.sweeps, graph.annotations, graph.why) == (other.sweeps, other.annotations, other.why)
     for triple in other.stored_qk():
         np.testing.assert_equal(vars(graph.qk(*triple)), vars(other.qk(*triple)))

@@ -171,7 +171,7 @@ def test_the_commands_about_attention_print_what_python_returns(qktrace, gpt2, s
     )
     float32 = attribution.Tracer.load(gpt2.dictionaries)
     for command, expected in {
-        "explain g.h5": graph.explain(),
+        "explain g.h5 --stored-only": graph.explain(),
         "rivals g.h5 --head 1.1 --query -1": tracer.run(graph).rivals("1.1", 8, top=8),
         "together g.h5 --query 8 --key 2": tracer.together(graph, query=8, key=2),
         "compare g.h5 other.h5 --stored-only": graph.compare(other, top=8),
@@ -292,10 +292,10 @@ def test_the_demo_takes_any_prompt_with_no_focus_and_reuses_its_dictionaries(qkt
     assert len(list(tmp_path.glob("demo/*.h5"))) == 2
     saved = graphs.load(result.graph_path)
     explained = qktrace(f"explain {result.graph_path}")
-    assert explained.partition("Go on from here")[0] in second
+    assert explained in second and "patched" in explained
     assert all(f"Scaling {edit.node}" in second for edit in saved.sweeps[0].edits)
     for suggestion in second.partition("Go on from here")[2].splitlines()[1:4]:
-        assert "attention" in qktrace(suggestion.removeprefix("qktrace ")).lower()
+        assert len(qktrace(suggestion.removeprefix("qktrace ")).splitlines()) > 3
 
 
 def test_hostile_tokens_stay_text(qktrace):

@@ -309,7 +309,9 @@ def test_the_commands_trace_and_steer_a_twin_with_a_metric(qktrace):
     asked = """--target '[" cat", " dog"]' --against ' a' --against ' the' --metric probability"""
     report = qktrace(f"trace '{prompt}' --counterfactual '{twin}' {asked} --model model --out t.h5")
     assert 'the probability of " cat" " dog", less that of " a" " the"' in report and "Difference" in report
-    assert "Its effect against the twin" in qktrace("explain t.h5") and "in the twin" in qktrace("heads t.h5")
+    assert "Its effect against the twin" in qktrace(
+        "explain t.h5 --stored-only"
+    ) and "in the twin" in qktrace("heads t.h5")
     assert "the change of" in qktrace("qk t.h5 --head 2.1 --query -1 --key 2 --versus rest --marginal query")
     steered = qktrace("steer t.h5 --set key/2.1=twin --set residual/L0:mlp@2=twin --scale 1,0")
     assert "Setting the key of head 2.1@1:8 to the twin's" in steered and 'The control "active"' in steered

@@ -160,7 +160,7 @@ def test_the_commands_work_on_multi_token_transcoders(qktrace, tmp_path):
     assert "cannot be adapted" in qktrace("train --from mtc --focus cat --out other", code=2)
     traced = qktrace(f"trace '{tiny.PROMPT}' --dictionaries mtc --target 5 --max-nodes 200 --out t.h5")
     assert "by each multi-token transcoder: L0" in traced
-    assert "The MLP features of most effect" in qktrace("explain t.h5")
+    assert "The MLP features of most effect" in qktrace("explain t.h5 --details")
     edges = qktrace("edges t.h5 --cross-position --top 2000 --json")
     name = next(edge["target"] for edge in edges if ":a" in edge["target"] and ":attn" not in edge["target"])
     card = qktrace(f"features t.h5 {name}")

@@ -219,9 +219,9 @@ def test_a_supernodes_effect_is_the_slope_of_scaling_its_writes(gpt2):
 
 def test_a_head_whose_inputs_were_all_pruned_can_still_be_asked_about(gpt2):
     graph = gpt2.writer.trace(tiny.PROMPT, target=5, max_nodes=30)
-    for story in graph.explain().heads:
-        found = gpt2.writer.together(graph, query=story.query, key=story.key)
-        assert story.head in [head.head for head in found.heads]
+    for row in graph.loadings(5):
+        found = gpt2.writer.together(graph, query=row.query, key=row.key)
+        assert row.head in [head.head for head in found.heads]
 
 
 def test_the_whole_effect_does_not_depend_on_the_budget(gpt2):

@@ -89,6 +89,47 @@ class WriteOracle(Oracle):
             linear, norm = modules.down, modules.after_mlp
         return self.centre(self.held(norm, linear(inner) - linear(0 * inner), position))
 
+    def sources(self):
+        """For each block's input, what came from each token after the first: token x position x d_model."""
+        x = self.clean.stream[0]
+        parts = torch.zeros(len(x) - 1, *x.shape, dtype=x.dtype)
+        for position, part in enumerate(parts, 1):
+            part[position] = self.components[f"L0:token@{position}"]
+        found = [parts]
+        for layer in range(tiny.N_LAYERS - 1):
+            middle = parts + torch.stack([self._through_heads(layer, part) for part in parts])
+            read = parts if self.parallel else middle
+            found.append(parts := middle + torch.stack([self._through_mlp(layer, part) for part in read]))
+        return [self.centre(parts) for parts in found]
+
+    def _linear(self, norm, part):
+        """What a part of a norm's input adds to its output at every position."""
+        rows = enumerate(part)
+        return torch.stack([self.held(norm, x, p) - self.held(norm, 0 * x, p) for p, x in rows])
+
+    def _through_heads(self, layer, part):
+        modules = self.sublayers[layer]
+        values, at_zero = (self.frozen(layer, x).heads[layer]["value"] for x in (part, 0 * part))
+        z = (self.clean.patterns[layer] @ (values - at_zero)).transpose(0, 1).flatten(1)
+        return self._linear(modules.after_attention, modules.output(z) - modules.output(0 * z))
+
+    def _through_mlp(self, layer, part):
+        """Each neuron's activation is shared out as its pre-activations are, and evenly between two."""
+        modules, mlp = self.sublayers[layer], self.blocks[layer].mlp
+        if modules.before_mlp is None and modules.after_mlp is None:
+            return 0 * part
+
+        def pre_activations(x):
+            names = "c_fc", "dense_h_to_4h", "gate_proj", "up_proj", "gate_up_proj"
+            return torch.cat([getattr(mlp, name)(x) for name in names if hasattr(mlp, name)], dim=-1)
+
+        whole = self.input_of(f"L{layer}:mlp@0")
+        normed = whole if modules.before_mlp is None else modules.before_mlp(whole)
+        neurons = self._neurons(layer, normed)
+        added = pre_activations(self._linear(modules.before_mlp, part)) - pre_activations(0 * part)
+        inner = neurons * (added / pre_activations(normed)).view(len(part), -1, neurons.shape[1]).mean(1)
+        return self._linear(modules.after_mlp, modules.down(inner) - modules.down(0 * inner))
+
     def born_in(self, name, seen):
         """The tensor of a pass whose gradient is that of a component."""
         layer, kind, _, _ = parsed(name)

@@ -69,7 +69,7 @@ _MATRICES = {  # each field's group, and whether its terms are the twin's
     "source_matrices": ("extensions/qk_sources", False),
     "twin_source_matrices": ("extensions/qk_twin_sources", True),
 }
-_WHY = "extensions/why"
+_WHY = "extensions/findings"
 _TRIPLE = ("layer", "head", "query", "key")
 _NAME = ("kind", "layer", "position", "index", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")

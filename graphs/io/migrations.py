@@ -31,8 +31,8 @@ def _add_extensions(columns: Columns) -> None:
     """Fills in the groups that a file of the present version need not have."""
     if not columns.under("extensions/ranking"):
         _rank_as_stored(columns)
-    if not columns.under("extensions/why"):
-        columns.put_documents("extensions/why", [])
+    if not columns.under("extensions/findings"):
+        columns.put_documents("extensions/findings", [])
     for group in ("extensions/qk_sources", "extensions/qk_twin_sources"):
         if not columns.under(group):
             _add_no_matrices(columns, group)
@@ -48,12 +48,15 @@ def _rank_as_stored(columns: Columns) -> None:
         for group in ("qk", "head_effects")
     )
     effects = dict(zip(measured, columns["head_effects/effect"].tolist(), strict=True))
-    firsts: dict[tuple[int, ...], tuple[int, ...]] = {}
-    for triple in filter(effects.__contains__, stored):
-        firsts.setdefault(triple[:3], triple)
-    table = np.array(list(firsts.values()), np.int32).reshape(-1, 4)
+    firsts = {triple[:3]: triple for triple in reversed(stored)}
+    searched = set(
+        columns["searched"].tolist()
+    )  # the leading ones, of which two may share a head and a query
+    ranked = [triple for row, triple in enumerate(stored) if row in searched]
+    ranked += [triple for triple in stored if triple == firsts[triple[:3]] and triple not in ranked]
+    table = np.array(ranked, np.int32).reshape(-1, 4)
     columns.put("extensions/ranking", dict(zip(names, table.T, strict=True)))
-    columns["extensions/ranking/effect"] = np.array([effects[triple] for triple in firsts.values()], float)
+    columns["extensions/ranking/effect"] = np.array([effects.get(triple, 0.0) for triple in ranked], float)
 
 
 def _add_to_features(columns: Columns, names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from graphs.analysis.influence import all_incoming
 from graphs.analysis.info import info
 from graphs.analysis.lists import NodeList
-from graphs.explanation import HEADS, explain
+from graphs.explanation import explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import BY_EXAMPLES, ERRORS, KINDS, READOUTS, TELLING, Kind
@@ -175,7 +175,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
             f"prune the graph to {_MOST_EDGES:,} or fewer (qktrace prune --max-edges)"
         )
     facts = info(data, NodeList(data, Lookup(data)))
-    explanation = explain(data, StoredTerms(data), facts.scores, HEADS)
+    explanation = explain(data, StoredTerms(data), facts.scores)
     components = ComponentTable(data)
     of_nodes = list(map(data.component, range(len(nodes))))
     matrices = [

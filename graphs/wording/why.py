@@ -19,16 +19,15 @@ _MOSTLY = 0.5
 _NOT_ENOUGH = 1 / 3  # of the attention, on new prompts that fit
 _NOT_NEEDED = 0.75  # of that, on those that break a rule
 _LEGEND = (
-    "patched: the fall when that head alone gets its output from a twin. because: query x key terms, by the",
-    "token or head that each side came from, of the key's lead in score. needs: in brackets,",
-    "the attention when that alone is not met. Other tokens can change, one at a time.",
+    "patched: the fall when that head alone gets its output from a twin. needs: (attention if it is unmet).",
+    "because: query x key terms of the key's lead in score, by the token or head that each side came from.",
 )
 
 
 def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
     """The answer first. What feeds the last heads is left out if the report would not fit a screen."""
     opening = [_answer(why), f"Prompt  {_prompt(why)}", f"Twins   {_twins(why)}", *_cover(why)]
-    closing = ["", *_notes(why), *(_LEGEND if why.heads else ()), *after]
+    closing = ["", *filter(None, [" ".join(_notes(why))]), *(_LEGEND if why.heads else ()), *after]
     rows = _aligned([("head", "patched", "looks", "attention", "does"), *(_row(why, h) for h in why.heads)])
     blocks = [dict(_details(why, head)) for head in why.heads]
     most = MOST_LINES + (_LINES_A_HEAD + 1) * max(0, len(why.heads) - 6)

@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM
 
 from attribution import Tracer
 from graphs import Why
-from scripts.benchmarks import timing
+from scripts.benchmarks import shapes, timing
 from scripts.benchmarks.hooks import Hooked
 from scripts.benchmarks.why_prompts import DEVELOPED_ON, HELD_OUT, Case, cases
 from scripts.prompts import GPT2
@@ -144,9 +144,9 @@ def quality(options: argparse.Namespace) -> None:
 
 def cost(options: argparse.Namespace) -> None:
     text = " ".join(case.prompt for kinds in HALVES.values() for case in cases(kinds))
-    for name in options.models:
-        tracer = Tracer.load(model=name, device=options.device)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").to(options.device)
+    for name in [shapes.saved(options.shape, options.device)] if options.shape else options.models:
+        tracer = Tracer.load(model=name, device=options.device, dtype=options.dtype)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype).to(options.device)
         tokens = tracer.run(text).token_ids
         for length in options.lengths:
             ids = list(islice(cycle(tokens), length))
@@ -167,6 +167,8 @@ def main() -> None:
     parser.add_argument("--halves", nargs="+", choices=HALVES, default=list(HALVES))
     parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--lengths", nargs="+", type=int, default=[15, 1000])
+    parser.add_argument("--shape", choices=shapes.SHAPES, help="for the cost: a random model of this shape")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

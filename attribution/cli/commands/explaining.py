@@ -97,7 +97,7 @@ def explain(
         top = graph.why.top
     if out is not None:
         graph.save(out)
-    found = graph.explain(top)
+    found = graph.explain(None if is_default else top)
     if as_json:
         print_json(_document(found))
     else:

@@ -52,7 +52,10 @@ def _untested(graph: Graph, found: Explanation, path: Path) -> None:
         return
     heading("The heads, by an estimate. They are not tested: without --stored-only, `explain` patches them")
     for head in found.heads:
-        say(f"{_looks(graph.tokens, head)}.")
+        size = (
+            "" if head.estimate is None or head.change else f", with an effect of about {head.estimate:+.2f}"
+        )
+        say(f"{_looks(graph.tokens, head)}{size}.")
         say(f"  {head.in_short if head.change is None else head.what_differs}")
         if head.advice and head.change is None:
             say(f"  {head.advice.replace(GRAPH, shlex.quote(str(path)))}")
