@@ -49,11 +49,9 @@ def _rank_as_stored(columns: Columns) -> None:
     )
     effects = dict(zip(measured, columns["head_effects/effect"].tolist(), strict=True))
     firsts = {triple[:3]: triple for triple in reversed(stored)}
-    searched = set(
-        columns["searched"].tolist()
-    )  # the leading ones, of which two may share a head and a query
-    ranked = [triple for row, triple in enumerate(stored) if row in searched]
-    ranked += [triple for triple in stored if triple == firsts[triple[:3]] and triple not in ranked]
+    ranked = [triple for triple in stored if triple == firsts[triple[:3]]]
+    if len(columns["searched"]) and not len(columns["qk_twin/layer"]):
+        ranked = []  # a plain graph of a residual's features, which its edges rank
     table = np.array(ranked, np.int32).reshape(-1, 4)
     columns.put("extensions/ranking", dict(zip(names, table.T, strict=True)))
     columns["extensions/ranking/effect"] = np.array([effects.get(triple, 0.0) for triple in ranked], float)

@@ -217,10 +217,9 @@ def _needs(why: Findings, look: Look) -> str:
     words = {"exact": "exactly", "like": "a token like", "match": "a match of"}
     parts = [f"{words[kind]} {', '.join(needed)}" for kind, needed in by_kind.items()]
     if look.partly:
+        named = [_place(why, position) for position in sorted(look.partly[:_PARTLY])]
         more = len(look.partly) - _PARTLY
-        parts.append(
-            f"in part {_places(why, sorted(look.partly[:_PARTLY]))}" + f" and {more} more" * (more > 0)
-        )
+        parts.append(f"in part {_listed([*named, f'{more} more'] if more > 0 else named)}")
     return "; ".join(parts)
 
 

@@ -1,6 +1,6 @@
 """Why a head prefers its key: the few QK terms that hold most of its lead, and the heads that write them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -88,7 +88,7 @@ def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
     return found
 
 
-def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reasoning:
+def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs, sinks: Container[int]) -> Reasoning:
     """In the first basis where terms that the rules bear out hold half of the lead.
 
     Failing that it is the first where any terms do, or else the first that has any.
@@ -102,7 +102,7 @@ def reasoning(bases: Mapping[str, QKTerms], look: Triple, needs: Needs) -> Reaso
         matrix = contrast(own, *others)
         if (lead := matrix.gap or 0.0) < CLEAR_GAP:
             return Reasoning(rivals[0], lead)
-        candidates = list(_candidates(matrix, own, needs))
+        candidates = list(_candidates(matrix, own, needs, sinks))
         borne_out = _fewest(
             Reasoning(rivals[0], lead, basis), [term for term in candidates if not term.refuted]
         )
@@ -121,16 +121,25 @@ def _matrices(terms: QKTerms, look: Triple, rivals: Sequence[int]) -> list[TermM
     )
 
 
-def _says_something(component: Component, needs: Needs) -> bool:
-    """It says nothing that an MLP wrote it, or that a head did which reads no token that matters."""
+def _says_something(component: Component, needs: Needs, sinks: Container[int]) -> bool:
+    """It says nothing that an MLP wrote it, or that a head did which reads no token that matters.
+
+    What comes from a later token that heads rest on, as they do on the first, is as good as a bias.
+    """
+    if component.node.kind == Kind.SOURCE:
+        return component.node.index not in sinks
     if component.node.kind == Kind.HEAD:
         return not component.facts.reads_others and needs.get(component.facts.read, False)
     return component.is_labelled and component.node.whole.kind != Kind.MLP
 
 
-def _candidates(matrix: TermMatrix, own: TermMatrix, needs: Needs) -> Iterator[ReasonTerm]:
+def _candidates(
+    matrix: TermMatrix, own: TermMatrix, needs: Needs, sinks: Container[int]
+) -> Iterator[ReasonTerm]:
     """The largest terms that favour the key and name something on both sides."""
-    rows, columns = ([_says_something(c, needs) for c in side] for side in (matrix.queries, matrix.keys))
+    rows, columns = (
+        [_says_something(c, needs, sinks) for c in side] for side in (matrix.queries, matrix.keys)
+    )
     is_named = np.outer(rows, columns)
     for term in replace(matrix, values=matrix.values.clip(min=0) * is_named).terms(_SEARCHED):
         assert term.query is not None and term.key is not None

@@ -20,6 +20,7 @@ from attribution.models.model import Model
 from attribution.tracing.request import TraceRequest
 from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
+from dictionaries.dictionary import sink_sized
 from dictionaries.progress import progress
 from graphs import Prediction, Why
 from graphs.schema.names import Triple
@@ -110,10 +111,11 @@ def _why(
             ],
         }
 
+    sinks = set(sink_sized(forward.residuals).nonzero()[:, 0].tolist()) - {0}
     heads = {}
     for look in sorted(effects):  # sources are cheapest from the lowest layer up
         column = looks.index(look)
-        found = reasoning(bases, look, finder.trials.needed(column))
+        found = reasoning(bases, look, finder.trials.needed(column), sinks)
         heads[look] = WhyHead(
             **look_of(look),
             **effects[look]._asdict(),

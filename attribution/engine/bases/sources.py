@@ -2,13 +2,13 @@
 
 A token's embedding goes forward on its own, through frozen patterns and norms and through each MLP's secant
 `act(x) / x`, with a gated product split evenly. Learned position embeddings are one more source. What is left
-came from the biases and from a bare sink.
+came from the biases and from resting on the sink.
 """
 
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.engine.bases.basis import Splitting, embeddings
@@ -23,9 +23,9 @@ _LEADING = 8  # of a longer prompt's, for each side of a score
 Parts = Float[Tensor, "source position d_model"]
 
 
-def carried(block: Block, at: BlockPass, parts: Parts) -> Parts:
-    """Takes parts of a block's input to their parts of its output. It is linear."""
-    middle = parts + block.attention.carry(at.attention, parts)
+def carried(block: Block, at: BlockPass, parts: Parts, is_first: Bool[Tensor, "source"]) -> Parts:
+    """Takes parts of a block's input to their parts of its output."""
+    middle = parts + block.attention.carry(at.attention, parts, is_first)
     return middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
 
 
@@ -37,11 +37,14 @@ class SourceBasis(Splitting):
     def __init__(
         self, forward: ForwardPass, chunk_bytes: int, listed: Int[Tensor, "n"] | None = None
     ) -> None:
-        """`listed` are the positions whose tokens stand alone: by default all, if the prompt is short."""
+        """`listed` are the positions whose tokens stand alone: by default all, if the prompt is short.
+
+        A real first token always does, because it does not go forward linearly.
+        """
         super().__init__(forward, chunk_bytes)
         every = forward.positions[forward.first_position :]
         if listed is None:
-            listed = every if len(every) <= ALL_LISTED else every[:0]
+            listed = every if len(every) <= ALL_LISTED else every[: 1 - forward.first_position]
         self.opened = named(Kind.SOURCE, 0, listed, listed)
         self.is_whole = len(listed) == len(every)
         self._kinds = [Kind.SOURCE] * len(listed) + [Kind.SOURCE_REST] * (not self.is_whole)
@@ -81,12 +84,15 @@ class SourceBasis(Splitting):
         """The positions of the tokens that these readings of a layer find most of, by one backward pass."""
         forward = self.forward
         tokens = embeddings(forward, slice(None))[0]
+        is_first = positions.new_zeros(1, dtype=torch.bool)
         readings = torch.zeros_like(tokens).index_add_(0, positions, readings)
         for below in reversed(range(layer)):
             block, at = forward.block(below), forward.block_pass(below)
             with torch.enable_grad():
                 parts = torch.zeros_like(tokens).requires_grad_()
-                (readings,) = torch.autograd.grad(carried(block, at, parts[None]), parts, readings[None])
+                (readings,) = torch.autograd.grad(
+                    carried(block, at, parts[None], is_first), parts, readings[None]
+                )
         sizes = (readings * tokens).sum(1).abs()[forward.first_position :]
         return forward.first_position + sizes.topk(min(_LEADING, len(sizes))).indices
 
@@ -97,8 +103,9 @@ class SourceBasis(Splitting):
             block = self.forward.block(below)
             at = self.forward.block_pass(below)
             step = max(1, self.chunk_bytes // (parts.itemsize * block.sizes(parts.shape[1]).backward))
-            for piece in parts.split(step):
-                piece.copy_(carried(block, at, piece))
+            is_first = torch.arange(len(parts), device=parts.device) == 0
+            for piece, marks in zip(parts.split(step), is_first.split(step), strict=True):
+                piece.copy_(carried(block, at, piece, marks))
         self._held = layer, parts
         return parts
 

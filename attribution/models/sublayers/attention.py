@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.models.sublayers.linear import Linear
@@ -202,10 +202,16 @@ class Attention:
         return self.split(self.value.linear(self.norm.linear(parts)))
 
     def carry(
-        self, at: AttentionPass, parts: Float[Tensor, "part position d_model"]
+        self, at: AttentionPass, parts: Float[Tensor, "part position d_model"], is_first: Bool[Tensor, "part"]
     ) -> Float[Tensor, "part position d_model"]:
-        """What parts of the input add to the write, with the pattern and the norms frozen."""
+        """What parts of the input add to the write, with the pattern and the norms frozen.
+
+        A real first token is also the sink. Its part, which `is_first` marks, gets what BOS would not give.
+        """
         values = (self.values_of(parts) / self.norm.denominator(at.input)[..., None]).transpose(-2, -3)
+        if at.resting is not None:
+            of_first = is_first[:, None, None] * (at.heads.value[:, 0] - at.resting)
+            values = torch.cat([of_first[:, :, None], values[:, :, 1:]], dim=2)
         mixed = [
             torch.einsum("hqk,phkd->pqhd", tile.pattern(), values[..., tile.keys, :])
             for tile in self.tiles(at.heads)
