@@ -26,6 +26,7 @@ INTRODUCTION = """# Reference
 |---|---|---|
 | Load a model | | `tracer = attribution.Tracer.load(model=NAME)` |
 | Load dictionaries and their model | | `tracer = attribution.Tracer.load(FOLDER)` |
+| Find the heads, and why they look | `why` | `print(tracer.why(prompt))` |
 | Trace a prompt | `trace` | `graph = tracer.trace(prompt)` |
 | Read its story | `explain` | `graph.explain()` |
 | Expand a score | `qk` | `tracer.qk(graph, "3.10", -1, 6, versus="rest").terms(10)` |

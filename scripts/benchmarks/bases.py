@@ -19,7 +19,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 import attribution
-from scripts.benchmarks.explanations import LEADING_HEADS, OTHERS, REPEATS, share, top_pairs
+from scripts.benchmarks.explanations import OTHERS, REPEATS, carriers, share, top_pairs
 from scripts.benchmarks.timing import timed
 
 MODEL = "distilbert/distilgpt2"
@@ -56,8 +56,7 @@ def cases(tracer: attribution.Tracer) -> Iterator[Case]:
     for prompt, target, against in (case for listed in OTHERS.values() for case in listed):
         targets.append((prompt, {"target": target, "against": against}))
     for prompt, asked in targets:
-        stories = tracer.trace(prompt, **asked).explain(LEADING_HEADS).heads
-        yield prompt, asked, [(s.head, s.query, s.key) for s in stories if s.reasons and s.reasons.rival]
+        yield prompt, asked, carriers(tracer.trace(prompt, **asked))
 
 
 def measure(tracer: attribution.Tracer, given: list[Case]) -> dict[str, str]:

@@ -88,7 +88,7 @@ class Bench:
         score = ["--head", head, "--query", str(query - 1), "--key", str(key)]
         sweep = ["--node", node, "--side", "key", "--heads", head, "--scale", "0,-1", "--controls", "2"]
         for name, arguments in {
-            "explain": ["explain", self.graph],
+            "explain": ["explain", self.graph, "--stored-only"],
             "qk, not in the file": ["qk", self.graph, *score],
             "steer, 2 scales, 2 controls": ["steer", self.graph, *sweep],
             "verify, 20 ablations": ["verify", self.graph, "--ablations", "20"],

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import graphs
 from attribution import Run, Tracer
 from graphs import Component, Graph, TermMatrix
 from scripts.prompts import GPT2
@@ -110,14 +111,22 @@ class Tally:
     figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
+def carriers(graph: graphs.Graph) -> list[tuple[str, int, int]]:
+    """The heads that carry most into the last position, each with its key of most importance."""
+    found: dict[str, tuple[str, int, int]] = {}
+    for row in graph.loadings():
+        if row.query == graph.provenance.position:
+            found.setdefault(row.head, (row.head, row.query, row.key))
+    return list(found.values())[:LEADING_HEADS]
+
+
 @cache
 def leading_heads() -> dict[str, list[tuple[str, int, int]]]:
     """By prompt. They come from graphs with no dictionaries, so that every column has the same cases."""
     tracer = Tracer.load(model=GPT2)
     found = {}
     for prompt, target, against in (case for cases in OTHERS.values() for case in cases):
-        stories = tracer.trace(prompt, target=target, against=against).explain(LEADING_HEADS).heads
-        found[prompt] = [(s.head, s.query, s.key) for s in stories if s.reasons and s.reasons.rival]
+        found[prompt] = carriers(tracer.trace(prompt, target=target, against=against))
     return found
 
 

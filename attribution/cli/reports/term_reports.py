@@ -12,9 +12,11 @@ from graphs.wording.reasons import named, place
 
 
 def _noun(side: Sequence[Component], layer: int) -> str:
+    kinds = {component.kind for component in side}
+    if "source" in kinds:
+        return "source"
     if layer == 0:
         return "embedding"
-    kinds = {component.kind for component in side}
     return "writer" if "head" in kinds and "mlp_error" not in kinds else "feature"
 
 
