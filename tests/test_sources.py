@@ -46,20 +46,11 @@ def test_terms_by_source_give_the_models_attention(family):
         assert scores[0] - scores[1] == pytest.approx(float((attention[5] / attention[7]).log()), abs=1e-4)
 
 
-def test_a_first_token_is_a_source_of_only_what_bos_would_not_give(setups):
-    """This model has no biases, so all that is left over comes from resting on the sink."""
-    model = stock_model(setups("llama").model, "eager")
-    run = Tracer.load(model=setups("llama").model, dtype="float64", device="cpu").run([10, 20, 30, 40])
-    left_over = state_of(run).splittings["sources"].stream(2, [3]).vectors()[-1]
-    block = model.model.layers[0]
-    pattern = model(torch.tensor([run.token_ids]), output_attentions=True).attentions[0][0]
-    resting = block.self_attn.v_proj(block.input_layernorm(model.model.embed_tokens.weight[0]))
-    z = pattern[:, 3, 0, None] * resting.view(2, -1).repeat_interleave(2, dim=0)
-    block.mlp.down_proj.weight.zero_()
-    bare = Tracer.load(model=model, tokenizer=tiny.tokenizer()).run(run.token_ids)
-    through_heads = state_of(bare).splittings["sources"].stream(2, [3]).vectors()[-1]
-    torch.testing.assert_close(through_heads, block.self_attn.o_proj(z.flatten()), atol=1e-5, rtol=1e-4)
-    assert not torch.allclose(left_over, through_heads)
+@pytest.mark.parametrize("first", [0, 10])
+def test_a_model_with_no_biases_leaves_nothing_over_with_bos_or_without(setups, first):
+    run = Tracer.load(model=setups("llama").model, dtype="float64").run([first, 20, 30, 40])
+    matrix = run.qk("2.0", 3, 2, basis="sources")
+    assert matrix.shares()["bias"] < 1e-6 and (0 in by_source(matrix, "key")) == bool(first)
 
 
 def test_a_long_prompt_lists_the_sources_of_largest_marginal_and_sums_the_others(gpt2, monkeypatch):

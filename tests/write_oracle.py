@@ -97,7 +97,7 @@ class WriteOracle(Oracle):
             part[position] = self.components[f"L0:token@{position}"]
         found = [parts]
         for layer in range(tiny.N_LAYERS - 1):
-            middle = parts + torch.stack([self._through_heads(layer, part) for part in parts])
+            middle = parts + torch.stack([self._through_heads(layer, *part) for part in enumerate(parts, 1)])
             read = parts if self.parallel else middle
             found.append(parts := middle + torch.stack([self._through_mlp(layer, part) for part in read]))
         return [self.centre(parts) for parts in found]
@@ -107,10 +107,13 @@ class WriteOracle(Oracle):
         rows = enumerate(part)
         return torch.stack([self.held(norm, x, p) - self.held(norm, 0 * x, p) for p, x in rows])
 
-    def _through_heads(self, layer, part):
+    def _through_heads(self, layer, position, part):
         modules = self.sublayers[layer]
         values, at_zero = (self.frozen(layer, x).heads[layer]["value"] for x in (part, 0 * part))
-        z = (self.clean.patterns[layer] @ (values - at_zero)).transpose(0, 1).flatten(1)
+        z = self.clean.patterns[layer] @ (values - at_zero)
+        resting = (self.clean.heads[layer]["value"] - at_zero)[:, 0]
+        z[:, position] += self.clean.patterns[layer][:, position, :1] * resting
+        z = z.transpose(0, 1).flatten(1)
         return self._linear(modules.after_attention, modules.output(z) - modules.output(0 * z))
 
     def _through_mlp(self, layer, part):

@@ -101,6 +101,11 @@ def how_often(rows: Sequence[Row], holds: Callable[[Row], bool]) -> str:
     return f"{fmean(map(holds, rows)):.1%} of {len(rows):,}" if rows else "none"
 
 
+def is_plain(head: Row) -> bool:
+    """Whether its first term is between what came from its query's token and what came from its key's."""
+    return all(f":from{head[side]}@" in head["reasons"][0][side] for side in ("query", "key"))
+
+
 def summarise(title: str, rows: Sequence[Row]) -> None:
     print(f"\n{title}")
     clear = [row for row in rows if row["gap"] >= LEAST_GAP]
@@ -118,11 +123,13 @@ def summarise(title: str, rows: Sequence[Row]) -> None:
         heads = [head for row in rows for head in row["heads"] if head["is_a_look"] or not only_looks]
         held = [head for head in heads if (head["held"] or 0) >= 0.5]
         refuted = sum(any(term["refuted"] for term in head["reasons"]) for head in held)
+        plain = sum(is_plain(head) for head in held)
         bases = ", ".join(
             f"{basis} {n}" for basis, n in Counter(head["basis"] for head in held).most_common()
         )
+        print(f"  reasons  {len(held) / len(heads):.1%} of {len(heads)} ({bases})")
         print(
-            f"  reasons  {len(held) / len(heads):.1%} of {len(heads)} ({bases}); the rules refute {refuted}"
+            f"           the rules refute {refuted} of those, and {plain} open on the look's own two tokens"
         )
     reports = [row["report"].splitlines() for row in rows]
     checks = [line for report in reports for line in report if line.startswith("  checked")]

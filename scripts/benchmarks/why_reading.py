@@ -1,7 +1,7 @@
 """Can a reader predict from a report alone whether a changed prompt keeps a head's attention?
 
 reports    Writes 30 of the reports that `why quality` kept into FOLDER, each as a text and a JSON document.
-questions  Writes FOLDER/questions.md for the reader, and its true answers beside it. Any tool's reports will do.
+questions  Writes FOLDER/questions.md for the reader, and its true answers beside it.
 score      Reads FOLDER/answers.json, which maps each question's id to "keeps" or "loses".
 """
 

@@ -1,14 +1,15 @@
 """Sources: the stream split by the prompt token that each part of it came from.
 
 A token's embedding goes forward on its own, through frozen patterns and norms and through each MLP's secant
-`act(x) / x`, with a gated product split evenly. Learned position embeddings are one more source. What is left
-came from the biases and from resting on the sink.
+`act(x) / x`, with a gated product split evenly. What heads get by resting on the sink belongs to the token that
+they rest from. Learned position embeddings are one more source, and what is left came from the biases.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine.bases.basis import Splitting, embeddings
@@ -23,9 +24,9 @@ _LEADING = 8  # of a longer prompt's, for each side of a score
 Parts = Float[Tensor, "source position d_model"]
 
 
-def carried(block: Block, at: BlockPass, parts: Parts, is_first: Bool[Tensor, "source"]) -> Parts:
+def carried(block: Block, at: BlockPass, parts: Parts, owned: Float[Tensor, "source position"]) -> Parts:
     """Takes parts of a block's input to their parts of its output."""
-    middle = parts + block.attention.carry(at.attention, parts, is_first)
+    middle = parts + block.attention.carry(at.attention, parts, owned)
     return middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
 
 
@@ -37,14 +38,11 @@ class SourceBasis(Splitting):
     def __init__(
         self, forward: ForwardPass, chunk_bytes: int, listed: Int[Tensor, "n"] | None = None
     ) -> None:
-        """`listed` are the positions whose tokens stand alone: by default all, if the prompt is short.
-
-        A real first token always does, because it does not go forward linearly.
-        """
+        """`listed` are the positions whose tokens stand alone: by default all, if the prompt is short."""
         super().__init__(forward, chunk_bytes)
         every = forward.positions[forward.first_position :]
         if listed is None:
-            listed = every if len(every) <= ALL_LISTED else every[: 1 - forward.first_position]
+            listed = every if len(every) <= ALL_LISTED else every[:0]
         self.opened = named(Kind.SOURCE, 0, listed, listed)
         self.is_whole = len(listed) == len(every)
         self._kinds = [Kind.SOURCE] * len(listed) + [Kind.SOURCE_REST] * (not self.is_whole)
@@ -84,16 +82,15 @@ class SourceBasis(Splitting):
         """The positions of the tokens that these readings of a layer find most of, by one backward pass."""
         forward = self.forward
         tokens = embeddings(forward, slice(None))[0]
-        is_first = positions.new_zeros(1, dtype=torch.bool)
-        readings = torch.zeros_like(tokens).index_add_(0, positions, readings)
+        readings = torch.zeros_like(tokens).index_add_(0, positions, readings)[None]
+        found = torch.zeros_like(tokens[None, :, 0])
         for below in reversed(range(layer)):
             block, at = forward.block(below), forward.block_pass(below)
             with torch.enable_grad():
-                parts = torch.zeros_like(tokens).requires_grad_()
-                (readings,) = torch.autograd.grad(
-                    carried(block, at, parts[None], is_first), parts, readings[None]
-                )
-        sizes = (readings * tokens).sum(1).abs()[forward.first_position :]
+                inputs = [torch.zeros_like(like).requires_grad_() for like in (readings, found)]
+                readings, from_resting = torch.autograd.grad(carried(block, at, *inputs), inputs, readings)
+            found += from_resting
+        sizes = (found + (readings * tokens).sum(-1))[0, forward.first_position :].abs()
         return forward.first_position + sizes.topk(min(_LEADING, len(sizes))).indices
 
     def _parts(self, layer: int) -> Parts:
@@ -103,16 +100,23 @@ class SourceBasis(Splitting):
             block = self.forward.block(below)
             at = self.forward.block_pass(below)
             step = max(1, self.chunk_bytes // (parts.itemsize * block.sizes(parts.shape[1]).backward))
-            is_first = torch.arange(len(parts), device=parts.device) == 0
-            for piece, marks in zip(parts.split(step), is_first.split(step), strict=True):
-                piece.copy_(carried(block, at, piece, marks))
+            for piece, owned in zip(parts.split(step), self._owned.split(step), strict=True):
+                piece.copy_(carried(block, at, piece, owned))
         self._held = layer, parts
         return parts
 
-    def _embedded(self) -> Parts:
+    @cached_property
+    def _owned(self) -> Float[Tensor, "source position"]:
+        """1 where a source has its tokens. That of the position embeddings has none."""
         forward = self.forward
         is_own = forward.positions == self.opened[:, 3, None]
-        is_component = forward.positions >= forward.first_position
-        tokens, *learned = (vectors * is_component[:, None] for vectors in embeddings(forward, slice(None)))
-        rest = [] if self.is_whole else [tokens * ~is_own.any(0)[:, None]]
-        return torch.stack([*(tokens * is_own[..., None]), *rest, *learned])
+        is_left = (forward.positions >= forward.first_position) & ~is_own.any(0)
+        rows = torch.cat([is_own, is_left[None], torch.zeros_like(is_left)[None]])
+        return rows[: len(self._kinds)].to(forward.residuals[0].dtype)
+
+    def _embedded(self) -> Parts:
+        tokens, *learned = embeddings(self.forward, slice(None))
+        parts = tokens * self._owned[..., None]
+        if learned:
+            parts[-1, self.forward.first_position :] = learned[0][self.forward.first_position :]
+        return parts

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.models.sublayers.linear import Linear
@@ -202,20 +202,26 @@ class Attention:
         return self.split(self.value.linear(self.norm.linear(parts)))
 
     def carry(
-        self, at: AttentionPass, parts: Float[Tensor, "part position d_model"], is_first: Bool[Tensor, "part"]
+        self,
+        at: AttentionPass,
+        parts: Float[Tensor, "part position d_model"],
+        owned: Float[Tensor, "part position"],
     ) -> Float[Tensor, "part position d_model"]:
-        """What parts of the input add to the write, with the pattern and the norms frozen.
+        """What parts of the input add to the write, with the pattern and the norms frozen. It is linear.
 
-        A real first token is also the sink. Its part, which `is_first` marks, gets what BOS would not give.
+        `owned` is 1 at the positions of a part's tokens. What a head gets by resting on the sink goes to the
+        owner of its query, and what a real first token gives beyond that to the owner of position 0.
         """
-        values = (self.values_of(parts) / self.norm.denominator(at.input)[..., None]).transpose(-2, -3)
-        if at.resting is not None:
-            of_first = is_first[:, None, None] * (at.heads.value[:, 0] - at.resting)
-            values = torch.cat([of_first[:, :, None], values[:, :, 1:]], dim=2)
-        mixed = [
-            torch.einsum("hqk,phkd->pqhd", tile.pattern(), values[..., tile.keys, :])
-            for tile in self.tiles(at.heads)
-        ]
+        first = at.heads.value[:, 0]
+        resting = first if at.resting is None else at.resting
+        later = self.values_of(parts[:, 1:]) / self.norm.denominator(at.input[1:])[..., None]
+        values = torch.cat([owned[:, :1, None, None] * (first - resting), later], dim=1).transpose(1, 2)
+        mixed = []
+        for tile in self.tiles(at.heads):
+            pattern = tile.pattern()
+            on_sink = pattern[..., 0].T[..., None] * (resting - self.value_at_zero) * (tile.keys.start == 0)
+            moved = torch.einsum("hqk,phkd->pqhd", pattern, values[..., tile.keys, :])
+            mixed.append(moved + owned[:, tile.queries, None, None] * on_sink)
         return self.post_norm.frozen(self.output.linear(torch.cat(mixed, dim=1).flatten(-2)), at.raw)
 
     def read_values(self, reading: Float[Tensor, "n head d_head"]) -> Float[Tensor, "n head d_model"]:
