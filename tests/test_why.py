@@ -141,8 +141,9 @@ def test_each_kind_of_rule_is_told_from_what_substitutes_leave():
         7: [0.2],
         8: [0.1],
     }
+    like |= {9: [0.9], 10: [0.2]}  # a like token still matches the second of these
     unlike = {position: [0.1, 0.0] for position in like} | {5: [0.8, 1.1], 6: [0.1, 0.8]}
-    tables = like, unlike, {(3, 4): [0.9, 1.1], (7, 8): [0.2, 0.1]}
+    tables = like, unlike, {(3, 4): [0.9, 1.1], (7, 8): [0.2, 0.1]}, {(7, 8): [0.1], (9, 10): [0.9]}
     trials = Trials(*({key: np.array(kept)[:, None] for key, kept in table.items()} for table in tables))
     assert [(rule.kind, rule.positions) for rule in trials.rules(0)] == [
         ("exact", [1]),
@@ -150,6 +151,7 @@ def test_each_kind_of_rule_is_told_from_what_substitutes_leave():
         ("match", [3, 4]),
         ("exact", [7]),
         ("exact", [8]),
+        ("match", [9, 10]),
     ]
     assert [position for position, matters in trials.needed(0).items() if not matters] == [5]
 
@@ -248,9 +250,9 @@ def test_the_report_fits_a_screen_and_says_when_a_story_fails(found):
     def says(head, **changes):
         return str(replace(found, heads=[head], **changes))
 
-    assert "fails" not in says(full[0]) and "-> 2" in says(full[0])
-    assert "not enough" in says(replace(first, check=Check(0.1, 0.0, 4, [1])))
-    assert "fails to confirm" in says(replace(first, check=Check(0.8, 0.7, 4, [1])))
+    assert "holds:" in says(full[0]) and "barely move" in says(first, gap=0.1) and "-> 2" in says(full[0])
+    assert "needs more" in says(replace(first, check=Check(0.1, 0.0, 4, [1])))
+    assert "needs less" in says(replace(first, check=Check(0.8, 0.7, 4, [1])))
     assert "it cannot be" in says(replace(first, check=Check(0.8, 0.1, 1, [])))
     assert "does not need 3" in says(replace(first, reasons=[replace(first.reasons[0], refuted=[3])]))
     assert "no token matters" in says(replace(first, rules=[], partly=[]))

@@ -25,6 +25,7 @@ from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context
 from graphs.viewer.components import ComponentTable
 from graphs.viewer.summary import summarise
 from graphs.wording.labels import caption
+from graphs.wording.why import report
 
 _MOST_EDGES = 400_000
 _EDGE_BYTES = 50
@@ -205,6 +206,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "twinTokens": list(map(printable, data.twin_tokens)),
         "typed": [as_typed([data.spellings[token] for token in ids]) for ids in prompts if ids],
         "explanation": asdict(explanation),
+        "report": [] if data.why is None else report(data.why),
         "summary": asdict(summarise(data, explanation)),
         "nodes": {
             "component": components.rows(of_nodes),

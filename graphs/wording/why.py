@@ -15,6 +15,7 @@ _CAUSES = 3
 _PARTLY = 3
 _CHANGES = 4  # of one twin
 _LITTLE = 0.25  # of the gap
+_BARELY = 0.5  # in logits
 _MOSTLY = 0.5
 _NOT_ENOUGH = 1 / 3  # of the attention, on new prompts that fit
 _NOT_NEEDED = 0.75  # of that, on those that break a rule
@@ -104,6 +105,10 @@ def _cover(why: Findings) -> Iterator[str]:
         text = f"They do little here: those below make {share}. {rest}"
     elif why.covered < _LITTLE:
         text = f"The effect is spread over many: patched together, those below make only {share}."
+    if why.is_of_tokens and abs(why.gap) < _BARELY:
+        text = (
+            f"The twins barely move the prediction, so the heads below do not explain it. They make {share}."
+        )
     yield f"Heads   {text}"
 
 
@@ -126,9 +131,7 @@ def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
     looks = f"{query} -> {key}", f"{head.attention:.2f}"
     if head.patched and not head.is_a_look:
         looks = (
-            f"none: it works in place at {query}"
-            if head.key == head.query
-            else f"none: at {query}, most is from {key}",
+            f"in place, at {query}" if head.key == head.query else f"hardly, from {query} to {key}",
             "",
         )
     if not head.patched:
@@ -175,16 +178,15 @@ def _needs_of(look: Look) -> list[tuple[str, list[int]]]:
 
 
 def _term(term: ReasonTerm) -> str:
-    return f"{term.query_label} x {term.key_label}{' in other keys' * term.on_rivals} {term.value:+.1f}"
+    return f"{term.query_label} x {term.key_label}{' lowers rivals' * term.on_rivals} {term.value:+.1f}"
 
 
 def _because(why: Findings, head: WhyHead) -> str:
     if head.lead is None or head.rival is None:
         return "it has no other key to choose but the sink"
     if head.held is None:
-        return (
-            f"no clear reason: this key's lead over {_place(why, head.rival)} and others is {head.lead:+.1f}"
-        )
+        how = "higher" if head.lead < 0 else "about as high"
+        return f"no clear reason: {_place(why, head.rival)} scores {how}"
     if not head.reasons:
         return f"no clear reason: no term that names both sides adds much to its lead of {head.lead:.1f}"
     rest = head.lead - sum(term.value for term in head.reasons)
@@ -202,7 +204,7 @@ def _fed_by(why: Findings, feeders: Sequence[Feeder]) -> str:
         )
     sides = defaultdict(list)
     for (side, key, may_need), heads in groups.items():
-        how = "" if may_need else " (no token matters)"
+        how = "" if may_need else " (whatever the tokens)"
         sides[side].append(f"{_listed(heads)} from {_place(why, key)}{how}")
     return "; ".join(f"{side}: {', '.join(parts[:2])}" for side, parts in sides.items())
 
@@ -215,7 +217,10 @@ def _needs(why: Findings, look: Look) -> str:
     for rule in sorted(look.rules, key=lambda rule: rule.kept):
         by_kind[rule.kind].append(f"{_places(why, rule.positions)} ({rule.kept * look.attention:.2f})")
     words = {"exact": "exactly", "like": "a token like", "match": "a match of"}
-    parts = [f"{words[kind]} {', '.join(needed)}" for kind, needed in by_kind.items()]
+    parts = [
+        f"{words[kind]} {(', and of ' if kind == 'match' else ', ').join(needed)}"
+        for kind, needed in by_kind.items()
+    ]
     if look.partly:
         named = [_place(why, position) for position in sorted(look.partly[:_PARTLY])]
         more = len(look.partly) - _PARTLY
@@ -235,8 +240,9 @@ def _checked(head: WhyHead) -> str:
     text = f"{check.fits:.2f} on {prompts}"
     if check.breaks is not None:
         text += f" and these needs met, {check.breaks:.2f} with one unmet"
+    left = (check.breaks or 0.0) / (check.fits or 1.0)
     if check.fits < _NOT_ENOUGH * head.attention:
-        return f"fails, so these needs are not enough: {text}"
-    if check.breaks is not None and check.breaks > _NOT_NEEDED * check.fits:
-        return f"fails to confirm them: {text}"
-    return text
+        return f"fails, as it needs more: {text}"
+    if left > _NOT_NEEDED:
+        return f"fails, as it needs less: {text}"
+    return f"{'holds' if check.fits >= _MOSTLY * head.attention and left <= _MOSTLY else 'weak'}: {text}"

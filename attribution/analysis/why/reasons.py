@@ -67,7 +67,7 @@ def by_sources(terms: QKTerms, rules: Mapping[Triple, Sequence[Rule]]) -> QKTerm
     return terms.in_basis("sources").with_sources(list(dict.fromkeys(positions))[:_SOURCES])
 
 
-def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
+def leading_writers(by_writers: QKTerms, look: Triple, sinks: Container[int]) -> list[Writer]:
     """On each side, the heads that add most to the lead, of those that mostly read one other token."""
     if not (rivals := rivals_of(by_writers, look)):
         return []
@@ -82,7 +82,10 @@ def leading_writers(by_writers: QKTerms, look: Triple) -> list[Writer]:
             if not is_large or writer.facts.read in (-1, node.position) or writer.facts.reads_others:
                 continue
             its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
-            if softmax(by_writers.scores(its), matrix.soft_cap)[its.key] >= _FEEDERS_LOOK:
+            if (
+                its.key not in sinks
+                and softmax(by_writers.scores(its), matrix.soft_cap)[its.key] >= _FEEDERS_LOOK
+            ):
                 writers.append(Writer(its, side, term.value, term.attention_without))
         found += writers[:_FEEDERS]
     return found

@@ -34,9 +34,9 @@ class Trials:
 
     like: dict[int, Floats] = field(default_factory=dict)  # by position, as is the next
     unlike: dict[int, Floats] = field(default_factory=dict)
-    alike: dict[tuple[int, ...], Floats] = field(
-        default_factory=dict
-    )  # by the copies of a word, changed together
+    # The same, by the positions of a word's copies, when all of them get one substitute.
+    all_like: dict[tuple[int, ...], Floats] = field(default_factory=dict)
+    all_unlike: dict[tuple[int, ...], Floats] = field(default_factory=dict)
 
     def needed(self, column: int) -> dict[int, bool]:
         """For each position that was tried, whether its token matters, with those that do most first."""
@@ -51,12 +51,14 @@ class Trials:
             {position: kept[:, column].clip(max=1) for position, kept in table.items()}
             for table in (self.like, self.unlike)
         )
-        found = []
-        for group, kept in self.alike.items():
-            together = kept[:, column].clip(max=1).mean()
-            needed = [p for p in group if like[p].mean() <= min(_MOVED, together - _RETURNS)]
-            if len(needed) > 1 and min(like[p].mean() for p in needed) < _FALLS_EACH_TIME:
-                found.append(Rule("match", needed, float(np.mean([like[p].mean() for p in needed]))))
+        matches = {}
+        for alone, table in ((unlike, self.all_unlike), (like, self.all_like)):
+            for group, kept in table.items():
+                together = kept[:, column].clip(max=1).mean()
+                needed = {p: alone[p].mean() for p in group if alone[p].mean() <= together - _RETURNS}
+                if len(needed) > 1 and min(needed.values()) < _FALLS_EACH_TIME and together >= _FALLS:
+                    matches[group] = Rule("match", list(needed), float(np.mean(list(needed.values()))))
+        found = list(matches.values())
         matched = {position for rule in found for position in rule.positions}
         for p in sorted(like.keys() - matched):
             if like[p].mean() < _FALLS and unlike[p].mean() < _FALLS_EACH_TIME:
@@ -98,12 +100,15 @@ class RuleFinder:
         def least(position: int) -> float:
             return min(trials.like[position].min(), trials.unlike[position].min())
 
-        groups = [g for g in self._copies(first) if min(trials.like[p].min() for p in g) < _MOVED]
-        groups = affordable(groups[:_MOST_GROUPS], lambda g: 2 * cost(g[0]), allowance / 2)
-        changes = [self._alike(group, self._like(group[-1], fresh=False))[:2] for group in groups]
-        for group, kept in zip(groups, self._kept(changes), strict=True):
+        groups = [group for group in self._copies(first) if min(map(least, group)) < _MOVED]
+        groups = affordable(groups[:_MOST_GROUPS], lambda group: _EACH * cost(group[0]), allowance / 2)
+        sorts = [(trials.all_like, g, self._alike(g, self._like(g[-1], fresh=False))[:2]) for g in groups]
+        sorts += [(trials.all_unlike, g, self._alike(g, self._substitutes[g[-1]].unlike)[:1]) for g in groups]
+        for (table, group, _), kept in zip(
+            sorts, self._kept([changes for *_, changes in sorts]), strict=True
+        ):
             if len(kept):
-                trials.alike[group] = kept
+                table[group] = kept
             allowance -= len(kept) * cost(group[0])
         moved = [p for p in first if least(p) < _MOVED and 2 * (_EACH - 1) * cost(p) <= allowance]
         self._try(affordable(moved, lambda p: 2 * (_EACH - 1) * cost(p), allowance), range(1, _EACH))
@@ -123,7 +128,7 @@ class RuleFinder:
             together = self._alike(rule.positions, self._like(rule.positions[-1], fresh=True))
             fits = [changes | dict(_nth(together or [{}], i)) for i, changes in enumerate(fits)]
         by_strength = islice(cycle(sorted(rules, key=lambda rule: rule.kept)), n)
-        breaks = [fits[i] | self._breaking(rule, i, fits[i]) for i, rule in enumerate(by_strength)]
+        breaks = [fits[i] | self._breaking(column, rule, i, fits[i]) for i, rule in enumerate(by_strength)]
         for changes in (*fits, *breaks):
             self._note(changes)
         n_distinct = len({frozenset(changes.items()) for changes in fits})
@@ -188,9 +193,9 @@ class RuleFinder:
         found = ({p: token for p, token in changes.items() if token is not None} for changes in spelled)
         return [changes for changes in found if len(changes) == len(group)]
 
-    def _breaking(self, rule: Rule, i: int, fitting: Changes) -> dict[int, int]:
+    def _breaking(self, column: int, rule: Rule, i: int, fitting: Changes) -> dict[int, int]:
         position = _nth(rule.positions, i)
-        if rule.kind == "like":
+        if self.trials.like[position][:, column].mean() >= _FALLS_EACH_TIME or rule.kind == "like":
             return {position: _nth(self._substitutes[position].unlike, _EACH + i)}
         like = self._like(position, fresh=True)
         taken = {self._substitutes.word(fitting[p]) for p in rule.positions if p in fitting}

@@ -23,6 +23,7 @@ from attribution.tracing.terms import QKTerms
 from dictionaries.dictionary import sink_sized
 from dictionaries.progress import progress
 from graphs import Prediction, Why
+from graphs.explanation import HEADS
 from graphs.schema.names import Triple
 from graphs.schema.tokens import as_typed, texts_in_context
 from graphs.schema.why import Feeder, Twin, WhyHead
@@ -85,9 +86,10 @@ def _why(
     effects = dict.fromkeys(question.traced[:top], Effects()) | patched.leading
     del donors, gradients
 
+    sinks = set(sink_sized(forward.residuals).nonzero()[:, 0].tolist()) - {0}
     terms = QKTerms(state)
     by_writers = terms.in_basis("writes")
-    writers = {look: leading_writers(by_writers, look) for look in sorted(effects)}
+    writers = {look: leading_writers(by_writers, look, sinks) for look in sorted(effects)}
     looks = list(dict.fromkeys([*effects, *(writer.look for look in effects for writer in writers[look])]))
     finder = RuleFinder(variants, substitutes, looks, partial(question.share_kept, value, gap))
     finder.try_positions(_by_promise(free, twins, list(effects), token_ids), allowances.rules)
@@ -111,7 +113,6 @@ def _why(
             ],
         }
 
-    sinks = set(sink_sized(forward.residuals).nonzero()[:, 0].tolist()) - {0}
     heads = {}
     for look in sorted(effects):  # sources are cheapest from the lowest layer up
         column = looks.index(look)
@@ -124,7 +125,7 @@ def _why(
                 Feeder(**look_of(w.look), side=w.side, value=w.value, attention_without=w.attention_without)
                 for w in writers[look]
             ],
-            check=finder.check(column, allowances.checks / len(effects)),
+            check=finder.check(column, allowances.checks / HEADS),
         )
 
     text_of = model.vocabulary.text_of

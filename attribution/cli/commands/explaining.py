@@ -46,7 +46,7 @@ def why(top: int, out: Path | None, as_json: bool, **rest: Any) -> None:
     if as_json:
         print_json(found)
     else:
-        explanation_reports.tested(found, out)
+        explanation_reports.tested(found, out, asked["counterfactual"] is not None)
 
 
 @click.command()
@@ -106,7 +106,8 @@ def explain(
 
 def _with_tests(graph: graphs.Graph, top: int, loading: dict[str, Any], is_needed: bool) -> graphs.Graph:
     """A graph is often read where its model is not. It then stays as it is, unless the tests are needed."""
-    click.echo("These tests are not in the file: loading the model to run them. --out saves them.", err=True)
+    has = "no tests" if graph.why is None else f"the tests of {graph.why.top} heads together"
+    click.echo(f"The file has {has}: loading the model to test {top}. --out saves the result.", err=True)
     try:
         tracer = options.tracer_for(graph, loading)
         return tracer.with_why(graph, tracer.why(graph, top=top))

@@ -103,12 +103,14 @@ def _mlps(tokens: Sequence[str], found: Explanation) -> None:
         _entry("" if i else "neurons", neuron.effect, f"{named(neuron.component)}  ({where})")
 
 
-def tested(found: Findings, path: Path | None) -> None:
+def tested(found: Findings, path: Path | None, is_against_twin: bool) -> None:
     """The report of `why`. With a graph's `path` it ends on a command that lists a head's terms."""
     after = []
     first = next((head for head in found.heads if head.is_a_look and head.reasons), None)
     if path is not None and first is not None:
-        where = f"--head {first.head} --query {first.query} --key {first.key}"
+        where = (
+            f"--head {first.head} --query {first.query} --key {first.key}" + " --of prompt" * is_against_twin
+        )
         after = [
             f"All terms: qktrace qk {shlex.quote(str(path))} {where} --versus rest --basis {first.basis}"
         ]
@@ -122,7 +124,7 @@ def explanation(graph: Graph, found: Explanation, path: Path, details: bool) -> 
     if found.why is None:
         _untested(graph, found, path)
     else:
-        tested(found.why, path)
+        tested(found.why, path, bool(graph.twin_tokens))
     if details:
         _in_full(graph, found)
         next_steps(graph, path)
@@ -138,7 +140,7 @@ def _in_full(graph: Graph, found: Explanation) -> None:
             say(line)
     elif of_writes and found.heads:
         say()
-        say('How to read   "Carries" is the effect on that with all attention held fixed. "Net effect"')
+        say('How to read   "Carries" is the effect on the target with attention held fixed. "Net effect"')
         say('              lets later heads respond. "Without it" is the attention without one writer.')
     elif found.heads:
         say()

@@ -1,8 +1,8 @@
 """Sources: the stream split by the prompt token that each part of it came from.
 
 A token's embedding goes forward on its own, through frozen patterns and norms and through each MLP's secant
-`act(x) / x`, with a gated product split evenly. What heads get by resting on the sink belongs to the token that
-they rest from. Learned position embeddings are one more source, and what is left came from the biases.
+`act(x) / x`, with a gated product split evenly. What heads get by resting on the sink belongs to the token
+that they rest from. Learned position embeddings are one more source, and what is left came from the biases.
 """
 
 from collections.abc import Sequence

@@ -25,8 +25,19 @@ export function overviewPanel(app) {
         ),
         explanation.warnings.map((warning) => h("p", {}, sentence(warning))),
       ),
+    graph.report.length > 0 &&
+      section(
+        "What the tests found",
+        h("p", {}, prose(graph.report[0])),
+        h("pre", { class: "report" }, graph.report.slice(1).join("\n")),
+      ),
     stories.length > 0 &&
-      section(`The leading heads, with ${percent(explanation.covered)} of the effect of attention`, stories),
+      section(
+        explanation.why
+          ? "The same heads, by their stored terms against one rival"
+          : `The leading heads, with ${percent(explanation.covered)} of the effect of attention`,
+        stories,
+      ),
     section(
       "Where the graph's influence ends",
       shareBar([
