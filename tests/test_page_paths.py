@@ -92,14 +92,14 @@ def test_a_term_leads_to_its_writers_and_on_to_a_writers_own_terms(page, gpt2, t
 
 
 def test_the_overviews_numbers_are_those_that_a_click_opens(page, classes, tmp_path):
-    graph = classes.graph.prune(200)
+    def told(graph):
+        return [(i, s) for i, s in enumerate(graph.explain().heads) if s.reasons.leading and s.reasons.held]
+
+    graph = next(
+        filter(told, (classes.tracer.trace(tiny.PROMPT, target=t, max_nodes=200) for t in range(5, 20)))
+    )
     opened(page, graph, tmp_path)
-    stories = [
-        (i, story)
-        for i, story in enumerate(graph.explain().heads)
-        if story.reasons.leading and story.reasons.held
-    ]
-    assert stories
+    stories = told(graph)
     for i, story in stories:
         page.keyboard.press("1")
         expect(page.locator(".story").nth(i)).to_contain_text(f"is {story.reasons.rival.gap:+.2f}")

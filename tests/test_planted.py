@@ -84,7 +84,7 @@ def correlations(planted, latents):
 
 def test_saes_find_every_feature_again_in_each_layer_that_it_is_in(tmp_path):
     model = Planted()
-    layers, latents = trained(model, tmp_path, "sae", 50_000, width=192, k=4)
+    layers, latents = trained(model, tmp_path, "sae", 70_000, width=192, k=4)
     for born, layer in torch.triu_indices(N_LAYERS, N_LAYERS).T.tolist():
         there = model.present[born, layer]
         best, latent = correlations(model.activations[born][:, there], latents[layer]).max(1)

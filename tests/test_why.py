@@ -210,7 +210,7 @@ def test_a_small_memory_budget_changes_no_number_and_one_too_small_is_refused(gp
     def within(memory_gb):
         return Tracer.load(model=gpt2.model, dtype="float64", memory_gb=memory_gb).why(tiny.PROMPT)
 
-    assert str(within(0.0003)) == str(found)
+    assert str(within(0.00055)) == str(found)
     with pytest.raises(ValueError, match="would need about"):
         within(0.0001)
 

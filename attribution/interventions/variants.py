@@ -98,9 +98,12 @@ class Variants:
 
     def donor(self, changes: Changes) -> Donor:
         start = min(changes)
-        stream, _, records = self._through(
-            self._tokens([changes], start), start, lambda _, done: (done.attention.z, done.attention.heads)
-        )
+
+        def record(_: int, done: BlockPass) -> tuple[Tensor, HeadInputs]:
+            heads = done.attention.heads  # whose query may be a view of a tensor three times its size
+            return done.attention.z, HeadInputs(heads.query.clone(), heads.key, heads.value)
+
+        stream, _, records = self._through(self._tokens([changes], start), start, record)
         value = value_on(self.forward, self.objective, stream)[0]
         return Donor(start, value, [z for z, _ in records], [heads for _, heads in records])
 

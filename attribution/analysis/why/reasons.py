@@ -18,7 +18,7 @@ from graphs.schema.softmax import softmax
 from graphs.schema.why import ReasonTerm, Rule
 from graphs.wording.labels import caption
 
-_RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
+RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
 _SOURCES = 8
 _TERMS = 3
 _SEARCHED = 12
@@ -54,7 +54,7 @@ class Reasoning:
 
 
 def rivals_of(terms: QKTerms, look: Triple) -> list[int]:
-    return strongest_rivals(terms.scores(look), look.key, _RIVALS)
+    return strongest_rivals(terms.scores(look), look.key, RIVALS)
 
 
 def by_sources(terms: QKTerms, rules: Mapping[Triple, Sequence[Rule]]) -> QKTerms:

@@ -10,7 +10,7 @@ from typing import Any
 from attribution.analysis.why.budget import Allowances
 from attribution.analysis.why.heads import Effects, patch_heads
 from attribution.analysis.why.question import question_of
-from attribution.analysis.why.reasons import by_sources, leading_writers, reasoning
+from attribution.analysis.why.reasons import RIVALS, by_sources, leading_writers, reasoning
 from attribution.analysis.why.rules import RuleFinder
 from attribution.analysis.why.twins import write_twins
 from attribution.engine.gradients import backward
@@ -45,12 +45,13 @@ def why(state: PromptState, request: TraceRequest, top: int) -> Why:
 
 
 def _make_room(state: PromptState) -> None:
-    """For the twins' outputs, keys and values, and the gradients at every depth."""
+    """For three twins' passes, each layer's gradients and changes, and one head's terms by writers."""
     model = state.model
     n = len(state.token_ids)
-    numbers = (
-        n * model.n_layers * (3 * 4 * model.n_heads * model.transformer.blocks.shape.d_head + model.d_model)
-    )
+    d_heads = model.n_heads * model.transformer.blocks.shape.d_head
+    of_runs = n * ((3 * 4 + 2) * d_heads + 3 * model.d_model)
+    of_terms = 5 * min(n, RIVALS + 2) * model.n_heads * model.d_model  # with their copies in float64
+    numbers = model.n_layers * (of_runs + of_terms)
     state.budget.make_room(model.dtype.itemsize * numbers, f"testing a prompt of {n:,} tokens", "shorten it")
 
 
@@ -87,15 +88,14 @@ def _why(
     del donors, gradients
 
     sinks = set(sink_sized(forward.residuals).nonzero()[:, 0].tolist()) - {0}
-    terms = QKTerms(state)
-    by_writers = terms.in_basis("writes")
-    writers = {look: leading_writers(by_writers, look, sinks) for look in sorted(effects)}
+    writers = {
+        look: leading_writers(QKTerms(state).in_basis("writes"), look, sinks) for look in sorted(effects)
+    }
     looks = list(dict.fromkeys([*effects, *(writer.look for look in effects for writer in writers[look])]))
     finder = RuleFinder(variants, substitutes, looks, partial(question.share_kept, value, gap))
     finder.try_positions(_by_promise(free, twins, list(effects), token_ids), allowances.rules)
     rules = {look: finder.trials.rules(column) for column, look in enumerate(looks)}
-    sources = by_sources(terms, {look: rules[look] for look in effects})
-    bases = _bases(terms, by_writers, sources, state.dictionaries is not None)
+    sources = by_sources(QKTerms(state), {look: rules[look] for look in effects})
 
     def look_of(look: Triple) -> dict[str, Any]:
         """The fields of `Look`."""
@@ -116,7 +116,7 @@ def _why(
     heads = {}
     for look in sorted(effects):  # sources are cheapest from the lowest layer up
         column = looks.index(look)
-        found = reasoning(bases, look, finder.trials.needed(column), sinks)
+        found = reasoning(_bases(state, sources), look, finder.trials.needed(column), sinks)
         heads[look] = WhyHead(
             **look_of(look),
             **effects[look]._asdict(),
@@ -171,9 +171,11 @@ def _by_promise(
     return [position for position in dict.fromkeys([*first, *copies[:_COPIES], *free]) if position in allowed]
 
 
-def _bases(terms: QKTerms, writers: QKTerms, sources: QKTerms, has_features: bool) -> dict[str, QKTerms]:
-    """Those that reasons are sought in, with the most telling first."""
-    return ({"features": terms} if has_features else {}) | {
+def _bases(state: PromptState, sources: QKTerms) -> dict[str, QKTerms]:
+    """Those that one head's reasons are sought in, with the most telling first."""
+    terms = QKTerms(state)
+    writers = terms.in_basis("writes")
+    return ({} if state.dictionaries is None else {"features": terms}) | {
         "sources": sources,
         "writes,sources": writers.facing(sources),
         "sources,writes": sources.facing(writers),
