@@ -167,3 +167,14 @@ def test_dictionaries_of_format_1_open_whole_and_still_know_their_model(kind):
     assert tracer.features.get("L1:f0").label == "a label" and tracer.features.search("")[0].examples
     if kind == "sae":
         assert tracer.verify(graphs.load(SAVED / "graph.h5"), ablations=0).passed
+
+
+def test_a_graph_of_format_6_with_its_tests_opens_whole_and_still_agrees():
+    folder = SAVED.with_name("format_6")
+    graph = graphs.load(folder / "tested.h5")
+    assert_within(json.loads((folder / "tested.json").read_text()), json.loads(json.dumps(asdict(graph.why))))
+    first = graph.why.heads[0]
+    tracer = attribution.Tracer.load(model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    look = first.head, first.query, first.key
+    stored, computed = graph.qk(*look, basis="sources"), tracer.qk(graph, *look, basis="sources")
+    assert stored.keys == computed.keys and stored.values == pytest.approx(computed.values, abs=1e-4)

@@ -52,7 +52,8 @@ def questions(options: argparse.Namespace) -> None:
             for token in hooked.substitutes(ids[position], {*ids, *document["used"]}, draw)
         ]
         patterns = hooked.attention([ids, *([*ids[:p], token, *ids[p + 1 :]] for p, token in changes)])
-        own, *after = patterns[:, *map(int, look["head"].split(".")), look["query"], look["key"]].tolist()
+        layer, head = map(int, look["head"].split("."))
+        own, *after = patterns[:, layer, head, look["query"], look["key"]].tolist()
         keeps = {change: attention >= own / 2 for change, attention in zip(changes, after, strict=True)}
         sorts = [[change for change in changes if keeps[change] == answer] for answer in (True, False)]
         n = min(EACH, *map(len, sorts))
