@@ -7,6 +7,7 @@ from graphs.qk.reasons import ENOUGH
 from graphs.schema.tokens import quote
 from graphs.schema.why import Feeder, Findings, Look, ReasonTerm, Rule, WhyHead
 from graphs.wording.numbers import chance
+from graphs.wording.reasons import place
 
 MOST_LINES = 35  # for six heads
 _LINES_A_HEAD = 4
@@ -41,16 +42,12 @@ def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
     return [*opening, *table, *(closing if closing[1:] else ())]
 
 
-def _place(why: Findings, position: int) -> str:
-    return f"{position} {quote(why.tokens[position])}"
-
-
 def _listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _places(why: Findings, positions: Sequence[int]) -> str:
-    return _listed([_place(why, position) for position in positions])
+    return _listed([place(why.tokens, position) for position in positions])
 
 
 def _answer(why: Findings) -> str:
@@ -58,7 +55,7 @@ def _answer(why: Findings) -> str:
     if not why.is_of_tokens:
         subject = f"{why.question[:1].upper()}{why.question[1:]} ({why.value:+.2f})"
     elif why.position < len(why.tokens) - 1:
-        subject += f" after {_place(why, why.position)}"
+        subject += f" after {place(why.tokens, why.position)}"
     changed = {position for twin in why.twins for position in twin.changes}
 
     def telling(rule: Rule) -> tuple[bool | float, ...]:
@@ -99,9 +96,8 @@ def _cover(why: Findings) -> Iterator[str]:
     text = f"Patched together, the heads below make {share}."
     if max(why.all_heads / why.gap, why.covered) < _MOSTLY:
         changed = [position for twin in why.twins for position in twin.changes if position <= why.position]
-        rest = (
-            f"Most stays at {_place(why, max(changed, default=why.position))}, in its embedding and any MLPs."
-        )
+        last = place(why.tokens, max(changed, default=why.position))
+        rest = f"Most stays at {last}, in its embedding and any MLPs."
         text = f"They do little here: those below make {share}. {rest}"
     elif why.covered < _LITTLE:
         text = f"The effect is spread over many: patched together, those below make only {share}."
@@ -127,7 +123,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
-    query, key = _place(why, head.query), _place(why, head.key)
+    query, key = place(why.tokens, head.query), place(why.tokens, head.key)
     looks = f"{query} -> {key}", f"{head.attention:.2f}"
     if head.patched and not head.is_a_look:
         looks = (
@@ -186,7 +182,7 @@ def _because(why: Findings, head: WhyHead) -> str:
         return "it has no other key to choose but the sink"
     if head.held is None:
         how = "higher" if head.lead < 0 else "about as high"
-        return f"no clear reason: {_place(why, head.rival)} scores {how}"
+        return f"no clear reason: {place(why.tokens, head.rival)} scores {how}"
     if not head.reasons:
         return f"no clear reason: no term that names both sides adds much to its lead of {head.lead:.1f}"
     rest = head.lead - sum(term.value for term in head.reasons)
@@ -205,7 +201,7 @@ def _fed_by(why: Findings, feeders: Sequence[Feeder]) -> str:
     sides = defaultdict(list)
     for (side, key, may_need), heads in groups.items():
         how = "" if may_need else " (whatever the tokens)"
-        sides[side].append(f"{_listed(heads)} from {_place(why, key)}{how}")
+        sides[side].append(f"{_listed(heads)} from {place(why.tokens, key)}{how}")
     return "; ".join(f"{side}: {', '.join(parts[:2])}" for side, parts in sides.items())
 
 
@@ -222,7 +218,7 @@ def _needs(why: Findings, look: Look) -> str:
         for kind, needed in by_kind.items()
     ]
     if look.partly:
-        named = [_place(why, position) for position in sorted(look.partly[:_PARTLY])]
+        named = [place(why.tokens, position) for position in sorted(look.partly[:_PARTLY])]
         more = len(look.partly) - _PARTLY
         parts.append(f"in part {_listed([*named, f'{more} more'] if more > 0 else named)}")
     return "; ".join(parts)
