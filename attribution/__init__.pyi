@@ -12,6 +12,8 @@ from .analysis.circuits.results import SkipTrigrams as SkipTrigrams
 from .analysis.heads.results import DistanceProfile as DistanceProfile
 from .analysis.heads.results import HeadProfile as HeadProfile
 from .analysis.heads.results import Partners as Partners
+from .analysis.tasks.results import HeadSubspace as HeadSubspace
+from .analysis.tasks.results import OpenedEdge as OpenedEdge
 from .analysis.verification.results import Ablation as Ablation
 from .analysis.verification.results import Agreement as Agreement
 from .analysis.verification.results import Check as Check

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
 from attribution.engine.bases.basis import Reader
+from attribution.engine.tensors import TENSORS
 from attribution.inputs import defaults, limits
 from attribution.inputs.arguments import listed
 from attribution.inputs.targets import Against, Estimate, Reading, Target
@@ -22,16 +24,16 @@ from attribution.tracing.objectives import TracedTarget, make_objective, traced_
 from attribution.tracing.provenance import check_traced_with
 from attribution.tracing.request import TraceRequest, check_exists, chosen_reading, make_request, request_of
 from attribution.tracing.state import PromptState
-from attribution.tracing.terms import QKTerms
+from attribution.tracing.terms import QKTerms, SideBases
 from attribution.tracing.trace import check_size, trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
 from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms, strongest_rivals
 from graphs.qk.rivals import Competition, competition
-from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
+from graphs.qk.sources import MatrixSource, Whose, whose_terms
 from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure
-from graphs.schema.names import NodeName
+from graphs.schema.names import NodeName, whole_number
 from graphs.schema.terms import Versus
 
 
@@ -66,6 +68,32 @@ class Run:
     @property
     def token_ids(self) -> list[int]:
         return list(self._state.token_ids)
+
+    @uses_model
+    def tensor(self, name: str, layer: int | None = None) -> Tensor:
+        """A copy of one layer's activations, or with no `layer` of every layer's along a new first axis.
+
+        The names are `residual`, `query`, `key`, `value`, `scores`, `pattern`, `z`, `head_output`,
+        `attention_output`, `mlp_input`, `neurons`, `mlp_output` and `logits`. Positions come first, and then
+        any heads, but that scores and patterns are head x query x key. Queries and keys are after any
+        rotation. `residual` has one more layer than the blocks. `logits` are by default those of the last.
+        """
+        if not isinstance(name, str) or name not in TENSORS:
+            raise ValueError(f"there is no tensor {name!r:.60}: choose one of {', '.join(TENSORS)}")
+        model, budget = self._model, self._state.budget
+        is_stream = name in ("residual", "logits")
+        last = model.n_layers - (not is_stream)
+        if layer is None and name == "logits":
+            layer = last
+        layers = range(last + 1) if layer is None else [whole_number(layer, "a layer")]
+        self._check(layers[0] if layers else 0, last, "residual layers" if is_stream else "blocks")
+        n = len(self._state.token_ids)
+        widths = {"scores": n, "pattern": n, "head_output": model.d_model}
+        width = {"logits": model.vocabulary.size, "neurons": model.n_neurons}.get(name, model.d_model)
+        size = n * (model.n_heads * widths[name] if name in widths else width) * model.dtype.itemsize
+        budget.make_room(2 * len(layers) * size, f"the tensor {name}", "ask for one layer at a time")
+        found = torch.stack([TENSORS[name](self._state.forward, one) for one in layers])
+        return found if layer is None else found[0]
 
     @uses_model
     def components(self, layer: int, *, neurons: bool = True) -> dict[str, Float[Tensor, "d_model"]]:
@@ -117,7 +145,7 @@ class Run:
         key: int,
         *,
         versus: Versus = None,
-        basis: QKBasis = None,
+        basis: SideBases = None,
         neurons: int = 0,
         of: Whose | None = None,
     ) -> TermMatrix:
@@ -125,6 +153,7 @@ class Run:
 
         `basis` is `features`, `writes`, `sources`, or one for each side as in `writes,features`. On a side
         that is by writers, `neurons` takes that many of the leading neurons out of their MLPs.
+        A `Direction` splits both sides along it, and a pair such as `(direction, "writes")` each side.
         Against a twin the terms are the `difference`, unless they are `of` the `prompt` or the `twin`.
         """
         state = self._state
@@ -149,7 +178,7 @@ class Run:
 
     @uses_model
     def rivals(
-        self, head: str, query: int, key: int | None = None, *, top: int = 10, basis: QKBasis = None
+        self, head: str, query: int, key: int | None = None, *, top: int = 10, basis: SideBases = None
     ) -> Competition:
         """The keys that compete with `key`, and the negative terms whose removal would move most attention.
 
@@ -171,7 +200,7 @@ class Run:
         top: int = 10,
         farthest: int | None = None,
         features_only: bool = False,
-        basis: QKBasis = None,
+        basis: SideBases = None,
         versus: Versus = None,
     ) -> DistanceProfile:
         """For a rotary model: the largest terms, if the key stood at each distance up to `farthest`.
@@ -214,6 +243,8 @@ class Run:
             estimate=estimate,
             steps=steps,
         )
+        if request.token_ids != state.token_ids:  # an answer is fed
+            return traced(Run(state.of_tokens(request.token_ids, state.budget)), request)
         if state.basis.summed:  # whose edges can be counted only after the sums have been opened
             check_size(state.model, state.dictionaries, request, state.budget)
         return traced(self, request)

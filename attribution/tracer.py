@@ -1,195 +1,41 @@
-"""A model, with or without dictionaries: it traces prompts, expands scores and steers."""
+"""A model, with or without dictionaries, and all that it can be asked: of one prompt, and here of many."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from attribution.analysis.heads.partners import partners
-from attribution.analysis.heads.profile import profile
-from attribution.analysis.heads.results import HeadProfile, Partners
-from attribution.analysis.tasks.settings import Names, checked_settings
+from attribution.analysis.tasks.cases import Rows, read_rows, split, stored_rows
+from attribution.analysis.tasks.edge_terms import edge_terms, look_in
+from attribution.analysis.tasks.head_subspace import Choice, head_subspace
+from attribution.analysis.tasks.parts import Namer, Names
+from attribution.analysis.tasks.patch_plan import plan_patches
+from attribution.analysis.tasks.results import HeadSubspace, Mean, OpenedEdge
+from attribution.analysis.tasks.settings import checked_settings
+from attribution.analysis.tasks.study import Study
 from attribution.analysis.tasks.task_file import TaskRunner
-from attribution.analysis.verification.results import Verification
-from attribution.analysis.verification.verify import verify
-from attribution.analysis.why.storing import with_tests
-from attribution.analysis.why.why import why
-from attribution.features.cards import Labeller
+from attribution.analysis.tasks.task_places import places_in, places_named
 from attribution.inputs import defaults
-from attribution.inputs.prompt_files import Chat, Entry, Prompts, entries_of
-from attribution.inputs.targets import Against, Estimate, Reading, Target
-from attribution.interventions.steering.choosing import Chooser, Edits, Heads
-from attribution.interventions.steering.generation import Sampling
-from attribution.interventions.steering.sweep import checked_scales, sweep
+from attribution.inputs.prompt_files import Chat, Prompts, entries_of
+from attribution.inputs.targets import Against, AttentionScore, Estimate, Target
 from attribution.models.guard import uses_model
 from attribution.models.model import Prompt, unpadded
-from attribution.run import Run, state_of, traced
-from attribution.tracing.answers import read_answers
-from attribution.tracing.metrics import check_measure, make_metric
-from attribution.tracing.objectives import as_asked
-from attribution.tracing.prompt_batch import Batch, TracedPrompt
-from attribution.tracing.provenance import computation_key
-from attribution.tracing.request import chosen_reading, make_request, request_of
-from attribution.tracing.terms import QKTerms
-from attribution.tracing.trace import check_size
-from attribution.tracing.tracer_base import TracerBase
+from attribution.prompt_tracer import PromptTracer
+from attribution.tracing.metrics import check_measure
 from attribution.tracing.twins import steps_of
-from graphs import Graph, Task, TermMatrix, Why
-from graphs.explanation import HEADS
+from graphs import Patching, Task
 from graphs.graph import data_of
-from graphs.io.atomic import check_writable
-from graphs.qk.clusters import SIMILARITY, Ends, HeadClusters, together
-from graphs.qk.comparison import Comparison, compare
-from graphs.qk.rivals import Competition
-from graphs.qk.sources import QKBasis, Whose
+from graphs.io.store import check_destination
 from graphs.schema.metrics import Measure
 from graphs.schema.names import whole_number
-from graphs.schema.ranking import check_top
-from graphs.schema.sweeps import Side, Sweep
-from graphs.schema.terms import Versus
+from graphs.schema.patching import Donor, Each
+from graphs.schema.tasks import LeadingHead
+from graphs.schema.wiring import end_name, one_wire
 
 
-class Tracer(TracerBase):
+class Tracer(PromptTracer):
     """Get one from `Tracer.load` or `Tracer.for_graph`. A model object given to it is never changed."""
-
-    @uses_model
-    def why(
-        self,
-        prompt: Prompt | Graph,
-        *,
-        target: Target = None,
-        against: Against = None,
-        position: int | None = None,
-        metric: Measure | None = None,
-        counterfactual: Prompt | None = None,
-        top: int = HEADS,
-    ) -> Why:
-        """The `top` heads behind the next token, by patching, each with a tested reason for its look.
-
-        The question is the log-odds of the likeliest token or of the `target` tokens. Any other target is as
-        in `trace`. Heads are patched from twins that it writes itself, or from the `counterfactual`.
-        A graph gives its own prompt, target and twin.
-        """
-        asked: dict[str, Any] = {"target": target, "against": against, "position": position, "metric": metric}
-        asked["counterfactual"] = counterfactual
-        check_top(top := whole_number(top, "a number of heads"))
-        if not isinstance(prompt, Graph):
-            ids = self._model.prompt_ids(prompt)
-            unused = dict.fromkeys(("max_nodes", "reading", "estimate", "steps"))
-            request = make_request(self._model, self._attached, ids, **asked, **unused)
-            return why(self._pass(ids), request, top)
-        if given := [name for name, value in asked.items() if value is not None]:
-            raise ValueError(f"a graph has its own question: leave out {given[0]}, or give the prompt")
-        state = self._rerun(prompt)
-        return why(state, as_asked(state.forward, request_of(data_of(prompt))), top)
-
-    @uses_model
-    def with_why(self, graph: Graph, found: Why) -> Graph:
-        """The graph with these tests and their heads' QK terms, which are then saved in its file."""
-        if not isinstance(found, Why):
-            raise ValueError(f"{found!r:.60} is no result of why: give what Tracer.why(graph) returns")
-        return Graph(with_tests(self._rerun(graph), data_of(graph), found))
-
-    @uses_model
-    def trace(
-        self,
-        prompt: Prompt,
-        *,
-        target: Target = None,
-        against: Against = None,
-        position: int | None = None,
-        max_nodes: int | None = defaults.MAX_NODES,
-        reading: Reading | None = None,
-        metric: Measure | None = None,
-        counterfactual: Prompt | None = None,
-        estimate: Estimate | None = None,
-        steps: int | None = None,
-    ) -> Graph:
-        """The attribution graph of `prompt`: text, token ids, or a chat's messages.
-
-        `target` is one or more next tokens, as text or ids; by default the likeliest. Each logit is taken
-        less that of `against`, or less the mean, at `position`, by default the last. A dict gives each token
-        a weight in their sum. With a `metric`, or several tokens `against`, the graph explains one number:
-        the targets' `logit`, `log-probability` or `probability`, less the others'. The target may instead be
-        a function of the logits, the name of a node that has inputs, a `Direction` or an `AttentionScore`.
-        With a `counterfactual` of the same length, the graph explains what differs between the two prompts.
-        Its effects are by `integrated` gradients, or by the prompt's own `gradient`. Without `steps`, as many
-        are taken as make the effects add up.
-        `max_nodes=None` keeps every node that has a path to the target.
-        `reading` says what a node's edges add up to. By default that is its `effect` with no dictionaries or
-        with a twin, and otherwise its `decoder` dotted with the residual. With `encoder` it is a feature's
-        pre-activation.
-        """
-        ids = self._model.prompt_ids(prompt)
-        request = make_request(
-            self._model,
-            self._attached,
-            ids,
-            target=target,
-            against=against,
-            position=position,
-            max_nodes=max_nodes,
-            reading=reading,
-            metric=metric,
-            counterfactual=counterfactual,
-            estimate=estimate,
-            steps=steps,
-        )
-        check_size(self._model, self._attached, request, self._budget(ids))
-        return traced(Run(self._pass(ids)), request)
-
-    @uses_model
-    def trace_prompts(
-        self,
-        prompts: Prompts,
-        out: str | os.PathLike[str],
-        *,
-        target: Target = None,
-        against: Against = None,
-        position: int | None = None,
-        max_nodes: int | None = defaults.MAX_NODES,
-        reading: Reading | None = None,
-        chat: bool = False,
-        system: str | None = None,
-        prefill: str | None = None,
-        overwrite: bool = False,
-        metric: Measure | None = None,
-        estimate: Estimate | None = None,
-        steps: int | None = None,
-        twin_column: str | None = None,
-    ) -> list[TracedPrompt]:
-        """Save a graph in the folder `out` for each prompt of a list, a text file or a table.
-
-        A graph that is already there is reused, and a bad line is reported and passed over. Under torchrun
-        the processes share the lines. `target` and `against` are for the lines that have none of their own.
-        With `chat`, `system` or `prefill`, each text is a user's message. `estimate` and `steps` are for the
-        lines that have a counterfactual, and `twin_column` says which column holds that, if several could.
-        """
-        chosen_reading(reading, self._attached)
-        check_measure(metric)
-        steps_of(estimate, steps)
-        check_writable(Path(out) / "graph.h5")
-        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill), twin_column)
-        shared = {"target": target, "against": against, "position": position, "metric": metric}
-        entries, notes = read_answers(self._model, entries, shared)
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-
-        def prepare(entry: Entry) -> tuple[str, Callable[[], Graph]]:
-            asked = dict(entry.target)
-            asked.update(
-                max_nodes=max_nodes, reading=reading, counterfactual=entry.twin, estimate=None, steps=None
-            )
-            if entry.twin is not None:
-                asked.update(estimate=estimate, steps=steps)
-            request = make_request(self._model, self._attached, self._model.prompt_ids(entry.prompt), **asked)
-            work = partial(self.trace, unpadded(request.token_ids), **asked)
-            return computation_key(self._model, self._attached, request.settings), work
-
-        return Batch(Path(out), prepare, self._model, overwrite).trace(entries)
 
     @uses_model
     def task(
@@ -201,6 +47,8 @@ class Tracer(TracerBase):
         against: Against = None,
         metric: Measure | None = None,
         keep: Names = (),
+        edges: bool = False,
+        refine: bool = True,
         estimate: Estimate | None = None,
         steps: int | None = None,
         leading: int = defaults.LEADING_HEADS,
@@ -218,184 +66,159 @@ class Tracer(TracerBase):
         `prompts` is a table or a list of records, each with a `prompt`, its tokens to measure and usually a
         `counterfactual`. `target`, `against` and `metric` are for rows that have none, and are as in `trace`.
         Effects are means over some prompts, and faithfulness is measured on the `held_out` share, drawn by
-        `seed`: for the top heads at each of `sizes`, and for the heads or the features in `keep`.
+        `seed`: for the top heads at each of `sizes`, and for what is in `keep`: heads and MLPs, at any places
+        as in `9.9@last`, or edges such as `8.6->9.9<q>`, or features.
+        `edges` also ranks every edge by gradients, and unless `refine` is off, refines that by masked runs.
         The `leading` heads are really patched, and each gets an account.
         With `out` the result is saved, a stopped run resumes, and a finished one is only added to.
         `twin_column` names the counterfactuals' column, if several could be it. Rows that cannot be used are
         passed over, as long as the share `min_usable` is left.
         """
-        check_measure(metric)
-        steps = steps_of(estimate, steps)
-        settings = checked_settings(self._model, steps, leading, sizes, held_out, seed, min_usable)
-        entries = entries_of(prompts, Chat.if_asked(chat, system, prefill), twin_column)
-        runner = TaskRunner(self._model, self._attached, self._pass, self._budget, self.trace)
-        shared = {"target": target, "against": against, "position": None, "metric": metric}
-        return runner.run(entries, shared, settings, keep, None if out is None else Path(out))
-
-    @uses_model
-    def with_function(self, graph: Graph, function: Callable[[Any], Any]) -> Graph:
-        """A graph from a file, joined again with the function of the logits that it explains.
-
-        No file can hold a function, and `expand`, `verify` and `steer` run it.
-        """
-        provenance = data_of(graph).provenance.metric
-        if (
-            provenance is None
-            or provenance.signature != make_metric(self._model, function, None, None).metric.signature
-        ):
-            raise ValueError("the graph was not traced with this function: give the one that was its target")
-        return Graph(replace(data_of(graph), function=function))
-
-    @uses_model
-    def run(self, prompt: Prompt | Graph) -> Run:
-        """One forward pass of a prompt, or of a graph's, for many traces, expansions and QK terms."""
-        return Run(self._rerun(prompt), prompt) if isinstance(prompt, Graph) else Run(self._read(prompt))
-
-    @uses_model
-    def expand(self, graph: Graph, nodes: str | Sequence[str], *, top: int = defaults.EXPAND_INPUTS) -> Graph:
-        """The graph with each node's `top` strongest missing inputs, and all their edges to its nodes.
-
-        A node may be an error, and need not be in the graph. A whole head or MLP is opened into its `top`
-        keys or neurons of most effect. For many expansions, use `Run.expand`.
-        """
-        return self.run(graph).expand(graph, nodes, top=top)
-
-    @uses_model
-    def verify(self, graph: Graph, *, ablations: int = defaults.ABLATIONS, seed: int = 0) -> Verification:
-        """Check the graph's sums against the model, and its effects and edges against real ablations.
-
-        `ablations` is the size of each of three draws: active features, kept nodes, and sources of edges.
-        """
-        self._check_graph(graph)
-        return verify(self._pass(graph.token_ids), data_of(graph), ablations, seed)
-
-    @uses_model
-    def qk(
-        self,
-        graph: Graph,
-        head: str,
-        query: int,
-        key: int,
-        *,
-        versus: Versus = None,
-        basis: QKBasis = None,
-        neurons: int = 0,
-        of: Whose | None = None,
-    ) -> TermMatrix:
-        """As `Run.qk`, for any head and positions of the graph's prompt, stored or not."""
-        return self.run(graph).qk(head, query, key, versus=versus, basis=basis, neurons=neurons, of=of)
-
-    @uses_model
-    def rivals(
-        self,
-        graph: Graph,
-        head: str,
-        query: int,
-        key: int | None = None,
-        *,
-        top: int = 10,
-        basis: QKBasis = None,
-    ) -> Competition:
-        """As `Run.rivals`, on the graph's prompt."""
-        return self.run(graph).rivals(head, query, key, top=top, basis=basis)
-
-    @uses_model
-    def together(
-        self,
-        graph: Graph,
-        *,
-        source: str | None = None,
-        target: str | None = None,
-        query: int | None = None,
-        key: int | None = None,
-        top: int = 8,
-        similarity: float = SIMILARITY,
-    ) -> HeadClusters:
-        """As `Graph.together`, for any heads, stored or not."""
-        ends = Ends(source, target, query, key)
-        return together(data_of(graph), QKTerms(self._rerun(graph)), ends, top, similarity)
-
-    @uses_model
-    def compare(
-        self, first: Graph, second: Graph, *, top: int = 10, second_tracer: "Tracer | None" = None
-    ) -> Comparison:
-        """As `Graph.compare`, with the attention and the terms that either file lacks.
-
-        `second_tracer` runs the second graph, if that is of another revision of the model.
-        """
-        runs = self.run(first), (second_tracer or self).run(second)
-        return compare([data_of(first), data_of(second)], [QKTerms(state_of(run)) for run in runs], top)
-
-    @uses_model
-    def profile(
-        self,
-        head: str,
-        prompts: Prompts,
-        *,
-        min_attention: float = defaults.LEAST_ATTENTION,
-        top: int = 10,
-    ) -> HeadProfile:
-        """One head over a list of prompts, or a file as `trace_prompts` reads. A bad one is passed over.
-
-        It studies the queries that give some key, other than the sink, at least `min_attention`.
-        """
-        entries = entries_of(prompts, twin_column="")
-        return profile(self._model.extent().head(head), entries, self._read, min_attention, top)
-
-    @uses_model
-    def partners(
-        self,
-        head: str,
-        feature: str,
-        *,
-        side: Literal["query", "key"] = "query",
-        distance: int = defaults.DISTANCE,
-        top: int = 10,
-    ) -> Partners:
-        """From weights alone: the features that `feature`, on its `side` of a head, seeks and avoids most.
-
-        `distance`, from key to query, matters only in a rotary model.
-        """
-        attached = self._with_dictionaries("listing partners")
-        return partners(self._model, attached, Labeller(self._features), head, feature, side, distance, top)
-
-    @uses_model
-    def steer(
-        self,
-        graph: Graph,
-        edits: Edits,
-        *,
-        side: Side | None = None,
-        heads: Heads = "auto",
-        source: str | None = None,
-        target: str | None = None,
-        query: int | None = None,
-        key: int | None = None,
-        follow: bool = False,
-        scales: Iterable[float] = defaults.SCALES,
-        freeze_others: bool = False,
-        controls: int = defaults.CONTROLS,
-        generate: int = 0,
-        temperature: float = 0.0,
-        seed: int = 0,
-        use_cache: bool = True,
-    ) -> Sweep:
-        """Sweep edits to the graph's prompt over `scales`, beside `controls` runs of each kind of control.
-
-        An edit is an `Edit`; or a name, which is multiplied by each scale; or `"auto"`, for the components
-        that draw the carrying heads to their key. On the query, key or value side only that input of `heads`
-        changes; on the residual side the stream does.
-        `heads="auto"` takes those that load on the edges from `source` to `target`, which are nodes or
-        supernodes; or from position `key` to `query`; or else on those at the edited positions.
-        `follow` also edits each feature's counterparts in those heads' other layers.
-        `freeze_others` holds every other head's pattern at that of the clean pass.
-        `generate` adds that many steered tokens to each run. `use_cache=False` makes them without a KV cache.
-        """
-        scales = checked_scales(scales, controls)
-        sampling = Sampling(generate, temperature, seed, use_cache)
-        sampling.check(self._model, data_of(graph).provenance.position + 1)
-        state = self._rerun(graph)
-        plan = Chooser(state, data_of(graph), Ends(source, target, query, key), follow).plan(
-            edits, side, heads, freeze_others, generate > 0
+        if not (edges or refine):
+            raise ValueError("only edges are refined: ask for them too (--edges)")
+        settings = checked_settings(
+            self._model, steps_of(estimate, steps), leading, sizes, held_out, seed, min_usable
         )
-        return sweep(state, graph, plan, scales, controls, sampling)
+        check_destination(path := None if out is None else Path(out))
+        shared = {"target": target, "against": against, "metric": metric}
+        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
+        return self._runner.run(rows, settings, keep, bool(refine) if edges else None, path)
+
+    @uses_model
+    def patch(
+        self,
+        prompts: Prompts | Task,
+        source: Names | None = None,
+        *,
+        receiver: Names | None = None,
+        side: str | Sequence[str] | None = None,
+        at: str | int | Sequence[str | int] | None = None,
+        each: Each | None = None,
+        donor: Donor | None = None,
+        restore: bool = False,
+        counterfactual: Prompt | None = None,
+        target: Target = None,
+        against: Against = None,
+        metric: Measure | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
+        twin_column: str | None = None,
+        min_usable: float = defaults.MIN_USABLE,
+    ) -> Patching:
+        """Give the `source` its donor's value in real runs, and measure how far the metric falls.
+
+        `prompts` are as in `task`, or a finished task, or with a `counterfactual` one prompt.
+        A source is heads such as `8.6`, or `L8:attention`, `L3:mlp`, `L2:n1331`, `L5:f732`, `L5:stream`, or a
+        `Direction`. It is patched at its own place, as in `8.6@last`, or else `at` these, or everywhere.
+        With a `receiver`, which is heads, MLPs or `logits`, only that reads the change: a head on its `side`,
+        or on all three. A `side` with no receiver patches that input of the source heads themselves.
+        `each` sweeps the sources, or with a `source` its receivers. `at="each"` sweeps the places too.
+        The `donor` is the `twin` if there is one, and otherwise the `mean`, or else `zero`.
+        `restore` runs the twin with the prompt as its donor, and measures how far the metric rises.
+        """
+        if counterfactual is not None:
+            prompts = [
+                {
+                    "prompt" if isinstance(prompts, str) else "token_ids": prompts,
+                    "counterfactual": counterfactual,
+                }
+            ]
+        shared = {"target": target, "against": against, "metric": metric}
+        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
+        places = list(places_in(self._model, rows.cases))
+        plan = plan_patches(Namer(self._model, self._attached), source, receiver, side, at, each, places)
+        return self._runner.patch(rows, plan, each, donor, restore)
+
+    @uses_model
+    def account(self, task: Task, head: str) -> LeadingHead:
+        """As `Task.account`, for any head, leading or not."""
+        study = self._study(task)
+        named = self._model.extent().head(head)
+        return next((own for own in task.accounts if own.head == str(named)), None) or study.account(named)
+
+    @uses_model
+    def edge(self, task: Task, name: str) -> OpenedEdge:
+        """Any edge of a task, such as `8.6->9.9<q>`, with its effect by path patching.
+
+        One into a query or a key also opens into its QK terms, and into the rules of its head's look.
+        """
+        wire = one_wire(self._model.extent(), name)
+        study = self._study(task)
+        found = self.patch(task, end_name(wire.source), receiver=end_name(wire.receiver), side=wire.side)
+        ranked = task.edge(str(wire)) if task.edge_ranking else None
+        opened = OpenedEdge(str(wire), Mean(found.effect, found.standard_error), ranked, None, None)
+        if wire.side not in ("query", "key"):
+            return opened
+        account = self.account(task, end_name(wire.receiver))
+        head = self._model.extent().head(account.head)
+        opened = replace(opened, terms=edge_terms(study, wire, account.query, account.key))
+        for case in sorted(study.cases, key=lambda case: case.line != task.example_line):
+            if look := look_in(case, head, account.query, account.key, study.passes):
+                score = AttentionScore(account.head, look.query, look.key)
+                return replace(opened, tests=self.why(unpadded(case.tokens), target=score, top=1))
+        return opened
+
+    @uses_model
+    def subspace(
+        self,
+        prompts: Prompts | Task,
+        head: str,
+        *,
+        query: str | int = "last",
+        key: str | int = "target",
+        versus: str | int | Sequence[str | int] | None = None,
+        rank: int = defaults.RANK,
+        seed: int = 0,
+        target: Target = None,
+        against: Against = None,
+        metric: Measure | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
+        twin_column: str | None = None,
+        min_usable: float = defaults.MIN_USABLE,
+    ) -> HeadSubspace:
+        """The directions of the stream by which a head, at the place `query`, chooses the place `key`.
+
+        It does so over the places `versus`, or over all other keys. They are found on half of the prompts, or
+        on those that ranked a finished task's heads. The others judge each rank up to `rank`.
+        """
+        named = self._model.extent().head(head)
+        shared = {"target": target, "against": against, "metric": metric}
+        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
+        if not isinstance(prompts, Task):
+            rows.cases = split(rows.cases, defaults.HELD_OUT, seed)
+        study = self._runner.alone(rows)
+        choice = Choice(study.passes, named, str(query), str(key), places_named(versus))
+        return head_subspace(study, choice, whole_number(rank, "a rank"), seed)
+
+    def _study(self, task: Task) -> Study:
+        if not isinstance(task, Task):
+            raise ValueError(f"{task!r:.60} is no task: give what Tracer.task or graphs.load_task returns")
+        return self._runner.alone(self._rows(task, {}), task.asked_steps)
+
+    @property
+    def _runner(self) -> TaskRunner:
+        return TaskRunner(self._model, self._attached, self._pass, self._budget, self.trace)
+
+    def _rows(
+        self,
+        prompts: Prompts | Task,
+        shared: dict[str, Any],
+        chat: Chat | None = None,
+        twin_column: str | None = None,
+        min_usable: float = defaults.MIN_USABLE,
+    ) -> Rows:
+        if isinstance(prompts, Task):
+            if chat or twin_column or any(value is not None for value in shared.values()):
+                raise ValueError(
+                    "a finished task has its own prompts and metric: give its table to change them"
+                )
+            self._check_graph(prompts.example)
+            return stored_rows(prompts, data_of(prompts.example).function)
+        check_measure(shared.get("metric"))
+        asked = dict.fromkeys(("target", "against", "position", "metric")) | shared
+        rows = read_rows(self._model, entries_of(prompts, chat, twin_column), asked)
+        rows.check_enough(min_usable)
+        return rows

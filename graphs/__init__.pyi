@@ -5,8 +5,6 @@ from .analysis.info import LayerShare as LayerShare
 from .explanation import Explanation as Explanation
 from .graph import Graph as Graph
 from .graph import load as load
-from .plots import plot_faithfulness as plot_faithfulness
-from .plots import plot_head_effects as plot_head_effects
 from .plots import plot_loadings as plot_loadings
 from .plots import plot_sweep as plot_sweep
 from .plots import plot_terms as plot_terms
@@ -21,6 +19,7 @@ from .schema.features import Example as Example
 from .schema.features import Feature as Feature
 from .schema.features import TokenValue as TokenValue
 from .schema.frames import Records as Records
+from .schema.patching import Patching as Patching
 from .schema.records import Edge as Edge
 from .schema.records import HeadEffect as HeadEffect
 from .schema.records import HeadLoading as HeadLoading
@@ -35,4 +34,7 @@ from .schema.terms import Term as Term
 from .schema.terms import TermMatrix as TermMatrix
 from .task import Task as Task
 from .task import load_task as load_task
+from .task_plots import plot_faithfulness as plot_faithfulness
+from .task_plots import plot_head_effects as plot_head_effects
+from .task_plots import plot_patching as plot_patching
 from .why import Why as Why

@@ -1,16 +1,18 @@
 """Figures for a paper, by matplotlib. Each is drawn on `ax`, or a new figure, and returns the axes."""
 
+import io
 from collections.abc import Sequence
+from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphs.io.atomic import check_replaceable, write_output
 from graphs.schema.components import Component
 from graphs.schema.ranking import largest
 from graphs.schema.records import Edge
 from graphs.schema.sweeps import Sweep
-from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import printable, quote
 from graphs.wording.reasons import named
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LINE = 30  # characters of a label, on each of its lines
 _SIGNED = 0.1  # of the largest term. Those above it show their sign
-_NUMBERED_HEADS = 12
+IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
@@ -33,7 +35,26 @@ def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
     return ax
 
 
-def _plain(text: str) -> str:
+def check_figure_path(path: Path) -> None:
+    if path.suffix.lower() not in IMAGE_SUFFIXES:
+        raise ValueError(f"{path} names no image: end it in {', '.join(IMAGE_SUFFIXES)}")
+    check_replaceable(path)
+
+
+def save_figure(ax: "Axes", path: Path) -> None:
+    """Its text stays text, in fonts that publishers take."""
+    from matplotlib import pyplot, rc_context
+
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    pyplot.close(figure)
+    check_figure_path(path)
+    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "savefig.bbox": "standard"}):
+        figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower(), dpi=300)
+    write_output(path, image.getbuffer())
+
+
+def plain(text: str) -> str:
     """matplotlib would read dollars as mathematics."""
     return printable(text).replace("$", r"\$")
 
@@ -48,13 +69,13 @@ def plot_sweep(sweep: Sweep, ax: "Axes | None" = None) -> "Axes":
     order = np.argsort([run.scale for run in sweep.runs])
     runs = [sweep.runs[i] for i in order]
     scales = [run.scale for run in runs]
-    name = "value" if sweep.traced else _plain(quote(sweep.target.token))
+    name = "value" if sweep.traced else plain(quote(sweep.target.token))
     curves = [(quote(curve.token), np.array(curve.probabilities)[order]) for curve in sweep.curves]
     if sweep.traced:
         curves = [(name, np.array([run.value for run in runs]))]
     for i, ((label, values), colour) in enumerate(zip(curves, COLOURS, strict=False)):
         ax.plot(
-            scales, values, "o-", color=colour, markersize=3, linewidth=1.2 if i else 2.4, label=_plain(label)
+            scales, values, "o-", color=colour, markersize=3, linewidth=1.2 if i else 2.4, label=plain(label)
         )
     if runs[0].controls:
         controls = np.array([run.control_values if sweep.traced else run.controls for run in runs])
@@ -91,7 +112,7 @@ def plot_loadings(edge: Edge, top: int = 12, ax: "Axes | None" = None) -> "Axes"
     ax = axes(ax, 5.6, 1.2 + 0.24 * len(parts))
     ax.barh(list(parts), list(parts.values()), color=[COLOURS[value < 0] for value in parts.values()])
     ax.axvline(0, color="0.2", linewidth=0.8)
-    ax.set(title=_plain(f"{edge.source} to {edge.target}"), xlabel=f"part of the weight {edge.weight:.4g}")
+    ax.set(title=plain(f"{edge.source} to {edge.target}"), xlabel=f"part of the weight {edge.weight:.4g}")
     ax.invert_yaxis()
     return ax
 
@@ -132,84 +153,3 @@ def plot_terms(matrix: TermMatrix, top: int = 12, ax: "Axes | None" = None) -> "
 
 def _labels(components: Sequence[Component]) -> list[str]:
     return [_plain_lines(named(component)) for component in components]
-
-
-def plot_head_effects(task: TaskResult, ax: "Axes | None" = None) -> "Axes":
-    """A task's mean effect of every head, by layer and head. The leading heads show their numbers."""
-    cells = {(row.layer, row.number): row for row in task.heads}
-    n_layers, n_heads = np.max(list(cells), axis=0) + 1
-    effects = np.array([[cells[layer, head].effect for head in range(n_heads)] for layer in range(n_layers)])
-    ax = axes(ax, 5.6, 4.6)
-    limit = float(np.abs(effects).max()) or 1.0
-    image = ax.imshow(effects, cmap="RdBu", vmin=-limit, vmax=limit, origin="lower", aspect="auto")
-    for (layer, head), row in list(cells.items())[:_NUMBERED_HEADS]:
-        colour = "white" if abs(row.effect) > 0.6 * limit else "black"
-        ax.text(
-            head,
-            layer,
-            f"{row.effect:+.2f}",
-            ha="center",
-            va="center",
-            fontsize=75 / max(n_heads, 12),
-            color=colour,
-        )
-    ax.set(xlabel="head", ylabel="layer", title=f"Mean effect over {task.chosen_on:,} prompts")
-    ax.set(xticks=range(0, n_heads, 1 + n_heads // 20), yticks=range(0, n_layers, 1 + n_layers // 20))
-    ax.figure.colorbar(image, ax=ax, label=f"effect against the {task.baseline}")
-    return ax
-
-
-def plot_faithfulness(task: TaskResult, ax: "Axes | None" = None, *, features: bool = False) -> "Axes":
-    """A task's faithfulness against the number of heads, or of `features`, that are kept."""
-    unit = "features" if features else "heads"
-    curves = {"the top heads": [(point.heads, point.value, point.error) for point in task.faithfulness]}
-    if features:
-        points = task.feature_faithfulness
-        curves = {
-            "the top features, and the errors": [
-                (point.features, point.value, point.error) for point in points
-            ],
-            "the top features alone": [(point.features, point.alone, point.alone_error) for point in points],
-        }
-    if not any(curves.values()):
-        needs = "dictionaries and held-out prompts" if features else "held-out prompts"
-        raise ValueError(f"the task has no faithfulness curve for {unit}: run it with {needs}")
-    ax = axes(ax, 5.6, 4.0)
-    ax.axhline(1, color="0.7", linewidth=0.8)
-    ax.axhline(0, color="0.7", linewidth=0.8)
-    for (label, curve), colour, marker in zip(curves.items(), COLOURS, "os", strict=False):
-        sizes, values, errors = np.array(curve, dtype=float).T
-        ax.errorbar(sizes, values, errors, marker=marker, markersize=4, color=colour, label=label)
-    named = [one for one in task.circuits if one.value is not None and (one.alone is not None) == features]
-    if named:
-        ax.plot(
-            [len(circuit.members) for circuit in named],
-            np.array([circuit.value for circuit in named]),
-            "D",
-            color=COLOURS[2],
-            label="a named circuit",
-        )
-    ax.set_xscale("symlog", linthresh=10 if features else 1, linscale=0.3)
-    ax.set_xticks(sizes, [f"{size:,.0f}" for size in sizes], fontsize=8, rotation=45 if features else 0)
-    ax.minorticks_off()
-    ax.set(xlabel=f"{unit} kept", ylabel="faithfulness", title=f"On {task.held_out:,} held-out prompts")
-    ax.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2)
-    return ax
-
-
-def plot_task(task: TaskResult) -> "Axes":
-    """A new figure with the map of heads and each curve that the task has. It returns the map's axes."""
-    from matplotlib import pyplot
-
-    curves = [
-        features
-        for features, points in ((False, task.faithfulness), (True, task.feature_faithfulness))
-        if points
-    ]
-    size = 5.2 * (1 + len(curves)), 4.4
-    first, *others = pyplot.subplots(1, 1 + len(curves), figsize=size, layout="constrained", squeeze=False)[
-        1
-    ][0]
-    for ax, features in zip(others, curves, strict=True):
-        plot_faithfulness(task, ax, features=features)
-    return plot_head_effects(task, first)

@@ -38,14 +38,15 @@ _SUBJECTS = "boy girl teacher doctor farmer author pilot officer student driver"
 _OBJECTS = "car house table door window tree truck desk"
 
 
-def indirect_object(n: int = 200) -> list[Row]:
-    """A twin has three other names, so that nothing in it says which name is wanted."""
+def indirect_object(n: int = 200, flipped: bool = False) -> list[Row]:
+    """A twin has three other names, so that nothing in it says which is wanted, or repeats the other one."""
     generator = random.Random(0)
     rows: list[Row] = []
     for i in range(n):
         wanted, subject, *others = generator.sample(NAMES.split(), 5)
         pair = (wanted, subject) if i % 2 else (subject, wanted)
         template = TEMPLATES[i % len(TEMPLATES)]
+        others = [*pair, wanted] if flipped else others
         texts = {"prompt": template.format(*pair, subject), "counterfactual": template.format(*others)}
         roles = {"object": wanted, "subject": [subject, 1], "repeat": [subject, 2]}
         rows.append({**texts, "target": f" {wanted}", "against": f" {subject}", "roles": roles})

@@ -14,6 +14,7 @@ from attribution.cli.commands import (
     explaining,
     features,
     head_studies,
+    patching,
     reading,
     steering,
     tasks,
@@ -60,6 +61,7 @@ class _Commands(Listing):
             viewing.view,
             steering.steer,
             tasks.task,
+            patching.patch,
             demo.demo,
         ],
         "Ask why a head looks where it does": [

@@ -13,10 +13,11 @@ import numpy as np
 import attribution
 import graphs
 from attribution.inputs import limits
-from attribution.inputs.defaults import DEVICE_MAPS, DTYPES, STEPS
+from attribution.inputs.defaults import DEVICE_MAPS, DTYPES, MIN_USABLE, STEPS
 from attribution.inputs.targets import Estimate, parsed, tokens_in
 from graphs.graph import data_of
 from graphs.schema.metrics import Measure
+from graphs.schema.tasks import LeadingHead
 from graphs.task import task_of
 
 PATH = click.Path(path_type=Path)
@@ -157,6 +158,31 @@ sources = together(
     bos,
 )
 
+rows = together(
+    click.option("--target", metavar="TOKEN", multiple=True, help="For rows that have none, as in trace."),
+    metric,
+    twin_column,
+    click.option(
+        "--min-usable",
+        type=click.FloatRange(0, 1),
+        default=MIN_USABLE,
+        help="Stop unless this share of the rows can be used.",
+    ),
+    *chat,
+)
+
+
+def take_rows(given: dict[str, Any]) -> None:
+    """Turns the `rows` options into what a tracer takes."""
+    given |= {name: tokens_of(given[name]) for name in ("target", "against")}
+    given["chat"] |= given["chat_template_kwargs"] is not None
+
+
+def take_sources(given: dict[str, Any]) -> dict[str, Any]:
+    """Takes all that `Tracer.load` needs out of `given`."""
+    names = "token_features", "bos", "allow_other_weights", "dtype", "dictionaries_dtype"
+    return take_loading(given) | {name: given.pop(name) for name in names}
+
 
 def tokens_of(given: Sequence[str]) -> Any:
     """The tokens of an option that repeats. Each may be a JSON list, and one alone a table of weights."""
@@ -210,6 +236,14 @@ def stored_or_computed(
     except graphs.NotStoredError:
         click.echo("These terms are not in the file: loading the model to compute them.", err=True)
         return getattr(tracer_for(graph, loading), method)(graph, *given, **named)
+
+
+def account_of(task: graphs.Task, head: str, loading: dict[str, Any]) -> LeadingHead:
+    name = str(data_of(task.example).extent.head(head))
+    if any(account.head == name for account in task.accounts):
+        return task.account(name)
+    click.echo(f"Head {name} is not a leading one: loading the model to study it.", err=True)
+    return tracer_for(task.example, loading).account(task, name)
 
 
 def check_prompts(path: Path) -> None:

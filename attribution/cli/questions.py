@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,27 @@ prompt = options.together(
     ),
 )
 PROMPT_SOURCES = ("prompt", "prompt_file", "token_ids")
+
+
+def direction(use: str) -> Callable[[Any], Any]:
+    return options.together(
+        click.option("--direction", type=options.PATH, help=f"{use}, from a .npy or .json file."),
+        click.option("--layer", type=int, help="The residual layer that --direction is in."),
+    )
+
+
 target = options.together(
     click.option(
         "--target",
         metavar="TOKEN|NODE",
         multiple=True,
         help='A next token such as " Sally" or logit:25737, which repeats; a JSON list of them, or weights '
-        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6 or L5:f732@6.  '
-        "[default: the likeliest]",
+        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6 or L5:f732@6. '
+        "A text of several tokens is one answer.  [default: the likeliest]",
     ),
     options.metric,
     click.option("--position", type=int, help="Where logits or a direction are read.  [default: the last]"),
-    click.option("--direction", type=options.PATH, help="Trace the vector in this .npy or .json file."),
-    click.option("--layer", type=int, help="The residual layer that --direction is in."),
+    direction("Trace this vector"),
     click.option("--head", metavar="L.H", help="Trace this head's attention score, from --query to --key."),
     click.option("--query", type=int, help="The position that looks."),
     click.option("--key", type=int, help="The position that is looked at."),
@@ -46,7 +55,7 @@ target = options.together(
 )
 
 
-def _read_vector(path: Path) -> Any:
+def read_vector(path: Path) -> Any:
     try:
         return (
             json.loads(path.read_bytes())
@@ -55,20 +64,27 @@ def _read_vector(path: Path) -> Any:
         )
     except (OSError, ValueError, EOFError) as error:
         raise ValueError(
-            f"{path} holds no direction ({error}): give one vector, saved by numpy.save or as a JSON list"
+            f"{path} holds no direction ({error}): give one vector or rows, saved by numpy.save or as JSON"
         ) from error
+
+
+def take_direction(given: dict[str, Any]) -> Direction | None:
+    """Takes the `direction` options out of `given`."""
+    path, layer = given.pop("direction"), given.pop("layer")
+    if (path is None) != (layer is None):
+        raise click.UsageError("--direction and --layer go together: give both")
+    return path and Direction(read_vector(path), layer)
 
 
 def take_target(given: dict[str, Any]) -> dict[str, Any]:
     """Takes the `target` options out of `given`, and returns them as a tracer takes them."""
-    tokens, path, layer = (given.pop(name) for name in ("target", "direction", "layer"))
+    tokens = given.pop("target")
+    vector = take_direction(given)
     score = score_if_given(*(given.pop(name) for name in ("head", "query", "key", "versus")))
-    if (path is None) != (layer is None):
-        raise click.UsageError("--direction and --layer go together: give both")
-    if sum(map(bool, (tokens, path, score))) > 1:
+    if sum(map(bool, (tokens, vector, score))) > 1:
         raise click.UsageError("give only one of --target, --direction and --head")
     return {
-        "target": Direction(_read_vector(path), layer) if path else score or options.tokens_of(tokens),
+        "target": vector or score or options.tokens_of(tokens),
         "against": options.tokens_of(given.pop("against")),
         "position": given.pop("position"),
         "metric": given.pop("metric"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
@@ -32,6 +33,11 @@ class Measurement:
     def is_runnable(self) -> bool:
         """False for a function's record that was read from a file."""
         return self.metric.measure != "function" or self.function is not None
+
+    @cached_property
+    def parts(self) -> dict[int, "Measurement"]:
+        """What is read at each position, by its distance from the prompt's last. They add up."""
+        return {at: Measurement(part, self.function) for at, part in self.metric.by_offset().items()}
 
     def __call__(self, uncapped: Float[Tensor, "... vocabulary"], cap: float | None) -> Float[Tensor, "..."]:
         """A logit is taken before any soft cap and less the mean, as in every graph of logits."""
@@ -126,27 +132,30 @@ def logit_objective(
     return Objective(outputs, depth, total, weight, readings)
 
 
-def metric_objective(forward: ForwardPass, node: NodeName, metric: Measurement) -> Objective:
-    """A function of the logits. Its one output reads by the function's tangent on this prompt."""
-    transformer = forward.transformer
-    norm = transformer.final_norm
-    unembedding = transformer.unembedding
+def metric_objective(forward: ForwardPass, outputs: tuple[NodeName, ...], metric: Measurement) -> Objective:
+    """A function of the logits, with an output for each of its parts. They read by its tangent here."""
+    norm = forward.transformer.final_norm
+    unembedding = forward.transformer.unembedding
     depth = 2 * forward.n_layers
+    positions = [node.position for node in outputs]
 
-    def of_normed(normed: Tensor) -> Tensor:
-        return metric(unembedding.linear(normed) + unembedding.bias, unembedding.soft_cap)
+    def of_normed(normed: Float[Tensor, "... output d_model"]) -> Float[Tensor, "... output"]:
+        logits = (unembedding.linear(normed) + unembedding.bias).unbind(-2)
+        parts = zip(metric.parts.values(), logits, strict=True)
+        return torch.stack([part(own, unembedding.soft_cap) for part, own in parts], dim=-1)
 
     def total(stream: Tensor) -> Tensor:
-        return of_normed(norm(stream[..., node.position, :]))
+        return of_normed(norm(stream[..., positions, :])).sum(-1)
 
-    x = forward.residuals[-1][node.position]
+    x = forward.residuals[-1][positions]
     with torch.enable_grad():
         normed = norm(x).detach().requires_grad_()
-        (row,) = torch.autograd.grad(value := of_normed(normed), normed)
-    value = value.detach()
-    offset = value + row @ (norm.bias - normed.detach())
-    readings = _readouts([node], depth, norm.frozen_transposed(row[None], x), offset[None], value[None])
-    return Objective((node,), depth, total, x.new_ones(1), readings)
+        values = of_normed(normed)
+        (rows,) = torch.autograd.grad(values.sum(), normed)
+    values = values.detach()
+    offset = values + (rows * (norm.bias - normed.detach())).sum(1)
+    readings = _readouts(outputs, depth, norm.frozen_transposed(rows, x), offset, values)
+    return Objective(outputs, depth, total, torch.ones_like(values), readings)
 
 
 def log_odds_objective(forward: ForwardPass, position: int, tokens: Sequence[int]) -> Objective:
@@ -157,7 +166,7 @@ def log_odds_objective(forward: ForwardPass, position: int, tokens: Sequence[int
         return logits[chosen].logsumexp(0) - logits.index_fill(0, chosen, -torch.inf).logsumexp(0)
 
     node = NodeName(Kind.METRIC, forward.n_layers + 1, position)
-    return metric_objective(forward, node, Measurement(Metric("function", "log-odds"), log_odds))
+    return metric_objective(forward, (node,), Measurement(Metric("function", "log-odds"), log_odds))
 
 
 def linear_objective(

@@ -4,6 +4,7 @@ MAX_NODES = 1000
 STEPS = 5  # of integrated gradients, before any are added
 LEADING_HEADS = 10
 HELD_OUT = 0.5
+RANK = 4  # of a head's subspace
 MIN_USABLE = 0.85  # of a task's rows
 EXPAND_INPUTS = 20
 ABLATIONS = 250

@@ -27,7 +27,10 @@ class AttentionScore:
 
 @dataclass(frozen=True, eq=False)
 class Direction:
-    """`vector . x_layer`, at the trace's position. The vector is a tensor, an array or a list."""
+    """A direction of the residual `x_layer`, or with several rows a subspace: a tensor, an array or a list.
+
+    As a target it is `vector . x_layer`. Elsewhere it is a component: the projection of `x_layer` onto it.
+    """
 
     vector: Any
     layer: int

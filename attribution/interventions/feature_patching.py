@@ -28,8 +28,8 @@ Keeps = Callable[[Components], Bool[Tensor, "run component"]]
 
 def run_keeping(
     prompt: Basis, baseline: Basis, keeps: Keeps, n_runs: int, start: int
-) -> Float[Tensor, "run d_model"]:
-    """`x_L` at the last position, in runs where the features that are not kept are the baseline's.
+) -> Float[Tensor, "run n d_model"]:
+    """`x_L` at the last positions, in runs where the features that are not kept are the baseline's.
 
     The two prompts are the same before `start`. Position 0 has no features, and goes with the errors.
     """
@@ -42,7 +42,7 @@ def run_keeping(
         edit = _PatchSublayerFeatures(both[0], both[1], keeps, n_runs)
     forward = prompt.forward
     x = forward.residuals[0][start:].expand(n_runs, -1, -1)
-    return run(forward.transformer, x, [edit], prefix=forward.prefix(start)).output[:, -1]
+    return run(forward.transformer, x, [edit], prefix=forward.prefix(start)).output
 
 
 class _PatchStreamFeatures(ActivationEdit):

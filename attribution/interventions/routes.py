@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.interventions.patching import BatchPass, Contrasted
+from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import SIDES, Attention, Projection
 from attribution.models.sublayers.block import Block
@@ -85,7 +85,7 @@ def mlp_change(batch: Contrasted, layer: int, reading: Stream) -> Stream:
 
 
 def _mlp_input(block: Block, side: BatchPass, layer: int) -> Stream:
-    return side.x[layer] if block.parallel else side.x[layer + 1] - side.mlp[layer]
+    return side.x[layer] if block.parallel else side.after_attention(layer)
 
 
 def read_writers(

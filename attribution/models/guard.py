@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from attribution.inputs.arguments import scalar
 from attribution.models.fingerprint import bytes_of
-from attribution.models.inspection import check_hooks, parts, uncompiled
+from attribution.models.hooks import check_hooks
+from attribution.models.inspection import check_forwards, parts, uncompiled
 from attribution.models.out_of_memory import noting_remedy
 from attribution.models.torch_settings import own_settings
 
@@ -48,6 +49,7 @@ class Watch:
                 self._depth -= 1
 
     def _check(self, module: nn.Module) -> None:
+        check_forwards(module)
         check_hooks(module)
         now = _state(module)
         changed = [name for name in self._as_loaded | now if self._as_loaded.get(name) != now.get(name)]

@@ -1,12 +1,13 @@
 """Finding what makes a model object compute otherwise than its weights say.
 
-The engine reads weights and never calls the model, so it would pass over a hook or an adapter in silence.
+The engine reads weights and never calls the model, so it would pass over an adapter or a patch in silence.
 """
 
 import copy
 import inspect
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 from types import MethodType
@@ -20,7 +21,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MERGE = "merge any adapter into the weights first, as peft's merge_and_unload() does"
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")  # a backward hook changes no activation
+_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 _RECORDING = "transformers.utils.output_capturing"  # its hooks stay after output_hidden_states=True
 _OWN_PACKAGES = ("torch", "transformers", "attribution")
 # The functions that a model's source in transformers calls by name.
@@ -35,10 +37,10 @@ def uncompiled(module: Any) -> Any:
     return module
 
 
-def parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def parts(module: nn.Module, with_wrappers: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """The model and each module in it, by the names that they have when nothing is compiled."""
     for name, part in module.named_modules(remove_duplicate=False):
-        if "_orig_mod" not in part._modules:
+        if with_wrappers or "_orig_mod" not in part._modules:
             yield ".".join(step for step in name.split(".") if step != "_orig_mod"), part
 
 
@@ -66,19 +68,12 @@ def _is_patched(function: Any) -> bool:
     return False
 
 
-def check_hooks(module: nn.Module) -> None:
-    """Refuses hooks, a patched `forward`, and functions of the user's in place of transformers' own."""
-    if any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS):
-        raise ValueError(
-            "a hook is registered for all torch modules, and the graph would ignore it: remove it"
-        )
-    for name, part in module.named_modules():
-        hooks = (hook for kind in _HOOKS for hook in getattr(part, kind).values())
-        if any(getattr(hook, "__module__", None) != _RECORDING for hook in hooks):
-            raise ValueError(
-                f"{name or 'the model'} has a hook, and the graph would ignore it: remove the hook. To study "
-                "its change, make that in the weights, or by steering"
-            )
+def is_users_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) != _RECORDING
+
+
+def check_forwards(module: nn.Module) -> None:
+    """Refuses a patched `forward`, and functions of the user's in place of transformers' own."""
     for name, part in parts(module):
         if not _runs_its_own_forward(part):
             raise ValueError(
@@ -129,7 +124,7 @@ def _in_any_block(name: str) -> str:
 
 
 def private_copy(module: Any, configs: dict[int, Any] | None = None) -> Any:
-    """It is uncompiled, with no dropout, and with eager attention: other kernels hide the pattern.
+    """It is uncompiled, with no dropout or user's hooks, and with eager attention, which shows the pattern.
 
     `configs` holds the copies made so far, so that modules which shared a config still do.
     """
@@ -144,6 +139,9 @@ def private_copy(module: Any, configs: dict[int, Any] | None = None) -> Any:
             vars(result)[name]._attn_implementation = "eager"
     for name, child in original._modules.items():
         result._modules[name] = None if child is None else private_copy(child, configs)
+    for kind in _HOOKS:
+        hooks = getattr(original, kind).items()
+        setattr(result, kind, OrderedDict(hook for hook in hooks if not is_users_hook(hook[1])))
     result.training = False
     forward = vars(result).pop("forward", None)
     if is_dispatched(original) and isinstance(forward, partial):

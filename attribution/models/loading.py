@@ -20,7 +20,8 @@ from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, l
 from attribution.models.families.reader import WeightReader, working_device
 from attribution.models.fingerprint import weight_hashes
 from attribution.models.guard import Watch
-from attribution.models.inspection import MERGE, check_hooks, check_modules, private_copy, uncompiled
+from attribution.models.hooks import check_hooks
+from attribution.models.inspection import MERGE, check_forwards, check_modules, private_copy, uncompiled
 from attribution.models.model import Model
 from attribution.models.reference import reference_pass
 from attribution.models.runner import run
@@ -84,6 +85,7 @@ def load_model(
         _check_object(uncompiled(given), device, dtype, device_map)
         _check_revision(name, revision)
     check_modules(given)
+    check_forwards(given)
     check_hooks(given)
     module = private_copy(given)
     transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))

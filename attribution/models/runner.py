@@ -120,7 +120,7 @@ def run(
     first_layer: int = 0,
     stop_layer: int | None = None,
     length: int | None = None,
-    only_last: bool = False,
+    only_last: int = 0,
 ) -> RunResult[Record]:
     """Runs the blocks from `first_layer` up to `stop_layer`, on token ids or on the stream there.
 
@@ -128,7 +128,7 @@ def run(
     `record` is shown each layer's pass, with its writes before any edit, and only its result is kept.
     `length` is that of the whole sequence if it will grow, since some models' rotations depend on it.
     The `stream` site is visited at both ends, so a run that goes on from another edits its input again.
-    With `only_last`, the last block works out its output at the last position alone.
+    With `only_last`, the last block works out its output at that many last positions alone.
     """
     stop_layer = len(transformer.blocks) if stop_layer is None else stop_layer
     is_stream = inputs.is_floating_point()
@@ -143,7 +143,7 @@ def run(
     x = _edited_stream(edits, first_layer, inputs if is_stream else transformer.embed(inputs, positions))
     records = []
     for layer in range(first_layer, stop_layer):
-        done = step(layer, x, only_last and layer == stop_layer - 1)
+        done = step(layer, x, only_last * (layer == stop_layer - 1))
         if record is not None:
             records.append(record(layer, done))
         x = _edited_stream(edits, layer + 1, done.output)
@@ -170,15 +170,15 @@ def _run_block(
     length: int,
     layer: int,
     x: Stream,
-    only_last: bool,
+    only_last: int,
 ) -> BlockPass:
     block = transformer.blocks[layer]
     heads = _head_inputs(block.attention, edits, positions, length, layer, x)
     if prefix is not None:
         heads = prefix.before(layer, heads)
     if only_last:
-        x = x[..., -1:, :]
-        heads = HeadInputs(heads.query[..., -1:, :], heads.key, heads.value)
+        x = x[..., -only_last:, :]
+        heads = HeadInputs(heads.query[..., -only_last:, :], heads.key, heads.value)
 
     z = block.attention.mix(heads)
     for edit in edits:

@@ -201,6 +201,17 @@ class Vocabulary:
             raise ValueError(f"no token has the text {quote(text)}, which is read as {listed}: give that")
         raise ValueError(f"{quote(text[:200])} is {len(pieces)} tokens ({listed}), not one: {remedy}")
 
+    def continuation(self, text: str) -> list[int]:
+        """The tokens that spell exactly this text after other text, or none if no tokens do."""
+        check_prompt_length(len(text))
+        if text.encode() in self.by_spelling:
+            return [self.single(text)]
+        for before in ("", "\n"):  # SentencePiece puts a space before the start of a text
+            pieces = self.encode(before + text)[len(self.encode(before)) :]
+            if b"".join(map(self.bytes_of, pieces)) == text.encode():
+                return pieces
+        return []
+
     @cached_property
     def by_spelling(self) -> dict[bytes, int]:
         """Of two with one spelling it has the later, since tokens for raw bytes come first."""

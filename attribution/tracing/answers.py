@@ -21,6 +21,7 @@ from attribution.inputs.prompt_files import Entry
 from attribution.inputs.targets import BareNumber, Token, has_own_position
 from attribution.models.model import Model
 from attribution.models.runner import run
+from attribution.tracing.metrics import is_long_answer
 from graphs.schema.names import is_node_name
 from graphs.schema.tokens import quote
 
@@ -86,7 +87,7 @@ def _context(model: Model, entry: Entry) -> list[int]:
 
 def _next_logits(model: Model, context: Sequence[int]) -> list[float]:
     tokens = torch.tensor(context, device=model.device)
-    return model.logits(run(model.transformer, tokens, only_last=True).output[-1]).tolist()
+    return model.logits(run(model.transformer, tokens, only_last=1).output[-1]).tolist()
 
 
 def _tokens_in(side: Any) -> list[Any]:
@@ -168,7 +169,7 @@ class _Doubt(NamedTuple):
     """The answers of one side that are also a token with a leading space, or without theirs."""
 
     own: dict[str, int]  # those that are one token as they are written
-    other: dict[str, int]
+    other: dict[str, Token]  # an id, or a text of several tokens
     lead: float  # by how many logits the other spellings are likelier
     slip: _Slip
     note: str
@@ -187,15 +188,18 @@ def _doubts(model: Model, context: Sequence[int], asked: Asked) -> dict[str, _Do
     found = {}
     for side in _SIDES:
         spellings = {text: _other_spelling(before, text) for text in texts[side]}
-        other = {
-            text: token
-            for text, spelling in spellings.items()
-            if spelling not in written and (token := _id_of(model, spelling)) is not None
-        }
+        other: dict[str, Token] = {}
+        for text, spelling in spellings.items():
+            if spelling in written:
+                continue
+            if (token := _id_of(model, spelling)) is not None:
+                other[text] = token
+            elif is_long_answer(model, text):
+                other[text] = spelling
         if not other:
             continue
         own = {text: token for text in other if (token := _id_of(model, text)) is not None}
-        lead = fmean(logits()[token] - logits()[_first_id(model, text)] for text, token in other.items())
+        lead = fmean(logits()[_first_id(model, spellings[t])] - logits()[_first_id(model, t)] for t in other)
         first = next(iter(other))
         note = f"{quote(first)} is read as {quote(spellings[first])}, which suits the prompt"
         note += f" (for the former, write logit:{own[first]})" if first in own else ""
@@ -208,8 +212,9 @@ def _respelled(asked: Asked, doubts: Mapping[str, _Doubt], habits: set[_Slip]) -
     habits = habits | {doubt.slip for doubt in doubts.values() if doubt.lead > _FAR_LIKELIER}
     changes = []
     for side, doubt in doubts.items():
-        # An answer that is no token as it is written has no other reading.
-        is_changed = (doubt.slip in habits or not doubt.own) and doubt.lead > -_FAR_LIKELIER
+        # One token is a likelier reading than a word that is cut into pieces.
+        is_pieces = not doubt.own and all(isinstance(other, int) for other in doubt.other.values())
+        is_changed = (doubt.slip in habits or is_pieces) and doubt.lead > -_FAR_LIKELIER
         changes += [doubt.note] if is_changed else []
         # As ids, they are not checked again.
         asked = asked | {side: _rewritten(asked[side], doubt.other if is_changed else doubt.own)}

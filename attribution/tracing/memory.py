@@ -179,6 +179,31 @@ def task_batch_size(model: Model, budget: Budget, n: int) -> int:
     return max(1, min(enough, (budget.total - budget.base) // (2 * one_prompt)))
 
 
+def patched_runs(model: Model, budget: Budget, n: int, n_run: int, has_receivers: bool) -> int:
+    """How many patched copies of a prompt of `n` tokens run at a time, each through its last `n_run`."""
+    own_inputs = 4 * has_receivers * model.n_heads * n * model.d_model * model.dtype.itemsize
+    enough = _TASK_TOKENS * (2 if model.device.type == "cpu" else 32) // n_run
+    return min(enough, budget.chunk // (budget.one_run + own_inputs))
+
+
+def edge_batch_size(model: Model, budget: Budget, n: int, n_cells: int) -> int:
+    """How many prompts of `n` tokens have their edges ranked at a time. `n_cells` is receivers x sources."""
+    sizes = model.transformer.blocks.sizes(n)
+    # Each receiver's input, its norm's record and two gradients, and each source's change.
+    streams = n * model.d_model * (18 * model.n_heads + 6)
+    one_prompt = model.dtype.itemsize * (
+        model.n_layers * (5 * (sizes.kept + n * n * model.n_heads) + streams)
+        + 4 * model.vocabulary.size
+        + 5 * n_cells
+    )
+    shared = 96 * n_cells  # the sums, the scores and their moments, in float64
+    budget.require(one_prompt + shared, f"the edges of a prompt of {n:,} tokens", "shorten it")
+    room = (budget.total - budget.base - shared) // 2
+    if model.device.type == "cpu":
+        room = min(room, _TASK_BYTES)
+    return max(1, min(task_batch_size(model, budget, n), room // one_prompt))
+
+
 def edge_bytes(model: Model, n_edges: float) -> float:
     return _EDGE_COPIES * n_edges * (2 * model.n_heads + 5) * model.dtype.itemsize
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast, get_args
+from itertools import takewhile
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 
@@ -13,8 +14,8 @@ from attribution.inputs.targets import Token
 from attribution.models.model import Model
 from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure, Metric
-from graphs.schema.names import NodeName
-from graphs.schema.tokens import quote
+from graphs.schema.names import NodeName, is_node_name
+from graphs.schema.tokens import quote, token_text
 
 _PROBES = ((1, 0), (-4, 2), (15, -100), (-50, 0))  # sizes and means of the logits that tell functions apart
 _NAMED_TOKENS = 3
@@ -92,6 +93,81 @@ def make_metric(model: Model, target: Any, against: Any, measure: Measure | None
     mean = "" if is_sum or len(weights) <= 1 + bool(rivals) else "mean "
     less = f", less that of {named[1]}" if rivals else ", less the mean logit" if chosen == "logit" else ""
     return Measurement(Metric(chosen, f"the {mean}{chosen} of {named[0]}{less}", targets + rivals, weights))
+
+
+class Branch(NamedTuple):
+    """A part of a metric, and the tokens that are fed after the prompt for it to be read."""
+
+    fed: list[int]
+    metric: Measurement
+
+
+def is_long_answer(model: Model, given: Any) -> bool:
+    """Whether a target, or what it is measured against, is one text of several tokens."""
+    return len(_answer(model, given)) > 1
+
+
+def _answer(model: Model, given: Any) -> list[int]:
+    text = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+    return model.vocabulary.continuation(text) if isinstance(text, str) and not is_node_name(text) else []
+
+
+def branches(model: Model, target: Any, against: Any, measure: Measure | None) -> list[Branch]:
+    """A metric as the sequences that it is read on. Only an answer of several tokens feeds any.
+
+    The first follows the target, and has the other answer up to the token where they part. If that answer
+    goes on, its remaining tokens are a second branch.
+    """
+    if not (is_long_answer(model, target) or is_long_answer(model, against)):
+        return [Branch([], make_metric(model, target, against, measure))]
+    if check_measure(measure or "log-probability") != "log-probability":
+        raise ValueError(
+            f"an answer of several tokens has no {measure}: leave out the metric, to sum their "
+            "log-probabilities"
+        )
+    ours = _whole_answer(model, target, "targets")
+    theirs = [] if against is None else _whole_answer(model, against, "tokens to measure against")
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))))
+    if theirs and shared == min(len(ours), len(theirs)):
+        raise ValueError(
+            f"one of {_quoted(model, ours)} and {_quoted(model, theirs)} starts the other, so it is always "
+            "at least as likely: choose answers that part"
+        )
+    terms = [(token, 1.0, at) for at, token in enumerate(ours)][shared:]
+    of_theirs = [(token, -1.0, at) for at, token in enumerate(theirs)][shared:]
+
+    def branch(answer: list[int], terms: list[tuple[int, float, int]], rival: list[int]) -> Branch:
+        less = f", less that of {_quoted(model, rival)}" if rival else ""
+        tokens, weights, offsets = map(list, zip(*terms, strict=True))
+        words = f"the log-probability of {_quoted(model, ours)}{less}"
+        return Branch(
+            answer[:-1], Measurement(Metric("log-probability", words, tokens, weights, "", offsets))
+        )
+
+    first = branch(ours, terms + of_theirs[:1], theirs[: shared + 1])
+    return [first, branch(theirs, of_theirs[1:], theirs)] if of_theirs[1:] else [first]
+
+
+def with_fed(model: Model, prompt: Sequence[int], branch: Branch) -> list[int]:
+    if len(prompt) + len(branch.fed) > model.context:
+        raise ValueError(
+            f"the prompt and its answer have {len(prompt) + len(branch.fed) + 1:,} tokens, and "
+            f"{model.name or 'the model'} takes at most {model.context:,}: shorten them"
+        )
+    return [*prompt, *branch.fed]
+
+
+def _whole_answer(model: Model, given: Any, what: str) -> list[int]:
+    if answer := _answer(model, given):
+        return answer
+    is_plain = not (given is None or callable(given) or isinstance(as_dict(given), Mapping))
+    if not is_plain or len(tokens := token_ids(model, given, what)) > 1:
+        raise ValueError("an answer of several tokens is set against one other: give one text on each side")
+    return tokens
+
+
+def _quoted(model: Model, answer: Sequence[int]) -> str:
+    return quote(token_text(b"".join(map(model.spelling, answer))))
 
 
 def _some(words: Sequence[str]) -> str:

@@ -67,7 +67,7 @@ def make_objective(basis: Basis, request: TraceRequest) -> Objective:
         outputs = _likeliest(forward, request) if request.wants_likeliest else request.outputs
         return logit_objective(forward, outputs, request.against, request.weights)
     if request.metric is not None:
-        return metric_objective(forward, first, runnable(request.metric))
+        return metric_objective(forward, request.outputs, runnable(request.metric))
     if first.kind == Kind.QUERY:
         return score_objective(forward, request.outputs)
     if first.kind == Kind.DIRECTION:

@@ -1,12 +1,12 @@
 """What a user asks a trace for, checked against the model before any of it is traced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast, get_args
 
 import numpy as np
-import torch
 
+from attribution.engine.bases.subspaces import vectors_of
 from attribution.engine.objective import Measurement
 from attribution.inputs import limits
 from attribution.inputs.arguments import as_dict, one_row
@@ -21,7 +21,16 @@ from attribution.inputs.targets import (
 )
 from attribution.models.model import Model, Prompt
 from attribution.tracing.answers import held, with_spaces_checked
-from attribution.tracing.metrics import check_apart, make_metric, token_ids, weights_of
+from attribution.tracing.metrics import (
+    Branch,
+    branches,
+    check_apart,
+    is_long_answer,
+    make_metric,
+    token_ids,
+    weights_of,
+    with_fed,
+)
 from attribution.tracing.twins import steps_of, twin_ids
 from dictionaries.attached import Attached
 from dictionaries.dictionary import Dictionary
@@ -140,7 +149,7 @@ def make_request(
         request = replace(request, outputs=(_component(model, dictionaries, node, extent.first_position),))
     node_budget(max_nodes, len(request.outputs))
     if counterfactual is not None:
-        return _against_twin(model, request, counterfactual, steps_of(estimate, steps))
+        return _against_twin(request, twin_ids(model, prompt, counterfactual), steps_of(estimate, steps))
     if estimate is not None or steps is not None:
         raise ValueError("estimate and steps are for effects against a counterfactual: give one, or neither")
     return request
@@ -154,6 +163,8 @@ def _of_logits(
     asked, notes = with_spaces_checked(model, context, {"target": target, "against": held(against)})
     target, against = asked["target"], asked["against"]
     request = replace(request, notes=tuple(notes))
+    if is_long_answer(model, target) or is_long_answer(model, against):
+        return _of_answer(model, request, branches(model, target, against, measure))
     rivals = [] if against is None else token_ids(model, against, "tokens to measure against")
     if callable(target) or measure is not None or len(rivals) > 1:
         metric = make_metric(model, target, rivals or None, measure)
@@ -170,10 +181,27 @@ def _of_logits(
     )
 
 
-def _against_twin(
-    model: Model, request: TraceRequest, counterfactual: Prompt, steps: int | None
-) -> TraceRequest:
-    twin = twin_ids(model, request.token_ids, counterfactual)
+def _of_answer(model: Model, request: TraceRequest, found: Sequence[Branch]) -> TraceRequest:
+    """The prompt goes on with the answer's tokens but the last, and each token is an output."""
+    first, *other = found
+    notes = [
+        f"a graph follows one answer, so it explains {first.metric.metric.description}, where the two part. "
+        "`task` and `patch` measure both to their ends"
+    ] * len(other)
+    return replace(
+        request,
+        token_ids=with_fed(model, request.token_ids[: request.position + 1], first),
+        outputs=tuple(
+            NodeName(Kind.METRIC, model.n_layers + 1, request.position + at) for at in first.metric.parts
+        ),
+        metric=first.metric,
+        notes=(*request.notes, *notes),
+    )
+
+
+def _against_twin(request: TraceRequest, twin: list[int], steps: int | None) -> TraceRequest:
+    if request.metric is not None and request.metric.metric.offsets:  # both are fed the same answer
+        twin = twin[: request.position + 1] + request.token_ids[request.position + 1 :]
     read = request.outputs[0].position
     if twin[: read + 1] == request.token_ids[: read + 1]:
         raise ValueError(
@@ -205,24 +233,9 @@ def request_of(data: GraphData) -> TraceRequest:
 
 
 def _vector(model: Model, direction: Direction) -> Floats:
-    if not 0 <= whole_number(direction.layer, "a layer") <= model.n_layers:
-        raise ValueError(
-            f"layer {direction.layer} does not exist: {model.name or 'the model'} has residual layers "
-            f"0-{model.n_layers}"
-        )
-    given = direction.vector
-    vector = np.asarray(given.detach().cpu().double() if isinstance(given, torch.Tensor) else given).squeeze()
-    if vector.dtype.kind not in "fiu" or vector.shape != (model.d_model,):
-        raise ValueError(
-            f"the direction is {vector.dtype} of shape {vector.shape}: give {model.d_model} numbers, one "
-            "for each dimension of the residual"
-        )
-    if not np.isfinite(vector).all():
-        raise ValueError("the direction has NaN or infinite entries: give finite numbers")
-    if not (np.ptp(vector) if model.centred else vector.any()):
-        what = "the same in every dimension, which the model cannot see" if vector.any() else "zero"
-        raise ValueError(f"the direction is {what}: give another")
-    return vector.astype(np.float64)
+    if len(vectors := vectors_of(model, direction)) > 1:
+        raise ValueError(f"the direction has {len(vectors)} rows, and a graph explains one number: give one")
+    return vectors[0].numpy()
 
 
 def _sides(extent: Extent, score: AttentionScore) -> tuple[NodeName, ...]:
@@ -283,6 +296,12 @@ def dictionary_of(dictionaries: Attached | None, node: NodeName) -> Dictionary |
     """That of the sublayer which writes the node, if it has one."""
     sublayers = () if dictionaries is None else dictionaries.sublayers
     return next((dictionary for dictionary in sublayers if dictionary.sublayer.depth == node.depth), None)
+
+
+def last_write(dictionaries: Attached | None, node: NodeName) -> int:
+    """The last depth at which a component adds to the stream."""
+    dictionary = dictionary_of(dictionaries, node) if node.kind == Kind.MLP_FEATURE else None
+    return node.depth if dictionary is None else 2 * dictionary.reach.stop
 
 
 def _check_sublayer_part(model: Model, dictionaries: Attached | None, node: NodeName) -> None:

@@ -89,6 +89,10 @@ class PromptState:
             neurons,
         )
 
+    def of_tokens(self, token_ids: Sequence[int], budget: Budget) -> "PromptState":
+        """Another prompt, on the same model and dictionaries."""
+        return self.of(self.model, self.dictionaries, self.features, self.neurons, token_ids, budget)
+
     def with_twin(self, token_ids: Sequence[int]) -> "PromptState":
         """Runs a twin of the same length. With no tokens it is the state as it is."""
         if not token_ids:
@@ -96,7 +100,7 @@ class PromptState:
         budget = self.budget.with_twin()
         if not budget.fits(budget.passes):
             self.forward.release()
-        twin = self.of(self.model, self.dictionaries, self.features, self.neurons, token_ids, budget)
+        twin = self.of_tokens(token_ids, budget)
         return replace(self.beside(twin), twin=twin.beside(self), budget=budget)
 
     def beside(self, other: "PromptState") -> "PromptState":

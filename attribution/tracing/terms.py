@@ -14,9 +14,11 @@ from torch.nn.functional import normalize
 from attribution.engine.bases.basis import Splitting
 from attribution.engine.bases.openings import head_layers, leading_neurons
 from attribution.engine.bases.sources import SourceBasis
+from attribution.engine.bases.subspaces import SubspaceBasis, orthonormal
 from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
+from attribution.inputs.targets import Direction
 from attribution.models.sublayers.patterns import attention_softmax
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
@@ -26,6 +28,8 @@ from graphs.qk.sources import QKBasis, side_bases
 from graphs.schema.kinds import SUBLAYER_FEATURES, Kind
 from graphs.schema.names import Head, Triple
 from graphs.schema.softmax import Floats, attention_gained, softmax
+
+SideBases = QKBasis | Direction | tuple[QKBasis | Direction, QKBasis | Direction]
 
 
 def term_cosines(sides: Sequence[tuple[Components, Components]], matrices: Sequence[Floats]) -> Floats:
@@ -127,11 +131,25 @@ class QKTerms:
         self._sides: dict[tuple[int, QKSide, int], Tensor] = {}
         self._queries: dict[tuple[int, int], _Query] = {}
 
-    def in_basis(self, basis: QKBasis) -> "QKTerms":
-        """The terms of the same prompt in the basis that a user named."""
+    def in_basis(self, basis: SideBases) -> "QKTerms":
+        """The terms of the same prompt in the basis that a user named, or along their directions."""
         state = self._state
-        words = side_bases(basis, state.basis.name)
-        return self._with_bases([state.splittings[word] for word in words])
+        sides = basis if isinstance(basis, tuple | list) else (basis, basis)
+        if len(sides) != 2:
+            raise ValueError(
+                f"there are {len(sides)} bases: give one, or one for the query and one for the key"
+            )
+
+        def splitting(number: int, given: object) -> Splitting:
+            if isinstance(given, Direction):
+                return SubspaceBasis(self.forward, int(given.layer), orthonormal(state.model, given))
+            if not isinstance(given, str | None):
+                raise ValueError(
+                    f"a {type(given).__name__} is no basis: give a name, or Direction(vector, layer)"
+                )
+            return state.splittings[side_bases(given, state.basis.name)[number]]
+
+        return self._with_bases([splitting(*side) for side in enumerate(sides)])
 
     def facing(self, other: "QKTerms") -> "QKTerms":
         """The terms of its own query side against the other's key side."""
@@ -143,8 +161,13 @@ class QKTerms:
 
     def like(self, other: "QKTerms") -> "QKTerms":
         """The terms of this prompt in the bases that another's are in, with the same parts opened."""
-        ours = self._state.splittings
-        return self._with_bases([ours[basis.name].opening(basis.opened) for basis in other._bases.values()])
+
+        def ours(basis: Splitting) -> Splitting:
+            if isinstance(basis, SubspaceBasis):
+                return basis.on(self.forward)
+            return self._state.splittings[basis.name].opening(basis.opened)
+
+        return self._with_bases(list(map(ours, other._bases.values())))
 
     def listing(self, units: Int[Tensor, "unit"]) -> "QKTerms":
         """The terms in which all features of sublayers but these are one row, or one column."""

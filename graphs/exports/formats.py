@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from graphs.exports.graphml import graphml, mean_graphml
+from graphs.exports.mib import mib
 from graphs.exports.neuronpedia import neuronpedia
 from graphs.exports.spreadsheets import TASK_TABLES, edges_csv, terms_csv
 from graphs.io.atomic import check_replaceable, check_writable, write_output
@@ -17,6 +18,7 @@ from graphs.viewer.page import page
 FORMATS: dict[str, tuple[str, dict[str, Callable[[GraphData], str]]]] = {
     "html": (".html", {"": page}),
     "neuronpedia": (".json", {"": neuronpedia}),
+    "mib": (".json", {"": mib}),
     "graphml": (".graphml", {"": graphml}),
     "csv": (".csv", {"": edges_csv, "-terms": terms_csv}),
 }

@@ -16,6 +16,7 @@ from graphs.qk.contrasts import stored_terms
 from graphs.schema.kinds import READOUTS
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import Triple
+from graphs.schema.patching import Patching
 from graphs.schema.tables import GraphData
 from graphs.schema.tasks import MeanHeadEffect, TaskResult, TaskUnit
 from graphs.schema.tokens import printable
@@ -106,7 +107,16 @@ def _head_columns(row: MeanHeadEffect) -> dict[str, Any]:
 
 
 def _heads(task: TaskResult) -> str:
-    figures = ("effect", "spread", "agreement", "place", "patched", "roles")
+    figures = (
+        "effect",
+        "spread",
+        "agreement",
+        "place",
+        "patched",
+        "roles",
+        "standard_error",
+        "patched_standard_error",
+    )
     return _records(_head_columns(row) | {name: getattr(row, name) for name in figures} for row in task.heads)
 
 
@@ -127,8 +137,14 @@ def _pairs(task: TaskResult) -> str:
 
 
 def _faithfulness(task: TaskResult) -> str:
-    columns = dict.fromkeys(("heads", "features", "value", "error", "alone", "alone_error"))
-    return _records(columns | vars(point) for point in (*task.faithfulness, *task.feature_faithfulness))
+    points = list(map(vars, (*task.faithfulness, *task.feature_faithfulness, *task.edge_faithfulness)))
+    columns = dict.fromkeys(["heads", "features", "value", "error", "alone", "alone_error", *chain(*points)])
+    return _records(columns | point for point in points)
+
+
+def patching_csv(found: Patching) -> str:
+    """A head of a sweep has its layer and its number, and so needs no name."""
+    return _records({name: cell for name, cell in row.items() if name != "name"} for row in found.rows())
 
 
 # By what is added to the file's name.

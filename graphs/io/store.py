@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from graphs.io import hdf5
 from graphs.io.atomic import check_writable, locked
@@ -15,6 +16,7 @@ from graphs.schema.lookup import Lookup
 from graphs.schema.tables import GraphData, same_graph, with_tests_of
 from graphs.schema.tasks import TaskResult
 
+_OF_EDGES = ("edge_ranking", "edge_faithfulness", "edge_areas")
 _LOST_MEMBERS = "supernodes with nodes that the new graph lacks"
 
 
@@ -120,11 +122,13 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
 
 
 def _with_circuits(ours: TaskResult, theirs: TaskResult) -> TaskResult:
-    """Two results of one task differ only in the circuits that were judged since."""
+    """Two results of one task differ only in the circuits that were judged since, and in their edges."""
+    ranked = ours if ours.edge_ranking else theirs
+    edges: dict[str, Any] = {name: getattr(ranked, name) for name in _OF_EDGES}
     known = [set(circuit.members) for circuit in ours.circuits]
     others = [circuit for circuit in theirs.circuits if set(circuit.members) not in known]
     is_behind = others and len(theirs.circuits) == len(others) + len(known)
-    return theirs if is_behind else replace(ours, circuits=[*others, *ours.circuits])
+    return replace(theirs if is_behind else replace(ours, circuits=[*others, *ours.circuits]), **edges)
 
 
 def _lacks_members(data: GraphData, entries: Entries) -> bool:

@@ -28,7 +28,9 @@ def whose_terms(of: Whose | None, has_twin: bool) -> Whose:
 
 def side_bases(basis: QKBasis, traced: str) -> tuple[str, str]:
     """The bases of the query side and of the key side, for a prompt that was `traced` in that basis."""
-    words = [word.strip() for word in (traced if basis is None else str(basis)).split(",")]
+    if not isinstance(basis, str | None):
+        raise NotStoredError("no file holds terms along a direction: compute them with Tracer.qk(graph, ...)")
+    words = [word.strip() for word in (traced if basis is None else basis).split(",")]
     if len(words) > 2 or not set(words) <= {"features", "writes", "sources"}:
         raise ValueError(
             f"the basis is {basis!r}: choose features, writes or sources, or one for each side as in "

@@ -42,11 +42,12 @@ class Kind(IntEnum):
     MLP_ERROR = 28
     SKIP = 29  # a transcoder's skip term
     REST = 30  # on one side of a stored term matrix, the sum of the features that are not listed
-    SOURCE = (
-        31  # what came from the token at the position `index`. It is in QK terms alone, as are the next two
-    )
+    # The rest are no nodes of a graph.
+    SOURCE = 31  # what came from the token at the position `index`
     SOURCE_POSITIONS = 32  # from the learned position embeddings
     SOURCE_REST = 33  # from the tokens that are not listed
+    PROJECTION = 34  # of a residual, on one of the user's directions
+    PROJECTION_REST = 35  # all that the stream has besides those
 
     @property
     def word(self) -> str:
@@ -118,6 +119,8 @@ KINDS = {
     Kind.SOURCE: Traits("from{index}", "source"),
     Kind.SOURCE_POSITIONS: Traits("from_positions", "source"),
     Kind.SOURCE_REST: Traits("from_rest", "constant"),
+    Kind.PROJECTION: Traits("d{index}", "source"),
+    Kind.PROJECTION_REST: Traits("d_rest", "source"),
 }
 
 

@@ -2,16 +2,19 @@
 
 A *place* is a position that is matched between prompts: a role's name, `last`, or a count from the end.
 A *unit* is a head, an MLP or a feature, whatever its position is.
+A standard error is over prompts. It is `None` for one prompt alone, and in the file of an earlier release.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from graphs.schema.kinds import Kind
+from graphs.schema.metrics import Metric
 from graphs.schema.names import NodeName
+from graphs.schema.wiring import HeadSide
 
 Baseline = Literal["twin", "mean"]
-HeadSide = Literal["query", "key", "value"]
 BasisName = Literal["writes", "features"]
 METRIC = "metric"  # the name of the mean graph's output
 
@@ -68,6 +71,8 @@ class MeanHeadEffect:
     roles: list[str]  # what it clearly does on repeated random tokens, if anything
     layer: int
     number: int  # the head's, in its layer
+    standard_error: float | None = None
+    patched_standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ class MeanEffect:
     effect: float
     spread: float
     unit: TaskUnit
+    standard_error: float | None = None
+    place: str | None = None  # where most of an MLP's effect is
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,11 @@ class Place:
     from_end: float  # its mean position, counted from the end
     tokens: str  # the commonest there, as its label shows them
 
+    @property
+    def commonest(self) -> str:
+        """The first of those, in its quotes."""
+        return match[0] if (match := re.match(r'"(\\.|[^"])*"', self.tokens)) else ""
+
 
 @dataclass(frozen=True)
 class MeanLook:
@@ -98,6 +110,7 @@ class MeanLook:
     attention: float  # these two are means over those
     twin_attention: float
     effect: float  # of the change in what the head takes from there
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,7 @@ class MeanWriter:
     place: str  # where it writes most of this
     effect: float
     unit: TaskUnit
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +130,7 @@ class Route:
     side: HeadSide
     effect: float
     writers: list[MeanWriter]  # the largest parts of that
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -182,6 +197,7 @@ class MeanNode:
     effect: float
     unlisted: float  # the part of `effect` that its listed edges do not give
     unit: TaskUnit
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -191,6 +207,7 @@ class MeanEdge:
     basis: BasisName
     through: str  # query, key, value, MLP or residual; between features, the head that carries most of it
     weight: float
+    standard_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +217,8 @@ class HeadsKept:
     heads: int
     value: float | None
     error: float | None  # its standard error
+    random: float | None = None  # the faithfulness of as many random heads
+    random_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -209,16 +228,61 @@ class FeaturesKept:
     error: float | None
     alone: float | None  # with the errors taken from the twin too
     alone_error: float | None
+    random: float | None = None  # these four are the same for as many random ones of the ranked features
+    random_error: float | None = None
+    random_alone: float | None = None
+    random_alone_error: float | None = None
+
+
+@dataclass(frozen=True)
+class EdgesKept:
+    edges: int
+    value: float | None
+    error: float | None
+    unrefined: float | None  # that of as many edges, as the gradients rank them
+    unrefined_error: float | None
+    random: float | None
+    random_error: float | None
+
+
+@dataclass(frozen=True)
+class EdgeRanking:
+    """Every edge of the model. The lists are in the order of its `Wiring`."""
+
+    is_refined: bool
+    d_model: int
+    scores: list[float]  # their sizes rank the edges, and their signs are the effects'
+    effects: list[float]  # by gradients
+    standard_errors: list[float]  # of those; empty if one prompt ranked them
+
+
+@dataclass(frozen=True)
+class TaskRow:
+    """A prompt as it was run, so that more can be asked of the task later."""
+
+    line: int
+    token_ids: list[int]  # with any tokens of its answer that are fed
+    twin: list[int]
+    metric: Metric
+    places: list[str]  # one for each token
+    held_out: bool
+    rival: "TaskRow | None"  # the same prompt with the other answer, if that has to be fed too
 
 
 @dataclass(frozen=True)
 class NamedCircuit:
-    """The faithfulness of heads, or of features, that the user named."""
+    """The faithfulness of heads and MLPs, of edges, or of features, that the user named."""
 
     members: list[str]
     value: float | None
     error: float | None
     alone: float | None  # as in `FeaturesKept`
+    alone_error: float | None = None
+
+    @property
+    def unit(self) -> str:
+        """That of the curve that it belongs on."""
+        return "features" if self.alone is not None else "edges" if "->" in self.members[0] else "heads"
 
 
 @dataclass(frozen=True)
@@ -249,3 +313,19 @@ class TaskResult:
     example_line: int  # of the prompt whose graph is in the same file
     warnings: list[str]
     request: str  # a hash of the prompts, the settings, the model and the dictionaries
+    embedding_place: str | None = None  # where most of `embedding_effect` is
+    asked_steps: int | None = None  # `None` if steps were added until each sum closed
+    all_features_error: float | None = None
+    edge_faithfulness: list[EdgesKept] = field(default_factory=list)
+    # By the figures of that curve: the area between each and 1, from 0.1% to all of the edges.
+    edge_areas: dict[str, float] = field(default_factory=dict)
+    edge_ranking: EdgeRanking | None = None
+    rows: list[TaskRow] = field(default_factory=list)
+
+
+def printed(task: TaskResult) -> dict[str, Any]:
+    """A task's fields, without its prompts' tokens and the score of every edge, which are the bulk of it."""
+    return {entry.name: getattr(task, entry.name) for entry in fields(TaskResult) if entry.name not in _BULK}
+
+
+_BULK = ("edge_ranking", "rows")

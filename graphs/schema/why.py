@@ -1,6 +1,6 @@
 """What `why` found: the heads that patching bears out, each with its reasons, its rules and their check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from graphs.schema.names import Head, Triple
@@ -135,6 +135,9 @@ class Findings:
     opposing: dict[str, float]  # the patched effect of the head that works most against the question, if any
     substitutions: list[Substitution]
     untried: list[int]  # the positions that the budget of runs left out of the rules
+    # The tokens that the model generated, if the prediction is one of those, and the position of the first.
+    answer: list[str] = field(default_factory=list)
+    answer_start: int | None = None
 
     @property
     def triples(self) -> list[Triple]:

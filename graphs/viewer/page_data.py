@@ -227,7 +227,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "matrices": matrices,
         "features": features_document(data.features, data.spellings),
         "sweeps": [asdict(sweep) for sweep in data.sweeps],
-        "task": data.task and asdict(replace(data.task, prompts=[])),
+        "task": data.task and asdict(replace(data.task, prompts=[], rows=[], edge_ranking=None)),
         "annotations": annotations_document(data),
         "identity": identity(data.provenance),
         "file": _file_of(data),

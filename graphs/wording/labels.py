@@ -40,6 +40,8 @@ _LABELS = {
     Kind.SOURCE: ("from {index} {token}",),
     Kind.SOURCE_POSITIONS: ("from the positions",),
     Kind.SOURCE_REST: ("from all other tokens",),
+    Kind.PROJECTION: ("your direction {index}",),
+    Kind.PROJECTION_REST: ("the rest of the stream",),
     Kind.LOGIT: ("{token}",),
     Kind.QUERY: ("query side of the score",),
     Kind.KEY: ("key side of the score",),

@@ -20,3 +20,12 @@ def chance(probability: float) -> str:
     if probability < 1e-3:
         return f"{probability:.1e}"
     return f"{probability:.3f}" if probability >= 0.01 else f"{probability:.4f}"
+
+
+def with_error(value: float | None, error: float | None) -> str:
+    """A signed mean with any standard error."""
+    return signed_or_dash(value) + ("" if error is None else f" +- {error:.2g}")
+
+
+def share_with_error(value: float | None, error: float | None = None) -> str:
+    return "-" if value is None else f"{value:z.2f}" + ("" if error is None else f" +- {error:.2f}")

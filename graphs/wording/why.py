@@ -28,7 +28,13 @@ _LEGEND = (
 
 def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
     """The answer first. What feeds the last heads is left out if the report would not fit a screen."""
-    opening = [_answer(why), f"Prompt  {_prompt(why)}", f"Twins   {_twins(why)}", *_cover(why)]
+    opening = [
+        _answer(why),
+        f"Prompt  {_prompt(why)}",
+        *_generated(why),
+        f"Twins   {_twins(why)}",
+        *_cover(why),
+    ]
     closing = ["", *filter(None, [" ".join(_notes(why))]), *(_LEGEND if why.heads else ()), *after]
     rows = _aligned([("head", "patched", "looks", "attention", "does"), *(_row(why, h) for h in why.heads)])
     blocks = [dict(_details(why, head)) for head in why.heads]
@@ -40,6 +46,16 @@ def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
     for row, block in zip(rows[1:], blocks, strict=True):
         table += [row, *(f"  {title:9}{text}" for title, text in block.items())]
     return [*opening, *table, *(closing if closing[1:] else ())]
+
+
+def tests_of_look(why: Findings) -> Iterator[tuple[str, str]]:
+    """The rules of the first head's look and their check, each with a title."""
+    head = why.heads[0]
+    ends = f"from {place(why.tokens, head.query)} to {place(why.tokens, head.key)}"
+    yield "tested", f"{head.head} {ends}, with attention {head.attention:.2f}, in {_prompt(why)}"
+    if head.is_a_look:
+        yield "needs", _needs(why, head)
+        yield "checked", _checked(head)
 
 
 def _listed(words: Sequence[str]) -> str:
@@ -75,6 +91,16 @@ def _answer(why: Findings) -> str:
 def _prompt(why: Findings) -> str:
     text = why.text
     return quote(text) if len(text) <= _CHARACTERS else f"... {quote(text[-_CHARACTERS:])}"
+
+
+def _generated(why: Findings) -> Iterator[str]:
+    if why.answer_start is not None:
+        first = why.answer_start - 1
+        number = why.position - first
+        before, after = "".join(why.answer[:number]), "".join(why.answer[number + 1 :])
+        text = quote(f"{before[-_CHARACTERS // 2 :]}[{why.answer[number]}]{after[: _CHARACTERS // 2]}")
+        others = f" Its tokens follow positions {first} to {first + len(why.answer) - 1}."
+        yield f"Answer  {text} is what the model writes.{others * (len(why.answer) > 1)}"
 
 
 def _twins(why: Findings) -> str:
@@ -146,7 +172,7 @@ def _does(why: Findings, head: WhyHead) -> str:
     """By its largest path towards the question."""
     sign = 1 if head.patched > 0 else -1
     through_heads = head.effect - head.direct - head.through_mlps
-    if head.query == why.position and sign * head.direct >= max(
+    if head.query >= why.position and sign * head.direct >= max(
         sign * head.through_mlps, sign * through_heads
     ):
         what = quote(why.prediction.token) if why.is_of_tokens else "it"

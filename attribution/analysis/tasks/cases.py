@@ -6,32 +6,77 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attribution.analysis.tasks.places import automatic_roles, named_roles, places_of
-from attribution.engine.objective import Measurement
+from attribution.analysis.tasks.places import LAST, automatic_roles, named_roles, places_of
+from attribution.engine.objective import Measurement, OfLogits
 from attribution.inputs.prompt_files import Entry
 from attribution.inputs.targets import AttentionScore, Direction
 from attribution.models.model import Model
 from attribution.tracing.answers import read_answers
-from attribution.tracing.metrics import make_metric
+from attribution.tracing.metrics import Branch, branches, is_long_answer, with_fed
 from attribution.tracing.twins import twin_ids
+from graphs.schema.tasks import TaskResult, TaskRow
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
     number: int  # among the task's rows
     line: int
-    tokens: list[int]  # up to the position where the metric is read
+    tokens: list[int]  # up to the last position where the metric is read
     twin: list[int]  # empty in a task with no twins
     metric: Measurement
     places: tuple[str, ...]
     asked: Mapping[str, Any]  # the `target`, `against` and `metric` that gave that
     names_roles: bool  # or else its roles are automatic
     held_out: bool = False
+    rival: "Case | None" = None  # the rest of its metric, if that is read on another answer's tokens
+
+    @property
+    def length(self) -> int:
+        """Of the prompt, without the tokens of its answer that are fed."""
+        return len(self.tokens) + 1 - self.metric.metric.span
+
+    @property
+    def branches(self) -> list["Case"]:
+        """The sequences that are run for it. Their metrics, and so all their effects, add up."""
+        return [self] if self.rival is None else [self, self.rival]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Cases of one shape run in one batch."""
+        return *(len(branch.tokens) for branch in self.branches), self.length
 
     @property
     def settings(self) -> tuple[object, ...]:
         """All that the task's result depends on."""
-        return self.number, self.line, self.tokens, self.twin, self.metric.metric, self.places, self.held_out
+        return self.number, self.stored()
+
+    def stored(self) -> TaskRow:
+        rival = self.rival.stored() if self.rival else None
+        metric = self.metric.metric
+        return TaskRow(self.line, self.tokens, self.twin, metric, list(self.places), self.held_out, rival)
+
+    def without_twin(self) -> "Case":
+        return replace(self, twin=[], rival=self.rival and self.rival.without_twin())
+
+
+def stored_rows(task: TaskResult, function: OfLogits | None) -> "Rows":
+    """The rows of a finished task. `function` is the one that its example was traced with, if any."""
+    if not task.rows:
+        raise ValueError("this task's file is from a release that kept no prompts: run the task again")
+    signatures = {row.metric.signature for row in task.rows}
+    if signatures != {""} and (function is None or len(signatures) > 1):
+        raise ValueError(
+            "the task's metric is a Python function, which no file can hold: use the task that Tracer.task "
+            "returns, with one function for all rows"
+        )
+
+    def case(number: int, row: TaskRow) -> Case:
+        rival = case(number, row.rival) if row.rival else None
+        metric = Measurement(row.metric, function if row.metric.signature else None)
+        places = tuple(row.places)
+        return Case(number, row.line, row.token_ids, row.twin, metric, places, {}, True, row.held_out, rival)
+
+    return Rows(len(task.rows), task.unit, [case(*row) for row in enumerate(task.rows)], {}, [])
 
 
 @dataclass
@@ -65,6 +110,9 @@ def read_rows(model: Model, entries: Sequence[Entry], shared: dict[str, Any]) ->
     rows = Rows(len(entries), entries[0].unit if entries else "line", [], {}, notes)
     whole = [entry for entry in entries if entry.problem is None]
     has_twins = 2 * sum(entry.twin is not None for entry in whole) >= len(whole)
+    if any(is_long_answer(model, entry.target[side]) for entry in whole for side in ("target", "against")):
+        entries = list(map(_by_log_probability, entries))
+        notes.append("some answers have several tokens, so each answer counts by its summed log-probability")
     cases = []
     for number, entry in enumerate(entries):
         try:
@@ -76,9 +124,9 @@ def read_rows(model: Model, entries: Sequence[Entry], shared: dict[str, Any]) ->
     first_lines: dict[object, int] = {}
     repeats = []
     for case in cases:
-        metric = case.metric.metric
-        weights = frozenset(zip(metric.tokens, metric.weights, strict=True))
-        content = tuple(case.tokens), tuple(case.twin), weights, metric.signature
+        metrics = [branch.metric.metric for branch in case.branches]
+        weights = tuple(frozenset(zip(metric.tokens, metric.weights, strict=True)) for metric in metrics)
+        content = tuple(case.tokens), tuple(case.twin), weights, metrics[0].signature
         if (kind := _kind_of_metric(case)) not in (usual, None):
             rows.skipped[case.line] = (
                 f"it measures {kind}, and other rows {usual}: give the same columns in every row"
@@ -91,6 +139,12 @@ def read_rows(model: Model, entries: Sequence[Entry], shared: dict[str, Any]) ->
     if repeats:
         notes.append(f"{len(repeats):,} rows are repeats, and each prompt counts once: {repeats[0]}")
     return rows
+
+
+def _by_log_probability(entry: Entry) -> Entry:
+    if callable(entry.target["target"]) or entry.target["metric"] is not None:
+        return entry
+    return replace(entry, target=entry.target | {"metric": "log-probability"})
 
 
 def _kind_of_metric(case: Case) -> str | None:
@@ -123,22 +177,28 @@ def _case(model: Model, number: int, entry: Entry, has_twins: bool) -> Case:
         raise ValueError(
             f"nothing before position {length} can differ from its baseline: give a later position"
         )
-    metric = make_metric(model, asked["target"], asked["against"], asked["metric"])
+    first, *other = branches(model, asked["target"], asked["against"], asked["metric"])
     tokens = tokens[:length]
     twin = twin[:length]
     if not entry.roles:
-        roles = automatic_roles(tokens, twin, metric.metric, extent.first_position)
-    roles = {at: role for at, role in roles.items() if at < length}
-    return Case(
-        number,
-        entry.line,
-        tokens,
-        twin,
-        metric,
-        places_of(length, roles, extent.first_position),
-        asked,
-        bool(entry.roles),
-    )
+        first_tokens = next(iter(first.metric.parts.values())).metric
+        roles = automatic_roles(tokens, twin, first_tokens, extent.first_position)
+    places = places_of(length, {at: role for at, role in roles.items() if at < length}, extent.first_position)
+
+    def case(branch: Branch, rival: Case | None) -> Case:
+        return Case(
+            number,
+            entry.line,
+            with_fed(model, tokens, branch),
+            twin and twin + branch.fed,
+            branch.metric,
+            places + tuple(f"{LAST}+{i + 1}" for i in range(len(branch.fed))),
+            asked,
+            bool(entry.roles),
+            rival=rival,
+        )
+
+    return case(first, case(other[0], None) if other else None)
 
 
 def split(cases: Sequence[Case], held_out: float, seed: int) -> list[Case]:
@@ -146,9 +206,10 @@ def split(cases: Sequence[Case], held_out: float, seed: int) -> list[Case]:
 
     Two prompts that are each other's twins have the same effects, and so count as one.
     """
-    pairs = {(tuple(case.tokens), tuple(case.twin)) for case in cases}
+    own = {case: tuple(case.tokens[: case.length]) for case in cases}
+    pairs = {(own[case], tuple(case.twin[: case.length])) for case in cases}
     mirrored = {prompt: min(prompt, twin) for prompt, twin in sorted(pairs) if (twin, prompt) in pairs}
-    prompts = {case.number: list(mirrored.get(tuple(case.tokens), case.tokens)) for case in cases}
+    prompts = {case.number: list(mirrored.get(own[case], own[case])) for case in cases}
     draws = {row: hashlib.sha256(repr((seed, tokens)).encode()).digest() for row, tokens in prompts.items()}
     distinct = sorted(set(draws.values()))
     if held_out and len(distinct) < 2:

@@ -1,76 +1,95 @@
 """The stage that judges circuits: real runs on held-out prompts, with all else taken from the baseline."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.sums import Key, Sums
+from attribution.analysis.tasks.sums import Key, Sums, ratio, ratio_moments
 from attribution.engine.components import Components, places_of, unit_ids
+from attribution.interventions.batches import Contrasted, measure
+from attribution.interventions.edge_runs import EdgeRun, edge_mask
 from attribution.interventions.feature_patching import run_keeping
-from attribution.interventions.patching import Contrasted, measure
+from attribution.interventions.patches import Part, Patch
 from graphs.schema.kinds import FEATURES
 from graphs.schema.names import Head
-
-_LEAST_CHANGE = 1e-9
 
 
 @dataclass(frozen=True)
 class Circuits:
-    """Each circuit is the first so many of a list."""
+    """Some circuits that are judged together. Their keys name them in the sums."""
 
     name: str
-    heads: Sequence[Head] = ()
-    head_counts: Sequence[int] = ()
-    features: Sequence[int] = ()  # the ids of units
-    feature_counts: Sequence[int | None] = ()  # `None` keeps every feature, listed or not
+    patches: Mapping[Key, Patch] = field(default_factory=dict)  # of all that is outside each
+    edges: Mapping[Key, NDArray[np.integer]] = field(default_factory=dict)  # their numbers
+    # The ids of units. A circuit is the first so many of a list, or with `None` every feature, listed or not.
+    features: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    feature_counts: Sequence[int | None] = ()
+
+
+def without(heads: Iterable[Head]) -> Patch:
+    return Patch([Part("head", *head) for head in heads])
 
 
 def judge(passes: Passes, circuits: Circuits, cases: Sequence[Case]) -> Sums:
     sums = Sums()
-    model = passes.model
-    batch = passes.contrasted(cases)
-    if circuits.name == "curve":
-        add_baselines(sums, cases, batch)
-    for count in circuits.head_counts:
-        outside = torch.ones(model.n_layers, model.n_heads, dtype=torch.bool)
-        for head in circuits.heads[:count]:
-            outside[head] = False
-        _add(sums, (circuits.name, "heads", count), batch, batch.patched(outside.to(model.device)))
-    # All features with the errors would be the model itself.
-    runs = [(count, errors) for count in circuits.feature_counts for errors in (True, False)]
-    if runs := [run for run in runs if run != (None, True)]:
-        for run, values in zip(
-            runs, _with_features(passes, circuits.features, runs, cases, batch), strict=True
-        ):
-            _add(sums, (circuits.name, "features", *run), batch, values)
+    values = Sums()  # of the batch's prompts
+    for branch, batch in passes.branches(cases):
+        if circuits.name == "curve":
+            add_baselines(sums, branch, batch)
+        values.add("ends", (), batch.values)
+        for key, found in _runs(passes, circuits, branch, batch):
+            values.add("circuits", key, found)
+    prompt, baseline = values["ends"][()]
+    for key, circuit in values["circuits"].items():
+        sums.add("faithfulness", (circuits.name, *key), ratio_moments(circuit - baseline, prompt - baseline))
     return sums
+
+
+def _runs(
+    passes: Passes, circuits: Circuits, cases: Sequence[Case], batch: Contrasted
+) -> Iterator[tuple[Key, Float[Tensor, "batch"]]]:
+    yield from zip(
+        circuits.patches, passes.patched(cases, batch, list(circuits.patches.values())), strict=True
+    )
+    for key, numbers in circuits.edges.items():
+        yield key, EdgeRun(passes.wiring, batch, edge_mask(passes.wiring, numbers, batch.values)).values
+    # All features with the errors would be the model itself.
+    runs = [run for run in product(circuits.feature_counts, (True, False)) if run != (None, True)]
+    if circuits.features:
+        keys = [(name, *run) for name in circuits.features for run in runs]
+        yield from zip(
+            keys, _with_features(passes, circuits.features.values(), runs, cases, batch), strict=True
+        )
 
 
 def _with_features(
     passes: Passes,
-    ranked: Sequence[int],
+    rankings: Iterable[Sequence[int]],
     runs: Sequence[tuple[int | None, bool]],
     cases: Sequence[Case],
     batch: Contrasted,
 ) -> Float[Tensor, "run batch"]:
-    """The metric in runs that each keep so many features, and perhaps the errors."""
-    ids = torch.tensor(ranked, dtype=torch.long, device=passes.model.device)
+    """The metric in runs that each keep so many of a ranking's features, and perhaps the errors."""
+    ids = [torch.tensor(ranked, dtype=torch.long, device=passes.model.device) for ranked in rankings]
     found = []
     for case, (prompt, baseline) in zip(cases, passes.states(cases, batch), strict=True):
         step = prompt.budget.batch_size
         last = []
-        for some in (runs[first : first + step] for first in range(0, len(runs), step)):
-            keeps = partial(_keeps, ids, some)
-            last.append(run_keeping(prompt.basis, baseline.basis, keeps, len(some), batch.start))
-        found.append(measure(passes.model.transformer, [case.metric] * len(runs), torch.cat(last)))
+        for ranked, first in product(ids, range(0, len(runs), step)):
+            keeps = partial(_keeps, ranked, some := runs[first : first + step])
+            x = run_keeping(prompt.basis, baseline.basis, keeps, len(some), batch.start)
+            last.append(x[:, None, -batch.span :])
+        found.append(measure(passes.model.transformer, [case.metric], torch.cat(last))[:, 0])
     return torch.stack(found, dim=1)
 
 
@@ -88,19 +107,5 @@ def _keeps(
     )
 
 
-def _add(sums: Sums, key: Key, batch: Contrasted, circuit: Float[Tensor, "batch"]) -> None:
-    prompt, baseline = batch.values.cpu().double()
-    kept = circuit.cpu().double() - baseline
-    whole = prompt - baseline
-    moments = torch.stack([torch.ones_like(kept), kept, whole, kept * kept, kept * whole, whole * whole])
-    sums.add("faithfulness", key, moments.sum(1))
-
-
 def faithfulness(sums: Sums, *key: object) -> tuple[float | None, float | None]:
-    """The ratio of the two means, and its standard error over prompts."""
-    n, kept, whole, kept_squared, product, whole_squared = sums["faithfulness"][key].tolist()
-    if abs(whole) < _LEAST_CHANGE * n:
-        return None, None
-    value = kept / whole
-    scatter = max(0.0, kept_squared - 2 * value * product + value**2 * whole_squared)
-    return value, math.sqrt(scatter * n / (n - 1)) / abs(whole) if n > 1 else None
+    return ratio(sums["faithfulness"][key])

@@ -11,7 +11,7 @@ from attribution.engine.bases.basis import Reader
 from attribution.engine.bases.differences import Differences
 from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.edges import link
-from attribution.interventions.patching import BatchGradients, Contrasted
+from attribution.interventions.batches import BatchGradients, Contrasted
 from attribution.tracing import fit
 from graphs.schema.kinds import TARGETS, WRITES
 
@@ -25,15 +25,21 @@ def _born(table: Components) -> Components:
 
 
 def add_feature_effects(
-    sums: Sums, passes: Passes, cases: Sequence[Case], batch: Contrasted, gradients: BatchGradients
+    sums: Sums,
+    passes: Passes,
+    cases: Sequence[Case],
+    batch: Contrasted,
+    gradients: BatchGradients,
+    is_rival: bool,
 ) -> None:
     """An effect is linear in its component, so the baseline's need not be matched with the prompt's."""
     n = len(cases[0].tokens)
-    units = []
-    totals = []
     for i, (case, states) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
         assert passes.dictionaries is not None
-        sums.add("warnings", (case.number,), len(fit.measure(states[0].basis, passes.dictionaries).warnings))
+        if not is_rival:
+            sums.add(
+                "warnings", (case.number,), len(fit.measure(states[0].basis, passes.dictionaries).warnings)
+            )
         by_depth = gradients.by_depth(i)
         ids = []
         effects = []
@@ -48,11 +54,9 @@ def add_feature_effects(
             "counts of features by place", nominated, torch.stack([effect[top].abs(), effect[top]], 1)
         )
         unit, total = summed(placed // n, effect)
-        units.append(unit[total != 0])
-        totals.append(total[total != 0].cpu().double())
-    total = torch.cat(totals)
-    unit, moments = summed(torch.cat(units).cpu(), torch.stack([total, total.square()], dim=1))
-    sums.add_each("features", ((id_,) for id_ in unit.tolist()), moments)
+        sums.of(case.number).add_each(
+            "features", ((id_,) for id_ in unit[total != 0].tolist()), total[total != 0]
+        )
 
 
 def add_feature_graph(
@@ -68,6 +72,7 @@ def add_feature_graph(
     has_edges = all(dictionary.has_encoder for dictionary in passes.dictionaries.members)
     depths = sorted({unit_of(unit).depth for unit, _ in nodes})
     for i, (case, (prompt, baseline)) in enumerate(zip(cases, passes.states(cases, batch), strict=True)):
+        own = sums.of(case.number)
         n = len(case.tokens)
         wanted = prompt.forward.tokens.new_tensor(
             [unit * n + case.places.index(at) for unit, at in nodes if at in case.places]
@@ -80,9 +85,9 @@ def add_feature_graph(
         for group in groups:
             keys = _keys(case, group)
             key_of |= dict(zip(group.ids.tolist(), keys, strict=True))
-            sums.add_each("feature nodes", keys, prompt.basis.effects(group, by_depth))
+            own.add_each("feature nodes", keys, prompt.basis.effects(group, by_depth))
             if (last := prompt.basis.depths[-1]) == group.depth or prompt.basis.is_cumulative:
-                sums.add_each("direct effects", keys, prompt.basis.grown(group, last).dot(by_depth[last]))
+                own.add_each("direct effects", keys, prompt.basis.grown(group, last).dot(by_depth[last]))
         among = torch.cat([group.ids for group in groups])
         for piece in differences.edges(groups, Reader("effect", by_depth), among) if has_edges else ():
             links = link(piece, torch.ones_like(piece.sources.ids, dtype=torch.bool))
@@ -90,9 +95,9 @@ def add_feature_graph(
                 piece.sources.ids[links.source].tolist(), piece.targets[links.target].tolist(), strict=True
             )
             paths = torch.column_stack([links.parts.residual, links.parts.mlp, links.parts.heads])
-            sums.add_each(
-                "feature edges", ((*key_of[source], *key_of[target]) for source, target in ends), paths
-            )
+            edges = [(*key_of[source], *key_of[target]) for source, target in ends]
+            own.add_each("feature edges", edges, paths.sum(1))
+            sums.add_each("paths of feature edges", edges, paths)
 
 
 def _keys(case: Case, group: Components) -> list[Key]:

@@ -10,6 +10,7 @@ from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import Key
+from attribution.analysis.tasks.task_places import some_tokens
 from attribution.engine.components import unit_of
 from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
@@ -39,7 +40,14 @@ def _looks(means: Means, head: Head, query: str) -> list[MeanLook]:
     """By attention."""
     counts = Counter(place for case in means.chosen if query in case.places for place in set(case.places))
     found = [
-        MeanLook(place, counts[place], attention / counts[place], of_twin / counts[place], effect / means.n)
+        MeanLook(
+            place,
+            counts[place],
+            attention / counts[place],
+            of_twin / counts[place],
+            effect / means.n,
+            means.error("looks", (*head, place), 2),
+        )
         for (*looker, place), cells in means.sums["looks"].items()
         for attention, of_twin, effect in [cells.tolist()]
         if Head(*looker) == head and attention + of_twin > 0
@@ -75,13 +83,14 @@ def leading_heads(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[L
                     writer.unit,
                     place=places[int(np.abs(table[i]).argmax())],
                     effect=float(totals[i]),
+                    standard_error=means.error("routes by writer", (), (row, i)),
                     **means.worded(writer),
                 )
                 for i in largest(totals, _WRITERS)
                 for writer in [means.writers[i]]
                 if totals[i]
             ]
-            by_side.append(Route(side, float(totals.sum()), writers))
+            by_side.append(Route(side, float(totals.sum()), writers, means.error("whole routes", (), row)))
         effect = float(means.effect[means.head_numbers[head]])
         looks = _looks(means, head, query)
         bases: tuple[BasisName, ...] = ("features", "writes")
@@ -159,5 +168,5 @@ def _term(means: Means, pair: Key, n_prompts: float) -> RecurringTerm:
 def _detail(means: Means, unit: NodeName, counts: Counter) -> str:
     """What a unit mostly stands for in a pair: some tokens, or the place that a head reads."""
     if unit.kind in OF_TOKENS:
-        return means.some_tokens(counts)
+        return some_tokens(means.model, counts)
     return next((place for place, _ in counts.most_common(1)), "")

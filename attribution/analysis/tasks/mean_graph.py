@@ -13,16 +13,21 @@ from graphs.schema.tasks import METRIC, BasisName, MeanEdge, MeanNode
 
 _EDGES = 120  # in each basis
 
-Placed = tuple[NodeName, str, float]  # a unit, its place and its effect
+Placed = tuple[NodeName, str, float, float | None]  # a unit, its place, and its effect with its error
 
 
 def mean_graph(means: Means, leaders: Leaders) -> tuple[list[MeanNode], list[MeanEdge]]:
     writers = [
-        (means.writers[writer], place, float(means.by_place[writer, means.place_names.index(place)]))
+        (
+            means.writers[writer],
+            place,
+            float(means.by_place[writer, means.place_names.index(place)]),
+            means.error("writers by place", (place,), writer),
+        )
         for writer, place in leaders.nodes
     ]
     features = [
-        (unit_of(id_), place, float(total) / means.n)
+        (unit_of(id_), place, float(total) / means.n, means.error("feature nodes", (id_, place)))
         for (id_, place), total in means.sums["feature nodes"].items()
     ]
     of_writes = _graph(means, "writes", writers, list(_writer_edges(means, leaders)))
@@ -49,9 +54,10 @@ def _graph(
             place=place,
             effect=effect,
             unlisted=effect - listed[name] if unit.depth else 0.0,
+            standard_error=error,
             **means.worded(unit),
         )
-        for unit, place, effect in sorted(placed, key=lambda node: -abs(node[2]))
+        for unit, place, effect, error in sorted(placed, key=lambda node: -abs(node[2]))
     ]
     return nodes, edges
 
@@ -64,11 +70,15 @@ def _writer_edges(means: Means, leaders: Leaders) -> Iterator[MeanEdge]:
         target = METRIC if reader.writer is None else _name(means.writers[reader.writer], reader.place or "")
         for writer, place in leaders.nodes:
             weight = float(routes[place,][row, writer]) / means.n
-            yield MeanEdge(_name(means.writers[writer], place), target, "writes", reader.through, weight)
+            error = means.error("routes", (place,), (row, writer))
+            yield MeanEdge(
+                _name(means.writers[writer], place), target, "writes", reader.through, weight, error
+            )
 
 
 def _feature_edges(means: Means) -> Iterator[MeanEdge]:
-    for (source, source_place, target, target_place), paths in means.sums["feature edges"].items():
+    for key, paths in means.sums["paths of feature edges"].items():
+        source, source_place, target, target_place = key
         above = unit_of(target)
         names = [
             "residual",
@@ -76,6 +86,12 @@ def _feature_edges(means: Means) -> Iterator[MeanEdge]:
             *(f"head {Head((above.depth - 1) // 2, head)}" for head in range(means.model.n_heads)),
         ]
         ends = _name(unit_of(source), source_place), _name(above, target_place)
-        yield MeanEdge(*ends, "features", names[int(np.abs(paths).argmax())], float(paths.sum()) / means.n)
+        through = names[int(np.abs(paths).argmax())]
+        yield MeanEdge(
+            *ends, "features", through, float(paths.sum()) / means.n, means.error("feature edges", key)
+        )
     for (unit, place), total in means.sums["direct effects"].items():
-        yield MeanEdge(_name(unit_of(unit), place), METRIC, "features", "residual", float(total) / means.n)
+        error = means.error("direct effects", (unit, place))
+        yield MeanEdge(
+            _name(unit_of(unit), place), METRIC, "features", "residual", float(total) / means.n, error
+        )

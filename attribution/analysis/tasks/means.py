@@ -1,6 +1,5 @@
 """From a task's sums to its mean effects, and to the heads and nodes that lead."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,9 +9,9 @@ import numpy as np
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.places import SINK, meanings_of
 from attribution.analysis.tasks.routes import Leaders
-from attribution.analysis.tasks.sums import mean_and_spread
+from attribution.analysis.tasks.sums import Key
+from attribution.analysis.tasks.task_places import places_in
 from attribution.engine.components import unit_of
 from attribution.tracing.labels import Labels
 from graphs import Component
@@ -20,12 +19,10 @@ from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import MeanEffect, MeanHeadEffect, Place
-from graphs.schema.tokens import quote
 from graphs.wording.reasons import task_unit
 
 _NODES = 32  # of the mean graph, in each basis
 _FEATURES = 200
-_TOKENS = 3
 
 
 class Means:
@@ -40,8 +37,8 @@ class Means:
         self.n = len(self.chosen)
         self._cases = cases
         self._labels = labels
-        total, squares, *self._signs = self.sums["writers"][()]
-        self.effect, self._spread = mean_and_spread(total, squares, self.n)
+        self.effect = self.sums["writers"][()] / self.n
+        self._spread = self.sums.spread("writers", (), self.n)
         self.place_names = [place for (place,) in self.sums["writers by place"]]
         # Writer x place.
         self.by_place = np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
@@ -74,7 +71,7 @@ class Means:
         """The ids of the features, without the errors, by size of effect."""
         table = self.sums["features"]
         ids = [id_ for (id_,) in table if unit_of(id_).kind in FEATURES]
-        return sorted(ids, key=lambda id_: (-abs(table[id_,][0]), id_))
+        return sorted(ids, key=lambda id_: (-abs(table[id_,]), id_))
 
     def main_place(self, writer: int) -> str:
         return self.place_names[int(np.abs(self.by_place[writer]).argmax())]
@@ -99,12 +96,14 @@ class Means:
                 head=str(head),
                 effect=float(self.effect[i]),
                 spread=float(self._spread[i]),
-                agreement=float(self._signs[bool(self.effect[i] < 0)][i]) / self.n,
+                agreement=float(self.sums["signs"][()][int(self.effect[i] < 0), i]) / self.n,
                 place=self.main_place(i),
                 patched=self.patched.get(head),
                 roles=self.model.head_roles.get(str(head), []),
                 layer=head.layer,
                 number=head.number,
+                standard_error=self.error("writers", (), i),
+                patched_standard_error=self.error("patched", head) if head in self.patched else None,
             )
             for head in self.ranking
             for i in [self.head_numbers[head]]
@@ -114,7 +113,12 @@ class Means:
         ranked = ((i, self.writers[i]) for i in largest(self.effect, None) if self.model.n_neurons)
         return [
             MeanEffect(
-                mlp.unit, effect=float(self.effect[i]), spread=float(self._spread[i]), **self.worded(mlp)
+                mlp.unit,
+                effect=float(self.effect[i]),
+                spread=float(self._spread[i]),
+                standard_error=self.error("writers", (), i),
+                place=self.main_place(i),
+                **self.worded(mlp),
             )
             for i, mlp in ranked
             if mlp.kind == Kind.MLP
@@ -139,37 +143,19 @@ class Means:
         component = self.component(unit)
         return {"label": component.label, "unit": task_unit(component)}
 
-    def some_tokens(self, counts: Counter[int]) -> str:
-        """The commonest tokens in quotes, and whether there are others."""
-        shown = " ".join(
-            quote(self.model.vocabulary.text_of(token)) for token, _ in counts.most_common(_TOKENS)
-        )
-        return shown + (" ..." if len(counts) > _TOKENS else "")
+    def error(self, table: str, key: Key, cell: Any = ()) -> float | None:
+        return self.sums.standard_error(table, key, self.n, cell)
 
     @cached_property
     def places(self) -> dict[str, Place]:
-        """Those of all prompts, in the order in which they usually stand."""
-        tokens = defaultdict[str, Counter[int]](Counter)
-        offsets = Counter[str]()
-        for case in self._cases:
-            for position, (place, token) in enumerate(zip(case.places, case.tokens, strict=True)):
-                tokens[place][token] += 1
-                offsets[place] += position - len(case.tokens)
-        meanings: dict[str, str] = {}
-        for names_roles, places in sorted({(case.names_roles, case.places) for case in self._cases}):
-            meanings |= meanings_of(places, not names_roles)  # a user's own roles come last, and so prevail
-        found = []
-        for name, counts in tokens.items():
-            common = "" if name == SINK else self.some_tokens(counts)
-            label = f"[{name}] {common}".rstrip()
-            found.append(
-                Place(name, label, meanings[name], counts.total(), offsets[name] / counts.total(), common)
-            )
-        found.sort(key=lambda place: (place.name != SINK, place.from_end))
-        return {place.name: place for place in found}
+        return places_in(self.model, self._cases)
 
     def _feature(self, id_: int) -> MeanEffect:
         unit = unit_of(id_)
-        total, squares = self.sums["features"][id_,]
-        mean, spread = mean_and_spread(total, squares, self.n)
-        return MeanEffect(unit.unit, effect=float(mean), spread=float(spread), **self.worded(unit))
+        return MeanEffect(
+            unit.unit,
+            effect=float(self.sums["features"][id_,]) / self.n,
+            spread=float(self.sums.spread("features", (id_,), self.n)),
+            standard_error=self.error("features", (id_,)),
+            **self.worded(unit),
+        )

@@ -21,7 +21,7 @@ from graphs.qk.contrasts import contrast_weights, strongest_rivals
 from graphs.schema.kinds import ERRORS, TELLING, Kind
 from graphs.schema.names import Head, NodeName, Triple
 
-_RIVALS = 24  # the keys of highest score, which hold nearly all of the softmax among the others
+RIVALS = 24  # the keys of highest score, which hold nearly all of the softmax among the others
 
 
 def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Sequence[Case]) -> Sums:
@@ -39,7 +39,7 @@ def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Seq
         seen = [
             triple for triple in triples if triple.key in state.extent.keys(triple.head.layer, triple.query)
         ]
-        rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, _RIVALS) for triple in seen}
+        rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, RIVALS) for triple in seen}
         state.bases["writes"].prepare(
             position for triple in seen for position in (*triple[1:], *rivals[triple])
         )

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.sums import Key, Sums
-from attribution.interventions.patching import BatchGradients, BatchPass, Contrasted, run_batch
+from attribution.analysis.tasks.task_places import positions_in
+from attribution.interventions.batches import BatchGradients, BatchPass, Contrasted, run_batch
+from attribution.interventions.patches import Features, Patch, patched
 from attribution.models.model import Model
+from attribution.tracing.memory import Budget, patched_runs
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
-from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
+from graphs.schema.wiring import Wiring
 
 _KEPT_BYTES = 2**28
 
@@ -32,28 +36,49 @@ class Passes:
     state_of: StateOf
     sums: Sums
     steps: int | None
-    # By the numbers of a batch's cases. They are kept from one stage for the next only if all of them fit.
-    kept_gradients: dict[tuple[int, ...], BatchGradients] = field(default_factory=dict)
+    budget_of: Callable[[Sequence[int]], Budget]
+    with_neurons: Sequence[int] = ()  # the layers whose neurons' activations the passes hold
+    # By a batch's cases. They are kept from one stage for the next only if all of them fit.
+    kept_gradients: dict[tuple[Case, ...], BatchGradients] = field(default_factory=dict)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        return Wiring.of(self.model.extent())
 
     @property
     def writers(self) -> list[NodeName]:
-        """In the order of the engine's effects: the embeddings, and then each layer's heads and its MLP."""
-        found = [NodeName(Kind.TOKEN, 0)]
-        for layer in range(self.model.n_layers):
-            found += [NodeName(Kind.HEAD, layer, index=head) for head in range(self.model.n_heads)]
-            found.append(NodeName(Kind.MLP, layer))
-        return found
+        return self.wiring.sources
 
     def prompts(self, cases: Sequence[Case]) -> BatchPass:
-        return run_batch(self.model.transformer, self._tensor([case.tokens for case in cases]))
+        return run_batch(self.model.transformer, self._tensor([c.tokens for c in cases]), self.with_neurons)
 
     def twins(self, cases: Sequence[Case]) -> BatchPass:
-        return run_batch(self.model.transformer, self._tensor([case.twin for case in cases]))
+        return run_batch(self.model.transformer, self._tensor([c.twin for c in cases]), self.with_neurons)
 
-    def contrasted(self, cases: Sequence[Case]) -> Contrasted:
+    def branches(self, cases: Sequence[Case]) -> Iterator[tuple[Sequence[Case], Contrasted]]:
+        """The batch beside its baselines, and then its rivals if it has any."""
+        return ((branch, self.contrasted(branch)) for branch in branches_of(cases))
+
+    def patched(
+        self,
+        cases: Sequence[Case],
+        batch: Contrasted,
+        patches: Sequence[Patch],
+        features: Features | None = None,
+    ) -> Float[Tensor, "patch batch"]:
+        """As many patches share a run as fit, and as make it faster."""
+        n = len(cases[0].tokens)
+        has_receivers = any(patch.receivers for patch in patches)
+        rows = patched_runs(self.model, self.budget_of(cases[0].tokens), n, n - batch.start, has_receivers)
+        return patched(batch, patches, positions_in(cases), max(1, rows // len(cases)), features)
+
+    def contrasted(self, cases: Sequence[Case], by_zeros: bool = False) -> Contrasted:
+        prompts = self.prompts(cases)
         firsts = [self.model.extent(case.tokens).first_position for case in cases]
         start = min(firsts)
-        if cases[0].twin:
+        if by_zeros:
+            baseline, start = prompts.zeros(), 0
+        elif cases[0].twin:
             twins = self._tensor([case.twin for case in cases])
             baseline = self.twins(cases)
             start = int((twins != self._tensor([case.tokens for case in cases])).any(0).byte().argmax())
@@ -61,20 +86,19 @@ class Passes:
             baseline = self._means(cases)
         has_bare_sink = self._tensor([firsts])[0].bool()
         metrics = [case.metric for case in cases]
-        return Contrasted(
-            self.model.transformer, metrics, self.prompts(cases), baseline, start, has_bare_sink
-        )
+        return Contrasted(self.model.transformer, metrics, prompts, baseline, start, has_bare_sink)
 
     def gradients(self, cases: Sequence[Case], batch: Contrasted, keep: bool = False) -> BatchGradients:
-        numbers = tuple(case.number for case in cases)
-        found = self.kept_gradients.pop(numbers, None) or batch.gradients(self.steps, bool(cases[0].twin))
+        found = self.kept_gradients.pop(tuple(cases), None) or batch.gradients(
+            self.steps, bool(cases[0].twin)
+        )
         if keep:
-            self.kept_gradients[numbers] = found
+            self.kept_gradients[tuple(cases)] = found
         return found
 
     def can_keep_gradients(self, cases: Sequence[Case]) -> bool:
         per_token = 3 * self.model.n_layers * self.model.d_model * self.model.dtype.itemsize
-        return per_token * sum(len(case.tokens) for case in cases) <= _KEPT_BYTES
+        return per_token * sum(len(b.tokens) for case in cases for b in case.branches) <= _KEPT_BYTES
 
     def states(self, cases: Sequence[Case], batch: Contrasted) -> Iterator[tuple[PromptState, PromptState]]:
         """Each prompt and its baseline on their own. The task's mean is read with the prompt's tokens."""
@@ -95,8 +119,10 @@ class Passes:
         means = torch.from_numpy(table).to(model.dtype).to(model.device)
         d_z = model.n_heads * model.transformer.blocks.shape.d_head
         widths = [model.d_model] * (2 * model.n_layers + 1) + [d_z] * model.n_layers
+        widths += [model.n_neurons] * len(self.with_neurons)
         rows = self._tensor(place.reshape(len(cases), -1).tolist())
         parts = [part[rows] for part in means.split(widths, dim=1)]
+        neurons = {layer: parts.pop() for layer in sorted(self.with_neurons, reverse=True)}
         x = parts[: model.n_layers + 1]
         z = [part.unflatten(-1, (model.n_heads, -1)) for part in parts[-model.n_layers :]]
         positions = torch.arange(rows.shape[1], device=model.device)
@@ -104,7 +130,7 @@ class Passes:
             block.attention.head_inputs(stream, positions, len(positions))
             for block, stream in zip(model.transformer.blocks, x, strict=False)
         ]
-        return BatchPass(x, z, parts[model.n_layers + 1 : -model.n_layers], heads)
+        return BatchPass(x, z, parts[model.n_layers + 1 : -model.n_layers], heads, neurons)
 
 
 def _with_sink(case: Case) -> Case:
@@ -112,20 +138,28 @@ def _with_sink(case: Case) -> Case:
     return replace(case, places=(SINK, *case.places[1:]))
 
 
-def add_activations(sums: Sums, cases: Sequence[Case], done: BatchPass, usable: Tensor) -> None:
-    """Adds a batch's usable prompts to the sums by place that the task's mean is made from."""
+def branches_of(cases: Sequence[Case]) -> Iterator[Sequence[Case]]:
+    return zip(*(case.branches for case in cases), strict=True)
+
+
+def add_activations(
+    sums: Sums, cases: Sequence[Case], done: BatchPass, counted: Bool[Tensor, "batch #position"]
+) -> None:
+    """Adds some of a batch's positions to the sums by place that the task's mean is made from."""
     columns = [torch.ones_like(done.x[0][..., :1]), *done.x, *done.mlp, *(z.flatten(-2) for z in done.z)]
-    add_by_place(
-        sums,
-        "activations",
-        list(map(_with_sink, cases)),
-        torch.cat(columns, dim=-1).where(usable[:, None, None], 0),
-    )
+    values = torch.cat([*columns, *done.neurons.values()], dim=-1).where(counted[..., None], 0)
+    keys, place = np.unique([_with_sink(case).places for case in cases], return_inverse=True)
+    totals = values.new_zeros(len(keys), values.shape[2])
+    totals.index_add_(0, torch.from_numpy(place.ravel()).to(values.device), values.flatten(0, 1))
+    sums.add_each("activations", ((key,) for key in keys.tolist()), totals)
 
 
 def add_by_place(sums: Sums, name: str, cases: Sequence[Case], values: Tensor, before: Key = ()) -> None:
     """Adds values whose first axes are the batch and the position. A key is `before` and then the place."""
-    keys, place = np.unique([case.places for case in cases], return_inverse=True)
-    totals = values.new_zeros(len(keys), *values.shape[2:])
-    totals.index_add_(0, torch.from_numpy(place.ravel()).to(values.device), values.flatten(0, 1))
-    sums.add_each(name, ((*before, key) for key in keys.tolist()), totals)
+    for case, own in zip(cases, values.cpu(), strict=True):
+        sums.of(case.number).add_each(name, ((*before, place) for place in case.places), own)
+
+
+def add_by_prompt(sums: Sums, name: str, cases: Sequence[Case], values: Tensor, key: Key = ()) -> None:
+    for case, own in zip(cases, values.cpu(), strict=True):
+        sums.of(case.number).add(name, key, own)

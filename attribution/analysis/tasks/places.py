@@ -101,9 +101,11 @@ def meanings_of(places: Sequence[str], is_automatic: bool) -> dict[str, str]:
         known |= _MEANINGS | {
             f"{role} {i}": f"occurrence {i} of the token at [{role}]" for role, i in repeats
         }
+    length = max(
+        (position + 1 for position, place in enumerate(places) if place == LAST), default=len(places)
+    )
     for position, place in enumerate(places):
-        known[str(position - len(places))] = (
-            f"{len(places) - position} tokens from the end, with the last as 1"
-        )
+        known[str(position - length)] = f"{length - position} tokens from the end, with the last as 1"
         known[f"{place}+1"] = f"the token after [{place}]"
+    known |= {place: f"token {i} of an answer" for i, place in enumerate(places[length:], 1)}
     return {place: known.get(place, "") for place in places}

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.features import FeatureNode, add_feature_graph
-from attribution.analysis.tasks.passes import Passes, add_by_place
+from attribution.analysis.tasks.passes import Passes, add_by_place, add_by_prompt
 from attribution.analysis.tasks.sums import Sums
-from attribution.interventions.patching import BatchGradients, Contrasted
+from attribution.interventions.batches import BatchGradients, Contrasted
 from attribution.interventions.routes import head_change, mlp_change, read_writers
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
+from graphs.schema.wiring import LOGITS
 
 WriterNode = tuple[int, str]  # a writer's number, and a place
 
@@ -54,7 +55,14 @@ class Leaders:
 
 def follow_routes(passes: Passes, leaders: Leaders, cases: Sequence[Case]) -> Sums:
     sums = Sums()
-    batch = passes.contrasted(cases)
+    for branch, batch in passes.branches(cases):
+        _follow(sums, passes, leaders, branch, batch, is_rival=branch[0] is not cases[0])
+    return sums
+
+
+def _follow(
+    sums: Sums, passes: Passes, leaders: Leaders, cases: Sequence[Case], batch: Contrasted, is_rival: bool
+) -> None:
     gradients = passes.gradients(cases, batch)
     writers = passes.writers
     readers = leaders.readers(writers)
@@ -62,13 +70,16 @@ def follow_routes(passes: Passes, leaders: Leaders, cases: Sequence[Case]) -> Su
     readings[-1] = gradients.x[-1]
     for row, reader in enumerate(readers):
         if reader.writer is not None and reader.through in (SIDES[0], "MLP"):
-            found = _readings(sums, leaders, cases, batch, gradients, writers[reader.writer], reader.place)
+            writer = writers[reader.writer]
+            found = _readings(sums, leaders, cases, batch, gradients, writer, reader.place, is_rival)
             readings[row : row + len(found)] = torch.stack(found)
     read = read_writers(batch, readings)
-    add_by_place(sums, "routes", cases, read * _is_born_before(passes, readers).to(read))
+    read *= _is_born_before(passes, readers).to(read)
+    add_by_place(sums, "routes", cases, read)
+    add_by_prompt(sums, "routes by writer", cases, read.sum(1))
+    add_by_prompt(sums, "whole routes", cases, read.sum((1, 3)))
     if leaders.features:
         add_feature_graph(sums, passes, leaders.features, cases, batch, gradients)
-    return sums
 
 
 def _readings(
@@ -79,6 +90,7 @@ def _readings(
     gradients: BatchGradients,
     writer: NodeName,
     place: str | None,
+    is_rival: bool,
 ) -> list[Stream]:
     """What the effect of a head or an MLP reads of each of its inputs. A whole head's looks are added too."""
     is_there = batch.prompt.x[0].new_tensor([[place in (None, at) for at in case.places] for case in cases])
@@ -88,21 +100,13 @@ def _readings(
     change = head_change(batch, *head, gradients.z[head.layer][:, :, head.number] * is_there[..., None])
     if place is None:
         is_query = is_there.new_tensor([[at == leaders.heads[head] for at in case.places] for case in cases])
-        cells = torch.stack([*change.patterns, change.by_key], dim=-1)
+        patterns = change.patterns * (not is_rival)  # a prompt's attention counts once
+        cells = torch.stack([*patterns, change.by_key], dim=-1)
         add_by_place(sums, "looks", cases, torch.einsum("bq,bqkc->bkc", is_query, cells), before=head)
     return change.readings
 
 
 def _is_born_before(passes: Passes, readers: Sequence[Reader]) -> Float[Tensor, "reader writer"]:
-    writers = passes.writers
-    parallel = passes.model.transformer.blocks.shape.parallel
-
-    def depth_read(reader: Reader) -> int:
-        if reader.writer is None:
-            return 2 * passes.model.n_layers
-        return 2 * writers[reader.writer].layer + (reader.through == "MLP" and not parallel)
-
-    return (
-        torch.tensor([writer.depth for writer in writers])
-        <= torch.tensor(list(map(depth_read, readers)))[:, None]
-    )
+    ends = (LOGITS if reader.writer is None else passes.writers[reader.writer] for reader in readers)
+    read = torch.tensor(list(map(passes.wiring.depth_read, ends)))
+    return torch.tensor([writer.depth for writer in passes.writers]) <= read[:, None]

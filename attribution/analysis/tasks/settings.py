@@ -3,17 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from attribution.analysis.tasks.faithfulness import Circuits
-from attribution.engine.components import unit_id
 from attribution.inputs import limits
 from attribution.inputs.arguments import listed
 from attribution.models.model import Model
-from attribution.tracing.request import check_exists
-from dictionaries.attached import Attached
-from graphs.schema.kinds import FEATURES, OF_ONE_TOKEN, TOKEN_DIRECTIONS
-from graphs.schema.names import Head, NodeName, whole_number
-
-Names = str | Iterable[str]
+from graphs.schema.names import whole_number
 
 
 @dataclass(frozen=True)
@@ -66,38 +59,3 @@ def _usual_sizes(n_heads: int) -> list[int]:
     while sizes[-1] < n_heads:
         sizes.append(sizes[-1] + sizes[-2])
     return [size for size in sizes if size < 0.75 * n_heads] + [n_heads]
-
-
-def named_circuit(
-    model: Model, dictionaries: Attached | None, keep: Names
-) -> tuple[list[str], Circuits | None]:
-    """The names of the heads, or of the features, that a user wants judged, and their circuit."""
-    given = keep.replace(",", " ").split() if isinstance(keep, str) else listed(keep, "names", limits.TARGETS)
-    members = list(dict.fromkeys(_member(model, dictionaries, name) for name in given))
-    heads = [member for member in members if isinstance(member, Head)]
-    features = [member for member in members if isinstance(member, NodeName)]
-    if heads and features:
-        raise ValueError("a circuit to keep has both heads and features, which run apart: give one kind")
-    names = [*map(str, heads), *(feature.unit for feature in features)]
-    name = ",".join(sorted(names))
-    if features:
-        return names, Circuits(name, features=list(map(unit_id, features)), feature_counts=[len(features)])
-    return names, Circuits(name, heads, [len(heads)]) if heads else None
-
-
-def _member(model: Model, dictionaries: Attached | None, name: str) -> Head | NodeName:
-    if Head.match(name) or not (isinstance(name, str) and name.startswith("L")):
-        return model.extent().head(name)
-    node = NodeName.match(f"{name.replace('*', '0')}@1")
-    if (
-        node is None
-        or node.kind not in FEATURES
-        or node.kind in TOKEN_DIRECTIONS
-        or (node.kind in OF_ONE_TOKEN) != ("*" in name)
-    ):
-        raise ValueError(
-            f"{name!r} cannot be kept: give heads such as 9.9, or features with no position, such as "
-            "L5:f732, L5:onc12 or L5:on*"
-        )
-    check_exists(model, dictionaries, model.extent([model.bos] * 2).check_node(node))
-    return NodeName(node.kind, node.layer, index=-1 if "*" in name else node.index)

@@ -1,25 +1,37 @@
 """A whole task, stage by stage. Each stage goes once through its prompts, and keeps only sums."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean, stdev
 
 from attribution.analysis.tasks.cases import Case, Rows
+from attribution.analysis.tasks.edge_search import EdgeSearch, edge_batch_sizes
 from attribution.analysis.tasks.effects import measure_effects, patch_heads, rule_of, try_prompts
-from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
+from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge, without
 from attribution.analysis.tasks.leading_heads import leading_heads, main_looks
 from attribution.analysis.tasks.mean_graph import mean_graph
 from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.pairs import find_pairs
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.routes import follow_routes
-from attribution.analysis.tasks.schedule import Schedule
+from attribution.analysis.tasks.routes import Leaders, follow_routes
+from attribution.analysis.tasks.schedule import BatchSizes, Schedule, Work
 from attribution.analysis.tasks.settings import Settings
+from attribution.inputs import defaults
 from attribution.tracing import fit
 from attribution.tracing.twins import UNCLOSED
-from graphs.schema.tasks import FeaturesKept, HeadsKept, NamedCircuit, PromptResult, TaskMetric, TaskResult
+from graphs.schema.names import Head
+from graphs.schema.tasks import (
+    FeaturesKept,
+    HeadsKept,
+    LeadingHead,
+    NamedCircuit,
+    PromptResult,
+    TaskMetric,
+    TaskResult,
+)
 
 _FEATURE_COUNTS = (0, 10, 30, 100, 300, 1000, 3000, 10_000)
 _SPARE_HEADS = 3  # that are patched besides the leaders, which often saves another round
@@ -36,6 +48,10 @@ class Study:
     settings: Settings
     rows: Rows
     tell: Callable[[str], None]
+    batch_sizes: BatchSizes
+
+    def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
+        self.schedule.run(stage, cases, work, self.batch_sizes, title)
 
     @property
     def cases(self) -> list[Case]:
@@ -43,7 +59,7 @@ class Study:
 
     def try_prompts(self) -> None:
         """Finds whether the model does the task. A prompt whose metric is not finite is passed over."""
-        self.schedule.run("Trying", self.cases, partial(try_prompts, self.passes))
+        self.run("Trying", self.cases, partial(try_prompts, self.passes))
         for case in self.cases:
             if not math.isfinite(self._value(case)):
                 self.rows.skipped[case.line] = "its metric is NaN or infinite, on the prompt or on its twin"
@@ -55,25 +71,20 @@ class Study:
 
     def example(self) -> Case:
         """Of the prompts that choose the circuit and are right, the one with the median metric."""
-        chosen = [case for case in self.cases if not case.held_out]
-        right = [case for case in chosen if self._is_right(case)] or chosen
+        right = [case for case in self._chosen if self._is_right(case)] or self._chosen
         return sorted(right, key=self._value)[len(right) // 2]
 
     def result(self, request: str) -> TaskResult:
         passes = self.passes
-        run = self.schedule.run
         example = self.example()
         has_twins = bool(example.twin)
-        chosen = [case for case in self.cases if not case.held_out]
-        run("Ranking", chosen, partial(measure_effects, passes, passes.can_keep_gradients(chosen)))
-        means = Means(passes, self.cases, passes.state_of(example.tokens, ()).labels, self.settings.leading)
+        means = self._means()
         self._patch_leaders(means)
         leaders = means.leaders()
-        if leaders.heads:
-            run("Following the leading heads", means.chosen, partial(follow_routes, passes, leaders))
-            run("Finding QK pairs", means.chosen, partial(find_pairs, passes, main_looks(means, leaders)))
+        self._follow(means, leaders)
         nodes, edges = mean_graph(means, leaders) if leaders.heads else ([], [])
         of_heads, of_features = self._curves(means)
+        all_features = faithfulness(passes.sums, "curve", "top", None, False) if of_features else (None, None)
         prompts = [
             PromptResult(
                 case.line, self._value(case), self._baseline(case), self._is_right(case), case.held_out
@@ -98,9 +109,8 @@ class Study:
             edges=edges,
             faithfulness=of_heads,
             feature_faithfulness=of_features,
-            all_features=faithfulness(passes.sums, "curve", "features", None, False)[0]
-            if of_features
-            else None,
+            all_features=all_features[0],
+            all_features_error=all_features[1],
             kept=None,
             circuits=[],
             prompts=prompts,
@@ -109,30 +119,74 @@ class Study:
             example_line=example.line,
             warnings=self._warnings(prompts, has_twins, of_heads),
             request=request,
+            asked_steps=self.settings.steps,
+            embedding_place=means.main_place(0),
+            rows=[case.stored() for case in self.cases],
         )
+
+    def account(self, head: Head) -> LeadingHead:
+        """That of any head, as a leading one gets it."""
+        means = self._means()
+        self._patch(means, [head])
+        leaders = Leaders({head: means.main_place(means.head_numbers[head])}, [], [])
+        self._follow(means, leaders)
+        return next(leading_heads(means, leaders, bool(self.cases[0].twin)))
 
     def with_circuit(self, result: TaskResult, names: list[str], circuit: Circuits) -> TaskResult:
         """The result with the faithfulness of one more named circuit."""
-        self.schedule.run(
-            circuit.name, self._held_out, partial(judge, self.passes, circuit), "Judging your circuit"
-        )
+        sizes = self._edge_batch_sizes if circuit.edges else self.batch_sizes
+        work = partial(judge, self.passes, circuit)
+        self.schedule.run(circuit.name, self._held_out, work, sizes, "Judging your circuit")
         measured = partial(faithfulness, self.passes.sums, circuit.name)
-        if circuit.heads:
-            named = NamedCircuit(names, *measured("heads", len(names)), alone=None)
+        if circuit.features:
+            named = NamedCircuit(
+                names, *measured("top", len(names), True), *measured("top", len(names), False)
+            )
         else:
-            alone, _ = measured("features", len(names), False)
-            named = NamedCircuit(names, *measured("features", len(names), True), alone=alone)
+            named = NamedCircuit(names, *measured(), alone=None)
         others = [other for other in result.circuits if set(other.members) != set(names)]
         return replace(result, kept=named.value, circuits=[*others, named])
+
+    def with_edges(self, result: TaskResult, refine: bool) -> TaskResult:
+        steps = defaults.STEPS if self.settings.steps is None else self.settings.steps
+        search = EdgeSearch(self.passes, self.schedule, self._edge_batch_sizes, self.settings.seed)
+        ranking = search.ranking(self._chosen, steps, refine)
+        curve, areas = search.curve(self._held_out, ranking)
+        return replace(result, edge_ranking=ranking, edge_faithfulness=curve, edge_areas=areas)
+
+    @cached_property
+    def _edge_batch_sizes(self) -> BatchSizes:
+        return self.schedule.agreed(edge_batch_sizes(self.passes, self.cases))
+
+    def _means(self) -> Means:
+        passes = self.passes
+        self.run(
+            "Ranking", self._chosen, partial(measure_effects, passes, passes.can_keep_gradients(self._chosen))
+        )
+        return Means(
+            passes, self.cases, passes.state_of(self.cases[0].tokens, ()).labels, self.settings.leading
+        )
+
+    def _follow(self, means: Means, leaders: Leaders) -> None:
+        if leaders.heads:
+            self.run(
+                "Following the leading heads", means.chosen, partial(follow_routes, self.passes, leaders)
+            )
+            self.run(
+                "Finding QK pairs", means.chosen, partial(find_pairs, self.passes, main_looks(means, leaders))
+            )
+
+    def _patch(self, means: Means, heads: Sequence[Head]) -> None:
+        work = partial(patch_heads, self.passes, heads)
+        self.run(f"Patching after {len(means.patched)}", means.chosen, work, "Patching heads")
+        means.patched |= {head: float(means.sums["patched"][head]) / means.n for head in heads}
 
     def _patch_leaders(self, means: Means) -> None:
         """Patches until the leaders are all patched ones. One that falls short of its estimate gives way."""
         count = self.settings.leading
         while not means.patched.keys() >= set(means.candidates()[:count]):
             heads = [head for head in means.candidates()[: count + _SPARE_HEADS] if head not in means.patched]
-            work = partial(patch_heads, self.passes, heads)
-            self.schedule.run(f"Patching after {len(means.patched)}", means.chosen, work, "Patching heads")
-            means.patched |= {head: float(means.sums["patched"][head]) / means.n for head in heads}
+            self._patch(means, heads)
 
     def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept]]:
         if not self._held_out:
@@ -141,13 +195,29 @@ class Study:
         counts = [count for count in _FEATURE_COUNTS if 2 * count < len(features)]
         counts += [len(features)] if features else []
         with_all = [*counts, None] if features else []
-        curve = Circuits("curve", means.ranking, self.settings.sizes, features, with_all)
-        self.schedule.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
+        draw = random.Random(self.settings.seed).sample
+        heads = {"top": means.ranking, "random": draw(sorted(means.ranking), len(means.ranking))}
+        sizes = self.settings.sizes
+        curve = Circuits(
+            "curve",
+            patches={
+                (name, size): without(ranked[size:]) for name, ranked in heads.items() for size in sizes
+            },
+            features={"top": features, "random": draw(sorted(features), len(features))} if features else {},
+            feature_counts=with_all,
+        )
+        self.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
         measured = partial(faithfulness, self.passes.sums, curve.name)
         return (
-            [HeadsKept(size, *measured("heads", size)) for size in curve.head_counts],
+            [HeadsKept(size, *measured("top", size), *measured("random", size)) for size in sizes],
             [
-                FeaturesKept(count, *measured("features", count, True), *measured("features", count, False))
+                FeaturesKept(
+                    count,
+                    *measured("top", count, True),
+                    *measured("top", count, False),
+                    *measured("random", count, True),
+                    *measured("random", count, False),
+                )
                 for count in counts
             ],
         )
@@ -155,7 +225,7 @@ class Study:
     def _metric(self, example: Case, prompts: Sequence[PromptResult]) -> TaskMetric:
         has_tokens = all(case.metric.function is None for case in self.cases)
         return TaskMetric(
-            description=example.metric.metric.description,
+            description=example.branches[-1].metric.metric.description,
             prompt=fmean(row.prompt for row in prompts),
             twin=fmean(row.twin for row in prompts),
             prompts=len(prompts),
@@ -201,6 +271,10 @@ class Study:
         where = f"{self.rows.unit} {worst.line}; {n_warned:,} of {len(counts):,} prompts have a warning"
         messages = fit.measure(self.passes.state_of(worst.tokens, ()).basis, dictionaries).warnings
         return [message if message == common else f"{message} ({where})" for message in messages]
+
+    @property
+    def _chosen(self) -> list[Case]:
+        return [case for case in self.cases if not case.held_out]
 
     @property
     def _held_out(self) -> list[Case]:

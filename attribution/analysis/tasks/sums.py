@@ -1,6 +1,7 @@
 """Sums over prompts, which are all that a task keeps of them. Those of batches and of processes add up."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,11 +12,13 @@ from torch import Tensor
 
 Key = tuple[Any, ...]  # of numbers and texts
 Table = dict[Key, NDArray[np.float64]]  # its arrays all have one shape
+_LEAST_WHOLE = 1e-9
 
 
 class Sums:
     def __init__(self) -> None:
         self.tables: defaultdict[str, Table] = defaultdict(dict)
+        self._open: defaultdict[int, Sums] = defaultdict(Sums)  # by prompt
 
     def __getitem__(self, name: str) -> Table:
         return self.tables[name]
@@ -27,6 +30,27 @@ class Sums:
     def add_each(self, name: str, keys: Iterable[Key], rows: ArrayLike | Tensor) -> None:
         for key, row in zip(keys, _on_host(rows), strict=True):
             self.add(name, key, row)
+
+    def of(self, prompt: int) -> "Sums":
+        """One prompt's own sums. `close` adds them to these, and their squares too."""
+        return self._open[prompt]
+
+    def close(self) -> "Sums":
+        for own in self._open.values():
+            self.merge(own)
+            for name, table in own.tables.items():
+                for key, values in table.items():
+                    self.add(f"{name}, squared", key, values * values)
+        self._open.clear()
+        return self
+
+    def spread(self, name: str, key: Key, n: int, cell: Any = ()) -> Any:
+        """The standard deviation over `n` prompts of what each added to its own sums."""
+        total, squares = (self[table][key][cell] for table in (name, f"{name}, squared"))
+        return np.sqrt(np.maximum(squares - total**2 / n, 0) / max(n - 1, 1))
+
+    def standard_error(self, name: str, key: Key, n: int, cell: Any = ()) -> float | None:
+        return float(self.spread(name, key, n, cell)) / math.sqrt(n) if n > 1 else None
 
     def merge(self, other: "Sums") -> None:
         for name, table in other.tables.items():
@@ -58,6 +82,16 @@ def _on_host(values: ArrayLike | Tensor) -> NDArray[np.float64]:
     return np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=np.float64)
 
 
-def mean_and_spread(total: Any, squares: Any, n: int) -> tuple[Any, Any]:
-    """The mean and the standard deviation of `n` values, from their sum and that of their squares."""
-    return total / n, np.sqrt(np.maximum(squares - total**2 / n, 0) / max(n - 1, 1))
+def ratio_moments(part: NDArray[np.float64], whole: NDArray[np.float64]) -> NDArray[np.float64]:
+    """What some prompts add to the sums that `ratio` takes."""
+    return np.stack([np.ones_like(part), part, whole, part * part, part * whole, whole * whole]).sum(1)
+
+
+def ratio(moments: NDArray[np.float64]) -> tuple[float | None, float | None]:
+    """The ratio of two means, and its standard error over prompts by the delta method."""
+    n, part, whole, part_squared, product, whole_squared = moments.tolist()
+    if abs(whole) < _LEAST_WHOLE * n:
+        return None, None
+    value = part / whole
+    scatter = max(0.0, part_squared - 2 * value * product + value**2 * whole_squared)
+    return value, math.sqrt(scatter * n / (n - 1)) / abs(whole) if n > 1 else None

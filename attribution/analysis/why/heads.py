@@ -55,11 +55,18 @@ def patch_heads(
     changes = [_change(forward, donors, layer) for layer in range(n_blocks)]
     by_query = sign * torch.stack([(gradients.z[layer] * z).sum(-1) for layer, z in enumerate(changes)])
     estimates = by_query.sum(-1)
-    at = variants.objective.outputs[0].position
-    reading = gradients.real[variants.objective.depth][at, None]
-    direct = torch.stack(
-        [_read(forward, layer, reading, slice(at, at + 1), z) for layer, z in enumerate(changes)]
-    )
+    outputs = variants.objective.outputs
+    read = range(
+        outputs[0].position, 1 + max(node.position for node in outputs)
+    )  # an answer may have several
+    reading = gradients.real[variants.objective.depth]
+    by_position = [
+        torch.stack(
+            [_read(forward, layer, reading[p, None], slice(p, p + 1), z) for layer, z in enumerate(changes)]
+        )
+        for p in read
+    ]
+    direct = torch.stack(by_position).sum(0)
     # Where later heads make up for a head, its gradient is a small difference of large parts.
     short = _short_list(variants, donors, estimates.maximum(_OF_DIRECT * sign * direct), top, allowance)
     short = list(dict.fromkeys([*short, Head(*divmod(int(estimates.argmin()), estimates.shape[1]))]))
@@ -75,6 +82,7 @@ def patch_heads(
     found = {}
     for head in leading:
         is_direct = sign * float(direct[head]) >= _OF_DIRECT * sign * patched[head]
+        at = read[int(torch.stack([sign * own[head] for own in by_position]).argmax())]
         look = _look(
             forward, gradients, donors, head, at if is_direct else int(by_query[head].argmax()), sign
         )

@@ -70,7 +70,8 @@ def _why(
     variants = Variants(forward, objective, state.budget.batch_size, on_run)
     substitutes = Substitutes(model, forward, token_ids)
     saliency = gradients.real[0].norm(dim=1).tolist()
-    free = sorted(substitutes.free_positions(objective.outputs[0].position), key=lambda p: -saliency[p])
+    last = request.position if request.metric else objective.outputs[0].position  # a fed answer stays
+    free = sorted(substitutes.free_positions(last), key=lambda p: -saliency[p])
 
     twins: list[Changes] = [
         {p: token for p, token in enumerate(request.counterfactual) if token != token_ids[p]}

@@ -24,12 +24,18 @@ from graphs.qk.comparison import EXPANDED_HEADS, are_checkpoints
 @options.sources
 @questions.target
 @options.top(HEADS, "heads")
+@click.option(
+    "--generate",
+    type=click.IntRange(min=1),
+    help="Let the model answer with up to this many tokens, and explain the one after --position, or else "
+    "the one that depends most on the prompt.",
+)
 @click.option("--out", type=options.PATH, help="Also trace the prompt, and save the graph with these tests.")
 @options.placement
 @options.dtype
 @options.memory
 @options.as_json
-def why(top: int, out: Path | None, as_json: bool, **rest: Any) -> None:
+def why(top: int, generate: int | None, out: Path | None, as_json: bool, **rest: Any) -> None:
     """Find the heads behind PROMPT's next token by patching, say why each looks where it does, and test that.
 
     It needs only a model. It writes its own twins, unless you give a --counterfactual.
@@ -38,8 +44,13 @@ def why(top: int, out: Path | None, as_json: bool, **rest: Any) -> None:
     asked = questions.take_prompt(rest) | questions.take_target(rest)
     check_destination(out)
     tracer = attribution.Tracer.load(**rest)
-    found = tracer.why(**asked, top=top)
+    found = tracer.why(**asked, top=top, generate=generate)
     if out is not None:
+        if generate is not None:
+            from attribution.models.model import unpadded  # which imports torch
+
+            twin = None if asked["counterfactual"] is None else unpadded(found.twins[0].token_ids)
+            asked |= {"prompt": unpadded(found.token_ids), "counterfactual": twin, "position": None}
         if asked["target"] is None:
             asked["target"] = found.prediction.token_id
         tracer.with_why(tracer.trace(**asked), found).save(out)
@@ -52,6 +63,7 @@ def why(top: int, out: Path | None, as_json: bool, **rest: Any) -> None:
 @click.command()
 @options.graph_file
 @options.top(HEADS, "heads")
+@click.option("--head", metavar="L.H", help="For a task: explain this head alone, leading or not.")
 @click.option("--stored-only", is_flag=True, help="Do not load the model for tests that the file lacks.")
 @click.option(
     "--details", is_flag=True, help="Add each head's terms and edges, and what the graph leaves open."
@@ -65,6 +77,7 @@ def explain(
     /,
     path: Path,
     top: int,
+    head: str | None,
     stored_only: bool,
     details: bool,
     out: Path | None,
@@ -81,12 +94,18 @@ def explain(
     if (task := options.task_in(graph)) is not None:
         if out is not None:
             raise click.UsageError("a task's file has no tests to add: leave out --out")
-        top = len(task.accounts) if is_default else top
+        shown = task.accounts[: None if is_default else top]
+        if head is not None:
+            shown = [task.account(head) if stored_only else options.account_of(task, head, loading)]
         if as_json:
-            print_json({"metric": task.metric, "heads": task.accounts[:top], "warnings": task.warnings})
+            print_json({"metric": task.metric, "heads": shown, "warnings": task.warnings})
         else:
-            task_reports.explanation(task, top, path)
+            task_reports.explanation(task, shown, path)
         return
+    if head is not None:
+        raise click.UsageError(
+            "--head is for a task. For one prompt, use `why --head` with --query and --key"
+        )
     top = graph.why.top if graph.why is not None and is_default else top
     if not stored_only and (graph.why is None or graph.why.top != top):
         graph = _with_tests(graph, top, loading, is_needed=out is not None or any(loading.values()))

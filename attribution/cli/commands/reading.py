@@ -8,14 +8,14 @@ from click.core import ParameterSource
 
 import graphs
 from attribution.cli import figures, options
+from attribution.cli.commands.task_edges import show_edges
 from attribution.cli.output import print_json
 from attribution.cli.reports import graph_reports, task_reports
 from graphs.graph import data_of
-from graphs.plots import plot_task
 from graphs.schema.lookup import Lookup
-from graphs.schema.names import Head
 from graphs.schema.ranking import largest
-from graphs.schema.tasks import MeanEdge
+from graphs.schema.tasks import printed
+from graphs.task_plots import plot_task
 
 
 def show_info(graph: graphs.Graph, as_json: bool) -> None:
@@ -34,7 +34,7 @@ def info(path: Path, as_json: bool) -> None:
     if (task := options.task_in(graph)) is None:
         show_info(graph, as_json)
     elif as_json:
-        print_json(data_of(graph).task)
+        print_json(printed(task))
     else:
         task_reports.summary(task)
 
@@ -58,15 +58,24 @@ def info(path: Path, as_json: bool) -> None:
     help="With transcoders: circuit-tracer's edges into --target, summed over all heads. It loads the model.",
 )
 @options.top(20, "edges")
+@figures.option
 @options.reloading
 @options.as_json
 @click.pass_context
 def edges(
-    ctx: click.Context, /, path: Path, side: str, through_attention: bool, as_json: bool, **filters: Any
+    ctx: click.Context,
+    /,
+    path: Path,
+    side: str,
+    through_attention: bool,
+    plot: Path | None,
+    as_json: bool,
+    **filters: Any,
 ) -> None:
     """List edges by size with their residual, MLP and head parts, or with --side what steers each head.
 
-    For a task they are the edges of its mean graph.
+    For a task they are its ranked edges, or if it has none those of its mean graph, and --plot draws them.
+    --source with --target opens any edge, by patching it and into its QK terms.
     """
     graph = graphs.load(path)
     loading = options.take_loading(filters)
@@ -74,13 +83,16 @@ def edges(
         _through_attention(options.one_prompt(graph), loading, side, as_json, **filters)
         return
     if (task := options.task_in(graph)) is not None:
-        is_default = ctx.get_parameter_source("side") == ParameterSource.DEFAULT
-        mean = _mean_edges(task, None if is_default else side, **filters)
-        if as_json:
-            print_json(mean)
-        else:
-            task_reports.edges(task, mean)
+        top = None if ctx.get_parameter_source("top") == ParameterSource.DEFAULT else filters["top"]
+        sides = None if ctx.get_parameter_source("side") == ParameterSource.DEFAULT else side
+        show_edges(task, sides, loading, as_json, **filters)
+        if plot is not None:
+            figures.save(task.draw(edges=top), plot)
         return
+    if plot is not None:
+        raise click.UsageError(
+            "--plot draws the circuit of a task, and this is one prompt's graph: leave it out"
+        )
     if side != "value":
         if filters.pop("grouped") | filters.pop("cross_position"):
             raise click.UsageError("--grouped and --cross-position are for value edges: leave them out")
@@ -123,37 +135,6 @@ def _through_attention(
         print_json([{"source": c.name, "label": c.label, "target": into, "weight": w} for c, w in listed])
     else:
         graph_reports.edges_through_attention(graph, into, listed)
-
-
-def _mean_edges(
-    task: graphs.Task,
-    side: str | None,
-    source: str | None,
-    target: str | None,
-    head: str | None,
-    top: int,
-    **others: bool,
-) -> list[MeanEdge]:
-    if any(others.values()):
-        raise click.UsageError("--grouped and --cross-position are for one prompt's graph: leave them out")
-    head = head and str(data_of(task.example).extent.head(head))
-    units = {node.name: node.unit.node.unit for node in task.nodes}
-    sides = ["query", "key"] if side == "qk" else [side]
-
-    def is_named(name: str | None, end: str) -> bool:
-        if named := Head.match(name):
-            name = "L{}:h{}".format(*named)
-        return name in (None, end, units.get(end))
-
-    found = [
-        edge
-        for edge in task.edges
-        if is_named(source, edge.source)
-        and is_named(target, edge.target)
-        and (side is None or edge.through in sides)
-        if is_named(head, edge.target) or edge.through == f"head {head}"
-    ]
-    return sorted(found, key=lambda edge: -abs(edge.weight))[:top]
 
 
 @click.command()

@@ -1,16 +1,20 @@
 """The `steer` command."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 import graphs
-from attribution.cli import figures, options
+from attribution.cli import figures, options, questions
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import steering_reports
 from attribution.inputs import defaults, limits
-from attribution.interventions.steering.edits import parse_edit
+from attribution.inputs.targets import Direction
+from attribution.interventions.steering.edits import Edit, parse_edit
+from graphs.graph import data_of
 from graphs.io.store import check_destination
 from graphs.schema.sweeps import Mode, Side
 
@@ -36,6 +40,7 @@ _SIDES = get_args(Side)
     "query/9.9=twin, from the graph's counterfactual. Repeats.",
 )
 @click.option("--add", metavar="NAME=VALUE", multiple=True, help="Add to an activation. Repeats.")
+@questions.direction("The direction or subspace that an edit names as direction@6")
 @click.option(
     "--heads", metavar="L.H,...|auto|none", default="auto", help="auto: those that carry the edges."
 )
@@ -81,10 +86,13 @@ def steer(
     An edit may name its own side, as in --set query/L3:f732@14=5.
     """
     given: dict[Mode, tuple[str, ...]] = {"scale": node, "set": set_, "add": add}
-    if not (edits := [parse_edit(text, mode) for mode, texts in given.items() for text in texts]):
+    direction = questions.take_direction(rest)
+    edits = [parse_edit(text, mode) for mode, texts in given.items() for text in texts]
+    if not (edits or direction):
         raise click.UsageError("say what to steer: give --node, --set or --add. --node auto picks some")
     limits.check_sweep(len(rest["scales"]), rest["controls"])
     graph = options.one_prompt(graphs.load(path))
+    edits = _with_direction(edits or [Edit("direction")], direction, graph)
     check_destination(out)
     result = options.tracer_for(graph, rest).steer(graph, edits, **rest)
     if out is not None:
@@ -98,3 +106,25 @@ def steer(
             say(f"Saved as {out}")
     if plot is not None:
         figures.save(graphs.plot_sweep(result), plot)
+
+
+def _with_direction(
+    edits: list[Edit | str], given: Direction | None, graph: graphs.Graph
+) -> list[Edit | str]:
+    """An edit named `direction` is of the one that is given, or else of the one that the graph explains."""
+    traced = data_of(graph).direction
+    direction = given or (Direction(traced, graph.outputs[0].layer - 1) if len(traced) else None)
+    found = []
+    for edit in edits:
+        if isinstance(edit, Edit) and (
+            match := re.fullmatch(r"direction(?::\d+)?(?:@(.*))?", str(edit.node))
+        ):
+            if direction is None:
+                raise click.UsageError(
+                    "the graph explains no direction: give one, with --direction and --layer"
+                )
+            edit = replace(edit, node=direction, at=match[1])
+        found.append(edit)
+    if given and found == edits:
+        raise click.UsageError("no edit names the --direction: add one such as --node direction@6")
+    return found

@@ -12,25 +12,9 @@ from attribution.cli import figures, options
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import task_reports
 from attribution.inputs import defaults, limits
-from graphs.graph import data_of
 from graphs.io.store import check_destination
-from graphs.plots import plot_task
-from graphs.schema.tasks import TaskWarning
-
-_LOADING = (
-    "model",
-    "revision",
-    "chat_template_kwargs",
-    "dictionaries",
-    "token_features",
-    "bos",
-    "allow_other_weights",
-    "device",
-    "device_map",
-    "dtype",
-    "dictionaries_dtype",
-    "memory_gb",
-)
+from graphs.schema.tasks import TaskWarning, printed
+from graphs.task_plots import plot_task
 
 
 @click.command()
@@ -41,17 +25,14 @@ _LOADING = (
     "--keep",
     metavar="NAME,...",
     multiple=True,
-    help="Also measure the faithfulness of these heads, such as 9.9,9.6, or of these features.",
+    help="Also measure the faithfulness of these heads and MLPs, such as 9.9@last,9.6,L0:mlp, of these "
+    "edges, such as '8.6->9.9<q>', or of these features.",
 )
-@click.option("--target", metavar="TOKEN", multiple=True, help="For rows that have none, as in trace.")
-@options.metric
-@options.twin_column
+@click.option("--edges", is_flag=True, help="Also find a circuit of query, key, value and MLP edges.")
 @click.option(
-    "--min-usable",
-    type=click.FloatRange(0, 1),
-    default=defaults.MIN_USABLE,
-    help="Stop unless this share of the rows can be used.",
+    "--refine/--no-refine", default=True, help="Refine the gradients' ranking of edges by masked runs."
 )
+@options.rows
 @options.estimate
 @click.option(
     "--leading",
@@ -71,7 +52,6 @@ _LOADING = (
     help="The share of prompts that faithfulness is measured on.",
 )
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which prompts are held out.")
-@options.together(*options.chat)
 @figures.option
 @options.placement
 @options.dtype
@@ -82,22 +62,21 @@ def task(path: Path, out: Path, keep: tuple[str, ...], plot: Path | None, as_jso
 
     FILE is CSV, JSON or JSON Lines. Each row has a prompt, usually a counterfactual of as many tokens, and
     a target with what it is measured against, or weights. The same command resumes a run that was stopped,
-    and adds a new --keep to one that is done. Under torchrun the processes share the prompts.
+    and adds --keep or --edges to one that is done. Under torchrun the processes share the prompts.
     """
     options.check_sources(rest)
     options.check_prompts(path)
     check_destination(out)
-    rest |= {name: options.tokens_of(rest[name]) for name in ("target", "against")}
-    rest["chat"] |= rest["chat_template_kwargs"] is not None
-    tracer = attribution.Tracer.load(**{name: rest.pop(name) for name in _LOADING})
+    options.take_rows(rest)
+    tracer = attribution.Tracer.load(**options.take_sources(rest))
     with warnings.catch_warnings():
         if not as_json:
             warnings.filterwarnings("ignore", category=TaskWarning)  # the report below lists them
-        result = tracer.task(path, out, keep=",".join(keep), **rest)
+        result = tracer.task(path, out, keep=keep, **rest)
     if not options.is_leader():
         return
     if as_json:
-        print_json(data_of(result.example).task)
+        print_json(printed(result))
     else:
         task_reports.summary(result)
         say()

@@ -6,10 +6,12 @@ from typing import Any, Literal, get_args
 import click
 
 import graphs
-from attribution.cli import figures, options
+from attribution.cli import figures, options, questions
 from attribution.cli.output import print_json, say
 from attribution.cli.reports import task_reports, term_reports
+from attribution.inputs.targets import Direction
 from graphs.qk.sources import Whose, side_bases, whose_terms
+from graphs.schema.tasks import LeadingHead
 from graphs.schema.terms import Versus
 
 _MOSTLY_BIAS = 0.8
@@ -38,6 +40,8 @@ _FACTS = (
     "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
 )
 @options.basis
+@questions.direction("Split both sides along this direction or subspace")
+@click.option("--key-direction", type=options.PATH, help="Split the key along this one instead.")
 @click.option(
     "--of",
     type=click.Choice(get_args(Whose)),
@@ -61,7 +65,8 @@ def qk(
     query: int | None,
     key: int | None,
     versus: Versus,
-    basis: str | None,
+    basis: Any,
+    key_direction: Path | None,
     of: Whose | None,
     neurons: int,
     marginal: Literal["query", "key"] | None,
@@ -81,20 +86,26 @@ def qk(
     """
     if by_distance and (marginal or neurons):
         raise click.UsageError("--by-distance moves one key's own terms: leave out --marginal and --neurons")
+    direction = questions.take_direction(loading)
+    if key_direction and not direction:
+        raise click.UsageError("--key-direction is for when --direction is the query's: give that too")
     graph = graphs.load(path)
     if query is None and key is None and (task := options.task_in(graph)) is not None:
-        if any((versus is not None, of, neurons, marginal, factors, by_distance, plot)):
+        if any((versus is not None, of, neurons, marginal, factors, by_distance, plot, direction)):
             raise click.UsageError(
                 "a task's recurring pairs take only --basis and --top: give --query and --key too"
             )
-        _recurring(task, head, basis, top, as_json)
+        _recurring(options.account_of(task, head, loading), task, basis, top, as_json)
         return
     if query is None or key is None:
         raise click.UsageError(
             "give --query and --key: the position that looks, and the one that is looked at"
         )
     options.one_prompt(graph)
-    side_bases(basis, graph.provenance.basis)  # which refuses a wrong one before the model loads
+    if direction is None:
+        side_bases(basis, graph.provenance.basis)  # which refuses a wrong one before the model loads
+    else:
+        basis = _along(direction, key_direction, basis)
     whose_terms(of, bool(graph.twin_tokens))
     if by_distance and of not in (None, "prompt"):
         raise click.UsageError("--by-distance moves the prompt's own terms: leave out --of")
@@ -112,7 +123,7 @@ def qk(
             basis=basis,
             versus=versus,
         )
-    elif neurons:
+    elif neurons or direction:
         tracer = options.tracer_for(graph, loading)
         matrix = tracer.qk(graph, head, query, key, versus=versus, basis=basis, neurons=neurons, of=of)
     else:
@@ -142,8 +153,19 @@ def qk(
         figures.save(graphs.plot_terms(matrix), plot)
 
 
-def _recurring(task: graphs.Task, head: str, basis: str | None, top: int, as_json: bool) -> None:
-    account = task.account(head)
+def _along(direction: Direction, for_key: Path | None, basis: str | None) -> tuple[Direction | str, ...]:
+    """With a basis such as `writes,direction`, only one side is split along it."""
+    given = direction, Direction(questions.read_vector(for_key), direction.layer) if for_key else direction
+    words = (basis or "direction").replace(" ", "").split(",")
+    if "direction" not in words or len(words) > 2:
+        raise click.UsageError("with --direction, a basis says which side has it, as in direction,writes")
+    return tuple(
+        own if word == "direction" else word for own, word in zip(given, (words[0], words[-1]), strict=True)
+    )
+
+
+def _recurring(account: LeadingHead, task: graphs.Task, basis: str | None, top: int, as_json: bool) -> None:
+    head = account.head
     wanted = set(side_bases(basis, task.example.provenance.basis))
     if not account.terms:
         raise ValueError(f"head {head} has no other key to choose from {account.query}, and so has no pairs")

@@ -77,7 +77,7 @@ def view(
 @click.option(
     "--format",
     "format_",
-    type=click.Choice(["html", "neuronpedia", "graphml", "csv"]),
+    type=click.Choice(["html", "neuronpedia", "graphml", "csv", "mib"]),
     help="csv writes the edges, and the terms beside them.  [default: by the name]",
 )
 @click.option("--out", type=options.PATH, required=True, help="Such as sally.html.")
@@ -92,7 +92,8 @@ def export(
 ) -> None:
     """Write a graph as a page that needs no network, or for Neuronpedia, graph tools or a spreadsheet.
 
-    For a task, csv writes its tables and graphml its mean graph. Neuronpedia gets its example prompt.
+    For a task, csv writes its tables, graphml its mean graph, and mib its ranked edges as MIB's circuit track
+    reads them. Neuronpedia gets its example prompt.
     """
     written = graphs.load(path).export(out, format_, overwrite=overwrite, **ids)
     if as_json:

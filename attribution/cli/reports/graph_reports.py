@@ -78,7 +78,8 @@ def targets(found: Info) -> str:
             return f"the sum of {', '.join(weighted)}; each less {baseline}"
         return f"{', '.join(logits)}; less {baseline}"
     if found.provenance.metric is not None:
-        return first.label if found.twin_tokens else f"{first.label}, which is {signed(first.value)}"
+        total = sum(output.value for output in found.outputs)
+        return first.label if found.twin_tokens else f"{first.label}, which is {signed(total)}"
     if first.kind == "query":
         keys = " less ".join(f"{node.name} {quote(found.tokens[node.position])}" for node in others)
         query = f"{first.name} {quote(found.tokens[first.position])}"
@@ -284,7 +285,7 @@ def edges(graph: Graph, found: Sequence[Edge], head: str | None) -> None:
         return ", ".join(shown + ([f"others {signed(others)}"] if others else []))
 
     if not found:
-        say("No edge of the graph matches.")
+        say("No edge of the graph matches. A pruned one need not be zero: `qktrace expand` adds more.")
         return
     table(
         ["source", "at", "target", "at", ">weight", ">residual", ">mlp", "head loadings"],

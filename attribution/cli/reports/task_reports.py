@@ -20,7 +20,7 @@ from graphs.schema.tasks import (
 )
 from graphs.schema.tokens import quote
 from graphs.wording.labels import described
-from graphs.wording.numbers import signed
+from graphs.wording.numbers import share_with_error, signed, with_error
 from graphs.wording.terms import recurring_lead, recurring_note, recurring_side
 
 _HEADS = 10
@@ -35,10 +35,6 @@ _VISIBLE = 0.05  # of the largest effect
 
 def _twins(task: Task) -> str:
     return "the twins" if task.baseline == "twin" else "the task's mean"
-
-
-def _ratio(value: float | None, error: float | None = None) -> str:
-    return "-" if value is None else f"{value:.2f}" + ("" if error is None else f" +- {error:.2f}")
 
 
 def verdict(task: Task) -> None:
@@ -74,7 +70,8 @@ def summary(task: Task) -> None:
     )
     heads(task, listed := max(_HEADS, len(task.accounts)))
     if task.mlps:
-        say(f"MLPs: {', '.join(f'{row.label} {signed(row.effect)}' for row in task.mlps[:_OTHERS])}")
+        mlps = (f"{row.label} {with_error(row.effect, row.standard_error)}" for row in task.mlps[:_OTHERS])
+        say(f"MLPs: {', '.join(mlps)}")
     if task.features:
         heading("Features, by the size of their mean effect")
         _features(task.features)
@@ -109,7 +106,11 @@ def heads(task: Task, top: int) -> None:
         return abs(real - row.effect) > max(least, _POOR * max(abs(real), abs(row.effect)))
 
     def patched(row: MeanHeadEffect) -> str:
-        return "" if row.patched is None else signed(row.patched) + (" !" if is_poor(row) else "  ")
+        return (
+            ""
+            if row.patched is None
+            else with_error(row.patched, row.patched_standard_error) + (" !" if is_poor(row) else "  ")
+        )
 
     shown = task.heads[:top]
     table(
@@ -117,7 +118,7 @@ def heads(task: Task, top: int) -> None:
         [
             (
                 row.head,
-                signed(row.effect),
+                with_error(row.effect, row.standard_error),
                 f"{row.spread:.3f}",
                 f"{row.agreement:.0%}",
                 patched(row),
@@ -127,6 +128,8 @@ def heads(task: Task, top: int) -> None:
             for row in shown
         ],
     )
+    if any(row.standard_error is not None for row in shown):
+        say("+- is a standard error, and the spread a standard deviation, over the prompts.")
     if task.accounts:
         say(
             f'"Patched" is the real fall in the metric when that head\'s output alone is from {_twins(task)}.'
@@ -149,7 +152,7 @@ def _features(ranked: Sequence[MeanEffect]) -> None:
         [
             (
                 f"{row.name} {row.label}",
-                signed(row.effect),
+                with_error(row.effect, row.standard_error),
                 f"{row.spread:.3f}",
                 " ".join(f"L{other.unit.layer}" for other in others),
             )
@@ -164,29 +167,53 @@ def faithfulness(task: Task) -> None:
         say(f"What is not kept is from {_twins(task)}. 1 is the whole behaviour, and +- a standard error.")
     if task.faithfulness:
         table(
-            [">top heads", ">faithfulness"], [(p.heads, _ratio(p.value, p.error)) for p in task.faithfulness]
+            [">top heads", ">faithfulness", ">random heads"],
+            [(p.heads, *_shares(p, "value", "random")) for p in task.faithfulness],
         )
     if task.feature_faithfulness:
         say()
         table(
-            [">top features", ">with the errors kept", ">alone"],
+            [">top features", ">with the errors kept", ">random", ">alone", ">random"],
             [
-                (f"{p.features:,}", _ratio(p.value, p.error), _ratio(p.alone, p.alone_error))
+                (f"{p.features:,}", *_shares(p, "value", "random", "alone", "random_alone"))
                 for p in task.feature_faithfulness
             ],
         )
+    if task.edge_faithfulness:
+        _edge_curve(task)
     if task.all_features is not None:
-        say(f"All features  {task.all_features:.2f} alone, with those that only the held-out prompts have")
+        every = share_with_error(task.all_features, task.all_features_error)
+        say(f"All features  {every} alone, with those that only the held-out prompts have")
     for circuit in task.circuits:
-        alone = "" if circuit.alone is None else f" with the errors kept, and {circuit.alone:.2f} alone"
+        alone = share_with_error(circuit.alone, circuit.alone_error)
+        alone = "" if circuit.alone is None else f" with the errors kept, and {alone} alone"
         n = len(circuit.members)
         names = f"these {n:,}: {' '.join(circuit.members[:_MEMBERS])}{' ...' * (n > _MEMBERS)}"
-        say(f"Kept          {_ratio(circuit.value, circuit.error)}{alone}, with {names}")
+        say(f"Kept          {share_with_error(circuit.value, circuit.error)}{alone}, with {names}")
 
 
-def explanation(task: Task, top: int, path: Path) -> None:
+def _shares(point: object, *names: str) -> list[str]:
+    errors = ("error" if name == "value" else f"{name}_error" for name in names)
+    return [
+        share_with_error(getattr(point, name), getattr(point, error))
+        for name, error in zip(names, errors, strict=True)
+    ]
+
+
+def _edge_curve(task: Task) -> None:
+    titles = {"value": ">refined", "unrefined": ">by gradients", "random": ">random edges"}
+    if not (task.edge_ranking and task.edge_ranking.is_refined):
+        del titles["value"]
+    total = task.edge_faithfulness[-1].edges
+    rows = [(f"{p.edges:,}", f"{p.edges / total:.1%}", *_shares(p, *titles)) for p in task.edge_faithfulness]
+    areas = (f"{task.edge_areas[name]:.3f}" if task.edge_areas else "-" for name in titles)
+    say()
+    table([">top edges", ">of all", *titles.values()], [*rows, ("area", "", *areas)])
+    say("The area is between the curve and 1, so less is better. `qktrace edges` lists and draws the edges.")
+
+
+def explanation(task: Task, shown: Sequence[LeadingHead], path: Path) -> None:
     verdict(task)
-    shown = task.accounts[:top]
     roles = {row.head: f" ({', '.join(row.roles)})" if row.roles else "" for row in task.heads}
     if shown:
         places(task, {place for leader in shown for place in _places_in(leader)})
@@ -230,7 +257,8 @@ def _leading_head(task: Task, leader: LeadingHead) -> None:
             for w in route.writers[:_WRITERS]
             if round(w.effect, 2)
         )
-        titled(route.side, f"{route.effect:+.2f}  {', '.join(writers)}".rstrip())
+        error = "" if route.standard_error is None else f" +- {route.standard_error:.2f}"
+        titled(route.side, f"{route.effect:+.2f}{error}  {', '.join(writers)}".rstrip())
     if round(leader.unrouted, 2):
         titled(
             "other",
@@ -276,12 +304,21 @@ def pairs(task: Task, leader: LeadingHead, terms: RecurringTerms, top: int) -> N
 
 def edges(task: Task, found: Sequence[MeanEdge]) -> None:
     if not found:
-        say("No edge of the mean graph matches.")
+        say("No edge of the mean graph matches. It has only the largest, and the others need not be zero.")
+        say("Two heads as --source and --target are patched, and `task --edges` ranks every edge.")
         return
     names = {METRIC: "the metric"} | {node.name: described(node.name, node.label, "") for node in task.nodes}
     table(
         ["source", "target", "through", ">mean effect"],
-        [(names[edge.source], names[edge.target], edge.through, signed(edge.weight)) for edge in found],
+        [
+            (
+                names[edge.source],
+                names[edge.target],
+                edge.through,
+                with_error(edge.weight, edge.standard_error),
+            )
+            for edge in found
+        ],
     )
     say()
     say("These are edges of the task's mean graph. After the @ is a place, as `explain` lists them.")

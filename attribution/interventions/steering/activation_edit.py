@@ -89,10 +89,9 @@ class SteeringEdit(ActivationEdit):
         self, layer: int, side: Projection, change: Change, x: Tensor, inputs: HeadInputs
     ) -> Float[Tensor, "batch head row d_head"]:
         """A change to one input of the heads. With denominators frozen, a score moves by the edit's terms."""
-        attention = self.clean.block(layer).attention
-        normed = attention.norm.frozen(self._added(change), x[:, change.rows])
-        added = attention.split(attention.projection(side).linear(normed))
-        if side != "value":
-            added = attention.head_norm(side).frozen(added, inputs.unnormed[side][:, change.rows])
-            added = attention.rotation(self.clean.span.stop)(added, self.positions[change.rows])
-        return added.transpose(1, 2) * change.heads[self.variant, :, None, None]
+        rows = change.rows
+        unnormed = None if side == "value" else inputs.unnormed[side][:, rows]
+        added = self.clean.block(layer).attention.part_of(
+            side, self._added(change), x[:, rows], unnormed, self.positions[rows], self.clean.span.stop
+        )
+        return added * change.heads[self.variant, :, None, None]

@@ -101,15 +101,25 @@ def added(
 ) -> tuple[Float[Tensor, "row"], Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
     """At the edit's positions: the clean activation, the sign of its change, and what is added."""
     clean = basis.forward
-    activation, directions = basis.direction(edit.node, layer, rows_of(edit.span, clean.span))
+    activation, directions = _component(basis, edit, layer, rows_of(edit.span, clean.span))
     if edit.mode != "twin":
         change = _amount(edit, activation)
         return activation, change.sign(), change[:, None] * directions
     assert twin is not None
     inside = edit.span.among(clean.span)
-    there, of_twin = twin.direction(edit.node, layer, slice(inside.start, inside.stop))
+    there, of_twin = _component(twin, edit, layer, slice(inside.start, inside.stop))
     vectors = there[:, None] * of_twin - activation[:, None] * directions
     return activation, torch.where(there > activation, 1, -1), vectors
+
+
+def _component(basis: Basis, edit: ComponentEdit, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
+    """As `Basis.direction`. The activation of a direction is the coordinate, and of a subspace the length."""
+    if edit.units is None:
+        return basis.direction(edit.node, layer, rows)
+    sizes = basis.forward.residuals[edit.node.layer][rows] @ edit.units.T
+    if len(edit.units) == 1:
+        return sizes[:, 0], edit.units.expand(len(sizes), -1)
+    return sizes.norm(dim=1), normalize(sizes, dim=1) @ edit.units
 
 
 def _amount(edit: ComponentEdit, activation: Float[Tensor, "row"]) -> Float[Tensor, "row"]:

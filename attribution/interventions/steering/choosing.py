@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from attribution.inputs import limits
 from attribution.inputs.arguments import listed
+from attribution.inputs.targets import Direction
 from attribution.interventions.steering.counterparts import counterparts
 from attribution.interventions.steering.edits import Edit, Span
 from attribution.interventions.steering.plan import (
@@ -25,7 +26,7 @@ from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Side
 from graphs.schema.tables import GraphData
 
-Edits = str | Edit | Sequence[str | Edit]
+Edits = str | Direction | Edit | Sequence[str | Direction | Edit]
 Heads = str | Sequence[str]
 
 _CARRYING_SHARE = 0.1  # a head carries edges if it has this share of the first head's importance
@@ -52,9 +53,10 @@ class Chooser:
         state = self._state
         shared = self._named(heads)
         given = listed(edits, "edits", limits.EDITS)
-        if odd := [edit for edit in given if not isinstance(edit, str | Edit)]:
+        if odd := [edit for edit in given if not isinstance(edit, str | Direction | Edit)]:
             raise ValueError(
-                f"{odd[0]!r:.80} is not an edit: give an Edit, or a name such as 'L5:f732@6' or '5.10'"
+                f"{odd[0]!r:.80} is not an edit: give an Edit, a Direction, or a name such as "
+                "'L5:f732@6' or '5.10'"
             )
         if not given:
             raise ValueError("there is no node to steer: give one or more")
@@ -63,7 +65,8 @@ class Chooser:
         picked: list[NodeName] = []
         if pair is not None and "auto" in given:
             picked, shared = self._pick(side, shared, pair)
-        wanted = [Edit(edit) if isinstance(edit, str) else edit for edit in given if edit != "auto"]
+        wanted = [edit if isinstance(edit, Edit) else Edit(edit) for edit in given if edit != "auto"]
+        directions = list(dict.fromkeys(edit.node for edit in wanted if isinstance(edit.node, Direction)))
         twin = None
         if any(edit.mode == "twin" for edit in wanted):
             twin = state.with_twin(self._data.provenance.counterfactual).twin_basis
@@ -73,7 +76,7 @@ class Chooser:
         for node in picked:
             span = Span(node.position, node.position + 1)
             found.append((checked_component(state, node, span, Edit(str(node)), side, generating), None))
-        found += [(checked(state, edit, side, generating), edit.heads) for edit in wanted]
+        found += [(checked(state, edit, side, generating, directions), edit.heads) for edit in wanted]
         pairs = [
             (edit, self._named(heads) if heads else shared)
             for edit, heads in found

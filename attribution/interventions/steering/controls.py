@@ -61,7 +61,7 @@ def control_kinds(dictionaries: Attached | None, plan: SteeringPlan) -> dict[Con
     kinds: dict[ControlKind, str] = {"random": "; ".join(dict.fromkeys(random))}
     if any(node.whole.kind in (*TOKEN_DIRECTIONS, Kind.SAYS) for node in nodes):
         kinds["another token"] = "random tokens' directions, at the same norm"
-    peers = [_peers_name(node) for node in nodes if node.kind not in EMBEDDINGS]
+    peers = [_peers_name(node) for node in nodes if node.kind not in (*EMBEDDINGS, Kind.PROJECTION)]
     if peers:
         kinds["active"] = f"{' and '.join(dict.fromkeys(peers))} at the same position and norm"
     return kinds

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from attribution.inputs.targets import Direction
 from graphs.schema.names import Extent
 from graphs.schema.sweeps import Mode, Side
 
@@ -21,17 +22,25 @@ class Edit:
     `5.5` or `5.5@14`, whose output is then scaled. The default removes it. `side` and `heads` take the place
     of the sweep's. The mode `twin` gives a component the value that it has in the graph's counterfactual. For
     a head that is its query, its key or its value if the side says so, and otherwise its output.
+    `node` may be a `Direction`. Its component is the residual's projection on it, `at` some positions.
     """
 
-    node: str
+    node: str | Direction
     mode: Mode = "scale"
     value: float = 0.0
     side: Side | None = None
     heads: str | tuple[str, ...] | list[str] | None = None
+    at: int | str | None = None  # for a `Direction`: a position, or a span such as "3:7". By default all
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
             raise ValueError(f"the mode is {self.mode!r}: choose one of {', '.join(get_args(Mode))}")
+        if not isinstance(self.node, str | Direction):
+            raise ValueError(
+                f"a {type(self.node).__name__} cannot be edited: give a name, or Direction(vector, layer)"
+            )
+        if self.at is not None and isinstance(self.node, str):
+            raise ValueError(f"a name has its own position, as in L5:f732@6: leave at out for {self.node}")
         if not math.isfinite(self.value):
             raise ValueError(f"the value for {self.node} is {self.value}: give a finite number")
         object.__setattr__(self, "value", float(self.value))  # a tensor could not be saved with the sweep

@@ -86,7 +86,7 @@ class _SteeredSequence:
         )
         first = self._plan.first_layer
         x = clean.residuals[first][None]
-        last, _ = run(model.transformer, x, [edit], prefix=self._cache, first_layer=first, only_last=True)
+        last, _ = run(model.transformer, x, [edit], prefix=self._cache, first_layer=first, only_last=1)
         return model.logits(last[0, -1])
 
     def _rotates_as_before(self, length: int) -> bool:

@@ -2,22 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Literal, get_args
 
+from jaxtyping import Float
+from torch import Tensor
+
 from attribution.engine.bases.basis import Basis
+from attribution.engine.bases.subspaces import orthonormal
+from attribution.inputs.targets import Direction
 from attribution.interventions.steering.edits import Edit, Span, parse_span
 from attribution.tracing.objectives import at_every_position, inactive
-from attribution.tracing.request import check_exists, dictionary_of
+from attribution.tracing.request import check_exists, last_write
 from attribution.tracing.state import PromptState
-from dictionaries.attached import Attached
 from graphs.schema.kinds import (
     DICTIONARY_PARTS,
     EMBEDDINGS,
-    ERRORS,
     FEATURES,
-    NAMED,
+    TARGETS,
     TOKEN_DIRECTIONS,
     WRITES,
     Kind,
@@ -37,6 +40,7 @@ class ComponentEdit:
     counterpart_of: str | None = None
     cosine: float | None = None
     last_write: int = 0  # the depth of that, for a component that writes again after its birth
+    units: Float[Tensor, "rank d_model"] | None = field(default=None, compare=False)  # of a projection
 
     def __str__(self) -> str:
         return f"{self.node.unit}@{self.span}"
@@ -123,18 +127,31 @@ class SteeringPlan:
 def reach(basis: Basis, node: NodeName) -> range:
     """The layers `l` whose `x_l` has this component."""
     first = (node.depth + 1) // 2
-    lasts = node.kind in (*WRITES, *basis.lasting)
+    lasts = node.kind in (*WRITES, *basis.lasting, Kind.PROJECTION)
     return range(first, (basis.forward.n_layers if lasts else first) + 1)
 
 
-def _last_write(dictionaries: Attached | None, node: NodeName) -> int:
-    """The last depth at which a component adds to the stream."""
-    dictionary = dictionary_of(dictionaries, node) if node.kind == Kind.MLP_FEATURE else None
-    return node.depth if dictionary is None else 2 * dictionary.reach.stop
+def checked(
+    state: PromptState, edit: Edit, side: Side | None, generating: bool, directions: Sequence[Direction]
+) -> ComponentEdit | HeadEdit:
+    """Turns what a user wrote into an edit of this prompt, or says why it is none.
 
-
-def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool) -> ComponentEdit | HeadEdit:
-    """Turns what a user wrote into an edit of this prompt, or says why it is none."""
+    `directions` are all that the sweep edits, and give each its number.
+    """
+    if isinstance(edit.node, Direction):
+        units = orthonormal(state.model, edit.node)
+        if len(units) > 1 and edit.mode in ("set", "add"):
+            raise ValueError(
+                f"a subspace has no one activation to {edit.mode}: scale it, or give one direction"
+            )
+        projection = NodeName(Kind.PROJECTION, int(edit.node.layer), index=directions.index(edit.node))
+        where = ":" if edit.at is None else str(edit.at)
+        edit = replace(edit, node=f"{projection.unit}@{where}", at=None)
+        span = _span(state.extent, edit, where, state.extent.first_position)
+        found = checked_component(
+            state, replace(projection, position=span.start), span, edit, side, generating
+        )
+        return replace(found, units=units)
     what, at, where = with_token_id(edit.node, state.extent.token_id).partition("@")
     is_write = at and what.startswith("L") and ":" in what  # as in L5:h5@14, which is a component
     if what[:1].isdigit() or (Head.match(what) and not is_write):
@@ -157,10 +174,10 @@ def checked(state: PromptState, edit: Edit, side: Side | None, generating: bool)
             f"{edit.node} cannot be steered, because it depends on the neurons listed beside it: choose the "
             f"whole MLP, L{node.layer}:mlp@{where}, or some neurons"
         )
-    if node.kind not in (*NAMED, *ERRORS):
+    if node.kind not in (*EMBEDDINGS, *TARGETS):
         raise ValueError(
             f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
-            "dictionaries a feature or an error"
+            "dictionaries a feature or an error. For a direction, give its vector (--direction)"
         )
     span = _span(state.extent, edit, where, _first_position(state.extent, node))
     return checked_component(state, replace(node, position=span.start), span, edit, side, generating)
@@ -186,12 +203,12 @@ def checked_component(
         )
 
     result = ComponentEdit(
-        node, span, edit.mode, edit.value, side, last_write=_last_write(state.dictionaries, node)
+        node, span, edit.mode, edit.value, side, last_write=last_write(state.dictionaries, node)
     )
     may_fire_later = generating and span.stop is None
     if (
         edit.mode != "twin"
-        and node.kind not in (*WRITES, *TOKEN_DIRECTIONS)
+        and node.kind not in (*WRITES, *TOKEN_DIRECTIONS, Kind.PROJECTION)
         and (node.kind not in FEATURES or (edit.mode == "scale" and not may_fire_later))
     ):
         found = at_every_position(state.graph_basis, node)
@@ -202,12 +219,12 @@ def checked_component(
 
 def _first_position(extent: Extent, node: NodeName) -> int:
     """No dictionary describes position 0."""
-    return extent.first_position if node.kind in (*EMBEDDINGS, *WRITES) else 1
+    return extent.first_position if node.kind in (*EMBEDDINGS, *WRITES, Kind.PROJECTION) else 1
 
 
 def _span(extent: Extent, edit: Edit, where: str, first: int) -> Span:
     """The twin ends with the prompt, so its values do not go on through generated tokens."""
-    span = parse_span(where, extent, edit.node, first)
+    span = parse_span(where, extent, str(edit.node), first)
     return replace(span, stop=span.stop or extent.n_positions) if edit.mode == "twin" else span
 
 

@@ -136,6 +136,21 @@ class Attention:
         heads = torch.stack([self.one_head(side, *own) for own in enumerate(normed.unbind(-2))], dim=-2)
         return (heads if side == "value" else self.rotation(length)(heads, positions)).transpose(-2, -3)
 
+    def part_of(
+        self,
+        side: Projection,
+        part: Float[Tensor, "... n d_model"],
+        x: Float[Tensor, "... n d_model"],
+        unnormed: Float[Tensor, "... n head d_head"] | None,
+        positions: Int[Tensor, "n"],
+        length: int,
+    ) -> Float[Tensor, "... head n d_head"]:
+        """What a part of `x` adds to one side of `head_inputs`, with the denominators frozen."""
+        added = self.split(self.projection(side).linear(self.norm.frozen(part, x)))
+        if unnormed is not None:  # a value has no norm and no rotation
+            added = self.rotation(length)(self.head_norm(side).frozen(added, unnormed), positions)
+        return added.transpose(-2, -3)
+
     def tiles(self, heads: HeadInputs) -> list[Tile]:
         return tiles(heads, self.scale, self.window, self.soft_cap)
 

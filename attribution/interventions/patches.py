@@ -1,0 +1,256 @@
+"""Activation and path patching on a batch of prompts: several patches at a time, each in its own run.
+
+A source's change is its donor's value less its value in that run. With no receivers the change goes into the
+stream. With receivers it is carried beside the stream, and only they read it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from attribution.engine.bases.subspaces import projected
+from attribution.interventions.batches import Contrasted
+from attribution.models.runner import ActivationEdit, Stream, run
+from attribution.models.sublayers.attention import AttentionPass, Projection
+from attribution.models.sublayers.mlp import MlpPass
+from graphs.schema.names import NodeName
+
+Site = Literal["stream", "direction", "head", "neuron", "mlp", "feature", "logits"]
+Positions = Bool[Tensor, "batch position"]
+
+
+class At(NamedTuple):
+    """Where something is patched."""
+
+    places: tuple[str, ...]
+    is_elsewhere: bool = False  # at all positions but those
+    by_name: bool = False  # a count from the end does not reach a position that has a role
+
+
+EVERYWHERE = At((), is_elsewhere=True)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A source or a receiver."""
+
+    site: Site
+    layer: int  # of its block, or for the stream, a direction and the logits, of the residual
+    index: int = 0  # of a head or a neuron
+    side: Projection | None = None  # the input of a head that receives
+    at: At = EVERYWHERE
+    feature: NodeName | None = None
+    last_write: int = 0  # the depth of that, for a feature
+    units: Float[Tensor, "rank d_model"] | None = None  # of a direction
+
+    @property
+    def depth(self) -> int:
+        """Where a source is born."""
+        if self.feature is not None:
+            return self.feature.depth
+        return 2 * self.layer + {"head": 1, "neuron": 2, "mlp": 2}.get(self.site, 0)
+
+
+@dataclass(frozen=True)
+class Patch:
+    sources: Sequence[Part]
+    receivers: Sequence[Part] = ()
+
+    @property
+    def first_layer(self) -> int:
+        return min((part.layer for part in self.sources), default=0)
+
+
+class Features(Protocol):
+    """What only the dictionaries can say."""
+
+    def __call__(
+        self, row: int, residuals: Sequence[Tensor]
+    ) -> Callable[[NodeName, int], Float[Tensor, "position d_model"]]:
+        """For a prompt with these first residuals: a feature's change to its donor's, as a layer has it."""
+
+
+class _Patching(ActivationEdit):
+    """Its tensors have the axes patch x batch x position. Each site is patched at its first visit."""
+
+    def __init__(
+        self,
+        batch: Contrasted,
+        patches: Sequence[Patch],
+        where: Callable[[At], Positions],
+        features: Features | None,
+        start: int,
+    ) -> None:
+        self._batch = batch
+        self._donor = batch.baseline
+        self._features = features
+        self._start = start
+        self._shape = len(patches), *batch.prompt.x[0][:, start:].shape
+        self._sources = self._masks([patch.sources for patch in patches], where)
+        self._receivers = self._masks([patch.receivers for patch in patches], where)
+        self._carried = batch.prompt.x[0].new_zeros(self._shape) if self._receivers else None
+        self._before_heads = self._carried  # which is all that an MLP beside the heads reads
+        self._residuals = list(batch.prompt.x)  # of the first patch's run, once it has reached them
+        self._later: dict[int, Stream] = {}  # by depth, what patched features still have to write
+
+    def _masks(
+        self, parts: Sequence[Sequence[Part]], where: Callable[[At], Positions]
+    ) -> dict[Part, Bool[Tensor, "patch batch position unit"]]:
+        """By the part that stands for all of a site's heads or neurons."""
+        shape = self._batch.transformer.blocks.shape
+        found: dict[Part, Tensor] = {}
+        for number, own in enumerate(parts):
+            for part in own:
+                site = replace(part, index=0, at=EVERYWHERE)
+                if site not in found:
+                    width = {"head": shape.n_heads, "neuron": shape.n_neurons}.get(part.site, 1)
+                    found[site] = torch.zeros(*self._shape[:3], width, dtype=torch.bool)
+                found[site][number, ..., part.index] |= where(part.at)[:, self._start :]
+        return {site: mask.to(self._batch.prompt.x[0].device) for site, mask in found.items()}
+
+    def stream(self, layer: int, x: Stream) -> Stream:
+        n = x.shape[-2]
+        if self._features is not None and n == self._shape[2]:
+            self._residuals[layer] = torch.cat([self._batch.prompt.x[layer][:, : self._start], x[0]], dim=1)
+        before = x if self._carried is None else x + self._carried[..., -n:, :]
+        new = self._with_features(2 * layer, before, is_write=False)
+        for part in [p for p in self._sources if p.layer == layer and p.site in ("direction", "stream")]:
+            donor = self._donor.x[layer][:, -n:]
+            donor = donor if part.units is None else new + projected(donor - new, part.units)
+            new = donor.where(self._sources.pop(part)[..., -n:, :], new)
+        return self._read(Part("logits", layer), self._changed(x, before, new))
+
+    def head_input(self, layer: int, side: Projection, x: Tensor) -> Tensor:
+        if self._carried is None or (mask := self._receivers.get(Part("head", layer, side=side))) is None:
+            return x
+        return x + mask[..., None] * self._carried[..., None, :]
+
+    def mlp_input(self, layer: int, x: Stream) -> Stream:
+        return self._read(
+            Part("mlp", layer), x, is_before_heads=self._batch.transformer.blocks.shape.parallel
+        )
+
+    def write(self, depth: int, at: AttentionPass | MlpPass, write: Stream) -> Stream:
+        layer = (depth - 1) // 2
+        block = self._batch.transformer.blocks[layer]
+        n = write.shape[-2]
+        new = write
+        if isinstance(at, AttentionPass):
+            self._before_heads = self._carried
+            if (mask := self._sources.pop(Part("head", layer), None)) is not None:
+                z = self._donor.z[layer][:, -n:].where(mask[..., -n:, :, None], at.z)
+                new = block.attention.forward(at.input, at.heads, z).write
+        else:
+            if (mask := self._sources.pop(Part("neuron", layer), None)) is not None:
+                neurons = self._donor.neurons[layer][:, -n:].where(
+                    mask[..., -n:, :], block.mlp.neurons(*at.pre)
+                )
+                new = block.mlp.post_norm(block.mlp.down(neurons))
+            if (mask := self._sources.pop(Part("mlp", layer), None)) is not None:
+                new = self._donor.mlp[layer][:, -n:].where(mask[..., -n:, :], new)
+        return self._changed(write, write, self._with_features(depth, new, is_write=True))
+
+    def _changed(self, value: Stream, before: Stream, new: Stream) -> Stream:
+        """What the run goes on with, where a patch has turned `before` into `new`."""
+        if self._carried is None:
+            return new
+        if new is not before:
+            self._carried = self._carried[..., -new.shape[-2] :, :] + (new - before)
+        return value
+
+    def _read(self, receiver: Part, x: Stream, is_before_heads: bool = False) -> Stream:
+        carried = self._before_heads if is_before_heads else self._carried
+        if carried is None or (mask := self._receivers.get(receiver)) is None:
+            return x
+        n = x.shape[-2]
+        return x + mask[..., -n:, :] * carried[..., -n:, :]
+
+    def _with_features(self, depth: int, value: Stream, is_write: bool) -> Stream:
+        """Adds the changes of the features that write at this depth: a sublayer's, or the residual's."""
+        born = [
+            part
+            for part in self._sources
+            if part.feature and part.depth == depth and is_write == (depth > 2 * part.layer)
+        ]
+        if born and self._features is not None:
+            known = self._residuals[: born[0].layer + 1]
+            rows = [self._features(row, [x[row] for x in known]) for row in range(self._shape[1])]
+            for part in born:
+                assert part.feature is not None
+                mask = self._sources.pop(part)
+                so_far: Tensor | float = 0.0
+                for written in range(depth, part.last_write + 1, 2):
+                    total = (
+                        mask
+                        * torch.stack([row(part.feature, written // 2) for row in rows])[:, self._start :]
+                    )
+                    self._later[written] = self._later.get(written, 0.0) + total - so_far
+                    so_far = total
+        change = self._later.pop(depth, None)
+        return value if change is None else value + change[..., -value.shape[-2] :, :]
+
+
+def patched(
+    batch: Contrasted,
+    patches: Sequence[Patch],
+    where: Callable[[At], Positions],
+    at_a_time: int = 1,
+    features: Features | None = None,
+) -> Float[Tensor, "patch batch"]:
+    """The metric in a real run for each patch. `where` is on the CPU. Either all have receivers, or none."""
+    n = batch.prompt.x[0].shape[1]
+
+    def start_of(patch: Patch) -> int:
+        is_patched = torch.stack([where(part.at) for part in patch.sources]).any(1).any(0)
+        is_patched[: batch.start] = False
+        return int(is_patched.byte().argmax()) if is_patched.any() else n
+
+    starts = [start_of(patch) if patch.sources else n for patch in patches]
+    found = batch.values[0].repeat(len(patches), 1)  # a patch that changes nothing is not run
+    live = [number for number, start in enumerate(starts) if start < n]
+    for numbers in _groups(patches, sorted(live, key=starts.__getitem__), 1 if features else at_a_time):
+        some = [patches[number] for number in numbers]
+        start = min(starts[numbers[0]], n - batch.span)
+        found[numbers] = _run(batch, some, _Patching(batch, some, where, features, start), start)
+    return found
+
+
+def _groups(patches: Sequence[Patch], numbers: Sequence[int], most: int) -> Iterator[list[int]]:
+    """Patches that start in one layer share a run."""
+
+    def layers(number: int) -> tuple[int, int]:
+        patch = patches[number]
+        return patch.first_layer, min((part.layer for part in patch.receivers), default=0)
+
+    for _, group in groupby(sorted(numbers, key=layers), key=layers):
+        alike = list(group)
+        yield from (alike[i : i + most] for i in range(0, len(alike), most))
+
+
+def _run(batch: Contrasted, patches: Sequence[Patch], edit: _Patching, start: int) -> Tensor:
+    """Until the first receiver the run is the prompt's own, so only the sources' layers are run there."""
+
+    def through(first: int, stop: int | None = None, only_last: int = 0) -> Stream:
+        x = batch.prompt.x[first][:, start:].expand(len(patches), -1, -1, -1)
+        prefix = batch.prefix(start)
+        return run(
+            batch.transformer,
+            x,
+            [edit],
+            prefix=prefix,
+            first_layer=first,
+            stop_layer=stop,
+            only_last=only_last,
+        ).output
+
+    first = min(part.layer for part in patches[0].receivers or patches[0].sources)
+    sources = [part for patch in patches for part in patch.sources]
+    written = {layer for p in sources for layer in range(p.layer, max(p.layer + 1, (p.last_write + 1) // 2))}
+    for layer in sorted(layer for layer in written if layer < first):
+        through(layer, layer + any(p.depth > 2 * p.layer for p in sources))
+    return batch.measure(through(first, only_last=batch.span))

@@ -1,0 +1,216 @@
+"""A task's circuit as a figure for a paper's column: each head above its place, and each edge by its side.
+
+All lengths are in points. A layout library would choose the columns itself, and here they are the places.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from textwrap import wrap
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphs.analysis.edge_circuits import RankedEdges
+from graphs.plots import COLOURS, plain
+from graphs.schema.kinds import Kind
+from graphs.schema.names import Extent, NodeName, whole_number
+from graphs.schema.tasks import METRIC, TaskResult
+from graphs.schema.wiring import EMBEDDINGS, LOGITS, SIDES, end_name
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+COLUMN_INCHES = 3.25
+MOST_EDGES = 1_000
+_USUAL_EDGES = 40
+_FONT = 7.0
+_LINE = 8.5
+_CHARACTER = 4.4  # the width of an average one
+_SLOT, _ROW = 32.0, 23.0  # the room of a node
+_BOX = 10.0  # its height
+_ELSEWHERE = "elsewhere"  # the column of the places that have no room for one of their own
+_BENDS = (0, 8, -8, 16, -16, 24, -24, 34, -34, 46, -46)
+# By side: its name in the legend, its colour, its dashes, and where it enters its head.
+_STYLES = {
+    "query": ("query", COLOURS[1], "-", -6.0),
+    "key": ("key", COLOURS[2], (0, (3.5, 1.2)), 0.0),
+    "value": ("value", COLOURS[0], (0, (1, 1)), 6.0),
+    None: ("other", "0.62", "-", 0.0),
+}
+Points = NDArray[np.float64]
+
+
+class _Node(NamedTuple):
+    unit: NodeName
+    place: str
+
+    @property
+    def depth(self) -> float:
+        return np.inf if self.unit == LOGITS else self.unit.depth
+
+    @property
+    def label(self) -> str:
+        names = {Kind.MLP: f"MLP{self.unit.layer}", Kind.TOKEN: "embed"}
+        return names.get(self.unit.kind) or end_name(self.unit)
+
+
+class _Link(NamedTuple):
+    source: _Node
+    receiver: _Node
+    side: str | None
+    effect: float
+
+
+def plot_circuit(task: TaskResult, extent: Extent, n_edges: int | None, inches: float) -> "Axes":
+    from matplotlib import pyplot  # slow to import
+
+    if n_edges is not None and not 1 <= whole_number(n_edges, "a number of edges") <= MOST_EDGES:
+        raise ValueError(f"a drawing cannot have {n_edges} edges: give from 1 to {MOST_EDGES:,}")
+    if not 2 <= inches <= 100:
+        raise ValueError(f"a drawing cannot be {inches} inches wide: give from 2 to 100")
+    links, title = _ranked(task, extent, n_edges) if task.edge_ranking else _of_mean_graph(task, n_edges)
+    width = 72 * inches
+    columns, column_of = _columns(task, links, int(width // _SLOT))
+    slot = width / sum(map(len, columns.values()))
+    labels = {
+        place: _place_lines(task, place, int(slot * len(own) / _CHARACTER)) for place, own in columns.items()
+    }
+    bottom = _LINE * (max(map(len, labels.values())) + 2.2)
+    cells = _cells(links, {node: columns[column] for node, column in column_of.items()})
+    at = {node: np.array([slot * (x + 0.5), bottom + 10 + _ROW * y]) for node, (x, y) in cells.items()}
+    top = max(y for _, y in at.values()) + _BOX
+    lines = wrap(title, int(width / (0.9 * _CHARACTER)))
+    height = top + _LINE * len(lines) + 6
+
+    ax = pyplot.figure(figsize=(inches, height / 72)).add_axes(
+        (0, 0, 1, 1), xlim=(0, width), ylim=(0, height)
+    )
+    ax.set_axis_off()
+    ax.text(width / 2, height - 2, "\n".join(lines), ha="center", va="top", fontsize=_FONT)
+    for number, (place, own) in enumerate(columns.items()):
+        left, right = slot * own.start, slot * own.stop
+        ax.fill_between([left, right], bottom, top, color=("0.95", "1")[number % 2], linewidth=0, zorder=0)
+        ax.text(
+            (left + right) / 2, bottom - 2, "\n".join(labels[place]), ha="center", va="top", fontsize=_FONT
+        )
+    _draw_links(ax, links, at, width)
+    for node, (x, y) in at.items():
+        box = {"boxstyle": "round,pad=0.2", "facecolor": "white", "edgecolor": "0.25", "linewidth": 0.5}
+        box |= {} if node.unit.kind == Kind.HEAD else {"facecolor": "0.88", "edgecolor": "0.88"}
+        ax.text(x, y, node.label, ha="center", va="center_baseline", fontsize=_FONT, bbox=box, zorder=3)
+    for name, colour, dashes, _ in _STYLES.values():
+        ax.plot([], [], color=colour, linestyle=dashes, linewidth=1.2, label=name)
+    ax.legend(loc="lower center", ncols=4, frameon=False, fontsize=_FONT, borderaxespad=0, columnspacing=1)
+    return ax
+
+
+def _ranked(task: TaskResult, extent: Extent, n_edges: int | None) -> tuple[list[_Link], str]:
+    ranked = RankedEdges(task, extent)
+    numbers = ranked.order[: n_edges or min(ranked.circuit_size, _USUAL_EDGES)].tolist()
+    places = {row.unit.node: row.place for row in task.mlps} | {
+        EMBEDDINGS: task.embedding_place,
+        LOGITS: "last",
+    }
+    places |= {NodeName(Kind.HEAD, row.layer, index=row.number): row.place for row in task.heads}
+    links = []
+    for number in numbers:
+        *ends, side = ranked.wiring[number]
+        source, receiver = (_Node(end, places.get(end) or _ELSEWHERE) for end in ends)
+        links.append(_Link(source, receiver, side, ranked.ranking.effects[number]))
+    held = (
+        f", with a faithfulness of {p.value:.2f}"
+        for p in task.edge_faithfulness
+        if p.edges == len(links) and p.value
+    )
+    return links, f"The first {len(links)} of {len(ranked.order):,} edges{next(held, '')}"
+
+
+def _of_mean_graph(task: TaskResult, n_edges: int | None) -> tuple[list[_Link], str]:
+    nodes = {node.name: _Node(node.unit.node, node.place) for node in task.nodes if node.basis == "writes"}
+    nodes[METRIC] = _Node(LOGITS, "last")
+    links = [
+        _Link(nodes[e.source], nodes[e.target], e.through if e.through in SIDES else None, e.weight)
+        for e in task.edges
+        if e.basis == "writes"
+    ][: n_edges or _USUAL_EDGES]
+    if not links:
+        raise ValueError("the task has no edges to draw: run it again with --edges, which adds them")
+    return links, f"The {len(links)} largest edges of the mean graph"
+
+
+def _columns(
+    task: TaskResult, links: Sequence[_Link], n_slots: int
+) -> tuple[dict[str, range], dict[_Node, str]]:
+    """Each place's slots, and each node's column. Spare slots go to the places with most nodes."""
+    nodes = list(dict.fromkeys(node for link in links for node in link[:2] if isinstance(node, _Node)))
+    counts = Counter(node.place for node in nodes)
+    shown = [place for place, _ in counts.most_common(n_slots - (len(counts) > n_slots))]
+    column_of = {node: node.place if node.place in shown else _ELSEWHERE for node in nodes}
+    counts = Counter(column_of.values())
+    widths = {name: 1 for name in (_ELSEWHERE, *(place.name for place in task.places)) if name in counts}
+    for _ in range(n_slots - len(widths)):
+        widths[max(widths, key=lambda place: counts[place] / widths[place] ** 2)] += 1
+    ends = np.cumsum(list(widths.values())).tolist()
+    return {
+        place: range(end - widths[place], end) for place, end in zip(widths, ends, strict=True)
+    }, column_of
+
+
+def _place_lines(task: TaskResult, name: str, n_characters: int) -> list[str]:
+    example = next((place.commonest for place in task.places if place.name == name), "")
+    lines = wrap(name, n_characters, max_lines=3, placeholder="…")
+    lines += (
+        [example if len(example) <= n_characters else f'{example[: n_characters - 2]}…"'] if example else []
+    )
+    return list(map(plain, lines))
+
+
+def _cells(links: Sequence[_Link], slots: Mapping[_Node, range]) -> dict[_Node, tuple[int, int]]:
+    """Each node's slot and row. It is above its sources, and no lower than an earlier node of its place."""
+    sources = defaultdict(list)
+    for link in links:
+        sources[link.receiver].append(link.source)
+    cells: dict[_Node, tuple[int, int]] = {}
+    lowest = Counter[range]()
+    for node in sorted(slots, key=lambda node: (node.depth, node.unit.index)):
+        own = slots[node]
+        below = [cells[source] for source in sources[node]]
+        row = max([lowest[own], *(y + 1 for _, y in below)])
+        row = max([row, *(y + 1 for _, y in cells.values() if node.unit == LOGITS)])
+        while not (free := [x for x in own if (x, row) not in cells.values()]):
+            row += 1
+        wanted = fmean([(own.start + own.stop - 1) / 2] * 2 + [x for x, _ in below if x in own])
+        # A node right above another hides the edges that pass between them.
+        cells[node] = min(free, key=lambda x: abs(x - wanted) + 1.5 * ((x, row - 1) in cells.values())), row
+        lowest[own] = row
+    return cells
+
+
+def _draw_links(ax: "Axes", links: Sequence[_Link], at: Mapping[_Node, Points], width: float) -> None:
+    largest = max(abs(link.effect) for link in links) or 1.0
+    for link in sorted(links, key=lambda link: link.side is not None):
+        _, colour, dashes, entry = _STYLES[link.side]
+        start, end = at[link.source] + (entry / 3, _BOX / 2), at[link.receiver] + (entry, -_BOX / 2)
+        others = np.array([point for node, point in at.items() if node not in link[:2]]).reshape(-1, 2)
+        curve = min((_curve(start, end, bend) for bend in _BENDS), key=lambda c: _hidden(c, others, width))
+        thickness = 0.45 + 1.3 * np.sqrt(abs(link.effect) / largest)
+        ax.plot(*curve.T, color=colour, linestyle=dashes, linewidth=thickness, zorder=1)
+
+
+def _curve(start: Points, end: Points, bend: float) -> Points:
+    """A quadratic Bezier curve, whose middle is that far to the side."""
+    along = end - start
+    control = (start + end) / 2 + 2 * bend * np.array([along[1], -along[0]]) / np.hypot(*along)
+    t = np.linspace(0, 1, 60)[:, None]
+    return (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
+
+
+def _hidden(curve: Points, nodes: Points, width: float) -> int:
+    """How many nodes it passes behind, where it would seem to end. Leaving the figure is worse."""
+    is_behind = (np.abs(curve[:, None] - nodes) < (0.45 * _SLOT, 0.65 * _BOX)).all(2)
+    turns_back = (np.diff(curve[:, 1]) < 0).any()
+    return int(
+        is_behind.any(0).sum() + 100 * (turns_back or curve[:, 0].min() < 1 or curve[:, 0].max() > width - 1)
+    )
