@@ -5,6 +5,7 @@ All lengths are in points. A layout library would choose the columns itself, and
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from statistics import fmean
 from textwrap import wrap
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,10 +29,14 @@ _USUAL_EDGES = 40
 _FONT = 7.0
 _LINE = 8.5
 _CHARACTER = 4.4  # the width of an average one
-_SLOT, _ROW = 32.0, 23.0  # the room of a node
+_SLOT = 32.0  # the width of a node, with its margins
 _BOX = 10.0  # its height
+_ROWS = (20.0, 34.0)  # the least and the most from one row to the next
+_HEIGHT = 430.0  # of all rows, if that allows
 _ELSEWHERE = "elsewhere"  # the column of the places that have no room for one of their own
-_BENDS = (0, 8, -8, 16, -16, 24, -24, 34, -34, 46, -46)
+_BENDS = np.array(
+    list(product((0, 12, -12, 24, -24, 40, -40, 60, -60), repeat=2))
+)  # of a curve's two controls
 # By side: its name in the legend, its colour, its dashes, and where it enters its head.
 _STYLES = {
     "query": ("query", COLOURS[1], "-", -6.0),
@@ -79,7 +84,8 @@ def plot_circuit(task: TaskResult, extent: Extent, n_edges: int | None, inches: 
     }
     bottom = _LINE * (max(map(len, labels.values())) + 2.2)
     cells = _cells(links, {node: columns[column] for node, column in column_of.items()})
-    at = {node: np.array([slot * (x + 0.5), bottom + 10 + _ROW * y]) for node, (x, y) in cells.items()}
+    row = np.clip(_HEIGHT / max(y for _, y in cells.values()), *_ROWS)
+    at = {node: np.array([slot * (x + 0.5), bottom + 10 + row * y]) for node, (x, y) in cells.items()}
     top = max(y for _, y in at.values()) + _BOX
     lines = wrap(title, int(width / (0.9 * _CHARACTER)))
     height = top + _LINE * len(lines) + 6
@@ -160,7 +166,12 @@ def _columns(
 
 def _place_lines(task: TaskResult, name: str, n_characters: int) -> list[str]:
     example = next((place.commonest for place in task.places if place.name == name), "")
-    lines = wrap(name, n_characters, max_lines=3, placeholder="…")
+    lines = wrap(
+        name if len(name) <= n_characters else name.replace("+", " +"),
+        n_characters,
+        max_lines=3,
+        placeholder="…",
+    )
     lines += (
         [example if len(example) <= n_characters else f'{example[: n_characters - 2]}…"'] if example else []
     )
@@ -194,23 +205,16 @@ def _draw_links(ax: "Axes", links: Sequence[_Link], at: Mapping[_Node, Points], 
         _, colour, dashes, entry = _STYLES[link.side]
         start, end = at[link.source] + (entry / 3, _BOX / 2), at[link.receiver] + (entry, -_BOX / 2)
         others = np.array([point for node, point in at.items() if node not in link[:2]]).reshape(-1, 2)
-        curve = min((_curve(start, end, bend) for bend in _BENDS), key=lambda c: _hidden(c, others, width))
+        curve = _clearest_curve(start, end, others, width)
         thickness = 0.45 + 1.3 * np.sqrt(abs(link.effect) / largest)
         ax.plot(*curve.T, color=colour, linestyle=dashes, linewidth=thickness, zorder=1)
 
 
-def _curve(start: Points, end: Points, bend: float) -> Points:
-    """A quadratic Bezier curve, whose middle is that far to the side."""
-    along = end - start
-    control = (start + end) / 2 + 2 * bend * np.array([along[1], -along[0]]) / np.hypot(*along)
-    t = np.linspace(0, 1, 60)[:, None]
-    return (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
-
-
-def _hidden(curve: Points, nodes: Points, width: float) -> int:
-    """How many nodes it passes behind, where it would seem to end. Leaving the figure is worse."""
-    is_behind = (np.abs(curve[:, None] - nodes) < (0.45 * _SLOT, 0.65 * _BOX)).all(2)
-    turns_back = (np.diff(curve[:, 1]) < 0).any()
-    return int(
-        is_behind.any(0).sum() + 100 * (turns_back or curve[:, 0].min() < 1 or curve[:, 0].max() > width - 1)
-    )
+def _clearest_curve(start: Points, end: Points, nodes: Points, width: float) -> Points:
+    """The cubic Bezier curve that passes behind fewest nodes, where it would seem to end, and bends least."""
+    t = np.linspace(0, 1, 60)
+    curves = np.repeat((start + t[:, None] * (end - start))[None], len(_BENDS), axis=0)
+    curves[..., 0] += _BENDS @ np.stack([3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t)])
+    is_behind = (np.abs(curves[:, :, None] - nodes) < (0.42 * _SLOT, 0.65 * _BOX)).all(-1)
+    is_outside = (np.abs(curves[..., 0] - width / 2) > width / 2 - 1).any(1)
+    return curves[np.argmin(is_behind.any(1).sum(1) + 100 * is_outside + np.abs(_BENDS).sum(1) / 200)]

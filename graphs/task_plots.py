@@ -64,9 +64,7 @@ def _map(
     for cell in largest(np.nan_to_num(values).ravel(), _NUMBERED * (len(columns) <= _NUMBERED_COLUMNS)):
         row, column = divmod(int(cell), len(columns))
         if abs(value := values[row, column]) > 0.05 * limit:
-            text = f"{value:.{2 if limit < 1 else 1 if limit < 10 else 0}f}".replace(
-                "0.", ".", abs(value) < 1
-            )
+            text = f"{value:.{2 if limit < 1 else 1 if limit < 10 else 0}f}"
             colour = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(column, row, text, ha="center", va="center", fontsize=7, color=colour)
     for set_ticks, names in ((ax.set_xticks, columns), (ax.set_yticks, rows)):

@@ -32,6 +32,7 @@ INTRODUCTION = """# Reference
 | Expand a score | `qk` | `tracer.qk(graph, "3.10", -1, 6, versus="rest").terms(10)` |
 | Test the story | `steer` | `tracer.steer(graph, node, side="key")` |
 | Study many prompts | `task` | `tracer.task(rows, path)` |
+| Patch activations or paths | `patch` | `tracer.patch(rows, each="heads")` |
 | Train dictionaries | `train` | `attribution.train(NAME, FOLDER, token_features=True)` |
 | Keep and share a graph | `export` | `graph.save(path)`, `graphs.load(path)`, `graph.export(path)` |
 

@@ -18,6 +18,7 @@ WITH_EVERY_FAMILY = {
     "test_effects",
     "test_families",
     "test_models",
+    "test_patch",
     "test_qk",
     "test_runner",
     "test_transcoders",

@@ -321,7 +321,7 @@ def test_hostile_tokens_stay_text(qktrace):
         ("trace the --dictionaries model --out x.h5", "has no manifest.json"),
         ("trace the --dictionaries dicts --out dicts", "not a regular file"),
         ("trace the --dictionaries dicts --out g.h5/x.h5", "is a file"),
-        ("trace the --dictionaries dicts --out g.h5 --target zebra", "not one"),
+        ("trace the --dictionaries dicts --out g.h5 --target zebra --target cow", "not one"),
         ("trace the --dictionaries dicts --out g.h5 --device gpu", "device 'gpu' cannot be used"),
         ("trace the --dictionaries dicts --out dicts/manifest.json", "is a part of dictionaries"),
         ("trace --token-ids 1,x --dictionaries dicts --out x.h5", "give whole numbers"),

@@ -3,8 +3,10 @@
 import base64
 import json
 import shutil
+from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 
 import patching
 import pytest
@@ -104,17 +106,76 @@ def test_every_row_of_every_weight_is_in_a_models_identity():
 
 @pytest.mark.parametrize("family", ["gpt2", "olmo2", "attention-only"])
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
-def test_a_hook_on_any_module_is_refused_before_loading_and_after(family, kind):
-    """It does nothing on a short prompt, so only inspection can find it."""
+def test_a_hook_that_changes_any_module_is_refused_before_loading_and_after(family, kind):
+    """Its change is so small that no comparison of logits could find it."""
     model = tiny.model(family)
     tracer = tracer_of(model)
-    for name, module in model.named_modules():
-        with getattr(module, f"register_{kind}")(lambda *_: None):
+    called = []
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.append(name)))
+        model(torch.arange(5)[None])
+    for name in set(called):
+        with getattr(model.get_submodule(name), f"register_{kind}")(lambda *given: torch.zeros(1)):
             with pytest.raises(ValueError, match=f"{name or 'the model'} has a hook"):
                 tracer.trace(tiny.PROMPT)
             with pytest.raises(ValueError, match="has a hook"):
                 tracer_of(model)
     assert_is_of(tracer.trace(tiny.PROMPT, max_nodes=15), model)
+
+
+def steers_late(module, inputs, output):
+    output[:, 1000:] += 1
+
+
+def steers_through_data(module, inputs, output):
+    output.data[0, 3, 0] += 1e-6
+
+
+@pytest.mark.parametrize(
+    "hook", [steers_late, steers_through_data, lambda *given: given[2].clone(), lambda *_: 1 / 0]
+)
+def test_a_hook_that_may_change_activations_is_refused(hook):
+    model = tiny.model("gpt2")
+    model.transformer.h[1].mlp.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=r"transformer.h.1.mlp has a hook that"):
+        tracer_of(model)
+
+
+RECORDED = {}
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+        self.total = torch.zeros(())
+
+    def record(self, module, inputs, output):
+        self.seen.append(output)
+        self.total += output.detach().sum()
+        return output
+
+
+def test_hooks_that_only_record_are_allowed_and_their_records_stay_the_users():
+    model = tiny.model("gpt2")
+    recorder, inputs, by_name = Recorder(), [], defaultdict(list)
+    block = model.transformer.h[1]
+    block.mlp.register_forward_hook(recorder.record)
+    block.mlp.register_forward_hook(lambda module, given, output: RECORDED.update(mlp=output))
+    block.attn.register_forward_hook(
+        partial(lambda store, _, given, out: store["attn"].append(out[0]), by_name)
+    )
+    block.register_forward_pre_hook(lambda module, given, named: inputs.append(given), with_kwargs=True)
+    block.mlp.register_full_backward_hook(lambda *given: inputs.append(given))
+    with torch.no_grad():
+        model(torch.arange(5)[None])
+    total = recorder.total.clone()
+    tracer = tracer_of(model)
+    graph = tracer.trace(tiny.PROMPT, max_nodes=15)
+    assert tracer.verify(graph, ablations=0).passed
+    assert (len(recorder.seen), len(inputs), len(by_name["attn"])) == (1, 1, 1)
+    assert RECORDED["mlp"] is recorder.seen[0] and recorder.total == total
+    assert_is_of(graph, model)
 
 
 class LowRank(nn.Module):

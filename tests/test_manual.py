@@ -170,7 +170,7 @@ def test_every_example_runs(page, shared, tmp_path, monkeypatch, capsys):
     namespace = {}
     for example in filter(can_run, examples(page)):
         if isinstance(example, str):
-            provide(re.findall(r'(?:load|File)\(\s*"(.*?)"', example), shared)
+            provide(re.findall(r'(?:load|File|patch)\(\s*"(.*?)"', example), shared)
             for real, small in IN_PYTHON.items():
                 example = example.replace(real, small)
             exec(example, namespace)

@@ -64,7 +64,7 @@ def test_the_users_model_is_left_as_found(each):
     graph = tracer.trace(tiny.PROMPT)
     tracer.steer(graph, "L1:error@3", side="key", heads="1.1")
     with pytest.raises(ValueError, match="not one"):
-        tracer.trace(tiny.PROMPT, target="two words")
+        tracer.trace(tiny.PROMPT, target=["two words", " cat"])
 
     tracer.verify(graph, ablations=0)  # it needs hooks, no dropout and another attention kernel
     assert state() == before
@@ -163,7 +163,7 @@ def test_a_prompt_of_one_token(each):
 def test_a_target_is_one_token_or_is_refused_with_its_pieces(gpt2):
     assert [t.token for t in gpt2.tracer.trace(tiny.PROMPT, target=" cat").targets] == [" cat"]
     with pytest.raises(ValueError, match=r'"zebra" is \d tokens \("z'):
-        gpt2.tracer.trace(tiny.PROMPT, target="zebra")
+        gpt2.tracer.trace(tiny.PROMPT, target=["zebra", " cat"])
     with pytest.raises(ValueError, match=r'"dog" is \d tokens \("d.*" dog" is one token'):
         gpt2.circuits.bigrams("dog")  # with no prompt, nothing says that a space is missing
     with pytest.raises(ValueError, match="choose different tokens"):

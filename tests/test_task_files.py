@@ -83,7 +83,7 @@ def test_a_bad_row_is_reported_with_its_line_and_a_remnant_is_studied_only_if_as
         '[1:"the" 2:" cat"]': {**first, "counterfactual": "the cat"},
         "no counterfactual": {**first, "counterfactual": None},
         "no tokens to measure": {**first, "target": None, "against": None},
-        "not one": {**first, "target": "two words"},
+        "not one": {**first, "target": ["two words", " cat"]},
         "2 times in the prompt": {**first, "roles": {"article": "the"}},
         "not in the prompt": {**first, "roles": {"bird": "owl"}},
         "cannot name a role": {**first, "roles": {"-3": " cat"}},
@@ -135,7 +135,7 @@ def test_positions_are_matched_by_role_or_from_the_end(gpt2):
     [
         ({"keep": "9.9"}, "does not exist"),
         ({"keep": "L1:f3"}, "no dictionaries"),
-        ({"keep": "L1:mlp"}, "cannot be kept"),
+        ({"keep": "L1:stream"}, "cannot be kept"),
         ({"keep": "1.1", "held_out": 0}, "hold some out"),
         ({"sizes": [13]}, "from 0 to 12"),
         ({"held_out": 1}, "below 1"),
@@ -270,7 +270,7 @@ def test_the_commands_open_a_tasks_file(qktrace):
     assert len(qktrace("explain t.h5 --top 1 --json")["heads"]) == 1
     assert qktrace(f"qk t.h5 --head {account.head} --basis writes --json")["gap"] == account.terms[1].gap
     assert "query side" in qktrace(f"qk t.h5 --head {account.head}")
-    assert "not among the task's leading heads" in qktrace(f"qk t.h5 --head {task.heads[-1].head}", code=2)
+    assert qktrace(f"qk t.h5 --head {task.heads[-1].head} --json")["pairs"]
     assert qktrace("qk t.h5 --head 2.1 --query -1 --key 2 --json")["change"]
     assert {edge["through"] for edge in qktrace("edges t.h5 --side qk --json")} == {"query", "key"}
     assert "Faithfulness" in qktrace("info t.h5")
@@ -328,7 +328,7 @@ def test_the_page_shows_the_task_and_leads_to_its_example(gpt2, page, tmp_path):
         for address in (exported(tmp_path / "t.h5"), url):
             page.show(address)
             assert page.locator(".heads [data-head]").count() == len(task.heads)
-            assert page.locator(".curve circle").count() == len(task.faithfulness) + 2 * len(
+            assert page.locator(".curve circle").count() == 2 * len(task.faithfulness) + 3 * len(
                 task.feature_faithfulness
             )
             page.get_by_label("all", exact=True).check()

@@ -205,12 +205,14 @@ def patched(
     """The metric in a real run for each patch. `where` is on the CPU. Either all have receivers, or none."""
     n = batch.prompt.x[0].shape[1]
 
-    def start_of(patch: Patch) -> int:
-        is_patched = torch.stack([where(part.at) for part in patch.sources]).any(1).any(0)
+    def start_of(parts: Sequence[Part]) -> int:
+        is_patched = torch.stack([where(part.at) for part in parts]).any(1).any(0)
         is_patched[: batch.start] = False
         return int(is_patched.byte().argmax()) if is_patched.any() else n
 
-    starts = [start_of(patch) if patch.sources else n for patch in patches]
+    starts = [
+        max(start_of(p.sources), start_of(p.receivers or p.sources)) if p.sources else n for p in patches
+    ]
     found = batch.values[0].repeat(len(patches), 1)  # a patch that changes nothing is not run
     live = [number for number, start in enumerate(starts) if start < n]
     for numbers in _groups(patches, sorted(live, key=starts.__getitem__), 1 if features else at_a_time):

@@ -23,8 +23,11 @@ def chance(probability: float) -> str:
 
 
 def with_error(value: float | None, error: float | None) -> str:
-    """A signed mean with any standard error."""
-    return signed_or_dash(value) + ("" if error is None else f" +- {error:.2g}")
+    """A signed mean, with any standard error to as many decimals."""
+    text = signed_or_dash(value)
+    if error is None:
+        return text
+    return f"{text} +- {error:.1e}" if "e" in text else f"{text} +- {error:.{len(text.partition('.')[2])}f}"
 
 
 def share_with_error(value: float | None, error: float | None = None) -> str:

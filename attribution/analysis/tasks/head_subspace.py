@@ -1,6 +1,5 @@
 """The few directions of the stream by which a head tells a task's right key from the wrong ones."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,6 +24,7 @@ from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.patterns import HeadInputs, Tile, attention_softmax
 from graphs.schema.frames import Records
 from graphs.schema.names import Head
+from graphs.schema.softmax import Floats
 
 _SIDES: tuple[QKSide, QKSide] = ("query", "key")
 Units = Float[Tensor, "2 rank d_model"]  # for the query and for the key
@@ -45,12 +45,10 @@ class Choice:
         return self.passes.model.transformer.blocks[self.head.layer].attention
 
     @cached_property
-    def read_spaces(self) -> Float[Tensor, "2 d_model d_read"]:
-        """Orthonormal columns that span what the head's query and its key can read."""
+    def weights_read(self) -> Float[Tensor, "2 d_model d_head"]:
+        """`W_Q` and `W_K`, with the norms' gains and no rotation."""
         block = self.passes.model.transformer.blocks[self.head.layer]
-        return torch.stack(
-            [torch.linalg.qr(exact(reading(block, side)[self.head.number])).Q for side in _SIDES]
-        )
+        return torch.stack([exact(reading(block, side)[self.head.number]) for side in _SIDES])
 
     def positions(self, case: Case, unit: str = "line") -> tuple[int, int, list[int]]:
         query, key, *named = (position_of(case, place) or 0 for place in (self.query, self.key, *self.versus))
@@ -85,11 +83,8 @@ class Choice:
 
 def head_subspace(study: Study, choice: Choice, rank: int, seed: int) -> HeadSubspace:
     sums = study.passes.sums
-    spaces = choice.read_spaces
-    if not 1 <= rank <= spaces.shape[2]:
-        raise ValueError(
-            f"the rank is {rank}, and a head reads {spaces.shape[2]} dimensions: give from 1 to that"
-        )
+    if not 1 <= rank <= (most := min(choice.weights_read.shape[1:])):
+        raise ValueError(f"the rank is {rank}, and a head reads {most} dimensions: give from 1 to that")
     check_places(study.cases, study.rows.unit, [choice.query, choice.key, *choice.versus])
     for case in study.cases:
         choice.positions(case, study.rows.unit)
@@ -98,20 +93,8 @@ def head_subspace(study: Study, choice: Choice, rank: int, seed: int) -> HeadSub
         raise ValueError("a subspace is judged on held-out prompts: hold some out")
     study.run("Finding the subspace", chosen, partial(_add_products, choice))
     left, sizes, right = np.linalg.svd(sums["products"][()])
-    mode = os.environ.get("MODE", "a")
-    block = study.passes.model.transformer.blocks[choice.head.layer]
-    R = [
-        (spaces[i].T @ exact(reading(block, side)[choice.head.number])).numpy()
-        for i, side in enumerate(_SIDES)
-    ]
-    if mode in "bc":
-        left, sizes, right = np.linalg.svd(R[0].T @ sums["products"][()] @ R[1])
-        f = (lambda r: r) if mode == "b" else (lambda r: np.linalg.inv(r.T))
-        left, right = np.linalg.qr(f(R[0]) @ left)[0], np.linalg.qr(f(R[1]) @ right.T)[0].T
-    drawn = np.linalg.qr(np.random.default_rng(seed).normal(size=(2, *left.shape))).Q
-    found, random = (
-        (spaces @ torch.from_numpy(own[..., :rank])).mT for own in (np.stack([left, right.T]), drawn)
-    )
+    drawn = np.random.default_rng(seed).normal(size=(2, *left.shape))
+    found, random = (_read_along(choice, own[..., :rank]) for own in (np.stack([left, right.T]), drawn))
     study.run("Swapping the subspace", held_out, partial(_add_swaps, choice, found, random))
     n = len(held_out)
 
@@ -144,8 +127,14 @@ def head_subspace(study: Study, choice: Choice, rank: int, seed: int) -> HeadSub
     )
 
 
+def _read_along(choice: Choice, in_head: Floats) -> Units:
+    """The directions of the stream that give these coordinates of the query and the key, made orthonormal."""
+    units, triangle = torch.linalg.qr(choice.weights_read @ torch.from_numpy(in_head))
+    return units.where(triangle.diagonal(dim1=1, dim2=2)[:, None] >= 0, -units).mT
+
+
 def _add_products(choice: Choice, cases: Sequence[Case]) -> Sums:
-    """`q k^T` at the key, less its mean at the rivals, in the coordinates of what the head reads."""
+    """`q k^T` at the key, less its mean at the rivals, before any rotation and without biases."""
     sums = Sums()
     layer, number = choice.head
     done = choice.passes.prompts(cases)
@@ -154,7 +143,7 @@ def _add_products(choice: Choice, cases: Sequence[Case]) -> Sums:
     x = done.x[layer] / choice.attention.norm.denominator(done.x[layer])
     queries = x[range(len(cases)), [choice.positions(case)[0] for case in cases]]
     keys = torch.einsum("bk,bkd->bd", weights, x)
-    left, right = torch.stack([exact(queries), exact(keys)]) @ choice.read_spaces
+    left, right = torch.stack([exact(queries), exact(keys)]) @ choice.weights_read
     sums.add("products", (), left.T @ right)
     return sums
 
@@ -173,7 +162,7 @@ def _add_swaps(choice: Choice, found: Units, random: Units, cases: Sequence[Case
     def lead(scores: Tensor) -> Float[Tensor, "batch"]:
         return (scores.where(weights != 0, 0) * weights).sum(1)
 
-    def add_attention(key: Key, **swapped: Stream) -> None:
+    def add_attention(key: Key, /, **swapped: Stream) -> None:
         read = {
             side: getattr(attention.head_inputs(stream, positions, len(positions)), side)[:, number]
             for side, stream in swapped.items()

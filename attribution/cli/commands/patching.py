@@ -120,14 +120,14 @@ def patch(
         found = tracer.patch(prompts, **patching, **rest)
     if not options.is_leader():
         return
+    for file in files:  # before the report, which ends the command if its reader has gone
+        _write(file, patching_csv(found).encode())
+    if plot is not None:
+        figures.save(graphs.plot_patching(found), plot)
     if as_json:
         print_json(found)
     else:
         patch_reports.patching(found, top)
-    for file in files:
-        _write(file, patching_csv(found).encode())
-    if plot is not None:
-        figures.save(graphs.plot_patching(found), plot)
 
 
 def _files(out: Path | None, is_subspace: bool) -> list[Path]:
@@ -152,12 +152,12 @@ def _show_subspace(found: "attribution.HeadSubspace", files: list[Path], as_json
     if not options.is_leader():
         return
     sides = {name: getattr(found, name) for name in ("query_directions", "key_directions")}
+    for file, direction in zip(files, sides.values(), strict=False):
+        np.save(image := io.BytesIO(), direction.vector)
+        _write(file, image.getvalue())
     if as_json:
         print_json(
             vars(found) | {name: {"vector": d.vector.tolist(), "layer": d.layer} for name, d in sides.items()}
         )
     else:
         patch_reports.subspace(found)
-    for file, direction in zip(files, sides.values(), strict=False):
-        np.save(image := io.BytesIO(), direction.vector)
-        _write(file, image.getvalue())

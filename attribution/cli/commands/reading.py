@@ -85,9 +85,9 @@ def edges(
     if (task := options.task_in(graph)) is not None:
         top = None if ctx.get_parameter_source("top") == ParameterSource.DEFAULT else filters["top"]
         sides = None if ctx.get_parameter_source("side") == ParameterSource.DEFAULT else side
-        show_edges(task, sides, loading, as_json, **filters)
         if plot is not None:
             figures.save(task.draw(edges=top), plot)
+        show_edges(task, sides, loading, as_json, **filters)
         return
     if plot is not None:
         raise click.UsageError(

@@ -93,30 +93,32 @@ export class TaskPage {
   }
 
   curves() {
-    const { faithfulness, feature_faithfulness: ofFeatures, circuits, held_out: n } = this.task;
-    const named = (isOfFeatures) => circuits.filter((circuit) => (circuit.alone !== null) === isOfFeatures);
-    const line = (name, points, size, value, error) => ({
-      name,
-      points: points.map((point) => ({ size: point[size], value: point[value], error: point[error] })),
-    });
+    const { circuits, held_out: n } = this.task;
+    const unitOf = ({ alone, members }) => (alone !== null ? "features" : members[0].includes("->") ? "edges" : "heads");
+    const drawn = (unit, points, lines) =>
+      points.length > 0 &&
+      section(
+        `Faithfulness of the top ${unit}, on ${n} held-out prompts`,
+        curve(
+          Object.entries(lines)
+            .map(([name, field]) => ({
+              name,
+              points: points.map((point) => ({
+                size: point[unit],
+                value: point[field],
+                error: point[field === "value" ? "error" : `${field}_error`],
+              })),
+            }))
+            .filter((line, i) => !i || line.points.some((point) => point.value !== null)),
+          circuits.filter((circuit) => unitOf(circuit) === unit),
+          `${unit} kept`,
+        ),
+      );
+    const ofFeatures = { "with the errors": "value", alone: "alone", "random, with the errors": "random" };
     return [
-      faithfulness.length > 0 &&
-        section(
-          `Faithfulness of the top heads, on ${n} held-out prompts`,
-          curve([line("heads", faithfulness, "heads", "value", "error")], named(false), "heads kept"),
-        ),
-      ofFeatures.length > 0 &&
-        section(
-          "Faithfulness of the top features",
-          curve(
-            [
-              line("with the errors", ofFeatures, "features", "value", "error"),
-              line("alone", ofFeatures, "features", "alone", "alone_error"),
-            ],
-            named(true),
-            "features kept",
-          ),
-        ),
+      drawn("heads", this.task.faithfulness, { "top heads": "value", random: "random" }),
+      drawn("features", this.task.feature_faithfulness, ofFeatures),
+      drawn("edges", this.task.edge_faithfulness, { "top edges": "value", random: "random" }),
       circuits.map(({ members, value }) =>
         hint(`◆ ${value === null ? "No value" : value.toFixed(2)} with ${members.join(" ")}`),
       ),
@@ -143,7 +145,7 @@ export class TaskPage {
           ? this.details(account)
           : hint(
               `Most of it is at ${this.places.get(row.place).label}. `,
-              "Only the leading heads, which have a frame, were followed further.",
+              `Only the leading heads have a frame and an account. For this one, run qktrace explain with --head ${head}.`,
             ),
       ),
     );
