@@ -215,6 +215,6 @@ def _clearest_curve(start: Points, end: Points, nodes: Points, width: float) -> 
     t = np.linspace(0, 1, 60)
     curves = np.repeat((start + t[:, None] * (end - start))[None], len(_BENDS), axis=0)
     curves[..., 0] += _BENDS @ np.stack([3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t)])
-    is_behind = (np.abs(curves[:, :, None] - nodes) < (0.42 * _SLOT, 0.65 * _BOX)).all(-1)
+    is_behind = np.all(np.abs(curves[:, :, None] - nodes) < (0.42 * _SLOT, 0.65 * _BOX), axis=-1)
     is_outside = (np.abs(curves[..., 0] - width / 2) > width / 2 - 1).any(1)
-    return curves[np.argmin(is_behind.any(1).sum(1) + 100 * is_outside + np.abs(_BENDS).sum(1) / 200)]
+    return curves[np.argmin(np.any(is_behind, axis=1).sum(1) + 100 * is_outside + np.abs(_BENDS).sum(1) / 200)]
