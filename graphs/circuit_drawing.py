@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from statistics import fmean
 from textwrap import wrap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,7 @@ _ROWS = (20.0, 34.0)  # the least and the most from one row to the next
 _HEIGHT = 430.0  # of all rows, if that allows
 _ELSEWHERE = "elsewhere"  # the column of the places that have no room for one of their own
 _BENDS = np.array(
-    list(product((0, 12, -12, 24, -24, 40, -40, 60, -60), repeat=2))
+    list(product((0, 12, -12, 24, -24, 40, -40, 60, -60, 90, -90), repeat=2))
 )  # of a curve's two controls
 # By side: its name in the legend, its colour, its dashes, and where it enters its head.
 _STYLES = {
@@ -44,6 +44,7 @@ _STYLES = {
     "value": ("value", COLOURS[0], (0, (1, 1)), 6.0),
     None: ("other", "0.62", "-", 0.0),
 }
+_AGAINST: dict[str, Any] = {"marker": "x", "markersize": 4, "markeredgewidth": 0.9, "linestyle": ""}
 Points = NDArray[np.float64]
 
 
@@ -108,7 +109,14 @@ def plot_circuit(task: TaskResult, extent: Extent, n_edges: int | None, inches: 
         ax.text(x, y, node.label, ha="center", va="center_baseline", fontsize=_FONT, bbox=box, zorder=3)
     for name, colour, dashes, _ in _STYLES.values():
         ax.plot([], [], color=colour, linestyle=dashes, linewidth=1.2, label=name)
-    ax.legend(loc="lower center", ncols=4, frameon=False, fontsize=_FONT, borderaxespad=0, columnspacing=1)
+    ax.plot([], [], color="0.2", label="negative", **_AGAINST)
+    spacing: dict[str, Any] = {
+        "borderaxespad": 0,
+        "columnspacing": 0.8,
+        "handlelength": 1.5,
+        "handletextpad": 0.4,
+    }
+    ax.legend(loc="lower center", ncols=5, frameon=False, fontsize=_FONT, **spacing)
     return ax
 
 
@@ -208,6 +216,8 @@ def _draw_links(ax: "Axes", links: Sequence[_Link], at: Mapping[_Node, Points], 
         curve = _clearest_curve(start, end, others, width)
         thickness = 0.45 + 1.3 * np.sqrt(abs(link.effect) / largest)
         ax.plot(*curve.T, color=colour, linestyle=dashes, linewidth=thickness, zorder=1)
+        if link.effect < 0:
+            ax.plot(*curve[len(curve) * 3 // 4], color=colour, **_AGAINST)
 
 
 def _clearest_curve(start: Points, end: Points, nodes: Points, width: float) -> Points:
@@ -217,4 +227,6 @@ def _clearest_curve(start: Points, end: Points, nodes: Points, width: float) -> 
     curves[..., 0] += _BENDS @ np.stack([3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t)])
     is_behind = np.all(np.abs(curves[:, :, None] - nodes) < (0.42 * _SLOT, 0.65 * _BOX), axis=-1)
     is_outside = (np.abs(curves[..., 0] - width / 2) > width / 2 - 1).any(1)
-    return curves[np.argmin(np.any(is_behind, axis=1).sum(1) + 100 * is_outside + np.abs(_BENDS).sum(1) / 200)]
+    return curves[
+        np.argmin(np.any(is_behind, axis=1).sum(1) + 100 * is_outside + np.abs(_BENDS).sum(1) / 200)
+    ]

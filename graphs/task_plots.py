@@ -10,7 +10,7 @@ from graphs.plots import COLOURS, axes, plain
 from graphs.schema.patching import Patching
 from graphs.schema.ranking import largest
 from graphs.schema.softmax import Floats
-from graphs.schema.tasks import TaskResult
+from graphs.schema.tasks import Place, TaskResult
 from graphs.wording.patching import described
 
 if TYPE_CHECKING:
@@ -96,9 +96,8 @@ def plot_patching(found: Patching, ax: "Axes | None" = None) -> "Axes":
         cells = {(patch.name if is_by_head else patch.layer, patch.place): patch.effect for patch in sweep}
         ax = _map(ax, cells, heads if is_by_head else layers, [place.name for place in found.places], label)
         ticks = [found.places[int(tick)] for tick in ax.get_xticks()]
-        ax.set_xticks(
-            ax.get_xticks(), [plain(f"[{place.name}] {place.commonest}") for place in ticks], rotation=90
-        )
+        labels = [_place_label(place, len(found.prompts)) for place in ticks]
+        ax.set_xticks(ax.get_xticks(), labels, rotation=90)
         ax.set(xlabel="place", ylabel="head" if is_by_head else "layer")
     elif found.each == "heads":
         numbers = range(1 + max(patch.head or 0 for patch in sweep))
@@ -113,13 +112,17 @@ def plot_patching(found: Patching, ax: "Axes | None" = None) -> "Axes":
         ax.axhline(0, color="0.2", linewidth=0.8)
         ax.locator_params("x", integer=True)
         ax.set(xlabel="layer", ylabel=label)
-    ax.set_title(
-        plain(
-            fill(f"{described(found)}, on {len(found.prompts):,} prompt{'s' * (len(found.prompts) > 1)}", 60)
-        ),
-        fontsize=9,
-    )
+    title = f"{described(found)}, on {len(found.prompts):,} prompt{'s' * (len(found.prompts) > 1)}"
+    ax.set_title(fill(plain(title), 50), fontsize=9)
     return ax
+
+
+def _place_label(place: Place, n_prompts: int) -> str:
+    """With its commonest token. It says if there are others, and if some prompts lack the place."""
+    others = " ..." * (place.tokens != place.commonest)
+    return plain(
+        f"[{place.name}] {place.commonest}{others}" + f" ({place.prompts})" * (place.prompts < n_prompts)
+    )
 
 
 def plot_faithfulness(

@@ -178,6 +178,25 @@ def test_hooks_that_only_record_are_allowed_and_their_records_stay_the_users():
     assert_is_of(graph, model)
 
 
+def test_the_trial_of_a_hook_leaves_what_it_refers_to_as_it_was(tmp_path):
+    model = tiny.model("gpt2")
+    model.acts, pair = [], ([], [])
+    with (tmp_path / "log").open("w") as log:
+
+        def once(module, given, output):
+            output.retain_grad()
+            model.acts.append(output)
+            pair[0].append(output)
+            log.write("called")
+            handle.remove()
+
+        handle = model.transformer.h[1].mlp.register_forward_hook(once)
+        tracer_of(model)
+        assert (model.acts, pair) == ([], ([], []))
+        model(torch.arange(5)[None])
+    assert len(model.acts) == len(pair[0]) == 1
+
+
 class LowRank(nn.Module):
     """As peft wraps a layer: the base's weight is still there to be read."""
 

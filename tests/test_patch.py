@@ -200,6 +200,13 @@ def test_features_get_their_donors_value_in_the_run_as_it_is(gpt2):
     assert effects(found) == close(falls(wired, edits)) and abs(found.effect) > 1e-3
 
 
+@pytest.mark.parametrize("layer", [1, 2, 3])
+def test_a_feature_changes_nothing_in_a_stream_that_is_the_twins_already(with_tokens, layer):
+    sources = ["embeddings", f"L{layer}:on", *(f"L{layer}:f{i}" for i in range(tiny.WIDTH))]
+    has_saes = with_tokens.dictionaries is not None
+    assert with_tokens.tracer.patch(ROWS, sources if has_saes else sources[:2]).share == close(1)
+
+
 def test_a_sublayers_feature_is_patched_as_it_is_steered(transcoded):
     row = ROWS[0]
     asked = {"counterfactual": row["counterfactual"], "target": row["target"], "against": row["against"]}
@@ -277,6 +284,9 @@ def test_one_pair_and_a_finished_task_are_prompts_too(gpt2, tmp_path):
         ({"source": "0.0@verb"}, 'item 1 has no place "verb", nor have 3 more'),
         ({"source": "0.0", "at": 9}, 'item 1 has no place "9", nor have 1 more'),
         ({"source": "0.0", "receiver": "1.1@verb"}, "has no place"),
+        ({"source": "0.0@changed", "donor": "mean"}, 'has no place "changed"'),
+        ({"source": [Direction(vector, 1) for vector in VECTORS]}, "rows of one Direction"),
+        ({"source": "1.0", "receiver": "2.1<q> 0.1<k>"}, "0.1<k> reads the stream before"),
         ({"source": "0.9"}, "head 0.9 does not exist"),
         ({"source": "L7:mlp"}, "blocks 0-2"),
         ({"source": "L1:n40"}, "neurons 0-39"),

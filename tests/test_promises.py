@@ -178,3 +178,12 @@ def test_a_graph_of_format_6_with_its_tests_opens_whole_and_still_agrees():
     look = first.head, first.query, first.key
     stored, computed = graph.qk(*look, basis="sources"), tracer.qk(graph, *look, basis="sources")
     assert stored.keys == computed.keys and stored.values == pytest.approx(computed.values, abs=1e-4)
+
+
+def test_a_task_of_format_6_with_its_rows_and_edges_opens_whole_and_runs_again():
+    folder = SAVED.with_name("format_6")
+    task = graphs.load_task(folder / "edges.h5")
+    now = json.loads(json.dumps(asdict(data_of(task.example).task)))
+    assert_within(json.loads((folder / "edges.json").read_text()), now)
+    tracer = attribution.Tracer.load(model=tiny.lasting_model(), tokenizer=tiny.tokenizer())
+    assert tracer.patch(task, "embeddings").share == pytest.approx(1)

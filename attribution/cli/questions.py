@@ -56,6 +56,8 @@ target = options.together(
 
 
 def read_vector(path: Path) -> Any:
+    if path.suffix.lower() in (".pt", ".pth", ".npz"):  # archives, of which numpy would read the names
+        raise ValueError(f"{path} is an archive: give one vector or rows, saved by numpy.save or as JSON")
     try:
         return (
             json.loads(path.read_bytes())

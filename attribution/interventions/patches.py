@@ -115,15 +115,19 @@ class _Patching(ActivationEdit):
 
     def stream(self, layer: int, x: Stream) -> Stream:
         n = x.shape[-2]
-        if self._features is not None and n == self._shape[2]:
-            self._residuals[layer] = torch.cat([self._batch.prompt.x[layer][:, : self._start], x[0]], dim=1)
+        self._note_residual(layer, x)
         before = x if self._carried is None else x + self._carried[..., -n:, :]
         new = self._with_features(2 * layer, before, is_write=False)
         for part in [p for p in self._sources if p.layer == layer and p.site in ("direction", "stream")]:
             donor = self._donor.x[layer][:, -n:]
             donor = donor if part.units is None else new + projected(donor - new, part.units)
             new = donor.where(self._sources.pop(part)[..., -n:, :], new)
-        return self._read(Part("logits", layer), self._changed(x, before, new))
+        self._note_residual(layer, x := self._changed(x, before, new))
+        return self._read(Part("logits", layer), x)
+
+    def _note_residual(self, layer: int, x: Stream) -> None:
+        if self._features is not None:
+            self._residuals[layer] = torch.cat([self._batch.prompt.x[layer][:, : -x.shape[-2]], x[0]], dim=1)
 
     def head_input(self, layer: int, side: Projection, x: Tensor) -> Tensor:
         if self._carried is None or (mask := self._receivers.get(Part("head", layer, side=side))) is None:

@@ -5,15 +5,18 @@ It is tried as a copy, so that the probe's activations do not end up in what the
 """
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import IOBase
+from logging import Logger
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from attribution.models.inspection import FORWARD_HOOKS, is_users_hook, parts, private_copy
 
@@ -42,13 +45,15 @@ def check_hooks(module: nn.Module) -> None:
     if not hooked:
         return
     probed = private_copy(module)
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = {id(part): probed.get_submodule(name) for name, part in parts(module)}
+    for part in list(copies.values()):  # a hook may record on a module
+        vars(part).update({name: [*kept] for name, kept in vars(part).items() if type(kept) is list})
     for name, kind, key, hook in hooked:
         getattr(probed.get_submodule(name), kind)[key] = partial(_tried, name, _isolated(hook, copies))
     config = probed.config.get_text_config()
     tokens = torch.arange(min(_PROBE_TOKENS, config.max_position_embeddings)) % config.vocab_size
     try:
-        with torch.no_grad():
+        with torch.enable_grad():  # a hook may ask for its tensor's gradient
             probed(tokens[None].to(probed.device), use_cache=False)
     except _Changed as error:
         raise ValueError(f"{error}, and the graph would ignore that: {_REMEDY}") from None
@@ -96,16 +101,20 @@ def _isolated(value: Any, copies: dict[int, Any]) -> Any:
         return getattr(own(value.__self__), value.__name__)
     if isinstance(value, FunctionType):
         return _isolated_function(value, copies)
-    if isinstance(value, nn.Parameter | type | ModuleType):
+    if isinstance(value, nn.Parameter | type | ModuleType | IOBase | Logger):
         return value
+    if isinstance(value, RemovableHandle):  # a hook may remove itself
+        return RemovableHandle(OrderedDict())
+    if type(value) is tuple:
+        return tuple(map(own, value))
     if isinstance(value, Tensor):
         found = value.detach().clone()
     elif isinstance(value, list | dict | set | deque) or hasattr(value, "__array_interface__"):
         found = copy.copy(value)
-    elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in _LIBRARIES:
-        found = copy.copy(value)
-        copies[id(value)] = found
-        vars(found).update({name: own(inner) for name, inner in vars(value).items()})
+    elif type(value).__module__.partition(".")[0] not in _LIBRARIES and (names := _attributes(value)):
+        found = copies[id(value)] = copy.copy(value)
+        for name in names if found is not value else ():
+            object.__setattr__(found, name, own(getattr(value, name)))
     else:
         return value
     copies[id(value)] = found
@@ -114,6 +123,11 @@ def _isolated(value: Any, copies: dict[int, Any]) -> Any:
     elif isinstance(found, list):  # its tensors are records so far, which may be many
         found[:] = [inner if isinstance(inner, Tensor) else own(inner) for inner in value]
     return found
+
+
+def _attributes(value: Any) -> list[str]:
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [name for name in names if hasattr(value, name) and not name.startswith("__")]
 
 
 def _isolated_function(function: FunctionType, copies: dict[int, Any]) -> FunctionType:

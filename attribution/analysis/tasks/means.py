@@ -76,8 +76,16 @@ class Means:
     def main_place(self, writer: int) -> str:
         return self.place_names[int(np.abs(self.by_place[writer]).argmax())]
 
+    def main_query(self, head: Head) -> str:
+        """Attention is read where the target is fed, so a place that only a rival answer has will not do."""
+        of_targets = {place for case in self.chosen for place in case.places}
+        sizes = np.abs(self.by_place[self.head_numbers[head]])
+        return self.place_names[
+            int(np.where([p in of_targets for p in self.place_names], sizes, -1).argmax())
+        ]
+
     def leaders(self) -> Leaders:
-        heads = {head: self.main_place(self.head_numbers[head]) for head in self.ranking[: self.leading]}
+        heads = {head: self.main_query(head) for head in self.ranking[: self.leading]}
         cells = zip(
             *np.unravel_index(largest(self.by_place.ravel(), _NODES), self.by_place.shape), strict=True
         )

@@ -24,7 +24,7 @@ from graphs.schema.wiring import SIDES, HeadSide, Wiring, match_end, wires_named
 
 Names = str | Direction | Iterable[str | Direction]
 # A comma parts two names. So does a space, unless it is within a place such as `against 2` or an edge.
-_BETWEEN = re.compile(r"\s*,\s*|(?<!>)\s+(?=\d+\.\d|[La]\d|m\d+\b|input|embeddings|logits)")
+_BETWEEN = re.compile(r"\s*,\s*|(?<!->)\s+(?=\d+\.\d|[La]\d|m\d+\b|input|embeddings|logits)")
 _WHOLE = re.compile(r"L(\d+):(stream|attention)", re.ASCII)
 
 
@@ -74,6 +74,12 @@ class Namer:
                 )
             ats = [At((place,)) for place in own or places] or [EVERYWHERE]
             found += [replace(part, at=at) for part, at in product(parts, ats)]
+        spans = {(part.layer, id(part.units)) for part in found if part.site == "direction"}
+        if len(spans) > len(dict(spans)):
+            raise ValueError(
+                "two directions are of one layer, where patching one would move the other: give them as the "
+                "rows of one Direction"
+            )
         return list(dict.fromkeys(found))
 
     def receivers(self, given: Names | None, sides: Sequence[HeadSide]) -> list[Part]:
@@ -107,6 +113,10 @@ class Namer:
         if edges:
             extent = self.model.extent()
             wires = list(dict.fromkeys(wire for name in edges for wire in wires_named(extent, name)))
+            for end in (
+                end for wire in wires for end in (wire.source, wire.receiver) if end.kind == Kind.MLP
+            ):
+                check_exists(self.model, None, end)
             numbers = np.array(list(map(Wiring.of(extent).number, wires)))
             names = list(map(str, wires))
             return names, Circuits(_joined(names), edges={(): numbers}), []
@@ -150,7 +160,9 @@ class Namer:
         if isinstance(given, Direction):
             return [Part("direction", int(given.layer), units=orthonormal(self.model, given))], []
         if not isinstance(given, str):
-            raise ValueError(f"{given!r:.60} is not a name: write it as text, like '5.10'")
+            raise ValueError(
+                f"{given!r:.60} is not a name: write it as text, like '5.10', or give a Direction"
+            )
         name, _, place = given.partition("@")
         return self._parts(name.strip()), [place.strip().strip("[]")] if place else []
 

@@ -84,10 +84,18 @@ class PatchStudy:
     def _features(
         self, cases: Sequence[Case], batch: Contrasted, row: int, residuals: Sequence[Tensor]
     ) -> Callable[[NodeName, int], Tensor]:
-        """A mean's features are those of the mean residual, read with the prompt's tokens."""
+        """A mean's features are those of the mean residual, read with the prompt's tokens.
+
+        Where other patches have taken a residual nearer to the twin's, it is read with the twin's tokens.
+        """
         case = cases[row]
         ours, theirs = (case.twin, case.tokens) if self.restore else (case.tokens, case.twin or case.tokens)
         live = self.passes.state_of(ours, residuals).basis
+        as_twin = cache(lambda: self.passes.state_of(theirs, residuals).basis)
+        to_prompt, to_donor = (
+            (residuals[-1] - side.x[len(residuals) - 1][row]).norm(dim=-1, keepdim=True)
+            for side in (batch.prompt, batch.baseline)
+        )
         donor = cache(lambda: self.passes.state_of(theirs, [x[row] for x in batch.baseline.x]).basis)
 
         def vectors(basis: Basis, node: NodeName, layer: int) -> Tensor:
@@ -95,7 +103,10 @@ class PatchStudy:
             return torch.nn.functional.pad(activation[:, None] * directions, (0, 0, 1, 0))
 
         def change(node: NodeName, layer: int) -> Tensor:
-            return (0 if self.donor == "zero" else vectors(donor(), node, layer)) - vectors(live, node, layer)
+            now = vectors(live, node, layer)
+            if self.donor == "twin" and (to_donor < to_prompt).any():
+                now = now.where(to_prompt <= to_donor, vectors(as_twin(), node, layer))
+            return (0 if self.donor == "zero" else vectors(donor(), node, layer)) - now
 
         return change
 

@@ -128,7 +128,7 @@ class Study:
         """That of any head, as a leading one gets it."""
         means = self._means()
         self._patch(means, [head])
-        leaders = Leaders({head: means.main_place(means.head_numbers[head])}, [], [])
+        leaders = Leaders({head: means.main_query(head)}, [], [])
         self._follow(means, leaders)
         return next(leading_heads(means, leaders, bool(self.cases[0].twin)))
 

@@ -67,6 +67,10 @@ class TaskRunner:
             for line, problem in sorted(rows.skipped.items())[:_TOLD_ROWS]:
                 study.tell(f"{rows.unit} {line} is passed over: {problem}")
             data = data_of(load(out)) if out and world.broadcast(lambda: _holds(out, request)) else None
+            if data is None and out is not None and out.exists():
+                study.tell(
+                    f"{out} is of other prompts or settings, so all is run anew, and it will be set aside."
+                )
             ranked = data and data.task and data.task.edge_ranking
             lacks_edges = refine is not None and not (ranked and ranked.is_refined == refine)
             if is_changed := data is None or circuit is not None or lacks_edges:
@@ -77,6 +81,7 @@ class TaskRunner:
             else:
                 study.tell(f"{out} has this task already.")
                 result = data.task
+                data = replace(data, function=cases[0].metric.function)  # which no file holds
             if circuit is not None:
                 result = study.with_circuit(result, names, circuit)
             if lacks_edges:
@@ -97,9 +102,9 @@ class TaskRunner:
         """Its sums so far are in the user's cache, so that the same call resumes with no file named."""
         donor = _checked_donor(donor, bool(rows.cases[0].twin), len(rows.cases), restore)
         ats = (part.at for part in plan.parts if not part.at.by_name)
+        rows.cases = [case if donor == "twin" else case.without_twin() for case in rows.cases]
         check_places(rows.cases, rows.unit, dict.fromkeys(place for at in ats for place in at.places))
         places = list(places_in(self.model, rows.cases).values())
-        rows.cases = [case if donor == "twin" else case.without_twin() for case in rows.cases]
         sizes = self.batch_sizes(rows.cases)
         asked = plan.settings, donor, restore, [case.settings for case in rows.cases]
         request = computation_key(self.model, self.dictionaries, asked)

@@ -42,7 +42,9 @@ def info(path: Path, as_json: bool) -> None:
 @click.command()
 @options.graph_file
 @click.option("--source", metavar="NAME", help="Only edges out of this node or supernode, such as L3:f732@6.")
-@click.option("--target", metavar="NAME", help="Only edges into this node, or this target token.")
+@click.option(
+    "--target", "--receiver", metavar="NAME", help="Only edges into this node, or this target token."
+)
 @click.option("--head", metavar="L.H", help="Only edges that this head loads on, by size of its loading.")
 @click.option("--cross-position", is_flag=True, help="Only edges between two positions.")
 @click.option("--grouped", is_flag=True, help="Add up the edges of each supernode.")

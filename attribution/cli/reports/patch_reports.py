@@ -12,6 +12,7 @@ from graphs.wording.why import tests_of_look
 
 _SKIPPED = 5
 _TERMS = 6
+_LITTLE = 0.5
 
 
 def patching(found: Patching, top: int) -> None:
@@ -100,7 +101,12 @@ def subspace(found: HeadSubspace) -> None:
         [*rows, whole],
     )
     say()
-    say("Swapped: the key's attention when only that subspace, or a random one, is from the baseline.")
+    say(
+        "Swapped: the key's attention when only that subspace, or a random one, is from the twin or the mean."
+    )
+    say("A side that the twins leave as it is cannot move it: see the row `all`.")
+    if (share := found.ranks[-1].share.value) is not None and share < _LITTLE:
+        say("The largest rank holds under half of the lead, so this subspace does not explain it.")
 
 
 def circuit(task: Task, edges: Sequence[CircuitEdge]) -> None:
@@ -117,12 +123,15 @@ def circuit(task: Task, edges: Sequence[CircuitEdge]) -> None:
         if task.edge_ranking and task.edge_ranking.is_refined
         else "It gives the rank"
     )
-    say(f"An effect is estimated by gradients. {how}. --source with --target opens an edge.")
+    say(f"An effect is estimated by gradients. {how}. --source with --receiver opens an edge.")
 
 
 def opened(edge: OpenedEdge) -> None:
     heading(f"Edge {edge.name}")
-    titled("patched", f"{_mean(edge.patched)}  the fall in the metric when it alone is from the baseline")
+    titled(
+        "patched",
+        f"{_mean(edge.patched)}  the fall in the metric when it alone is from the twin, or the mean",
+    )
     if (ranked := edge.ranked) is not None:
         titled(
             "rank",
@@ -135,11 +144,11 @@ def opened(edge: OpenedEdge) -> None:
         )
         titled(
             "terms",
-            f"it gives {_mean(terms.term)} of that, and {_mean(terms.change)} of it goes if it is patched",
+            f"its source adds {_mean(terms.term)} to it, {_mean(terms.change)} more than in the twins",
         )
         side = "key" if edge.name.endswith("<q>") else "query"
         table(
-            [">term", ">goes", f"against the {side}, on {terms.prompts} prompts", "mostly in"],
+            [">adds", ">more", f"against the {side}, on {terms.prompts} prompts", "by the score of"],
             [
                 (_mean(t.term), _mean(t.change), t.label, "the rivals" if t.on_rivals else "the key")
                 for t in terms.terms[:_TERMS]
