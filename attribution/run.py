@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
+from attribution.analysis.routers import RouterChoice, router_choice
 from attribution.engine.bases.basis import Reader
 from attribution.engine.tensors import TENSORS
 from attribution.inputs import defaults, limits
@@ -30,7 +31,7 @@ from graphs import Graph, TermMatrix
 from graphs.graph import data_of
 from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms, strongest_rivals
 from graphs.qk.rivals import Competition, competition
-from graphs.qk.sources import MatrixSource, Whose, whose_terms
+from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
 from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure
 from graphs.schema.names import NodeName, whole_number
@@ -74,9 +75,10 @@ class Run:
         """A copy of one layer's activations, or with no `layer` of every layer's along a new first axis.
 
         The names are `residual`, `query`, `key`, `value`, `scores`, `pattern`, `z`, `head_output`,
-        `attention_output`, `mlp_input`, `neurons`, `mlp_output` and `logits`. Positions come first, and then
-        any heads, but that scores and patterns are head x query x key. Queries and keys are after any
-        rotation. `residual` has one more layer than the blocks. `logits` are by default those of the last.
+        `attention_output`, `mlp_input`, `neurons`, `mlp_output` and `logits`, and in a mixture of experts
+        `router_logits` and `router_weights`. Positions come first, and then any heads, but that scores and
+        patterns are head x query x key. Queries and keys are after any rotation. `residual` has one more
+        layer than the blocks. `logits` are by default those of the last.
         """
         if not isinstance(name, str) or name not in TENSORS:
             raise ValueError(f"there is no tensor {name!r:.60}: choose one of {', '.join(TENSORS)}")
@@ -175,6 +177,15 @@ class Run:
             of_twin = QKTerms(twinned.twin).like(terms)
             source = of_twin if of == "twin" else TermDifferences(terms, of_twin)
         return select_terms(state.extent, source, head, query, key, versus)
+
+    @uses_model
+    def router(self, expert: str, *, versus: int | None = None, basis: QKBasis = None) -> RouterChoice:
+        """In a mixture: why the router chose an expert such as `L4:e12@6`, or did not, over expert `versus`.
+
+        By default that is the best expert that was not chosen, or else the weakest one that was. The terms
+        are of the prompt alone, by `features`, `writes` or `sources`.
+        """
+        return router_choice(self._state, expert, versus, basis)
 
     @uses_model
     def rivals(

@@ -12,7 +12,7 @@ from graphs.qk.reasons import Change, Reasons, change_of, reasons
 from graphs.qk.sources import NotStoredError, TermSource
 from graphs.schema.components import Component
 from graphs.schema.frames import ShownAsTables
-from graphs.schema.kinds import ERRORS, Kind
+from graphs.schema.kinds import ERRORS, RESTS, Kind
 from graphs.schema.names import Triple
 from graphs.schema.ranking import check_top, largest
 from graphs.schema.tables import Floats, GraphData, Ints
@@ -123,7 +123,7 @@ def explain(data: GraphData, source: TermSource, scores: Scores, top: int | None
         focus=provenance.focus,
         focused_share=provenance.focused_share,
         warnings=[*provenance.warnings, *bare],
-        mlps=_strongest(data, [Kind.MLP, Kind.MLP_REST]),
+        mlps=_strongest(data, [*RESTS, *RESTS.values()]),
         neurons=_strongest(data, [Kind.NEURON]),
         mlp_features=_strongest(data, [Kind.MLP_FEATURE]),
         why=data.why,

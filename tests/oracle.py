@@ -44,7 +44,7 @@ AttentionMaskInterface.register("oracle", eager_mask)
 def stock_model(folder, attention):
     """In float64. An attention-only model's weights are put into a GPT-NeoX whose MLPs write nothing."""
     options, own = (
-        {"dtype": torch.float64, "attn_implementation": attention},
+        {"dtype": torch.float64, "attn_implementation": attention, "experts_implementation": "eager"},
         json.loads((folder / "config.json").read_text()),
     )
     if own["model_type"] != "qktrace_attention_only":

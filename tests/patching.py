@@ -32,9 +32,10 @@ class Patcher:
     def __init__(self, folder):
         self.model = stock_model(folder, "eager")
         self.model.config.final_logit_softcapping = None
-        self.blocks = [module for module in self.model.modules() if hasattr(module, "mlp")]
+        self.blocks = next(m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
         attentions = [m for m in self.model.modules() if type(m).__name__.endswith("Attention")]
-        self.outputs = [child(attention, "c_proj", "dense", "o_proj") for attention in attentions]
+        outputs = (child(attention, "c_proj", "dense", "o_proj", "out_proj") for attention in attentions)
+        self.outputs = [output for output in outputs if output is not None]
 
     def embeddings(self, ids):
         return self.model.get_input_embeddings()(torch.tensor([[0, *ids]]))
@@ -49,7 +50,7 @@ class Patcher:
             return heads.flatten(-2)
 
         def on_x(layer, module, inputs, output):
-            seen["x"].append(output)
+            seen["x"].append(output[0] if isinstance(output, tuple) else output)
             return None if streams is None else streams(layer + 1, output)
 
         with ExitStack() as hooks:

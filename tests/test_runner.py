@@ -9,7 +9,7 @@ from oracle import stock_model
 
 from attribution.models.loading import load_model
 from attribution.models.runner import ActivationEdit, KVCache, Prefix, run
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 
 N = 9
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}  # transformers takes some norms and softmaxes in float32

@@ -1,11 +1,13 @@
 """Tiny random models. Their biases, uneven gains and sharp attention keep a wrong formula from passing."""
 
 import os
+from functools import partial
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     Gemma2Config,
     Gemma3TextConfig,
@@ -67,6 +69,51 @@ CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
     "[{{ m.role[0] }}]{{ m.content | trim }};{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
 )
+_GRANITE = {
+    **_LLAMA,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
+_EXPERTS = {"intermediate_size": 8, "num_local_experts": 5, "num_experts_per_tok": 2}
+N_EXPERTS, EXPERT_WIDTH = 5, 8
+_MORE = {
+    "gemma": {**_LLAMA, "head_dim": 12, "pad_token_id": 0},
+    "ministral": {**_WINDOWED, "head_dim": 8, "layer_types": GEMMA3["layer_types"]},
+    "olmo3": {
+        **_WINDOWED,
+        "pad_token_id": 0,
+        **{name: GEMMA3[name] for name in ("layer_types", "rope_parameters")},
+    },
+    "smollm3": {**_QWEN, "pad_token_id": 0, "no_rope_layer_interval": 2},
+    "granite": {**_GRANITE, "attention_bias": True, "mlp_bias": True},
+    "phi": _LLAMA,
+    "gptj": {**_SHARED, "n_inner": 40, "rotary_dim": 4},
+    "gpt_neo": {
+        **_SHARED,
+        "num_layers": N_LAYERS,
+        "intermediate_size": 40,
+        "window_size": WINDOW,
+        "attention_types": [[["global", "local", "global"], 1]],
+    },
+    "opt": {**_SHARED, "ffn_dim": 40, "pad_token_id": None},
+    "bloom": _SHARED,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "mixtral": _WINDOWED | _EXPERTS,
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "moe_intermediate_size": 8, "norm_topk_prob": True},
+    "olmoe": {**_LLAMA, **_EXPERTS, "pad_token_id": 0},
+    "gpt_oss": {
+        **_WINDOWED,
+        **_EXPERTS,
+        "head_dim": 8,
+        "swiglu_limit": 2.0,
+        "rope_parameters": {"rope_type": "yarn", **_ROPE},
+    },
+}
+OTHERS = list(_MORE)
+MIXTURES = [family for family, options in _MORE.items() if "num_local_experts" in options]
+# The oracles that reach inside a block know how these are laid out.
 CONFIGS = {
     "gpt2": lambda: GPT2Config(**_SHARED, n_inner=40, scale_attn_by_inverse_layer_idx=True),
     "neox": lambda: GPTNeoXConfig(**_NEOX),
@@ -101,6 +148,7 @@ CONFIGS = {
     ),
     "attention-only": lambda: AttentionOnlyConfig(**_SHARED, head_dim=8, rotary_dim=4),
 }
+EVERY = CONFIGS | {family: partial(AutoConfig.for_model, family, **own) for family, own in _MORE.items()}
 
 
 def residual_reader(model, batch, length):
@@ -142,9 +190,9 @@ def encode(text):
 @torch.no_grad()
 def model(family, seed=0):
     torch.manual_seed(seed)
-    result = AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
+    result = AutoModelForCausalLM.from_config(EVERY[family]()).eval()
     for name, parameter in result.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim > 1:
             parameter.normal_(std=0.25)
         elif name.endswith("bias"):
             parameter.normal_(std=0.3)

@@ -37,8 +37,8 @@ class BlockEdges:
 
         # The readings, taken back to each place where a source can enter.
         self._residual = readings.vectors()
-        neurons = block.mlp.read_neurons(readings.directions).index_select(0, readings.row)
-        neurons *= readings.activation[:, None] / block.mlp.post_norm.denominator(at.mlp.raw)[position]
+        neurons = block.mlp.read_neurons(at.mlp, position, readings.directions, readings.row)
+        neurons *= readings.activation[:, None]
         self._mlp, self._from_neurons = block.mlp.transposed(at.mlp, neurons, position)
         self._after_attention = block.after_attention(self._residual, self._mlp)
         self._heads = block.attention.read_heads(self._after_attention, at.attention.raw[position])
@@ -102,8 +102,9 @@ class BlockEdges:
     def constant(self) -> Float[Tensor, "target"]:
         attention = self._block.attention
         at = self._at
-        from_heads = attention.constant_write(attention.value_at_zero, at.attention.raw[self._position])
-        from_mlp = self._block.mlp.constant_write(at.mlp.raw[self._position])
+        z = attention.z_at_zero(at.attention)[self._position]
+        from_heads = attention.constant_write(z, at.attention.raw[self._position])
+        from_mlp = self._block.mlp.constant_write(at.mlp, self._position)
         from_biases = (self._after_attention * from_heads + self._residual * from_mlp).sum(1)
         return from_biases + self._from_neurons + self._offsets
 

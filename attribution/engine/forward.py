@@ -10,7 +10,6 @@ from torch.nn.functional import normalize
 
 from attribution.models.runner import Prefix, block_pass, run
 from attribution.models.sublayers.block import Block, BlockPass
-from attribution.models.sublayers.patterns import attention_softmax
 from attribution.models.transformer import Transformer
 
 
@@ -127,7 +126,7 @@ class ForwardPass:
         return scores
 
     def pattern_rows(self, layer: int, rows: Int[Tensor, "n"]) -> Float[Tensor, "head n key"]:
-        return attention_softmax(self.score_rows(layer, rows), self.block(layer).attention.soft_cap)
+        return self.block(layer).attention.scoring().softmax(self.score_rows(layer, rows))
 
     def prefix(self, length: int) -> Prefix:
         """Its first positions, for a changed run of the later ones."""

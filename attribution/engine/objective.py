@@ -1,6 +1,6 @@
 """The number `T` that a graph explains, and how each of its outputs reads the stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -196,17 +196,19 @@ def score_objective(forward: ForwardPass, outputs: tuple[NodeName, ...]) -> Obje
     signs = (1, -1)[: len(keys)]
     attention = forward.block(layer).attention
     at = forward.block_pass(layer).attention
+    slope = 0.0 if attention.slopes is None else float(attention.slopes[head])
+    by_distance = [sign * slope * (key - query) for sign, key in zip(signs, keys, strict=True)]
+
+    def score(of_query: Tensor, of_keys: Iterable[Tensor]) -> Tensor:
+        signed = sum(sign * key for sign, key in zip(signs, of_keys, strict=True))
+        return attention.scale * (of_query * signed).sum(-1) + sum(by_distance)
 
     def total(stream: Tensor) -> Tensor:
-        signed = (
-            sign * head_input(attention, head, "key", stream, key)
-            for sign, key in zip(signs, keys, strict=True)
-        )
-        return attention.scale * (head_input(attention, head, "query", stream, query) * sum(signed)).sum(-1)
+        of_keys = (head_input(attention, head, "key", stream, key) for key in keys)
+        return score(head_input(attention, head, "query", stream, query), of_keys)
 
     def of_heads(heads: HeadInputs) -> Tensor:
-        signed = (sign * heads.key[..., head, key, :] for sign, key in zip(signs, keys, strict=True))
-        return attention.scale * (heads.query_at(query)[..., head, 0, :] * sum(signed)).sum(-1)
+        return score(heads.query_at(query)[..., head, 0, :], (heads.key[..., head, key, :] for key in keys))
 
     key_side = FrozenSide(attention, at, head, "key")
     places = [(FrozenSide(attention, at, head, "query"), query), *((key_side, key) for key in keys)]
@@ -216,7 +218,7 @@ def score_objective(forward: ForwardPass, outputs: tuple[NodeName, ...]) -> Obje
     key_difference = torch.stack([sign * key for sign, key in zip(signs, whole_keys, strict=True)]).sum(0)
     facing = attention.scale * torch.stack([key_difference, *(sign * whole_query for sign in signs)])
     vectors = torch.stack([side.reading(other, p) for (side, p), other in zip(places, facing, strict=True)])
-    offset = (torch.stack(biases) * facing).sum(1)
+    offset = (torch.stack(biases) * facing).sum(1) + facing.new_tensor([sum(by_distance), *by_distance])
 
     x = at.input
     scores = forward.score_rows(layer, forward.positions[query, None])[head, 0, keys] * x.new_tensor(signs)

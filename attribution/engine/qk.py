@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.engine.components import Components
+from attribution.engine.components import Components, named
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.norm import NO_NORM
 from graphs.schema.kinds import Kind
@@ -27,6 +27,15 @@ def score_terms(
 
 def exact(tensor: Tensor) -> Tensor:
     return tensor.cpu().double()
+
+
+def with_distances(side: Components, attention: Attention) -> Components:
+    """With ALiBi, each position has one more component. It is no vector: it meets only the other side's."""
+    if attention.slopes is None:
+        return side
+    names = named(Kind.DISTANCE, side.depth // 2, side.position.unique_consecutive())
+    zeros = side.directions.new_zeros(len(names), side.directions.shape[1])
+    return Components.joined(side.depth, [side, Components.of(side.depth, names, zeros)])
 
 
 def head_input(
@@ -55,6 +64,8 @@ class FrozenSide:
         norm = attention.norm
         self._rotation = attention.rotation(len(at.input))
         self._input = at.input
+        self._side = side
+        self._slope = None if attention.slopes is None else float(attention.slopes[head]) / attention.scale
         projection = attention.head_projection(side, head)
         weight = exact(projection.stored)  # W_Q or W_K
         scaled = weight * exact(norm.gain).expand(len(weight))[:, None]
@@ -68,7 +79,17 @@ class FrozenSide:
 
     def project(self, components: Components) -> Float[Tensor, "component d_head"]:
         """Each component's part of its position's query or key. The biases join the bias component."""
-        return self._rotate(self.unrotated(components), components.position)
+        rotated = self._rotate(self.unrotated(components), components.position)
+        return self.with_distance(rotated, components.position, components.kind == Kind.DISTANCE)
+
+    def with_distance(self, vectors: Tensor, position: Int[Tensor, "n"], has: Bool[Tensor, "n"]) -> Tensor:
+        """With ALiBi, two more coordinates, whose product between the sides is `slope * (key - query)`."""
+        if self._slope is None:
+            return vectors
+        at = exact(position)
+        ones = torch.ones_like(at)
+        more = (self._slope * ones, -self._slope * at) if self._side == "query" else (at, ones)
+        return torch.cat([vectors, torch.stack(more, dim=1) * has.cpu()[:, None]], dim=1)
 
     def unrotated(self, components: Components) -> Float[Tensor, "component d_head"]:
         linear = (components.exact_directions @ self._weight).index_select(0, components.row.cpu())

@@ -17,7 +17,7 @@ from attribution.engine.key_edges import KeyReadings, Slots
 from attribution.engine.sublayer_writes import SplitWrite
 from attribution.models.sites import SublayerPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
-from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.feedforward import Feedforward, MlpPass
 from dictionaries.dictionary import Dictionary
 from dictionaries.sites import INPUTS
 from dictionaries.splitting import every_decoder, is_listed
@@ -105,12 +105,12 @@ def through_mlp(
     """The readings of the MLP's input that have the same values, and their constants."""
     mlp = sublayer.module
     at = sublayer.at
-    assert isinstance(mlp, Mlp) and isinstance(at, MlpPass)
+    assert isinstance(mlp, Feedforward) and isinstance(at, MlpPass)
     reads = readings.write.split.dictionary.reads
     x = at.input[readings.position]
     of_input = readings.of_input
     of_raw = _of_raw(readings, sublayer)
-    offset = readings.offset + of_raw @ mlp.down.bias
+    offset = readings.offset + (of_raw * mlp.raw_bias(at, readings.position)).sum(1)
     if reads == "stream":  # its mean over d_model, which the model may not see, is in no component
         vectors = mlp.norm.centre(of_input).clone()
         offset += (of_input - vectors).sum(1) * x.mean(1)
@@ -121,7 +121,8 @@ def through_mlp(
     else:
         vectors = torch.zeros_like(x)
     if len(rows := of_raw.any(1).nonzero()[:, 0]):
-        through, constant = mlp.transposed(at, mlp.down.transposed(of_raw[rows]), readings.position[rows])
+        position = readings.position[rows]
+        through, constant = mlp.transposed(at, mlp.read_raw(at, position, of_raw[rows]), position)
         vectors[rows] += through
         offset[rows] += constant
     return vectors, offset
@@ -141,11 +142,11 @@ def through_attention(
     reads = readings.write.split.dictionary.reads
     of_raw = _of_raw(readings, sublayer)
     of_z = attention.split(attention.output.transposed(of_raw))
-    # A pattern's row adds up to 1, so the value bias passes through whole.
-    offset = readings.offset + of_raw @ attention.output.bias + (of_z * attention.value_at_zero).sum((1, 2))
+    z = attention.z_at_zero(at)[readings.position]
+    offset = readings.offset + of_raw @ attention.output.bias + (of_z * z).sum((1, 2))
     if reads in ("z", "unbiased z"):
         of_z = of_z + attention.split(readings.of_input)
-        offset += readings.of_input @ attention.value_at_zero.flatten() * (reads == "z")
+        offset += (readings.of_input * (z - attention.value_at_zero * (reads != "z")).flatten(1)).sum(1)
     heads = attention.read_values(of_z)
     n_keys = pattern.shape[2]
     slots = None

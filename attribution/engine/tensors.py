@@ -6,10 +6,17 @@ from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
 from attribution.models.sublayers.attention import AttentionPass
+from attribution.models.sublayers.routing import Routing
 
 
 def _attention(forward: ForwardPass, layer: int) -> AttentionPass:
     return forward.block_pass(layer).attention
+
+
+def _routing(forward: ForwardPass, layer: int) -> Routing:
+    if (routing := forward.block_pass(layer).mlp.routing) is None:
+        raise ValueError("the model is no mixture of experts, and has no router: choose another tensor")
+    return routing
 
 
 def _head_outputs(forward: ForwardPass, layer: int) -> Tensor:
@@ -29,7 +36,9 @@ TENSORS: dict[str, Callable[[ForwardPass, int], Tensor]] = {
     "head_output": _head_outputs,
     "attention_output": lambda forward, layer: _attention(forward, layer).write,
     "mlp_input": lambda forward, layer: forward.block_pass(layer).mlp.input,
-    "neurons": lambda forward, layer: forward.block(layer).mlp.neurons(*forward.block_pass(layer).mlp.pre),
+    "neurons": lambda forward, layer: forward.block(layer).mlp.activations(forward.block_pass(layer).mlp),
+    "router_logits": lambda forward, layer: _routing(forward, layer).logits,
+    "router_weights": lambda forward, layer: _routing(forward, layer).by_expert,
     "mlp_output": lambda forward, layer: forward.block_pass(layer).mlp.write,
     "logits": lambda forward, layer: forward.transformer.logits(forward.residuals[layer]),
 }

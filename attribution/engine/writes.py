@@ -5,7 +5,8 @@ A head writes `A[q, k] (v[k] - v[0]) W_O` from key `k`. A pattern's row adds up 
 activation times its row of `W_out`. A post-norm is frozen, and scales all of them. Nothing here is centred.
 
 Where a prompt starts with a real token, `v[0]` stands for the value that BOS would have there. What a head
-writes from key 0 is then what that token gives beyond a bare sink.
+writes from key 0 is then what that token gives beyond a bare sink. A learned sink has no value, so
+in a model with one, `v[0]` stands for 0.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
 from attribution.models.sublayers.attention import Attention, AttentionPass
-from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.experts import Experts, routing_of
+from attribution.models.sublayers.feedforward import Feedforward, MlpPass
 from attribution.models.sublayers.patterns import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
@@ -36,7 +38,7 @@ def head_sums(
     attention: Attention,
     at: AttentionPass,
     rows: Int[Tensor, "n"] | slice,
-    baseline: Float[Tensor, "head d_head"],
+    baseline: Float[Tensor, "*n head d_head"],
 ) -> Float[Tensor, "head n d_model"]:
     """What each head writes at these rows, beyond what it would if every key had the `baseline` value."""
     return attention.head_writes((at.z[rows] - baseline).transpose(0, 1), at.raw[rows])
@@ -103,46 +105,45 @@ def leading_keys(
     return key, largest / sizes.sum(-1).clamp(min=torch.finfo(sizes.dtype).tiny)
 
 
-def activations(mlp: Mlp, at: MlpPass, *cells: Tensor | slice | int) -> Tensor:
-    """The neurons' activations at an index into position x neuron."""
-    return mlp.neurons(*(values[cells] for values in at.pre))
-
-
-def mlp_sums(mlp: Mlp, at: MlpPass, rows: slice) -> Float[Tensor, "n d_model"]:
+def mlp_sums(mlp: Feedforward, at: MlpPass, rows: slice) -> Float[Tensor, "n d_model"]:
     """What all the neurons write together: the MLP's output less its bias."""
-    return at.write[rows] - mlp.constant_write(at.raw[rows])
+    return at.write[rows] - mlp.constant_write(at, rows)
 
 
 def neuron_readings(
-    mlp: Mlp,
+    mlp: Feedforward,
     at: MlpPass,
     rows: Int[Tensor, "n"] | slice,
     reading: Float[Tensor, "n d_model"],
     included: Bool[Tensor, "n d_mlp"] | None = None,
 ) -> Float[Tensor, "n d_mlp"]:
     """What a reading of the write finds for each unit of each neuron's activation, or of those `included`."""
-    per_unit = mlp.read_neurons(reading).div_(mlp.post_norm.denominator(at.raw[rows]))
+    per_unit = mlp.read_neurons(at, rows, reading)
     return per_unit if included is None else per_unit.mul_(included)
 
 
 def neuron_effects(
-    mlp: Mlp, at: MlpPass, rows: Int[Tensor, "n"] | slice, gradient: Float[Tensor, "n d_model"]
+    mlp: Feedforward, at: MlpPass, rows: Int[Tensor, "n"] | slice, gradient: Float[Tensor, "n d_model"]
 ) -> Float[Tensor, "n d_mlp"]:
     """`gradient . write` for every neuron at these rows."""
-    return neuron_readings(mlp, at, rows, gradient).mul_(activations(mlp, at, rows))
+    return neuron_readings(mlp, at, rows, gradient).mul_(mlp.activations(at, rows))
 
 
 def write_direction(
     forward: ForwardPass, node: NodeName, rows: slice
 ) -> tuple[Float[Tensor, "row"], Float[Tensor, "row d_model"]]:
-    """A head's, a neuron's or an MLP's activation at these rows, and its vector for each unit of that."""
+    """A write's activation at these rows, and its vector for each unit of that. An expert's is its weight."""
     block = forward.block(node.layer)
     at = forward.block_pass(node.layer)
     row = forward.positions[rows] - forward.span.start
     index = torch.full_like(row, node.index)
     ones = forward.residuals[0].new_ones(len(row))
     if node.kind == Kind.NEURON:
-        return activations(block.mlp, at.mlp, row, index), block.mlp.neuron_directions(index, at.mlp.raw[row])
+        return block.mlp.activations(at.mlp, row, index), block.mlp.neuron_directions(index, at.mlp.raw[row])
+    if node.kind == Kind.EXPERT:
+        assert isinstance(block.mlp, Experts)
+        weight = routing_of(at.mlp).by_expert[row, node.index]
+        return weight, block.mlp.output_of(node.index, at.mlp.input[row])
     if node.kind == Kind.MLP:
         return ones, mlp_sums(block.mlp, at.mlp, rows)
     if node.kind == Kind.HEAD:

@@ -141,9 +141,9 @@ class Neurons(Features):
         outputs = []
         for layer, index in neurons:
             mlp = transformer.blocks[layer].mlp
-            inputs.append(mlp.norm.transposed(mlp.inputs[0].columns(slice(index, index + 1)).weight[:, 0]))
-            # Without the copy, an offloaded block would stay.
-            outputs.append(mlp.post_norm.linear(mlp.down.rows(index)).clone())
+            neuron = torch.tensor([index], device=model.device)
+            inputs.append(mlp.norm.transposed(mlp.input_rows(neuron, of_gate=True)[0]))
+            outputs.append(mlp.post_norm.linear(mlp.output_rows(neuron)[0]))
         directions = torch.nn.functional.normalize(transformer.final_norm.centre(torch.stack(outputs)), dim=1)
         drives = transformer.embedding.dot(torch.stack(inputs))[:, : model.n_tokens].div_(
             self._embedding_sizes
@@ -197,15 +197,16 @@ class _MlpAsDictionary(Dictionary):
 
     def encode(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n width"]:
         mlp = self.transformer.blocks[self.layer].mlp
-        activations = mlp.neurons(*mlp.pre_activations(x)).float()
+        activations = mlp.activations(mlp.forward(x)).float()
         top = activations.abs().topk(max(1, round(_FIRING_SHARE * self.width))).indices
         return torch.zeros_like(activations).scatter_(1, top, activations.gather(1, top))
 
     def decoder(self, features: Int[Tensor, "..."], layer: int) -> Float[Tensor, "... d_model"]:
-        return self.transformer.blocks[self.layer].mlp.down.rows(features)
+        return self.transformer.blocks[self.layer].mlp.output_rows(features)
 
-    def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "1 d_model"]:
-        return self.transformer.blocks[self.layer].mlp.down.bias[None]
+    def bias(self, x: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+        mlp = self.transformer.blocks[self.layer].mlp
+        return mlp.raw_bias(mlp.forward(x))
 
 
 def _folder_of(model: Model) -> Path:

@@ -73,7 +73,7 @@ def run_batch(
 
     def record(layer: int, done: BlockPass) -> tuple[Stream, Tensor, Stream, HeadInputs]:
         if layer in with_neurons:
-            neurons[layer] = transformer.blocks[layer].mlp.neurons(*done.mlp.pre)
+            neurons[layer] = transformer.blocks[layer].mlp.activations(done.mlp)
         return done.attention.input, done.attention.z, done.mlp.write, done.attention.heads
 
     last, records = run(transformer, tokens, record=record)

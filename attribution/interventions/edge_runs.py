@@ -13,7 +13,7 @@ from torch import Tensor
 from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sublayers.attention import SIDES, Attention, AttentionPass, Projection
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.norm import NO_NORM
 from graphs.schema.wiring import Wiring
 

@@ -17,7 +17,7 @@ from attribution.engine.sublayer_writes import split_write, sublayer_pass
 from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sites import SublayerPass, module_of
 from attribution.models.sublayers.attention import AttentionPass
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 from dictionaries.sites import Sublayer
 from dictionaries.splitting import is_listed, relisted, split_outputs
 from graphs.schema.kinds import Kind

@@ -17,10 +17,10 @@ from attribution.engine.bases.subspaces import projected
 from attribution.interventions.batches import Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sublayers.attention import AttentionPass, Projection
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 from graphs.schema.names import NodeName
 
-Site = Literal["stream", "direction", "head", "neuron", "mlp", "feature", "logits"]
+Site = Literal["stream", "direction", "head", "neuron", "expert", "mlp", "feature", "logits"]
 Positions = Bool[Tensor, "batch position"]
 
 
@@ -41,7 +41,7 @@ class Part:
 
     site: Site
     layer: int  # of its block, or for the stream, a direction and the logits, of the residual
-    index: int = 0  # of a head or a neuron
+    index: int = 0  # of a head, an expert or a neuron
     side: Projection | None = None  # the input of a head that receives
     at: At = EVERYWHERE
     feature: NodeName | None = None
@@ -53,7 +53,7 @@ class Part:
         """Where a source is born."""
         if self.feature is not None:
             return self.feature.depth
-        return 2 * self.layer + {"head": 1, "neuron": 2, "mlp": 2}.get(self.site, 0)
+        return 2 * self.layer + {"head": 1, "neuron": 2, "expert": 2, "mlp": 2}.get(self.site, 0)
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,14 @@ class _Patching(ActivationEdit):
         for number, own in enumerate(parts):
             for part in own:
                 site = replace(part, index=0, at=EVERYWHERE)
+                units = slice(part.index, part.index + 1)
+                if part.site == "expert":  # which is all of its neurons
+                    site = replace(site, site="neuron")
+                    units = slice(units.start * shape.expert_width, units.stop * shape.expert_width)
                 if site not in found:
-                    width = {"head": shape.n_heads, "neuron": shape.n_neurons}.get(part.site, 1)
+                    width = {"head": shape.n_heads, "neuron": shape.n_neurons}.get(site.site, 1)
                     found[site] = torch.zeros(*self._shape[:3], width, dtype=torch.bool)
-                found[site][number, ..., part.index] |= where(part.at)[:, self._start :]
+                found[site][number, ..., units] |= where(part.at)[:, self._start :, None]
         return {site: mask.to(self._batch.prompt.x[0].device) for site, mask in found.items()}
 
     def stream(self, layer: int, x: Stream) -> Stream:
@@ -151,10 +155,8 @@ class _Patching(ActivationEdit):
                 new = block.attention.forward(at.input, at.heads, z).write
         else:
             if (mask := self._sources.pop(Part("neuron", layer), None)) is not None:
-                neurons = self._donor.neurons[layer][:, -n:].where(
-                    mask[..., -n:, :], block.mlp.neurons(*at.pre)
-                )
-                new = block.mlp.post_norm(block.mlp.down(neurons))
+                change = (self._donor.neurons[layer][:, -n:] - block.mlp.activations(at)) * mask[..., -n:, :]
+                new = block.mlp.post_norm(at.raw + block.mlp.write_neurons(change))
             if (mask := self._sources.pop(Part("mlp", layer), None)) is not None:
                 new = self._donor.mlp[layer][:, -n:].where(mask[..., -n:, :], new)
         return self._changed(write, write, self._with_features(depth, new, is_write=True))

@@ -15,7 +15,7 @@ from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import SIDES, Attention, Projection
 from attribution.models.sublayers.block import Block
-from attribution.models.sublayers.patterns import HeadInputs, Tile, attention_softmax, soft_capped
+from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
 
 
@@ -34,17 +34,18 @@ def head_change(
     both = [side.heads[layer] for side in (batch.prompt, batch.baseline)]
     query, key, value = (torch.stack([getattr(heads, side)[:, head] for heads in both]) for side in SIDES)
     whole = slice(0, query.shape[-2])
-    tile = Tile(HeadInputs(query, key, value), whole, whole, attention.scale, attention.window, None)
+    tile = Tile(HeadInputs(query, key, value), whole, whole, attention.scoring(head))
     scores = tile.scores()
     capped = partial(soft_capped, cap=attention.soft_cap)
-    log_patterns = attention_softmax(tile.masked(scores.clone()), attention.soft_cap, log=True)
-    patterns = log_patterns.exp()
+    log_patterns = tile.scoring.softmax(tile.masked(scores.clone()), log=True, with_sink=True)
+    patterns = log_patterns[..., whole].exp()
 
     resting = value[..., :1, :].where(
         batch.has_bare_sink[:, None, None], batch.transformer.sink.values[layer][head]
     )
     of_keys = reading @ (value - resting).mT
-    of_scores = read_softmax_change(of_keys.mean(0), *log_patterns) * attention.scale
+    of_attention = torch.nn.functional.pad(of_keys.mean(0), (0, log_patterns.shape[-1] - whole.stop))
+    of_scores = read_softmax_change(of_attention, *log_patterns)[..., whole] * attention.scale
     if attention.soft_cap is not None:
         of_scores *= secant(capped, *scores)
     of_sides = of_scores @ key.mean(0), of_scores.mT @ query.mean(0), patterns.mean(0).mT @ reading

@@ -195,6 +195,6 @@ def attention_row(forward: ForwardPass, heads: HeadInputs, look: Triple) -> Floa
     own = slice(look.head.number, look.head.number + 1)
     keys = heads.key[..., own, : look.query + 1, :]
     (tile,) = forward.block(look.head.layer).attention.tiles(
-        HeadInputs(heads.query_at(look.query)[..., own, :, :], keys, keys)
+        HeadInputs(heads.query_at(look.query)[..., own, :, :], keys, keys), look.head.number
     )
     return torch.nn.functional.pad(tile.pattern()[..., 0, 0, :], (tile.keys.start, 0))

@@ -11,12 +11,21 @@ import xxhash
 from torch import Tensor
 
 from attribution.models.families.reader import stored
+from attribution.models.sublayers.experts import Experts
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
 from dictionaries.storage.manifest import ROUNDED
 
 _SAMPLES_AN_AXIS = 256
 _PIECE = 2**19  # entries that are cast and hashed at a time
+# Of a config, those that no part of the engine shows.
+_SETTINGS = {
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+    "no_rope_layers",
+    "swiglu_limit",
+}
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -32,15 +41,9 @@ def _weights(transformer: Transformer) -> Iterator[Tensor]:
         for norm in (attention.norm, mlp.norm, *inner, attention.post_norm, mlp.post_norm):
             if norm is not NO_NORM:
                 yield from (norm.weight, norm.bias)
-        for linear in (
-            attention.query,
-            attention.key,
-            attention.value,
-            attention.output,
-            *mlp.inputs,
-            mlp.down,
-        ):
+        for linear in (attention.query, attention.key, attention.value, attention.output):
             yield from (linear.stored, linear.bias)
+        yield from mlp.tensors()
     yield from (transformer.final_norm.weight, transformer.final_norm.bias, transformer.unembedding.table.T)
 
 
@@ -69,6 +72,8 @@ def _stored_weights(transformer: Transformer) -> Iterator[Tensor]:
         yield unembedding.table
     if transformer.position_embedding is not None:
         yield transformer.position_embedding
+    if (norm := transformer.embedding.norm) is not NO_NORM:
+        yield from (norm.weight, norm.bias)
     yield from (transformer.final_norm.weight, transformer.final_norm.bias, unembedding.bias)
     for block in transformer.blocks.modules:
         for name in sorted(name for name, _ in block.named_parameters(remove_duplicate=False)):
@@ -127,8 +132,12 @@ def engine_settings(transformer: Transformer, config: Any) -> dict[str, str]:
         found["layouts of blocks"].append((attention.n_heads, block.parallel))
         found["attention scales"].append(float(attention.scale))
         found["attention windows"].append(attention.window)
-        probed = mlp.activation(mlp.down.bias.new_tensor([-2.0, -0.5, 2.0]))
+        probed = mlp.activation(attention.output.bias.new_tensor([-2.0, -0.5, 2.0]))
         found["activation functions"] += (round(value, 4) for value in probed.tolist())
+        if isinstance(mlp, Experts):
+            found["routers"].append((mlp.router.n_chosen, mlp.router.renormalises))
+    for name in _SETTINGS & vars(config).keys():
+        found[name].append(getattr(config, name))
     if rope := getattr(config, "rope_parameters", None):
         is_scaled = rope.get("rope_type", "default") != "default"
         found["rotary embeddings"] = [rope, config.max_position_embeddings if is_scaled else None]

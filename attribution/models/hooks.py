@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from attribution.models.families.registry import context_of
 from attribution.models.inspection import FORWARD_HOOKS, is_users_hook, parts, private_copy
 
 _PROBE_TOKENS = 64
@@ -51,7 +52,7 @@ def check_hooks(module: nn.Module) -> None:
     for name, kind, key, hook in hooked:
         getattr(probed.get_submodule(name), kind)[key] = partial(_tried, name, _isolated(hook, copies))
     config = probed.config.get_text_config()
-    tokens = torch.arange(min(_PROBE_TOKENS, config.max_position_embeddings)) % config.vocab_size
+    tokens = torch.arange(min(_PROBE_TOKENS, context_of(config))) % config.vocab_size
     try:
         with torch.enable_grad():  # a hook may ask for its tensor's gradient
             probed(tokens[None].to(probed.device), use_cache=False)

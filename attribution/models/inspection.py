@@ -137,6 +137,7 @@ def private_copy(module: Any, configs: dict[int, Any] | None = None) -> Any:
         elif isinstance(value, PreTrainedConfig):
             vars(result)[name] = copy.deepcopy(value, configs)
             vars(result)[name]._attn_implementation = "eager"
+            vars(result)[name]._experts_implementation = "eager"
     for name, child in original._modules.items():
         result._modules[name] = None if child is None else private_copy(child, configs)
     for kind in _HOOKS:

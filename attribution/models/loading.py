@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -13,11 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from attribution.models.devices import choose_device, choose_dtype, free_bytes
-from attribution.models.families import attention_only, gemma, gpt2, gpt_neox, llama, olmo2, phi3
 from attribution.models.families.reader import WeightReader, working_device
+from attribution.models.families.registry import FAMILIES, check_family, context_of
 from attribution.models.fingerprint import weight_hashes
 from attribution.models.guard import Watch
 from attribution.models.hooks import check_hooks
@@ -33,22 +40,6 @@ from dictionaries.storage.manifest import ModelRecord, at_revision
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 DeviceMap: TypeAlias = str | Mapping[str, int | str | torch.device] | None
-
-ADAPTERS: dict[str, Callable[[Any, WeightReader], Transformer]] = {
-    "qktrace_attention_only": attention_only.adapt,
-    "gpt2": gpt2.adapt,
-    "gpt_neox": gpt_neox.adapt,
-    "llama": llama.adapt,
-    "mistral": llama.adapt_mistral,
-    "ministral": llama.adapt_qwen2,  # transformers loads a Mistral whose config has layer_types as this
-    "qwen2": llama.adapt_qwen2,
-    "qwen3": llama.adapt_qwen3,
-    "gemma2": gemma.adapt_gemma2,
-    "gemma3": gemma.adapt_gemma3,
-    "gemma3_text": gemma.adapt_gemma3,
-    "olmo2": olmo2.adapt,
-    "phi3": phi3.adapt,
-}
 
 # Another order of rounding alone moves Pythia's logits by up to about 1e-3.
 _MISMATCH_LIMIT = 1e-2
@@ -88,7 +79,7 @@ def load_model(
     check_forwards(given)
     check_hooks(given)
     module = private_copy(given)
-    transformer = ADAPTERS[module.config.model_type](module, WeightReader(working_device(module)))
+    transformer = FAMILIES[module.config.model_type].adapt(module, WeightReader(working_device(module)))
     tokenizer = _tokenizer(name, revision, tokenizer)
     vocabulary = Vocabulary(tokenizer, module.config, _generation_ends(module), chat_template_kwargs)
     transformer = replace(transformer, sink=_sink(transformer, vocabulary))
@@ -100,7 +91,7 @@ def load_model(
         module=module,
         transformer=transformer,
         vocabulary=vocabulary,
-        context=module.config.get_text_config().max_position_embeddings,
+        context=context_of(module.config),
         forces_bos=bos,
     )
     _check_adapter(model)
@@ -112,7 +103,11 @@ def _sink(transformer: Transformer, vocabulary: Vocabulary) -> Sink:
     bos = torch.tensor([vocabulary.bos], device=transformer.final_norm.weight.device)
     last, passes = run(transformer, bos, record=lambda _, done: done.attention)
     streams = [x[0] for at in passes for x in (at.input, at.input + at.write)]
-    return Sink(vocabulary.special, [at.heads.value[:, 0] for at in passes], [*streams, last[0]])
+    values = [at.heads.value[:, 0] for at in passes]
+    if passes and transformer.blocks[len(passes) - 1].attention.sink_logits is not None:
+        # Heads rest on a learned sink, which has no value. What they take from position 0 is no constant.
+        return Sink(frozenset(), list(map(torch.zeros_like, values)), [*streams, last[0]])
+    return Sink(vocabulary.special, values, [*streams, last[0]])
 
 
 def _tokenizer(name: str, revision: str | None, given: Any) -> Any:
@@ -189,12 +184,8 @@ def _check_revision(name: str, revision: str | None) -> None:
         )
 
 
-def _check_config(name: str, config: Mapping[str, Any]) -> None:
-    if (family := config["model_type"]) not in ADAPTERS:
-        raise ValueError(
-            f"{name} is of the {family} family, which qktrace does not support: "
-            f"choose a model of one of {', '.join(ADAPTERS)}"
-        )
+def _check_config(name: str, config: Mapping[str, Any], built: PreTrainedConfig | None) -> None:
+    check_family(name, config["model_type"], built)
     if config.get("quantization_config") is not None:
         raise ValueError(f"{name} is quantised, so its weights cannot be read: load a checkpoint that is not")
     # With tied embeddings it would load as a language model, though it was not trained to be one.
@@ -232,7 +223,11 @@ def _check_name(name: str, revision: str | None) -> None:
         config, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
         if "model_type" not in config:
             raise ValueError("it has no config.json that names a model_type")
-    _check_config(name, config)
+        is_known = config["model_type"] in CONFIG_MAPPING
+        built = (
+            AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False) if is_known else None
+        )
+    _check_config(name, config, built)
 
 
 def _read(name: str, revision: str | None, dtype: torch.dtype, device_map: DeviceMap) -> PreTrainedModel:
@@ -261,7 +256,7 @@ def _check_object(
         raise ValueError(f"a {kind} has an adapter, which the graph would ignore: {MERGE}")
     if not isinstance(module, PreTrainedModel):
         raise ValueError(f"a {kind} is not a transformers model: give a hub name, a folder or such a model")
-    _check_config(kind, vars(module.config) | {"model_type": module.config.model_type})
+    _check_config(kind, vars(module.config) | {"model_type": module.config.model_type}, module.config)
     if module.get_output_embeddings() is None:
         raise ValueError(f"a {kind} has no unembedding: load it with AutoModelForCausalLM")
     if device_map is not None:

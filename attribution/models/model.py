@@ -90,6 +90,10 @@ class Model:
         return self.transformer.blocks.shape.n_neurons
 
     @property
+    def n_experts(self) -> int:
+        return self.transformer.blocks.shape.n_experts
+
+    @property
     def d_model(self) -> int:
         return self.transformer.embedding.table.shape[1]
 

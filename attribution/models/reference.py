@@ -35,13 +35,20 @@ class _Upcasting(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if function is functional.linear and len(args) == 3 and args[1].dtype != working_dtype(args[1].dtype):
-            x, weight, bias = args
+        if function is functional.linear and args[1].dtype != working_dtype(args[1].dtype):
+            x, weight = args[:2]
+            bias = args[2] if args[2:] else None
             # Not by the engine's own product, which this pass is there to check.
             pieces = weight.split(max(1, _PIECE // weight.shape[1]))
             products = [functional.linear(_upcast(x), _upcast(piece)) for piece in pieces]
             return torch.cat(products, dim=-1) + (0 if bias is None else bias)
-        if function in (functional.linear, functional.layer_norm, torch.addmm):
+        if function in (
+            functional.linear,
+            functional.layer_norm,
+            torch.addmm,
+            Tensor.matmul,
+            Tensor.__matmul__,
+        ):
             args = list(map(_upcast, args))
             kwargs = {key: _upcast(x) for key, x in (kwargs or {}).items()}
         result = function(*args, **(kwargs or {}))
@@ -58,7 +65,8 @@ def reference_pass(
     stream: list[Tensor] = []
     attention: dict[tuple[int, int, int], Tensor] = {}
 
-    def keep_stream(block: Any, inputs: Any, output: Tensor) -> None:
+    def keep_stream(block: Any, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
+        output = output[0] if isinstance(output, tuple) else output
         stream.extend(x[0].to(model.device) for x in ([output] if stream else [inputs[0], output]))
 
     def keep_rows(layer: int, heads: Any, inputs: Any, output: Sequence[Tensor]) -> None:

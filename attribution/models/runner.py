@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attribution.models.sublayers.attention import SIDES, Attention, AttentionPass, Projection
 from attribution.models.sublayers.block import BlockPass
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
 

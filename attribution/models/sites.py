@@ -10,7 +10,7 @@ from torch import Tensor
 from attribution.models.runner import ActivationEdit, KVCache, Stream, run
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.block import Block, BlockPass
-from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.feedforward import Feedforward, MlpPass
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.transformer import Transformer
 from dictionaries.sites import Place, Site, SublayerKind
@@ -18,11 +18,11 @@ from dictionaries.sites import Place, Site, SublayerKind
 OF_HEADS: tuple[Place, ...] = ("z", "unbiased z")
 
 
-def module_of(block: Block, kind: SublayerKind) -> Attention | Mlp:
+def module_of(block: Block, kind: SublayerKind) -> Attention | Feedforward:
     return block.attention if kind == "attention" else block.mlp
 
 
-def written(module: Attention | Mlp, place: Place, vectors: Float[Tensor, "... width"]) -> Tensor:
+def written(module: Attention | Feedforward, place: Place, vectors: Float[Tensor, "... width"]) -> Tensor:
     """What vectors at an output place add to the stream, but for a post-norm's denominator."""
     if place in OF_HEADS:
         assert isinstance(module, Attention)
@@ -30,12 +30,12 @@ def written(module: Attention | Mlp, place: Place, vectors: Float[Tensor, "... w
     return vectors if place == "write" else module.post_norm.linear(vectors)
 
 
-def write_from(module: Attention | Mlp, place: Place, value: Float[Tensor, "... width"]) -> Tensor:
+def write_from(module: Attention | Feedforward, place: Place, value: Float[Tensor, "... width"]) -> Tensor:
     """What the real sublayer writes if it has that value at an output place."""
     return value if place == "write" else module.post_norm(_raw_from(module, place, value))
 
 
-def _raw_from(module: Attention | Mlp, place: Place, value: Tensor) -> Tensor:
+def _raw_from(module: Attention | Feedforward, place: Place, value: Tensor) -> Tensor:
     if place not in OF_HEADS:
         return value
     assert isinstance(module, Attention)
@@ -46,7 +46,7 @@ def _raw_from(module: Attention | Mlp, place: Place, value: Tensor) -> Tensor:
 class SublayerPass:
     """One sublayer on one input, whichever kind it is."""
 
-    module: Attention | Mlp
+    module: Attention | Feedforward
     at: AttentionPass | MlpPass
 
     @classmethod
@@ -56,7 +56,7 @@ class SublayerPass:
     def on(self, x: Float[Tensor, "... position d_model"]) -> "SublayerPass":
         """The same sublayer on another whole sequence."""
         module = self.module
-        if isinstance(module, Mlp):
+        if isinstance(module, Feedforward):
             return SublayerPass(module, module.forward(x))
         heads = module.head_inputs(x, torch.arange(x.shape[-2], device=x.device), x.shape[-2])
         return SublayerPass(module, module.forward(x, heads, module.mix(heads)))

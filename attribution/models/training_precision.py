@@ -12,16 +12,17 @@ from torch import Tensor
 
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.linear import Linear
+from attribution.models.sublayers.mlp import Mlp
 from attribution.models.transformer import Transformer, Unembedding
 from dictionaries.products import product
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _RoundedLinear(Linear):
     used: Float[Tensor, "d_out d_in"]  # the weight in bfloat16
 
     def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        return product(x, self.used).add_(self.bias)
+        return self._gained(product(x, self.used)).add_(self.bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +42,13 @@ def in_bfloat16(transformer: Transformer) -> Transformer:
 def _linear(exact: Linear) -> Linear:
     if exact.stored.dtype == torch.float16:  # a second copy would take what half precision was meant to save
         return exact
-    return _RoundedLinear(exact.stored, exact.bias, exact.stored.T.bfloat16().contiguous())
+    return _RoundedLinear(exact.stored, exact.bias, exact.gain, used=exact.stored.T.bfloat16().contiguous())
 
 
 def _block(exact: Block) -> Block:
     attention = replace(exact.attention, output=_linear(exact.attention.output))
-    mlp = replace(exact.mlp, inputs=tuple(map(_linear, exact.mlp.inputs)), down=_linear(exact.mlp.down))
+    if isinstance(mlp := exact.mlp, Mlp):  # a second copy of every expert would be most of the model
+        mlp = replace(mlp, inputs=tuple(map(_linear, mlp.inputs)), down=_linear(mlp.down))
     return replace(exact, attention=attention, mlp=mlp)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.models.sublayers.block import Block
-from attribution.models.sublayers.norm import Norm
+from attribution.models.sublayers.norm import NO_NORM, Norm
 from attribution.models.sublayers.patterns import soft_capped
 from attribution.models.sublayers.sizes import Sizes
 from dictionaries.products import times
@@ -29,6 +29,11 @@ class BlockShape:
     d_head: int
     n_neurons: int
     parallel: bool
+    n_experts: int = 0  # among which the neurons are shared out
+
+    @property
+    def expert_width(self) -> int:
+        return self.n_neurons // self.n_experts
 
 
 class Blocks:
@@ -55,8 +60,8 @@ class Blocks:
         self.rotations = {rotation for _, rotation in settings}  # most models have one for all blocks
         if self.modules:
             last = self[len(self) - 1]
-            attention = last.attention
-            self.shape = BlockShape(attention.n_heads, attention.d_head, last.mlp.n_neurons, last.parallel)
+            heads, mlp = last.attention, last.mlp
+            self.shape = BlockShape(heads.n_heads, heads.d_head, mlp.n_neurons, last.parallel, mlp.n_experts)
         elif if_none is not None:
             self.shape = if_none
         else:
@@ -91,13 +96,20 @@ class Blocks:
 class Embedding:
     table: Float[Tensor, "vocabulary d_model"]  # in the stored precision
     scale: float = 1.0
+    norm: Norm = NO_NORM  # what comes out of it counts as the embedding
 
     def __call__(self, tokens: Int[Tensor, "..."] | int) -> Float[Tensor, "... d_model"]:
-        return self.table[tokens].to(working_dtype(self.table.dtype)) * self.scale
+        return self.norm(self.table[tokens].to(working_dtype(self.table.dtype)) * self.scale)
 
     def dot(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocabulary"]:
         """Dots `x` with every token's embedding."""
-        return times(x * self.scale, self.table.T)
+        found = times(self.norm.transposed(x) * self.scale, self.table.T)
+        return found if self.norm is NO_NORM else found / self._denominators + (x @ self.norm.bias)[..., None]
+
+    @cached_property
+    def _denominators(self) -> Float[Tensor, "vocabulary"]:
+        pieces = (piece.to(self.norm.bias.dtype) * self.scale for piece in self.table.split(_SUMMED_ROWS))
+        return torch.cat([self.norm.denominator(piece)[:, 0] for piece in pieces])
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from attribution.tracing.state import PromptState
 from graphs.analysis.influence import kept_incoming
 from graphs.analysis.pruning import subgraph
 from graphs.schema.annotations import renamed
-from graphs.schema.kinds import READOUTS, TARGETS, Kind
+from graphs.schema.kinds import READOUTS, RESTS, TARGETS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
 from graphs.schema.tables import Edges, GraphData, Nodes, shown_units, stacked, taken
@@ -33,7 +33,7 @@ def expand(
 ) -> GraphData:
     """Adds the named nodes, and the `top` strongest inputs of each that it has no edge from.
 
-    A head or an MLP is first opened into its `top` parts of most effect.
+    A head, an MLP or an expert is first opened into its `top` parts of most effect.
     """
     if top < 1 or not names:
         raise ValueError("there is nothing to expand: give a node, and ask for one or more of its inputs")
@@ -84,6 +84,10 @@ def _parse(state: PromptState, data: GraphData, outputs: dict[str, NodeName], na
     return node
 
 
+def _as_rest(node: NodeName) -> NodeName:
+    return replace(node, kind=RESTS.get(node.kind, node.kind))
+
+
 def _as_components(
     state: PromptState, target: TracedTarget, node: NodeName, parts: Sequence[NodeName]
 ) -> list[NodeName]:
@@ -91,7 +95,7 @@ def _as_components(
     if node in target.objective.outputs:
         return [node]
     if node.whole in (part.whole for part in parts) and node.kind not in (Kind.HEAD_KEY, Kind.NEURON):
-        rest = NodeName(Kind.MLP_REST, node.layer, node.position)
+        rest = _as_rest(node)
         has_rest = node.kind != Kind.HEAD and _ids(state, [rest]) in state.basis.components(node.depth).ids
         node = rest if has_rest else next(part for part in parts if part.whole == node.whole)
     if node.kind != Kind.HEAD:
@@ -132,7 +136,7 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
     An MLP that has lost neurons stands as their rest, or as nothing if it has none left.
     """
     old = [data.nodes.placed(row) for row in range(len(data.nodes))]
-    rests = [replace(node, kind=Kind.MLP_REST) if node.kind == Kind.MLP else node for node in old]
+    rests = list(map(_as_rest, old))
     kept = slice(data.n_outputs, None)
     groups = components_in(
         state.graph_basis, _ids(state, [*old[kept], *rests[kept]]), int(data.nodes.depth[0])

@@ -250,7 +250,7 @@ def _sides(extent: Extent, score: AttentionScore) -> tuple[NodeName, ...]:
 
 
 def _component(model: Model, dictionaries: Attached | None, node: NodeName, first: int) -> NodeName:
-    if dictionaries is None and node.kind not in (Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
+    if dictionaries is None and node.kind not in (Kind.HEAD_KEY, Kind.NEURON, Kind.MLP, Kind.EXPERT):
         raise ValueError(
             f"{node} cannot be a target with no dictionaries: choose a head's write from one key such as "
             "L4:h11k5@6, a neuron such as L2:n1331@6, or an MLP such as L2:mlp@6"
@@ -275,7 +275,7 @@ def _component(model: Model, dictionaries: Attached | None, node: NodeName, firs
 
 def _of_a_sublayer(model: Model, dictionaries: Attached, node: NodeName) -> NodeName:
     check_exists(model, dictionaries, node)
-    if node.kind not in (*DICTIONARY_PARTS, Kind.HEAD_KEY, Kind.NEURON, Kind.MLP):
+    if node.kind not in (*DICTIONARY_PARTS, Kind.HEAD_KEY, Kind.NEURON, Kind.MLP, Kind.EXPERT):
         raise ValueError(
             f"{node} cannot be a target: choose a feature such as L4:t732@6 or L4:a732@6, a sublayer's "
             "error, or where there is no dictionary, a head's write from one key or a neuron"
@@ -341,6 +341,9 @@ def check_exists(model: Model, dictionaries: Attached | None, node: NodeName) ->
             raise ValueError(f"{node} does not exist: layer {node.layer} has no feature components")
         if node.index >= (width := dictionaries.layers[node.layer].width):
             raise ValueError(f"{node} does not exist: its layer has features 0-{width - 1}")
+    if node.kind in (Kind.EXPERT, Kind.EXPERT_REST) and node.index >= model.n_experts:
+        has = f"experts 0-{model.n_experts - 1} in each layer" if model.n_experts else "no experts"
+        raise ValueError(f"{node} does not exist: {model.name or 'the model'} has {has}")
     if node.whole.kind == Kind.MLP and max(node.index, 0) >= model.n_neurons:
         has = f"neurons 0-{model.n_neurons - 1} in each MLP" if model.n_neurons else "no MLPs"
         raise ValueError(f"{node} does not exist: {model.name or 'the model'} has {has}")

@@ -17,9 +17,8 @@ from attribution.engine.bases.sources import SourceBasis
 from attribution.engine.bases.subspaces import SubspaceBasis, orthonormal
 from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
-from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms
+from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms, with_distances
 from attribution.inputs.targets import Direction
-from attribution.models.sublayers.patterns import attention_softmax
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast_weights
@@ -214,7 +213,9 @@ class QKTerms:
         sides = [side for side, basis in self._bases.items() if basis is sources]
         if sources.is_whole or not sides:
             return self
-        found = (sources.leading(triple.head.layer, *self._lead_readings(triple, rivals, s)) for s in sides)
+        found = (
+            sources.leading(2 * triple.head.layer, *self._lead_readings(triple, rivals, s)) for s in sides
+        )
         return self.with_sources(torch.cat(list(found)).tolist())
 
     def with_sources(self, positions: Sequence[int]) -> "QKTerms":
@@ -265,6 +266,7 @@ class QKTerms:
             query_effects=row.effects,
             query_attention=row.attention_without[:, key].copy(),
             soft_cap=attention.soft_cap,
+            sink_logit=self._sink_logit(head),
             layer=head.layer,
         )
 
@@ -294,7 +296,7 @@ class QKTerms:
         for layer in sorted({layer for layer, _ in missing}):
             queries = sorted(query for other, query in missing if other == layer)
             scores = self.forward.score_rows(layer, self.forward.positions[queries])
-            rows = [scores, attention_softmax(scores, self.forward.block(layer).attention.soft_cap)]
+            rows = [scores, self.forward.block(layer).attention.scoring().softmax(scores)]
             if self._gradients is not None:
                 rows.append(score_gradients(self.forward, self._gradients, layer, queries, *rows))
             self._rows.update(
@@ -305,6 +307,10 @@ class QKTerms:
         """The query's scores for all keys up to itself."""
         self.prepare_rows([triple])
         return self._rows[triple.head.layer, triple.query][0, triple.head.number, : triple.query + 1].numpy()
+
+    def attention(self, triple: Triple) -> float:
+        self.prepare_rows([triple])
+        return float(self._rows[triple.head.layer, triple.query][1, triple.head.number, triple.key])
 
     def size(self, triple: Triple, neurons: int) -> int:
         """About how many terms a matrix of this head and query has, with that many neurons opened."""
@@ -327,12 +333,12 @@ class QKTerms:
         least = np.zeros(query + 1)
         step = max(1, _SEARCHED_TERMS // (len(queries) * max(len(queries), len(ours))))
         for start in range(0, len(others), step):
-            piece = self._bases["key"].stream(2 * head.layer, others[start : start + step])
+            piece = self._stream("key", head.layer, others[start : start + step])
             terms = score_terms(queries, self.frozen(head, "key").project(piece), scale).numpy()
             column = places_of(self._identities(piece), ours).cpu().numpy()
             np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms, at_key[:, column]).min(0))
         keys = np.flatnonzero(least)
-        gained = attention_gained(matrix.score_row, matrix.soft_cap, keys, -least[keys])
+        gained = attention_gained(matrix.softmax_row, matrix.soft_cap, keys, -least[keys])
         return keys[np.lexsort((least[keys], -gained))][:top].tolist()
 
     def similarity(self, triples: Sequence[Triple]) -> Floats:
@@ -363,6 +369,10 @@ class QKTerms:
         other._rows = self._rows
         return other
 
+    def _sink_logit(self, head: Head) -> float | None:
+        logits = self.forward.block(head.layer).attention.sink_logits
+        return None if logits is None else float(logits[head.number])
+
     def _enter(self, layer: int) -> None:
         if layer != self._layer:
             self._layer = layer
@@ -378,13 +388,17 @@ class QKTerms:
         names[:, 2] = 0
         return node_ids(names)
 
+    def _stream(self, side: QKSide, layer: int, positions: Sequence[int]) -> Components:
+        found = self._bases[side].stream(2 * layer, positions)
+        return with_distances(found, self.forward.block(layer).attention)
+
     def _at(self, side: QKSide, layer: int, position: int) -> tuple[Components, tuple[Component, ...]]:
         place = self._bases[side], layer, position
         if place not in self._components:
             if len(self._components) > _MOST_HELD:
                 self._components.clear()
                 self._records.clear()
-            components = self._bases[side].stream(2 * layer, [position])
+            components = self._stream(side, layer, [position])
             if self._listed is not None:
                 components = _with_rest(components, self._listed)
             ids = components.ids.tolist()
@@ -415,13 +429,17 @@ class QKTerms:
             attention = self.forward.block(head.layer).attention
             heads = self.forward.block_pass(head.layer).attention.heads
             seen = head.number, slice(query + 1)
-            marginals = score_terms(queries, exact(heads.key[seen]), attention.scale).numpy()
+            keys = exact(heads.key[seen])
+            if attention.slopes is not None:
+                positions = torch.arange(query + 1)
+                keys = self.frozen(head, "key").with_distance(keys, positions, positions >= 0)
+            marginals = score_terms(queries, keys, attention.scale).numpy()
             self._queries[head.number, query] = _Query(
                 scores=scores,
                 attention=pattern,
                 value_norms=exact(heads.value[seen].norm(dim=1)).numpy(),
                 gradients=slopes,
                 effects=None if slopes is None else (marginals * slopes).sum(1),
-                attention_without=softmax(scores - marginals, attention.soft_cap),
+                attention_without=softmax(scores - marginals, attention.soft_cap, self._sink_logit(head)),
             )
         return self._queries[head.number, query]

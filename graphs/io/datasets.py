@@ -27,6 +27,9 @@ class Columns(dict[str, NDArray[Any]]):
         self[path] = np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
         return self[path]
 
+    def has(self, path: str) -> bool:
+        return path in self or path in self._file
+
     def put(self, group: str, columns: Mapping[str, ArrayLike]) -> None:
         self.update({f"{group}/{name}": np.asarray(column) for name, column in columns.items()})
 

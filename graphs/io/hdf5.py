@@ -7,7 +7,7 @@ import io
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -185,6 +185,8 @@ def _put_matrices(columns: Columns, group: str, matrices: Mapping[Triple, TermMa
     triples = np.array([(*head, query, key) for head, query, key in matrices], dtype=np.int32).reshape(-1, 4)
     columns.put(group, dict(zip(_TRIPLE, triples.T, strict=True)))
     columns[f"{group}/soft_cap"] = np.array([m.soft_cap or 0 for m in matrices.values()], dtype=np.float64)
+    if sinks := [m.sink_logit for m in matrices.values() if m.sink_logit is not None]:
+        columns[f"{group}/sink_logit"] = np.array(sinks, dtype=np.float64)
     for field in _MATRIX_ARRAYS:
         arrays = (getattr(matrix, field) for matrix in matrices.values())
         columns.put_ragged(f"{group}/{field}", [() if a is None else a for a in arrays], np.float64)
@@ -291,6 +293,9 @@ def _get_matrices(columns: Columns, group: str, context: Context) -> dict[Triple
         matrices[Triple(head, query, key)] = TermMatrix(
             str(head), query, key, *sides, soft_cap=cap or None, layer=layer, **arrays
         )
+    if columns.has(f"{group}/sink_logit"):
+        sinks = zip(matrices.items(), _get_columns(columns, group, ["sink_logit"])[0].tolist(), strict=True)
+        matrices = {triple: replace(matrix, sink_logit=sink) for (triple, matrix), sink in sinks}
     return matrices
 
 

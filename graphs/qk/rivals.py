@@ -78,9 +78,11 @@ def _inhibitors(matrix: TermMatrix, rival: TermMatrix, top: int) -> list[tuple[f
     at_key = Aligned([rival, matrix]).sum([0, 1])[:, : len(rival.keys)]
     terms = inhibitory(rival.values, at_key).ravel()
     cells = np.argsort(terms, kind="stable")[: min(top, np.count_nonzero(terms))]
-    moved = attention_gained(matrix.score_row, matrix.soft_cap, np.full(len(cells), rival.key), -terms[cells])
+    moved = attention_gained(
+        matrix.softmax_row, matrix.soft_cap, np.full(len(cells), rival.key), -terms[cells]
+    )
     changes = np.column_stack([-terms[cells], np.zeros(len(cells))])
-    after = attention_after(matrix.score_row, matrix.soft_cap, [rival.key, matrix.key], changes).tolist()
+    after = attention_after(matrix.softmax_row, matrix.soft_cap, [rival.key, matrix.key], changes).tolist()
     found = []
     for cell, size, (without, left) in zip(cells, moved.tolist(), after, strict=True):
         i, j = divmod(cell, len(rival.keys))

@@ -48,6 +48,10 @@ class Kind(IntEnum):
     SOURCE_REST = 33  # from the tokens that are not listed
     PROJECTION = 34  # of a residual, on one of the user's directions
     PROJECTION_REST = 35  # all that the stream has besides those
+    DISTANCE = 36  # one side of the term that ALiBi adds to a score
+    # These are nodes again.
+    EXPERT = 37  # of a mixture: the sum of its neurons
+    EXPERT_REST = 38  # the sum of those that are not listed beside it
 
     @property
     def word(self) -> str:
@@ -121,6 +125,9 @@ KINDS = {
     Kind.SOURCE_REST: Traits("from_rest", "constant"),
     Kind.PROJECTION: Traits("d{index}", "source"),
     Kind.PROJECTION_REST: Traits("d_rest", "source"),
+    Kind.DISTANCE: Traits("distance", "source"),
+    Kind.EXPERT: Traits("e{index}", "unit", "mlp", Kind.MLP),
+    Kind.EXPERT_REST: Traits("e{index}_rest", "unit", "mlp", Kind.MLP),
 }
 
 
@@ -141,6 +148,7 @@ DICTIONARY_PARTS = tuple(kind for kind in OF_SUBLAYERS if KINDS[kind].splits)
 WRITES = tuple(
     kind for kind in OF_SUBLAYERS if kind not in DICTIONARY_PARTS
 )  # the model's own heads, neurons and MLPs
+RESTS = {Kind.MLP: Kind.MLP_REST, Kind.EXPERT: Kind.EXPERT_REST}  # what a sum is once it has lost neurons
 DESCRIBED = tuple(kind for kind, traits in KINDS.items() if traits.described)
 TOKEN_FEATURES = tuple(kind for kind, traits in KINDS.items() if traits.measured)
 TOKEN_DIRECTIONS = (Kind.ON, Kind.AFTER)

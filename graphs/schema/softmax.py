@@ -10,8 +10,10 @@ def capped(scores: Floats, cap: float | None) -> Floats:
     return scores if cap is None else np.where(np.isfinite(scores), cap * np.tanh(scores / cap), -np.inf)
 
 
-def softmax(scores: Floats, cap: float | None) -> Floats:
-    """Along the last axis."""
+def softmax(scores: Floats, cap: float | None, sink_logit: float | None = None) -> Floats:
+    """Along the last axis. A learned sink takes its share, and no model with one has a cap."""
+    if sink_logit is not None:
+        return softmax(np.insert(scores, 0, sink_logit, axis=-1), cap)[..., 1:]
     scores = capped(scores, cap)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)

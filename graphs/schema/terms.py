@@ -75,6 +75,7 @@ class TermMatrix:
     _parts: tuple[Part, ...] = field(default=())  # in a contrast, the key's and then the rivals'
     twin_score_row: Floats | None = None  # in a difference
     twin_attention_row: Floats | None = None
+    sink_logit: float | None = None  # the score of a learned sink, which is no key
     layer: int = field(kw_only=True)  # the head's
 
     def __repr__(self) -> str:
@@ -92,13 +93,19 @@ class TermMatrix:
         return float(capped(self.score_row, self.soft_cap)[self.key])
 
     @property
+    def softmax_row(self) -> Floats:
+        """All scores that share the attention: `score_row`, and after it that of any learned sink."""
+        return self.score_row if self.sink_logit is None else np.append(self.score_row, self.sink_logit)
+
+    @property
     def attention(self) -> float:
         return float(self.attention_row[self.key])
 
     @property
     def sink_gap(self) -> float | None:
         """The score less that of the sink, which takes most of the spare attention if it is in the window."""
-        return self.score - float(self.score_row[0]) if np.isfinite(self.score_row[0]) else None
+        sink = float(self.score_row[0]) if self.sink_logit is None else self.sink_logit
+        return self.score - sink if np.isfinite(sink) else None
 
     @property
     def gap(self) -> float | None:
@@ -208,7 +215,7 @@ class TermMatrix:
             place[part.columns] = np.arange(len(part.columns))
             terms = part.values.sum(0, keepdims=True) if marginal else part.values
             removed[:, i] = terms[rows, place[columns]] * (place[columns] >= 0)
-        attention = attention_after(self.score_row, self.soft_cap, keys, -removed)[:, 0]
+        attention = attention_after(self.softmax_row, self.soft_cap, keys, -removed)[:, 0]
         gradients = self.gradient_row
         effects = [None] * len(cells) if gradients is None else (removed @ gradients[keys]).tolist()
         queries = [None] if marginal == "key" else self.queries

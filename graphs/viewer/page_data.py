@@ -59,7 +59,7 @@ def five_digits(values: ArrayLike) -> Floats:
 def matrix_document(matrix: TermMatrix, components: ComponentTable) -> dict[str, Any]:
     dtype = "f8" if np.abs(matrix.values).max() > _LARGE_SCORE else "f4"
     gradients = matrix.score_row * 0 if matrix.gradient_row is None else matrix.gradient_row
-    others = log_weight_of_others(matrix.score_row, matrix.soft_cap, [matrix.key])
+    others = log_weight_of_others(matrix.softmax_row, matrix.soft_cap, [matrix.key])
     rows = matrix.score_row, matrix.attention_row, matrix.value_norms, gradients
     return {
         **{

@@ -34,6 +34,9 @@ _LABELS = {
     Kind.HEAD_KEY: ("head {head} from {token}{roles}",),
     Kind.MLP: ("MLP {layer} on {token}", "MLP {layer}"),
     Kind.MLP_REST: ("rest of MLP {layer} on {token}",),
+    Kind.EXPERT: ("expert {index} of layer {layer} on {token}", "expert {index} of layer {layer}"),
+    Kind.EXPERT_REST: ("rest of expert {index} of layer {layer} on {token}",),
+    Kind.DISTANCE: ("the distance",),
     Kind.ATTN_REST: ("weaker features of attention {layer}",),
     Kind.SKIP: ("skip term of MLP {layer}",),
     Kind.REST: ("all other features",),
@@ -55,6 +58,8 @@ _CAPTIONS = {
     Kind.TOKEN: ("{token}", "embedding"),
     Kind.ON_TOKEN: ("on {token}", "own part of on"),
     Kind.AFTER_TOKEN: ("after {token}", "own part of after"),
+    Kind.EXPERT: ("expert {index}",),
+    Kind.EXPERT_REST: ("rest of expert {index}",),
     Kind.SOURCE: ("{index} {token}",),
     Kind.SOURCE_POSITIONS: ("positions",),
     Kind.ATTN_ERROR: ("error",),
@@ -332,7 +337,7 @@ def clause(facts: Facts) -> str:
         return "at its position" if facts.node.position < 0 else f"at position {facts.node.position}"
     if kind in OF_TOKENS:
         return _filled([f"{OF_TOKENS[kind]} {{token}}"], facts)
-    if kind in (Kind.HEAD, Kind.MLP):
+    if kind in (Kind.HEAD, Kind.MLP, Kind.EXPERT):
         return f"written by {label(facts)}"
     if facts.description is not None and is_automatic(facts):
         return facts.description.claims("clause") or facts.description.unlabelled()

@@ -48,7 +48,8 @@ def attended(forward: ForwardPass, layer: int, x: Float[Tensor, "n d_model"]) ->
 def from_biases(forward: ForwardPass, layer: int) -> Float[Tensor, "n d_model"]:
     """What attention writes whatever its input is."""
     attention = forward.block(layer).attention
-    return attention.constant_write(attention.value_at_zero, forward.block_pass(layer).attention.raw)
+    at = forward.block_pass(layer).attention
+    return attention.constant_write(attention.z_at_zero(at), at.raw)
 
 
 _CELLS = 2**24  # logits at a time
@@ -156,7 +157,9 @@ def score_paths(forward: ForwardPass, triple: Triple) -> ScorePaths:
         done = forward.block_pass(layer)
         names += [str(Head(layer, number)) for number in range(shape.n_heads)]
         heads.update(names[-shape.n_heads :])
-        vectors.append(head_sums(earlier, done.attention, rows, baseline=earlier.value_at_zero))
+        vectors.append(
+            head_sums(earlier, done.attention, rows, baseline=earlier.z_at_zero(done.attention)[rows])
+        )
         biases += from_biases(forward, layer)[rows]
         if shape.n_neurons:
             names.append(f"mlp:{layer}")
@@ -173,6 +176,8 @@ def score_paths(forward: ForwardPass, triple: Triple) -> ScorePaths:
         for q, row in zip(names, score_terms(queries, keys, attention.scale).tolist(), strict=True)
         for k, value in zip(names, row, strict=True)
     ]
+    if attention.slopes is not None:
+        terms.append(ScoreTerm("distance", "distance", float(attention.slopes[head.number]) * (key - query)))
     kinds = dict.fromkeys(("none", "q", "k", "qk"), 0.0)
     for term in terms:
         kinds["q" * (term.query in heads) + "k" * (term.key in heads) or "none"] += term.value

@@ -109,7 +109,7 @@ class Weights:
             forms = ", ".join(f"{kind}:L" + ("" if kind in ("mlp", "gate") else "[.H]") for kind in kinds)
             raise ValueError(f"{name!r} is no such part of the model: write {other}, or one of {forms}")
         layer, number = self.model.extent().head(f"{match[2]}.{match[3] or 0}")
-        n_inputs = len(self.blocks[layer].mlp.inputs) if self.model.n_neurons else 0
+        n_inputs = 1 + self.blocks[layer].mlp.has_gate if self.model.n_neurons else 0
         if n_inputs < {"mlp": 1, "gate": 2}.get(match[1], 0):
             raise ValueError(f"the model's blocks have no {match[1]}: choose another part")
         return match[1], layer, slice(number, number + 1) if match[3] else slice(None)
@@ -121,7 +121,7 @@ class Weights:
         kind, layer, heads = self._part(name, ("attention", "mlp"), "embedding")
         block = self.blocks[layer]
         if kind == "mlp":
-            return layer + 0.5, _written(block, block.mlp.post_norm, block.mlp.down.weight)
+            return layer + 0.5, _written(block, block.mlp.post_norm, block.mlp.output_rows(self._neurons))
         return layer, writing(block)[heads].flatten(0, 1)
 
     def _reader(self, name: str) -> tuple[float, Float[Tensor, "d_model n"]]:
@@ -132,5 +132,9 @@ class Weights:
         sides = dict[str, Projection](query="query", key="key", value="value")
         if kind in sides:
             return layer, reading(block, sides[kind])[heads].transpose(0, 1).flatten(1)
-        linear = block.mlp.inputs[0 if kind == "gate" else -1]
-        return layer + 0.5 * (not block.parallel), block.mlp.norm.transposed(linear.weight.T).T
+        rows = block.mlp.input_rows(self._neurons, of_gate=kind == "gate")
+        return layer + 0.5 * (not block.parallel), block.mlp.norm.transposed(rows).T
+
+    @property
+    def _neurons(self) -> Tensor:
+        return torch.arange(self.model.n_neurons, device=self.model.device)

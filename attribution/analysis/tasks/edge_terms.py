@@ -109,6 +109,7 @@ def _add_prompt(sums: Sums, case: Case, wire: Wire, look: Triple, states: Sequen
     facing = Components.joined(
         2 * head.layer, [terms.components(other, head.layer, p) for p in positions[other]]
     )
+    facing = facing[facing.kind != Kind.DISTANCE]  # which no source meets
     whole, on_key = parts(other, facing)
     change = ours - theirs
     found = attention.scale * torch.stack([whole @ ours[0], whole @ change[0], on_key @ change[1]], dim=1)

@@ -21,7 +21,7 @@ from attribution.engine.qk import QKSide, exact
 from attribution.inputs.targets import Direction
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import Attention
-from attribution.models.sublayers.patterns import HeadInputs, Tile, attention_softmax
+from attribution.models.sublayers.patterns import HeadInputs, Scoring, Tile
 from graphs.schema.frames import Records
 from graphs.schema.names import Head
 from graphs.schema.softmax import Floats
@@ -64,9 +64,8 @@ class Choice:
 
     def scores(self, cases: Sequence[Case], query: Tensor, key: Tensor) -> Float[Tensor, "batch key"]:
         """From the head's own queries and keys. They are -inf for a key that it cannot see."""
-        attention = self.attention
         whole = slice(0, query.shape[-2])
-        tile = Tile(HeadInputs(query, key, key), whole, whole, attention.scale, attention.window, None)
+        tile = Tile(HeadInputs(query, key, key), whole, whole, self.attention.scoring(self.head.number))
         return tile.masked(tile.scores())[range(len(cases)), [self.positions(case)[0] for case in cases]]
 
     def weights(self, cases: Sequence[Case], scores: Tensor) -> Float[Tensor, "batch key"]:
@@ -74,9 +73,8 @@ class Choice:
         is_rival = torch.zeros(scores.shape, dtype=torch.bool)
         for row, case in enumerate(cases):
             is_rival[row, self.positions(case)[2]] = True
-        weights = -attention_softmax(
-            scores.where(is_rival.to(scores.device), -torch.inf), self.attention.soft_cap
-        )
+        among = Scoring(self.attention.scale, soft_cap=self.attention.soft_cap)
+        weights = -among.softmax(scores.where(is_rival.to(scores.device), -torch.inf))
         weights[range(len(cases)), [self.positions(case)[1] for case in cases]] = 1
         return weights
 
@@ -167,7 +165,7 @@ def _add_swaps(choice: Choice, found: Units, random: Units, cases: Sequence[Case
             side: getattr(attention.head_inputs(stream, positions, len(positions)), side)[:, number]
             for side, stream in swapped.items()
         }
-        pattern = attention_softmax(choice.scores(cases, **own | read), attention.soft_cap)
+        pattern = attention.scoring(number).softmax(choice.scores(cases, **own | read))
         add_by_prompt(sums, "swaps", cases, (pattern * (weights == 1)).sum(1), key)
 
     add_by_prompt(sums, "swaps", cases, lead(scores), ("lead",))

@@ -14,7 +14,7 @@ from attribution.analysis.tasks.sums import Sums
 from attribution.engine.bases.basis import Basis
 from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.forward import ForwardPass
-from attribution.engine.qk import score_terms
+from attribution.engine.qk import score_terms, with_distances
 from attribution.engine.writes import leading_keys
 from attribution.tracing.terms import QKTerms
 from graphs.qk.contrasts import contrast_weights, strongest_rivals
@@ -61,8 +61,8 @@ def _add_pairs(
     head, query, key = triple
     attention = basis.forward.block(head.layer).attention
     weights = contrast_weights(terms.scores(triple), key, rivals, attention.soft_cap)
-    at_query = basis.stream(2 * head.layer, [query])
-    at_keys = basis.stream(2 * head.layer, sorted([key, *rivals]))
+    at_query = with_distances(basis.stream(2 * head.layer, [query]), attention)
+    at_keys = with_distances(basis.stream(2 * head.layer, sorted([key, *rivals])), attention)
     weight = torch.from_numpy(weights)[at_keys.position.cpu(), None]
     projected = terms.frozen(head, "key").project(at_keys)
     rows, queries = summed(_units(at_query), terms.frozen(head, "query").project(at_query))

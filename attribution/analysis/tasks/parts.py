@@ -40,6 +40,7 @@ def name_of(part: Part) -> str:
     names = {
         "head": str(Head(part.layer, part.index)),
         "neuron": f"L{part.layer}:n{part.index}",
+        "expert": f"L{part.layer}:e{part.index}",
         "logits": "logits",
         "feature": part.feature.unit if part.feature else "",
     }
@@ -185,14 +186,14 @@ class Namer:
             heads = [Part("head", layer, head) for head in range(model.n_heads)]
             return [Part("stream", layer)] if whole[2] == "stream" else heads
         node = NodeName.match(f"{with_token_id(name, extent.token_id)}@1")
-        if node is None or node.kind not in (Kind.NEURON, *FEATURES):
+        if node is None or node.kind not in (Kind.NEURON, Kind.EXPERT, *FEATURES):
             raise ValueError(
                 f"{name!r:.80} names no part of the model: write one like 8.6, L8:attention, L3:mlp, "
                 "L2:n1331, L5:f732, L5:stream, embeddings or logits, with any place after an @"
             )
         check_exists(model, self.dictionaries, extent.check_node(node))
-        if node.kind == Kind.NEURON:
-            return [Part("neuron", node.layer, node.index)]
+        if node.kind not in FEATURES:
+            return [Part("neuron" if node.kind == Kind.NEURON else "expert", node.layer, node.index)]
         return [Part("feature", node.layer, feature=node, last_write=last_write(self.dictionaries, node))]
 
 

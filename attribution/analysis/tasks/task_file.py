@@ -110,7 +110,7 @@ class TaskRunner:
         request = computation_key(self.model, self.dictionaries, asked)
         with join_world(self.model.device) as world:
             schedule = Schedule(world, _cached_progress(request), request)
-            neurons = sorted({part.layer for part in plan.sources if part.site == "neuron"})
+            neurons = sorted({part.layer for part in plan.sources if part.site in ("neuron", "expert")})
             study = PatchStudy(
                 replace(self.passes(schedule.sums), with_neurons=neurons), plan, rows, donor, restore
             )

@@ -120,7 +120,7 @@ def _conservation_errors(state: PromptState, target: TracedTarget, data: GraphDa
 def _attention_error(triple: Triple, matrix: TermMatrix, real: Reference) -> float:
     """The attention with the sum of the terms in place of the key's score, less the real one."""
     head, query, key = triple
-    scores = matrix.score_row.copy()
+    scores = matrix.softmax_row.copy()
     scores[key] = matrix.values.sum()
     return softmax(scores, matrix.soft_cap)[key] - float(real.attention[*head, query][key])
 

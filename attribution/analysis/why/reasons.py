@@ -14,7 +14,6 @@ from graphs.qk.reasons import CLEAR_GAP, ENOUGH, by_size
 from graphs.schema.components import BY_TOKEN
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
-from graphs.schema.softmax import softmax
 from graphs.schema.why import ReasonTerm, Rule
 from graphs.wording.labels import caption
 
@@ -82,10 +81,7 @@ def leading_writers(by_writers: QKTerms, look: Triple, sinks: Container[int]) ->
             if not is_large or writer.facts.read in (-1, node.position) or writer.facts.reads_others:
                 continue
             its = Triple(Head(node.layer, node.index), node.position, writer.facts.read)
-            if (
-                its.key not in sinks
-                and softmax(by_writers.scores(its), matrix.soft_cap)[its.key] >= _FEEDERS_LOOK
-            ):
+            if its.key not in sinks and by_writers.attention(its) >= _FEEDERS_LOOK:
                 writers.append(Writer(its, side, term.value, term.attention_without))
         found += writers[:_FEEDERS]
     return found

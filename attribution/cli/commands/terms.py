@@ -33,11 +33,16 @@ _FACTS = (
 
 @click.command()
 @options.graph_file
-@options.head
+@click.option("--head", metavar="L.H", help="The head, such as 5.10.")
+@click.option(
+    "--expert", metavar="NAME", help="In place of a score: the choice of an expert, such as L4:e12@6."
+)
 @click.option("--query", type=int, help="The position that looks.")
 @click.option("--key", type=int, help="The position that is looked at.")
 @click.option(
-    "--versus", type=options.NumberOr("rest"), help="Subtract the terms of a rival key, or of the rest."
+    "--versus",
+    type=options.NumberOr("rest"),
+    help="Subtract the terms of a rival key or expert, or of the rest.",
 )
 @options.basis
 @questions.direction("Split both sides along this direction or subspace")
@@ -61,7 +66,8 @@ _FACTS = (
 @options.as_json
 def qk(
     path: Path,
-    head: str,
+    head: str | None,
+    expert: str | None,
     query: int | None,
     key: int | None,
     versus: Versus,
@@ -82,7 +88,8 @@ def qk(
     """Expand one attention score into query x key terms.
 
     Terms that the file does not hold are computed from the model, and any dictionaries, that it names.
-    For a task, --head alone lists the pairs that recur among its prompts.
+    For a task, --head alone lists the pairs that recur among its prompts. In a mixture of experts, --expert
+    gives the terms of why the router chose that one over another, or did not.
     """
     if by_distance and (marginal or neurons):
         raise click.UsageError("--by-distance moves one key's own terms: leave out --marginal and --neurons")
@@ -90,6 +97,19 @@ def qk(
     if key_direction and not direction:
         raise click.UsageError("--key-direction is for when --direction is the query's: give that too")
     graph = graphs.load(path)
+    if expert is not None:
+        others = (head, of, neurons, marginal, features_only, factors, by_distance, plot, direction)
+        if any(others) or (query, key) != (None, None) or isinstance(versus, str):
+            raise click.UsageError("--expert takes only --basis, --top, and --versus with an expert's number")
+        run = options.tracer_for(options.one_prompt(graph), loading).run(graph)
+        choice = run.router(expert, versus=versus, basis=basis)
+        if as_json:
+            print_json(choice)
+        else:
+            term_reports.router(graph, choice, top)
+        return
+    if head is None:
+        raise click.UsageError("give --head, or in a mixture of experts --expert")
     if query is None and key is None and (task := options.task_in(graph)) is not None:
         if any((versus is not None, of, neurons, marginal, factors, by_distance, plot, direction)):
             raise click.UsageError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from attribution.analysis.heads.results import DistanceProfile, HeadProfile, Partners, RecurringPair
+from attribution.analysis.routers import RouterChoice
 from attribution.cli.output import heading, say, table
 from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
 from graphs.schema.tokens import quote
@@ -203,3 +204,22 @@ def partners(found: Partners) -> None:
             [">term", "key feature" if found.side == "query" else "query feature"],
             [(signed(p.value), f"{p.feature} {p.label}") for p in listed],
         )
+
+
+def router(graph: Graph, choice: RouterChoice, top: int) -> None:
+    outcome = "chose" if choice.expert in choice.weights else "did not choose"
+    token = quote(graph.tokens[choice.position])
+    say(
+        f"At {choice.position} {token}, the router of layer {choice.layer} {outcome} expert {choice.expert}",
+        "bold",
+    )
+    say("Chosen, with weights  " + ", ".join(f"{e} ({weight:.2f})" for e, weight in choice.weights.items()))
+    ours, theirs = (signed(choice.logits[expert]) for expert in (choice.expert, choice.rival))
+    say(f"Its logit is {ours}, and expert {choice.rival}'s is {theirs}: a margin of {signed(choice.margin)}")
+    say()
+    rows = [(signed(term.value), term.name, term.label) for term in choice.terms[:top]]
+    if others := choice.terms[top:]:
+        rows.append((signed(sum(term.value for term in others)), f"{len(others):,} more", ""))
+    table([">term", "component", "label"], rows)
+    say()
+    say(f"A positive term favours expert {choice.expert}. The terms add up to the margin.")

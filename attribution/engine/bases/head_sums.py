@@ -64,7 +64,7 @@ class HeadSums:
                 sums = writes.head_sums(block.attention, at.attention, rows, resting)
                 heads[:, self.layers.index(layer)] = forward.centre(sums).transpose(0, 1)
             added[:, 2 * layer + 1] = block.attention.constant_write(resting, at.attention.raw[rows])
-            added[:, 2 * layer + 2] = block.mlp.constant_write(at.mlp.raw[rows])
+            added[:, 2 * layer + 2] = block.mlp.constant_write(at.mlp, rows)
             for depth in (2 * layer + 1, 2 * layer + 2):
                 if self._biases is not None and depth in self._split_depths:
                     added[:, depth] = self._biases(depth)[rows]

@@ -1,4 +1,4 @@
-"""Taking keys and neurons out of their sums: choosing them without listing them all, and their components.
+"""Taking keys, experts and neurons out of their sums: choosing them, and their components.
 
 Where there is a `twin`, an effect is the prompt's less the twin's. A basis with no sums has nothing to open.
 """
@@ -19,6 +19,7 @@ from attribution.engine.edges import Incoming, PointEdges
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByBlock, ByDepth, Gradients
 from attribution.engine.top_k import Largest
+from attribution.models.sublayers.experts import routing_of
 from attribution.models.sublayers.patterns import Tile
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
@@ -37,30 +38,47 @@ class Unlisted:
 def open_for_graph(
     basis: Basis, gradients: Gradients, max_nodes: int | None, twin: ForwardPass | None
 ) -> tuple[Basis, Unlisted]:
-    """Opens the keys and the neurons of most effect. Any of the keys may be a node, but few neurons are.
+    """Opens the chosen experts, and the keys and the neurons of most effect. Few neurons may be nodes.
 
     Describing a neuron takes two passes over the vocabulary, and most say little alone.
     """
     depth = max(gradients.real)
     if max_nodes is None:
         return basis.opening(every_part(basis, depth)), Unlisted()
+    experts = [
+        chosen_experts(side, basis.summed, depth) for side in (basis.forward, twin) if side is not None
+    ]
     real = _where_summed(basis, gradients.real)
     keys, left_out = strongest_keys(basis.forward, [real, gradients.frozen], max_nodes, twin)
     n_neurons = math.ceil(max_nodes / NODES_A_NEURON)
     neurons = strongest_neurons(basis.forward, real, gradients.neurons, n_neurons, twin)
-    return basis.opening(torch.cat([keys, neurons])), Unlisted(count_keys(basis, depth) - len(keys), left_out)
+    unlisted = Unlisted(count_keys(basis, depth) - len(keys), left_out)
+    return basis.opening(torch.cat([keys, neurons, *experts])), unlisted
+
+
+def chosen_experts(forward: ForwardPass, summed: Sequence[int], depth: int) -> Names:
+    """Those of every position, in the sums that are born by `depth`."""
+    positions = forward.positions[forward.first_position :]
+    names = [named(Kind.EXPERT, 0, positions[:0])]
+    if forward.transformer.blocks.shape.n_experts:
+        for layer in (born // 2 - 1 for born in summed if born % 2 == 0 and born <= depth):
+            chosen = routing_of(forward.block_pass(layer).mlp).chosen[positions]
+            names.append(named(Kind.EXPERT, layer, positions[:, None], chosen))
+    return torch.cat(names)
 
 
 def strongest_parts(
     basis: Basis, node: NodeName, gradients: ByDepth, count: int, twin: ForwardPass | None
 ) -> list[NodeName]:
     """If the node is a sum, its unopened parts of most effect."""
-    is_sum = node.kind in (Kind.HEAD, Kind.MLP, Kind.MLP_REST)
+    is_sum = node.kind in (Kind.HEAD, Kind.MLP, Kind.MLP_REST, Kind.EXPERT, Kind.EXPERT_REST)
     if not is_sum or node.depth not in _where_summed(basis, gradients):
         return []
     names, sizes = _parts_of(basis.forward, node.whole, gradients[node.depth], twin)
     if node.kind != Kind.HEAD:
         sizes *= ~torch.isin(node_ids(names), node_ids(basis.opened))
+    if node.kind in (Kind.EXPERT, Kind.EXPERT_REST):
+        sizes *= names[:, 3] // basis.forward.transformer.blocks.shape.expert_width == node.index
     return node_names(names[sizes.topk(min(count, int(sizes.count_nonzero()))).indices])
 
 
@@ -108,6 +126,13 @@ def every_part(basis: Basis, depth: int, neurons: bool = True) -> Names:
         is_seen = (distance >= 0) & (distance < (blocks.windows[layer] or len(positions)))
         query, key = positions[is_seen.nonzero()].T
         names.append(named(Kind.HEAD_KEY, layer, query[:, None], heads, key[:, None]))
+    if blocks.shape.n_experts:
+        experts = chosen_experts(basis.forward, basis.summed, depth)
+        _, layers, places, expert, _ = experts.T[..., None]
+        width = blocks.shape.expert_width
+        return torch.cat(
+            [*names, experts, named(Kind.NEURON, layers, places, expert * width + units[:width])]
+        )
     for born in (born for born in basis.summed if born % 2 == 0 and born <= depth):
         names.append(named(Kind.NEURON, born // 2 - 1, positions[:, None], units))
     return torch.cat(names)
@@ -165,8 +190,8 @@ def strongest_neurons(
         start = forward.first_position + int(gradient[forward.first_position :].any(1).byte().argmax())
         rows = slice(start, None)
         if layer in known and twin is None:
-            effect = known[layer][rows] * writes.activations(
-                forward.block(layer).mlp, forward.block_pass(layer).mlp, rows
+            effect = known[layer][rows] * forward.block(layer).mlp.activations(
+                forward.block_pass(layer).mlp, rows
             )
         else:
             effect = _less_twin(partial(_neuron_effects, layer, rows, gradient), forward, twin)
@@ -233,32 +258,73 @@ def key_components(forward: ForwardPass, opened: Names, layer: int) -> list[Comp
 
 
 def mlp_components(forward: ForwardPass, opened: Names, layer: int) -> list[Components]:
-    """The opened neurons of a layer, and at each position the sum of the others, if there are any."""
+    """The opened neurons and experts of a layer, and at each position the sum of any others."""
     depth = 2 * layer + 2
     mlp = forward.block(layer).mlp
     at = forward.block_pass(layer).mlp
     names = _opened_in(opened, Kind.NEURON, layer)
     _, _, position, neuron, _ = names.T
     directions = forward.centre(mlp.neuron_directions(neuron, at.raw[position]))
-    neurons = Components.of(depth, names, directions, writes.activations(mlp, at, position, neuron))
-    rests = forward.centre(writes.mlp_sums(mlp, at, slice(None))).index_add_(
-        0, position, neurons.vectors(), alpha=-1
-    )
-    n_opened = position.bincount(minlength=len(rests))
-    left = (n_opened < mlp.n_neurons) & (forward.positions >= forward.first_position)
+    parts = [Components.of(depth, names, directions, mlp.activations(at, position, neuron))]
+    n_opened = position.bincount(minlength=len(at.raw))
+    left = n_opened < mlp.n_neurons
+    if mlp.n_experts:
+        experts, is_opened = _expert_components(forward, _opened_in(opened, Kind.EXPERT, layer), parts[0])
+        parts.append(experts)
+        n_opened += is_opened.sum(1)
+        left &= (routing_of(at).is_chosen & ~is_opened).any(1)
+    rests = forward.centre(writes.mlp_sums(mlp, at, slice(None)))
+    for part in parts:
+        rests.index_add_(0, part.position, part.vectors(), alpha=-1)
+    left &= forward.positions >= forward.first_position
     kinds = torch.where(n_opened[left] > 0, int(Kind.MLP_REST), int(Kind.MLP))
-    return [neurons, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
+    return [*parts, Components.of(depth, named(kinds, layer, forward.positions[left]), rests[left])]
 
 
-def neurons_of(forward: ForwardPass, opened: Names, targets: Components) -> Bool[Tensor, "target d_mlp"]:
-    """The neurons that each of one MLP's components is made of."""
-    _, _, position, neuron, _ = _opened_in(opened, Kind.NEURON, targets.depth // 2 - 1).T
-    n_neurons = forward.transformer.blocks.shape.n_neurons
-    included = torch.ones(len(targets), n_neurons, dtype=torch.bool, device=position.device)
-    target, part = (
-        ((targets.position[:, None] == position) & (targets.kind == Kind.MLP_REST)[:, None]).nonzero().T
+def _expert_components(
+    forward: ForwardPass, names: Names, neurons: Components
+) -> tuple[Components, Bool[Tensor, "position expert"]]:
+    """The opened experts that are chosen, less their opened neurons. Their activation is their weight."""
+    layer = neurons.depth // 2 - 1
+    width = forward.transformer.blocks.shape.expert_width
+    routing = routing_of(forward.block_pass(layer).mlp)
+    is_opened = torch.zeros_like(routing.logits, dtype=torch.bool)
+    is_opened[names[:, 2], names[:, 3]] = True
+    neuron, slot = (routing.chosen[neurons.position] == neurons.index[:, None] // width).nonzero().T
+    cells = neurons.position[neuron], slot
+    taken = neurons.vectors()[neuron] / routing.weights[cells][:, None]
+    directions = routing.outputs.index_put(cells, -taken, accumulate=True)
+    # Whether it is a rest must not depend on the routing, or a twin's would have another name.
+    n_taken = torch.zeros_like(is_opened, dtype=torch.long).index_put_(
+        (neurons.position, neurons.index // width), torch.ones_like(neurons.index), accumulate=True
     )
-    included[target, neuron[part]] = False
+    position, slot = (is_opened & (n_taken < width)).gather(1, routing.chosen).nonzero().T
+    expert = routing.chosen[position, slot]
+    kinds = torch.where(n_taken[position, expert] > 0, int(Kind.EXPERT_REST), int(Kind.EXPERT))
+    names = named(kinds, layer, position, expert)
+    found = Components.of(neurons.depth, names, directions[position, slot], routing.weights[position, slot])
+    return found, is_opened
+
+
+def neurons_of(forward: ForwardPass, opened: Names, targets: Components) -> Bool[Tensor, "target neuron"]:
+    """The neurons that each of one MLP's components is made of."""
+    layer = targets.depth // 2 - 1
+    shape = forward.transformer.blocks.shape
+    included = torch.ones(len(targets), shape.n_neurons, dtype=torch.bool, device=opened.device)
+
+    def taken_from(rests: Sequence[Kind], kind: Kind) -> tuple[Tensor, Tensor]:
+        _, _, position, index, _ = _opened_in(opened, kind, layer).T
+        target, part = (
+            ((targets.position[:, None] == position) & targets.is_among(rests)[:, None]).nonzero().T
+        )
+        return target, index[part]
+
+    if shape.n_experts:
+        by_expert = included.view(len(targets), shape.n_experts, -1)
+        is_own = torch.arange(shape.n_experts, device=opened.device) == targets.index[:, None]
+        by_expert &= (is_own | ~targets.is_among([Kind.EXPERT, Kind.EXPERT_REST])[:, None])[..., None]
+        by_expert[taken_from([Kind.MLP_REST], Kind.EXPERT)] = False
+    included[taken_from([Kind.MLP_REST, Kind.EXPERT_REST], Kind.NEURON)] = False
     alone = (targets.kind == Kind.NEURON).nonzero()[:, 0]
     included[alone] = False
     included[alone, targets.index[alone]] = True

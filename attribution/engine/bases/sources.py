@@ -6,7 +6,7 @@ that they rest from. Learned position embeddings are one more source, and what i
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float, Int
@@ -24,10 +24,18 @@ _LEADING = 8  # of a longer prompt's, for each side of a score
 Parts = Float[Tensor, "source position d_model"]
 
 
-def carried(block: Block, at: BlockPass, parts: Parts, owned: Float[Tensor, "source position"]) -> Parts:
+def carried(
+    block: Block,
+    at: BlockPass,
+    parts: Parts,
+    owned: Float[Tensor, "source position"],
+    stops_before_mlp: bool = False,
+) -> Parts:
     """Takes parts of a block's input to their parts of its output."""
     middle = parts + block.attention.carry(at.attention, parts, owned)
-    return middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
+    return (
+        middle if stops_before_mlp else middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
+    )
 
 
 class SourceBasis(Splitting):
@@ -67,8 +75,11 @@ class SourceBasis(Splitting):
         forward = self.forward
         layer = depth // 2
         at = forward.positions[list(positions)]
-        parts = forward.centre(self._parts(layer)[:, at])
-        bias = forward.centre(forward.residuals[layer][at]) - parts.sum(0)
+        parts = self._parts(layer)
+        if depth % 2:
+            parts = carried(forward.block(layer), forward.block_pass(layer), parts, self._owned, True)
+        parts = forward.centre(parts[:, at])
+        bias = forward.centre(forward.stream(depth)[at]) - parts.sum(0)
         kind = at.new_tensor([*self._kinds, Kind.BIAS])
         index = torch.cat([self.opened[:, 3], at.new_full([len(kind) - len(self.opened)], -1)])
         names = named(kind, layer, at[:, None], index)
@@ -77,21 +88,26 @@ class SourceBasis(Splitting):
         return Components.of(depth, names[has_arrived], vectors[has_arrived])
 
     def leading(
-        self, layer: int, positions: Int[Tensor, "n"], readings: Float[Tensor, "n d_model"]
+        self,
+        depth: int,
+        positions: Int[Tensor, "n"],
+        readings: Float[Tensor, "n d_model"],
+        count: int = _LEADING,
     ) -> Int[Tensor, "leading"]:
-        """The positions of the tokens that these readings of a layer find most of, by one backward pass."""
+        """The positions of the tokens that these readings find most of, by one backward pass."""
         forward = self.forward
         tokens = embeddings(forward, slice(None))[0]
         readings = torch.zeros_like(tokens).index_add_(0, positions, readings)[None]
         found = torch.zeros_like(tokens[None, :, 0])
-        for below in reversed(range(layer)):
-            block, at = forward.block(below), forward.block_pass(below)
+        for below in reversed(range((depth + 1) // 2)):
+            step = partial(carried, forward.block(below), forward.block_pass(below))
             with torch.enable_grad():
                 inputs = [torch.zeros_like(like).requires_grad_() for like in (readings, found)]
-                readings, from_resting = torch.autograd.grad(carried(block, at, *inputs), inputs, readings)
+                parts = step(inputs[0], inputs[1], stops_before_mlp=2 * below + 1 == depth)
+                readings, from_resting = torch.autograd.grad(parts, inputs, readings)
             found += from_resting
         sizes = (found + (readings * tokens).sum(-1))[0, forward.first_position :].abs()
-        return forward.first_position + sizes.topk(min(_LEADING, len(sizes))).indices
+        return forward.first_position + sizes.topk(min(count, len(sizes))).indices
 
     def _parts(self, layer: int) -> Parts:
         reached, parts = self._held if self._held and self._held[0] <= layer else (0, self._embedded())

@@ -151,18 +151,16 @@ class WriteBasis(Basis):
         reading = self.write_readings(component, reader)
         (node,) = node_names(component.names)
         block = self.forward.block(node.layer)
-        at = self.forward.block_pass(node.layer)
         if node.kind != Kind.HEAD_KEY:
-            per_unit = writes.neuron_readings(
-                block.mlp,
-                at.mlp,
-                component.position,
-                reading,
-                openings.neurons_of(self.forward, self.opened, component),
-            )
-            return lambda x: (
-                block.mlp.neurons(*block.mlp.pre_activations(x[..., node.position, :])) @ per_unit[0]
-            )
+            mlp = block.mlp
+            raw = self.forward.block_pass(node.layer).mlp.raw[component.position]
+            of_raw = mlp.post_norm.frozen_transposed(reading, raw)[0]
+            included = openings.neurons_of(self.forward, self.opened, component)[0]
+
+            def value(x: Tensor) -> Tensor:
+                return mlp.write_neurons(mlp.activations(mlp.forward(x[..., [node.position], :])) * included)
+
+            return lambda x: value(x)[..., 0, :] @ of_raw
         of_heads = self._head_value(component, reading)
         seen = self.forward.positions[: node.position + 1]
         return lambda x: of_heads(block.attention.head_inputs(x[..., seen, :], seen, x.shape[-2]))
@@ -186,7 +184,7 @@ class WriteBasis(Basis):
         return value
 
     def opening(self, names: Names) -> "WriteBasis":
-        is_part = torch.isin(names[:, 0], names.new_tensor([Kind.HEAD_KEY, Kind.NEURON]))
+        is_part = torch.isin(names[:, 0], names.new_tensor([Kind.HEAD_KEY, Kind.NEURON, Kind.EXPERT]))
         is_part &= torch.isin(births(names), names.new_tensor(self.summed))
         new = names[is_part & ~torch.isin(node_ids(names), node_ids(self.opened))]
         if not len(new):

@@ -11,7 +11,7 @@ from attribution.engine.forward import ForwardPass
 from attribution.interventions.steering.changes import Change, Site
 from attribution.models.runner import ActivationEdit, Stream
 from attribution.models.sublayers.attention import SIDES, AttentionPass, Projection
-from attribution.models.sublayers.mlp import MlpPass
+from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from graphs.schema.names import Head
 

@@ -43,7 +43,7 @@ def attention_changes(
     aim = plan.pair or (position, -1)
     batches = steered.split(batch_size)
     clean_tiles, *steered_tiles = (
-        attention.tiles(HeadInputs(both[:, 0], both[:, 1], both[:, 1]))
+        attention.tiles(HeadInputs(both[:, 0], both[:, 1], both[:, 1]), head.number)
         for both in (queries_and_keys(forward, head), *batches)
     )
     best: list[tuple[float, int, int, int] | None] = [None] * 3  # a size, and a tile's number, row and column

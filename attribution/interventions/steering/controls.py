@@ -7,7 +7,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from attribution.engine import writes
 from attribution.engine.bases.basis import Basis
 from attribution.engine.bases.tokens import DIRECTION_OF
 from attribution.engine.bases.writes import WriteBasis
@@ -44,6 +43,7 @@ _OF_WRITES = {
     Kind.HEAD: "the writes of random heads of the same layer",
     Kind.HEAD_KEY: "the writes of random heads of the same layer",
     Kind.NEURON: "random neurons of the same MLP",
+    Kind.EXPERT: "the writes of random experts of the same layer",
     Kind.MLP: "the MLP's own activations in shuffled order",
 }
 
@@ -194,22 +194,20 @@ def _draw_another(n: int, but: int, generator: torch.Generator) -> int:
 def _another_write(
     forward: ForwardPass, node: NodeName, generator: torch.Generator
 ) -> Float[Tensor, "d_model"] | None:
-    """Another head's write, another neuron's, or a shuffled MLP's, if the model has any."""
+    """Another head's write, another expert's or neuron's, or a shuffled MLP's, if the model has any."""
     mlp = forward.block(node.layer).mlp
     rows = slice(node.position, node.position + 1)
     if node.kind == Kind.MLP:
-        activations = writes.activations(mlp, forward.block_pass(node.layer).mlp, rows)
+        activations = mlp.activations(forward.block_pass(node.layer).mlp, rows)
         shuffled = activations[:, torch.randperm(mlp.n_neurons, generator=generator)]
-        vectors = mlp.post_norm.linear(mlp.down.linear(shuffled))
+        vectors = mlp.post_norm.linear(mlp.write_neurons(shuffled))
     else:
-        is_head = KINDS[node.kind].sublayer == "attention"
-        n_peers = forward.transformer.blocks.shape.n_heads if is_head else mlp.n_neurons
-        if n_peers < 2:
+        counts = {Kind.NEURON: mlp.n_neurons, Kind.EXPERT: mlp.n_experts}
+        kind = node.kind if node.kind in counts else Kind.HEAD
+        if (n_peers := counts.get(kind, forward.transformer.blocks.shape.n_heads)) < 2:
             return None
         index = _draw_another(n_peers, node.index, generator)
-        _, vectors = write_direction(
-            forward, NodeName(Kind.HEAD if is_head else Kind.NEURON, node.layer, index=index), rows
-        )
+        _, vectors = write_direction(forward, NodeName(kind, node.layer, index=index), rows)
     return vectors[0] if vectors.any() else None
 
 
@@ -217,11 +215,11 @@ def _most_active_neurons(forward: ForwardPass, layer: int, positions: Sequence[i
     mlp = forward.block(layer).mlp
     at = forward.block_pass(layer).mlp
     rows = forward.positions[list(positions)]
-    neurons = writes.activations(mlp, at, rows).abs().topk(min(_ACTIVE_NEURONS, mlp.n_neurons)).indices
+    neurons = mlp.activations(at, rows).abs().topk(min(_ACTIVE_NEURONS, mlp.n_neurons)).indices
     names = named(Kind.NEURON, layer, rows[:, None], neurons)
     _, _, position, neuron, _ = names.T
     directions = mlp.neuron_directions(neuron, at.raw[position])
-    return Components.of(2 * layer + 2, names, directions, writes.activations(mlp, at, position, neuron))
+    return Components.of(2 * layer + 2, names, directions, mlp.activations(at, position, neuron))
 
 
 def _is_edited(peers: Components, edited: Sequence[NodeName]) -> Bool[Tensor, "peer"]:

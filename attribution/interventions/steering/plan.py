@@ -20,6 +20,7 @@ from graphs.schema.kinds import (
     DICTIONARY_PARTS,
     EMBEDDINGS,
     FEATURES,
+    RESTS,
     TARGETS,
     TOKEN_DIRECTIONS,
     WRITES,
@@ -169,10 +170,11 @@ def checked(
         return checked_component(state, write, span, replace(edit, side=side), side, generating)
     if (node := NodeName.match(f"{what}@0")) is None or not at:
         node = NodeName.parse(edit.node)
-    if node.kind == Kind.MLP_REST:
+    if node.kind in RESTS.values():
+        whole = what.removesuffix("_rest")
         raise ValueError(
             f"{edit.node} cannot be steered, because it depends on the neurons listed beside it: choose the "
-            f"whole MLP, L{node.layer}:mlp@{where}, or some neurons"
+            f"whole, {whole}@{where}, or some neurons"
         )
     if node.kind not in (*EMBEDDINGS, *TARGETS):
         raise ValueError(

@@ -37,7 +37,15 @@ from graphs.schema.sweeps import AppliedEdit, Control, Curve, Mode, SteeredRun, 
 
 _TOP = 5
 _CURVES = 6
-_LABELLED_BY_PLACE = (Kind.TOKEN, Kind.HEAD, Kind.MLP, Kind.ON, Kind.AFTER, Kind.POSITION_FEATURE)
+_LABELLED_BY_PLACE = (
+    Kind.TOKEN,
+    Kind.HEAD,
+    Kind.MLP,
+    Kind.EXPERT,
+    Kind.ON,
+    Kind.AFTER,
+    Kind.POSITION_FEATURE,
+)
 
 
 def sweep(

@@ -33,7 +33,7 @@ def adapt(model: AttentionOnlyModel, read: WeightReader) -> Transformer:
             rotation=lambda n: on_cpu(n).to(read.device),
         )
         empty = norm.weight.new_zeros(config.hidden_size, 0)
-        mlp = Mlp(norm, (Linear(empty, empty[0]),), torch.relu, Linear(empty.T, torch.zeros_like(norm.bias)))
+        mlp = Mlp(norm, torch.relu, (Linear(empty, empty[0]),), Linear(empty.T, torch.zeros_like(norm.bias)))
         return Block(attention, mlp, parallel=True)
 
     if_none = BlockShape(config.num_attention_heads, config.head_dim, n_neurons=0, parallel=True)

@@ -37,7 +37,7 @@ def adapt(model: Any, read: WeightReader) -> Transformer:
         down = conv1d(module.mlp.c_proj)
         # The two are one function, which the first computes in one step and the second in eight.
         activation = GELUTanh() if isinstance(module.mlp.act, NewGELUActivation) else module.mlp.act
-        return Block(attention, Mlp(read.layer_norm(module.ln_2), (up,), activation, down))
+        return Block(attention, Mlp(read.layer_norm(module.ln_2), activation, (up,), down))
 
     return Transformer(
         embedding=read.embedding(model),

@@ -36,13 +36,16 @@ class WeightReader:
         weight = stored(module, name).to(self.device)
         return weight.to(working_dtype(weight.dtype))
 
-    def matrix(self, module: Any) -> Tensor:
-        return stored(module, "weight").to(self.device)
+    def matrix(self, module: Any, name: str = "weight") -> Tensor:
+        return stored(module, name).to(self.device)
 
-    def linear(self, module: nn.Linear) -> Linear:
+    def linear(self, module: Any) -> Linear:
+        """It may be a router, which has a weight as `nn.Linear` has, and perhaps no word of a bias."""
         weight = self.matrix(module)
         zeros = weight.new_zeros(len(weight), dtype=working_dtype(weight.dtype))
-        return Linear(weight.T, zeros if module.bias is None else self.weights(module, "bias"))
+        return Linear(
+            weight.T, zeros if getattr(module, "bias", None) is None else self.weights(module, "bias")
+        )
 
     def layer_norm(self, module: nn.LayerNorm) -> Norm:
         return Norm(self.weights(module), self.weights(module, "bias"), module.eps, centres=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attribution.models.sublayers.linear import Linear
 from attribution.models.sublayers.norm import NO_NORM, Norm
-from attribution.models.sublayers.patterns import TILE_QUERIES, HeadInputs, Tile, tiles
+from attribution.models.sublayers.patterns import TILE_QUERIES, HeadInputs, Scoring, Tile, tiles
 from attribution.models.sublayers.rotation import Rotation, no_rotation
 from attribution.models.sublayers.sizes import Sizes
 
@@ -34,7 +34,7 @@ class AttentionPass:
 
 @dataclass(frozen=True)
 class Attention:
-    """A score is `soft_capped(scale * rotate(query_norm(q)) . rotate(key_norm(k)))`.
+    """A score is `soft_capped(scale * rotate(query_norm(q)) . rotate(key_norm(k)) - slope * distance)`.
 
     `z` is a head's mix of values, before `W_O`.
     """
@@ -53,6 +53,8 @@ class Attention:
     post_norm: Norm = NO_NORM
     window: int | None = None  # a query sees this many keys, its own included
     soft_cap: float | None = None
+    slopes: Float[Tensor, "head"] | None = None  # ALiBi's
+    sink_logits: Float[Tensor, "head"] | None = None  # one more score in each softmax, of a key with no value
 
     @property
     def d_head(self) -> int:
@@ -151,8 +153,15 @@ class Attention:
             added = self.rotation(length)(self.head_norm(side).frozen(added, unnormed), positions)
         return added.transpose(-2, -3)
 
-    def tiles(self, heads: HeadInputs) -> list[Tile]:
-        return tiles(heads, self.scale, self.window, self.soft_cap)
+    def scoring(self, head: int | None = None) -> Scoring:
+        """That of all heads, or of one."""
+        cells = (slice(None), None, None) if head is None else head
+        own = (None if values is None else values[cells] for values in (self.slopes, self.sink_logits))
+        return Scoring(self.scale, self.window, self.soft_cap, *own)
+
+    def tiles(self, heads: HeadInputs, head: int | None = None) -> list[Tile]:
+        """With `head`, the inputs are of that one alone."""
+        return tiles(heads, self.scoring(head))
 
     def pattern(self, heads: HeadInputs) -> Float[Tensor, "... head query key"]:
         """The whole of it, which the engine's own passes never hold."""
@@ -229,6 +238,8 @@ class Attention:
         """
         first = at.heads.value[:, 0]
         resting = first if at.resting is None else at.resting
+        if self.sink_logits is not None:  # heads rest on that, and get nothing by it
+            resting = self.value_at_zero
         later = self.values_of(parts[:, 1:]) / self.norm.denominator(at.input[1:])[..., None]
         values = torch.cat([owned[:, :1, None, None] * (first - resting), later], dim=1).transpose(1, 2)
         mixed = []
@@ -269,8 +280,15 @@ class Attention:
         """Each head's value for a zero input, which is all biases."""
         return self.split(self.value(self.norm(torch.zeros_like(self.output.bias))))
 
+    def z_at_zero(self, at: AttentionPass) -> Float[Tensor, "position head d_head"]:
+        """`z` for a zero input, with the pattern frozen. A row adds up to 1, less a learned sink's share."""
+        if self.sink_logits is None:
+            return self.value_at_zero.expand_as(at.z)
+        shares = torch.cat([tile.pattern().sum(-1) for tile in self.tiles(at.heads)], dim=1)
+        return shares.T[..., None] * self.value_at_zero
+
     def constant_write(
-        self, value: Float[Tensor, "head d_head"], raw: Float[Tensor, "n d_model"]
+        self, z: Float[Tensor, "*n head d_head"], raw: Float[Tensor, "n d_model"]
     ) -> Float[Tensor, "n d_model"]:
-        """What is written if every key has this value. A pattern's row adds up to 1, and passes it on."""
-        return self.post_norm.frozen(self.output(value.flatten()).expand_as(raw), raw)
+        """What is written for this `z`, with the post-norm frozen."""
+        return self.post_norm.frozen(self.output(z.flatten(-2)).expand_as(raw), raw)

@@ -6,7 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.models.sublayers.attention import Attention, AttentionPass
-from attribution.models.sublayers.mlp import Mlp, MlpPass
+from attribution.models.sublayers.feedforward import Feedforward, MlpPass
 from attribution.models.sublayers.sizes import Sizes
 
 
@@ -22,7 +22,7 @@ class BlockPass:
 @dataclass(frozen=True)
 class Block:
     attention: Attention
-    mlp: Mlp
+    mlp: Feedforward
     parallel: bool = False  # the MLP reads the block's input, not the stream after attention
 
     def sizes(self, n: int) -> Sizes:

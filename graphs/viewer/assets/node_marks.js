@@ -36,6 +36,13 @@ const MARKS = {
     "What one head writes here, from what it reads.",
   ),
   mlp: mark("MLP", square, "#eef0f3", GREY, "What the neurons of one MLP write here, added up."),
+  expert: mark(
+    "expert",
+    square,
+    "#fdf3e3",
+    GREY,
+    "What one chosen expert writes here. Its activation is the weight that the router gave it.",
+  ),
   neuron: mark("neuron", rounded(16), "#fff", GREY, "One neuron of an MLP."),
   feature: mark(
     "feature",
@@ -103,6 +110,7 @@ const MARKS = {
 const KINDS = {
   head: ["head", "head_key"],
   mlp: ["mlp", "mlp_rest"],
+  expert: ["expert", "expert_rest"],
   token: ["on", "after", "on_token", "after_token", "position_feature", "says"],
   class: ["on_class", "after_class"],
   transcoder: ["mlp_feature"],
@@ -110,7 +118,7 @@ const KINDS = {
   rest: ["attn_rest", "skip", "rest"],
   error: ["error", "attn_error", "mlp_error"],
   constant: ["bias", "sink"],
-  embedding: ["token", "position"],
+  embedding: ["token", "position", "distance"],
   neuron: ["neuron"],
   feature: ["feature"],
   supernode: ["supernode"],
