@@ -132,6 +132,21 @@ def test_steering_and_patching_an_expert_route_afresh_after_it(mixture):
     )
 
 
+def test_a_sweep_of_an_experts_graph_reports_the_routing(mixture):
+    stock, expert, name = chosen_expert(mixture)
+    graph = mixture.writer.trace(tiny.PROMPT, target=name, max_nodes=20)
+    sweep = mixture.writer.steer(graph, f"L0:token@{POSITION}", side="residual", scales=[1, -4], controls=1)
+    tokens = stock.embeddings(graph.token_ids[1:])
+    tokens[0, POSITION] *= -4
+    with stock.router.register_forward_hook(lambda _, given, found: setattr(stock, "steered", found[0])):
+        stock.run(tokens)
+    for run, logits in zip(sweep.runs, (stock.logits[POSITION], stock.steered[POSITION]), strict=True):
+        assert run.routing.chosen == logits.topk(2).indices.tolist()
+        second = sorted(logit for other, logit in enumerate(logits.tolist()) if other != expert)[-2]
+        assert run.routing.margin == close(float(logits[expert]) - second)
+    assert sweep.runs[0].routing.control_margin == close(sweep.runs[0].routing.margin)
+
+
 def test_experts_that_are_not_chosen_cost_nothing():
     def operations(n_experts):
         config = tiny.EVERY["mixtral"](num_local_experts=n_experts, intermediate_size=256)

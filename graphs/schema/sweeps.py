@@ -60,6 +60,15 @@ class Control:
 
 
 @dataclass(frozen=True)
+class SteeredRouting:
+    """What the router does where the graph's expert is."""
+
+    chosen: list[int]  # the strongest first
+    margin: float  # the expert's logit less the one that it must pass. It is chosen if that is above 0
+    control_margin: float | None  # the median with random directions
+
+
+@dataclass(frozen=True)
 class SteeredRun:
     scale: float
     probability: float  # of the graph's first target, or if it has none, of the likeliest token
@@ -74,6 +83,7 @@ class SteeredRun:
     value: float | None = None  # of what the graph explains, if the sweep names that as `traced`
     control_value: float | None = None  # the median of `control_values`
     control_values: list[float] = field(default_factory=list)
+    routing: SteeredRouting | None = None  # if the graph explains an expert
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,7 @@ class Sweep:
             {
                 "scale": run.scale,
                 **({"value": run.value, "control_value": run.control_value} if self.traced else {}),
+                **(vars(run.routing) if run.routing else {}),
                 "probability": run.probability,
                 "control": run.control,
                 "logit": run.logit,

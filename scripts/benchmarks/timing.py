@@ -25,6 +25,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         "--dictionaries", type=Path, help="by default, quick ones for GPT-2 small, trained once"
     )
     result.add_argument("--shape", choices=shapes.SHAPES, help="a random model in place of GPT-2 small")
+    result.add_argument("--model", default=GPT2, help="another model, with --no-dictionaries")
     result.add_argument("--device", default="cpu")
     result.add_argument("--repeats", type=int, default=5)
     return result
@@ -36,10 +37,12 @@ def add_tracer_options(parser: argparse.ArgumentParser) -> None:
 
 
 def model(options: argparse.Namespace) -> str:
-    return shapes.saved(options.shape, options.device) if options.shape else GPT2
+    return shapes.saved(options.shape, options.device) if options.shape else options.model
 
 
 def dictionaries(options: argparse.Namespace) -> Path:
+    if options.model != GPT2:
+        raise SystemExit("--model is for --no-dictionaries: dictionaries name their own model")
     folder = options.dictionaries or shapes.FOLDER / (options.shape or "gpt2")
     if options.dictionaries is None and not folder.exists():
         tokens = SHAPE_TOKENS if options.shape else None

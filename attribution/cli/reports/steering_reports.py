@@ -95,6 +95,17 @@ def _traced(result: Sweep) -> None:
         [">scale", ">value", ">random", *others],
         [(f"{run.scale:g}", *map(signed_or_dash, row)) for run, row in zip(result.runs, values, strict=True)],
     )
+    if routings := [(run.scale, run.routing) for run in result.runs if run.routing]:
+        heading("The router chooses it while its margin is above 0")
+        rows = [
+            (
+                f"{scale:g}",
+                *map(signed_or_dash, (own.margin, own.control_margin)),
+                " ".join(map(str, own.chosen)),
+            )
+            for scale, own in routings
+        ]
+        table([">scale", ">margin", ">random", "chosen experts"], rows)
 
 
 def _attention(graph: Graph, result: Sweep) -> None:

@@ -17,6 +17,7 @@ from attribution.interventions.steering.controls import Draw
 from attribution.interventions.steering.plan import SteeringPlan
 from attribution.models.runner import run
 from attribution.models.sublayers.block import BlockPass
+from attribution.models.sublayers.experts import routing_of
 from attribution.tracing.memory import Budget
 from attribution.tracing.state import PromptState
 from graphs.schema.kinds import Kind
@@ -32,6 +33,7 @@ class Runs:
     final: Float[Tensor, "run d_model"]  # x_L at the prediction
     values: Float[Tensor, "run"]  # of the objective, or zeros if there is none
     watched: dict[Head, Float[Tensor, "scale 2 position d_head"]]  # the heads' queries and keys
+    router_logits: Float[Tensor, "run expert"]  # if the objective is an expert, where that is. Or else none
 
 
 def check_room(forward: ForwardPass, budget: Budget, plan: SteeringPlan, n_scales: int, n_draws: int) -> None:
@@ -62,7 +64,13 @@ def run_all(
     changes = changes_by_layer(state.basis, model, state.dictionaries, plan, clean.span[start:], draws)
     variants = torch.arange(1 + len(draws), device=model.device).repeat_interleave(len(scales))
     strengths = (1 - clean.residuals[0].new_tensor(scales)).repeat(1 + len(draws))
+    node = None if objective is None else objective.outputs[0]
+    expert = node if node is not None and node.kind == Kind.EXPERT else None
+    logits = strengths[:0]
+    if expert is not None:
+        logits = routing_of(clean.block_pass(expert.layer).mlp).logits[expert.position]
     runs = Runs(
+        router_logits=logits.repeat(len(strengths), 1),
         final=strengths.new_empty(len(strengths), model.d_model),
         values=torch.zeros_like(strengths),
         watched={head: queries_and_keys(clean, head).repeat(len(scales), 1, 1, 1) for head in plan.heads},
@@ -77,6 +85,8 @@ def run_all(
             runs.watched[head][batch] = watched[: len(scales) - batch.start]
         if objective is not None and objective.depth // 2 == layer:
             runs.values[batch] = _value_in_block(objective, edit, done)
+        if expert is not None and expert.layer == layer:
+            runs.router_logits[batch] = routing_of(done.mlp).logits[:, expert.position - clean.span.stop]
 
     is_last_read = objective is not None or any(head.layer == model.n_layers - 1 for head in plan.heads)
     for batch in (slice(i, i + step) for i in range(0, len(variants), step)):

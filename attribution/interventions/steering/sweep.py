@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from attribution.engine.bases.basis import Basis
-from attribution.engine.objective import Measurement
+from attribution.engine.objective import Measurement, Objective
 from attribution.inputs import limits
 from attribution.inputs.arguments import one_row
 from attribution.interventions.steering.attention import attention_changes
@@ -23,6 +23,7 @@ from attribution.interventions.steering.generation import Sampling, generate
 from attribution.interventions.steering.plan import SteeringPlan, check_plan
 from attribution.interventions.steering.runs import Runs, check_room, run_all
 from attribution.models.model import Model
+from attribution.models.sublayers.experts import Experts
 from attribution.models.sublayers.patterns import soft_capped
 from attribution.models.transformer import Transformer
 from attribution.tracing.labels import Labels
@@ -33,7 +34,7 @@ from graphs import Graph, Prediction
 from graphs.graph import data_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head
-from graphs.schema.sweeps import AppliedEdit, Control, Curve, Mode, SteeredRun, Sweep
+from graphs.schema.sweeps import AppliedEdit, Control, Curve, Mode, SteeredRouting, SteeredRun, Sweep
 
 _TOP = 5
 _CURVES = 6
@@ -98,6 +99,7 @@ def sweep(
         attention_changes(state.forward, step, plan, head, position, done.watched[head])
         for head in plan.heads
     ]
+    routings = _routings(state, objective, done, len(scales), n_controls)
     prompt = state.token_ids[: position + 1]
     continued = partial(generate, model, state.dictionaries, state.budget, plan)
     runs = []
@@ -123,6 +125,7 @@ def sweep(
                 value=value if traced else None,
                 control_value=None if random is None else random.value,
                 control_values=drawn[0][2] if traced and drawn else [],
+                routing=routings[i] if routings else None,
             )
         )
     return Sweep(
@@ -180,6 +183,26 @@ def _measured(
         baseline = logits.mean(-1) if against is None else logits[:, against]
         pieces.append(torch.stack([probability, logits[:, target] - baseline], dim=1))
     return torch.column_stack([torch.cat(pieces), done.values])
+
+
+def _routings(
+    state: PromptState, objective: Objective | None, done: Runs, n_scales: int, n_controls: int
+) -> list[SteeredRouting]:
+    """For each scale, if the graph explains an expert that the router could leave out."""
+    if objective is None or not (n_experts := done.router_logits.shape[1]):
+        return []
+    node = objective.outputs[0]
+    mlp = state.forward.block(node.layer).mlp
+    assert isinstance(mlp, Experts)
+    if (n_chosen := mlp.router.n_chosen) == n_experts:
+        return []
+    logits = done.router_logits.cpu()
+    others = logits[:, torch.arange(n_experts) != node.index]
+    margins = (logits[:, node.index] - others.topk(n_chosen).values[:, -1]).view(-1, n_scales).T.tolist()
+    return [
+        SteeredRouting(chosen, margin, median(drawn[:n_controls]) if drawn else None)
+        for chosen, (margin, *drawn) in zip(logits.topk(n_chosen).indices.tolist(), margins, strict=False)
+    ]
 
 
 def _predictions(
