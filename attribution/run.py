@@ -183,7 +183,8 @@ class Run:
         """In a mixture: why the router chose an expert such as `L4:e12@6`, or did not, over expert `versus`.
 
         By default that is the best expert that was not chosen, or else the weakest one that was. The terms
-        are of the prompt alone, by `features`, `writes` or `sources`.
+        are of the prompt alone, by `features`, `writes` or `sources`, which is the default with no
+        dictionaries.
         """
         return router_choice(self._state, expert, versus, basis)
 

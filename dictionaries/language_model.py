@@ -66,6 +66,10 @@ class LanguageModel(Protocol):
     def has_post_norms(self) -> bool: ...
 
     @property
+    def scales_writes(self) -> bool:
+        """Whether a constant factor stands between a sublayer's module and the stream."""
+
+    @property
     def centred(self) -> bool:
         """Whether the model is blind to a residual's mean over d_model."""
 

@@ -9,6 +9,8 @@ from write_oracle import child
 import attribution
 from attribution import Edit
 
+pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
+
 LAYER, POSITION = 1, 8
 
 
@@ -87,6 +89,7 @@ def test_an_expert_opens_into_its_own_neurons(mixture):
     neurons = [node for node, number in numbers.items() if number // tiny.EXPERT_WIDTH == expert]
     assert len(neurons) == 3 and rest.effect + sum(n.effect for n in neurons) == close(whole.effect)
     assert mixture.writer.verify(opened, ablations=0).passed
+    assert {edge.target for edge in opened.edges(target=whole.name)} == {rest.name}
 
 
 @pytest.mark.parametrize("basis", ["writes", "sources", "features"])
@@ -145,6 +148,28 @@ def test_a_sweep_of_an_experts_graph_reports_the_routing(mixture):
         second = sorted(logit for other, logit in enumerate(logits.tolist()) if other != expert)[-2]
         assert run.routing.margin == close(float(logits[expert]) - second)
     assert sweep.runs[0].routing.control_margin == close(sweep.runs[0].routing.margin)
+
+
+def test_integrated_gradients_close_though_the_twin_has_other_experts(mixture):
+    row = rows(1)[0]
+    runs = [
+        mixture.writer.run(row[name]).tensor("router_weights") for name in ("token_ids", "counterfactual")
+    ]
+    assert ((runs[0] > 0) != (runs[1] > 0)).any()
+    asked = {name: row[name] for name in ("target", "against", "counterfactual")}
+    graph = mixture.writer.trace(row["token_ids"], **asked, estimate="integrated", steps=60, max_nodes=20)
+    change = mixture.writer.patch([row], "embeddings").effect
+    assert graph.provenance.embedding_effect == pytest.approx(change, rel=0.05)
+    task = mixture.writer.task(rows(4), leading=0, sizes=[2], steps=60)
+    assert task.embedding_effect == pytest.approx(task.change, rel=0.05)
+
+
+def test_an_expert_that_is_not_chosen_is_no_target(mixture):
+    stock, *_ = chosen_expert(mixture)
+    idle = int(stock.logits[POSITION].argmin())
+    for unit in (f"e{idle}", f"n{idle * tiny.EXPERT_WIDTH}"):
+        with pytest.raises(ValueError, match=f"ask why with qk --expert L1:e{idle}@8"):
+            mixture.writer.trace(tiny.PROMPT, target=f"L{LAYER}:{unit}@{POSITION}")
 
 
 def test_experts_that_are_not_chosen_cost_nothing():

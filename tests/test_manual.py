@@ -10,6 +10,7 @@ import re
 import shlex
 import shutil
 from contextlib import chdir
+from functools import partial
 from itertools import pairwise, permutations
 from pathlib import Path
 
@@ -20,7 +21,13 @@ from huggingface_hub import constants
 from manual import NOTEBOOK, PAGES, PROMPT, ROOT, blocks, examples, printed_by
 from matplotlib import pyplot
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GraniteMoeConfig,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 import graphs
 from graphs.server.app import Server
@@ -38,6 +45,12 @@ MODELS = {
     "distilbert/distilgpt2": (GPT2Config, 6, 12),
     "openai-community/gpt2": (GPT2Config, 12, 12),
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": (LlamaConfig, 18, 2),
+    # Every expert is chosen, so that the one in the examples is.
+    "ibm-granite/granite-3.1-1b-a400m-instruct": (
+        partial(GraniteMoeConfig, num_local_experts=30, num_experts_per_tok=30),
+        6,
+        2,
+    ),
 }
 TRAINING = {"tokens": 500, "epochs": 1, "width": 16, "k": 7, "context": 16, "precision": "float32"}
 # A command with one of these words gets these options too. The first that fits is taken.

@@ -3,6 +3,7 @@
 from dataclasses import field, make_dataclass
 
 import numpy as np
+import published_sets
 import pytest
 import tiny
 import torch
@@ -111,6 +112,18 @@ def test_alibi_is_one_term_of_a_score(setups):
     assert matrix.values.sum() == close(matrix.score)
 
 
+def test_alibi_is_not_steered_and_is_in_no_subspace():
+    model = tiny.model("bloom")
+    tracer = attribution.Tracer.load(model=model, tokenizer=tiny.tokenizer(), bos=True)
+    graph = tracer.trace(tiny.PROMPT, target=5, against=19, max_nodes=60)
+    assert "distance" not in {edit.kind for edit in tracer.steer(graph, "auto", side="query").edits}
+    with torch.no_grad():
+        for weights in model.transformer.h[2].self_attention.query_key_value.parameters():
+            weights *= 1e-2
+    tracer = attribution.Tracer.load(model=model, tokenizer=tiny.tokenizer(), bos=True)
+    assert abs(tracer.subspace(rows(8), "2.0", key=7, rank=1).ranks[0].share.value) < 0.01
+
+
 def test_a_learned_sink_takes_its_share_when_a_term_is_removed(setups, tmp_path):
     setup = setups("gpt_oss")
     setup.write_graph.save(tmp_path / "g.h5")
@@ -123,6 +136,15 @@ def test_a_learned_sink_takes_its_share_when_a_term_is_removed(setups, tmp_path)
     scores[matrix.key] -= term.value
     assert term.attention_without == close(np.exp(scores[matrix.key]) / np.exp(scores).sum())
     assert matrix.sink_gap == close(matrix.score - sink)
+    found = setup.writer.run(tiny.PROMPT).rivals("1.1", 3, 2)
+    assert sorted(rival.key for rival in found.rivals) == [0, 1, 3]
+    assert found.attention + found.sink_attention + sum(r.attention for r in found.rivals) == close(1)
+
+
+def test_a_published_dictionary_of_an_output_before_granites_factor_is_refused(setups, tmp_path):
+    published_sets.of_sparsify(tmp_path / "layers.1.mlp", 1, "mlp")
+    with pytest.raises(ValueError, match="residual_multiplier"):
+        attribution.Tracer.load(tmp_path, model=setups("granite").model)
 
 
 @pytest.mark.parametrize(

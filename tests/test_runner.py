@@ -141,7 +141,7 @@ class Routed:
 def test_a_sublayer_may_route(gpt2):
     ours = load_model(gpt2.model, dtype="float64", device="cpu").transformer
     experts = [ours.blocks[layer].mlp for layer in (0, 1)]
-    routed = replace(ours, blocks=ours.blocks.converted(lambda block: replace(block, mlp=Routed(experts))))
+    routed = replace(ours, blocks=ours.blocks.converted(lambda _, block: replace(block, mlp=Routed(experts))))
 
     theirs = stock_model(gpt2.model, "eager")
     blocks = theirs.transformer.h

@@ -13,14 +13,14 @@ from torch import Tensor
 from attribution.engine.bases.basis import Splitting
 from attribution.engine.bases.sources import ALL_LISTED, SourceBasis
 from attribution.engine.components import Components, named, node_names
-from attribution.engine.qk import exact
 from attribution.models.sublayers.experts import Experts, routing_of
+from attribution.models.transfers import exact
 from attribution.tracing.request import check_exists
 from attribution.tracing.state import PromptState
 from graphs.qk.sources import QKBasis, side_bases
 from graphs.schema.frames import Records
 from graphs.schema.kinds import Kind
-from graphs.schema.names import whole_number
+from graphs.schema.names import NodeName, whole_number
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class RouterChoice:
 
 
 def router_choice(state: PromptState, name: str, versus: int | None, basis: QKBasis) -> RouterChoice:
-    node = state.extent.node(name)
-    if node.kind != Kind.EXPERT:
-        raise ValueError(f"{name} is not an expert: write one like L4:e12@6")
+    if not isinstance(name, str) or (node := NodeName.match(name)) is None or node.kind != Kind.EXPERT:
+        raise ValueError(f"{name!r:.60} is not an expert at a position: write one like L4:e12@6")
+    node = state.extent.check_node(node)
     check_exists(state.model, None, node)
-    splitting, other = side_bases(basis, state.basis.name)
+    splitting, other = side_bases(basis or (None if state.dictionaries else "sources"), state.basis.name)
     if splitting != other:
         raise ValueError(f"a router reads one stream, and {basis} is two bases: give one")
     mlp = state.forward.block(node.layer).mlp
@@ -62,10 +62,14 @@ def router_choice(state: PromptState, name: str, versus: int | None, basis: QKBa
     signs = both.bias.new_tensor([1, -1])
     reading = mlp.norm.frozen_transposed(both.weight @ signs, at.input[node.position])
     parts = _stream(state, state.splittings[splitting], node.layer, node.position, reading)
-    values = exact(parts.vectors()) @ exact(reading)
+    values = (exact(parts.vectors()) @ exact(reading)).cpu()
     values[(parts.kind == Kind.BIAS).cpu()] += float(both(mlp.norm.bias) @ signs)
     components = state.labels.components(node_names(parts.names), parts.activation.tolist())
-    terms = [RouterTerm(c.name, c.label, value) for c, value in zip(components, values.tolist(), strict=True)]
+    bias = "biases, and what heads write by resting on the sink" if splitting == "writes" else "biases"
+    terms = [
+        RouterTerm(component.name, bias if component.kind == "bias" else component.label, value)
+        for component, value in zip(components, values.tolist(), strict=True)
+    ]
     by_size = Records(sorted(terms, key=lambda term: -abs(term.value)))
     margin = logits[node.index] - logits[rival]
     return RouterChoice(node.layer, node.position, node.index, rival, logits, weights, margin, by_size)

@@ -42,7 +42,7 @@ target = options.together(
         metavar="TOKEN|NODE",
         multiple=True,
         help='A next token such as " Sally" or logit:25737, which repeats; a JSON list of them, or weights '
-        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6 or L5:f732@6. '
+        'such as {"33": 1, "31": -1}; or a node such as L2:n1331@6, L4:e12@6 or L5:f732@6. '
         "A text of several tokens is one answer.  [default: the likeliest]",
     ),
     options.metric,

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from attribution.models.transfers import exact
 from graphs.schema.kinds import DEPTH_OFFSETS, KIND_BITS, KINDS, OF_ONE_TOKEN, TARGETS, TOKEN_DIRECTIONS, Kind
 from graphs.schema.names import Extent, NodeName
 
@@ -137,8 +138,8 @@ class Components:
 
     @cached_property
     def exact_directions(self) -> Float[Tensor, "row d_model"]:
-        """The directions in float64, on the CPU, where every head's QK terms share them."""
-        return self.directions.cpu().double()
+        """The directions in float64, which every head's QK terms share."""
+        return exact(self.directions)
 
     @cached_property
     def born(self) -> Int[Tensor, "n"]:
@@ -202,9 +203,8 @@ def named(
     key: Tensor | int = -1,
 ) -> Names:
     """Builds names from their columns, of which all but the positions may be one number."""
-    columns = (
-        torch.as_tensor(column, device=position.device) for column in (kind, layer, position, index, key)
-    )
+    given = kind, layer, position, index, key
+    columns = (column if isinstance(column, Tensor) else position.new_full((), column) for column in given)
     return torch.stack(torch.broadcast_tensors(*columns), dim=-1).view(-1, 5)
 
 

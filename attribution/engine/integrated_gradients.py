@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from attribution.engine.blended_routing import blended, ends_of
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import MOST_HEAD_EFFECTS, Gradients, backward, collect_triples
 from attribution.engine.objective import Objective
@@ -120,9 +121,12 @@ def twin_gradients(
     def value(done: ForwardPass) -> Tensor:
         return objective.total(done.stream(objective.depth)).reshape(1)
 
+    routers = ends_of(forward.transformer, (forward.residuals[0], twin.residuals[0]))
+    transformer = blended(forward.transformer, routers)
+
     def gradients_at(rows: list[int], embeddings: Tensor) -> tuple[Tensor, list[Tensor]]:
         between = ForwardPass(
-            forward.transformer,
+            transformer,
             forward.tokens.tolist(),
             keep_blocks=forward.keeps_blocks,
             n_blocks=(objective.depth + 1) // 2,

@@ -1,7 +1,7 @@
 """QK attribution: a pre-softmax score as the sum of query-side x key-side terms.
 
-Frozen sides are in float64, on the CPU, whatever the model uses. Pythia's late scores reach 1e5 while the
-differences that matter are below 10, and a matrix of terms is too small for this to cost much.
+Frozen sides are in float64, whatever the model uses. Pythia's late scores reach 1e5 while the differences
+that matter are below 10, and a matrix of terms is too small for this to cost much.
 """
 
 from typing import Literal
@@ -13,6 +13,7 @@ from torch import Tensor
 from attribution.engine.components import Components, named
 from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.norm import NO_NORM
+from attribution.models.transfers import exact
 from graphs.schema.kinds import Kind
 
 QKSide = Literal["query", "key"]
@@ -23,10 +24,6 @@ def score_terms(
 ) -> Float[Tensor, "q_component k_component"]:
     """Each query-side component against each key-side one. The entries add up to the score."""
     return scale * queries @ keys.T
-
-
-def exact(tensor: Tensor) -> Tensor:
-    return tensor.cpu().double()
 
 
 def with_distances(side: Components, attention: Attention) -> Components:
@@ -65,11 +62,12 @@ class FrozenSide:
         self._rotation = attention.rotation(len(at.input))
         self._input = at.input
         self._side = side
-        self._slope = None if attention.slopes is None else float(attention.slopes[head]) / attention.scale
+        self._slope = None if attention.slopes is None else exact(attention.slopes[head]) / attention.scale
         projection = attention.head_projection(side, head)
         weight = exact(projection.stored)  # W_Q or W_K
         scaled = weight * exact(norm.gain).expand(len(weight))[:, None]
         self._weight = scaled.sub_(scaled.mean(0)) if norm.centres else scaled
+        self._device = weight.device
         self._bias = exact(norm.bias).expand(len(weight)) @ weight + exact(projection.bias)
         self.denominator = norm.denominator(exact(at.input)) if denominator is None else denominator
         self._gain: Float[Tensor, "position d_head"] | None = None  # a QK-norm's, over its denominator
@@ -86,15 +84,15 @@ class FrozenSide:
         """With ALiBi, two more coordinates, whose product between the sides is `slope * (key - query)`."""
         if self._slope is None:
             return vectors
-        at = exact(position)
+        at = position.to(self._device).double()
         ones = torch.ones_like(at)
         more = (self._slope * ones, -self._slope * at) if self._side == "query" else (at, ones)
-        return torch.cat([vectors, torch.stack(more, dim=1) * has.cpu()[:, None]], dim=1)
+        return torch.cat([vectors, torch.stack(more, dim=1) * has.to(self._device)[:, None]], dim=1)
 
     def unrotated(self, components: Components) -> Float[Tensor, "component d_head"]:
-        linear = (components.exact_directions @ self._weight).index_select(0, components.row.cpu())
+        linear = (components.exact_directions @ self._weight).index_select(0, components.row.to(self._device))
         linear *= exact(components.activation)[:, None]
-        return self._normed(linear, components.position.cpu(), (components.kind == Kind.BIAS).cpu())
+        return self._normed(linear, components.position, components.kind == Kind.BIAS)
 
     def parts(self, vectors: Float[Tensor, "n d_model"], position: int) -> Float[Tensor, "n d_head"]:
         """As `project`, for bare vectors that add up to the residual there. The biases join the last."""
@@ -116,8 +114,9 @@ class FrozenSide:
 
     def _normed(self, linear: Tensor, position: Int[Tensor, "n"], is_bias: Bool[Tensor, "n"]) -> Tensor:
         """Divides by the norm's denominator, adds the biases and applies any QK-norm, in place."""
+        position, is_bias = position.to(self._device), is_bias.to(self._device)
         normed = linear.div_(self.denominator[position]).addr_(is_bias.double(), self._bias)
         return normed if self._gain is None else normed.mul_(self._gain[position])
 
     def _rotate(self, x: Float[Tensor, "n d_head"], position: Int[Tensor, "n"]) -> Float[Tensor, "n d_head"]:
-        return self._rotation(x[:, None], position.cpu())[:, 0]
+        return self._rotation(x[:, None], position)[:, 0]

@@ -10,7 +10,7 @@ class Largest:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._least = torch.finfo(torch.float32).tiny  # no smaller entry can be among them
+        self._least: Tensor | float = torch.finfo(torch.float32).tiny  # no smaller entry can be among them
         self._places: list[Int[Tensor, "n axis"]] = []
         self._values: list[Float[Tensor, "n column"]] = []
 
@@ -22,9 +22,7 @@ class Largest:
         peaks = torch.maximum(-values.amin(-1), values.amax(-1))
         sample = peaks if self._values or peaks.numel() > self._count else values.abs()
         if sample.numel() > self._count:
-            self._least = max(
-                self._least, float(sample.flatten().topk(self._count, sorted=False).values.min())
-            )
+            self._least = sample.flatten().topk(self._count, sorted=False).values.min().clamp(min=self._least)
         rows = (peaks >= self._least).nonzero(as_tuple=True)
         row, column = (values[rows].abs() >= self._least).nonzero(as_tuple=True)
         cell = (*(index[row] for index in rows), column)
@@ -36,7 +34,7 @@ class Largest:
             sizes, top = values[:, 0].abs().topk(self._count, sorted=False)
             self._places = [torch.cat(self._places)[top]]
             self._values = [values[top]]
-            self._least = float(sizes.min())
+            self._least = sizes.min()
 
     def result(
         self, n_axes: int, n_columns: int, like: Tensor

@@ -20,8 +20,11 @@ from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.experts import Experts, routing_of
 from attribution.models.sublayers.feedforward import Feedforward, MlpPass
 from attribution.models.sublayers.patterns import Tile
+from attribution.models.transfers import is_on_host
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
+
+_PADDED_BLINDLY = 256  # vectors. For so few, asking a GPU for the longest row costs more than it saves
 
 
 def sink_values(at: AttentionPass) -> Float[Tensor, "head d_head"]:
@@ -50,7 +53,10 @@ def _through_own_head(
     """Multiplies each vector by its own head's matrix. The heads' vectors are padded to one length."""
     counts = torch.nn.functional.one_hot(head, len(weights)).cumsum(0)
     slot = counts.gather(1, head[:, None])[:, 0] - 1
-    padded = vectors.new_zeros(len(weights), int(slot.max()) + 1 if len(slot) else 0, vectors.shape[1])
+    is_measured = len(slot) > (0 if is_on_host(slot) else _PADDED_BLINDLY)
+    padded = vectors.new_zeros(
+        len(weights), int(slot.max()) + 1 if is_measured else len(slot), vectors.shape[1]
+    )
     padded[head, slot] = vectors
     return (padded @ weights)[head, slot]
 
@@ -88,10 +94,10 @@ def head_key_readings(
 def head_key_effects(
     attention: Attention, at: AttentionPass, gradients: Float[Tensor, "gradient position d_model"]
 ) -> Iterator[tuple[Tile, Float[Tensor, "gradient head query key"]]]:
-    """`gradient . write` for every head, query and key, in the tiles where some gradient is not zero."""
+    """`gradient . write` for every head, query and key, but on the host for tiles with no gradient."""
     values = key_values(at)
     for tile in attention.tiles(at.heads):
-        if gradients[:, tile.queries].any():
+        if not is_on_host(gradients) or gradients[:, tile.queries].any():
             z = attention.read_heads(gradients[:, tile.queries], at.raw[tile.queries]).transpose(1, 2)
             yield tile, (z @ values[:, tile.keys].mT).mul_(tile.pattern())
 

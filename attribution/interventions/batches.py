@@ -6,7 +6,7 @@ earlier keys and values from the prompt's own pass.
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import cast
 
@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from attribution.engine.blended_routing import Ends, blended, ends_of
 from attribution.engine.integrated_gradients import integrated_gradients
 from attribution.engine.objective import Measurement, logit_differences
 from attribution.models.runner import Prefix, Stream, run
@@ -135,7 +136,10 @@ class Contrasted:
         if steps is None and not of_twins:  # a mean's embeddings do not give the mean of the later layers
             last, _ = run(self.transformer, baseline, prefix=self.prefix(self.start), only_last=self.span)
             ends = torch.stack([ends[0], self.measure(last)])
-        means, taken, is_open = integrated_gradients(self._gradients_at, prompt, baseline, ends, steps)
+        routers = [] if steps == 0 else ends_of(self.transformer, (prompt, baseline), self.prefix(self.start))
+        means, taken, is_open = integrated_gradients(
+            partial(self._gradients_at, routers), prompt, baseline, ends, steps
+        )
         whole = [
             torch.cat([mean.new_zeros(len(mean), self.start, *mean.shape[2:]), mean], 1) for mean in means
         ]
@@ -164,7 +168,9 @@ class Contrasted:
         return measure(self.transformer, self.metrics, last)
 
     @torch.enable_grad()
-    def _gradients_at(self, rows: list[int], embeddings: Stream) -> tuple[Tensor, Sequence[Tensor]]:
+    def _gradients_at(
+        self, routers: Ends, rows: list[int], embeddings: Stream
+    ) -> tuple[Tensor, Sequence[Tensor]]:
         """For each layer, those of its input, of `z` and of what attention writes. Then that of `x_L`."""
 
         def of_rows(layer: int) -> HeadInputs:
@@ -173,7 +179,7 @@ class Contrasted:
             return replace(heads, key=key, value=value)  # a prefix has no use for the queries
 
         last, records = run(
-            self.transformer,
+            blended(self.transformer, [logits[:, rows] for logits in routers]),
             embeddings.detach().requires_grad_(),
             record=lambda _, done: (done.attention.input, done.attention.z, done.attention.write),
             prefix=Prefix(self.start, of_rows),

@@ -98,6 +98,10 @@ class Model:
         return self.transformer.embedding.table.shape[1]
 
     @property
+    def scales_writes(self) -> bool:
+        return bool(self.n_layers) and self.transformer.blocks[0].attention.output.gain != 1
+
+    @property
     def has_post_norms(self) -> bool:
         return bool(self.n_layers) and self.transformer.blocks[0].mlp.post_norm is not NO_NORM
 

@@ -35,7 +35,7 @@ class _RoundedUnembedding(Unembedding):
 
 
 def in_bfloat16(transformer: Transformer) -> Transformer:
-    blocks = transformer.blocks.converted(_block)
+    blocks = transformer.blocks.converted(lambda _, block: _block(block))
     return replace(transformer, blocks=blocks, unembedding=_unembedding(transformer.unembedding))
 
 

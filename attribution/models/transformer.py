@@ -55,8 +55,9 @@ class Blocks:
         self._copied = list(map(copied_bytes, self.modules))
         self._held: dict[int, Block] = {}
         self.copied_bytes = max(self._copied, default=0)  # what bringing a block to the engine takes
-        settings = [(block.attention.window, block.attention.rotation) for block in self]
-        self.windows = tuple(window for window, _ in settings)
+        settings = [(block.attention.scoring(), block.attention.rotation) for block in self]
+        self.windows = tuple(scoring.window for scoring, _ in settings)
+        self.soft_caps = tuple(scoring.soft_cap for scoring, _ in settings)
         self.rotations = {rotation for _, rotation in settings}  # most models have one for all blocks
         if self.modules:
             last = self[len(self) - 1]
@@ -67,11 +68,11 @@ class Blocks:
         else:
             raise ValueError("the model has no blocks: give one with a layer or more")
 
-    def converted(self, convert: Callable[[Block], Block]) -> "Blocks":
-        """The same blocks, each put through `convert` as it is read."""
+    def converted(self, convert: Callable[[int, Block], Block]) -> "Blocks":
+        """The same blocks, each put through `convert` with its layer as it is read."""
         other = copy(self)
-        other._read = lambda module: convert(self._read(module))
-        other._held = {layer: convert(block) for layer, block in self._held.items()}
+        other._read = lambda module: convert(self.modules.index(module), self._read(module))
+        other._held = {layer: convert(layer, block) for layer, block in self._held.items()}
         return other
 
     def sizes(self, n: int) -> Sizes:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attribution.engine.components import Components
 from attribution.engine.edges import Incoming, Links, link
+from attribution.models.transfers import is_on_host
 from attribution.tracing.memory import edge_bytes
 from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes, to_numpy
 from attribution.tracing.objectives import TracedTarget
@@ -24,7 +25,10 @@ _LOADING_BITS = 17  # below an edge's largest loading. Each other one moves by a
 
 
 def targets_in(groups: Sequence[Components]) -> list[Components]:
-    return [group if group.is_target.all() else group[group.is_target] for group in groups]
+    return [
+        group if is_on_host(group.row) and group.is_target.all() else group[group.is_target]
+        for group in groups
+    ]
 
 
 def connect(state: PromptState, target: TracedTarget, groups: Sequence[Components]) -> tuple[Nodes, Edges]:

@@ -2,6 +2,11 @@
 
 from collections.abc import Container, Iterable, Sequence
 from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
+
+import torch
+from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
 from attribution.engine.writes import leading_keys
@@ -62,22 +67,19 @@ class Labels:
         if node.kind != Kind.HEAD or node.position < 0:
             return -1, False
         if (node.layer, node.position) not in self._reads:
-            self.prepare_heads([node.layer], [node.position])
+            self.prepare_heads([(node.layer, node.position)])
         return self._reads[node.layer, node.position][node.index]
 
-    def prepare_heads(self, layers: Iterable[int], positions: Iterable[int]) -> None:
-        """Finds the key that each head of these layers reads most, at all these positions together."""
-        positions = sorted(set(positions))
-        for layer in layers:
-            missing = [position for position in positions if (layer, position) not in self._reads]
-            if not missing:
-                continue
-            pattern = self._forward.pattern_rows(layer, self._forward.positions[missing])
+    def prepare_heads(self, places: Iterable[tuple[int, int]]) -> None:
+        """Finds the key that each head reads most, at all these layers and positions together."""
+        missing = sorted(set(places) - self._reads.keys())
+        found: list[Tensor] = []
+        for layer, own in groupby(missing, key=itemgetter(0)):
+            pattern = self._forward.pattern_rows(layer, self._forward.positions[[p for _, p in own]])
             keys, shares = leading_keys(self._forward.block_pass(layer).attention, pattern)
-            for position, *by_head in zip(
-                missing, keys.T.tolist(), (shares < _MOSTLY).T.tolist(), strict=True
-            ):
-                self._reads[layer, position] = list(zip(*by_head, strict=True))
+            found.append(torch.stack([keys.T, shares.T < _MOSTLY], dim=-1))
+        for place, by_head in zip(missing, torch.cat(found).tolist() if found else (), strict=True):
+            self._reads[place] = [(key, bool(reads_others)) for key, reads_others in by_head]
 
     def extract(self, units: set[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
         """The descriptions that a graph carries of these, and the spellings of the tokens in them."""

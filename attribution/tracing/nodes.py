@@ -53,8 +53,11 @@ def _table(
     kind, layer, position, index, key = to_numpy(names.T.contiguous())
     zeros = np.zeros_like(to_numpy(effect))
     reads = np.tile(np.array([-1, 0], np.int32), (len(names), 1))
-    for row in np.flatnonzero(kind == Kind.HEAD).tolist():
-        reads[row] = state.labels.read_by(*node_names(names[[row]]))
+    rows = np.flatnonzero(kind == Kind.HEAD).tolist()
+    heads = node_names(names[rows])
+    state.labels.prepare_heads((head.layer, head.position) for head in heads)
+    for row, head in zip(rows, heads, strict=True):
+        reads[row] = state.labels.read_by(head)
     return Nodes(
         kind=kind.astype(np.int8),
         layer=layer,

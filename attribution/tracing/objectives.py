@@ -17,6 +17,7 @@ from attribution.engine.objective import (
     metric_objective,
     score_objective,
 )
+from attribution.models.sublayers.experts import routing_of
 from attribution.tracing.metrics import runnable
 from attribution.tracing.request import LIKELIEST, TraceRequest
 from graphs.schema.kinds import FEATURES, TOKEN_DIRECTIONS, Kind
@@ -60,6 +61,18 @@ def inactive(alike: Components, node: NodeName, name: str, so: str, remedy: str)
     return ValueError(f"{name} is not active, so {so}: {remedy}; it is active at {places}")
 
 
+def _check_chosen(forward: ForwardPass, node: NodeName) -> None:
+    shape = forward.transformer.blocks.shape
+    if shape.n_experts and node.kind in (Kind.EXPERT, Kind.NEURON):
+        expert = node.index if node.kind == Kind.EXPERT else node.index // shape.expert_width
+        chosen = routing_of(forward.block_pass(node.layer).mlp).chosen[node.position].tolist()
+        if expert not in chosen:
+            raise ValueError(
+                f"{node} writes nothing, since the router chose experts {', '.join(map(str, chosen))} there: "
+                f"choose one of those, or ask why with qk --expert L{node.layer}:e{expert}@{node.position}"
+            )
+
+
 def make_objective(basis: Basis, request: TraceRequest) -> Objective:
     forward = basis.forward
     first = request.outputs[0]
@@ -73,6 +86,7 @@ def make_objective(basis: Basis, request: TraceRequest) -> Objective:
     if first.kind == Kind.DIRECTION:
         vector = torch.from_numpy(request.direction).to(forward.residuals[0].dtype).to(forward.tokens.device)
         return linear_objective(forward, first, first.depth - 2, forward.centre(vector), vector.new_zeros(1))
+    _check_chosen(forward, first)
     names = names_of([first], forward.tokens.device)
     basis = basis.opening(names)
     if request.reading == "encoder" and first.kind == Kind.FEATURE:  # by which an inactive one reads too

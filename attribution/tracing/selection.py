@@ -58,8 +58,8 @@ def find_candidates(
     columns = []
     for table in tables.values():
         row = (table.is_new & table.is_nonzero).nonzero()[:, 0]
-        has_keys = bool((table.kind == Kind.HEAD_KEY).any())
-        frozen = basis.effects(table, target.gradients.frozen if has_keys else {})
+        has_keys = (table.kind == Kind.HEAD_KEY).any()
+        frozen = basis.effects(table, target.gradients.frozen if table.depth % 2 else {}) * has_keys
         real = basis.effects(table, target.gradients.real)
         columns.append((table.names[row], row, real[row], frozen[row]))
     names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))

@@ -93,11 +93,12 @@ def store_terms(
         terms = terms.listing(units)
         twin = None if twin is None else twin.listing(units)
     searched = leading if limits.searches else []
-    found = {}
+    stored = {}
     for triple in sorted(chosen):
         keys = [triple.key, *rivals[triple], *(terms.rival_keys(triple, 1) if triple in searched else ())]
-        found[triple] = {other: terms.matrix(other) for other in (triple._replace(key=key) for key in keys)}
-    matrices = dict(chain(*(found[triple].items() for triple in chosen)))
+        stored[triple] = [triple._replace(key=key) for key in keys]
+    found = by_triple(terms, list(dict.fromkeys(chain(*stored.values()))))
+    matrices = {other: found[other] for triple in chosen for other in stored[triple]}
     by_writers = by_writers if of_features else {}
     return TermsToStore(
         matrices=matrices,

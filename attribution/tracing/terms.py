@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations_with_replacement
+from itertools import chain, combinations_with_replacement, islice, product
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from attribution.engine.bases.sources import SourceBasis
 from attribution.engine.bases.subspaces import SubspaceBasis, orthonormal
 from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
-from attribution.engine.qk import FrozenSide, QKSide, exact, score_terms, with_distances
+from attribution.engine.qk import FrozenSide, QKSide, score_terms, with_distances
 from attribution.inputs.targets import Direction
+from attribution.models.transfers import exact, fetched
 from attribution.tracing.state import PromptState
 from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast_weights
@@ -40,19 +41,23 @@ def term_cosines(sides: Sequence[tuple[Components, Components]], matrices: Seque
 
     @cache
     def units(side: Components) -> Tensor:
-        return normalize(side.vectors().cpu(), dim=1)
+        return normalize(side.vectors(), dim=1)
 
     @cache
     def overlap(first: Components, second: Components) -> Tensor:
         return units(first) @ units(second).T
 
     forms = [
-        (queries, keys, (torch.from_numpy(values) * (keys.kind != Kind.BIAS).cpu()).to(keys.directions.dtype))
+        (queries, keys, torch.from_numpy(values).to(keys.directions) * (keys.kind != Kind.BIAS))
         for (queries, keys), values in zip(sides, matrices, strict=True)
     ]
+    found = [
+        (overlap(q1, q2) @ second * (first @ overlap(k1, k2))).sum()
+        for (q1, k1, first), (q2, k2, second) in combinations_with_replacement(forms, 2)
+    ]
     products = np.zeros((len(forms), len(forms)))
-    for (i, (q1, k1, first)), (j, (q2, k2, second)) in combinations_with_replacement(enumerate(forms), 2):
-        products[i, j] = products[j, i] = float((overlap(q1, q2) @ second * (first @ overlap(k1, k2))).sum())
+    upper = np.triu_indices(len(forms))
+    products[upper] = products.T[upper] = list(map(float, fetched(found)))
     norms = np.sqrt(products.diagonal().clip(np.finfo(np.float32).tiny))
     cosines = (products / np.outer(norms, norms)).clip(-1, 1)
     undivided = [len(keys) < 3 for _, keys in sides]
@@ -98,6 +103,8 @@ class _Query:
     gradients: Floats | None
     effects: Floats | None  # of each query component, through all keys
     attention_without: Floats  # query component x key
+    soft_cap: float | None
+    sink_logit: float | None
 
 
 class QKTerms:
@@ -123,12 +130,13 @@ class QKTerms:
             zip(("query", "key"), bases or (default, default), strict=True)
         )
         self._rows: dict[tuple[int, int], Float[Tensor, "2_or_3 head key"]] = {}
-        self._components: dict[tuple[Splitting, int, int], tuple[Components, tuple[Component, ...]]] = {}
+        self._components: dict[tuple[Splitting, int, int], Components] = {}
+        self._tables: dict[Components, tuple[Component, ...]] = {}
         self._records: dict[int, Component] = {}  # by node id: what lasts is in many layers' tables
-        self._layer = -1  # the one that the next three are for
+        self._layer = -1  # the one that the next two are for
         self._frozen: dict[tuple[int, QKSide], FrozenSide] = {}
         self._sides: dict[tuple[int, QKSide, int], Tensor] = {}
-        self._queries: dict[tuple[int, int], _Query] = {}
+        self._queries: dict[tuple[Head, int], _Query] = {}  # of the latest matrices
 
     def in_basis(self, basis: SideBases) -> "QKTerms":
         """The terms of the same prompt in the basis that a user named, or along their directions."""
@@ -179,11 +187,11 @@ class QKTerms:
         head, query, key = triple
         at_query = self._bases["query"].stream(2 * head.layer, [query])
         at_keys = self._bases["key"].stream(2 * head.layer, sorted([key, *rivals[:1]]))
-        projected = self.frozen(head, "key").project(at_keys)
+        projected = self.frozen(head, "key").project(at_keys).cpu()
         is_at_key = (at_keys.position == key).cpu()[:, None]
         signed = torch.stack([projected * is_at_key, projected.where(is_at_key, -projected)], dim=1)
         columns, keys = summed(unit_ids(at_keys.names).cpu(), signed.float())
-        queries = self.frozen(head, "query").project(at_query).float()
+        queries = self.frozen(head, "query").project(at_query).float().cpu()
         at_key, contrast = (queries @ side.T for side in keys.unbind(1))
         found = []
         for axis, units in ((1, unit_ids(at_query.names).cpu()), (0, columns)):
@@ -234,48 +242,65 @@ class QKTerms:
         attention = self.forward.block(head.layer).attention
         heads = self.forward.block_pass(head.layer).attention.heads
         keys = [key, *rivals]
-        weights = torch.from_numpy(
-            contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)[keys]
-        )
+        other = exact(heads.key[head.number, keys] if side == "query" else heads.query[head.number, query])
+        found = contrast_weights(self.scores(triple), key, rivals, attention.soft_cap)
+        weights = torch.from_numpy(found[keys]).to(other.device)
         if side == "query":
-            facing = {query: weights @ exact(heads.key[head.number, keys])}
+            facing = {query: weights @ other}
         else:
-            facing = dict(zip(keys, weights[:, None] * exact(heads.query[head.number, query]), strict=True))
+            facing = dict(zip(keys, weights[:, None] * other, strict=True))
         readings = torch.stack([self.frozen(head, side).reading(other, p) for p, other in facing.items()])
         model = self._state.model
         return self.forward.positions[list(facing)], readings.to(model.dtype).to(model.device)
 
     def matrix(self, triple: Triple) -> TermMatrix:
-        head, query, key = triple
-        attention = self.forward.block(head.layer).attention
-        row = self._query(head, query)
-        values = score_terms(self._side(head, "query", query), self._side(head, "key", key), attention.scale)
-        return TermMatrix(
-            head=str(head),
-            query=query,
-            key=key,
-            queries=self._at("query", head.layer, query)[1],
-            keys=self._at("key", head.layer, key)[1],
-            values=_without_noise(values.numpy())
-            if self._state.model.dtype == torch.float32
-            else values.numpy(),
-            score_row=row.scores,
-            attention_row=row.attention,
-            value_norms=row.value_norms,
-            gradient_row=row.gradients,
-            query_effects=row.effects,
-            query_attention=row.attention_without[:, key].copy(),
-            soft_cap=attention.soft_cap,
-            sink_logit=self._sink_logit(head),
-            layer=head.layer,
-        )
+        return self._batch([triple])[0]
 
     def matrices(self, triples: Sequence[Triple]) -> list[TermMatrix]:
         found: list[TermMatrix] = []
         for start in range(0, len(triples), _MATRICES_AT_A_TIME):
             self.prepare(batch := triples[start : start + _MATRICES_AT_A_TIME])
-            found += map(self.matrix, batch)
+            found += self._batch(batch)
         return found
+
+    def _batch(self, triples: Sequence[Triple]) -> list[TermMatrix]:
+        """All is worked out on the device, and then copied to the host together."""
+        self.prepare_rows(triples)
+        sides, terms, of_queries = [], [], {}
+        for head, query, key in triples:
+            sides += [self.components("query", head.layer, query), self.components("key", head.layer, key)]
+            scale = self.forward.block(head.layer).attention.scale
+            terms.append(score_terms(self._side(head, "query", query), self._side(head, "key", key), scale))
+            if (head, query) not in of_queries and (head, query) not in self._queries:
+                of_queries[head, query] = self._against_all_keys(head, query)
+        on_host = (tensor.numpy() for tensor in fetched([*chain(*of_queries.values()), *terms]))
+        rows = self._queries | {at: self._query(*at, *islice(on_host, 3)) for at in of_queries}
+        self._queries = {(head, query): rows[head, query] for head, query, _ in triples}
+        records = self._records_of(sides)
+        is_rounded = self._state.model.dtype == torch.float32
+        return [
+            TermMatrix(
+                head=str(head),
+                query=query,
+                key=key,
+                queries=queries,
+                keys=keys,
+                values=_without_noise(values) if is_rounded else values,
+                score_row=row.scores,
+                attention_row=row.attention,
+                value_norms=row.value_norms,
+                gradient_row=row.gradients,
+                query_effects=row.effects,
+                query_attention=row.attention_without[:, key].copy(),
+                soft_cap=row.soft_cap,
+                sink_logit=row.sink_logit,
+                layer=head.layer,
+            )
+            for (head, query, key), values, queries, keys in zip(
+                triples, on_host, records[::2], records[1::2], strict=True
+            )
+            for row in [rows[head, query]]
+        ]
 
     def prepare(self, triples: Sequence[Triple]) -> None:
         """Works out what these scores need of other layers, for all of their positions together."""
@@ -285,7 +310,7 @@ class QKTerms:
             basis.prepare(positions)
         below = 2 * max((triple.head.layer for triple in triples), default=0)
         layers = {layer for basis in self._bases.values() for layer in head_layers(basis, below)}
-        self._state.labels.prepare_heads(sorted(layers), positions)
+        self._state.labels.prepare_heads(product(layers, positions))
 
     def prepare_rows(self, triples: Iterable[Triple]) -> None:
         """Finds these queries' scores, attention and gradients, a layer at a time."""
@@ -293,15 +318,15 @@ class QKTerms:
         if len(self._rows) > _MOST_HELD and not wanted <= self._rows.keys():
             self._rows.clear()
         missing = wanted - self._rows.keys()
+        found: dict[tuple[int, int], Tensor] = {}
         for layer in sorted({layer for layer, _ in missing}):
             queries = sorted(query for other, query in missing if other == layer)
             scores = self.forward.score_rows(layer, self.forward.positions[queries])
             rows = [scores, self.forward.block(layer).attention.scoring().softmax(scores)]
             if self._gradients is not None:
                 rows.append(score_gradients(self.forward, self._gradients, layer, queries, *rows))
-            self._rows.update(
-                zip([(layer, query) for query in queries], exact(torch.stack(rows)).unbind(2), strict=True)
-            )
+            found |= zip([(layer, query) for query in queries], torch.stack(rows).unbind(2), strict=True)
+        self._rows |= zip(found, map(exact, fetched(list(found.values()))), strict=True)
 
     def scores(self, triple: Triple) -> Floats:
         """The query's scores for all keys up to itself."""
@@ -318,7 +343,14 @@ class QKTerms:
         return (rows + neurons) * (columns + neurons)
 
     def components(self, side: QKSide, layer: int, position: int) -> Components:
-        return self._at(side, layer, position)[0]
+        place = self._bases[side], layer, position
+        if place not in self._components:
+            if len(self._components) > _MOST_HELD:
+                for held in (self._components, self._records, self._tables):
+                    held.clear()
+            found = self._stream(side, layer, [position])
+            self._components[place] = found if self._listed is None else _with_rest(found, self._listed)
+        return self._components[place]
 
     def rival_keys(self, triple: Triple, top: int) -> list[int]:
         """Searches every visible key, without building its matrix."""
@@ -334,7 +366,7 @@ class QKTerms:
         step = max(1, _SEARCHED_TERMS // (len(queries) * max(len(queries), len(ours))))
         for start in range(0, len(others), step):
             piece = self._stream("key", head.layer, others[start : start + step])
-            terms = score_terms(queries, self.frozen(head, "key").project(piece), scale).numpy()
+            terms = score_terms(queries, self.frozen(head, "key").project(piece), scale).cpu().numpy()
             column = places_of(self._identities(piece), ours).cpu().numpy()
             np.minimum.at(least, piece.position.cpu().numpy(), inhibitory(terms, at_key[:, column]).min(0))
         keys = np.flatnonzero(least)
@@ -369,14 +401,10 @@ class QKTerms:
         other._rows = self._rows
         return other
 
-    def _sink_logit(self, head: Head) -> float | None:
-        logits = self.forward.block(head.layer).attention.sink_logits
-        return None if logits is None else float(logits[head.number])
-
     def _enter(self, layer: int) -> None:
         if layer != self._layer:
             self._layer = layer
-            for held in (self._frozen, self._sides, self._queries):
+            for held in (self._frozen, self._sides):
                 held.clear()
 
     def _identities(self, components: Components) -> Int[Tensor, "component"]:
@@ -392,22 +420,17 @@ class QKTerms:
         found = self._bases[side].stream(2 * layer, positions)
         return with_distances(found, self.forward.block(layer).attention)
 
-    def _at(self, side: QKSide, layer: int, position: int) -> tuple[Components, tuple[Component, ...]]:
-        place = self._bases[side], layer, position
-        if place not in self._components:
-            if len(self._components) > _MOST_HELD:
-                self._components.clear()
-                self._records.clear()
-            components = self._stream(side, layer, [position])
-            if self._listed is not None:
-                components = _with_rest(components, self._listed)
-            ids = components.ids.tolist()
-            new = [row for row, id_ in enumerate(ids) if id_ not in self._records]
-            names = node_names(components.names[new])
-            records = self._state.labels.components(names, components.activation[new].tolist())
-            self._records.update(zip((ids[row] for row in new), records, strict=True))
-            self._components[place] = components, tuple(map(self._records.__getitem__, ids))
-        return self._components[place]
+    def _records_of(self, sides: Sequence[Components]) -> list[tuple[Component, ...]]:
+        if missing := [side for side in dict.fromkeys(sides) if side not in self._tables]:
+            ids = [own.tolist() for own in fetched([side.ids for side in missing])]
+            new = {id_: row for row, id_ in enumerate(chain(*ids)) if id_ not in self._records}
+            rows = list(new.values())
+            names = node_names(torch.cat([side.names for side in missing])[rows])
+            activations = torch.cat([side.activation for side in missing])[rows].tolist()
+            self._records |= zip(new, self._state.labels.components(names, activations), strict=True)
+            for side, own in zip(missing, ids, strict=True):
+                self._tables[side] = tuple(map(self._records.__getitem__, own))
+        return [self._tables[side] for side in sides]
 
     def _side(self, head: Head, side: QKSide, position: int) -> Float[Tensor, "component d_head"]:
         """Each component through the frozen norms, the head's projection and the position's rotation."""
@@ -417,29 +440,34 @@ class QKTerms:
             self._sides[head.number, side, position] = self.frozen(head, side).project(components)
         return self._sides[head.number, side, position]
 
-    def _query(self, head: Head, query: int) -> _Query:
-        self._enter(head.layer)
-        if (head.number, query) not in self._queries:
-            self.prepare_rows([Triple(head, query, query)])
-            scores, pattern, *gradients = (
-                self._rows[head.layer, query][:, head.number, : query + 1].numpy().copy()
-            )
-            slopes = next(iter(gradients), None)
-            queries = self._side(head, "query", query)
-            attention = self.forward.block(head.layer).attention
-            heads = self.forward.block_pass(head.layer).attention.heads
-            seen = head.number, slice(query + 1)
-            keys = exact(heads.key[seen])
-            if attention.slopes is not None:
-                positions = torch.arange(query + 1)
-                keys = self.frozen(head, "key").with_distance(keys, positions, positions >= 0)
-            marginals = score_terms(queries, keys, attention.scale).numpy()
-            self._queries[head.number, query] = _Query(
-                scores=scores,
-                attention=pattern,
-                value_norms=exact(heads.value[seen].norm(dim=1)).numpy(),
-                gradients=slopes,
-                effects=None if slopes is None else (marginals * slopes).sum(1),
-                attention_without=softmax(scores - marginals, attention.soft_cap, self._sink_logit(head)),
-            )
-        return self._queries[head.number, query]
+    def _against_all_keys(self, head: Head, query: int) -> list[Tensor]:
+        """Each query component's term with each whole key, the values' norms, and any sink's logit."""
+        attention = self.forward.block(head.layer).attention
+        heads = self.forward.block_pass(head.layer).attention.heads
+        seen = head.number, slice(query + 1)
+        positions = self.forward.positions[: query + 1]
+        keys = self.frozen(head, "key").with_distance(exact(heads.key[seen]), positions, positions >= 0)
+        norms = exact(heads.value[seen].norm(dim=1))
+        sink = norms[:0] if attention.sink_logits is None else exact(attention.sink_logits[head.number, None])
+        return [score_terms(self._side(head, "query", query), keys, attention.scale), norms, sink]
+
+    def _query(self, head: Head, query: int, *found: Floats) -> _Query:
+        marginals, value_norms, sink = found
+        scores, pattern, *gradients = (
+            self._rows[head.layer, query][:, head.number, : query + 1].numpy().copy()
+        )
+        slopes = next(iter(gradients), None)
+        cap, sink_logit = (
+            self.forward.transformer.blocks.soft_caps[head.layer],
+            next(iter(sink.tolist()), None),
+        )
+        return _Query(
+            scores=scores,
+            attention=pattern,
+            value_norms=value_norms,
+            gradients=slopes,
+            effects=None if slopes is None else (marginals * slopes).sum(1),
+            attention_without=softmax(scores - marginals, cap, sink_logit),
+            soft_cap=cap,
+            sink_logit=sink_logit,
+        )

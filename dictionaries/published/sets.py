@@ -90,6 +90,11 @@ def check_sizes(dictionary: Dictionary, model: LanguageModel) -> None:
         raise ValueError(f"{name} is for an MLP, and {model.name or 'the model'} has none: use another")
     if len(dictionary.reach) > 1 and dictionary.writes == "raw" and model.has_post_norms:
         raise ValueError(f"{name} predicts several MLPs before their post-norms: choose one of hook_mlp_out")
+    if "raw" in (dictionary.reads, dictionary.writes) and model.scales_writes:
+        raise ValueError(
+            f"{name} is of a module's output, which {model.name or 'the model'} scales by its "
+            "residual_multiplier: choose a dictionary of what is added to the stream"
+        )
     if isinstance(dictionary, SaeDictionary):
         d_in, d_out = dictionary.sae.cfg.d_in, dictionary.sae.W_dec.shape[-1]
     else:

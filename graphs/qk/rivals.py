@@ -58,10 +58,13 @@ def competition(source: TermSource, triple: Triple, top: int) -> Competition:
     matrix = source.matrix(triple)
     attention = matrix.attention_row.tolist()
     scores = matrix.score_row.tolist()
-    rivals = [
-        Rival(key, attention[key], matrix.score - scores[key])
-        for key in strongest_rivals(matrix.score_row, matrix.key, top)
-    ]
+    keys = strongest_rivals(matrix.score_row, matrix.key, top)
+    on_sink = attention[0]
+    if matrix.sink_logit is not None:  # position 0 is then a key like any other
+        keys += [0] if matrix.key and np.isfinite(scores[0]) else []
+        keys = sorted(keys, key=lambda key: -scores[key])[:top]
+        on_sink = 1 - sum(attention)
+    rivals = [Rival(key, attention[key], matrix.score - scores[key]) for key in keys]
     found = [
         scored
         for key in source.rival_keys(triple, top)
@@ -69,9 +72,7 @@ def competition(source: TermSource, triple: Triple, top: int) -> Competition:
     ]
     found.sort(key=lambda scored: (-scored[0], scored[1].value))
     inhibitors = [inhibitor for _, inhibitor in found[:top]]
-    return Competition(
-        matrix.head, matrix.query, matrix.key, matrix.attention, attention[0], rivals, inhibitors
-    )
+    return Competition(matrix.head, matrix.query, matrix.key, matrix.attention, on_sink, rivals, inhibitors)
 
 
 def _inhibitors(matrix: TermMatrix, rival: TermMatrix, top: int) -> list[tuple[float, Inhibitor]]:

@@ -1,11 +1,12 @@
 """Between the names that users give and the rows of a graph's node table."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from graphs.schema.kinds import READOUTS
+from graphs.schema.kinds import READOUTS, Kind
 from graphs.schema.names import NodeName, is_node_name
 from graphs.schema.tables import GraphData, Ints
 from graphs.schema.tokens import quote, token_text
@@ -74,4 +75,6 @@ class Lookup:
             node = self._data.nodes.name(row)
             if node.whole.kind != node.kind:
                 found[node.whole].append(row)
+            if node.kind == Kind.EXPERT_REST:
+                found[replace(node, kind=Kind.EXPERT)].append(row)
         return found

@@ -191,7 +191,7 @@ class TermMatrix:
         rows, columns = kinds_of(self.queries), kinds_of(self.keys)
         left = np.ones(self.values.shape, dtype=bool)
         found = {}
-        for sort, kinds in {"error": ERRORS, "sink": [Kind.SINK], "bias": [Kind.BIAS]}.items():
+        for sort, kinds in {"error": ERRORS, "sink": [Kind.SINK], "bias": [Kind.BIAS, Kind.DISTANCE]}.items():
             found[sort] = left & np.logical_or.outer(np.isin(rows, kinds), np.isin(columns, kinds))
             left &= ~found[sort]
         measured = [np.isin(side, TOKEN_FEATURES) for side in (rows, columns)]

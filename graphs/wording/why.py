@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from graphs.qk.reasons import ENOUGH
+from graphs.schema.kinds import Kind
+from graphs.schema.names import NodeName
 from graphs.schema.tokens import quote
 from graphs.schema.why import Feeder, Findings, Look, ReasonTerm, Rule, WhyHead
 from graphs.wording.numbers import chance
@@ -85,7 +87,10 @@ def _answer(why: Findings) -> str:
     matches = [rule.positions for rule in rules if rule.kind == "match"]
     causes = [_places(why, sorted(single))] if single else []
     causes += [f"{_places(why, positions)} being the same" for positions in matches]
-    return f"{subject} depends on {', and on '.join(causes) or 'no one token strongly'}."
+    answer = f"{subject} depends on {', and on '.join(causes) or 'no one token strongly'}."
+    if (node := NodeName.match(why.question)) and node.kind == Kind.EXPERT:
+        answer += " That is of what the expert writes. For why the router chose it, use qk --expert."
+    return answer
 
 
 def _prompt(why: Findings) -> str:

@@ -50,7 +50,7 @@ def by_distance(
     distances = torch.arange(farthest + 1)
     places: dict[QKSide, int] = {"query": query, "key": key}
     queries, keys = (
-        terms.frozen(head, side).unrotated(terms.components(side, head.layer, p))
+        terms.frozen(head, side).unrotated(terms.components(side, head.layer, p)).cpu()
         for side, p in places.items()
     )
     keys = rotation(keys[:, None, None], distances[:1])[:, 0, 0]

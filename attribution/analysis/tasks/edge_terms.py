@@ -93,7 +93,7 @@ def _add_prompt(sums: Sums, case: Case, wire: Wire, look: Triple, states: Sequen
 
     def parts(side: QKSide, table: Components) -> Float[Tensor, "2 component d_head"]:
         """As the lead weighs them, and as the key's own score does. The prompt's norms are held."""
-        projected = terms.frozen(head, side).project(table)
+        projected = terms.frozen(head, side).project(table).cpu()
         weight = weights[table.position.cpu(), None] if side == "key" else projected.new_ones(1)
         return torch.stack([projected * weight, projected * (weight == 1)])
 

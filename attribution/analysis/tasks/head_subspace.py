@@ -17,7 +17,7 @@ from attribution.analysis.tasks.study import Study
 from attribution.analysis.tasks.sums import Key, Sums, ratio, ratio_moments
 from attribution.analysis.tasks.task_places import check_places, position_of
 from attribution.engine.bases.subspaces import projected
-from attribution.engine.qk import QKSide, exact
+from attribution.engine.qk import QKSide
 from attribution.inputs.targets import Direction
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import Attention
@@ -48,7 +48,7 @@ class Choice:
     def weights_read(self) -> Float[Tensor, "2 d_model d_head"]:
         """`W_Q` and `W_K`, with the norms' gains and no rotation."""
         block = self.passes.model.transformer.blocks[self.head.layer]
-        return torch.stack([exact(reading(block, side)[self.head.number]) for side in _SIDES])
+        return torch.stack([reading(block, side)[self.head.number].cpu().double() for side in _SIDES])
 
     def positions(self, case: Case, unit: str = "line") -> tuple[int, int, list[int]]:
         query, key, *named = (position_of(case, place) or 0 for place in (self.query, self.key, *self.versus))
@@ -141,7 +141,7 @@ def _add_products(choice: Choice, cases: Sequence[Case]) -> Sums:
     x = done.x[layer] / choice.attention.norm.denominator(done.x[layer])
     queries = x[range(len(cases)), [choice.positions(case)[0] for case in cases]]
     keys = torch.einsum("bk,bkd->bd", weights, x)
-    left, right = torch.stack([exact(queries), exact(keys)]) @ choice.weights_read
+    left, right = torch.stack([queries.cpu().double(), keys.cpu().double()]) @ choice.weights_read
     sums.add("products", (), left.T @ right)
     return sums
 
@@ -182,6 +182,11 @@ def _add_swaps(choice: Choice, found: Units, random: Units, cases: Sequence[Case
                 side, projected(x, spans[0]), x, heads.unnormed[side], positions, len(positions)
             )
             parts[side] = part[:, number]
-        held = lead(choice.scores(cases, **parts))
-        sums.add("shares", (rank,), ratio_moments(exact(held).numpy(), exact(lead(scores)).numpy()))
+        # What zeros score is ALiBi's bias, which no subspace holds.
+        held = lead(choice.scores(cases, **parts)) - lead(
+            choice.scores(cases, *(0 * p for p in parts.values()))
+        )
+        sums.add(
+            "shares", (rank,), ratio_moments(held.cpu().double().numpy(), lead(scores).cpu().double().numpy())
+        )
     return sums

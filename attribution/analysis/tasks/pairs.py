@@ -64,8 +64,8 @@ def _add_pairs(
     at_query = with_distances(basis.stream(2 * head.layer, [query]), attention)
     at_keys = with_distances(basis.stream(2 * head.layer, sorted([key, *rivals])), attention)
     weight = torch.from_numpy(weights)[at_keys.position.cpu(), None]
-    projected = terms.frozen(head, "key").project(at_keys)
-    rows, queries = summed(_units(at_query), terms.frozen(head, "query").project(at_query))
+    projected = terms.frozen(head, "key").project(at_keys).cpu()
+    rows, queries = summed(_units(at_query), terms.frozen(head, "query").project(at_query).cpu())
     columns, keys = summed(
         _units(at_keys), torch.stack([projected * weight, projected * (weight == 1)], dim=1)
     )

@@ -34,6 +34,7 @@ _OF_SUBSPACES = ("rank", "query", "key", "versus")
     metavar="NAME,...",
     multiple=True,
     help="What gets the donor's value: heads such as 8.6 or 8.6@last, L8:attention, L3:mlp, L2:n1331, "
+    "an expert such as L4:e12, "
     "L5:f732, L5:stream or embeddings.",
 )
 @questions.direction("Patch only this direction or subspace of the stream")

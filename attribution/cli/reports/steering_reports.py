@@ -50,6 +50,7 @@ def sweep(graph: Graph, result: Sweep) -> None:
         _traced(result)
         if graph.outputs[0].kind not in ("logit", "metric", "query", "direction"):
             say("A node's value is what its incoming edges add up to. It is not its activation.")
+        _routing(result)
         heading("The next token")
     target = quote(result.target.token)
     against = graph.against
@@ -95,6 +96,9 @@ def _traced(result: Sweep) -> None:
         [">scale", ">value", ">random", *others],
         [(f"{run.scale:g}", *map(signed_or_dash, row)) for run, row in zip(result.runs, values, strict=True)],
     )
+
+
+def _routing(result: Sweep) -> None:
     if routings := [(run.scale, run.routing) for run in result.runs if run.routing]:
         heading("The router chooses it while its margin is above 0")
         rows = [

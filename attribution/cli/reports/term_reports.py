@@ -223,3 +223,5 @@ def router(graph: Graph, choice: RouterChoice, top: int) -> None:
     table([">term", "component", "label"], rows)
     say()
     say(f"A positive term favours expert {choice.expert}. The terms add up to the margin.")
+    if graph.twin_tokens:
+        say("They are the prompt's own, and not its difference from the twin.")

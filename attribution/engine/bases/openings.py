@@ -21,6 +21,7 @@ from attribution.engine.gradients import ByBlock, ByDepth, Gradients
 from attribution.engine.top_k import Largest
 from attribution.models.sublayers.experts import routing_of
 from attribution.models.sublayers.patterns import Tile
+from attribution.models.transfers import is_on_host
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
 
@@ -186,8 +187,9 @@ def strongest_neurons(
     largest = Largest(count)
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 2 in gradients):
         gradient = gradients[2 * layer + 2]
-        # The last block matters at one position alone.
-        start = forward.first_position + int(gradient[forward.first_position :].any(1).byte().argmax())
+        start = forward.first_position
+        if is_on_host(gradient):  # the last block matters at one position alone
+            start += int(gradient[start:].any(1).byte().argmax())
         rows = slice(start, None)
         if layer in known and twin is None:
             effect = known[layer][rows] * forward.block(layer).mlp.activations(

@@ -22,6 +22,7 @@ from attribution.tracing.terms import QKTerms
 from graphs.analysis.loadings import sum_loadings, traced_triples
 from graphs.qk.clusters import Ends
 from graphs.qk.contrasts import select_terms
+from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName, Triple
 from graphs.schema.sweeps import Side
 from graphs.schema.tables import GraphData
@@ -179,7 +180,8 @@ class Chooser:
             bounds = zip(at_key.keys, at_key.marginal("key").tolist(), strict=True) if is_bounded else ()
             most = {component.name: value for component, value in bounds}
             for term in matrix.terms(marginal=side, features_only=True):
-                if term.held_by != "rivals" and (component := term.query or term.key):
+                component = term.query or term.key
+                if component and term.held_by != "rivals" and component.node.kind != Kind.DISTANCE:
                     value = min(term.value, most.get(component.name, term.value))
                     node = component.node
                     name = node.whole if component.is_token_feature else node  # with its classes

@@ -178,8 +178,8 @@ def checked(
         )
     if node.kind not in (*EMBEDDINGS, *TARGETS):
         raise ValueError(
-            f"{edit.node} cannot be steered: choose an embedding, a head, a neuron or a whole MLP, or with "
-            "dictionaries a feature or an error. For a direction, give its vector (--direction)"
+            f"{edit.node} cannot be steered: choose an embedding, a head, a neuron, an expert or an MLP, or "
+            "with dictionaries a feature or an error. For a direction, give its vector (--direction)"
         )
     span = _span(state.extent, edit, where, _first_position(state.extent, node))
     return checked_component(state, replace(node, position=span.start), span, edit, side, generating)

@@ -66,7 +66,8 @@ class Experts(Feedforward):
 
     def forward(self, x: Float[Tensor, "... d_model"]) -> MlpPass:
         normed = self.norm(x)
-        logits, chosen, weights = self.router(normed)
+        logits = self.router.linear(normed)
+        chosen, weights = self.router.choose(logits)
         dispatch = Dispatch(chosen.flatten())
         pre, outputs = self._run(normed, chosen, dispatch)
         raw = (weights[..., None] * (outputs + self.down_bias[chosen])).sum(-2)

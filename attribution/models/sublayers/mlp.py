@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from attribution.models.sublayers.feedforward import Feedforward, MlpPass, Rows
 from attribution.models.sublayers.linear import Linear
 from attribution.models.sublayers.sizes import Sizes
+from attribution.models.transfers import is_on_host
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Mlp(Feedforward):
     def backward(
         self, at: MlpPass, gradients: Float[Tensor, "2 position d_model"]
     ) -> tuple[Float[Tensor, "2 position d_model"], Float[Tensor, "position neuron"]]:
-        # The block below a target has no gradient before its position. On a GPU, finding that costs more.
-        is_late = gradients.device == torch.device("cpu") and not gradients[:, 0].any()
+        # The block below a target has no gradient before its position.
+        is_late = is_on_host(gradients) and not gradients[:, 0].any()
         if is_late and (start := int(gradients.any(dim=(0, 2)).byte().argmax())):
             later = MlpPass(
                 at.input[start:], tuple(pre[start:] for pre in at.pre), at.raw[start:], at.write[start:]

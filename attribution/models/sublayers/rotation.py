@@ -22,6 +22,7 @@ class Rotation:
         d_rotary = self.cos.shape[-1]
         if not d_rotary:
             return x
+        positions = positions.to(self.cos.device)
         # Two steps, because MPS cannot move a tensor and make it float64 in one.
         cos = self.cos[positions, None].to(x.device).to(x.dtype)
         sin = self.sin[positions, None].to(x.device).to(x.dtype)

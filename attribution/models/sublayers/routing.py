@@ -42,7 +42,7 @@ class Routing:
     @property
     def by_expert(self) -> Float[Tensor, "... position expert"]:
         """The weights, with 0 for an expert that is not chosen."""
-        return torch.zeros_like(self.logits).scatter(-1, self.chosen, self.weights)
+        return torch.zeros_like(self.logits).scatter_add(-1, self.chosen, self.weights)
 
     @property
     def is_chosen(self) -> Bool[Tensor, "... position expert"]:
@@ -55,17 +55,22 @@ class Router:
     n_chosen: int
     renormalises: bool  # the softmax is among the chosen experts alone, and not among all
 
-    def __call__(self, normed: Float[Tensor, "... d_model"]) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the chosen experts and their weights."""
-        logits = self.linear(normed)
-        top, chosen = logits.topk(self.n_chosen)
-        return logits, chosen, top.softmax(-1) if self.renormalises else logits.softmax(-1).gather(-1, chosen)
+    def choose(self, logits: Float[Tensor, "... expert"]) -> tuple[Tensor, Tensor]:
+        """The chosen experts and their weights."""
+        chosen = logits.topk(self.n_chosen).indices
+        return chosen, self.weights(logits, chosen)
+
+    def weights(self, logits: Tensor, chosen: Int[Tensor, "... slot"]) -> Float[Tensor, "... slot"]:
+        if self.renormalises:
+            return logits.gather(-1, chosen).softmax(-1)
+        return logits.softmax(-1).gather(-1, chosen)
 
     def backward(self, at: Routing, of_weights: Float[Tensor, "... slot"]) -> Float[Tensor, "... d_model"]:
         """Takes a gradient from the weights to the normed input. The choice itself has none."""
-        effects = torch.zeros_like(at.logits).scatter_(-1, at.chosen, of_weights * at.weights)
-        shares = at.by_expert if self.renormalises else at.logits.softmax(-1)
-        return self.linear.transposed(effects - shares * effects.sum(-1, keepdim=True))
+        with torch.enable_grad():
+            logits = at.logits.detach().requires_grad_()
+            (of_logits,) = torch.autograd.grad(self.choose(logits)[1], logits, of_weights)
+        return self.linear.transposed(of_logits)
 
     def read_change(
         self, reading: Float[Tensor, "... expert"], at: Routing, other: Routing

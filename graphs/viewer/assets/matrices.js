@@ -93,6 +93,7 @@ export function marginals({ queries, keys, values }) {
 export function shares({ queries, keys, values, basis }) {
   const order = ["error", "sink", "bias", basis, "token_features"];
   const rank = ({ kind }) => {
+    if (kind === "distance") return order.indexOf("bias");
     const { role, measured } = traitsOf(kind);
     return order.indexOf(role === "error" ? role : order.includes(kind) ? kind : measured ? order[4] : basis);
   };
