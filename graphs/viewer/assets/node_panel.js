@@ -164,7 +164,8 @@ function actions(app, name, row) {
   const hasInputs =
     ["readout", "unit", "error"].includes(role) &&
     (app.graph.nodes.dropped[row] !== 0 || (sublayer === "mlp" && !["neuron", "skip"].includes(kind)));
-  const canSteer = ["embedding", "unit", "error"].includes(role) && !["mlp_rest", "expert_rest"].includes(kind);
+  const canSteer =
+    ["embedding", "unit", "error"].includes(role) && !["mlp_rest", "expert_rest"].includes(kind);
   return [
     writerButton(app, app.component(name)),
     role === "readout" && score && headButton(app, score),

@@ -94,7 +94,8 @@ export class TaskPage {
 
   curves() {
     const { circuits, held_out: n } = this.task;
-    const unitOf = ({ alone, members }) => (alone !== null ? "features" : members[0].includes("->") ? "edges" : "heads");
+    const unitOf = ({ alone, members }) =>
+      alone !== null ? "features" : members[0].includes("->") ? "edges" : "heads";
     const drawn = (unit, points, lines) =>
       points.length > 0 &&
       section(
