@@ -67,6 +67,7 @@ class PromptTracer(TracerBase):
         counterfactual: Prompt | None = None,
         top: int = HEADS,
         generate: int | None = None,
+        watch: Callable[[float], object] | None = None,
     ) -> Why:
         """The `top` heads behind the next token, by patching, each with a tested reason for its look.
 
@@ -75,23 +76,31 @@ class PromptTracer(TracerBase):
         A graph gives its own prompt, target and twin.
         With `generate`, the model first answers with up to that many tokens. The question is then the token
         of that answer that follows `position`, or by default the one that depends most on the prompt.
+        `watch` is told the share of the tests that is done, and stops them if it raises.
         """
         asked: dict[str, Any] = {"target": target, "against": against, "position": position, "metric": metric}
         asked["counterfactual"] = counterfactual
         check_top(top := whole_number(top, "a number of heads"))
         if generate is not None:
-            return self._why_answer(prompt, generate, asked, top)
+            return self._why_answer(prompt, generate, asked, top, watch)
         if not isinstance(prompt, Graph):
             ids = self._model.prompt_ids(prompt)
             unused = dict.fromkeys(("max_nodes", "reading", "estimate", "steps"))
             request = make_request(self._model, self._attached, ids, **asked, **unused)
-            return why(self._pass(request.token_ids), request, top)
+            return why(self._pass(request.token_ids), request, top, watch)
         if given := [name for name, value in asked.items() if value is not None]:
             raise ValueError(f"a graph has its own question: leave out {given[0]}, or give the prompt")
         state = self._rerun(prompt)
-        return why(state, as_asked(state.forward, request_of(data_of(prompt))), top)
+        return why(state, as_asked(state.forward, request_of(data_of(prompt))), top, watch)
 
-    def _why_answer(self, prompt: Prompt | Graph, most: int, asked: dict[str, Any], top: int) -> Why:
+    def _why_answer(
+        self,
+        prompt: Prompt | Graph,
+        most: int,
+        asked: dict[str, Any],
+        top: int,
+        watch: Callable[[float], object] | None,
+    ) -> Why:
         if isinstance(prompt, Graph) or any(
             asked[name] is not None for name in ("target", "against", "metric")
         ):
@@ -112,7 +121,9 @@ class PromptTracer(TracerBase):
             )
         before = answer[:number]
         other = unpadded(twin + before) if twin else None
-        found = self.why(unpadded(ids + before), target=answer[number], counterfactual=other, top=top)
+        found = self.why(
+            unpadded(ids + before), target=answer[number], counterfactual=other, top=top, watch=watch
+        )
         return replace(found, answer=texts, answer_start=len(ids))
 
     @uses_model

@@ -22,6 +22,7 @@ from graphs.schema.wiring import EMBEDDINGS, LOGITS, SIDES, end_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 COLUMN_INCHES = 3.25
 MOST_EDGES = 1_000
@@ -69,7 +70,9 @@ class _Link(NamedTuple):
     effect: float
 
 
-def plot_circuit(task: TaskResult, extent: Extent, n_edges: int | None, inches: float) -> "Axes":
+def plot_circuit(
+    task: TaskResult, extent: Extent, n_edges: int | None, inches: float, figure: "Figure | None" = None
+) -> "Axes":
     from matplotlib import pyplot  # slow to import
 
     if n_edges is not None and not 1 <= whole_number(n_edges, "a number of edges") <= MOST_EDGES:
@@ -91,9 +94,9 @@ def plot_circuit(task: TaskResult, extent: Extent, n_edges: int | None, inches: 
     lines = wrap(title, int(width / (0.9 * _CHARACTER)))
     height = top + _LINE * len(lines) + 6
 
-    ax = pyplot.figure(figsize=(inches, height / 72)).add_axes(
-        (0, 0, 1, 1), xlim=(0, width), ylim=(0, height)
-    )
+    figure = figure or pyplot.figure()
+    figure.set_size_inches(inches, height / 72)
+    ax = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(0, height))
     ax.set_axis_off()
     ax.text(width / 2, height - 2, "\n".join(lines), ha="center", va="top", fontsize=_FONT)
     for number, (place, own) in enumerate(columns.items()):

@@ -42,16 +42,22 @@ def check_figure_path(path: Path) -> None:
 
 
 def save_figure(ax: "Axes", path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.close(ax.get_figure(root=True))
+    check_figure_path(path)
+    write_output(path, image_of(ax, path.suffix[1:].lower()))
+
+
+def image_of(ax: "Axes", kind: str) -> bytes:
     """Its text stays text, in fonts that publishers take."""
-    from matplotlib import pyplot, rc_context
+    from matplotlib import rc_context
 
     figure = ax.get_figure(root=True)
     assert figure is not None
-    pyplot.close(figure)
-    check_figure_path(path)
     with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "savefig.bbox": "standard"}):
-        figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower(), dpi=300)
-    write_output(path, image.getbuffer())
+        figure.savefig(image := io.BytesIO(), format=kind, dpi=300)
+    return image.getvalue()
 
 
 def plain(text: str) -> str:

@@ -232,16 +232,17 @@ def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tm
         )
         page.get_by_label("Twin", exact=True).fill("the dog saw")
         expect(page.locator("[data-note=counterfactual]")).to_contain_text("as many tokens as the prompt")
-        page.get_by_role("button", name="Trace").click()
+        page.get_by_role("button", name="Ask why").click()
         expect(page.locator(".asking [role=alert]")).to_have_text(re.compile(r"^[A-Z][^{]*\.$"))
         page.get_by_label("Twin", exact=True).fill("the dog saw the")
         page.get_by_label("Target", exact=True).fill("cat")
         page.get_by_role("button", name='Use " cat"').click()
-        page.get_by_role("button", name="Trace").dblclick()
+        page.get_by_role("button", name="Ask why").dblclick()
+        page.get_by_role("button", name="Open the graph").click()
         expect(page.locator(".twin mark")).to_have_text("dog")
         page.get_by_role("button", name="New prompt").click()
-        page.get_by_label("Twin", exact=True).fill("")
-        page.get_by_label("Prompt", exact=True).fill("a dog")
+        page.get_by_role("textbox", name="Twin", exact=True).fill("")
+        page.get_by_role("textbox", name="Prompt", exact=True).fill("a dog")
         page.keyboard.press("Enter")
         expect(page).to_have_title("qktrace: a dog")
     assert sorted(file.name for file in (tmp_path / "traced").glob("*.h5")) == [
@@ -253,6 +254,7 @@ def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tm
     with serving([], gpt2.writer, folder=tmp_path / "traced") as url:
         page.show(url)
         page.get_by_role("button", name="the-cat-saw-the.h5").click()
+        page.get_by_role("button", name="Open the graph").click()
         expect(page.locator(".explained")).to_contain_text('the logit of " cat"')
 
 

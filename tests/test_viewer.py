@@ -114,7 +114,7 @@ def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
 
         page.get_by_role("button", name="New prompt").click()
         page.get_by_label("Prompt", exact=True).fill("a dog saw")
-        page.get_by_role("button", name="Trace").click()
+        page.get_by_role("button", name="Ask why").click()
         expect(page).to_have_title("qktrace: a dog saw")
 
 

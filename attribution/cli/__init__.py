@@ -54,16 +54,8 @@ class _Commands(Listing):
 @click.group(
     cls=_Commands,
     sections={
-        "Start here": [
-            explaining.why,
-            tracing.trace,
-            explaining.explain,
-            viewing.view,
-            steering.steer,
-            tasks.task,
-            patching.patch,
-            demo.demo,
-        ],
+        "Start here": [explaining.why, tasks.task, patching.patch, viewing.view, tracing.trace],
+        "Go on from a graph": [explaining.explain, steering.steer],
         "Ask why a head looks where it does": [
             terms.qk,
             terms.rivals,
@@ -81,7 +73,7 @@ class _Commands(Listing):
             viewing.annotate,
             viewing.export,
         ],
-        "Dictionaries and their features": [training.train, training.evaluate, features.features],
+        "Dictionaries and their features": [training.train, training.evaluate, features.features, demo.demo],
     },
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )

@@ -1,11 +1,12 @@
 """The model behind `qktrace view --live`."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from attribution.analysis.why.trying import tried_variant
 from attribution.inputs.targets import chat
 from attribution.interventions.steering.edits import parse_edit
 from attribution.models.fingerprint import short_hash
@@ -21,7 +22,7 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.names import is_node_name
 from graphs.schema.tables import identity, units_in
 from graphs.schema.tokens import printable, texts_in_context
-from graphs.server.app import Expanding, Steering, Terms, Tracing
+from graphs.server.app import Expanding, Steering, Terms, Tracing, Variant
 
 
 @contextmanager
@@ -84,15 +85,32 @@ class LiveEngine:
         return found
 
     @_refusing_when_full()
-    def trace(self, asked: Tracing) -> Graph:
+    def trace(self, asked: Tracing, watch: Callable[[float], object]) -> Graph:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the graph carries them
-            return self._tracer.trace(
+            graph = self._tracer.trace(
                 _as_prompt(asked.prompt, asked),
                 target=asked.target,
                 against=asked.against,
                 counterfactual=_as_prompt(asked.counterfactual, asked) if asked.counterfactual else None,
             )
+            watch(0.0)
+            with suppress(ValueError):  # a prompt that is too long to test still has its graph
+                graph = self._tracer.with_why(graph, self._tracer.why(graph, watch=watch))
+            return graph
+
+    @_refusing_when_full()
+    def variant(self, graph: Graph, asked: Variant) -> dict[str, Any]:
+        if (why := graph.why) is None:
+            raise ValueError("the graph has no tests: add them with `qktrace explain --out`")
+        state = state_of(self._run(graph))
+        with self._tracer._model.watch.turn():
+            return tried_variant(state, why, asked.changes, asked.position)
+
+    @_refusing_when_full()
+    def router(self, graph: Graph, asked: Expanding) -> dict[str, Any]:
+        choice = self._run(graph).router(asked.node)
+        return {"rival": choice.rival, "margin": choice.margin, "terms": list(map(vars, choice.terms))}
 
     @_refusing_when_full()
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:

@@ -24,7 +24,7 @@ from graphs.schema.tables import identity
 from graphs.schema.terms import TermMatrix
 from graphs.server.graph_files import GraphFiles, ReplacedError
 from graphs.viewer.components import ComponentTable
-from graphs.viewer.page import page, start_page
+from graphs.viewer.page import error_page, page, start_page
 from graphs.viewer.page_data import annotations_document, features_document, matrix_document
 
 MOST_BYTES = 2**21
@@ -51,12 +51,17 @@ class Terms(_Asked):
     query: int
     key: int
     versus: int | Literal["rest"] | None = None
-    basis: Literal["features", "writes"] | None = None
+    basis: Literal["features", "writes", "sources"] | None = None
     of: Whose = "prompt"
 
 
 class Expanding(_Asked):
     node: str
+
+
+class Variant(_Asked):
+    position: int  # whose substitutes are wanted
+    changes: Annotated[dict[int, int | str], Field(max_length=200)]  # by position, a token's id or its text
 
 
 class Steering(_Asked):
@@ -78,7 +83,13 @@ class Engine(Protocol):
     def tokens(self, asked: Tracing) -> dict[str, Any]:
         """The tokens of the prompt and of any twin, and what is wrong or doubtful about the request."""
 
-    def trace(self, asked: Tracing) -> Graph: ...
+    def trace(self, asked: Tracing, watch: Callable[[float], object]) -> Graph:
+        """With the tests of `why`. `watch` is told the share of them that is done, and may raise."""
+
+    def variant(self, graph: Graph, asked: Variant) -> dict[str, Any]:
+        """What a tested graph's heads and prediction do on the changed prompt."""
+
+    def router(self, graph: Graph, asked: Expanding) -> dict[str, Any]: ...
 
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
         """With its features' descriptions, and their tokens' spellings."""
@@ -89,8 +100,24 @@ class Engine(Protocol):
         """With any warnings."""
 
 
-def _refusal(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": message.encode(errors="backslashreplace").decode()}, status)
+class _Progress:
+    """Of the prompt that is being traced and tested."""
+
+    def __init__(self) -> None:
+        self.done = 0.0
+        self.is_cancelled = False
+
+    def __call__(self, done: float) -> None:
+        self.done = done
+        if self.is_cancelled:
+            raise HTTPException(409, "it was cancelled")
+
+
+def _refusal(request: Request, status: int, message: str) -> Response:
+    message = message.encode(errors="backslashreplace").decode()
+    if "text/html" in request.headers.get("accept", ""):  # the browser asks, and not a page's script
+        return HTMLResponse(error_page(message), status)
+    return JSONResponse({"error": message}, status)
 
 
 class _Guard:
@@ -109,26 +136,29 @@ class _Guard:
         host = request.headers.get("host", "")
         name, _, port = host.partition(":")
         if name not in _OWN_HOSTS or (port and not port.isdecimal()):
-            return _refusal(403, "the Host is not this machine: open the address that `qktrace view` printed")
+            return _refusal(
+                request, 403, "the Host is not this machine: open the address that `qktrace view` printed"
+            )
         if headers.get("origin", f"http://{host}") != f"http://{host}":
             return _refusal(
-                403, "the request comes from another site: use the page that `qktrace view` opened"
+                request, 403, "the request comes from another site: use the page that `qktrace view` opened"
             )
         token = headers.get("x-qktrace-token") or request.query_params.get("token", "")
         if not secrets.compare_digest(token.encode(errors="replace"), self._token):
             return _refusal(
-                403, "the token is missing or from an earlier run: open the address that was printed"
+                request, 403, "the token is missing or from an earlier run: open the address that was printed"
             )
         if "transfer-encoding" in headers:
-            return _refusal(411, "the request does not say how long it is: send a Content-Length")
+            return _refusal(request, 411, "the request does not say how long it is: send a Content-Length")
         if int(headers.get("content-length", 0)) > MOST_BYTES:
-            return _refusal(413, f"the request is over {MOST_BYTES:,} bytes: send less")
+            return _refusal(request, 413, f"the request is over {MOST_BYTES:,} bytes: send less")
         return None
 
 
 def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
     busy = threading.Lock()
+    progress = _Progress()
     app.middleware("http")(_Guard(token))
     for kind in (ValueError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explained)
@@ -187,7 +217,23 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     @app.post("/api/graphs")
     def trace(asked: Tracing) -> dict[str, int]:
         with model() as live:
-            return {"graph": files.add(live.trace(asked))}
+            progress.done, progress.is_cancelled = 0.0, False
+            return {"graph": files.add(live.trace(asked, progress))}
+
+    @app.api_route("/api/progress", methods=["GET", "DELETE"])
+    def watch(request: Request) -> dict[str, float]:
+        progress.is_cancelled |= request.method == "DELETE"
+        return {"done": progress.done}
+
+    @app.post("/api/graphs/{number}/variants")
+    def variant(number: int, asked: Variant, named: Named = None) -> dict[str, Any]:
+        with model() as live:
+            return live.variant(files.get(number, named), asked)
+
+    @app.post("/api/graphs/{number}/routers")
+    def router(number: int, asked: Expanding, named: Named = None) -> dict[str, Any]:
+        with model() as live:
+            return live.router(files.get(number, named), asked)
 
     @app.post("/api/graphs/{number}/terms")
     def terms(number: int, asked: Terms, named: Named = None) -> dict[str, Any]:
@@ -223,13 +269,13 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     return app
 
 
-def _explained(request: Request, error: Exception) -> JSONResponse:
+def _explained(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        return _refusal(400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
+        return _refusal(request, 400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
     if isinstance(error, HTTPException):
-        return _refusal(error.status_code, error.detail)
-    return _refusal(409 if isinstance(error, ReplacedError) else 400, str(error))
+        return _refusal(request, error.status_code, error.detail)
+    return _refusal(request, 409 if isinstance(error, ReplacedError) else 400, str(error))
 
 
 class Server:

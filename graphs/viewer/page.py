@@ -14,7 +14,7 @@ from graphs.schema.tokens import printable
 from graphs.viewer.page_data import graph_document
 
 _ASSETS = files("graphs.viewer") / "assets"
-_STYLES = ("style.css", "frame.css", "panels.css", "task.css")
+_STYLES = ("style.css", "frame.css", "panels.css", "task.css", "answer.css")
 _LOADER = "loader.js"
 _TITLE = 60  # characters
 
@@ -44,6 +44,12 @@ def page(data: GraphData, server: Mapping[str, Any] | None = None) -> str:
 def start_page(server: Mapping[str, Any]) -> str:
     """A live server's page with no graph, where a prompt is typed."""
     return _html({}, "a new prompt", server)
+
+
+def error_page(message: str) -> str:
+    """For a person who asked a server for a page that it cannot give."""
+    text = html.escape(printable(message[:1].upper() + message[1:]))
+    return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>qktrace</title><p>{text}.</p></html>'
 
 
 def _html(content: Mapping[str, Any], title: str, server: Mapping[str, Any] | None) -> str:

@@ -30,24 +30,27 @@ _LEGEND = (
 
 def report(why: Findings, after: Sequence[str] = ()) -> list[str]:
     """The answer first. What feeds the last heads is left out if the report would not fit a screen."""
-    opening = [
-        _answer(why),
-        f"Prompt  {_prompt(why)}",
-        *_generated(why),
-        f"Twins   {_twins(why)}",
-        *_cover(why),
-    ]
-    closing = ["", *filter(None, [" ".join(_notes(why))]), *(_LEGEND if why.heads else ()), *after]
-    rows = _aligned([("head", "patched", "looks", "attention", "does"), *(_row(why, h) for h in why.heads)])
-    blocks = [dict(_details(why, head)) for head in why.heads]
+    first = opening(why)
+    last = ["", *closing(why), *after]
+    rows = _aligned([("head", "patched", "looks", "attention", "does"), *(row(why, h) for h in why.heads)])
+    blocks = [dict(details(why, head)) for head in why.heads]
     most = MOST_LINES + (_LINES_A_HEAD + 1) * max(0, len(why.heads) - 6)
-    spare = most - len(opening) - len(closing) - len(rows) - 1 - sum(map(len, blocks))
+    spare = most - len(first) - len(last) - len(rows) - 1 - sum(map(len, blocks))
     for block in reversed(blocks):
         spare += spare < 0 and block.pop("fed by", None) is not None
     table = ["", rows[0]] if why.heads else []
-    for row, block in zip(rows[1:], blocks, strict=True):
-        table += [row, *(f"  {title:9}{text}" for title, text in block.items())]
-    return [*opening, *table, *(closing if closing[1:] else ())]
+    for line, block in zip(rows[1:], blocks, strict=True):
+        table += [line, *(f"  {title:9}{text}" for title, text in block.items())]
+    return [*first, *table, *(last if last[1:] else ())]
+
+
+def opening(why: Findings) -> list[str]:
+    """The answer, and then lines that each start with a title."""
+    return [_answer(why), f"Prompt  {_prompt(why)}", *_generated(why), f"Twins   {_twins(why)}", *_cover(why)]
+
+
+def closing(why: Findings) -> list[str]:
+    return [*filter(None, [" ".join(_notes(why))]), *(_LEGEND if why.heads else ())]
 
 
 def tests_of_look(why: Findings) -> Iterator[tuple[str, str]]:
@@ -149,11 +152,11 @@ def _notes(why: Findings) -> Iterator[str]:
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, "<><><", widths, strict=True) for row in rows)
-    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
+    cells = (zip(own, "<><><", widths, strict=True) for own in rows)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in own).rstrip() for own in cells]
 
 
-def _row(why: Findings, head: WhyHead) -> tuple[str, ...]:
+def row(why: Findings, head: WhyHead) -> tuple[str, ...]:
     query, key = place(why.tokens, head.query), place(why.tokens, head.key)
     looks = f"{query} -> {key}", f"{head.attention:.2f}"
     if head.patched and not head.is_a_look:
@@ -188,7 +191,7 @@ def _does(why: Findings, head: WhyHead) -> str:
     return f"feeds {_listed(fed[:2]) or 'later heads'}"
 
 
-def _details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
+def details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
     if not head.is_a_look:
         return
     yield "because", _because(why, head)

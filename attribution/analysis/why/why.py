@@ -32,15 +32,24 @@ _COPIES = 8  # of the tokens that heads read, which are tried before other token
 _RULED_OUT = -7.0  # log-odds, which is a probability of a thousandth
 
 
-def why(state: PromptState, request: TraceRequest, top: int) -> Why:
+def why(state: PromptState, request: TraceRequest, top: int, watch: Callable[[float], object] | None) -> Why:
     allowances = Allowances.of(len(state.token_ids))
     _make_room(state)
     for note in request.notes:
         warnings.warn(note, stacklevel=4)
     total = round(sum(allowances))
+    spent = 0.0
+
+    def on_run(cost: float) -> None:
+        nonlocal spent
+        bar.update(step := min(cost, total - spent))
+        spent += step
+        if watch is not None:
+            watch(spent / total)
+
     with progress("Testing", total) as bar:
-        found = _why(state, request, top, allowances, lambda cost: bar.update(min(cost, total - bar.n)))
-        bar.update(total - bar.n)
+        found = _why(state, request, top, allowances, on_run)
+        bar.update(total - spent)
     return found
 
 

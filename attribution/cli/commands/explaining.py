@@ -17,6 +17,7 @@ from graphs.graph import data_of
 from graphs.io.store import check_destination
 from graphs.qk.clusters import SIMILARITY
 from graphs.qk.comparison import EXPANDED_HEADS, are_checkpoints
+from graphs.why import check_drawing_path
 
 
 @click.command()
@@ -31,11 +32,14 @@ from graphs.qk.comparison import EXPANDED_HEADS, are_checkpoints
     "the one that depends most on the prompt.",
 )
 @click.option("--out", type=options.PATH, help="Also trace the prompt, and save the graph with these tests.")
+@click.option("--plot", type=options.PATH, help="Draw the heads as arcs over the prompt, in this .svg file.")
 @options.placement
 @options.dtype
 @options.memory
 @options.as_json
-def why(top: int, generate: int | None, out: Path | None, as_json: bool, **rest: Any) -> None:
+def why(
+    top: int, generate: int | None, out: Path | None, plot: Path | None, as_json: bool, **rest: Any
+) -> None:
     """Find the heads behind PROMPT's next token by patching, say why each looks where it does, and test that.
 
     It needs only a model. It writes its own twins, unless you give a --counterfactual.
@@ -43,8 +47,12 @@ def why(top: int, generate: int | None, out: Path | None, as_json: bool, **rest:
     options.check_sources(rest)
     asked = questions.take_prompt(rest) | questions.take_target(rest)
     check_destination(out)
+    if plot is not None:
+        check_drawing_path(plot)
     tracer = attribution.Tracer.load(**rest)
     found = tracer.why(**asked, top=top, generate=generate)
+    if plot is not None:
+        found.draw(plot)
     if out is not None:
         if generate is not None:
             from attribution.models.model import unpadded  # which imports torch

@@ -16,7 +16,7 @@ const SUBJECT = ["tab", "node", "component", "edge", "terms"]; // the state that
 export class App {
   constructor(source, graph) {
     this.graph = graph;
-    this.isExample = Boolean(source.task);
+    this.front = source.task ? "task" : source.answer && "answer"; // the page that it opened on
     this.state = {
       isOpening: true, // the nodes are those that fit, and nobody has asked for others
       revealed: new Set(),
@@ -278,7 +278,7 @@ export function listenToKeys(app) {
     ["g", () => toolbar.groupName.focus()],
   ]);
   addEventListener("keydown", (event) => {
-    if (document.body.classList.contains("on-task")) return;
+    if (document.body.classList.contains("on-front")) return;
     if (event.key === "Enter" && event.target === pane.area) {
       event.preventDefault();
       sidePanel.focus();

@@ -14,7 +14,7 @@ export class Graph {
     const { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary, sweeps, levels } =
       source;
     Object.assign(this, { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary });
-    Object.assign(this, { sweeps, levels, nodes, edges, report: source.report });
+    Object.assign(this, { sweeps, levels, nodes, edges });
     this.components = componentsOf(source.components);
     nodes.component = nodes.component.map((i) => this.components[i]);
     for (const field of ["name", "kind"]) nodes[field] = nodes.component.map((component) => component[field]);

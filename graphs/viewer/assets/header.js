@@ -11,15 +11,7 @@ const LONG = 40; // tokens
 export function header(app) {
   const { graph, server } = app;
   const { info, typed } = graph;
-  // A special first token stays in the text, unless the model puts it there again.
-  const first = server.addsBos ? info.provenance.first_position : 0;
-  const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(first).join(""));
-  const form = server.live && new PromptForm(server, { prompt, counterfactual });
-  const ask = () => {
-    form.element.hidden = !form.element.hidden;
-    if (!form.element.hidden) form.focus();
-  };
-  if (form) form.element.hidden = true;
+  const [ask, form] = newPrompt(server, typed, info);
   return [
     h(
       "div",
@@ -31,12 +23,28 @@ export function header(app) {
         promptLine(graph, 0, info.predictions),
         typed.length > 1 && promptLine(graph, 1, info.twin_predictions),
       ),
-      app.isExample && button("Back to the task", () => document.body.classList.add("on-task")),
+      app.front && button(`Back to the ${app.front}`, () => document.body.classList.add("on-front")),
       fileMenu(server),
-      form && button("New prompt", ask, { class: "primary" }),
+      ask,
     ),
-    form && h("div", { class: "dropped" }, form.element),
+    form,
   ];
+}
+
+/** On a live page: a button, and the form that it drops, which starts from this graph's question. */
+export function newPrompt(server, typed, { provenance, targets, against }) {
+  if (!server.live) return [];
+  // A special first token stays in the text, unless the model puts it there again.
+  const first = server.addsBos ? provenance.first_position : 0;
+  const [prompt, counterfactual] = typed.map((pieces) => pieces.slice(first).join(""));
+  const target = targets.length === 1 && against ? targets[0].token : "";
+  const form = new PromptForm(server, { prompt, counterfactual, target, against: against?.token });
+  form.element.hidden = true;
+  const ask = () => {
+    form.element.hidden = !form.element.hidden;
+    if (!form.element.hidden) form.focus();
+  };
+  return [button("New prompt", ask, { class: "primary" }), h("div", { class: "dropped" }, form.element)];
 }
 
 export function fileMenu(server) {

@@ -1,5 +1,6 @@
-// Opens the graph that the page holds, or the task whose example it is, or else the box for a prompt.
+// Opens on the answer of `why` or on a task if the page has one, or on its graph, or on the box for a prompt.
 
+import { openAnswerPage } from "./answer_page.js";
 import { App, listenToKeys } from "./app.js";
 import { learnKinds } from "./components.js";
 import { Graph } from "./graph.js";
@@ -12,19 +13,21 @@ export async function main(source) {
 
   /** The graph is laid out when it is first in view. */
   async function openGraph() {
-    document.body.classList.remove("on-task");
-    if (app !== null) return;
+    document.body.classList.remove("on-front");
+    if (app !== null) return app;
     app = new App(source, await Graph.of(source));
     listenToKeys(app);
     await app.start();
     if (app.knows(asked.get("node"))) app.showExpanded(asked.get("node"), asked.getAll("added"));
+    return app;
   }
 
   if (source.nodes) {
     learnKinds(source.kinds);
-    document.body.classList.toggle("on-task", Boolean(source.task));
+    document.body.classList.add("on-front");
     if (source.task) new TaskPage(source, openGraph).start();
-    if (!source.task || asked.get("node")) await openGraph();
+    else if (source.answer) openAnswerPage(source, openGraph);
+    if (!(source.task || source.answer) || asked.get("node")) await openGraph();
   } else {
     openStartPage(source);
   }

@@ -5,6 +5,7 @@ import { chip, description, familyLine, headButton, labelOf, writerButton } from
 import { isNamed, traitsOf } from "./components.js";
 import { button, h, hint, section, table } from "./dom.js";
 import { bySize } from "./matrices.js";
+import { explained } from "./server.js";
 import { signed } from "./words.js";
 
 const LISTED = 8;
@@ -172,10 +173,28 @@ function actions(app, name, row) {
     canSteer &&
       app.server.live &&
       button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
+    kind.startsWith("expert") && app.server.live && routerButton(app, name.replace("_rest", "")),
     hasInputs &&
       app.server.live &&
       button("Expand", () => app.expand(name), { title: "Add its strongest pruned inputs" }),
   ];
+}
+
+/** The button gives way to the terms of the router's choice. */
+function routerButton(app, expert) {
+  const open = async ({ target }) => {
+    try {
+      const { rival, margin, terms } = await app.server.ask("routers", { node: expert });
+      const rows = terms.slice(0, LISTED).map(({ label, value }) => [number(value), label]);
+      const rest = terms.slice(LISTED).reduce((total, term) => total + term.value, 0);
+      const title = `The router's margin over expert ${rival}: ${signed(margin)}`;
+      const all = [...rows, [number(rest), "all others"]];
+      target.replaceWith(section(title, table([">term", "component"], all, { class: "router" })));
+    } catch (error) {
+      app.say(explained(error));
+    }
+  };
+  return button("Why it was chosen", open);
 }
 
 /** By the weight of inputs, and by the importance of outputs, whose weights are in different units. */

@@ -25,16 +25,10 @@ export function overviewPanel(app) {
         ),
         explanation.warnings.map((warning) => h("p", {}, sentence(warning))),
       ),
-    graph.report.length > 0 &&
-      section(
-        "What the tests found",
-        h("p", {}, prose(graph.report[0])),
-        h("pre", { class: "report" }, graph.report.slice(1).join("\n")),
-      ),
     stories.length > 0 &&
       section(
         explanation.why
-          ? "The same heads, by their stored terms against one rival"
+          ? "The answer's heads, by their stored terms against one rival"
           : `The leading heads, with ${percent(explanation.covered)} of the effect of attention`,
         stories,
       ),

@@ -1,10 +1,11 @@
-// The box that a prompt is typed in. It shows the tokens as one types, and traces once.
+// The box that a prompt is typed in. It shows the tokens as one types, and asks why once.
 
 import { button, checkbox, h, hint, section } from "./dom.js";
 import { explained, Server } from "./server.js";
 import { count, quote, sentence } from "./words.js";
 
 const DELAY = 150; // milliseconds without typing, after which the tokens are asked for
+const POLL = 300; // milliseconds between looks at the progress
 const MOST_TOKENS = 300; // that are shown, from the end
 
 export class PromptForm {
@@ -19,11 +20,12 @@ export class PromptForm {
     };
     const area = (name, title, more) =>
       h("textarea", { rows: 2, "aria-label": title, oninput, onkeydown, ...more }, given[name] ?? "");
-    const input = (title, placeholder) => h("input", { size: 16, "aria-label": title, placeholder, oninput });
+    const input = (title, placeholder) =>
+      h("input", { size: 16, "aria-label": title, placeholder, oninput, value: given[title.toLowerCase()] });
     this.fields = {
       prompt: area("prompt", "Prompt", {
         required: true,
-        placeholder: "Enter traces it. Shift+Enter starts a new line.",
+        placeholder: "Enter asks why. Shift+Enter starts a new line.",
       }),
       counterfactual: area("counterfactual", "Twin", {
         rows: 1,
@@ -35,7 +37,10 @@ export class PromptForm {
     this.notes = Object.fromEntries(
       Object.keys(this.fields).map((name) => [name, h("div", { "data-note": name })]),
     );
-    this.submit = h("button", { class: "primary" }, "Trace");
+    this.submit = h("button", { class: "primary" }, "Ask why");
+    this.progress = h("progress", { hidden: true, "aria-label": "Progress" });
+    const cancel = () => server.request("/api/progress", undefined, { method: "DELETE" }).catch(() => null);
+    this.cancel = button("Cancel", cancel, { hidden: true });
     this.status = h("span", { role: "alert" });
     const chat = (isChat) => {
       this.isChat = isChat;
@@ -62,6 +67,8 @@ export class PromptForm {
         h("label", {}, "against ", fields.against),
         checkbox("as a chat message", false, chat),
         this.submit,
+        this.progress,
+        this.cancel,
         this.status,
       ),
       notes.target,
@@ -140,16 +147,32 @@ export class PromptForm {
   async trace(event) {
     event.preventDefault();
     if (this.isBusy) return;
-    this.isBusy = true;
-    this.submit.disabled = true;
+    this.setBusy(true);
     this.say("Tracing…");
+    const timer = setInterval(() => this.showProgress(), POLL);
     try {
       this.server.open((await this.server.request("/api/graphs", this.asked())).graph);
     } catch (error) {
       this.say(explained(error), true);
-      this.isBusy = false;
-      this.submit.disabled = false;
+      this.setBusy(false);
     }
+    clearInterval(timer);
+  }
+
+  setBusy(isBusy) {
+    this.isBusy = isBusy;
+    this.submit.disabled = isBusy;
+    this.progress.removeAttribute("value");
+    for (const element of [this.progress, this.cancel]) element.hidden = !isBusy;
+  }
+
+  async showProgress() {
+    const { done } = await this.server
+      .request("/api/progress", undefined, { method: "GET" })
+      .catch(() => ({}));
+    if (!done || !this.isBusy) return;
+    this.progress.value = done;
+    this.say("Testing…");
   }
 }
 
@@ -184,7 +207,7 @@ export function openStartPage(source) {
       h("h1", {}, "qktrace"),
       h("h2", {}, `What does ${server.model || "the model"} do with a prompt?`),
       hint(
-        "The graph shows what leads to the next token, which heads carry that, and why they look where they do.",
+        "qktrace finds the heads behind the next token, says why they look where they do, and tests that.",
       ),
       form.element,
       earlier.length > 0 && section("Earlier graphs, the latest first", h("ul", {}, earlier.reverse())),

@@ -2,7 +2,7 @@
 
 import { bar, number, shareBar } from "./bars.js";
 import { chip, featureCard, writerButton } from "./cards.js";
-import { isNamed } from "./components.js";
+import { isNamed, traitsOf } from "./components.js";
 import { button, checkbox, choice, h, hint, prose, section, table, whenSeen } from "./dom.js";
 import { heatMap } from "./heat_map.js";
 import { attentionWithout, marginals, pairs, shares, sum } from "./matrices.js";
@@ -91,14 +91,13 @@ function settings(app, matrix, change) {
   const bases = [
     ["features", "features"],
     ["writes", "writers"],
-  ];
+    ["sources", "source tokens"],
+  ].filter(([own]) => (own !== "features" || graph.basis === own) && terms.canGet({ ...matrix, basis: own }));
   const whose = ["difference", "prompt", "twin"].map((word) => [word, `the ${word}`]);
   return h(
     "div",
     { class: "controls" },
-    graph.basis === "features" &&
-      terms.canGet({ ...matrix, basis: "writes" }) &&
-      choice("Split by", bases, basis, (chosen) => change(inBasis(app, matrix, chosen))),
+    bases.length > 1 && choice("Split by", bases, basis, (chosen) => change(inBasis(app, matrix, chosen))),
     choice("Contrast with", contrasts, versus, (chosen) => change({ versus: chosen })),
     graph.twinTokens.length > 0 && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
     basis === "features" &&
@@ -150,6 +149,7 @@ function marginalLists(app, matrix) {
     const isThere = (component) => isNamed(component) && component.position === matrix[side];
     const steer = (component) =>
       isThere(component) &&
+      traitsOf(component.kind).role !== "source" &&
       app.server.live &&
       button("steer", () => app.prepareSweep({ edits: component.name, side, heads: head }), {
         class: "link",

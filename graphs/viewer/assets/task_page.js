@@ -1,9 +1,11 @@
 // A task: whether the model does it, its heads, each leading head's account, and how faithful circuits are.
 
 import { button, checkbox, choice, h, hint, prose, section, table } from "./dom.js";
+import { edgeCircuit } from "./edge_circuit.js";
 import { fileMenu } from "./header.js";
 import { legendElements } from "./legend.js";
 import { Server } from "./server.js";
+import { saveButton } from "./svg_export.js";
 import { curve, headMap } from "./task_charts.js";
 import { meanCircuit } from "./task_circuit.js";
 import { percent, quote, sentence, signed } from "./words.js";
@@ -28,7 +30,7 @@ export class TaskPage {
     const map = headMap(task, (head) => this.show(head));
     this.element = h(
       "div",
-      { class: "task" },
+      { class: "front task" },
       h(
         "div",
         { class: "top" },
@@ -42,7 +44,7 @@ export class TaskPage {
         "div",
         { class: "columns" },
         h("div", {}, section(`Mean effect of each head over ${task.chosen_on} prompts`, map), this.curves()),
-        this.circuit(),
+        source.circuits.length > 0 ? h("div", {}, edgeCircuit(source.circuits), this.circuit()) : this.circuit(),
         h("div", {}, this.account, this.features(), this.legend()),
       ),
     );
@@ -96,30 +98,26 @@ export class TaskPage {
     const { circuits, held_out: n } = this.task;
     const unitOf = ({ alone, members }) =>
       alone !== null ? "features" : members[0].includes("->") ? "edges" : "heads";
-    const drawn = (unit, points, lines) =>
-      points.length > 0 &&
-      section(
-        `Faithfulness of the top ${unit}, on ${n} held-out prompts`,
-        curve(
-          Object.entries(lines)
-            .map(([name, field]) => ({
-              name,
-              points: points.map((point) => ({
-                size: point[unit],
-                value: point[field],
-                error: point[field === "value" ? "error" : `${field}_error`],
-              })),
-            }))
-            .filter((line, i) => !i || line.points.some((point) => point.value !== null)),
-          circuits.filter((circuit) => unitOf(circuit) === unit),
-          `${unit} kept`,
-        ),
-      );
+    const drawn = (unit, points, lines) => {
+      if (!points.length) return false;
+      const line = ([name, field]) => ({
+        name,
+        points: points.map((point) => ({
+          size: point[unit],
+          value: point[field],
+          error: point[field === "value" ? "error" : `${field}_error`],
+        })),
+      });
+      const shown = Object.entries(lines).map(line).filter((own, i) => !i || own.points.some((point) => point.value !== null));
+      const chart = curve(shown, circuits.filter((circuit) => unitOf(circuit) === unit), `${unit} kept`);
+      const title = `Faithfulness of the top ${unit}, on ${n} held-out prompts`;
+      return section([title, saveButton("Save", `${unit}.svg`, chart)], chart);
+    };
     const ofFeatures = { "with the errors": "value", alone: "alone", "random, with the errors": "random" };
     return [
+      drawn("edges", this.task.edge_faithfulness, { "top edges": "value", random: "random" }),
       drawn("heads", this.task.faithfulness, { "top heads": "value", random: "random" }),
       drawn("features", this.task.feature_faithfulness, ofFeatures),
-      drawn("edges", this.task.edge_faithfulness, { "top edges": "value", random: "random" }),
       circuits.map(({ members, value }) =>
         hint(`◆ ${value === null ? "No value" : value.toFixed(2)} with ${members.join(" ")}`),
       ),
