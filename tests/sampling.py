@@ -12,12 +12,14 @@ from collections import defaultdict
 import pytest
 
 # The fixtures that go through the tiny models.
-MODELS = {"each", "plain", "family", "with_tokens", "transcoded", "transcoded_once"}
+MODELS = {"each", "plain", "family", "with_tokens", "transcoded", "transcoded_once", "mixture", "other"}
 WITH_EVERY_FAMILY = {
     "test_edges",
     "test_effects",
+    "test_experts",
     "test_families",
     "test_models",
+    "test_other_families",
     "test_patch",
     "test_qk",
     "test_runner",

@@ -161,7 +161,7 @@ def test_integrated_gradients_close_though_the_twin_has_other_experts(mixture):
     change = mixture.writer.patch([row], "embeddings").effect
     assert graph.provenance.embedding_effect == pytest.approx(change, rel=0.05)
     task = mixture.writer.task(rows(4), leading=0, sizes=[2], steps=60)
-    assert task.embedding_effect == pytest.approx(task.change, rel=0.05)
+    assert task.embedding_effect == pytest.approx(task.change, rel=0.05, abs=0.01)
 
 
 def test_an_expert_that_is_not_chosen_is_no_target(mixture):

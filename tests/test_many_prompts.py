@@ -112,7 +112,7 @@ def test_a_bad_line_is_reported_and_the_rest_are_traced(trace, tmp_path, capsys)
         b'{"prompt": "a", "head": "1.1"}': "give all three",
         b'{"prompt": "a", "name": "../a"}': "cannot name a file",
         b'{"prompt": "a", "name": "FIRST"}': "line 1 has the name",
-        b'{"prompt": "a", "target": "two words"}': "not one",
+        b'{"prompt": "a", "target": ["two words", "a"]}': "not one",
         b'{"prompt": ""}': "empty",
         json.dumps({"token_ids": [5] * 60}).encode(): "at most 48",
     }

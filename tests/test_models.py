@@ -7,7 +7,7 @@ import tiny
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, OPTConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, FalconConfig, PreTrainedTokenizerFast
 
 from attribution import Tracer, train
 from attribution.models.devices import choose_device
@@ -24,10 +24,10 @@ def test_reading_piece_by_piece_gives_the_models_residuals(each):
 
 
 def test_another_family_is_refused_by_name_before_its_weights_are_read(tmp_path):
-    config = OPTConfig(hidden_size=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
+    config = FalconConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
     config.save_pretrained(tmp_path)
     for source in (tmp_path, AutoModelForCausalLM.from_config(config)):
-        with pytest.raises(ValueError, match=r"of the opt family.*gpt2, gpt_neox, llama"):
+        with pytest.raises(ValueError, match=r"of the falcon family.*gpt2, gpt_neox, .*llama"):
             load_model(source)
 
 

@@ -1,7 +1,6 @@
 """The first screen: the answer of `why` as HTML, in the command's own words. It needs no script."""
 
 import re
-import re
 from html import escape
 from importlib.resources import files
 
@@ -11,8 +10,6 @@ from graphs.why_drawing import draw_why
 from graphs.wording import why as words
 
 _QUOTED = re.compile(r'((?<![^ (])"(?:\\.|[^"\\]){1,14}")')
-
-
 
 
 def _text(tag: str, text: str) -> str:

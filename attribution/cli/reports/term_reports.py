@@ -1,15 +1,17 @@
 """QK terms as text for a person: one score's, a head's over many prompts, and a feature's partners."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from attribution.analysis.heads.results import DistanceProfile, HeadProfile, Partners, RecurringPair
-from attribution.analysis.routers import RouterChoice
 from attribution.cli.output import heading, say, table
 from graphs import Competition, Component, Factors, Graph, Term, TermMatrix
 from graphs.schema.tokens import quote
 from graphs.wording.numbers import chance, signed, signed_or_dash
 from graphs.wording.reasons import named, place
+
+if TYPE_CHECKING:  # it imports torch
+    from attribution.analysis.routers import RouterChoice
 
 
 def _noun(side: Sequence[Component], layer: int) -> str:
@@ -206,7 +208,7 @@ def partners(found: Partners) -> None:
         )
 
 
-def router(graph: Graph, choice: RouterChoice, top: int) -> None:
+def router(graph: Graph, choice: "RouterChoice", top: int) -> None:
     outcome = "chose" if choice.expert in choice.weights else "did not choose"
     token = quote(graph.tokens[choice.position])
     say(

@@ -44,7 +44,9 @@ export class TaskPage {
         "div",
         { class: "columns" },
         h("div", {}, section(`Mean effect of each head over ${task.chosen_on} prompts`, map), this.curves()),
-        source.circuits.length > 0 ? h("div", {}, edgeCircuit(source.circuits), this.circuit()) : this.circuit(),
+        source.circuits.length > 0
+          ? h("div", {}, edgeCircuit(source.circuits), this.circuit())
+          : this.circuit(),
         h("div", {}, this.account, this.features(), this.legend()),
       ),
     );
@@ -108,8 +110,14 @@ export class TaskPage {
           error: point[field === "value" ? "error" : `${field}_error`],
         })),
       });
-      const shown = Object.entries(lines).map(line).filter((own, i) => !i || own.points.some((point) => point.value !== null));
-      const chart = curve(shown, circuits.filter((circuit) => unitOf(circuit) === unit), `${unit} kept`);
+      const shown = Object.entries(lines)
+        .map(line)
+        .filter((own, i) => !i || own.points.some((point) => point.value !== null));
+      const chart = curve(
+        shown,
+        circuits.filter((circuit) => unitOf(circuit) === unit),
+        `${unit} kept`,
+      );
       const title = `Faithfulness of the top ${unit}, on ${n} held-out prompts`;
       return section([title, saveButton("Save", `${unit}.svg`, chart)], chart);
     };
