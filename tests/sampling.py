@@ -12,7 +12,16 @@ from collections import defaultdict
 import pytest
 
 # The fixtures that go through the tiny models.
-MODELS = {"each", "plain", "family", "with_tokens", "transcoded", "transcoded_once", "mixture", "other"}
+MODELS = {
+    "each",
+    "plain",
+    "family",
+    "with_tokens",
+    "transcoded",
+    "transcoded_once",
+    "mixture",
+    "other_family",
+}
 WITH_EVERY_FAMILY = {
     "test_edges",
     "test_effects",

@@ -20,7 +20,7 @@ TWIN = "the dog saw a dog and the cat"
 
 
 @pytest.fixture(params=tiny.OTHERS)
-def other(request, setups):
+def other_family(request, setups):
     return setups(request.param)
 
 
@@ -29,25 +29,29 @@ def close(expected):
     return pytest.approx(expected, abs=5e-5)
 
 
-def test_logits_patterns_and_terms_are_the_models(other):
-    run = other.writer.run(tiny.PROMPT)
-    real = Patcher(other.model).model(torch.tensor([run.token_ids]), output_attentions=True)
+def test_logits_patterns_and_terms_are_the_models(other_family):
+    run = other_family.writer.run(tiny.PROMPT)
+    real = Patcher(other_family.model).model(torch.tensor([run.token_ids]), output_attentions=True)
     assert run.tensor("logits").cpu().numpy() == close(real.logits[0].numpy())
     assert run.tensor("pattern").cpu().numpy() == close(torch.cat(real.attentions).numpy())
-    for basis, tracer in (("writes", other.writer), ("sources", other.writer), ("features", other.tracer)):
+    for basis, tracer in (
+        ("writes", other_family.writer),
+        ("sources", other_family.writer),
+        ("features", other_family.tracer),
+    ):
         for layer in (1, 2):
             contrast = tracer.run(tiny.PROMPT).qk(f"{layer}.1", 8, 4, versus=6, basis=basis)
             row = real.attentions[layer][0, 1, 8]
             assert contrast.values.sum() == close(float((row[4] / row[6]).log()))
 
 
-def test_effects_are_the_real_gradients(other):
-    stock = Patcher(other.model)
-    graph = other.writer.trace(tiny.PROMPT, target=5, against=19, max_nodes=tiny.WRITE_NODES)
+def test_effects_are_the_real_gradients(other_family):
+    stock = Patcher(other_family.model)
+    graph = other_family.writer.trace(tiny.PROMPT, target=5, against=19, max_nodes=tiny.WRITE_NODES)
     tokens = stock.model.get_input_embeddings()(torch.tensor([graph.token_ids])).requires_grad_()
     logits, _, streams = stock.run(tokens)
     gradients = torch.autograd.grad(logits[5] - logits[19], streams)
-    vectors = other.writer.run(graph).components(tiny.N_LAYERS, neurons=True)
+    vectors = other_family.writer.run(graph).components(tiny.N_LAYERS, neurons=True)
     neurons = [node for node in graph.nodes() if node.kind == "neuron"]
     assert min(node.layer for node in neurons) < tiny.N_LAYERS - 1
     for node in neurons:
@@ -57,32 +61,32 @@ def test_effects_are_the_real_gradients(other):
 @pytest.mark.parametrize(
     "asked", [{}, {"counterfactual": TWIN}, {"target": attribution.AttentionScore("2.1", 8, 4, 6)}]
 )
-def test_sums_hold_in_a_saved_graph_with_saes_and_without(other, asked, tmp_path):
-    for tracer in (other.writer, other.tracer):
+def test_sums_hold_in_a_saved_graph_with_saes_and_without(other_family, asked, tmp_path):
+    for tracer in (other_family.writer, other_family.tracer):
         tracer.trace(tiny.PROMPT, max_nodes=60, **asked).save(tmp_path / f"{id(tracer)}.h5")
         assert tracer.verify(graphs.load(tmp_path / f"{id(tracer)}.h5"), ablations=0).passed
 
 
-def test_half_precision_weights_are_traced_in_float32(other):
-    tracer = attribution.Tracer.load(model=other.model, dtype="bfloat16", device=tiny.DEVICE)
+def test_half_precision_weights_are_traced_in_float32(other_family):
+    tracer = attribution.Tracer.load(model=other_family.model, dtype="bfloat16", device=tiny.DEVICE)
     assert tracer.verify(tracer.trace(tiny.PROMPT, max_nodes=30), ablations=0).passed
 
 
-def test_heads_are_patched_as_by_hooks_and_a_tasks_routes_add_up(other):
-    stock = Patcher(other.model)
+def test_heads_are_patched_as_by_hooks_and_a_tasks_routes_add_up(other_family):
+    stock = Patcher(other_family.model)
     row = rows(1)[0]
     metric = logit_difference(row)
     clean, twin = stock.of(row["token_ids"])[0], stock.of(row["counterfactual"])[1]
     expected = [float(metric(clean) - metric(stock.patched(row["token_ids"], [h], twin))) for h in HEADS]
-    assert [patch.effect for patch in other.writer.patch([row], each="heads").sweep] == close(expected)
-    task = other.writer.task(rows(4), leading=2, sizes=[2], estimate="gradient")
+    assert [patch.effect for patch in other_family.writer.patch([row], each="heads").sweep] == close(expected)
+    task = other_family.writer.task(rows(4), leading=2, sizes=[2], estimate="gradient")
     assert [account.unrouted for account in task.accounts] == close([0, 0])
 
 
-def test_why_and_steering_run_the_real_model(other):
-    stock = Patcher(other.model)
-    graph = other.writer.trace(tiny.PROMPT, target=5, against=19, max_nodes=30)
-    clean, steered = other.writer.steer(graph, "1.2@1:", scales=[1, 0], controls=1).runs
+def test_why_and_steering_run_the_real_model(other_family):
+    stock = Patcher(other_family.model)
+    graph = other_family.writer.trace(tiny.PROMPT, target=5, against=19, max_nodes=30)
+    clean, steered = other_family.writer.steer(graph, "1.2@1:", scales=[1, 0], controls=1).runs
 
     def without(layer, z):
         kept = torch.ones(z.shape[1:3])
@@ -94,7 +98,7 @@ def test_why_and_steering_run_the_real_model(other):
     assert clean.logit - steered.logit == close(
         float((before - after) @ torch.eye(len(after)).double()[5] - (before - after)[19])
     )
-    first = other.writer.why(tiny.PROMPT, target=5, against=19, counterfactual=TWIN).heads[0]
+    first = other_family.writer.why(tiny.PROMPT, target=5, against=19, counterfactual=TWIN).heads[0]
     layer, head = map(int, first.head.split("."))
     patterns = stock.model(torch.tensor([graph.token_ids]), output_attentions=True).attentions
     assert first.attention == close(float(patterns[layer][0, head, first.query, first.key]))
