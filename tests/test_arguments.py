@@ -226,4 +226,4 @@ def test_running_out_of_memory_has_a_remedy_in_python_and_on_the_page(gpt2, monk
         gpt2.tracer.trace("a")
     assert ["--dtype bfloat16" in note for note in caught.value.__notes__] == [True]
     with pytest.raises(ValueError, match="Try a shorter prompt"):
-        LiveEngine(gpt2.tracer).trace(Tracing(prompt="a"))
+        LiveEngine(gpt2.tracer).trace(Tracing(prompt="a"), print)

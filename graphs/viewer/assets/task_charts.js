@@ -90,7 +90,7 @@ export function curve(lines, named, title) {
   const y = (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * (value - low)) / (high - low);
   const ticks = [];
   for (const { size } of lines[0].points)
-    if (!ticks.length || x(size) - x(ticks.at(-1)) > 24) ticks.push(size);
+    if (!ticks.length || x(size) - x(ticks.at(-1)) > Math.max(24, 8 * `${size}`.length)) ticks.push(size);
   const tip = ({ size, value }) => svg("title", {}, `${size}: ${value.toFixed(2)}`);
   return svg(
     "svg",
