@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import chain, combinations_with_replacement, islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from attribution.engine.bases.basis import Splitting
 from attribution.engine.bases.openings import head_layers, leading_neurons
@@ -18,6 +16,7 @@ from attribution.engine.bases.subspaces import SubspaceBasis, orthonormal
 from attribution.engine.components import Components, named, node_ids, node_names, places_of, summed, unit_ids
 from attribution.engine.gradients import Gradients, score_gradients
 from attribution.engine.qk import FrozenSide, QKSide, score_terms, with_distances
+from attribution.engine.term_cosines import term_cosines
 from attribution.inputs.targets import Direction
 from attribution.models.transfers import exact, fetched
 from attribution.tracing.state import PromptState
@@ -30,42 +29,6 @@ from graphs.schema.names import Head, Triple
 from graphs.schema.softmax import Floats, attention_gained, softmax
 
 SideBases = QKBasis | Direction | tuple[QKBasis | Direction, QKBasis | Direction]
-
-
-def term_cosines(sides: Sequence[tuple[Components, Components]], matrices: Sequence[Floats]) -> Floats:
-    """The cosines between matrices as forms `sum_ij term[i, j] u_i v_j^T`, with unit vectors `u` and `v`.
-
-    So heads of different layers compare, though their components differ. The key's bias, which every key has,
-    is left out. Where a key is otherwise one component, a cosine would be a mere sign, and is NaN.
-    """
-
-    @cache
-    def units(side: Components) -> Tensor:
-        return normalize(side.vectors(), dim=1)
-
-    @cache
-    def overlap(first: Components, second: Components) -> Tensor:
-        return units(first) @ units(second).T
-
-    forms = [
-        (queries, keys, torch.from_numpy(values).to(keys.directions) * (keys.kind != Kind.BIAS))
-        for (queries, keys), values in zip(sides, matrices, strict=True)
-    ]
-    found = [
-        (overlap(q1, q2) @ second * (first @ overlap(k1, k2))).sum()
-        for (q1, k1, first), (q2, k2, second) in combinations_with_replacement(forms, 2)
-    ]
-    products = np.zeros((len(forms), len(forms)))
-    upper = np.triu_indices(len(forms))
-    products[upper] = products.T[upper] = list(map(float, fetched(found)))
-    norms = np.sqrt(products.diagonal().clip(np.finfo(np.float32).tiny))
-    cosines = (products / np.outer(norms, norms)).clip(-1, 1)
-    undivided = [len(keys) < 3 for _, keys in sides]
-    cosines[undivided] = np.nan
-    cosines[:, undivided] = np.nan
-    np.fill_diagonal(cosines, 1)
-    return cosines
-
 
 _SEARCHED_TERMS = 2**21  # at a time
 _MOST_HELD = 256  # rows of attention, and tables of components

@@ -20,6 +20,7 @@ from attribution.interventions.batches import Contrasted
 from attribution.interventions.edge_runs import EdgeRun, edge_effects, edge_mask
 from attribution.tracing.memory import edge_batch_size
 from graphs.analysis.edge_circuits import by_score
+from graphs.schema.softmax import Floats
 from graphs.schema.tasks import EdgeRanking, EdgesKept
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of the edges, as MIB has them
@@ -30,7 +31,6 @@ _RATE = 0.06  # at first. It falls to zero in a line
 _DECAYS = (0.9, 0.999)  # of Adam's two moments
 _LEAST_SIZE = 1e-12  # of the largest effect
 _KEPT_BYTES = 2**30  # of the prompts' own passes, which every step would otherwise run again
-Floats = NDArray[np.float64]
 
 
 def edge_batch_sizes(passes: Passes, cases: Sequence[Case]) -> BatchSizes:

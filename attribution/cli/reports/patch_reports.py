@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from attribution.analysis.tasks.results import HeadSubspace, Mean, OpenedEdge
 from attribution.cli.output import heading, say, table, titled
+from attribution.cli.reports.task_reports import row_problems
 from graphs import Patching, Task
 from graphs.analysis.edge_circuits import CircuitEdge
 from graphs.wording.numbers import share_with_error, with_error
 from graphs.wording.patching import described
 from graphs.wording.why import tests_of_look
 
-_SKIPPED = 5
 _TERMS = 6
 _LITTLE = 0.5
 
@@ -30,12 +30,7 @@ def patching(found: Patching, top: int) -> None:
         donors = "its twin" if found.donor == "twin" else "the mean"
         say(f"Gap           {with_error(found.gap, found.gap_error)} between a prompt and {donors}")
     say(f"Metric        {found.metric}" + f", on the first of {n:,} prompts" * (n > 1))
-    for line, problem in list(found.skipped.items())[:_SKIPPED]:
-        say(f"Passed over   {found.unit} {line}: {problem}")
-    if len(found.skipped) > _SKIPPED:
-        say(f"              and {len(found.skipped) - _SKIPPED:,} more rows, which --json lists")
-    for message in found.warnings:
-        say(f"Warning       {message}")
+    row_problems(found)
     if found.sweep:
         _sweep(found, top)
     say()

@@ -8,7 +8,7 @@ from pathlib import Path
 from attribution.analysis.heads.results import PAIRS_A_LOOK
 from attribution.cli.output import heading, say, table, titled
 from attribution.cli.reports.graph_reports import estimated
-from graphs import Task
+from graphs import Patching, Task
 from graphs.schema.kinds import LEARNED, Kind
 from graphs.schema.tasks import (
     METRIC,
@@ -53,6 +53,10 @@ def verdict(task: Task) -> None:
         say(f"Top token     a target is the likeliest token on {metric.likeliest:,} prompts")
     say(f"Split         {task.chosen_on:,} prompts rank the heads, and {task.held_out:,} others judge them")
     say(f"Effects       are against {_twins(task)}, {how}")
+    row_problems(task)
+
+
+def row_problems(task: Task | Patching) -> None:
     for line, problem in list(task.skipped.items())[:_OTHERS]:
         say(f"Passed over   {task.unit} {line}: {problem}")
     if len(task.skipped) > _OTHERS:

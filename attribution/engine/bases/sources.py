@@ -6,7 +6,7 @@ that they rest from. Learned position embeddings are one more source, and what i
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
@@ -24,18 +24,15 @@ _LEADING = 8  # of a longer prompt's, for each side of a score
 Parts = Float[Tensor, "source position d_model"]
 
 
-def carried(
-    block: Block,
-    at: BlockPass,
-    parts: Parts,
-    owned: Float[Tensor, "source position"],
-    stops_before_mlp: bool = False,
-) -> Parts:
+def attended(block: Block, at: BlockPass, parts: Parts, owned: Float[Tensor, "source position"]) -> Parts:
+    """Takes parts of a block's input to their parts of the stream after its attention."""
+    return parts + block.attention.carry(at.attention, parts, owned)
+
+
+def carried(block: Block, at: BlockPass, parts: Parts, owned: Float[Tensor, "source position"]) -> Parts:
     """Takes parts of a block's input to their parts of its output."""
-    middle = parts + block.attention.carry(at.attention, parts, owned)
-    return (
-        middle if stops_before_mlp else middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
-    )
+    middle = attended(block, at, parts, owned)
+    return middle + block.mlp.carry(at.mlp, parts if block.parallel else middle)
 
 
 class SourceBasis(Splitting):
@@ -77,7 +74,7 @@ class SourceBasis(Splitting):
         at = forward.positions[list(positions)]
         parts = self._parts(layer)
         if depth % 2:
-            parts = carried(forward.block(layer), forward.block_pass(layer), parts, self._owned, True)
+            parts = attended(forward.block(layer), forward.block_pass(layer), parts, self._owned)
         parts = forward.centre(parts[:, at])
         bias = forward.centre(forward.stream(depth)[at]) - parts.sum(0)
         kind = at.new_tensor([*self._kinds, Kind.BIAS])
@@ -100,11 +97,11 @@ class SourceBasis(Splitting):
         readings = torch.zeros_like(tokens).index_add_(0, positions, readings)[None]
         found = torch.zeros_like(tokens[None, :, 0])
         for below in reversed(range((depth + 1) // 2)):
-            step = partial(carried, forward.block(below), forward.block_pass(below))
+            block, at = forward.block(below), forward.block_pass(below)
+            step = attended if 2 * below + 1 == depth else carried
             with torch.enable_grad():
                 inputs = [torch.zeros_like(like).requires_grad_() for like in (readings, found)]
-                parts = step(inputs[0], inputs[1], stops_before_mlp=2 * below + 1 == depth)
-                readings, from_resting = torch.autograd.grad(parts, inputs, readings)
+                readings, from_resting = torch.autograd.grad(step(block, at, *inputs), inputs, readings)
             found += from_resting
         sizes = (found + (readings * tokens).sum(-1))[0, forward.first_position :].abs()
         return forward.first_position + sizes.topk(min(count, len(sizes))).indices
