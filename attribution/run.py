@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attribution.analysis.heads.distance import by_distance
 from attribution.analysis.heads.results import DistanceProfile
-from attribution.analysis.routers import RouterChoice, router_choice
+from attribution.analysis.routers import router_choice
 from attribution.engine.bases.basis import Reader
 from attribution.engine.tensors import TENSORS
 from attribution.inputs import defaults, limits
@@ -25,16 +25,19 @@ from attribution.tracing.objectives import TracedTarget, make_objective, traced_
 from attribution.tracing.provenance import check_traced_with
 from attribution.tracing.request import TraceRequest, check_exists, chosen_reading, make_request, request_of
 from attribution.tracing.state import PromptState
+from attribution.tracing.stored_terms import with_keys
 from attribution.tracing.terms import QKTerms, SideBases
 from attribution.tracing.trace import check_size, trace
 from graphs import Graph, TermMatrix
 from graphs.graph import data_of
 from graphs.qk.contrasts import TermDifferences, rival_keys, select_terms, strongest_rivals
 from graphs.qk.rivals import Competition, competition
-from graphs.qk.sources import MatrixSource, QKBasis, Whose, whose_terms
+from graphs.qk.sources import MatrixSource, QKBasis, Whose, basis_name, whose_terms
 from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Measure
 from graphs.schema.names import NodeName, whole_number
+from graphs.schema.routers import RouterChoice
+from graphs.schema.tables import GraphData
 from graphs.schema.terms import Versus
 
 
@@ -274,6 +277,22 @@ class Run:
         return Graph(
             expand(self._with_twin(request.counterfactual), self._explain(request), data, names, top)
         )
+
+    @uses_model
+    def _with_terms(
+        self, data: GraphData, head: str, query: int, key: int, versus: Versus, basis: QKBasis
+    ) -> GraphData:
+        """Its graph, with the matrices that `qk` is worked out from."""
+        state = self._with_twin(data.provenance.counterfactual)
+        triple = state.extent.triple(head, query, key)
+        name = basis_name(basis, state.basis.name)
+        rivals = sorted(
+            rival_keys(state.extent, triple, versus), key=lambda k: -self._terms.scores(triple)[k]
+        )
+        if all(triple._replace(key=k) in data.matrices_in(name) for k in (triple.key, *rivals)):
+            return data
+        terms = self._terms.as_in(state).in_basis(basis).opening_sources(triple, rivals)
+        return with_keys(state, data, terms, name, triple, rivals)
 
     @cached_property
     def _terms(self) -> QKTerms:

@@ -5,9 +5,12 @@ from .analysis.info import LayerShare as LayerShare
 from .explanation import Explanation as Explanation
 from .graph import Graph as Graph
 from .graph import load as load
-from .plots import plot_loadings as plot_loadings
-from .plots import plot_sweep as plot_sweep
-from .plots import plot_terms as plot_terms
+from .plots.prompts import plot_loadings as plot_loadings
+from .plots.prompts import plot_sweep as plot_sweep
+from .plots.prompts import plot_terms as plot_terms
+from .plots.tasks import plot_faithfulness as plot_faithfulness
+from .plots.tasks import plot_head_effects as plot_head_effects
+from .plots.tasks import plot_patching as plot_patching
 from .qk.clusters import HeadClusters as HeadClusters
 from .qk.comparison import Comparison as Comparison
 from .qk.rivals import Competition as Competition
@@ -34,7 +37,4 @@ from .schema.terms import Term as Term
 from .schema.terms import TermMatrix as TermMatrix
 from .task import Task as Task
 from .task import load_task as load_task
-from .task_plots import plot_faithfulness as plot_faithfulness
-from .task_plots import plot_head_effects as plot_head_effects
-from .task_plots import plot_patching as plot_patching
 from .why import Why as Why

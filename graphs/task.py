@@ -1,18 +1,20 @@
 """A task's results with the graph of one of its prompts, as one file holds them."""
 
+import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphs.analysis.edge_circuits import CircuitEdge, RankedEdges
-from graphs.circuit_drawing import COLUMN_INCHES, plot_circuit
 from graphs.exports.formats import export
 from graphs.graph import Graph, data_of, load
-from graphs.plots import save_figure
+from graphs.plots.circuit import plot_circuit
+from graphs.plots.style import COLUMN_INCHES, save_figure
 from graphs.schema.frames import Records
+from graphs.schema.patching import Patching, latest
 from graphs.schema.ranking import check_top
-from graphs.schema.tasks import LeadingHead, TaskResult
+from graphs.schema.tasks import BasisName, LeadingHead, TaskResult
 from graphs.schema.wiring import one_wire
 
 if TYPE_CHECKING:
@@ -52,18 +54,38 @@ class Task(TaskResult):
         ranked = self._ranked
         return ranked.records([ranked.wiring.number(wire)])[0]
 
+    @property
+    def patchings(self) -> list[Patching]:
+        """The sweeps of patches that it keeps, whose maps its page shows."""
+        return list(data_of(self.example).patchings)
+
+    def with_patching(self, found: Patching) -> "Task":
+        """The task with a sweep from `Tracer.patch(task, each=...)`, which is then saved in its file."""
+        if not found.sweep:
+            raise ValueError("a task keeps only sweeps of patches: sweep some (--each)")
+        ours, theirs = {row.line: row.prompt for row in self.prompts}, found.prompts
+        rounding = 0.1 if "16" in self.example.provenance.weights_dtype else 1e-3  # between other batches
+        if len(ours) != len(theirs) or not all(
+            math.isclose(ours.get(row.line, math.nan), row.metric, rel_tol=rounding, abs_tol=rounding)
+            for row in theirs
+        ):
+            raise ValueError("these patches are of other prompts or another metric: patch the task itself")
+        return task_of(Graph(replace(data_of(self.example), patchings=latest([*self.patchings, found]))))
+
     def draw(
         self,
         path: str | os.PathLike[str] | None = None,
         *,
         edges: int | None = None,
         inches: float = COLUMN_INCHES,
+        basis: BasisName | None = None,
     ) -> "Axes":
         """Draw its leading edges, or if they were not ranked its mean graph, with each head at its place.
 
         `path` is a .svg, .pdf or .png file. The figure is that many `inches` wide, with text of 7 points.
+        With a `basis`, which is `writes` or `features`, it draws the mean graph of those.
         """
-        ax = plot_circuit(self, data_of(self.example).extent, edges, inches)
+        ax = plot_circuit(self, data_of(self.example).extent, edges, basis, inches=inches)
         if path is not None:
             save_figure(ax, Path(path))
         return ax

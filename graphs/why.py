@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphs.io.atomic import write_output
-from graphs.plots import check_figure_path
+from graphs.plots.style import check_figure_path
+from graphs.plots.why import draw_why
 from graphs.schema.why import Findings
 from graphs.viewer.answer import for_notebook
-from graphs.why_drawing import draw_why
 from graphs.wording.why import report
 
 

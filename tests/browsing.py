@@ -102,3 +102,10 @@ def downloaded(page, title):
     with page.expect_download() as download:
         page.get_by_role("button", name=title).click()
     return download.value.path()
+
+
+def overlap(first, second):
+    return all(
+        min(first[end], second[end]) - max(first[start], second[start]) > 0.5
+        for start, end in (("left", "right"), ("top", "bottom"))
+    )

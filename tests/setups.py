@@ -159,6 +159,7 @@ def own_data_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setattr("dictionaries.features.store.user_data_path", lambda name: folder)
     monkeypatch.setattr("graphs.io.atomic.user_data_path", lambda name: folder)
+    monkeypatch.setattr("graphs.server.graph_files.user_data_path", lambda name: folder)
     root = tmp_path_factory.getbasetemp()
     cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"  # one for the whole run
     monkeypatch.setattr("dictionaries.storage.user_cache.user_cache_path", lambda name: cache)

@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 from browsing import downloaded, exported, needs_chromium, numbers, settled
-from patching import Patcher, rows
+from patching import Patcher
 from playwright.sync_api import expect
 from serving import serving
 
 import graphs
 from attribution import Tracer
-from graphs.why_drawing import draw_why
+from graphs.plots.why import draw_why
 
 pytestmark = [needs_chromium, pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")]
 
@@ -52,14 +52,21 @@ def test_it_opens_on_the_commands_answer_and_leads_to_a_heads_terms(page, tested
     expect(answer).to_be_visible()
 
 
-def test_a_live_page_has_the_very_terms_of_a_reason(page, gpt2, tested):
-    graph = graphs.load(tested)
-    head = next(head for head in graph.why.heads if head.reasons and head.basis == "sources")
-    with serving(tested, gpt2.writer) as url:
-        page.show(url)
+@pytest.mark.parametrize("basis", ["writer", "tracer"])
+def test_a_saved_page_has_the_very_terms_of_each_reason(page, classes, tmp_path, basis):
+    tracer = getattr(classes, basis)
+    graph = tracer.trace(tiny.PROMPT, target=5, max_nodes=60)
+    tracer.with_why(graph, why := tracer.why(graph)).save(tmp_path / "tested.h5")
+    page.show(exported(tmp_path / "tested.h5"))
+    assert any(head.reasons for head in why.heads)
+    for head in (head for head in why.heads if head.reasons):
         page.get_by_role("button", name=f"QK terms of head {head.head}").click()
+        expect(page.locator(".panel h2")).to_contain_text(f"Head {head.head} ")
+        page.get_by_role("button", name="show more").click()
         settled(page, "qk")
+        assert numbers(page, ".score") == pytest.approx([head.lead], abs=1e-4)
         assert pytest.approx(head.reasons[0].value, abs=1e-4) in numbers(page, ".terms")
+        page.get_by_role("button", name="Back to the answer").click()
 
 
 def test_a_substitute_changes_the_attention_and_the_prediction_as_in_the_model(page, gpt2, tested):
@@ -154,23 +161,38 @@ def test_the_command_draws_the_same_picture(qktrace, tmp_path):
     assert (tmp_path / "why.svg").read_text("utf-8") == draw_why(graphs.load(tmp_path / "why.h5").why)
 
 
-def test_a_tasks_page_draws_its_circuit_of_edges_at_a_chosen_size(page, gpt2, tmp_path):
-    gpt2.writer.task(rows(4), tmp_path / "task.h5", leading=1, sizes=[2], edges=True, refine=False)
-    page.show(exported(tmp_path / "task.h5"))
-    page.get_by_label("Edges of the circuit").fill("0")
-    size = page.locator(".edge-circuit output").inner_text().split()[0]
-    assert page.locator("img.circuit").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-    assert f"The first {size} of " in downloaded(page, "Save the circuit").read_text("utf-8")
-
-
-def test_a_live_page_tells_why_an_expert_was_chosen(page, setups, tmp_path):
+def test_a_page_tells_why_an_expert_was_chosen_and_the_file_keeps_that(page, setups, tmp_path):
     setup = setups("mixtral")
-    setup.write_graph.save(tmp_path / "g.h5")
+    setup.write_graph.save(path := tmp_path / "g.h5")
     name = next(node.name for node in setup.write_graph.nodes() if node.kind == "expert")
-    with serving(tmp_path / "g.h5", setup.writer) as url:
+    margin = pytest.approx(setup.writer.run(tiny.PROMPT).router(name).margin)
+    with serving(path, setup.writer) as url:
         page.show(f"{url}&node={name}")
         page.get_by_role("button", name="Why it was chosen").click()
         expect(page.locator(".router")).to_be_visible()
-        assert sum(numbers(page, ".router")) == pytest.approx(
-            setup.writer.run(tiny.PROMPT).router(name).margin
-        )
+        assert sum(numbers(page, ".router")) == margin
+    setup.writer.with_why(setup.write_graph, setup.writer.why(setup.write_graph)).save(tmp_path / "tested.h5")
+    for file in (path, tmp_path / "tested.h5"):
+        page.show(f"{exported(file)}?node={name}")
+        settled(page, "node")
+        assert sum(numbers(page, ".router")) == margin
+
+
+def test_a_live_page_tests_a_graph_that_has_no_tests(page, gpt2, tmp_path):
+    gpt2.writer.trace(tiny.PROMPT, target=5, max_nodes=60).save(path := tmp_path / "g.h5")
+    with serving(path, gpt2.writer) as url:
+        page.show(url)
+        page.get_by_role("button", name="Test them").click()
+        expect(page.locator(".qktrace-answer h2")).to_contain_text("depends on", timeout=60_000)
+    assert graphs.load(path).why == gpt2.writer.why(graphs.load(path))
+
+
+def test_a_prompt_that_cannot_be_tested_says_why(page, gpt2, tmp_path, monkeypatch):
+    def refuse(self, graph, watch):
+        raise ValueError("it is too long")
+
+    monkeypatch.setattr(Tracer, "why", refuse)
+    with serving([], gpt2.writer, folder=tmp_path / "traced") as url:
+        page.show(url)
+        page.keyboard.type("the cat saw the\n")
+        expect(page.locator(".panel .warning")).to_contain_text("could not be tested, because it is too long")

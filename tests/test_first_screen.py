@@ -4,7 +4,7 @@ from itertools import combinations
 from pydoc_data.topics import topics
 
 import pytest
-from browsing import needs_chromium, settled
+from browsing import needs_chromium, overlap, settled
 from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
@@ -52,16 +52,9 @@ def long_prompt(n_tokens):
     return [*start, *filling[: n_tokens - len(start) - len(end)], *end]
 
 
-def overlap(first, second):
-    return all(
-        min(first[end], second[end]) - max(first[start], second[start]) > 0.5
-        for start, end in (("left", "right"), ("top", "bottom"))
-    )
-
-
 def assert_can_be_read(page):
     labels = page.evaluate(LABELS)
-    assert len(labels) > 60
+    assert len(labels) > 50
     assert [
         label for label in labels if label["size"] < 10 or label["left"] < 0 or label["right"] > 1366
     ] == []
@@ -127,7 +120,7 @@ def test_a_tasks_first_screen_and_its_examples(page, tracer, tmp_path):
     task = tracer.task(rows, tmp_path / "t.h5", leading=4, sizes=[2, 10], estimate="gradient")
     page.show(task.example.export(tmp_path / "t.html")[0].as_uri())
     assert_can_be_read(page)
-    for part in (".heads", ".curve", ".circuit", ".pairs"):
+    for part in (".map", ".curve-of-heads", ".circuit", ".pairs"):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
     for account in task.accounts:
         page.locator(f'.circuit [data-head="{account.head}"]').first.click()

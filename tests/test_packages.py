@@ -25,8 +25,7 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from attribution.cli i
 
 # Each package's parts, lowest first. A part may import those before it, and none after it.
 PARTS = {
-    "graphs": """schema analysis qk wording explanation io plots task_plots circuit_drawing why_drawing
-        viewer why exports graph task server""",
+    "graphs": "schema analysis qk wording explanation io plots viewer why exports graph task server",
     "attribution": """inputs models engine features tracing interventions analysis run prompt_tracer tracer
         training walkthrough cli""",
 }

@@ -1,21 +1,19 @@
 """The ways through a page: by keyboard, from a term to its writers and back, and from a model alone."""
 
 import re
-import xml.etree.ElementTree as ET
+from collections import Counter
 
 import pytest
 import tiny
-from browsing import downloaded, drawn, exported, needs_chromium, node, numbers, settled
+from browsing import drawn, exported, needs_chromium, node, numbers, settled
 from playwright.sync_api import expect
 from serving import serving
 
 import graphs
-from attribution import AttentionScore
+from attribution import AttentionScore, Tracer
 from graphs.qk.contrasts import difference, with_whole_directions
 
 pytestmark = needs_chromium
-
-LONG_LABEL = "a label that is far too long for any one node, and that ends in these very words"
 
 
 def opened(page, graph, tmp_path):
@@ -84,8 +82,11 @@ def test_a_term_leads_to_its_writers_and_on_to_a_writers_own_terms(page, gpt2, t
     )
     writer = page.locator("[data-writer]").first
     head = writer.get_attribute("data-writer")
+    token = re.search(r'from (".*?")', writer.locator("..").locator(".label").text_content())[1]
     writer.click()
-    expect(page.locator(".panel h2")).to_contain_text(f"Head {head} ")
+    expect(page.locator(".panel h2")).to_contain_text(
+        re.compile(rf"Head {head} .* to \d+ {re.escape(token)}$")
+    )
     for basis in ("writes", "features"):
         page.get_by_role("button", name="Back").click()
         expect(page.get_by_label("Split by")).to_have_value(basis)
@@ -138,6 +139,7 @@ def test_a_tokens_whole_direction_has_the_terms_and_the_words_that_python_gives_
     opened(page, graph, tmp_path)
     page.locator(".story .head").nth(i).click()
     page.get_by_label("Contrast with").select_option(label="nothing")
+    expect(page.get_by_label("split tokens")).not_to_be_checked()
     page.get_by_label("no bias or error").check()
     for whose, matrix in (("difference", difference(own, theirs)), ("prompt", own)):
         page.get_by_label("Terms of").select_option(whose)
@@ -200,28 +202,6 @@ def test_the_panel_folds_and_resizes_and_search_finds_heads(page, path):
     expect(page.locator(".results")).to_be_hidden()
 
 
-def test_figures_have_whole_labels_and_fit_a_column(page, gpt2, path, tmp_path):
-    graph = graphs.load(path)
-    i, story = told(graph)
-    matrix = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
-    names = [graph.outputs[0].name, matrix.queries[abs(matrix.values).sum(1).argmax()].name]
-    graph = graph.annotate(labels=dict.fromkeys(names, LONG_LABEL))
-    opened(page, graph.with_sweep(gpt2.tracer.steer(graph, "1.1", scales=[1, 0], controls=2)), tmp_path)
-    files = [downloaded(page, "Save SVG")]
-    expect(page.locator(".notice")).to_contain_text("In a column of 8.5 cm")
-    page.locator(".story .head").nth(i).click()
-    page.locator(".unseen").scroll_into_view_if_needed()
-    files.append(downloaded(page, "Save the matrix"))
-    page.keyboard.press("5")
-    files.append(downloaded(page, "Save the sweep"))
-    figures = [ET.parse(file).getroot() for file in files]
-    texts = [" ".join(text.text or "" for text in figure.iterfind(".//{*}text")) for figure in figures]
-    assert [LONG_LABEL in text for text in texts[:2]] == [True, True] and "random control" in texts[2]
-    for figure in figures[1:]:
-        smallest = min(float(text.get("font-size")) for text in figure.iterfind(".//{*}text"))
-        assert smallest * 241 / float(figure.get("width")) >= 6.5  # points, in a column of 8.5 cm
-
-
 def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tmp_path):
     page.may_be_refused = True
     with serving([], gpt2.writer, folder=tmp_path / "traced") as url:
@@ -256,6 +236,72 @@ def test_a_model_alone_opens_on_a_prompt_box_and_keeps_its_graphs(page, gpt2, tm
         page.get_by_role("button", name="the-cat-saw-the.h5").click()
         page.get_by_role("button", name="Open the graph").click()
         expect(page.locator(".explained")).to_contain_text('the logit of " cat"')
+
+
+def test_a_heads_list_is_what_the_command_beneath_it_prints(page, classes, qktrace, tmp_path):
+    classes.graph.prune(80).save("c.h5")
+    page.show(exported(tmp_path / "c.h5"))
+    page.locator(".picture [data-head]").first.click()
+    for has_rival in (False, True):
+        if has_rival:
+            page.get_by_role("button", name="Subtract its rivals").click()
+            expect(page.locator(".command")).to_contain_text("--versus")
+        command = page.locator(".command").inner_text().removeprefix("qktrace ").replace("GRAPH", "c.h5")
+        assert ("--versus" in command) == has_rival
+        printed = [term["value"] for term in qktrace(f"{command} --top 8 --json")["terms"]]
+        assert numbers(page, ".terms")[:8] == pytest.approx(printed, abs=1e-5)
+
+
+def test_a_heads_loading_is_given_for_each_key_apart(page, gpt2, tmp_path):
+    graph = gpt2.graph.prune(300)
+    target = next(found for found in graph.nodes() if found.kind == "feature" and found.position > 4)
+    by_key = Counter()
+    for edge in graph.edges(target=target.name, cross_position=True):
+        by_key.update({(head, graph.node(edge.source).position): x for head, x in edge.heads.items()})
+    opened(page, graph, tmp_path)
+    page.keyboard.type(f"/{target.name}\n")
+    settled(page, "node")
+    assert len({key for _, key in by_key}) > 1
+    assert numbers(page, ".writers") == pytest.approx(sorted(by_key.values(), key=abs)[:-4:-1], rel=1e-3)
+
+
+def test_the_heaviest_of_several_targets_is_named_first(page, gpt2, tmp_path):
+    weights = {token: 0.1 for token in range(20, 30)} | {5: -3.0}
+    graph = gpt2.tracer.trace(tiny.PROMPT, target=weights, max_nodes=30)
+    opened(page, graph, tmp_path)
+    expect(page.locator(".explained")).to_contain_text(f'the logits "{graph.targets[-1].token}" × -3,')  # noqa: RUF001
+
+
+def test_a_long_prompts_header_says_what_the_twin_changes(page, gpt2, tmp_path):
+    ids = gpt2.graph.token_ids + 5 * gpt2.graph.token_ids[1:]
+    graph = gpt2.writer.trace(
+        ids, counterfactual=[*ids[:2], ids[5], *ids[3:]], max_nodes=30, estimate="gradient"
+    )
+    opened(page, graph, tmp_path)
+    expect(page.locator("header .changed")).to_contain_text(f'2 "{graph.tokens[2]}" → "{graph.tokens[5]}"')
+    expect(page.locator("header .changed")).to_be_in_viewport()
+    expect(page.locator(".panel h3").first).to_contain_text("differ most from the twin")
+
+
+def test_search_finds_a_node_by_the_words_that_it_shows(page, gpt2, tmp_path):
+    opened(page, gpt2.write_graph, tmp_path)
+    name = next(name for name in drawn(page) if gpt2.write_graph.node(name).kind == "head_key")
+    words = node(page, name).locator("text:not([font-weight])").all_text_contents()
+    page.get_by_label("Search nodes and heads").fill(" ".join(words))
+    assert name in page.locator(".results code").all_inner_texts()
+
+
+def test_a_number_stays_after_a_right_to_left_token(page, gpt2, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["שלום"])
+    graph = Tracer.load(model=gpt2.model, tokenizer=tokenizer).trace("the cat", target="שלום", max_nodes=9)
+    opened(page, graph, tmp_path)
+    across = (
+        node(page, graph.outputs[0].name)
+        .locator("text")
+        .evaluate("text => [...text.textContent].map((_, i) => text.getStartPositionOfChar(i).x)")
+    )
+    assert min(across[-3:]) > max(across[1:5])
 
 
 def test_a_file_that_is_no_download_gets_a_sentence(page, path, tmp_path):

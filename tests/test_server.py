@@ -14,8 +14,9 @@ from serving import serving
 
 import graphs
 from graphs.schema.tables import identity
-from graphs.server.app import MOST_BYTES, Server
+from graphs.server.app import Server
 from graphs.server.graph_files import GraphFiles
+from graphs.server.refusals import MOST_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +160,9 @@ def test_graphs_that_were_traced_are_listed_again_after_a_restart(client, path, 
     path.with_name("g-2.h5").write_text("mine")
     client.post("/api/graphs", json={"prompt": "a dog"})
     with serving(path, gpt2.tracer) as url, client_of(url) as later:
-        assert json.loads(bundle_of(later.get("/").text))["source"]["server"]["files"] == ["g.h5", "g-3.h5"]
+        menu = json.loads(bundle_of(later.get("/").text))["source"]["server"]
+    assert menu["files"] == ["g.h5", "g-3.h5"]
+    assert menu["questions"][1] == '"a dog", for " cat", against " saw", twin " cat"'
 
 
 def test_view_needs_a_graph_or_a_model(qktrace):

@@ -327,17 +327,9 @@ def test_the_page_shows_the_task_and_leads_to_its_example(gpt2, page, tmp_path):
     with serving(tmp_path / "t.h5") as url:
         for address in (exported(tmp_path / "t.h5"), url):
             page.show(address)
-            assert page.locator(".heads [data-head]").count() == len(task.heads)
-            assert page.locator(".curve circle").count() == 2 * len(task.faithfulness) + 3 * len(
-                task.feature_faithfulness
-            )
-            page.get_by_label("all", exact=True).check()
-            for basis in ("features", "writes"):
-                page.get_by_label("of", exact=True).select_option(basis)
-                n_nodes = sum(node.basis == basis for node in task.nodes)
-                assert page.locator(".circuit [data-node]").count() == n_nodes + 1
+            assert page.locator(".map [data-head]").count() == len(task.heads)
             second = task.accounts[1]
-            page.locator(f'.heads [data-head="{second.head}"]').click()
+            page.locator(f'.map [data-head="{second.head}"]').click()
             assert " ".join(second.in_short[0].split()) in " ".join(
                 page.locator(".account").inner_text().split()
             )

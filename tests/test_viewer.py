@@ -39,6 +39,8 @@ def test_from_an_edge_to_its_heads_to_their_terms_the_numbers_are_the_files(page
 
     page.click(f'.parts [data-head="{story.head}"]')
     settled(page, "qk")
+    page.get_by_label("Contrast with").select_option(str(story.reasons.rival.key))
+    expect(page.locator(".score")).to_contain_text("lead over")
     contrast = graph.qk(story.head, story.query, story.key, versus=story.reasons.rival.key)
     assert numbers(page, ".terms")[:8] == pytest.approx([term.value for term in contrast.terms(8)], abs=1e-5)
     assert numbers(page, ".score") == pytest.approx([contrast.gap], abs=1e-5)
@@ -80,7 +82,7 @@ def test_a_live_page_steers_computes_terms_expands_and_traces(page, path, gpt2):
         page.get_by_label("Edits").fill(feature)
         page.get_by_label("Heads", exact=True).fill("1.1")
         page.get_by_role("button", name="Run sweep").click()
-        page.wait_for_selector(".plot")
+        page.wait_for_selector(".drawing")
         sweep = gpt2.tracer.steer(graph, feature, side="key", heads="1.1")
         shown = [float(cell) for cell in page.locator(".runs td.number").all_inner_texts()]
         rows = (

@@ -4,8 +4,6 @@ A logit is linear in the normalised stream. With the norm's denominator held, as
 difference is therefore a sum over the stream's components.
 """
 
-from dataclasses import dataclass
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -21,25 +19,7 @@ from graphs.qk.sources import QKBasis, side_bases
 from graphs.schema.frames import Records
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName, whole_number
-
-
-@dataclass(frozen=True)
-class RouterTerm:
-    name: str
-    label: str
-    value: float  # what it adds to the expert's logit, less what it adds to the rival's
-
-
-@dataclass(frozen=True)
-class RouterChoice:
-    layer: int
-    position: int
-    expert: int
-    rival: int
-    logits: list[float]  # by expert
-    weights: dict[int, float]  # of the chosen experts, the largest first
-    margin: float  # the expert's logit less the rival's
-    terms: Records[RouterTerm]  # by size. They add up to the margin
+from graphs.schema.routers import RouterChoice, RouterTerm
 
 
 def router_choice(state: PromptState, name: str, versus: int | None, basis: QKBasis) -> RouterChoice:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attribution.cli import options
-from graphs.plots import check_figure_path, save_figure
+from graphs.plots.style import check_figure_path, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,8 +1,9 @@
 """The model behind `qktrace view --live`."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ from attribution.tracing.provenance import dictionaries_key
 from dictionaries.features.store import data_folder
 from dictionaries.storage.manifest import at_revision
 from graphs import Graph, Sweep, TermMatrix
+from graphs.graph import data_of
 from graphs.schema.features import FeatureTable
 from graphs.schema.names import is_node_name
+from graphs.schema.patching import Patching
+from graphs.schema.routers import RouterChoice
 from graphs.schema.tables import identity, units_in
 from graphs.schema.tokens import printable, texts_in_context
-from graphs.server.app import Expanding, Steering, Terms, Tracing, Variant
+from graphs.server.engine import OneNode, Steering, Sweeping, Terms, Tracing, Variant, Watch
+from graphs.task import task_of
 
 
 @contextmanager
@@ -85,7 +90,7 @@ class LiveEngine:
         return found
 
     @_refusing_when_full()
-    def trace(self, asked: Tracing, watch: Callable[[float], object]) -> Graph:
+    def trace(self, asked: Tracing, watch: Watch) -> Graph:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the graph carries them
             graph = self._tracer.trace(
@@ -94,10 +99,16 @@ class LiveEngine:
                 against=asked.against,
                 counterfactual=_as_prompt(asked.counterfactual, asked) if asked.counterfactual else None,
             )
-            watch(0.0)
-            with suppress(ValueError):  # a prompt that is too long to test still has its graph
-                graph = self._tracer.with_why(graph, self._tracer.why(graph, watch=watch))
-            return graph
+        try:
+            return self.test(graph, watch)
+        except ValueError as error:  # a prompt that is too long to test still has its graph
+            notes = [f"the heads could not be tested, because {error}", *graph.provenance.warnings]
+            return Graph(replace(data_of(graph), provenance=replace(graph.provenance, warnings=notes)))
+
+    @_refusing_when_full()
+    def test(self, graph: Graph, watch: Watch) -> Graph:
+        watch(0.0)
+        return self._tracer.with_why(graph, self._tracer.why(graph, watch=watch))
 
     @_refusing_when_full()
     def variant(self, graph: Graph, asked: Variant) -> dict[str, Any]:
@@ -108,9 +119,16 @@ class LiveEngine:
             return tried_variant(state, why, asked.changes, asked.position)
 
     @_refusing_when_full()
-    def router(self, graph: Graph, asked: Expanding) -> dict[str, Any]:
-        choice = self._run(graph).router(asked.node)
-        return {"rival": choice.rival, "margin": choice.margin, "terms": list(map(vars, choice.terms))}
+    def router(self, graph: Graph, asked: OneNode) -> RouterChoice:
+        return self._run(graph).router(asked.node)
+
+    @_refusing_when_full()
+    def patch(self, graph: Graph, asked: Sweeping) -> Patching:
+        return self._tracer.patch(task_of(graph), each=asked.each)
+
+    @_refusing_when_full()
+    def with_terms(self, graph: Graph, asked: Terms) -> Graph:
+        return Graph(self._run(graph)._with_terms(data_of(graph), **asked.model_dump(exclude={"of"})))
 
     @_refusing_when_full()
     def terms(self, graph: Graph, asked: Terms) -> tuple[TermMatrix, FeatureTable, dict[int, bytes]]:
@@ -121,7 +139,7 @@ class LiveEngine:
         return matrix, *state_of(run).labels.extract(units_in([matrix]))
 
     @_refusing_when_full()
-    def expand(self, graph: Graph, asked: Expanding) -> Graph:
+    def expand(self, graph: Graph, asked: OneNode) -> Graph:
         return self._run(graph).expand(graph, asked.node)
 
     @_refusing_when_full()

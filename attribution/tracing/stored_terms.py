@@ -1,7 +1,7 @@
 """Which term matrices a graph carries."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, product, zip_longest
 
 import numpy as np
@@ -12,15 +12,28 @@ from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs import TermMatrix
 from graphs.analysis.loadings import Loadings, sum_loadings, traced_triples
+from graphs.io.term_merge import with_terms_of
 from graphs.qk.contrasts import contrast, strongest_rivals
 from graphs.qk.edges import SIDES
 from graphs.schema.components import kinds_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
-from graphs.schema.tables import Cosines, Edges, HeadEffects, Ints, Nodes, stacked
+from graphs.schema.tables import (
+    Cosines,
+    Edges,
+    GraphData,
+    HeadEffects,
+    Ints,
+    Nodes,
+    TermTables,
+    matrices_of,
+    stacked,
+    units_in,
+)
 
 _TRIPLES = 24  # from each of three rankings
 _RIVALS = 2  # of a leading head
+_TERMS_A_QUERY = 300_000  # of those that are added to a graph later
 _COMPARED = 12  # heads at one pair of positions
 _LONGEST_SIDE = 200  # beyond it, a matrix lists only the leading features of sublayers, and sums the others
 _LISTED = 12  # on each side of a matrix, by each of three measures
@@ -43,12 +56,10 @@ _OF_WRITES = _Limits(terms=300_000, rivals=1, sums_long_sides=True, searches=Fal
 class TermsToStore:
     """Fields of `GraphData`."""
 
-    matrices: dict[Triple, TermMatrix]  # the ranked triples', each followed by its rivals'
-    writer_matrices: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' and their rivals'
+    # The ranked triples', each followed by its rivals'. With dictionaries, the leading ones by writers too.
+    stored_matrices: TermTables
     searched: Ints
     term_cosines: Cosines
-    twin_matrices: dict[Triple, TermMatrix]  # at the same triples as the first two, if there is a twin
-    twin_writer_matrices: dict[Triple, TermMatrix]
 
 
 def store_terms(
@@ -68,7 +79,7 @@ def store_terms(
     terms.prepare_rows(leading)
     pairs = [_with_rival(terms, triple) for triple in leading]
     by_writers = by_triple(terms.in_basis("writes") if of_features else terms, list(chain(*pairs)))
-    behind = [_behind(contrast(*map(by_writers.__getitem__, pair)), head_effects) for pair in pairs]
+    behind = [_behind(contrast(*map(by_writers.__getitem__, pair))) for pair in pairs]
     n_rivals = {}
     n_terms = 0
     is_large = False
@@ -99,15 +110,43 @@ def store_terms(
         stored[triple] = [triple._replace(key=key) for key in keys]
     found = by_triple(terms, list(dict.fromkeys(chain(*stored.values()))))
     matrices = {other: found[other] for triple in chosen for other in stored[triple]}
-    by_writers = by_writers if of_features else {}
+    tables = {(state.basis.name, "prompt"): matrices}
+    if twin:
+        tables[state.basis.name, "twin"] = by_triple(twin, sorted(matrices))
+    if of_features:
+        tables["writes", "prompt"] = by_writers
+    if of_features and twin:
+        tables["writes", "twin"] = by_triple(twin.in_basis("writes"), list(by_writers))
     return TermsToStore(
-        matrices=matrices,
-        writer_matrices=by_writers,
+        stored_matrices=tables,
         searched=np.flatnonzero([triple in searched for triple in matrices]),
         term_cosines=_cosines(terms, matrices, chosen, loadings),
-        twin_matrices=by_triple(twin, sorted(matrices)) if twin else {},
-        twin_writer_matrices=by_triple(twin.in_basis("writes"), list(by_writers)) if twin else {},
     )
+
+
+def with_stored(state: PromptState, data: GraphData, stored: TermsToStore) -> GraphData:
+    """A copy of the graph that has these terms in place of its own, and describes their features."""
+    features, spellings = state.labels.extract(units_in(matrices_of(stored.stored_matrices)))
+    return replace(data, **vars(stored), features=features, spellings=data.spellings | spellings)
+
+
+def with_keys(
+    state: PromptState, data: GraphData, terms: QKTerms, basis: str, look: Triple, rivals: Sequence[int]
+) -> GraphData:
+    """The graph with the matrices of a key and of its rivals, strongest first, up to a limit.
+
+    The keys that it has at that query are worked out again, so that all are split alike.
+    """
+    held = [triple.key for triple in data.matrices_in(basis) if triple[:2] == look[:2]]
+    keys = list(dict.fromkeys([*held, look.key, *rivals]))[: _TERMS_A_QUERY // terms.size(look, 0)]
+    if len(keys) < max(1, len(held)):
+        return data
+    triples = [look._replace(key=key) for key in keys]
+    tables = {(basis, "prompt"): by_triple(terms, triples)}
+    if state.twin:
+        tables[basis, "twin"] = by_triple(QKTerms(state.twin).like(terms), triples)
+    stored = TermsToStore(tables, data.searched[:0], data.term_cosines)
+    return with_terms_of(data, with_stored(state, data, stored), [look[:2]])
 
 
 def _with_rival(terms: QKTerms, triple: Triple) -> list[Triple]:
@@ -115,20 +154,17 @@ def _with_rival(terms: QKTerms, triple: Triple) -> list[Triple]:
     return [triple, *(triple._replace(key=key) for key in rivals)]
 
 
-def _behind(by_writers: TermMatrix, heads: HeadEffects) -> list[Triple]:
-    """On each side, the head that writes most of the key's lead, at its own key of most effect."""
+def _behind(by_writers: TermMatrix) -> list[Triple]:
+    """On each side, the head that writes most of the key's lead, at the key that its label names."""
     found = []
     for side, components in zip(SIDES, (by_writers.queries, by_writers.keys), strict=True):
         marginals = by_writers.marginal(side) * (kinds_of(components) == Kind.HEAD)
         if marginals.max() <= 0:
             continue
-        writer = components[int(marginals.argmax())].node
-        is_its = (
-            (heads.layer == writer.layer) & (heads.head == writer.index) & (heads.query == writer.position)
-        )
-        found += [
-            Triple(Head(writer.layer, writer.index), writer.position, int(k)) for k in heads.key[is_its][:1]
-        ]
+        writer = components[int(marginals.argmax())]
+        node = writer.node
+        if writer.facts.read >= 0:
+            found.append(Triple(Head(node.layer, node.index), node.position, writer.facts.read))
     return found
 
 

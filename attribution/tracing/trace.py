@@ -23,7 +23,7 @@ from graphs import Graph, Provenance
 from graphs.explanation import HEADS
 from graphs.schema.annotations import Annotations
 from graphs.schema.kinds import NO_DICTIONARIES, Kind
-from graphs.schema.tables import GraphData, HeadEffects, Tokens, shown_units
+from graphs.schema.tables import GraphData, HeadEffects, Tokens, matrices_of, shown_units
 
 _PREDICTIONS = 10
 
@@ -51,9 +51,7 @@ def trace(state: PromptState, request: TraceRequest, target: TracedTarget) -> Gr
     head_effects = _head_effects(target.gradients)
     ranking = rank_changes(head_effects) if state.twin else rank_heads(state.forward, request, target)
     terms = store_terms(state, nodes, edges, head_effects, target.gradients, ranking.triples[:HEADS])
-    features, spellings = state.labels.extract(
-        shown_units(nodes, [*terms.matrices.values(), *terms.twin_matrices.values()])
-    )
+    features, spellings = state.labels.extract(shown_units(nodes, matrices_of(terms.stored_matrices)))
 
     logits = [node.index for node in outputs if node.kind == Kind.LOGIT]
     rival = [] if request.against is None else [request.against]

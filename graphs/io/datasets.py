@@ -44,6 +44,9 @@ class Columns(dict[str, NDArray[Any]]):
     def byte_strings(self, group: str) -> list[bytes]:
         return [row.tobytes() for row in self.ragged(group)]
 
+    def spellings(self) -> dict[int, bytes]:
+        return dict(zip(self["spellings/token"].tolist(), self.byte_strings("spellings/bytes"), strict=True))
+
     def put_byte_strings(self, group: str, strings: Sequence[bytes]) -> None:
         self.put_ragged(group, [np.frombuffer(string, np.uint8) for string in strings], np.uint8)
 

@@ -5,10 +5,11 @@ docs/reference/file-formats.md is its specification.
 
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -20,11 +21,14 @@ from graphs.io.atomic import write_atomically
 from graphs.io.datasets import Columns
 from graphs.io.migrations import migrate
 from graphs.io.soundness import checked
+from graphs.qk.sources import BASES
 from graphs.schema.annotations import Annotations
 from graphs.schema.components import Component, Context
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName, Triple
+from graphs.schema.patching import Patching
+from graphs.schema.routers import RouterChoice
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import (
     Cosines,
@@ -61,15 +65,12 @@ _TABLES = {  # each field's group and type
     "ranking": ("extensions/ranking", Ranking),
 }
 _ARRAYS = ("direction", "output_weights", "effect_sizes", "searched", "opened")
-_MATRICES = {  # each field's group, and whether its terms are the twin's
-    "matrices": ("qk", False),
-    "writer_matrices": ("qk_writes", False),
-    "twin_matrices": ("qk_twin", True),
-    "twin_writer_matrices": ("qk_twin_writes", True),
-    "source_matrices": ("extensions/qk_sources", False),
-    "twin_source_matrices": ("extensions/qk_twin_sources", True),
-}
 _WHY = "extensions/findings"
+_LISTS = {  # of JSON documents: each field's group and type
+    "sweeps": ("sweeps", Sweep),
+    "patchings": ("extensions/patchings", Patching),
+    "routers": ("extensions/routers", RouterChoice),
+}
 _TRIPLE = ("layer", "head", "query", "key")
 _NAME = ("kind", "layer", "position", "index", "key")
 _MATRIX_ROWS = ("score_row", "attention_row", "value_norms", "gradient_row")
@@ -102,6 +103,19 @@ def read(path: Path) -> GraphData:
 
 def read_provenance(path: Path) -> Provenance:
     return _read(path, lambda columns, _: _parsed(Provenance, str(columns["provenance"][0])))
+
+
+def read_question(path: Path) -> tuple[Provenance, dict[str, list[bytes]]]:
+    """What tells a graph from others, without its bulk: its prompt, twin, targets and against, as tokens."""
+
+    def get(columns: Columns, _: int) -> tuple[Provenance, dict[str, list[bytes]]]:
+        provenance = _parsed(Provenance, str(columns["provenance"][0]))
+        ids = {name: columns[f"{name}/token"].tolist() for name in ("targets", "against")}
+        ids |= {"prompt": columns["token_ids"].tolist(), "twin": provenance.counterfactual}
+        spellings = columns.spellings()
+        return provenance, {name: [spellings[token] for token in tokens] for name, tokens in ids.items()}
+
+    return _read(path, get)
 
 
 @contextmanager
@@ -168,11 +182,26 @@ def _put_graph(columns: Columns, data: GraphData) -> None:
     columns["supernodes/name"] = np.array(list(data.supernodes), dtype=np.str_)
     columns.put_ragged("supernodes/nodes", list(data.supernodes.values()), np.int32)
     _put_words(columns, "nodes", list(map(data.component, range(len(data.nodes)))))
-    for name, (group, _) in _MATRICES.items():
-        _put_matrices(columns, group, getattr(data, name))
-    columns.put_documents("sweeps", list(map(asdict, data.sweeps)))
+    for group, table in _matrix_groups(data.provenance).items():
+        if (matrices := data.matrices_in(*table) if table else {}) or not group.startswith(_EXTENSIONS):
+            _put_matrices(columns, group, matrices)
+    for name, (group, _) in _LISTS.items():
+        columns.put_documents(group, list(map(asdict, getattr(data, name))))
     columns.put_documents(_WHY, [asdict(data.why)] if data.why else [])
     columns.put_documents("task", [document("task", data.task)] if data.task else [])
+
+
+def _matrix_groups(provenance: Provenance) -> dict[str, tuple[str, str] | None]:
+    """Each group of term matrices, with its basis and whose they are. One with `None` stays empty."""
+    own = provenance.basis
+    bases = [",".join(dict.fromkeys(sides)) for sides in product(BASES, repeat=2)]
+    groups: dict[str, tuple[str, str] | None] = {}
+    for whose, start in (("prompt", "qk"), ("twin", "qk_twin")):
+        groups[start] = own, whose
+        groups[f"{start}_writes"] = None if own == "writes" else ("writes", whose)
+        for basis in (basis for basis in bases if basis not in ("features", "writes")):
+            groups[f"{_EXTENSIONS}/{start}_{basis.replace(',', '_')}"] = basis, whose
+    return groups
 
 
 def _put_words(columns: Columns, group: str, components: Sequence[Component]) -> None:
@@ -204,21 +233,28 @@ def _put_matrices(columns: Columns, group: str, matrices: Mapping[Triple, TermMa
 
 def _get_graph(columns: Columns, version: int) -> GraphData:
     migrate(columns, version)
-    _fit_kinds(columns)
-    found: dict[str, Any] = {name: _get_table(columns, *table) for name, table in _TABLES.items()}
-    found |= {name: columns[name] for name in _ARRAYS}
     documents = {
         "provenance": str(columns["provenance"][0]),
         "task": b"".join(columns.byte_strings("task")).decode(),
     }
     provenance = _parsed(Provenance, documents["provenance"])
+    groups = {
+        group: table
+        for group, table in _matrix_groups(provenance).items()
+        if table and (not group.startswith(_EXTENSIONS) or columns.has(f"{group}/layer"))
+    }
+    _fit_kinds(columns, groups)
+    found: dict[str, Any] = {name: _get_table(columns, *table) for name, table in _TABLES.items()}
+    found |= {name: columns[name] for name in _ARRAYS}
     token_ids = columns["token_ids"].tolist()
-    spellings = dict(
-        zip(columns["spellings/token"].tolist(), columns.byte_strings("spellings/bytes"), strict=True)
-    )
+    spellings = columns.spellings()
     prompts = contexts(provenance, token_ids, spellings, found["features"])
-    for name, (group, of_twin) in _MATRICES.items():
-        found[name] = _get_matrices(columns, group, prompts[-1 if of_twin else 0])
+    found["stored_matrices"] = {
+        (basis, whose): _get_matrices(columns, group, prompts[-1 if whose == "twin" else 0])
+        for group, (basis, whose) in groups.items()
+    }
+    for name, (group, record) in _LISTS.items():
+        found[name] = [_parsed(record, document) for document in columns.byte_strings(group)]
     members = (rows.tolist() for rows in columns.ragged("supernodes/nodes"))
     return GraphData(
         provenance=provenance,
@@ -226,19 +262,18 @@ def _get_graph(columns: Columns, version: int) -> GraphData:
         spellings=spellings,
         supernodes=dict(zip(columns["supernodes/name"].tolist(), members, strict=True)),
         annotations=_parsed(Annotations, str(columns["annotations"][0])),
-        sweeps=[_parsed(Sweep, document) for document in columns.byte_strings("sweeps")],
         why=next((_parsed(Findings, document) for document in columns.byte_strings(_WHY)), None),
         task=_parsed(TaskResult, documents["task"]) if documents["task"] else None,
-        extensions=_get_extensions(columns, documents),
+        extensions=_get_extensions(columns, documents, groups),
         **found,
     )
 
 
-def _fit_kinds(columns: Columns) -> None:
+def _fit_kinds(columns: Columns, matrix_groups: Iterable[str]) -> None:
     """Gives the tables by kind a column for each of ours. A later release's kind is refused if it is used."""
     by_kind = "nodes/dropped_abs", "effect_sizes"
     used = [np.flatnonzero(columns[path].any(0)) for path in by_kind]
-    used += [columns["nodes/kind"], *(columns[f"{group}/components/kind"] for group, _ in _MATRICES.values())]
+    used += [columns["nodes/kind"], *(columns[f"{group}/components/kind"] for group in matrix_groups)]
     if len(Kind) <= (last := np.concatenate(used).max()) < len(columns["kinds"]):
         raise _TooNew(
             f"components of the kind {str(columns['kinds'][last])!r}, which this qktrace does not know"
@@ -248,8 +283,10 @@ def _fit_kinds(columns: Columns) -> None:
         columns[path] = np.pad(known, [(0, 0), (0, len(Kind) - known.shape[1])])
 
 
-def _get_extensions(columns: Columns, documents: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    ours = {_WHY, *(group for group, _ in (*_TABLES.values(), *_MATRICES.values()))}
+def _get_extensions(
+    columns: Columns, documents: Mapping[str, str], matrix_groups: Iterable[str]
+) -> dict[str, dict[str, Any]]:
+    ours = {_WHY, *matrix_groups, *(group for group, _ in (*_TABLES.values(), *_LISTS.values()))}
     added = columns.under(_EXTENSIONS).items()
     found = {_EXTENSIONS: {n: c for n, c in added if f"{_EXTENSIONS}/{n.partition('/')[0]}" not in ours}}
     for group, record in (("provenance", Provenance), ("task", TaskResult)):

@@ -31,13 +31,9 @@ def _add_extensions(columns: Columns) -> None:
     """Fills in the groups that a file of the present version need not have."""
     if not columns.under("extensions/ranking"):
         _rank_as_stored(columns)
-    if not columns.under("extensions/findings"):
-        columns.put_documents("extensions/findings", [])
-    for group in ("extensions/qk_sources", "extensions/qk_twin_sources"):
+    for group in ("extensions/findings", "extensions/patchings", "extensions/routers"):
         if not columns.under(group):
-            _add_no_matrices(columns, group)
-            numbers = ("kind", "layer", "position", "index", "key", "read", "reads_others")
-            columns.put(f"{group}/components", {name: np.empty(0, int) for name in numbers})
+            columns.put_documents(group, [])
 
 
 def _rank_as_stored(columns: Columns) -> None:
@@ -113,9 +109,7 @@ def _to_5(columns: Columns) -> None:
 def _to_6(columns: Columns) -> None:
     """Components became records."""
     columns["kinds"] = np.array([], dtype=str)
-    spellings = dict(
-        zip(columns["spellings/token"].tolist(), columns.byte_strings("spellings/bytes"), strict=True)
-    )
+    spellings = columns.spellings()
     twin = json.loads(str(columns["provenance"][0])).get("counterfactual", [])
     prompt = columns["token_ids"].tolist()
     tables = {"nodes": prompt, "qk/components": prompt, "qk_writes/components": prompt}

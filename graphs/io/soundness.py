@@ -71,7 +71,7 @@ def checked(data: GraphData) -> GraphData:
     predicted = data.predictions, data.twin_predictions, data.targets, data.against
     tables = nodes, edges, data.head_effects, data.ranking, *predicted
     numbers = [column for table in tables for column in vars(table).values() if column.dtype.kind == "f"]
-    numbers += [matrix.values for table in data.stored_matrices.values() for matrix in table.values()]
+    numbers += [matrix.values for matrix in data.described_matrices]
     if not all(np.isfinite(column).all() for column in numbers):
         raise ValueError("it has NaN or infinite numbers")
     if not np.array_equal(nodes.index[nodes.kind == Kind.LOGIT], data.targets.token):
@@ -91,8 +91,10 @@ def _check_twin(data: GraphData) -> None:
     provenance = data.provenance
     if not provenance.counterfactual:
         return
-    stored = data.stored_matrices
-    is_paired = all(table.keys() == stored[basis, "twin"].keys() for (basis, _), table in stored.items())
+    is_paired = all(
+        data.matrices_in(basis).keys() == data.matrices_in(basis, "twin").keys()
+        for basis, _ in data.stored_matrices
+    )
     is_whole = len(provenance.explained) == 2 and is_paired
     if not is_whole or len(provenance.counterfactual) != len(data.token_ids):
         raise ValueError("the twin does not fit the prompt")

@@ -11,9 +11,11 @@ from typing import Any
 from graphs.io import hdf5
 from graphs.io.atomic import check_writable, locked
 from graphs.io.merge import edits_between, entries_of, merge, with_entries
+from graphs.io.term_merge import with_tests_of
 from graphs.schema.annotations import Entries, Snapshot
 from graphs.schema.lookup import Lookup
-from graphs.schema.tables import GraphData, same_graph, with_tests_of
+from graphs.schema.patching import latest
+from graphs.schema.tables import GraphData, same_graph
 from graphs.schema.tasks import TaskResult
 
 _OF_EDGES = ("edge_ranking", "edge_faithfulness", "edge_areas")
@@ -101,17 +103,20 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
     now = _snapshot(ours)
     # A file with no work at all may have been made anew, so it is not taken to have removed ours.
     entries = merge(in_file.entries, edits_between(seen.entries if has_work else {}, now.entries))
-    sweeps = theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps]
-    extensions = {**ours.extensions, **theirs.extensions}
-    task = _with_circuits(ours.task, theirs.task) if ours.task and theirs.task else ours.task or theirs.task
+    shared: dict[str, Any] = {
+        "sweeps": theirs.sweeps + [sweep for sweep in ours.sweeps if sweep not in theirs.sweeps],
+        "extensions": {**ours.extensions, **theirs.extensions},
+        "task": _with_circuits(ours.task, theirs.task)
+        if ours.task and theirs.task
+        else ours.task or theirs.task,
+        "patchings": latest([*theirs.patchings, *ours.patchings]),
+    }
     # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
     is_restoring = now == seen and in_file.revisions in seen.saved_since
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        joined = replace(
-            with_tests_of(base, ours if ours.why else theirs), sweeps=sweeps, task=task, extensions=extensions
-        )
+        joined = replace(with_tests_of(with_tests_of(base, theirs), ours), **shared)
         result = with_entries(joined, entries)
         if not _lacks_members(result, entries):
             break

@@ -251,7 +251,8 @@ def change_of(data: GraphData, triple: Triple) -> Change | None:
 
 
 def _difference(data: GraphData, triple: Triple) -> TermMatrix:
-    return difference(*(with_whole_directions(of[triple]) for of in (data.matrices, data.twin_matrices)))
+    tables = (data.matrices_in(data.provenance.basis, whose) for whose in ("prompt", "twin"))
+    return difference(*(with_whole_directions(table[triple]) for table in tables))
 
 
 def _most_changed(matrix: TermMatrix, of_writes: bool) -> list[Term]:

@@ -14,6 +14,7 @@ from graphs.schema.terms import TermMatrix
 
 # "features", "writes" or "sources", or one for each side, as in "writes,features". None is the graph's own.
 QKBasis = str | None
+BASES = ("features", "writes", "sources")
 Whose = Literal["difference", "prompt", "twin"]
 
 
@@ -31,7 +32,7 @@ def side_bases(basis: QKBasis, traced: str) -> tuple[str, str]:
     if not isinstance(basis, str | None):
         raise NotStoredError("no file holds terms along a direction: compute them with Tracer.qk(graph, ...)")
     words = [word.strip() for word in (traced if basis is None else basis).split(",")]
-    if len(words) > 2 or not set(words) <= {"features", "writes", "sources"}:
+    if len(words) > 2 or not set(words) <= set(BASES):
         raise ValueError(
             f"the basis is {basis!r}: choose features, writes or sources, or one for each side as in "
             "writes,features"
@@ -39,6 +40,11 @@ def side_bases(basis: QKBasis, traced: str) -> tuple[str, str]:
     if "features" in words and traced != "features":
         raise ValueError("there are no features without dictionaries: choose the basis writes or sources")
     return words[0], words[-1]
+
+
+def basis_name(basis: QKBasis, traced: str) -> str:
+    """Its one spelling, under which a graph stores terms."""
+    return ",".join(dict.fromkeys(side_bases(basis, traced)))
 
 
 class NotStoredError(LookupError):
@@ -63,8 +69,8 @@ class TermSource(MatrixSource, Protocol):
 class StoredTerms:
     def __init__(self, data: GraphData, basis: QKBasis = None, of_twin: bool = False) -> None:
         self._data = data
-        query, key = side_bases(basis, data.provenance.basis)
-        self._matrices = data.stored_matrices[query, "twin" if of_twin else "prompt"] if query == key else {}
+        name = basis_name(basis, data.provenance.basis)
+        self._matrices = data.matrices_in(name, "twin" if of_twin else "prompt")
 
     def matrix(self, triple: Triple) -> TermMatrix:
         if triple not in self._matrices:

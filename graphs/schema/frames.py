@@ -3,12 +3,15 @@
 import html
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from graphs.schema.tokens import printable
 
 if TYPE_CHECKING:
     import pandas
+    from pydantic import GetCoreSchemaHandler
+    from pydantic_core import CoreSchema
 
 Record = TypeVar("Record")
 
@@ -51,6 +54,14 @@ class Records(list[Record]):
     def __init__(self, records: Iterable[Record] = (), of: type[Record] | None = None) -> None:
         super().__init__(records)
         self._of: Any = of
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: "GetCoreSchemaHandler") -> "CoreSchema":
+        """So that a result which holds some can be read from a file."""
+        from pydantic_core.core_schema import list_schema, no_info_after_validator_function
+
+        (of,) = get_args(source)
+        return no_info_after_validator_function(partial(cls, of=of), list_schema(handler.generate_schema(of)))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each record. A term's components and an edge's heads each get columns of their own."""

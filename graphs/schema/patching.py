@@ -1,6 +1,6 @@
 """What activation patching or path patching found. docs/method.md defines each figure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -96,6 +96,15 @@ class Patching:
             return as_html(self.leading().to_pandas().drop(columns="effects"))
         means = {name: getattr(self, name) for name in ("effect", "standard_error", "share", "share_error")}
         return as_html(frame([means])) + self.prompts._repr_html_()
+
+
+def latest(patchings: Iterable[Patching]) -> list[Patching]:
+    """The last of those that patch the same things in the same way."""
+    by_request = {
+        str([one.sources, one.receivers, one.sides, one.at, one.donor, one.restore, one.each]): one
+        for one in patchings
+    }
+    return list(by_request.values())
 
 
 def patched_value(prompt: PatchedPrompt, effect: float, restore: bool) -> float:

@@ -18,7 +18,9 @@ from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import DEPTH_OFFSETS, DESCRIBED, LASTING, NO_DICTIONARIES, Kind
 from graphs.schema.metrics import Metric
 from graphs.schema.names import Extent, Head, NodeName, Triple, Unit
+from graphs.schema.patching import Patching
 from graphs.schema.records import Prediction
+from graphs.schema.routers import RouterChoice
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tasks import TaskResult
 from graphs.schema.terms import TermMatrix
@@ -30,6 +32,8 @@ Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
 
 Mask = NDArray[np.bool_]
+# By their basis, and by whether they are of the `prompt` or of the `twin`, which has the same triples.
+TermTables = dict[tuple[str, str], dict[Triple, TermMatrix]]
 
 
 @dataclass(frozen=True)
@@ -236,22 +240,19 @@ class GraphData:
     node_cosines: Cosines  # nodes of one kind at one position, in different layers, whose vectors are alike
     supernodes: dict[str, list[int]]  # rows of Nodes
     head_effects: HeadEffects
-    matrices: dict[Triple, TermMatrix]
-    writer_matrices: dict[Triple, TermMatrix]  # with dictionaries: the leading heads' scores by writers
+    stored_matrices: TermTables
     opened: Ints  # row x (kind, layer, position, index, key): the heads' keys and neurons that stand alone
     searched: Ints  # rows of the matrices whose strongest inhibitory term is on a stored key
     term_cosines: Cosines  # matrices of different heads at one pair of positions
     features: FeatureTable  # those of the nodes and of the matrices
     sweeps: list[Sweep]
     annotations: Annotations
-    twin_predictions: Tokens  # these three are empty where there is no twin
-    twin_matrices: dict[Triple, TermMatrix]
-    twin_writer_matrices: dict[Triple, TermMatrix]
+    twin_predictions: Tokens  # no rows where there is no twin
     ranking: Ranking
     why: Findings | None = None  # the tests of its heads, if they were run
-    source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)  # the tested heads', by sources
-    twin_source_matrices: dict[Triple, TermMatrix] = field(default_factory=dict)
+    routers: list[RouterChoice] = field(default_factory=list)  # the terms behind some experts' choice
     task: TaskResult | None = None  # the study of many prompts, of which this graph's is an example
+    patchings: list[Patching] = field(default_factory=list)  # sweeps over that task's prompts
     # What a later release put in the file: by group, its columns or keys. They are saved again as they are.
     extensions: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     function: Callable[[Any], Any] | None = None  # the metric, if it is the user's own. It is not saved
@@ -283,17 +284,13 @@ class GraphData:
         )
         return in_place_of(found, twin[0].component(node)) if twin and node.kind == Kind.TOKEN else found
 
+    def matrices_in(self, basis: str, whose: str = "prompt") -> dict[Triple, TermMatrix]:
+        return self.stored_matrices.get((basis, whose), {})
+
     @property
-    def stored_matrices(self) -> dict[tuple[str, str], dict[Triple, TermMatrix]]:
-        """By their basis, and by whether they are of the `prompt` or of the `twin`."""
-        return {
-            ("writes", "prompt"): self.writer_matrices,
-            ("writes", "twin"): self.twin_writer_matrices,
-            (self.provenance.basis, "prompt"): self.matrices,
-            (self.provenance.basis, "twin"): self.twin_matrices,
-            ("sources", "prompt"): self.source_matrices,
-            ("sources", "twin"): self.twin_source_matrices,
-        }
+    def matrices(self) -> dict[Triple, TermMatrix]:
+        """The prompt's, in the basis of the graph's nodes."""
+        return self.matrices_in(self.provenance.basis)
 
     @property
     def prompt_matrices(self) -> list[tuple[Triple, TermMatrix]]:
@@ -304,7 +301,7 @@ class GraphData:
     @property
     def described_matrices(self) -> list[TermMatrix]:
         """Those whose features the graph has to describe."""
-        return [*self.matrices.values(), *self.twin_matrices.values()]
+        return matrices_of(self.stored_matrices)
 
     def text_of(self, token: int) -> str:
         return token_text(self.spellings[token])
@@ -355,37 +352,15 @@ def relabelled(data: GraphData, labels: Mapping[Unit, str]) -> GraphData:
             for component, description in zip(components, descriptions, strict=True)
         )
 
-    prompt, twin = (
-        {triple: replace(m, queries=side(m.queries), keys=side(m.keys)) for triple, m in matrices.items()}
-        for matrices in (data.matrices, data.twin_matrices)
-    )
-    return replace(data, matrices=prompt, twin_matrices=twin)
-
-
-def with_tests_of(data: GraphData, other: GraphData) -> GraphData:
-    """The graph with the tests of another copy of it, if that has any, and with their heads' terms."""
-    if other.why is None:
-        return data
-    rows = {triple[:2] for triple in other.why.triples}
-    tables: dict[str, Any] = {
-        name: getattr(data, name) | {t: m for t, m in getattr(other, name).items() if t[:2] in rows}
-        for name in ("matrices", "writer_matrices", "twin_matrices", "twin_writer_matrices")
+    tables = {
+        name: {triple: replace(m, queries=side(m.queries), keys=side(m.keys)) for triple, m in table.items()}
+        for name, table in data.stored_matrices.items()
     }
-    searched = [list(data.matrices)[row] for row in data.searched]
-    searched += [triple for row in other.searched if (triple := list(other.matrices)[row])[:2] in rows]
-    units = units_in([*tables["matrices"].values(), *tables["twin_matrices"].values()])
-    missing = units - data.features.rows().keys()
-    added = other.features[np.flatnonzero([unit in missing for unit in other.features.rows()])]
-    return replace(
-        data,
-        **tables,
-        why=other.why,
-        source_matrices=other.source_matrices,
-        twin_source_matrices=other.twin_source_matrices,
-        searched=np.flatnonzero([triple in searched for triple in tables["matrices"]]),
-        features=FeatureTable.joined([data.features, added]) if missing else data.features,
-        spellings=other.spellings | data.spellings,
-    )
+    return replace(data, stored_matrices=tables)
+
+
+def matrices_of(tables: TermTables) -> list[TermMatrix]:
+    return [matrix for table in tables.values() for matrix in table.values()]
 
 
 def identity(provenance: Provenance) -> str:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 Spelling = Callable[[int], bytes]  # of a token, by its id
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"'}
+# A letter of Hebrew, Arabic or a neighbouring script, up to the quote or the mark that ends its token.
+_AFTER_RIGHT_TO_LEFT = re.compile(r'[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc][^"⟨\u0590-\u08ff]*(?=["⟨])')
 _LONG_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
@@ -96,6 +98,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def left_to_right(text: str) -> str:
+    """For a page or a figure: a quoted right-to-left token does not reorder the numbers after it."""
+    return _AFTER_RIGHT_TO_LEFT.sub("\\g<0>\u200e", text)
 
 
 @lru_cache(2**14)

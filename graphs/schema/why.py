@@ -8,6 +8,7 @@ from graphs.schema.records import Prediction
 
 LEAST_LOOK = 0.1  # with less attention than this, a head is not said to look at a key
 
+RIVALS = 31  # that a lead is over: all other keys, in a prompt whose sources are all listed
 RuleKind = Literal["exact", "like", "match"]
 
 

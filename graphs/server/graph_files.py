@@ -2,20 +2,24 @@
 
 import re
 import threading
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_data_path
+
 from graphs.graph import Graph, change_file, data_of, load
-from graphs.io.hdf5 import is_hdf5
+from graphs.io.hdf5 import is_hdf5, read_question
 from graphs.io.store import save_beside
-from graphs.schema.sweeps import Sweep
-from graphs.schema.tables import GraphData, identity
-from graphs.schema.tokens import as_typed
+from graphs.schema.tables import GraphData, Provenance, identity
+from graphs.schema.tokens import as_typed, quote, texts_in_context
+from graphs.wording.numbers import some
 
 _NAMING_WORDS = 6
 _NAME_CHARACTERS = 48
+
+
+Change = Callable[[Graph], Graph]
 
 
 class ReplacedError(ValueError):
@@ -31,12 +35,13 @@ class GraphFiles:
         self.folder = folder
         self._lock = threading.RLock()
         self._loaded: dict[int, tuple[tuple[int, ...], Graph]] = {}
-        self._unsaved: dict[tuple[int, str], list[Sweep]] = defaultdict(list)
+        # By number and identity: the results that could not be saved yet, and the graph that has them all.
+        self._unsaved: dict[tuple[int, str], tuple[list[Change], Graph]] = {}
         for number in range(len(paths)):
             self.get(number)
 
     def get(self, number: int, named: str | None = None) -> Graph:
-        """As the file is now: a command may have changed it."""
+        """As the file is now, since a command may have changed it, with any results that wait to be saved."""
         with self._lock:
             if not 0 <= number < len(self.paths):
                 raise ValueError(
@@ -44,36 +49,49 @@ class GraphFiles:
                 )
             if number not in self._loaded or self._loaded[number][0] != self._stamp(number):
                 self._loaded[number] = self._stamp(number), load(self.paths[number])
-            return self._checked(number, self._loaded[number][1], named)
+            return self._with_unsaved(number, self._loaded[number][1], named)
 
-    def change(self, number: int, named: str | None, changed: Callable[[Graph], Graph]) -> Graph:
-        """It also saves the graph's sweeps that could not be saved before."""
+    def question(self, number: int) -> str:
+        """What tells the graph from others in a menu. An unreadable file says so once it is opened."""
+        try:
+            return _in_words(*read_question(self.paths[number]))
+        except (OSError, ValueError):
+            return ""
+
+    def change(self, number: int, named: str | None, changed: Change) -> Graph:
+        """It also saves the graph's results that could not be saved before."""
         with self._lock:
             named = identity(self.get(number, named).provenance)
-
-            def with_unsaved(graph: Graph) -> Graph:
-                graph = self._checked(number, graph, named)
-                for sweep in self._unsaved[number, named]:
-                    graph = graph.with_sweep(sweep)
-                return changed(graph)
-
-            graph = change_file(self.paths[number], with_unsaved)
-            del self._unsaved[number, named]
+            graph = change_file(
+                self.paths[number], lambda own: changed(self._with_unsaved(number, own, named))
+            )
+            self._unsaved.pop((number, named), None)
             return graph
 
-    def add_sweep(self, number: int, named: str, sweep: Sweep) -> None:
+    def keep(self, number: int, graph: Graph, result: Change) -> str:
+        """Saves a result that took work, or else holds it until it can. It returns what stands in the way."""
         with self._lock:
-            self._unsaved[number, named].append(sweep)
-            self.change(number, named, lambda graph: graph)
+            named = identity(graph.provenance)
+            earlier, graph = self._unsaved.get((number, named), ([], graph))
+            self._unsaved[number, named] = [*earlier, result], result(graph)
+            return self._try_saving(number, named)
 
     def retry(self, number: int, named: str | None) -> int:
-        """Tries again to save the sweeps that could not be saved, and returns how many still wait."""
+        """Tries again to save the results that wait, and returns how many still do."""
         with self._lock:
             named = identity(self.get(number, named).provenance)
-            if self._unsaved[number, named]:
-                with suppress(OSError):
-                    self.change(number, named, lambda graph: graph)
-            return len(self._unsaved[number, named])
+            if (number, named) in self._unsaved and self._try_saving(number, named):
+                return len(self._unsaved[number, named][0])
+            return 0
+
+    def close(self) -> None:
+        """A graph whose file will still not take its results is saved with them in the user's data folder."""
+        with self._lock:
+            for (number, named), (_, graph) in list(self._unsaved.items()):
+                if problem := self._try_saving(number, named):
+                    elsewhere = user_data_path("qktrace") / "unsaved" / self.paths[number].name
+                    kept = save_beside(data_of(graph), elsewhere, ())
+                    warnings.warn(f"what was computed is kept in {kept}, because {problem}", stacklevel=1)
 
     def add(self, graph: Graph) -> int:
         """It is saved under a new name. That of a listed file which has moved is not used again."""
@@ -96,11 +114,21 @@ class GraphFiles:
         given = {path.resolve() for path in self.paths}
         self.paths += [path for path in found if path.resolve() not in given and is_hdf5(path)]
 
-    def _checked(self, number: int, graph: Graph, named: str | None) -> Graph:
+    def _try_saving(self, number: int, named: str) -> str:
+        try:
+            self.change(number, named, lambda graph: graph)
+        except (OSError, ValueError) as error:
+            return str(error)
+        return ""
+
+    def _with_unsaved(self, number: int, graph: Graph, named: str | None) -> Graph:
         if named not in (None, identity(graph.provenance)):
             raise ReplacedError(
                 f"{self.paths[number].name} now holds another graph than this page shows: reload the page"
             )
+        waiting, _ = self._unsaved.get((number, identity(graph.provenance)), ([], graph))
+        for result in waiting:
+            graph = result(graph)
         return graph
 
     def _stamp(self, number: int) -> tuple[int, ...]:
@@ -108,6 +136,18 @@ class GraphFiles:
             return ()
         found = self.paths[number].stat()
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _in_words(provenance: Provenance, spelled: dict[str, list[bytes]]) -> str:
+    prompt, twin, targets, against = (
+        texts_in_context(spelled[name]) for name in ("prompt", "twin", "targets", "against")
+    )
+    changed = [new for old, new in zip(prompt, twin, strict=False) if old != new]
+    lists = {"for": targets, "against": against, "twin": changed}
+    parts = [f"{title} {some(list(map(quote, tokens)), 2)}" for title, tokens in lists.items() if tokens]
+    metric = [provenance.metric.description[:_NAME_CHARACTERS]] if provenance.metric else []
+    end = "".join(prompt[provenance.first_position : provenance.position + 1])[-_NAME_CHARACTERS // 2 :]
+    return ", ".join([quote(end), *metric, *parts])
 
 
 def _last_words(data: GraphData) -> str:

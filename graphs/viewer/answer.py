@@ -4,9 +4,9 @@ import re
 from html import escape
 from importlib.resources import files
 
-from graphs.schema.tokens import printable
+from graphs.plots.why import draw_why
+from graphs.schema.tokens import left_to_right, printable
 from graphs.schema.why import Findings, WhyHead
-from graphs.why_drawing import draw_why
 from graphs.wording import why as words
 
 _QUOTED = re.compile(r'((?<![^ (])"(?:\\.|[^"\\]){1,14}")')
@@ -14,7 +14,7 @@ _QUOTED = re.compile(r'((?<![^ (])"(?:\\.|[^"\\]){1,14}")')
 
 def _text(tag: str, text: str) -> str:
     """No line breaks inside a quoted token, where that would hide its space."""
-    parts = map(escape, _QUOTED.split(printable(text)))
+    parts = map(escape, _QUOTED.split(left_to_right(printable(text))))
     inner = (f'<span class="quoted">{part}</span>' if i % 2 else part for i, part in enumerate(parts))
     return f"<{tag}>{''.join(inner)}</{tag}>"
 

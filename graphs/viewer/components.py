@@ -45,6 +45,7 @@ class ComponentTable:
             "position": node.position,
             "index": node.index,
             "key": node.key,
+            "read": component.facts.read,
             "activation": float(f"{component.activation:.6g}"),
             "label": labels.unmarked(component.facts),
             "isAutomatic": labels.is_automatic(component.facts),

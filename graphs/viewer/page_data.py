@@ -13,25 +13,25 @@ from numpy.typing import ArrayLike
 from graphs.analysis.influence import all_incoming
 from graphs.analysis.info import info
 from graphs.analysis.lists import NodeList
-from graphs.circuit_drawing import COLUMN_INCHES, plot_circuit
 from graphs.explanation import explain
-from graphs.plots import image_of
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import BY_EXAMPLES, ERRORS, KINDS, READOUTS, TELLING, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.softmax import log_weight_of_others
+from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import Floats, GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
 from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context, token_text
+from graphs.schema.why import RIVALS
 from graphs.viewer.answer import answer
 from graphs.viewer.components import ComponentTable
+from graphs.viewer.figures import sweep_drawing, task_drawings
 from graphs.viewer.summary import summarise
 from graphs.wording.labels import caption
 
 _MOST_EDGES = 400_000
 _EDGE_BYTES = 50
-_CIRCUIT_SIZES = (5, 10, 20, 40, 80)  # that are drawn, beside those of the curve up to twice the last
 _LARGE_SCORE = 1e3  # beyond it, float32 would lose the gaps between scores
 
 
@@ -170,21 +170,8 @@ def _levels(data: GraphData) -> tuple[Ints, list[str]]:
     return np.where(is_readout, len(names) - 1, data.nodes.depth), names
 
 
-def _circuits(data: GraphData) -> list[dict[str, Any]]:
-    """Drawings of a task's ranked edges."""
-    if data.task is None or data.task.edge_ranking is None:
-        return []
-    from matplotlib.figure import Figure  # slow to import. A server's thread may not use pyplot
-
-    most = min(2 * _CIRCUIT_SIZES[-1], len(data.task.edge_ranking.scores))
-    sizes = {*_CIRCUIT_SIZES, *(point.edges for point in data.task.edge_faithfulness)}
-    return [
-        {
-            "edges": n,
-            "svg": image_of(plot_circuit(data.task, data.extent, n, COLUMN_INCHES, Figure()), "svg").decode(),
-        }
-        for n in sorted(size for size in sizes if 0 < size <= most)
-    ]
+def sweep_document(sweep: Sweep) -> dict[str, Any]:
+    return asdict(sweep) | {"drawing": sweep_drawing(sweep)}
 
 
 def graph_document(data: GraphData) -> dict[str, Any]:
@@ -227,7 +214,9 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "typed": [as_typed([data.spellings[token] for token in ids]) for ids in prompts if ids],
         "explanation": asdict(explanation),
         "answer": data.why and answer(data.why),
-        "circuits": _circuits(data),
+        "drawings": data.task and task_drawings(data, data.task),
+        "routers": list(map(asdict, data.routers)),
+        "mostRivals": RIVALS,
         "summary": asdict(summarise(data, explanation)),
         "nodes": {
             "component": components.rows(of_nodes),
@@ -247,8 +236,8 @@ def graph_document(data: GraphData) -> dict[str, Any]:
         "components": components.document(),
         "matrices": matrices,
         "features": features_document(data.features, data.spellings),
-        "sweeps": [asdict(sweep) for sweep in data.sweeps],
-        "task": data.task and asdict(replace(data.task, prompts=[], rows=[], edge_ranking=None)),
+        "sweeps": list(map(sweep_document, data.sweeps)),
+        "task": data.task and asdict(replace(data.task, prompts=[], rows=[], edges=[], edge_ranking=None)),
         "annotations": annotations_document(data),
         "identity": identity(data.provenance),
         "file": _file_of(data),

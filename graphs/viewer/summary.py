@@ -23,6 +23,7 @@ from graphs.schema.ranking import largest
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term
 from graphs.wording.reasons import in_numbers
+from graphs.wording.why import reason_in_short
 
 _NODES = {"features": 36, "writes": 24}
 _DENSE = 0.2  # a feature that fires on more tokens is much like a bias
@@ -104,6 +105,8 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadExplanation) -> Thread:
     key = key if key is not None and data.nodes.position[key] == story.key else None
     pair = None if query is None and key is None else (query, key)
     sentences = in_numbers(story.reasons, data.tokens, data.provenance.basis == "writes")
+    if data.why and (tested := [head for head in data.why.heads if head.head == story.head]):
+        sentences = reason_in_short(data.why, tested[0]), ""
     origin = None if key is None else _origin(data, key)
     return Thread(story.head, story.query, story.key, edge, pair, origin, *sentences)
 

@@ -1,5 +1,7 @@
 """Numbers as every report writes them. viewer/assets/words.js does the same for a page."""
 
+from collections.abc import Sequence
+
 
 def signed(value: float) -> str:
     """At least three significant digits, without an exponent where that is short."""
@@ -32,3 +34,7 @@ def with_error(value: float | None, error: float | None) -> str:
 
 def share_with_error(value: float | None, error: float | None = None) -> str:
     return "-" if value is None else f"{value:z.2f}" + ("" if error is None else f" +- {error:.2f}")
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -203,6 +203,12 @@ def details(why: Findings, head: WhyHead) -> Iterator[tuple[str, str]]:
     yield "checked", _checked(head)
 
 
+def reason_in_short(why: Findings, head: WhyHead) -> str:
+    """For beside the graph, where the head's look has just been named."""
+    said = f"It {row(why, head)[-1]}."
+    return f"{said} Why it looks there: {_because(why, head)}." if head.is_a_look else said
+
+
 def _needs_of(look: Look) -> list[tuple[str, list[int]]]:
     return [(rule.kind, rule.positions) for rule in look.rules] + [("partly", sorted(look.partly))]
 

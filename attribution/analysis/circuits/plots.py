@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attribution.analysis.circuits.results import Composition
-from graphs.plots import COLOURS, axes
+from graphs.plots.style import COLOURS, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,7 @@ def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | N
         for name, number, layer in zip((pair.source, pair.target), pair.numbers, pair.layers, strict=True)
     }
     n_heads, n_layers = np.max(list(places.values()), axis=0) + 1
-    ax = axes(ax, 2 + 0.45 * n_heads, 1.5 + 0.45 * n_layers)
+    ax = axes(ax, 1.5 + 0.45 * n_layers, 2 + 0.45 * n_heads)
     drawn = sorted(scores, key=lambda pair: -pair.score)[:top]
     drawn = [pair for pair in drawn if pair.score > 0]
     for composition in drawn:
@@ -51,7 +51,7 @@ def plot_composition(scores: Sequence[Composition], top: int = 30, ax: "Axes | N
 def plot_eigenvalues(matrix: "FactoredMatrix", ax: "Axes | None" = None) -> "Axes":
     """Draws eigenvalues in the complex plane. A copying or a matching circuit's lie to the right."""
     values = matrix.eigenvalues().numpy()
-    ax = axes(ax, 4.2, 4)
+    ax = axes(ax, 4, 4.2)
     limit = 1.1 * float(np.abs(values).max()) or 1.0
     ax.axhline(0, color="0.8", linewidth=0.8)
     ax.axvline(0, color="0.8", linewidth=0.8)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attribution.tracing.state import PromptState
 from attribution.tracing.terms import QKTerms
 from graphs import Component, TermMatrix
 from graphs.qk.contrasts import contrast, strongest_rivals, with_whole_directions
@@ -14,10 +15,9 @@ from graphs.qk.reasons import CLEAR_GAP, ENOUGH, by_size
 from graphs.schema.components import BY_TOKEN
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, Triple
-from graphs.schema.why import ReasonTerm, Rule
+from graphs.schema.why import RIVALS, ReasonTerm, Rule
 from graphs.wording.labels import caption
 
-RIVALS = 31  # so all other keys, in a prompt whose sources are all listed
 _SOURCES = 8
 _TERMS = 3
 _SEARCHED = 12
@@ -64,6 +64,17 @@ def by_sources(terms: QKTerms, rules: Mapping[Triple, Sequence[Rule]]) -> QKTerm
         for position in (look.query, look.key, *(p for rule in own for p in rule.positions))
     )
     return terms.in_basis("sources").with_sources(list(dict.fromkeys(positions))[:_SOURCES])
+
+
+def bases_of(state: PromptState, terms: QKTerms, sources: QKTerms) -> dict[str, QKTerms]:
+    """Those that one head's reasons are sought in, with the most telling first."""
+    writers = terms.in_basis("writes")
+    return ({} if state.dictionaries is None else {"features": terms}) | {
+        "sources": sources,
+        "writes,sources": writers.facing(sources),
+        "sources,writes": sources.facing(writers),
+        "writes": writers,
+    }
 
 
 def leading_writers(by_writers: QKTerms, look: Triple, sinks: Container[int]) -> list[Writer]:

@@ -2,15 +2,23 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from attribution.analysis.routers import router_choice
 from attribution.analysis.why.question import question_of
-from attribution.analysis.why.reasons import by_sources, rivals_of
+from attribution.analysis.why.reasons import bases_of, by_sources, rivals_of
 from attribution.tracing.objectives import as_asked, traced_target
 from attribution.tracing.request import request_of
 from attribution.tracing.state import PromptState
-from attribution.tracing.stored_terms import by_triple, store_terms
+from attribution.tracing.stored_terms import store_terms, with_keys, with_stored
 from attribution.tracing.terms import QKTerms
-from graphs.schema.tables import GraphData, shown_units, with_tests_of
+from graphs.io.term_merge import with_terms_of, with_tests_of
+from graphs.schema.kinds import Kind
+from graphs.schema.ranking import largest
+from graphs.schema.tables import GraphData
 from graphs.schema.why import Findings
+
+_EXPERTS = 12  # of a mixture, whose routers' terms are stored too
 
 
 def with_tests(state: PromptState, data: GraphData, found: Findings) -> GraphData:
@@ -25,16 +33,14 @@ def with_tests(state: PromptState, data: GraphData, found: Findings) -> GraphDat
     gradients = traced_target(state.basis, None, request.alone).gradients
     state = state.with_twin(request.counterfactual).as_in(data)
     stored = store_terms(state, data.nodes, data.edges, data.head_effects, gradients, found.triples)
-    terms = by_sources(QKTerms(state, gradients), {head.triple: head.rules for head in found.heads})
-    triples = sorted(
-        look._replace(key=k) for look in found.triples for k in (look.key, *rivals_of(terms, look))
-    )
-    tested = replace(
-        data,
-        **vars(stored),
-        why=Findings(**vars(found)),
-        source_matrices=by_triple(terms, triples),
-        twin_source_matrices=by_triple(QKTerms(state.twin).like(terms), triples) if state.twin else {},
-    )
-    features, spellings = state.labels.extract(shown_units(data.nodes, tested.described_matrices))
-    return with_tests_of(data, replace(tested, features=features, spellings=spellings))
+    data = with_tests_of(data, replace(with_stored(state, data, stored), why=Findings(**vars(found))))
+    terms = QKTerms(state, gradients)
+    bases = bases_of(state, terms, by_sources(terms, {head.triple: head.rules for head in found.heads}))
+    for head in sorted(found.heads, key=lambda head: head.triple):  # sources are cheapest from the lowest up
+        for basis in filter(None, dict.fromkeys(["sources", head.basis])):
+            data = with_keys(state, data, bases[basis], basis, head.triple, rivals_of(terms, head.triple))
+    experts = np.flatnonzero(data.nodes.kind == Kind.EXPERT)
+    leading = experts[largest(data.nodes.effect[experts], _EXPERTS)]
+    names = (str(data.nodes.name(row)) for row in sorted(leading, key=data.nodes.layer.__getitem__))
+    routers = [router_choice(state, name, None, None) for name in names]
+    return with_terms_of(data, replace(data, routers=routers))

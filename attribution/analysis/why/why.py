@@ -10,7 +10,7 @@ from typing import Any
 from attribution.analysis.why.budget import Allowances
 from attribution.analysis.why.heads import Effects, patch_heads
 from attribution.analysis.why.question import question_of
-from attribution.analysis.why.reasons import RIVALS, by_sources, leading_writers, reasoning
+from attribution.analysis.why.reasons import bases_of, by_sources, leading_writers, reasoning
 from attribution.analysis.why.rules import RuleFinder
 from attribution.analysis.why.twins import write_twins
 from attribution.engine.gradients import backward
@@ -26,7 +26,7 @@ from graphs import Prediction, Why
 from graphs.explanation import HEADS
 from graphs.schema.names import Triple
 from graphs.schema.tokens import as_typed, texts_in_context
-from graphs.schema.why import Feeder, Twin, WhyHead
+from graphs.schema.why import RIVALS, Feeder, Twin, WhyHead
 
 _COPIES = 8  # of the tokens that heads read, which are tried before other tokens
 _RULED_OUT = -7.0  # log-odds, which is a probability of a thousandth
@@ -126,7 +126,7 @@ def _why(
     heads = {}
     for look in sorted(effects):  # sources are cheapest from the lowest layer up
         column = looks.index(look)
-        found = reasoning(_bases(state, sources), look, finder.trials.needed(column), sinks)
+        found = reasoning(bases_of(state, QKTerms(state), sources), look, finder.trials.needed(column), sinks)
         heads[look] = WhyHead(
             **look_of(look),
             **effects[look]._asdict(),
@@ -139,11 +139,12 @@ def _why(
         )
 
     text_of = model.vocabulary.text_of
+    spellings = list(map(model.spelling, token_ids))
     probability = float(forward.probabilities(request.position)[question.token])
     return Why(
         token_ids=token_ids,
-        tokens=texts_in_context(list(map(model.spelling, token_ids))),
-        text="".join(as_typed(list(map(model.spelling, token_ids)))),
+        tokens=texts_in_context(spellings),
+        text="".join(as_typed(spellings)),
         position=request.position,
         prediction=Prediction(text_of(question.token), question.token, probability),
         question=question.words,
@@ -179,15 +180,3 @@ def _by_promise(
     copies = [position for position in free if token_ids[position] in tokens]
     allowed = set(free)
     return [position for position in dict.fromkeys([*first, *copies[:_COPIES], *free]) if position in allowed]
-
-
-def _bases(state: PromptState, sources: QKTerms) -> dict[str, QKTerms]:
-    """Those that one head's reasons are sought in, with the most telling first."""
-    terms = QKTerms(state)
-    writers = terms.in_basis("writes")
-    return ({} if state.dictionaries is None else {"features": terms}) | {
-        "sources": sources,
-        "writes,sources": writers.facing(sources),
-        "sources,writes": sources.facing(writers),
-        "writes": writers,
-    }

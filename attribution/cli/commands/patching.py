@@ -17,6 +17,7 @@ from attribution.inputs import defaults
 from graphs.exports.spreadsheets import patching_csv
 from graphs.io.atomic import check_replaceable, write_output
 from graphs.io.hdf5 import is_hdf5
+from graphs.io.store import check_destination
 from graphs.schema.patching import Donor, Each
 from graphs.schema.tasks import TaskWarning
 
@@ -64,7 +65,8 @@ _OF_SUBSPACES = ("rank", "query", "key", "versus")
 @click.option(
     "--out",
     type=options.PATH,
-    help="Write each prompt's effects to this .csv file, or a subspace to NAME-query.npy and NAME-key.npy.",
+    help="Write each prompt's effects to this .csv file, or a subspace to NAME-query.npy and NAME-key.npy. "
+    "With a task's FILE, an .h5 file keeps a sweep for the task's page, and may be FILE itself.",
 )
 @figures.option
 @options.placement
@@ -99,12 +101,15 @@ def patch(
         )
     if plot and not patching["each"]:
         raise click.UsageError("--plot draws the map of a sweep: give --each too")
-    files = _files(out, subspace is not None)
+    is_of_task = path is not None and is_hdf5(path)
+    kept = out if is_of_task and patching["each"] and out and out.suffix.lower() != ".csv" else None
+    check_destination(kept)
+    files = [] if kept else _files(out, subspace is not None)
     twin = rest.pop("counterfactual")
     options.take_rows(rest)
     prompts: Any = path or [{"prompt": prompt, "counterfactual": twin}]
-    if path is not None and is_hdf5(path):
-        prompts = graphs.load_task(path)
+    if is_of_task:
+        prompts = graphs.load_task(prompts)
         tracer = options.tracer_for(prompts.example, options.take_sources(rest))
     else:
         options.check_sources(rest)
@@ -123,6 +128,9 @@ def patch(
         return
     for file in files:  # before the report, which ends the command if its reader has gone
         _write(file, patching_csv(found).encode())
+    if kept is not None:
+        prompts.with_patching(found).save(kept)
+        click.echo(f"Saved as {kept}", err=True)
     if plot is not None:
         figures.save(graphs.plot_patching(found), plot)
     if as_json:
@@ -136,7 +144,8 @@ def _files(out: Path | None, is_subspace: bool) -> list[Path]:
     if out is None:
         return []
     if out.suffix.lower() != (suffix := ".npy" if is_subspace else ".csv"):
-        raise click.UsageError(f"--out is {out}: end it in {suffix}")
+        other = "" if is_subspace else ". Only a sweep of a task's own file is kept in an .h5 file"
+        raise click.UsageError(f"--out is {out}: end it in {suffix}{other}")
     files = [out.with_stem(f"{out.stem}-{side}") for side in ("query", "key")] if is_subspace else [out]
     for file in files:
         check_replaceable(file)

@@ -12,10 +12,10 @@ from attribution.cli.commands.task_edges import show_edges
 from attribution.cli.output import print_json
 from attribution.cli.reports import graph_reports, task_reports
 from graphs.graph import data_of
+from graphs.plots.tasks import plot_task
 from graphs.schema.lookup import Lookup
 from graphs.schema.ranking import largest
 from graphs.schema.tasks import printed
-from graphs.task_plots import plot_task
 
 
 def show_info(graph: graphs.Graph, as_json: bool) -> None:

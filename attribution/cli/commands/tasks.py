@@ -13,8 +13,8 @@ from attribution.cli.output import print_json, say
 from attribution.cli.reports import task_reports
 from attribution.inputs import defaults, limits
 from graphs.io.store import check_destination
+from graphs.plots.tasks import plot_task
 from graphs.schema.tasks import TaskWarning, printed
-from graphs.task_plots import plot_task
 
 
 @click.command()

@@ -18,7 +18,7 @@ from attribution.cli.output import print_json, say
 
 @click.command()
 @click.argument("paths", metavar="[GRAPH]...", nargs=-1, type=options.PATH)
-@click.option("--live", is_flag=True, help="Load the model, to trace, expand, compute terms and steer.")
+@click.option("--live", is_flag=True, help="Load the model, to test, trace, compute terms and steer.")
 @click.option("--model", help="With no GRAPH, the model to trace. Otherwise where the graph's has moved to.")
 @click.option("--dictionaries", metavar="DIR|RELEASE", help="The same for dictionaries.")
 @options.revision
@@ -31,17 +31,19 @@ from attribution.cli.output import print_json, say
     help="With no GRAPH, the folder for new graphs.  [default: in your data folder]",
 )
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. 0 takes any that is free."
+    "--port",
+    type=click.IntRange(0, 65535),
+    help="On 127.0.0.1. 0 takes any that is free.  [default: the same as last time, if it is free]",
 )
 @click.option("--browser/--no-browser", default=True, help="Open the page.")
 @options.placement
 @options.memory
 def view(
-    paths: tuple[Path, ...], live: bool, out: Path | None, port: int, browser: bool, **loading: Any
+    paths: tuple[Path, ...], live: bool, out: Path | None, port: int | None, browser: bool, **loading: Any
 ) -> None:
     """Open graphs in a browser, or with --model alone, a page to type prompts in.
 
-    Pins, groups, notes and sweeps are saved in the graphs' files.
+    Pins, groups, notes and all that the model computes are saved in the graphs' files.
     """
     from graphs.server.app import Server
     from graphs.server.graph_files import GraphFiles
@@ -64,10 +66,11 @@ def view(
             click.echo(f"New graphs are saved in {files.folder}", err=True)
         files.list_earlier()
     server = Server(files, engine, port)
-    say(f"Open {server.url}")
+    url = server.url + "&ask=why" * live  # which a graph that has its tests, or a task, passes over
+    say(f"Open {url}")
     click.echo("Ctrl-C stops the server.", err=True)
     if browser:  # a browser that runs in the terminal would block
-        threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         server.run()
 

@@ -11,7 +11,7 @@ from graphs.wording.numbers import chance, signed, signed_or_dash
 from graphs.wording.reasons import named, place
 
 if TYPE_CHECKING:  # it imports torch
-    from attribution.analysis.routers import RouterChoice
+    from graphs.schema.routers import RouterChoice
 
 
 def _noun(side: Sequence[Component], layer: int) -> str:

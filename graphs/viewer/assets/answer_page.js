@@ -2,8 +2,28 @@
 
 import { button, download, h } from "./dom.js";
 import { fileMenu, newPrompt } from "./header.js";
+import { Job } from "./job.js";
 import { Server } from "./server.js";
 import { Substitution } from "./substitution.js";
+
+/** For a graph that has no tests yet. It gives way to the answer, unless the user has gone on to the graph. */
+export async function openWaitingPage(source, openGraph) {
+  const server = new Server(source.server, source.identity);
+  const job = new Job(server);
+  const top = [h("h1", {}, "qktrace"), h("h2", {}, "Finding the heads behind this graph, and testing them")];
+  const waiting = h("div", { class: "controls asking" }, job.elements);
+  document.body.append(
+    h(
+      "div",
+      { class: "front answer" },
+      h("div", { class: "top" }, top, button("Open the graph", openGraph)),
+      waiting,
+    ),
+  );
+  if (!(await job.run(`/api/graphs/${server.graph}/tests`))) return;
+  if (document.body.classList.contains("on-front")) server.open(server.graph);
+  else (await openGraph()).say("The heads have been tested. Reload the page to read the answer.");
+}
 
 /** `openGraph` gives the graph's app, once that is in view. */
 export function openAnswerPage(source, openGraph) {
@@ -13,13 +33,10 @@ export function openAnswerPage(source, openGraph) {
   const answer = new DOMParser().parseFromString(source.answer, "text/html").body.firstChild;
 
   for (const [i, title] of [...answer.querySelectorAll("li > p")].entries()) {
-    const { head, query, key, basis, lead } = heads[i];
+    const { head } = heads[i];
     const open = async () => {
       const app = await openGraph();
-      const look = { head, query, key, of: "prompt" };
-      const named = !basis.includes(",") && app.terms.canGet({ ...look, basis }) ? { basis } : {};
-      // The reasons are against all other keys, whose terms only the model has.
-      app.openTerms({ ...look, ...named, ...(server.live && lead !== null ? { versus: "rest" } : {}) });
+      app.openTerms(app.terms.reasonOf(heads[i]));
     };
     title.append(button("QK terms ›", open, { class: "link", "aria-label": `QK terms of head ${head}` }));
   }

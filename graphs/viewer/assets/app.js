@@ -28,7 +28,6 @@ export class App {
       terms: null,
       weighted: false,
       featuresOnly: false,
-      isSplit: false,
       draft: {
         edits: "auto",
         side: "key",
@@ -239,7 +238,7 @@ export class App {
     this.attempt(async () => {
       const { added } = await this.server.ask("expansions", { node });
       if (!added.length) return "The graph has all of that node's inputs already.";
-      this.server.open(this.server.graph, node, added);
+      this.server.open(this.server.graph, { node, added });
       return "Expanding…";
     }, "Expanding…");
   }

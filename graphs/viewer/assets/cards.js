@@ -57,18 +57,18 @@ export function chip(app, component) {
   return element;
 }
 
-/** A head at a pair of positions. It is a button only if its terms can be shown. */
-export function headButton(app, { head, query, key }) {
+/** A head at a pair of positions. It is a button only if its terms can be shown, by default the plain ones. */
+export function headButton(app, { head, query, key }, terms = { head, query, key }) {
   const name = app.graph.headName(head);
   if (!app.terms.canGet({ head, query, key })) return h("span", { class: "bare-head" }, name);
-  return button(name, () => app.openTerms({ head, query, key }), { class: "head", "data-head": head });
+  return button(name, () => app.openTerms(terms), { class: "head", "data-head": head });
 }
 
-/** From a head's write to that head's own terms, if they can be shown. */
-export function writerButton(app, { kind, layer, index, position: query, key }) {
+/** From a head's write to that head's own terms, at the key that the write's label names. */
+export function writerButton(app, { kind, layer, index, position: query, key, read }) {
   const head = `${layer}.${index}`;
-  const look = kind === "head_key" ? { head, query, key } : kind === "head" && app.terms.lookOf(head, query);
-  if (!look || !app.terms.canGet(look)) return null;
+  const look = { head, query, key: kind === "head_key" ? key : read, versus: "strongest" };
+  if (!["head", "head_key"].includes(kind) || look.key < 0 || !app.terms.canGet(look)) return null;
   return button(`Why ${head} attends`, () => app.openTerms(look), { class: "link", "data-writer": head });
 }
 

@@ -5,7 +5,6 @@ export const NEGATIVE = "#d55e00";
 export const ATTENTION = "#9a3f77";
 export const INK = "#1d232b";
 export const FAINT = "#6b7480";
-export const SERIES = [POSITIVE, NEGATIVE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 
 export function bySign(value) {
   return value < 0 ? NEGATIVE : POSITIVE;

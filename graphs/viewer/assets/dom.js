@@ -1,13 +1,23 @@
 // Building elements. Children are nodes or text, and never markup, so a token cannot become any.
 
+// A letter of Hebrew, Arabic or a neighbouring script, up to the quote or the mark that ends its token.
+const AFTER_RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc][^"⟨\u0590-\u08ff]*(?=["⟨])/g;
+
+/** As `left_to_right` in graphs/schema/tokens.py. */
+function leftToRight(text) {
+  return text.replace(AFTER_RIGHT_TO_LEFT, "$&\u200e");
+}
+
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style") Object.assign(element.style, value);
     else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
   }
+  const isShown = element.localName !== "textarea"; // whose text the user goes on from
   for (const child of children.flat(Infinity)) {
-    if (child !== false && child != null) element.append(child);
+    if (child !== false && child != null)
+      element.append(typeof child === "string" && isShown ? leftToRight(child) : child);
   }
   return element;
 }

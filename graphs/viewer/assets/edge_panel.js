@@ -13,10 +13,16 @@ export function edgePanel(app) {
   const largest = Math.max(...[residual, mlp, ...heads.map((look) => look.loading)].map(Math.abs));
   const row = (name, value, where = "") => [name, bar(value, largest), number(value), where];
   const headRow = (look) =>
-    row(headButton(app, look), look.loading, edges.length > 1 ? `${look.key} → ${look.query}` : "");
+    row(headButton(app, look), look.loading, edges.length > 1 ? `most at ${look.key} → ${look.query}` : "");
   return [
     h("div", { class: "pair" }, chip(app, app.component(source)), "→", chip(app, app.component(target))),
-    h("p", {}, "Weight ", number(weight), edges.length > 1 && `, summed over ${edges.length} edges`),
+    h(
+      "p",
+      {},
+      graph.hasTwin ? "Weight, less the twin's " : "Weight ",
+      number(weight),
+      edges.length > 1 && `, summed over ${edges.length} edges`,
+    ),
     section(
       "Its parts",
       table(

@@ -73,6 +73,14 @@ export class ServerStore {
     }
     this.onchange();
     addEventListener("focus", () => this.sync());
+    // A page of a restarted server has taken these edits. Sent again later, they could undo newer ones.
+    addEventListener("storage", ({ key, oldValue, newValue }) => {
+      if (key !== this.key || newValue !== null || !this.hasFailed) return;
+      const taken = JSON.parse(oldValue).map((edit) => `${entryOf(edit)} ${edit.value}`);
+      this.edits = this.edits.filter((edit) => !taken.includes(`${entryOf(edit)} ${edit.value}`));
+      store(this.key, this.edits);
+      this.onchange();
+    });
     setInterval(() => document.hidden || this.sync(), POLL);
     addEventListener(
       "beforeunload",
@@ -114,7 +122,8 @@ export class ServerStore {
       this.file = state.work;
       const isBehind = state.sweeps > this.sweeps.length || `${state.revisions}` !== `${this.revisions}`;
       if (this.edits.length || this.leftOut) return;
-      if (state.unsaved_sweeps) this.report("A sweep is not saved: the file cannot be written", true);
+      if (state.unsaved_sweeps)
+        this.report("What was computed is not saved yet: the file cannot be written", true);
       else if (isBehind)
         this.report("Saved in the file, which has new sweeps or nodes: reload to see them", false);
       else if (this.hasFailed) this.report("Saved in the file", false);

@@ -14,7 +14,12 @@ export class Graph {
     const { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary, sweeps, levels } =
       source;
     Object.assign(this, { info, basis, bySublayer, tokens, twinTokens, typed, explanation, summary });
-    Object.assign(this, { sweeps, levels, nodes, edges });
+    Object.assign(this, { sweeps, levels, nodes, edges, hasTwin: twinTokens.length > 0 });
+    Object.assign(this, {
+      routers: source.routers,
+      mostRivals: source.mostRivals,
+      isOfTask: Boolean(source.task),
+    });
     this.components = componentsOf(source.components);
     nodes.component = nodes.component.map((i) => this.components[i]);
     for (const field of ["name", "kind"]) nodes[field] = nodes.component.map((component) => component[field]);
@@ -72,7 +77,7 @@ export class Graph {
   /** Whether a token's direction is several components: its classes, or the tokens of a prompt and its twin. */
   get hasTokenParts() {
     const kind = this.info.provenance.token_features;
-    return kind === "trained" || (kind !== "" && this.twinTokens.length > 0);
+    return kind === "trained" || (kind !== "" && this.hasTwin);
   }
 
   /** The level of the stream that a head reads. */

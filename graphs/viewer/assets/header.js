@@ -1,6 +1,6 @@
 // The top of the page: the prompt as it was typed, any twin, the prediction, and what the graph explains.
 
-import { button, choice, h } from "./dom.js";
+import { button, choice, h, prose } from "./dom.js";
 import { PromptForm } from "./prompt_form.js";
 import { chance, quote, signed } from "./words.js";
 
@@ -22,6 +22,7 @@ export function header(app) {
         { class: "prompts" },
         promptLine(graph, 0, info.predictions),
         typed.length > 1 && promptLine(graph, 1, info.twin_predictions),
+        typed.length > 1 && typed[0].length > LONG && changes(graph),
       ),
       app.front && button(`Back to the ${app.front}`, () => document.body.classList.add("on-front")),
       fileMenu(server),
@@ -50,8 +51,16 @@ export function newPrompt(server, typed, { provenance, targets, against }) {
 export function fileMenu(server) {
   return (
     server.files.length > 1 &&
-    choice("File", [...server.files.entries()], server.graph, (i) => server.open(i))
+    choice("File", [...server.titles.entries()], server.graph, (i) => server.open(i))
   );
+}
+
+/** In a long prompt they may be out of view. */
+function changes({ info, tokens, twinTokens }) {
+  const changed = [...tokens.keys()].filter((i) => info.token_ids[i] !== info.provenance.counterfactual[i]);
+  const named = changed.slice(0, NAMED).map((i) => `${i} ${quote(tokens[i])} → ${quote(twinTokens[i])}`);
+  const more = changed.length > NAMED ? ` and ${changed.length - NAMED} more` : "";
+  return h("p", { class: "hint changed" }, prose(`The twin changes ${named.join(", ")}${more}.`));
 }
 
 /** It is scrolled to the token that the prediction follows. */
@@ -89,7 +98,7 @@ export function subject(graph) {
   const { targets, against, outputs, provenance } = graph.info;
   const { score } = graph;
   const [here, there] = provenance.explained;
-  const change = graph.twinTokens.length
+  const change = graph.hasTwin
     ? ` It is ${signed(here)} here and ${signed(there)} in the twin, and every number is the difference.`
     : "";
   if (score) {
@@ -102,9 +111,11 @@ export function subject(graph) {
     return `This graph explains ${outputs[0].name}, whose value is ${signed(outputs[0].value)}.${change}`;
   const less = against ? `that of ${quote(against.token)}` : "the mean logit";
   const weights = provenance.target_weights;
-  const named = targets
+  const heaviness = ([i, { probability }]) => Math.abs(weights[i] ?? probability);
+  const named = [...targets.entries()]
+    .sort((a, b) => heaviness(b) - heaviness(a))
     .slice(0, NAMED)
-    .map(({ token }, i) => quote(token) + (i in weights ? ` × ${weights[i]}` : ""));
+    .map(([i, { token }]) => quote(token) + (i in weights ? ` × ${weights[i]}` : ""));
   const more = targets.length > NAMED ? ` and ${targets.length - NAMED} more` : "";
   const sum = weights.length
     ? `the sum of the logits ${named.join(", ")}${more}`

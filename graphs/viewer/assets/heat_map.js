@@ -5,15 +5,16 @@ import { traitsOf } from "./components.js";
 import { svg } from "./dom.js";
 import { sum } from "./matrices.js";
 import { paragraph, text } from "./shapes.js";
-import { FONT, widthOf, wrapped } from "./text_width.js";
+import { rivalsInWords } from "./terms.js";
+import { COLUMN, FONT, widthOf, wrapped } from "./text_width.js";
 
-const SHOWN = { rows: 6, columns: 5 };
-const LABEL = 132; // the most that a line of a label takes
+const SHOWN = { rows: 6, columns: 4 };
+const LABEL = 128; // the most that a line of a label takes
 const CELL = { width: 42, height: 24 };
 const LINE = 13;
 
 /** From -`largest` to `largest`, 120 wide. */
-export function colourScale(x, y, largest, format) {
+function colourScale(x, y, largest, format) {
   const steps = [...Array(11).keys()].map((i) => (i - 5) / 5);
   const label = { fill: FAINT };
   return svg(
@@ -28,7 +29,7 @@ export function colourScale(x, y, largest, format) {
 }
 
 /** In at most five characters. */
-export function compact(value, largest) {
+function compact(value, largest) {
   const digits = largest < 10 ? 2 : largest < 100 ? 1 : 0;
   const size =
     largest < 1e4 ? Math.abs(value).toFixed(digits) : Math.abs(value).toExponential(0).replace("+", "");
@@ -51,11 +52,18 @@ function groupsOf(app, components, sizes, most) {
 
 function stack(groups, start, least) {
   let at = start;
-  for (const group of groups) {
-    Object.assign(group, { at, size: Math.max(least, LINE * group.lines.length + 4) });
-    at += group.size;
-  }
-  return at;
+  return groups.map((group) => {
+    const size = Math.max(least, LINE * group.lines.length + 4);
+    at += size;
+    return { ...group, at: at - size, size };
+  });
+}
+
+/** The columns that fit a paper's column, and then the next ones, to stand below those. */
+function bandsOf(columns, left) {
+  if (!columns.length) return [];
+  const band = stack(columns, left, CELL.width).filter(({ at, size }, i) => !i || at + size <= COLUMN);
+  return [band, ...bandsOf(columns.slice(band.length), left)];
 }
 
 /** `size` multiplies the numbers of rows and columns. `hovered` is given a cell, its components and its value. */
@@ -71,22 +79,17 @@ export function heatMap(app, matrix, size, hovered) {
   const columnSizes = keys.map((_, j) => sum(values.map((line) => Math.abs(line[j]))));
   const marked = keys.map((key, j) => ({ ...key, isRivals: matrix.held_by[j] === "rivals" }));
   const columns = groupsOf(app, marked, columnSizes, size * SHOWN.columns);
-  const cells = rows.map((row) =>
-    columns.map(({ members }) => sum(row.members.map((i) => sum(members.map((j) => values[i][j]))))),
-  );
-  const largest = Math.max(...cells.flat().map(Math.abs)) || 1;
+  const termOf = (row, column) => sum(row.members.map((i) => sum(column.members.map((j) => values[i][j]))));
+  const largest =
+    Math.max(...rows.flatMap((row) => columns.map((column) => Math.abs(termOf(row, column))))) || 1;
 
   const left = LABEL + 8;
-  const width = Math.max(380, stack(columns, left, CELL.width) + 2);
-  const less = versus === null ? "" : `, less ${versus === "rest" ? "the other keys" : place(versus)}`;
+  const less = versus === null ? "" : `, less ${rivalsInWords(app.graph, versus)}`;
   const whose = { prompt: "", twin: ", in the twin", difference: ", less the twin's" }[of];
   const title = `Head ${head}${whose}. Rows: the query at ${place(matrix.query)}. Columns: the key at ${place(matrix.key)}${less}.`;
-  const heading = wrapped(title, width - 4, "bold 11px");
-  const longest = Math.max(30, ...columns.flatMap(({ lines }) => lines.map((line) => widthOf(line, "11px"))));
-  const top = LINE * heading.length + 12 + longest;
-  const height = stack(rows, top, CELL.height) + 2;
-
-  const cell = (row, column, value) => {
+  const heading = wrapped(title, COLUMN - 4, "bold 11px");
+  const cell = (row, column) => {
+    const value = termOf(row, column);
     const box = { x: column.at, y: row.at, width: column.size - 1, height: row.size - 1 };
     const isTerm = row.component && column.component;
     const fill = Math.abs(value) > 0.75 * largest ? "#fff" : INK;
@@ -102,24 +105,29 @@ export function heatMap(app, matrix, size, hovered) {
     );
   };
   const start = { "text-anchor": "start" };
+  let height = LINE * heading.length;
+  const drawBand = (band, i) => {
+    const lines = band.flatMap((column) => column.lines);
+    const top = height + 12 + Math.max(30, ...lines.map((line) => widthOf(line, "11px")));
+    const placed = stack(rows, top, CELL.height);
+    height = placed.at(-1).at + placed.at(-1).size + 2;
+    return [
+      i === 0 && colourScale(2, top - 32, largest, (value) => compact(value, largest)),
+      placed.map((row) => paragraph(left - 5, row.at + row.size / 2, row.lines, { "text-anchor": "end" })),
+      svg(
+        "g",
+        { transform: "rotate(-90)" },
+        band.map((column) => paragraph(4 - top, column.at + column.size / 2, column.lines, start)),
+      ),
+      placed.map((row) => band.map((column) => cell(row, column))),
+    ];
+  };
+  const bands = bandsOf(columns, left).map(drawBand);
+  const frame = { width: COLUMN, viewBox: `0 0 ${COLUMN} ${height}`, "font-family": FONT };
   return svg(
     "svg",
-    {
-      class: "heat",
-      width,
-      viewBox: `0 0 ${width} ${height}`,
-      "font-family": FONT,
-      role: "img",
-      "aria-label": title,
-    },
+    { class: "heat", ...frame, role: "img", "aria-label": title },
     paragraph(0, (LINE * heading.length) / 2, heading, { ...start, "font-weight": 700 }),
-    colourScale(2, top - 32, largest, (value) => compact(value, largest)),
-    rows.map((row) => paragraph(left - 5, row.at + row.size / 2, row.lines, { "text-anchor": "end" })),
-    svg(
-      "g",
-      { transform: "rotate(-90)" },
-      columns.map((column) => paragraph(4 - top, column.at + column.size / 2, column.lines, start)),
-    ),
-    rows.map((row, i) => columns.map((column, j) => cell(row, column, cells[i][j]))),
+    bands,
   );
 }

@@ -3,7 +3,7 @@
 import { widthOf, wrapped } from "./text_width.js";
 
 // How wide a label may be, on how many lines, and how many nodes of one cell stand side by side.
-export const STYLES = [
+const STYLES = [
   { width: 190, lines: 2, across: 2 },
   { width: 136, lines: 2, across: 2 },
   { width: 100, lines: 3, across: 2 },
@@ -55,6 +55,36 @@ export function layOut(items, { axis, strips = [], style, room = null }) {
   }
   const floor = rows.at(-1).y + rows.at(-1).height + 6;
   return { columns, rows, floor, labelled, width, height: floor + MARGIN.bottom };
+}
+
+/** Narrows the columns to that width in all. Nodes that would then overlap get lines of their own in their row. */
+export function squeeze(layout, items, width) {
+  const factor = (width - MARGIN.left - MARGIN.right) / (layout.width - MARGIN.left - MARGIN.right);
+  const moved = (x) => MARGIN.left + factor * (x - MARGIN.left);
+  for (const column of layout.columns)
+    Object.assign(column, { x: moved(column.x), width: factor * column.width });
+  let y = MARGIN.top;
+  for (const row of layout.rows) {
+    const lines = [];
+    for (const { box } of items.filter((item) => item.level === row.level)) {
+      const x = Math.max(
+        MARGIN.left + box.width / 2,
+        Math.min(moved(box.x), width - MARGIN.right - box.width / 2),
+      );
+      Object.assign(box, { x, middle: moved(box.middle), reach: factor * box.reach });
+      const isClear = (other) => Math.abs(other.x - x) >= (other.width + box.width) / 2 + GAP.node / 2;
+      (lines.find((line) => line.every(isClear)) ?? lines[lines.push([]) - 1]).push(box);
+    }
+    row.y = y + row.gap;
+    y = row.y - GAP.node;
+    for (const line of lines) {
+      const height = Math.max(...line.map((box) => box.height));
+      for (const box of line) box.y = y + GAP.node + height / 2;
+      y += GAP.node + height;
+    }
+    row.height = y - row.y;
+  }
+  Object.assign(layout, { width, floor: y + 6, height: y + 6 + MARGIN.bottom });
 }
 
 /** The row whose gap above holds the badges of heads at that level. */

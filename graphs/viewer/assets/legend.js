@@ -11,7 +11,7 @@ export function markSymbol(mark) {
   return svg("g", { transform: "translate(11 0)" }, drawMark(mark, 22, 12));
 }
 
-export function signEntries(title) {
+function signEntries(title) {
   const edge = (d, stroke) => svg("path", { d, stroke, "stroke-width": 2.5 });
   return [
     [edge("M0 0h22", POSITIVE), `positive ${title}`],
@@ -28,9 +28,12 @@ export function entriesOf({ graph, view }, badges) {
   ]);
   return [
     ...[...new Set(items.map((item) => item.mark))].map((mark) => [markSymbol(mark), mark.title]),
-    ...signEntries(graph.twinTokens.length ? "difference" : "value edge"),
+    ...signEntries(graph.hasTwin ? "difference" : "value edge"),
     view.bridges.length > 0 && [drawBridge("M0 0h22", 1), "through hidden nodes"],
-    badges.length > 0 && [drawBadge({ x: 11, y: 0, width: 22, height: 12 }, ""), "head"],
+    badges.length > 0 && [
+      drawBadge({ x: 11, y: 0, width: 22, height: 12 }, ""),
+      graph.hasTwin ? "head: its attention / the twin's" : "head",
+    ],
     ...(badges.some((badge) => badge.pair || badge.span) ? tethers : []),
     items.some((item) => item.isAutomatic) && [
       text(11, 4, "abc", { "font-style": "italic" }),

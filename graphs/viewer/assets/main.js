@@ -1,6 +1,6 @@
 // Opens on the answer of `why` or on a task if the page has one, or on its graph, or on the box for a prompt.
 
-import { openAnswerPage } from "./answer_page.js";
+import { openAnswerPage, openWaitingPage } from "./answer_page.js";
 import { App, listenToKeys } from "./app.js";
 import { learnKinds } from "./components.js";
 import { Graph } from "./graph.js";
@@ -27,7 +27,8 @@ export async function main(source) {
     document.body.classList.add("on-front");
     if (source.task) new TaskPage(source, openGraph).start();
     else if (source.answer) openAnswerPage(source, openGraph);
-    if (!(source.task || source.answer) || asked.get("node")) await openGraph();
+    else if (source.server?.live && asked.has("ask")) openWaitingPage(source, openGraph);
+    if (!document.querySelector(".front") || asked.get("node")) await openGraph();
   } else {
     openStartPage(source);
   }

@@ -21,8 +21,8 @@ function united(sides, field) {
   return [all, sides.map((side) => side.map(placeOf))];
 }
 
-/** The first matrix less any second, with the rows and the columns that match by `field` added up. */
-function combined(matrices, field) {
+/** The weighted sum of the matrices, with the rows and the columns that match by `field` added up. */
+function combined(matrices, weights, field) {
   const [[queries, rows], [keys, columns]] = ["queries", "keys"].map((side) =>
     united(
       matrices.map((matrix) => matrix[side]),
@@ -32,27 +32,44 @@ function combined(matrices, field) {
   const values = queries.map(() => new Array(keys.length).fill(0));
   for (const [n, matrix] of matrices.entries())
     for (const [i, line] of matrix.values.entries())
-      for (const [j, value] of line.entries()) values[rows[n][i]][columns[n][j]] += n ? -value : value;
-  return { ...matrices[0], queries, keys, values, total: matrices[0].total - (matrices[1]?.total ?? 0) };
+      for (const [j, value] of line.entries()) values[rows[n][i]][columns[n][j]] += weights[n] * value;
+  return {
+    ...matrices[0],
+    queries,
+    keys,
+    values,
+    total: sum(matrices.map(({ total }, n) => weights[n] * total)),
+  };
 }
 
 function withSides(matrix, change) {
   return { ...matrix, queries: change(matrix.queries), keys: change(matrix.keys) };
 }
 
-export function contrast(matrix, rival) {
-  const found = combined([matrix, rival], "identity");
-  const ofRival = new Set(rival.keys.map(({ identity }) => identity));
+function capped(score, cap) {
+  return cap ? cap * Math.tanh(score / cap) : score;
+}
+
+/** A key's terms less its rivals', as the softmax among those weighs them. The strongest comes first. */
+export function contrast(matrix, rivals, versus) {
+  const scores = rivals.map(({ key }) => capped(matrix.scores[key], matrix.soft_cap));
+  const odds = scores.map((score) => Math.exp(score - scores[0]));
+  const found = combined([matrix, ...rivals], [1, ...odds.map((own) => -own / sum(odds))], "identity");
+  const ofRival = new Set(rivals.flatMap(({ keys }) => keys.map(({ identity }) => identity)));
   const holder = ({ identity }, j) =>
     j >= matrix.keys.length ? "rivals" : ofRival.has(identity) ? "both" : "key";
-  return { ...found, held_by: found.keys.map(holder), versus: rival.key };
+  return { ...found, held_by: found.keys.map(holder), versus };
 }
 
 export function difference(matrix, twin) {
   const theirs = new Set([...twin.queries, ...twin.keys].map(({ name }) => name));
   const worded = (component) => (theirs.has(component.name) && component.inDifference) || component;
   const ours = withSides(matrix, (side) => side.map(worded));
-  return { ...combined([ours, twin], "name"), of: "difference", twin_attention: twin.attention[twin.key] };
+  return {
+    ...combined([ours, twin], [1, -1], "name"),
+    of: "difference",
+    twin_attention: twin.attention[twin.key],
+  };
 }
 
 /** A token's classes and its own part count as one component, which lists them as its `parts`. */
@@ -63,7 +80,7 @@ export function withWholeTokens(matrix) {
       ? { ...direction, parts: side.filter((part) => part.direction === direction) }
       : component;
   };
-  return combined([withSides(matrix, (side) => side.map(wholeOf))], "name");
+  return combined([withSides(matrix, (side) => side.map(wholeOf))], [1], "name");
 }
 
 /** The `top` terms by size, among the rows and columns that are `wanted`. */
@@ -108,5 +125,5 @@ export function shares({ queries, keys, values, basis }) {
 /** The key's attention with one of its own terms taken out. `others` is the log-sum-exp of the other keys. */
 export function attentionWithout({ scores, key, soft_cap: cap, others }, value) {
   const score = scores[key] - value;
-  return 1 / (1 + Math.exp((others ?? -Infinity) - (cap ? cap * Math.tanh(score / cap) : score)));
+  return 1 / (1 + Math.exp((others ?? -Infinity) - capped(score, cap)));
 }

@@ -1,11 +1,10 @@
 // One node or supernode: what it is, what feeds it and what it feeds.
 
-import { number } from "./bars.js";
+import { bar, number } from "./bars.js";
 import { chip, description, familyLine, headButton, labelOf, writerButton } from "./cards.js";
 import { isNamed, traitsOf } from "./components.js";
-import { button, h, hint, section, table } from "./dom.js";
-import { bySize } from "./matrices.js";
-import { explained } from "./server.js";
+import { button, h, hint, prose, section, table } from "./dom.js";
+import { bySize, sum } from "./matrices.js";
 import { signed } from "./words.js";
 
 const LISTED = 8;
@@ -65,6 +64,7 @@ export function nodePanel(app) {
       !isGroup && actions(app, name, rows[0]),
     ),
     noteField(app, name, "Note"),
+    !isGroup && routerTerms(app, app.component(name)),
     !isGroup && writers(app, rows[0]),
     h("div", { class: "halves" }, neighbours(app, name, "source"), neighbours(app, name, "target")),
     description(graph, app.component(name)),
@@ -109,7 +109,9 @@ function writers(app, row) {
   const { graph } = app;
   const { position } = graph.nodes;
   const crossing = graph.inputs[row].filter((edge) => position[graph.edges.source[edge]] !== position[row]);
-  const heads = graph.tripleOf(row) ? [] : graph.parts(crossing).heads.slice(0, WRITERS);
+  const byKey = [...Map.groupBy(crossing, (edge) => position[graph.edges.source[edge]]).values()];
+  const looks = graph.tripleOf(row) ? [] : byKey.flatMap((edges) => graph.parts(edges).heads);
+  const heads = looks.sort((a, b) => Math.abs(b.loading) - Math.abs(a.loading)).slice(0, WRITERS);
   const line = (look) => [headButton(app, look), `from ${graph.place(look.key)}`, number(look.loading)];
   return (
     heads.length > 0 &&
@@ -140,14 +142,14 @@ function facts(graph, row) {
   const { nodes } = graph;
   const kept = graph.inputs[row].reduce((sum, edge) => sum + graph.edges.weight[edge], 0);
   const meaning = graph.tripleOf(row) ? "attention" : traitsOf(nodes.kind[row]).described && "activation";
-  const inTwin = graph.twinTokens.length ? ` (${nodes.twin_activation[row].toPrecision(3)} in the twin)` : "";
+  const inTwin = graph.hasTwin ? ` (${nodes.twin_activation[row].toPrecision(3)} in the twin)` : "";
   const activation = meaning ? `${meaning} ${nodes.activation[row].toPrecision(3)}${inTwin}, ` : "";
   return [
     h(
       "p",
       {},
       h("code", {}, nodes.name[row]),
-      ` at ${graph.place(nodes.position[row])}: ${activation}effect `,
+      ` at ${graph.place(nodes.position[row])}: ${activation}effect ${graph.hasTwin ? "against the twin " : ""}`,
       number(nodes.effect[row]),
     ),
     nodes.incoming[row] > 0 &&
@@ -173,28 +175,43 @@ function actions(app, name, row) {
     canSteer &&
       app.server.live &&
       button("Steer", () => app.prepareSweep({ edits: name, side: "residual", heads: "auto" })),
-    kind.startsWith("expert") && app.server.live && routerButton(app, name.replace("_rest", "")),
     hasInputs &&
       app.server.live &&
       button("Expand", () => app.expand(name), { title: "Add its strongest pruned inputs" }),
   ];
 }
 
-/** The button gives way to the terms of the router's choice. */
-function routerButton(app, expert) {
-  const open = async ({ target }) => {
-    try {
-      const { rival, margin, terms } = await app.server.ask("routers", { node: expert });
-      const rows = terms.slice(0, LISTED).map(({ label, value }) => [number(value), label]);
-      const rest = terms.slice(LISTED).reduce((total, term) => total + term.value, 0);
-      const title = `The router's margin over expert ${rival}: ${signed(margin)}`;
-      const all = [...rows, [number(rest), "all others"]];
-      target.replaceWith(section(title, table([">term", "component"], all, { class: "router" })));
-    } catch (error) {
-      app.say(explained(error));
-    }
-  };
-  return button("Why it was chosen", open);
+/** Why an expert was chosen: from the file, or from the model once that is asked. */
+function routerTerms(app, { kind, name, layer, position, index }) {
+  const { graph, server } = app;
+  if (!kind.startsWith("expert")) return null;
+  const found = graph.routers.find(
+    (own) => own.layer === layer && own.position === position && own.expert === index,
+  );
+  const node = name.replace("_rest", "");
+  const compute = () =>
+    app.attempt(async () => {
+      graph.routers.push(await server.ask("routers", { node }));
+      return "";
+    }, "Asking the model…");
+  const command = h("code", {}, `qktrace qk GRAPH --expert ${node}`);
+  if (!found)
+    return server.live ? button("Why it was chosen", compute) : hint(command, " says why it was chosen.");
+  const { rival, margin, terms, weights } = found;
+  const largest = Math.abs(terms[0].value);
+  const rows = terms
+    .slice(0, LISTED)
+    .map(({ label, value }) => [[number(value), bar(value, largest)], prose(label)]);
+  const rest = sum(terms.slice(LISTED).map((term) => term.value));
+  const chosen = Object.entries(weights).sort((a, b) => b[1] - a[1]);
+  return section(
+    `Why the router chose it: a margin of ${signed(margin)} over expert ${rival}`,
+    table([">term", "component"], [...rows, [number(rest), "all others"]], { class: "router" }),
+    hint(
+      `Chosen, with weights: ${chosen.map(([expert, weight]) => `${expert} (${weight.toFixed(2)})`).join(", ")}.`,
+    ),
+    hint(command),
+  );
 }
 
 /** By the weight of inputs, and by the importance of outputs, whose weights are in different units. */

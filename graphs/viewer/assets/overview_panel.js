@@ -2,7 +2,7 @@
 
 import { shareBar } from "./bars.js";
 import { headButton } from "./cards.js";
-import { h, hint, prose, section } from "./dom.js";
+import { button, h, hint, prose, section } from "./dom.js";
 import { subject } from "./header.js";
 import { noteField } from "./node_panel.js";
 import { percent, sentence } from "./words.js";
@@ -28,12 +28,13 @@ export function overviewPanel(app) {
     stories.length > 0 &&
       section(
         explanation.why
-          ? "The answer's heads, by their stored terms against one rival"
-          : `The leading heads, with ${percent(explanation.covered)} of the effect of attention`,
+          ? "The answer's heads"
+          : `The ${graph.hasTwin ? "heads that differ most from the twin" : "leading heads"}, by an estimate`,
+        !explanation.why && untested(app),
         stories,
       ),
     section(
-      "Where the graph's influence ends",
+      `Where the ${graph.hasTwin ? "difference from the twin" : "graph's influence"} ends`,
       shareBar([
         ["embeddings", scores.replacement],
         ["error", scores.error],
@@ -59,6 +60,15 @@ export function overviewPanel(app) {
   ];
 }
 
+function untested({ graph, server }) {
+  const ask = () => server.open(server.graph, { ask: "why" });
+  const share = `They have ${percent(graph.explanation.covered)} of attention's effect, and are not tested. `;
+  const how = server.live
+    ? button("Test them", ask, { class: "link" })
+    : [h("code", {}, "qktrace explain GRAPH --out GRAPH"), " does that."];
+  return hint(share, !graph.isOfTask && how);
+}
+
 function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_features: measured }) {
   const nouns = { sae: "SAEs", crosscoder: "a crosscoder", transcoder: "dictionaries of sublayers" };
   if (!nouns[kind])
@@ -71,7 +81,8 @@ function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_f
 
 function storyCard(app, story, { why, unexplained }) {
   const { graph } = app;
-  const { query, key, reasons, what_differs: differs, change } = story;
+  const { query, key, reasons, change } = story;
+  const differs = !graph.explanation.why && story.what_differs;
   const isTwins = change && change.attention < change.twin_attention / 4;
   return h(
     "div",
@@ -79,7 +90,7 @@ function storyCard(app, story, { why, unexplained }) {
     h(
       "p",
       {},
-      headButton(app, story),
+      headButton(app, story, app.terms.reasonOf(story)),
       prose(
         ` looks${isTwins ? ", in the twin and hardly here," : ""} from ${graph.place(query)} to ${graph.place(key)}.`,
       ),

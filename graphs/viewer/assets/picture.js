@@ -46,7 +46,7 @@ function drawTethers({ box: { x, y }, pair, span }) {
   return (pair ?? []).flatMap(tether);
 }
 
-export function drawAxes(axis, { columns, rows, floor }, nameOf) {
+function drawAxes(axis, { columns, rows, floor }, nameOf) {
   const band = ({ x, width }) =>
     svg("rect", { x: x + 2, y: 0, width: width - 4, height: floor, rx: 6, fill: "#f3f5f8" });
   return [
@@ -94,7 +94,7 @@ export function placeBadges({ graph, terms, view }, layout) {
     if (!head.head || isListed || !terms.canGet(head)) continue;
     const row = rowBelow(layout.rows, graph.levelOf(head));
     const write = [...view.items.values()].find((item) => isSameLook(head, graph.tripleOf(item.rows[0])));
-    const words = [head.head, ...(graph.info.provenance.head_roles[head.head] ?? []).slice(0, 1)].join(" ");
+    const words = [head.head, badgeNote(graph, head)].filter(Boolean).join(" ");
     const box = { ...badgeSize(words), y: row.y - row.gap / 2 };
     const x =
       row.gap >= ROOMY &&
@@ -105,6 +105,13 @@ export function placeBadges({ graph, terms, view }, layout) {
     if (x) badges.push({ ...head, words, span, box: { ...box, x } });
   }
   return badges;
+}
+
+/** Against a twin it is what differs, and otherwise what the head is known for. */
+function badgeNote({ explanation, info, hasTwin }, look) {
+  if (!hasTwin) return info.provenance.head_roles[look.head]?.[0];
+  const change = explanation.heads.find((story) => isSameLook(story, look))?.change;
+  return change && `(${change.attention.toFixed(2)} / ${change.twin_attention.toFixed(2)})`;
 }
 
 export function isSameLook(first, second) {

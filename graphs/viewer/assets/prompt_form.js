@@ -1,17 +1,17 @@
 // The box that a prompt is typed in. It shows the tokens as one types, and asks why once.
 
 import { button, checkbox, h, hint, section } from "./dom.js";
+import { Job } from "./job.js";
 import { explained, Server } from "./server.js";
 import { count, quote, sentence } from "./words.js";
 
 const DELAY = 150; // milliseconds without typing, after which the tokens are asked for
-const POLL = 300; // milliseconds between looks at the progress
 const MOST_TOKENS = 300; // that are shown, from the end
 
 export class PromptForm {
   /** `given` has the texts that the fields start with. */
   constructor(server, given = {}) {
-    Object.assign(this, { server, isChat: false, isBusy: false });
+    Object.assign(this, { server, isChat: false, job: new Job(server) });
     const oninput = () => this.soon();
     const onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -37,11 +37,6 @@ export class PromptForm {
     this.notes = Object.fromEntries(
       Object.keys(this.fields).map((name) => [name, h("div", { "data-note": name })]),
     );
-    this.submit = h("button", { class: "primary" }, "Ask why");
-    this.progress = h("progress", { hidden: true, "aria-label": "Progress" });
-    const cancel = () => server.request("/api/progress", undefined, { method: "DELETE" }).catch(() => null);
-    this.cancel = button("Cancel", cancel, { hidden: true });
-    this.status = h("span", { role: "alert" });
     const chat = (isChat) => {
       this.isChat = isChat;
       this.soon();
@@ -66,10 +61,8 @@ export class PromptForm {
         h("label", {}, h("b", {}, "Target"), " ", fields.target),
         h("label", {}, "against ", fields.against),
         checkbox("as a chat message", false, chat),
-        this.submit,
-        this.progress,
-        this.cancel,
-        this.status,
+        h("button", { class: "primary" }, "Ask why"),
+        this.job.elements,
       ),
       notes.target,
       notes.against,
@@ -95,16 +88,11 @@ export class PromptForm {
     };
   }
 
-  say(message, isProblem = false) {
-    this.status.textContent = message;
-    this.status.className = isProblem ? "warning" : "hint";
-  }
-
   soon() {
     clearTimeout(this.timer);
-    if (!this.isBusy) this.say("");
+    if (!this.job.isBusy) this.job.say("");
     this.timer = setTimeout(
-      () => this.showTokens().catch((error) => this.say(explained(error), true)),
+      () => this.showTokens().catch((error) => this.job.say(explained(error), true)),
       DELAY,
     );
   }
@@ -146,33 +134,8 @@ export class PromptForm {
 
   async trace(event) {
     event.preventDefault();
-    if (this.isBusy) return;
-    this.setBusy(true);
-    this.say("Tracing…");
-    const timer = setInterval(() => this.showProgress(), POLL);
-    try {
-      this.server.open((await this.server.request("/api/graphs", this.asked())).graph);
-    } catch (error) {
-      this.say(explained(error), true);
-      this.setBusy(false);
-    }
-    clearInterval(timer);
-  }
-
-  setBusy(isBusy) {
-    this.isBusy = isBusy;
-    this.submit.disabled = isBusy;
-    this.progress.removeAttribute("value");
-    for (const element of [this.progress, this.cancel]) element.hidden = !isBusy;
-  }
-
-  async showProgress() {
-    const { done } = await this.server
-      .request("/api/progress", undefined, { method: "GET" })
-      .catch(() => ({}));
-    if (!done || !this.isBusy) return;
-    this.progress.value = done;
-    this.say("Testing…");
+    const traced = await this.job.run("/api/graphs", this.asked());
+    if (traced) this.server.open(traced.graph);
   }
 }
 
@@ -193,7 +156,7 @@ function tokenList(tokens, ids, others) {
 export function openStartPage(source) {
   const server = new Server(source.server, null);
   const form = new PromptForm(server);
-  const earlier = server.files.map((file, i) =>
+  const earlier = server.titles.map((file, i) =>
     h(
       "li",
       {},

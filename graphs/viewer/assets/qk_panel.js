@@ -9,7 +9,7 @@ import { attentionWithout, marginals, pairs, shares, sum } from "./matrices.js";
 import { isSameLook } from "./picture.js";
 import { explained } from "./server.js";
 import { saveButton } from "./svg_export.js";
-import { rivalsOf } from "./terms.js";
+import { rivalsInWords, rivalsOf } from "./terms.js";
 import { chance, count, signed } from "./words.js";
 
 const LISTED = 8;
@@ -24,19 +24,22 @@ export async function qkPanel(app) {
   if (asked === null) return [hint("Click a head, on the graph or in the overview."), picker(app, null)];
   let matrix;
   try {
-    matrix = await app.terms.get({ ...asked, isSplit: app.state.isSplit });
+    matrix = await app.terms.get(asked);
   } catch (error) {
     return [h("p", { class: "warning", role: "alert" }, explained(error)), picker(app, asked)];
   }
   const { head, query, key, versus, basis, of } = matrix;
-  const change = (changes) => app.showTerms({ head, query, key, versus, basis, of, ...changes });
+  const { isSplit = true } = asked;
+  const change = (changes) => app.showTerms({ head, query, key, versus, basis, of, isSplit, ...changes });
   return [
     headline(app.graph, matrix),
-    settings(app, matrix, change),
+    settings(app, matrix, isSplit, change),
+    versus === null && rivalsHint(app, matrix, change),
     shareBar(shares(matrix)),
     basis === "writes"
       ? [marginalLists(app, matrix), termList(app, matrix)]
       : [termList(app, matrix), marginalLists(app, matrix)],
+    command(app.graph, matrix, isSplit),
     attentionList(app, matrix),
     section(
       "The matrix",
@@ -46,20 +49,47 @@ export async function qkPanel(app) {
   ];
 }
 
+function rivalsHint({ terms }, matrix, change) {
+  const versus = terms.nearest(matrix, "rest");
+  const link = button("Subtract its rivals", () => change({ versus }), { class: "link" });
+  return versus !== null && hint("Softmax ignores what all keys share. ", link);
+}
+
+/** The command that prints the same list. */
+function command(graph, { head, query, key, versus, basis, of }, isSplit) {
+  const options = { head, query, key, versus, basis: basis === graph.basis ? null : basis };
+  if (graph.hasTwin && of !== "difference") options.of = of;
+  const words = Object.entries(options).flatMap(([name, value]) =>
+    value === null ? [] : `--${name} ${value}`,
+  );
+  const isWhole = !isSplit && graph.hasTokenParts && basis.includes("features");
+  return (
+    versus !== "leading" &&
+    hint(
+      h("code", { class: "command" }, `qktrace qk GRAPH ${words.join(" ")}`),
+      isWhole && " lists these with each token's parts apart.",
+    )
+  );
+}
+
 function headline(graph, matrix) {
   const { head, query, key, attention, versus, of, total, soft_cap: cap, twin_attention: inTwin } = matrix;
-  const rival = versus === "rest" ? "the other keys" : versus !== null && graph.place(versus);
+  const rival = versus !== null && rivalsInWords(graph, versus);
   const what = rival
     ? `the key's lead over ${rival}`
     : `the score${cap ? `, before a soft cap of ${cap}` : ""}`;
   const told = graph.explanation.heads.findIndex((look) => isSameLook(look, matrix));
   const story = graph.explanation.heads[told];
-  const isTold = story && versus === (story.reasons?.rival?.key ?? null) && matrix.basis === graph.basis;
+  const tested = graph.explanation.why?.heads[told];
+  const isTold = tested
+    ? typeof versus === "string" && matrix.basis === tested.basis
+    : story && versus === (story.reasons?.rival?.key ?? null) && matrix.basis === graph.basis;
+  const whose = { prompt: "", twin: ", in the twin", difference: ", against the twin" }[of];
   return [
     h(
       "h2",
       {},
-      prose(`Head ${graph.headName(head)} looks from ${graph.place(query)} to ${graph.place(key)}`),
+      prose(`Head ${graph.headName(head)} from ${graph.place(query)} to ${graph.place(key)}${whose}`),
     ),
     h(
       "p",
@@ -75,8 +105,8 @@ function headline(graph, matrix) {
   ];
 }
 
-function settings(app, matrix, change) {
-  const { graph, terms, server, state } = app;
+function settings(app, matrix, isSplit, change) {
+  const { graph, terms } = app;
   const { head, query, versus, basis, of } = matrix;
   const rivals = rivalsOf(matrix).filter((key) => terms.canGet({ head, query, key, basis }));
   const listed = new Set([
@@ -85,13 +115,17 @@ function settings(app, matrix, change) {
   ]);
   const contrasts = [
     [null, "nothing"],
-    ...(server.live && rivals[0] > 0 ? [["rest", "all other keys"]] : []),
+    ...["rest", "leading"]
+      .filter((set) => terms.nearest(matrix, set) === set)
+      .map((set) => [set, rivalsInWords(graph, set)]),
     ...[...listed].map((key) => [key, keyName(graph, key)]),
   ];
   const bases = [
     ["features", "features"],
     ["writes", "writers"],
     ["sources", "source tokens"],
+    ["writes,sources", "writers × source tokens"],
+    ["sources,writes", "source tokens × writers"],
   ].filter(([own]) => (own !== "features" || graph.basis === own) && terms.canGet({ ...matrix, basis: own }));
   const whose = ["difference", "prompt", "twin"].map((word) => [word, `the ${word}`]);
   return h(
@@ -99,18 +133,18 @@ function settings(app, matrix, change) {
     { class: "controls" },
     bases.length > 1 && choice("Split by", bases, basis, (chosen) => change(inBasis(app, matrix, chosen))),
     choice("Contrast with", contrasts, versus, (chosen) => change({ versus: chosen })),
-    graph.twinTokens.length > 0 && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
+    graph.hasTwin && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
     basis === "features" &&
-      versus !== "rest" &&
+      (versus !== "rest" || terms.holds(matrix, terms.rivals(matrix, versus))) &&
       graph.hasTokenParts &&
-      checkbox("split tokens", state.isSplit, (isSplit) => app.update({ isSplit })),
+      checkbox("split tokens", isSplit, (isSplit) => change({ isSplit })),
   );
 }
 
 /** It keeps its rival, if that is there in the other basis. */
 function inBasis({ terms }, { head, query, versus }, basis) {
-  const isKept = versus === null || terms.canGet({ head, query, key: versus, basis });
-  return { basis, versus: isKept ? versus : undefined };
+  const isKept = !Number.isInteger(versus) || terms.canGet({ head, query, key: versus, basis });
+  return { basis, versus: isKept ? versus : "strongest" };
 }
 
 function termList(app, matrix) {

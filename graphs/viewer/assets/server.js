@@ -20,6 +20,11 @@ export class Server {
     this.token = new URLSearchParams(location.search).get("token");
   }
 
+  /** Each file's name, with what its graph is of. */
+  get titles() {
+    return this.files.map((file, i) => [file, this.questions[i]].filter(Boolean).join(": "));
+  }
+
   ask(what, body, options) {
     return this.request(`/api/graphs/${this.graph}/${what}`, body, options);
   }
@@ -48,9 +53,9 @@ export class Server {
     return answer;
   }
 
-  /** It opens on `node`, and draws the `added` nodes too. */
-  open(graph, node = "", added = []) {
-    const query = new URLSearchParams({ token: this.token, graph, node });
+  /** It opens on a `node`, and draws the `added` nodes too, or it will `ask` why. */
+  open(graph, { added = [], ...asked } = {}) {
+    const query = new URLSearchParams({ token: this.token, graph, ...asked });
     for (const name of added) query.append("added", name);
     location.assign(`/?${query}`);
   }

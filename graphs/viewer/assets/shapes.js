@@ -5,7 +5,7 @@ import { svg } from "./dom.js";
 import { along, LINE, pathOf, TAG } from "./layout.js";
 import { widthOf } from "./text_width.js";
 
-export const DASHES = { query: "8 3", key: "2.5 2.5" };
+const DASHES = { query: "8 3", key: "2.5 2.5" };
 const WIDTHS = 6;
 const BUNDLE = 300;
 const MOST_BARRED = 900; // links. The bars of weaker ones could not be told apart
@@ -23,12 +23,12 @@ export function drawMark({ shape, style }, width, height) {
   return svg("path", { d: shape(width / 2, height / 2), ...style });
 }
 
-export function drawItem({ name, mark, lines, tag, isAutomatic, box, pinned }, attributes = {}) {
+export function drawItem({ name, mark, lines, tag, isAutomatic, box, pinned }) {
   const font = { fill: mark.style.fill === INK ? "#fff" : INK, "font-style": isAutomatic && "italic" };
   const tagged = tag && lines.length ? TAG * tag.length + 3 : 0;
   return svg(
     "g",
-    { transform: `translate(${box.x} ${box.y})`, "data-node": name, ...attributes },
+    { transform: `translate(${box.x} ${box.y})`, "data-node": name },
     drawMark(mark, box.width, box.height),
     tagged > 0 && text(6 + (tagged - box.width) / 2, 4, tag, { fill: ATTENTION, "font-weight": 700 }),
     paragraph(tagged / 2, 0, lines, font),

@@ -71,7 +71,7 @@ function collectItems(graph, annotations, rows) {
     const kind = isGroup ? "supernode" : nodes.kind[chief];
     const given = isGroup ? name : annotations.labels.get(name);
     const { isAutomatic } = nodes.component[chief];
-    const target = kind === "logit" && !graph.twinTokens.length && info.targets[chief];
+    const target = kind === "logit" && !graph.hasTwin && info.targets[chief];
     const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
     const has = (side) => members.some((row) => side.has(row));
     items.set(name, {

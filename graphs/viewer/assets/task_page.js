@@ -1,33 +1,31 @@
 // A task: whether the model does it, its heads, each leading head's account, and how faithful circuits are.
 
-import { button, checkbox, choice, h, hint, prose, section, table } from "./dom.js";
-import { edgeCircuit } from "./edge_circuit.js";
+import { button, h, hint, prose, section, table } from "./dom.js";
 import { fileMenu } from "./header.js";
-import { legendElements } from "./legend.js";
 import { Server } from "./server.js";
-import { saveButton } from "./svg_export.js";
-import { curve, headMap } from "./task_charts.js";
-import { meanCircuit } from "./task_circuit.js";
+import { TaskFigures } from "./task_figures.js";
 import { percent, quote, sentence, signed } from "./words.js";
 
 const PAIRS = 4;
 const WRITERS = 3;
 const FEATURES = 12;
-const BASES = [
-  ["writes", "heads and MLPs"],
-  ["features", "features"],
-];
 
 export class TaskPage {
   constructor(source, openExample) {
     const { task } = source;
-    Object.assign(this, { source, task, basis: "writes", showsAll: false, head: task.heads[0].head });
+    Object.assign(this, { source, task, head: task.heads[0].head });
     this.places = new Map(task.places.map((place) => [place.name, place]));
     this.account = h("section", { class: "account", "aria-live": "polite" });
-    this.area = h("div", { class: "wide" });
-    this.counted = h("span", { class: "hint" });
-    this.key = h("div", { class: "legend" });
-    const map = headMap(task, (head) => this.show(head));
+    const server = new Server(source.server, source.identity);
+    this.figures = new TaskFigures(
+      source.drawings,
+      server,
+      (head) => this.spotOf(head),
+      () => this.show(this.head),
+    );
+    const named = task.circuits.map(({ members, value }) =>
+      hint(`◆ ${value === null ? "No value" : value.toFixed(2)} with ${members.join(" ")}`),
+    );
     this.element = h(
       "div",
       { class: "front task" },
@@ -36,17 +34,15 @@ export class TaskPage {
         { class: "top" },
         h("h1", {}, "qktrace"),
         h("h2", {}, this.verdict()),
-        fileMenu(new Server(source.server, source.identity)),
+        fileMenu(server),
         button("Open the example's graph", openExample),
       ),
       this.facts(source),
       h(
         "div",
         { class: "columns" },
-        h("div", {}, section(`Mean effect of each head over ${task.chosen_on} prompts`, map), this.curves()),
-        source.circuits.length > 0
-          ? h("div", {}, edgeCircuit(source.circuits), this.circuit())
-          : this.circuit(),
+        h("div", {}, this.figures.map, this.figures.curves, named),
+        this.figures.circuit,
         h("div", {}, this.account, this.features(), this.legend()),
       ),
     );
@@ -54,10 +50,15 @@ export class TaskPage {
 
   start() {
     document.body.append(this.element);
-    const draw = () => this.area.clientWidth > 0 && this.drawCircuit();
-    draw();
-    addEventListener("resize", draw);
-    this.show(this.head);
+    this.figures.start();
+  }
+
+  /** A leading head has a frame, and is in the keyboard's order. */
+  spotOf(head) {
+    const isLeading = this.task.accounts.some((account) => account.head === head);
+    const title = `Head ${head}`;
+    const looks = { class: isLeading && "leading", tabindex: !isLeading && -1, title, "aria-label": title };
+    return { "data-head": head, onclick: () => this.show(head), ...looks };
   }
 
   get baseline() {
@@ -93,42 +94,6 @@ export class TaskPage {
           h("summary", {}, sentence(problems[0]), problems.length > 1 && ` (${problems.length - 1} more)`),
           problems.slice(1).map((problem) => h("p", {}, sentence(problem))),
         ),
-    ];
-  }
-
-  curves() {
-    const { circuits, held_out: n } = this.task;
-    const unitOf = ({ alone, members }) =>
-      alone !== null ? "features" : members[0].includes("->") ? "edges" : "heads";
-    const drawn = (unit, points, lines) => {
-      if (!points.length) return false;
-      const line = ([name, field]) => ({
-        name,
-        points: points.map((point) => ({
-          size: point[unit],
-          value: point[field],
-          error: point[field === "value" ? "error" : `${field}_error`],
-        })),
-      });
-      const shown = Object.entries(lines)
-        .map(line)
-        .filter((own, i) => !i || own.points.some((point) => point.value !== null));
-      const chart = curve(
-        shown,
-        circuits.filter((circuit) => unitOf(circuit) === unit),
-        `${unit} kept`,
-      );
-      const title = `Faithfulness of the top ${unit}, on ${n} held-out prompts`;
-      return section([title, saveButton("Save", `${unit}.svg`, chart)], chart);
-    };
-    const ofFeatures = { "with the errors": "value", alone: "alone", "random, with the errors": "random" };
-    return [
-      drawn("edges", this.task.edge_faithfulness, { "top edges": "value", random: "random" }),
-      drawn("heads", this.task.faithfulness, { "top heads": "value", random: "random" }),
-      drawn("features", this.task.feature_faithfulness, ofFeatures),
-      circuits.map(({ members, value }) =>
-        hint(`◆ ${value === null ? "No value" : value.toFixed(2)} with ${members.join(" ")}`),
-      ),
     ];
   }
 
@@ -197,43 +162,6 @@ export class TaskPage {
         ),
       ),
     ];
-  }
-
-  circuit() {
-    const bases = BASES.filter(([basis]) => this.task.nodes.some((node) => node.basis === basis));
-    if (!bases.length)
-      return section("The mean circuit", hint("This task followed no leading heads, so it has none."));
-    const change = (changes) => Object.assign(this, changes).drawCircuit();
-    return h(
-      "div",
-      { class: "middle" },
-      h(
-        "h3",
-        {},
-        "The mean circuit, by role",
-        bases.length > 1 && choice("of", bases, this.basis, (basis) => change({ basis })),
-        this.counted,
-        checkbox("all", false, (showsAll) => change({ showsAll })),
-      ),
-      this.area,
-      this.key,
-      hint(
-        `The gap is over the ${this.task.chosen_on} ranking prompts. A node's effect is at that place alone.`,
-      ),
-    );
-  }
-
-  drawCircuit() {
-    const room = this.showsAll
-      ? null
-      : { width: this.area.offsetWidth - 1, height: this.area.offsetHeight - 1 };
-    const { drawing, entries, shown, total } = meanCircuit(this.source, this.basis, room, (head) =>
-      this.show(head),
-    );
-    this.area.replaceChildren(drawing);
-    this.key.replaceChildren(...legendElements(entries));
-    this.counted.textContent = `${shown} of ${total} nodes`;
-    this.show(this.head);
   }
 
   features() {

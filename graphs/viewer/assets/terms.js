@@ -22,6 +22,15 @@ export class TermStore {
     return this.server.live || this.stored.has(this.keyOf({ head, query, key, basis }));
   }
 
+  /** The terms behind the reason that the overview and the answer give for a look. */
+  reasonOf({ head, query, key }) {
+    const tested = this.graph.explanation.why?.heads.find((look) => look.head === head);
+    const look = { head, query, key, isSplit: false };
+    if (!tested) return { ...look, versus: "strongest" };
+    const basis = [tested.basis, "sources"].find((basis) => basis && this.canGet({ ...look, basis }));
+    return { ...look, basis, of: "prompt", versus: "leading" };
+  }
+
   /** The most important look of a head from one position that can be shown. Its key is null if it is not known. */
   lookOf(head, query) {
     const stored = this.looks.find((look) => look.head === head && look.query === query);
@@ -29,17 +38,47 @@ export class TermStore {
     return this.server.live && query > 0 ? { head, query, key: null } : null;
   }
 
-  /** With no `versus`, it is set against its strongest rival, as the overview's sentences are. */
-  async get({ head, query, key, versus, basis = this.graph.basis, of, isSplit = false }) {
-    const asked = { head, query, basis, of: of ?? (this.graph.twinTokens.length ? "difference" : "prompt") };
+  /** The keys that `versus` names, strongest first. `leading` are those that the answer's reasons are against. */
+  rivals(matrix, versus) {
+    const others = rivalsOf(matrix).filter((key) => key > 0);
+    const named = {
+      rest: others,
+      leading: others.slice(0, this.graph.mostRivals),
+      strongest: others.slice(0, 1),
+    };
+    return versus === null ? [] : (named[versus] ?? [versus]);
+  }
+
+  holds({ head, query, basis }, keys) {
+    return keys.every((key) => this.stored.has(this.keyOf({ head, query, key, basis })));
+  }
+
+  /** What a wish for `versus` comes to, given the keys that there are and the terms that can be had. */
+  nearest(matrix, versus) {
+    if (typeof versus !== "string") return versus;
+    const all = this.rivals(matrix, "rest");
+    const keys = this.rivals(matrix, versus);
+    if (!keys.length) return null;
+    if (versus === "strongest") return this.canGet({ ...matrix, key: keys[0] }) ? keys[0] : null;
+    if (this.holds(matrix, keys)) return keys.length === all.length ? "rest" : "leading";
+    return this.server.live ? "rest" : this.nearest(matrix, "strongest");
+  }
+
+  /** By default they are the terms that `qktrace qk` lists by default. */
+  async get({ head, query, key, versus: wish = null, basis = this.graph.basis, of, isSplit = true }) {
+    const asked = { head, query, basis, of: of ?? (this.graph.hasTwin ? "difference" : "prompt") };
     const terms = await this.one({ ...asked, key: key ?? (await this.strongestKey(asked)) }, isSplit);
-    const [strongest] = rivalsOf(terms);
-    const byDefault = strongest > 0 && this.canGet({ ...asked, key: strongest }) ? strongest : null;
-    const rival = versus === undefined ? byDefault : versus;
-    if (rival === null) return terms;
-    if (rival !== "rest") return contrast(terms, await this.one({ ...asked, key: rival }, isSplit));
-    // Its classes stay apart, because one that several keys share belongs to no one token.
-    return this.read({ ...asked, key: terms.key, versus: rival });
+    const versus = this.nearest(terms, wish);
+    if (versus === null) return terms;
+    const keys = this.rivals(terms, versus);
+    const isAsModelGives = isSplit || !this.graph.hasTokenParts || versus === "rest";
+    if (isAsModelGives && !this.holds(asked, [terms.key, ...keys]))
+      return this.read({ ...asked, key: terms.key, versus });
+    return contrast(
+      terms,
+      await Promise.all(keys.map((key) => this.one({ ...asked, key }, isSplit))),
+      versus,
+    );
   }
 
   async strongestKey(asked) {
@@ -79,6 +118,11 @@ export class TermStore {
 export function rivalsOf({ scores, key }) {
   const others = [...scores.keys()].filter((other) => other !== key && scores[other] > -Infinity);
   return others.sort((a, b) => (a === 0) - (b === 0) || scores[b] - scores[a]);
+}
+
+export function rivalsInWords(graph, versus) {
+  const sets = { rest: "the other keys", leading: `the ${graph.mostRivals} strongest other keys` };
+  return sets[versus] ?? graph.place(versus);
 }
 
 async function unpacked(source, components) {

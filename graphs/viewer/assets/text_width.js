@@ -2,6 +2,8 @@
 
 export const FONT = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif";
 
+export const COLUMN = 367; // pixels. As wide as a paper's column of 234 points, text of 11 has 7 points
+
 const context = document.createElement("canvas").getContext("2d");
 const widths = new Map();
 // A quoted token stays in one piece, so that its spaces can be seen.

@@ -129,7 +129,7 @@ class Search {
   matches(wanted) {
     const { app } = this;
     const { graph, annotations, terms, state } = app;
-    const has = (texts) => texts.some((text) => text?.toLowerCase().includes(wanted));
+    const has = (texts) => wanted.split(/\s+/).every((word) => texts.join("\n").toLowerCase().includes(word));
     const names = [
       ...annotations.supernodes.keys(),
       ...state.order.map((row) => graph.nodes.name[row]),
@@ -138,6 +138,8 @@ class Search {
         name,
         app.component(name).partOf,
         app.component(name).label,
+        graph.nodes.caption[graph.rowOf.get(name)],
+        graph.nodes.wholeCaption[graph.rowOf.get(name)],
         annotations.labels.get(name),
         annotations.notes.get(name),
       ]),

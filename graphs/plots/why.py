@@ -8,12 +8,12 @@ from html import escape
 from itertools import accumulate
 from unicodedata import east_asian_width
 
+from graphs.plots.style import COLUMN_INCHES, FONT
 from graphs.schema.tokens import printable
 from graphs.schema.why import Findings
 
-_WIDTH = 234.0
-_FONT = 7.0
-_CHARACTER = 0.61 * _FONT  # of a monospace font
+_WIDTH = 72 * COLUMN_INCHES
+_CHARACTER = 0.61 * FONT  # of a monospace font
 _PADDING = 2.5  # around a token
 _SLANTED_SLOTS = 21  # as many as have a line's height each
 _LONGEST = 12  # characters of a slanted token
@@ -73,7 +73,7 @@ def draw_why(why: Findings) -> str:
     parts += [*(line for line, _ in drawn), *(label for _, label in drawn)]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}pt" height="{height:.1f}pt" role="img" '
-        f'viewBox="0 0 {_WIDTH} {height:.1f}" font-size="{_FONT}" font-family="DejaVu Sans Mono, Menlo, '
+        f'viewBox="0 0 {_WIDTH} {height:.1f}" font-size="{FONT}" font-family="DejaVu Sans Mono, Menlo, '
         f'Consolas, monospace"><title>Where the leading heads look</title>{"".join(parts)}</svg>'
     )
 

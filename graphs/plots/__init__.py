@@ -1,0 +1,1 @@
+"""Figures for a paper. The commands, Python and the pages all show these."""
