@@ -63,19 +63,20 @@ def test_a_graph_keeps_every_node_and_its_whole_label(page, path, has_more):
 
 def test_a_term_matrix_fits_with_any_number_of_columns(page, path):
     graph = graphs.load(path)
-    story = graph.explain().heads[0]
+    story = max(graph.explain().heads, key=lambda story: story.head)
     matrix = graph.qk(story.head, story.query, story.key)
     names = [matrix.queries[abs(matrix.values).sum(1).argmax()].name]
     graph.annotate(labels=dict.fromkeys(names, LONG_LABEL)).save(path)
     page.show(exported(path))
     page.locator(f'.picture [data-head="{story.head},{story.query},{story.key}"]').click()
-    for _ in range(2):
+    for is_larger in (False, True):
+        if is_larger:
+            page.get_by_role("button", name="more rows and columns").click()
         settled(page, "qk")
         page.locator(".panel").evaluate("panel => panel.scrollTo(0, panel.scrollHeight)")
         assert LONG_LABEL in saved(page, "Save the matrix")
         cells = page.locator("[data-term]").evaluate_all("all => all.map(cell => +cell.dataset.term)")
         assert sum(cells) == pytest.approx(matrix.score, abs=1e-4)
-        page.get_by_role("button", name="more rows and columns").click()
 
 
 def test_a_sweep_is_the_commands_figure(page, qktrace, tmp_path):
@@ -114,7 +115,7 @@ def test_a_tasks_pictures_are_the_commands_figures(page, qktrace, task, tmp_path
     while page.locator(".middle output").inner_text() != "10 edges":
         slider.press("ArrowRight")
     assert downloaded(page, "Save the circuit").read_bytes() == Path("circuit.svg").read_bytes()
-    point = page.locator("[data-edges]:visible").first
+    point = page.locator("[data-edges]:visible").last
     point.click()
     expect(page.locator(".middle output")).to_have_text(f"{point.get_attribute('data-edges')} edges")
 

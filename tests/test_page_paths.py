@@ -266,14 +266,14 @@ def test_a_heads_loading_is_given_for_each_key_apart(page, gpt2, tmp_path):
 
 
 def test_the_heaviest_of_several_targets_is_named_first(page, gpt2, tmp_path):
-    weights = {token: 0.1 for token in range(20, 30)} | {5: -3.0}
+    weights = dict.fromkeys(range(20, 30), 0.1) | {5: -3.0}
     graph = gpt2.tracer.trace(tiny.PROMPT, target=weights, max_nodes=30)
     opened(page, graph, tmp_path)
     expect(page.locator(".explained")).to_contain_text(f'the logits "{graph.targets[-1].token}" × -3,')  # noqa: RUF001
 
 
 def test_a_long_prompts_header_says_what_the_twin_changes(page, gpt2, tmp_path):
-    ids = gpt2.graph.token_ids + 5 * gpt2.graph.token_ids[1:]
+    ids = (gpt2.graph.token_ids + 5 * gpt2.graph.token_ids[1:])[:45]
     graph = gpt2.writer.trace(
         ids, counterfactual=[*ids[:2], ids[5], *ids[3:]], max_nodes=30, estimate="gradient"
     )

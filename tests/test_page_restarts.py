@@ -52,6 +52,7 @@ def test_terms_that_were_computed_are_in_the_file_and_on_its_page(page, path, gp
         page.show(url)
         ask_for_terms(page, "2.3", 5, 2)
         page.get_by_label("Split by").select_option("writes,sources")
+        expect(page.locator(".command")).to_contain_text("writes,sources")
         page.get_by_label("Contrast with").select_option("rest")
         expect(page.locator(".score")).to_contain_text("over the other keys")
     graph.save(path)  # a copy from before takes nothing away
@@ -64,6 +65,7 @@ def test_terms_that_were_computed_are_in_the_file_and_on_its_page(page, path, gp
         index=1 + graphs.load(path).stored_qk().index(("2.3", 5, 2))
     )
     page.get_by_label("Split by").select_option("writes,sources")
+    expect(page.locator(".command")).to_contain_text("writes,sources")
     page.get_by_role("button", name="Subtract its rivals").click()
     expect(page.locator(".score")).to_contain_text("over the other keys")
     assert numbers(page, ".terms")[:8] == pytest.approx([term.value for term in real.terms(8)], abs=1e-5)

@@ -158,7 +158,10 @@ def test_a_sweep_that_could_not_be_saved_is_saved_once_it_can_be(client, path):
 
 def test_graphs_that_were_traced_are_listed_again_after_a_restart(client, path, gpt2):
     path.with_name("g-2.h5").write_text("mine")
-    client.post("/api/graphs", json={"prompt": "a dog"})
+    client.post(
+        "/api/graphs",
+        json={"prompt": "a dog", "counterfactual": "a cat", "target": " cat", "against": " saw"},
+    )
     with serving(path, gpt2.tracer) as url, client_of(url) as later:
         menu = json.loads(bundle_of(later.get("/").text))["source"]["server"]
     assert menu["files"] == ["g.h5", "g-3.h5"]

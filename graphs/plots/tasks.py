@@ -166,7 +166,7 @@ def plot_faithfulness(
     ax.set_xscale("symlog", linthresh=1 if unit == "heads" else 10, linscale=0.3)
     ticks = sizes[:1]
     along = ax.xaxis.get_transform().transform
-    for size in sizes:
+    for size in sizes[1:]:
         if along(size) - along(ticks[-1]) >= (along(sizes[-1]) - along(sizes[0])) * (len(str(size)) + 1) / 40:
             ticks.append(size)
     ax.set_xticks(ticks, [f"{size:,}" for size in ticks])
