@@ -25,6 +25,9 @@ def test_the_output_that_they_show_is_what_the_real_model_gives(page, tmp_path, 
         return " ".join(re.sub(number, "#", line).split()), list(map(float, re.findall(number, line)))
 
     monkeypatch.chdir(tmp_path)
+    for example in examples(ROOT / page):
+        if isinstance(example, str) and "Tracer" not in example:  # it writes a file of prompts
+            exec(example, {})
     commands = (words for words in examples(ROOT / page) if words[0] == "qktrace")
     untrained = [words for words in commands if not {"view", "train", "--dictionaries"} & set(words)]
     printed = list(map(words_and_numbers, "".join(map(printed_by, untrained)).splitlines()))

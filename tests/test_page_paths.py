@@ -12,6 +12,7 @@ from serving import serving
 import graphs
 from attribution import AttentionScore, Tracer
 from graphs.qk.contrasts import difference, with_whole_directions
+from graphs.schema.tokens import readable
 
 pytestmark = needs_chromium
 
@@ -103,7 +104,7 @@ def test_the_overviews_numbers_are_those_that_a_click_opens(page, classes, tmp_p
     stories = told(graph)
     for i, story in stories:
         page.keyboard.press("1")
-        expect(page.locator(".story").nth(i)).to_contain_text(f"is {story.reasons.rival.gap:+.2f}")
+        expect(page.locator(".story").nth(i)).to_contain_text(story.in_short)
         page.locator(".story .head").nth(i).click()
         page.get_by_role("button", name="show more").click()
         expect(page.locator(".terms tbody tr").nth(12)).to_be_visible()
@@ -302,6 +303,13 @@ def test_a_number_stays_after_a_right_to_left_token(page, gpt2, tmp_path):
         .evaluate("text => [...text.textContent].map((_, i) => text.getStartPositionOfChar(i).x)")
     )
     assert min(across[-3:]) > max(across[1:5])
+
+
+def test_a_part_of_a_character_is_shown_as_what_it_finishes_or_may_become():
+    field = "田".encode()
+    assert readable(field[2:], [b"a", field[:2]]) == "田⟨2/2⟩"
+    assert readable(b" " + field[:2]) == " ⟨甀…甿⟩"
+    assert [readable(token) for token in (b" cat", b"\xe0", b"\x94")] == [" cat", r"\xe0", r"\x94"]
 
 
 def test_a_file_that_is_no_download_gets_a_sentence(page, path, tmp_path):

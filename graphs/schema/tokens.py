@@ -14,6 +14,7 @@ Spelling = Callable[[int], bytes]  # of a token, by its id
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"'}
 # A letter of Hebrew, Arabic or a neighbouring script, up to the quote or the mark that ends its token.
 _AFTER_RIGHT_TO_LEFT = re.compile(r'[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc][^"⟨\u0590-\u08ff]*(?=["⟨])')
+_UNFINISHED = re.compile(rb"([\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z")
 _LONG_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
@@ -81,6 +82,17 @@ def texts_in_context(tokens: Sequence[bytes]) -> list[str]:
                 starts[owner] = span.stop
                 before[owner] = marked
     return [before[i] + token_text(whole[starts[i] : stops[i]]) + after[i] for i in range(len(tokens))]
+
+
+def readable(token: bytes, before: Sequence[bytes] = ()) -> str:
+    """A token after those, for a page. The start of a character shows what it may become, as in `⟨什…仿⟩`."""
+    start = _UNFINISHED.search(token)
+    text = texts_in_context([*before, token[: start.start()] if start else token])[-1]
+    if start:
+        missing = (2 if start[0][0] < 0xE0 else 3 if start[0][0] < 0xF0 else 4) - len(start[0])
+        first, last = (token_text(start[0] + byte * missing) for byte in (b"\x80", b"\xbf"))
+        text += f"⟨{first}…{last}⟩" if len(first + last) == 2 else token_text(start[0])
+    return printable(text)
 
 
 def as_typed(tokens: Sequence[bytes]) -> list[str]:

@@ -11,18 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphs.analysis.influence import all_incoming
-from graphs.analysis.info import info
+from graphs.analysis.info import Info, info
 from graphs.analysis.lists import NodeList
 from graphs.explanation import explain
 from graphs.qk.sources import StoredTerms
 from graphs.schema.features import FeatureTable
 from graphs.schema.kinds import BY_EXAMPLES, ERRORS, KINDS, READOUTS, TELLING, Kind
 from graphs.schema.lookup import Lookup
+from graphs.schema.records import Prediction
 from graphs.schema.softmax import log_weight_of_others
 from graphs.schema.sweeps import Sweep
 from graphs.schema.tables import Floats, GraphData, Ints, identity
 from graphs.schema.terms import TermMatrix
-from graphs.schema.tokens import as_typed, is_split, printable, texts_in_context, token_text
+from graphs.schema.tokens import as_typed, is_split, printable, readable, texts_in_context
 from graphs.schema.why import RIVALS
 from graphs.viewer.answer import answer
 from graphs.viewer.components import ComponentTable
@@ -111,7 +112,7 @@ def features_document(table: FeatureTable, spellings: dict[int, bytes]) -> dict[
     )
     return {
         "names": list(map(table.name, range(len(table.index)))),
-        "spellings": {token: printable(token_text(spellings[token])) for token in table.tokens()},
+        "spellings": {token: readable(spellings[token]) for token in table.tokens()},
         **{name: packed(getattr(table, name), "i4") for name in whole},
         **{name: packed(five_digits(getattr(table, name)), "f4") for name in real},
         "example_texts": _split_examples(table, spellings),
@@ -170,6 +171,21 @@ def _levels(data: GraphData) -> tuple[Ints, list[str]]:
     return np.where(is_readout, len(names) - 1, data.nodes.depth), names
 
 
+def _with_readable_tokens(data: GraphData, facts: Info) -> Info:
+    """A next token may be part of a character, which the prompt may have begun."""
+
+    def after(token_ids: list[int], found: list[Prediction]) -> list[Prediction]:
+        before = [data.spellings[token] for token in token_ids[: data.provenance.position + 1][-3:]]
+        return [replace(one, token=readable(data.spellings[one.token_id], before)) for one in found]
+
+    return replace(
+        facts,
+        predictions=after(data.token_ids, facts.predictions),
+        targets=after(data.token_ids, facts.targets),
+        twin_predictions=after(data.provenance.counterfactual, facts.twin_predictions),
+    )
+
+
 def sweep_document(sweep: Sweep) -> dict[str, Any]:
     return asdict(sweep) | {"drawing": sweep_drawing(sweep)}
 
@@ -204,7 +220,7 @@ def graph_document(data: GraphData) -> dict[str, Any]:
     )
     numbers += ("value", "constant", "dropped")
     return {
-        "info": asdict(facts),
+        "info": asdict(_with_readable_tokens(data, facts)),
         "basis": data.provenance.basis,
         "bySublayer": data.provenance.is_by_sublayer,
         "kinds": {kind.word: _traits(kind) for kind in Kind},

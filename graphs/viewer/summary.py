@@ -22,7 +22,6 @@ from graphs.schema.lookup import Lookup
 from graphs.schema.ranking import largest
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term
-from graphs.wording.reasons import in_numbers
 from graphs.wording.why import reason_in_short
 
 _NODES = {"features": 36, "writes": 24}
@@ -44,8 +43,7 @@ class Thread:
     edge: tuple[int, int] | None
     pair: tuple[int | None, int | None] | None  # the components that draw it, where they are nodes
     origin: tuple[int, int] | None  # the edge by which most of the key's came from another position
-    why: str
-    unexplained: str  # how much of its lead `why` leaves, if it clearly leads
+    why: str  # in the command's words
 
 
 @dataclass(frozen=True)
@@ -104,11 +102,11 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadExplanation) -> Thread:
     query, key = map(row, _named_pair(story, data.provenance.basis == "writes"))
     key = key if key is not None and data.nodes.position[key] == story.key else None
     pair = None if query is None and key is None else (query, key)
-    sentences = in_numbers(story.reasons, data.tokens, data.provenance.basis == "writes")
+    why = story.what_differs or story.in_short
     if data.why and (tested := [head for head in data.why.heads if head.head == story.head]):
-        sentences = reason_in_short(data.why, tested[0]), ""
+        why = reason_in_short(data.why, tested[0])
     origin = None if key is None else _origin(data, key)
-    return Thread(story.head, story.query, story.key, edge, pair, origin, *sentences)
+    return Thread(story.head, story.query, story.key, edge, pair, origin, why)
 
 
 def _named_pair(story: HeadExplanation, of_writes: bool) -> list[Component | None]:

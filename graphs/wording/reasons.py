@@ -121,29 +121,6 @@ def advice(found: Reasons | None, provenance: Provenance, triple: Triple) -> str
     return ""
 
 
-def in_numbers(found: Reasons | None, tokens: Sequence[str], of_writes: bool) -> tuple[str, str]:
-    """Why a head looks there, and what that leaves unexplained, in the units of its terms."""
-    if found is None or found.rival is None or (gap := found.rival.gap) < CLEAR_GAP:
-        return in_short(found, tokens, of_writes), ""
-    lead = f"Its lead over {place(tokens, found.rival.key)} is {gap:+.2f}"
-    if of_writes:
-        if not (held := _held_by_writers(found)):
-            return "No head or MLP draws it there.", f"{lead}, which comes from the biases."
-        left = " and ".join(f"{gap - part:+.2f} in the {side}" for side, part in held.items())
-        return f"It is drawn most by {_first_writers(found)}.", f"{lead}. The leading writers leave {left}."
-    is_notable = abs(found.sums["error"]) >= _NOTABLE * gap
-    errors = f" Terms with an error add up to {found.sums['error']:+.2f}." if is_notable else ""
-    if not found.readable:
-        return "No large part of its reason can be read.", f"{lead}, which is left unexplained.{errors}"
-    why = _because(found.leading[0]) + (", as its rival is" if found.leading[0].on_rival else "")
-    why = f"In part, {why}." if found.readable < ENOUGH else _sentence(why)
-    read = sum(reason.value for reason in found.leading if reason.readable)
-    return (
-        why,
-        f"{lead}. Its leading reasons give {read:+.2f}, and all other terms {gap - read:+.2f}.{errors}",
-    )
-
-
 def _held_by_writers(found: Reasons) -> dict[str, float]:
     """By side: the part of the gap that its leading writers add up to."""
     by_side = {side: [term.value for term in found.writers if getattr(term, side)] for side in SIDES}

@@ -5,7 +5,7 @@ import { headButton } from "./cards.js";
 import { button, h, hint, prose, section } from "./dom.js";
 import { subject } from "./header.js";
 import { noteField } from "./node_panel.js";
-import { percent, sentence } from "./words.js";
+import { percent, sentence, signed } from "./words.js";
 
 export function overviewPanel(app) {
   const { graph } = app;
@@ -79,10 +79,12 @@ function dictionariesOf({ dictionaries_kind: kind, focused_share: share, token_f
   return `${measured ? "token features and " : ""}${nouns[kind]}, ${focus}`;
 }
 
-function storyCard(app, story, { why, unexplained }) {
+function storyCard(app, story, { why }) {
   const { graph } = app;
   const { query, key, reasons, change } = story;
-  const differs = !graph.explanation.why && story.what_differs;
+  const lead =
+    reasons?.rival && `, and its lead over ${graph.place(reasons.rival.key)} is ${signed(reasons.rival.gap)}`;
+  const isPlain = reasons && !change && !graph.explanation.why;
   const isTwins = change && change.attention < change.twin_attention / 4;
   return h(
     "div",
@@ -95,7 +97,7 @@ function storyCard(app, story, { why, unexplained }) {
         ` looks${isTwins ? ", in the twin and hardly here," : ""} from ${graph.place(query)} to ${graph.place(key)}.`,
       ),
     ),
-    h("p", { class: "why" }, prose(differs || why)),
-    !differs && reasons && hint(prose(`Its attention is ${reasons.attention.toFixed(2)}. ${unexplained}`)),
+    h("p", { class: "why" }, prose(why)),
+    isPlain && hint(prose(`Its attention is ${reasons.attention.toFixed(2)}${lead || ""}.`)),
   );
 }

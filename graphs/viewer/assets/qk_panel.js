@@ -152,8 +152,16 @@ function termList(app, matrix) {
   const shown = pairs(matrix, listed, (component) => !featuresOnly || isNamed(component));
   const isPlain = matrix.versus === null && matrix.of !== "difference";
   const last = (term) => (isPlain ? chance(attentionWithout(matrix, term.value)) : HOLDERS[term.by]);
+  const told = app.graph.explanation.why?.heads.find((look) => isSameLook(look, matrix))?.reasons ?? [];
+  const isReason = ({ query, key }) =>
+    typeof matrix.versus === "string" && told.some((one) => one.query === query.name && one.key === key.name);
   const rows = shown.map((term) => [
-    [number(term.value), bar(term.value, Math.abs(shown[0].value))],
+    [
+      isReason(term)
+        ? h("mark", { title: "One of the answer's reasons" }, number(term.value))
+        : number(term.value),
+      bar(term.value, Math.abs(shown[0].value)),
+    ],
     chip(app, term.query),
     chip(app, term.key),
     last(term),
