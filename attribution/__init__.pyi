@@ -23,7 +23,7 @@ from .features.neuronpedia import fetch_labels as fetch_labels
 from .inputs.targets import AttentionScore as AttentionScore
 from .inputs.targets import Direction as Direction
 from .interventions.steering.edits import Edit as Edit
-from .models.families.attention_only_model import AttentionOnlyConfig as AttentionOnlyConfig
+from .models.families.attention_only import AttentionOnlyConfig as AttentionOnlyConfig
 from .run import LayerEdges as LayerEdges
 from .run import Run as Run
 from .tracer import Tracer as Tracer

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from patching import HEADS, Patcher, logit_difference, rows
-from transformers import AutoConfig, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import attribution
 import graphs
@@ -172,6 +172,21 @@ def test_what_no_adapter_computes_is_refused_from_the_config_alone(tmp_path, fam
     AutoConfig.for_model(family, **options).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         attribution.Tracer.load(model=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gemma3", "llama"])
+def test_windows_go_by_the_places_of_the_blocks_that_are_left(family):
+    """The window is longer than the probe that checks an adapter. Llama passes over such an option."""
+    config = tiny.EVERY[family]()
+    config.sliding_window = 16
+    config.layer_types = ["full_attention", "sliding_attention", "full_attention"]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    del model.model.layers[0]
+    ids = list(range(30))
+    real = model(torch.tensor([ids]), output_attentions=True, use_cache=False)
+    run = attribution.Tracer.load(model=model, tokenizer=tiny.tokenizer()).run(ids)
+    assert run.tensor("pattern").numpy() == close(torch.cat(real.attentions).detach().numpy())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

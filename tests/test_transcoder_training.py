@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import attribution
 import graphs
-from attribution.models.families.attention_only_model import AttentionOnlyConfig
+from attribution.models.families.attention_only import AttentionOnlyConfig
 from dictionaries.architectures.transcoder import TrainingTranscoder, TranscoderTrainingConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:on this prompt")

@@ -1,1 +1,1 @@
-"""One adapter for each family, which reads a transformers model into the engine's sublayers."""
+"""One adapter for each layout of block, which reads a transformers model into the engine's sublayers."""

@@ -6,20 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from attribution.models.families import (
-    attention_only,
-    bloom,
-    experts,
-    gemma,
-    gpt2,
-    gpt_neox,
-    granite,
-    llama,
-    olmo2,
-    opt,
-    parallel,
-    phi3,
-)
+from attribution.models.families import attention_only, gpt2, gpt_neox, llama
 from attribution.models.families.reader import WeightReader
 from attribution.models.transformer import Transformer
 
@@ -63,10 +50,10 @@ FAMILIES = {
         "summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout",
     ),
     "gpt_neox": Family(gpt_neox.adapt, "use_parallel_residual is_decoder"),
-    "gpt_neo": Family(opt.adapt_gpt_neo, "num_layers num_heads attention_types window_size"),
-    "gptj": Family(parallel.adapt_gptj, "rotary_dim"),
+    "gpt_neo": Family(gpt2.adapt_neo, "num_layers num_heads attention_types window_size"),
+    "gptj": Family(gpt_neox.adapt_gptj, "rotary_dim"),
     "opt": Family(
-        opt.adapt_opt,
+        gpt2.adapt_opt,
         "ffn_dim enable_bias word_embed_proj_dim",
         {
             "do_layer_norm_before": True,
@@ -74,32 +61,34 @@ FAMILIES = {
             "layer_norm_elementwise_affine": True,
         },
     ),
-    "bloom": Family(bloom.adapt, "slow_but_exact", {"apply_residual_connection_post_layernorm": False}),
+    "bloom": Family(
+        gpt_neox.adapt_bloom, "slow_but_exact", {"apply_residual_connection_post_layernorm": False}
+    ),
     "llama": Family(llama.adapt),
-    "mistral": Family(llama.adapt_mistral, _WINDOWS),
+    "mistral": Family(llama.adapt, _WINDOWS),
     # transformers loads a Mistral whose config has layer_types as this.
-    "ministral": Family(llama.adapt_qwen2, _WINDOWS),
-    "qwen2": Family(llama.adapt_qwen2, _QWEN),
-    "qwen3": Family(llama.adapt_qwen3, _QWEN),
-    "smollm3": Family(llama.adapt_smollm3, f"{_QWEN} no_rope_layers no_rope_layer_interval"),
-    "granite": Family(granite.adapt, _GRANITE),
-    "gemma": Family(gemma.adapt_gemma, only=_CAUSAL),
-    "gemma2": Family(gemma.adapt_gemma2, _GEMMA, _CAUSAL),
-    "gemma3": Family(gemma.adapt_gemma3, _GEMMA, _CAUSAL),
-    "gemma3_text": Family(gemma.adapt_gemma3, _GEMMA, _CAUSAL),
-    "olmo2": Family(olmo2.adapt),
-    "olmo3": Family(olmo2.adapt_olmo3, _WINDOWS),
-    "phi": Family(parallel.adapt_phi, only={"qk_layernorm": False}),
-    "phi3": Family(phi3.adapt, "sliding_window original_max_position_embeddings"),
-    "granitemoe": Family(experts.adapt_granite, f"{_GRANITE} {_EXPERTS}"),
-    "mixtral": Family(experts.adapt_mixtral, f"sliding_window {_EXPERTS}"),
+    "ministral": Family(llama.adapt, _WINDOWS),
+    "qwen2": Family(llama.adapt, _QWEN),
+    "qwen3": Family(llama.adapt, _QWEN),
+    "smollm3": Family(llama.adapt, f"{_QWEN} no_rope_layers no_rope_layer_interval"),
+    "granite": Family(llama.adapt, _GRANITE),
+    "gemma": Family(llama.adapt, only=_CAUSAL),
+    "gemma2": Family(llama.adapt, _GEMMA, _CAUSAL),
+    "gemma3": Family(llama.adapt, _GEMMA, _CAUSAL),
+    "gemma3_text": Family(llama.adapt, _GEMMA, _CAUSAL),
+    "olmo2": Family(llama.adapt),
+    "olmo3": Family(llama.adapt, _WINDOWS),
+    "phi": Family(gpt_neox.adapt_phi, only={"qk_layernorm": False}),
+    "phi3": Family(llama.adapt, "sliding_window original_max_position_embeddings"),
+    "granitemoe": Family(llama.adapt, f"{_GRANITE} {_EXPERTS}"),
+    "mixtral": Family(llama.adapt, f"sliding_window {_EXPERTS}"),
     "qwen3_moe": Family(
-        experts.adapt_qwen3,
+        llama.adapt,
         f"{_QWEN} {_EXPERTS} moe_intermediate_size norm_topk_prob",
         {"decoder_sparse_step": 1, "mlp_only_layers": []},
     ),
-    "olmoe": Family(experts.adapt_olmoe, f"{_EXPERTS} norm_topk_prob", {"clip_qkv": None}),
-    "gpt_oss": Family(experts.adapt_gpt_oss, f"{_WINDOWS} {_EXPERTS} swiglu_alpha swiglu_limit"),
+    "olmoe": Family(llama.adapt, f"{_EXPERTS} norm_topk_prob", {"clip_qkv": None}),
+    "gpt_oss": Family(llama.adapt, f"{_WINDOWS} {_EXPERTS} swiglu_alpha swiglu_limit"),
 }
 
 

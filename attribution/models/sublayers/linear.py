@@ -56,7 +56,7 @@ class Linear:
         return [Linear(*part, self.gain) for part in parts]
 
     def scaled(self, factor: float) -> "Linear":
-        return Linear(self.stored, self.bias * factor, self.gain * factor)
+        return self if factor == 1 else Linear(self.stored, self.bias * factor, self.gain * factor)
 
     def _gained(self, x: Tensor) -> Tensor:
         return x if self.gain == 1 else x * self.gain
