@@ -75,43 +75,38 @@ def train(
     the device has instructions for it. Weights and sums stay in float32.
     Sequences start as the model's prompts of plain text do, unless `bos` says that they have BOS or none.
     """
-    sources = Sources.of(text, dataset, split, text_field)
+    if layers is not None:
+        layers = tuple(whole_number(i, "a layer") for i in one_row(layers, "layers", limits.LAYERS))
     request = Request(
         kind,
         preset,
         architecture,
-        sources,
+        Sources.of(text, dataset, split, text_field),
         _prompts(focus),
-        scalar(tokens),
-        scalar(width),
-        scalar(k),
-        scalar(context),
-        scalar(seed),
-        scalar(cache_gb),
-        token_features,
-        precision,
-        attention or ("sae" if kind == "transcoder" else None),
-        None
-        if layers is None
-        else tuple(whole_number(i, "a layer") for i in one_row(layers, "layers", limits.LAYERS)),
-        None if epochs is None else whole_number(epochs, "a number of epochs"),
+        tokens=scalar(tokens),
+        width=scalar(width),
+        k=scalar(k),
+        context=scalar(context),
+        seed=scalar(seed),
+        cache_gb=scalar(cache_gb),
+        token_features=token_features,
+        precision=precision,
+        attention=attention or ("sae" if kind == "transcoder" else None),
+        layers=layers,
+        epochs=None if epochs is None else whole_number(epochs, "a number of epochs"),
     )
     request.check()
     check_destination(Path(out), overwrite)  # before a model is downloaded
-    return train_dictionaries(
-        load_model(
-            model,
-            revision=revision,
-            tokenizer=tokenizer,
-            device=device,
-            dtype=dtype,
-            device_map=device_map,
-            bos=bos,
-        ),
-        Path(out),
-        request,
-        overwrite,
+    loaded = load_model(
+        model,
+        revision=revision,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        bos=bos,
     )
+    return train_dictionaries(loaded, Path(out), request, overwrite)
 
 
 @own_settings()

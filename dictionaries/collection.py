@@ -19,9 +19,10 @@ from dictionaries.attached import Attached, ModelMatch
 from dictionaries.dictionary import Dictionary
 from dictionaries.features.store import FeatureStore, data_folder, own_store
 from dictionaries.language_model import LanguageModel
+from dictionaries.memory import Host
 from dictionaries.published import hooks, loading, locating, sets
 from dictionaries.published.circuit_tracer import MappedTranscoder
-from dictionaries.published.plans import Host, Plan, check_room
+from dictionaries.published.plans import Plan, check_room
 from dictionaries.storage import folder
 from dictionaries.storage.manifest import (
     FILE_NAME,
@@ -88,8 +89,8 @@ class Dictionaries:
 
     @classmethod
     def _published(cls, source: str, found: Iterable[locating.Found]) -> "Dictionaries":
-        published = sets.assemble(source, found)
-        return cls(source, published.fingerprint, None, published.model, published.dictionaries)
+        members, fingerprint, model = sets.assemble(source, found)
+        return cls(source, fingerprint, None, model, members)
 
     @property
     def kind(self) -> DictionaryKind:
@@ -132,16 +133,11 @@ def load_for(
             *loading.from_objects(source._saes, _half_in(source) or dtype),
             *(member for member in source._members if isinstance(member, MappedTranscoder)),
         ]
-        return replace(
-            Dictionaries._published(source.source, found),
-            fingerprint=source.fingerprint,
-            _doubts=source._doubts,
-        )
+        return replace(source, _members=sets.assemble(source.source, found)[0])
     if not isinstance(source, str | os.PathLike):
         given = [source] if isinstance(source, SAE) else source
-        return Dictionaries._published(
-            "", loading.from_objects(given.values() if isinstance(given, Mapping) else given, dtype)
-        )
+        objects = given.values() if isinstance(given, Mapping) else given
+        return Dictionaries._published("", loading.from_objects(objects, dtype))
     path = Path(source).resolve()
     # A folder of ours that has lost its manifest must not pass for published SAEs.
     if not (path / FILE_NAME).exists() and not (path / folder.TEXT_FILE).exists():

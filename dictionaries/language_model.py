@@ -96,9 +96,6 @@ class LanguageModel(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def weights_dtype(self) -> str: ...
-
-    @property
     def dtype(self) -> torch.dtype:
         """Of its residuals, which is never half precision."""
 
@@ -110,8 +107,8 @@ class LanguageModel(Protocol):
     def in_precision(self, precision: Precision) -> "LanguageModel":
         """The same model for forward passes alone, with its large matrix products in that precision."""
 
-    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:
-        """A fresh reader for `batch` sequences of at most `length` tokens."""
+    def reader(self, length: int, sites: Iterable[Site]) -> SiteReader:
+        """A fresh reader for a batch of sequences of at most `length` tokens."""
 
     def width(self, site: Site) -> int:
         """How many numbers a token has there. A pattern has that many for each key."""

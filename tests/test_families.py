@@ -74,7 +74,7 @@ def test_gemma3_with_a_vision_tower_is_its_text_model():
     module = AutoModelForCausalLM.from_config(config).eval()
     module.model.language_model.load_state_dict(tiny.model("gemma3").model.state_dict())
     model, tokens = load_model(module, tokenizer=tiny.tokenizer()), torch.tensor([[0, *LONG]])
-    ours = model.logits(tiny.residual_reader(model, 1, 41)(tokens)[:, :, -1])
+    ours = model.logits(tiny.residual_reader(model, 41)(tokens)[:, :, -1])
     torch.testing.assert_close(ours, module(tokens).logits, atol=1e-4, rtol=1e-4)
     assert module.config.text_config._attn_implementation == "sdpa"
 

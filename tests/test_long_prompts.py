@@ -10,9 +10,10 @@ import tiny
 import torch
 from comparing import assert_same_graph
 
+import attribution
 from attribution import Tracer
 from attribution.engine import block_edges, gradients
-from attribution.models import devices, loading
+from attribution.models import loading
 from attribution.models.sublayers import patterns
 from attribution.tracing import memory
 
@@ -85,12 +86,14 @@ def test_a_prompt_or_a_matrix_that_cannot_fit_is_refused(gpt2, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
-def test_free_memory_is_within_a_containers_limit_and_shared_among_ranks(tmp_path, monkeypatch):
+def test_free_memory_is_within_a_containers_limit_and_shared_among_ranks(gpt2, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("9000000\n")
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 7000000\n")
-    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("dictionaries.memory._CGROUPS", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert devices.free_bytes(torch.device("cpu")) == 4_000_000
+    assert memory.free_bytes(torch.device("cpu")) == 4_000_000
+    with pytest.raises(ValueError, match="choose a smaller width"):
+        attribution.train(gpt2.model, tmp_path / "dicts", **tiny.TRAINING | {"width": 4096})
 
 
 def test_on_a_device_of_its_own_the_edges_are_set_against_the_hosts_memory(gpt2, monkeypatch):

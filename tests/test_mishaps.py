@@ -16,6 +16,7 @@ import attribution
 import graphs
 from attribution.cli import main
 from dictionaries import Dictionaries
+from dictionaries.corpus.shards import Shards
 from dictionaries.training import loop, run
 
 
@@ -28,7 +29,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_complete(gpt2, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("owner", "stage"), [(run, "_fill"), (loop.TrainingLoop, "fit"), (run, "write_folder")]
+    ("owner", "stage"), [(Shards, "fill"), (loop.TrainingLoop, "fit"), (run, "write_folder")]
 )
 @pytest.mark.sampled(1)
 def test_a_full_disk_keeps_the_old_dictionaries_and_the_run_resumes(

@@ -17,7 +17,7 @@ from attribution.models.vocabulary import Vocabulary
 
 def test_reading_piece_by_piece_gives_the_models_residuals(each):
     model, oracle = load_model(each.model, dtype="float64", device=tiny.DEVICE), each.oracle
-    reader = tiny.residual_reader(model, 1, oracle.ids.shape[1])
+    reader = tiny.residual_reader(model, oracle.ids.shape[1])
     found = torch.cat([reader(piece) for piece in oracle.ids.split([3, 1, 1, 4], dim=1)], dim=1)[0]
     expected = torch.stack([oracle.clean.stream[i + 1] for i in range(tiny.N_LAYERS)], dim=1)
     torch.testing.assert_close(found.cpu(), expected)
@@ -110,7 +110,7 @@ def test_scores_far_below_any_finite_mask_never_reach_the_future():
     bias = model.gpt_neox.layers[0].attention.query_key_value.bias.data.view(tiny.N_HEADS, 3, -1)
     bias[:, 0, -1], bias[:, 1, -1] = 1e3, -1e3  # an unrotated coordinate: every score is about -3e5
     loaded = load_model(model.double(), tokenizer=tiny.tokenizer())
-    short, long = (tiny.residual_reader(loaded, 1, n)(torch.arange(n)[None]) for n in (3, 9))
+    short, long = (tiny.residual_reader(loaded, n)(torch.arange(n)[None]) for n in (3, 9))
     torch.testing.assert_close(short, long[:, :3])
 
 

@@ -303,11 +303,11 @@ def test_a_disk_too_small_for_the_residuals_is_refused_first(gpt2, tmp_path, mon
 def test_the_faster_products_give_the_models_own_residuals_and_predictions(family):
     model = load_model(tiny.model(family), tokenizer=tiny.tokenizer())
     tokens = torch.randint(tiny.VOCABULARY, (3, 12), generator=torch.Generator().manual_seed(0))
-    exact = tiny.residual_reader(model, 3, 12)(tokens)
+    exact = tiny.residual_reader(model, 12)(tokens)
     expected = centre(model.logits(exact[:, :, -1]))
     for precision, tolerance in (("float32", 1e-4), ("bfloat16", 0.1)):
         fast = model.in_precision(precision)
-        residuals = tiny.residual_reader(fast, 3, 12)(tokens)
+        residuals = tiny.residual_reader(fast, 12)(tokens)
         assert (residuals - exact).norm() < tolerance * exact.norm()
         assert (centre(fast.logits(exact[:, :, -1])) - expected).norm() < tolerance * expected.norm()
     assert (residuals - exact).norm() > 1e-4 * exact.norm()

@@ -151,10 +151,10 @@ CONFIGS = {
 EVERY = CONFIGS | {family: partial(AutoConfig.for_model, family, **own) for family, own in _MORE.items()}
 
 
-def residual_reader(model, batch, length):
+def residual_reader(model, length):
     """Reads tokens piece by piece, and gives their x_1..x_L on the third axis."""
     sites = residual_sites(model.n_layers)
-    reader = model.reader(batch, length, sites)
+    reader = model.reader(length, sites)
     return lambda tokens: torch.stack(list(map(reader(tokens).get, sites)), dim=2)
 
 

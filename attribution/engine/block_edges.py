@@ -46,9 +46,8 @@ class BlockEdges:
         # Head x key x target: the attention, over the norm's denominator at the key.
         queries, place = position.unique_consecutive(return_inverse=True)
         pattern = forward.pattern_rows(layer, queries).mT
-        self._gates = (pattern / block.attention.norm.denominator(at.attention.input))[
-            :, :, place
-        ].contiguous()
+        gates = pattern / block.attention.norm.denominator(at.attention.input)
+        self._gates = gates[:, :, place].contiguous()
 
     def weights(self) -> Float[Tensor, "source target"]:
         """Every edge. It is zero where the target's position does not see the source's."""
@@ -65,9 +64,8 @@ class BlockEdges:
         for some in keys.split(_KEYS_AT_A_TIME):
             # The targets are in order of position, so those that see these keys are the last ones.
             seeing = slice(int(torch.searchsorted(self._position, some[0])), None)
-            vectors = (
-                self._gates[:, some, seeing].permute(2, 1, 0).contiguous() @ by_head[seeing]
-            )  # target x key x d_model
+            gates = self._gates[:, some, seeing].permute(2, 1, 0).contiguous()
+            vectors = gates @ by_head[seeing]  # target x key x d_model
             target, key = (self._position[seeing, None] == some).nonzero(as_tuple=True)
             vectors[target, key] += in_place[seeing][target]
             for (rows, _), read in zip(same_position(sources.position, some), vectors.unbind(1), strict=True):

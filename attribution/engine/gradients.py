@@ -19,7 +19,6 @@ from attribution.engine.top_k import Largest
 from attribution.models.sublayers.norm import NO_NORM
 from attribution.models.sublayers.patterns import Tile
 from graphs.schema.kinds import Kind
-from graphs.schema.names import NodeName
 
 MOST_HEAD_EFFECTS = 20_000
 
@@ -38,9 +37,7 @@ class Gradients:
     triples: Int[Tensor, "n 4"]  # the layer, head, query and key of the largest `A dT/dA`
     triple_values: Float[Tensor, "n column"]  # that effect and the attention `A`, as `HeadEffects` has them
     attention_effect: Float[Tensor, ""]  # the summed size of that effect over all triples
-    outputs: tuple[NodeName, ...]
-    output_values: Float[Tensor, "output"]
-    by_pattern: Float[Tensor, "head key"] | None  # as in `OfAttention`
+    objective: Objective
     steps: int = 0  # over which `real` is integrated towards a twin
     is_open: bool = False  # as in `Integration`
 
@@ -98,9 +95,7 @@ def backward(
         neurons,
         *strongest.result(n_axes=3, n_columns=2, like=real),
         total,
-        objective.outputs,
-        objective.readings.value,
-        None if objective.of_attention is None else objective.of_attention.by_pattern,
+        objective,
     )
 
 
@@ -135,14 +130,14 @@ def score_gradients(
     values = forward.block_pass(layer).attention.heads.value
     if layer in gradients.z:
         by_attention = gradients.z[layer][:, queries] @ values.mT
-    first, *keys = gradients.outputs
+    objective = gradients.objective
+    first, *keys = objective.outputs
     if first.kind == Kind.HEAD_KEY and first.layer == layer and first.position in queries:
         cell = first.index, queries.index(first.position), first.key  # T is this attention times a constant
-        by_attention[cell] = gradients.output_values[0] / pattern[cell].clamp(
-            min=torch.finfo(pattern.dtype).tiny
-        )
-    if gradients.by_pattern is not None and first.layer == layer and first.position in queries:
-        by_attention[:, queries.index(first.position)] = gradients.by_pattern
+        least = torch.finfo(pattern.dtype).tiny
+        by_attention[cell] = objective.readings.value[0] / pattern[cell].clamp(min=least)
+    if objective.of_attention is not None and first.layer == layer and first.position in queries:
+        by_attention[:, queries.index(first.position)] = objective.of_attention.by_pattern
     result = pattern * (by_attention - (pattern * by_attention).sum(-1, keepdim=True))
     if (cap := forward.block(layer).attention.soft_cap) is not None:
         result *= 1 - (scores / cap).tanh().square()

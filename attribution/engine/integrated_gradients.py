@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.engine.blended_routing import blended, ends_of
+from attribution.engine.blended_routing import blended
 from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import MOST_HEAD_EFFECTS, Gradients, backward, collect_triples
 from attribution.engine.objective import Objective
 from attribution.engine.top_k import Largest
 from attribution.engine.writes import key_values
 from attribution.inputs.defaults import STEPS
+from attribution.models.sublayers.experts import routing_of
 
 OfZ = Mapping[int, Float[Tensor, "head position d_head"]]
 
@@ -121,7 +123,11 @@ def twin_gradients(
     def value(done: ForwardPass) -> Tensor:
         return objective.total(done.stream(objective.depth)).reshape(1)
 
-    routers = ends_of(forward.transformer, (forward.residuals[0], twin.residuals[0]))
+    mixtures = range(forward.n_layers if forward.transformer.blocks.shape.n_experts else 0)
+    routers = [
+        torch.stack([routing_of(side.block_pass(layer).mlp).logits for side in (forward, twin)])
+        for layer in mixtures
+    ]
     transformer = blended(forward.transformer, routers)
 
     def gradients_at(rows: list[int], embeddings: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -151,6 +157,7 @@ def _with_triples(gradients: Gradients, forward: ForwardPass, twin: ForwardPass,
     """A triple's effect is that of the change in what its head takes from the key, `A (v[k] - v[0])`."""
     strongest = Largest(MOST_HEAD_EFFECTS)
     total = torch.zeros_like(gradients.attention_effect)
+    collect = partial(collect_triples, strongest, total, forward.first_position)
     for layer, gradient in z.items():
         attention = forward.block(layer).attention
         passes = [side.block_pass(layer).attention for side in (forward, twin)]
@@ -160,16 +167,6 @@ def _with_triples(gradients: Gradients, forward: ForwardPass, twin: ForwardPass,
             twin_pattern = twin_tile.pattern()
             effect = pattern * read - twin_pattern * twin_read
             by_attention = (pattern - twin_pattern) * (read + twin_read) / 2
-            collect_triples(
-                strongest,
-                total,
-                forward.first_position,
-                layer,
-                tile,
-                pattern,
-                effect,
-                twin_pattern,
-                by_attention,
-            )
+            collect(layer, tile, pattern, effect, twin_pattern, by_attention)
     triples, values = strongest.result(n_axes=3, n_columns=4, like=total)
     return replace(gradients, triples=triples, triple_values=values, attention_effect=total)

@@ -171,12 +171,8 @@ def _slots(
     )
     encoders, biases = features.encoder(fired.flatten(), sublayer.at.input[:1])
     amounts = readings.of_carried[:, fired] * (activations != 0)
-    return (
-        amounts,
-        features.mix.weights[fired],
-        encoders.unflatten(0, fired.shape),
-        biases.view_as(activations),
-    )
+    encoders = encoders.unflatten(0, fired.shape)
+    return amounts, features.mix.weights[fired], encoders, biases.view_as(activations)
 
 
 def real_value(readings: PlaceReadings, clean: SublayerPass, changed: SublayerPass) -> Float[Tensor, "..."]:

@@ -82,14 +82,8 @@ def split_write(
     ]
     bias = in_stream(split.bias, sublayer.constant(dictionary.writes, split.bias))
     older = in_stream(split.older) if split.older.any() else bias.new_zeros(()).expand_as(bias)
-    return SplitWrite(
-        split,
-        Components.joined(depth, [features, *others]),
-        older,
-        bias,
-        gains,
-        bias.new_zeros(1, bias.shape[1]),
-    )
+    table = Components.joined(depth, [features, *others])
+    return SplitWrite(split, table, older, bias, gains, at_sink=bias.new_zeros(1, bias.shape[1]))
 
 
 class SplitWrites:
@@ -112,25 +106,21 @@ class SplitWrites:
         if depth not in self._found:
             dictionaries = [self.dictionaries[depth]]
             if self._is_cross_layer and depth % 2 == 0:  # each one's split depends on those before it
-                dictionaries = [
-                    dictionary
-                    for dictionary in self.dictionaries.values()
-                    if dictionary.sublayer.kind == "mlp"
-                ]
+                dictionaries = [one for one in self.dictionaries.values() if one.sublayer.kind == "mlp"]
             for split in split_outputs(dictionaries, partial(_value_at, self._forward, self.first_row)):
                 self._found[split.dictionary.sublayer.depth] = self._in_stream(split)
         return self._found[depth]
 
-    def components(self, depth: int) -> Components:
+    def components(self, depth: int) -> list[Components]:
         """No dictionary describes position 0. With a real token, what a bare sink lacks is the error."""
         forward = self._forward
         table = self[depth].table
         if forward.first_position:
-            return table
+            return [table]
         sublayer = self.dictionaries[depth].sublayer
         names = named(_ERROR_KINDS[sublayer.kind], sublayer.block, forward.positions[:1])
         write = forward.centre(sublayer_pass(forward, sublayer).at.write[:1])
-        return Components.joined(depth, [Components.of(depth, names, write - self[depth].at_sink), table])
+        return [Components.of(depth, names, write - self[depth].at_sink), table]
 
     def bias(self, depth: int) -> Float[Tensor, "position d_model"]:
         """With a row for the sink."""

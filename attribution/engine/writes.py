@@ -12,7 +12,7 @@ in a model with one, `v[0]` stands for 0.
 from collections.abc import Iterator
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from attribution.engine.forward import ForwardPass
@@ -92,9 +92,10 @@ def head_key_readings(
 
 
 def head_key_effects(
-    attention: Attention, at: AttentionPass, gradients: Float[Tensor, "gradient position d_model"]
+    forward: ForwardPass, layer: int, gradients: Float[Tensor, "gradient position d_model"]
 ) -> Iterator[tuple[Tile, Float[Tensor, "gradient head query key"]]]:
     """`gradient . write` for every head, query and key, but on the host for tiles with no gradient."""
+    attention, at = forward.block(layer).attention, forward.block_pass(layer).attention
     values = key_values(at)
     for tile in attention.tiles(at.heads):
         if not is_on_host(gradients) or gradients[:, tile.queries].any():
@@ -116,23 +117,12 @@ def mlp_sums(mlp: Feedforward, at: MlpPass, rows: slice) -> Float[Tensor, "n d_m
     return at.write[rows] - mlp.constant_write(at, rows)
 
 
-def neuron_readings(
-    mlp: Feedforward,
-    at: MlpPass,
-    rows: Int[Tensor, "n"] | slice,
-    reading: Float[Tensor, "n d_model"],
-    included: Bool[Tensor, "n d_mlp"] | None = None,
-) -> Float[Tensor, "n d_mlp"]:
-    """What a reading of the write finds for each unit of each neuron's activation, or of those `included`."""
-    per_unit = mlp.read_neurons(at, rows, reading)
-    return per_unit if included is None else per_unit.mul_(included)
-
-
 def neuron_effects(
-    mlp: Feedforward, at: MlpPass, rows: Int[Tensor, "n"] | slice, gradient: Float[Tensor, "n d_model"]
+    forward: ForwardPass, layer: int, rows: Int[Tensor, "n"] | slice, gradient: Float[Tensor, "n d_model"]
 ) -> Float[Tensor, "n d_mlp"]:
     """`gradient . write` for every neuron at these rows."""
-    return neuron_readings(mlp, at, rows, gradient).mul_(mlp.activations(at, rows))
+    mlp, at = forward.block(layer).mlp, forward.block_pass(layer).mlp
+    return mlp.read_neurons(at, rows, gradient).mul_(mlp.activations(at, rows))
 
 
 def write_direction(

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
-from attribution.models.sublayers.attention import SIDES, Attention, AttentionPass, Projection
+from attribution.models.sublayers.attention import Attention, AttentionPass, Projection
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.norm import NO_NORM
-from graphs.schema.wiring import Wiring
+from graphs.schema.wiring import SIDES, Wiring
 
 Mask = Float[Tensor, "receiver source"]  # 1 for an edge of the circuit, and 0 for any other cell
 Changes = Float[Tensor, "source batch position d_model"]  # each source's write, less the baseline's

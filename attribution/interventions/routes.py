@@ -13,10 +13,11 @@ from torch import Tensor
 
 from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import Stream
-from attribution.models.sublayers.attention import SIDES, Attention, Projection
+from attribution.models.sublayers.attention import Attention, Projection
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
+from graphs.schema.wiring import SIDES
 
 
 @dataclass(frozen=True)

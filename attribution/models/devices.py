@@ -1,15 +1,8 @@
-"""Choosing the device and the precision, and finding how much memory is free."""
+"""Choosing the device and the precision."""
 
-import math
-import os
-from pathlib import Path
-
-import psutil
 import torch
 
 from attribution.inputs.defaults import DTYPES
-
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -36,27 +29,3 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
     if name == "float64" and device.type == "mps":
         raise ValueError("MPS has no float64: choose the device cpu")
     return getattr(torch, name)
-
-
-def _container_headroom() -> float:
-    """Under a cgroup's limit, psutil still reports the host's memory. File caches can be given up."""
-    try:
-        group = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-        groups = (_CGROUPS / part / "memory.max" for part in (Path(group), *Path(group).parents))
-        limited = [path for path in groups if path.exists() and path.read_text().strip() != "max"]
-        used = (path.with_name("memory.stat").read_text().split() for path in limited)
-        return min(
-            int(path.read_text()) - int(stat[stat.index("anon") + 1])
-            for path, stat in zip(limited, used, strict=True)
-        )
-    except (OSError, ValueError):  # another system, or no limit
-        return math.inf
-
-
-def free_bytes(device: torch.device) -> int:
-    """What this process can still take there. torchrun's processes share the host's memory."""
-    if device.type != "cuda":
-        free = min(psutil.virtual_memory().available, _container_headroom())
-        return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from huggingface_hub.errors import GatedRepoError
@@ -22,7 +22,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from attribution.models.devices import choose_device, choose_dtype, free_bytes
+from attribution.models.devices import choose_device, choose_dtype
 from attribution.models.families.reader import WeightReader, working_device
 from attribution.models.families.registry import FAMILIES, check_family, context_of
 from attribution.models.fingerprint import weight_hashes
@@ -36,6 +36,7 @@ from attribution.models.torch_settings import own_settings
 from attribution.models.transformer import Sink, Transformer, working_dtype
 from attribution.models.vocabulary import Vocabulary
 from dictionaries.distributed import local_device
+from dictionaries.memory import Host, free_bytes
 from dictionaries.storage.manifest import ModelRecord, at_revision
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -81,7 +82,8 @@ def load_model(
     module = private_copy(given)
     transformer = FAMILIES[module.config.model_type].adapt(module, WeightReader(working_device(module)))
     tokenizer = _tokenizer(name, revision, tokenizer)
-    vocabulary = Vocabulary(tokenizer, module.config, _generation_ends(module), chat_template_kwargs)
+    ends = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
+    vocabulary = Vocabulary(tokenizer, module.config, ends, chat_template_kwargs)
     transformer = replace(transformer, sink=_sink(transformer, vocabulary))
     model = Model(
         name,
@@ -123,10 +125,6 @@ def _tokenizer(name: str, revision: str | None, given: Any) -> Any:
         raise ValueError("the model object has no name to load a tokenizer by: pass tokenizer=")
     with _explained(name, revision):
         return AutoTokenizer.from_pretrained(name, revision=revision, mistral_format=False)
-
-
-def _generation_ends(module: PreTrainedModel) -> int | list[int] | None:
-    return getattr(getattr(module, "generation_config", None), "eos_token_id", None)
 
 
 def chosen_model(
@@ -293,10 +291,6 @@ def _check_adapter(model: Model) -> None:
         )
 
 
-if TYPE_CHECKING:  # it imports sae_lens
-    from dictionaries.published.plans import Host
-
-
 def host_of(
     given: ModelSource | None,
     revision: str | None,
@@ -305,10 +299,8 @@ def host_of(
     dtype: str | torch.dtype | None,
     device_map: DeviceMap,
     named: str,
-) -> "Host":
+) -> Host:
     """The model that was given, or else the one that the dictionaries have `named`."""
-    from dictionaries.published.plans import Host
-
     module = outline(*chosen_model(given, revision, ModelRecord(named, "", 0, 0), dictionaries))
     config = module.config.get_text_config()
     chosen = module.device
@@ -316,12 +308,6 @@ def host_of(
     if chosen.type == "meta":
         chosen = choose_device(local_device(device))
         weight_bytes = module.num_parameters() * choose_dtype(dtype, chosen).itemsize * (device_map is None)
+    name, sizes = module.name_or_path or "the model", (config.num_hidden_layers, config.hidden_size)
     free = free_bytes(chosen) - weight_bytes
-    return Host(
-        module.name_or_path or "the model",
-        config.num_hidden_layers,
-        config.hidden_size,
-        free,
-        chosen.type == "cpu",
-        free_bytes(torch.device("cpu")),
-    )
+    return Host(name, *sizes, free, chosen.type == "cpu", free_bytes(torch.device("cpu")))

@@ -163,7 +163,7 @@ class Model:
     def in_precision(self, precision: Precision) -> "Model":
         return self if precision == "float32" else replace(self, transformer=in_bfloat16(self.transformer))
 
-    def reader(self, batch: int, length: int, sites: Iterable[Site]) -> SiteReader:
+    def reader(self, length: int, sites: Iterable[Site]) -> SiteReader:
         return partial(read_sites, self.transformer, KVCache(length), list(sites))
 
     def width(self, site: Site) -> int:

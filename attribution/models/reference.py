@@ -16,6 +16,7 @@ from attribution.models.model import Model
 from attribution.models.transformer import working_dtype
 
 _PIECE = 2**21  # weights that are upcast at a time
+_PRODUCTS_AND_NORMS = functional.linear, functional.layer_norm, torch.addmm, Tensor.matmul, Tensor.__matmul__
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,7 @@ class _Upcasting(TorchFunctionMode):
             pieces = weight.split(max(1, _PIECE // weight.shape[1]))
             products = [functional.linear(_upcast(x), _upcast(piece)) for piece in pieces]
             return torch.cat(products, dim=-1) + (0 if bias is None else bias)
-        if function in (
-            functional.linear,
-            functional.layer_norm,
-            torch.addmm,
-            Tensor.matmul,
-            Tensor.__matmul__,
-        ):
+        if function in _PRODUCTS_AND_NORMS:
             args = list(map(_upcast, args))
             kwargs = {key: _upcast(x) for key, x in (kwargs or {}).items()}
         result = function(*args, **(kwargs or {}))

@@ -14,11 +14,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attribution.models.sublayers.attention import SIDES, Attention, AttentionPass, Projection
+from attribution.models.sublayers.attention import Attention, AttentionPass, Projection
 from attribution.models.sublayers.block import BlockPass
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
+from graphs.schema.wiring import SIDES
 
 Stream = Float[Tensor, "... position d_model"]
 Record = TypeVar("Record")

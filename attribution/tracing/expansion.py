@@ -1,7 +1,8 @@
 """Adding nodes to a graph. Its own edges stay as they are, and only those of the new nodes are computed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -25,7 +26,7 @@ from graphs.schema.annotations import renamed
 from graphs.schema.kinds import READOUTS, RESTS, TARGETS, Kind
 from graphs.schema.lookup import Lookup
 from graphs.schema.names import NodeName
-from graphs.schema.tables import Edges, GraphData, Nodes, shown_units, stacked, taken
+from graphs.schema.tables import Edges, GraphData, shown_units, stacked, taken
 
 
 def expand(
@@ -47,7 +48,7 @@ def expand(
         for part in strongest_parts(state.basis, node, target.gradients.real, top, state.twin_forward)
     ]
     opened = state.opening([*asked, *parts])
-    named = [found for node in asked for found in _as_components(opened, target, node, parts)]
+    named = list(dict.fromkeys(_as_component(opened, target, node, parts) for node in asked))
     alone = replace(opened, twin=None)
     inputs = (
         strongest_inputs(opened.basis, *_incoming(alone, target, node), top + _n_inputs(data, node))
@@ -57,9 +58,9 @@ def expand(
     if opened.basis is not state.basis:
         data = _after_opening(opened, target, data)
 
-    expansion = _Expansion(opened, target, data)
-    wanted = [expansion.missing_inputs(node, top) for node in named]
-    data = expansion.with_nodes(torch.cat([_ids(opened, [*named, *parts]), *wanted]))
+    found = [_missing_inputs(opened, target, data, node, top) for node in named]
+    wanted = torch.cat([_ids(opened, [*named, *parts]), *(ids for ids, _ in found)])
+    data = _with_nodes(opened, target, data, wanted, [edges for _, edges in found])
     revision = f"expanded {', '.join(names)} by {len(data.nodes) - n_before:,} nodes"
     return replace(
         data, provenance=replace(data.provenance, revisions=[*data.provenance.revisions, revision])
@@ -88,12 +89,12 @@ def _as_rest(node: NodeName) -> NodeName:
     return replace(node, kind=RESTS.get(node.kind, node.kind))
 
 
-def _as_components(
+def _as_component(
     state: PromptState, target: TracedTarget, node: NodeName, parts: Sequence[NodeName]
-) -> list[NodeName]:
-    """The nodes whose inputs are wanted. For a sum that is its strongest key, or the rest of its neurons."""
+) -> NodeName:
+    """The node whose inputs are wanted. For a sum that is its strongest key, or the rest of its neurons."""
     if node in target.objective.outputs:
-        return [node]
+        return node
     if node.whole in (part.whole for part in parts) and node.kind not in (Kind.HEAD_KEY, Kind.NEURON):
         rest = _as_rest(node)
         has_rest = node.kind != Kind.HEAD and _ids(state, [rest]) in state.basis.components(node.depth).ids
@@ -108,7 +109,7 @@ def _as_components(
         raise ValueError(
             f"{node} has no path to what this graph explains: trace the prompt with it as the target"
         )
-    return [node]
+    return node
 
 
 def _n_inputs(data: GraphData, node: NodeName) -> int:
@@ -169,78 +170,56 @@ def _after_opening(state: PromptState, target: TracedTarget, data: GraphData) ->
     )
 
 
-class _Expansion:
-    def __init__(self, state: PromptState, target: TracedTarget, data: GraphData) -> None:
-        self._state = state
-        self._target = target
-        self._data = data
-        self._index = NodeIndex(data.nodes, state.model.device)
-        self._restored: dict[int, Edges] = {}  # by target: edges between old nodes that pruning had taken
+def _missing_inputs(
+    state: PromptState, target: TracedTarget, data: GraphData, node: NodeName, top: int
+) -> tuple[Int[Tensor, "n"], Edges]:
+    """The ids of the strongest sources that an old node has no edge from, or that a new one brings.
 
-    def missing_inputs(self, node: NodeName, top: int) -> Int[Tensor, "n"]:
-        """The ids of the strongest sources that an old node has no edge from, or that a new one brings."""
-        piece, column = _incoming(self._state, self._target, node)
-        index = self._index
-        edges = self._data.edges
-        row = Lookup(self._data).row_of.get(str(node))
-        present = index.ids if row is None else index.ids[edges.source[edges.target == row]]
-        sources = piece.sources
-        sizes = piece.weights()[:, column].abs() * (
-            ~torch.isin(sources.ids, present) & (sources.kind != Kind.HEAD)
-        )
-        wanted = sources.ids[sizes.topk(min(top, int(sizes.count_nonzero()))).indices]
-        if row is not None:
-            found = edge_table(piece, link(piece, torch.isin(sources.ids, wanted[index.has(wanted)])), index)
-            self._restored[row] = taken(found, found.target == row)
-        return wanted
+    It also returns those of their edges that join old nodes, which pruning had taken.
+    """
+    piece, column = _incoming(state, target, node)
+    index, sources = NodeIndex(data.nodes, state.model.device), piece.sources
+    row = Lookup(data).row_of.get(str(node))
+    present = index.ids if row is None else index.ids[data.edges.source[data.edges.target == row]]
+    is_missing = ~torch.isin(sources.ids, present) & (sources.kind != Kind.HEAD)
+    sizes = piece.weights()[:, column].abs() * is_missing
+    wanted = sources.ids[sizes.topk(min(top, int(sizes.count_nonzero()))).indices]
+    if row is None:
+        return wanted, taken(data.edges, np.arange(0))
+    found = edge_table(piece, link(piece, torch.isin(sources.ids, wanted[index.has(wanted)])), index)
+    return wanted, taken(found, found.target == row)
 
-    def with_nodes(self, wanted: Int[Tensor, "n"]) -> GraphData:
-        state = self._state
-        data = self._data
-        depth = state.basis.depths[-1]
-        new = wanted[~self._index.has(wanted)].unique()
-        nodes = stacked(
-            [
-                data.nodes,
-                component_nodes(state, self._target.gradients, components_in(state.graph_basis, new, depth)),
-            ]
-        )
-        most = len(data.edges) + 2 * len(new) * len(nodes)
-        state.budget.make_room_on_host(
-            edge_bytes(state.model, most), f"a graph of up to {most:,} edges", "lower top (--top)"
-        )
 
-        added = stacked(
-            [taken(data.edges, np.arange(0)), *self._restored.values(), *self._new_edges(nodes, new)]
-        )
-        into_old = taken(added, added.target < len(data.nodes))  # which no longer count as dropped
-        nodes.dropped[:] -= np.bincount(into_old.target, into_old.weight, minlength=len(nodes))
-        nodes.dropped_abs[:] = (nodes.dropped_abs - kept_incoming(nodes, into_old)).clip(0)
-        features, spellings = state.labels.extract(shown_units(nodes, data.described_matrices))
-        return replace(
-            data,
-            nodes=nodes,
-            edges=stacked([data.edges, added]),
-            node_cosines=node_cosines(
-                nodes, components_in(state.graph_basis, torch.cat([self._index.ids, new]), depth)
-            ),
-            features=features,
-            spellings=spellings | data.spellings,
-        )
+def _with_nodes(
+    state: PromptState, target: TracedTarget, data: GraphData, wanted: Int[Tensor, "n"], restored: list[Edges]
+) -> GraphData:
+    """Adds the edges from the new nodes into the old ones, and from all nodes into the new ones."""
+    basis, reader = state.graph_basis, target.reader
+    groups_of = partial(components_in, basis, depth=basis.depths[-1])
+    old = NodeIndex(data.nodes, state.model.device).ids
+    new = wanted[~torch.isin(wanted, old)].unique()
+    nodes = stacked([data.nodes, component_nodes(state, target.gradients, groups_of(new))])
+    most = len(data.edges) + 2 * len(new) * len(nodes)
+    what = f"a graph of up to {most:,} edges"
+    state.budget.make_room_on_host(edge_bytes(state.model, most), what, "lower top (--top)")
 
-    def _new_edges(self, nodes: Nodes, new: Int[Tensor, "n"]) -> Iterator[Edges]:
-        """The edges from the new nodes into the old ones, and from all nodes into the new ones."""
-        basis = self._state.graph_basis
-        reader = self._target.reader
-        index = NodeIndex(nodes, self._state.model.device)
-        old_targets, new_targets = (
-            targets_in(components_in(self._state.graph_basis, ids, self._state.basis.depths[-1]))
-            for ids in (self._index.ids[self._data.n_outputs :], new)
-        )
-        into_old = chain(
-            basis.output_edges(self._target.objective, reader, new), basis.edges(old_targets, reader, new)
-        )
-        for piece in into_old:
-            yield edge_table(piece, link(piece, index.has(piece.sources.ids)), index)
-        for piece in basis.edges(new_targets, reader):
-            yield connect_piece(piece, index.has(piece.sources.ids), nodes, index)
+    index = NodeIndex(nodes, state.model.device)
+    found = list(restored)
+    into_old = basis.edges(targets_in(groups_of(old[data.n_outputs :])), reader, new)
+    for piece in chain(basis.output_edges(target.objective, reader, new), into_old):
+        found.append(edge_table(piece, link(piece, index.has(piece.sources.ids)), index))
+    for piece in basis.edges(targets_in(groups_of(new)), reader):
+        found.append(connect_piece(piece, index.has(piece.sources.ids), nodes, index))
+    added = stacked(found)
+    undropped = taken(added, added.target < len(data.nodes))
+    nodes.dropped[:] -= np.bincount(undropped.target, undropped.weight, minlength=len(nodes))
+    nodes.dropped_abs[:] = (nodes.dropped_abs - kept_incoming(nodes, undropped)).clip(0)
+    features, spellings = state.labels.extract(shown_units(nodes, data.described_matrices))
+    return replace(
+        data,
+        nodes=nodes,
+        edges=stacked([data.edges, added]),
+        node_cosines=node_cosines(nodes, groups_of(index.ids)),
+        features=features,
+        spellings=spellings | data.spellings,
+    )

@@ -38,9 +38,8 @@ class Labels:
         self._features = Labeller(features)
         self._neurons = neurons
         self._of_neurons: dict[Unit, Description] = {}
-        self._reads: dict[
-            tuple[int, int], list[tuple[int, bool]]
-        ] = {}  # by layer and position, for each head
+        # By layer and position: what `read_by` gives for each head.
+        self._reads: dict[tuple[int, int], list[tuple[int, bool]]] = {}
         self._context = Context(
             token_ids=forward.tokens.tolist(),
             spelling=model.spelling,
@@ -54,7 +53,7 @@ class Labels:
         """Makes the records together, because each batch of neurons takes a pass over the vocabulary."""
         neurons = {(node.kind, node.layer, node.index) for node in nodes if node.kind == Kind.NEURON}
         if missing := sorted(neurons - self._of_neurons.keys()):
-            table, spellings = self._neuron_table(missing)
+            table, spellings = Labeller(self._neurons).extract(missing)
             for row, neuron in enumerate(missing):
                 self._of_neurons[neuron] = Description(table, row, spellings.__getitem__)
         return [
@@ -85,14 +84,10 @@ class Labels:
         """The descriptions that a graph carries of these, and the spellings of the tokens in them."""
         table, spellings = self._features.extract(unit for unit in units if unit[0] != Kind.NEURON)
         if neurons := sorted(unit for unit in units if unit[0] == Kind.NEURON):
-            of_neurons, their_spellings = self._neuron_table(neurons)
+            of_neurons, their_spellings = Labeller(self._neurons).extract(neurons)
             spellings |= their_spellings
             table = FeatureTable.joined([table, of_neurons]) if len(table.index) else of_neurons
         return table, spellings
-
-    def _neuron_table(self, neurons: Sequence[Unit]) -> tuple[FeatureTable, dict[int, bytes]]:
-        table = self._neurons.table([(layer, index) for _, layer, index in neurons])
-        return table, {token: self._model.spelling(token) for token in table.tokens()}
 
 
 def _description(features: Labeller, of_neurons: dict[Unit, Description], unit: Unit) -> Description | None:

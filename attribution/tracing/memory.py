@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from attribution.models.devices import free_bytes
 from attribution.models.model import Model
 from dictionaries.attached import Attached
+from dictionaries.memory import free_bytes
 from dictionaries.storage.manifest import TOKEN_DIRECTIONS
 from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
 from graphs.schema.kinds import Kind

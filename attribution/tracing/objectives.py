@@ -124,11 +124,8 @@ def odds_tokens(forward: ForwardPass, request: TraceRequest) -> list[int]:
     if request.outputs[0].kind != Kind.LOGIT or request.against is not None or request.weights:
         return []
     outputs = _likeliest(forward, request)[:1] if request.wants_likeliest else request.outputs
-    return (
-        [node.index for node in outputs]
-        if len(outputs) < len(forward.probabilities(request.position))
-        else []
-    )
+    has_others = len(outputs) < len(forward.probabilities(request.position))
+    return [node.index for node in outputs] if has_others else []
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,7 @@ def _with_file_names(entries: Sequence[Entry]) -> list[Entry]:
         if not re.fullmatch(r"\w[\w .,+=@-]{0,99}", name):
             problem = f"{name!r} cannot name a file: use up to 100 letters, digits, spaces and .,+=@-_"
             name = f"{count:05}"
-        elif (
-            first := first_with.setdefault(name.casefold(), entry)
-        ) is not entry:  # as some disks ignore case
+        elif (first := first_with.setdefault(name.casefold(), entry)) is not entry:  # some disks ignore case
             problem = f"{first.unit} {first.line} has the name {name} too: give each prompt its own"
         named.append(replace(entry, name=name, problem=problem))
     return named

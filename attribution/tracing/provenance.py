@@ -105,10 +105,6 @@ def _is_its_model(provenance: Provenance, model: Model, dictionaries: Attached |
     if provenance.model_weights:
         return same_weights(provenance.model_weights, model.weights)
     fingerprints = set(model.sampled_fingerprints)
-    if (
-        dictionaries is not None
-        and dictionaries.manifest is not None
-        and not dictionaries.match.other_weights
-    ):
+    if dictionaries and dictionaries.manifest and not dictionaries.match.other_weights:
         fingerprints.add(dictionaries.manifest.model.fingerprint)  # the model may be a float16 copy of that
     return provenance.model_fingerprint in fingerprints

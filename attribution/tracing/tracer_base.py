@@ -189,12 +189,8 @@ class TracerBase:
         """
         from dictionaries.evaluation import evaluate
 
-        return evaluate(
-            self._with_dictionaries("evaluating"),
-            Sources.of(text, dataset, split, text_field),
-            tokens,
-            loss_tokens,
-        )
+        sources = Sources.of(text, dataset, split, text_field)
+        return evaluate(self._with_dictionaries("evaluating"), sources, tokens, loss_tokens)
 
     @uses_model
     def scan_features(

@@ -85,20 +85,15 @@ def through_attention(
     budget.make_room(n_bytes, f"a matrix of {len(sources):,} x {len(nodes):,} edges", "give fewer targets")
     step = max(1, basis.chunk_bytes // (_SPREAD_COPIES * basis.forward.residuals[0].nbytes))
     pieces = (PointReadings.joined(readings[start : start + step]) for start in range(0, len(readings), step))
-    return (
-        sources,
-        nodes,
-        torch.cat([weights_through_attention(basis, piece) for piece in pieces], 1),
-    )
+    return sources, nodes, torch.cat([weights_through_attention(basis, piece) for piece in pieces], 1)
 
 
 def _opened(basis: Basis, budget: Budget, depth: int, neurons: bool) -> Basis:
     """The basis in which any keys that are born by `depth` are opened, and perhaps any neurons."""
     x = basis.forward.residuals[0]
     n_mlps = sum(born % 2 == 0 and born <= depth for born in basis.summed) if neurons else 0
-    count = count_keys(basis, depth) + n_mlps * basis.forward.transformer.blocks.shape.n_neurons * (
-        len(x) - 1
-    )
+    n_neurons = n_mlps * basis.forward.transformer.blocks.shape.n_neurons * (len(x) - 1)
+    count = count_keys(basis, depth) + n_neurons
     remedy = "shorten the prompt" + (", or give neurons=False" if neurons else "")
     budget.make_room(_COPIES * count * x[0].nbytes, f"{count:,} components", remedy)
     return basis.opening(every_part(basis, depth, neurons))

@@ -68,8 +68,7 @@ def read_size(length: int) -> int:
 
 def read(recorder: Recorder, sequences: Int[Tensor, "batch length"]) -> Batch:
     model = recorder.model
-    batch, length = sequences.shape
-    values = model.reader(batch, length, recorder.sites)(sequences.to(model.device))
+    values = model.reader(sequences.shape[1], recorder.sites)(sequences.to(model.device))
     return Batch(sequences, {site: value[:, 1:] for site, value in values.items()})
 
 
@@ -81,7 +80,7 @@ def sample(recorder: Recorder, n: int, generator: torch.Generator, bar: tqdm) ->
     """
     model = recorder.model
     bos = torch.tensor([[model.bos]])
-    opening = model.logits(model.reader(1, 1, [recorder.last])(bos.to(model.device))[recorder.last][:, 0])
+    opening = model.logits(model.reader(1, [recorder.last])(bos.to(model.device))[recorder.last][:, 0])
     drawn = _draw(opening.repeat(n, 1), generator)
     even = torch.randint(model.n_tokens, drawn.shape, generator=generator)
     starts = torch.cat([bos.expand(n, 1), torch.where(torch.arange(n)[:, None] % 2 == 0, drawn, even)], dim=1)
@@ -136,7 +135,7 @@ def _continue(
     model = recorder.model
     batch, start = starts.shape
     length = start + n_new
-    reader = model.reader(batch, length, recorder.sites)
+    reader = model.reader(length, recorder.sites)
     recorded = {}
     for site in recorder.sites:
         keys = [length] if site.place == "pattern" else []

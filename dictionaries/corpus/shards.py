@@ -1,7 +1,7 @@
 """A run's corpus, as shards that any process can make in any order, and that outlive a killed run."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from dictionaries.corpus import sampling
 from dictionaries.corpus.activations import write_shard
 from dictionaries.corpus.sampling import read_size, seeded
 from dictionaries.corpus.sources import Sources
+from dictionaries.distributed import World
 from dictionaries.language_model import LanguageModel
 from dictionaries.progress import progress
 from graphs.io.atomic import replacing
@@ -113,19 +114,40 @@ class Shards:
 
         write_shard(self.path(span), kept())
 
-    def make_focus(
-        self,
-        span: range,
-        prompts: Sequence[Sequence[int]],
-        openings: Int[Tensor, "sequence length"],
-        bar: tqdm,
-    ) -> None:
+    def _make_focus(self, span: range, prompts: Sequence[Sequence[int]], openings: Tensor, bar: tqdm) -> None:
         """Those contexts of the run. The prompts' distinct tokens take turns."""
         distinct = torch.tensor(sorted({token for prompt in prompts for token in prompt}))
         tokens = distinct[torch.tensor(span) % len(distinct)]
         generator = seeded(self.seed, "focus", span.start)
         batches = sampling.sample_focus(self.recorder, prompts, tokens, openings, generator, bar)
         write_shard(self.path(span, focus=True), batches, focus=True)
+
+    def fill(
+        self,
+        spans: Sequence[range],
+        world: World,
+        title: str = "",
+        contexts: range = range(0),
+        prompts: Sequence[Sequence[int]] = (),
+        openings: Callable[[], Int[Tensor, "sequence length"]] | None = None,
+    ) -> list[Path]:
+        """The shards of these sequences and focus contexts. The processes share out those not on disk yet."""
+        corpus = {span: self.path(span) for span in spans}
+        focus = {span: self.path(span, focus=True) for span in focus_shards(contexts)}
+        mine, my_focus = (
+            [span for span in list(paths)[world.rank :: world.size] if not paths[span].exists()]
+            for paths in (corpus, focus)
+        )
+        total = sum(map(len, mine)) * (self.length - 1) + sum(map(len, my_focus)) * sampling.FOCUS_TOKENS
+        with progress(("Reading" if self.has_text else "Sampling") + title, total, world.is_main) as bar:
+            for span in mine:
+                self.make(span, bar)
+            world.barrier()  # the openings may be from any process's shards
+            for span in my_focus:
+                assert openings is not None
+                self._make_focus(span, prompts, openings(), bar)
+        world.barrier()
+        return [*corpus.values(), *focus.values()]
 
     @property
     def _text(self) -> Path:

@@ -20,6 +20,7 @@ from dictionaries.corpus.sampling import Recorder, read_size
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources
 from dictionaries.dictionary import Dictionary, HeadMix, centre
+from dictionaries.distributed import World
 from dictionaries.features.firings import Firings, Ints, TextProperties, pick, ranked, sums_by_value
 from dictionaries.features.label_scoring import tested_labels
 from dictionaries.features.store import CLASS_GROUPS, Columns, FeatureStore
@@ -108,9 +109,9 @@ def _fire(
     found = []
     for rows in torch.arange(len(cache)).split(_CHUNK):
         x = cache.read(dictionary.input, rows).to(model.device, model.dtype)
-        dense = dictionary.encode(x)[:, features.start :]
-        row, feature = dense.nonzero(as_tuple=True)
-        found.append((rows[row.cpu()], feature.cpu(), dense[row, feature].cpu()))
+        row, feature, value = (column.cpu() for column in dictionary.firing(x))
+        is_new = feature >= features.start
+        found.append((rows[row[is_new]], feature[is_new] - features.start, value[is_new]))
         bar.update(len(rows))
     row, feature, value = (torch.cat(column) for column in zip(*found, strict=True))
     return Firings(row.numpy(), feature.numpy(), value.numpy(), len(features))
@@ -157,10 +158,8 @@ def _examples(firings: Firings, text: TextProperties, peaks: Ints, width: int) -
     offsets = np.arange(-BEFORE, AFTER + 1)
     rows = (peaks[..., None] + offsets).clip(0, len(text.token) - 1)
     shown = (peaks[..., None] >= 0) & (text.position[rows] == text.position[peaks][..., None] + offsets)
-    keys, wanted = (
-        np.append(firings.row * width + firings.feature, -1),
-        rows * width + np.arange(width)[:, None, None],
-    )
+    keys = np.append(firings.row * width + firings.feature, -1)
+    wanted = rows * width + np.arange(width)[:, None, None]
     found = np.searchsorted(keys[:-1], wanted)
     quantiles: Sequence[float] = (1.0,) * N_TOP + QUANTILES
     return {
@@ -240,9 +239,6 @@ def scan(
         n = shards.store_text(sources, n) if sources.names else n
         check_space(store.home, recorder, n * (length - 1), "ask for fewer tokens")
         spans = split_evenly(range(n), recorder.batch_size(length))
-        with progress("Reading" if sources.names else "Sampling", n * (length - 1)) as bar:
-            for span in spans:
-                shards.make(span, bar)
-        cache = ActivationCache([shards.path(span) for span in spans])
+        cache = ActivationCache(shards.fill(spans, World()))
         store.forget_scan()
         describe(model, dictionaries, cache, TextProperties(model, cache), store)

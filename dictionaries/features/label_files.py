@@ -2,14 +2,14 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dictionaries.corpus.text_files import read_lines
-from dictionaries.features.neuronpedia import SOURCE, NeuronpediaSources, batches_in
-from dictionaries.features.store import FeatureId, FeatureKind, FeatureStore
+from dictionaries.features.store import FeatureGroup, FeatureId, FeatureKind, FeatureStore
 from dictionaries.tables import MEGABYTES, Row, column_name, read_table
 
 # The names of columns, as regular expressions.
@@ -29,6 +29,8 @@ _SUBLAYER_WORDS = {
 }
 _LABELLED = [kind for kind in FeatureKind if kind != FeatureKind.NEURON]
 _RESIDUAL = re.compile(r"(?:(\d+)\.hook_)?resid_(pre|post)", re.IGNORECASE)
+_SOURCE = re.compile(r"\d+-[a-z].*")  # of Neuronpedia's
+_OTHER_FOLDERS = ("activations", "features")  # beside its `explanations`, with files of the same names
 _SHAPE = "give each record a name (L5:f732) and a label, or a layer, a feature and a label"
 
 
@@ -39,8 +41,8 @@ def read_labels(path: Path, store: FeatureStore, taken: Container[FeatureId] = (
     Neuronpedia labels nearly every feature, so its rows leave alone those whose labels are `taken`.
     """
     labels: dict[FeatureId, dict[str, None]] = {}
-    sources = NeuronpediaSources(store)
-    for file in batches_in(path) if path.is_dir() else [path]:
+    sources = _Sources(store)
+    for file in _batches_in(path) if path.is_dir() else [path]:
         for row in _rows(file):
             try:
                 if row.problem is not None:
@@ -59,9 +61,9 @@ def read_labels(path: Path, store: FeatureStore, taken: Container[FeatureId] = (
     return {feature: "; ".join(texts) for feature, texts in labels.items() if feature not in kept}
 
 
-def _feature(row: Row, kinds: Sequence[FeatureKind], sources: NeuronpediaSources) -> FeatureId | None:
+def _feature(row: Row, kinds: Sequence[FeatureKind], sources: "_Sources") -> FeatureId | None:
     """There is none if the row is of another of Neuronpedia's sources. `kinds` are the dictionaries'."""
-    if SOURCE.fullmatch(source := str(row.get("layer")).strip()):
+    if _SOURCE.fullmatch(source := str(row.get("layer")).strip()):
         group = sources.group(str(row.get("model_?id") or "").strip(), source)
         if group is None:
             return None
@@ -193,3 +195,80 @@ def _number(value: Any) -> int:
             f"{value!r} is not a layer's or a feature's number: write plain digits, such as 1732"
         )
     return int(match[1])
+
+
+def _batches_in(folder: Path) -> list[Path]:
+    files = [file for file in folder.rglob("batch-*.jsonl*") if file.parent.name not in _OTHER_FOLDERS]
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} has no batch-N.jsonl.gz of Neuronpedia's explanations: give such a folder, or a file"
+        )
+    return sorted(files)
+
+
+class _Sources:
+    """Which of the dictionaries one of Neuronpedia's sources is, such as `gemma-2-2b/5-gemmascope-res-16k`.
+
+    A source's number is that of a block, and need not be qktrace's layer. So it is never read as one.
+    """
+
+    def __init__(self, store: FeatureStore) -> None:
+        self._store = store
+        self._groups: dict[str, FeatureGroup | None] = {}
+        self._passed_over = Counter[str]()
+        self.named: set[FeatureId] = set()  # the features that its rows are of
+
+    def group(self, model: str | None, source: str) -> FeatureGroup | None:
+        """Which of the dictionaries the source is, if it is among them."""
+        if self._store.required:
+            raise ValueError(
+                f"{source!r} is a source of Neuronpedia's, and these dictionaries were trained by qktrace, "
+                "so their features are others: import the labels into the published dictionaries"
+            )
+        full = f"{model}/{source}" if model else source
+        if full not in self._groups:
+            has_no_ids = not self._store.neuronpedia and self._store.unlisted_for is not None
+            self._groups[full] = self._listed(full) if has_no_ids else self._by_their_ids(full)
+        self._passed_over[full] += self._groups[full] is None
+        return self._groups[full]
+
+    def report(self, path: Path, n_labels: int) -> None:
+        """Says what was passed over or taken on trust. A file with nothing to import is refused."""
+        if others := +self._passed_over:
+            theirs = next(iter(self._store.neuronpedia.values()), None)
+            what = f"{others.total():,} labels of sources such as {min(others)}, which are not among these "
+            what += "dictionaries" + (f" ({theirs} is)" if theirs else "")
+            if not n_labels:
+                raise ValueError(f"{path} has only {what}: give the labels of their own sources")
+            warnings.warn(f"{path} has {what}. Those are passed over", stacklevel=3)
+        guessed = [f"{full} as {group}" for full, group in self._groups.items() if group]
+        if guessed and not self._store.neuronpedia:
+            warnings.warn(
+                f"these dictionaries do not say what they are on Neuronpedia, so sae_lens's directory has "
+                f"placed the labels ({', '.join(guessed[:3])}): make sure that they are the same ones",
+                stacklevel=3,
+            )
+
+    def _by_their_ids(self, full: str) -> FeatureGroup | None:
+        ids = self._store.neuronpedia
+        return next((group for group in ids if full in (ids[group], ids[group].partition("/")[2])), None)
+
+    def _listed(self, full: str) -> FeatureGroup | None:
+        from dictionaries.published import directory, hooks  # which import torch
+
+        if "/" not in full:
+            raise ValueError(f"the source {full!r} does not tell the model: keep Neuronpedia's field modelId")
+        release, entry = directory.by_neuronpedia_id().get(full, ("", None))
+        if entry is None or (site := entry.output) is None:
+            return None
+        if (group := FeatureGroup.of(site)) not in self._store.widths:
+            return None
+        # Nothing can be told from a model that is unnamed, or is named by its folder.
+        if (model := self._store.unlisted_for) and not Path(model).is_dir():
+            is_same = hooks.is_same_model(model, directory.model_of(release)[0])
+            if not is_same or entry.width not in (None, self._store.widths[group]):
+                return None
+        if group in self._groups.values():
+            other = next(name for name in self._groups if self._groups[name] == group)
+            raise ValueError(f"{other} and {full} could both be meant for {site}: import one of them")
+        return group

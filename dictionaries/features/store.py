@@ -111,9 +111,7 @@ class FeatureId(NamedTuple):
 class FeatureStore:
     home: Path
     widths: Mapping[FeatureGroup, int]
-    required: bool = (
-        False  # descriptions are part of a folder that qktrace trained, so their absence is damage
-    )
+    required: bool = False  # descriptions are part of a folder that qktrace trained: their absence is damage
     owner: str = ""  # the fingerprint of that folder's dictionaries when it was opened
     neuronpedia: Mapping[FeatureGroup, str] = field(default_factory=dict)  # the dictionaries' ids there
     unlisted_for: str | None = None  # the model of published dictionaries that are of no sae_lens release

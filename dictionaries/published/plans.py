@@ -13,24 +13,13 @@ from typing import NamedTuple
 import torch
 from huggingface_hub import constants
 
+from dictionaries.memory import Host
 from dictionaries.published import directory
 from dictionaries.published.directory import Entry
 from dictionaries.published.hooks import CHOICES
 from dictionaries.sites import Site
 
 _FILE_BYTES = 4  # of a weight. Nearly all releases are in float32
-
-
-@dataclass(frozen=True)
-class Host:
-    """The model that dictionaries will be used with, as its config describes it."""
-
-    name: str
-    n_layers: int
-    d_model: int
-    free_bytes: int  # of the memory that the dictionaries go to, once the model is there
-    on_cpu: bool
-    free_cpu_bytes: int
 
 
 class ListedFile(NamedTuple):

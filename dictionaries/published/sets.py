@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -27,15 +26,13 @@ _COMPUTES = (
 )
 
 
-@dataclass(frozen=True)
-class PublishedSet:
-    dictionaries: Sequence[Dictionary]  # in the order in which the model reaches them
-    fingerprint: str
-    model: ModelRecord
+def assemble(
+    source: str, found: Iterable[LoadedSae | MappedTranscoder]
+) -> tuple[list[Dictionary], str, ModelRecord]:
+    """The dictionaries in the model's order, their fingerprint and their model.
 
-
-def assemble(source: str, found: Iterable[LoadedSae | MappedTranscoder]) -> PublishedSet:
-    """They must be all of the residual stream or all of sublayers, with at most one for each."""
+    They must be all of the residual stream or all of sublayers, with at most one for each.
+    """
     name = source or "the list"
     saes: dict[Dictionary, LoadedSae] = {}
     mapped = []
@@ -58,7 +55,7 @@ def assemble(source: str, found: Iterable[LoadedSae | MappedTranscoder]) -> Publ
                 f"{name} has SAEs for two sizes of residual, {d_model} and {others[0]}: give those of one"
             )
     model = hooks.model_of(modules, [transcoder.model_name for transcoder in mapped], n_layers, d_model, name)
-    return PublishedSet(dictionaries, _fingerprint(dictionaries, used), model)
+    return dictionaries, _fingerprint(dictionaries, used), model
 
 
 def _one_for_each(source: str, given: Sequence[Dictionary]) -> list[Dictionary]:
@@ -133,11 +130,8 @@ def _hash_saes(saes: Mapping[int, LoadedSae]) -> str:
     for layer, loaded in saes.items():
         sae = loaded.in_float32()
         config = sae.cfg.to_dict()
-        digest.update(
-            json.dumps(
-                [layer, hooks.is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]
-            ).encode()
-        )
+        settings = [layer, hooks.is_centred(sae), *(config.get(key) or None for key in _COMPUTES)]
+        digest.update(json.dumps(settings).encode())
         for _, weight in sorted(sae.state_dict().items()):
             digest.update(weight.contiguous().numpy().astype("<f4", copy=False).data)
     if path is not None:

@@ -28,6 +28,7 @@ UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, Safetensor
 TEXT_FILE = "text.safetensors"
 # Put before an SAE's architecture, it makes sae_lens refuse one that would be wrong on a whole residual.
 AFTER_TOKENS_MARK = "trained_on_what_qktrace_token_features_leave:"
+_RESTORE = "restore the folder, or train again"
 _HOOKS = {
     ("attention", "stream"): "hook_resid_pre",
     ("attention", "normalised"): "ln1.hook_normalized",
@@ -102,9 +103,7 @@ def _unmarked(path: Path, device: str, cfg_overrides: dict[str, Any] | None) -> 
 
 
 def read_calibration(folder: Path, manifest: Manifest) -> Calibration | None:
-    if manifest.token_features is None:
-        return None
-    return Calibration.load(folder / TOKENS_FILE, "restore the folder, or train again")
+    return Calibration.load(folder / TOKENS_FILE, _RESTORE) if manifest.token_features else None
 
 
 def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
@@ -112,51 +111,35 @@ def read_saes(folder: Path, manifest: Manifest) -> list[SAE]:
     saes = [_read_part(folder / part.name, part.sites[0], manifest) for part in its_parts]
     has_tokens = manifest.token_features is not None
     if has_tokens and not (folder / TOKENS_FILE).is_file():
-        raise ValueError(f"{folder} has lost its {TOKENS_FILE}: restore the folder, or train again")
+        raise ValueError(f"{folder} has lost its {TOKENS_FILE}: {_RESTORE}")
     if fingerprint(folder, its_parts, has_tokens) != manifest.fingerprint:
-        raise ValueError(
-            f"the SAEs in {folder} are not the ones that its manifest describes: restore the folder, "
-            "or train again"
-        )
+        raise ValueError(f"the SAEs in {folder} are not the ones that its manifest describes: {_RESTORE}")
     return saes
 
 
 def check_declared_size(path: Path) -> None:
     """sae_lens allocates what a config declares, before it looks at the weights."""
-    config, held = (
-        json.loads((path / SAE_CFG_FILENAME).read_bytes()),
-        (path / SAE_WEIGHTS_FILENAME).stat().st_size,
-    )
+    config = json.loads((path / SAE_CFG_FILENAME).read_bytes())
+    held = (path / SAE_WEIGHTS_FILENAME).stat().st_size
     if int(config["d_in"]) * int(config["d_sae"]) > held * int(config.get("n_layers", 1)):
         raise ValueError(f"{SAE_CFG_FILENAME} declares more weights than {SAE_WEIGHTS_FILENAME} holds")
 
 
 def _read_part(path: Path, reads: Site, manifest: Manifest) -> SAE:
+    converter = _unmarked if manifest.token_features else sae_lens_disk_loader
     try:
         check_declared_size(path)
-        sae = SAE.load_from_disk(
-            path, converter=_unmarked if manifest.token_features else sae_lens_disk_loader
-        )
+        sae = SAE.load_from_disk(path, converter=converter)
     except UNREADABLE as error:
-        raise ValueError(f"{path} cannot be read ({error}): restore the folder, or train again") from error
-    n_layers = manifest.model.n_layers if isinstance(sae, Crosscoder) else 1
-    if (sae.cfg.d_in, sae.cfg.d_sae) != (
-        n_layers * manifest.model.d_model,
-        n_layers * manifest.settings.width,
-    ):
-        raise ValueError(
-            f"{path} is not of the size that the manifest declares: restore the folder, or train again"
-        )
+        raise ValueError(f"{path} cannot be read ({error}): {_RESTORE}") from error
+    n = manifest.model.n_layers if isinstance(sae, Crosscoder) else 1
+    if (sae.cfg.d_in, sae.cfg.d_sae) != (n * manifest.model.d_model, n * manifest.settings.width):
+        raise ValueError(f"{path} is not of the size that the manifest declares: {_RESTORE}")
     if not all(weight.isfinite().all() for weight in sae.parameters()):
-        raise ValueError(f"{path} has NaN or infinite weights: restore the folder, or train again")
-    if isinstance(sae, Crosscoder):
-        return sae
-    expected = hook_name(reads, manifest.model.n_layers)
-    if sae.cfg.metadata.hook_name != expected:
-        raise ValueError(
-            f"{path} holds an SAE for {sae.cfg.metadata.hook_name}, and {reads} is {expected}: "
-            "restore the folder, or train again"
-        )
+        raise ValueError(f"{path} has NaN or infinite weights: {_RESTORE}")
+    hook, expected = sae.cfg.metadata.hook_name, hook_name(reads, manifest.model.n_layers)
+    if hook != expected and not isinstance(sae, Crosscoder):
+        raise ValueError(f"{path} holds an SAE for {hook}, and {reads} is {expected}: {_RESTORE}")
     return sae
 
 
@@ -173,6 +156,4 @@ def read_text(folder: Path) -> tuple[HeldOut, Int[Tensor, "sequence length"]]:
         held_out = HeldOut(columns["held_out"].long(), columns["unseen"].to(torch.bool))
         return held_out, columns["openings"].long()
     except UNREADABLE as error:
-        raise ValueError(
-            f"{folder / TEXT_FILE} cannot be read ({error}): restore the folder, or train again"
-        ) from error
+        raise ValueError(f"{folder / TEXT_FILE} cannot be read ({error}): {_RESTORE}") from error

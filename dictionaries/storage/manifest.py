@@ -1,10 +1,9 @@
 """manifest.json: what a dictionary folder is for, how it was made and how good it is."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -36,9 +35,7 @@ class ModelRecord:
     d_model: int
     float16_fingerprint: str = ""  # that of the same weights after a cast to float16
     weights: tuple[str, ...] = ()  # hashes of every weight, which folders of the first release lack
-    settings: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # of its config and tokenizer, if known
+    settings: dict[str, str] = field(default_factory=dict)  # of its config and tokenizer, if known
     revision: str = ""  # its branch, tag or commit on the hub, unless that is main
 
 
@@ -198,16 +195,13 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = TypeAdapter(Manifest).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{path} is damaged ({field}: {first['msg']}): restore it, or train again") from None
+        where = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{path} is damaged ({where}: {first['msg']}): restore it, or train again") from None
     possible = every_layer(manifest.kind, manifest.model.n_layers)
     measured = possible if manifest.token_features else manifest.layers
     rows = list(dict.fromkeys(row.layer for row in manifest.quality))
-    if (
-        len(rows) != len(measured)
-        or rows != list(measured)
-        or not all(i in possible for i in manifest.only_layers)
-    ):
+    is_whole = len(rows) == len(measured) and rows == list(measured)  # a damaged range may be vast
+    if not is_whole or not all(i in possible for i in manifest.only_layers):
         raise ValueError(f"{path} is damaged (quality is not one row a layer): restore it, or train again")
     _check_links(folder)
     return manifest

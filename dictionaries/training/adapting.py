@@ -16,12 +16,11 @@ from torch import Tensor
 from dictionaries.corpus import sampling
 from dictionaries.corpus.activations import ActivationCache, Role, check_space
 from dictionaries.corpus.sampling import seeded
-from dictionaries.corpus.shards import Shards, count_contexts, focus_shards, focus_tokens
+from dictionaries.corpus.shards import Shards, count_contexts, focus_tokens
 from dictionaries.distributed import join_world
 from dictionaries.features.store import own_store
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import PrecisionChoice, chosen_precision
-from dictionaries.progress import progress
 from dictionaries.published.loading import for_inference
 from dictionaries.sites import residual_sites
 from dictionaries.storage import folder
@@ -71,30 +70,21 @@ def adapt_dictionaries(
     }
     with join_world(model.device) as world, workspace(out, identity, overwrite, world) as space:
         recorder = sampling.Recorder(model, residual_sites(model.n_layers), settings.context)
-        shards = Shards(recorder, space.folder, seed)
-        spans = focus_shards(range(n_contexts))
         if world.is_main and space.plan() is None:
             rows = n_contexts * sampling.MEAN_FOCUS_LENGTH
             checkpoints = checkpoint_bytes(model, old.kind, len(old.layers), settings.width)
             check_space(space.folder, recorder, rows, "free some space", checkpoints)
             space.save_plan({})
-        share = spans[world.rank :: world.size]
-        mine = [span for span in share if not shards.path(span, focus=True).exists()]
-        with progress("Sampling", sum(map(len, mine)) * sampling.FOCUS_TOKENS, shown=world.is_main) as bar:
-            for span in mine:
-                shards.make_focus(span, prompts, openings, bar)
-        world.barrier()
         # The prefixes are trained on too: they teach the new features to be silent on other text.
-        paths = [shards.path(span, focus=True) for span in spans]
+        shards = Shards(recorder, space.folder, seed)
+        paths = shards.fill([], world, contexts=range(n_contexts), prompts=prompts, openings=lambda: openings)
         subtractor = TokenSubtractor(recorder, space.folder, world, source) if old.token_features else None
         if subtractor is not None:
             subtractor.subtract(1, paths, seed)
         cache = ActivationCache(paths)
         is_focus = cache.column("role") == Role.FOCUS
         in_training = replace(settings, seed=seed, batch=_BATCH, learning_rate=2e-3, decay=0.0)
-        steps = range(
-            max(1, len(cache) // in_training.batch)
-        )  # one pass: the initialisation does most of the work
+        steps = range(max(1, len(cache) // _BATCH))  # one pass: the initialisation does most of the work
         parts = folder.parts(old.kind, old.attention, old.outputs)
         recipe = Recipe(model, parts, in_training, len(steps), precision, frozen=old.settings.width)
         loop = TrainingLoop(recipe, recorder, space.folder / "checkpoints", world)
@@ -111,22 +101,12 @@ def adapt_dictionaries(
                 focus=tuple(dict.fromkeys(old.corpus.focus + focus)),
                 focus_tokens=old.corpus.focus_tokens + int(is_focus.sum()),
             )
-            draft = replace(
-                old,
-                model=model_record(model),
-                corpus=corpus,
-                settings=settings,
-                adaptations=(
-                    *old.adaptations,
-                    Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed),
-                ),
-                precision=precision,
-            )
+            history = *old.adaptations, Adaptation(old.fingerprint, recipe.frozen, focus, tokens, seed)
+            draft = replace(old, model=model_record(model), corpus=corpus, settings=settings)
+            draft = replace(draft, adaptations=history, precision=precision)
             text = RunText(cache, held_out, measured, openings)
-            result = space.fresh_result()
-            write_folder(
-                result, draft, recipe, adapted, text, exact_model, subtractor, own_store(source, old)
-            )
+            result, earlier = space.fresh_result(), own_store(source, old)
+            write_folder(result, draft, recipe, adapted, text, exact_model, subtractor, earlier)
             space.publish(result, overwrite)
     return read_manifest(space.out)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import psutil
 import torch
 
 from dictionaries.corpus import sampling
@@ -16,6 +15,7 @@ from dictionaries.corpus.activations import check_space, token_bytes
 from dictionaries.corpus.shards import MIN_TOKENS, Shards, count_contexts, n_sequences, split_evenly
 from dictionaries.corpus.sources import Sources, text_files
 from dictionaries.language_model import LanguageModel
+from dictionaries.memory import free_bytes
 from dictionaries.products import PrecisionChoice, check_precision
 from dictionaries.sites import Site, Sublayer, SublayerKind
 from dictionaries.storage.manifest import (
@@ -63,6 +63,7 @@ class Request:
             "kind": get_args(DictionaryKind),
             "preset": PRESETS,
             "architecture": get_args(Architecture),
+            **({} if self.attention is None else {"attention": get_args(AttentionKind)}),
         }
         for name, choices in options.items():
             if (value := getattr(self, name)) not in choices:
@@ -84,10 +85,6 @@ class Request:
         check_amounts(self.n_tokens, self.seed, sampled=not self.sources.names)
 
     def _check_attention(self) -> None:
-        if self.attention not in (None, *get_args(AttentionKind)):
-            raise ValueError(
-                f"attention is {self.attention!r}: choose one of {', '.join(get_args(AttentionKind))}"
-            )
         if self.attention and self.kind != "transcoder":
             raise ValueError(
                 "attention says what goes with transcoders: add --kind transcoder, or leave it out"
@@ -212,11 +209,9 @@ def check_memory(model: LanguageModel, kind: DictionaryKind, n_layers: int, widt
     trained = whole * at_once // max(1, n_layers)
     # In training: gradients, two of Adam's moments, a copy to save, and a few arrays of batch x features.
     in_training = 6 * trained + 5 * 4 * batch * at_once * width
-    needs = {"cpu": (max(whole, 3 * trained), psutil.virtual_memory().available)}
-    free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else needs["cpu"][1]
-    needs[str(model.device)] = max(whole, in_training), free
-    for device, (needed, free) in needs.items():
-        if needed > free:
+    needs = {torch.device("cpu"): max(whole, 3 * trained), model.device: max(whole, in_training)}
+    for device, needed in needs.items():
+        if needed > (free := free_bytes(device)):
             raise ValueError(
                 f"dictionaries of width {width:,} for {n_layers} layers need {needed / 1e9:,.1f} GB, "
                 f"and {device} has {free / 1e9:,.1f} GB free: choose a smaller width, or fewer layers"
@@ -270,9 +265,8 @@ def make_plan(request: Request, settings: Settings, shards: Shards, prompts: lis
             f"the text has {n_trained * (length - 1):,} tokens to train on, short of {tokens:,}", stacklevel=2
         )
     tokens = n_trained * (length - 1)
-    n_contexts = count_contexts(
-        prompts, _CONTEXTS_A_TOKEN, round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
-    )
+    most_contexts = round(_FOCUS_SHARE * tokens / sampling.FOCUS_TOKENS)
+    n_contexts = count_contexts(prompts, _CONTEXTS_A_TOKEN, most_contexts)
     rows = tokens + n_contexts * sampling.MEAN_FOCUS_LENGTH
     fits = max(1, int(request.cache_gb * 1e9 / token_bytes(recorder) * n_trained / rows))  # sequences
     shard = min(fits, recorder.batch_size(length))

@@ -14,7 +14,7 @@ from dictionaries.corpus import sampling
 from dictionaries.corpus.activations import ActivationCache, Role
 from dictionaries.corpus.sampling import seeded
 from dictionaries.corpus.shards import HeldOut, Shards, focus_shards, focus_tokens, hold_out, split_evenly
-from dictionaries.distributed import World, join_world
+from dictionaries.distributed import join_world
 from dictionaries.features.description import tokens_to_scan
 from dictionaries.language_model import LanguageModel
 from dictionaries.products import chosen_precision
@@ -22,7 +22,7 @@ from dictionaries.progress import progress
 from dictionaries.sites import Site, residual_sites
 from dictionaries.storage import folder
 from dictionaries.storage.folder import Part
-from dictionaries.storage.manifest import Convention, Corpus, Manifest, Settings, read_manifest
+from dictionaries.storage.manifest import Convention, Corpus, Manifest, read_manifest
 from dictionaries.training import initialization
 from dictionaries.training.loop import TrainingLoop
 from dictionaries.training.plan import Plan, Request, Round, make_plan
@@ -30,7 +30,7 @@ from dictionaries.training.recipe import Recipe
 from dictionaries.training.results import RunText, model_record, write_bare_folder, write_folder
 from dictionaries.training.token_features import TokenSubtractor
 from dictionaries.training.whitening import Whitening
-from dictionaries.training.workspace import Workspace, workspace
+from dictionaries.training.workspace import workspace
 
 _OPENINGS = 1024  # sequences whose starts serve as the prefixes of focus contexts
 
@@ -71,7 +71,13 @@ def train_dictionaries(
         # Token features are fitted in every layer, and a layer's corpus is the same whatever else is trained.
         sites = residual_sites(model.n_layers) if sites[0].is_residual else sites
         shards = Shards(sampling.Recorder(model, sites, settings.context), space.folder, settings.seed)
-        plan = _agreed_plan(request, settings, shards, prompts, space, world)
+        if world.is_main and space.plan() is None:  # the run starts for the first time
+            plan = make_plan(request, settings, shards, prompts)
+            if shards.has_text:  # so that text with nothing to hold out is refused before any work
+                _held_out(shards, plan)
+            space.save_plan(asdict(plan))
+        world.barrier()
+        plan = Plan(**(space.plan() or {}))
         rounds = plan.rounds(settings)
         recipe = Recipe(model, parts, settings, rounds[-1].steps.stop, precision)
         if world.size > (fewest := min(map(recipe.batch_size, parts))):
@@ -88,24 +94,6 @@ def train_dictionaries(
     return read_manifest(space.out)
 
 
-def _agreed_plan(
-    request: Request,
-    settings: Settings,
-    shards: Shards,
-    prompts: list[list[int]],
-    space: Workspace,
-    world: World,
-) -> Plan:
-    """The main process makes it when the run first starts, and all read it from the workspace."""
-    if world.is_main and space.plan() is None:
-        plan = make_plan(request, settings, shards, prompts)
-        if shards.has_text:  # so that text with nothing to hold out is refused before any work
-            _held_out(shards, plan)
-        space.save_plan(asdict(plan))
-    world.barrier()
-    return Plan(**(space.plan() or {}))
-
-
 def _train_rounds(
     loop: TrainingLoop,
     shards: Shards,
@@ -119,9 +107,8 @@ def _train_rounds(
     for number, current in enumerate(rounds, 1):
         title = f" {number}/{len(rounds)}" if len(rounds) > 1 else ""
         if done < current.steps.stop:
-            paths = _fill(
-                shards, current, prompts, world, ("Reading" if shards.has_text else "Sampling") + title
-            )
+            openings = partial(_openings, shards, current)
+            paths = shards.fill(current.shards, world, title, current.contexts, prompts, openings)
             if tokens is not None:
                 tokens.subtract(number, paths, shards.seed)
             cache = ActivationCache(paths)
@@ -132,24 +119,6 @@ def _train_rounds(
                 shards.path(span).unlink(missing_ok=True)
     if tokens is not None:
         tokens.table.open(len(rounds))
-
-
-def _fill(shards: Shards, current: Round, prompts: list[list[int]], world: World, title: str) -> list[Path]:
-    """The processes share out the shards that are not on disk yet."""
-    focus = focus_shards(current.contexts)
-    mine = [span for span in current.shards[world.rank :: world.size] if not shards.path(span).exists()]
-    my_focus = [
-        span for span in focus[world.rank :: world.size] if not shards.path(span, focus=True).exists()
-    ]
-    total = sum(map(len, mine)) * (shards.length - 1) + sum(map(len, my_focus)) * sampling.FOCUS_TOKENS
-    with progress(title, total, shown=world.is_main) as bar:
-        for span in mine:
-            shards.make(span, bar)
-        world.barrier()
-        for span in my_focus:
-            shards.make_focus(span, prompts, _openings(shards, current), bar)
-    world.barrier()
-    return [*map(shards.path, current.shards), *(shards.path(span, focus=True) for span in focus)]
 
 
 def _openings(shards: Shards, current: Round) -> Int[Tensor, "sequence length"]:

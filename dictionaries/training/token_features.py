@@ -147,12 +147,9 @@ class TokenSubtractor:
         length = int(places.position.max())
         wanted = min(_CALIBRATION_ROWS, _CALIBRATION_BYTES // token_bytes(self._recorder))
         rows = torch.arange(min(len(cache), max(wanted // length, 4) * length))
-        stored = torch.stack([cache.read(site, rows) for site in residual_sites(model.n_layers)]).transpose(
-            0, 1
-        )
-        found = calibrate(
-            model, self._templates, self.table, places[rows], stored.to(model.device, model.dtype)
-        )
+        stored = torch.stack([cache.read(site, rows) for site in residual_sites(model.n_layers)])
+        residuals = stored.transpose(0, 1).to(model.device, model.dtype)
+        found = calibrate(model, self._templates, self.table, places[rows], residuals)
         features = TokenFeatures(model, found, True, self.table)
         return replace(found, classes=train_classes(features, self.table.tokens, seed))
 

@@ -12,7 +12,6 @@ from attribution.analysis.tasks.routes import Leaders
 from attribution.analysis.tasks.sums import Key
 from attribution.analysis.tasks.task_places import some_tokens
 from attribution.engine.components import unit_of
-from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
 from graphs.schema.ranking import largest
@@ -26,6 +25,7 @@ from graphs.schema.tasks import (
     RecurringTerms,
     Route,
 )
+from graphs.schema.wiring import SIDES
 from graphs.wording.labels import OF_TOKENS
 from graphs.wording.reasons import over_task, recurring_pair, side_of_pair, task_unit
 

@@ -14,10 +14,9 @@ from attribution.analysis.tasks.sums import Sums
 from attribution.interventions.batches import BatchGradients, Contrasted
 from attribution.interventions.routes import head_change, mlp_change, read_writers
 from attribution.models.runner import Stream
-from attribution.models.sublayers.attention import SIDES
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Head, NodeName
-from graphs.schema.wiring import LOGITS
+from graphs.schema.wiring import LOGITS, SIDES
 
 WriterNode = tuple[int, str]  # a writer's number, and a place
 

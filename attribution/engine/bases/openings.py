@@ -4,9 +4,9 @@ Where there is a `twin`, an effect is the prompt's less the twin's. A basis with
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -20,7 +20,6 @@ from attribution.engine.forward import ForwardPass
 from attribution.engine.gradients import ByBlock, ByDepth, Gradients
 from attribution.engine.top_k import Largest
 from attribution.models.sublayers.experts import routing_of
-from attribution.models.sublayers.patterns import Tile
 from attribution.models.transfers import is_on_host
 from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
@@ -150,8 +149,8 @@ def strongest_keys(
     totals = forward.residuals[0].new_zeros(forward.n_layers)
     for layer in (layer for layer in range(forward.n_layers) if 2 * layer + 1 in gradients[0]):
         stacked = torch.stack([by_depth[2 * layer + 1] for by_depth in gradients])
-        of_twin = None if twin is None else _key_effects(twin, layer, stacked)
-        for tile, effects in _key_effects(forward, layer, stacked):
+        of_twin = None if twin is None else writes.head_key_effects(twin, layer, stacked)
+        for tile, effects in writes.head_key_effects(forward, layer, stacked):
             if of_twin is not None:
                 effects -= next(of_twin)[1]
             sizes = effects.abs_()
@@ -163,21 +162,10 @@ def strongest_keys(
     return named(Kind.HEAD_KEY, layers, query, head, key), dict(enumerate(left_out.tolist()))
 
 
-def _key_effects(forward: ForwardPass, layer: int, gradients: Tensor) -> Iterator[tuple[Tile, Tensor]]:
-    at = forward.block_pass(layer).attention
-    return writes.head_key_effects(forward.block(layer).attention, at, gradients)
-
-
-def _neuron_effects(layer: int, rows: Tensor | slice, gradient: Tensor, forward: ForwardPass) -> Tensor:
-    return writes.neuron_effects(
-        forward.block(layer).mlp, forward.block_pass(layer).mlp, rows, gradient[rows]
-    )
-
-
 def _less_twin(
-    effects: Callable[[ForwardPass], Tensor], forward: ForwardPass, twin: ForwardPass | None
+    effects: Callable[..., Tensor], forward: ForwardPass, twin: ForwardPass | None, *of: Any
 ) -> Tensor:
-    return effects(forward) if twin is None else effects(forward) - effects(twin)
+    return effects(forward, *of) if twin is None else effects(forward, *of) - effects(twin, *of)
 
 
 def strongest_neurons(
@@ -192,11 +180,10 @@ def strongest_neurons(
             start += int(gradient[start:].any(1).byte().argmax())
         rows = slice(start, None)
         if layer in known and twin is None:
-            effect = known[layer][rows] * forward.block(layer).mlp.activations(
-                forward.block_pass(layer).mlp, rows
-            )
+            activations = forward.block(layer).mlp.activations(forward.block_pass(layer).mlp, rows)
+            effect = known[layer][rows] * activations
         else:
-            effect = _less_twin(partial(_neuron_effects, layer, rows, gradient), forward, twin)
+            effect = _less_twin(writes.neuron_effects, forward, twin, layer, rows, gradient[rows])
         largest.add(layer, (start, 0), effect)
     layers, position, neuron = largest.result(n_axes=2, n_columns=1, like=forward.residuals[0])[0].T
     return named(Kind.NEURON, layers, position, neuron)
@@ -216,8 +203,7 @@ def leading_neurons(
     largest = Largest(count)
     later = positions >= forward.first_position
     for block in range(layer):
-        at = forward.block_pass(block).mlp
-        effect = writes.neuron_effects(forward.block(block).mlp, at, positions[later], readings[later])
+        effect = writes.neuron_effects(forward, block, positions[later], readings[later])
         largest.add(block, (0, 0), effect.sum(0, keepdim=True))
     blocks, _, neuron = largest.result(n_axes=2, n_columns=1, like=readings)[0].T
     return named(Kind.NEURON, blocks, positions[later, None], neuron)
@@ -232,7 +218,7 @@ def _parts_of(
     """A head's keys or an MLP's neurons at one position, and the size of each one's effect."""
     row = forward.positions[whole.position, None]
     if whole.kind == Kind.MLP:
-        effect = _less_twin(partial(_neuron_effects, whole.layer, row, gradient), forward, twin)[0]
+        effect = _less_twin(writes.neuron_effects, forward, twin, whole.layer, row, gradient[row])[0]
         neurons = torch.arange(len(effect), device=row.device)
         return named(Kind.NEURON, whole.layer, row, neurons), effect.abs()
 

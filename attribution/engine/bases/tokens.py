@@ -170,36 +170,27 @@ class TokenBasis(ResidualBasis):
     def direction(self, node: NodeName, layer: int, rows: slice) -> tuple[Tensor, Tensor]:
         if node.kind not in TOKEN_FEATURES:
             return super().direction(node, layer, rows)
-        activation, vectors = self._token_direction(node, rows)
-        return activation, self.forward.centre(vectors)
-
-    def _token_direction(self, node: NodeName, rows: slice) -> tuple[Tensor, Tensor]:
         *_, last = self._decompose_own(rows, node.layer)
         fit = last.tokens
         said = last.say_fit
         assert fit is not None and said is not None
         if node.kind == Kind.SAYS:
-            direction = self._tokens.say_features.directions(said.token.new_tensor([node.index]))[
-                0, node.layer - 1
-            ]
+            by_layer = self._tokens.say_features.directions(said.token.new_tensor([node.index]))[0]
             activation = said.amount * (said.token == node.index)
             by_row = torch.zeros_like(last.error[:, 0]).index_copy_(0, said.row, activation)
-            return by_row, direction.expand_as(last.error)
+            return by_row, self.forward.centre(by_layer[node.layer - 1].expand_as(last.error))
         side = DIRECTION_OF[node.kind]
-        amounts = fit.amounts[:, side]
-        vectors = fit.directions[:, side]
-        measured = fit.measured
+        amounts, vectors, measured = fit.amounts[:, side], fit.directions[:, side], fit.measured
         if node.kind in OWN_TOKENS:
-            is_there = measured.tokens[measured.rows[:, side]] == node.index
-            own_direction = self._tokens.own_direction(side, node.index, node.layer)
-            return amounts * is_there, own_direction.expand_as(vectors)
-        if node.kind in CLASSES:
+            amounts = amounts * (measured.tokens[measured.rows[:, side]] == node.index)
+            vectors = self._tokens.own_direction(side, node.index, node.layer)
+        elif node.kind in CLASSES:
             classes = self._tokens.calibration.classes
             assert classes is not None
             members, shares = (column[measured.rows[:, side]] for column in measured.memberships)
-            decoder = classes.decoder[side, node.layer - 1, node.index]
-            return amounts * (shares * (members == node.index)).sum(1), decoder.expand_as(vectors)
-        return amounts, vectors
+            amounts = amounts * (shares * (members == node.index)).sum(1)
+            vectors = classes.decoder[side, node.layer - 1, node.index]
+        return amounts, self.forward.centre(vectors.expand_as(last.error))
 
 
 def _which(parts: Components) -> Int[Tensor, "n"]:

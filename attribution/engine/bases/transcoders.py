@@ -52,12 +52,8 @@ class TranscoderBasis(WriteBasis):
             return self
         return TranscoderBasis(self.forward, self.chunk_bytes, dictionaries, twin.splits).opening(self.opened)
 
-    def components(self, depth: int) -> Components:
-        if depth not in self._dictionaries:
-            return super().components(depth)
-        if depth not in self._born:
-            self._born[depth] = self.splits.components(depth)
-        return self._born[depth]
+    def _born_at(self, depth: int) -> list[Components]:
+        return self.splits.components(depth) if depth in self._dictionaries else super()._born_at(depth)
 
     def side_size(self, layer: int, position: int) -> int:
         splits = (self.components(depth) for depth in self._dictionaries if depth <= 2 * layer)
@@ -90,12 +86,8 @@ class TranscoderBasis(WriteBasis):
         for born in sorted(of_attention, key=lambda born: born.depth):
             depth = born.depth - 1
             keys = list(range(int(born.position[-1]) + 1))
-            sources = only_among(
-                Components.joined(
-                    depth, self._sources(depth, keys[self.forward.first_position :], most=True)
-                ),
-                among,
-            )
+            at_keys = self._sources(depth, keys[self.forward.first_position :], most=True)
+            sources = only_among(Components.joined(depth, at_keys), among)
             bias = torch.stack([found.bias[depth] for found in self._sums.at(keys)])
             per_target = 4 * len(sources) + 2 * bias.numel()
             step = max(1, self.chunk_bytes // (per_target * bias.element_size()))

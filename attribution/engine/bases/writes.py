@@ -270,21 +270,16 @@ class WriteBasis(Basis):
             if reader.reading == "effect" and layer in reader.neurons:
                 neurons = reader.neurons[layer][targets.position].mul_(included)
             else:
-                neurons = writes.neuron_readings(block.mlp, at.mlp, targets.position, reading, included)
+                neurons = block.mlp.read_neurons(at.mlp, targets.position, reading).mul_(included)
             vectors, offset = block.mlp.transposed(at.mlp, neurons, targets.position)
             position = targets.position
             path = torch.full_like(position, MLP)
         else:
             position = targets.key
             path = targets.index
-            vectors, offset = writes.head_key_readings(
-                block.attention,
-                at.attention,
-                path,
-                targets.position,
-                position,
-                reading * targets.activation[:, None],
-            )
+            cells = path, targets.position, position
+            attended = reading * targets.activation[:, None]
+            vectors, offset = writes.head_key_readings(block.attention, at.attention, *cells, attended)
         depth = torch.full_like(position, self.read_depth(targets.depth))
         return PointReadings(
             targets.ids, depth, position, path, vectors, offset, (reading * targets.vectors()).sum(1)

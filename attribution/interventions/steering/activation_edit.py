@@ -10,10 +10,11 @@ from torch import Tensor
 from attribution.engine.forward import ForwardPass
 from attribution.interventions.steering.changes import Change, Site
 from attribution.models.runner import ActivationEdit, Stream
-from attribution.models.sublayers.attention import SIDES, AttentionPass, Projection
+from attribution.models.sublayers.attention import AttentionPass, Projection
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from graphs.schema.names import Head
+from graphs.schema.wiring import SIDES
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import torch
 from jaxtyping import Float, Int
@@ -14,9 +13,9 @@ from attribution.models.sublayers.norm import NO_NORM, Norm
 from attribution.models.sublayers.patterns import TILE_QUERIES, HeadInputs, Scoring, Tile, tiles
 from attribution.models.sublayers.rotation import Rotation, no_rotation
 from attribution.models.sublayers.sizes import Sizes
+from graphs.schema.wiring import HeadSide
 
-Projection = Literal["query", "key", "value"]
-SIDES: tuple[Projection, ...] = ("query", "key", "value")
+Projection = HeadSide
 
 # Is shown each tile of a backward pass, its pattern `A`, and `A dT/dA`, which it may overwrite.
 Watcher = Callable[[Tile, Float[Tensor, "head query key"], Float[Tensor, "head query key"]], None]
