@@ -355,6 +355,8 @@ def test_a_task_of_a_config_that_hardly_shows_is_run_again(tmp_path):
         ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 10001}}, "rotary embeddings"),
         ("mistral", {"sliding_window": 30}, "attention windows"),
         ("gemma2", {"final_logit_softcapping": 31.0}, "soft caps"),
+        ("gptj", {"rotary_dim": 2}, "rotary_dim"),
+        ("attention-only", {"rotary_base": 101.0}, "rotary_base"),
     ],
 )
 def test_a_saved_graph_is_not_run_again_with_a_config_that_hardly_shows(tmp_path, family, change, named):

@@ -25,6 +25,8 @@ _SETTINGS = {
     "logits_scaling",
     "no_rope_layers",
     "swiglu_limit",
+    "rotary_dim",
+    "rotary_base",
 }
 _HALVES = (torch.bfloat16, torch.float16)
 
