@@ -57,13 +57,11 @@ class Reconstructor:
         return [site for dictionary in self.dictionaries for site in dictionary.sites]
 
     def __call__(self, batch: sampling.Batch) -> Iterator[Reconstruction]:
-        return self._of_stream(batch) if self._is_of_stream else self._of_sublayers(batch.activations)
-
-    @property
-    def _is_of_stream(self) -> bool:
-        return all(dictionary.output.is_residual for dictionary in self.dictionaries)
-
-    def _of_stream(self, batch: sampling.Batch) -> Iterator[Reconstruction]:
+        if not self._is_of_stream:
+            for split in split_outputs(self.dictionaries, batch.activations.__getitem__):
+                value = batch.activations[site := split.dictionary.output].flatten(0, 1)
+                yield Reconstruction(site, value, split.error, split.dictionary.width, *split.fired)
+            return
         layers = {dictionary.layer: dictionary for dictionary in self.dictionaries}
         stream = [batch.activations[site].flatten(0, 1) for site in self.sites]
         rows = None if self.tokens is None else self.tokens.at(TokenPositions.of(batch.sequences))
@@ -74,15 +72,9 @@ class Reconstructor:
                 own = parts.feature.where(parts.born == site.block, -1)
                 yield Reconstruction(site, x, parts.error, width, parts.position, own, parts.tokens)
 
-    def _of_sublayers(self, activations: Mapping[Site, Tensor]) -> Iterator[Reconstruction]:
-        for split in split_outputs(self.dictionaries, activations.__getitem__):
-            row, feature = split.active.position, split.active.feature
-            if split.carried is not None:  # a multi-token feature counts where it fires, at its source
-                row, slot = split.carried.activations.flatten(0, 1).nonzero(as_tuple=True)
-                feature = split.carried.features.flatten(0, 1)[row, slot]
-            site = split.dictionary.output
-            value = activations[site].flatten(0, 1)
-            yield Reconstruction(site, value, split.error, split.dictionary.width, row, feature)
+    @property
+    def _is_of_stream(self) -> bool:
+        return all(dictionary.output.is_residual for dictionary in self.dictionaries)
 
 
 class Tally:
@@ -236,18 +228,9 @@ def evaluate(attached: Attached, sources: Sources, tokens: int | None, loss_toke
     n = int(spliced.unseen[:, :-1].sum())
     rows = []
     for tally, (rebuilt, ablated) in zip(tallies.values(), losses.tolist(), strict=True):
-        found = tally.quality()
-        row = LayerEvaluation(
-            layer=found.layer,
-            variance_explained=found.variance_explained,
-            l0=found.l0,
-            dead=found.dead,
-            loss=rebuilt / n,
-            ablated_loss=ablated / n,
-            loss_recovered=(ablated - rebuilt) / (ablated - clean) if ablated != clean else 1.0,
-            by_token_features=found.by_token_features,
-            sublayer=found.sublayer,
-        )
+        quality = {key: value for key, value in vars(tally.quality()).items() if key != "variance"}
+        recovered = (ablated - rebuilt) / (ablated - clean) if ablated != clean else 1.0
+        row = LayerEvaluation(**quality, loss=rebuilt / n, ablated_loss=ablated / n, loss_recovered=recovered)
         rows.append(row)
     return Evaluation(name, int(text.unseen.sum()), n, clean / n, rows)
 
@@ -265,7 +248,7 @@ def _spliced_losses(
         for sequences, unseen in text.pieces():
             tokens = sequences.to(model.device)
             loss = partial(_summed_loss, model, sequences=tokens, counted=unseen[:, :-1].to(model.device))
-            values = model.reader(len(tokens), tokens.shape[1], sites)(tokens)
+            values = model.reader(tokens.shape[1], sites)(tokens)
             clean += loss(values[last])
             batch = sampling.Batch(sequences, {site: value[:, 1:] for site, value in values.items()})
             for totals, found in zip(losses, reconstruct(batch), strict=True):

@@ -108,10 +108,7 @@ def _assemble(layer: int, alive: Sequence[Active], x: Tensor, bias: Tensor, cent
     position, born, feature, activation, row = (column[order] for column in joined)
     if centred:
         x, decoder, bias = centre(x), centre(decoder), centre(bias)
-    error = x - bias
-    if len(row):
-        starts = torch.searchsorted(position, torch.arange(len(x), device=x.device))
-        error -= embedding_bag(row, decoder, starts, per_sample_weights=activation, mode="sum")
+    error = x - bias - _summed(decoder, row, position, activation, len(x))
     return Decomposition(position, born, feature, activation, row, decoder, bias, error)
 
 
@@ -140,6 +137,14 @@ class Split:
     older: Float[Tensor, "row d_out"]  # from the features of cross-layer transcoders of earlier blocks
     bias: Float[Tensor, "1_or_row d_out"]
     error: Float[Tensor, "row d_out"]
+
+    @property
+    def fired(self) -> tuple[Int[Tensor, "active"], Int[Tensor, "active"]]:
+        """The row and the number of each feature that fires. A multi-token one does so at its source."""
+        if self.carried is None:
+            return self.active.position, self.active.feature
+        row, slot = self.carried.activations.flatten(0, 1).nonzero(as_tuple=True)
+        return row, self.carried.features.flatten(0, 1)[row, slot]
 
     def activations_of(self, feature: int) -> Float[Tensor, "row"]:
         """One feature's activation in each row, which for a multi-token one may be in the rest."""
@@ -210,11 +215,14 @@ def relisted(split: Split, listed: Bool[Tensor, "row width"]) -> Split:
 
 def summed(active: Active, block: int, n_rows: int) -> Float[Tensor, "row d_out"]:
     """What the active features write in that block."""
-    decoder, row = active.decoders(block)
+    return _summed(*active.decoders(block), active.position, active.activation, n_rows)
+
+
+def _summed(decoder: Tensor, row: Tensor, position: Tensor, activation: Tensor, n_rows: int) -> Tensor:
     if not len(row):
         return decoder.new_zeros(n_rows, decoder.shape[1])
-    starts = torch.searchsorted(active.position, torch.arange(n_rows, device=row.device))
-    return embedding_bag(row, decoder, starts, per_sample_weights=active.activation, mode="sum")
+    starts = torch.searchsorted(position, torch.arange(n_rows, device=row.device))
+    return embedding_bag(row, decoder, starts, per_sample_weights=activation, mode="sum")
 
 
 def carry(

@@ -174,6 +174,14 @@ def test_what_no_adapter_computes_is_refused_from_the_config_alone(tmp_path, fam
         attribution.Tracer.load(model=tmp_path)
 
 
+def test_a_model_with_learned_sinks_is_said_to_lack_bos_only_when_it_does(setups):
+    setup = setups("gpt_oss")
+    for bos in (True, False):
+        tracer = attribution.Tracer.load(setup.dictionaries, bos=bos)
+        said = tracer.trace(tiny.PROMPT, max_nodes=20).provenance.warnings
+        assert any("this prompt has none" in warning for warning in said) != bos
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gemma3", "llama"])
 def test_windows_go_by_the_places_of_the_blocks_that_are_left(family):
     """The window is longer than the probe that checks an adapter. Llama passes over such an option."""
