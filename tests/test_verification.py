@@ -130,10 +130,10 @@ def test_faults_that_sums_could_hide_fail(gpt2, tmp_path, monkeypatch, fault):
 
 
 @pytest.mark.filterwarnings("ignore:.*other attention windows")
-def test_a_model_that_the_engine_misreads_only_on_long_prompts_fails(setups):
+def test_a_model_that_the_engine_misreads_only_on_long_prompts_fails(setups, monkeypatch):
     setup, model = setups("qwen2"), tiny.model("qwen2")
     model.config.sliding_window = 20  # the check on loading is shorter than this
-    model.model.layers[2].self_attn.sliding_window = None
+    monkeypatch.setattr("attribution.models.families.llama._SLIDING", "a kind that no block has")
     tracer = Tracer.load(
         setup.dictionaries, model=model, tokenizer=tiny.tokenizer(), allow_other_weights=True
     )
