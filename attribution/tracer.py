@@ -4,18 +4,20 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from attribution.analysis.tasks.cases import Rows, read_rows, split, stored_rows
-from attribution.analysis.tasks.edge_terms import edge_terms, look_in
+from attribution.analysis.tasks.cases import read_rows, split, stored_rows
+from attribution.analysis.tasks.edge_terms import edge_terms
+from attribution.analysis.tasks.effects import find_mean
 from attribution.analysis.tasks.head_subspace import Choice, head_subspace
 from attribution.analysis.tasks.parts import Namer, Names
+from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.patch_plan import plan_patches
+from attribution.analysis.tasks.patch_study import run_patches
 from attribution.analysis.tasks.results import HeadSubspace, Mean, OpenedEdge
 from attribution.analysis.tasks.settings import checked_settings
-from attribution.analysis.tasks.study import Study
-from attribution.analysis.tasks.task_file import TaskRunner
-from attribution.analysis.tasks.task_places import places_in, places_named
+from attribution.analysis.tasks.study import account
+from attribution.analysis.tasks.task_file import run_task
+from attribution.analysis.tasks.task_places import look_in, places_in, places_named
 from attribution.inputs import defaults
 from attribution.inputs.prompt_files import Chat, Prompts, entries_of
 from attribution.inputs.targets import Against, AttentionScore, Estimate, Target
@@ -28,7 +30,7 @@ from graphs import Patching, Task
 from graphs.graph import data_of
 from graphs.io.store import check_destination
 from graphs.schema.metrics import Measure
-from graphs.schema.names import whole_number
+from graphs.schema.names import Head, whole_number
 from graphs.schema.patching import Donor, Each
 from graphs.schema.tasks import LeadingHead
 from graphs.schema.wiring import end_name, one_wire
@@ -76,13 +78,12 @@ class Tracer(PromptTracer):
         """
         if not (edges or refine):
             raise ValueError("only edges are refined: ask for them too (--edges)")
-        settings = checked_settings(
-            self._model, steps_of(estimate, steps), leading, sizes, held_out, seed, min_usable
-        )
+        settings = checked_settings(self._model, steps_of(estimate, steps), leading, sizes, held_out, seed)
         check_destination(path := None if out is None else Path(out))
-        shared = {"target": target, "against": against, "metric": metric}
-        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
-        return self._runner.run(rows, settings, keep, bool(refine) if edges else None, path)
+        passes = self._passes(
+            prompts, target, against, metric, chat, system, prefill, twin_column, min_usable
+        )
+        return run_task(passes, settings, keep, bool(refine) if edges else None, path, self.trace)
 
     @uses_model
     def patch(
@@ -118,24 +119,24 @@ class Tracer(PromptTracer):
         `restore` runs the twin with the prompt as its donor, and measures how far the metric rises.
         """
         if counterfactual is not None:
-            prompts = [
-                {
-                    "prompt" if isinstance(prompts, str) else "token_ids": prompts,
-                    "counterfactual": counterfactual,
-                }
-            ]
-        shared = {"target": target, "against": against, "metric": metric}
-        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
-        places = list(places_in(self._model, rows.cases))
+            column = "prompt" if isinstance(prompts, str) else "token_ids"
+            prompts = [{column: prompts, "counterfactual": counterfactual}]
+        passes = self._passes(
+            prompts, target, against, metric, chat, system, prefill, twin_column, min_usable
+        )
+        places = list(places_in(self._model, passes.rows.cases))
         plan = plan_patches(Namer(self._model, self._attached), source, receiver, side, at, each, places)
-        return self._runner.patch(rows, plan, each, donor, restore)
+        return run_patches(passes, plan, donor, restore)
 
     @uses_model
     def account(self, task: Task, head: str) -> LeadingHead:
         """As `Task.account`, for any head, leading or not."""
-        study = self._study(task)
+        passes = self._passes_of(task)
         named = self._model.extent().head(head)
-        return next((own for own in task.accounts if own.head == str(named)), None) or study.account(named)
+        if (stored := _stored_account(task, named)) is not None:
+            return stored
+        find_mean(passes)
+        return account(passes, named)
 
     @uses_model
     def edge(self, task: Task, name: str) -> OpenedEdge:
@@ -144,18 +145,19 @@ class Tracer(PromptTracer):
         One into a query or a key also opens into its QK terms, and into the rules of its head's look.
         """
         wire = one_wire(self._model.extent(), name)
-        study = self._study(task)
+        passes = self._passes_of(task)
         found = self.patch(task, end_name(wire.source), receiver=end_name(wire.receiver), side=wire.side)
         ranked = task.edge(str(wire)) if task.edge_ranking else None
         opened = OpenedEdge(str(wire), Mean(found.effect, found.standard_error), ranked, None, None)
         if wire.side not in ("query", "key"):
             return opened
-        account = self.account(task, end_name(wire.receiver))
-        head = self._model.extent().head(account.head)
-        opened = replace(opened, terms=edge_terms(study, wire, account.query, account.key))
-        for case in sorted(study.cases, key=lambda case: case.line != task.example_line):
-            if look := look_in(case, head, account.query, account.key, study.passes):
-                score = AttentionScore(account.head, look.query, look.key)
+        head = Head(wire.receiver.layer, wire.receiver.index)
+        find_mean(passes)
+        looking = _stored_account(task, head) or account(passes, head)
+        opened = replace(opened, terms=edge_terms(passes, wire, looking.query, looking.key))
+        for case in sorted(passes.rows.cases, key=lambda case: case.line != task.example_line):
+            if look := look_in(self._model, case, head, looking.query, looking.key):
+                score = AttentionScore(str(head), look.query, look.key)
                 return replace(opened, tests=self.why(unpadded(case.tokens), target=score, top=1))
         return opened
 
@@ -185,40 +187,46 @@ class Tracer(PromptTracer):
         on those that ranked a finished task's heads. The others judge each rank up to `rank`.
         """
         named = self._model.extent().head(head)
-        shared = {"target": target, "against": against, "metric": metric}
-        rows = self._rows(prompts, shared, Chat.if_asked(chat, system, prefill), twin_column, min_usable)
+        passes = self._passes(
+            prompts, target, against, metric, chat, system, prefill, twin_column, min_usable
+        )
         if not isinstance(prompts, Task):
-            rows.cases = split(rows.cases, defaults.HELD_OUT, seed)
-        study = self._runner.alone(rows)
-        choice = Choice(study.passes, named, str(query), str(key), places_named(versus))
-        return head_subspace(study, choice, whole_number(rank, "a rank"), seed)
+            passes.rows.cases = split(passes.rows.cases, defaults.HELD_OUT, seed)
+        choice = Choice(passes, named, str(query), str(key), places_named(versus))
+        return head_subspace(choice, whole_number(rank, "a rank"), seed)
 
-    def _study(self, task: Task) -> Study:
+    def _passes_of(self, task: Task) -> Passes:
         if not isinstance(task, Task):
             raise ValueError(f"{task!r:.60} is no task: give what Tracer.task or graphs.load_task returns")
-        return self._runner.alone(self._rows(task, {}), task.asked_steps)
+        self._check_graph(task.example)
+        rows = stored_rows(task, data_of(task.example).function)
+        return Passes(self._model, self._attached, self._pass, self._budget, rows, task.asked_steps)
 
-    @property
-    def _runner(self) -> TaskRunner:
-        return TaskRunner(self._model, self._attached, self._pass, self._budget, self.trace)
-
-    def _rows(
+    def _passes(
         self,
         prompts: Prompts | Task,
-        shared: dict[str, Any],
-        chat: Chat | None = None,
+        target: Target = None,
+        against: Against = None,
+        metric: Measure | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        prefill: str | None = None,
         twin_column: str | None = None,
         min_usable: float = defaults.MIN_USABLE,
-    ) -> Rows:
+    ) -> Passes:
+        shared = {"target": target, "against": against, "position": None, "metric": metric}
+        as_chat = Chat.if_asked(chat, system, prefill)
         if isinstance(prompts, Task):
-            if chat or twin_column or any(value is not None for value in shared.values()):
+            if as_chat or twin_column or any(value is not None for value in shared.values()):
                 raise ValueError(
                     "a finished task has its own prompts and metric: give its table to change them"
                 )
-            self._check_graph(prompts.example)
-            return stored_rows(prompts, data_of(prompts.example).function)
-        check_measure(shared.get("metric"))
-        asked = dict.fromkeys(("target", "against", "position", "metric")) | shared
-        rows = read_rows(self._model, entries_of(prompts, chat, twin_column), asked)
-        rows.check_enough(min_usable)
-        return rows
+            return self._passes_of(prompts)
+        check_measure(metric)
+        rows = read_rows(self._model, entries_of(prompts, as_chat, twin_column), shared, min_usable)
+        rows.check_enough()
+        return Passes(self._model, self._attached, self._pass, self._budget, rows)
+
+
+def _stored_account(task: Task, head: Head) -> LeadingHead | None:
+    return next((own for own in task.accounts if own.head == str(head)), None)

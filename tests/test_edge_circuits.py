@@ -95,8 +95,8 @@ def test_effects_and_faithfulness_are_those_of_the_modules(family):
 
 
 def test_a_masked_runs_gradient_is_the_slope_of_its_value(family):
-    study = family.writer._runner.alone(family.writer._rows(ROWS[::2], {}))
-    wiring, batch = study.passes.wiring, study.passes.contrasted(study.cases)
+    passes = family.writer._passes(ROWS[::2])
+    wiring, batch = passes.wiring, passes.contrasted(passes.rows.cases)
     mask = edge_mask(wiring, np.arange(0, len(wiring), 2), batch.values)
     with torch.enable_grad():
         run = EdgeRun(wiring, batch, mask)

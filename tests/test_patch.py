@@ -299,6 +299,7 @@ def test_one_pair_and_a_finished_task_are_prompts_too(gpt2, tmp_path):
         ({"source": "0.0", "side": "left"}, "choose query, key or value"),
         ({"source": "0.0", "at": "each"}, "is for a sweep"),
         ({}, "nothing to patch"),
+        ({"source": "0.0", "min_usable": 85}, "give a share of the rows"),
         ({"each": "neurons"}, "choose one of heads"),
         ({"each": "heads", "source": "2.0"}, "no heads after 2.0"),
         ({"each": "heads", "source": "0.0", "receiver": "logits"}, "leave out the source"),

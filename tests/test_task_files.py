@@ -14,7 +14,7 @@ from patching import rows
 from serving import serving
 
 import graphs
-from attribution.analysis.tasks import study
+from attribution.analysis.tasks import faithfulness, study
 from graphs.io.atomic import locked
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
@@ -163,7 +163,8 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)
     given = rows(twins=stage != "judge")
     whole = gpt2.tracer.task(given, **QUICK)
-    work = getattr(study, stage)
+    module = faithfulness if stage == "judge" else study
+    work = getattr(module, stage)
     done = []
 
     def stopping(*arguments):
@@ -172,7 +173,7 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
             raise KeyboardInterrupt
         return work(*arguments)
 
-    monkeypatch.setattr(study, stage, stopping)
+    monkeypatch.setattr(module, stage, stopping)
     with pytest.raises(KeyboardInterrupt):
         gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5.progress"]
@@ -183,7 +184,7 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
 
 def test_the_progress_of_another_task_is_not_used_and_still_resumes(gpt2, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(study, "judge", lambda *arguments: 1 / 0)
+        patch.setattr(faithfulness, "judge", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             gpt2.writer.task(rows(seed=1), tmp_path / "t.h5", **QUICK)
     with pytest.warns(UserWarning, match="other prompts or settings"):

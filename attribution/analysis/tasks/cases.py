@@ -88,10 +88,19 @@ class Rows:
     cases: list[Case]
     skipped: dict[int, str]  # by line, why a row cannot be used
     notes: list[str]  # on how the rows were read
+    min_usable: float = 0.0  # the share of them that has to be left
 
-    def check_enough(self, min_usable: float) -> None:
+    @property
+    def chosen(self) -> list[Case]:
+        return [case for case in self.cases if not case.held_out]
+
+    @property
+    def held_out(self) -> list[Case]:
+        return [case for case in self.cases if case.held_out]
+
+    def check_enough(self) -> None:
         """The rows that are left are no fair sample of the others, so a remnant gives no result."""
-        if self.cases and self.count - len(self.skipped) >= min_usable * self.count:
+        if self.cases and self.count - len(self.skipped) >= self.min_usable * self.count:
             return
         if not self.skipped:
             raise ValueError("there are no prompts: give two or more")
@@ -104,10 +113,14 @@ class Rows:
         )
 
 
-def read_rows(model: Model, entries: Sequence[Entry], shared: dict[str, Any]) -> Rows:
+def read_rows(
+    model: Model, entries: Sequence[Entry], shared: dict[str, Any], min_usable: float = 0.0
+) -> Rows:
     """A task measures one thing, so a row whose baseline or metric is unlike most rows' is passed over."""
+    if not (isinstance(min_usable, int | float) and 0 <= min_usable <= 1):
+        raise ValueError(f"min_usable is {min_usable!r}: give a share of the rows, from 0 to 1")
     entries, notes = read_answers(model, entries, shared)
-    rows = Rows(len(entries), entries[0].unit if entries else "line", [], {}, notes)
+    rows = Rows(len(entries), entries[0].unit if entries else "line", [], {}, notes, min_usable)
     whole = [entry for entry in entries if entry.problem is None]
     has_twins = 2 * sum(entry.twin is not None for entry in whole) >= len(whole)
     if any(is_long_answer(model, entry.target[side]) for entry in whole for side in ("target", "against")):

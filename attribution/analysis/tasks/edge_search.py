@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
@@ -12,13 +11,13 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from attribution.analysis.tasks.cases import Case
-from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge
+from attribution.analysis.tasks.faithfulness import CircuitSet, judged
 from attribution.analysis.tasks.passes import Passes, add_by_prompt
-from attribution.analysis.tasks.schedule import BatchSizes, Schedule
+from attribution.analysis.tasks.samples import Estimate, Sample
 from attribution.analysis.tasks.sums import Sums
+from attribution.inputs import defaults
 from attribution.interventions.batches import Contrasted
 from attribution.interventions.edge_runs import EdgeRun, edge_effects, edge_mask
-from attribution.tracing.memory import edge_batch_size
 from graphs.analysis.edge_circuits import by_score
 from graphs.schema.softmax import Floats
 from graphs.schema.tasks import EdgeRanking, EdgesKept
@@ -33,37 +32,28 @@ _LEAST_SIZE = 1e-12  # of the largest effect
 _KEPT_BYTES = 2**30  # of the prompts' own passes, which every step would otherwise run again
 
 
-def edge_batch_sizes(passes: Passes, cases: Sequence[Case]) -> BatchSizes:
-    """It refuses prompts whose edges do not fit the memory."""
-    tokens = {case.shape: [token for b in case.branches for token in b.tokens] for case in cases}
-    n_cells = passes.wiring.exists.size
-    return {
-        shape: edge_batch_size(passes.model, passes.budget_of(own[: max(shape)]), len(own), n_cells)
-        for shape, own in tokens.items()
-    }
-
-
-@dataclass
 class EdgeSearch:
-    passes: Passes
-    schedule: Schedule
-    sizes: BatchSizes
-    seed: int
-    _kept: dict[tuple[Case, ...], list[Contrasted]] = field(default_factory=dict)
-    _room: float = 0.0  # in bytes, for more of those
+    def __init__(self, passes: Passes, seed: int) -> None:
+        self.passes = passes
+        self.schedule = passes.schedule
+        self.sizes = passes.sizes(of_edges=True)
+        self.seed = seed
+        self._kept: dict[tuple[Case, ...], list[Contrasted]] = {}
+        self._room = 0.0  # in bytes, for more of those
 
-    def ranking(self, cases: Sequence[Case], steps: int, refine: bool) -> EdgeRanking:
-        sums = self.schedule.sums
-        n = len(cases)
+    def ranking(self, refine: bool) -> EdgeRanking:
+        cases = self.passes.rows.chosen
+        steps = defaults.STEPS if self.passes.steps is None else self.passes.steps
         self.schedule.run("Ranking edges", cases, partial(self._add_effects, steps), self.sizes)
-        effects = sums["edges"][()] / n
+        effects = self.passes.sums["edges"][()] / len(cases)
         scores = np.copysign(self._refined(cases, np.abs(effects)), effects) if refine else effects
-        errors = _rounded(sums.spread("edges", (), n) / np.sqrt(n)) if n > 1 else []
-        return EdgeRanking(refine, self.passes.model.d_model, _rounded(scores), _rounded(effects), errors)
+        errors = Sample(self.passes.sums, cases).standard_errors("edges")
+        figures = (scores, effects, np.empty(0) if errors is None else errors)
+        return EdgeRanking(refine, self.passes.model.d_model, *map(_rounded, figures))
 
-    def curve(self, cases: Sequence[Case], ranking: EdgeRanking) -> tuple[list[EdgesKept], dict[str, float]]:
+    def curve(self, ranking: EdgeRanking) -> tuple[list[EdgesKept], dict[str, float]]:
         """The faithfulness at each of `SHARES`, and each curve's area."""
-        if not cases:
+        if not self.passes.rows.held_out:
             return [], {}
         n = len(ranking.scores)
         sizes = [int(share * n) for share in SHARES]
@@ -72,17 +62,14 @@ class EdgeSearch:
             "random": np.random.default_rng(self.seed).permutation(n),
         }
         orders |= {"value": by_score(ranking.scores)} if ranking.is_refined else {}
-        circuits = Circuits(
+        circuits = CircuitSet(
             f"edges, {ranking.is_refined}",
             edges={(name, size): order[:size] for name, order in orders.items() for size in sizes},
         )
-        work = partial(judge, self.passes, circuits)
-        self.schedule.run(circuits.name, cases, work, self.sizes, "Judging circuits of edges")
+        faithfulness = judged(self.passes, circuits, "Judging circuits of edges")
 
-        def measured(name: str, size: int) -> tuple[float | None, float | None]:
-            return faithfulness(
-                self.schedule.sums, circuits.name, name if name in orders else "unrefined", size
-            )
+        def measured(name: str, size: int) -> Estimate:
+            return faithfulness(name if name in orders else "unrefined", size)
 
         curves = {
             name: [measured(name, size)[0] for size in sizes] for name in ("value", "unrefined", "random")

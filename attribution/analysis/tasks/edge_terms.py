@@ -14,9 +14,9 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.pairs import RIVALS
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.results import EdgeTerm, EdgeTerms, Mean
-from attribution.analysis.tasks.study import Study
-from attribution.analysis.tasks.sums import Key, Sums
-from attribution.analysis.tasks.task_places import places_in
+from attribution.analysis.tasks.samples import Sample
+from attribution.analysis.tasks.sums import Sums
+from attribution.analysis.tasks.task_places import look_in, places_in
 from attribution.engine.components import Components, node_names
 from attribution.engine.qk import QKSide
 from attribution.tracing.state import PromptState
@@ -34,41 +34,31 @@ _OTHERS = {
 }
 
 
-def look_in(case: Case, head: Head, query: str, key: str, passes: Passes) -> Triple | None:
-    if not {query, key} <= set(case.places):
-        return None
-    look = Triple(head, case.places.index(query), case.places.index(key))
-    return look if look.key in passes.model.extent(case.tokens).keys(head.layer, look.query) else None
-
-
-def edge_terms(study: Study, wire: Wire, query: str, key: str) -> EdgeTerms | None:
+def edge_terms(passes: Passes, wire: Wire, query: str, key: str) -> EdgeTerms | None:
     """`None` if the head has no other key to choose in any prompt."""
-    passes = study.passes
+    cases = passes.rows.cases
     head = Head(wire.receiver.layer, wire.receiver.index)
-    looks = {case: look for case in study.cases if (look := look_in(case, head, query, key, passes))}
-    study.run("Finding the edge's terms", list(looks)[:_PROMPTS], partial(_add_terms, passes, wire, looks))
+    looks = {case: look for case in cases if (look := look_in(passes.model, case, head, query, key))}
+    passes.run("Finding the edge's terms", list(looks)[:_PROMPTS], partial(_add_terms, passes, wire, looks))
     sums = passes.sums
-    if not (n := int(sums["prompts with terms"].get((), 0))):
+    sample = Sample(sums, [case for case in looks if (case.number,) in sums["prompts with terms"]])
+    if not sample.n:
         return None
-
-    def mean(name: str, key: Key, cell: int) -> Mean:
-        return Mean(float(sums[name][key][cell]) / n, sums.standard_error(name, key, n, cell))
-
-    labels = {name: f"from {place.label}" for name, place in places_in(passes.model, study.cases).items()}
+    labels = {name: f"from {place.label}" for name, place in places_in(passes.model, cases).items()}
     labels |= dict(_OTHERS.values())
     table = sums["edge terms"]
     terms = [
         EdgeTerm(
             other,
             labels[other],
-            mean("edge terms", (other,), 0),
-            mean("edge terms", (other,), 1),
+            Mean(*sample.mean("edge terms", (other,), 0)),
+            Mean(*sample.mean("edge terms", (other,), 1)),
             on_rivals=bool(abs(change - on_key) > abs(on_key)),
         )
         for (other,), (_, change, on_key) in sorted(table.items(), key=lambda item: -abs(item[1][1]))
     ]
-    lead, term, change = (mean("edge totals", (), cell) for cell in range(3))
-    return EdgeTerms(query, key, n, lead, term, change, terms)
+    lead, term, change = (Mean(*sample.mean("edge totals", (), cell)) for cell in range(3))
+    return EdgeTerms(query, key, sample.n, lead, term, change, terms)
 
 
 def _add_terms(passes: Passes, wire: Wire, looks: Mapping[Case, Triple], cases: Sequence[Case]) -> Sums:
@@ -121,4 +111,4 @@ def _add_prompt(sums: Sums, case: Case, wire: Wire, look: Triple, states: Sequen
     sums.of(case.number).add_each("edge terms", ((name,) for name in names), found)
     lead = float(weights[keys].numpy() @ scores[keys])
     sums.of(case.number).add("edge totals", (), [lead, *found.sum(0)[:2].tolist()])
-    sums.add("prompts with terms", (), 1)
+    sums.add("prompts with terms", (case.number,), 1)

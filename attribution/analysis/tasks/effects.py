@@ -1,6 +1,7 @@
 """The first stages of a task: whether the model does it, and what every head, MLP and feature adds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -53,6 +54,12 @@ def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
         is_new = torch.arange(len(branch[0].tokens), device=values.device) >= is_rival * cases[0].length
         add_activations(sums, branch, own, values.isfinite()[:, None] & is_new)
     return sums
+
+
+def find_mean(passes: Passes) -> None:
+    """Takes the task's mean, if that is the baseline, for a study that does not try the prompts."""
+    if not passes.rows.cases[0].twin:
+        passes.run("Averaging", passes.rows.cases, partial(try_prompts, passes))
 
 
 def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:

@@ -1,6 +1,6 @@
 """The stage that judges circuits: real runs on held-out prompts, with all else taken from the baseline."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -14,7 +14,8 @@ from torch import Tensor
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.sums import Key, Sums, ratio, ratio_moments
+from attribution.analysis.tasks.samples import Estimate, Sample, ratio_moments
+from attribution.analysis.tasks.sums import Key, Sums
 from attribution.engine.components import Components, places_of, unit_ids
 from attribution.interventions.batches import Contrasted, measure
 from attribution.interventions.edge_runs import EdgeRun, edge_mask
@@ -25,7 +26,7 @@ from graphs.schema.names import Head
 
 
 @dataclass(frozen=True)
-class Circuits:
+class CircuitSet:
     """Some circuits that are judged together. Their keys name them in the sums."""
 
     name: str
@@ -40,7 +41,15 @@ def without(heads: Iterable[Head]) -> Patch:
     return Patch([Part("head", *head) for head in heads])
 
 
-def judge(passes: Passes, circuits: Circuits, cases: Sequence[Case]) -> Sums:
+def judged(passes: Passes, circuits: CircuitSet, title: str) -> Callable[..., Estimate]:
+    """Runs them on the held-out prompts, and gives the faithfulness of a circuit by its key."""
+    sizes = passes.sizes(of_edges=bool(circuits.edges))
+    passes.schedule.run(circuits.name, passes.rows.held_out, partial(judge, passes, circuits), sizes, title)
+    sample = Sample(passes.sums, passes.rows.held_out)
+    return lambda *key: sample.ratio("faithfulness", (circuits.name, *key))
+
+
+def judge(passes: Passes, circuits: CircuitSet, cases: Sequence[Case]) -> Sums:
     sums = Sums()
     values = Sums()  # of the batch's prompts
     for branch, batch in passes.branches(cases):
@@ -56,7 +65,7 @@ def judge(passes: Passes, circuits: Circuits, cases: Sequence[Case]) -> Sums:
 
 
 def _runs(
-    passes: Passes, circuits: Circuits, cases: Sequence[Case], batch: Contrasted
+    passes: Passes, circuits: CircuitSet, cases: Sequence[Case], batch: Contrasted
 ) -> Iterator[tuple[Key, Float[Tensor, "batch"]]]:
     yield from zip(
         circuits.patches, passes.patched(cases, batch, list(circuits.patches.values())), strict=True
@@ -105,7 +114,3 @@ def _keeps(
             for count, errors in runs
         ]
     )
-
-
-def faithfulness(sums: Sums, *key: object) -> tuple[float | None, float | None]:
-    return ratio(sums["faithfulness"][key])

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from attribution.analysis.circuits.weights import reading
 from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.effects import find_mean
 from attribution.analysis.tasks.passes import Passes, add_by_prompt
 from attribution.analysis.tasks.results import HeadSubspace, Mean, RankHeld
-from attribution.analysis.tasks.study import Study
-from attribution.analysis.tasks.sums import Key, Sums, ratio, ratio_moments
+from attribution.analysis.tasks.samples import Sample, ratio_moments
+from attribution.analysis.tasks.sums import Key, Sums
 from attribution.analysis.tasks.task_places import check_places, position_of
 from attribution.engine.bases.subspaces import projected
 from attribution.engine.qk import QKSide
@@ -50,14 +51,14 @@ class Choice:
         block = self.passes.model.transformer.blocks[self.head.layer]
         return torch.stack([reading(block, side)[self.head.number].cpu().double() for side in _SIDES])
 
-    def positions(self, case: Case, unit: str = "line") -> tuple[int, int, list[int]]:
+    def positions(self, case: Case) -> tuple[int, int, list[int]]:
         query, key, *named = (position_of(case, place) or 0 for place in (self.query, self.key, *self.versus))
         seen = self.passes.model.extent(case.tokens).keys(self.head.layer, query)
         rivals = sorted(set(named) if named else set(seen) - {0, key})
         if not rivals or key in rivals or not {key, *rivals} <= set(seen):
             raise ValueError(
-                f"on {unit} {case.line}, head {self.head} has no choice from [{self.query}] between "
-                f"[{self.key}] and other keys: it sees positions {seen[0]}-{seen[-1]}, so choose "
+                f"on {self.passes.rows.unit} {case.line}, head {self.head} has no choice from [{self.query}] "
+                f"between [{self.key}] and other keys: it sees positions {seen[0]}-{seen[-1]}, so choose "
                 "different places among those"
             )
         return query, key, rivals
@@ -79,30 +80,31 @@ class Choice:
         return weights
 
 
-def head_subspace(study: Study, choice: Choice, rank: int, seed: int) -> HeadSubspace:
-    sums = study.passes.sums
+def head_subspace(choice: Choice, rank: int, seed: int) -> HeadSubspace:
+    passes = choice.passes
+    rows = passes.rows
     if not 1 <= rank <= (most := min(choice.weights_read.shape[1:])):
         raise ValueError(f"the rank is {rank}, and a head reads {most} dimensions: give from 1 to that")
-    check_places(study.cases, study.rows.unit, [choice.query, choice.key, *choice.versus])
-    for case in study.cases:
-        choice.positions(case, study.rows.unit)
-    chosen, held_out = ([case for case in study.cases if case.held_out == held] for held in (False, True))
-    if not held_out:
+    check_places(rows, [choice.query, choice.key, *choice.versus])
+    for case in rows.cases:
+        choice.positions(case)
+    if not rows.held_out:
         raise ValueError("a subspace is judged on held-out prompts: hold some out")
-    study.run("Finding the subspace", chosen, partial(_add_products, choice))
-    left, sizes, right = np.linalg.svd(sums["products"][()])
+    find_mean(passes)
+    passes.run("Finding the subspace", rows.chosen, partial(_add_products, choice))
+    left, sizes, right = np.linalg.svd(passes.sums["products"][()])
     drawn = np.random.default_rng(seed).normal(size=(2, *left.shape))
     found, random = (_read_along(choice, own[..., :rank]) for own in (np.stack([left, right.T]), drawn))
-    study.run("Swapping the subspace", held_out, partial(_add_swaps, choice, found, random))
-    n = len(held_out)
+    passes.run("Swapping the subspace", rows.held_out, partial(_add_swaps, choice, found, random))
+    sample = Sample(passes.sums, rows.held_out)
 
     def mean(*key: object) -> Mean:
-        return Mean(float(sums["swaps"][key]) / n, sums.standard_error("swaps", key, n))
+        return Mean(*sample.mean("swaps", key))
 
     ranks = (
         RankHeld(
             size,
-            Mean(*ratio(sums["shares"][size,])),
+            Mean(*sample.ratio("shares", (size,))),
             *(mean(kind, side, size) for kind in ("found", "random") for side in _SIDES),
         )
         for size in range(1, rank + 1)
@@ -112,8 +114,8 @@ def head_subspace(study: Study, choice: Choice, rank: int, seed: int) -> HeadSub
         query=choice.query,
         key=choice.key,
         versus=list(choice.versus),
-        found_on=len(chosen),
-        held_out=n,
+        found_on=len(rows.chosen),
+        held_out=sample.n,
         singular_values=(sizes[:rank] / (sizes.sum() or 1.0)).tolist(),
         lead=mean("lead"),
         attention=mean("attention"),

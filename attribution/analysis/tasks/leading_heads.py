@@ -70,7 +70,7 @@ def main_looks(means: Means, leaders: Leaders) -> dict[Head, tuple[str, str]]:
     return {head: (query, key_of(head, query)) for head, query in leaders.heads.items()}
 
 
-def leading_heads(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[LeadingHead]:
+def leading_heads(means: Means, leaders: Leaders) -> Iterator[LeadingHead]:
     routes = means.sums["routes"]
     places = [place for (place,) in routes]
     for number, (head, (query, key)) in enumerate(main_looks(means, leaders).items()):
@@ -106,7 +106,7 @@ def leading_heads(means: Means, leaders: Leaders, has_twins: bool) -> Iterator[L
             terms=[_terms(means, head, basis) for basis in bases if (*head, basis) in means.sums["gaps"]],
             in_short=[],
         )
-        yield replace(leader, in_short=over_task(leader, means.places, has_twins, means.n))
+        yield replace(leader, in_short=over_task(leader, means.places, bool(means.chosen[0].twin), means.n))
 
 
 def _terms(means: Means, head: Head, basis: BasisName) -> RecurringTerms:

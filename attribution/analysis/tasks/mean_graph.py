@@ -18,17 +18,12 @@ Placed = tuple[NodeName, str, float, float | None]  # a unit, its place, and its
 
 def mean_graph(means: Means, leaders: Leaders) -> tuple[list[MeanNode], list[MeanEdge]]:
     writers = [
-        (
-            means.writers[writer],
-            place,
-            float(means.by_place[writer, means.place_names.index(place)]),
-            means.error("writers by place", (place,), writer),
-        )
+        (means.writers[writer], place, *means.mean("writers by place", (place,), writer))
         for writer, place in leaders.nodes
     ]
     features = [
-        (unit_of(id_), place, float(total) / means.n, means.error("feature nodes", (id_, place)))
-        for (id_, place), total in means.sums["feature nodes"].items()
+        (unit_of(id_), place, *means.mean("feature nodes", (id_, place)))
+        for id_, place in means.sums["feature nodes"]
     ]
     of_writes = _graph(means, "writes", writers, list(_writer_edges(means, leaders)))
     of_features = _graph(means, "features", features, list(_feature_edges(means)))
@@ -63,17 +58,13 @@ def _graph(
 
 
 def _writer_edges(means: Means, leaders: Leaders) -> Iterator[MeanEdge]:
-    routes = means.sums["routes"]
     for row, reader in enumerate(leaders.readers(means.writers)):
         if reader.writer is not None and reader.place is None:  # a whole head, which is no node
             continue
         target = METRIC if reader.writer is None else _name(means.writers[reader.writer], reader.place or "")
         for writer, place in leaders.nodes:
-            weight = float(routes[place,][row, writer]) / means.n
-            error = means.error("routes", (place,), (row, writer))
-            yield MeanEdge(
-                _name(means.writers[writer], place), target, "writes", reader.through, weight, error
-            )
+            weight = means.mean("routes", (place,), (row, writer))
+            yield MeanEdge(_name(means.writers[writer], place), target, "writes", reader.through, *weight)
 
 
 def _feature_edges(means: Means) -> Iterator[MeanEdge]:
@@ -87,11 +78,7 @@ def _feature_edges(means: Means) -> Iterator[MeanEdge]:
         ]
         ends = _name(unit_of(source), source_place), _name(above, target_place)
         through = names[int(np.abs(paths).argmax())]
-        yield MeanEdge(
-            *ends, "features", through, float(paths.sum()) / means.n, means.error("feature edges", key)
-        )
-    for (unit, place), total in means.sums["direct effects"].items():
-        error = means.error("direct effects", (unit, place))
-        yield MeanEdge(
-            _name(unit_of(unit), place), METRIC, "features", "residual", float(total) / means.n, error
-        )
+        yield MeanEdge(*ends, "features", through, *means.mean("feature edges", key))
+    for unit, place in means.sums["direct effects"]:
+        weight = means.mean("direct effects", (unit, place))
+        yield MeanEdge(_name(unit_of(unit), place), METRIC, "features", "residual", *weight)

@@ -1,19 +1,17 @@
 """From a task's sums to its mean effects, and to the heads and nodes that lead."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.routes import Leaders
+from attribution.analysis.tasks.samples import Sample
 from attribution.analysis.tasks.sums import Key
 from attribution.analysis.tasks.task_places import places_in
 from attribution.engine.components import unit_of
-from attribution.tracing.labels import Labels
 from graphs import Component
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head, NodeName
@@ -25,20 +23,18 @@ _NODES = 32  # of the mean graph, in each basis
 _FEATURES = 200
 
 
-class Means:
+class Means(Sample):
     """The means over the prompts that choose the circuit, once their effects have been measured."""
 
-    def __init__(self, passes: Passes, cases: Sequence[Case], labels: Labels, leading: int) -> None:
+    def __init__(self, passes: Passes, leading: int) -> None:
+        self.chosen = passes.rows.chosen
+        super().__init__(passes.sums, self.chosen)
+        self.passes = passes
         self.leading = leading
-        self.sums = passes.sums
         self.model = passes.model
         self.writers = passes.writers
-        self.chosen = [case for case in cases if not case.held_out]
-        self.n = len(self.chosen)
-        self._cases = cases
-        self._labels = labels
+        self._labels = passes.state_of(passes.rows.cases[0].tokens, ()).labels
         self.effect = self.sums["writers"][()] / self.n
-        self._spread = self.sums.spread("writers", (), self.n)
         self.place_names = [place for (place,) in self.sums["writers by place"]]
         # Writer x place.
         self.by_place = np.stack(list(self.sums["writers by place"].values()), axis=1) / self.n
@@ -103,7 +99,7 @@ class Means:
             MeanHeadEffect(
                 head=str(head),
                 effect=float(self.effect[i]),
-                spread=float(self._spread[i]),
+                spread=self.spread("writers", (), i),
                 agreement=float(self.sums["signs"][()][int(self.effect[i] < 0), i]) / self.n,
                 place=self.main_place(i),
                 patched=self.patched.get(head),
@@ -118,18 +114,11 @@ class Means:
         ]
 
     def mlps(self) -> list[MeanEffect]:
-        ranked = ((i, self.writers[i]) for i in largest(self.effect, None) if self.model.n_neurons)
+        numbers = [i for i in largest(self.effect, None) if self.writers[i].kind == Kind.MLP]
         return [
-            MeanEffect(
-                mlp.unit,
-                effect=float(self.effect[i]),
-                spread=float(self._spread[i]),
-                standard_error=self.error("writers", (), i),
-                place=self.main_place(i),
-                **self.worded(mlp),
-            )
-            for i, mlp in ranked
-            if mlp.kind == Kind.MLP
+            self._effect(self.writers[i], "writers", (), i, self.main_place(i))
+            for i in numbers
+            if self.model.n_neurons
         ]
 
     def features(self) -> list[MeanEffect]:
@@ -152,18 +141,20 @@ class Means:
         return {"label": component.label, "unit": task_unit(component)}
 
     def error(self, table: str, key: Key, cell: Any = ()) -> float | None:
-        return self.sums.standard_error(table, key, self.n, cell)
+        return self.mean(table, key, cell)[1]
 
     @cached_property
     def places(self) -> dict[str, Place]:
-        return places_in(self.model, self._cases)
+        return places_in(self.model, self.passes.rows.cases)
 
     def _feature(self, id_: int) -> MeanEffect:
-        unit = unit_of(id_)
+        return self._effect(unit_of(id_), "features", (id_,))
+
+    def _effect(
+        self, unit: NodeName, table: str, key: Key, cell: Any = (), place: str | None = None
+    ) -> MeanEffect:
+        effect, error = self.mean(table, key, cell)
+        spread = self.spread(table, key, cell)
         return MeanEffect(
-            unit.unit,
-            effect=float(self.sums["features"][id_,]) / self.n,
-            spread=float(self.sums.spread("features", (id_,), self.n)),
-            standard_error=self.error("features", (id_,)),
-            **self.worded(unit),
+            unit.unit, effect=effect, spread=spread, standard_error=error, place=place, **self.worded(unit)
         )

@@ -11,6 +11,7 @@ from attribution.analysis.heads.profile import strongest_cells
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.sums import Sums
+from attribution.analysis.tasks.task_places import look_in
 from attribution.engine.bases.basis import Basis
 from attribution.engine.components import Components, summed, unit_ids, unit_of
 from attribution.engine.forward import ForwardPass
@@ -31,14 +32,8 @@ def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Seq
     for i, case in enumerate(cases):
         state = passes.state_of(case.tokens, [x[i] for x in done.x])
         terms = QKTerms(state)
-        triples = [
-            Triple(head, *map(case.places.index, places))
-            for head, places in sorted(looks.items())
-            if set(places) <= set(case.places)
-        ]
-        seen = [
-            triple for triple in triples if triple.key in state.extent.keys(triple.head.layer, triple.query)
-        ]
+        found = (look_in(passes.model, case, head, *places) for head, places in sorted(looks.items()))
+        seen = list(filter(None, found))
         rivals = {triple: strongest_rivals(terms.scores(triple), triple.key, RIVALS) for triple in seen}
         state.bases["writes"].prepare(
             position for triple in seen for position in (*triple[1:], *rivals[triple])
@@ -50,12 +45,7 @@ def find_pairs(passes: Passes, looks: Mapping[Head, tuple[str, str]], cases: Seq
 
 
 def _add_pairs(
-    sums: Sums,
-    case: Case,
-    terms: QKTerms,
-    basis: Basis,
-    triple: Triple,
-    rivals: list[int],
+    sums: Sums, case: Case, terms: QKTerms, basis: Basis, triple: Triple, rivals: list[int]
 ) -> None:
     """The terms of the contrast with the other keys, with each side's components summed by unit."""
     head, query, key = triple

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attribution.analysis.tasks.faithfulness import Circuits
+from attribution.analysis.tasks.faithfulness import CircuitSet
 from attribution.engine.bases.subspaces import orthonormal
 from attribution.engine.components import unit_id
 from attribution.inputs import limits
@@ -101,7 +101,7 @@ class Namer:
             found += [replace(part, side=side, at=at) for part, side in product(parts, inputs)]
         return list(dict.fromkeys(found))
 
-    def circuit(self, keep: Names) -> tuple[list[str], Circuits | None, list[str]]:
+    def circuit(self, keep: Names) -> tuple[list[str], CircuitSet | None, list[str]]:
         """The names of what a user wants judged, its circuit, and the places that it names."""
         given = names_in(keep, "names")
         edges = [name for name in given if isinstance(name, str) and "->" in name]
@@ -120,14 +120,14 @@ class Namer:
                 check_exists(self.model, None, end)
             numbers = np.array(list(map(Wiring.of(extent).number, wires)))
             names = list(map(str, wires))
-            return names, Circuits(_joined(names), edges={(): numbers}), []
+            return names, CircuitSet(_joined(names), edges={(): numbers}), []
         if features := list(dict.fromkeys(features)):
             names = [feature.unit for feature in features]
             ids = {"top": list(map(unit_id, features))}
-            return names, Circuits(_joined(names), features=ids, feature_counts=[len(names)]), []
+            return names, CircuitSet(_joined(names), features=ids, feature_counts=[len(names)]), []
         parts = self.sources(given)
         names = list(map(name_of, parts))
-        circuit = Circuits(_joined(names), {(): self._outside(parts)}) if parts else None
+        circuit = CircuitSet(_joined(names), {(): self._outside(parts)}) if parts else None
         return names, circuit, [place for part in parts for place in part.at.places]
 
     def _outside(self, kept: Sequence[Part]) -> Patch:

@@ -1,4 +1,4 @@
-"""A batch of a task's prompts through the model, beside their twins or the task's mean."""
+"""A task's prompts through the model, a batch at a time, beside their twins or the task's mean."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,16 +9,18 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.cases import Case, Rows
 from attribution.analysis.tasks.places import SINK
+from attribution.analysis.tasks.schedule import BatchSizes, Schedule, Work
 from attribution.analysis.tasks.sums import Key, Sums
 from attribution.analysis.tasks.task_places import positions_in
 from attribution.interventions.batches import BatchGradients, BatchPass, Contrasted, run_batch
 from attribution.interventions.patches import Features, Patch, patched
 from attribution.models.model import Model
-from attribution.tracing.memory import Budget, patched_runs
+from attribution.tracing.memory import Budget, edge_batch_size, patched_runs, task_batch_size
 from attribution.tracing.state import PromptState
 from dictionaries.attached import Attached
+from dictionaries.distributed import World
 from graphs.schema.names import NodeName
 from graphs.schema.wiring import Wiring
 
@@ -29,17 +31,19 @@ StateOf = Callable[[Sequence[int], Sequence[Tensor]], PromptState]  # from a pro
 
 @dataclass(frozen=True)
 class Passes:
-    """What every stage of a task works with. `sums` are those of all prompts so far."""
+    """What every stage of a task works with. By default it works in this process alone, and saves nothing."""
 
     model: Model
     dictionaries: Attached | None
     state_of: StateOf
-    sums: Sums
-    steps: int | None
     budget_of: Callable[[Sequence[int]], Budget]
+    rows: Rows
+    steps: int | None = None
+    schedule: Schedule = field(default_factory=lambda: Schedule(World()))
     with_neurons: Sequence[int] = ()  # the layers whose neurons' activations the passes hold
     # By a batch's cases. They are kept from one stage for the next only if all of them fit.
     kept_gradients: dict[tuple[Case, ...], BatchGradients] = field(default_factory=dict)
+    _sizes: dict[bool, BatchSizes] = field(default_factory=dict, init=False)
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -48,6 +52,22 @@ class Passes:
     @property
     def writers(self) -> list[NodeName]:
         return self.wiring.sources
+
+    @property
+    def sums(self) -> Sums:
+        """Those of all prompts so far."""
+        return self.schedule.sums
+
+    def sizes(self, of_edges: bool = False) -> BatchSizes:
+        """It refuses prompts that do not fit. Free memory varies, so they are found once for all stages."""
+        if of_edges not in self._sizes:
+            cases = {case.shape: case for case in self.rows.cases}
+            found = {shape: self._size(case, of_edges) for shape, case in cases.items()}
+            self._sizes[of_edges] = self.schedule.agreed(found)
+        return self._sizes[of_edges]
+
+    def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
+        self.schedule.run(stage, cases, work, self.sizes(), title)
 
     def prompts(self, cases: Sequence[Case]) -> BatchPass:
         return run_batch(self.model.transformer, self._tensor([c.tokens for c in cases]), self.with_neurons)
@@ -106,6 +126,14 @@ class Passes:
             prompt = self.state_of(case.tokens, [x[i] for x in batch.prompt.x])
             baseline = self.state_of(case.twin or case.tokens, [x[i] for x in batch.baseline.x])
             yield prompt.beside(baseline), baseline.beside(prompt)
+
+    def _size(self, case: Case, of_edges: bool) -> int:
+        """A run of edges holds all of a prompt's branches together, and any other one at a time."""
+        tokens = [branch.tokens for branch in case.branches]
+        budget = self.budget_of(longest := max(tokens, key=len))
+        if of_edges:
+            return edge_batch_size(self.model, budget, sum(map(len, tokens)), self.wiring.exists.size)
+        return task_batch_size(self.model, budget, len(longest))
 
     def _tensor(self, rows: Sequence[Sequence[int]]) -> Int[Tensor, "batch position"]:
         return torch.tensor(rows, device=self.model.device)

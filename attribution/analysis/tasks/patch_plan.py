@@ -34,6 +34,7 @@ class PatchPlan:
     receivers: list[Part]
     sides: list[str]
     at: list[str]
+    each: Each | None
     patches: list[Patch] = field(default_factory=list)
     swept: list[Swept] = field(default_factory=list)  # one for each patch, in a sweep
 
@@ -69,12 +70,8 @@ def plan_patches(
             f"the place {EACH_PLACE} is for a sweep, and stands alone: say what to sweep (--each)"
         )
     sides = sides_in(side)
-    plan = PatchPlan(
-        namer.sources(source, () if is_by_place else places),
-        namer.receivers(receiver, sides),
-        list(sides),
-        places,
-    )
+    named = namer.sources(source, () if is_by_place else places)
+    plan = PatchPlan(named, namer.receivers(receiver, sides), list(sides), places, each)
     if each is None:
         if not plan.sources:
             raise ValueError("there is nothing to patch: give a source (--source), or a sweep (--each)")

@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 import time
 import warnings
 import zipfile
@@ -11,12 +12,14 @@ from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.sums import Sums
 from dictionaries.distributed import World
 from dictionaries.progress import progress
 from graphs.io.atomic import write_atomically
+from graphs.schema.tokens import printable
 
 Work = Callable[[Sequence[Case]], Sums]
 
@@ -32,7 +35,7 @@ class Schedule:
     A stage goes through its prompts in a fixed order, so any number of processes can resume it.
     """
 
-    def __init__(self, world: World, path: Path | None, request: str) -> None:
+    def __init__(self, world: World, path: Path | None = None, request: str = "") -> None:
         self._world = world
         self._request = request
         self._path: Path | None
@@ -77,6 +80,11 @@ class Schedule:
     def agreed(self, sizes: BatchSizes) -> BatchSizes:
         """The leader's, since each process has found its own from the memory that it saw free."""
         return self._world.all_gather(sizes)[0]
+
+    def tell(self, line: str) -> None:
+        """Shows the user a line while the work goes on."""
+        if self._world.is_main:
+            tqdm.write(printable(line), sys.stderr)
 
     def finish(self) -> None:
         if self._path is not None:

@@ -1,7 +1,7 @@
 """What a user asks of a task besides its prompts, checked before any is run."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from attribution.inputs import limits
 from attribution.inputs.arguments import listed
@@ -16,17 +16,10 @@ class Settings:
     sizes: tuple[int, ...]  # of the circuits of heads on the curve
     held_out: float
     seed: int
-    min_usable: float = field(repr=False)  # it changes no result, so a task's key leaves it out
 
 
 def checked_settings(
-    model: Model,
-    steps: int | None,
-    leading: int,
-    sizes: Iterable[int] | None,
-    held_out: float,
-    seed: int,
-    min_usable: float,
+    model: Model, steps: int | None, leading: int, sizes: Iterable[int] | None, held_out: float, seed: int
 ) -> Settings:
     n_heads = model.n_layers * model.n_heads
     if not n_heads:
@@ -35,8 +28,6 @@ def checked_settings(
         raise ValueError(f"leading is {leading}: give from 0 to {limits.LEADING_HEADS} heads")
     if not (isinstance(held_out, int | float) and 0 <= held_out < 1):
         raise ValueError(f"held_out is {held_out!r}: give a share of the prompts, from 0 to below 1")
-    if not (isinstance(min_usable, int | float) and 0 <= min_usable <= 1):
-        raise ValueError(f"min_usable is {min_usable!r}: give a share of the rows, from 0 to 1")
     counts = _usual_sizes(n_heads)
     if sizes is not None:
         counts = [whole_number(size, "a size") for size in listed(sizes, "sizes", limits.SIZES)]
@@ -44,12 +35,7 @@ def checked_settings(
         raise ValueError(f"a circuit cannot have {odd[0]} heads: give sizes from 0 to {n_heads}")
     ascending = tuple(sorted(set(counts)))
     return Settings(
-        steps,
-        min(int(leading), n_heads),
-        ascending,
-        float(held_out),
-        whole_number(seed, "a seed"),
-        min_usable,
+        steps, min(int(leading), n_heads), ascending, float(held_out), whole_number(seed, "a seed")
     )
 
 

@@ -2,24 +2,25 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from statistics import fmean, stdev
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
-from attribution.analysis.tasks.cases import Case, Rows
-from attribution.analysis.tasks.edge_search import EdgeSearch, edge_batch_sizes
+import numpy as np
+
+from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.edge_search import EdgeSearch
 from attribution.analysis.tasks.effects import measure_effects, patch_heads, rule_of, try_prompts
-from attribution.analysis.tasks.faithfulness import Circuits, faithfulness, judge, without
+from attribution.analysis.tasks.faithfulness import CircuitSet, judged, without
 from attribution.analysis.tasks.leading_heads import leading_heads, main_looks
 from attribution.analysis.tasks.mean_graph import mean_graph
 from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.pairs import find_pairs
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.routes import Leaders, follow_routes
-from attribution.analysis.tasks.schedule import BatchSizes, Schedule, Work
+from attribution.analysis.tasks.samples import Estimate, ratio_of
 from attribution.analysis.tasks.settings import Settings
-from attribution.inputs import defaults
 from attribution.tracing import fit
 from attribution.tracing.twins import UNCLOSED
 from graphs.schema.names import Head
@@ -39,19 +40,46 @@ _WITHOUT_HEADS = 0.5  # the faithfulness of no heads, above which a task is not 
 _DOES_THE_TASK = 0.7  # of the prompts
 
 
-@dataclass
+def account(passes: Passes, head: Head) -> LeadingHead:
+    """That of any head, as a leading one gets it."""
+    means = _means(passes, 0)
+    _patch(means, [head])
+    leaders = Leaders({head: means.main_query(head)}, [], [])
+    _follow(means, leaders)
+    return next(leading_heads(means, leaders))
+
+
+def _means(passes: Passes, leading: int) -> Means:
+    chosen = passes.rows.chosen
+    passes.run("Ranking", chosen, partial(measure_effects, passes, passes.can_keep_gradients(chosen)))
+    return Means(passes, leading)
+
+
+def _patch(means: Means, heads: Sequence[Head]) -> None:
+    work = partial(patch_heads, means.passes, heads)
+    means.passes.run(f"Patching after {len(means.patched)}", means.chosen, work, "Patching heads")
+    means.patched |= {head: means.mean("patched", head)[0] for head in heads}
+
+
+def _patch_leaders(means: Means) -> None:
+    """Patches until the leaders are all patched ones. One that falls short of its estimate gives way."""
+    while not means.patched.keys() >= set(means.candidates()[: means.leading]):
+        heads = means.candidates()[: means.leading + _SPARE_HEADS]
+        _patch(means, [head for head in heads if head not in means.patched])
+
+
+def _follow(means: Means, leaders: Leaders) -> None:
+    passes = means.passes
+    if leaders.heads:
+        passes.run("Following the leading heads", means.chosen, partial(follow_routes, passes, leaders))
+        passes.run("Finding QK pairs", means.chosen, partial(find_pairs, passes, main_looks(means, leaders)))
+
+
 class Study:
-    """`tell` shows the user a line while the work goes on."""
-
-    passes: Passes
-    schedule: Schedule
-    settings: Settings
-    rows: Rows
-    tell: Callable[[str], None]
-    batch_sizes: BatchSizes
-
-    def run(self, stage: str, cases: Sequence[Case], work: Work, title: str | None = None) -> None:
-        self.schedule.run(stage, cases, work, self.batch_sizes, title)
+    def __init__(self, passes: Passes, settings: Settings) -> None:
+        self.passes = passes
+        self.rows = passes.rows
+        self.settings = settings
 
     @property
     def cases(self) -> list[Case]:
@@ -59,32 +87,33 @@ class Study:
 
     def try_prompts(self) -> None:
         """Finds whether the model does the task. A prompt whose metric is not finite is passed over."""
-        self.run("Trying", self.cases, partial(try_prompts, self.passes))
+        self.passes.run("Trying", self.cases, partial(try_prompts, self.passes))
         for case in self.cases:
             if not math.isfinite(self._value(case)):
                 self.rows.skipped[case.line] = "its metric is NaN or infinite, on the prompt or on its twin"
         self.rows.cases = [case for case in self.cases if math.isfinite(self._value(case))]
-        if all(case.held_out for case in self.cases) or (self.settings.held_out and not self._held_out):
+        if not self.rows.chosen or (self.settings.held_out and not self.rows.held_out):
             raise ValueError("the metric is NaN or infinite on too many prompts: check it, and the model")
-        self.rows.check_enough(self.settings.min_usable)
-        self.tell(f"The model does the task on {self._n_right:,} of {len(self.cases):,} prompts.")
+        self.rows.check_enough()
+        self.passes.schedule.tell(
+            f"The model does the task on {self._n_right:,} of {len(self.cases):,} prompts."
+        )
 
     def example(self) -> Case:
         """Of the prompts that choose the circuit and are right, the one with the median metric."""
-        right = [case for case in self._chosen if self._is_right(case)] or self._chosen
+        right = [case for case in self.rows.chosen if self._is_right(case)] or self.rows.chosen
         return sorted(right, key=self._value)[len(right) // 2]
 
     def result(self, request: str) -> TaskResult:
         passes = self.passes
         example = self.example()
         has_twins = bool(example.twin)
-        means = self._means()
-        self._patch_leaders(means)
+        means = _means(passes, self.settings.leading)
+        _patch_leaders(means)
         leaders = means.leaders()
-        self._follow(means, leaders)
+        _follow(means, leaders)
         nodes, edges = mean_graph(means, leaders) if leaders.heads else ([], [])
-        of_heads, of_features = self._curves(means)
-        all_features = faithfulness(passes.sums, "curve", "top", None, False) if of_features else (None, None)
+        of_heads, of_features, all_features = self._curves(means)
         prompts = [
             PromptResult(
                 case.line, self._value(case), self._baseline(case), self._is_right(case), case.held_out
@@ -96,14 +125,14 @@ class Study:
             baseline="twin" if has_twins else "mean",
             steps=max(n for (n,) in passes.sums["steps"]),
             chosen_on=means.n,
-            held_out=len(self._held_out),
+            held_out=len(self.rows.held_out),
             change=fmean(row.prompt - row.twin for row in prompts if not row.held_out),
             embedding_effect=float(means.effect[0]),
             heads=means.heads(),
             mlps=means.mlps(),
             features=means.features(),
             errors=means.errors(),
-            accounts=list(leading_heads(means, leaders, has_twins)),
+            accounts=list(leading_heads(means, leaders)),
             places=list(means.places.values()),
             nodes=nodes,
             edges=edges,
@@ -124,20 +153,9 @@ class Study:
             rows=[case.stored() for case in self.cases],
         )
 
-    def account(self, head: Head) -> LeadingHead:
-        """That of any head, as a leading one gets it."""
-        means = self._means()
-        self._patch(means, [head])
-        leaders = Leaders({head: means.main_query(head)}, [], [])
-        self._follow(means, leaders)
-        return next(leading_heads(means, leaders, bool(self.cases[0].twin)))
-
-    def with_circuit(self, result: TaskResult, names: list[str], circuit: Circuits) -> TaskResult:
+    def with_circuit(self, result: TaskResult, names: list[str], circuit: CircuitSet) -> TaskResult:
         """The result with the faithfulness of one more named circuit."""
-        sizes = self._edge_batch_sizes if circuit.edges else self.batch_sizes
-        work = partial(judge, self.passes, circuit)
-        self.schedule.run(circuit.name, self._held_out, work, sizes, "Judging your circuit")
-        measured = partial(faithfulness, self.passes.sums, circuit.name)
+        measured = judged(self.passes, circuit, "Judging your circuit")
         if circuit.features:
             named = NamedCircuit(
                 names, *measured("top", len(names), True), *measured("top", len(names), False)
@@ -148,49 +166,15 @@ class Study:
         return replace(result, kept=named.value, circuits=[*others, named])
 
     def with_edges(self, result: TaskResult, refine: bool) -> TaskResult:
-        steps = defaults.STEPS if self.settings.steps is None else self.settings.steps
-        search = EdgeSearch(self.passes, self.schedule, self._edge_batch_sizes, self.settings.seed)
-        ranking = search.ranking(self._chosen, steps, refine)
-        curve, areas = search.curve(self._held_out, ranking)
+        search = EdgeSearch(self.passes, self.settings.seed)
+        ranking = search.ranking(refine)
+        curve, areas = search.curve(ranking)
         return replace(result, edge_ranking=ranking, edge_faithfulness=curve, edge_areas=areas)
 
-    @cached_property
-    def _edge_batch_sizes(self) -> BatchSizes:
-        return self.schedule.agreed(edge_batch_sizes(self.passes, self.cases))
-
-    def _means(self) -> Means:
-        passes = self.passes
-        self.run(
-            "Ranking", self._chosen, partial(measure_effects, passes, passes.can_keep_gradients(self._chosen))
-        )
-        return Means(
-            passes, self.cases, passes.state_of(self.cases[0].tokens, ()).labels, self.settings.leading
-        )
-
-    def _follow(self, means: Means, leaders: Leaders) -> None:
-        if leaders.heads:
-            self.run(
-                "Following the leading heads", means.chosen, partial(follow_routes, self.passes, leaders)
-            )
-            self.run(
-                "Finding QK pairs", means.chosen, partial(find_pairs, self.passes, main_looks(means, leaders))
-            )
-
-    def _patch(self, means: Means, heads: Sequence[Head]) -> None:
-        work = partial(patch_heads, self.passes, heads)
-        self.run(f"Patching after {len(means.patched)}", means.chosen, work, "Patching heads")
-        means.patched |= {head: float(means.sums["patched"][head]) / means.n for head in heads}
-
-    def _patch_leaders(self, means: Means) -> None:
-        """Patches until the leaders are all patched ones. One that falls short of its estimate gives way."""
-        count = self.settings.leading
-        while not means.patched.keys() >= set(means.candidates()[:count]):
-            heads = [head for head in means.candidates()[: count + _SPARE_HEADS] if head not in means.patched]
-            self._patch(means, heads)
-
-    def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept]]:
-        if not self._held_out:
-            return [], []
+    def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept], Estimate]:
+        """Of heads and of features, and then the faithfulness of all features."""
+        if not self.rows.held_out:
+            return [], [], (None, None)
         features = means.feature_ranking
         counts = [count for count in _FEATURE_COUNTS if 2 * count < len(features)]
         counts += [len(features)] if features else []
@@ -198,7 +182,7 @@ class Study:
         draw = random.Random(self.settings.seed).sample
         heads = {"top": means.ranking, "random": draw(sorted(means.ranking), len(means.ranking))}
         sizes = self.settings.sizes
-        curve = Circuits(
+        curve = CircuitSet(
             "curve",
             patches={
                 (name, size): without(ranked[size:]) for name, ranked in heads.items() for size in sizes
@@ -206,8 +190,7 @@ class Study:
             features={"top": features, "random": draw(sorted(features), len(features))} if features else {},
             feature_counts=with_all,
         )
-        self.run("Judging on held-out prompts", self._held_out, partial(judge, self.passes, curve))
-        measured = partial(faithfulness, self.passes.sums, curve.name)
+        measured = judged(self.passes, curve, "Judging on held-out prompts")
         return (
             [HeadsKept(size, *measured("top", size), *measured("random", size)) for size in sizes],
             [
@@ -220,6 +203,7 @@ class Study:
                 )
                 for count in counts
             ],
+            measured("top", None, False) if features else (None, None),
         )
 
     def _metric(self, example: Case, prompts: Sequence[PromptResult]) -> TaskMetric:
@@ -242,8 +226,9 @@ class Study:
             found.append(
                 "the model fails on many of these prompts, so its circuit may not be one for the task"
             )
-        changes = [row.prompt - row.twin for row in prompts if row.held_out]
-        if len(changes) > 1 and abs(fmean(changes)) <= 2 * stdev(changes) / math.sqrt(len(changes)):
+        changes = np.array([row.prompt - row.twin for row in prompts if row.held_out])
+        change, error = ratio_of(changes) if len(changes) else (None, None)
+        if change is not None and error is not None and abs(change) <= 2 * error:
             remedy = "choose twins that change the answer" if has_twins else "give counterfactuals"
             found.append(
                 "on the held-out prompts the metric is not clearly apart from the baseline's, so "
@@ -271,14 +256,6 @@ class Study:
         where = f"{self.rows.unit} {worst.line}; {n_warned:,} of {len(counts):,} prompts have a warning"
         messages = fit.measure(self.passes.state_of(worst.tokens, ()).basis, dictionaries).warnings
         return [message if message == common else f"{message} ({where})" for message in messages]
-
-    @property
-    def _chosen(self) -> list[Case]:
-        return [case for case in self.cases if not case.held_out]
-
-    @property
-    def _held_out(self) -> list[Case]:
-        return [case for case in self.cases if case.held_out]
 
     @property
     def _n_right(self) -> int:

@@ -1,7 +1,6 @@
 """Sums over prompts, which are all that a task keeps of them. Those of batches and of processes add up."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor
 
 Key = tuple[Any, ...]  # of numbers and texts
 Table = dict[Key, NDArray[np.float64]]  # its arrays all have one shape
-_LEAST_WHOLE = 1e-9
 
 
 class Sums:
@@ -44,14 +42,6 @@ class Sums:
         self._open.clear()
         return self
 
-    def spread(self, name: str, key: Key, n: int, cell: Any = ()) -> Any:
-        """The standard deviation over `n` prompts of what each added to its own sums."""
-        total, squares = (self[table][key][cell] for table in (name, f"{name}, squared"))
-        return np.sqrt(np.maximum(squares - total**2 / n, 0) / max(n - 1, 1))
-
-    def standard_error(self, name: str, key: Key, n: int, cell: Any = ()) -> float | None:
-        return float(self.spread(name, key, n, cell)) / math.sqrt(n) if n > 1 else None
-
     def merge(self, other: "Sums") -> None:
         for name, table in other.tables.items():
             for key, values in table.items():
@@ -80,18 +70,3 @@ class Sums:
 
 def _on_host(values: ArrayLike | Tensor) -> NDArray[np.float64]:
     return np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=np.float64)
-
-
-def ratio_moments(part: NDArray[np.float64], whole: NDArray[np.float64]) -> NDArray[np.float64]:
-    """What some prompts add to the sums that `ratio` takes."""
-    return np.stack([np.ones_like(part), part, whole, part * part, part * whole, whole * whole]).sum(1)
-
-
-def ratio(moments: NDArray[np.float64]) -> tuple[float | None, float | None]:
-    """The ratio of two means, and its standard error over prompts by the delta method."""
-    n, part, whole, part_squared, product, whole_squared = moments.tolist()
-    if abs(whole) < _LEAST_WHOLE * n:
-        return None, None
-    value = part / whole
-    scatter = max(0.0, part_squared - 2 * value * product + value**2 * whole_squared)
-    return value, math.sqrt(scatter * n / (n - 1)) / abs(whole) if n > 1 else None

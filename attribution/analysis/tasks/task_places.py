@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from attribution.analysis.tasks.cases import Case
+from attribution.analysis.tasks.cases import Case, Rows
 from attribution.analysis.tasks.places import SINK, meanings_of
 from attribution.inputs import limits
 from attribution.inputs.arguments import listed
 from attribution.interventions.patches import At, Positions
 from attribution.models.model import Model
+from graphs.schema.names import Head, Triple
 from graphs.schema.tasks import Place
 from graphs.schema.tokens import quote
 
@@ -71,16 +72,25 @@ def position_of(case: Case, place: str) -> int | None:
     return position if position is not None and 0 <= position < len(case.tokens) else None
 
 
-def check_places(cases: Sequence[Case], unit: str, places: Iterable[str]) -> None:
+def look_in(model: Model, case: Case, head: Head, query: str, key: str) -> Triple | None:
+    """The look between two places, if the prompt has both and the head sees the one from the other."""
+    if not {query, key} <= set(case.places):
+        return None
+    look = Triple(head, case.places.index(query), case.places.index(key))
+    return look if look.key in model.extent(case.tokens).keys(head.layer, look.query) else None
+
+
+def check_places(rows: Rows, places: Iterable[str]) -> None:
     for place in places:
-        lacking = [case for case in cases if all(position_of(b, place) is None for b in case.branches)]
+        lacking = [case for case in rows.cases if all(position_of(b, place) is None for b in case.branches)]
         if lacking:
             first = lacking[0]
             named = ", ".join(name for name in first.places if not name.startswith("-"))
             others = f", nor have {len(lacking) - 1:,} more rows" if lacking[1:] else ""
             raise ValueError(
-                f"{unit} {first.line} has no place {quote(place[:60])}{others}: choose one of {named}, or a "
-                f"position from -{first.length} to {len(first.tokens) - 1}, or name it in the row's roles"
+                f"{rows.unit} {first.line} has no place {quote(place[:60])}{others}: choose one of {named}, "
+                f"or a position from -{first.length} to {len(first.tokens) - 1}, or name it in the row's "
+                "roles"
             )
 
 
