@@ -354,6 +354,37 @@ def test_rows_that_are_each_others_twins_are_never_split(gpt2):
     assert held_out[:8] == held_out[8:] and sum(held_out) == 8
 
 
+def test_rows_that_are_each_others_twins_count_once_in_a_standard_error(gpt2):
+    """With the answers swapped too, a mirror has the same integrated effects as its row."""
+    swaps = {
+        "token_ids": "counterfactual",
+        "counterfactual": "token_ids",
+        "target": "against",
+        "against": "target",
+    }
+    mirrors = [{swaps[name]: value for name, value in row.items()} for row in ROWS]
+    once, twice = (
+        gpt2.writer.task(given, steps=2, leading=0, held_out=0, edges=True, refine=False)
+        for given in (ROWS, ROWS + mirrors)
+    )
+    for rows_of in (lambda task: task.heads, lambda task: task.mlps, lambda task: task.circuit(20)):
+        for one, other in zip(rows_of(once), rows_of(twice), strict=True):
+            assert (other.effect, other.standard_error) == pytest.approx(
+                (one.effect, one.standard_error), rel=1e-4
+            )
+
+
+def test_the_error_of_faithfulness_is_that_of_the_pairs_and_one_pair_has_none(gpt2):
+    """A token of weight 0 makes a copy another row, with the very same values."""
+    copies = [
+        row | {"weights": {row["target"]: 1, 19: -1, 3: 0}, "target": None, "against": None} for row in ROWS
+    ]
+    quick = {"estimate": "gradient", "leading": 0, "sizes": [3]}
+    (once,), (twice,) = (gpt2.writer.task(given, **quick).faithfulness for given in (ROWS, ROWS + copies))
+    assert (twice.value, twice.error) == pytest.approx((once.value, once.error))
+    assert gpt2.writer.task([ROWS[0], copies[0]], held_out=0, **quick).heads[0].standard_error is None
+
+
 def test_attention_is_a_mean_over_the_prompts_that_have_both_places(gpt2):
     given = [row | {"roles": {"rare" if i < 2 else "usual": 3}} for i, row in enumerate(ROWS)]
     together, alone = (

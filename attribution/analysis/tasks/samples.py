@@ -15,13 +15,18 @@ Estimate = tuple[float | None, float | None]  # a value and its standard error
 _LEAST_WHOLE = 1e-9
 
 
+def count_independent(cases: Sequence[Case]) -> int:
+    """Rows of the same two prompts, whichever of them is the twin, tell little more than one of them does."""
+    return len({frozenset(tuple(ids[: case.length]) for ids in (case.tokens, case.twin)) for case in cases})
+
+
 class Sample:
     """The prompts that have added to some tables, each through `Sums.of`. A `cell` indexes an entry."""
 
     def __init__(self, sums: Sums, cases: Sequence[Case]) -> None:
         self.sums = sums
         self.n = len(cases)
-        self._n_independent = len(cases)
+        self._n_independent = count_independent(cases)
 
     def mean(self, name: str, key: Key = (), cell: Any = ()) -> tuple[float, float | None]:
         errors = self.standard_errors(name, key, cell)

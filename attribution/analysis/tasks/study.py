@@ -19,7 +19,7 @@ from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.pairs import find_pairs
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.routes import Leaders, follow_routes
-from attribution.analysis.tasks.samples import Estimate, ratio_of
+from attribution.analysis.tasks.samples import Estimate, count_independent, ratio_of
 from attribution.analysis.tasks.settings import Settings
 from attribution.tracing import fit
 from attribution.tracing.twins import UNCLOSED
@@ -227,7 +227,8 @@ class Study:
                 "the model fails on many of these prompts, so its circuit may not be one for the task"
             )
         changes = np.array([row.prompt - row.twin for row in prompts if row.held_out])
-        change, error = ratio_of(changes) if len(changes) else (None, None)
+        n_independent = count_independent(self.rows.held_out)
+        change, error = ratio_of(changes, None, n_independent) if n_independent else (None, None)
         if change is not None and error is not None and abs(change) <= 2 * error:
             remedy = "choose twins that change the answer" if has_twins else "give counterfactuals"
             found.append(
