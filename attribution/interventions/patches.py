@@ -7,7 +7,7 @@ stream. With receivers it is carried beside the stream, and only they read it.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from jaxtyping import Bool, Float
@@ -18,9 +18,9 @@ from attribution.interventions.batches import Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
 from attribution.models.sublayers.attention import AttentionPass, Projection
 from attribution.models.sublayers.feedforward import MlpPass
+from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import NodeName
 
-Site = Literal["stream", "direction", "head", "neuron", "expert", "mlp", "feature", "logits"]
 Positions = Bool[Tensor, "batch position"]
 
 
@@ -37,23 +37,31 @@ EVERYWHERE = At((), is_elsewhere=True)
 
 @dataclass(frozen=True)
 class Part:
-    """A source or a receiver."""
+    """A source or a receiver. A residual is a `PROJECTION`: on `units`, or with none the whole stream."""
 
-    site: Site
-    layer: int  # of its block, or for the stream, a direction and the logits, of the residual
-    index: int = 0  # of a head, an expert or a neuron
+    node: NodeName  # whose position is not read
     side: Projection | None = None  # the input of a head that receives
     at: At = EVERYWHERE
-    feature: NodeName | None = None
     last_write: int = 0  # the depth of that, for a feature
-    units: Float[Tensor, "rank d_model"] | None = None  # of a direction
+    units: Float[Tensor, "rank d_model"] | None = None
+
+    @classmethod
+    def of(cls, kind: Kind, layer: int, index: int = -1, side: Projection | None = None) -> "Part":
+        """The logits are the `METRIC` of the last residual's layer."""
+        return cls(NodeName(kind, layer, index=index), side)
 
     @property
-    def depth(self) -> int:
-        """Where a source is born."""
-        if self.feature is not None:
-            return self.feature.depth
-        return 2 * self.layer + {"head": 1, "neuron": 2, "expert": 2, "mlp": 2}.get(self.site, 0)
+    def layer(self) -> int:
+        return self.node.layer
+
+    @property
+    def is_feature(self) -> bool:
+        return self.node.kind in FEATURES
+
+    @property
+    def is_in_block(self) -> bool:
+        """Whether a sublayer writes it."""
+        return self.node.depth > 2 * self.layer
 
 
 @dataclass(frozen=True)
@@ -106,13 +114,16 @@ class _Patching(ActivationEdit):
         found: dict[Part, Tensor] = {}
         for number, own in enumerate(parts):
             for part in own:
-                site = replace(part, index=0, at=EVERYWHERE)
-                units = slice(part.index, part.index + 1)
-                if part.site == "expert":  # which is all of its neurons
-                    site = replace(site, site="neuron")
-                    units = slice(units.start * shape.expert_width, units.stop * shape.expert_width)
+                site, units, width = replace(part, at=EVERYWHERE), slice(1), 1
+                kind, index = part.node.kind, part.node.index
+                if kind == Kind.HEAD:
+                    site = Part.of(kind, part.layer, side=part.side)
+                    units, width = slice(index, index + 1), shape.n_heads
+                elif kind in (Kind.NEURON, Kind.EXPERT):
+                    size = shape.expert_width if kind == Kind.EXPERT else 1
+                    site = Part.of(Kind.NEURON, part.layer)
+                    units, width = slice(index * size, (index + 1) * size), shape.n_neurons
                 if site not in found:
-                    width = {"head": shape.n_heads, "neuron": shape.n_neurons}.get(site.site, 1)
                     found[site] = torch.zeros(*self._shape[:3], width, dtype=torch.bool)
                 found[site][number, ..., units] |= where(part.at)[:, self._start :, None]
         return {site: mask.to(self._batch.prompt.x[0].device) for site, mask in found.items()}
@@ -122,25 +133,28 @@ class _Patching(ActivationEdit):
         self._note_residual(layer, x)
         before = x if self._carried is None else x + self._carried[..., -n:, :]
         new = self._with_features(2 * layer, before, is_write=False)
-        for part in [p for p in self._sources if p.layer == layer and p.site in ("direction", "stream")]:
+        for part in [p for p in self._sources if p.node == NodeName(Kind.PROJECTION, layer)]:
             donor = self._donor.x[layer][:, -n:]
             donor = donor if part.units is None else new + projected(donor - new, part.units)
             new = donor.where(self._sources.pop(part)[..., -n:, :], new)
         self._note_residual(layer, x := self._changed(x, before, new))
-        return self._read(Part("logits", layer), x)
+        return self._read(Part.of(Kind.METRIC, layer), x)
 
     def _note_residual(self, layer: int, x: Stream) -> None:
         if self._features is not None:
             self._residuals[layer] = torch.cat([self._batch.prompt.x[layer][:, : -x.shape[-2]], x[0]], dim=1)
 
     def head_input(self, layer: int, side: Projection, x: Tensor) -> Tensor:
-        if self._carried is None or (mask := self._receivers.get(Part("head", layer, side=side))) is None:
+        if (
+            self._carried is None
+            or (mask := self._receivers.get(Part.of(Kind.HEAD, layer, side=side))) is None
+        ):
             return x
         return x + mask[..., None] * self._carried[..., None, :]
 
     def mlp_input(self, layer: int, x: Stream) -> Stream:
         return self._read(
-            Part("mlp", layer), x, is_before_heads=self._batch.transformer.blocks.shape.parallel
+            Part.of(Kind.MLP, layer), x, is_before_heads=self._batch.transformer.blocks.shape.parallel
         )
 
     def write(self, depth: int, at: AttentionPass | MlpPass, write: Stream) -> Stream:
@@ -150,14 +164,14 @@ class _Patching(ActivationEdit):
         new = write
         if isinstance(at, AttentionPass):
             self._before_heads = self._carried
-            if (mask := self._sources.pop(Part("head", layer), None)) is not None:
+            if (mask := self._sources.pop(Part.of(Kind.HEAD, layer), None)) is not None:
                 z = self._donor.z[layer][:, -n:].where(mask[..., -n:, :, None], at.z)
                 new = block.attention.forward(at.input, at.heads, z).write
         else:
-            if (mask := self._sources.pop(Part("neuron", layer), None)) is not None:
+            if (mask := self._sources.pop(Part.of(Kind.NEURON, layer), None)) is not None:
                 change = (self._donor.neurons[layer][:, -n:] - block.mlp.activations(at)) * mask[..., -n:, :]
                 new = block.mlp.post_norm(at.raw + block.mlp.write_neurons(change))
-            if (mask := self._sources.pop(Part("mlp", layer), None)) is not None:
+            if (mask := self._sources.pop(Part.of(Kind.MLP, layer), None)) is not None:
                 new = self._donor.mlp[layer][:, -n:].where(mask[..., -n:, :], new)
         return self._changed(write, write, self._with_features(depth, new, is_write=True))
 
@@ -181,20 +195,17 @@ class _Patching(ActivationEdit):
         born = [
             part
             for part in self._sources
-            if part.feature and part.depth == depth and is_write == (depth > 2 * part.layer)
+            if part.is_feature and part.node.depth == depth and is_write == part.is_in_block
         ]
         if born and self._features is not None:
             known = self._residuals[: born[0].layer + 1]
             rows = [self._features(row, [x[row] for x in known]) for row in range(self._shape[1])]
             for part in born:
-                assert part.feature is not None
                 mask = self._sources.pop(part)
                 so_far: Tensor | float = 0.0
                 for written in range(depth, part.last_write + 1, 2):
-                    total = (
-                        mask
-                        * torch.stack([row(part.feature, written // 2) for row in rows])[:, self._start :]
-                    )
+                    changes = torch.stack([row(part.node, written // 2) for row in rows])
+                    total = mask * changes[:, self._start :]
                     self._later[written] = self._later.get(written, 0.0) + total - so_far
                     so_far = total
         change = self._later.pop(depth, None)
@@ -260,5 +271,5 @@ def _run(batch: Contrasted, patches: Sequence[Patch], edit: _Patching, start: in
     sources = [part for patch in patches for part in patch.sources]
     written = {layer for p in sources for layer in range(p.layer, max(p.layer + 1, (p.last_write + 1) // 2))}
     for layer in sorted(layer for layer in written if layer < first):
-        through(layer, layer + any(p.depth > 2 * p.layer for p in sources))
+        through(layer, layer + any(p.is_in_block for p in sources))
     return batch.measure(through(first, only_last=batch.span))

@@ -17,6 +17,7 @@ from attribution.analysis.tasks.passes import (
 from attribution.analysis.tasks.sums import Sums
 from attribution.interventions.batches import Contrasted, measure
 from attribution.interventions.patches import Part, Patch
+from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Metric
 from graphs.schema.names import Head
 
@@ -87,7 +88,7 @@ def measure_effects(passes: Passes, keep_gradients: bool, cases: Sequence[Case])
 def patch_heads(passes: Passes, heads: Sequence[Head], cases: Sequence[Case]) -> Sums:
     """The real fall in the metric, with each of these heads in turn patched alone."""
     sums = Sums()
-    patches = [Patch([Part("head", *head)]) for head in heads]
+    patches = [Patch([Part.of(Kind.HEAD, *head)]) for head in heads]
     for branch, batch in passes.branches(cases):
         for head, values in zip(heads, passes.patched(branch, batch, patches), strict=True):
             add_by_prompt(sums, "patched", branch, batch.values[0] - values, head)

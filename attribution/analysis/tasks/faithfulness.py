@@ -21,7 +21,7 @@ from attribution.interventions.batches import Contrasted, measure
 from attribution.interventions.edge_runs import EdgeRun, edge_mask
 from attribution.interventions.feature_patching import run_keeping
 from attribution.interventions.patches import Part, Patch
-from graphs.schema.kinds import FEATURES
+from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import Head
 
 
@@ -38,7 +38,7 @@ class CircuitSet:
 
 
 def without(heads: Iterable[Head]) -> Patch:
-    return Patch([Part("head", *head) for head in heads])
+    return Patch([Part.of(Kind.HEAD, *head) for head in heads])
 
 
 def judged(passes: Passes, circuits: CircuitSet, title: str) -> Callable[..., Estimate]:

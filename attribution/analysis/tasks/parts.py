@@ -19,8 +19,8 @@ from attribution.models.model import Model
 from attribution.tracing.request import check_exists, last_write
 from dictionaries.attached import Attached
 from graphs.schema.kinds import FEATURES, OF_ONE_TOKEN, TOKEN_DIRECTIONS, Kind
-from graphs.schema.names import Head, NodeName, with_token_id
-from graphs.schema.wiring import SIDES, HeadSide, Wiring, match_end, wires_named
+from graphs.schema.names import NodeName, with_token_id
+from graphs.schema.wiring import SIDES, HeadSide, Wiring, end_name, match_end, wires_named
 
 Names = str | Direction | Iterable[str | Direction]
 # A comma parts two names. So does a space, unless it is within a place such as `against 2` or an edge.
@@ -37,19 +37,10 @@ def names_in(given: Any, what: str) -> list[Any]:
 
 
 def name_of(part: Part) -> str:
-    names = {
-        "head": str(Head(part.layer, part.index)),
-        "neuron": f"L{part.layer}:n{part.index}",
-        "expert": f"L{part.layer}:e{part.index}",
-        "logits": "logits",
-        "feature": part.feature.unit if part.feature else "",
-    }
-    name = names.get(part.site, f"L{part.layer}:{part.site}") + (f"<{part.side[0]}>" if part.side else "")
+    name = end_name(part.node) + (f"<{part.side[0]}>" if part.side else "")
+    if part.node.kind == Kind.PROJECTION:
+        name = f"L{part.layer}:{'stream' if part.units is None else 'direction'}"
     return name if part.at == EVERYWHERE else f"{name}@{part.at.places[0]}"
-
-
-def depth_read(model: Model, receiver: Part) -> int:
-    return 2 * receiver.layer + (receiver.site == "mlp" and not model.transformer.blocks.shape.parallel)
 
 
 def sides_in(given: Any) -> list[HeadSide]:
@@ -69,13 +60,13 @@ class Namer:
         found = []
         for name in names_in(given, "sources"):
             parts, own = self._placed(name)
-            if parts[0].site == "logits":
+            if parts[0].node.kind == Kind.METRIC:
                 raise ValueError(
                     "the logits write nothing, and cannot be a source: give them as the receiver"
                 )
             ats = [At((place,)) for place in own or places] or [EVERYWHERE]
             found += [replace(part, at=at) for part, at in product(parts, ats)]
-        spans = {(part.layer, id(part.units)) for part in found if part.site == "direction"}
+        spans = {(part.layer, id(part.units)) for part in found if part.units is not None}
         if len(spans) > len(dict(spans)):
             raise ValueError(
                 "two directions are of one layer, where patching one would move the other: give them as the "
@@ -89,15 +80,15 @@ class Namer:
         for name in names_in(given, "receivers"):
             letter = re.search(r"<([qkv])>", name) if isinstance(name, str) else None
             parts, places = self._placed(name.replace(letter[0], "") if letter else name)
-            site = parts[0].site
-            if site not in ("head", "mlp", "logits") or (letter and site != "head"):
+            kind = parts[0].node.kind
+            if kind not in (Kind.HEAD, Kind.MLP, Kind.METRIC) or (letter and kind != Kind.HEAD):
                 raise ValueError(
                     f"{name_of(parts[0])} cannot be this receiver: choose a head with its side, an MLP such "
                     "as L10:mlp, or logits"
                 )
             own = [side for side in SIDES if side[0] == letter[1]] if letter else sides or SIDES
             at = At(tuple(places)) if places else EVERYWHERE
-            inputs: Sequence[HeadSide | None] = own if site == "head" else [None]
+            inputs: Sequence[HeadSide | None] = own if kind == Kind.HEAD else [None]
             found += [replace(part, side=side, at=at) for part, side in product(parts, inputs)]
         return list(dict.fromkeys(found))
 
@@ -114,10 +105,10 @@ class Namer:
         if edges:
             extent = self.model.extent()
             wires = list(dict.fromkeys(wire for name in edges for wire in wires_named(extent, name)))
-            for end in (
+            if mlps := [
                 end for wire in wires for end in (wire.source, wire.receiver) if end.kind == Kind.MLP
-            ):
-                check_exists(self.model, None, end)
+            ]:
+                check_exists(self.model, None, mlps[0])
             numbers = np.array(list(map(Wiring.of(extent).number, wires)))
             names = list(map(str, wires))
             return names, CircuitSet(_joined(names), edges={(): numbers}), []
@@ -132,14 +123,15 @@ class Namer:
 
     def _outside(self, kept: Sequence[Part]) -> Patch:
         """All other heads, and if any MLP is kept, all other MLPs."""
-        if odd := [part for part in kept if part.site not in ("head", "mlp")]:
+        if odd := [part for part in kept if part.node.kind not in (Kind.HEAD, Kind.MLP)]:
             raise ValueError(f"{name_of(odd[0])} cannot be kept: {_KEEPABLE}")
         layers = range(self.model.n_layers)
-        every = [Part("head", *head) for head in product(layers, range(self.model.n_heads))]
-        every += [Part("mlp", layer) for layer in layers if any(part.site == "mlp" for part in kept)]
+        every = [Part.of(Kind.HEAD, *head) for head in product(layers, range(self.model.n_heads))]
+        if any(part.node.kind == Kind.MLP for part in kept):
+            every += [Part.of(Kind.MLP, layer) for layer in layers]
         outside = []
         for part in (part for part in every if part not in kept):
-            own = (other.at.places[0] for other in kept if replace(other, at=EVERYWHERE) == part)
+            own = (other.at.places[0] for other in kept if other.node == part.node)
             outside.append(replace(part, at=At(tuple(own), is_elsewhere=True)))
         return Patch(outside)
 
@@ -159,7 +151,9 @@ class Namer:
     def _placed(self, given: object) -> tuple[list[Part], list[str]]:
         """What one name stands for, and its own place if it has one."""
         if isinstance(given, Direction):
-            return [Part("direction", int(given.layer), units=orthonormal(self.model, given))], []
+            return [
+                Part(NodeName(Kind.PROJECTION, int(given.layer)), units=orthonormal(self.model, given))
+            ], []
         if not isinstance(given, str):
             raise ValueError(
                 f"{given!r:.60} is not a name: write it as text, like '5.10', or give a Direction"
@@ -173,18 +167,16 @@ class Namer:
         if end := match_end(extent, name):
             if end.kind == Kind.MLP:
                 check_exists(model, None, end)
-            ends = {Kind.TOKEN: Part("stream", 0), Kind.METRIC: Part("logits", model.n_layers)}
-            return [
-                ends.get(end.kind) or Part("mlp" if end.index < 0 else "head", end.layer, max(0, end.index))
-            ]
+            ends = {Kind.TOKEN: Part.of(Kind.PROJECTION, 0), Kind.METRIC: Part.of(end.kind, model.n_layers)}
+            return [ends.get(end.kind, Part(end))]
         if whole := _WHOLE.fullmatch(name):
             layer = int(whole[1])
             if layer > (last := model.n_layers - (whole[2] == "attention")):
                 raise ValueError(
                     f"{name} does not exist: {model.name or 'the model'} has it in layers 0-{last}"
                 )
-            heads = [Part("head", layer, head) for head in range(model.n_heads)]
-            return [Part("stream", layer)] if whole[2] == "stream" else heads
+            heads = [Part.of(Kind.HEAD, layer, head) for head in range(model.n_heads)]
+            return [Part.of(Kind.PROJECTION, layer)] if whole[2] == "stream" else heads
         node = NodeName.match(f"{with_token_id(name, extent.token_id)}@1")
         if node is None or node.kind not in (Kind.NEURON, Kind.EXPERT, *FEATURES):
             raise ValueError(
@@ -192,9 +184,7 @@ class Namer:
                 "L2:n1331, L5:f732, L5:stream, embeddings or logits, with any place after an @"
             )
         check_exists(model, self.dictionaries, extent.check_node(node))
-        if node.kind not in FEATURES:
-            return [Part("neuron" if node.kind == Kind.NEURON else "expert", node.layer, node.index)]
-        return [Part("feature", node.layer, feature=node, last_write=last_write(self.dictionaries, node))]
+        return [Part(node, last_write=last_write(self.dictionaries, node))]
 
 
 _KEEPABLE = (

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from attribution.analysis.tasks.parts import Namer, Names, depth_read, name_of, sides_in
+from attribution.analysis.tasks.parts import Namer, Names, name_of, sides_in
 from attribution.analysis.tasks.places import SINK
 from attribution.analysis.tasks.task_places import places_named
-from attribution.interventions.patches import EVERYWHERE, At, Part, Patch
+from attribution.interventions.patches import At, Part, Patch
 from attribution.models.model import Model
+from graphs.schema.kinds import Kind
 from graphs.schema.patching import EACH_PLACE, Each
-from graphs.schema.wiring import HeadSide
+from graphs.schema.wiring import HeadSide, Wiring
 
 _UNITS = {
     "heads": "{layer}.{head}",
@@ -70,12 +71,13 @@ def plan_patches(
             f"the place {EACH_PLACE} is for a sweep, and stands alone: say what to sweep (--each)"
         )
     sides = sides_in(side)
+    wiring = Wiring.of(namer.model.extent())
     named = namer.sources(source, () if is_by_place else places)
     plan = PatchPlan(named, namer.receivers(receiver, sides), list(sides), places, each)
     if each is None:
         if not plan.sources:
             raise ValueError("there is nothing to patch: give a source (--source), or a sweep (--each)")
-        plan.patches.append(_checked(namer.model, plan.sources, plan.receivers, sides))
+        plan.patches.append(_checked(wiring, plan.sources, plan.receivers, sides))
         return plan
     if plan.sources and (plan.receivers or each == "stream"):
         raise ValueError(
@@ -92,8 +94,8 @@ def plan_patches(
         for place in columns:
             placed = ends if place is None else [replace(end, at=At((place,), by_name=True)) for end in ends]
             sources, receivers = (plan.sources, placed) if plan.sources else (placed, plan.receivers)
-            reads = [depth_read(namer.model, part) for part in receivers]
-            if not reads or min(part.depth for part in sources) <= max(reads):
+            reads = [wiring.depth_read(part.node) for part in receivers]
+            if not reads or min(part.node.depth for part in sources) <= max(reads):
                 plan.patches.append(_patch(sources, receivers, sides))
                 plan.swept.append(replace(unit, place=place))
     if not plan.patches:
@@ -116,20 +118,20 @@ def _patch(sources: Sequence[Part], receivers: Sequence[Part], sides: Sequence[H
     """With sides and no receiver, each source head makes those inputs from the donor's stream."""
     if not sides or any(part.side for part in receivers):
         return Patch(sources, receivers)
-    if receivers or any(part.site != "head" for part in sources):
+    if receivers or any(part.node.kind != Kind.HEAD for part in sources):
         raise ValueError(f"only a head has a {sides[0]}: give heads as the receiver, or leave the side out")
-    streams = [Part("stream", layer, at=EVERYWHERE) for layer in sorted({part.layer for part in sources})]
+    streams = [Part.of(Kind.PROJECTION, layer) for layer in sorted({part.layer for part in sources})]
     return Patch(streams, [replace(part, side=side) for part in sources for side in sides])
 
 
 def _checked(
-    model: Model, sources: Sequence[Part], receivers: Sequence[Part], sides: Sequence[HeadSide]
+    wiring: Wiring, sources: Sequence[Part], receivers: Sequence[Part], sides: Sequence[HeadSide]
 ) -> Patch:
     """Each source needs a receiver after it, and each receiver a source before it."""
-    by_birth = sorted(sources, key=lambda part: part.depth)
-    by_reading = sorted(receivers, key=lambda part: depth_read(model, part))
+    by_birth = sorted(sources, key=lambda part: part.node.depth)
+    by_reading = sorted(receivers, key=lambda part: wiring.depth_read(part.node))
     for end in (0, -1) if receivers else ():
-        if by_birth[end].depth > depth_read(model, by_reading[end]):
+        if by_birth[end].node.depth > wiring.depth_read(by_reading[end].node):
             raise ValueError(
                 f"the receiver {name_of(by_reading[end])} reads the stream before the source "
                 f"{name_of(by_birth[end])} writes, so no path joins them: choose a later receiver"
@@ -140,10 +142,10 @@ def _checked(
 
 def _check_features(sources: Sequence[Part], receivers: Sequence[Part]) -> None:
     """A sublayer's features are found from its block's input, and so would miss a patch within the block."""
-    for part in (part for part in sources if part.feature and part.depth > 2 * part.layer):
-        within = [other for other in sources if other.layer == part.layer and other.depth > 2 * other.layer]
-        within += [other for other in receivers if other.layer == part.layer and other.site != "logits"]
-        if odd := [other for other in within if not other.feature or other.depth != part.depth]:
+    for part in (part for part in sources if part.is_feature and part.is_in_block):
+        within = [other for other in sources if other.layer == part.layer and other.is_in_block]
+        within += [other for other in receivers if other.layer == part.layer]
+        if odd := [other for other in within if not other.is_feature or other.node.depth != part.node.depth]:
             raise ValueError(
                 f"{name_of(part)} cannot be patched together with {name_of(odd[0])}, which is in the same "
                 "block: patch them apart"

@@ -29,6 +29,7 @@ from dictionaries.distributed import join_world
 from dictionaries.storage.user_cache import cache_path
 from graphs.io.atomic import check_writable
 from graphs.schema.frames import Records
+from graphs.schema.kinds import Kind
 from graphs.schema.names import NodeName
 from graphs.schema.patching import Donor, PatchedPrompt, Patching, SweptPatch, patched_value
 from graphs.schema.softmax import Floats
@@ -47,7 +48,7 @@ def run_patches(passes: Passes, plan: PatchPlan, donor: Donor | None, restore: b
     check_places(rows, dict.fromkeys(place for at in ats for place in at.places))
     asked = plan.settings, donor, restore, [case.settings for case in rows.cases]
     request = computation_key(passes.model, passes.dictionaries, asked)
-    neurons = sorted({part.layer for part in plan.sources if part.site in ("neuron", "expert")})
+    neurons = sorted({part.layer for part in plan.sources if part.node.kind in (Kind.NEURON, Kind.EXPERT)})
     with join_world(passes.model.device) as world:
         schedule = Schedule(world, _cached_progress(request), request)
         passes = replace(passes, schedule=schedule, with_neurons=neurons)
@@ -121,7 +122,7 @@ class PatchStudy:
             ends = batch.values[[0, 0]] if self.donor == "zero" else batch.values  # zeros have no metric
             if self.restore:
                 batch = replace(batch, prompt=batch.baseline, baseline=batch.prompt)
-            has_features = any(part.feature for part in self.plan.sources)
+            has_features = any(part.is_feature for part in self.plan.sources)
             features = partial(self._features, branch, batch) if has_features else None
             falls = batch.values[0] - self.passes.patched(branch, batch, patches, features)
             effects = -falls if self.restore else falls
