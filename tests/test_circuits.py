@@ -184,6 +184,12 @@ def test_the_loss_by_order_is_that_of_the_papers_algorithm(family):
             assert expected == pytest.approx(loss, abs=1e-5)
 
 
+def test_the_loss_by_order_is_of_a_text_that_ends_with_the_token_that_also_pads(gpt2):
+    ids = torch.tensor([tiny.tokenizer().encode("the cat<s>")])
+    loss = torch.nn.functional.cross_entropy(stock_model(gpt2.model, "eager")(ids).logits[0, :-1], ids[0, 1:])
+    assert gpt2.circuits.order_losses(["the cat<s>"]).loss == pytest.approx(float(loss), abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_token_circuits_are_the_first_layers_own_scores_and_logits(setups, name):
     """With no bias and no position embedding, nothing of the first layer is left out."""

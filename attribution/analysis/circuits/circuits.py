@@ -1,5 +1,6 @@
 """A model without dictionaries, and what its weights and its frozen attention say."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -20,7 +21,7 @@ from attribution.analysis.circuits.results import (
     ScorePaths,
     SkipTrigrams,
 )
-from attribution.analysis.circuits.scores import Scorer
+from attribution.analysis.circuits.scores import head_scores
 from attribution.analysis.circuits.weights import Weights
 from attribution.engine.forward import ForwardPass
 from attribution.inputs import defaults
@@ -28,7 +29,7 @@ from attribution.inputs.prompt_files import Prompts, entries_of
 from attribution.inputs.targets import Token
 from attribution.models.guard import uses_model
 from attribution.models.loading import DeviceMap, ModelSource, load_model
-from attribution.models.model import Model, Prompt
+from attribution.models.model import Model, Prompt, unpadded
 from attribution.models.torch_settings import own_settings
 from attribution.tracing.metrics import token_id
 from dictionaries.progress import progress
@@ -48,7 +49,6 @@ class Circuits:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._weights = Weights(model)
-        self._scorer = Scorer(self._weights)
 
     @classmethod
     @own_settings()
@@ -129,7 +129,7 @@ class Circuits:
     @uses_model
     def heads(self, *, distance: int = defaults.DISTANCE, seed: int = 0) -> Records[HeadScores]:
         """Every head's behaviour on repeated random tokens, and its copying and matching scores."""
-        return Records(self._scorer.heads(distance, seed), HeadScores)
+        return Records(head_scores(self._weights, distance, seed), HeadScores)
 
     @uses_model
     def composition(
@@ -207,11 +207,12 @@ class Circuits:
         totals = []
         with progress("Expanding", len(sequences), unit="prompts") as bar:
             for ids in sequences:
-                totals.append(expansion.order_losses(self._pass(ids), min(orders, self._model.n_layers)))
+                forward = self._pass(unpadded(ids))
+                totals.append(expansion.order_losses(forward, min(orders, self._model.n_layers)))
                 bar.update()
-        return expansion.mean_losses(
-            totals, sum(len(ids) - 1 for ids in sequences), self._model.vocabulary.size
-        )
+        n_tokens = sum(len(ids) - 1 for ids in sequences)
+        *by_order, whole = (torch.stack(totals).sum(0) / n_tokens).tolist()
+        return OrderLosses(n_tokens, math.log(self._model.vocabulary.size), by_order, whole)
 
     def _pass(self, prompt: Prompt, n_blocks: int | None = None) -> ForwardPass:
         return ForwardPass(self._model.transformer, self._model.prompt_ids(prompt), n_blocks=n_blocks)

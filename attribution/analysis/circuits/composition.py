@@ -1,5 +1,7 @@
 """How much of what one head writes a later head's query, key or value reads."""
 
+from itertools import product
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -40,16 +42,8 @@ def composition(weights: Weights, kind: str, distance: int) -> list[Composition]
                 *written.shape[:2], *readers.shape[:2]
             )
             scores = (products.square().sum((1, 3)).sqrt() - baseline).tolist()
-            found += [
-                Composition(
-                    str(Head(earlier, source)),
-                    str(Head(layer, target)),
-                    score,
-                    [earlier, layer],
-                    [source, target],
-                )
-                for source, row in enumerate(scores)
-                for target, score in enumerate(row)
-            ]
+            for source, target in product(range(model.n_heads), repeat=2):
+                names = str(Head(earlier, source)), str(Head(layer, target))
+                found.append(Composition(*names, scores[source][target], [earlier, layer], [source, target]))
         writers.append(_reduced(value, writing(block)))
     return sorted(found, key=lambda pair: -pair.score)

@@ -1,14 +1,12 @@
 """Path expansion: logits and scores as sums over paths through heads, and the loss by order of path."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.analysis.circuits.results import HeadPath, LogitPaths, OrderLosses, ScorePaths, ScoreTerm
+from attribution.analysis.circuits.results import HeadPath, LogitPaths, ScorePaths, ScoreTerm
 from attribution.analysis.circuits.weights import reading, writing
 from attribution.engine.forward import ForwardPass
 from attribution.engine.objective import logit_objective
@@ -132,11 +130,6 @@ def order_losses(forward: ForwardPass, orders: int) -> Float[Tensor, "order"]:
         return sum(float(torch.nn.functional.cross_entropy(*piece, reduction="sum")) for piece in pieces)
 
     return torch.tensor([*map(loss, finals), loss(forward.residuals[-1])], dtype=torch.float64)
-
-
-def mean_losses(totals: Sequence[Tensor], n_tokens: int, vocabulary: int) -> OrderLosses:
-    *by_order, whole = (torch.stack(list(totals)).sum(0) / n_tokens).tolist()
-    return OrderLosses(n_tokens, math.log(vocabulary), by_order, whole)
 
 
 def score_paths(forward: ForwardPass, triple: Triple) -> ScorePaths:

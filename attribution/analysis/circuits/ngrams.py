@@ -31,16 +31,10 @@ def bigrams(weights: Weights, first: int | None, top: int) -> list[Bigram]:
         likeliest = probabilities(first)[: model.n_tokens].topk(min(top, model.n_tokens)).indices
         pairs = [(first, second) for second in likeliest.tolist()]
     text_of = model.vocabulary.text_of
+    logits = (float(direct.left[a] @ direct.right[:, b]) for a, b in pairs)
     return [
-        Bigram(
-            text_of(a),
-            text_of(b),
-            a,
-            b,
-            float(direct.left[a] @ direct.right[:, b]),
-            float(probabilities(a)[b]),
-        )
-        for a, b in pairs
+        Bigram(text_of(a), text_of(b), a, b, logit, float(probabilities(a)[b]))
+        for (a, b), logit in zip(pairs, logits, strict=True)
     ]
 
 
