@@ -41,6 +41,9 @@ class BatchPass:
     def after_attention(self, layer: int) -> Stream:
         return self.x[layer + 1] - self.mlp[layer]
 
+    def mlp_input(self, layer: int, parallel: bool) -> Stream:
+        return self.x[layer] if parallel else self.after_attention(layer)
+
     def zeros(self) -> "BatchPass":
         """The same shapes, in no memory. The heads' inputs stay, since no patch takes those."""
 

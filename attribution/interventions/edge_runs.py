@@ -75,9 +75,8 @@ class EdgeRun(ActivationEdit):
         return read[SIDES.index(side)].movedim(0, -2)
 
     def mlp_input(self, layer: int, x: Stream) -> Stream:
-        baseline = self._batch.baseline
-        stream = baseline.x[layer] if self._wiring.parallel else baseline.after_attention(layer)
-        return self._reading(2 * layer + 2, x, stream)[0][0]
+        baseline = self._batch.baseline.mlp_input(layer, self._wiring.parallel)
+        return self._reading(2 * layer + 2, x, baseline)[0][0]
 
     def write(self, depth: int, at: AttentionPass | MlpPass, write: Stream) -> Stream:
         layer = (depth - 1) // 2

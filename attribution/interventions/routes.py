@@ -11,10 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from attribution.interventions.batches import BatchPass, Contrasted
+from attribution.interventions.batches import Contrasted
 from attribution.models.runner import Stream
 from attribution.models.sublayers.attention import SIDES, Attention, Projection
-from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
 
@@ -81,12 +80,9 @@ def _through_projection(
 def mlp_change(batch: Contrasted, layer: int, reading: Stream) -> Stream:
     """Takes a reading of the change in an MLP's write back to its input."""
     block = batch.transformer.blocks[layer]
-    passes = [block.mlp.forward(_mlp_input(block, side, layer)) for side in (batch.prompt, batch.baseline)]
+    sides = batch.prompt, batch.baseline
+    passes = [block.mlp.forward(side.mlp_input(layer, block.parallel)) for side in sides]
     return block.mlp.read_change(reading, *passes)
-
-
-def _mlp_input(block: Block, side: BatchPass, layer: int) -> Stream:
-    return side.x[layer] if block.parallel else side.after_attention(layer)
 
 
 def read_writers(

@@ -91,9 +91,8 @@ class Variants:
         """One head's alone, for which the later blocks are not run."""
         found = self.forward.residuals[0].new_empty(len(variants))
         for rows, start in self._batches(variants):
-            found[rows] = self._run([variants[row] for row in rows], start, [look], look.head.layer + 1)[1][
-                :, 0
-            ]
+            _, attention, _ = self._run([variants[row] for row in rows], start, [look], look.head.layer + 1)
+            found[rows] = attention[:, 0]
         return found
 
     def donor(self, changes: Changes) -> Donor:

@@ -144,12 +144,7 @@ def ablate_edges(
 
 
 def _write_trials(
-    basis: WriteBasis,
-    reader: Reader,
-    data: GraphData,
-    index: NodeIndex,
-    count: int,
-    seed: int,
+    basis: WriteBasis, reader: Reader, data: GraphData, index: NodeIndex, count: int, seed: int
 ) -> Floats:
     """For the strongest edges into some kept targets: the weight, whether it crosses, and the fall."""
     edges = data.edges

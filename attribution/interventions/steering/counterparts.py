@@ -26,33 +26,34 @@ def counterparts(
     """
     if edit.node.kind in TOKEN_FEATURES:
         return _in_other_layers(basis, edit, heads)
+
+    def decoder(node: NodeName, layer: int) -> Float[Tensor, "d_model"]:
+        index = basis.forward.positions.new_tensor(node.index)
+        return basis.forward.centre(dictionaries[node.layer].decoder(index, layer))
+
+    def unit(layer: int, direction: Float[Tensor, "d_model"]) -> float:
+        """The length of a unit of activation, over the residual's."""
+        x = basis.forward.residuals[layer][edit.span.start, None]
+        scale = 1.0 if (scales := dictionaries[layer].scale(x)) is None else float(scales)
+        return scale * float(direction.norm() / basis.forward.centre(x).norm())
+
     reached = reach(basis, edit.node)
     layers = {head.layer for head in heads}
     found = []
-    original = _decoder(basis, dictionaries, edit.node, reached.start)
+    original = decoder(edit.node, reached.start)
     up = range(reached.stop, max(layers, default=0) + 1)
     down = range(reached.start - 1, min(layers, default=reached.start) - 1, -1)
     for way in (down, up):
         last = original
         for layer in way:
-            if (node := _nearest(basis, dictionaries, edit, layer, last)) is None:
+            if (node := _nearest(basis, dictionaries.get(layer), edit, layer, last)) is None:
                 continue
-            last = _decoder(basis, dictionaries, node, layer)
+            last = decoder(node, layer)
             if layer in layers:
                 # A value that is set or added keeps its size beside the residual, which grows.
-                ratio = _unit(basis, dictionaries, edit, reached.start, original) / _unit(
-                    basis, dictionaries, edit, layer, last
-                )
-                found.append(
-                    replace(
-                        edit,
-                        node=node,
-                        value=edit.value * (1 if edit.mode == "scale" else ratio),
-                        heads=tuple(head for head in heads if head.layer == layer),
-                        counterpart_of=str(edit),
-                        cosine=float(torch.cosine_similarity(original, last, dim=0)),
-                    )
-                )
+                ratio = 1 if edit.mode == "scale" else unit(reached.start, original) / unit(layer, last)
+                new = _counterpart(edit, node, heads, layer, original, last)
+                found.append(replace(new, value=edit.value * ratio))
     if missed := sorted(layers - set(reached) - {new.layers[0] for new in found}):
         warnings.warn(
             f"{edit} has no counterpart in layers {', '.join(map(str, missed))}: it is not edited there",
@@ -70,47 +71,29 @@ def _in_other_layers(basis: Basis, edit: ComponentEdit, heads: Sequence[Head]) -
 
     original = direction(edit.node.layer)
     return [
-        replace(
-            edit,
-            node=replace(edit.node, layer=layer),
-            heads=tuple(head for head in heads if head.layer == layer),
-            counterpart_of=str(edit),
-            cosine=float(torch.cosine_similarity(original, direction(layer), dim=0)),
-        )
+        _counterpart(edit, replace(edit.node, layer=layer), heads, layer, original, direction(layer))
         for layer in sorted({head.layer for head in heads} - {0, edit.node.layer})
     ]
 
 
-def _decoder(
-    basis: Basis, dictionaries: Mapping[int, Dictionary], node: NodeName, layer: int
-) -> Float[Tensor, "d_model"]:
-    decoder = dictionaries[node.layer].decoder(basis.forward.positions.new_tensor(node.index), layer)
-    return basis.forward.centre(decoder)
-
-
-def _unit(
-    basis: Basis,
-    dictionaries: Mapping[int, Dictionary],
+def _counterpart(
     edit: ComponentEdit,
+    node: NodeName,
+    heads: Sequence[Head],
     layer: int,
-    decoder: Float[Tensor, "d_model"],
-) -> float:
-    """The length of a unit of activation, over the residual's."""
-    x = basis.forward.residuals[layer][edit.span.start, None]
-    dictionary = dictionaries[layer]
-    scale = 1.0 if (scales := dictionary.scale(x)) is None else float(scales)
-    return scale * float(decoder.norm() / basis.forward.centre(x).norm())
+    original: Tensor,
+    direction: Tensor,
+) -> ComponentEdit:
+    own = tuple(head for head in heads if head.layer == layer)
+    cosine = float(torch.cosine_similarity(original, direction, dim=0))
+    return replace(edit, node=node, heads=own, counterpart_of=str(edit), cosine=cosine)
 
 
 def _nearest(
-    basis: Basis,
-    dictionaries: Mapping[int, Dictionary],
-    edit: ComponentEdit,
-    layer: int,
-    to: Float[Tensor, "d_model"],
+    basis: Basis, dictionary: Dictionary | None, edit: ComponentEdit, layer: int, to: Float[Tensor, "d_model"]
 ) -> NodeName | None:
     """Finds the nearest feature. To be scaled, or set to zero, it has to be active in the span."""
-    if (dictionary := dictionaries.get(layer)) is None:
+    if dictionary is None:
         return None
     if edit.mode == "scale" or not edit.value:
         components = basis.components(2 * layer)

@@ -1,6 +1,7 @@
 """Generating under a plan. Edits stay at their absolute positions, and a clean pass runs alongside."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +16,7 @@ from attribution.models.model import Model
 from attribution.models.runner import KVCache, run
 from attribution.tracing.memory import Budget
 from attribution.tracing.request import dictionary_of
-from attribution.tracing.state import basis_for
-from dictionaries.attached import Attached
+from attribution.tracing.state import PromptState, basis_for
 from graphs.schema.sweeps import Continuation
 from graphs.schema.tokens import token_text
 
@@ -45,78 +45,50 @@ class Sampling:
         budget.make_room(n_bytes, f"generating {self.tokens:,} tokens", "generate fewer")
 
 
-class _SteeredSequence:
-    """A growing sequence in the steered model, which keeps the keys and values of what it has run."""
-
-    def __init__(
-        self,
-        model: Model,
-        dictionaries: Attached | None,
-        budget: Budget,
-        plan: SteeringPlan,
-        scale: float,
-        length: int,
-    ) -> None:
-        self._model = model
-        self._dictionaries = dictionaries
-        self._chunk_bytes = budget.chunk
-        self._plan = plan
-        self._variant = torch.zeros(1, dtype=torch.long, device=model.device)
-        self._strength = torch.tensor([1 - scale], dtype=model.dtype, device=model.device)
-        self._clean: ForwardPass | None = None
-        self._length = length
-        self._cache = KVCache(length)
-
-    def logits(self, token_ids: list[int], use_cache: bool) -> Float[Tensor, "vocabulary"]:
-        """The logits after these tokens, of which it runs only the new ones if it can."""
-        model = self._model
-        edited = (dictionary_of(self._dictionaries, edit.node) for edit in self._plan.components)
-        # A multi-token feature is found from the whole sequence.
-        use_cache &= all(dictionary is None or dictionary.mix is None for dictionary in edited)
-        past = self._clean if use_cache and self._rotates_as_before(len(token_ids)) else None
-        if past is None:
-            self._cache = KVCache(self._length)
-        clean = ForwardPass(model.transformer, token_ids[past.span.stop if past else 0 :], past=past)
-        self._clean = clean
-
-        basis = basis_for(clean, self._dictionaries, self._chunk_bytes)
-        changes = changes_by_layer(basis, model, self._dictionaries, self._plan, clean.span, [])
-        edit = SteeringEdit(
-            clean, self._plan.free_heads, changes, clean.positions, self._variant, self._strength
-        )
-        first = self._plan.first_layer
-        x = clean.residuals[first][None]
-        last, _ = run(model.transformer, x, [edit], prefix=self._cache, first_layer=first, only_last=1)
-        return model.logits(last[0, -1])
-
-    def _rotates_as_before(self, length: int) -> bool:
-        """False where a scaling such as `longrope` turns all positions otherwise in the longer sequence."""
-        before = 0 if self._clean is None else self._clean.span.stop
-        rotations = self._model.transformer.blocks.rotations if before else ()
-        return all(
-            torch.allclose(rotation(before).cos, rotation(length).cos[:before], atol=1e-6)
-            for rotation in rotations
-        )
-
-
 def generate(
-    model: Model,
-    dictionaries: Attached | None,
-    budget: Budget,
-    plan: SteeringPlan,
-    scale: float,
-    prompt: list[int],
-    sampling: Sampling,
+    state: PromptState, plan: SteeringPlan, prompt: list[int], sampling: Sampling, scale: float
 ) -> Continuation:
     """Continues the prompt at one scale. It stops early at an end-of-text token, which is kept."""
+    model = state.model
     tokens = list(prompt)
-    sequence = _SteeredSequence(model, dictionaries, budget, plan, scale, len(prompt) + sampling.tokens)
     generator = torch.Generator().manual_seed(sampling.seed)
-    while len(tokens) < len(prompt) + sampling.tokens:
-        logits = sequence.logits(tokens, sampling.cache).cpu().double()
+    for logits in _steered_logits(state, plan, scale, tokens, sampling):
         noise = -torch.empty_like(logits).exponential_(generator=generator).log()  # Gumbel
         tokens.append(int((logits + sampling.temperature * noise).argmax()))
         if tokens[-1] in model.vocabulary.ends:
             break
     new = tokens[len(prompt) :]
     return Continuation(token_text(b"".join(map(model.spelling, new))), new)
+
+
+def _steered_logits(
+    state: PromptState, plan: SteeringPlan, scale: float, tokens: list[int], sampling: Sampling
+) -> Iterator[Float[Tensor, "vocabulary"]]:
+    """Those after `tokens`, to which the caller adds one at each step. It runs only that one, if it can."""
+    model = state.model
+    edited = (dictionary_of(state.dictionaries, edit.node) for edit in plan.components)
+    # A multi-token feature is found from the whole sequence.
+    uses_cache = sampling.cache and all(dictionary is None or dictionary.mix is None for dictionary in edited)
+    variant = torch.zeros(1, dtype=torch.long, device=model.device)
+    strength = torch.tensor([1 - scale], dtype=model.dtype, device=model.device)
+    length = len(tokens) + sampling.tokens
+    clean = None
+    while len(tokens) < length:
+        past = clean if clean and uses_cache and _rotates_as_before(model, len(tokens)) else None
+        if past is None:
+            cache = KVCache(length)
+        clean = ForwardPass(model.transformer, tokens[-1:] if past else tokens, past=past)
+        basis = basis_for(clean, state.dictionaries, state.budget.chunk)
+        changes = changes_by_layer(basis, model, state.dictionaries, plan, clean.span, [])
+        edit = SteeringEdit(clean, plan.free_heads, changes, clean.positions, variant, strength)
+        x = clean.residuals[plan.first_layer][None]
+        last, _ = run(model.transformer, x, [edit], prefix=cache, first_layer=plan.first_layer, only_last=1)
+        yield model.logits(last[0, -1]).cpu().double()
+
+
+def _rotates_as_before(model: Model, length: int) -> bool:
+    """False where a scaling such as `longrope` turns all positions otherwise than with one token less."""
+    return all(
+        torch.allclose(rotation(length - 1).cos, rotation(length).cos[: length - 1], atol=1e-6)
+        for rotation in model.transformer.blocks.rotations
+    )

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from statistics import median
 
@@ -101,7 +100,6 @@ def sweep(
     ]
     routings = _routings(state, objective, done, len(scales), n_controls)
     prompt = state.token_ids[: position + 1]
-    continued = partial(generate, model, state.dictionaries, state.budget, plan)
     runs = []
     for i, (scale, (probability, logit, value)) in enumerate(zip(scales, steered, strict=True)):
         drawn = controls[:, :, i].mT.tolist()
@@ -119,7 +117,7 @@ def sweep(
                 logit=logit,
                 top=tops[i],
                 attention=[change for head in changes for change in head[i]],
-                continuation=continued(scale, prompt, sampling) if sampling.tokens else None,
+                continuation=generate(state, plan, prompt, sampling, scale) if sampling.tokens else None,
                 control_logit=None if random is None else random.logit,
                 other_controls=by_kind[1:],
                 value=value if traced else None,
