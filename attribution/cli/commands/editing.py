@@ -9,7 +9,7 @@ import click
 import graphs
 from attribution.cli import options
 from attribution.cli.output import heading, print_json, say
-from attribution.cli.reports import graph_reports
+from attribution.cli.reports import edge_reports, graph_reports
 from graphs.analysis.supernodes import LEAST_SIMILARITY, SIMILARITY
 from graphs.graph import change_file
 from graphs.io.store import check_destination
@@ -101,10 +101,10 @@ def group(
     edges = graph.edges(grouped=True, cross_position=True, top=top)
 
     def report() -> None:
-        graph_reports.supernodes(graph, supernodes, top)
+        edge_reports.supernodes(graph, supernodes, top)
         if supernodes:
             heading("The largest edges between positions, added up")
-            graph_reports.edges(graph, edges, None)
+            edge_reports.edges(graph, edges, None)
 
     if as_json or assignments or auto or out:
         report_change(out, {"supernodes": supernodes, "edges": edges} if as_json else None, report)

@@ -10,7 +10,7 @@ import graphs
 from attribution.cli import figures, options
 from attribution.cli.commands.task_edges import show_edges
 from attribution.cli.output import print_json
-from attribution.cli.reports import graph_reports, task_reports
+from attribution.cli.reports import edge_reports, graph_reports, task_reports
 from graphs.graph import data_of
 from graphs.schema.lookup import Lookup
 from graphs.schema.ranking import largest
@@ -102,13 +102,13 @@ def edges(
         if as_json:
             print_json(steering)
         else:
-            graph_reports.qk_edges(graph, steering)
+            edge_reports.qk_edges(graph, steering)
         return
     found = graph.edges(**filters)
     if as_json:
         print_json(found)
     else:
-        graph_reports.edges(graph, found, filters["head"])
+        edge_reports.edges(graph, found, filters["head"])
 
 
 def _through_attention(
@@ -136,7 +136,7 @@ def _through_attention(
     if as_json:
         print_json([{"source": c.name, "label": c.label, "target": into, "weight": w} for c, w in listed])
     else:
-        graph_reports.edges_through_attention(graph, into, listed)
+        edge_reports.edges_through_attention(graph, into, listed)
 
 
 @click.command()
@@ -158,7 +158,7 @@ def paths(path: Path, source: str | None, target: str | None, top: int, as_json:
     if as_json:
         print_json(found)
     else:
-        graph_reports.paths(graph, found)
+        edge_reports.paths(graph, found)
 
 
 @click.command()
@@ -187,4 +187,4 @@ def heads(path: Path, top: int, plot: Path | None, as_json: bool) -> None:
     elif as_json:
         print_json(graph.heads(top))
     else:
-        graph_reports.heads(graph, graph.heads(top))
+        edge_reports.heads(graph, graph.heads(top))

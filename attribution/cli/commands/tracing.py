@@ -14,7 +14,7 @@ from attribution.cli import options, questions
 from attribution.cli.commands.editing import changed, report_change
 from attribution.cli.commands.reading import show_info
 from attribution.cli.output import heading, print_json, say
-from attribution.cli.reports import graph_reports, verification_reports
+from attribution.cli.reports import edge_reports, verification_reports
 from attribution.inputs import defaults
 from attribution.inputs.targets import Reading
 from graphs.graph import data_of
@@ -155,10 +155,10 @@ def expand(
         say(f"Added {len(added):,} nodes and {expanded.info().edges - graph.info().edges:,} edges")
         for name in (name for name in nodes if name not in lookup.row_of and len(lookup.rows(name)) > 1):
             heading(f"The parts of {name}")
-            graph_reports.nodes(expanded, [lookup.names[row] for row in lookup.rows(name)])
+            edge_reports.nodes(expanded, [lookup.names[row] for row in lookup.rows(name)])
         for name, edges in inputs.items():
-            heading(graph_reports.account(expanded, name))
-            graph_reports.edges(expanded, edges, None)
+            heading(edge_reports.account(expanded, name))
+            edge_reports.edges(expanded, edges, None)
 
     report_change(out, {"added": added, "inputs": inputs} if as_json else None, report)
 

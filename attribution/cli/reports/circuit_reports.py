@@ -28,32 +28,15 @@ def stated(model: "Circuits", distance: int) -> str:
 
 def heads(found: Sequence[HeadScores], only_clear: bool, at: str) -> None:
     shown = [head for head in found if head.roles] if only_clear and len(found) > 20 else found
-    table(
-        [
-            "head",
-            ">induction",
-            ">previous",
-            ">duplicate",
-            ">copying",
-            ">matching",
-            ">composed",
-            "with",
-            "role",
-        ],
-        [
-            (
-                head.head,
-                *(f"{x:.2f}" for x in (head.induction, head.previous_token, head.duplicate_token)),
-                *(
-                    "-" if x is None else f"{x:+.2f}"
-                    for x in (head.copying, head.matching, head.composed_matching)
-                ),
-                head.composed_with or "-",
-                ", ".join(head.roles),
-            )
-            for head in shown
-        ],
-    )
+    scores = [">induction", ">previous", ">duplicate", ">copying", ">matching", ">composed"]
+    rows = []
+    for head in shown:
+        attention = (f"{x:.2f}" for x in (head.induction, head.previous_token, head.duplicate_token))
+        positivity = (
+            "-" if x is None else f"{x:+.2f}" for x in (head.copying, head.matching, head.composed_matching)
+        )
+        rows.append((head.head, *attention, *positivity, head.composed_with or "-", ", ".join(head.roles)))
+    table(["head", *scores, "with", "role"], rows)
     say()
     say(f"Three columns of attention on repeated random tokens, then three of eigenvalues' positivity{at}.")
     if len(shown) < len(found):

@@ -74,22 +74,10 @@ def subspace(found: HeadSubspace) -> None:
     say(f"It is found on {found.found_on:,} prompts. All figures are of {found.held_out:,} others.")
     say(f"The key leads by {_mean(found.lead)}, and gets an attention of {_share(found.attention)}.")
     say()
-    rows = [
-        (
-            row.rank,
-            *map(
-                _share,
-                (
-                    row.share,
-                    row.query_swapped,
-                    row.random_query_swapped,
-                    row.key_swapped,
-                    row.random_key_swapped,
-                ),
-            ),
-        )
-        for row in found.ranks
-    ]
+    rows = []
+    for row in found.ranks:
+        swapped = row.query_swapped, row.random_query_swapped, row.key_swapped, row.random_key_swapped
+        rows.append((row.rank, _share(row.share), *map(_share, swapped)))
     whole = ("all", "", _share(found.query_swapped), "", _share(found.key_swapped), "")
     table(
         [">rank", ">share of the lead", ">query swapped", ">random", ">keys swapped", ">random"],
