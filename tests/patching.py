@@ -1,8 +1,10 @@
 """Activation patching with plain hooks on Hugging Face's own model. Nothing here imports qktrace."""
 
+import json
 import random
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import tiny
 import torch
@@ -22,6 +24,30 @@ def rows(n=8, seed=0, twins=True):
         row = {"token_ids": prompt, "target": 5 + i, "against": 19}
         found.append(row | {"counterfactual": twin} if twins else row)
     return found
+
+
+def write_rows(path, given):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in given))
+
+
+def halves(task, given):
+    """The rows that chose the circuit, and those that judged it."""
+    return [[given[row.line - 1] for row in task.prompts if row.held_out == held] for held in (False, True)]
+
+
+def interrupt(monkeypatch, owner, name, number):
+    """Makes that call of a function raise as Ctrl-C does, and returns the list of all calls' arguments."""
+    work = getattr(owner, name)
+    calls = []
+
+    def stopping(*arguments):
+        calls.append(arguments)
+        if len(calls) == number:
+            raise KeyboardInterrupt
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, name, stopping)
+    return calls
 
 
 def logit_difference(row):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from patching import HEADS, Patcher, logit_difference, rows
+from patching import HEADS, Patcher, halves, interrupt, logit_difference, rows, write_rows
 from wired import Wired
 
 import attribution
@@ -29,10 +29,6 @@ QUICK = {"leading": 0, "sizes": [0, 4]}
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     monkeypatch.setattr(edge_search, "_BUDGETS", np.geomspace(0.02, 0.5, 6))
-
-
-def halves(task, given=ROWS):
-    return ([given[row.line - 1] for row in task.prompts if row.held_out == held] for held in (False, True))
 
 
 def faithfulness(wired, given, logits_of):
@@ -70,7 +66,7 @@ def effects_by_autograd(wired, row, steps):
 def test_effects_and_faithfulness_are_those_of_the_modules(family):
     task = family.writer.task(ROWS, edges=True, steps=2, **QUICK)
     wired = Wired(family.model)
-    chosen, held_out = halves(task)
+    chosen, held_out = halves(task, ROWS)
     expected = [effects_by_autograd(wired, row, 2) for row in chosen]
     every = task.circuit(10**6)
     assert {edge.name for edge in every} == expected[0].keys()
@@ -129,7 +125,7 @@ def test_a_circuit_to_keep_may_have_places_mlps_or_edges(gpt2):
 
     def kept(names):
         task = gpt2.writer.task(ROWS, keep=names, **QUICK)
-        return task.kept, list(halves(task))[1]
+        return task.kept, halves(task, ROWS)[1]
 
     def only_those(row):
         donor = wired.run(row["counterfactual"])[1]
@@ -236,16 +232,7 @@ def test_a_stopped_refinement_resumes_to_the_same_ranking(gpt2, tmp_path, monkey
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)
     expected = gpt2.writer.task(ROWS, edges=True, **QUICK)
     gpt2.writer.task(ROWS, tmp_path / "t.h5", keep="0.1", **QUICK)
-    add = EdgeSearch._add_slopes
-    calls = []
-
-    def stopping(*given):
-        calls.append(given)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return add(*given)
-
-    monkeypatch.setattr(EdgeSearch, "_add_slopes", stopping)
+    calls = interrupt(monkeypatch, EdgeSearch, "_add_slopes", 4)
     with pytest.raises(KeyboardInterrupt):
         gpt2.writer.task(ROWS, tmp_path / "t.h5", edges=True, **QUICK)
     older = graphs.load_task(tmp_path / "t.h5")
@@ -275,14 +262,10 @@ def test_offloaded_blocks_give_the_same_edges(gpt2):
     assert found.scores == pytest.approx(expected.scores, rel=1e-4)
 
 
-def write_rows(path):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-
-
 def test_torchrun_processes_share_the_edges_work(gpt2, tmp_path, torchrun, is_thorough, monkeypatch):
     if is_thorough:  # a fresh process takes every step
         monkeypatch.undo()
-    write_rows(tmp_path / "t.jsonl")
+    write_rows(tmp_path / "t.jsonl", ROWS)
     options = "--out=t.h5", "--edges", "--leading=0", "--dtype=float64", "--bos", "--model", gpt2.model
     done = torchrun("task", str(tmp_path / "t.jsonl"), *options)
     assert done.stdout.count("top edges") == 1, done.stderr
@@ -293,7 +276,7 @@ def test_torchrun_processes_share_the_edges_work(gpt2, tmp_path, torchrun, is_th
 
 
 def test_the_commands_list_open_draw_and_export_the_edges(qktrace, gpt2):
-    write_rows("t.jsonl")
+    write_rows("t.jsonl", ROWS)
     command = "task t.jsonl --model model --bos --out t.h5 --leading 2"
     qktrace(command)
     assert "--edges" in qktrace("export t.h5 --format mib --out importances.json", code=2)

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from oracle import StockSaes
-from patching import HEADS, Patcher, logit_difference, rows
+from patching import HEADS, Patcher, interrupt, logit_difference, rows, write_rows
 from wired import Wired
 
 import attribution
@@ -320,16 +320,7 @@ def test_a_stopped_sweep_resumes_and_leaves_nothing_behind(gpt2, monkeypatch, tm
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)
     monkeypatch.setattr(patch_study, "_PATCHES_A_STAGE", 5)
     expected = gpt2.writer.patch(ROWS, each="heads")
-    add = PatchStudy._add
-    calls = []
-
-    def stopping(*given):
-        calls.append(given)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return add(*given)
-
-    monkeypatch.setattr(PatchStudy, "_add", stopping)
+    calls = interrupt(monkeypatch, PatchStudy, "_add", 4)
     with pytest.raises(KeyboardInterrupt):
         gpt2.writer.patch(ROWS, each="heads")
     assert gpt2.writer.patch(ROWS, each="heads") == expected
@@ -346,12 +337,8 @@ def test_a_small_budget_changes_no_effect_and_too_small_a_one_is_refused(gpt2):
         tracer(0.0005).patch(ROWS, each="heads")
 
 
-def write_rows(path):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-
-
 def test_torchrun_processes_share_the_prompts_and_report_once(gpt2, tmp_path, torchrun):
-    write_rows(tmp_path / "t.jsonl")
+    write_rows(tmp_path / "t.jsonl", ROWS)
     done = torchrun(
         "patch", "t.jsonl", "--source=1.1", "--dtype=float64", "--json", "--bos", "--model", gpt2.model
     )
@@ -360,7 +347,7 @@ def test_torchrun_processes_share_the_prompts_and_report_once(gpt2, tmp_path, to
 
 
 def test_the_command(qktrace, gpt2):
-    write_rows("t.jsonl")
+    write_rows("t.jsonl", ROWS)
     command = "patch t.jsonl --model model --bos"
     found = qktrace(f"{command} --source 0.1,0.2 --receiver 2.1 --side query --json")
     expected = gpt2.writer.patch(ROWS, ["0.1", "0.2"], receiver="2.1", side="query")

@@ -10,7 +10,7 @@ import pandas
 import pytest
 import tiny
 from browsing import exported, needs_chromium
-from patching import rows
+from patching import interrupt, rows
 from serving import serving
 
 import graphs
@@ -163,21 +163,12 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)
     given = rows(twins=stage != "judge")
     whole = gpt2.tracer.task(given, **QUICK)
-    module = faithfulness if stage == "judge" else study
-    work = getattr(module, stage)
-    done = []
-
-    def stopping(*arguments):
-        done.append(arguments[-1][0].number)
-        if len(done) == 3:
-            raise KeyboardInterrupt
-        return work(*arguments)
-
-    monkeypatch.setattr(module, stage, stopping)
+    calls = interrupt(monkeypatch, faithfulness if stage == "judge" else study, stage, 3)
     with pytest.raises(KeyboardInterrupt):
         gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5.progress"]
     assert gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK) == whole == graphs.load_task(tmp_path / "t.h5")
+    done = [cases[0].number for *_, cases in calls]
     assert len(done) % 4 == 1 and len(set(done)) == 4  # heads may be patched in several rounds
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5"]
 

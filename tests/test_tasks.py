@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from oracle import Oracle, StockSaes
-from patching import HEADS, Patcher, logit_difference, rows
+from patching import HEADS, Patcher, halves, logit_difference, rows
 
 import attribution
 import graphs
@@ -15,11 +15,6 @@ import graphs
 pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
 
 ROWS = rows()
-
-
-def halves(task, given=ROWS):
-    """The rows that chose the circuit, and those that judged it."""
-    return ([given[row.line - 1] for row in task.prompts if row.held_out == held] for held in (False, True))
 
 
 def with_heads(patcher, given, kept):
@@ -45,7 +40,7 @@ def ratio(given, runs):
 def test_effects_patching_and_faithfulness_are_those_of_plain_hooks(family):
     task = family.writer.task(ROWS, steps=2, leading=3, sizes=[0, 3, 12], keep=["0.1", "2.3"])
     patcher = Patcher(family.model)
-    chosen, held_out = halves(task)
+    chosen, held_out = halves(task, ROWS)
     pairs = [(row["token_ids"], row["counterfactual"], logit_difference(row)) for row in chosen]
     effects = torch.stack([patcher.head_effects(*pair, 2).sum(1).flatten() for pair in pairs])
     by_head = {row.head: row for row in task.heads}
@@ -209,7 +204,7 @@ def test_feature_effects_and_faithfulness_are_those_of_stock_saes_and_hooks(gpt2
     task = gpt2.tracer.task(ROWS, steps=2, leading=1, sizes=[], keep="L1:f3,L2:f7,L3:f1")
     patcher = Patcher(gpt2.model)
     saes = gpt2.oracle.dictionaries.saes
-    chosen, held_out = halves(task)
+    chosen, held_out = halves(task, ROWS)
 
     def activations(layer, x):
         return saes[layer].encode(x - x.mean(-1, keepdim=True))
@@ -337,7 +332,7 @@ def test_the_standard_error_of_faithfulness_is_that_of_a_ratio_of_means(gpt2):
     patcher = Patcher(gpt2.model)
     kept = []
     whole = []
-    for row in list(halves(task))[1]:
+    for row in halves(task, ROWS)[1]:
         measured = logit_difference(row)
         twin, z, _ = patcher.of(row["counterfactual"])
         outside = set(HEADS) - {head.head for head in task.heads[:3]}
