@@ -19,7 +19,7 @@ from attribution.analysis.tasks.study import account
 from attribution.analysis.tasks.task_file import run_task
 from attribution.analysis.tasks.task_places import look_in, places_in, places_named
 from attribution.inputs import defaults
-from attribution.inputs.prompt_files import Chat, Prompts, entries_of
+from attribution.inputs.prompt_files import Chat, Prompts, entries_of, entry_of_pair
 from attribution.inputs.targets import Against, AttentionScore, Estimate, Target
 from attribution.models.guard import uses_model
 from attribution.models.model import Prompt, unpadded
@@ -118,11 +118,10 @@ class Tracer(PromptTracer):
         The `donor` is the `twin` if there is one, and otherwise the `mean`, or else `zero`.
         `restore` runs the twin with the prompt as its donor, and measures how far the metric rises.
         """
-        if counterfactual is not None:
-            column = "prompt" if isinstance(prompts, str) else "token_ids"
-            prompts = [{column: prompts, "counterfactual": counterfactual}]
+        if counterfactual is not None and twin_column:
+            raise ValueError("twin_column names a column of a table: leave it out for one counterfactual")
         passes = self._passes(
-            prompts, target, against, metric, chat, system, prefill, twin_column, min_usable
+            prompts, target, against, metric, chat, system, prefill, twin_column, min_usable, counterfactual
         )
         places = list(places_in(self._model, passes.rows.cases))
         plan = plan_patches(Namer(self._model, self._attached), source, receiver, side, at, each, places)
@@ -213,17 +212,23 @@ class Tracer(PromptTracer):
         prefill: str | None = None,
         twin_column: str | None = None,
         min_usable: float = defaults.MIN_USABLE,
+        twin: Prompt | None = None,
     ) -> Passes:
         shared = {"target": target, "against": against, "position": None, "metric": metric}
         as_chat = Chat.if_asked(chat, system, prefill)
         if isinstance(prompts, Task):
-            if as_chat or twin_column or any(value is not None for value in shared.values()):
+            if as_chat or twin_column or any(value is not None for value in (twin, *shared.values())):
                 raise ValueError(
                     "a finished task has its own prompts and metric: give its table to change them"
                 )
             return self._passes_of(prompts)
         check_measure(metric)
-        rows = read_rows(self._model, entries_of(prompts, as_chat, twin_column), shared, min_usable)
+        entries = (
+            entries_of(prompts, as_chat, twin_column)
+            if twin is None
+            else [entry_of_pair(prompts, twin, as_chat)]
+        )
+        rows = read_rows(self._model, entries, shared, min_usable)
         rows.check_enough()
         return Passes(self._model, self._attached, self._pass, self._budget, rows)
 

@@ -120,6 +120,11 @@ def test_refining_brings_the_circuit_nearer_to_the_model_on_its_own_prompts(gpt2
     assert miss(every) < miss(sorted(every, key=lambda edge: -abs(edge.effect))) / 2
 
 
+def test_a_negative_seed_draws_too(gpt2):
+    task = gpt2.writer.task(ROWS, edges=True, seed=-1, **QUICK)
+    assert task.edge_faithfulness and gpt2.writer.subspace(task, "2.1", key="name", rank=1, seed=-1).ranks
+
+
 def test_a_circuit_to_keep_may_have_places_mlps_or_edges(gpt2):
     wired = Wired(gpt2.model)
 

@@ -272,6 +272,17 @@ def test_one_pair_and_a_finished_task_are_prompts_too(gpt2, tmp_path):
     assert gpt2.writer.patch(graphs.load_task(tmp_path / "t.h5"), "1.1").prompts == whole.prompts
 
 
+def test_one_pair_may_have_any_form_that_a_trace_takes(gpt2):
+    def effect(prompt, twin, **more):
+        return gpt2.writer.patch(prompt, "1.1", counterfactual=twin, target=5, against=19, **more).effect
+
+    pair = ROWS[0]["token_ids"], ROWS[0]["counterfactual"]
+    for form in (tuple, np.array, lambda ids: torch.tensor([ids]), lambda ids: {"input_ids": ids}):
+        assert effect(*map(form, pair)) == effect(*pair)
+    texts = "the cat saw a", "the dog saw a"
+    assert effect(*([{"role": "user", "content": text}] for text in texts)) == effect(*texts, chat=True)
+
+
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
@@ -299,6 +310,7 @@ def test_one_pair_and_a_finished_task_are_prompts_too(gpt2, tmp_path):
         ({"source": "0.0", "side": "left"}, "choose query, key or value"),
         ({"source": "0.0", "at": "each"}, "is for a sweep"),
         ({}, "nothing to patch"),
+        ({"prompts": [30, 31], "counterfactual": [30, 32], "twin_column": "other"}, "names a column"),
         ({"source": "0.0", "min_usable": 85}, "give a share of the rows"),
         ({"each": "neurons"}, "choose one of heads"),
         ({"each": "heads", "source": "2.0"}, "no heads after 2.0"),

@@ -144,6 +144,12 @@ def entries_of(prompts: Prompts, as_chat: Chat | None = None, twin_column: str |
     return entries
 
 
+def entry_of_pair(prompt: Any, twin: Any, as_chat: Chat | None) -> Entry:
+    """One prompt and its twin, which may be tensors or chats, as no cell of a table's `token_ids` may."""
+    _warn_of_hidden_characters("the pair", [("", prompt), ("", twin)])
+    return Entry(1, "item", _in_chat(prompt, _Record(), as_chat), _in_chat(twin, _Record(), as_chat))
+
+
 def _listed_rows(prompts: Any) -> list[Row]:
     if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):  # a data frame iterates over its names
         prompts = prompts.astype(object).where(prompts.notna(), None).to_dict("records")

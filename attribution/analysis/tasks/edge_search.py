@@ -37,7 +37,7 @@ class EdgeSearch:
         self.passes = passes
         self.schedule = passes.schedule
         self.sizes = passes.sizes(of_edges=True)
-        self.seed = seed
+        self.seed = abs(seed)  # as `random` reads one. numpy refuses a negative one
         self._kept: dict[tuple[Case, ...], list[Contrasted]] = {}
         self._room = 0.0  # in bytes, for more of those
 

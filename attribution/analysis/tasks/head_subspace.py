@@ -93,7 +93,7 @@ def head_subspace(choice: Choice, rank: int, seed: int) -> HeadSubspace:
     find_mean(passes)
     passes.run("Finding the subspace", rows.chosen, partial(_add_products, choice))
     left, sizes, right = np.linalg.svd(passes.sums["products"][()])
-    drawn = np.random.default_rng(seed).normal(size=(2, *left.shape))
+    drawn = np.random.default_rng(abs(seed)).normal(size=(2, *left.shape))
     found, random = (_read_along(choice, own[..., :rank]) for own in (np.stack([left, right.T]), drawn))
     passes.run("Swapping the subspace", rows.held_out, partial(_add_swaps, choice, found, random))
     sample = Sample(passes.sums, rows.held_out)
