@@ -13,7 +13,7 @@ from scipy.special import expit
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.faithfulness import CircuitSet, judged
 from attribution.analysis.tasks.passes import Passes, add_by_prompt
-from attribution.analysis.tasks.samples import Estimate, Sample
+from attribution.analysis.tasks.samples import Sample, WithError
 from attribution.analysis.tasks.sums import Sums
 from attribution.inputs import defaults
 from attribution.interventions.batches import Contrasted
@@ -68,7 +68,7 @@ class EdgeSearch:
         )
         faithfulness = judged(self.passes, circuits, "Judging circuits of edges")
 
-        def measured(name: str, size: int) -> Estimate:
+        def measured(name: str, size: int) -> WithError:
             return faithfulness(name if name in orders else "unrefined", size)
 
         curves = {

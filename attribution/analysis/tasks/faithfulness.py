@@ -14,7 +14,7 @@ from torch import Tensor
 from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.effects import add_baselines
 from attribution.analysis.tasks.passes import Passes
-from attribution.analysis.tasks.samples import Estimate, Sample, ratio_moments
+from attribution.analysis.tasks.samples import Sample, WithError, ratio_moments
 from attribution.analysis.tasks.sums import Key, Sums
 from attribution.engine.components import Components, places_of, unit_ids
 from attribution.interventions.batches import Contrasted, measure
@@ -41,7 +41,7 @@ def without(heads: Iterable[Head]) -> Patch:
     return Patch([Part.of(Kind.HEAD, *head) for head in heads])
 
 
-def judged(passes: Passes, circuits: CircuitSet, title: str) -> Callable[..., Estimate]:
+def judged(passes: Passes, circuits: CircuitSet, title: str) -> Callable[..., WithError]:
     """Runs them on the held-out prompts, and gives the faithfulness of a circuit by its key."""
     sizes = passes.sizes(of_edges=bool(circuits.edges))
     passes.schedule.run(circuits.name, passes.rows.held_out, partial(judge, passes, circuits), sizes, title)

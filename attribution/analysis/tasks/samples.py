@@ -10,7 +10,7 @@ from attribution.analysis.tasks.cases import Case
 from attribution.analysis.tasks.sums import Key, Sums
 from graphs.schema.softmax import Floats
 
-Estimate = tuple[float | None, float | None]  # a value and its standard error
+WithError = tuple[float | None, float | None]  # a value and its standard error
 
 _LEAST_WHOLE = 1e-9
 
@@ -40,7 +40,7 @@ class Sample:
         """The standard deviation over the prompts."""
         return math.sqrt(self._scatter(name, key, cell) / max(self.n - 1, 1))
 
-    def ratio(self, name: str, key: Key) -> Estimate:
+    def ratio(self, name: str, key: Key) -> WithError:
         """From a table of `ratio_moments`."""
         return _ratio(self.sums[name][key], self._n_independent)
 
@@ -54,14 +54,14 @@ def ratio_moments(part: Floats, whole: Floats) -> Floats:
     return np.stack([np.ones_like(part), part, whole, part * part, part * whole, whole * whole]).sum(1)
 
 
-def ratio_of(part: Floats, whole: Floats | None = None, n_independent: int | None = None) -> Estimate:
+def ratio_of(part: Floats, whole: Floats | None = None, n_independent: int | None = None) -> WithError:
     """From each prompt's own values. With no `whole`, it is the mean."""
     return _ratio(
         ratio_moments(part, np.ones_like(part) if whole is None else whole), n_independent or len(part)
     )
 
 
-def _ratio(moments: Floats, n_independent: int) -> Estimate:
+def _ratio(moments: Floats, n_independent: int) -> WithError:
     """The ratio of two means, and its standard error by the delta method."""
     n, part, whole, part_squared, product, whole_squared = moments.tolist()
     if abs(whole) < _LEAST_WHOLE * n:

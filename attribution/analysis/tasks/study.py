@@ -19,7 +19,7 @@ from attribution.analysis.tasks.means import Means
 from attribution.analysis.tasks.pairs import find_pairs
 from attribution.analysis.tasks.passes import Passes
 from attribution.analysis.tasks.routes import Leaders, follow_routes
-from attribution.analysis.tasks.samples import Estimate, count_independent, ratio_of
+from attribution.analysis.tasks.samples import WithError, count_independent, ratio_of
 from attribution.analysis.tasks.settings import Settings
 from attribution.tracing import fit
 from attribution.tracing.twins import UNCLOSED
@@ -171,7 +171,7 @@ class Study:
         curve, areas = search.curve(ranking)
         return replace(result, edge_ranking=ranking, edge_faithfulness=curve, edge_areas=areas)
 
-    def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept], Estimate]:
+    def _curves(self, means: Means) -> tuple[list[HeadsKept], list[FeaturesKept], WithError]:
         """Of heads and of features, and then the faithfulness of all features."""
         if not self.rows.held_out:
             return [], [], (None, None)
