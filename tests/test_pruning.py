@@ -8,7 +8,7 @@ import pytest
 import tiny
 from comparing import assert_edges_are_of, assert_same_graph
 
-from graphs.analysis.pruning import choose_nodes, wiring, wiring_of
+from graphs.analysis.pruning import choose_nodes, footprints, footprints_of
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent, NodeName
 
@@ -17,8 +17,8 @@ def chosen(candidates, budget, window=None, lasting=()):
     layer, position, effect, is_target = candidates.values()
     extent = Extent("", layer.max(), 1, position.max() + 1, [window] * layer.max(), False, int)
     kind = np.where(is_target, Kind.FEATURE, Kind.BIAS)
-    nodes = wiring(extent, lasting, kind, layer, position, np.full_like(kind, -1))
-    outputs = wiring_of(extent, [NodeName(Kind.LOGIT, layer.max() + 1, position.max())])
+    nodes = footprints(extent, lasting, kind, layer, position, np.full_like(kind, -1))
+    outputs = footprints_of(extent, [NodeName(Kind.LOGIT, layer.max() + 1, position.max())])
     return choose_nodes(extent, nodes, effect, outputs, budget)
 
 

@@ -10,11 +10,11 @@ import pandas
 import pytest
 import tiny
 from browsing import exported, needs_chromium
-from patching import rows
+from patching import interrupt, rows
 from serving import serving
 
 import graphs
-from attribution.analysis.tasks import study
+from attribution.analysis.tasks import faithfulness, study
 from graphs.io.atomic import locked
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
@@ -163,27 +163,19 @@ def test_a_stopped_run_resumes_where_it_was(gpt2, tmp_path, monkeypatch, stage):
     monkeypatch.setattr("attribution.analysis.tasks.schedule._WORK_A_SAVE", 0)
     given = rows(twins=stage != "judge")
     whole = gpt2.tracer.task(given, **QUICK)
-    work = getattr(study, stage)
-    done = []
-
-    def stopping(*arguments):
-        done.append(arguments[-1][0].number)
-        if len(done) == 3:
-            raise KeyboardInterrupt
-        return work(*arguments)
-
-    monkeypatch.setattr(study, stage, stopping)
+    calls = interrupt(monkeypatch, faithfulness if stage == "judge" else study, stage, 3)
     with pytest.raises(KeyboardInterrupt):
         gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5.progress"]
     assert gpt2.tracer.task(given, tmp_path / "t.h5", **QUICK) == whole == graphs.load_task(tmp_path / "t.h5")
+    done = [cases[0].number for *_, cases in calls]
     assert len(done) % 4 == 1 and len(set(done)) == 4  # heads may be patched in several rounds
     assert [path.name for path in tmp_path.iterdir()] == ["t.h5"]
 
 
 def test_the_progress_of_another_task_is_not_used_and_still_resumes(gpt2, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(study, "judge", lambda *arguments: 1 / 0)
+        patch.setattr(faithfulness, "judge", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             gpt2.writer.task(rows(seed=1), tmp_path / "t.h5", **QUICK)
     with pytest.warns(UserWarning, match="other prompts or settings"):

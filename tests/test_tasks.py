@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from oracle import Oracle, StockSaes
-from patching import HEADS, Patcher, logit_difference, rows
+from patching import HEADS, Patcher, halves, logit_difference, rows
 
 import attribution
 import graphs
@@ -15,11 +15,6 @@ import graphs
 pytestmark = pytest.mark.filterwarnings("ignore::graphs.schema.tasks.TaskWarning")
 
 ROWS = rows()
-
-
-def halves(task, given=ROWS):
-    """The rows that chose the circuit, and those that judged it."""
-    return ([given[row.line - 1] for row in task.prompts if row.held_out == held] for held in (False, True))
 
 
 def with_heads(patcher, given, kept):
@@ -45,7 +40,7 @@ def ratio(given, runs):
 def test_effects_patching_and_faithfulness_are_those_of_plain_hooks(family):
     task = family.writer.task(ROWS, steps=2, leading=3, sizes=[0, 3, 12], keep=["0.1", "2.3"])
     patcher = Patcher(family.model)
-    chosen, held_out = halves(task)
+    chosen, held_out = halves(task, ROWS)
     pairs = [(row["token_ids"], row["counterfactual"], logit_difference(row)) for row in chosen]
     effects = torch.stack([patcher.head_effects(*pair, 2).sum(1).flatten() for pair in pairs])
     by_head = {row.head: row for row in task.heads}
@@ -209,7 +204,7 @@ def test_feature_effects_and_faithfulness_are_those_of_stock_saes_and_hooks(gpt2
     task = gpt2.tracer.task(ROWS, steps=2, leading=1, sizes=[], keep="L1:f3,L2:f7,L3:f1")
     patcher = Patcher(gpt2.model)
     saes = gpt2.oracle.dictionaries.saes
-    chosen, held_out = halves(task)
+    chosen, held_out = halves(task, ROWS)
 
     def activations(layer, x):
         return saes[layer].encode(x - x.mean(-1, keepdim=True))
@@ -337,7 +332,7 @@ def test_the_standard_error_of_faithfulness_is_that_of_a_ratio_of_means(gpt2):
     patcher = Patcher(gpt2.model)
     kept = []
     whole = []
-    for row in list(halves(task))[1]:
+    for row in halves(task, ROWS)[1]:
         measured = logit_difference(row)
         twin, z, _ = patcher.of(row["counterfactual"])
         outside = set(HEADS) - {head.head for head in task.heads[:3]}
@@ -352,6 +347,37 @@ def test_rows_that_are_each_others_twins_are_never_split(gpt2):
     task = gpt2.tracer.task(ROWS + mirrors, estimate="gradient", leading=0, sizes=[])
     held_out = [row.held_out for row in task.prompts]
     assert held_out[:8] == held_out[8:] and sum(held_out) == 8
+
+
+def test_rows_that_are_each_others_twins_count_once_in_a_standard_error(gpt2):
+    """With the answers swapped too, a mirror has the same integrated effects as its row."""
+    swaps = {
+        "token_ids": "counterfactual",
+        "counterfactual": "token_ids",
+        "target": "against",
+        "against": "target",
+    }
+    mirrors = [{swaps[name]: value for name, value in row.items()} for row in ROWS]
+    once, twice = (
+        gpt2.writer.task(given, steps=2, leading=0, held_out=0, edges=True, refine=False)
+        for given in (ROWS, ROWS + mirrors)
+    )
+    for rows_of in (lambda task: task.heads, lambda task: task.mlps, lambda task: task.circuit(20)):
+        for one, other in zip(rows_of(once), rows_of(twice), strict=True):
+            assert (other.effect, other.standard_error) == pytest.approx(
+                (one.effect, one.standard_error), rel=1e-4
+            )
+
+
+def test_the_error_of_faithfulness_is_that_of_the_pairs_and_one_pair_has_none(gpt2):
+    """A token of weight 0 makes a copy another row, with the very same values."""
+    copies = [
+        row | {"weights": {row["target"]: 1, 19: -1, 3: 0}, "target": None, "against": None} for row in ROWS
+    ]
+    quick = {"estimate": "gradient", "leading": 0, "sizes": [3]}
+    (once,), (twice,) = (gpt2.writer.task(given, **quick).faithfulness for given in (ROWS, ROWS + copies))
+    assert (twice.value, twice.error) == pytest.approx((once.value, once.error))
+    assert gpt2.writer.task([ROWS[0], copies[0]], held_out=0, **quick).heads[0].standard_error is None
 
 
 def test_attention_is_a_mean_over_the_prompts_that_have_both_places(gpt2):

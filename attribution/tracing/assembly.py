@@ -15,7 +15,7 @@ from attribution.models.transfers import is_on_host
 from attribution.tracing.memory import edge_bytes
 from attribution.tracing.nodes import NodeIndex, component_nodes, output_nodes, to_numpy
 from attribution.tracing.objectives import TracedTarget
-from attribution.tracing.selection import wiring_of_names
+from attribution.tracing.selection import footprints_of_names
 from attribution.tracing.state import PromptState
 from graphs.analysis.pruning import connected, count_edges
 from graphs.schema.tables import Edges, Floats, Nodes, stacked, taken
@@ -34,7 +34,7 @@ def targets_in(groups: Sequence[Components]) -> list[Components]:
 def connect(state: PromptState, target: TracedTarget, groups: Sequence[Components]) -> tuple[Nodes, Edges]:
     """The outputs and then these components as nodes, and every edge among them."""
     names = torch.cat([group.names for group in groups])
-    n_edges = count_edges(state.extent, wiring_of_names(state.basis, state.extent, names))
+    n_edges = count_edges(state.extent, footprints_of_names(state.basis, state.extent, names))
     state.budget.make_room_on_host(
         edge_bytes(state.model, n_edges), f"a graph of {n_edges:,} edges", FEWER_NODES
     )

@@ -103,7 +103,7 @@ def _as_component(
         find_component(state.graph_basis, node, "it has no inputs")
     candidates = find_candidates(state.graph_basis, state.extent, target)
     groups = candidates.groups(
-        (candidates.wiring.born == node.depth) & (candidates.wiring.position == node.position)
+        (candidates.footprints.born == node.depth) & (candidates.footprints.position == node.position)
     )
     if not any(_ids(state, [node]) in group.ids for group in groups):
         raise ValueError(

@@ -14,7 +14,7 @@ from attribution.models.model import Model
 from dictionaries.attached import Attached
 from dictionaries.memory import free_bytes
 from dictionaries.storage.manifest import TOKEN_DIRECTIONS
-from graphs.analysis.pruning import Wiring, reaching, wiring, wiring_of
+from graphs.analysis.pruning import Footprints, footprints, footprints_of, reaching
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent, NodeName
 
@@ -217,7 +217,7 @@ def expected_edges(
 ) -> float:
     """Estimates a graph's edges before the model runs. With a budget it is too low: kept nodes bunch up."""
     extent = model.extent(token_ids)
-    read = wiring_of(extent, outputs)
+    read = footprints_of(extent, outputs)
     if dictionaries is None or dictionaries.sublayers:
         split_depths = (
             {dictionary.sublayer.depth for dictionary in dictionaries.sublayers} if dictionaries else set()
@@ -229,7 +229,7 @@ def expected_edges(
 
 
 def _of_features(
-    model: Model, dictionaries: Attached, extent: Extent, outputs: Wiring
+    model: Model, dictionaries: Attached, extent: Extent, outputs: Footprints
 ) -> tuple[float, float]:
     """Nodes and edges, from the usual number of active features at each place with a path to an output."""
     born = np.array(_born(dictionaries, model.n_layers), dtype=float)
@@ -239,7 +239,7 @@ def _of_features(
     sources[0] = 1 + (model.transformer.position_embedding is not None)
     layer, position = np.indices((model.n_layers + 1, extent.n_positions)).reshape(2, -1)
     kind = np.where((layer > 0) & (position > 0), Kind.ERROR, Kind.BIAS)  # one stands for each place
-    places = wiring(extent, (), kind, layer, position, np.full_like(kind, -1))
+    places = footprints(extent, (), kind, layer, position, np.full_like(kind, -1))
     found = reaching(extent, places, outputs)
     targets = found & (places.reads >= 0)
     n_keys = places.stop[targets] - places.first[targets].clip(1)
@@ -247,7 +247,9 @@ def _of_features(
     return float((born[layer[found]] + 2).sum()), float(n_edges.sum())
 
 
-def _of_writes(model: Model, extent: Extent, outputs: Wiring, split_depths: set[int]) -> tuple[float, float]:
+def _of_writes(
+    model: Model, extent: Extent, outputs: Footprints, split_depths: set[int]
+) -> tuple[float, float]:
     """Nodes and edges with every key and neuron opened, up to the outputs' depth and position."""
     position = np.arange(1.0, outputs.stop.max())
     sources = np.ones_like(position)  # at each position

@@ -13,7 +13,15 @@ from attribution.engine.bases.openings import Unlisted
 from attribution.engine.components import Components, Names, node_ids
 from attribution.tracing.nodes import to_numpy
 from attribution.tracing.objectives import TracedTarget
-from graphs.analysis.pruning import Wiring, choose_nodes, node_budget, priority, reaching, wiring, wiring_of
+from graphs.analysis.pruning import (
+    Footprints,
+    choose_nodes,
+    footprints,
+    footprints_of,
+    node_budget,
+    priority,
+    reaching,
+)
 from graphs.schema.kinds import Kind
 from graphs.schema.names import Extent
 from graphs.schema.tables import Floats, Ints, Mask, taken
@@ -27,7 +35,7 @@ class Candidates:
 
     tables: Mapping[int, Components]  # by depth
     ids: Int[Tensor, "candidate"]
-    wiring: Wiring
+    footprints: Footprints
     row: Ints  # each one's place in the table of its birth
     effect: Floats
     frozen_effect: Floats  # of heads' writes, which are also chosen by it; zero for all others
@@ -40,20 +48,20 @@ class Candidates:
     def groups(self, chosen: Mask) -> list[Components]:
         """The chosen ones, by the depth of their birth, from the top down."""
         return [
-            table[torch.from_numpy(self.row[chosen & (self.wiring.born == depth)]).to(table.row)]
+            table[torch.from_numpy(self.row[chosen & (self.footprints.born == depth)]).to(table.row)]
             for depth, table in reversed(list(self.tables.items()))
         ]
 
 
-def wiring_of_names(basis: GraphBasis, extent: Extent, names: Names) -> Wiring:
+def footprints_of_names(basis: GraphBasis, extent: Extent, names: Names) -> Footprints:
     kind, layer, position, _, key = to_numpy(names.T.contiguous())
-    return wiring(extent, basis.lasting, kind, layer, position, key)
+    return footprints(extent, basis.lasting, kind, layer, position, key)
 
 
 def find_candidates(
     basis: GraphBasis, extent: Extent, target: TracedTarget, unlisted: Unlisted = _NONE_UNLISTED
 ) -> Candidates:
-    outputs = wiring_of(extent, target.objective.outputs)
+    outputs = footprints_of(extent, target.objective.outputs)
     tables = {depth: basis.components(depth) for depth in basis.depths if depth <= outputs.reads.max()}
     columns = []
     for table in tables.values():
@@ -63,7 +71,7 @@ def find_candidates(
         real = basis.effects(table, target.gradients.real)
         columns.append((table.names[row], row, real[row], frozen[row]))
     names, row, effect, frozen = map(torch.cat, zip(*columns, strict=True))
-    wired = wiring_of_names(basis, extent, names)
+    wired = footprints_of_names(basis, extent, names)
     found = reaching(extent, wired, outputs)
     host_effect = to_numpy(effect)
     counted = found | ((host_effect != 0) & (unlisted.count > 0))
@@ -83,8 +91,8 @@ def choose(extent: Extent, target: TracedTarget, candidates: Candidates, max_nod
     outputs = target.objective.outputs
     if (budget := node_budget(max_nodes, len(outputs))) is None:
         return np.ones(len(candidates), dtype=bool)
-    sizes = priority(candidates.wiring.kind, candidates.effect, candidates.frozen_effect)
-    return choose_nodes(extent, candidates.wiring, sizes, wiring_of(extent, outputs), budget)
+    sizes = priority(candidates.footprints.kind, candidates.effect, candidates.frozen_effect)
+    return choose_nodes(extent, candidates.footprints, sizes, footprints_of(extent, outputs), budget)
 
 
 def _effect_sizes(extent: Extent, unlisted: Unlisted, names: Ints, effect: Floats) -> Floats:

@@ -16,7 +16,7 @@ _OF_MLPS = [kind for kind, traits in KINDS.items() if traits.sublayer == "mlp"]
 
 
 @dataclass(frozen=True, eq=False)
-class Wiring:
+class Footprints:
     """Where each node stands in the stream, and what it reads. That decides which edges can exist."""
 
     kind: Ints
@@ -28,10 +28,10 @@ class Wiring:
     stop: Ints  # to just before this one
 
 
-def wiring(
+def footprints(
     extent: Extent, lasting: Sequence[Kind], kind: Ints, layer: Ints, position: Ints, key: Ints
-) -> Wiring:
-    """The wiring of nodes, from the columns of their names. `lasting` kinds stay in the stream."""
+) -> Footprints:
+    """Of nodes, from the columns of their names. `lasting` kinds stay in the stream."""
     born = 2 * layer + np.take(DEPTH_OFFSETS, kind)
     block = (born - 1) // 2
     of_mlp = np.isin(kind, _OF_MLPS)
@@ -39,7 +39,7 @@ def wiring(
     windows = np.array([window or extent.n_positions for window in (*extent.windows, None)])
     through_attention = ~of_mlp & ~np.isin(kind, READOUTS)
     first = np.where(through_attention, position + 1 - windows[block], position).clip(0)
-    return Wiring(
+    return Footprints(
         kind=kind,
         position=position,
         born=born,
@@ -50,13 +50,13 @@ def wiring(
     )
 
 
-def wiring_of(extent: Extent, names: Sequence[NodeName]) -> Wiring:
-    """The wiring of a graph's outputs."""
+def footprints_of(extent: Extent, names: Sequence[NodeName]) -> Footprints:
+    """Of the outputs of a graph."""
     columns = np.array([(name.kind, name.layer, name.position, name.key) for name in names]).T
-    return wiring(extent, (), *columns)
+    return footprints(extent, (), *columns)
 
 
-def _read_cells(extent: Extent, targets: Wiring, rows: Ints | slice = slice(None)) -> Mask:
+def _read_cells(extent: Extent, targets: Footprints, rows: Ints | slice = slice(None)) -> Mask:
     """Depth x position: the cells of the stream that these targets read."""
     starts = np.zeros((2 * extent.n_layers + 1, extent.n_positions + 1), dtype=np.int32)
     np.add.at(starts, (targets.reads[rows], targets.first[rows]), 1)
@@ -64,7 +64,7 @@ def _read_cells(extent: Extent, targets: Wiring, rows: Ints | slice = slice(None
     return starts.cumsum(1)[:, :-1] > 0
 
 
-def reaching(extent: Extent, nodes: Wiring, outputs: Wiring) -> Mask:
+def reaching(extent: Extent, nodes: Footprints, outputs: Footprints) -> Mask:
     """Which of the nodes have a path to an output, through one another."""
     read = _read_cells(extent, outputs)
     read_later = np.zeros(extent.n_positions, dtype=bool)
@@ -78,7 +78,7 @@ def reaching(extent: Extent, nodes: Wiring, outputs: Wiring) -> Mask:
     return found
 
 
-def count_edges(extent: Extent, nodes: Wiring) -> int:
+def count_edges(extent: Extent, nodes: Footprints) -> int:
     """How many edges can join the nodes."""
     changes = np.zeros((2 * extent.n_layers + 2, extent.n_positions + 1), dtype=np.int64)
     np.add.at(changes, (nodes.born, nodes.position + 1), 1)
@@ -97,7 +97,7 @@ def priority(kind: Ints, effect: Floats, frozen_effect: Floats) -> Floats:
     return np.maximum(np.abs(effect), np.abs(frozen_effect) * (kind == Kind.HEAD_KEY))
 
 
-def choose_nodes(extent: Extent, nodes: Wiring, effect: Floats, outputs: Wiring, budget: int) -> Mask:
+def choose_nodes(extent: Extent, nodes: Footprints, effect: Floats, outputs: Footprints, budget: int) -> Mask:
     """Chooses at most `budget` nodes, by size of effect, each with a way up to the outputs.
 
     A node that no kept target reads brings one with it, and so on upwards: the strongest write that reads
@@ -176,7 +176,7 @@ def _strongest_nodes(data: GraphData, budget: int) -> Mask:
     """Chooses nodes by the rule that tracing uses."""
     nodes = data.nodes
     lasting = LASTING[data.provenance.dictionaries_kind]
-    wired = wiring(data.extent, lasting, nodes.kind, nodes.layer, nodes.position, nodes.key)
+    wired = footprints(data.extent, lasting, nodes.kind, nodes.layer, nodes.position, nodes.key)
     is_output = np.arange(len(nodes)) < data.n_outputs
     outputs = taken(wired, is_output)
     sizes = priority(nodes.kind, nodes.effect, nodes.frozen_effect)

@@ -1,6 +1,7 @@
 """The first stages of a task: whether the model does it, and what every head, MLP and feature adds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from attribution.analysis.tasks.passes import (
 from attribution.analysis.tasks.sums import Sums
 from attribution.interventions.batches import Contrasted, measure
 from attribution.interventions.patches import Part, Patch
+from graphs.schema.kinds import Kind
 from graphs.schema.metrics import Metric
 from graphs.schema.names import Head
 
@@ -55,6 +57,12 @@ def try_prompts(passes: Passes, cases: Sequence[Case]) -> Sums:
     return sums
 
 
+def find_mean(passes: Passes) -> None:
+    """Takes the task's mean, if that is the baseline, for a study that does not try the prompts."""
+    if not passes.rows.cases[0].twin:
+        passes.run("Averaging", passes.rows.cases, partial(try_prompts, passes))
+
+
 def add_baselines(sums: Sums, cases: Sequence[Case], batch: Contrasted) -> None:
     sums.add_each("baselines", ((case.number,) for case in cases), batch.values[1])
 
@@ -80,7 +88,7 @@ def measure_effects(passes: Passes, keep_gradients: bool, cases: Sequence[Case])
 def patch_heads(passes: Passes, heads: Sequence[Head], cases: Sequence[Case]) -> Sums:
     """The real fall in the metric, with each of these heads in turn patched alone."""
     sums = Sums()
-    patches = [Patch([Part("head", *head)]) for head in heads]
+    patches = [Patch([Part.of(Kind.HEAD, *head)]) for head in heads]
     for branch, batch in passes.branches(cases):
         for head, values in zip(heads, passes.patched(branch, batch, patches), strict=True):
             add_by_prompt(sums, "patched", branch, batch.values[0] - values, head)
