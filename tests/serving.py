@@ -1,6 +1,7 @@
 """A viewer's server on a thread of the test."""
 
 import threading
+import warnings
 from contextlib import contextmanager
 
 from attribution.cli.live import LiveEngine
@@ -21,3 +22,5 @@ def serving(paths, tracer=None, port=0, folder=None):
     finally:
         server.stop()
         thread.join()
+        for message in files.close():
+            warnings.warn(message, stacklevel=1)

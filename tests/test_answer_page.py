@@ -62,11 +62,11 @@ def test_a_saved_page_has_the_very_terms_of_each_reason(page, classes, tmp_path,
     for head in (head for head in why.heads if head.reasons):
         page.get_by_role("button", name=f"QK terms of head {head.head}").click()
         expect(page.locator(".panel h2")).to_contain_text(f"Head {head.head} ")
-        page.get_by_role("button", name="show more").click()
         settled(page, "qk")
         assert numbers(page, ".score") == pytest.approx([head.lead], abs=1e-4)
-        assert pytest.approx(head.reasons[0].value, abs=1e-4) in numbers(page, ".terms")
-        page.get_by_role("button", name="Back to the answer").click()
+        marked = sorted(numbers(page, ".terms mark"), reverse=True)
+        assert marked == pytest.approx([term.value for term in head.reasons], abs=1e-4)
+        page.go_back()
 
 
 def test_a_substitute_changes_the_attention_and_the_prediction_as_in_the_model(page, gpt2, tested):
@@ -81,7 +81,7 @@ def test_a_substitute_changes_the_attention_and_the_prediction_as_in_the_model(p
         page.get_by_label("Substitute").fill(" two words")
         page.keyboard.press("Enter")
         expect(page.locator(".answer [role=alert]:visible")).to_contain_text("token")
-        page.get_by_label("Substitute").fill(" dog")
+        page.get_by_label("Substitute").fill("dog")
         page.keyboard.press("Enter")
         expect(page.locator(".choices .changed")).to_have_text("dog")
         now = page.locator(".variant td:last-child").all_inner_texts()

@@ -142,6 +142,20 @@ def test_a_live_page_patches_a_task_and_its_file_keeps_the_map(page, gpt2, task,
     assert graphs.load_task(path).patchings == [gpt2.tracer.patch(task, each="mlps")]
 
 
+@pytest.mark.parametrize(
+    ("effects", "shown"),
+    [
+        ([0.3, -0.062, -0.14, 0.996], {".3", "-.06", "-.14", "1"}),
+        ([0.004, -0.003], {".004"}),
+        ([127, -12.3], {"127", "-12"}),
+    ],
+)
+def test_a_maps_cell_has_its_leading_digits_or_no_number(task, effects, shown):
+    heads = [replace(row, effect=effect) for row, effect in zip(task.heads, effects, strict=False)]
+    texts = {text.get_text() for text in graphs.plot_head_effects(replace(task, heads=heads)).texts}
+    assert texts == shown
+
+
 def test_a_task_keeps_only_its_own_sweeps_and_each_once(gpt2, task):
     found = gpt2.tracer.patch(task, each="mlps")
     assert task.with_patching(found).with_patching(found).patchings == [found]

@@ -308,8 +308,8 @@ def test_a_number_stays_after_a_right_to_left_token(page, gpt2, tmp_path):
 def test_a_part_of_a_character_is_shown_as_what_it_finishes_or_may_become():
     field = "田".encode()
     assert readable(field[2:], [b"a", field[:2]]) == "田⟨2/2⟩"
-    assert readable(b" " + field[:2]) == " ⟨甀…甿⟩"
-    assert [readable(token) for token in (b" cat", b"\xe0", b"\x94")] == [" cat", r"\xe0", r"\x94"]
+    assert readable(b" " + field[:2]) == r" \xe7\x94⟨CJK⟩"
+    assert [readable(token) for token in (b" cat", b"\xd7", b"\x94")] == [" cat", r"\xd7⟨Hebrew⟩", r"\x94"]
 
 
 def test_a_file_that_is_no_download_gets_a_sentence(page, path, tmp_path):

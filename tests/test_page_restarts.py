@@ -77,10 +77,37 @@ def test_a_sweep_that_still_waits_when_the_server_stops_is_saved_elsewhere(page,
         page.show(url)
         path.chmod(0o400)
         run_sweep(page, -3)
+        expect(page.locator(".status")).to_contain_text("not saved yet", timeout=30_000)
     message = str(recwarn.pop(UserWarning).message)
     assert "read-only" in message and graphs.load(path).sweeps == []
     (sweep,) = graphs.load(message.split()[6].rstrip(",")).sweeps
     assert sweep.runs[0].scale == -3
+
+
+def test_the_answers_page_says_that_its_tests_are_not_saved_and_saves_them_later(page, path, gpt2):
+    path.chmod(0o400)
+    with serving(path, gpt2.tracer) as url:
+        page.show(f"{url}&ask=why")
+        expect(page.locator(".qktrace-answer")).to_be_visible(timeout=60_000)
+        expect(page.locator(".unsaved")).to_contain_text("not saved yet", timeout=30_000)
+        path.chmod(0o600)
+        expect(page.locator(".unsaved")).to_be_hidden(timeout=30_000)
+        assert graphs.load(path).why is not None
+
+
+def test_a_note_that_was_deleted_stays_so_though_its_tab_closed_while_saving(page, path):
+    with serving(path) as url:
+        page.show(url)
+        closing = page.context.new_page()
+        closing.add_init_script("setTimeout = setInterval = () => 1")  # no save falls due
+        closing.goto(url)
+        closing.get_by_label("Notes on this graph").fill("last words")
+        closing.goto("about:blank")
+        expect(page.get_by_label("Notes on this graph")).to_have_value("last words", timeout=30_000)
+        page.get_by_label("Notes on this graph").fill("")
+        expect(page.locator(".status")).to_have_text("Saved in the file")
+        page.show(url)
+        expect(page.get_by_label("Notes on this graph")).to_have_value("")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -114,7 +114,8 @@ def test_a_new_prompt_is_saved_beside_the_first_under_a_free_name(client, path):
     assert path.with_name("g-4.h5").exists() and not path.with_name("g-3.h5").exists()
 
 
-def test_the_command_serves_on_loopback_until_it_is_interrupted(path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_the_command_serves_on_loopback_until_it_is_interrupted(path, stop):
     command = [sys.executable, "-m", "attribution.cli", "view", path, "--no-browser"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -125,7 +126,7 @@ def test_the_command_serves_on_loopback_until_it_is_interrupted(path):
                 with pytest.raises(OSError, match="cannot be used"):
                     Server(GraphFiles([path]), None, own.base_url.port)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(stop)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == 0
 

@@ -137,9 +137,14 @@ def with_keys(
 
     The keys that it has at that query are worked out again, so that all are split alike.
     """
-    held = [triple.key for triple in data.matrices_in(basis) if triple[:2] == look[:2]]
+    held = {
+        triple.key: matrix for triple, matrix in data.matrices_in(basis).items() if triple[:2] == look[:2]
+    }
+    if is_by_sources := "sources" in basis:  # those that stand alone in the file stay so
+        sides = (component.node for matrix in held.values() for component in (*matrix.queries, *matrix.keys))
+        terms = terms.with_sources(sorted({node.index for node in sides if node.kind == Kind.SOURCE}))
     keys = list(dict.fromkeys([*held, look.key, *rivals]))[: _TERMS_A_QUERY // terms.size(look, 0)]
-    if len(keys) < max(1, len(held)):
+    if not keys or len(keys) < len(held) + (not is_by_sources):
         return data
     triples = [look._replace(key=key) for key in keys]
     tables = {(basis, "prompt"): by_triple(terms, triples)}

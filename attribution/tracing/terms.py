@@ -190,9 +190,10 @@ class QKTerms:
         return self.with_sources(torch.cat(list(found)).tolist())
 
     def with_sources(self, positions: Sequence[int]) -> "QKTerms":
-        """The terms in which the tokens at these positions are sources of their own."""
+        """The terms in which the tokens at these positions are sources of their own too."""
         at = self.forward.positions[list(positions)]
-        sources = self._state.splittings["sources"].opening(named(Kind.SOURCE, 0, at, at))
+        sources = next(basis for basis in self._bases.values() if basis.name == "sources")
+        sources = sources.opening(named(Kind.SOURCE, 0, at, at))
         assert isinstance(sources, SourceBasis)
         self._state.budget.make_room(sources.held_bytes, "the sources", "choose another basis")
         return self._with_bases([sources if b.name == "sources" else b for b in self._bases.values()])

@@ -11,7 +11,7 @@ from typing import Any
 from graphs.io import hdf5
 from graphs.io.atomic import check_writable, locked
 from graphs.io.merge import edits_between, entries_of, merge, with_entries
-from graphs.io.term_merge import with_tests_of
+from graphs.io.term_merge import with_terms_of, with_tests_of
 from graphs.schema.annotations import Entries, Snapshot
 from graphs.schema.lookup import Lookup
 from graphs.schema.patching import latest
@@ -81,7 +81,7 @@ def _with_snapshot(data: GraphData, path: Path) -> GraphData:
 
 
 def _snapshot(data: GraphData) -> Snapshot:
-    return Snapshot(entries_of(data), list(data.sweeps), list(data.provenance.revisions))
+    return Snapshot(entries_of(data), list(data.sweeps), list(data.provenance.revisions), data.why)
 
 
 def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
@@ -111,12 +111,13 @@ def _merged_with_file(ours: GraphData, path: Path) -> tuple[GraphData, str]:
         else ours.task or theirs.task,
         "patchings": latest([*theirs.patchings, *ours.patchings]),
     }
+    older, newer = (ours, theirs) if ours.why in (None, seen.why) and theirs.why else (theirs, ours)
     # The file's nodes stay unless we have changed ours, or are saving the original of our own pruning.
     is_restoring = now == seen and in_file.revisions in seen.saved_since
     keeps_nodes = now.revisions == seen.revisions and not is_restoring
     seen.saved_since.append(now.revisions)
     for base in (theirs, ours) if keeps_nodes else (ours,):
-        joined = replace(with_tests_of(with_tests_of(base, theirs), ours), **shared)
+        joined = replace(with_tests_of(with_terms_of(base, older), newer), **shared)
         result = with_entries(joined, entries)
         if not _lacks_members(result, entries):
             break

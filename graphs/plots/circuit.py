@@ -40,7 +40,13 @@ _STYLES: dict[str | None, tuple[str, str, Any, float]] = {
     "value": ("value", COLOURS[0], (0, (1, 1)), 6.0),
     None: ("other", "0.62", "-", 0.0),
 }
-_AGAINST: dict[str, Any] = {"marker": "x", "markersize": 4, "markeredgewidth": 0.9, "linestyle": ""}
+_AGAINST: dict[str, Any] = {
+    "marker": "x",
+    "markersize": 4,
+    "markeredgewidth": 0.9,
+    "linestyle": "",
+    "color": "0.1",
+}
 Points = NDArray[np.float64]
 
 
@@ -111,7 +117,7 @@ def plot_circuit(
         ax.text(2, _LINE * (2.1 + i), plain(line))
     for name, colour, dashes, _ in _STYLES.values():
         ax.plot([], [], color=colour, linestyle=dashes, linewidth=1.2, label=name)
-    ax.plot([], [], color="0.2", label="negative", **_AGAINST)
+    ax.plot([], [], label="negative", **_AGAINST)
     spacing: dict[str, Any] = {
         "borderaxespad": 0,
         "columnspacing": 0.8,
@@ -181,24 +187,30 @@ def _draw_links(ax: "Axes", links: Sequence[Link], at: Mapping[Node, Points], wi
 
     largest = max(abs(link.effect) for link in links) or 1.0
     middles = np.array(list(at.values()))
-    for side, (_, colour, dashes, entry) in reversed(_STYLES.items()):
-        own = [link for link in links if link.side == side]
-        curves = []
-        for link in own:
-            start, end = at[link.source] + (entry / 3, _BOX / 2), at[link.receiver] + (entry, -_BOX / 2)
-            between = middles[(middles[:, 1] > start[1]) & (middles[:, 1] < end[1])]
-            curves.append(_clearest_curve(start, end, between, width))
-        if not own:
-            continue
-        colours = [to_rgba(colour, 0.3 if link.is_beyond else 1) for link in own]
-        widths = [0.45 + 1.3 * np.sqrt(abs(link.effect) / largest) for link in own]
-        ax.add_collection(
-            LineCollection(curves, colors=colours, linewidths=widths, linestyles=[dashes], zorder=1)
-        )
-        crosses = [
-            curve[len(curve) * 3 // 4] for curve, link in zip(curves, own, strict=True) if link.effect < 0
-        ]
-        ax.plot(*np.reshape(crosses, (-1, 2)).T, color=colour, **_AGAINST)
+    curves = []
+    for link in links:
+        entry = _STYLES[link.side][-1]
+        start, end = at[link.source] + (entry / 3, _BOX / 2), at[link.receiver] + (entry, -_BOX / 2)
+        between = middles[(middles[:, 1] > start[1]) & (middles[:, 1] < end[1])]
+        curves.append(_clearest_curve(start, end, between, width))
+    for side, (_, colour, dashes, _) in reversed(_STYLES.items()):
+        if own := [i for i, link in enumerate(links) if link.side == side]:
+            colours = [to_rgba(colour, 0.3 if links[i].is_beyond else 1) for i in own]
+            widths = [0.45 + 1.3 * np.sqrt(abs(links[i].effect) / largest) for i in own]
+            lines = [curves[i] for i in own]
+            ax.add_collection(
+                LineCollection(lines, colors=colours, linewidths=widths, linestyles=[dashes], zorder=1)
+            )
+    crosses = [_clearest_point(curves, i, middles) for i, link in enumerate(links) if link.effect < 0]
+    ax.plot(*np.reshape(crosses, (-1, 2)).T, **_AGAINST)
+
+
+def _clearest_point(curves: Sequence[Points], number: int, nodes: Points) -> Points:
+    """Where a mark on that curve is farthest from the others, and from the nodes, which would hide it."""
+    own = curves[number][3:-3]
+    others = np.concatenate([nodes, *curves[:number], *curves[number + 1 :]])
+    is_hidden = np.all(np.abs(own[:, None] - nodes) < (_SLOT / 2, _BOX * 0.8), axis=-1).any(1)
+    return own[np.argmax(np.linalg.norm(own[:, None] - others, axis=-1).min(1) * ~is_hidden)]
 
 
 def _clearest_curve(start: Points, end: Points, nodes: Points, width: float) -> Points:

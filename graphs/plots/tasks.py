@@ -46,6 +46,13 @@ _CURVES = {
 }
 
 
+def _in_a_cell(value: float) -> str:
+    """To two digits or one, if that takes no more than four characters."""
+    rounded = [f"{value:.0f}"] if abs(value) >= 9.95 else [f"{value:.2g}", f"{value:.1g}"]
+    texts = (re.sub(r"^(-?)0\.", r"\1.", text) for text in rounded)
+    return next((text for text in texts if len(text) <= 4), "")
+
+
 def _map(
     ax: Canvas,
     cells: Mapping[tuple[Any, Any], float],
@@ -66,9 +73,8 @@ def _map(
     image = ax.imshow(values, cmap=colours, vmin=-limit, vmax=limit, origin="lower", aspect="auto")
     for cell in largest(np.nan_to_num(values).ravel(), _NUMBERED * (len(columns) <= _NUMBERED_COLUMNS)):
         row, column = divmod(int(cell), len(columns))
-        if abs(value := values[row, column]) > 0.05 * limit:
-            digits = 2 if limit < 0.1 or 0 < value < 0.995 else 1 if abs(value) < 9.95 else 0
-            text = re.sub(r"^(-?)0\.", r"\1.", f"{value:.{digits}f}")  # which is as wide as a cell
+        value = values[row, column]
+        if abs(value) > 0.05 * limit and (text := _in_a_cell(value)):
             colour = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(column, row, text, ha="center", va="center", color=colour)
     for set_ticks, names, way in ((ax.set_xticks, columns, "across"), (ax.set_yticks, rows, "up")):
@@ -101,6 +107,8 @@ def plot_patching(found: Patching, ax: Canvas = None) -> "Axes":
         by_size = list(dict.fromkeys(patch.name for patch in found.leading(None)))[:_HEADS_BY_PLACE]
         heads = list(dict.fromkeys(patch.name for patch in sweep if patch.name in by_size))
         is_by_head = found.each == "heads"
+        if is_by_head and len(heads) < len({patch.name for patch in sweep}):
+            title += f": the {len(heads)} of most effect"
         cells = {(patch.name if is_by_head else patch.layer, patch.place): patch.effect for patch in sweep}
         labels = [_place_label(place, len(found.prompts)) for place in found.places]
         names = [place.name for place in found.places]

@@ -16,7 +16,7 @@ _WIDTH = 72 * COLUMN_INCHES
 _CHARACTER = 0.61 * FONT  # of a monospace font
 _PADDING = 2.5  # around a token
 _SLANTED_SLOTS = 21  # as many as have a line's height each
-_LONGEST = 12  # characters of a slanted token
+_LONGEST = 14  # characters of a slanted token
 _SLANT = 50  # degrees
 _LEVEL = 11.0  # from one arc's top to the next
 _MARK = "#fde7a9"
@@ -39,7 +39,8 @@ def marked(why: Findings) -> set[int]:
 def draw_why(why: Findings) -> str:
     arcs = arcs_of(why)
     slots = _slots(why, [position for ends in arcs for position in ends])
-    texts = ["…" if position is None else _text(why.tokens[position]) for position in slots]
+    numbered = marked(why).union(*arcs)
+    texts = ["…" if at is None else f"{at} " * (at in numbered) + _text(why.tokens[at]) for at in slots]
     widths = [_length(text) + _PADDING for text in texts]
     is_level = sum(widths) <= _WIDTH
     below = 0.0
@@ -53,7 +54,7 @@ def draw_why(why: Findings) -> str:
     middles = [left + end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
     x = dict(zip(slots, middles, strict=True))
     base = _LEVEL * (len(arcs) + 1.3)
-    height = base + 14 + below
+    height = base + 26 + below
 
     parts = [f'<rect width="{_WIDTH}" height="{height:.1f}" fill="#fff"/>']
     for position, text, middle in zip(slots, texts, middles, strict=True):
@@ -65,6 +66,11 @@ def draw_why(why: Findings) -> str:
             f'<rect x="{start - 0.8:.1f}" y="-4.5" width="{_length(text) + 1.6:.1f}" height="9" rx="1.5" '
             f'fill="{fill}"/><text x="{start:.1f}" y="2.4">{escape(text)}</text></g>'
         )
+    parts.append(
+        f'<g transform="translate(2 {height - 6:.1f})" fill="#5f6875">'
+        f'<rect y="-4" width="9" height="8" rx="1.5" fill="{_MARK}"/>'
+        '<text x="12" y="2.4">matters to the answer. Arcs go from query to key.</text></g>'
+    )
     by_span = sorted(arcs, key=lambda ends: ends[0] - ends[1])
     drawn = [
         _arc(x[ends[0]], x[ends[1]], base, _LEVEL * (by_span.index(ends) + 1), heads, colour)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphs.schema.sweeps import Sweep
+from graphs.schema.why import Findings
 
 TABLES = ("pinned", "labels", "notes", "supernodes")  # the last says which supernode each node is in
 
@@ -27,6 +28,7 @@ class Snapshot:
     entries: Entries = field(default_factory=dict)
     sweeps: Sequence[Sweep] = ()
     revisions: Sequence[str] | None = None  # None if it has never met the file
+    why: Findings | None = None
     # The revisions that graphs made from this one have saved there since. They all share this list.
     saved_since: list[Sequence[str] | None] = field(default_factory=list, compare=False)
 

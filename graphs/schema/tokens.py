@@ -85,14 +85,14 @@ def texts_in_context(tokens: Sequence[bytes]) -> list[str]:
 
 
 def readable(token: bytes, before: Sequence[bytes] = ()) -> str:
-    """A token after those, for a page. The start of a character shows what it may become, as in `⟨什…仿⟩`."""
-    start = _UNFINISHED.search(token)
-    text = texts_in_context([*before, token[: start.start()] if start else token])[-1]
-    if start:
+    r"""A token after those, for a page. The start of a character names its script, as in `\xd7⟨Hebrew⟩`."""
+    text = printable(texts_in_context([*before, token])[-1])
+    if start := _UNFINISHED.search(token):
         missing = (2 if start[0][0] < 0xE0 else 3 if start[0][0] < 0xF0 else 4) - len(start[0])
-        first, last = (token_text(start[0] + byte * missing) for byte in (b"\x80", b"\xbf"))
-        text += f"⟨{first}…{last}⟩" if len(first + last) == 2 else token_text(start[0])
-    return printable(text)
+        character = (start[0] + b"\xa0" * missing).decode(errors="ignore")
+        if script := character and unicodedata.name(character, "").partition(" ")[0]:
+            return f"{text}⟨{script if script == 'CJK' else script.title()}⟩"
+    return text
 
 
 def as_typed(tokens: Sequence[bytes]) -> list[str]:

@@ -56,7 +56,7 @@ def make_app(files: GraphFiles, engine: Engine | None, token: str) -> FastAPI:
     busy = threading.Lock()
     jobs = defaultdict[str, _Progress](_Progress)  # by the name that a page gave each
     app.middleware("http")(Guard(token))
-    for kind in (ValueError, OSError, RequestValidationError, HTTPException):
+    for kind in (ValueError, OSError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, explained)
 
     def live_engine() -> Engine:
@@ -213,7 +213,6 @@ class Server:
                     f"port {port} cannot be used ({error.strerror}): choose another, or 0 for any"
                 ) from error
             self._socket = socket.create_server(("127.0.0.1", 0))
-        self._files = files
         token = secrets.token_urlsafe(24)
         first = "" if files.folder is None else "new"
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/{first}?token={token}"
@@ -223,11 +222,8 @@ class Server:
         self._server = uvicorn.Server(config)
 
     def run(self) -> None:
-        try:
-            with self._socket:
-                self._server.run([self._socket])
-        finally:
-            self._files.close()
+        with self._socket:
+            self._server.run([self._socket])
 
     def stop(self) -> None:
         self._server.should_exit = True

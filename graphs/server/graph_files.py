@@ -2,7 +2,6 @@
 
 import re
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -47,6 +46,10 @@ class GraphFiles:
                 raise ValueError(
                     f"there is no graph {number}: this server has graphs 0-{len(self.paths) - 1}"
                 )
+            if number in self._loaded and not self.paths[number].exists():
+                raise FileNotFoundError(
+                    f"the file {self.paths[number].name} has been moved or deleted: put it back to go on"
+                )
             if number not in self._loaded or self._loaded[number][0] != self._stamp(number):
                 self._loaded[number] = self._stamp(number), load(self.paths[number])
             return self._with_unsaved(number, self._loaded[number][1], named)
@@ -84,14 +87,16 @@ class GraphFiles:
                 return len(self._unsaved[number, named][0])
             return 0
 
-    def close(self) -> None:
-        """A graph whose file will still not take its results is saved with them in the user's data folder."""
+    def close(self) -> list[str]:
+        """Saves a graph whose file will still not take its results in the data folder, and says where."""
+        messages = []
         with self._lock:
             for (number, named), (_, graph) in list(self._unsaved.items()):
                 if problem := self._try_saving(number, named):
                     elsewhere = user_data_path("qktrace") / "unsaved" / self.paths[number].name
                     kept = save_beside(data_of(graph), elsewhere, ())
-                    warnings.warn(f"what was computed is kept in {kept}, because {problem}", stacklevel=1)
+                    messages.append(f"what was computed is kept in {kept}, because {problem}")
+        return messages
 
     def add(self, graph: Graph) -> int:
         """It is saved under a new name. That of a listed file which has moved is not used again."""
@@ -146,8 +151,8 @@ def _in_words(provenance: Provenance, spelled: dict[str, list[bytes]]) -> str:
     lists = {"for": targets, "against": against, "twin": changed}
     parts = [f"{title} {some(list(map(quote, tokens)), 2)}" for title, tokens in lists.items() if tokens]
     metric = [provenance.metric.description[:_NAME_CHARACTERS]] if provenance.metric else []
-    end = "".join(prompt[provenance.first_position : provenance.position + 1])[-_NAME_CHARACTERS // 2 :]
-    return ", ".join([quote(end), *metric, *parts])
+    end = "".join(as_typed(spelled["prompt"][provenance.first_position : provenance.position + 1]))
+    return ", ".join([quote(end[-_NAME_CHARACTERS // 2 :]), *metric, *parts])
 
 
 def _last_words(data: GraphData) -> str:

@@ -64,4 +64,6 @@ def explained(request: Request, error: Exception) -> Response:
         return _refusal(request, 400, f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")
     if isinstance(error, HTTPException):
         return _refusal(request, error.status_code, error.detail)
+    if not isinstance(error, ValueError | OSError):
+        return _refusal(request, 500, "the server failed, and its terminal says why")
     return _refusal(request, 409 if isinstance(error, ReplacedError) else 400, str(error))

@@ -34,9 +34,7 @@ def answer(why: Findings) -> str:
     """Its list has an item for each head, in their order."""
     first, *rest = words.opening(why)
     facts = [(title, text.strip()) for title, _, text in (line.partition(" ") for line in rest)]
-    caption = (
-        "The marked tokens are those that it depends on. Each arc ends at the token that its heads look at."
-    )
+    caption = "The first line names the marked tokens that matter most. Each arc is labelled with its heads."
     return (
         f'<div class="qktrace-answer tex2jax_ignore mathjax_ignore">{_text("h2", first)}'
         f"<div><figure>{draw_why(why)}{_text('figcaption', caption)}</figure>{_lines(facts)}</div>"

@@ -48,7 +48,9 @@ def start_page(server: Mapping[str, Any]) -> str:
 
 def error_page(message: str) -> str:
     """For a person who asked a server for a page that it cannot give."""
-    text = html.escape(printable(message[:1].upper() + message[1:]))
+    text = html.escape(
+        printable(message[:1].upper() + message[1:] if message.split()[0].isalpha() else message)
+    )
     return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>qktrace</title><p>{text}.</p></html>'
 
 

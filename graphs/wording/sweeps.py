@@ -10,11 +10,12 @@ _VERBS = {"scale": "Scaling", "set": "Setting", "add": "Adding to", "twin": "Tak
 def edits_in_words(sweep: Sweep) -> str:
     def named(edit: AppliedEdit) -> str:
         is_whole = edit.mode == "twin" or (edit.mode == "scale" and not edit.value)
-        return f"{edit.node}{'' if is_whole else f'={edit.value:.3g}'} ({edit.label})"
+        return f"{edit.node}{'' if is_whole else f'={edit.value:.3g} at scale 0'} ({edit.label})"
 
     what = some(list(map(named, sweep.edits)), _NAMED)
     where = " and ".join(dict.fromkeys(edit.side for edit in sweep.edits))
     if where not in ("residual", "output"):
         where += f" of {some(sweep.heads, _NAMED)}"
     frozen = ", with other heads frozen" * sweep.freeze_others
-    return f"{_VERBS[sweep.edits[0].mode]} {what} in the {where}{frozen}"
+    verb, *others = {_VERBS[edit.mode] for edit in sweep.edits}
+    return f"{'Editing' if others else verb} {what} in the {where}{frozen}"

@@ -82,7 +82,7 @@ def ablate_nodes(
     objective = target.objective
     index = NodeIndex(data.nodes, state.model.device)
     candidates = find_candidates(state.graph_basis, state.extent, target)
-    kind = candidates.wiring.kind
+    kind = candidates.footprints.kind
     in_graph = to_numpy(index.has(candidates.ids))
     is_unit = drawn(np.isin(kind, UNITS), count, seed)
     is_kept = drawn(in_graph & np.isin(kind, REMOVABLE), count, seed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from attribution.engine.forward import ForwardPass
 from attribution.tracing.state import PromptState
-from graphs.schema.tokens import printable
+from graphs.schema.tokens import printable, unquote
 from graphs.schema.why import Findings
 
 _OFFERED = 4  # like tokens, and as many unlike ones
@@ -16,12 +16,21 @@ def tried_variant(
 ) -> dict[str, Any]:
     """The heads' attention and the prediction, and the tokens that `why` itself tried at `position`."""
     vocabulary = state.model.vocabulary
-    changed = {
-        state.extent.position(at): vocabulary.single(token)
-        if isinstance(token, str)
-        else vocabulary.checked(token)
-        for at, token in changes.items()
-    }
+
+    def token_at(at: int, token: int | str) -> int:
+        """Unless it is in quotes, a text gets the space of the prompt's token, if it is then one token."""
+        if not isinstance(token, str):
+            return vocabulary.checked(token)
+        if (
+            why.tokens[at].startswith(" ")
+            and token[:1].isalnum()
+            and len(state.model.encode(f" {token}")) == 1
+        ):
+            token = f" {token}"
+        return vocabulary.single(unquote(token))
+
+    places = {state.extent.position(at): token for at, token in changes.items()}
+    changed = {at: token_at(at, token) for at, token in places.items()}
     forward = state.forward
     if changed:
         token_ids = [changed.get(at, token) for at, token in enumerate(state.token_ids)]

@@ -1,11 +1,14 @@
 """Commands that show a graph, or hand it to other tools."""
 
 import contextlib
+import os
+import signal
 import threading
 import warnings
 import webbrowser
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +17,11 @@ import graphs
 from attribution.cli import options
 from attribution.cli.commands.editing import changed, report_change
 from attribution.cli.output import print_json, say
+from graphs.schema.tokens import printable
+
+if TYPE_CHECKING:
+    from graphs.server.app import Server
+    from graphs.server.graph_files import GraphFiles
 
 
 @click.command()
@@ -71,8 +79,27 @@ def view(
     click.echo("Ctrl-C stops the server.", err=True)
     if browser:  # a browser that runs in the terminal would block
         threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-    with contextlib.suppress(KeyboardInterrupt):
-        server.run()
+    _serve(server, files)
+
+
+def _serve(server: "Server", files: "GraphFiles") -> None:
+    """Until Ctrl-C, a kill or the loss of the terminal, and then until the work in hand is saved."""
+    with contextlib.ExitStack() as ending:
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
+            ending.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        serving = ThreadPoolExecutor(1).submit(server.run)
+        with contextlib.suppress(KeyboardInterrupt):
+            serving.result()
+        server.stop()
+        with contextlib.suppress(KeyboardInterrupt):
+            if wait([serving], timeout=1).not_done:
+                with contextlib.suppress(OSError):
+                    click.echo("Saving the work in hand once it is done. Ctrl-C again abandons it.", err=True)
+                serving.result()
+        for message in files.close():
+            click.echo(f"warning: {printable(message)}", err=True)
+    if not serving.done():
+        os._exit(130)  # Python would wait for the model's thread
 
 
 @click.command()

@@ -1,15 +1,15 @@
 // Pins, supernodes, labels and notes: the file's, with this browser's edits laid over them.
 
-import { BrowserStore, byTable, ServerStore, TABLES } from "./edit_stores.js";
+import { byTable, ServerStore, TABLES, tablesOf } from "./edit_stores.js";
 import { Refusal } from "./server.js";
 
 const FORMAT = "qktrace-annotations";
 
 /** What the user sees and does. `changed` is called when another tab or a command has changed something. */
 export class Annotations {
-  constructor(source, graph, server, report, changed) {
+  constructor(store, graph, changed) {
     this.graph = graph;
-    this.store = server.served ? new ServerStore(source, server, report) : new BrowserStore(source, report);
+    this.store = store;
     this.store.onchange = () => {
       const [texts, groups] = this.summaries();
       this.refresh();
@@ -125,16 +125,6 @@ export class Annotations {
     this.set(edits.filter((edit) => !clashes(edit)).map(({ table, name, value }) => [table, name, value]));
     return clashing;
   }
-}
-
-function tablesOf({ pinned, labels, notes, supernodes }) {
-  const owners = Object.entries(supernodes).flatMap(([name, nodes]) => nodes.map((node) => [node, name]));
-  return {
-    pinned: new Map(pinned.map((name) => [name, true])),
-    labels: new Map(Object.entries(labels)),
-    notes: new Map(Object.entries(notes)),
-    supernodes: new Map(owners),
-  };
 }
 
 function entriesOf(document) {

@@ -10,7 +10,7 @@ import { Substitution } from "./substitution.js";
 export async function openWaitingPage(source, openGraph) {
   const server = new Server(source.server, source.identity);
   const job = new Job(server);
-  const top = [h("h1", {}, "qktrace"), h("h2", {}, "Finding the heads behind this graph, and testing them")];
+  const top = [h("h1", {}, "qktrace"), h("h2", {}, "The heads behind this graph are not tested yet")];
   const waiting = h("div", { class: "controls asking" }, job.elements);
   document.body.append(
     h(
@@ -20,7 +20,10 @@ export async function openWaitingPage(source, openGraph) {
       waiting,
     ),
   );
-  if (!(await job.run(`/api/graphs/${server.graph}/tests`))) return;
+  if (!(await job.run(`/api/graphs/${server.graph}/tests`))) {
+    waiting.append(button("Try again", () => location.reload()));
+    return;
+  }
   if (document.body.classList.contains("on-front")) server.open(server.graph);
   else (await openGraph()).say("The heads have been tested. Reload the page to read the answer.");
 }

@@ -14,7 +14,7 @@ import { count, sentence } from "./words.js";
 const SUBJECT = ["tab", "node", "component", "edge", "terms"]; // the state that Back goes back to
 
 export class App {
-  constructor(source, graph) {
+  constructor(source, graph, store) {
     this.graph = graph;
     this.front = source.task ? "task" : source.answer && "answer"; // the page that it opened on
     this.state = {
@@ -40,8 +40,7 @@ export class App {
     this.history = [];
     this.server = new Server(source.server, source.identity);
     this.terms = new TermStore(source, graph, this.server);
-    const report = (...status) => this.toolbar.report(...status);
-    this.annotations = new Annotations(source, graph, this.server, report, ({ onlyTexts }) => {
+    this.annotations = new Annotations(store, graph, ({ onlyTexts }) => {
       if (!this.view) return; // it has not been drawn yet
       if (onlyTexts) this.drawGraph();
       else this.redraw();
@@ -61,7 +60,6 @@ export class App {
       this.tooltip.element,
     );
     this.pane.element.append(this.notice);
-    this.annotations.store.start();
     return this.redraw(opening(this.graph, this.annotations, this.pane.settings()));
   }
 

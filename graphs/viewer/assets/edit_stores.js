@@ -1,15 +1,23 @@
 // Where a page's edits wait. An edit is { table, name, value, before }, as `Edit` in graphs/io/merge.py.
 // The page merges nothing: that module does, when an edit is sent or its download is put in the file.
 
-import { explained } from "./server.js";
+import { explained, Server } from "./server.js";
 
 export const TABLES = ["pinned", "labels", "notes", "supernodes"]; // the last says which supernode a node is in
 const DELAY = 300; // milliseconds, in which more typing joins one save
 const POLL = 2000; // milliseconds between looks at the file
+const DOUBTED = 4; // of the values whose saves went unanswered, the latest that are remembered
 const PARTLY_SAVED = 422; // the server's status when it has left out edits that do not fit the graph
 
+/** Its `onchange` is told when the file or another tab has changed something, and `report` how saving goes. */
+export function storeOf(source, report) {
+  const server = new Server(source.server, source.identity);
+  const found = server.served ? new ServerStore(source, server, report) : new BrowserStore(source, report);
+  return Object.assign(found, { onchange: () => null });
+}
+
 /** The edits of a page with no server stay in the browser, where all the pages of one file share them. */
-export class BrowserStore {
+class BrowserStore {
   constructor({ annotations, identity, file }, report) {
     Object.assign(this, { file: annotations, version: file.version, report, all: [], isKept: true });
     this.key = `qktrace-edits:${identity}:${file.id}`;
@@ -112,8 +120,17 @@ export class ServerStore {
     this.queue = this.queue.then(async () => {
       this.isQueued = false;
       await (this.edits.length ? this.send() : this.look());
+      this.forgetSaved();
       this.onchange();
     });
+  }
+
+  /** A tab that closed while it sent its edits has left their copy, which could later undo a removal. */
+  forgetSaved() {
+    const tables = tablesOf(this.file);
+    const isSaved = ({ table, name, value }) => (tables[table].get(name) ?? null) === value;
+    const others = storedKeys().filter((key) => key.startsWith(this.prefix) && key !== this.key);
+    for (const key of others) if (!this.hasFailed && stored(key)?.every(isSaved)) store(key, []);
   }
 
   async look() {
@@ -140,7 +157,8 @@ export class ServerStore {
     const sent = new Map(oldest.map((edit) => [edit, edit.value]));
     const body = { ...byTable(oldest, "value"), before: byTable(oldest, "before") };
     // If the answer is lost, the file may have these values all the same.
-    for (const edit of oldest) edit.before = [...new Set([edit.before[0], edit.value])];
+    for (const edit of oldest)
+      edit.before = [...new Set([edit.before[0], ...edit.before.slice(-DOUBTED), edit.value])];
     store(this.key, this.edits);
     try {
       this.file = await this.server
@@ -163,6 +181,16 @@ export class ServerStore {
     if (this.edits.length) this.sync();
     else this.report(this.leftOut ?? "Saved in the file", Boolean(this.leftOut));
   }
+}
+
+export function tablesOf({ pinned, labels, notes, supernodes }) {
+  const owners = Object.entries(supernodes).flatMap(([name, nodes]) => nodes.map((node) => [node, name]));
+  return {
+    pinned: new Map(pinned.map((name) => [name, true])),
+    labels: new Map(Object.entries(labels)),
+    notes: new Map(Object.entries(notes)),
+    supernodes: new Map(owners),
+  };
 }
 
 function entryOf({ table, name }) {

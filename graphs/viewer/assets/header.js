@@ -51,7 +51,7 @@ export function newPrompt(server, typed, { provenance, targets, against }) {
 export function fileMenu(server) {
   return (
     server.files.length > 1 &&
-    choice("File", [...server.titles.entries()], server.graph, (i) => server.open(i))
+    choice("File", [...server.titles.entries()], server.graph, (i) => server.open(i, { ask: "why" }))
   );
 }
 

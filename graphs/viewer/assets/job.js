@@ -1,6 +1,6 @@
 // A long request to the model, with its progress, a way to cancel it, and what came of it.
 import { button, h } from "./dom.js";
-import { explained } from "./server.js";
+import { explained, Refusal } from "./server.js";
 
 const POLL = 300; // milliseconds between looks at the progress
 
@@ -26,7 +26,13 @@ export class Job {
     this.say("Running the model…");
     const timer = setInterval(() => this.watch("GET"), POLL);
     try {
-      return await this.server.request(`${path}?job=${this.name}`, body);
+      const answer = await this.server.request(`${path}?job=${this.name}`, body);
+      await this.server.request("/api/progress", undefined, { method: "GET" }).catch(() => {
+        throw new Refusal(
+          "The work is done and saved, but the server has stopped. Start it again to read it.",
+        );
+      });
+      return answer;
     } catch (error) {
       this.say(explained(error), true);
       this.setBusy(false);

@@ -11,6 +11,7 @@ const STYLES = [
 ];
 export const LINE = 13;
 export const TAG = 10; // the room for a Q or a K in a node
+export const UPRIGHT = 80; // the room for a heading that stands on end
 const MOST_LABELLED = 150;
 const DOT = 11;
 const PADDING = { x: 8, y: 3 };
@@ -18,7 +19,7 @@ const GAP = { node: 6, row: 9, badge: 26, column: 10, widest: 110 };
 const FOLD = { least: 16, most: 170 };
 const MARGIN = { left: 32, right: 4, top: 6, bottom: 34 };
 
-export function fontOf(item) {
+function fontOf(item) {
   return item.isAutomatic ? "italic 11px" : "11px";
 }
 
@@ -26,8 +27,10 @@ export function fontOf(item) {
  * Gives each item its `lines` and its `box`. `axis` has the number of positions, and `textOf` one or a run.
  * A gap that holds a badge is kept above each of the `strips`, which are levels. Gaps grow to fill the `room`.
  */
-export function layOut(items, { axis, strips = [], style, room = null }) {
-  const labelled = items.length <= MOST_LABELLED;
+export function layOut(
+  items,
+  { axis, strips = [], style, room = null, labelled = items.length <= MOST_LABELLED },
+) {
   for (const item of items) measure(item, labelled && style);
   const [logits, others] = [true, false].map((is) => items.filter((item) => Boolean(item.isLogit) === is));
   const groups = [...Map.groupBy(others, (item) => `${item.level} ${item.position}`).values()];
@@ -59,10 +62,23 @@ export function layOut(items, { axis, strips = [], style, room = null }) {
 
 /** Narrows the columns to that width in all. Nodes that would then overlap get lines of their own in their row. */
 export function squeeze(layout, items, width) {
-  const factor = (width - MARGIN.left - MARGIN.right) / (layout.width - MARGIN.left - MARGIN.right);
-  const moved = (x) => MARGIN.left + factor * (x - MARGIN.left);
-  for (const column of layout.columns)
-    Object.assign(column, { x: moved(column.x), width: factor * column.width });
+  // Each column keeps a line's width, where there is room for that.
+  const room = width - MARGIN.left - MARGIN.right;
+  const least = Math.min(LINE, room / layout.columns.length);
+  const factor = (room - least * layout.columns.length) / (layout.width - MARGIN.left - MARGIN.right);
+  const old = layout.columns.map((column) => ({ ...column }));
+  for (const [i, column] of layout.columns.entries())
+    Object.assign(column, {
+      x: MARGIN.left + least * i + factor * (column.x - MARGIN.left),
+      width: least + factor * column.width,
+    });
+  const moved = (x) => {
+    const i = Math.max(
+      0,
+      old.findLastIndex((column) => column.x <= x),
+    );
+    return layout.columns[i].x + ((x - old[i].x) * layout.columns[i].width) / old[i].width;
+  };
   let y = MARGIN.top;
   for (const row of layout.rows) {
     const lines = [];
@@ -84,7 +100,7 @@ export function squeeze(layout, items, width) {
     }
     row.height = y - row.y;
   }
-  Object.assign(layout, { width, floor: y + 6, height: y + 6 + MARGIN.bottom });
+  Object.assign(layout, { width, floor: y + 6, height: y + 6 + UPRIGHT + 8, isUpright: true });
 }
 
 /** The row whose gap above holds the badges of heads at that level. */

@@ -2,7 +2,7 @@
 
 import { FAINT } from "./colours.js";
 import { svg } from "./dom.js";
-import { along, rowBelow } from "./layout.js";
+import { along, rowBelow, UPRIGHT } from "./layout.js";
 import {
   badgeSize,
   drawBadge,
@@ -46,7 +46,7 @@ function drawTethers({ box: { x, y }, pair, span }) {
   return (pair ?? []).flatMap(tether);
 }
 
-function drawAxes(axis, { columns, rows, floor }, nameOf) {
+function drawAxes(axis, { columns, rows, floor, isUpright }, nameOf) {
   const band = ({ x, width }) =>
     svg("rect", { x: x + 2, y: 0, width: width - 4, height: floor, rx: 6, fill: "#f3f5f8" });
   return [
@@ -54,8 +54,14 @@ function drawAxes(axis, { columns, rows, floor }, nameOf) {
     ...rows.map(({ level, y, height }) =>
       text(29, y + height / 2 + 4, nameOf(level), { "text-anchor": "end", fill: FAINT }),
     ),
-    ...columns.map((column) => drawHeading(axis, column, floor)),
+    ...columns.map((column) => (isUpright ? drawUpright : drawHeading)(axis, column, floor)),
   ];
+}
+
+/** For a column that is too narrow for its token. */
+function drawUpright(axis, { first, x, width, used }, floor) {
+  const words = used ? shortened(`${first} ${axis.textOf(first, first)}`, UPRIGHT, "11px") : "";
+  return text(-floor - 4, x + width / 2 + 4, words, { transform: "rotate(-90)", "text-anchor": "end" });
 }
 
 /** A token above its position. A folded run shows as much of its end as there is room for. */

@@ -107,7 +107,7 @@ export class PromptForm {
       prompt:
         /[ \t]$/.test(asked.prompt) &&
         "The prompt ends in a space. Most tokens start with one, so this may mislead the model.",
-      counterfactual: isUneven && `The twin needs as many tokens as the prompt, which has ${lengths[0]}.`,
+      counterfactual: isUneven && "The twin needs as many tokens as the prompt.",
     };
     for (const [name, note] of Object.entries(this.notes)) {
       const problem = found.problems[name] ? sentence(found.problems[name]) : doubts[name];

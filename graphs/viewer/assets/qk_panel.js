@@ -29,7 +29,7 @@ export async function qkPanel(app) {
     return [h("p", { class: "warning", role: "alert" }, explained(error)), picker(app, asked)];
   }
   const { head, query, key, versus, basis, of } = matrix;
-  const { isSplit = true } = asked;
+  const { isSplit = true } = matrix;
   const change = (changes) => app.showTerms({ head, query, key, versus, basis, of, isSplit, ...changes });
   return [
     headline(app.graph, matrix),
@@ -57,18 +57,22 @@ function rivalsHint({ terms }, matrix, change) {
 
 /** The command that prints the same list. */
 function command(graph, { head, query, key, versus, basis, of }, isSplit) {
-  const options = { head, query, key, versus, basis: basis === graph.basis ? null : basis };
+  const options = {
+    head,
+    query,
+    key,
+    versus: versus === "leading" ? "rest" : versus,
+    basis: basis === graph.basis ? null : basis,
+  };
   if (graph.hasTwin && of !== "difference") options.of = of;
   const words = Object.entries(options).flatMap(([name, value]) =>
     value === null ? [] : `--${name} ${value}`,
   );
   const isWhole = !isSplit && graph.hasTokenParts && basis.includes("features");
-  return (
-    versus !== "leading" &&
-    hint(
-      h("code", { class: "command" }, `qktrace qk GRAPH ${words.join(" ")}`),
-      isWhole && " lists these with each token's parts apart.",
-    )
+  return hint(
+    h("code", { class: "command" }, `qktrace qk GRAPH ${words.join(" ")}`),
+    versus === "leading" && " counts the weaker keys too, so its numbers differ a little.",
+    isWhole && " It lists each token's parts apart.",
   );
 }
 
@@ -135,7 +139,7 @@ function settings(app, matrix, isSplit, change) {
     choice("Contrast with", contrasts, versus, (chosen) => change({ versus: chosen })),
     graph.hasTwin && choice("Terms of", whose, of, (chosen) => change({ of: chosen })),
     basis === "features" &&
-      (versus !== "rest" || terms.holds(matrix, terms.rivals(matrix, versus))) &&
+      "isSplit" in matrix &&
       graph.hasTokenParts &&
       checkbox("split tokens", isSplit, (isSplit) => change({ isSplit })),
   );
@@ -147,14 +151,28 @@ function inBasis({ terms }, { head, query, versus }, basis) {
   return { basis, versus: isKept ? versus : "strongest" };
 }
 
+/** The terms that the answer gives as this look's reasons. It names a token feature without its token. */
+function reasonsIn({ explanation }, matrix) {
+  const told =
+    typeof matrix.versus === "string" && explanation.why?.heads.find((look) => isSameLook(look, matrix));
+  const find = (side, name) =>
+    side.findIndex((component) => [component.name, component.partOf].includes(name));
+  if (!told || told.basis !== matrix.basis || matrix.of !== "prompt") return [];
+  const { queries, keys, values, held_by: heldBy } = matrix;
+  const isThere = ([i, j], n) => Math.abs(values[i]?.[j] - told.reasons[n].value) < 0.05;
+  const cells = told.reasons.map(({ query, key }) => [find(queries, query), find(keys, key)]).filter(isThere);
+  return cells.map(([i, j]) => ({ query: queries[i], key: keys[j], value: values[i][j], by: heldBy[j] }));
+}
+
 function termList(app, matrix) {
   const { featuresOnly, listed = LISTED } = app.state;
-  const shown = pairs(matrix, listed, (component) => !featuresOnly || isNamed(component));
+  const largest = pairs(matrix, listed, (component) => !featuresOnly || isNamed(component));
   const isPlain = matrix.versus === null && matrix.of !== "difference";
   const last = (term) => (isPlain ? chance(attentionWithout(matrix, term.value)) : HOLDERS[term.by]);
-  const told = app.graph.explanation.why?.heads.find((look) => isSameLook(look, matrix))?.reasons ?? [];
-  const isReason = ({ query, key }) =>
-    typeof matrix.versus === "string" && told.some((one) => one.query === query.name && one.key === key.name);
+  const reasons = reasonsIn(app.graph, matrix);
+  const isAmong = (terms, { query, key }) => terms.some((term) => term.query === query && term.key === key);
+  const isReason = (term) => isAmong(reasons, term);
+  const shown = [...largest, ...reasons.filter((term) => !isAmong(largest, term))];
   const rows = shown.map((term) => [
     [
       isReason(term)
@@ -176,7 +194,7 @@ function termList(app, matrix) {
     ],
     table(
       [">term", "query side", "key side", lastColumn],
-      [...rows, [number(remainder), "all others", shown.length === listed && more, ""]],
+      [...rows, [number(remainder), "all others", largest.length === listed && more, ""]],
       { class: "terms" },
     ),
     isPlain && hint("The last column is the key's attention with that term taken out."),

@@ -2,7 +2,7 @@
 
 import { fitting } from "./layout.js";
 import { markOf } from "./node_marks.js";
-import { chance } from "./words.js";
+import { chance, quote } from "./words.js";
 
 const MOST_BRIDGED = 150; // items
 const CONNECTING = 0.03; // the share of its target's input from which an edge shows where a node leads
@@ -29,7 +29,7 @@ function rowsNamed(graph, names) {
   return [...names].flatMap((name) => graph.rowOf.get(name) ?? []);
 }
 
-export function buildView(graph, annotations, { order, nodeCount, edgeCount, revealed }) {
+export function buildView(graph, annotations, { order, nodeCount, edgeCount, revealed, isOpening }) {
   const wanted = rowsNamed(graph, [...annotations.pinned, ...revealed]);
   const items = collectItems(graph, annotations, [...order.slice(0, nodeCount), ...wanted]);
   const owner = new Array(graph.size).fill(null);
@@ -52,7 +52,11 @@ export function buildView(graph, annotations, { order, nodeCount, edgeCount, rev
   ]);
   const first =
     items.size <= MOST_BRIDGED ? [...story, ...ranked.filter((link) => best.includes(link))] : story;
-  const links = [...new Set([...first, ...ranked])].slice(0, edgeCount);
+  // Until the user chooses a number of edges, no node is left without the link that it leads on by.
+  const onward = isOpening
+    ? first.filter((link) => strong.findLast(({ source }) => source === link.source) === link)
+    : [];
+  const links = [...new Set([...[...new Set([...first, ...ranked])].slice(0, edgeCount), ...onward])];
   const bridges = items.size <= MOST_BRIDGED ? findBridges(graph, owner, items, strong) : [];
   return { items, owner, links, bridges, threads, linkCount: ranked.length };
 }
@@ -73,14 +77,15 @@ function collectItems(graph, annotations, rows) {
     const { isAutomatic } = nodes.component[chief];
     const target = kind === "logit" && !graph.hasTwin && info.targets[chief];
     const after = isGroup ? ` (${members.length})` : target ? ` ${chance(target.probability)}` : "";
+    const less = kind === "logit" && info.against ? ` less ${quote(info.against.token)}` : "";
     const has = (side) => members.some((row) => side.has(row));
     items.set(name, {
       name,
       index: items.size,
       rows: members,
       mark: markOf(kind, info.provenance.sublayers),
-      words: (given ?? nodes.caption[chief]) + after,
-      wholeWords: (given ?? nodes.wholeCaption[chief]) + after,
+      words: (given ?? nodes.caption[chief]) + after + less,
+      wholeWords: (given ?? nodes.wholeCaption[chief]) + after + less,
       isAutomatic: isAutomatic && !given,
       isLogit: kind === "logit",
       tag: (has(queries) ? "Q" : "") + (has(keys) ? "K" : ""),

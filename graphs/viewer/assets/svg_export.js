@@ -7,6 +7,7 @@ import { drawEdges, drawNodes, placeBadges } from "./picture.js";
 import { COLUMN, FONT } from "./text_width.js";
 
 const POINTS = 234; // across a column
+const PAGE = 9; // inches
 const NARROWING = [136, 104, 76].map((width) => ({ width, across: 1, lines: Infinity }));
 
 function save(name, height, children) {
@@ -34,7 +35,13 @@ export function saveGraph(app) {
   const strips = app.pane.badges.map((badge) => app.graph.levelOf(badge));
   const laidOut = (style, wordsOf) => {
     for (const item of items) item.words = wordsOf(item);
-    return layOut(items, { ...app.pane.settings(), strips, style, room: { width: COLUMN, height: 0 } });
+    return layOut(items, {
+      ...app.pane.settings(),
+      strips,
+      style,
+      labelled: true,
+      room: { width: COLUMN, height: 0 },
+    });
   };
   const fits = NARROWING.find((style) => laidOut(style, (item) => item.wholeWords).width <= COLUMN + 0.5);
   // A squeezed node reaches over other positions, and so names its own.
@@ -49,5 +56,8 @@ export function saveGraph(app) {
     svg("g", { transform: `translate(0 ${layout.height})` }, legend.drawing),
   ]);
   for (const [i, item] of items.entries()) item.words = shown[i];
-  return layout.labelled ? "" : "The saved graph has no labels, because it has so many nodes.";
+  const inches = (layout.height * POINTS) / COLUMN / 72;
+  return inches > PAGE
+    ? `The saved graph is ${inches.toFixed(0)} inches tall. Draw fewer nodes to fit a page.`
+    : "";
 }

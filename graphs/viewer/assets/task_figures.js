@@ -29,7 +29,7 @@ export class TaskFigures {
   showMap(index) {
     const titles = this.maps.map(({ title }, i) => [i, title]);
     const status = h("span", { role: "alert" });
-    const sweep = ([each, words]) => button(words, () => this.patch(each, status), { class: "link" });
+    const sweep = ([each, words]) => button(words, () => this.patch(each, status));
     const more = this.server.live
       ? ["Patch ", Object.entries(SWEEPS).map((entry) => [sweep(entry), " "]), status]
       : titles.length === 1 && [
@@ -51,7 +51,7 @@ export class TaskFigures {
   async patch(each, status) {
     if (this.isPatching) return;
     this.isPatching = true;
-    status.textContent = "Patching, which may take minutes…";
+    status.replaceChildren(h("progress", { "aria-label": "Patching" }), " This may take minutes.");
     try {
       const drawing = await this.server.ask("patchings", { each });
       this.maps = [...this.maps.filter(({ title }) => title !== drawing.title), drawing];

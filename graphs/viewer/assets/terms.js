@@ -14,7 +14,7 @@ export class TermStore {
   }
 
   keyOf({ head, query, key, basis = this.graph.basis, of = "prompt", versus = null }) {
-    return [head, query, key, basis, of === "difference" && versus === null ? "twin" : of, versus].join();
+    return [head, query, key, basis, of, versus].join();
   }
 
   /** Whether the page has those terms, or a model to ask for them. */
@@ -60,25 +60,23 @@ export class TermStore {
     const keys = this.rivals(matrix, versus);
     if (!keys.length) return null;
     if (versus === "strongest") return this.canGet({ ...matrix, key: keys[0] }) ? keys[0] : null;
-    if (this.holds(matrix, keys)) return keys.length === all.length ? "rest" : "leading";
+    if (this.holds(matrix, [matrix.key, ...keys])) return keys.length === all.length ? "rest" : "leading";
     return this.server.live ? "rest" : this.nearest(matrix, "strongest");
   }
 
-  /** By default they are the terms that `qktrace qk` lists by default. */
+  /**
+   * By default they are the terms that `qktrace qk` lists by default. Only stored matrices are combined here,
+   * since the model may split two that are asked for apart in different ways.
+   */
   async get({ head, query, key, versus: wish = null, basis = this.graph.basis, of, isSplit = true }) {
     const asked = { head, query, basis, of: of ?? (this.graph.hasTwin ? "difference" : "prompt") };
-    const terms = await this.one({ ...asked, key: key ?? (await this.strongestKey(asked)) }, isSplit);
+    asked.key = key ?? (await this.strongestKey(asked));
+    const terms = await (this.holds(asked, [asked.key]) ? this.one(asked, isSplit) : this.read(asked));
     const versus = this.nearest(terms, wish);
-    if (versus === null) return terms;
     const keys = this.rivals(terms, versus);
-    const isAsModelGives = isSplit || !this.graph.hasTokenParts || versus === "rest";
-    if (isAsModelGives && !this.holds(asked, [terms.key, ...keys]))
-      return this.read({ ...asked, key: terms.key, versus });
-    return contrast(
-      terms,
-      await Promise.all(keys.map((key) => this.one({ ...asked, key }, isSplit))),
-      versus,
-    );
+    if (!this.holds(asked, [asked.key, ...keys])) return this.read({ ...asked, versus });
+    const rivals = await Promise.all(keys.map((key) => this.one({ ...asked, key }, isSplit)));
+    return { ...(keys.length ? contrast(terms, rivals, versus) : terms), isSplit };
   }
 
   async strongestKey(asked) {

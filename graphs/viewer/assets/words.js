@@ -23,7 +23,7 @@ export function quote(token) {
 /** A message of the server's as a sentence, without the options of commands, which a page does not have. */
 export function sentence(message) {
   const bare = message.replace(/ \((?:--|`)[^)]*\)/g, "").replace(/^body\./, "");
-  return bare[0].toUpperCase() + bare.slice(1) + (/[.?]$/.test(bare) ? "" : ".");
+  return bare.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()) + (/[.?]$/.test(bare) ? "" : ".");
 }
 
 export function count(n, noun) {
