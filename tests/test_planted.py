@@ -52,7 +52,7 @@ class Planted:
     def logits_among(self, last, tokens):
         return self.logits(last)[:, tokens]
 
-    def reader(self, batch, length, sites):
+    def reader(self, length, sites):
         return lambda tokens: {site: self.residuals[tokens, site.block - 1] for site in sites}
 
     def width(self, site):

@@ -180,6 +180,16 @@ def test_a_graph_of_format_6_with_its_tests_opens_whole_and_still_agrees():
     assert stored.keys == computed.keys and stored.values == pytest.approx(computed.values, abs=1e-4)
 
 
+def test_a_task_of_format_6_opens_with_its_maps_its_routers_terms_and_terms_in_two_bases():
+    folder = SAVED.with_name("format_6")
+    task = graphs.load_task(folder / "computed.h5")
+    terms = task.example.qk("1.1", 4, 2, versus="rest", basis="writes,sources").terms(3)
+    now = {"patchings": task.patchings, "routers": data_of(task.example).routers[:1], "terms": terms}
+    assert_within(
+        json.loads((folder / "computed.json").read_text()), json.loads(json.dumps(now, default=asdict))
+    )
+
+
 def test_a_task_of_format_6_with_its_rows_and_edges_opens_whole_and_runs_again():
     folder = SAVED.with_name("format_6")
     task = graphs.load_task(folder / "edges.h5")

@@ -30,6 +30,7 @@ from graphs.viewer.components import ComponentTable
 from graphs.viewer.figures import sweep_drawing, task_drawings
 from graphs.viewer.summary import summarise
 from graphs.wording.labels import caption
+from graphs.wording.sweeps import edit_in_words
 
 _MOST_EDGES = 400_000
 _EDGE_BYTES = 50
@@ -187,7 +188,10 @@ def _with_readable_tokens(data: GraphData, facts: Info) -> Info:
 
 
 def sweep_document(sweep: Sweep) -> dict[str, Any]:
-    return asdict(sweep) | {"drawing": sweep_drawing(sweep)}
+    return asdict(sweep) | {
+        "drawing": sweep_drawing(sweep),
+        "in_words": list(map(edit_in_words, sweep.edits)),
+    }
 
 
 def graph_document(data: GraphData) -> dict[str, Any]:

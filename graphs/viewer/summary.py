@@ -16,12 +16,13 @@ from graphs.analysis.pruning import priority
 from graphs.explanation import Explanation, HeadExplanation
 from graphs.qk.edges import SIDES
 from graphs.qk.reasons import Reason
-from graphs.schema.components import Component
 from graphs.schema.kinds import CLASSES, ERRORS, LEARNED, NAMED, OWN_TOKENS, Kind
 from graphs.schema.lookup import Lookup
+from graphs.schema.names import NodeName
 from graphs.schema.ranking import largest
 from graphs.schema.tables import GraphData
 from graphs.schema.terms import Term
+from graphs.schema.why import WhyHead
 from graphs.wording.why import reason_in_short
 
 _NODES = {"features": 36, "writes": 24}
@@ -90,33 +91,32 @@ def _thread(data: GraphData, lookup: Lookup, story: HeadExplanation) -> Thread:
     rows = lookup.row_of
     edge = next(((rows[move.source.name], rows[move.target.name]) for move in story.moves), None)
 
-    def row(component: Component | None) -> int | None:
-        """Its node, or for a whole head, MLP or token direction, the strongest of its parts."""
-        if component is None:
-            return None
-        if component.name in rows:
-            return rows[component.name]
-        parts = lookup.parts(component.node)
-        return max(parts, key=lambda part: abs(data.nodes.frozen_effect[part]), default=None)
+    def row(node: NodeName | None) -> int | None:
+        """Its own, or for a whole head, MLP or token direction, that of the strongest of its parts."""
+        if node is None or str(node) in rows:
+            return rows.get(str(node))
+        return max(lookup.parts(node), key=lambda part: abs(data.nodes.frozen_effect[part]), default=None)
 
-    query, key = map(row, _named_pair(story, data.provenance.basis == "writes"))
+    tested = next((head for head in data.why.heads if head.head == story.head), None) if data.why else None
+    query, key = map(row, _named_pair(story, tested, data.provenance.basis))
     key = key if key is not None and data.nodes.position[key] == story.key else None
     pair = None if query is None and key is None else (query, key)
-    why = story.what_differs or story.in_short
-    if data.why and (tested := [head for head in data.why.heads if head.head == story.head]):
-        why = reason_in_short(data.why, tested[0])
+    why = reason_in_short(data.why, tested) if data.why and tested else story.what_differs or story.in_short
     origin = None if key is None else _origin(data, key)
     return Thread(story.head, story.query, story.key, edge, pair, origin, why)
 
 
-def _named_pair(story: HeadExplanation, of_writes: bool) -> list[Component | None]:
-    """The query's and the key's components that the sentence on the head names."""
+def _named_pair(story: HeadExplanation, tested: WhyHead | None, basis: str) -> list[NodeName | None]:
+    """The query's and the key's components in the head's tested reason, or else those that draw it most."""
+    if tested and tested.reasons and tested.basis == basis:
+        return [NodeName.match(getattr(tested.reasons[0], side)) for side in SIDES]
     terms: Sequence[Term | Reason] = ()
     if story.change is not None:
         terms = story.change.terms if story.change.is_in_attention else ()
     elif story.reasons is not None:
-        terms = story.reasons.writers if of_writes else story.reasons.leading
-    return [next(filter(None, (getattr(term, side) for term in terms)), None) for side in SIDES]
+        terms = story.reasons.writers if basis == "writes" else story.reasons.leading
+    sides = (filter(None, (getattr(term, side) for term in terms)) for side in SIDES)
+    return [next((component.node for component in side), None) for side in sides]
 
 
 def _origin(data: GraphData, node: int) -> tuple[int, int] | None:

@@ -3,43 +3,17 @@
 from attribution.cli.output import heading, say, table
 from attribution.cli.reports.graph_reports import listed
 from graphs import Graph, Sweep
-from graphs.schema.sweeps import AppliedEdit
 from graphs.schema.tokens import quote
-from graphs.wording.labels import described
 from graphs.wording.numbers import chance, signed_or_dash
 from graphs.wording.reasons import place
+from graphs.wording.sweeps import edit_in_words
 
 _ATTENTION_COLUMNS = 5
 
 
-def _edit(edit: AppliedEdit) -> str:
-    if edit.side == "output":
-        return f"Scaling the output of head {edit.node}" + (
-            f" to {edit.value:g} at scale 0" if edit.value else ""
-        )
-    if edit.kind is None:
-        return f"Setting the {edit.side} of head {edit.node} to the twin's at scale 0"
-    what = described(edit.node, edit.label, edit.kind)
-    where = (
-        "in the residual stream"
-        if edit.side == "residual"
-        else f"on the {edit.side} side of {', '.join(edit.heads)}"
-    )
-    action = {
-        "scale": f"Scaling {what}" + (f" to {edit.value:g} times at scale 0" if edit.value else ""),
-        "set": f"Setting {what} to {edit.value:.3g} at scale 0",
-        "twin": f"Setting {what} to the twin's at scale 0",
-        "add": f"Adding {edit.value:.3g} at scale 0 to {what}",
-    }[edit.mode]
-    followed = (
-        f" (followed from {edit.counterpart_of}, cosine {edit.cosine:.2f})" if edit.counterpart_of else ""
-    )
-    return f"{action} {where}{followed}"
-
-
 def sweep(graph: Graph, result: Sweep) -> None:
     for edit in result.edits:
-        say(_edit(edit))
+        say(edit_in_words(edit))
     if result.freeze_others:
         but = f" but {', '.join(result.heads)}" if result.heads else ""
         say(f"All heads{but} keep their clean patterns")

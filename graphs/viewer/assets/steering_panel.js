@@ -105,13 +105,9 @@ function result(app, sweep) {
     level(before),
     level(after),
   ]);
-  const made = edits.map((edit) => [
-    app.knows(edit.node)
-      ? chip(app, app.component(edit.node))
-      : [prose(edit.label), " ", h("code", {}, edit.node)],
-    `${edit.mode}${edit.value ? ` ${+edit.value.toPrecision(3)}` : ""}, ${edit.side}${edit.counterpart_of ? `, followed from ${edit.counterpart_of}` : ""}`,
-    edit.heads.join(", "),
-  ]);
+  const made = edits.map(({ node }, i) =>
+    h("p", {}, prose(sweep.in_words[i]), app.knows(node) && chip(app, app.component(node))),
+  );
   return [
     figure(sweep.drawing, "sweep"),
     traced && table([">scale", ">value", ...controls], values, { class: "values" }),
@@ -128,6 +124,6 @@ function result(app, sweep) {
         ),
         table(["head", "query → key", ">before", ">after"], changes, { class: "changes" }),
       ),
-    section("Edits", table(["node", "edit", "heads"], made)),
+    section("Edits", made),
   ];
 }
