@@ -85,7 +85,7 @@ def view(
 def _serve(server: "Server", files: "GraphFiles") -> None:
     """Until Ctrl-C, a kill or the loss of the terminal, and then until the work in hand is saved."""
     with contextlib.ExitStack() as ending:
-        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
+        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
             ending.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         serving = ThreadPoolExecutor(1).submit(server.run)
         with contextlib.suppress(KeyboardInterrupt):
