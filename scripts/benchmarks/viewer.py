@@ -1,4 +1,4 @@
-"""The sizes of default pages, and how fast a large one opens and answers in headless Chromium.
+"""The sizes of default pages, and how fast a large one and a live one answer in headless Chromium.
 
     python -m scripts.benchmarks.viewer [--dictionaries DIR] [--screenshot FILE]
 
@@ -7,6 +7,8 @@ A click is timed from the press to the first frame after its panel is there.
 
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,10 +18,12 @@ from playwright.sync_api import Page, sync_playwright
 import attribution
 import graphs
 from scripts.benchmarks import timing
-from scripts.prompts import SALLY
+from scripts.prompts import GPT2, SALLY
 
 NODES, EDGES = 2000, 20_000
 SHORT = "The capital of France is"
+NURSE = "The nurse told the twins that their aunt, who lives in Lisbon, speaks fluent"
+CITIES = ("Paris", "Berlin", "Rome", "Moscow", "Tokyo", "Madrid", "Athens")
 FEWER_EDGES = 5000
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
@@ -53,6 +57,34 @@ def clicks(page: Page, selector: str, count: int) -> str:
             page.mouse.up()
             milliseconds.append(page.evaluate("window.answer"))
     return f"{statistics.median(milliseconds):.0f} ms (at most {max(milliseconds):.0f})"
+
+
+def substitutions(page: Page, tracer: attribution.Tracer, path: Path) -> None:
+    """Each is timed from the key press to the changed table, beside one forward pass of the same prompt."""
+    graph = tracer.trace(NURSE)
+    tracer.with_why(graph, tracer.why(graph)).save(path)
+    command = [sys.executable, "-m", "attribution.cli", "view", str(path), "--live", "--no-browser"]
+    seconds, passes = [], []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout is not None
+        try:
+            page.goto(server.stdout.readline().split()[1])
+            page.get_by_title(f"Position {graph.tokens.index(' Lisbon')}").first.click()
+            for city in CITIES:
+                page.get_by_label("Substitute").fill(city)
+                start = time.perf_counter()
+                page.keyboard.press("Enter")
+                page.wait_for_selector(f'.changed:has-text("{city}")')
+                seconds.append(time.perf_counter() - start)
+                start = time.perf_counter()
+                tracer.run(NURSE.replace("Lisbon", city)).tensor("logits")
+                passes.append(time.perf_counter() - start)
+        finally:
+            server.terminate()
+    print(
+        f"A substitute shows in {statistics.median(seconds):.2f} s (at most {max(seconds):.2f}), "
+        f"{timing.ratio(seconds, passes)} times a forward pass"
+    )
 
 
 def print_sizes(graph: graphs.Graph, path: Path) -> None:
@@ -95,6 +127,7 @@ def main() -> None:
             for title in ("Nodes", "Edges"):
                 page.get_by_role("slider", name=title).press("End")
             page.evaluate(PAINTED)
+        substitutions(page, attribution.Tracer.load(model=GPT2, device=options.device), Path(name, "why.h5"))
 
 
 if __name__ == "__main__":
