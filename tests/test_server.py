@@ -117,6 +117,7 @@ def test_a_new_prompt_is_saved_beside_the_first_under_a_free_name(client, path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_the_command_serves_on_loopback_until_it_is_interrupted(path, stop):
     command = [sys.executable, "-m", "attribution.cli", "view", path, "--no-browser"]
+    command = ["env", "--default-signal=HUP", *command]  # the tests themselves may run under nohup
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().split()[1]

@@ -1,11 +1,11 @@
 """What all figures share: the width of a paper's column, text of 7 points, and how they are saved."""
 
 import io
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from textwrap import fill
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphs.io.atomic import check_replaceable, write_output
 from graphs.schema.tokens import left_to_right, printable
@@ -36,18 +36,22 @@ _STYLE: dict[Any, Any] = {
 }
 
 Canvas: TypeAlias = "Axes | Figure | None"  # axes to draw on, an empty figure to fill, or a new figure
-Arguments = ParamSpec("Arguments")
 
 
-def in_style(draw: Callable[Arguments, "Axes"]) -> Callable[Arguments, "Axes"]:
-    @wraps(draw)
-    def styled(*given: Arguments.args, **named: Arguments.kwargs) -> "Axes":
-        from matplotlib import rc_context  # slow to import
+@contextmanager
+def _styled() -> Iterator[None]:
+    """matplotlib's own context would also undo what a notebook sets up when its first figure is made."""
+    from matplotlib import rcParams  # slow to import
 
-        with rc_context(_STYLE):
-            return draw(*given, **named)
+    earlier = {name: rcParams[name] for name in _STYLE}
+    rcParams.update(_STYLE)
+    try:
+        yield
+    finally:
+        rcParams.update(earlier)
 
-    return styled
+
+in_style = _styled()  # a decorator, which starts afresh on each call
 
 
 def axes(canvas: Canvas, height: float, width: float = COLUMN_INCHES) -> "Axes":
@@ -97,13 +101,11 @@ def save_figure(ax: "Axes", path: Path) -> None:
     write_output(path, image_of(ax, path.suffix[1:].lower()))
 
 
+@in_style
 def image_of(ax: "Axes", kind: str) -> bytes:
     """Its text stays text, in fonts that publishers take. The same figure gives the same SVG."""
-    from matplotlib import rc_context
-
     figure = ax.get_figure(root=True)
     assert figure is not None
-    with rc_context(_STYLE):
-        metadata = {"Date": None} if kind == "svg" else None
-        figure.savefig(image := io.BytesIO(), format=kind, dpi=300, metadata=metadata)
+    metadata = {"Date": None} if kind == "svg" else None
+    figure.savefig(image := io.BytesIO(), format=kind, dpi=300, metadata=metadata)
     return image.getvalue()

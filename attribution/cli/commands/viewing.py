@@ -75,20 +75,23 @@ def view(
         files.list_earlier()
     server = Server(files, engine, port)
     url = server.url + "&ask=why" * live  # which a graph that has its tests, or a task, passes over
-    say(f"Open {url}")
-    click.echo("Ctrl-C stops the server.", err=True)
-    if browser:  # a browser that runs in the terminal would block
-        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-    _serve(server, files)
+    _serve(server, files, url, browser)
 
 
-def _serve(server: "Server", files: "GraphFiles") -> None:
+def _serve(server: "Server", files: "GraphFiles", url: str, browser: bool) -> None:
     """Until Ctrl-C, a kill or the loss of the terminal, and then until the work in hand is saved."""
     with contextlib.ExitStack() as ending:
-        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+        hangup = getattr(signal, "SIGHUP", signal.SIGTERM)  # Windows has none, and nohup has it ignored
+        hangups = [] if signal.getsignal(hangup) == signal.SIG_IGN else [hangup]
+        for number in {signal.SIGINT, signal.SIGTERM, *hangups}:
             ending.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         serving = ThreadPoolExecutor(1).submit(server.run)
+        ending.callback(server.stop)
         with contextlib.suppress(KeyboardInterrupt):
+            say(f"Open {url}")
+            click.echo("Ctrl-C stops the server.", err=True)
+            if browser:  # a browser that runs in the terminal would block
+                threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
             serving.result()
         server.stop()
         with contextlib.suppress(KeyboardInterrupt):
