@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 import torch
+from patching import interrupt
 from safetensors.torch import load_file
 
 import attribution
@@ -14,20 +15,6 @@ from dictionaries.training import loop, results, token_features, trainer
 
 # Three rounds of two shards or so, with focus contexts in each.
 SETTINGS = {**tiny.TRAINING, "tokens": 6000, "focus": "a dog", "cache_gb": 0.0006, "device": tiny.DEVICE}
-
-
-def fail_at(monkeypatch, owner, name, call):
-    """Interrupts that call, counted from 1, and returns the list that counts them."""
-    calls, original = [], getattr(owner, name)
-
-    def counted(*arguments):
-        calls.append(arguments)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, counted)
-    return calls
 
 
 @pytest.mark.parametrize(
@@ -50,10 +37,10 @@ def fail_at(monkeypatch, owner, name, call):
 @pytest.mark.sampled(2)
 def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch, options, owner, name, call):
     with monkeypatch.context() as patch:
-        needed = fail_at(patch, owner, name, None)
+        needed = interrupt(patch, owner, name, None)
         whole = attribution.train(gpt2.model, tmp_path / "whole", **SETTINGS | options)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    calls = fail_at(monkeypatch, owner, name, call)
+    calls = interrupt(monkeypatch, owner, name, call)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS | options)
     assert not (tmp_path / "dicts").exists()
@@ -64,7 +51,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(gpt2, tmp_path, monkeypatch
 
 def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
     whole = attribution.adapt(gpt2.dictionaries, tmp_path / "whole", focus="a dog")
-    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 20)
+    interrupt(monkeypatch, trainer.DistributedTrainer, "step", 20)
     with pytest.raises(KeyboardInterrupt):
         attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog")
     assert attribution.adapt(gpt2.dictionaries, tmp_path / "dicts", focus="a dog") == whole
@@ -72,7 +59,7 @@ def test_an_interrupted_adaptation_resumes_too(gpt2, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("part", ["checkpoints", "residuals", "sequences"])
 def test_a_damaged_workspace_says_how_to_start_again(gpt2, tmp_path, monkeypatch, part):
-    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 3)
+    interrupt(monkeypatch, trainer.DistributedTrainer, "step", 3)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
     for path in (tmp_path / "dicts.partial" / part).iterdir():
@@ -105,7 +92,7 @@ def test_a_run_does_not_resume_on_another_config_or_on_edited_text(tmp_path, mon
     model = tiny.model("gpt2")
     (text := tmp_path / "text.txt").write_text("".join(f"the cat saw {n} dogs\n" for n in range(2000)))
     settings = {**tiny.TRAINING, "text": text, "tokenizer": tiny.tokenizer()}
-    fail_at(monkeypatch, Shards, "make", 1)
+    interrupt(monkeypatch, Shards, "make", 1)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(model, tmp_path / "dicts", **settings)
     if changed == "text":
@@ -117,7 +104,7 @@ def test_a_run_does_not_resume_on_another_config_or_on_edited_text(tmp_path, mon
 
 
 def test_another_unfinished_run_is_kept_unless_overwritten(gpt2, tmp_path, monkeypatch):
-    fail_at(monkeypatch, trainer.DistributedTrainer, "step", 3)
+    interrupt(monkeypatch, trainer.DistributedTrainer, "step", 3)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, tmp_path / "dicts", **SETTINGS)
     before = sorted(tmp_path.rglob("*.safetensors"))
@@ -151,7 +138,7 @@ def test_dictionaries_are_replaced_only_when_asked_and_only_at_the_end(gpt2, tmp
     first = attribution.train(gpt2.model, out := tmp_path / "dicts", **SETTINGS)
     with pytest.raises(FileExistsError, match="--overwrite"):
         attribution.train(gpt2.model, out, **SETTINGS, seed=1)
-    fail_at(monkeypatch, results, "write_manifest", 1)
+    interrupt(monkeypatch, results, "write_manifest", 1)
     with pytest.raises(KeyboardInterrupt):
         attribution.train(gpt2.model, out, **SETTINGS, seed=1, overwrite=True)
     assert Dictionaries.load(out).manifest == first
@@ -201,7 +188,7 @@ def test_two_processes_survive_a_death_and_train_what_one_does(
         given = [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
         return torchrun("train", gpt2.model, "--out=dicts", *given, script="worker.py")
 
-    steps = fail_at(monkeypatch, trainer.DistributedTrainer, "step", None)
+    steps = interrupt(monkeypatch, trainer.DistributedTrainer, "step", None)
     alone = attribution.train(gpt2.model, tmp_path / "alone", **settings)
     killed = train(die_at=45)
     assert killed.returncode != 0 and not (tmp_path / "dicts").exists()

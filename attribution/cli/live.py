@@ -81,8 +81,8 @@ class LiveEngine:
                     found[name] = list(map(printable, texts_in_context(spelled)))
                     continue
                 # After a word, the next token usually starts with a space.
-                if asked.prompt[-1:].isalnum() and text[0].isalnum() and len(model.encode(f" {text}")) == 1:
-                    found["spaced"][name] = f" {text}"
+                if asked.prompt[-1:].isalnum() and (spaced := model.spaced(text)):
+                    found["spaced"][name] = spaced
                 if not is_node_name(text):
                     model.vocabulary.single(text)
             except ValueError as error:

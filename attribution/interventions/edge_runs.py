@@ -12,10 +12,10 @@ from torch import Tensor
 
 from attribution.interventions.batches import BatchPass, Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
-from attribution.models.sublayers.attention import Attention, AttentionPass, Projection
+from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.norm import NO_NORM
-from graphs.schema.wiring import SIDES, Wiring
+from graphs.schema.wiring import SIDES, HeadSide, Wiring
 
 Mask = Float[Tensor, "receiver source"]  # 1 for an edge of the circuit, and 0 for any other cell
 Changes = Float[Tensor, "source batch position d_model"]  # each source's write, less the baseline's
@@ -70,7 +70,7 @@ class EdgeRun(ActivationEdit):
         top = 2 * self._wiring.n_layers + 1
         self.values = batch.measure(self._reading(top, last, batch.baseline.x[-1])[0][0])
 
-    def head_input(self, layer: int, side: Projection, x: Tensor) -> Tensor:
+    def head_input(self, layer: int, side: HeadSide, x: Tensor) -> Tensor:
         read = self._reading(2 * layer + 1, x[..., 0, :], self._batch.baseline.x[layer])
         return read[SIDES.index(side)].movedim(0, -2)
 

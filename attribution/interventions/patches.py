@@ -16,10 +16,11 @@ from torch import Tensor
 from attribution.engine.bases.subspaces import projected
 from attribution.interventions.batches import Contrasted
 from attribution.models.runner import ActivationEdit, Stream, run
-from attribution.models.sublayers.attention import AttentionPass, Projection
+from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.feedforward import MlpPass
 from graphs.schema.kinds import FEATURES, Kind
 from graphs.schema.names import NodeName
+from graphs.schema.wiring import HeadSide
 
 Positions = Bool[Tensor, "batch position"]
 
@@ -40,13 +41,13 @@ class Part:
     """A source or a receiver. A residual is a `PROJECTION`: on `units`, or with none the whole stream."""
 
     node: NodeName  # whose position is not read
-    side: Projection | None = None  # the input of a head that receives
+    side: HeadSide | None = None  # the input of a head that receives
     at: At = EVERYWHERE
     last_write: int = 0  # the depth of that, for a feature
     units: Float[Tensor, "rank d_model"] | None = None
 
     @classmethod
-    def of(cls, kind: Kind, layer: int, index: int = -1, side: Projection | None = None) -> "Part":
+    def of(cls, kind: Kind, layer: int, index: int = -1, side: HeadSide | None = None) -> "Part":
         """The logits are the `METRIC` of the last residual's layer."""
         return cls(NodeName(kind, layer, index=index), side)
 
@@ -144,7 +145,7 @@ class _Patching(ActivationEdit):
         if self._features is not None:
             self._residuals[layer] = torch.cat([self._batch.prompt.x[layer][:, : -x.shape[-2]], x[0]], dim=1)
 
-    def head_input(self, layer: int, side: Projection, x: Tensor) -> Tensor:
+    def head_input(self, layer: int, side: HeadSide, x: Tensor) -> Tensor:
         if (
             self._carried is None
             or (mask := self._receivers.get(Part.of(Kind.HEAD, layer, side=side))) is None

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from attribution.interventions.batches import Contrasted
 from attribution.models.runner import Stream
-from attribution.models.sublayers.attention import Attention, Projection
+from attribution.models.sublayers.attention import Attention
 from attribution.models.sublayers.patterns import HeadInputs, Tile, soft_capped
 from attribution.models.sublayers.secants import read_softmax_change, secant
-from graphs.schema.wiring import SIDES
+from graphs.schema.wiring import SIDES, HeadSide
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def head_change(
 
 def _through_projection(
     attention: Attention,
-    side: Projection,
+    side: HeadSide,
     head: int,
     reading: Tensor,
     prompt: HeadInputs,

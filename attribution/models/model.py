@@ -154,6 +154,10 @@ class Model:
         first = self.transformer.sink.first_position(token_ids)
         return Extent(self.name, *sizes, blocks.windows, blocks.shape.parallel, self.vocabulary.single, first)
 
+    def spaced(self, text: str) -> str | None:
+        """A word with a space before it, if that is one token."""
+        return f" {text}" if text[:1].isalnum() and len(self.encode(f" {text}")) == 1 else None
+
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
 

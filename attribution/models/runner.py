@@ -14,12 +14,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attribution.models.sublayers.attention import Attention, AttentionPass, Projection
+from attribution.models.sublayers.attention import Attention, AttentionPass
 from attribution.models.sublayers.block import BlockPass
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from attribution.models.transformer import Transformer
-from graphs.schema.wiring import SIDES
+from graphs.schema.wiring import SIDES, HeadSide
 
 Stream = Float[Tensor, "... position d_model"]
 Record = TypeVar("Record")
@@ -37,7 +37,7 @@ class ActivationEdit:
         return x
 
     def head_input(
-        self, layer: int, side: Projection, x: Float[Tensor, "... position #head d_model"]
+        self, layer: int, side: HeadSide, x: Float[Tensor, "... position #head d_model"]
     ) -> Float[Tensor, "... position #head d_model"]:
         """The stream that each head makes its query, its key or its value from."""
         return x

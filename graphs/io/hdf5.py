@@ -21,7 +21,7 @@ from graphs.io.atomic import write_atomically
 from graphs.io.datasets import Columns
 from graphs.io.migrations import migrate
 from graphs.io.soundness import checked
-from graphs.qk.sources import BASES
+from graphs.qk.sources import BASES, basis_name
 from graphs.schema.annotations import Annotations
 from graphs.schema.components import Component, Context
 from graphs.schema.features import FeatureTable
@@ -102,14 +102,14 @@ def read(path: Path) -> GraphData:
 
 
 def read_provenance(path: Path) -> Provenance:
-    return _read(path, lambda columns, _: _parsed(Provenance, str(columns["provenance"][0])))
+    return _read(path, lambda columns, _: _get_provenance(columns))
 
 
 def read_question(path: Path) -> tuple[Provenance, dict[str, list[bytes]]]:
     """What tells a graph from others, without its bulk: its prompt, twin, targets and against, as tokens."""
 
     def get(columns: Columns, _: int) -> tuple[Provenance, dict[str, list[bytes]]]:
-        provenance = _parsed(Provenance, str(columns["provenance"][0]))
+        provenance = _get_provenance(columns)
         ids = {name: columns[f"{name}/token"].tolist() for name in ("targets", "against")}
         ids |= {"prompt": columns["token_ids"].tolist(), "twin": provenance.counterfactual}
         spellings = columns.spellings()
@@ -194,7 +194,7 @@ def _put_graph(columns: Columns, data: GraphData) -> None:
 def _matrix_groups(provenance: Provenance) -> dict[str, tuple[str, str] | None]:
     """Each group of term matrices, with its basis and whose they are. One with `None` stays empty."""
     own = provenance.basis
-    bases = [",".join(dict.fromkeys(sides)) for sides in product(BASES, repeat=2)]
+    bases = [basis_name(",".join(sides), "features") for sides in product(BASES, repeat=2)]
     groups: dict[str, tuple[str, str] | None] = {}
     for whose, start in (("prompt", "qk"), ("twin", "qk_twin")):
         groups[start] = own, whose
@@ -231,13 +231,17 @@ def _put_matrices(columns: Columns, group: str, matrices: Mapping[Triple, TermMa
     _put_words(columns, f"{group}/components", list(rows))
 
 
+def _get_provenance(columns: Columns) -> Provenance:
+    return _parsed(Provenance, str(columns["provenance"][0]))
+
+
 def _get_graph(columns: Columns, version: int) -> GraphData:
     migrate(columns, version)
     documents = {
         "provenance": str(columns["provenance"][0]),
         "task": b"".join(columns.byte_strings("task")).decode(),
     }
-    provenance = _parsed(Provenance, documents["provenance"])
+    provenance = _get_provenance(columns)
     groups = {
         group: table
         for group, table in _matrix_groups(provenance).items()

@@ -9,10 +9,10 @@ from torch import Tensor
 from attribution.analysis.circuits.factored import FactoredMatrix
 from attribution.analysis.circuits.results import Bigram, SkipTrigrams
 from attribution.analysis.circuits.weights import Weights
-from attribution.models.sublayers.attention import Projection
 from graphs import TokenValue
 from graphs.schema.names import Head
 from graphs.schema.ranking import check_top
+from graphs.schema.wiring import HeadSide
 
 
 def bigrams(weights: Weights, first: int | None, top: int) -> list[Bigram]:
@@ -45,7 +45,7 @@ def _preferences(weights: Weights, head: Head, distance: int) -> FactoredMatrix:
     """
     weights.check_distance(distance, head)
     attention = weights.blocks[head.layer].attention
-    places: dict[Projection, int] = {"query": distance, "key": 0}
+    places: dict[HeadSide, int] = {"query": distance, "key": 0}
     sides = []
     for side, position in places.items():
         vectors = torch.cat(

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from attribution.analysis.circuits.factored import FactoredMatrix
 from attribution.models.model import Model
-from attribution.models.sublayers.attention import Projection
 from attribution.models.sublayers.block import Block
 from attribution.models.sublayers.norm import Norm
 from graphs.schema.names import Head
+from graphs.schema.wiring import HeadSide
 
 _TOKENS = 8192  # at a time: a large vocabulary's table takes gigabytes in float32
 _PART = re.compile(r"([a-z]+):(\d+)(?:\.(\d+))?", re.ASCII)
 
 
-def reading(block: Block, side: Projection, distance: int = 0) -> Float[Tensor, "head d_model d_head"]:
+def reading(block: Block, side: HeadSide, distance: int = 0) -> Float[Tensor, "head d_model d_head"]:
     """What a query, a key or a value reads. A query is turned by `distance` against the key."""
     attention = block.attention
     heads = attention.split(block.attention.norm.transposed(attention.projection(side).weight.T).T)
@@ -129,7 +129,7 @@ class Weights:
             return len(self.blocks), torch.cat(list(self.unembeddings())).T
         kind, layer, heads = self._part(name, ("query", "key", "value", "mlp", "gate"), "unembedding")
         block = self.blocks[layer]
-        sides = dict[str, Projection](query="query", key="key", value="value")
+        sides = dict[str, HeadSide](query="query", key="key", value="value")
         if kind in sides:
             return layer, reading(block, sides[kind])[heads].transpose(0, 1).flatten(1)
         rows = block.mlp.input_rows(self._neurons, of_gate=kind == "gate")

@@ -21,12 +21,8 @@ def tried_variant(
         """Unless it is in quotes, a text gets the space of the prompt's token, if it is then one token."""
         if not isinstance(token, str):
             return vocabulary.checked(token)
-        if (
-            why.tokens[at].startswith(" ")
-            and token[:1].isalnum()
-            and len(state.model.encode(f" {token}")) == 1
-        ):
-            token = f" {token}"
+        if why.tokens[at].startswith(" "):
+            token = state.model.spaced(token) or token
         return vocabulary.single(unquote(token))
 
     places = {state.extent.position(at): token for at, token in changes.items()}

@@ -10,11 +10,11 @@ from torch import Tensor
 from attribution.engine.forward import ForwardPass
 from attribution.interventions.steering.changes import Change, Site
 from attribution.models.runner import ActivationEdit, Stream
-from attribution.models.sublayers.attention import AttentionPass, Projection
+from attribution.models.sublayers.attention import AttentionPass
 from attribution.models.sublayers.feedforward import MlpPass
 from attribution.models.sublayers.patterns import HeadInputs
 from graphs.schema.names import Head
-from graphs.schema.wiring import SIDES
+from graphs.schema.wiring import SIDES, HeadSide
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class SteeringEdit(ActivationEdit):
         return step * (self.strength[:, None] * change.heads[self.variant])[:, :, None, None]
 
     def _projected(
-        self, layer: int, side: Projection, change: Change, x: Tensor, inputs: HeadInputs
+        self, layer: int, side: HeadSide, change: Change, x: Tensor, inputs: HeadInputs
     ) -> Float[Tensor, "batch head row d_head"]:
         """A change to one input of the heads. With denominators frozen, a score moves by the edit's terms."""
         rows = change.rows

@@ -15,8 +15,6 @@ from attribution.models.sublayers.rotation import Rotation, no_rotation
 from attribution.models.sublayers.sizes import Sizes
 from graphs.schema.wiring import HeadSide
 
-Projection = HeadSide
-
 # Is shown each tile of a backward pass, its pattern `A`, and `A dT/dA`, which it may overwrite.
 Watcher = Callable[[Tile, Float[Tensor, "head query key"], Float[Tensor, "head query key"]], None]
 
@@ -77,20 +75,20 @@ class Attention:
             per_target=3 * self.n_heads * n + 4 * d_model,
         )
 
-    def projection(self, side: Projection) -> Linear:
+    def projection(self, side: HeadSide) -> Linear:
         return {"query": self.query, "key": self.key, "value": self.value}[side]
 
-    def head_norm(self, side: Projection) -> Norm:
+    def head_norm(self, side: HeadSide) -> Norm:
         return {"query": self.query_norm, "key": self.key_norm, "value": NO_NORM}[side]
 
-    def head_projection(self, side: Projection, head: int) -> Linear:
+    def head_projection(self, side: HeadSide, head: int) -> Linear:
         """One query head's `W_Q`, `W_K` or `W_V`, from d_model to d_head."""
         whole = self.projection(side)
         shared = head * (whole.d_out // self.d_head) // self.n_heads
         return whole.columns(slice(shared * self.d_head, (shared + 1) * self.d_head))
 
     def one_head(
-        self, side: Projection, head: int, normed: Float[Tensor, "... d_model"]
+        self, side: HeadSide, head: int, normed: Float[Tensor, "... d_model"]
     ) -> Float[Tensor, "... d_head"]:
         """One head's query, key or value, after any QK-norm and before any rotation."""
         norm = self.head_norm(side)
@@ -105,7 +103,7 @@ class Attention:
         group = self.n_heads // heads.shape[-2]
         return heads if group == 1 else heads.repeat_interleave(group, dim=-2)
 
-    def merge(self, side: Projection, heads: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... d_out"]:
+    def merge(self, side: HeadSide, heads: Float[Tensor, "... head d_head"]) -> Float[Tensor, "... d_out"]:
         """The transpose of `split`: a group's heads add up."""
         n_shared = self.projection(side).d_out // self.d_head
         return heads.unflatten(-2, (n_shared, -1)).sum(-2).flatten(-2)
@@ -127,7 +125,7 @@ class Attention:
 
     def from_own_inputs(
         self,
-        side: Projection,
+        side: HeadSide,
         x: Float[Tensor, "... n #head d_model"],
         positions: Int[Tensor, "n"],
         length: int,
@@ -139,7 +137,7 @@ class Attention:
 
     def part_of(
         self,
-        side: Projection,
+        side: HeadSide,
         part: Float[Tensor, "... n d_model"],
         x: Float[Tensor, "... n d_model"],
         unnormed: Float[Tensor, "... n head d_head"] | None,
@@ -200,7 +198,7 @@ class Attention:
 
     def _backward_through_pattern(
         self, at: AttentionPass, z: Float[Tensor, "2 head position d_head"], watch: Watcher
-    ) -> tuple[dict[Projection, Tensor], Tensor]:
+    ) -> tuple[dict[HeadSide, Tensor], Tensor]:
         """The real gradients of the queries and the keys, and both gradients of the values."""
         heads = at.heads
         query, key = heads.query.new_zeros(2, *heads.query.shape)
